@@ -1,0 +1,1 @@
+"""The controller: it decides which GPU, and how much of it, each claim gets."""

@@ -1,0 +1,1 @@
+"""The node side of the driver, and the models that it shares with the controller."""

@@ -1,0 +1,1 @@
+"""Models and their rules. Nothing in this package does I/O."""
