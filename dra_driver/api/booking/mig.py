@@ -1,0 +1,26 @@
+"""MIG: which instances can stand side by side. Sharing inside one follows the other modules."""
+
+from collections.abc import Iterable, Sequence
+
+from dra_driver.api.booking.rules import Refusal
+from dra_driver.api.inventory import Gpu
+from dra_driver.api.share import MigPlacement, Share
+
+
+def instances(shares: Iterable[Share]) -> set[MigPlacement]:
+    return {share.mig for share in shares if share.mig}
+
+
+def slice_count(gpu: Gpu) -> int:
+    return max((profile.size for profile in gpu.mig.profiles), default=1) if gpu.mig else 1
+
+
+def conflict(gpu: Gpu, held: Sequence[Share], new: MigPlacement) -> Refusal | None:
+    profile = gpu.mig.profile(new.profile) if gpu.mig else None
+    if gpu.mig is None or profile is None:
+        return Refusal("UnknownProfile", f"no MIG profile {new.profile}")
+    others = (instances(held) | set(gpu.mig.instances)) - {new}
+    full = sum(other.profile == new.profile for other in others) >= profile.max_instances
+    if full or any(new.overlaps(other) for other in others):
+        return Refusal("NoRoom", f"no free place for {new.profile}")
+    return None

@@ -1,0 +1,92 @@
+"""MPS: threads and pinned memory, booked for each client."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from dra_driver.api.booking import rules
+from dra_driver.api.booking.rules import Refusal, Target
+from dra_driver.api.inventory import Inventory
+from dra_driver.api.parameters import MAX_MPS_CLIENTS
+from dra_driver.api.request import Settings
+from dra_driver.api.share import Share
+from dra_driver.api.version import parse_version
+
+_VOLTA = (7, 0, 0)
+_CLIENTS_BEFORE_VOLTA = 16
+MIXED_USERS = "mixed"
+
+
+def _before_volta(target: Target) -> bool:
+    return parse_version(target.gpu.compute_capability or "0") < _VOLTA
+
+
+def client_limit(target: Target) -> int:
+    if _before_volta(target):
+        return _CLIENTS_BEFORE_VOLTA
+    if target.placement and target.gpu.mig:
+        slices = max(profile.size for profile in target.gpu.mig.profiles)
+        return MAX_MPS_CLIENTS * target.placement.size // slices
+    return MAX_MPS_CLIENTS
+
+
+def _unavailable(base: Share, settings: Settings, target: Target, node: Inventory) -> str | None:
+    if problem := node.mps.problem or target.gpu.mps_problem:
+        return f"MPS is unavailable ({problem})"
+    if settings.multi_user and not node.mps.multi_user:
+        return "the MPS daemon has no multi-user mode"
+    if base.user == MIXED_USERS and not node.mps.multi_user:
+        return "MPS serves one user here, but the claim's containers differ in runAsUser or image"
+    return None
+
+
+def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
+    if problem := _unavailable(base, settings, target, inventory):
+        return Refusal("StrategyUnavailable", problem)
+    percent, memory_mib = settings.compute_percent, settings.memory_mib
+    limited = (percent, memory_mib, settings.memory_percent) != (None, None, None)
+    if limited and _before_volta(target):
+        return Refusal("StrategyUnavailable", "MPS has no limits before Volta")
+    if limited and not target.memory_mib:
+        return Refusal("StrategyUnavailable", "memory size unknown, so limits cannot be booked")
+    fraction = settings.memory_percent or (None if settings.whole else percent)
+    if memory_mib is None and fraction:
+        memory_mib = max(1, target.memory_mib * fraction // 100)
+    if refusal := rules.too_small(memory_mib or 0, target):
+        return refusal
+    share = dataclasses.replace(
+        base,
+        compute_percent=percent,
+        memory_mib=memory_mib,
+        user=None if inventory.mps.multi_user else base.user,
+        clients=max(base.clients, settings.clients),
+        whole=False,
+    )
+    if share.clients > client_limit(target):
+        return Refusal(
+            "TooLarge", "too many MPS clients", "clients", share.clients, client_limit(target)
+        )
+    whole = settings.whole or not limited or conflict(target, (), share) is not None
+    return dataclasses.replace(share, whole=whole)
+
+
+def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
+    if any(peer.user != new.user for peer in peers):
+        return Refusal("UserMismatch", "the MPS daemon serves another runAsUser or image")
+    free_clients = client_limit(target) - rules.booked_clients(peers)
+    if refusal := rules.shortage("MPS clients", "clients", new.clients, free_clients):
+        return refusal
+    if new.whole:
+        return None
+    free_mib = target.memory_mib - rules.booked_memory_mib(peers)
+    free_percent = 100 - rules.booked_percent(peers)
+    return rules.shortage(
+        "memory", "Mi", rules.booked_memory_mib([new]), free_mib
+    ) or rules.shortage("threads", "%", rules.booked_percent([new]), free_percent)
+
+
+def load(target: Target, shares: Sequence[Share]) -> float:
+    return max(
+        rules.booked_percent(shares) / 100,
+        rules.booked_memory_mib(shares) / max(1, target.memory_mib),
+        float(rules.booked_clients(shares) >= client_limit(target)),
+    )

@@ -1,0 +1,45 @@
+"""Time slicing: one seat for each client, and no limit on memory."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from dra_driver.api.booking import rules
+from dra_driver.api.booking.rules import Refusal, Target
+from dra_driver.api.inventory import Inventory
+from dra_driver.api.request import Settings
+from dra_driver.api.share import Share
+
+
+def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
+    time_slice = settings.time_slice or "Default"
+    if target.placement and time_slice != "Default" and not settings.whole:
+        return Refusal("StrategyUnavailable", "a MIG instance has no time slice to set")
+    share = dataclasses.replace(
+        base,
+        # NVIDIA's MigDeviceConfig accepts an interval, and documents that it does nothing.
+        time_slice=None if target.placement else time_slice,
+        max_clients=settings.max_clients,
+        whole=settings.whole or settings.max_clients is None,
+    )
+    if share.max_clients and share.clients > share.max_clients:
+        return Refusal(
+            "TooLarge", "more containers than maxClients", "seats", share.clients, share.max_clients
+        )
+    return share
+
+
+def seats(shares: Sequence[Share]) -> int | None:
+    return min((share.max_clients for share in shares if share.max_clients), default=None)
+
+
+def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
+    if peers and peers[0].time_slice != new.time_slice:
+        return Refusal("StrategyConflict", f"time-shared with timeSlice {peers[0].time_slice}")
+    limit = seats([*peers, new])
+    if limit is None:
+        return None
+    return rules.shortage("seats", "seats", new.clients, limit - rules.booked_clients(peers))
+
+
+def load(target: Target, shares: Sequence[Share]) -> float:
+    return rules.booked_clients(shares) / (seats(shares) or 1)

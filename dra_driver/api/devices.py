@@ -1,0 +1,131 @@
+"""The inventory seen as DRA devices. ResourceSlices and CEL selectors both use this one view."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dra_driver.api import names
+from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.quantity import MIB
+from dra_driver.api.share import MigPlacement
+from dra_driver.api.version import strict_semver
+
+_STANDARD = "resource.kubernetes.io"
+ENGINES = ("copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
+IDENTITY_ATTRIBUTES = frozenset(
+    {
+        "uuid",
+        "parentUUID",
+        "index",
+        "parentIndex",
+        "nvlinkGroup",
+        "pciBusID",
+        "pcieRoot",
+        "numaNode",
+    }
+)
+"""Those that differ between GPUs of one model."""
+
+# The first match names the type, as GKE's accelerator label would.
+_TYPES = (
+    (r"a100.*80gb", "nvidia-a100-80gb"),
+    (r"\ba100\b", "nvidia-tesla-a100"),
+    (r"\bh100\b.*80gb|\bh100 pcie", "nvidia-h100-80gb"),
+    (r"\bh200\b", "nvidia-h200-141gb"),
+    (r"\b(t4|p4|p100|v100)\b", r"nvidia-tesla-\1"),
+    (r"rtx pro 6000", "nvidia-rtx-pro-6000"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    text: str
+
+
+Attribute = str | int | bool | Version
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    attributes: dict[str, Attribute]
+    """Names without a domain are in the driver's."""
+    capacity: dict[str, int]
+
+    def attribute(self, qualified_name: str) -> Attribute | None:
+        return self.attributes.get(qualified_name.removeprefix(f"{names.DRIVER}/"))
+
+
+def model_type(product_name: str) -> str:
+    """The `gpuType` of a GPU whose node has no accelerator label."""
+    text = product_name.lower()
+    for pattern, template in _TYPES:
+        if found := re.search(pattern, text):
+            return found.expand(template)
+    return "-".join(["nvidia", *re.findall(r"[a-z0-9]+", text.removeprefix("nvidia"))])[:63]
+
+
+def can_run_whole(gpu: Gpu) -> bool:
+    """A GPU in MIG mode runs no CUDA outside an instance."""
+    mig = gpu.mig
+    return mig is None or not mig.enabled or (mig.switchable and not mig.instances)
+
+
+def can_run_mig(gpu: Gpu) -> bool:
+    return gpu.mig is not None and (gpu.mig.enabled or gpu.mig.switchable)
+
+
+def placements(gpu: Gpu) -> Iterator[MigPlacement]:
+    """The administrator's instances, then every instance that could be made beside them."""
+    if gpu.mig is None or not can_run_mig(gpu):
+        return
+    existing = gpu.mig.instances
+    yield from (found for found in existing if found.uuid and gpu.mig.profile(found.profile))
+    for profile in gpu.mig.profiles:
+        for start in profile.starts:
+            placement = MigPlacement(profile.name, start, profile.size)
+            if not any(placement.overlaps(found) for found in existing):
+                yield placement
+
+
+def device_name(gpu: Gpu, placement: MigPlacement | None) -> str:
+    if placement is None:
+        return gpu.name
+    profile = placement.profile.replace(".", "").replace("-", "-no").replace("+", "-")
+    return f"{gpu.name}-mig-{profile}-{placement.start}"
+
+
+def gpu_name_of(device: str) -> str:
+    return device.partition("-mig-")[0]
+
+
+def device_for(
+    inventory: Inventory, gpu: Gpu, placement: MigPlacement | None, allocator: str
+) -> Device:
+    versions = {
+        "cudaComputeCapability": gpu.compute_capability,
+        "driverVersion": inventory.driver_version,
+        "cudaDriverVersion": inventory.cuda_driver_version,
+    }
+    attributes: dict[str, Attribute | None] = {
+        "allocator": allocator,
+        "productName": gpu.product_name[:64],
+        "brand": gpu.brand,
+        "architecture": gpu.architecture,
+        **{name: Version(strict_semver(text)) for name, text in versions.items() if text},
+        "nvlinkGroup": gpu.nvlink_group,
+        f"{_STANDARD}/pciBusID": gpu.pci_bus_id,
+        f"{_STANDARD}/pcieRoot": gpu.pcie_root,
+        f"{_STANDARD}/numaNode": gpu.numa_node,
+    }
+    profile = gpu.mig.profile(placement.profile) if gpu.mig and placement else None
+    if placement and profile:
+        attributes |= {"type": "mig", "uuid": placement.uuid, "profile": profile.name}
+        attributes |= {"parentUUID": gpu.uuid, "parentIndex": gpu.index}
+        capacity = {"memory": profile.memory_mib * MIB, "multiprocessors": profile.multiprocessors}
+        capacity |= dict(zip(ENGINES, profile.engines, strict=False))
+    else:
+        attributes |= {"type": "gpu", "uuid": gpu.uuid, "index": gpu.index}
+        capacity = {"memory": gpu.memory_mib * MIB} if gpu.memory_mib else {}
+    known = {name: value for name, value in attributes.items() if value is not None}
+    return Device(device_name(gpu, placement), known, capacity)

@@ -1,0 +1,103 @@
+"""The controller's word on what a claim may use. It is all that the plugin trusts."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from dra_driver.api import names
+from dra_driver.api.model import Record
+from dra_driver.api.objects import Claim
+from dra_driver.api.quantity import format_mib
+from dra_driver.api.share import Role, Share, Strategy
+
+KIND = "GpuGrant"
+VERSION = 1
+
+
+class UnreadableGrantError(Exception):
+    """The grant is of a newer format, or damaged. Its limits are never guessed at."""
+
+
+class Grant(Record):
+    # An unknown field may be a limit that this release would fail to apply.
+    model_config = ConfigDict(extra="forbid")
+
+    version: Literal[1] = 1
+    node: str
+    request: str
+    """As in the allocation result: `main` or `main/sub`."""
+    device: str
+    gpu_uuid: str = Field(alias="gpuUUID")
+    group: str
+    """Grants of one group share one MPS daemon or cGPU environment, in their listed order."""
+    share: Share
+    enforcement: str
+
+    def describe(self) -> str:
+        return f"{self.node}/{self.device}: {describe_share(self.share)}"
+
+
+def describe_share(share: Share) -> str:
+    if share.role is not Role.USE:
+        return "admin access" if share.role is Role.ADMIN else "parent of MIG instances"
+    parts = [f"MIG {share.mig.profile}"] if share.mig else ["whole GPU"] * share.whole
+    if share.strategy is not Strategy.EXCLUSIVE:
+        parts.append(share.strategy.value)
+    if share.compute_percent is not None:
+        parts.append(f"{share.compute_percent}%")
+    if share.memory_mib is not None:
+        gib = share.cgpu_memory_gib
+        parts.append(f"{gib}Gi" if gib else format_mib(share.memory_mib))
+    if share.max_clients is not None:
+        parts.append(f"{share.clients} of {share.max_clients} seats")
+    elif share.clients > 1 and share.strategy is not Strategy.EXCLUSIVE:
+        parts.append(f"x {share.clients} clients")
+    return " ".join(parts)
+
+
+def read_grants(claim: Claim) -> tuple[Grant, ...]:
+    """Only FromClass entries count: tenants write the FromClaim ones."""
+    allocation = claim.status.allocation
+    grants = []
+    for config in allocation.devices.config if allocation else ():
+        parameters = config.parameters_for(names.DRIVER)
+        if config.source != "FromClass" or parameters is None or parameters.get("kind") != KIND:
+            continue
+        if parameters.get("version") != VERSION:
+            raise UnreadableGrantError(
+                f"claim {claim.key} has a grant of version {parameters.get('version')!r}, and this "
+                f"release reads version {VERSION}; upgrade the driver, or recreate the pod"
+            )
+        body = {k: v for k, v in parameters.items() if k not in ("apiVersion", "kind")}
+        try:
+            grants.append(Grant.model_validate(body))
+        except ValidationError as error:
+            raise UnreadableGrantError(
+                f"claim {claim.key} has a grant that this release cannot read "
+                f"({error.errors()[0]['loc']}); upgrade the driver, or recreate the pod"
+            ) from error
+    return tuple(grants)
+
+
+def allocation_for(grants: Iterable[Grant]) -> dict[str, Any]:
+    """The `status.allocation` of a claim whose grants are all on one node."""
+    results, configs, node = [], [], ""
+    for grant in grants:
+        node = grant.node
+        result = {
+            "request": grant.request,
+            "driver": names.DRIVER,
+            "pool": node,
+            "device": grant.device,
+        }
+        results.append(result | ({"adminAccess": True} if grant.share.role is Role.ADMIN else {}))
+        parameters = {"apiVersion": names.API_VERSION, "kind": KIND, **grant.to_json()}
+        opaque = {"driver": names.DRIVER, "parameters": parameters}
+        configs.append({"source": "FromClass", "requests": [grant.request], "opaque": opaque})
+    # 1.36 recognises a claim's node only in exactly this shape.
+    on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    return {
+        "devices": {"results": results, "config": configs},
+        "nodeSelector": {"nodeSelectorTerms": [on_node]},
+    }

@@ -1,0 +1,124 @@
+"""GpuNode: what a node has (status, by its plugin) and may do (spec, by an administrator)."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field
+
+from dra_driver.api.model import Record
+from dra_driver.api.objects import KubeObject
+from dra_driver.api.share import MigPlacement
+
+Mode = Literal["Exclusive", "MPS", "TimeSlicing", "CGPU", "MIG"]
+
+
+def gpu_name(uuid: str) -> str:
+    """From the UUID, because indexes change when a GPU drops out or the node reboots."""
+    return "gpu-" + "".join(c for c in uuid.lower().removeprefix("gpu-") if c.isalnum())[:12]
+
+
+class MigProfile(Record):
+    name: str
+    memory_mib: int
+    multiprocessors: int
+    max_instances: int
+    size: int = Field(description="Memory slices that one instance takes.")
+    starts: tuple[int, ...] = Field(description="Slices at which an instance can start.")
+    engines: tuple[int, ...] = Field(
+        (), description="Copy, decoder, encoder, JPEG and optical-flow engines, in that order."
+    )
+
+
+class Mig(Record):
+    enabled: bool = Field(description="The mode in which the GPU was found, and goes back to.")
+    pending: bool = Field(False, description="A change of mode waits for a GPU reset.")
+    switchable: bool = Field(False, description="The plugin may change the mode on demand.")
+    profiles: tuple[MigProfile, ...] = ()
+    instances: tuple[MigPlacement, ...] = Field(
+        (), description="An administrator's instances. One without a UUID is not usable."
+    )
+
+    def profile(self, name: str) -> MigProfile | None:
+        return next((profile for profile in self.profiles if profile.name == name), None)
+
+
+class GpuCgpu(Record):
+    policy: int
+    max_instances: int
+
+
+class Gpu(Record):
+    name: str
+    uuid: str
+    index: int
+    minor: int | None = None
+    product_name: str = ""
+    brand: str | None = None
+    architecture: str | None = None
+    compute_capability: str | None = None
+    memory_mib: int | None = Field(None, description="Unset where NVML does not report it.")
+    reserved_mib: int = 0
+    pci_bus_id: str | None = None
+    pcie_root: str | None = None
+    numa_node: int | None = None
+    nvlink_group: str | None = None
+    mig: Mig | None = None
+    cgpu: GpuCgpu | None = None
+    problem: str | None = Field(None, description="Why the GPU is withdrawn.")
+    mps_problem: str | None = Field(None, description="Why the GPU takes no new MPS claims.")
+
+    @property
+    def bookable_mib(self) -> int:
+        return max(0, (self.memory_mib or 0) - self.reserved_mib)
+
+
+class Mps(Record):
+    problem: str | None = Field(None, description="Why the node takes no MPS claims.")
+    multi_user: bool = False
+
+
+class Cgpu(Record):
+    version: str
+    mix_strategies: bool = False
+    restart_required: bool = Field(False, description="The chosen policy needs a node restart.")
+    problem: str | None = Field(None, description="Why the node takes no new cGPU claims.")
+    unconfined_pods: tuple[str, ...] = Field((), description="UIDs of pods without their quota.")
+
+
+class PrepareFailure(Record):
+    claim_uid: str
+    message: str
+    since: datetime
+
+
+class Check(Record):
+    """A finding about the node's set-up, shown by `kubectl gpu doctor`."""
+
+    name: str
+    problem: str
+    fix: str
+
+
+class Inventory(Record):
+    version: int = Field(1, description="The version of this status format.")
+    driver_version: str | None = None
+    cuda_driver_version: str | None = None
+    problem: str | None = Field(None, description="Why the node offers no GPUs.")
+    gpus: tuple[Gpu, ...] = ()
+    mps: Mps = Mps()
+    cgpu: Cgpu | None = None
+    prepare_failures: tuple[PrepareFailure, ...] = ()
+    failed_checks: tuple[Check, ...] = ()
+    usage_path: str | None = Field(None, description="API path of the plugin's usage report.")
+
+
+class GpuNodeSpec(Record):
+    cordoned_gpus: tuple[str, ...] = Field((), description="UUIDs of GPUs that take no new claims.")
+    allowed_strategies: tuple[Mode, ...] | None = Field(
+        None, description="What new claims may use on this node. Unset allows everything."
+    )
+
+
+class GpuNode(KubeObject):
+    spec: GpuNodeSpec = GpuNodeSpec()
+    status: Inventory = Inventory()

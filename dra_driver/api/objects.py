@@ -1,0 +1,230 @@
+"""Kubernetes objects, cut down to the fields that this driver reads.
+
+They drop everything else, so they are never written back: all changes are patches.
+"""
+
+from datetime import datetime
+from typing import Any
+
+from pydantic import Field
+
+from dra_driver.api.model import Record
+
+
+class Owner(Record):
+    kind: str
+    name: str
+    uid: str
+
+
+class Metadata(Record):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = "0"
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    annotations: dict[str, str] = Field(default_factory=dict)
+    finalizers: tuple[str, ...] = ()
+    owner_references: tuple[Owner, ...] = ()
+
+
+class KubeObject(Record):
+    metadata: Metadata = Metadata()
+
+    @property
+    def key(self) -> str:
+        meta = self.metadata
+        return f"{meta.namespace}/{meta.name}" if meta.namespace else meta.name
+
+
+class Condition(Record):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+
+
+class Requirement(Record):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+
+class NodeTerm(Record):
+    match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
+
+
+class NodeSelector(Record):
+    node_selector_terms: tuple[NodeTerm, ...] = ()
+
+
+class Taint(Record):
+    key: str
+    value: str = ""
+    effect: str
+
+
+class NodeSpec(Record):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class NodeInfo(Record):
+    kubelet_version: str = ""
+    container_runtime_version: str = ""
+
+
+class NodeAddress(Record):
+    type: str
+    address: str
+
+
+class NodeStatus(Record):
+    allocatable: dict[str, str] = Field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()
+    node_info: NodeInfo = NodeInfo()
+    addresses: tuple[NodeAddress, ...] = ()
+
+
+class Node(KubeObject):
+    spec: NodeSpec = NodeSpec()
+    status: NodeStatus = NodeStatus()
+
+    @property
+    def ready(self) -> bool:
+        return any(c.type == "Ready" and c.status == "True" for c in self.status.conditions)
+
+
+class Expression(Record):
+    expression: str
+
+
+class DeviceSelector(Record):
+    cel: Expression | None = None
+
+
+class Opaque(Record):
+    driver: str
+    parameters: Any = None
+
+
+class DeviceConfig(Record):
+    source: str = ""
+    requests: tuple[str, ...] = ()
+    opaque: Opaque | None = None
+
+    def parameters_for(self, driver: str) -> dict[str, Any] | None:
+        if self.opaque is None or self.opaque.driver != driver:
+            return None
+        return self.opaque.parameters if isinstance(self.opaque.parameters, dict) else {}
+
+
+class CapacityRequests(Record):
+    requests: dict[str, str | int] = Field(default_factory=dict)
+
+
+class ExactRequest(Record):
+    """The body of `exactly`, or an entry of `firstAvailable`."""
+
+    name: str = ""
+    device_class_name: str = ""
+    selectors: tuple[DeviceSelector, ...] = ()
+    allocation_mode: str = "ExactCount"
+    count: int = 1
+    admin_access: bool = False
+    capacity: CapacityRequests | None = None
+
+
+class DeviceRequest(Record):
+    name: str
+    exactly: ExactRequest | None = None
+    first_available: tuple[ExactRequest, ...] = ()
+
+    def options(self) -> list[tuple[str, ExactRequest]]:
+        """In order of preference, each under the name that its results would carry."""
+        if self.exactly:
+            return [(self.name, self.exactly)]
+        return [(f"{self.name}/{option.name}", option) for option in self.first_available]
+
+
+class DeviceConstraint(Record):
+    requests: tuple[str, ...] = ()
+    match_attribute: str | None = None
+    distinct_attribute: str | None = None
+
+
+class DeviceClaim(Record):
+    requests: tuple[DeviceRequest, ...] = ()
+    constraints: tuple[DeviceConstraint, ...] = ()
+    config: tuple[DeviceConfig, ...] = ()
+
+
+class ClaimSpec(Record):
+    devices: DeviceClaim = DeviceClaim()
+
+
+class Result(Record):
+    request: str
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool = False
+    share_id: str | None = Field(None, alias="shareID")
+    consumed_capacity: dict[str, str] | None = None
+
+
+class AllocatedDevices(Record):
+    results: tuple[Result, ...] = ()
+    config: tuple[DeviceConfig, ...] = ()
+
+
+class Allocation(Record):
+    devices: AllocatedDevices = AllocatedDevices()
+    node_selector: NodeSelector | None = None
+
+
+class Consumer(Record):
+    name: str
+    uid: str
+
+
+class ClaimStatus(Record):
+    allocation: Allocation | None = None
+    reserved_for: tuple[Consumer, ...] = ()
+
+
+class Claim(KubeObject):
+    spec: ClaimSpec = ClaimSpec()
+    status: ClaimStatus = ClaimStatus()
+
+    def results_of(self, driver: str) -> list[Result]:
+        allocation = self.status.allocation
+        return [r for r in allocation.devices.results if r.driver == driver] if allocation else []
+
+
+class ClassSpec(Record):
+    selectors: tuple[DeviceSelector, ...] = ()
+    config: tuple[DeviceConfig, ...] = ()
+
+
+class DeviceClass(KubeObject):
+    spec: ClassSpec = ClassSpec()
+
+
+class SliceSpec(Record):
+    driver: str
+    node_name: str = ""
+
+
+class Slice(KubeObject):
+    spec: SliceSpec
+
+
+class Unparsed(KubeObject):
+    """An object whose spec is checked on use, so that a bad one cannot break its whole watch."""
+
+    spec: Any = None
+    status: Any = None

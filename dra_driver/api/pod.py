@@ -1,0 +1,211 @@
+"""Pods, cut down to the fields that this driver reads."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pydantic import Field
+
+from dra_driver.api import names
+from dra_driver.api.model import Record
+from dra_driver.api.objects import Condition, KubeObject, NodeSelector, Requirement, Taint
+
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
+
+class Named(Record):
+    name: str
+
+
+class ContainerClaim(Record):
+    name: str
+    request: str = ""
+
+
+class Resources(Record):
+    requests: dict[str, str] = Field(default_factory=dict)
+    claims: tuple[ContainerClaim, ...] = ()
+
+
+class SecurityContext(Record):
+    run_as_user: int | None = None
+
+
+class Port(Record):
+    host_port: int = 0
+    protocol: str = "TCP"
+    host_ip: str = Field("", alias="hostIP")
+
+
+class Container(Record):
+    name: str
+    image: str = ""
+    restart_policy: str = ""
+    resources: Resources = Resources()
+    env: tuple[Named, ...] = ()
+    ports: tuple[Port, ...] = ()
+    security_context: SecurityContext = SecurityContext()
+
+
+class PodClaim(Record):
+    name: str
+    resource_claim_name: str | None = None
+    resource_claim_template_name: str | None = None
+
+
+class Toleration(Record):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+    def tolerates(self, taint: Taint) -> bool:
+        return (
+            self.effect in ("", taint.effect)
+            and self.key in ("", taint.key)
+            and (self.operator == "Exists" or self.value == taint.value)
+        )
+
+
+class LabelSelector(Record):
+    match_labels: dict[str, str] = Field(default_factory=dict)
+    match_expressions: tuple[Requirement, ...] = ()
+
+
+class PodTerm(Record):
+    label_selector: LabelSelector | None = None
+    namespaces: tuple[str, ...] = ()
+    namespace_selector: LabelSelector | None = None
+    topology_key: str
+
+
+class PodAffinity(Record):
+    required: tuple[PodTerm, ...] = Field((), alias=_REQUIRED)
+
+
+class NodeAffinity(Record):
+    required: NodeSelector | None = Field(None, alias=_REQUIRED)
+
+
+class Affinity(Record):
+    node_affinity: NodeAffinity = NodeAffinity()
+    pod_affinity: PodAffinity = PodAffinity()
+    pod_anti_affinity: PodAffinity = PodAffinity()
+
+
+class SpreadConstraint(Record):
+    max_skew: int
+    topology_key: str
+    when_unsatisfiable: str
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    min_domains: int = 1
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+
+
+class VolumeClaim(Record):
+    claim_name: str
+
+
+class Volume(Record):
+    name: str
+    persistent_volume_claim: VolumeClaim | None = None
+    ephemeral: dict[str, Any] | None = None
+
+
+class PodSpec(Record):
+    node_name: str = ""
+    priority: int = 0
+    priority_class_name: str = ""
+    active_deadline_seconds: int | None = None
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    resources: Resources = Resources()
+    overhead: dict[str, str] = Field(default_factory=dict)
+    resource_claims: tuple[PodClaim, ...] = ()
+    scheduling_gates: tuple[Named, ...] = ()
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    affinity: Affinity = Affinity()
+    tolerations: tuple[Toleration, ...] = ()
+    topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    security_context: SecurityContext = SecurityContext()
+
+    def all_containers(self) -> tuple[Container, ...]:
+        return self.init_containers + self.containers
+
+    def peak(self, amount: Callable[[Container], int]) -> int:
+        """The most that runs at once: sidecars add up, and other init containers run alone."""
+        sidecars = during_init = 0
+        for container in self.init_containers:
+            if container.restart_policy == "Always":
+                sidecars += amount(container)
+            else:
+                during_init = max(during_init, sidecars + amount(container))
+        return max(during_init, sidecars + sum(map(amount, self.containers)))
+
+
+class ContainerState(Record):
+    running: dict[str, Any] | None = None
+
+
+class ContainerStatus(Record):
+    name: str
+    container_id: str = Field("", alias="containerID")
+    state: ContainerState = ContainerState()
+
+
+class PodStatus(Record):
+    phase: str = "Pending"
+    nominated_node_name: str = ""
+    conditions: tuple[Condition, ...] = ()
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
+
+    def all_containers(self) -> tuple[ContainerStatus, ...]:
+        return self.init_container_statuses + self.container_statuses
+
+
+class Pod(KubeObject):
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def finished(self) -> bool:
+        """It will never run again. A bound pod that is being deleted may still be running."""
+        deleted_unbound = self.metadata.deletion_timestamp is not None and not self.spec.node_name
+        return self.status.phase in ("Succeeded", "Failed") or deleted_unbound
+
+    @property
+    def gated(self) -> bool:
+        return any(gate.name == names.SCHEDULING_GATE for gate in self.spec.scheduling_gates)
+
+    @property
+    def started(self) -> bool:
+        return any(status.container_id for status in self.status.all_containers())
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((c for c in self.status.conditions if c.type == kind), None)
+
+    def claim_keys(self) -> dict[str, str | None]:
+        """From each name in `resourceClaims` to its claim's key; None until that is generated."""
+        generated = {s.name: s.resource_claim_name for s in self.status.resource_claim_statuses}
+        keys: dict[str, str | None] = {}
+        for entry in self.spec.resource_claims:
+            name = entry.resource_claim_name or generated.get(entry.name)
+            if name or entry.name not in generated:
+                keys[entry.name] = f"{self.metadata.namespace}/{name}" if name else None
+        return keys
+
+    def users_of(self, claim_key: str, request: str) -> Iterator[Container]:
+        """The containers that get the devices of this request (`main` or `main/sub`)."""
+        aliases = {name for name, key in self.claim_keys().items() if key == claim_key}
+        wanted = ("", request.partition("/")[0])
+        for container in self.spec.all_containers():
+            if any(c.name in aliases and c.request in wanted for c in container.resources.claims):
+                yield container
+
+    def clients_of(self, claim_key: str, request: str) -> int:
+        users = {container.name for container in self.users_of(claim_key, request)}
+        return self.spec.peak(lambda container: container.name in users)

@@ -1,0 +1,44 @@
+"""The one model that every input dialect becomes. Placement and the plugin know no dialect."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dra_driver.api.selector import Selector
+from dra_driver.api.share import Scope, Strategy, TimeSlice
+
+Placement = Literal["Pack", "Spread"]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """How a request wants its devices chosen and shared."""
+
+    applies_to: Literal["gpu", "mig", "any"] = "any"
+    count: int | None = None
+    gpu_type: str | None = None
+    selector: Selector | None = None
+    placement: Placement | None = None
+    mig_profile: str | None = None
+    mig_memory_mib: int | None = None
+    parent_claim: str | None = None
+
+    strategy: Strategy = Strategy.EXCLUSIVE
+    scope: Scope | None = None
+    whole: bool = False
+    """Hold the device alone even though limits are given."""
+    clients: int = 1
+    compute_percent: int | None = None
+    memory_mib: int | None = None
+    memory_percent: int | None = None
+    memory_mib_by_device: tuple[tuple[int | str, int], ...] = ()
+    """By position among the request's devices, or by UUID."""
+    multi_user: bool = False
+    time_slice: TimeSlice | None = None
+    max_clients: int | None = None
+
+    node_labels: Literal["GKE", "ACK"] | None = None
+    """Whose node labels have a say in the strategy."""
+
+    @property
+    def wants_mig(self) -> bool:
+        return self.mig_profile is not None or self.mig_memory_mib is not None

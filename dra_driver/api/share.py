@@ -1,0 +1,80 @@
+"""What a claim holds of one device, apart from which device that is.
+
+Shares are plain hashable values, because placement compares and caches them by the million.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from pydantic import ConfigDict, with_config
+from pydantic.alias_generators import to_camel
+
+_STORED = ConfigDict(alias_generator=to_camel, populate_by_name=True, extra="forbid")
+
+Scope = Literal["Namespace", "Cluster"]
+TimeSlice = Literal["Default", "Short", "Medium", "Long"]
+
+
+class Strategy(StrEnum):
+    EXCLUSIVE = "Exclusive"
+    MPS = "MPS"
+    TIME_SLICING = "TimeSlicing"
+    CGPU = "CGPU"
+
+
+class Role(StrEnum):
+    USE = "Use"
+    MIG_PARENT = "MigParent"
+    """Keeps a GPU for the MIG claims of the same family, and injects nothing."""
+    ADMIN = "Admin"
+    """Admin access: sees the device whoever holds it, and books nothing."""
+
+
+@with_config(_STORED)
+@dataclass(frozen=True, slots=True)
+class MigPlacement:
+    profile: str
+    start: int
+    size: int
+    uuid: str | None = None
+    """Set for an instance that an administrator made, which is never destroyed."""
+
+    def overlaps(self, other: "MigPlacement") -> bool:
+        return self.start < other.start + other.size and other.start < self.start + self.size
+
+
+@with_config(_STORED)
+@dataclass(frozen=True, slots=True)
+class Share:
+    """Limits are per client. A limit that is None is not applied and books nothing."""
+
+    namespace: str
+    strategy: Strategy = Strategy.EXCLUSIVE
+    role: Role = Role.USE
+    whole: bool = True
+    """No other claim may use the GPU, or the MIG instance if there is one."""
+    clients: int = 1
+    scope: Scope = "Cluster"
+    mig: MigPlacement | None = None
+    family: str | None = None
+    """The UID of the parent claim, on that claim and on the MIG claims that name it."""
+    memory_mib: int | None = None
+    compute_percent: int | None = None
+    user: str | None = None
+    """MPS: what the clients' user id follows from. None where the daemon serves all users."""
+    time_slice: TimeSlice | None = None
+    max_clients: int | None = None
+    cgpu_memory_gib: int | None = None
+    cgpu_weight: int | None = None
+
+    @property
+    def enforcement(self) -> str:
+        limited = self.memory_mib is not None or self.compute_percent is not None
+        if self.strategy is Strategy.CGPU and limited:
+            return "kernel"
+        if self.strategy is Strategy.MPS and limited:
+            return "per process, cooperative"
+        if self.strategy is Strategy.EXCLUSIVE and self.mig:
+            return "hardware"
+        return "none"

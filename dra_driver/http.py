@@ -1,0 +1,51 @@
+"""Probes and metrics over HTTP."""
+
+import contextlib
+import ssl
+from collections.abc import AsyncIterator, Callable
+
+import anyio
+import prometheus_client
+from aiohttp import web
+
+Probe = Callable[[], str | None]
+"""Returns what is wrong, or None."""
+
+
+def status_app(
+    *, alive: Probe, ready: Probe, registry: prometheus_client.CollectorRegistry
+) -> web.Application:
+    def answer(probe: Probe) -> web.Response:
+        problem = probe()
+        return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
+
+    async def healthz(_: web.Request) -> web.Response:
+        return answer(alive)
+
+    async def readyz(_: web.Request) -> web.Response:
+        return answer(ready)
+
+    async def metrics(_: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=prometheus_client.generate_latest(registry), headers=headers)
+
+    app = web.Application()
+    app.add_routes(
+        [web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)]
+    )
+    return app
+
+
+@contextlib.asynccontextmanager
+async def serving(
+    app: web.Application, address: tuple[str, int] | None, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
+    await runner.setup()
+    try:
+        if address:
+            await web.TCPSite(runner, address[0] or None, address[1], ssl_context=tls).start()
+        yield
+    finally:
+        with anyio.CancelScope(shield=True):
+            await runner.cleanup()

@@ -1,0 +1,31 @@
+"""Failures of API calls, split by what a caller can conclude from them."""
+
+
+class KubeError(Exception):
+    """An API call did not succeed."""
+
+
+class UnavailableError(KubeError):
+    """No clear answer came. A write may or may not have happened, or may still happen."""
+
+
+class RefusedError(KubeError):
+    """The server answered that it did not do it."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NotFoundError(RefusedError):
+    """The object, or its whole resource, does not exist."""
+
+
+class ConflictError(RefusedError):
+    """The object has changed since it was read, or exists already."""
+
+
+def error_for(status: int, message: str) -> KubeError:
+    if status >= 500:
+        return UnavailableError(message)
+    return {404: NotFoundError, 409: ConflictError}.get(status, RefusedError)(status, message)

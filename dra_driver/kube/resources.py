@@ -1,0 +1,52 @@
+"""The API resources that the driver uses, each with the model that it is read into."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+from urllib.parse import quote
+
+from dra_driver.api import names, objects
+from dra_driver.api.inventory import GpuNode
+from dra_driver.api.objects import KubeObject, Unparsed
+from dra_driver.api.pod import Pod
+
+T = TypeVar("T", bound=KubeObject)
+
+
+@dataclass(frozen=True)
+class Resource(Generic[T]):
+    api_version: str
+    plural: str
+    model: type[T]
+
+    def collection(self, namespace: str = "") -> str:
+        root = "/apis" if "/" in self.api_version else "/api"
+        scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
+        return f"{root}/{self.api_version}{scope}/{self.plural}"
+
+    def path(self, key: str, subresource: str = "") -> str:
+        """`key` is NAMESPACE/NAME, or NAME for a cluster-scoped resource."""
+        namespace, _, name = key.rpartition("/")
+        path = f"{self.collection(namespace)}/{quote(name, safe='')}"
+        return f"{path}/{subresource}" if subresource else path
+
+
+_DRA = "resource.k8s.io/v1"
+
+PODS = Resource("v1", "pods", Pod)
+NODES = Resource("v1", "nodes", objects.Node)
+NAMESPACES = Resource("v1", "namespaces", KubeObject)
+EVENTS = Resource("v1", "events", KubeObject)
+QUOTAS = Resource("v1", "resourcequotas", Unparsed)
+VOLUME_CLAIMS = Resource("v1", "persistentvolumeclaims", Unparsed)
+VOLUMES = Resource("v1", "persistentvolumes", Unparsed)
+LEASES = Resource("coordination.k8s.io/v1", "leases", Unparsed)
+CLAIMS = Resource(_DRA, "resourceclaims", objects.Claim)
+TEMPLATES = Resource(_DRA, "resourceclaimtemplates", KubeObject)
+CLASSES = Resource(_DRA, "deviceclasses", objects.DeviceClass)
+SLICES = Resource(_DRA, "resourceslices", objects.Slice)
+WHOLE_SLICES = Resource(_DRA, "resourceslices", Unparsed)
+GPU_NODES = Resource(names.API_VERSION, "gpunodes", GpuNode)
+PARAMETERS = {
+    "GpuClaimParameters": Resource(names.API_VERSION, "gpuclaimparameters", Unparsed),
+    "MigDeviceClaimParameters": Resource(names.API_VERSION, "migdeviceclaimparameters", Unparsed),
+}

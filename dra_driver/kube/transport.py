@@ -1,0 +1,116 @@
+"""Authenticated HTTP to the API server. The only module that imports the `kubernetes` package."""
+
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import aiohttp
+from kubernetes.aio import client, config
+
+from dra_driver.kube.errors import KubeError, UnavailableError, error_for
+
+_REQUEST_SECONDS = 15
+
+
+class Transport:
+    def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str) -> None:
+        self._kubeconfig = kubeconfig
+        self._context = context
+        self._user_agent = user_agent
+        self._api: Any = None
+        self._settings: Any = None
+
+    async def open(self) -> None:
+        self._settings = client.Configuration()
+        await self._load_credentials()
+        self._api = client.ApiClient(self._settings)
+
+    async def close(self) -> None:
+        await self._api.close()
+
+    async def _load_credentials(self) -> None:
+        given = self._kubeconfig or os.environ.get("KUBECONFIG")
+        try:
+            if not given and "KUBERNETES_SERVICE_HOST" in os.environ:
+                config.load_incluster_config(client_configuration=self._settings)
+            else:
+                await config.load_kube_config(
+                    given, self._context, self._settings, persist_config=False
+                )
+        except (config.ConfigException, OSError, TypeError) as error:
+            raise KubeError(f"cannot load the cluster's configuration: {error}") from error
+
+    def default_namespace(self) -> str:
+        with contextlib.suppress(config.ConfigException, OSError, TypeError):
+            contexts, current = config.list_kube_config_contexts(
+                self._kubeconfig or os.environ.get("KUBECONFIG")
+            )
+            chosen = next((c for c in contexts if c["name"] == self._context), current)
+            return str(chosen["context"].get("namespace") or "default")
+        return "default"
+
+    @contextlib.asynccontextmanager
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        body: object,
+        content_type: str,
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        headers = {"Accept": "application/json", "User-Agent": self._user_agent}
+        try:
+            method, url, headers, _, _ = await self._api.param_serialize(
+                method,
+                path,
+                query_params=[(key, value) for key, value in query.items() if value],
+                header_params=headers | {"Content-Type": content_type},
+                auth_settings=["BearerToken"],
+            )
+            answer = await self._api.call_api(method, url, headers, body, _request_timeout=timeout)
+            async with answer.response as response:
+                if response.status >= 400:
+                    if response.status == 401:
+                        # The loader runs a credential plugin once, and never again by itself.
+                        await self._load_credentials()
+                    raise error_for(response.status, _message(await response.read()))
+                yield response
+        except (aiohttp.ClientError, OSError) as error:
+            cause = str(error) or type(error).__name__
+            raise UnavailableError(f"the API server did not answer: {cause}") from error
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, str] | None = None,
+        body: object = None,
+        content_type: str = "application/json",
+    ) -> bytes:
+        timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
+        async with self._call(method, path, query or {}, body, content_type, timeout) as response:
+            return await response.read()
+
+    async def lines(
+        self, path: str, query: Mapping[str, str], silence_seconds: float
+    ) -> AsyncIterator[bytes]:
+        timeout = aiohttp.ClientTimeout(
+            total=None, connect=_REQUEST_SECONDS, sock_read=silence_seconds
+        )
+        async with self._call("GET", path, query, None, "application/json", timeout) as response:
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *complete, rest = (rest + chunk).split(b"\n")
+                for line in complete:
+                    yield line
+
+
+def _message(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return body[:300].decode(errors="replace").strip()

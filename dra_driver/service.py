@@ -1,0 +1,73 @@
+"""What the three long-running processes have in common: flags, shutdown and periodic work."""
+
+import argparse
+import asyncio
+import signal
+from collections.abc import Awaitable, Callable
+
+import anyio
+import structlog
+
+from dra_driver import logs
+
+log = structlog.get_logger()
+
+
+def boolean(text: str) -> bool:
+    if text not in ("true", "false"):
+        raise argparse.ArgumentTypeError("write true or false")
+    return text == "true"
+
+
+def address(text: str) -> tuple[str, int]:
+    host, colon, port = text.rpartition(":")
+    if not colon or not port.isdigit():
+        raise argparse.ArgumentTypeError("write HOST:PORT, or :PORT for every address")
+    return host.strip("[]"), int(port)
+
+
+def parser(description: str) -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    flags.add_argument("--log-level", choices=logs.LEVELS, default="info", help="least level shown")
+    flags.add_argument("--http-address", type=address, help="serve probes and metrics here")
+    return flags
+
+
+def run(main: Callable[[], Awaitable[None]], log_level: str) -> None:
+    """Runs `main` until it ends or a signal asks the process to stop."""
+
+    async def until_signalled() -> None:
+        with anyio.CancelScope() as scope:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, scope.cancel)
+            await main()
+
+    logs.configure(log_level)
+    anyio.run(until_signalled)
+
+
+class Ticker:
+    """Runs a job at once, then at an interval and whenever it is poked. It outlives failures."""
+
+    def __init__(self, job: Callable[[], Awaitable[None]], interval_seconds: float) -> None:
+        self._job = job
+        self._interval_seconds = interval_seconds
+        self._poked = asyncio.Event()
+
+    def poke(self, *_: object) -> None:
+        self._poked.set()
+
+    async def run(self) -> None:
+        while True:
+            self._poked.clear()
+            wait_seconds = self._interval_seconds
+            try:
+                await self._job()
+            except Exception:
+                log.exception("periodic job failed", job=self._job.__qualname__)
+                await anyio.sleep(1)
+                wait_seconds = min(wait_seconds, 2)
+            with anyio.move_on_after(wait_seconds):
+                await self._poked.wait()

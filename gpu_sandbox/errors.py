@@ -1,0 +1,2 @@
+class SandboxError(Exception):
+    """Something the user can act on; the command line prints it without a traceback."""
