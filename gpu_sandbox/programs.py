@@ -78,8 +78,9 @@ def kubernetes() -> Path:
 def debian_mirror() -> str:
     if mirror := os.environ.get("GPU_SANDBOX_DEBIAN_MIRROR"):
         return mirror
-    for source in sorted(Path("/etc/apt").glob("sources.list*/*")) + [
-        Path("/etc/apt/sources.list")
+    for source in [
+        *sorted(Path("/etc/apt").glob("sources.list.d/*")),
+        Path("/etc/apt/sources.list"),
     ]:
         with contextlib.suppress(OSError):
             if found := re.search(

@@ -6,7 +6,7 @@ from before each renewal was sent, on a clock that runs while the process is fro
 
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from typing import Any
 
@@ -47,7 +47,7 @@ class Elector:
         if not self.leading:
             raise NotLeaderError("this replica's lease may have passed on")
 
-    async def run(self, lead: Callable[[], Awaitable[None]]) -> None:
+    async def run(self, lead: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Runs `lead` afresh for each term, and cancels it when the term ends."""
         try:
             while True:

@@ -1,0 +1,36 @@
+"""A plugin's report of what is really in use. None always means unknown, never zero."""
+
+from collections.abc import Iterable
+
+from pydantic import Field
+
+from dra_driver.api.model import Record
+
+
+def total(amounts: Iterable[int | None]) -> int | None:
+    listed = list(amounts)
+    return None if None in listed else sum(amount or 0 for amount in listed)
+
+
+class PodUsage(Record):
+    namespace: str
+    name: str
+    memory_mib: int | None = None
+    compute_percent: int | None = None
+    granted_mib: int | None = None
+
+    @property
+    def over_limit(self) -> bool:
+        return bool(self.granted_mib and (self.memory_mib or 0) > self.granted_mib)
+
+
+class GpuUsage(Record):
+    uuid: str
+    known: bool = True
+    pods: tuple[PodUsage, ...] = ()
+    unowned: dict[int, int | None] = Field(default_factory=dict)
+    """Processes that no claim owns: from pid to MiB."""
+
+
+class Usage(Record):
+    gpus: tuple[GpuUsage, ...] = ()

@@ -1,0 +1,158 @@
+"""What this node has prepared, and what it has changed on each GPU.
+
+A change is recorded before it is made, so that whatever a crash interrupts can be undone.
+"""
+
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field
+
+from dra_driver.api.grant import Grant
+from dra_driver.api.model import Record
+from dra_driver.api.share import MigPlacement
+from dra_driver.errors import NodeError
+from dra_driver.files import write_atomically
+from dra_driver.gpu.health import XidFault
+
+VERSION = 1
+
+
+class PreparedClaim(Record):
+    namespace: str
+    name: str
+    grants: tuple[Grant, ...]
+    pod_uids: tuple[str, ...] = ()
+    ready: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    def groups(self) -> dict[str, list[Grant]]:
+        groups: dict[str, list[Grant]] = {}
+        for grant in self.grants:
+            groups.setdefault(grant.group, []).append(grant)
+        return groups
+
+
+class Changes(Record):
+    """Each field that is set is something to undo on one GPU."""
+
+    compute_mode_before: int | None = None
+    time_slice_set: bool = False
+    mig_mode_before: bool | None = None
+    instances: tuple[MigPlacement, ...] = ()
+    daemons: tuple[str, ...] = ()
+
+
+class Faults(Record):
+    xids: dict[str, XidFault] = Field(default_factory=dict)
+    unswitchable: tuple[str, ...] = ()
+    cgpu: str | None = None
+    cleared_by: str = ""
+    """The last value seen of the annotation that clears faults."""
+
+
+class State(Record):
+    boot_id: str = ""
+    claims: dict[str, PreparedClaim] = Field(default_factory=dict)
+    changes: dict[str, Changes] = Field(default_factory=dict)
+    faults: Faults = Faults()
+    incomplete: bool = False
+    """The last checkpoint was damaged, and its claims have yet to be found again."""
+
+    def grants_on(self, gpu_uuid: str) -> list[tuple[str, Grant]]:
+        return [
+            (uid, grant)
+            for uid, claim in self.claims.items()
+            for grant in claim.grants
+            if grant.gpu_uuid == gpu_uuid
+        ]
+
+
+def _checksum(state: object) -> str:
+    # Over the JSON as stored, not as this release would write it: added fields must not matter.
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+
+def encode(state: State) -> str:
+    body = state.to_json()
+    return json.dumps({"version": VERSION, "checksum": _checksum(body), "state": body})
+
+
+def decode(text: bytes) -> State:
+    """Raises ValueError for a damaged checkpoint, and NodeError for one of a later release."""
+    stored = json.loads(text)
+    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
+        raise ValueError("it has no version")
+    newer = NodeError(
+        f"the checkpoint (version {stored['version']}) is from a later release than this plugin, "
+        "which leaves it alone; upgrade the driver again"
+    )
+    if stored["version"] > VERSION:
+        raise newer
+    if stored.get("checksum") != _checksum(stored.get("state")):
+        raise ValueError("its checksum is wrong")
+    try:
+        return State.model_validate(stored["state"])
+    except ValueError as error:
+        raise newer from error
+
+
+class Checkpoint:
+    def __init__(self, path: Path, boot_id: str) -> None:
+        self._path = path
+        self.state = State(boot_id=boot_id)
+        self.refusal: str | None = None
+        """Set if the file may not be touched."""
+        self.damage: str | None = None
+        self._load(boot_id)
+
+    def _load(self, boot_id: str) -> None:
+        try:
+            stored = decode(self._path.read_bytes())
+        except FileNotFoundError:
+            self.state = State(boot_id=boot_id, incomplete=True)
+        except NodeError as error:
+            self.refusal = str(error)
+        except (ValueError, RecursionError) as error:
+            aside = self._path.rename(self._path.with_suffix(f".damaged-{int(time.time())}"))
+            self.damage = f"the checkpoint was damaged ({error}) and is kept as {aside}"
+            self.state = State(boot_id=boot_id, incomplete=True)
+        else:
+            # A reboot undoes every change, and the kubelet prepares each claim again.
+            fresh = State(boot_id=boot_id, faults=Faults(cleared_by=stored.faults.cleared_by))
+            self.state = stored if stored.boot_id == boot_id else fresh
+
+    def update(self, **fields: Any) -> None:
+        """Memory follows the disk: if the write fails, nothing has changed."""
+        state = self.state.model_copy(update=fields)
+        if self.refusal:
+            raise NodeError(self.refusal)
+        if state != self.state:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self._path, encode(state), durable=True)
+            self.state = state
+
+    def set_claim(self, uid: str, claim: PreparedClaim | None) -> None:
+        claims = {key: value for key, value in self.state.claims.items() if key != uid}
+        self.update(claims=claims | ({uid: claim} if claim else {}))
+
+    def changes(self, gpu_uuid: str) -> Changes:
+        return self.state.changes.get(gpu_uuid, Changes())
+
+    def note(self, gpu_uuid: str, **fields: Any) -> None:
+        changes = {**self.state.changes, gpu_uuid: self.changes(gpu_uuid).model_copy(update=fields)}
+        self.update(changes={uuid: entry for uuid, entry in changes.items() if entry != Changes()})
+
+    def note_faults(self, **fields: Any) -> None:
+        """A fault counts at once, even while a full disk keeps it from being stored."""
+        faults = self.state.faults.model_copy(update=fields)
+        try:
+            self.update(faults=faults)
+        except (OSError, NodeError):
+            self.state = self.state.model_copy(update={"faults": faults})

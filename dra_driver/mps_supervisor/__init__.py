@@ -1,0 +1,1 @@
+"""Runs MPS control daemons in a pod of their own, so that they outlive the plugin."""

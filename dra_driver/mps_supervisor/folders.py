@@ -1,0 +1,95 @@
+"""A daemon's pipe, shm and log folders. Tenants write to the first two, so no link is followed."""
+
+import ctypes
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_CLONE_NEWNS = 0x20000
+_MS_NOSUID_NODEV = 0x6
+_MS_BIND = 0x1000
+_MS_REC_SLAVE = 0x4000 | 0x80000
+_MNT_DETACH_NOFOLLOW = 0x2 | 0x8
+
+
+def _check(result: int, action: str) -> None:
+    if result:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{action}: {os.strerror(number)}")
+
+
+def _mount(
+    source: Path | str, target: Path | str, kind: str, flags: int, options: str = ""
+) -> None:
+    source_b, target_b = os.fsencode(source), os.fsencode(target)
+    result = _libc.mount(source_b, target_b, kind.encode(), ctypes.c_ulong(flags), options.encode())
+    _check(result, f"mount {target}")
+
+
+@dataclass(frozen=True)
+class Folders:
+    root: Path
+
+    @property
+    def pipe(self) -> Path:
+        return self.root / "pipe"
+
+    @property
+    def shm(self) -> Path:
+        return self.root / "shm"
+
+    @property
+    def log(self) -> Path:
+        return self.root / "log"
+
+    @property
+    def spec_file(self) -> Path:
+        return self.root / "daemon.json"
+
+    def create(self, shm_size: str | None) -> None:
+        """Keeps what exists: running containers have these very folders mounted."""
+        for folder in (self.pipe, self.shm, self.log):
+            folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o1777)  # the server runs as its clients' user
+        if shm_size and not os.path.ismount(self.shm):
+            _mount("shm", self.shm, "tmpfs", _MS_NOSUID_NODEV, f"size={shm_size},mode=1777")
+
+    def empty_pipe(self) -> None:
+        for entry in os.scandir(self.pipe):
+            if entry.is_dir(follow_symlinks=False):
+                shutil.rmtree(entry.path)
+            else:
+                Path(entry.path).unlink(missing_ok=True)
+
+    def take_shm(self) -> None:
+        """Makes our shm folder the calling process's /dev/shm, unseen by any other process."""
+        _check(_libc.unshare(_CLONE_NEWNS), "unshare")
+        _mount("none", "/", "", _MS_REC_SLAVE)
+        _mount(self.shm, "/dev/shm", "", _MS_BIND)
+
+    def log_tail(self) -> str:
+        lines = []
+        for name in ("output.log", "control.log", "server.log"):
+            try:
+                file = os.open(self.log / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            except OSError:
+                continue
+            with os.fdopen(file, "rb") as log:
+                log.seek(max(0, os.fstat(file).st_size - 400))
+                lines += log.read(400).decode(errors="replace").strip().splitlines()[-2:]
+        return " | ".join(lines) or "its logs are empty"
+
+    def remove(self) -> None:
+        self.spec_file.unlink(missing_ok=True)
+        if os.path.ismount(self.shm):
+            _check(
+                _libc.umount2(os.fsencode(self.shm), _MNT_DETACH_NOFOLLOW), f"unmount {self.shm}"
+            )
+        if self.root.exists():
+            shutil.rmtree(self.root)
+
+
+def die_with_parent() -> None:
+    _libc.prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL

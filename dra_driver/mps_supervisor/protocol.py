@@ -1,0 +1,44 @@
+"""What the plugin and the supervisor say to each other, one JSON line each way.
+
+The supervisor is upgraded only when its pod is deleted, so the two may be of different releases:
+fields may be added here, and none may change its meaning.
+"""
+
+from typing import Literal
+
+from pydantic import Field
+
+from dra_driver.api.model import Record
+
+SOCKET = "supervisor.sock"
+KEY_PATTERN = r"^gpu-[a-z0-9-]{1,60}$"
+
+
+class DaemonSpec(Record):
+    key: str = Field(pattern=KEY_PATTERN)
+    devices: tuple[str, ...]
+    """GPU or MIG UUIDs. Clients see them as 0, 1, ... in this order."""
+    uid: int = 0
+    multi_user: bool = False
+    thread_percent: int | None = None
+    memory_mib: tuple[int | None, ...] = ()
+
+
+class Request(Record):
+    version: Literal[1] = 1
+    action: Literal["ensure", "stop", "status"]
+    spec: DaemonSpec | None = None
+    key: str | None = Field(None, pattern=KEY_PATTERN)
+
+
+class DaemonStatus(Record):
+    restarts: int = 0
+    problem: str | None = None
+
+
+class Reply(Record):
+    error: str | None = None
+    problem: str | None = None
+    """Why no daemon can be started on this node."""
+    multi_user: bool = False
+    daemons: dict[str, DaemonStatus] = Field(default_factory=dict)

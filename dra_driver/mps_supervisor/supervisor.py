@@ -1,0 +1,129 @@
+"""Keeps the wanted daemons running. What is wanted is on disk, so it outlives this process."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import structlog
+from pydantic import ValidationError
+
+from dra_driver.errors import NodeError
+from dra_driver.files import write_atomically
+from dra_driver.gpu.driver_root import DriverRoot
+from dra_driver.mps_supervisor.daemon import CONTROL, Daemon
+from dra_driver.mps_supervisor.folders import Folders
+from dra_driver.mps_supervisor.protocol import DaemonSpec, DaemonStatus, Reply, Request
+
+log = structlog.get_logger()
+
+_RETRY_SECONDS = 5
+
+
+@dataclass
+class _Entry:
+    spec: DaemonSpec
+    restarts: int = 0
+    daemon: Daemon | None = None
+    problem: str | None = None
+    failed_at: float = field(default=float("-inf"))
+
+
+class Supervisor:
+    def __init__(self, folder: Path, driver_root: DriverRoot, shm_size: str | None) -> None:
+        """With no `shm_size`, daemons use the machine's /dev/shm, which needs no privileges."""
+        self._folder = folder
+        self._driver_root = driver_root
+        self._shm_size = shm_size
+        self._entries: dict[str, _Entry] = {}
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        for file in folder.glob("*/daemon.json"):
+            with contextlib.suppress(ValidationError):
+                spec = DaemonSpec.model_validate_json(file.read_bytes())
+                self._entries[spec.key] = _Entry(spec, restarts=1)
+
+    async def answer(self, request: Request) -> Reply:
+        try:
+            if request.action == "ensure" and request.spec:
+                await self._ensure(request.spec)
+            elif request.action == "stop" and request.key:
+                async with self._locks[request.key]:
+                    await self._stop(request.key)
+            else:
+                return self._status()
+        except (NodeError, OSError) as error:
+            return Reply(error=str(error))
+        return Reply()
+
+    def _status(self) -> Reply:
+        daemons = {
+            key: DaemonStatus(restarts=entry.restarts, problem=entry.problem)
+            for key, entry in self._entries.items()
+        }
+        try:
+            multi_user = b"multiuser-server" in self._driver_root.require(CONTROL).read_bytes()
+        except (NodeError, OSError) as error:
+            return Reply(problem=str(error), daemons=daemons)
+        return Reply(multi_user=multi_user, daemons=daemons)
+
+    async def _ensure(self, spec: DaemonSpec) -> None:
+        async with self._locks[spec.key]:
+            entry = self._entries.setdefault(spec.key, _Entry(spec))
+            if entry.spec == spec and entry.daemon and entry.daemon.running:
+                with contextlib.suppress(NodeError):
+                    await entry.daemon.ensure_server()
+                    return
+            entry.spec = spec
+            await self._start(entry)
+
+    async def _start(self, entry: _Entry) -> None:
+        if entry.daemon:
+            await entry.daemon.stop(politely=False)
+            entry.restarts += entry.problem is None
+        folders = Folders(self._folder / entry.spec.key)
+        try:
+            folders.create(self._shm_size)
+            write_atomically(folders.spec_file, entry.spec.model_dump_json())
+            environment = self._driver_root.environment(self._folder / "driver")
+            entry.daemon = Daemon(
+                entry.spec, folders, self._driver_root.require(CONTROL), environment
+            )
+            await entry.daemon.start(private_shm=self._shm_size is not None)
+            await entry.daemon.ensure_server(fresh=True)
+        except (NodeError, OSError) as error:
+            entry.problem, entry.failed_at = str(error), time.monotonic()
+            if entry.daemon:
+                await entry.daemon.stop(politely=False)
+            raise
+        entry.problem = None
+        log.info("daemon started", key=entry.spec.key, restarts=entry.restarts)
+
+    async def _stop(self, key: str) -> None:
+        entry = self._entries.pop(key, None)
+        if entry and entry.daemon:
+            await entry.daemon.stop()
+            log.info("daemon stopped", key=key)
+        Folders(self._folder / key).remove()
+
+    async def revive(self) -> None:
+        await asyncio.gather(*map(self._revive, list(self._entries)))
+
+    async def _revive(self, key: str) -> None:
+        if self._locks[key].locked():
+            return
+        async with self._locks[key]:
+            entry = self._entries.get(key)
+            if entry is None or (entry.daemon and entry.daemon.running):
+                return
+            if time.monotonic() - entry.failed_at > _RETRY_SECONDS:
+                try:
+                    await self._start(entry)
+                except (NodeError, OSError) as error:
+                    log.warning("daemon did not restart", key=key, error=str(error))
+
+    async def close(self) -> None:
+        """Stops the processes and keeps the folders, for the next supervisor to take over."""
+        daemons = [entry.daemon for entry in self._entries.values() if entry.daemon]
+        await asyncio.gather(*(daemon.stop(politely=False) for daemon in daemons))

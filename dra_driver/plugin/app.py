@@ -1,0 +1,188 @@
+"""Puts the plugin's parts together and runs them."""
+
+import argparse
+import asyncio
+import contextlib
+import fcntl
+import time
+from collections.abc import Iterator
+
+import anyio
+import structlog
+from aiohttp import web
+
+from dra_driver import http
+from dra_driver.api import names
+from dra_driver.api.inventory import Inventory
+from dra_driver.api.objects import KubeObject, Metadata
+from dra_driver.kube import resources
+from dra_driver.kube.client import Client
+from dra_driver.kube.errors import KubeError
+from dra_driver.kube.events import Recorder
+from dra_driver.kube.informer import Informer
+from dra_driver.plugin import checks, metrics, server
+from dra_driver.plugin.auditor import Auditor
+from dra_driver.plugin.cdi import SpecFolder
+from dra_driver.plugin.discovery import Discovery
+from dra_driver.plugin.handler import Handler
+from dra_driver.plugin.monitor import Monitor
+from dra_driver.plugin.preparer import Preparer
+from dra_driver.plugin.publisher import Publisher
+from dra_driver.plugin.sweeper import Sweeper
+from dra_driver.plugin.tenants import Tenants
+from dra_driver.service import Ticker
+from dra_driver.sharing.setup import Host
+
+log = structlog.get_logger()
+
+_AUDIT_SECONDS = 2
+_MEASURE_SECONDS = 10
+_REGISTRATION_SECONDS = 10
+_STALL_SECONDS = 180
+
+
+@contextlib.contextmanager
+def sole_plugin(flags: argparse.Namespace) -> Iterator[None]:
+    """Two plugins on one checkpoint would undo each other's work."""
+    folder = server.plugin_folder(flags.kubelet_root)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "plugin.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+class Plugin:
+    def __init__(
+        self, flags: argparse.Namespace, host: Host, discovery: Discovery, client: Client
+    ) -> None:
+        node = flags.node_name
+        self._flags = flags
+        self._host = host
+        self._discovery = discovery
+        self._created_at = time.monotonic()
+        self._started = asyncio.Event()
+        self._events = Recorder(client, "gpu-dra-plugin")
+        self._pods = Informer(client, resources.PODS, fields=f"spec.nodeName={node}")
+        self._specs = SpecFolder(flags.cdi_dir)
+        tenants = Tenants(self._pods, host.checkpoint, self._events, host.proc_root)
+        self._monitor = Monitor(host, discovery, tenants, flags.harmless_xids)
+        preparer = Preparer(host, self._specs, self._inventory)
+        self._sweeper = Sweeper(node, host, client, tenants, preparer)
+        self._auditor = Auditor(host, client, tenants, self._inventory, self._look_again)
+        self._handler = Handler(node, client, preparer, self._started, self._look_again)
+        self._publisher = Publisher(client, node, self._status, lambda: self._services.registered)
+        self._services: server.KubeletServices = server.KubeletServices(
+            node, flags.kubelet_root, self._handler, self._inventory, self._publisher.ticker.poke
+        )
+        self._monitor.listeners += [self._publisher.ticker.poke, self._sweeper.repairs.poke]
+        self._publisher.gpu_nodes.subscribe(self._follow_administrator)
+
+    def _inventory(self) -> Inventory:
+        return self._monitor.inventory
+
+    def _look_again(self) -> None:
+        for ticker in (self._monitor.ticker, self._sweeper.sweeps, self._publisher.ticker):
+            ticker.poke()
+
+    def _follow_administrator(self, *_: object) -> None:
+        stored = self._publisher.stored
+        if stored and (token := stored.metadata.annotations.get(names.CLEAR_FAULTS)):
+            self._monitor.clear_faults(token)
+
+    def _status(self) -> Inventory:
+        inventory, failures = self._inventory(), self._handler.failures
+        waited = time.monotonic() - self._created_at > _REGISTRATION_SECONDS
+        registered = self._services.registered or not waited
+        failed = checks.failed_checks(self._host, self._flags.kubelet_root, registered=registered)
+        unconfined = {"unconfined_pods": self._auditor.unconfined_pods}
+        status = {
+            "cgpu": inventory.cgpu and inventory.cgpu.model_copy(update=unconfined),
+            "prepare_failures": tuple(failures[uid] for uid in sorted(failures)),
+            "failed_checks": tuple(failed),
+            "usage_path": self._flags.usage_path,
+        }
+        if self._host.checkpoint.refusal:
+            status |= {"problem": self._host.checkpoint.refusal, "gpus": ()}
+        return inventory.model_copy(update=status)
+
+    def _not_ready(self) -> str | None:
+        if not self._services.registered:
+            return (
+                f"the kubelet has not registered the plugin; is {self._flags.kubelet_root} its root "
+                "folder? If not, set the chart value kubeletRoot"
+            )
+        return self._host.checkpoint.refusal or self._publisher.problem
+
+    def _not_alive(self) -> str | None:
+        if self._started.is_set() and time.monotonic() - self._monitor.scanned_at > _STALL_SECONDS:
+            return "the GPU scan has stalled"
+        sockets = (self._services.endpoint, self._services.registration)
+        return next(
+            (f"{socket} has been removed" for socket in sockets if not socket.exists()), None
+        )
+
+    async def _usage(self, _: web.Request) -> web.Response:
+        return web.json_response(
+            (await self._auditor.measure()).model_dump(mode="json", by_alias=True)
+        )
+
+    async def _measure(self) -> None:
+        await self._auditor.measure()
+
+    async def _recover(self) -> None:
+        """Until the checkpoint is whole, our own MIG instances would pass for an administrator's."""
+        checkpoint, stored = self._host.checkpoint, self._publisher.stored
+        published = stored.status if stored else Inventory()
+        self._discovery.known = {gpu.uuid: gpu for gpu in published.gpus}
+        if checkpoint.damage:
+            log.warning("rebuilding the checkpoint", cause=checkpoint.damage)
+            node = KubeObject(
+                metadata=Metadata(name=self._flags.node_name, uid=self._flags.node_name)
+            )
+            self._events.warn(
+                node, "CheckpointDamaged", f"{checkpoint.damage}; it is being rebuilt"
+            )
+        while checkpoint.state.incomplete:
+            try:
+                await self._sweeper.rebuild(self._specs, published)
+            except (KubeError, OSError) as error:
+                log.warning("the checkpoint could not be rebuilt yet", error=str(error))
+                await anyio.sleep(2)
+
+    async def run(self) -> None:
+        collector = metrics.NodeCollector(
+            self._flags.node_name, self._inventory, lambda: self._auditor.usage
+        )
+        metrics.REGISTRY.register(collector)
+        app = http.status_app(
+            alive=self._not_alive, ready=self._not_ready, registry=metrics.REGISTRY
+        )
+        app.add_routes([web.get("/usage", self._usage)])
+        informers = (self._pods, self._publisher.gpu_nodes, self._publisher.slices)
+        async with (
+            server.serving(self._services),
+            http.serving(app, self._flags.http_address),
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(self._events.run)
+            for informer in informers:
+                tasks.start_soon(informer.run)
+            for informer in informers:
+                await informer.synced.wait()
+            await self._recover()
+            tasks.start_soon(self._monitor.ticker.run)
+            await self._monitor.scanned.wait()
+            self._follow_administrator()
+            tasks.start_soon(self._publisher.ticker.run)
+            if self._host.checkpoint.refusal:
+                return
+            self._started.set()
+            tasks.start_soon(self._monitor.watch_xids)
+            for ticker in (
+                self._sweeper.sweeps,
+                self._sweeper.repairs,
+                Ticker(self._auditor.check_quotas, _AUDIT_SECONDS),
+                Ticker(self._auditor.check_daemons, _AUDIT_SECONDS),
+                Ticker(self._measure, _MEASURE_SECONDS),
+            ):
+                tasks.start_soon(ticker.run)

@@ -1,0 +1,105 @@
+"""gpu-dra-plugin: the kubelet plugin. `probe` prints what it finds and changes nothing."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import anyio
+
+from dra_driver import service
+from dra_driver.checkpoint import Checkpoint
+from dra_driver.files import read_or_none
+from dra_driver.gpu.cgpu_module import CgpuModule
+from dra_driver.gpu.driver_root import DriverRoot, Root
+from dra_driver.gpu.health import HARMLESS_XIDS
+from dra_driver.gpu.nvml import Nvml
+from dra_driver.kube.client import connect
+from dra_driver.kube.errors import KubeError
+from dra_driver.mps_supervisor.client import SupervisorClient
+from dra_driver.plugin import app, server
+from dra_driver.plugin.discovery import CgpuChoices, Discovery
+from dra_driver.sharing.setup import Host
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in text.split(",") if part)
+
+
+def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
+    parser = service.parser(__doc__)
+    add = parser.add_argument
+    add("command", nargs="?", choices=["probe"], help="leave out to run the plugin")
+    add("--node-name", default=os.environ.get("NODE_NAME"), help="this node's name in Kubernetes")
+    add("--kubeconfig", help="needed only outside a pod")
+    add(
+        "--kubelet-root", type=Path, default="/var/lib/kubelet", help="the same path as on the host"
+    )
+    add("--cdi-dir", type=Path, default="/var/run/cdi", help="where the runtime reads CDI specs")
+    add("--mps-dir", type=Path, default="/run/gpu-dra/mps", help="the same path as on the host")
+    add("--driver-root", type=Path, default="/", help="the GPU driver's root, as seen here")
+    add("--host-driver-root", type=Path, help="the same folder's path on the host")
+    add("--host-root", type=Path, default="/", help="the host's /, as seen here")
+    add("--proc-root", type=Path, default="/proc", help="the host's /proc, as seen here")
+    add("--sys-root", type=Path, default="/sys", help="the host's /sys, as seen here")
+    add("--cgpu-policy", type=int, choices=range(6), help="set this cGPU policy on idle GPUs")
+    add("--cgpu-hook", default="/usr/bin/nvidia-container-runtime-hook", help="path on the host")
+    add(
+        "--cgpu-mix-strategies", type=service.boolean, default=False, help="MPS and MIG beside cGPU"
+    )
+    add("--harmless-xids", type=_numbers, default=HARMLESS_XIDS, help="Xids that withdraw no GPU")
+    add("--usage-path", help="the API path at which kubectl reaches this plugin's /usage")
+    flags = parser.parse_args(arguments)
+    if not flags.command and not flags.node_name:
+        parser.error("give --node-name, or set NODE_NAME")
+    return flags
+
+
+def open_host(flags: argparse.Namespace, folder: Path) -> tuple[Host, Discovery]:
+    driver_root = DriverRoot(flags.driver_root, flags.host_driver_root or flags.driver_root)
+    boot_id = read_or_none(flags.proc_root / "sys/kernel/random/boot_id") or ""
+    host = Host(
+        nvml=Nvml(driver_root),
+        driver_root=driver_root,
+        root=Root(flags.host_root, Path("/")),
+        proc_root=flags.proc_root,
+        sys_root=flags.sys_root,
+        scratch=folder / "driver",
+        checkpoint=Checkpoint(folder / "checkpoint.json", boot_id),
+        supervisor=SupervisorClient(flags.mps_dir),
+        cgpu=CgpuModule(flags.proc_root),
+        cgpu_hook=flags.cgpu_hook,
+    )
+    return host, Discovery(host, CgpuChoices(flags.cgpu_policy, flags.cgpu_mix_strategies))
+
+
+async def _probe(flags: argparse.Namespace) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        host, discovery = open_host(flags, Path(folder))
+        inventory = await discovery.scan()
+        await host.nvml.close()
+    print(json.dumps(inventory.to_json(), indent=2))
+    return inventory.problem is None
+
+
+async def _serve(flags: argparse.Namespace) -> None:
+    host, discovery = open_host(flags, server.plugin_folder(flags.kubelet_root))
+    try:
+        async with connect("gpu-dra-plugin", flags.kubeconfig) as client:
+            await app.Plugin(flags, host, discovery, client).run()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await host.nvml.close()
+
+
+def main() -> None:
+    flags = parse_flags()
+    if flags.command == "probe":
+        sys.exit(0 if anyio.run(_probe, flags) else 1)
+    try:
+        with app.sole_plugin(flags):
+            service.run(lambda: _serve(flags), flags.log_level)
+    except KubeError as error:
+        sys.exit(f"gpu-dra-plugin: {error}")

@@ -1,0 +1,112 @@
+"""Answers the kubelet's calls about one claim, within the time that the kubelet allows."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+import structlog
+
+from dra_driver.api.inventory import PrepareFailure
+from dra_driver.checkpoint import PreparedClaim
+from dra_driver.errors import NodeError, TransientError
+from dra_driver.kube.client import Client
+from dra_driver.kube.errors import KubeError
+from dra_driver.kube.resources import CLAIMS
+from dra_driver.plugin import metrics
+from dra_driver.plugin.claims import granted_here
+from dra_driver.plugin.preparer import Preparer
+
+log = structlog.get_logger()
+
+# The kubelet waits 45 s, and after a failure lets over a minute pass before it asks again.
+PATIENCE_SECONDS = 35.0
+
+
+class Handler:
+    def __init__(
+        self,
+        node_name: str,
+        client: Client,
+        preparer: Preparer,
+        started: asyncio.Event,
+        on_trouble: Callable[[], None],
+    ) -> None:
+        self._node_name = node_name
+        self._client = client
+        self._preparer = preparer
+        self._started = started
+        self._on_trouble = on_trouble
+        self._running: dict[str, asyncio.Task[PreparedClaim]] = {}
+        self.failures: dict[str, PrepareFailure] = {}
+
+    async def prepare(self, uid: str, key: str) -> PreparedClaim:
+        # In a task of our own, because the caller's deadline cancels the handler mid-change.
+        if uid not in self._running:
+            self._running[uid] = asyncio.create_task(self._prepare(_checked(uid), key))
+            self._running[uid].add_done_callback(lambda _: self._running.pop(uid))
+        return await asyncio.shield(self._running[uid])
+
+    async def _prepare(self, uid: str, key: str) -> PreparedClaim:
+        started = time.monotonic()
+        try:
+            claim = await self._keep_trying(uid, key, started + PATIENCE_SECONDS)
+        except (NodeError, KubeError, OSError) as error:
+            metrics.PREPARE_SECONDS.labels("failed").observe(time.monotonic() - started)
+            message, known = f"claim {key}: {error}", self.failures.get(uid)
+            since = known.since if known else datetime.now(UTC).replace(microsecond=0)
+            self.failures[uid] = PrepareFailure(claim_uid=uid, message=message, since=since)
+            log.warning("prepare failed", claim=key, error=str(error))
+            self._on_trouble()
+            raise NodeError(message) from error
+        metrics.PREPARE_SECONDS.labels("ok").observe(time.monotonic() - started)
+        log.info("prepared", claim=key, devices=[grant.describe() for grant in claim.grants])
+        self._forget_failure(uid)
+        return claim
+
+    async def _keep_trying(self, uid: str, key: str, deadline: float) -> PreparedClaim:
+        pause = 0.05
+        while True:
+            try:
+                return await self._attempt(uid, key)
+            except (TransientError, KubeError):
+                if time.monotonic() + pause > deadline:
+                    raise
+                self._on_trouble()
+            await asyncio.sleep(pause)
+            pause = min(2.0, pause * 2)
+
+    async def _attempt(self, uid: str, key: str) -> PreparedClaim:
+        if not self._started.is_set():
+            raise TransientError("the plugin is not ready; its readiness probe says why")
+        current = await self._client.get(CLAIMS, key)
+        if current is None or current.metadata.uid != uid:
+            raise NodeError("it no longer exists")
+        claim = granted_here(current, self._node_name)
+        await self._preparer.prepare(uid, claim)
+        return claim
+
+    async def unprepare(self, uid: str, key: str) -> None:
+        async def after_prepare() -> None:
+            if running := self._running.get(uid):
+                await asyncio.wait([running])
+            await self._preparer.unprepare(_checked(uid))
+
+        try:
+            await asyncio.shield(asyncio.create_task(after_prepare()))
+        except OSError as error:
+            raise NodeError(f"claim {key}: {error}") from error
+        log.info("unprepared", claim=key)
+        self._forget_failure(uid)
+
+    def _forget_failure(self, uid: str) -> None:
+        if self.failures.pop(uid, None):
+            self._on_trouble()
+
+
+def _checked(uid: str) -> str:
+    """The UID becomes part of a file name."""
+    if not re.fullmatch(r"[0-9A-Za-z-]{1,64}", uid):
+        raise NodeError(f"{uid!r} is not a claim's UID")
+    return uid

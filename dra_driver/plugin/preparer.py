@@ -1,0 +1,150 @@
+"""Prepare and unprepare: makes the node match the grants of the claims in its checkpoint."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+
+import structlog
+
+from dra_driver import sharing
+from dra_driver.api import booking
+from dra_driver.api.grant import Grant
+from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.share import Role
+from dra_driver.checkpoint import PreparedClaim
+from dra_driver.errors import NodeError, TransientError
+from dra_driver.plugin import cdi
+from dra_driver.sharing import mig, mps
+from dra_driver.sharing.setup import Host
+
+log = structlog.get_logger()
+
+
+def cdi_ids(uid: str, claim: PreparedClaim) -> dict[str, list[str]]:
+    """By group. They follow from the grants alone: after a reboot the kubelet expects the same."""
+    return {
+        name: [f"{cdi.KIND}={cdi.device_name(uid, position)}"]
+        * (group[0].share.role is not Role.MIG_PARENT)
+        for position, (name, group) in enumerate(claim.groups().items())
+    }
+
+
+class Preparer:
+    def __init__(
+        self, host: Host, specs: cdi.SpecFolder, inventory: Callable[[], Inventory]
+    ) -> None:
+        self._host = host
+        self._checkpoint = host.checkpoint
+        self._specs = specs
+        self._inventory = inventory
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    @contextlib.asynccontextmanager
+    async def _holding(self, gpu_uuids: Iterable[str]) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            for uuid in sorted(set(gpu_uuids)):  # one order for all, so no deadlock
+                await stack.enter_async_context(self._locks[uuid])
+            yield
+
+    def _gpu(self, grant: Grant) -> Gpu:
+        inventory = self._inventory()
+        gpu = next((gpu for gpu in inventory.gpus if gpu.uuid == grant.gpu_uuid), None)
+        if gpu is None:
+            raise TransientError(inventory.problem or f"{grant.gpu_uuid} is not on this node")
+        if gpu.problem and grant.share.role is not Role.ADMIN:
+            raise TransientError(f"{gpu.name} is withdrawn: {gpu.problem}")
+        return gpu
+
+    def _refuse_overbooking(self, uid: str, claim: PreparedClaim) -> None:
+        state = self._checkpoint.state
+        for position, grant in enumerate(claim.grants):
+            others = [(key, g) for key, g in state.grants_on(grant.gpu_uuid) if key != uid]
+            own = [g for g in claim.grants[:position] if g.gpu_uuid == grant.gpu_uuid]
+            held = [g.share for _, g in others] + [g.share for g in own]
+            if refusal := booking.conflict(self._gpu(grant), held, grant.share):
+                holders = sorted({state.claims[key].key for key, _ in others}) or ["this claim"]
+                raise TransientError(
+                    f"{grant.device} would be overbooked ({refusal.text}); it is held by "
+                    f"{', '.join(holders[:5])}"
+                )
+
+    async def prepare(self, uid: str, claim: PreparedClaim) -> None:
+        known = self._checkpoint.state.claims.get(uid)
+        if known and known.grants != claim.grants:
+            await self.unprepare(uid)  # the claim was freed and allocated anew behind our back
+        async with self._holding(grant.gpu_uuid for grant in claim.grants):
+            if uid not in self._checkpoint.state.claims:
+                self._refuse_overbooking(uid, claim)
+                for gpu_uuid in {grant.gpu_uuid for grant in claim.grants}:
+                    await self._release(gpu_uuid)
+                self._checkpoint.set_claim(uid, claim)
+            await self._apply(uid, claim)
+            self._checkpoint.set_claim(uid, claim.model_copy(update={"ready": True}))
+
+    async def _apply(self, uid: str, claim: PreparedClaim) -> None:
+        host, devices = self._host, {}
+        for position, group in enumerate(claim.groups().values()):
+            units = [await mig.unit_for(host, grant, self._gpu(grant)) for grant in group]
+            if group[0].share.role is not Role.MIG_PARENT:
+                edits = await sharing.SETUPS[group[0].share.strategy].apply(host, units)
+                devices[cdi.device_name(uid, position)] = cdi.group_edits(host, units, edits)
+        if devices:
+            self._specs.write(uid, cdi.driver_edits(host), devices)
+
+    async def unprepare(self, uid: str) -> None:
+        """Needs neither the API server nor a GPU driver: `tidy` undoes later what fails now."""
+        if self._checkpoint.refusal:
+            raise NodeError(self._checkpoint.refusal)
+        claim = self._checkpoint.state.claims.get(uid)
+        gpu_uuids = {grant.gpu_uuid for grant in claim.grants} if claim else set()
+        async with self._holding(gpu_uuids):
+            self._specs.remove(uid)
+            self._checkpoint.set_claim(uid, None)
+            await asyncio.gather(*map(self._try_release, gpu_uuids))
+
+    async def _release(self, gpu_uuid: str) -> None:
+        remaining = [grant for _, grant in self._checkpoint.state.grants_on(gpu_uuid)]
+        for strategy in sharing.UNDO_ORDER:
+            await strategy.release(self._host, gpu_uuid, remaining)
+
+    async def _try_release(self, gpu_uuid: str) -> None:
+        try:
+            await self._release(gpu_uuid)
+        except (NodeError, OSError) as error:
+            log.warning("clean-up is put off", gpu=gpu_uuid, error=str(error))
+
+    async def tidy(self) -> None:
+        """Removes what we made and no claim in the checkpoint holds."""
+        state = self._checkpoint.state
+        for uid in self._specs.claim_uids():
+            if uid not in state.claims:
+                self._specs.remove(uid)
+        for key in self._host.supervisor.daemon_keys():
+            gpus = [gpu.uuid for gpu in self._inventory().gpus if key.startswith(gpu.name)]
+            async with self._holding(gpus):
+                if key not in mps.needed_daemons(self._host):
+                    await self._host.supervisor.stop(key)
+
+        async def tidy_gpu(gpu_uuid: str) -> None:
+            async with self._holding([gpu_uuid]):
+                await self._try_release(gpu_uuid)
+
+        await asyncio.gather(*map(tidy_gpu, state.changes))
+
+    async def repair(self, uid: str) -> None:
+        """Puts back what a driver reload or an outside hand has taken from a prepared claim."""
+        claim = self._checkpoint.state.claims.get(uid)
+        async with self._holding(grant.gpu_uuid for grant in (claim.grants if claim else ())):
+            if claim and claim.ready and self._checkpoint.state.claims.get(uid) == claim:
+                await self._apply(uid, claim)
+
+    def adopt(self, uid: str, claim: PreparedClaim, published: Sequence[Gpu]) -> None:
+        """Takes back a claim that a lost checkpoint held. `published` shows the GPUs as found."""
+        self._checkpoint.set_claim(uid, claim)
+        for group in claim.groups().values():
+            sharing.SETUPS[group[0].share.strategy].adopt(self._host, group)
+            mig.adopt(self._host, group)
+        for gpu in published:
+            if gpu.mig and gpu.mig.switchable and any(g.gpu_uuid == gpu.uuid for g in claim.grants):
+                self._checkpoint.note(gpu.uuid, mig_mode_before=gpu.mig.enabled)

@@ -1,0 +1,113 @@
+"""Writes the node's GpuNode and ResourceSlices, and only when they differ from what is stored."""
+
+from collections.abc import Callable
+from typing import Any
+
+from dra_driver.api import names
+from dra_driver.api.inventory import GpuNode, Inventory
+from dra_driver.kube import resources
+from dra_driver.kube.client import JSON_PATCH, Client
+from dra_driver.kube.errors import ConflictError, KubeError, NotFoundError
+from dra_driver.kube.informer import Informer
+from dra_driver.plugin import slices
+from dra_driver.service import Ticker
+
+_RESYNC_SECONDS = 5
+
+
+class Publisher:
+    def __init__(
+        self,
+        client: Client,
+        node_name: str,
+        inventory: Callable[[], Inventory],
+        serving: Callable[[], bool],
+    ) -> None:
+        self._client = client
+        self._node_name = node_name
+        self._inventory = inventory
+        self._serving = serving
+        self.gpu_nodes = Informer(client, resources.GPU_NODES, fields=f"metadata.name={node_name}")
+        self.slices = Informer(
+            client,
+            resources.WHOLE_SLICES,
+            fields=f"spec.nodeName={node_name},spec.driver={names.DRIVER}",
+        )
+        self.ticker = Ticker(self.publish, _RESYNC_SECONDS)
+        self.problem: str | None = "the inventory is not published yet"
+        # A kubelet that restarts deletes every slice of its node.
+        self.slices.subscribe(self.ticker.poke)
+        self.gpu_nodes.subscribe(self.ticker.poke)
+
+    @property
+    def stored(self) -> GpuNode | None:
+        return self.gpu_nodes.get(self._node_name)
+
+    async def publish(self) -> None:
+        inventory = self._inventory()
+        try:
+            gpu_node = await self._publish_status(inventory)
+            if self._serving():
+                await self._publish_slices(inventory, gpu_node)
+                self.problem = None
+        except (ConflictError, NotFoundError):
+            return  # the watch is behind, and pokes us when it catches up
+        except KubeError as error:
+            self.problem = f"the inventory could not be published: {error}"
+            raise
+
+    async def _metadata(self, name: str) -> dict[str, Any]:
+        node = await self._client.get(resources.NODES, self._node_name)
+        if node is None:
+            raise KubeError(f"there is no Node {self._node_name}; check --node-name")
+        owner = {
+            "apiVersion": "v1",
+            "kind": "Node",
+            "name": self._node_name,
+            "uid": node.metadata.uid,
+        }
+        return {"name": name, "ownerReferences": [owner]}
+
+    async def _publish_status(self, inventory: Inventory) -> GpuNode:
+        client, stored = self._client, self.stored
+        if stored is None:
+            body = {"kind": "GpuNode", "metadata": await self._metadata(self._node_name)}
+            stored = await client.create(resources.GPU_NODES, body)
+        if stored.status != inventory:
+            patch = [{"op": "add", "path": "/status", "value": inventory.to_json()}]
+            stored = await client.patch(
+                resources.GPU_NODES,
+                stored.key,
+                patch,
+                subresource="status",
+                content_type=JSON_PATCH,
+            )
+            self.gpu_nodes.refresh(stored)
+        return stored
+
+    async def _publish_slices(self, inventory: Inventory, gpu_node: GpuNode) -> None:
+        def wanted(generation: int) -> dict[str, slices.Json]:
+            return slices.slice_specs(
+                self._node_name, inventory, gpu_node.spec.cordoned_gpus, generation
+            )
+
+        client, resource, stored = self._client, resources.WHOLE_SLICES, dict(self.slices.items)
+        generation = max((s.spec["pool"].get("generation", 0) for s in stored.values()), default=1)
+        specs = wanted(generation)
+        if any(name not in specs or specs[name] != item.spec for name, item in stored.items()):
+            specs = wanted(generation + 1)
+        for name, spec in specs.items():
+            if name not in stored:
+                body = {
+                    "kind": "ResourceSlice",
+                    "metadata": await self._metadata(name),
+                    "spec": spec,
+                }
+                await client.create(resource, body)
+            elif stored[name].spec != spec:
+                patch = [{"op": "replace", "path": "/spec", "value": spec}]
+                self.slices.refresh(
+                    await client.patch(resource, name, patch, content_type=JSON_PATCH)
+                )
+        for name in stored.keys() - specs.keys():
+            await client.delete(resource, stored[name])

@@ -1,0 +1,56 @@
+"""The pods on this node, and which prepared claims and GPU processes are theirs."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from dra_driver.api.grant import Grant
+from dra_driver.api.pod import Pod
+from dra_driver.checkpoint import Checkpoint, PreparedClaim
+from dra_driver.files import read_or_none
+from dra_driver.kube.events import Recorder
+from dra_driver.kube.informer import Store
+
+_POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+
+
+class Tenants:
+    def __init__(
+        self, pods: Store[Pod], checkpoint: Checkpoint, events: Recorder, proc_root: Path
+    ) -> None:
+        self.pods = pods
+        self.events = events
+        self._checkpoint = checkpoint
+        self._proc_root = proc_root
+
+    def pods_of(self, claim: PreparedClaim) -> list[Pod]:
+        pods = self.pods.items.values()
+        return [pod for pod in pods if not pod.finished and claim.key in pod.claim_keys().values()]
+
+    def holdings(self) -> Iterator[tuple[Pod, PreparedClaim, Grant]]:
+        claims = {claim.key: claim for claim in self._checkpoint.state.claims.values()}
+        for pod in self.pods.items.values():
+            for key in () if pod.finished else set(pod.claim_keys().values()):
+                if claim := claims.get(key or ""):
+                    yield from ((pod, claim, grant) for grant in claim.grants)
+
+    def warn_on(self, gpu_uuid: str, reason: str, message: str) -> None:
+        for pod, _, grant in self.holdings():
+            if grant.gpu_uuid == gpu_uuid:
+                self.events.warn(pod, reason, message)
+
+    def pod_uid_of(self, pid: int) -> str | None:
+        cgroups = read_or_none(self._proc_root / str(pid) / "cgroup") or ""
+        if found := _POD_IN_CGROUP.search(cgroups):
+            return found[1].replace("_", "-")
+        # Without a cgroup for each pod, only the container's id is in the path.
+        for pod in self.pods.items.values():
+            ids = [status.container_id.rpartition("/")[2] for status in pod.status.all_containers()]
+            if any(container_id and container_id in cgroups for container_id in ids):
+                return pod.metadata.uid
+        return None
+
+    def is_mps_server(self, pid: int) -> bool:
+        return (read_or_none(self._proc_root / str(pid) / "comm") or "").startswith(
+            "nvidia-cuda-mps"
+        )

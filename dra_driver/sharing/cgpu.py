@@ -1,0 +1,45 @@
+"""cGPU: the vendor's hook applies the quota that it finds in the container's environment."""
+
+from collections.abc import Sequence
+
+from dra_driver.api.booking import cgpu as rules
+from dra_driver.api.grant import Grant
+from dra_driver.errors import NodeError
+from dra_driver.sharing import compute_mode
+from dra_driver.sharing.setup import Edits, Host, Unit
+
+
+async def apply(host: Host, units: Sequence[Unit]) -> Edits:
+    share = units[0].grant.share
+    for unit in units:
+        module = host.cgpu.settings(unit.gpu.minor)
+        if module is None:
+            raise NodeError(f"{unit.gpu.name} is not under the cGPU module; install the module")
+        if share.compute_percent is not None and module.policy not in rules.WEIGHTED_POLICIES:
+            raise NodeError(
+                f"cGPU policy {module.policy} cannot enforce computePercentage; use 2 or 3"
+            )
+        await compute_mode.ensure(host, unit.gpu.uuid, compute_mode.DEFAULT)
+    if host.root.resolve(host.cgpu_hook) is None:
+        raise NodeError(f"the cGPU hook {host.cgpu_hook} is not on this node; set cgpu.hook")
+    uuids = ",".join(unit.uuid for unit in units)
+    # Every variable is always set: one left out would be the image's to choose.
+    env = {
+        "ALIYUN_COM_GPU_MEM_DEV": str(rules.card_gib(units[0].gpu)),
+        "ALIYUN_COM_GPU_MEM_CONTAINER": str(share.cgpu_memory_gib),
+        "ALIYUN_COM_GPU_SCHD_WEIGHT": str(share.cgpu_weight),
+        "ALIYUN_COM_GPU_HIGH_PRIO": "0",
+        "ALIYUN_COM_GPU_VISIBLE_DEVICES": uuids,
+        "NVIDIA_VISIBLE_DEVICES": uuids,
+        "CGPU_DISABLE": "false",
+    }
+    return Edits(env=env, prestart_hook=host.cgpu_hook, raw_devices=False)
+
+
+async def release(host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:
+    """The hook removes its instance when the container ends."""
+    await compute_mode.restore(host, gpu_uuid, remaining)
+
+
+def adopt(host: Host, group: Sequence[Grant]) -> None:
+    """The instances are the hook's, and a compute mode that we changed can no longer be known."""

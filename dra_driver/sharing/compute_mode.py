@@ -1,0 +1,32 @@
+"""A GPU's compute mode, which MPS and time slicing both need set their way."""
+
+from collections.abc import Sequence
+
+from dra_driver.api.grant import Grant
+from dra_driver.api.share import Strategy
+from dra_driver.errors import NodeError
+from dra_driver.sharing.setup import Host
+
+DEFAULT = 0
+EXCLUSIVE_PROCESS = 3
+
+
+async def ensure(host: Host, gpu_uuid: str, mode: int) -> None:
+    current = await host.nvml.read("compute_mode", gpu_uuid)
+    if current == mode or (current is None and mode == DEFAULT):
+        return
+    if current is None:
+        raise NodeError(f"{gpu_uuid} has no compute mode, so clients could bypass MPS")
+    if host.checkpoint.changes(gpu_uuid).compute_mode_before is None:
+        host.checkpoint.note(gpu_uuid, compute_mode_before=current)
+    await host.nvml.change("set_compute_mode", gpu_uuid, mode)
+    if await host.nvml.read("compute_mode", gpu_uuid) != mode:
+        raise NodeError(f"{gpu_uuid} did not take compute mode {mode}")
+
+
+async def restore(host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:
+    before = host.checkpoint.changes(gpu_uuid).compute_mode_before
+    shares = [grant.share for grant in remaining if grant.share.mig is None]
+    if before is not None and all(share.strategy is Strategy.EXCLUSIVE for share in shares):
+        await host.nvml.change("set_compute_mode", gpu_uuid, before)
+        host.checkpoint.note(gpu_uuid, compute_mode_before=None)

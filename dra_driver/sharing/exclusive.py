@@ -1,0 +1,18 @@
+"""No sharing: the device is handed over as it is."""
+
+from collections.abc import Sequence
+
+from dra_driver.api.grant import Grant
+from dra_driver.sharing.setup import Edits, Host, Unit
+
+
+async def apply(host: Host, units: Sequence[Unit]) -> Edits:
+    return Edits()
+
+
+async def release(host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:
+    """Nothing was changed."""
+
+
+def adopt(host: Host, group: Sequence[Grant]) -> None:
+    """Nothing was changed."""

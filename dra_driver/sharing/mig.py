@@ -1,0 +1,106 @@
+"""MIG: the mode and the instances that a grant needs, before its strategy is applied."""
+
+import contextlib
+from collections.abc import Sequence
+
+from dra_driver.api.grant import Grant
+from dra_driver.api.inventory import Gpu
+from dra_driver.api.share import MigPlacement, Role
+from dra_driver.errors import NodeError, TransientError
+from dra_driver.gpu.nvml import IN_USE, Instance, MigState, NvmlError
+from dra_driver.sharing.setup import Host, Unit
+
+
+def _wanted_mode(grant: Grant) -> bool | None:
+    if grant.share.role is Role.ADMIN and grant.share.mig is None:
+        return None
+    return grant.share.mig is not None or grant.share.role is Role.MIG_PARENT
+
+
+async def unit_for(host: Host, grant: Grant, gpu: Gpu) -> Unit:
+    """Brings the granted device into being."""
+    wanted, placement = _wanted_mode(grant), grant.share.mig
+    if gpu.mig is None or wanted is None:
+        if placement:
+            raise NodeError(f"{gpu.name} no longer supports MIG")
+        return Unit(grant, gpu)
+    state = await _state(host, gpu)
+    # A GPU that is stuck in MIG mode is granted whole only to a claim that asked for just that.
+    stuck = state.enabled and (not gpu.mig.switchable or bool(gpu.mig.instances))
+    if state.enabled != wanted and not stuck:
+        await _switch(host, gpu, wanted)
+        state = await _state(host, gpu)
+    if host.checkpoint.changes(gpu.uuid).mig_mode_before is not None:
+        # A change of mode can give the GPU another minor.
+        gpu = gpu.model_copy(update={"minor": await host.nvml.read("minor", gpu.uuid)})
+    return Unit(grant, gpu, await _instance(host, gpu, state, placement) if placement else None)
+
+
+async def _state(host: Host, gpu: Gpu) -> MigState:
+    state = await host.nvml.mig_state(gpu.uuid)
+    if state is None:
+        raise TransientError(f"{gpu.name} does not report its MIG mode")
+    return state
+
+
+async def _switch(host: Host, gpu: Gpu, enabled: bool) -> None:
+    # Merely trying can leave an A100 needing a reset.
+    if gpu.mig is None or not gpu.mig.switchable:
+        raise NodeError(f"MIG mode is off on {gpu.name}, and only an administrator can switch it")
+    if host.checkpoint.changes(gpu.uuid).mig_mode_before is None:
+        host.checkpoint.note(gpu.uuid, mig_mode_before=not enabled)
+    try:
+        if await host.nvml.change("set_mig_mode", gpu.uuid, enabled):
+            return
+    except NvmlError as error:
+        if error.code in (0, IN_USE):
+            raise
+    with contextlib.suppress(NvmlError):
+        await host.nvml.change("set_mig_mode", gpu.uuid, not enabled)
+    host.checkpoint.note_faults(unswitchable=(*host.checkpoint.state.faults.unswitchable, gpu.uuid))
+    raise NodeError(f"{gpu.name} did not change its MIG mode, and will not be switched again")
+
+
+async def _instance(host: Host, gpu: Gpu, state: MigState, placement: MigPlacement) -> Instance:
+    found = next((i for i in state.instances if i.is_at(placement)), None)
+    if placement.uuid:
+        if found is None or found.uuid is None:
+            raise NodeError(f"the administrator's MIG instance {placement.uuid} is gone")
+        return found
+    ours = host.checkpoint.changes(gpu.uuid).instances
+    if placement not in ours:
+        if any(placement.overlaps(other.placement()) for other in state.instances):
+            raise TransientError(f"the place for {placement.profile} on {gpu.name} is taken")
+        host.checkpoint.note(gpu.uuid, instances=(*ours, placement))
+    if found is None or found.uuid is None:
+        arguments = (gpu.uuid, placement.profile, placement.start, placement.size)
+        await host.nvml.change("create_instance", *arguments)
+        found = next((i for i in (await _state(host, gpu)).instances if i.is_at(placement)), None)
+    if found is None or found.uuid is None:
+        raise TransientError(f"the new {placement.profile} instance on {gpu.name} did not appear")
+    return found
+
+
+async def release(host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:
+    checkpoint = host.checkpoint
+    for placement in checkpoint.changes(gpu_uuid).instances:
+        if all(grant.share.mig != placement for grant in remaining):
+            await host.nvml.change("destroy_instance", gpu_uuid, placement.profile, placement.start)
+            kept = tuple(p for p in checkpoint.changes(gpu_uuid).instances if p != placement)
+            checkpoint.note(gpu_uuid, instances=kept)
+    before = checkpoint.changes(gpu_uuid).mig_mode_before
+    if before is None or any(_wanted_mode(grant) is (not before) for grant in remaining):
+        return
+    state = await host.nvml.mig_state(gpu_uuid)
+    # An administrator who has since made an instance keeps the mode too.
+    undo = state and state.enabled != before and not state.instances
+    if undo and not await host.nvml.change("set_mig_mode", gpu_uuid, before):
+        checkpoint.note_faults(unswitchable=(*checkpoint.state.faults.unswitchable, gpu_uuid))
+    checkpoint.note(gpu_uuid, mig_mode_before=None)
+
+
+def adopt(host: Host, group: Sequence[Grant]) -> None:
+    for grant in group:
+        placement, ours = grant.share.mig, host.checkpoint.changes(grant.gpu_uuid).instances
+        if placement and not placement.uuid and placement not in ours:
+            host.checkpoint.note(grant.gpu_uuid, instances=(*ours, placement))

@@ -1,0 +1,69 @@
+"""The interface that each strategy follows on the node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from dra_driver.api.grant import Grant
+from dra_driver.api.inventory import Gpu
+from dra_driver.checkpoint import Checkpoint
+from dra_driver.gpu.cgpu_module import CgpuModule
+from dra_driver.gpu.driver_root import DriverRoot, Root
+from dra_driver.gpu.nvml import Instance, Nvml
+from dra_driver.mps_supervisor.client import SupervisorClient
+
+
+@dataclass(frozen=True)
+class Host:
+    """The means to act on this node."""
+
+    nvml: Nvml
+    driver_root: DriverRoot
+    root: Root
+    proc_root: Path
+    sys_root: Path
+    scratch: Path
+    checkpoint: Checkpoint
+    supervisor: SupervisorClient
+    cgpu: CgpuModule
+    cgpu_hook: str
+    mps_failures: dict[str, tuple[str, float]] = field(default_factory=dict)
+    """By GPU UUID: why its daemon last failed to start, and when."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A granted device that exists now: a GPU, or a MIG instance on it."""
+
+    grant: Grant
+    gpu: Gpu
+    instance: Instance | None = None
+
+    @property
+    def uuid(self) -> str:
+        return (self.instance and self.instance.uuid) or self.gpu.uuid
+
+
+@dataclass(frozen=True)
+class Edits:
+    """What a strategy adds to the container, beside the driver's files."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    mounts: dict[str, Path] = field(default_factory=dict)
+    """Writable folders, by their path in the container."""
+    prestart_hook: str | None = None
+    raw_devices: bool = True
+
+
+class Undoing(Protocol):
+    async def release(self, host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:
+        """Undoes what was recorded for this GPU and none of the remaining grants needs."""
+
+    def adopt(self, host: Host, group: Sequence[Grant]) -> None:
+        """Records what `apply` would have changed, after the record was lost."""
+
+
+class Setup(Undoing, Protocol):
+    async def apply(self, host: Host, units: Sequence[Unit]) -> Edits:
+        """Makes the hardware match one group of grants, judging by its real state."""

@@ -1,0 +1,142 @@
+"""Writes the generated files: gRPC stubs from proto/, and CRDs from the pydantic models.
+
+With --check it writes nothing, and fails if a committed file is out of date.
+"""
+
+import io
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+from ruamel.yaml import YAML
+
+from dra_driver.api import names
+from dra_driver.api.config import PARAMETER_KINDS
+from dra_driver.api.inventory import GpuNodeSpec, Inventory
+
+ROOT = Path(__file__).resolve().parent.parent
+CRDS = Path("deploy/helm/gpu-dra-driver/files/crds")
+Schema = dict[str, Any]
+
+_KEPT = ("description", "type", "enum", "minimum", "maximum", "minItems", "required")
+_OPEN = {"x-kubernetes-preserve-unknown-fields": True}
+
+
+def stubs() -> dict[Path, str]:
+    sources = sorted(str(p.relative_to(ROOT / "proto")) for p in (ROOT / "proto").rglob("*.proto"))
+    services = [s for s in sources if "\nservice " in (ROOT / "proto" / s).read_text()]
+    programs = Path(sys.executable).parent
+    with tempfile.TemporaryDirectory() as out:
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
+        protoc += [f"--plugin={programs}/protoc-gen-{name}" for name in ("mypy", "mypy_grpc")]
+        subprocess.run(
+            [*protoc, f"--python_out={out}", f"--mypy_out=quiet:{out}", *sources], check=True
+        )
+        grpc = [f"--grpc_python_out={out}", f"--mypy_grpc_out=quiet:{out}"]
+        subprocess.run([*protoc, *grpc, *services], check=True)
+        return {p.relative_to(out): p.read_text() for p in Path(out).rglob("*.py*")}
+
+
+def structural(
+    schema: Schema, definitions: Schema, by_people: bool, within: tuple[str, ...] = ()
+) -> Schema:
+    """Turns JSON Schema into the subset that CRDs allow.
+
+    Where people write, the server must neither prune a misspelt field nor a null, and must let
+    `50%` through: the webhook and the controller can then name the mistake.
+    """
+    if "anyOf" in schema:
+        rest = {key: value for key, value in schema.items() if key != "anyOf"}
+        inner = structural({**schema["anyOf"][0], **rest}, definitions, by_people, within)
+        return {**inner, "nullable": True} if by_people else inner
+    if "$ref" in schema:
+        name = schema["$ref"].rpartition("/")[2]
+        if name in within:
+            return {"type": "object", **_OPEN}
+        merged = {**definitions[name], **{k: v for k, v in schema.items() if k != "$ref"}}
+        return structural(merged, definitions, by_people, (*within, name))
+    result = {key: schema[key] for key in _KEPT if key in schema}
+    if result.get("type") == "any":
+        del result["type"]
+        result |= _OPEN
+    elif result.get("type") == "integer" and by_people:
+        del result["type"]
+        result["x-kubernetes-int-or-string"] = True
+    if "properties" in schema:
+        fields = schema["properties"].items()
+        result["properties"] = {k: structural(v, definitions, by_people, within) for k, v in fields}
+        result |= _OPEN if by_people else {}
+    for key in ("items", "additionalProperties"):
+        if isinstance(schema.get(key), dict):
+            result[key] = structural(schema[key], definitions, by_people, within)
+    return result
+
+
+def schema_of(model: type[BaseModel], by_people: bool = False) -> Schema:
+    schema = model.model_json_schema(by_alias=True)
+    return structural(schema, schema.get("$defs", {}), by_people)
+
+
+def crd(kind: str, plural: str, scope: str, parts: Schema, columns: dict[str, str]) -> Schema:
+    version = {
+        "name": names.API_VERSION.partition("/")[2],
+        "served": True,
+        "storage": True,
+        "schema": {"openAPIV3Schema": {"type": "object", "properties": parts}},
+        "additionalPrinterColumns": [
+            *({"name": n, "type": "string", "jsonPath": path} for n, path in columns.items()),
+            {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+        ],
+        **({"subresources": {"status": {}}} if "status" in parts else {}),
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{plural}.{names.GROUP}",
+            "annotations": {"helm.sh/resource-policy": "keep"},
+        },
+        "spec": {
+            "group": names.GROUP,
+            "names": {"kind": kind, "plural": plural, "singular": kind.lower()},
+            "scope": scope,
+            "versions": [version],
+        },
+    }
+
+
+def crds() -> dict[Path, str]:
+    strategy = {"Strategy": ".spec.sharing.strategy"}
+    documents = [
+        crd(kind, kind.lower(), "Namespaced", {"spec": schema_of(model, by_people=True)}, strategy)
+        for kind, model in PARAMETER_KINDS.items()
+    ]
+    parts = {"spec": schema_of(GpuNodeSpec), "status": schema_of(Inventory)}
+    columns = {"Driver": ".status.driverVersion", "Problem": ".status.problem"}
+    documents.append(crd("GpuNode", "gpunodes", "Cluster", parts, columns))
+    files = {}
+    for document in documents:
+        text = io.StringIO("# Generated by `make generate`.\n")
+        text.seek(0, io.SEEK_END)
+        writer = YAML()
+        writer.width = 200
+        writer.dump(document, text)
+        files[CRDS / f"{document['spec']['names']['plural']}.yaml"] = text.getvalue()
+    return files
+
+
+def main() -> None:
+    files = {ROOT / path: text for path, text in (stubs() | crds()).items()}
+    stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
+    if stale and "--check" in sys.argv:
+        sys.exit(f"out of date; run `make generate`: {', '.join(map(str, stale))}")
+    for path in stale:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(files[path])
+
+
+if __name__ == "__main__":
+    main()
