@@ -1,6 +1,7 @@
 """Reads an opaque device config, in any dialect, into Settings."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -30,9 +31,6 @@ class Reference:
 
     kind: str
     name: str
-
-
-Lookup = Callable[[Reference], Settings]
 
 
 class _Parameters(Input):
@@ -70,7 +68,8 @@ def read_config(parameters: Mapping[str, Any], where: str) -> Settings | Referen
 
 
 def translated_amounts(parameters: Mapping[str, Any]) -> dict[str, int]:
-    """The original resources behind a config that `read_config` has accepted."""
-    if parameters.get("kind") != TRANSLATED_KIND:
-        return {}
-    return {name: int(amount) for name, amount in parameters["resources"].items()}
+    """The original resources behind a translated claim; empty for any other config."""
+    if parameters.get("kind") == TRANSLATED_KIND:
+        with contextlib.suppress(InputError):
+            return parse(_Translated, {"resources": parameters.get("resources")}, "").resources
+    return {}

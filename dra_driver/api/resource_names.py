@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from dra_driver.api import names
 from dra_driver.api.model import InputError, printable, quoted
 from dra_driver.api.parameters import MAX_DEVICES, check_profile
 from dra_driver.api.quantity import parse_quantity
@@ -126,3 +127,10 @@ def settings_for(amounts: Amounts, where: str) -> Settings:
     if (settings.count or 1) > MAX_DEVICES:
         raise InputError(f"{where}: {listed}: a claim holds at most {MAX_DEVICES} devices")
     return settings
+
+
+def hint(name: str, namespace: str) -> str:
+    return (
+        f"it asks for {name}, which this driver serves only as a claim; run `kubectl label namespace "
+        f"{namespace} {names.TRANSLATE_LABEL}=true` and create the pod again"
+    )

@@ -15,7 +15,7 @@ import structlog
 
 from dra_driver.api.objects import Unparsed
 from dra_driver.kube.client import Client
-from dra_driver.kube.errors import KubeError
+from dra_driver.kube.errors import ConflictError, KubeError
 from dra_driver.kube.resources import LEASES
 
 log = structlog.get_logger()
@@ -38,6 +38,7 @@ class Elector:
         self._retry_seconds = lease_seconds / 8
         self._term_ends = 0.0
         self._seen = ("", 0.0)
+        self.problem: str | None = "the Lease has not been read yet"
 
     @property
     def leading(self) -> bool:
@@ -78,6 +79,7 @@ class Elector:
         spec_with_term = {**spec, "leaseDurationSeconds": self._lease_seconds}
         try:
             lease = await self._client.get(LEASES, self._key)
+            self.problem = None
             if lease is None:
                 namespace, _, name = self._key.partition("/")
                 metadata = {"namespace": namespace, "name": name}
@@ -90,6 +92,8 @@ class Elector:
                 return False
         except KubeError as error:
             log.warning("lease was not updated", error=str(error))
+            if not isinstance(error, ConflictError):
+                self.problem = f"the Lease cannot be used: {error}"
             return False
         if renewing and not self.leading:
             return False

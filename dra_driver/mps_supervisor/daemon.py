@@ -106,6 +106,13 @@ class Daemon:
         """Until a server holds the GPU, a client that misses the daemon would run unlimited."""
         if not fresh and any(map(str.isdigit, await self.ask("get_server_list"))):
             return
+        try:
+            await self._start_server()
+        except NodeError as error:
+            # The control daemon exits when its server fails, and only its output says why.
+            raise NodeError(f"the MPS server did not start: {self._folders.log_tail()}") from error
+
+    async def _start_server(self) -> None:
         deadline = time.monotonic() + _SERVER_SECONDS
         answer = await self.ask(f"start_server -uid {self.spec.uid}", "get_server_list")
         while True:
@@ -114,8 +121,8 @@ class Daemon:
                 # Daemons before R525 lack this command; the server's presence must do there.
                 if "ACTIVE" in status or "Unknown command" in status:
                     return
-            if time.monotonic() > deadline or "exited" in self._folders.log_tail():
-                raise NodeError(f"the MPS server did not start: {self._folders.log_tail()}")
+            if time.monotonic() > deadline:
+                raise NodeError("no server became active")
             await asyncio.sleep(0.1)
             answer = await self.ask("get_server_list")
 

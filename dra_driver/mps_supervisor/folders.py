@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,9 +78,13 @@ class Folders:
             except OSError:
                 continue
             with os.fdopen(file, "rb") as log:
-                log.seek(max(0, os.fstat(file).st_size - 400))
-                lines += log.read(400).decode(errors="replace").strip().splitlines()[-2:]
-        return " | ".join(lines) or "its logs are empty"
+                log.seek(max(0, os.fstat(file).st_size - 2000))
+                lines += log.read(2000).decode(errors="replace").strip().splitlines()
+        telling = [line for line in lines if re.search("(?i)fail|error|cannot", line)] or lines
+        return (
+            "; ".join(line.partition("] ")[2] or line for line in telling[-2:])
+            or "its logs are empty"
+        )
 
     def remove(self) -> None:
         self.spec_file.unlink(missing_ok=True)

@@ -1,0 +1,61 @@
+"""The checks that the chart runs as pods: before removal, and for `helm test`."""
+
+import contextlib
+from pathlib import Path
+
+from controller.watches import Watches
+from controller.writes import Writes
+from dra_driver.api import names
+from dra_driver.kube import resources
+from dra_driver.kube.client import Client, connect
+
+
+async def _in_use(client: Client) -> str | None:
+    claims, _ = await client.list(resources.CLAIMS)
+    if held := [claim.key for claim in claims if claim.results_of(names.DRIVER)]:
+        return (
+            f"{len(held)} claims still hold GPUs ({', '.join(held[:5])}). Without the driver their pods "
+            "could not end. Delete the pods that `kubectl gpu list` shows, then uninstall again; "
+            "or use --no-hooks to remove the driver regardless."
+        )
+    pods, _ = await client.list(resources.PODS, fields="status.phase=Pending")
+    writes = Writes(client, Watches(client))
+    for pod in pods:
+        await writes.let_through(pod, ())  # nobody would be left to lift our gate
+    return None
+
+
+async def _not_serving(client: Client) -> str | None:
+    nodes, _ = await client.list(resources.GPU_NODES)
+    published = {
+        item.spec.node_name
+        for item in (await client.list(resources.SLICES))[0]
+        if item.spec.driver == names.DRIVER
+    }
+    problems = [
+        f"{node.key}: {problem}"
+        for node in nodes
+        for problem in (
+            node.status.problem,
+            None if node.key in published else "no ResourceSlice",
+            *(f"{check.problem}; {check.fix}" for check in node.status.failed_checks),
+        )
+        if problem
+    ]
+    if not nodes:
+        return "no node runs the plugin; check the chart's node.affinity and node.tolerations"
+    print(f"{sum(len(node.status.gpus) for node in nodes)} GPUs on {len(nodes)} nodes")
+    return "\n".join(problems) or None
+
+
+HOOKS = {"check-unused": _in_use, "check-serving": _not_serving}
+
+
+async def run(name: str, kubeconfig: str | None) -> str | None:
+    """Returns what is wrong."""
+    async with connect("gpu-dra-controller", kubeconfig) as client:
+        problem = await HOOKS[name](client)
+    if problem and (message_file := Path("/dev/termination-log")).exists():
+        with contextlib.suppress(OSError):
+            message_file.write_text(problem)
+    return problem

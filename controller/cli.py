@@ -1,0 +1,124 @@
+"""gpu-dra-controller: allocates GPU claims, and serves the admission webhook."""
+
+import argparse
+import contextlib
+import gc
+import os
+import socket
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import anyio
+
+from controller import chart_hooks, metrics
+from controller.leadership import Leadership, Timing
+from controller.placement.demand import Policy
+from controller.webhook import server
+from dra_driver import http, service
+from dra_driver.kube.client import connect
+from dra_driver.kube.errors import KubeError
+from dra_driver.kube.leader import Elector
+
+_NAME = "gpu-dra-controller"
+_CERTIFICATE_SECONDS = 10
+_SYNC_SECONDS = 300
+
+
+def _parse_flags() -> argparse.Namespace:
+    parser = service.parser(__doc__)
+    add = parser.add_argument
+    add(
+        "command",
+        nargs="?",
+        choices=sorted(chart_hooks.HOOKS),
+        help="run one of the chart's checks",
+    )
+    add("--kubeconfig", help="needed only outside a pod")
+    add(
+        "--namespace", default=os.environ.get("POD_NAMESPACE", "default"), help="where the Lease is"
+    )
+    add("--identity", default=f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}", help="in the Lease")
+    add("--lease-seconds", type=int, default=15, help="how long a silent leader keeps the Lease")
+    add("--webhook-address", type=service.address, help="serve the webhook here")
+    add("--tls-dir", type=Path, default="/tls", help="holds tls.crt and tls.key for the webhook")
+    add(
+        "--default-mps-scope",
+        choices=("Namespace", "Cluster"),
+        default="Namespace",
+        help="for claims that name none",
+    )
+    add(
+        "--allow-cluster-scope",
+        type=service.boolean,
+        default=True,
+        help="false keeps namespaces apart",
+    )
+    add("--toleration-key", default="accelerator", help="of the taint that a gpuType tolerates")
+    add(
+        "--release-after-seconds",
+        type=float,
+        default=Timing.release_after_seconds,
+        help="free a pod's GPUs if it is not bound by then",
+    )
+    add(
+        "--evict-after-seconds",
+        type=float,
+        default=Timing.evict_after_seconds,
+        help="replace a pod whose claim fails to prepare for this long",
+    )
+    return parser.parse_args()
+
+
+async def _serve(flags: argparse.Namespace) -> None:
+    policy = Policy(flags.default_mps_scope, flags.allow_cluster_scope, flags.toleration_key)
+    timing = Timing(flags.release_after_seconds, flags.evict_after_seconds)
+    term: tuple[Leadership, float] | None = None
+
+    def stalled() -> str | None:
+        late = term and not term[0].serving and time.monotonic() - term[1] > _SYNC_SECONDS
+        return "this replica leads, but its caches do not fill" if late else None
+
+    async with contextlib.AsyncExitStack() as stack:
+        # The lease has its own connection, so that a burst of work cannot delay its renewal.
+        lease_client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
+        client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
+        elector = Elector(
+            lease_client, f"{flags.namespace}/{_NAME}", flags.identity, flags.lease_seconds
+        )
+        client.before_write = elector.check
+
+        async def lead() -> None:
+            nonlocal term
+            term = Leadership(client, policy, timing), time.monotonic()
+            try:
+                await term[0].run()
+            finally:
+                term = None
+
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        if flags.webhook_address:
+            certificate = server.Certificate(flags.tls_dir)
+            webhook = http.serving(
+                server.application(policy), flags.webhook_address, certificate.context
+            )
+            await stack.enter_async_context(webhook)
+            tasks.start_soon(service.Ticker(certificate.reload, _CERTIFICATE_SECONDS).run)
+        status = http.status_app(
+            alive=stalled, ready=lambda: elector.problem, registry=metrics.REGISTRY
+        )
+        await stack.enter_async_context(http.serving(status, flags.http_address))
+        await elector.run(lead)
+
+
+def main() -> None:
+    flags = _parse_flags()
+    # The caches are millions of long-lived objects, which the default would rescan all the time.
+    gc.set_threshold(20_000, 20, 50)
+    try:
+        if flags.command:
+            sys.exit(anyio.run(chart_hooks.run, flags.command, flags.kubeconfig))
+        service.run(lambda: _serve(flags), flags.log_level)
+    except KubeError as error:
+        sys.exit(f"{_NAME}: {error}")

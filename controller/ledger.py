@@ -1,0 +1,102 @@
+"""Who holds what. It has no state of its own: all follows from claims and writes under way."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import structlog
+
+from dra_driver.api import devices, names
+from dra_driver.api.grant import Grant, UnreadableGrantError, read_grants
+from dra_driver.api.objects import Claim
+from dra_driver.api.share import Role, Share
+from dra_driver.kube.informer import Store
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Holding:
+    claim_key: str
+    grants: tuple[Grant, ...]
+
+    @property
+    def node(self) -> str:
+        return self.grants[0].node
+
+    def on_gpus(self) -> Iterator[tuple[str, Grant]]:
+        return ((devices.gpu_name_of(grant.device), grant) for grant in self.grants)
+
+
+def holding_of(claim: Claim) -> Holding | None:
+    """A device that was allocated without a grant that we can read counts as its whole GPU."""
+    results = claim.results_of(names.DRIVER)
+    if not results:
+        return None
+    try:
+        grants = read_grants(claim)
+    except UnreadableGrantError as error:
+        log.warning("counting a claim as whole GPUs", error=str(error))
+        grants = ()
+    if len(grants) != len(results):
+        grants = tuple(
+            Grant(
+                node=result.pool,
+                request=result.request,
+                device=result.device,
+                gpu_uuid="",
+                group=result.request,
+                share=Share(
+                    claim.metadata.namespace, role=Role.ADMIN if result.admin_access else Role.USE
+                ),
+                enforcement="none",
+            )
+            for result in results
+        )
+    return Holding(claim.key, grants)
+
+
+class Ledger:
+    def __init__(self, claims: Store[Claim]) -> None:
+        self._stored: dict[str, Holding] = {}
+        self._assumed: dict[str, Holding] = {}
+        self._by_node: dict[str, dict[str, Holding]] = {}
+        self.listeners: list[Callable[[Holding | None, Holding | None], None]] = []
+        claims.subscribe(self._on_claim)
+
+    def get(self, claim: Claim) -> Holding | None:
+        uid = claim.metadata.uid
+        return self._stored.get(uid) or self._assumed.get(uid)
+
+    def is_being_written(self, claim: Claim) -> bool:
+        return claim.metadata.uid in self._assumed
+
+    def on_node(self, name: str) -> list[Holding]:
+        return list(self._by_node.get(name, {}).values())
+
+    def assume(self, claim: Claim, grants: tuple[Grant, ...]) -> None:
+        self._set(self._assumed, claim.metadata.uid, Holding(claim.key, grants))
+
+    def settle(self, claim: Claim) -> None:
+        """The write's outcome is in the store, or the write can no longer happen."""
+        self._set(self._assumed, claim.metadata.uid, None)
+
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        claim = new or old
+        if claim and (old and old.status.allocation) != (new and new.status.allocation):
+            self._set(self._stored, claim.metadata.uid, holding_of(new) if new else None)
+
+    def _set(self, book: dict[str, Holding], uid: str, holding: Holding | None) -> None:
+        before = self._stored.get(uid) or self._assumed.get(uid)
+        book.pop(uid, None)
+        if holding:
+            book[uid] = holding
+        after = self._stored.get(uid) or self._assumed.get(uid)
+        if before:
+            del self._by_node[before.node][uid]
+            if not self._by_node[before.node]:
+                del self._by_node[before.node]
+        if after:
+            self._by_node.setdefault(after.node, {})[uid] = after
+        if before != after:
+            for listener in self.listeners:
+                listener(before, after)

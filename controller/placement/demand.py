@@ -1,0 +1,128 @@
+"""What a pod asks for. Pods that ask for the same have equal demands, and share cached work."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from controller.placement.cel import CelSelector
+from dra_driver.api.objects import NodeSelector
+from dra_driver.api.pod import Toleration
+from dra_driver.api.request import Settings
+from dra_driver.api.share import Role, Scope
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The administrator's choices."""
+
+    default_mps_scope: Scope = "Namespace"
+    allow_cluster_scope: bool = True
+    toleration_key: str = "accelerator"
+
+
+@dataclass(frozen=True)
+class Want:
+    """One device."""
+
+    namespace: str
+    selectors: tuple[CelSelector, ...] = ()
+    on_gpu: Settings = Settings()
+    on_mig: Settings = Settings()
+    """The config that wins depends on the type of the device that the selectors match."""
+    wrong_type: Literal["gpu", "mig"] | None = None
+    """A config names this request, and cannot apply to devices of this type."""
+    role: Role = Role.USE
+    family: str | None = None
+    clients: int = 1
+    own_clients: int = 1
+    """Those of the pod being placed. Other pods of a named claim can be kept waiting."""
+    user: str = ""
+    several: bool = False
+    """Its containers use more than one device of this group."""
+    policy: Policy = Policy()
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(tuple(getattr(self, name) for name in self.__dataclass_fields__))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def by_device(self) -> bool:
+        return bool(self.on_gpu.memory_mib_by_device or self.on_mig.memory_mib_by_device)
+
+    @cached_property
+    def reads_identity(self) -> bool:
+        """Whether two GPUs of one model can differ in its eyes."""
+        tree = self.on_gpu.selector or self.on_mig.selector
+        by_tree = tree is not None and not {"index", "uuid"}.isdisjoint(tree.properties())
+        return by_tree or self.by_device or any(s.reads_identity for s in self.selectors)
+
+
+@dataclass(frozen=True)
+class Option:
+    """An exact request, or one alternative of `firstAvailable`."""
+
+    name: str
+    want: Want
+    count: int | None = 1
+    """None for every matching device of the node."""
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class Request:
+    claim: int
+    """The claim's position among those being placed."""
+    options: tuple[Option, ...]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    claim: int
+    attribute: str
+    options: frozenset[str]
+    distinct: bool = False
+
+
+@dataclass(frozen=True)
+class NodeNeeds:
+    resources: tuple[tuple[str, int], ...] = ()
+    """CPU in millicores, the rest in their own units."""
+    selectors: tuple[NodeSelector, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    pinned_to: str = ""
+    """The node of the pod's claims that are allocated already, or its nodeName."""
+    bound: bool = False
+    """kube-scheduler is not involved, and the node's accounts include the pod."""
+
+    @cached_property
+    def cpu_milli(self) -> int:
+        return dict(self.resources).get("cpu", 0)
+
+
+@dataclass(frozen=True)
+class Demand:
+    requests: tuple[Request, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    node: NodeNeeds = NodeNeeds()
+
+    @cached_property
+    def wants(self) -> tuple[Want, ...]:
+        return tuple(option.want for request in self.requests for option in request.options)
+
+    @cached_property
+    def reads_identity(self) -> bool:
+        return any(want.reads_identity for want in self.wants)
+
+    @cached_property
+    def spread(self) -> bool:
+        return any("Spread" in (w.on_gpu.placement, w.on_mig.placement) for w in self.wants)
+
+    @cached_property
+    def single(self) -> Option | None:
+        """Set for the common case: one device, with no alternative and no constraint."""
+        simple = len(self.wants) == 1 and not self.constraints
+        option = self.requests[0].options[0] if simple else None
+        return option if option and option.count == 1 else None

@@ -1,0 +1,190 @@
+"""The default scoring: leave free room in the shapes that future pods are likely to want.
+
+It follows fragmentation gradient descent (Weng et al., USENIX ATC 2023), with three changes. The
+mix of requests is learnt as pods arrive, GPUs stranded by a shortage of CPU count as
+fragments too, and near-ties go to the fullest GPU.
+"""
+
+import bisect
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from controller.placement import offers
+from controller.placement.demand import Demand, Want
+from controller.placement.scoring import Score
+from controller.placement.state import NodeState, Usage
+from dra_driver.api.booking import Refusal, mig
+from dra_driver.api.model import InputError
+from dra_driver.api.share import MigPlacement, Role
+
+_COVERAGE = 0.95
+_MAX_KINDS = 64
+_MEMORY_PODS = 20_000
+_STRANDED_WEIGHT = 0.3
+_STEPS_PER_GPU = 100
+_COUNT_BITS = 8
+_MAX_CACHED = 50_000
+
+
+@dataclass(frozen=True)
+class _Kind:
+    want: Want | None
+    count: int
+    cpu_milli: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Worth:
+    """What one GPU's free room is worth to the mix."""
+
+    free: float
+    to_singles: list[float]
+    """Summed over the kinds that take one device, by the node's level of free CPU."""
+    fits_multiples: int
+    """A 1 in the bit field of each kind of several devices that fits, so that sums count GPUs."""
+
+
+def _usable(want: Want, usage: Usage) -> float:
+    """The part of a GPU that pods of one kind could still use."""
+    try:
+        moves = offers.moves(want, usage.model, usage)
+    except InputError:
+        return 0.0
+    if isinstance(moves, Refusal):
+        return 0.0
+    if moves[0][0].mig is None:
+        return 1 - usage.load
+    apart: list[MigPlacement] = []
+    for share, _ in moves:
+        if share.mig and not any(map(share.mig.overlaps, apart)):
+            apart.append(share.mig)
+    return min(1 - usage.load, sum(p.size for p in apart) / mig.slice_count(usage.model.gpu))
+
+
+class _Mix:
+    def __init__(self, counts: Counter[_Kind]) -> None:
+        common, covered = [], 0
+        for kind, count in counts.most_common(_MAX_KINDS):
+            if covered < _COVERAGE * counts.total():
+                common.append((kind, count))
+                covered += count
+        weighted = sorted(
+            ((k, n / covered) for k, n in common if k.want), key=lambda e: e[0].cpu_milli
+        )
+        self._cpu_levels = sorted({kind.cpu_milli for kind, _ in weighted})
+        self._singles = [(kind, weight) for kind, weight in weighted if kind.count == 1]
+        self._multiples = [(kind, weight) for kind, weight in weighted if kind.count > 1]
+        self._weighted = weighted
+        self._worths: dict[Usage, _Worth] = {}
+        self._multiple_worths: dict[tuple[int, int], float] = {}
+        self._stranded: dict[object, tuple[list[float], list[float], list[float]]] = {}
+
+    def _worth(self, usage: Usage) -> _Worth:
+        if len(self._worths) > _MAX_CACHED:
+            self._worths.clear()
+            self._multiple_worths.clear()
+        by_level = [0.0] * (len(self._cpu_levels) + 1)
+        for kind, weight in self._singles:
+            assert kind.want
+            by_level[bisect.bisect(self._cpu_levels, kind.cpu_milli)] += weight * _usable(
+                kind.want, usage
+            )
+        fits = sum(
+            1 << (_COUNT_BITS * position)
+            for position, (kind, _) in enumerate(self._multiples)
+            if kind.want and _usable(kind.want, usage)
+        )
+        worth = self._worths[usage] = _Worth(
+            1 - usage.load, list(itertools.accumulate(by_level)), fits
+        )
+        return worth
+
+    def _worth_to_multiples(self, level: int, counts: int) -> float:
+        total = 0.0
+        for position, (kind, weight) in enumerate(self._multiples):
+            gpus = (counts >> (_COUNT_BITS * position)) % (1 << _COUNT_BITS)
+            if gpus >= kind.count and bisect.bisect(self._cpu_levels, kind.cpu_milli) <= level:
+                total += weight * gpus
+        self._multiple_worths[level, counts] = total
+        return total
+
+    def _appetites(self, usage: Usage) -> tuple[list[float], list[float], list[float]]:
+        """The kinds' GPU per unit of CPU in rising order, with running sums of their weights."""
+        idle, ratios = dataclasses.replace(usage, held=(), load=0.0), []
+        for kind, weight in self._weighted:
+            assert kind.want
+            if kind.cpu_milli and _usable(kind.want, idle):
+                moves = offers.moves(kind.want, idle.model, idle)
+                assert not isinstance(moves, Refusal)
+                ratios.append((moves[0][1].load * kind.count / kind.cpu_milli, weight))
+        ratios.sort()
+        total = sum(weight for _, weight in self._weighted) or 1
+        weights = [0.0, *itertools.accumulate(weight / total for _, weight in ratios)]
+        moments = [0.0, *itertools.accumulate(ratio * weight / total for ratio, weight in ratios)]
+        found = self._stranded[usage.model] = ([ratio for ratio, _ in ratios], weights, moments)
+        return found
+
+    def fragments(self, usages: Sequence[Usage], free_cpu: int) -> tuple[float, float]:
+        """The node's free room that the mix cannot use, and all its free room, in GPUs."""
+        level, known = bisect.bisect(self._cpu_levels, free_cpu), self._worths
+        free = usable = 0.0
+        counts = 0
+        for usage in usages:
+            worth = known.get(usage) or self._worth(usage)
+            free += worth.free
+            usable += worth.to_singles[level]
+            counts += worth.fits_multiples
+        multiples = self._multiple_worths.get((level, counts))
+        usable += self._worth_to_multiples(level, counts) if multiples is None else multiples
+        ratios, weights, moments = self._stranded.get(usages[0].model) or self._appetites(usages[0])
+        starved = bisect.bisect(ratios, free / max(1, free_cpu))
+        stranded = free * weights[starved] - max(0, free_cpu) * moments[starved]
+        return free - usable + _STRANDED_WEIGHT * stranded, free
+
+
+class Fragmentation:
+    def __init__(self) -> None:
+        self.epoch = 0
+        self._counts: Counter[_Kind] = Counter()
+        self._seen = 0
+        self._refresh_at = 1
+        self._mix = _Mix(self._counts)
+        self._before: tuple[NodeState | None, float] = (None, 0.0)
+
+    def observe(self, demand: Demand) -> None:
+        options = [request.options[0] for request in demand.requests]
+        for option in options:
+            if option.want.role is Role.USE and not option.want.reads_identity:
+                want = (
+                    dataclasses.replace(option.want, family=None)
+                    if option.want.family
+                    else option.want
+                )
+                self._counts[_Kind(want, option.count or 1, demand.node.cpu_milli)] += 1
+        if not options:
+            self._counts[_Kind(None, 0, demand.node.cpu_milli)] += 1
+        self._seen += 1
+        if self._seen >= self._refresh_at:
+            self._refresh()
+
+    def _refresh(self) -> None:
+        if self._seen > _MEMORY_PODS:
+            # Halving lets the mix follow a workload that changes, and bounds the table.
+            self._counts = +Counter({kind: count // 2 for kind, count in self._counts.items()})
+            self._seen //= 2
+        self._refresh_at = self._seen + self._seen // 2 + 1
+        self._mix = _Mix(self._counts)
+        self._before = (None, 0.0)
+        self.epoch += 1
+
+    def score(self, node: NodeState, demand: Demand, after: Sequence[Usage], touched: int) -> Score:
+        cpu = node.free.get("cpu", 0)
+        if self._before[0] is not node:
+            self._before = (node, self._mix.fragments(node.usages, cpu)[0])
+        fragments, free = self._mix.fragments(after, cpu - demand.node.cpu_milli)
+        gain = (self._before[1] - fragments) * _STEPS_PER_GPU + 1e-6
+        used = after[touched]
+        return -(gain // 1), -round(used.load, 6), used.model.gpu.memory_mib or 0, round(free, 6)

@@ -1,0 +1,94 @@
+"""The checks on a node that kube-scheduler will make too, and that need no look at other pods."""
+
+import math
+from collections.abc import Mapping
+
+from controller.placement.demand import NodeNeeds
+from controller.placement.state import NodeState
+from dra_driver.api.booking import Refusal
+from dra_driver.api.objects import NodeSelector, NodeTerm, Requirement, Taint
+from dra_driver.api.pod import Container, Pod, Toleration
+from dra_driver.api.quantity import MIB, parse_quantity
+
+UNSCHEDULABLE = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
+_NOT_SELECTED = Refusal(
+    "NodeAffinity", "not matched by the pod's node selector, affinity or volumes"
+)
+
+
+def amount_of(name: str, quantity: str) -> int:
+    return math.ceil(parse_quantity(quantity) * (1000 if name == "cpu" else 1))
+
+
+def requests_of(pod: Pod) -> tuple[tuple[str, int], ...]:
+    spec = pod.spec
+    totals = {"pods": 1}
+    for name in {name for c in spec.all_containers() for name in c.resources.requests}:
+
+        def amount(container: Container, name: str = name) -> int:
+            return amount_of(name, container.resources.requests.get(name, "0"))
+
+        totals[name] = spec.peak(amount)
+    totals |= {name: amount_of(name, text) for name, text in spec.resources.requests.items()}
+    for name, text in spec.overhead.items():
+        totals[name] = totals.get(name, 0) + amount_of(name, text)
+    return tuple(sorted((name, total) for name, total in totals.items() if total))
+
+
+def holds(rule: Requirement, labels: Mapping[str, str]) -> bool:
+    value = labels.get(rule.key)
+    if rule.operator in ("In", "NotIn"):
+        return (value in rule.values) == (rule.operator == "In")
+    if rule.operator in ("Exists", "DoesNotExist"):
+        return (value is not None) == (rule.operator == "Exists")
+    try:
+        difference = int(value or "") - int(rule.values[0])
+    except (ValueError, IndexError):
+        return False
+    return difference > 0 if rule.operator == "Gt" else difference < 0
+
+
+def selects(selector: NodeSelector, name: str, labels: Mapping[str, str]) -> bool:
+    return any(
+        (term.match_expressions or term.match_fields)
+        and all(holds(rule, labels) for rule in term.match_expressions)
+        and all(holds(rule, {"metadata.name": name}) for rule in term.match_fields)
+        for term in selector.node_selector_terms
+    )
+
+
+def selectors_of(pod: Pod) -> tuple[NodeSelector, ...]:
+    pairs = sorted(pod.spec.node_selector.items())
+    rules = tuple(Requirement(key=key, operator="In", values=(value,)) for key, value in pairs)
+    plain = (
+        NodeSelector(node_selector_terms=(NodeTerm(match_expressions=rules),)) if rules else None
+    )
+    return tuple(filter(None, (plain, pod.spec.affinity.node_affinity.required)))
+
+
+def untolerated(taints: tuple[Taint, ...], tolerations: tuple[Toleration, ...]) -> Taint | None:
+    for taint in taints:
+        if taint.effect != "PreferNoSchedule" and not any(t.tolerates(taint) for t in tolerations):
+            return taint
+    return None
+
+
+def refusal(node: NodeState, needs: NodeNeeds) -> Refusal | None:
+    if node.closed or needs.bound:
+        return node.closed
+    if node.taints and (taint := untolerated(node.taints, needs.tolerations)):
+        if taint.key == UNSCHEDULABLE.key:
+            return Refusal("Cordoned", "cordoned")
+        return Refusal(
+            "Taint", f"the pod does not tolerate the taint {taint.key}={taint.value}:{taint.effect}"
+        )
+    for selector in needs.selectors:
+        if not selects(selector, node.name, node.labels):
+            return _NOT_SELECTED
+    for name, needed in needs.resources:
+        if needed > node.free.get(name, 0):
+            unit, scale = {"cpu": ("m", 1), "memory": ("Mi", MIB)}.get(name, (name, 1))
+            free = max(0, node.free.get(name, 0)) // scale
+            what = {"cpu": "CPU", "memory": "RAM", "pods": "room for pods"}.get(name, name)
+            return Refusal("NodeResources", f"not enough {what}", unit, -(-needed // scale), free)
+    return None

@@ -1,0 +1,234 @@
+"""What one GPU can give one Want: first if it were idle, then as it is booked now."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+from controller.placement import node_labels
+from controller.placement.demand import Want
+from controller.placement.state import Card, Usage
+from dra_driver.api import booking, devices
+from dra_driver.api.booking import Refusal, Target, mig
+from dra_driver.api.devices import Device
+from dra_driver.api.model import InputError
+from dra_driver.api.quantity import format_mib
+from dra_driver.api.request import Settings
+from dra_driver.api.share import MigPlacement, Role, Scope, Share, Strategy
+
+NOT_SELECTED = Refusal("NoMatch", "not matched by the class and selectors")
+OTHER_TYPE = Refusal("UnknownType", "of another gpuType")
+_MIG_OFF = Refusal(
+    "StrategyUnavailable",
+    "MIG mode is off, and this GPU cannot be switched on demand (before Hopper it needs a reset); "
+    "an administrator can run nvidia-smi -mig 1",
+)
+_MIG_ON = Refusal("StrategyUnavailable", "in MIG mode, which an administrator has to switch off")
+Move = tuple[Share, Usage]
+
+
+@functools.lru_cache(maxsize=4096)
+def device_of(card: Card, placement: MigPlacement | None) -> Device:
+    # The shipped classes shut kube-scheduler out by this attribute, and must let us in.
+    return devices.device_for(card.site.inventory, card.gpu, placement, allocator="scheduler")
+
+
+def _selected(want: Want, card: Card, placement: MigPlacement | None) -> bool:
+    if not all(selector.matches(device_of(card, placement)) for selector in want.selectors):
+        return False
+    if want.wrong_type == ("mig" if placement else "gpu"):
+        kinds = ("GpuConfig", "MigDeviceConfig")[:: 1 if placement else -1]
+        raise InputError(
+            f"a {kinds[0]} names a request for the other type of device; use {kinds[1]}"
+        )
+    return True
+
+
+def _of_profile(
+    settings: Settings, card: Card, placements: Sequence[MigPlacement]
+) -> Sequence[MigPlacement] | Refusal:
+    gpu, name = card.gpu, settings.mig_profile
+    if not settings.wants_mig:
+        return placements
+    if gpu.mig is None:
+        return Refusal("StrategyUnavailable", "no MIG support")
+    if name is None:
+        needed = settings.mig_memory_mib or 0
+        plain = [p for p in gpu.mig.profiles if p.name.endswith("gb") and p.memory_mib >= needed]
+        if not plain:
+            return Refusal("TooLarge", f"no MIG profile holds {format_mib(needed)}")
+        name = min(plain, key=lambda p: (p.size, p.multiprocessors)).name
+    if gpu.mig.profile(name) is None:
+        there = ", ".join(profile.name for profile in gpu.mig.profiles)
+        return Refusal("UnknownProfile", f"no MIG profile {name}, only {there}")
+    if not devices.can_run_mig(gpu):
+        return _MIG_OFF
+    fitting = [placement for placement in placements if placement.profile == name]
+    return fitting or Refusal(
+        "NoMatch", f"no place for {name} that the selectors and existing instances allow"
+    )
+
+
+def _whole_gpu(want: Want, card: Card, settings: Settings) -> Sequence[None] | Refusal:
+    if want.role is Role.MIG_PARENT:
+        return [None] if devices.can_run_mig(card.gpu) else _MIG_OFF
+    asks_for_mode = settings.selector and "mig_enabled" in settings.selector.properties()
+    unshared = settings.strategy is Strategy.EXCLUSIVE
+    usable = (
+        devices.can_run_whole(card.gpu) or want.role is Role.ADMIN or (asks_for_mode and unshared)
+    )
+    return [None] if usable else _MIG_ON
+
+
+def _candidates(want: Want, card: Card) -> Iterator[tuple[Settings, MigPlacement | None] | Refusal]:
+    """The devices that the request selects, each with the settings that apply to it."""
+    gpu, placements = card.gpu, list(devices.placements(card.gpu))
+    if want.role is Role.ADMIN:
+        placements = [placement for placement in placements if placement.uuid]
+    found: Sequence[MigPlacement | None] | Refusal
+    if _selected(want, card, None):
+        settings = node_labels.settings_on(want.on_gpu, dict(card.site.labels))
+        if isinstance(settings, Refusal):
+            yield settings
+            return
+        found = (
+            _of_profile(settings, card, placements)
+            if settings.wants_mig
+            else _whole_gpu(want, card, settings)
+        )
+        yield from [found] if isinstance(found, Refusal) else ((settings, p) for p in found)
+        if settings.wants_mig:
+            return
+    if want.role is Role.MIG_PARENT:
+        return
+    if matching := [placement for placement in placements if _selected(want, card, placement)]:
+        found = _of_profile(want.on_mig, card, matching)
+        yield from [found] if isinstance(found, Refusal) else ((want.on_mig, p) for p in found)
+    elif gpu.mig and not devices.can_run_mig(gpu):
+        possible = (MigPlacement(p.name, p.starts[0], p.size) for p in gpu.mig.profiles)
+        if any(_would_select(want, card, placement) for placement in possible):
+            yield _MIG_OFF
+
+
+def _would_select(want: Want, card: Card, placement: MigPlacement) -> bool:
+    """For a device that is not on offer, and so cannot make a selector fail."""
+    try:
+        return _selected(want, card, placement)
+    except InputError:
+        return False
+
+
+def _scope(want: Want, settings: Settings) -> Scope:
+    if not want.policy.allow_cluster_scope:
+        return "Namespace"
+    is_mps = settings.strategy is Strategy.MPS
+    return settings.scope or (want.policy.default_mps_scope if is_mps else "Cluster")
+
+
+def _forbidden(card: Card, share: Share) -> Refusal | None:
+    site, modes = card.site, {booking.mode_of(share), share.strategy.value}
+    if share.role is Role.ADMIN:
+        return None
+    for mode in sorted(modes - {"Exclusive"} or modes):
+        if site.allowed is not None and mode not in site.allowed:
+            return Refusal(
+                "StrategyUnavailable", f"the GpuNode's allowedStrategies leave out {mode}"
+            )
+        module = site.inventory.cgpu
+        if mode in ("MPS", "MIG") and module and not module.mix_strategies:
+            return Refusal(
+                "StrategyUnavailable", f"a cGPU node offers {mode} only with cgpu.mixStrategies"
+            )
+    return None
+
+
+def _share(
+    want: Want, card: Card, settings: Settings, placement: MigPlacement | None, position: int
+) -> Share | Refusal:
+    gpu, inventory = card.gpu, card.site.inventory
+    if settings.gpu_type and settings.gpu_type.lower() != card.site.gpu_type.lower():
+        return OTHER_TYPE
+    in_mig_mode = bool(placement) or want.role is Role.MIG_PARENT or not devices.can_run_whole(gpu)
+    if settings.selector and not settings.selector.matches(inventory, gpu, mig_enabled=in_mig_mode):
+        return NOT_SELECTED
+    if want.role is not Role.USE:
+        return Share(want.namespace, role=want.role, mig=placement, family=want.family)
+    by_device = dict(settings.memory_mib_by_device)
+    uuid = (placement.uuid or "") if placement else gpu.uuid
+    settings = dataclasses.replace(
+        settings,
+        memory_mib=by_device.get(uuid) or by_device.get(position) or settings.memory_mib,
+        whole=settings.whole or (want.several and settings.strategy is Strategy.MPS),
+    )
+    if by_device and settings.memory_mib is None and any(isinstance(key, str) for key in by_device):
+        return Refusal(
+            "NoMatch", "not named in defaultPerDevicePinnedMemoryLimit, which has no default"
+        )
+    base = Share(
+        want.namespace,
+        settings.strategy,
+        scope=_scope(want, settings),
+        mig=placement,
+        family=want.family,
+        user=want.user if settings.strategy is Strategy.MPS else None,
+    )
+    for clients in range(want.clients, want.own_clients - 1, -1):
+        share = booking.RULES[settings.strategy].size(
+            dataclasses.replace(base, clients=clients), settings, Target(gpu, placement), inventory
+        )
+        if isinstance(share, Share):
+            break
+    return share
+
+
+@functools.lru_cache(maxsize=32768)
+def offers(want: Want, card: Card, position: int) -> tuple[Share, ...] | Refusal:
+    """`position` is the device's place in its group, which per-device limits refer to."""
+    if card.gpu.problem:
+        return Refusal("Unhealthy", f"withdrawn, as {card.gpu.problem}")
+    if card.site.cordoned:
+        return Refusal("Cordoned", "cordoned")
+    shares, refusal = [], NOT_SELECTED
+    for candidate in _candidates(want, card):
+        share = (
+            candidate
+            if isinstance(candidate, Refusal)
+            else _share(want, card, *candidate, position)
+        )
+        if isinstance(share, Share) and not (forbidden := _forbidden(card, share)):
+            shares.append(share)
+        elif refusal is NOT_SELECTED:
+            refusal = share if isinstance(share, Refusal) else forbidden or refusal
+    return tuple(shares) or refusal
+
+
+@functools.lru_cache(maxsize=8192)
+def mig_room(usage: Usage) -> tuple[int, ...]:
+    """How many places each profile has left, the largest profile first."""
+    gpu = usage.model.gpu
+    taken = mig.instances(usage.held) | set(gpu.mig.instances if gpu.mig else ())
+    profiles = sorted(
+        gpu.mig.profiles if gpu.mig else (), key=lambda p: (-p.size, -p.multiprocessors)
+    )
+    return tuple(
+        sum(not any(map(MigPlacement(p.name, start, p.size).overlaps, taken)) for start in p.starts)
+        for p in profiles
+    )
+
+
+@functools.lru_cache(maxsize=131072)
+def moves(want: Want, card: Card, usage: Usage, position: int = 0) -> tuple[Move, ...] | Refusal:
+    """The shares that fit now. The first keeps the largest MIG profiles possible."""
+    offered = offers(want, card, position)
+    if isinstance(offered, Refusal):
+        return offered
+    if want.family and want.role is Role.USE:
+        parents = {share.family for share in usage.held if share.role is Role.MIG_PARENT}
+        if want.family not in parents:
+            return Refusal("NoMatch", "not the GPU that gpuClaimName names")
+    conflicts = [booking.conflict(card.gpu, usage.held, share) for share in offered]
+    fitting = [
+        (s, usage.plus(s)) for s, conflict in zip(offered, conflicts, strict=True) if not conflict
+    ]
+    if len(fitting) > 1:
+        fitting.sort(key=lambda m: (m[0].mig is None, mig_room(m[1]), -m[1].load), reverse=True)
+    return tuple(fitting) or max(filter(None, conflicts), key=lambda refusal: refusal.free)

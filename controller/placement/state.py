@@ -1,0 +1,106 @@
+"""The cluster as placement sees it.
+
+Everything here is immutable and compared by identity. GPUs that are alike and hold alike shares
+have one Usage object, so what is worked out for one is known for all.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from dra_driver.api import booking, devices, names
+from dra_driver.api.booking import Refusal
+from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory, Mode
+from dra_driver.api.objects import Taint
+from dra_driver.api.share import Share
+
+GKE_PARTITION = "cloud.google.com/gke-gpu-partition-size"
+_SHARING_LABELS = (names.GKE_STRATEGY, names.GKE_MAX_CLIENTS, GKE_PARTITION, names.ACK_SCHEDULE)
+_ANONYMOUS = {"name": "", "uuid": "", "index": 0, "minor": None, "pci_bus_id": None}
+_ANONYMOUS |= {"pcie_root": None, "numa_node": None, "nvlink_group": None}
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the node means for requests to one of its GPUs."""
+
+    inventory: Inventory
+    gpu_type: str
+    labels: tuple[tuple[str, str], ...]
+    allowed: tuple[Mode, ...] | None
+    cordoned: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Card:
+    gpu: Gpu
+    site: Site
+    alike: "Card | None" = None
+
+    @property
+    def model(self) -> "Card":
+        """A nameless card that stands for all those that differ from this one only in identity."""
+        return self.alike or self
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Usage:
+    model: Card
+    held: tuple[Share, ...]
+    load: float
+
+    def plus(self, share: Share) -> "Usage":
+        return usage_of(self.model, (*self.held, share))
+
+
+@functools.lru_cache(maxsize=4096)
+def _model(gpu: Gpu, site: Site) -> Card:
+    return Card(gpu, site)
+
+
+@functools.lru_cache(maxsize=32768)
+def _usage(model: Card, held: tuple[Share, ...]) -> Usage:
+    return Usage(model, held, booking.load(model.gpu, held))
+
+
+def usage_of(model: Card, held: Iterable[Share]) -> Usage:
+    return _usage(model, tuple(sorted(held, key=hash)))
+
+
+def cards_of(
+    inventory: Inventory, spec: GpuNodeSpec, labels: Mapping[str, str]
+) -> tuple[Card, ...]:
+    abilities = Inventory(
+        driver_version=inventory.driver_version,
+        cuda_driver_version=inventory.cuda_driver_version,
+        mps=inventory.mps,
+        cgpu=inventory.cgpu,
+    )
+    sharing = tuple((key, labels[key]) for key in _SHARING_LABELS if key in labels)
+    cards = []
+    for gpu in inventory.gpus:
+        gpu_type = labels.get(names.GKE_ACCELERATOR) or devices.model_type(gpu.product_name)
+        site = Site(
+            abilities, gpu_type, sharing, spec.allowed_strategies, gpu.uuid in spec.cordoned_gpus
+        )
+        model = _model(gpu.model_copy(update=_ANONYMOUS), site)
+        cards.append(Card(gpu, model.site, model))
+    return tuple(cards)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class NodeState:
+    name: str
+    cards: tuple[Card, ...]
+    usages: tuple[Usage, ...]
+    free: Mapping[str, int]
+    """What pods may still request: CPU in millicores, memory in bytes, pods, and so on."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    closed: Refusal | None = None
+    """Why it takes no new claims."""
+
+    def after(self, usages: tuple[Usage, ...], used: Iterable[tuple[str, int]]) -> "NodeState":
+        free = {**self.free, **{name: self.free.get(name, 0) - amount for name, amount in used}}
+        return dataclasses.replace(self, usages=usages, free=free)

@@ -1,0 +1,85 @@
+"""Bound pods that cannot start, or run without their limits: nothing stays stuck for good."""
+
+import time
+
+from controller.cluster import Cluster
+from controller.ledger import Ledger
+from controller.watches import Watches
+from controller.writes import Writes
+from dra_driver.api import names
+from dra_driver.api.pod import Pod
+from dra_driver.kube.errors import RefusedError
+from dra_driver.kube.events import Recorder
+
+_BLOCKED = 429
+_EVICTION_RETRY_SECONDS = 10.0
+
+
+class Rescue:
+    def __init__(
+        self,
+        watches: Watches,
+        ledger: Ledger,
+        cluster: Cluster,
+        writes: Writes,
+        events: Recorder,
+        evict_after_seconds: float,
+    ) -> None:
+        self._watches = watches
+        self._ledger = ledger
+        self._cluster = cluster
+        self._writes = writes
+        self._events = events
+        self._evict_after_seconds = evict_after_seconds
+
+    async def reconcile(self, pod: Pod) -> float | None:
+        gpu_node = self._watches.gpu_nodes.get(pod.spec.node_name)
+        held = {
+            c.metadata.uid: h
+            for c in self._cluster.claims_of(pod)
+            if c and (h := self._ledger.get(c))
+        }
+        if not held or pod.metadata.deletion_timestamp:
+            return None
+        # A plugin can only accuse pods of its own node that hold our claims.
+        if (
+            gpu_node
+            and gpu_node.status.cgpu
+            and pod.metadata.uid in gpu_node.status.cgpu.unconfined_pods
+        ):
+            return await self._evict(pod, "it runs without its cGPU quota")
+        if not pod.started and (away := {h.node for h in held.values()} - {pod.spec.node_name}):
+            return await self._replace(
+                pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {min(away)}"
+            )
+        failures = [
+            f for f in (gpu_node.status.prepare_failures if gpu_node else ()) if f.claim_uid in held
+        ]
+        if failures and not pod.started:
+            await self._writes.set_condition(pod, False, "PrepareFailed", failures[0].message)
+            left = failures[0].since.timestamp() + self._evict_after_seconds - time.time()
+            return left if left > 0 else await self._replace(pod, failures[0].message)
+        if (condition := pod.condition(names.POD_CONDITION)) and condition.status == "False":
+            await self._writes.set_condition(
+                pod, True, "Granted", f"its GPUs are on node {pod.spec.node_name}"
+            )
+        return None
+
+    async def _replace(self, pod: Pod, cause: str) -> float | None:
+        if pod.metadata.owner_references:
+            return await self._evict(pod, cause)
+        self._events.warn(
+            pod, "CannotStart", f"{cause}; it has no owner, so delete it and create it again"
+        )
+        return None
+
+    async def _evict(self, pod: Pod, cause: str) -> float | None:
+        try:
+            await self._writes.evict(pod)
+        except RefusedError as error:
+            if error.status != _BLOCKED:
+                raise
+            self._events.warn(pod, "EvictionBlocked", f"{cause}, but a disruption budget keeps it")
+            return _EVICTION_RETRY_SECONDS
+        self._events.warn(pod, "Evicted", cause)
+        return None

@@ -1,0 +1,72 @@
+"""The objects that the controller follows."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Generic
+
+from dra_driver.api import names
+from dra_driver.kube import resources
+from dra_driver.kube.client import Client
+from dra_driver.kube.informer import Informer, Store
+from dra_driver.kube.resources import T
+
+
+class Index(Generic[T]):
+    """Finds a store's objects by something other than their key."""
+
+    def __init__(self, store: Store[T], values: Callable[[T], Iterable[str | None]]) -> None:
+        self._values = values
+        self._found: dict[str, dict[str, T]] = {}
+        store.subscribe(self._on_change)
+
+    def _on_change(self, old: T | None, new: T | None) -> None:
+        for value in set(self._values(old)) if old else ():
+            if old and value:
+                del self._found[value][old.key]
+                if not self._found[value]:
+                    del self._found[value]
+        for value in self._values(new) if new else ():
+            if new and value:
+                self._found.setdefault(value, {})[new.key] = new
+
+    def __getitem__(self, value: str) -> list[T]:
+        return list(self._found.get(value, {}).values())
+
+
+class Watches:
+    def __init__(self, client: Client) -> None:
+        self.pods = Informer(
+            client, resources.PODS, fields="status.phase!=Succeeded,status.phase!=Failed"
+        )
+        self.claims = Informer(client, resources.CLAIMS)
+        self.nodes = Informer(client, resources.NODES)
+        self.gpu_nodes = Informer(client, resources.GPU_NODES)
+        self.slices = Informer(client, resources.SLICES, fields=f"spec.driver={names.DRIVER}")
+        self.classes = Informer(client, resources.CLASSES)
+        self.parameters = {kind: Informer(client, r) for kind, r in resources.PARAMETERS.items()}
+        self.templates = Informer(client, resources.TEMPLATES, labels=names.TRANSLATED)
+        self.namespaces = Informer(client, resources.NAMESPACES)
+        self.quotas = Informer(client, resources.QUOTAS)
+        self.volume_claims = Informer(client, resources.VOLUME_CLAIMS)
+        self.volumes = Informer(client, resources.VOLUMES)
+
+        self.pods_by_claim = Index(
+            self.pods, lambda pod: () if pod.finished else pod.claim_keys().values()
+        )
+        self.pods_by_template = Index(
+            self.pods,
+            lambda pod: [
+                f"{pod.metadata.namespace}/{entry.resource_claim_template_name}"
+                for entry in pod.spec.resource_claims
+                if names.TRANSLATED in pod.metadata.annotations
+            ],
+        )
+        self.translated_pods_by_namespace = Index(
+            self.pods,
+            lambda pod: [pod.metadata.namespace] * (names.TRANSLATED in pod.metadata.annotations),
+        )
+        self.slices_by_node = Index(self.slices, lambda item: [item.spec.node_name])
+        self.quotas_by_namespace = Index(self.quotas, lambda quota: [quota.metadata.namespace])
+
+    def informers(self) -> list[Informer[Any]]:
+        own = [value for value in vars(self).values() if isinstance(value, Informer)]
+        return [*own, *self.parameters.values()]

@@ -1,0 +1,84 @@
+"""The webhook's decisions, as pure functions of the object under review."""
+
+import copy
+import json
+from typing import Any
+
+from controller import translation
+from controller.placement import resolve
+from controller.placement.demand import Policy
+from dra_driver.api import names
+from dra_driver.api.config import PARAMETER_KINDS, read_config, read_spec
+from dra_driver.api.model import printable
+from dra_driver.api.objects import ClassSpec, DeviceClaim, DeviceConfig, ExactRequest
+from dra_driver.api.request import Settings
+
+Json = dict[str, Any]
+
+
+def _describe(item: Json) -> str:
+    metadata = item.get("metadata") or {}
+    return printable(
+        f"{item.get('kind')} {metadata.get('name') or metadata.get('generateName', '')}"
+    )
+
+
+def pod_patch(pod: Json, *, translate: bool) -> list[Json]:
+    """Gates every pod that has claims. The controller knows whose they are, and lets it go.
+
+    Raises InputError for GPU resources that cannot be translated.
+    """
+    spec, metadata, patch = pod["spec"], pod.get("metadata") or {}, []
+    annotations = metadata.get("annotations") or {}
+    # A static pod's mirror only reports what the kubelet runs anyway.
+    if translate and "kubernetes.io/config.mirror" not in annotations:
+        spec = copy.deepcopy(spec)
+        claims = translation.translate(spec, metadata.get("labels") or {}, _describe(pod))
+        changed = [key for key, value in spec.items() if value != pod["spec"].get(key)]
+        patch += [{"op": "add", "path": f"/spec/{key}", "value": spec[key]} for key in changed]
+        if claims:
+            value = {**annotations, names.TRANSLATED: json.dumps(claims)}
+            patch.append({"op": "add", "path": "/metadata/annotations", "value": value})
+    gates, ours = spec.get("schedulingGates") or [], {"name": names.SCHEDULING_GATE}
+    if spec.get("resourceClaims") and not spec.get("nodeName") and ours not in gates:
+        patch.append({"op": "add", "path": "/spec/schedulingGates", "value": [*gates, ours]})
+    return patch
+
+
+def _in_place(
+    configs: tuple[DeviceConfig, ...], where: str
+) -> list[tuple[DeviceConfig, Settings | None]]:
+    read = [
+        (config, read_config(parameters, f"{where}.config[{index}].opaque.parameters"))
+        for index, config in enumerate(configs)
+        if (parameters := config.parameters_for(names.DRIVER)) is not None
+    ]
+    return [(config, found if isinstance(found, Settings) else None) for config, found in read]
+
+
+def _check_claim(devices: DeviceClaim, policy: Policy, where: str) -> None:
+    configs = _in_place(devices.config, where)
+    for request in devices.requests:
+        for name, exact in request.options():
+            applying = [
+                s for c, s in configs if not c.requests or {name, request.name} & set(c.requests)
+            ]
+            if applying and applying[-1]:
+                resolve.check_settings(applying[-1], exact, policy, f"{where}: request {name}")
+
+
+def validate(item: Json, policy: Policy) -> None:
+    """Raises InputError. Names of parameter objects pass, since objects come in any order."""
+    kind, spec, where = item.get("kind"), item.get("spec") or {}, _describe(item)
+    if kind in PARAMETER_KINDS:
+        settings = read_spec(kind, spec, where)
+        resolve.check_settings(settings, ExactRequest(count=settings.count or 1), policy, where)
+    elif kind == "DeviceClass":
+        _in_place(ClassSpec.model_validate(spec).config, f"{where}: spec")
+    elif kind == "ResourceClaim":
+        _check_claim(
+            DeviceClaim.model_validate(spec.get("devices") or {}), policy, f"{where}: spec.devices"
+        )
+    elif kind == "ResourceClaimTemplate":
+        devices = (spec.get("spec") or {}).get("devices") or {}
+        _check_claim(DeviceClaim.model_validate(devices), policy, f"{where}: spec.spec.devices")

@@ -1,0 +1,72 @@
+"""Serves AdmissionReviews over TLS."""
+
+import base64
+import json
+import ssl
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from aiohttp import web
+
+from controller.placement.demand import Policy
+from controller.webhook import review
+from controller.webhook.review import Json
+from dra_driver.api.model import InputError
+
+_MAX_BODY = 8 * 2**20
+
+
+def _handler(
+    decide: Callable[[Json], list[Json] | None],
+) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            asked = json.loads(await request.read())["request"]
+            response, item = {"uid": asked["uid"], "allowed": True}, asked["object"]
+        except (ValueError, KeyError, TypeError) as error:
+            raise web.HTTPBadRequest(text="expected an AdmissionReview") from error
+        old = asked.get("oldObject")
+        try:
+            # An object that is already stored must stay editable, and deletable, as it is.
+            if not (old and old.get("spec") == item.get("spec")) and (patch := decide(item)):
+                encoded = base64.b64encode(json.dumps(patch).encode()).decode()
+                response |= {"patchType": "JSONPatch", "patch": encoded}
+        except InputError as error:
+            response |= {"allowed": False, "status": {"code": 400, "message": str(error)}}
+        return web.json_response(
+            {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+        )
+
+    return handle
+
+
+def application(policy: Policy) -> web.Application:
+    def validate(item: Json) -> None:
+        review.validate(item, policy)
+
+    app = web.Application(client_max_size=_MAX_BODY)
+    app.add_routes(
+        [
+            web.post("/gate-pods", _handler(lambda pod: review.pod_patch(pod, translate=False))),
+            web.post(
+                "/translate-pods", _handler(lambda pod: review.pod_patch(pod, translate=True))
+            ),
+            web.post("/validate", _handler(validate)),
+        ]
+    )
+    return app
+
+
+class Certificate:
+    """Follows the files, which cert-manager or an upgrade may replace at any time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files = (folder / "tls.crt", folder / "tls.key")
+        self._loaded = self._files[0].read_bytes()
+        self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self.context.load_cert_chain(*self._files)
+
+    async def reload(self) -> None:
+        if (current := self._files[0].read_bytes()) != self._loaded:
+            self.context.load_cert_chain(*self._files)
+            self._loaded = current

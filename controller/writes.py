@@ -1,0 +1,123 @@
+"""The controller's writes to claims and pods. Each one loses the race if its input was stale."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import anyio
+
+from controller.watches import Watches
+from dra_driver.api import names
+from dra_driver.api.grant import Grant, allocation_for
+from dra_driver.api.model import printable
+from dra_driver.api.objects import Claim, KubeObject
+from dra_driver.api.pod import Pod, Toleration
+from dra_driver.kube.client import JSON_PATCH, STRATEGIC, Client
+from dra_driver.kube.errors import KubeError, NotFoundError, RefusedError, UnavailableError
+from dra_driver.kube.events import timestamp
+from dra_driver.kube.resources import CLAIMS, PODS
+
+_MAX_MESSAGE = 2048
+
+
+def _unchanged(item: KubeObject, **metadata: object) -> dict[str, Any]:
+    return {"metadata": {"resourceVersion": item.metadata.resource_version, **metadata}}
+
+
+class Writes:
+    def __init__(self, client: Client, watches: Watches) -> None:
+        self._client = client
+        self._claims = watches.claims
+        self._pods = watches.pods
+
+    async def _patch_claim(
+        self, claim: Claim, body: dict[str, Any], subresource: str = ""
+    ) -> Claim:
+        claim = await self._client.patch(CLAIMS, claim.key, body, subresource=subresource)
+        self._claims.refresh(claim)
+        return claim
+
+    async def allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
+        """Ends only once the store shows the outcome, or the allocation can no longer happen."""
+        if names.CLAIM_FINALIZER not in claim.metadata.finalizers:
+            # Without it, Kubernetes would never free the claim.
+            finalizers = [*claim.metadata.finalizers, names.CLAIM_FINALIZER]
+            claim = await self._patch_claim(claim, _unchanged(claim, finalizers=finalizers))
+        body = {**_unchanged(claim), "status": {"allocation": allocation_for(grants)}}
+        try:
+            await self._patch_claim(claim, body, "status")
+        except UnavailableError:
+            await self._until_settled(claim, body)
+
+    async def _until_settled(self, claim: Claim, body: dict[str, Any]) -> None:
+        """An unanswered write can land for as long as the claim keeps its version."""
+        while True:
+            with contextlib.suppress(KubeError):
+                with contextlib.suppress(RefusedError):
+                    await self._patch_claim(claim, body, "status")
+                    return None
+                current = await self._client.get(CLAIMS, claim.key)
+                if (
+                    current is None
+                    or current.metadata.resource_version != claim.metadata.resource_version
+                ):
+                    return self._claims.refresh(current) if current else None
+                await self.drop_finalizer(current)
+                return None
+            await anyio.sleep(0.5)
+
+    async def deallocate(self, claim: Claim) -> None:
+        body = {**_unchanged(claim), "status": {"allocation": None, "devices": None}}
+        await self.drop_finalizer(await self._patch_claim(claim, body, "status"))
+
+    async def drop_finalizer(self, claim: Claim) -> None:
+        kept = [name for name in claim.metadata.finalizers if name != names.CLAIM_FINALIZER]
+        with contextlib.suppress(NotFoundError):
+            await self._patch_claim(claim, _unchanged(claim, finalizers=kept))
+
+    async def let_through(self, pod: Pod, tolerations: Sequence[Toleration]) -> None:
+        """Removes our gate and appends tolerations, in one write."""
+        steps: list[dict[str, Any]] = []
+        for index, gate in enumerate(pod.spec.scheduling_gates):
+            if gate.name == names.SCHEDULING_GATE:
+                path = f"/spec/schedulingGates/{index}"
+                steps += [
+                    {"op": "test", "path": f"{path}/name", "value": gate.name},
+                    {"op": "remove", "path": path},
+                ]
+        if tolerations and not pod.spec.tolerations:
+            steps.append({"op": "add", "path": "/spec/tolerations", "value": []})
+        steps += [
+            {"op": "add", "path": "/spec/tolerations/-", "value": t.to_json()} for t in tolerations
+        ]
+        if steps:
+            same_pod = {"op": "test", "path": "/metadata/uid", "value": pod.metadata.uid}
+            self._pods.refresh(
+                await self._client.patch(PODS, pod.key, [same_pod, *steps], content_type=JSON_PATCH)
+            )
+
+    async def set_condition(self, pod: Pod, allocated: bool, reason: str, message: str) -> None:
+        current, message = pod.condition(names.POD_CONDITION), printable(message)[:_MAX_MESSAGE]
+        if current and (current.reason, current.message) == (reason, message):
+            return
+        condition = {
+            "type": names.POD_CONDITION,
+            "status": str(allocated),
+            "reason": reason,
+            "message": message,
+        }
+        if current is None or current.status != str(allocated):
+            condition["lastTransitionTime"] = timestamp()
+        body = {"metadata": {"uid": pod.metadata.uid}, "status": {"conditions": [condition]}}
+        self._pods.refresh(
+            await self._client.patch(
+                PODS, pod.key, body, subresource="status", content_type=STRATEGIC
+            )
+        )
+
+    async def annotate(self, pod: Pod, name: str, value: str) -> None:
+        body = {"metadata": {"uid": pod.metadata.uid, "annotations": {name: value}}}
+        self._pods.refresh(await self._client.patch(PODS, pod.key, body))
+
+    async def evict(self, pod: Pod) -> None:
+        await self._client.evict(pod)
