@@ -84,7 +84,8 @@ class Allocator:
             if any(self._ledger.is_being_written(claim) for claim, _ in claims.held):
                 return 0.05  # by another pod that shares the claim
             if not claims.by_alias:
-                return await self._pass_on(pod)
+                await self._pass_on(pod)
+                return None
             if len(pod.spec.scheduling_gates) > pod.gated:
                 self._waiting.leave(pod.key)
                 return None

@@ -78,12 +78,8 @@ class Leadership:
         watches.templates.subscribe(
             lambda _, new: self._unused_templates.add(new.key) if new else None
         )
-        for store in (
-            watches.classes,
-            watches.quotas,
-            watches.volume_claims,
-            *watches.parameters.values(),
-        ):
+        watches.classes.subscribe(self._on_object)
+        for store in (watches.quotas, watches.volume_claims, *watches.parameters.values()):
             store.subscribe(self._on_object)
 
     def _on_object(self, old: KubeObject | None, new: KubeObject | None) -> None:

@@ -104,7 +104,7 @@ class BookingCollector(Collector):
                         )
         booked_memory = _gauge("pod_booked_memory_bytes", "Memory booked for the pod.", *labels)
         booked_part = _gauge("pod_booked_ratio", "The part of the GPU booked for the pod.", *labels)
-        for key, amount in memory.items():
-            booked_memory.add_metric(key, amount)
-            booked_part.add_metric(key, part[key])
+        for values, amount in memory.items():
+            booked_memory.add_metric(values, amount)
+            booked_part.add_metric(values, part[values])
         yield from (booked_memory, booked_part)

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import fcntl
 import os
+import platform
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from gpu_sandbox.errors import SandboxError
@@ -50,12 +51,24 @@ def cached(name: str, what: str, fill: Callable[[Path], None]) -> Path:
     return folder
 
 
-def run(command: Sequence[str | Path], *, cwd: Path | None = None, stdin: str | None = None) -> str:
+def run(
+    command: Sequence[str | Path],
+    *,
+    cwd: Path | None = None,
+    stdin: str | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> str:
     done = subprocess.run(
-        command, cwd=cwd, input=stdin, capture_output=True, text=True, check=False
+        command,
+        cwd=cwd,
+        input=stdin or "",
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     if done.returncode:
-        words = " ".join(map(str, command))[:300]
+        words = " ".join(map(str, command))[-300:]
         raise SandboxError(f"`{words}` failed:\n{(done.stderr or done.stdout)[-3000:].strip()}")
     return done.stdout
 
@@ -90,36 +103,50 @@ def debian_mirror() -> str:
     raise SandboxError("apt names no Debian mirror; set GPU_SANDBOX_DEBIAN_MIRROR to one")
 
 
-def debian(name: str, packages: Sequence[str], *, suite: str = _CDI_SUITE) -> Path:
+def _unpack(folder: Path, suite: str, status: Path | None, *action: str) -> None:
+    """Runs apt with lists of its own, and unpacks what it downloads into `folder`."""
+    if not (shutil.which("apt-get") and shutil.which("dpkg")):
+        raise SandboxError("fetching Debian's packages needs apt-get and dpkg")
+    work = folder / ".apt"
+    for partial in ("lists/partial", "archives/partial"):
+        (work / partial).mkdir(parents=True)
+    keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
+    source = f"deb [signed-by={keyring}] {debian_mirror()} {suite} main non-free\n"
+    (work / "sources.list").write_text(source)
+    (work / "status").write_bytes(status.read_bytes() if status else b"")
+    settings = {
+        "Dir::Etc::SourceList": work / "sources.list",
+        "Dir::Etc::SourceParts": "-",
+        "Dir::State::Lists": work / "lists",
+        "Dir::State::Status": work / "status",
+        "Dir::Cache": work,
+        "Acquire::Languages": "none",
+        "Acquire::Retries": "3",
+        "APT::Sandbox::User": "root",
+    }
+    apt = ["apt-get", "-qy", *(f"-o{key}={value}" for key, value in settings.items())]
+    run([*apt, "update", "--error-on=any"])
+    run([*apt, *action], cwd=work)
+    for archive in work.rglob("*.deb"):
+        run(["dpkg", "-x", archive, folder])
+    shutil.rmtree(work)
+
+
+def debian(name: str, packages: Sequence[str]) -> Path:
     """A folder holding the files of these Debian packages, without their dependencies."""
+    what = f"Debian's {', '.join(packages)}"
+    return cached(
+        name, what, lambda folder: _unpack(folder, _CDI_SUITE, None, "download", *packages)
+    )
 
-    def fill(folder: Path) -> None:
-        if not (shutil.which("apt-get") and shutil.which("dpkg")):
-            raise SandboxError(f"fetching {', '.join(packages)} needs apt-get and dpkg")
-        work = folder / ".apt"
-        (work / "lists/partial").mkdir(parents=True)
-        keyring = "/usr/share/keyrings/debian-archive-keyring.gpg"
-        (work / "sources.list").write_text(
-            f"deb [signed-by={keyring}] {debian_mirror()} {suite} main non-free\n"
-        )
-        (work / "status").touch()
-        settings = {
-            "Dir::Etc::SourceList": work / "sources.list",
-            "Dir::Etc::SourceParts": "-",
-            "Dir::State::Lists": work / "lists",
-            "Dir::State::Status": work / "status",
-            "Dir::Cache": work,
-            "Acquire::Languages": "none",
-            "APT::Sandbox::User": "root",
-        }
-        apt = ["apt-get", "-q", *(f"-o{key}={value}" for key, value in settings.items())]
-        run([*apt, "update", "--error-on=any"])
-        run([*apt, "download", *packages], cwd=work)
-        for archive in work.glob("*.deb"):
-            run(["dpkg", "-x", archive, folder])
-        shutil.rmtree(work)
 
-    return cached(name, f"Debian's {', '.join(packages)}", fill)
+def debian_with_dependencies(name: str, packages: Sequence[str]) -> Path:
+    """The same from this machine's own release, with whatever they need and it lacks."""
+    suite = platform.freedesktop_os_release().get("VERSION_CODENAME", "stable")
+    action = ("install", "--download-only", "--no-install-recommends", *packages)
+    status = Path("/var/lib/dpkg/status")
+    what = f"Debian's {', '.join(packages)}"
+    return cached(name, what, lambda folder: _unpack(folder, suite, status, *action))
 
 
 def node_runtime() -> Path:

@@ -1,6 +1,6 @@
 """What a pod asks for. Pods that ask for the same have equal demands, and share cached work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -26,8 +26,8 @@ class Want:
 
     namespace: str
     selectors: tuple[CelSelector, ...] = ()
-    on_gpu: Settings = Settings()
-    on_mig: Settings = Settings()
+    on_gpu: Settings = field(default_factory=Settings)
+    on_mig: Settings = field(default_factory=Settings)
     """The config that wins depends on the type of the device that the selectors match."""
     wrong_type: Literal["gpu", "mig"] | None = None
     """A config names this request, and cannot apply to devices of this type."""

@@ -20,7 +20,7 @@ _ARCHITECTURES |= {8: "Ada Lovelace", 9: "Hopper", 10: "Blackwell"}
 _BRANDS = {1: "Quadro", 2: "Tesla", 3: "NVS", 4: "Grid", 5: "GeForce", 6: "Titan", 12: "QuadroRTX"}
 _BRANDS |= {13: "NvidiaRTX", 14: "Nvidia", 15: "GeForceRTX", 16: "TitanRTX"}
 _PROFILE_SUFFIXES = {7: "+me", 8: "+me", 10: "+gfx", 11: "+gfx", 12: "+gfx", 13: "-me", 14: "-me"}
-_PROFILE_SUFFIXES |= {15: "+me.all", 16: "+me.all"}
+_PROFILE_SUFFIXES |= {15: "+me.all", 16: "+me.all", 17: "+gfx"}
 # From a GPU instance's compute slices to the compute profile that fills it.
 _FILLING_PROFILE = {1: 0, 2: 1, 3: 2, 4: 3, 7: 4, 8: 5, 6: 6}
 _ABSENT = (

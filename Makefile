@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LOCK := $(BIN)/uv pip compile --quiet --universal --generate-hashes --no-header --no-annotate --python-version 3.11
+TRACE ?= ../shared/data/trace
+
+.PHONY: setup demo lint test test-slow soak bench generate lock
+
+setup: .venv/.complete
+
+.venv/.complete: pyproject.toml requirements/dev.txt
+	@echo "Setting up .venv (about a minute)"
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check $$(grep -o '^uv==[0-9.]*' requirements/dev.txt)
+	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --require-hashes -r requirements/dev.txt
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --editable .
+	touch $@
+
+demo: setup
+	$(BIN)/gpu-sandbox demo
+
+lint: setup
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python tools/generate.py --check
+
+test: lint
+	$(BIN)/pytest -m "not slow"
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+soak: setup
+	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 tests/soak
+
+bench: setup
+	$(BIN)/python -m benchmarks --trace $(TRACE) $(ONLY)
+
+generate: setup
+	$(BIN)/python tools/generate.py
+
+lock: setup
+	$(LOCK) --extra dev pyproject.toml -o requirements/dev.txt
+	$(LOCK) --constraint requirements/dev.txt requirements/image.in -o requirements/image.txt

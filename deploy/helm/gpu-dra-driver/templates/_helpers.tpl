@@ -1,0 +1,113 @@
+{{- define "gpu.name" -}}
+{{- default .Chart.Name .Values.nameOverride | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{/* Short enough to leave room for each object's suffix. */}}
+{{- define "gpu.fullname" -}}
+{{- $name := include "gpu.name" . }}
+{{- $joined := ternary .Release.Name (printf "%s-%s" .Release.Name $name) (contains $name .Release.Name) }}
+{{- default $joined .Values.fullnameOverride | replace "." "-" | trunc 45 | trimSuffix "-" }}
+{{- end }}
+
+{{/* These take (list $ component). */}}
+{{- define "gpu.selector" -}}
+{{- $ := first . -}}
+app.kubernetes.io/name: {{ include "gpu.name" $ | quote }}
+app.kubernetes.io/instance: {{ $.Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "gpu.clusterMetadata" -}}
+{{- $ := first . -}}
+name: {{ include "gpu.fullname" $ }}-{{ last . }}
+labels:
+  {{- include "gpu.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ $.Release.Service }}
+{{- end }}
+
+{{- define "gpu.metadata" -}}
+namespace: {{ (first .).Release.Namespace | quote }}
+{{ include "gpu.clusterMetadata" . }}
+{{- end }}
+
+{{- define "gpu.account" -}}
+{{- $ := first . -}}
+system:serviceaccount:{{ $.Release.Namespace }}:{{ include "gpu.fullname" $ }}-{{ last . }}
+{{- end }}
+
+{{- define "gpu.image" -}}
+image: {{ printf "%s:%v" .Values.image.repository (default .Chart.AppVersion .Values.image.tag) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "gpu.probes" -}}
+ports:
+  - {name: http, containerPort: 8080}
+startupProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 1
+  failureThreshold: 120
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 20
+  timeoutSeconds: 10
+readinessProbe:
+  httpGet: {path: /readyz, port: http}
+  periodSeconds: 3
+  timeoutSeconds: 5
+{{- end }}
+
+{{- define "gpu.unprivileged" -}}
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "gpu.controllerPlacement" -}}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+nodeSelector: {{ toJson .Values.controller.nodeSelector }}
+affinity: {{ toJson .Values.controller.affinity }}
+tolerations: {{ toJson .Values.controller.tolerations }}
+{{- end }}
+
+{{- define "gpu.nodePlacement" -}}
+imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+priorityClassName: {{ .Values.node.priorityClassName | quote }}
+nodeSelector: {{ toJson .Values.node.nodeSelector }}
+tolerations: {{ toJson .Values.node.tolerations }}
+{{- if kindIs "map" .Values.node.affinity }}
+affinity: {{ toJson .Values.node.affinity }}
+{{- else if not .Values.node.nodeSelector }}
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        {{- range list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" "cloud.google.com/gke-accelerator" "aliyun.accelerator/nvidia_name" }}
+        - matchExpressions: [{key: {{ . }}, operator: Exists}]
+        {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* What the plugin and the MPS supervisor both mount. */}}
+{{- define "gpu.nodeMounts" -}}
+- {name: driver-root, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+- {name: mps, mountPath: /run/gpu-dra/mps, mountPropagation: Bidirectional}
+{{- range .Values.node.extraVolumeMounts }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}
+
+{{- define "gpu.nodeVolumes" -}}
+- name: driver-root
+  hostPath: {path: {{ .Values.driverRoot | quote }}, type: DirectoryOrCreate}
+- name: mps
+  hostPath: {path: /run/gpu-dra/mps, type: DirectoryOrCreate}
+{{- range .Values.node.extraVolumes }}
+- {{ toJson . }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,68 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "gpu.metadata" (list $ "controller") | nindent 2 }}
+spec:
+  replicas: {{ .Values.controller.replicas }}
+  selector:
+    matchLabels:
+      {{- include "gpu.selector" (list $ "controller") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "gpu.selector" (list $ "controller") | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "gpu.fullname" . }}-controller
+      priorityClassName: {{ .Values.controller.priorityClassName | quote }}
+      {{- include "gpu.controllerPlacement" . | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "gpu.selector" (list $ "controller") | nindent 14 }}
+      containers:
+        - name: controller
+          {{- include "gpu.image" . | nindent 10 }}
+          command: [gpu-dra-controller]
+          args:
+            - --log-level={{ .Values.logLevel }}
+            - --http-address=:8080
+            - --namespace={{ .Release.Namespace }}
+            - --default-mps-scope={{ .Values.sharing.defaultMpsScope }}
+            - --allow-cluster-scope={{ .Values.sharing.allowClusterScope }}
+            - {{ print "--toleration-key=" .Values.tolerationKey | quote }}
+            - --release-after-seconds={{ int .Values.controller.releaseAfterSeconds }}
+            - --evict-after-seconds={{ int .Values.controller.evictAfterSeconds }}
+            {{- if .Values.webhook.enabled }}
+            - --webhook-address=:8443
+            {{- end }}
+            {{- range .Values.controller.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          {{- include "gpu.probes" . | nindent 10 }}
+          {{- include "gpu.unprivileged" . | nindent 10 }}
+          resources: {{ toJson .Values.controller.resources }}
+          {{- if .Values.webhook.enabled }}
+          # The webhook keeps answering until the API server has stopped sending to this pod.
+          lifecycle:
+            preStop: {sleep: {seconds: 2}}
+          volumeMounts:
+            - {name: tls, mountPath: /tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret: {secretName: {{ include "gpu.fullname" . }}-webhook}
+          {{- end }}
+{{- if gt (int .Values.controller.replicas) 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "gpu.metadata" (list $ "controller") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels:
+      {{- include "gpu.selector" (list $ "controller") | nindent 6 }}
+{{- end }}

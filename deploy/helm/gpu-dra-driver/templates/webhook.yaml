@@ -1,0 +1,130 @@
+{{- if .Values.webhook.enabled }}
+{{- $name := print (include "gpu.fullname" .) "-webhook" }}
+{{- $host := printf "%s.%s.svc" $name .Release.Namespace }}
+{{- $certManager := .Values.webhook.certManager }}
+{{- $authority := "" }}
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "gpu.metadata" (list $ "webhook") | nindent 2 }}
+spec:
+  selector:
+    {{- include "gpu.selector" (list $ "controller") | nindent 4 }}
+  ports:
+    - {name: https, port: 443, targetPort: 8443}
+{{- if $certManager.enabled }}
+{{- if not $certManager.issuerRef }}
+---
+apiVersion: cert-manager.io/v1
+kind: Issuer
+metadata:
+  {{- include "gpu.metadata" (list $ "webhook") | nindent 2 }}
+spec:
+  selfSigned: {}
+{{- end }}
+---
+apiVersion: cert-manager.io/v1
+kind: Certificate
+metadata:
+  {{- include "gpu.metadata" (list $ "webhook") | nindent 2 }}
+spec:
+  secretName: {{ $name }}
+  dnsNames: [{{ $host }}]
+  issuerRef: {{ toJson (default (dict "name" $name) $certManager.issuerRef) }}
+{{- else }}
+{{- $data := (lookup "v1" "Secret" .Release.Namespace $name).data }}
+{{- if not $data }}
+{{- $ca := genCA "gpu-dra-driver" 3650 }}
+{{- $pair := genSignedCert "gpu-dra-driver-webhook" nil (list $host) 3650 $ca }}
+{{- $data = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $pair.Cert) "tls.key" (b64enc $pair.Key) }}
+{{- end }}
+{{- $authority = get $data "ca.crt" }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "gpu.metadata" (list $ "webhook") | nindent 2 }}
+type: kubernetes.io/tls
+data: {{ toJson $data }}
+{{- end }}
+
+{{- $common := dict "admissionReviewVersions" (list "v1") "sideEffects" "None" "failurePolicy" "Ignore" "timeoutSeconds" 5 }}
+{{- $label := "gpu.resource.nvidia.com/translate" }}
+{{- $translated := dict "key" $label "operator" "In" "values" (list "true") }}
+{{- if .Values.translate.everywhere }}
+{{- $translated = dict "key" $label "operator" "NotIn" "values" (list "false") }}
+{{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "webhook") | nindent 2 }}
+  {{- if $certManager.enabled }}
+  annotations: {cert-manager.io/inject-ca-from: "{{ .Release.Namespace }}/{{ $name }}"}
+  {{- end }}
+webhooks:
+  {{- range list "gate" "translate" }}
+  - name: {{ . }}.gpu.resource.nvidia.com
+    {{- toYaml $common | nindent 4 }}
+    reinvocationPolicy: Never
+    clientConfig:
+      service: {name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}, path: /{{ . }}-pods}
+      {{- with $authority }}
+      caBundle: {{ . }}
+      {{- end }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    {{- if eq . "gate" }}
+    matchConditions:
+      - name: has-claims
+        expression: has(object.spec.resourceClaims) && !has(object.spec.nodeName)
+    {{- else }}
+    namespaceSelector:
+      matchExpressions: [{{ toJson $translated }}]
+    matchConditions:
+      - name: asks-for-a-gpu
+        expression: >-
+          (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
+          c.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia|aliyun)[.]com/(gpu|mig-)')))
+    {{- end }}
+  {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "webhook") | nindent 2 }}
+  {{- if $certManager.enabled }}
+  annotations: {cert-manager.io/inject-ca-from: "{{ .Release.Namespace }}/{{ $name }}"}
+  {{- end }}
+webhooks:
+  - name: validate.gpu.resource.nvidia.com
+    {{- toYaml $common | nindent 4 }}
+    clientConfig:
+      service: {name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}, path: /validate}
+      {{- with $authority }}
+      caBundle: {{ . }}
+      {{- end }}
+    rules:
+      - apiGroups: [gpu.resource.nvidia.com]
+        apiVersions: [v1alpha1]
+        operations: [CREATE, UPDATE]
+        resources: [gpuclaimparameters, migdeviceclaimparameters]
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        operations: [CREATE]
+        resources: [resourceclaims, resourceclaimtemplates]
+      - apiGroups: [resource.k8s.io]
+        apiVersions: [v1]
+        operations: [CREATE, UPDATE]
+        resources: [deviceclasses]
+    matchConditions:
+      # A claim made from a template was checked as that template. Refusing it would leave
+      # its pod with no claim and no reason.
+      - name: not-made-from-a-template
+        expression: "!('resource.kubernetes.io/pod-claim-name' in object.metadata.?annotations.orValue({}))"
+      - name: has-our-config
+        expression: >-
+          request.resource.group != 'resource.k8s.io' ||
+          dyn(object).spec.?config.or(dyn(object).spec.?devices.?config).or(dyn(object).spec.?spec.?devices.?config)
+          .orValue([]).exists(c, c.?opaque.?driver.orValue('') == 'gpu.nvidia.com')
+{{- end }}

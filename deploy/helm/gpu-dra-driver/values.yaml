@@ -1,0 +1,91 @@
+image:
+  # Build it from the Dockerfile and push it where your nodes can pull it: see docs/install.md.
+  repository: gpu-dra-driver
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+nameOverride: ""
+fullnameOverride: ""
+logLevel: info
+
+# Where the GPU driver is on the nodes: / on a plain host, /run/nvidia/driver under the
+# GPU Operator, /home/kubernetes/bin/nvidia on GKE.
+driverRoot: /
+# The kubelet's --root-dir.
+kubeletRoot: /var/lib/kubelet
+# A pod with gpuType T tolerates the taint <tolerationKey>=T:NoSchedule. Empty turns that off.
+tolerationKey: accelerator
+
+sharing:
+  # The scope of MPS claims that name none. Clients of one MPS daemon must trust each other.
+  defaultMpsScope: Namespace
+  # false: no GPU or MIG instance is shared between namespaces, by any strategy.
+  allowClusterScope: true
+
+translate:
+  # Turn nvidia.com/gpu and the like into claims in every namespace, not only in those labelled
+  # gpu.resource.nvidia.com/translate=true. The label's value "false" still opts out.
+  everywhere: false
+
+cgpu:
+  # 0 to 5, set on idle GPUs. null leaves the nodes' policy alone.
+  policy: null
+  # Offer MPS and MIG on nodes that have the cGPU module. The vendor does not test that.
+  mixStrategies: false
+  hook: /usr/bin/nvidia-container-runtime-hook
+
+health:
+  # These give an event, and withdraw no GPU.
+  harmlessXids: [13, 31, 43, 45, 68, 94, 109]
+
+webhook:
+  # Without it there is no scheduling gate, no check at apply time and no translation.
+  enabled: true
+  certManager:
+    enabled: false
+    issuerRef: {}  # a self-signed Issuer is made if this is empty
+
+controller:
+  replicas: 2
+  # Free a pod's GPUs if kube-scheduler cannot bind it for this long.
+  releaseAfterSeconds: 30
+  # Evict a pod that has an owner if its claim cannot be prepared for this long.
+  evictAfterSeconds: 180
+  priorityClassName: system-cluster-critical
+  nodeSelector: {}
+  affinity: {}
+  tolerations: []
+  extraArgs: []
+  resources:
+    requests: {cpu: 100m, memory: 200Mi}
+
+# The plugin and the MPS supervisor.
+node:
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  # Unset, they run on nodes that have one of the usual GPU labels. {} means every node.
+  affinity: null
+  tolerations:
+    - operator: Exists
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+plugin:
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+mps:
+  # Each daemon's /dev/shm, which replaces its clients' own: a quantity, or a share of the RAM.
+  shmSize: 50%
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+
+monitoring:
+  # These two need the Prometheus Operator's CRDs.
+  podMonitor: false
+  rules: false
+  # A ConfigMap labelled grafana_dashboard=1.
+  dashboard: false
+  labels: {}

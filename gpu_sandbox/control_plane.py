@@ -1,0 +1,126 @@
+"""Starts etcd, kube-apiserver, kube-scheduler and kube-controller-manager."""
+
+import secrets
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpu_sandbox import credentials, programs
+from gpu_sandbox.sandbox import Sandbox
+
+_REQUESTS_PER_SECOND = 500
+
+
+def port(sandbox: Sandbox, name: str) -> int:
+    """The port of this name, chosen on first use."""
+    while name not in sandbox.ports:
+        with socket.socket() as probe:
+            # Below the range from which the kernel gives ports to outgoing connections.
+            number = 10_000 + secrets.randbelow(20_000)
+            if number not in sandbox.ports.values() and probe.connect_ex(("127.0.0.1", number)):
+                sandbox.ports[name] = number
+                sandbox.save()
+    return sandbox.ports[name]
+
+
+def kubeconfig_for(sandbox: Sandbox, name: str, token: str) -> Path:
+    path = sandbox.kubeconfig if name == "admin" else sandbox.folder / f"tls/{name}.kubeconfig"
+    return credentials.write_kubeconfig(
+        path, port(sandbox, "api"), sandbox.folder / "tls/tls.crt", token
+    )
+
+
+def _write_identities(sandbox: Sandbox) -> Path:
+    users = {
+        "admin": "admin,admin,system:masters",
+        "scheduler": "system:kube-scheduler,scheduler",
+        "controller-manager": "system:kube-controller-manager,manager,system:masters",
+        "kubelet": f"system:node:{sandbox.nodes[0] if sandbox.nodes else 'none'},kubelet,system:nodes",
+    }
+    tokens = {name: secrets.token_hex(16) for name in users}
+    for name, token in tokens.items():
+        kubeconfig_for(sandbox, name, token)
+    file = sandbox.folder / "tls/tokens.csv"
+    file.write_text("".join(f"{tokens[name]},{user}\n" for name, user in users.items()))
+    return file
+
+
+def start(sandbox: Sandbox, gates: Sequence[str] = ()) -> None:
+    tools, tls = programs.kubernetes(), sandbox.folder / "tls"
+    credentials.write_certificate(tls)
+    tokens, certificate, key = _write_identities(sandbox), tls / "tls.crt", tls / "tls.key"
+    etcd, peer = (f"http://127.0.0.1:{port(sandbox, name)}" for name in ("etcd", "etcd-peer"))
+    # This etcd is too old for WatchList.
+    feature_gates = f"--feature-gates={','.join(['WatchList=false', *gates])}"
+    sandbox.launch(
+        "etcd",
+        [
+            tools / "etcd",
+            f"--data-dir={sandbox.runtime}/etcd",
+            f"--listen-client-urls={etcd}",
+            f"--advertise-client-urls={etcd}",
+            f"--listen-peer-urls={peer}",
+            "--unsafe-no-fsync",
+            "--heartbeat-interval=10",
+            "--election-timeout=100",
+        ],
+    )
+    sandbox.launch(
+        "apiserver",
+        [
+            tools / "kube-apiserver",
+            f"--etcd-servers={etcd}",
+            f"--secure-port={port(sandbox, 'api')}",
+            f"--bind-address={'0.0.0.0' if sandbox.isolated else '127.0.0.1'}",
+            f"--advertise-address={sandbox.address}",
+            f"--tls-cert-file={certificate}",
+            f"--tls-private-key-file={key}",
+            f"--token-auth-file={tokens}",
+            f"--service-account-key-file={key}",
+            f"--service-account-signing-key-file={key}",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--service-cluster-ip-range=10.96.0.0/16",
+            "--authorization-mode=Node,RBAC",
+            "--enable-admission-plugins=NodeRestriction",
+            "--endpoint-reconciler-type=none",
+            "--kubelet-preferred-address-types=InternalIP",
+            "--enable-aggregator-routing",
+            "--allow-privileged",
+            feature_gates,
+        ],
+    )
+    sandbox.wait_for(
+        "the API server", lambda: sandbox.run("kubectl", "get", "--raw=/readyz"), log="apiserver"
+    )
+    common = [
+        "--leader-elect=false",
+        "--secure-port=0",
+        f"--kube-api-qps={_REQUESTS_PER_SECOND}",
+        f"--kube-api-burst={_REQUESTS_PER_SECOND}",
+        feature_gates,
+    ]
+    sandbox.launch(
+        "scheduler", [tools / "kube-scheduler", f"--kubeconfig={tls}/scheduler.kubeconfig", *common]
+    )
+    sandbox.launch(
+        "controller-manager",
+        [
+            tools / "kube-controller-manager",
+            f"--kubeconfig={tls}/controller-manager.kubeconfig",
+            f"--root-ca-file={certificate}",
+            f"--service-account-private-key-file={key}",
+            f"--flex-volume-plugin-dir={sandbox.runtime}/flex",
+            # With no nodes of our own, the caller's Node objects have no kubelet to keep them ready.
+            "--controllers=*" + ",-nodelifecycle" * (not sandbox.nodes),
+            *common,
+        ],
+    )
+
+
+def wait_until_usable(sandbox: Sandbox) -> None:
+    """Pods are refused until their namespace has its service account."""
+    sandbox.wait_for(
+        "the controller manager",
+        lambda: sandbox.get("serviceaccount", "default"),
+        log="controller-manager",
+    )

@@ -1,0 +1,144 @@
+"""Puts the driver into a sandbox from its chart: as pods, or as plain processes.
+
+Either way the chart decides the flags, and each process runs under its own service account.
+"""
+
+import base64
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from gpu_sandbox import control_plane, driver_image, programs, real_node, sources
+from gpu_sandbox.sandbox import Sandbox
+
+Json = dict[str, Any]
+
+_COMPONENT = "app.kubernetes.io/component"
+_PROCESS_KINDS = ("Deployment", "DaemonSet")
+_NEEDS_PODS = (*_PROCESS_KINDS, "Service", "PodDisruptionBudget")
+
+
+def values_file(sandbox: Sandbox) -> Path:
+    """What points the chart at the simulated hardware."""
+    values: Json = {}
+    if sandbox.nodes:
+        machine = sandbox.machine()
+        folder = str(machine.folder)
+        by_hand = {"key": "gpu-sandbox/kubelet", "operator": "DoesNotExist"}
+        required = {"nodeSelectorTerms": [{"matchExpressions": [by_hand]}]}
+        affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+        repository, _, tag = driver_image.NAME.rpartition(":")
+        values = {
+            "image": {"repository": repository, "tag": tag, "pullPolicy": "Never"},
+            "driverRoot": str(machine.driver_root),
+            "cgpu": {"hook": str(machine.cgpu_hook)},
+            "controller": {"affinity": affinity},
+            "node": {
+                "affinity": affinity,
+                "extraEnv": [
+                    {"name": name, "value": value} for name, value in machine.environment.items()
+                ],
+                "extraVolumes": [{"name": "hardware", "hostPath": {"path": folder}}],
+                "extraVolumeMounts": [{"name": "hardware", "mountPath": folder}],
+            },
+            "plugin": {"extraArgs": machine.plugin_flags()},
+        }
+    file = sandbox.folder / "values.json"
+    file.write_text(json.dumps(values))
+    return file
+
+
+def _helm_arguments(sandbox: Sandbox, settings: Sequence[str]) -> list[str | Path]:
+    where = [f"--namespace={sandbox.namespace}", f"--values={values_file(sandbox)}"]
+    return [sandbox.release, sources.CHART, *where, *(f"--set={setting}" for setting in settings)]
+
+
+def render(sandbox: Sandbox, settings: Sequence[str]) -> list[Json]:
+    helm, version = programs.kubernetes() / "helm", f"--kube-version={programs.KUBERNETES_VERSION}"
+    text = programs.run(
+        [helm, "template", "--no-hooks", version, *_helm_arguments(sandbox, settings)]
+    )
+    return [document for document in YAML(typ="safe").load_all(text) if document]
+
+
+def _pod_spec(documents: list[Json], component: str) -> Json:
+    workloads = (d for d in documents if d["kind"] in _PROCESS_KINDS)
+    found = next(d for d in workloads if d["metadata"]["labels"][_COMPONENT] == component)
+    return dict(found["spec"]["template"]["spec"])
+
+
+def _launch(sandbox: Sandbox, name: str, spec: Json, flags: Json, node: str | None = None) -> None:
+    """Later flags win, so ours replace the paths and ports that suit a pod."""
+    container = spec["containers"][0]
+    program = Path(sys.executable).with_name(container["command"][0])
+    if spec.get("automountServiceAccountToken") is not False:
+        bound = ["--bound-object-kind=Node", f"--bound-object-name={node}"] if node else []
+        account = [
+            spec["serviceAccountName"],
+            f"--namespace={sandbox.namespace}",
+            "--duration=720h",
+        ]
+        token = sandbox.run("kubectl", "create", "token", *account, *bound).strip()
+        flags = {**flags, "kubeconfig": control_plane.kubeconfig_for(sandbox, name, token)}
+    host = sandbox.address if node else "127.0.0.1"
+    flags = {**flags, "http-address": f"{host}:{control_plane.port(sandbox, name)}"}
+    arguments = [*container["args"], *(f"--{flag}={value}" for flag, value in flags.items())]
+    sandbox.launch(name, [program, *arguments], sandbox.machine(node).environment if node else None)
+
+
+def launch_controller(sandbox: Sandbox, documents: list[Json], name: str = "controller") -> None:
+    flags: Json = {"namespace": sandbox.namespace, "identity": name}
+    if any(document["kind"] == "MutatingWebhookConfiguration" for document in documents):
+        address = f"127.0.0.1:{control_plane.port(sandbox, f'{name}-webhook')}"
+        flags |= {"webhook-address": address, "tls-dir": sandbox.folder / "tls"}
+    _launch(sandbox, name, _pod_spec(documents, "controller"), flags)
+
+
+def launch_on_node(sandbox: Sandbox, documents: list[Json], node: str) -> None:
+    machine, paths = sandbox.machine(node), sandbox.node_paths(node)
+    roots = {"driver-root": machine.driver_root, "host-driver-root": machine.driver_root}
+    shm = {"private-shm": json.dumps(sandbox.isolated)}
+    _launch(
+        sandbox,
+        f"mps-{node}",
+        _pod_spec(documents, "mps"),
+        {**roots, **shm, "mps-dir": paths["mps-dir"]},
+        node,
+    )
+    port = control_plane.port(sandbox, f"plugin-{node}")
+    flags = {**roots, **paths, "node-name": node, "host-root": "/", "cgpu-hook": machine.cgpu_hook}
+    flags |= {"proc-root": machine.proc_root, "sys-root": machine.sys_root}
+    flags |= {"usage-path": f"/api/v1/nodes/{node}:{port}/proxy/usage"}
+    _launch(sandbox, f"plugin-{node}", _pod_spec(documents, "plugin"), flags, node)
+
+
+def apply_without_pods(sandbox: Sandbox, documents: list[Json]) -> None:
+    authority = base64.b64encode((sandbox.folder / "tls/tls.crt").read_bytes()).decode()
+    address = f"https://127.0.0.1:{control_plane.port(sandbox, 'controller-webhook')}"
+    items = json.loads(json.dumps([d for d in documents if d["kind"] not in _NEEDS_PODS]))
+    for webhook in (hook for item in items for hook in item.get("webhooks", ())):
+        webhook["clientConfig"] = {
+            "url": address + webhook["clientConfig"]["service"]["path"],
+            "caBundle": authority,
+        }
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": sandbox.namespace}}
+    listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": [namespace, *items]})
+    sandbox.run(
+        "kubectl",
+        "apply",
+        "--server-side",
+        "--force-conflicts",
+        "--validate=false",
+        "-f-",
+        stdin=listed,
+    )
+
+
+def helm_install(sandbox: Sandbox, settings: Sequence[str], archive: Path) -> None:
+    real_node.ctr(sandbox, "images", "import", archive)
+    options = ("--install", "--create-namespace", "--wait", "--timeout=3m")
+    sandbox.run("helm", "upgrade", *options, *_helm_arguments(sandbox, settings))

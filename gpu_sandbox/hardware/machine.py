@@ -1,0 +1,171 @@
+"""One node's simulated hardware, and everything that can be made to happen to it."""
+
+import contextlib
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import driver_files, nvml
+from . import state as store
+from .models import HOPPER, MODELS, parse_gpus
+from .state import Json
+
+_DRIVER_VERSION = "570.86.15"
+_CGPU_INSTANCES = 20
+_APPLICATION_XIDS = (13, 31, 43, 45, 68, 94, 109)
+_HEALTHY = {"lost": False, "hangs": False, "needs_recovery": False, "mig_stuck": False}
+_HEALTHY |= {"mps_server_exits": False, "mps_delay_seconds": False}
+
+
+class Machine:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.driver_root = folder / "driver"
+        self.proc_root = folder / "proc"
+        self.sys_root = folder / "sys"
+        self.cgpu_hook = folder / "cgpu-hook"
+        self.environment = {"PYTHONPATH": str(folder / "python")}
+
+    def plugin_flags(self) -> list[str]:
+        return [f"--proc-root={self.proc_root}", f"--sys-root={self.sys_root}"]
+
+    def build(self, gpus: str, *, cgpu: bool = False, mps_multi_user: bool = False) -> "Machine":
+        """Puts these GPUs in, in place of any that it had."""
+        state = {
+            "driver_version": _DRIVER_VERSION,
+            "mps_multi_user": mps_multi_user,
+            "xids": [],
+            "faults": [],
+            "gpus": [self._gpu(minor, *entry) for minor, entry in enumerate(parse_gpus(gpus))],
+        }
+        for folder in (self.proc_root, self.sys_root, self.driver_root / "dev"):
+            shutil.rmtree(folder, ignore_errors=True)
+        (self.proc_root / "sys/kernel/random").mkdir(parents=True)
+        (self.proc_root / "devices").write_text(
+            f"Character devices:\n195 nvidia\n{store.CAPS_MAJOR} nvidia-caps\n"
+        )
+        self._new_boot()
+        driver_files.install_support(self.folder)
+        driver_files.install_driver(self.folder, state)
+        driver_files.make_device_nodes(self.folder, state)
+        for gpu in self.gpus():
+            self._plug_in(gpu, cgpu=cgpu)
+        return self
+
+    def _gpu(self, minor: int, model: str, mig: bool) -> Json:
+        return {
+            **_HEALTHY,
+            "model": model,
+            "uuid": f"GPU-{uuid.uuid4()}",
+            "minor": minor,
+            "bus": 0x10 + 8 * minor,
+            "mig": mig,
+            "mig_pending": mig,
+            "compute_mode": 0,
+            "time_slice": 0,
+            "instances": [],
+            "processes": [],
+            "failing": {},
+        }
+
+    def _plug_in(self, gpu: Json, *, cgpu: bool) -> None:
+        bus_id = f"0000:{gpu['bus']:02x}:00.0"
+        device = self.sys_root / f"devices/pci0000:{gpu['minor'] // 2:02x}/{bus_id}"
+        device.mkdir(parents=True)
+        (device / "numa_node").write_text(f"{gpu['minor'] // 4}\n")
+        (self.sys_root / "bus/pci/devices").mkdir(parents=True, exist_ok=True)
+        (self.sys_root / "bus/pci/devices" / bus_id).symlink_to(device)
+        if cgpu:
+            (tree := self.proc_root / f"cgpu_km/{gpu['minor']}").mkdir(parents=True)
+            (tree.parent / "version").write_text("1.5.20\n")
+            for name, value in {
+                "policy": 5,
+                "max_inst": _CGPU_INSTANCES,
+                "free_weight": _CGPU_INSTANCES,
+            }.items():
+                (tree / name).write_text(f"{value}\n")
+
+    def _new_boot(self) -> None:
+        (self.proc_root / "sys/kernel/random/boot_id").write_text(f"{uuid.uuid4()}\n")
+
+    def gpus(self) -> list[Json]:
+        return list(store.read(self.folder)["gpus"])
+
+    @contextlib.contextmanager
+    def changing_gpu(self, index: int) -> Iterator[Json]:
+        with store.changing(self.folder) as state:
+            if not 0 <= index < len(state["gpus"]):
+                raise ValueError(f"there is no GPU {index}; the node has {len(state['gpus'])}")
+            yield state["gpus"][index]
+
+    def reboot(self, *, shuffle: bool = False) -> None:
+        """Ampere takes up its pending MIG mode and keeps it; Hopper loses the mode."""
+        self._new_boot()
+        with store.changing(self.folder) as state:
+            for gpu in state["gpus"]:
+                mode = gpu["mig_pending"] and MODELS[gpu["model"]].architecture < HOPPER
+                gpu |= _HEALTHY | {
+                    "mig": mode,
+                    "mig_pending": mode,
+                    "compute_mode": 0,
+                    "time_slice": 0,
+                }
+                gpu |= {"instances": [], "processes": [], "failing": {}}
+            if shuffle:
+                state["gpus"] = state["gpus"][1:] + state["gpus"][:1]
+
+    def set(self, index: int, **flags: object) -> None:
+        with self.changing_gpu(index) as gpu:
+            gpu.update(flags)
+
+    def repair(self, index: int) -> None:
+        self.set(index, **_HEALTHY, failing={})
+
+    def raise_xid(self, index: int, xid: int) -> None:
+        with self.changing_gpu(index) as gpu:
+            gpu["needs_recovery"] |= xid not in _APPLICATION_XIDS
+        with store.changing(self.folder) as state:
+            state["xids"].append({"minor": gpu["minor"], "xid": xid})
+
+    def fail_call(
+        self, index: int, call: str, code: int = nvml.UNKNOWN, *, once: bool = False
+    ) -> None:
+        with self.changing_gpu(index) as gpu:
+            gpu["failing"][call] = {"code": code, "once": once}
+
+    def set_fault(self, name: str, *, present: bool = True) -> None:
+        with store.changing(self.folder) as state:
+            state["faults"] = sorted({*state["faults"]} - {name} | ({name} if present else set()))
+
+    def add_instance(self, index: int, profile_name: str, start: int) -> None:
+        """As an administrator would."""
+        with self.changing_gpu(index) as gpu:
+            profile = next(p for p in MODELS[gpu["model"]].profiles if p.name == profile_name)
+            nvml.add_instance(gpu, profile, start)["uuid"] = f"MIG-{uuid.uuid4()}"
+
+    def add_process(self, index: int, mib: int, pod_uid: str | None, busy_percent: int = 0) -> None:
+        pid = 3_000_000 + len(list(self.proc_root.iterdir()))
+        (self.proc_root / str(pid)).mkdir()
+        slice_name = f"kubepods-pod{pod_uid.replace('-', '_')}" if pod_uid else "user"
+        (self.proc_root / f"{pid}/cgroup").write_text(f"0::/{slice_name}.slice\n")
+        with self.changing_gpu(index) as gpu:
+            gpu["processes"].append({"pid": pid, "mib": mib, "busy": busy_percent})
+
+    def mps_daemon_pids(self) -> list[int]:
+        servers = (p for gpu in self.gpus() for p in gpu["processes"] if "daemon" in p)
+        return sorted({server["daemon"] for server in servers if nvml.is_alive(server)})
+
+    def remove_driver(self) -> None:
+        shutil.rmtree(self.driver_root / "usr")
+
+    def remove_device_nodes(self) -> None:
+        shutil.rmtree(self.driver_root / "dev")
+
+    def install_driver(self, version: str | None = None) -> None:
+        """Also brings back missing device nodes."""
+        with store.changing(self.folder) as state:
+            if version or not (self.driver_root / "usr").exists():
+                state["driver_version"] = version or state["driver_version"]
+                driver_files.install_driver(self.folder, state)
+            driver_files.make_device_nodes(self.folder, state)

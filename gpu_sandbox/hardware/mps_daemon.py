@@ -1,0 +1,101 @@
+"""A stand-in for `nvidia-cuda-mps-control -f`. A test holds it to the real one's answers."""
+
+import contextlib
+import fcntl
+import os
+import re
+import socket
+import sys
+import time
+from pathlib import Path
+
+from . import state as store
+
+
+class Daemon:
+    def __init__(self, machine: Path, pipe: Path) -> None:
+        self._machine = machine
+        self._pipe = pipe
+        self._devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        self._percent = 100.0
+        self._limits_mib: dict[str, int] = {}
+        self._server = 0
+
+    def answer(self, line: str) -> str:
+        match line.split():
+            case ["set_default_active_thread_percentage", value]:
+                if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value) and 0 < float(value) <= 100:
+                    self._percent = float(value)
+                return f"{self._percent:.1f}\n"
+            case ["get_default_active_thread_percentage"]:
+                return f"{self._percent:.1f}\n"
+            case ["set_default_device_pinned_mem_limit", device, value] if value[:-1].isdigit():
+                self._limits_mib[device] = int(value[:-1]) * (1024 if value.endswith("G") else 1)
+                return ""
+            case ["get_default_device_pinned_mem_limit", device]:
+                mib = self._limits_mib.get(device, 0)
+                return f"{mib // 1024}G\n" if mib >= 1024 else f"{mib}M\n" * bool(mib)
+            case ["start_server", "-uid", _]:
+                return self._start_server()
+            case ["get_server_list"]:
+                return f"{self._server}\n" * bool(self._server)
+            case ["get_server_status", pid]:
+                return "ACTIVE\n" if pid == str(self._server) else f"Server {pid} not found\n"
+            case ["quit"]:
+                sys.exit(0)
+            case words:
+                return f'Unknown command "{words[0]}"\n' if words else ""
+
+    def _start_server(self) -> str:
+        if self._server:
+            return ""
+        state = store.read(self._machine)
+        gpus = [g for g in state["gpus"] if self._device_on(g)]
+        time.sleep(max((gpu["mps_delay_seconds"] for gpu in gpus), default=0))
+        if not gpus or any(gpu["mps_server_exits"] or gpu["lost"] for gpu in gpus):
+            print("[Other] Failed to start : no CUDA-capable device is detected", flush=True)
+            sys.exit(1)
+        self._server = 4_000_000 + int.from_bytes(os.urandom(2))
+        lock = self._machine / f"proc/{self._server}/comm"
+        lock.parent.mkdir(exist_ok=True)
+        lock.write_text("nvidia-cuda-mps\n")
+        fcntl.flock(os.open(lock, os.O_RDONLY), fcntl.LOCK_EX)
+        with store.changing(self._machine) as state:
+            for gpu in state["gpus"]:
+                if device := self._device_on(gpu):
+                    server = {"pid": self._server, "mib": 28, "device": device, "lock": str(lock)}
+                    gpu["processes"] = [
+                        p for p in gpu["processes"] if not ("lock" in p and p["device"] == device)
+                    ]
+                    gpu["processes"].append(server | {"daemon": os.getpid()})
+        return ""
+
+    def _device_on(self, gpu: store.Json) -> str | None:
+        uuids = [i["uuid"] for i in gpu["instances"]] if gpu["mig"] else [gpu["uuid"]]
+        return next((device for device in self._devices if device in uuids), None)
+
+    def serve(self) -> None:
+        os.chdir(self._pipe)  # a socket's path is limited to 108 bytes
+        for name in ("control", "control_privileged", "log"):
+            Path(name).unlink(missing_ok=True)
+        Path("control_lock").touch()
+        Path("nvidia-cuda-mps-control.pid").write_text(f"{os.getpid()}\n")
+        os.mkfifo("log")
+        with socket.socket(socket.AF_UNIX) as privileged, socket.socket(socket.AF_UNIX) as control:
+            privileged.bind("control_privileged")
+            control.bind("control.new")
+            control.listen()
+            Path("control.new").chmod(0o666)
+            Path("control.new").rename("control")
+            while True:
+                connection, _ = control.accept()
+                with contextlib.suppress(OSError), connection, connection.makefile("rw") as stream:
+                    for line in stream.readlines():
+                        stream.write(self.answer(line))
+                    stream.flush()
+
+
+def main(machine: Path, arguments: list[str]) -> None:
+    if "-multiuser-server" in arguments and not store.read(machine)["mps_multi_user"]:
+        sys.exit("Unknown option")
+    Daemon(machine, Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"])).serve()

@@ -1,0 +1,371 @@
+"""A stand-in for libnvidia-ml.so.1, as awkward as the real one. The real pynvml calls it."""
+
+import contextlib
+import ctypes
+import fcntl
+import time
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from . import state as store
+from .models import HOPPER, MODELS, Model, Profile
+from .state import Json
+
+SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE = 0, 2, 3, 6, 7
+TIMEOUT, LOST, RESET_REQUIRED, IN_USE, NO_ROOM, UNKNOWN = 10, 15, 16, 19, 23, 999
+_MIB = 2**20
+_CHANGES = ("SetComputeMode", "SetMigMode", "Create", "Destroy")
+_FILLING = {1: 0, 2: 1, 3: 2, 4: 3, 7: 4}
+
+
+class Refused(Exception):
+    pass
+
+
+def _value(argument: Any) -> Any:
+    return getattr(argument, "value", argument)
+
+
+def _number(handle: Any) -> int:
+    return ctypes.cast(handle, ctypes.c_void_p).value or 0
+
+
+def _give_handle(target: Any, gpu: Json, instance: Json | None = None, index: int = 0) -> None:
+    """A handle is the GPU's minor, and above it the id of an instance."""
+    number = 1 + gpu["minor"] + 256 * (instance["id"] if instance else 0)
+    ctypes.cast(target, ctypes.POINTER(ctypes.c_void_p))[index] = number
+
+
+def _fill(target: Any, **fields: Any) -> None:
+    for name, value in fields.items():
+        setattr(target._obj, name, value)
+
+
+def is_busy(gpu: Json, instance_uuid: str | None = None) -> bool:
+    holders = [process.get("device") for process in gpu["processes"] if is_alive(process)]
+    return bool(holders) if instance_uuid is None else instance_uuid in holders
+
+
+def is_alive(process: Json) -> bool:
+    """An MPS server lives as long as its daemon holds the lock file that it names."""
+    if "lock" not in process:
+        return True
+    with contextlib.suppress(FileNotFoundError), Path(process["lock"]).open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+class _OnGpu:
+    """The calls whose first argument is a handle. They have NVML's names, less the prefix."""
+
+    def __init__(self, state: Json, gpu: Json, instance: Json | None) -> None:
+        self.state, self.gpu, self.instance = state, gpu, instance
+        self.model: Model = MODELS[gpu["model"]]
+
+    def DeviceGetUUID(self, text: Any, _: Any) -> None:
+        text.value = (self.instance or self.gpu)["uuid"].encode()
+
+    def DeviceGetName(self, text: Any, _: Any) -> None:
+        text.value = self.model.product.encode()
+
+    def DeviceGetBrand(self, out: Any) -> None:
+        _fill(out, value=2 if self.model.product.startswith("Tesla") else 14)
+
+    def DeviceGetArchitecture(self, out: Any) -> None:
+        _fill(out, value=self.model.architecture)
+
+    def DeviceGetMinorNumber(self, out: Any) -> None:
+        _fill(out, value=self.gpu["minor"])
+
+    def DeviceGetCudaComputeCapability(self, major: Any, minor: Any) -> None:
+        _fill(major, value=self.model.capability[0])
+        _fill(minor, value=self.model.capability[1])
+
+    def DeviceGetMemoryInfo(self, out: Any) -> None:
+        _fill(out, total=self.model.memory_mib * _MIB)
+
+    def DeviceGetMemoryInfo_v2(self, out: Any) -> None:
+        _fill(out, total=self.model.memory_mib * _MIB, reserved=self.model.reserved_mib * _MIB)
+
+    def DeviceGetPciInfo_v3(self, out: Any) -> None:
+        _fill(out, domain=0, bus=self.gpu["bus"], device=0)
+
+    def DeviceGetNvLinkState(self, link: int, out: Any) -> None:
+        if not self.model.nvlink or link:
+            raise Refused(INVALID_ARGUMENT if self.model.nvlink else NOT_SUPPORTED)
+        _fill(out, value=1)
+
+    def DeviceGetNvLinkRemotePciInfo_v2(self, link: int, out: Any) -> None:
+        _fill(out, domain=0, bus=0xF0 + self.gpu["minor"] // 4, device=0)
+
+    def DeviceGetFieldValues(self, count: Any, values: Any) -> None:
+        values._obj[0].value.uiVal = int(self.gpu["needs_recovery"])
+
+    def DeviceGetComputeMode(self, out: Any) -> None:
+        _fill(out, value=self.gpu["compute_mode"])
+
+    def DeviceSetComputeMode(self, mode: Any) -> None:
+        if self.gpu["mig"]:
+            raise Refused(NOT_SUPPORTED)
+        self.gpu["compute_mode"] = _value(mode)
+
+    def DeviceRegisterEvents(self, kinds: Any, event_set: Any) -> None:
+        pass
+
+    def _list(self, found: list[Json], count: Any, array: Any) -> None:
+        _fill(count, value=len(found))
+        if found and array is None:
+            raise Refused(INSUFFICIENT_SIZE)
+        for index, fields in enumerate(found):
+            for name, value in fields.items():
+                setattr(array[index], name, value)
+
+    def DeviceGetComputeRunningProcesses_v3(self, count: Any, array: Any) -> None:
+        alive = filter(is_alive, self.gpu["processes"])
+        self._list(
+            [{"pid": p["pid"], "usedGpuMemory": p["mib"] * _MIB} for p in alive], count, array
+        )
+
+    def DeviceGetMPSComputeRunningProcesses_v3(self, count: Any, array: Any) -> None:
+        self._list([], count, array)
+
+    def DeviceGetProcessUtilization(self, array: Any, count: Any, since: Any) -> None:
+        samples = [
+            {"pid": p["pid"], "smUtil": p["busy"]} for p in self.gpu["processes"] if "busy" in p
+        ]
+        if self.gpu["mig"] or not samples:
+            raise Refused(NOT_SUPPORTED if self.gpu["mig"] else NOT_FOUND)
+        self._list(samples, count, array)
+
+    def _need_mig(self, *, enabled: bool) -> None:
+        if not self.model.profiles or (enabled and not self.gpu["mig"]):
+            raise Refused(NOT_SUPPORTED)
+
+    def _profile(self, profile_id: int) -> Profile:
+        if (profile := self.model.profile(profile_id)) is None:
+            raise Refused(INVALID_ARGUMENT)
+        return profile
+
+    def DeviceGetMigMode(self, current: Any, pending: Any) -> None:
+        self._need_mig(enabled=False)
+        _fill(current, value=int(self.gpu["mig"]))
+        _fill(pending, value=int(self.gpu["mig_pending"]))
+
+    def DeviceSetMigMode(self, mode: int, activation: Any) -> None:
+        self._need_mig(enabled=False)
+        if bool(mode) != self.gpu["mig"] and (is_busy(self.gpu) or self.gpu["instances"]):
+            raise Refused(IN_USE)
+        self.gpu["mig_pending"] = bool(mode)
+        if self.model.architecture >= HOPPER and not self.gpu["mig_stuck"]:
+            self.gpu["mig"] = bool(mode)
+        _fill(activation, value=SUCCESS if self.gpu["mig"] == bool(mode) else RESET_REQUIRED)
+
+    def DeviceGetGpuInstanceProfileInfo(self, kind: int, out: Any) -> None:
+        profile = next((profile for profile in self.model.profiles if profile.kind == kind), None)
+        if profile is None:
+            raise Refused(NOT_SUPPORTED)
+        _fill(out, id=profile.id, sliceCount=profile.compute_slices, instanceCount=profile.limit)
+        _fill(out, multiprocessorCount=profile.multiprocessors, memorySizeMB=profile.memory_mib)
+        _fill(out, copyEngineCount=profile.compute_slices, decoderCount=profile.compute_slices // 2)
+
+    def DeviceGetGpuInstanceProfileInfoV(self, kind: int, out: Any) -> None:
+        self._need_mig(enabled=True)
+        self.DeviceGetGpuInstanceProfileInfo(kind, out)
+
+    def DeviceGetGpuInstancePossiblePlacements_v2(
+        self, profile_id: int, array: Any, count: Any
+    ) -> None:
+        profile = self._profile(profile_id)
+        _fill(count, value=len(profile.starts))
+        if array is not None:
+            self._list(
+                [{"start": start, "size": profile.size} for start in profile.starts], count, array
+            )
+
+    def DeviceGetGpuInstances(self, profile_id: int, array: Any, count: Any) -> None:
+        self._need_mig(enabled=True)
+        found = [
+            instance for instance in self.gpu["instances"] if instance["profile"] == profile_id
+        ]
+        _fill(count, value=len(found))
+        for index, instance in enumerate(found):
+            _give_handle(array, self.gpu, instance, index)
+
+    def DeviceCreateGpuInstanceWithPlacement(
+        self, profile_id: int, placement: Any, out: Any
+    ) -> None:
+        self._need_mig(enabled=True)
+        profile = self._profile(profile_id)
+        if placement._obj.start not in profile.starts or placement._obj.size != profile.size:
+            raise Refused(INVALID_ARGUMENT)
+        _give_handle(out, self.gpu, add_instance(self.gpu, profile, placement._obj.start))
+
+    def DeviceGetMaxMigDeviceCount(self, out: Any) -> None:
+        _fill(out, value=max((profile.limit for profile in self.model.profiles), default=0))
+
+    def DeviceGetMigDeviceHandleByIndex(self, index: Any, out: Any) -> None:
+        usable = [instance for instance in self.gpu["instances"] if instance["uuid"]]
+        if _value(index) >= len(usable):
+            raise Refused(NOT_FOUND)
+        _give_handle(out, self.gpu, usable[_value(index)])
+
+    @property
+    def _instance(self) -> Json:
+        if self.instance is None:
+            raise Refused(INVALID_ARGUMENT)
+        return self.instance
+
+    def DeviceGetGpuInstanceId(self, out: Any) -> None:
+        _fill(out, value=self._instance["id"])
+
+    def DeviceGetComputeInstanceId(self, out: Any) -> None:
+        _fill(out, value=0)
+
+    def GpuInstanceGetInfo(self, out: Any) -> None:
+        _fill(out, id=self._instance["id"], profileId=self._instance["profile"])
+        out._obj.placement.start = self._instance["start"]
+        out._obj.placement.size = self._profile(self._instance["profile"]).size
+
+    def GpuInstanceGetComputeInstanceProfileInfo(self, kind: int, engine: int, out: Any) -> None:
+        if kind != _FILLING[self._profile(self._instance["profile"]).compute_slices]:
+            raise Refused(NOT_SUPPORTED)
+        _fill(out, id=kind, instanceCount=1)
+
+    def GpuInstanceGetComputeInstances(self, profile_id: int, array: Any, count: Any) -> None:
+        _fill(count, value=int(bool(self._instance["uuid"])))
+        _give_handle(array, self.gpu, self._instance)
+
+    def GpuInstanceCreateComputeInstance(self, profile_id: int, out: Any) -> None:
+        if self._instance["uuid"]:
+            raise Refused(NO_ROOM)
+        self._instance["uuid"] = f"MIG-{uuid.uuid4()}"
+        _give_handle(out, self.gpu, self._instance)
+
+    def ComputeInstanceGetInfo_v2(self, out: Any) -> None:
+        _fill(out, id=0)
+
+    def ComputeInstanceDestroy(self) -> None:
+        if is_busy(self.gpu, self._instance["uuid"]):
+            raise Refused(IN_USE)
+        self._instance["uuid"] = None
+
+    def GpuInstanceDestroy(self) -> None:
+        if self._instance["uuid"]:
+            raise Refused(IN_USE)
+        self.gpu["instances"].remove(self._instance)
+
+
+def add_instance(gpu: Json, profile: Profile, start: int) -> Json:
+    model, others = MODELS[gpu["model"]], gpu["instances"]
+    sizes = {p.id: p.size for p in model.profiles}
+    overlap = any(
+        o["start"] < start + profile.size and start < o["start"] + sizes[o["profile"]]
+        for o in others
+    )
+    if overlap or sum(other["profile"] == profile.id for other in others) >= profile.limit:
+        raise Refused(NO_ROOM)
+    number = min(set(range(1, 15)) - {other["id"] for other in others})
+    instance = {"id": number, "profile": profile.id, "start": start, "uuid": None}
+    others.append(instance)
+    return instance
+
+
+class Library:
+    def __init__(self, machine: Path) -> None:
+        self._machine = machine
+        self._cached: tuple[object, Json] = (None, {})
+        self._xids_seen = 0
+
+    def _state(self) -> Json:
+        status = (self._machine / "state.json").stat()
+        stamp = (status.st_ino, status.st_mtime_ns, status.st_size)
+        if self._cached[0] != stamp or time.time_ns() - status.st_mtime_ns < 20_000_000:
+            self._cached = (stamp, store.read(self._machine))
+        return self._cached[1]
+
+    def __getattr__(self, symbol: str) -> Callable[..., int]:
+        name = symbol.removeprefix("nvml")
+        own = type(self).__dict__.get(f"_{name}")
+        if own is None and not hasattr(_OnGpu, name):
+            raise AttributeError(symbol)
+
+        def call(*arguments: Any) -> int:
+            try:
+                own(self, *arguments) if own else self._on_gpu(name, *arguments)
+            except Refused as refusal:
+                return int(refusal.args[0])
+            return SUCCESS
+
+        return call
+
+    def _reachable(self, minor: int, name: str) -> Json:
+        while (gpu := next(g for g in self._state()["gpus"] if g["minor"] == minor))["hangs"]:
+            time.sleep(0.1)
+        if gpu["lost"]:
+            raise Refused(LOST)
+        if failure := gpu["failing"].get(f"nvml{name}"):
+            if failure["once"]:
+                with store.changing(self._machine) as state:
+                    next(g for g in state["gpus"] if g["minor"] == minor)["failing"].pop(
+                        f"nvml{name}", None
+                    )
+            raise Refused(failure["code"])
+        found: Json = gpu
+        return found
+
+    def _on_gpu(self, name: str, handle: Any, *arguments: Any) -> None:
+        instance_id, minor = divmod(_number(handle) - 1, 256)
+        self._reachable(minor, name)
+        changes = any(word in name for word in _CHANGES)
+        with (
+            store.changing(self._machine)
+            if changes
+            else contextlib.nullcontext(self._state()) as state
+        ):
+            gpu = next(gpu for gpu in state["gpus"] if gpu["minor"] == minor)
+            instance = next((i for i in gpu["instances"] if i["id"] == instance_id), None)
+            if instance_id and instance is None:
+                raise Refused(NOT_FOUND)
+            getattr(_OnGpu(state, gpu, instance), name)(*arguments)
+
+    def _InitWithFlags(self, flags: int) -> None:
+        self._xids_seen = len(self._state()["xids"])
+
+    def _SystemGetDriverVersion(self, text: Any, _: Any) -> None:
+        text.value = self._state()["driver_version"].encode()
+
+    def _SystemGetCudaDriverVersion(self, out: Any) -> None:
+        _fill(out, value=12080)
+
+    def _DeviceGetCount_v2(self, out: Any) -> None:
+        _fill(out, value=len(self._state()["gpus"]))
+
+    def _DeviceGetHandleByIndex_v2(self, index: Any, out: Any) -> None:
+        minor = self._state()["gpus"][_value(index)]["minor"]
+        _give_handle(out, self._reachable(minor, "DeviceGetHandleByIndex_v2"))
+
+    def _DeviceGetHandleByUUID(self, text: Any, out: Any) -> None:
+        gpu = next(
+            (gpu for gpu in self._state()["gpus"] if gpu["uuid"] == text.value.decode()), None
+        )
+        if gpu is None:
+            raise Refused(NOT_FOUND)
+        _give_handle(out, self._reachable(gpu["minor"], "DeviceGetHandleByUUID"))
+
+    def _EventSetCreate(self, out: Any) -> None:
+        _give_handle(out, {"minor": 0})
+
+    def _EventSetWait_v2(self, event_set: Any, out: Any, wait_ms: Any) -> None:
+        deadline = time.monotonic() + _value(wait_ms) / 1000
+        while len(xids := self._state()["xids"]) <= self._xids_seen:
+            if time.monotonic() > deadline:
+                raise Refused(TIMEOUT)
+            time.sleep(0.1)
+        event, self._xids_seen = xids[self._xids_seen], self._xids_seen + 1
+        _fill(out, eventData=event["xid"])
+        _give_handle(ctypes.byref(out._obj), event)

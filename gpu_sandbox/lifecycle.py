@@ -1,0 +1,219 @@
+"""Bringing a sandbox up, and taking it down."""
+
+import contextlib
+import functools
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dra_driver.api import names
+from gpu_sandbox import control_plane, driver, driver_image, isolation, programs, real_node
+from gpu_sandbox.errors import SandboxError
+from gpu_sandbox.hardware.models import parse_gpus
+from gpu_sandbox.programs import progress
+from gpu_sandbox.sandbox import Sandbox, started_at
+
+_OURS = (
+    "cache",
+    "machines",
+    "tls",
+    "keeper.sock",
+    "api.sock",
+    "kubeconfig",
+    "values.json",
+    "sandbox.json",
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    gpus: str = "a100-40gb:2"
+    nodes: int = 1
+    cgpu_policy: int | None = None
+    helm: bool = False
+    settings: Sequence[str] = ()
+    stand_in: bool = False
+    """Use the stand-in kubelet even where a real one could run."""
+    release: str = "gpu-dra-driver"
+    namespace: str = "gpu-dra-driver"
+    gates: Sequence[str] = ()
+
+    def chart_settings(self) -> list[str]:
+        return [f"cgpu.policy={self.cgpu_policy}"] * (self.cgpu_policy is not None) + list(
+            self.settings
+        )
+
+
+def _why_stand_in(options: Options) -> str | None:
+    if options.stand_in:
+        return "as asked"
+    if obstacle := isolation.obstacle():
+        return obstacle
+    try:
+        programs.node_runtime()
+    except SandboxError as error:
+        return f"containerd could not be fetched: {error}"
+    return None
+
+
+def _open(folder: Path, options: Options, *, isolated: bool) -> Sandbox:
+    with contextlib.suppress(SandboxError):
+        if Sandbox.load(folder).alive:
+            raise FileExistsError
+    down(folder)
+    for name in ("logs", "cache", "machines"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for log in (folder / "logs").glob("*.log"):
+        log.unlink()
+    runtime = (
+        Path("/run/gpu-sandbox")
+        if isolated
+        else Path(tempfile.mkdtemp(prefix="gpusb-", dir="/tmp"))
+    )
+    nodes = [f"node-{number}" for number in range(1, options.nodes + 1)]
+    sandbox = Sandbox(
+        folder, runtime, isolated, options.helm, options.release, options.namespace, nodes
+    )
+    command = isolation.keeper_command(folder)
+    if isolated:
+        cgroups = isolation.make_cgroups(f"gpu-sandbox-{secrets.token_hex(4)}")
+        sandbox.cgroups, sandbox.ports["api"] = list(map(str, cgroups)), 443
+        command = isolation.isolated(command, programs.node_runtime() / "usr/bin/busybox", cgroups)
+    with (folder / "logs/keeper.log").open("w") as log:
+        keeper = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            cwd="/",
+        )
+    sandbox.pid, sandbox.pid_started_at = keeper.pid, started_at(keeper.pid)
+    keeper.returncode = 0  # it outlives us, and is not ours to wait for
+    sandbox.save()
+    return sandbox
+
+
+def _start_stand_in(sandbox: Sandbox, node: str) -> None:
+    paths = sandbox.node_paths(node)
+    arguments = [sandbox.kubeconfig, node, sandbox.address, paths["kubelet-root"], paths["cdi-dir"]]
+    sandbox.launch(
+        f"kubelet-{node}", [sys.executable, "-m", "gpu_sandbox.stand_in", *map(str, arguments)]
+    )
+
+
+def wait_until_serving(sandbox: Sandbox) -> None:
+    def serving() -> bool:
+        items = sandbox.get("nodes,gpunodes,resourceslices")["items"]
+        facts = {
+            (item["kind"], item["spec"].get("nodeName") or item["metadata"]["name"]): item
+            for item in items
+        }
+        return all(
+            {("Node", node), ("GpuNode", node), ("ResourceSlice", node)} <= facts.keys()
+            and not any(
+                t["key"].endswith("not-ready")
+                for t in facts["Node", node]["spec"].get("taints", ())
+            )
+            and "problem"
+            not in facts["GpuNode", node].get("status", {}).get("mps", {"problem": ""})
+            for node in sandbox.nodes
+        )
+
+    def leading() -> object:
+        return sandbox.get("lease", "gpu-dra-controller", f"--namespace={sandbox.namespace}")
+
+    if sandbox.nodes:
+        sandbox.wait_for(
+            f"{names.DRIVER} on every node", serving, log=f"plugin-{sandbox.nodes[-1]}"
+        )
+    sandbox.wait_for("the controller", leading, log="controller")
+
+
+def _populate(sandbox: Sandbox, options: Options, archive: Path | None) -> None:
+    sandbox.wait_for(
+        "the sandbox's first process", lambda: sandbox.pids() == {}, log="keeper", seconds=20
+    )
+    sandbox.outside(sandbox.runtime).mkdir(exist_ok=True)
+    for node in sandbox.nodes:
+        sandbox.machine(node).build(options.gpus, cgpu=options.cgpu_policy is not None)
+    documents = driver.render(sandbox, options.chart_settings())
+    real = bool(sandbox.nodes) and sandbox.isolated
+    if real:
+        real_node.start_runtime(sandbox)
+    progress("starting the control plane")
+    control_plane.start(sandbox, options.gates)
+    if real:
+        real_node.start_kubelet(sandbox)
+    for node in sandbox.nodes[real:]:
+        _start_stand_in(sandbox, node)
+    progress("installing the driver")
+    if archive:
+        driver.helm_install(sandbox, options.chart_settings(), archive)
+    else:
+        driver.apply_without_pods(sandbox, documents)
+        driver.launch_controller(sandbox, documents)
+    for node in sandbox.nodes[bool(archive) :]:
+        sandbox.wait_for(node, functools.partial(sandbox.get, "node", node), log=f"kubelet-{node}")
+        driver.launch_on_node(sandbox, documents, node)
+    control_plane.wait_until_usable(sandbox)
+    wait_until_serving(sandbox)
+
+
+def up(folder: Path, options: Options) -> Sandbox:
+    try:
+        parse_gpus(options.gpus)
+    except ValueError as error:
+        raise SandboxError(f"--gpus: {error}") from error
+    programs.kubernetes()
+    reason = _why_stand_in(options)
+    if reason and options.helm:
+        raise SandboxError(f"--helm needs a real kubelet, which cannot run here: {reason}")
+    archive = driver_image.build() if options.helm else None
+    try:
+        sandbox = _open(folder, options, isolated=reason is None)
+    except FileExistsError:
+        raise SandboxError(
+            f"a sandbox runs in {folder}; run `gpu-sandbox down`, or set GPU_SANDBOX_DIR"
+        ) from None
+    try:
+        _populate(sandbox, options, archive)
+    except BaseException:
+        down(folder)
+        raise
+    kubelet = (
+        f"the stand-in kubelet, which runs no containers ({reason})"
+        if reason
+        else "a real kubelet and containerd"
+    )
+    progress(f"ready, with {kubelet}")
+    return sandbox
+
+
+def down(folder: Path) -> None:
+    """Keeps the logs, and anything in the folder that is not ours."""
+    try:
+        sandbox = Sandbox.load(folder)
+    except SandboxError:
+        return
+    if sandbox.alive:
+        # Ending `unshare` ends process 1 of the namespace, and with it all the rest.
+        os.kill(sandbox.pid, signal.SIGKILL if sandbox.isolated else signal.SIGTERM)
+        deadline = time.monotonic() + 30
+        while sandbox.alive:
+            if time.monotonic() > deadline:
+                raise SandboxError(f"process {sandbox.pid} of the sandbox does not end")
+            time.sleep(0.02)
+    isolation.remove_cgroups(list(map(Path, sandbox.cgroups)))
+    if not sandbox.isolated:
+        shutil.rmtree(sandbox.runtime, ignore_errors=True)
+    for path in (folder / name for name in _OURS):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)

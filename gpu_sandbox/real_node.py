@@ -1,0 +1,121 @@
+"""The first node: a real kubelet and containerd."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpu_sandbox import images, isolation, programs
+from gpu_sandbox.sandbox import Sandbox
+
+_CONTAINERD = """
+version = 2
+[plugins."io.containerd.internal.v1.opt"]
+path = "/var/lib/containerd-opt"
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "{pause}"
+enable_cdi = true
+restrict_oom_score_adj = true
+disable_apparmor = true
+disable_hugetlb_controller = true
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = {cni}
+conf_dir = "/run/cni-config"
+"""
+_NETWORK = {
+    "cniVersion": "1.0.0",
+    "name": "pods",
+    "plugins": [
+        {
+            "type": "bridge",
+            "bridge": "pods0",
+            "isGateway": True,
+            "ipam": {
+                "type": "host-local",
+                "subnet": "10.244.0.0/16",
+                "routes": [{"dst": "0.0.0.0/0"}],
+            },
+        }
+    ],
+}
+_KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    # Open, but only inside the sandbox's own network.
+    "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
+    "authorization": {"mode": "AlwaysAllow"},
+    "cgroupsPerQOS": False,
+    "enforceNodeAllocatable": [],
+    "failSwapOn": False,
+    "oomScoreAdj": 0,
+    "makeIPTablesUtilChains": False,
+    "evictionHard": {},
+    "imageGCHighThresholdPercent": 100,
+    "resolvConf": "",
+    "volumePluginDir": "/var/lib/kubelet-volume-plugins",
+    "crashLoopBackOff": {"maxContainerRestartPeriod": "2s"},
+    "featureGates": {
+        "InPlacePodVerticalScaling": False,  # without cgroups per pod, churn makes it panic
+        "KubeletCrashLoopBackOffMax": True,
+        "ResourceHealthStatus": True,
+    },
+}
+
+
+def ctr(sandbox: Sandbox, *arguments: str | Path) -> str:
+    return sandbox.run(programs.node_runtime() / "usr/bin/ctr", "--namespace=k8s.io", *arguments)
+
+
+def serve_workload_image(sandbox: Sandbox, names: Sequence[str]) -> None:
+    archive = sandbox.folder / "cache/workload.tar"
+    archive.write_bytes(images.workload_archive(programs.node_runtime() / "usr/bin/busybox", names))
+    ctr(sandbox, "images", "import", archive)
+
+
+def start_runtime(sandbox: Sandbox) -> None:
+    runtime, config = programs.node_runtime(), sandbox.runtime / "containerd.toml"
+    cni = json.dumps(str(runtime / "usr/lib/cni"))
+    sandbox.outside(config).write_text(_CONTAINERD.format(pause=images.PAUSE, cni=cni))
+    (networks := sandbox.outside(Path("/run/cni-config"))).mkdir()
+    (networks / "pods.conflist").write_text(json.dumps(_NETWORK))
+    sandbox.outside(Path("/run/cdi")).mkdir()
+    path = f"{runtime / 'usr/bin'}:{programs.kubernetes()}:{os.environ.get('PATH', os.defpath)}"
+    sandbox.launch(
+        "containerd", [runtime / "usr/bin/containerd", f"--config={config}"], {"PATH": path}
+    )
+    sandbox.wait_for("containerd", lambda: ctr(sandbox, "version"), log="containerd")
+    serve_workload_image(sandbox, images.DEFAULT_NAMES)
+
+
+def start_kubelet(sandbox: Sandbox, root: Path = Path("/var/lib/kubelet")) -> None:
+    config = sandbox.runtime / "kubelet.json"
+    sandbox.outside(config).write_text(json.dumps(_KUBELET))
+    sandbox.launch(
+        f"kubelet-{sandbox.nodes[0]}",
+        [
+            programs.kubernetes() / "kubelet",
+            f"--config={config}",
+            f"--root-dir={root}",
+            f"--kubeconfig={sandbox.folder}/tls/kubelet.kubeconfig",
+            f"--hostname-override={sandbox.nodes[0]}",
+            f"--node-ip={isolation.NODE_ADDRESS}",
+        ],
+    )
+
+
+def kill_containers(sandbox: Sandbox) -> None:
+    for task in ctr(sandbox, "tasks", "list", "--quiet").split():
+        # A container's processes go with its pod's, so it may be gone already.
+        sandbox.run(
+            "sh",
+            "-c",
+            '"$@" || true',
+            "-",
+            programs.node_runtime() / "usr/bin/ctr",
+            "-n=k8s.io",
+            "tasks",
+            "kill",
+            "--all",
+            "--signal=KILL",
+            task,
+        )

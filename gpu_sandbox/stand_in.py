@@ -1,0 +1,307 @@
+"""A stand-in kubelet, for further nodes and for machines that cannot run a real one.
+
+It registers the plugin, calls it over its real sockets and resolves its CDI ids. It runs no
+containers: what each would have been given is written to an annotation on its pod.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import json
+import shutil
+import sys
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import anyio
+import grpc
+
+from dra_driver import service
+from dra_driver.api import names
+from dra_driver.api.pod import Pod
+from dra_driver.kube import resources
+from dra_driver.kube.client import STRATEGIC, Client, connect
+from dra_driver.kube.errors import ConflictError, NotFoundError
+from dra_driver.kube.events import Recorder, timestamp
+from dra_driver.kube.informer import Informer
+from dra_driver.kube.queue import WorkQueue
+from dra_driver.plugin.stubs import dra_pb2, dra_pb2_grpc, registration_pb2, registration_pb2_grpc
+
+Json = dict[str, Any]
+
+ANNOTATION = "gpu-sandbox/containers"
+_CAPACITY = {"cpu": "32", "memory": "256Gi", "ephemeral-storage": "100Gi", "pods": "250"}
+_RETRY_SECONDS = 2.0
+
+
+class PluginError(Exception):
+    pass
+
+
+def resolve_cdi(folder: Path, ids: list[str]) -> Json:
+    """The edits of these devices, merged as a runtime would merge them."""
+    merged: Json = {"env": [], "deviceNodes": [], "mounts": [], "hooks": []}
+    missing = set(ids)
+    for file in folder.glob("*.json") if ids else ():
+        with contextlib.suppress(FileNotFoundError):
+            spec = json.loads(file.read_bytes())
+            used = [d for d in spec["devices"] if f"{spec['kind']}={d['name']}" in missing]
+            missing -= {f"{spec['kind']}={device['name']}" for device in used}
+            for holder in [spec, *used] if used else ():
+                for part, entries in holder.get("containerEdits", {}).items():
+                    merged[part] += entries
+    sources = [
+        entry["hostPath"]
+        for entry in merged["mounts"] + merged["deviceNodes"]
+        if "hostPath" in entry
+    ]
+    if problems := [*missing, *(source for source in sources if not Path(source).exists())]:
+        raise PluginError(f"unresolvable CDI device or file: {problems[0]}")
+    return merged
+
+
+class StandIn:
+    def __init__(
+        self, client: Client, node: str, address: str, root: Path, cdi_folder: Path
+    ) -> None:
+        self._client = client
+        self._node = node
+        self._address = address
+        self._registry = root / "plugins_registry"
+        self._cdi_folder = cdi_folder
+        self._events = Recorder(client, "stand-in-kubelet")
+        self._pods = Informer(client, resources.PODS, fields=f"spec.nodeName={node}")
+        self._queue = WorkQueue()
+        self._socket: object = None
+        self._endpoint = ""
+        self._claims: dict[str, list[dra_pb2.Claim]] = {}
+        self._running: dict[str, list[asyncio.subprocess.Process]] = {}
+        self._known: dict[str, Pod] = {}
+        self._unpreparing = asyncio.Lock()
+        self._pods.subscribe(self._on_pod)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if pod := new or old:
+            self._known[pod.metadata.uid] = pod
+            self._queue.add(pod.metadata.uid)
+
+    async def _heartbeat(self) -> None:
+        labels = {
+            "kubernetes.io/hostname": self._node,
+            "kubernetes.io/os": "linux",
+            "gpu-sandbox/kubelet": "stand-in",
+        }
+        if await self._client.get(resources.NODES, self._node) is None:
+            await self._client.create(
+                resources.NODES,
+                {"kind": "Node", "metadata": {"name": self._node, "labels": labels}},
+            )
+        ready = {
+            "type": "Ready",
+            "status": "True",
+            "reason": "StandIn",
+            "lastHeartbeatTime": timestamp(),
+        }
+        status = {
+            "capacity": _CAPACITY,
+            "allocatable": _CAPACITY,
+            "conditions": [ready],
+            "addresses": [{"type": "InternalIP", "address": self._address}],
+            "nodeInfo": {"kubeletVersion": "v1.34.4", "containerRuntimeVersion": "stand-in://1"},
+        }
+        await self._client.patch(
+            resources.NODES, self._node, {"status": status}, subresource="status"
+        )
+
+    async def _register(self) -> None:
+        for socket in self._registry.glob("*.sock"):
+            with contextlib.suppress(grpc.RpcError, FileNotFoundError):
+                identity = (socket.stat().st_ino, socket.stat().st_ctime_ns)
+                if identity != self._socket:
+                    async with grpc.aio.insecure_channel(f"unix:{socket}") as channel:
+                        stub = registration_pb2_grpc.RegistrationStub(channel)
+                        info = await stub.GetInfo(registration_pb2.InfoRequest(), timeout=1)
+                        accepted = (
+                            info.type == "DRAPlugin" and "v1.DRAPlugin" in info.supported_versions
+                        )
+                        status = registration_pb2.RegistrationStatus(plugin_registered=accepted)
+                        await stub.NotifyRegistrationStatus(status, timeout=5)
+                    self._socket, self._endpoint = identity, info.endpoint
+
+    async def _call(self, method: str, claims: list[dra_pb2.Claim]) -> Any:
+        if not claims:
+            return {}
+        try:
+            async with grpc.aio.insecure_channel(f"unix:{self._endpoint}") as channel:
+                request = getattr(dra_pb2, f"{method}Request")(claims=claims)
+                answers = (
+                    await getattr(dra_pb2_grpc.DRAPluginStub(channel), method)(request, timeout=45)
+                ).claims
+        except grpc.RpcError as error:
+            raise PluginError("the plugin did not answer") from error
+        if set(answers) != {claim.uid for claim in claims}:
+            raise PluginError("the plugin did not answer for exactly the claims asked about")
+        if errors := [answer.error for answer in answers.values() if answer.error]:
+            raise PluginError(errors[0])
+        return answers
+
+    async def _reconcile(self, uid: str) -> float | None:
+        pod = self._known.get(uid)
+        if pod is None:
+            return None
+        current = self._pods.get(pod.key)
+        try:
+            if (
+                current is None
+                or current.metadata.uid != uid
+                or pod.metadata.deletion_timestamp
+                or pod.finished
+            ):
+                await self._stop(pod)
+            elif uid not in self._running:
+                await self._start(pod)
+        except PluginError as error:
+            self._events.warn(pod, "FailedPrepareDynamicResources", str(error))
+            return _RETRY_SECONDS
+        return None
+
+    async def _start(self, pod: Pod) -> None:
+        uid, claims = pod.metadata.uid, {}
+        for alias, key in pod.claim_keys().items():
+            claim = await self._client.get(resources.CLAIMS, key) if key else None
+            if claim is None or all(consumer.uid != uid for consumer in claim.status.reserved_for):
+                raise PluginError(f"claim {alias} is not reserved for the pod")
+            if claim.results_of(names.DRIVER):
+                meta = claim.metadata
+                claims[alias] = dra_pb2.Claim(
+                    namespace=meta.namespace, name=meta.name, uid=meta.uid
+                )
+        async with self._unpreparing:
+            self._claims[uid] = list({claim.uid: claim for claim in claims.values()}.values())
+        answers = await self._call("NodePrepareResources", self._claims[uid])
+        seen, statuses, processes = {}, [], []
+        for container in pod.spec.containers:
+            ids = [
+                cdi_id
+                for wanted in container.resources.claims
+                if wanted.name in claims
+                for device in answers[claims[wanted.name].uid].devices
+                if not wanted.request or wanted.request in device.request_names
+                for cdi_id in device.cdi_device_ids
+            ]
+            edits = resolve_cdi(self._cdi_folder, ids)
+            container_id = hashlib.sha256(
+                f"{uid}{container.name}{datetime.now(UTC)}".encode()
+            ).hexdigest()
+            processes += [
+                await _run_hook(hook, container_id, edits["env"])
+                for hook in edits["hooks"]
+                if hook["hookName"] == "prestart"
+            ]
+            seen[container.name] = {
+                "env": dict(entry.split("=", 1) for entry in edits["env"]),
+                "devices": sorted({node["path"] for node in edits["deviceNodes"]}),
+                "mounts": {
+                    m["containerPath"]: m["hostPath"]
+                    for m in edits["mounts"]
+                    if "rw" in m["options"]
+                },
+            }
+            state = {"running": {"startedAt": timestamp()}}
+            statuses.append(
+                {"name": container.name, "image": container.image, "imageID": "", "restartCount": 0}
+                | {
+                    "ready": True,
+                    "started": True,
+                    "state": state,
+                    "containerID": f"stand-in://{container_id}",
+                }
+            )
+        status = {
+            "phase": "Running",
+            "conditions": [{"type": "Ready", "status": "True"}],
+            "containerStatuses": statuses,
+        }
+        body = {
+            "metadata": {"uid": uid, "annotations": {ANNOTATION: json.dumps(seen)}},
+            "status": status,
+        }
+        try:
+            await self._client.patch(
+                resources.PODS, pod.key, body, subresource="status", content_type=STRATEGIC
+            )
+        except BaseException:
+            await _end(processes)
+            raise
+        self._running[uid] = processes
+
+    async def _stop(self, pod: Pod) -> None:
+        uid = pod.metadata.uid
+        await _end(self._running.pop(uid, []))
+        async with self._unpreparing:
+            shared = {
+                claim.uid
+                for other, claims in self._claims.items()
+                if other != uid
+                for claim in claims
+            }
+            await self._call(
+                "NodeUnprepareResources",
+                [c for c in self._claims.get(uid, []) if c.uid not in shared],
+            )
+            self._claims.pop(uid, None)
+        if pod.metadata.deletion_timestamp:
+            with contextlib.suppress(NotFoundError, ConflictError):
+                options = {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
+                await self._client.write("DELETE", resources.PODS.path(pod.key), options)
+        self._known.pop(uid, None)
+
+    async def run(self) -> None:
+        self._registry.mkdir(parents=True, exist_ok=True)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(service.Ticker(self._heartbeat, 10).run)
+            tasks.start_soon(service.Ticker(self._register, 0.2).run)
+            tasks.start_soon(self._events.run)
+            tasks.start_soon(self._pods.run)
+            try:
+                await self._queue.run(self._reconcile, 32)
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await _end(
+                        [process for processes in self._running.values() for process in processes]
+                    )
+
+
+async def _end(processes: list[asyncio.subprocess.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def _run_hook(hook: Json, container_id: str, env: list[str]) -> asyncio.subprocess.Process:
+    """Returns a process that stands for the container, since the hook follows its life."""
+    container = await asyncio.create_subprocess_exec(shutil.which("sleep") or "sleep", "2147483647")
+    with tempfile.TemporaryDirectory() as bundle:
+        Path(bundle, "config.json").write_text(json.dumps({"process": {"env": env}}))
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            hook["path"], *hook["args"][1:], stdin=pipe, stderr=pipe
+        )
+        state = {"id": container_id, "pid": container.pid, "bundle": bundle}
+        _, errors = await process.communicate(json.dumps(state).encode())
+    if process.returncode:
+        await _end([container])
+        raise PluginError(f"the prestart hook failed: {errors.decode().strip()}")
+    return container
+
+
+async def _main(kubeconfig: str, node: str, address: str, root: str, cdi_folder: str) -> None:
+    async with connect("stand-in-kubelet", kubeconfig) as client:
+        await StandIn(client, node, address, Path(root), Path(cdi_folder)).run()
+
+
+if __name__ == "__main__":
+    service.run(lambda: _main(*sys.argv[1:]), "info")
