@@ -157,7 +157,7 @@ class Allocator:
                     c for c in self._cluster.claims_of(other) if c and self._ledger.get(c)
                 ),
             )
-            for other in self._watches.translated_pods_by_namespace[namespace]
+            for other in self._watches.claiming_pods_by_namespace[namespace]
             if other.key != pod.key
         ]
         return quotas.exceeded(limits, pod, needed, running)

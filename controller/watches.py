@@ -60,9 +60,8 @@ class Watches:
                 if names.TRANSLATED in pod.metadata.annotations
             ],
         )
-        self.translated_pods_by_namespace = Index(
-            self.pods,
-            lambda pod: [pod.metadata.namespace] * (names.TRANSLATED in pod.metadata.annotations),
+        self.claiming_pods_by_namespace = Index(
+            self.pods, lambda pod: [pod.metadata.namespace] * bool(pod.spec.resource_claims)
         )
         self.slices_by_node = Index(self.slices, lambda item: [item.spec.node_name])
         self.quotas_by_namespace = Index(self.quotas, lambda quota: [quota.metadata.namespace])

@@ -109,8 +109,8 @@ def _pip_settings() -> list[str]:
 def build() -> Path:
     """Returns the image as an archive, cached by the content of its sources."""
     files, digest = _context_files(), hashlib.sha256()
-    for name, file in sorted(files.items()):
-        digest.update(bytes(name) + file.read_bytes())
+    for path, file in sorted(files.items()):
+        digest.update(bytes(path) + file.read_bytes())
     store = programs.cached(
         f"image-store-{_SUITE}", "a Debian base image (about a minute)", _make_base
     )

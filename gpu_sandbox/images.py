@@ -22,7 +22,8 @@ DEFAULT_NAMES = (
 _SCRIPTS = {
     "bin/bash": 'exec /bin/sh "$@"',
     "tmp/sample": "trap 'exit 0' TERM INT; sleep 2147483647 & wait",
-    "entrypoint": 'case "$1" in ""|-*) exec /tmp/sample;; esac; command -v "$1" >/dev/null && exec "$@"; exec /tmp/sample',
+    "entrypoint": 'case "$1" in ""|-*) exec /tmp/sample;; esac\n'
+    'command -v "$1" >/dev/null && exec "$@"; exec /tmp/sample',
 }
 
 

@@ -105,7 +105,8 @@ def _cgroup_steps() -> list[str]:
         return [
             f"umount -l {_CGROUPS}; mount -t cgroup2 cgroup2 {_CGROUPS}; mkdir {_CGROUPS}/init",
             f"echo 1 > {_CGROUPS}/init/cgroup.procs",
-            f"for c in $(cat {_CGROUPS}/cgroup.controllers); do echo +$c > {_CGROUPS}/cgroup.subtree_control; done",
+            f"for c in $(cat {_CGROUPS}/cgroup.controllers); do "
+            f"echo +$c > {_CGROUPS}/cgroup.subtree_control; done",
         ]
     links = [f"ln -s {link.readlink()} {link}" for link in _CGROUPS.iterdir() if link.is_symlink()]
     mounts = [f"mkdir {mount}; mount {how} cgroup {mount}" for mount, how, _ in hierarchies]
@@ -137,7 +138,7 @@ def isolated(command: list[str], busybox: Path, cgroups: list[Path]) -> list[str
         f"{ip} link add node0 type bridge; {ip} addr add {NODE_ADDRESS}/24 dev node0; {ip} link set node0 up",
         f"exec {shlex.join(command)}",
     ]
-    # Version 2 keeps `unshare` itself out, since no process may stay in the namespace's root.
+    # Only the inner shell joins: version 2 lets no process stay in the namespace's root.
     join = "".join(f"echo $$ > {shlex.quote(str(group / 'cgroup.procs'))}; " for group in cgroups)
     inner = ["unshare", "--cgroup", "sh", "-c", "\n".join(steps)]
     outer = [flag for flag in _UNSHARE if flag != "--cgroup"]

@@ -71,8 +71,8 @@ def _open(folder: Path, options: Options, *, isolated: bool) -> Sandbox:
     down(folder)
     for name in ("logs", "cache", "machines"):
         (folder / name).mkdir(parents=True, exist_ok=True)
-    for log in (folder / "logs").glob("*.log"):
-        log.unlink()
+    for old in (folder / "logs").glob("*.log"):
+        old.unlink()
     runtime = (
         Path("/run/gpu-sandbox")
         if isolated
@@ -114,7 +114,7 @@ def wait_until_serving(sandbox: Sandbox) -> None:
     def serving() -> bool:
         items = sandbox.get("nodes,gpunodes,resourceslices")["items"]
         facts = {
-            (item["kind"], item["spec"].get("nodeName") or item["metadata"]["name"]): item
+            (item["kind"], item.get("spec", {}).get("nodeName") or item["metadata"]["name"]): item
             for item in items
         }
         return all(

@@ -129,6 +129,8 @@ class _Mix:
 
     def fragments(self, usages: Sequence[Usage], free_cpu: int) -> tuple[float, float]:
         """The node's free room that the mix cannot use, and all its free room, in GPUs."""
+        if not usages:
+            return 0.0, 0.0
         level, known = bisect.bisect(self._cpu_levels, free_cpu), self._worths
         free = usable = 0.0
         counts = 0
@@ -186,5 +188,7 @@ class Fragmentation:
             self._before = (node, self._mix.fragments(node.usages, cpu)[0])
         fragments, free = self._mix.fragments(after, cpu - demand.node.cpu_milli)
         gain = (self._before[1] - fragments) * _STEPS_PER_GPU + 1e-6
+        if not demand.requests:
+            return -(gain // 1), round(free, 6)
         used = after[touched]
         return -(gain // 1), -round(used.load, 6), used.model.gpu.memory_mib or 0, round(free, 6)

@@ -39,7 +39,8 @@ class BestFit(FirstFit):
     def score(self, node: NodeState, demand: Demand, after: Sequence[Usage], touched: int) -> Score:
         cpu_left = (node.free.get("cpu", 0) - demand.node.cpu_milli) / 128_000
         gpu_left = sum(1 - usage.load for usage in after) / 8
-        return -int(100 * (1 - cpu_left / 2 - gpu_left / 2) + 1e-9), -after[touched].load
+        node_score = -int(100 * (1 - cpu_left / 2 - gpu_left / 2) + 1e-9)
+        return (node_score, -after[touched].load) if demand.requests else (node_score,)
 
 
 def spread_score(node: NodeState, after: Sequence[Usage], touched: int) -> Score:

@@ -95,7 +95,7 @@ class _Search:
             0
         ):
             return None
-        touched = self._picks[-1].gpu if self._picks else 0
+        touched = self._picks[-1].gpu
         score = _score(self._scorer, self._node, self._demand, self._usages, touched)
         return Fit(score, tuple(self._picks), tuple(self._usages))
 
@@ -224,6 +224,8 @@ def fit(scorer: Scorer, node: NodeState, demand: Demand, steps: int = MAX_STEPS)
     """Raises GaveUpError after `steps` picks, and InputError if a selector fails."""
     if demand.single and not spreads_within(node, demand):
         return _fit_single(scorer, node, demand, demand.single)
+    if not demand.requests:  # only in a replay: in a cluster such pods are kube-scheduler's
+        return Fit(scorer.score(node, demand, node.usages, 0), (), node.usages)
     tiers = layout(node)
     anywhere = _Search(scorer, node, demand, tiers[-1][0], steps).run()
     if anywhere is None or demand.single:

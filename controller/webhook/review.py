@@ -67,9 +67,10 @@ def _check_claim(devices: DeviceClaim, policy: Policy, where: str) -> None:
                 resolve.check_settings(applying[-1], exact, policy, f"{where}: request {name}")
 
 
-def validate(item: Json, policy: Policy) -> None:
+def validate(item: Json, policy: Policy | None = None, where: str = "") -> None:
     """Raises InputError. Names of parameter objects pass, since objects come in any order."""
-    kind, spec, where = item.get("kind"), item.get("spec") or {}, _describe(item)
+    kind, spec = item.get("kind"), item.get("spec") or {}
+    policy, where = policy or Policy(), where or _describe(item)
     if kind in PARAMETER_KINDS:
         settings = read_spec(kind, spec, where)
         resolve.check_settings(settings, ExactRequest(count=settings.count or 1), policy, where)

@@ -111,6 +111,9 @@ class Transport:
 
 def _message(body: bytes) -> str:
     try:
-        return str(json.loads(body)["message"])
-    except (ValueError, KeyError, TypeError):
+        status = json.loads(body)
+        # An eviction's refusal names the disruption budget only among its causes.
+        causes = [c["message"] for c in status.get("details", {}).get("causes", ())]
+        return " ".join([status["message"], *(c for c in causes if c not in status["message"])])
+    except (ValueError, KeyError, TypeError, AttributeError):
         return body[:300].decode(errors="replace").strip()

@@ -28,7 +28,8 @@ if [ "$#" = 0 ] || [ "$1" = -L ]; then
     if [ "$kind" = gpu ]; then
       echo "GPU $gpus: $name (UUID: $uuid)"; gpus=$((gpus + 1)); instances=0
     else
-      printf '  MIG %-11s Device %2d: (UUID: %s)\\n' "$name" "$instances" "$uuid"; instances=$((instances + 1))
+      printf '  MIG %-11s Device %2d: (UUID: %s)\\n' "$name" "$instances" "$uuid"
+      instances=$((instances + 1))
     fi
   done < "$table"
   [ "$gpus" != 0 ] || { echo "No devices found."; exit 6; }

@@ -59,6 +59,11 @@ def _weight(shares: Sequence[Share]) -> int:
     return sum((share.cgpu_weight or 1) * share.clients for share in shares)
 
 
+def free_percent(gpu: Gpu, shares: Sequence[Share]) -> int:
+    limit = gpu.cgpu.max_instances if gpu.cgpu else 1
+    return max(0, limit - _weight(shares)) * 100 // limit
+
+
 def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
     if target.gpu.cgpu is None:
         return Refusal("StrategyUnavailable", "no cGPU module")
@@ -74,7 +79,11 @@ def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | No
     needed, free = _weight([new]), limit - _weight(peers)
     if needed > free:
         return Refusal(
-            "NoRoom", "not enough compute", "%", needed * 100 // limit, max(0, free) * 100 // limit
+            "NoRoom",
+            "not enough compute",
+            "%",
+            needed * 100 // limit,
+            free_percent(target.gpu, peers),
         )
     return None
 

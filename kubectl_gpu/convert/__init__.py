@@ -1,0 +1,111 @@
+"""`kubectl gpu convert`: classic manifests in, v1 manifests out. It needs no cluster."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from controller import translation
+from controller.webhook import review
+from dra_driver.api import names, resource_names
+from dra_driver.api.config import PARAMETER_KINDS
+from dra_driver.api.model import InputError, printable
+from kubectl_gpu.convert import classic, documents
+from kubectl_gpu.convert.documents import Document, as_tree
+from kubectl_gpu.convert.edits import maps_in
+
+Note = Callable[[str], None]
+
+
+def _is_list(item: Any) -> bool:
+    return str(item.get("kind")).endswith("List") and isinstance(item.get("items"), list)
+
+
+def _objects(tree: Any, where: str) -> Iterator[tuple[Any, str]]:
+    if not isinstance(tree, Mapping) or not isinstance(tree.get("kind"), str):
+        raise InputError(f"{where}: not a Kubernetes object: it has no kind")
+    if _is_list(tree):
+        for item in list(tree["items"]):
+            yield from _objects(item, where)
+    else:
+        metadata = classic.require_map(tree.get("metadata", {}), f"{where}: metadata")
+        yield tree, printable(f"{where}: {tree['kind']} {metadata.get('name', '')}".strip())
+
+
+def _pod_specs(item: Any) -> Iterator[tuple[Any, Mapping[str, Any]]]:
+    """With the pod's labels."""
+    for part in maps_in(item):
+        spec, metadata = part.get("spec"), part.get("metadata")
+        if isinstance(spec, Mapping) and isinstance(spec.get("containers"), list):
+            labels = metadata.get("labels") if isinstance(metadata, Mapping) else None
+            yield spec, labels if isinstance(labels, Mapping) else {}
+
+
+def _translate(item: Any, where: str) -> Iterator[dict[str, Any]]:
+    namespace = item.get("metadata", {}).get("namespace")
+    for spec, labels in _pod_specs(item):
+        for amounts in translation.translate(spec, labels, where).values():
+            template = translation.template_for(amounts)
+            template["metadata"] |= {"namespace": namespace} if namespace else {}
+            yield template
+
+
+def _untranslated(item: Any) -> bool:
+    limits = (part["limits"] for part in maps_in(item) if isinstance(part.get("limits"), Mapping))
+    return any(resource_names.is_gpu_resource(str(name)) for found in limits for name in found)
+
+
+def _leave_out(tree: Any, unwanted: list[int]) -> None:
+    if _is_list(tree):
+        for index in reversed(range(len(tree["items"]))):
+            _leave_out(tree["items"][index], unwanted)
+            if id(tree["items"][index]) in unwanted:
+                del tree["items"][index]
+
+
+def _convert_object(
+    item: Any, where: str, context: classic.Context, translate: bool
+) -> list[Any] | None:
+    """Returns the templates that it now needs, or None if it is to be left out."""
+    try:
+        if not classic.convert(item, context, where):
+            return None
+        if item.get("apiVersion") == classic.V1:
+            review.validate(classic.plain(item), where=where)
+        if not translate and _untranslated(item):
+            context.note(
+                f"{where} asks for GPUs by resource name; --translate turns those into claims"
+            )
+        return list(_translate(item, where)) if translate else []
+    except InputError:
+        raise
+    except (AttributeError, TypeError, KeyError, ValueError) as error:
+        raise InputError(
+            f"{where}: a field has the wrong type; `kubectl apply --dry-run=server` names it"
+        ) from error
+
+
+def convert(files: Iterable[tuple[str, bytes]], note: Note, *, translate: bool = False) -> str:
+    """Raises InputError, and then gives no output at all: half a manifest must not be applied."""
+    read = [document for name, data in files for document in documents.read(data, name)]
+    before = [repr(classic.plain(document.tree)) for document in read]
+    objects = [[] if d.tree is None else list(_objects(d.tree, d.where)) for d in read]
+    counts = {}
+    for item, where in (entry for found in objects for entry in found):
+        if item["kind"] in PARAMETER_KINDS and item.get("apiVersion") == names.API_VERSION:
+            meta = item.get("metadata", {})
+            key = (str(meta.get("namespace", "")), item["kind"], str(meta.get("name")))
+            counts[key] = classic.tidy_parameters(item, where)
+    context, output, made = classic.Context(counts, note), [], []
+    for document, found, original in zip(read, objects, before, strict=True):
+        outcomes = [
+            (item, _convert_object(item, where, context, translate)) for item, where in found
+        ]
+        for template in (t for _, templates in outcomes for t in templates or () if t not in made):
+            made.append(template)
+            output.append(Document("", None, as_tree(template)))
+        if unwanted := [id(item) for item, templates in outcomes if templates is None]:
+            _leave_out(document.tree, unwanted)
+        if repr(classic.plain(document.tree)) != original:
+            document.text = None
+        if id(document.tree) not in unwanted:
+            output.append(document)
+    return "---\n".join(document.render() for document in output)

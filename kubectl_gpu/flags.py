@@ -1,0 +1,136 @@
+"""The commands and their flags. It imports nothing heavy, so that help and completion are quick."""
+
+import argparse
+from pathlib import Path
+
+DEFAULTS = {"kubeconfig": None, "context": None, "namespace": None, "all_namespaces": False}
+DEFAULTS |= {"selector": None, "output": None}
+_TARGET = "NODE, or NODE/GPU by index, name or UUID"
+
+
+def _seconds(text: str) -> float:
+    return (
+        float(text[:-1]) * {"s": 1, "m": 60, "h": 3600}[text[-1]]
+        if text[-1:] in tuple("smh")
+        else float(text)
+    )
+
+
+def _policy(text: str) -> str:
+    return text.lower().replace("-", "").replace("fit", "-fit")
+
+
+def _common() -> argparse.ArgumentParser:
+    """kubectl's flags. They may stand before or after the command, so they have no defaults here."""
+    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("--kubeconfig", metavar="FILE")
+    add("--context", metavar="NAME")
+    add("-n", "--namespace", metavar="NAME")
+    add("-A", "--all-namespaces", action="store_true")
+    add("-l", "--selector", metavar="LABELS", help="only nodes with these labels")
+    add("-o", "--output", choices=("wide", "json", "yaml"))
+    return parser
+
+
+def _changes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="NODE[/GPU]", help=_TARGET)
+    parser.add_argument(
+        "--dry-run", action="store_true", help="say what would happen, and change nothing"
+    )
+
+
+def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(
+        "kubectl gpu", description="See and steer a cluster's GPUs.", parents=[_common()]
+    )
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return subparsers.add_parser(name, help=summary, description=summary, parents=[_common()])
+
+    command("list", "each GPU's strategy, what is booked and free, and its holders")
+    command("describe", "one GPU in full").add_argument(
+        "target", metavar="NODE[/GPU]", help=_TARGET
+    )
+    command("why", "why a pod is waiting").add_argument("pod", metavar="POD")
+    command("top", "what each pod uses, against what it was granted")
+    _changes(command("cordon", "keep new claims off a GPU"))
+    _changes(uncordon := command("uncordon", "let new claims onto a GPU again"))
+    uncordon.add_argument(
+        "--clear-faults", action="store_true", help="also forget the node's recorded faults"
+    )
+    _changes(drain := command("drain", "cordon a GPU and evict its pods"))
+    drain.add_argument("--force", action="store_true", help="also evict pods that have no owner")
+    drain.add_argument(
+        "--timeout", type=_seconds, default="5m", help="give up after this long (5m)"
+    )
+    command("doctor", "check the cluster, before or after installing the driver")
+    add = command("convert", "print classic manifests as resource.k8s.io/v1").add_argument
+    add(
+        "-f",
+        "--filename",
+        action="append",
+        required=True,
+        metavar="FILE",
+        help="a file or folder; - is standard input",
+    )
+    add(
+        "--translate", action="store_true", help="also turn nvidia.com/gpu and the like into claims"
+    )
+    add = command(
+        "simulate", "replay a trace through the controller's placement, offline"
+    ).add_argument
+    add(
+        "--nodes",
+        type=Path,
+        required=True,
+        metavar="CSV",
+        help="columns cpu_milli, memory_mib, gpu, model",
+    )
+    add(
+        "--pods",
+        type=Path,
+        required=True,
+        metavar="CSV",
+        help="columns cpu_milli, memory_mib, num_gpu, gpu_milli, gpu_spec",
+    )
+    add("--seed", type=int, default=42)
+    add("--policy", type=_policy, choices=("pack", "best-fit", "first-fit"), default="pack")
+    add(
+        "--as-listed",
+        action="store_true",
+        help="place each pod once, in order, to see how many GPUs they need",
+    )
+    add("--plot", type=Path, metavar="SVG", help="draw every policy's curve into this file")
+    return parser, dict(subparsers.choices)
+
+
+def inspect_cgpu() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "kubectl inspect cgpu", description="GPU memory on cGPU nodes.", parents=[_common()]
+    )
+    parser.add_argument("node", nargs="?")
+    parser.add_argument("-d", "--details", action="store_true", help="list each node's pods")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    kubectl_forms = ("--dry-run=client", "--dry-run=server", "--dry-run=true")
+    flags = parser.parse_args(["--dry-run" if word in kubectl_forms else word for word in words])
+    return argparse.Namespace(**DEFAULTS | vars(flags))
+
+
+def completions(words: list[str]) -> list[str]:
+    """`words` ends with the one being typed, which may be empty."""
+    parser, by_name = commands()
+    *before, current = words or [""]
+    chosen = next((by_name[word] for word in before if word in by_name), None)
+    options = {
+        name: action for action in (chosen or parser)._actions for name in action.option_strings
+    }
+    if before and before[-1] in options and options[before[-1]].nargs != 0:
+        candidates = list(map(str, options[before[-1]].choices or ()))
+    else:
+        candidates = list(options) if current.startswith("-") else [] if chosen else list(by_name)
+    return [candidate for candidate in candidates if candidate.startswith(current)]

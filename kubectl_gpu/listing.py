@@ -1,0 +1,140 @@
+"""`kubectl gpu list` and `describe`."""
+
+import re
+from collections.abc import Sequence
+
+from dra_driver.api import devices
+from dra_driver.api.grant import describe_share
+from dra_driver.api.quantity import format_mib
+from kubectl_gpu import text
+from kubectl_gpu.session import NoOverviewError, Session, select
+from kubectl_gpu.views import GpuView, Holder
+
+_NODE_COLUMN = 8
+
+
+def _model(view: GpuView) -> str:
+    return re.sub(r"^(NVIDIA|Tesla) |-SXM[0-9]| HBM3e?", "", view.gpu.product_name)[:14]
+
+
+def _holder_line(holder: Holder, wide: bool) -> str:
+    extra = f"  claim {holder.claim}, enforcement: {holder.share.enforcement}" if wide else ""
+    return f"  - {holder.label}  {describe_share(holder.share)}{extra}"
+
+
+def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
+    wide = session.flags.output == "wide"
+    # Cloud nodes have long names, which would push the figures off an 80-column screen.
+    headings = not wide and any(
+        len(view.node.key) > _NODE_COLUMN + text.width() - 80 for view in views
+    )
+    rows: list[text.Row] = [
+        ["GPU", "MODEL", "STRATEGY", "MEMORY", "COMPUTE", "FREE", *["NAME", "UUID"] * wide]
+    ]
+    for index, view in enumerate(views):
+        gpu = view.gpu
+        if headings and (index == 0 or views[index - 1].node is not view.node):
+            rows.append(f"{view.node.key}:")
+        booked, total = -(-view.booked_mib // 1024), gpu.bookable_mib // 1024
+        rows.append(
+            [
+                f"  {gpu.index}" if headings else f"{view.node.key}/{gpu.index}",
+                _model(view),
+                view.strategy,
+                f"{text.bar(view.booked_mib / max(1, gpu.bookable_mib))} {min(booked, total)}/{total}Gi",
+                f"{text.bar(view.booked_compute)} {view.booked_compute:.0%}",
+                view.largest_fit,
+                *[gpu.name, gpu.uuid] * wide,
+            ]
+        )
+        rows += [f"  ! {gpu.problem}"] if gpu.problem else []
+        rows += [_holder_line(h, wide) for h in view.holders if session.shows(h.share.namespace)]
+    return rows
+
+
+async def list_own(session: Session) -> None:
+    holders = await session.holders(session.namespace)
+    if not text.structured(
+        {"holders": [holder.to_json() for holder in holders]}, session.flags.output
+    ):
+        text.warn(f"you may not see the whole cluster; these are the claims in {session.namespace}")
+        rows = [[h.label.partition("/")[2], h.node, describe_share(h.share)] for h in holders]
+        text.table([["POD", "NODE", "SHARE"], *rows])
+
+
+async def list_gpus(session: Session) -> int:
+    try:
+        nodes, views = await session.overview()
+    except NoOverviewError:
+        await list_own(session)
+        return 0
+    if not text.structured(
+        {"items": [_json(session, view) for view in views]}, session.flags.output
+    ):
+        text.table(_rows(session, views)) if views else text.warn(
+            "no GPUs found; try `kubectl gpu doctor`"
+        )
+    for node in nodes:
+        if node.status.problem:
+            text.warn(f"{node.key}: {node.status.problem}")
+    return 0
+
+
+def _json(session: Session, view: GpuView) -> dict[str, object]:
+    return view.to_json() | {
+        "holders": [h.to_json() for h in view.holders if session.shows(h.share.namespace)]
+    }
+
+
+def _facts(view: GpuView) -> dict[str, str | None]:
+    gpu, status = view.gpu, view.node.status
+    facts = {
+        "GPU": f"{view.node.key}/{gpu.index} ({gpu.name})",
+        "UUID": gpu.uuid,
+        "Model": f"{gpu.product_name}, type {devices.model_type(gpu.product_name)}, driver {status.driver_version}",
+        "Health": (f"withdrawn: {gpu.problem}" if gpu.problem else "healthy")
+        + ", cordoned" * view.cordoned,
+        "Strategy": view.strategy,
+        "Memory": f"{text.bar(view.booked_mib / max(1, gpu.bookable_mib))} "
+        f"{format_mib(view.booked_mib)} of {format_mib(gpu.bookable_mib)} booked",
+        "Compute": f"{text.bar(view.booked_compute)} {view.booked_compute:.0%} booked",
+        "Fits": view.largest_fit,
+        "MPS": status.mps.problem or gpu.mps_problem,
+    }
+    if gpu.cgpu and status.cgpu:
+        notes = [
+            status.cgpu.problem,
+            "a restart is needed to change the policy" * status.cgpu.restart_required,
+        ]
+        facts["cGPU"] = "; ".join(
+            filter(None, [f"policy {gpu.cgpu.policy}, {gpu.cgpu.max_instances} instances", *notes])
+        )
+    if gpu.mig:
+        mode = "on demand" if gpu.mig.switchable else "on" if gpu.mig.enabled else "off"
+        profiles = ", ".join(profile.name for profile in gpu.mig.profiles)
+        facts["MIG"] = f"{mode}{' (a change waits for a reset)' * gpu.mig.pending}; {profiles}"
+        facts["MIG map"] = view.mig_map() if view.strategy == "MIG" else None
+    return facts
+
+
+async def describe(session: Session) -> int:
+    try:
+        views = select((await session.overview())[1], session.flags.target)
+    except NoOverviewError:
+        await list_own(session)
+        return 0
+    if text.structured({"items": [_json(session, view) for view in views]}, session.flags.output):
+        return 0
+    for number, view in enumerate(views):
+        if number:
+            text.say()
+        for name, value in _facts(view).items():
+            if value:
+                text.paragraph(value, f"{name}:".ljust(11))
+        text.say("Holders:" if view.holders else "Holders:   none")
+        for holder in (h for h in view.holders if session.shows(h.share.namespace)):
+            text.say(f"  {holder.label}")
+            text.paragraph(
+                f"{describe_share(holder.share)}; enforcement: {holder.share.enforcement}", "    "
+            )
+    return 0

@@ -1,0 +1,112 @@
+"""`kubectl gpu cordon`, `uncordon` and `drain`. A cordon lives in the GpuNode's spec."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from dra_driver.api import names
+from dra_driver.api.model import InputError
+from dra_driver.api.pod import Pod
+from dra_driver.kube import resources
+from dra_driver.kube.errors import ConflictError, RefusedError
+from kubectl_gpu import text
+from kubectl_gpu.session import Session, select
+from kubectl_gpu.views import GpuView
+
+_BLOCKED = 429
+_POLL_SECONDS = 1
+
+
+def _report(session: Session, line: str) -> None:
+    text.say(line + " (dry run)" * session.flags.dry_run)
+
+
+async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
+    views = select((await session.overview())[1], session.flags.target)
+    name, uuids = views[0].node.key, {view.gpu.uuid for view in views}
+    while not session.flags.dry_run and (
+        node := await session.client.get(resources.GPU_NODES, name)
+    ):
+        listed = set(node.spec.cordoned_gpus)
+        metadata: dict[str, object] = {"resourceVersion": node.metadata.resource_version}
+        if not cordoned and session.flags.clear_faults:
+            metadata["annotations"] = {names.CLEAR_FAULTS: str(time.time_ns())}
+        spec = {"cordonedGpus": sorted(listed | uuids if cordoned else listed - uuids)}
+        try:
+            await session.client.patch(
+                resources.GPU_NODES, name, {"metadata": metadata, "spec": spec}
+            )
+            break
+        except ConflictError:
+            continue
+    for view in views:
+        state = "already " * (view.cordoned == cordoned) + (
+            "cordoned" if cordoned else "uncordoned"
+        )
+        _report(session, f"{name}/{view.gpu.index} {state}")
+    return views
+
+
+async def cordon(session: Session) -> int:
+    await _set_cordon(session, True)
+    return 0
+
+
+async def uncordon(session: Session) -> int:
+    await _set_cordon(session, False)
+    return 0
+
+
+async def _pods_on(session: Session) -> list[Pod]:
+    views = select((await session.overview())[1], session.flags.target)
+    claims = {holder.claim for view in views for holder in view.holders}
+    pods = [
+        pod
+        for namespace in {claim.partition("/")[0] for claim in claims}
+        for pod in (await session.client.list(resources.PODS, namespace=namespace))[0]
+    ]
+    return [
+        pod
+        for pod in pods
+        if not pod.finished and not pod.gated and claims & set(pod.claim_keys().values())
+    ]
+
+
+async def _evict(session: Session, pods: Sequence[Pod]) -> dict[str, str]:
+    """Returns what keeps each pod that is still there."""
+    obstacles = {}
+    for pod in pods:
+        obstacles[pod.key] = "it is still terminating"
+        if not pod.metadata.deletion_timestamp:
+            try:
+                await session.client.evict(pod, dry_run=session.flags.dry_run)
+                _report(session, f"pod {pod.key} evicted")
+            except RefusedError as error:
+                if error.status != _BLOCKED:
+                    raise
+                obstacles[pod.key] = str(error)
+            else:
+                obstacles[pod.key] *= not session.flags.dry_run
+    return {key: obstacle for key, obstacle in obstacles.items() if obstacle}
+
+
+async def drain(session: Session) -> int:
+    flags, deadline = session.flags, time.monotonic() + session.flags.timeout
+    await _set_cordon(session, True)
+    while True:
+        pods = await _pods_on(session)
+        if (
+            bare := [pod.key for pod in pods if not pod.metadata.owner_references]
+        ) and not flags.force:
+            raise InputError(
+                f"nothing would recreate {', '.join(bare)}; pass --force to evict them all the same"
+            )
+        obstacles = await _evict(session, pods)
+        if not obstacles:
+            _report(session, f"{flags.target} drained")
+            return 0
+        if flags.dry_run or time.monotonic() > deadline:
+            for key, obstacle in obstacles.items():
+                text.paragraph(f"pod {key}: {obstacle}", "blocked: ", "red")
+            return 1
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,118 @@
+"""Reads the cluster for the commands, as far as the user's rights go."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+
+from controller.ledger import holding_of
+from dra_driver.api import devices
+from dra_driver.api.inventory import GpuNode
+from dra_driver.api.model import InputError
+from dra_driver.api.objects import Claim
+from dra_driver.kube import resources
+from dra_driver.kube.client import Client
+from dra_driver.kube.errors import NotFoundError, RefusedError
+from kubectl_gpu.views import GpuView, Holder
+
+FORBIDDEN = 403
+
+
+class NoOverviewError(InputError):
+    """The user may not see the whole cluster. Some commands still have an answer for a tenant."""
+
+
+class Session:
+    def __init__(self, client: Client, flags: argparse.Namespace) -> None:
+        self.client = client
+        self.flags = flags
+
+    @property
+    def namespace(self) -> str:
+        return str(self.flags.namespace or self.client.transport.default_namespace())
+
+    def shows(self, namespace: str) -> bool:
+        """GPUs belong to no namespace, so their holders are narrowed only by an explicit -n."""
+        return self.flags.all_namespaces or self.flags.namespace in (None, namespace)
+
+    async def holders(self, namespace: str = "") -> list[Holder]:
+        claims, _ = await self.client.list(resources.CLAIMS, namespace=namespace)
+        held = [(claim, holding) for claim in claims if (holding := holding_of(claim))]
+        # Pods that joined a claim later are booked on top of its grant.
+        joined = {
+            c.metadata.namespace for c, h in held if _has_joiners(c) and not h.grants[0].share.whole
+        }
+        pods = [
+            pod
+            for name in joined
+            for pod in (await self.client.list(resources.PODS, namespace=name))[0]
+        ]
+        holders = []
+        for claim, holding in held:
+            users = (
+                [pod for pod in pods if not pod.gated and not pod.finished]
+                if _has_joiners(claim)
+                else []
+            )
+            for grant in holding.grants:
+                live = (
+                    0
+                    if grant.share.whole
+                    else sum(pod.clients_of(claim.key, grant.request) for pod in users)
+                )
+                share = dataclasses.replace(grant.share, clients=max(live, grant.share.clients))
+                names = tuple(consumer.name for consumer in claim.status.reserved_for)
+                holders.append(Holder(claim.key, names, grant.node, grant.device, share))
+        return holders
+
+    async def gpu_nodes(self) -> list[GpuNode]:
+        try:
+            nodes, _ = await self.client.list(resources.GPU_NODES)
+        except NotFoundError as error:
+            raise InputError(
+                "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"
+            ) from error
+        if self.flags.selector:
+            chosen = {
+                node.key
+                for node in (await self.client.list(resources.NODES, labels=self.flags.selector))[0]
+            }
+            nodes = [node for node in nodes if node.key in chosen]
+        return nodes
+
+    async def overview(self) -> tuple[list[GpuNode], list[GpuView]]:
+        try:
+            nodes, holders = await self.gpu_nodes(), await self.holders()
+        except RefusedError as error:
+            if error.status == FORBIDDEN:
+                raise NoOverviewError(
+                    f"this needs to list GpuNodes and all ResourceClaims: {error}"
+                ) from error
+            raise
+        by_gpu: dict[tuple[str, str], list[Holder]] = {}
+        for holder in holders:
+            by_gpu.setdefault((holder.node, devices.gpu_name_of(holder.device)), []).append(holder)
+        views = [
+            GpuView(n, gpu, by_gpu.get((n.key, gpu.name), ()))
+            for n in nodes
+            for gpu in n.status.gpus
+        ]
+        return nodes, views
+
+
+def _has_joiners(claim: Claim) -> bool:
+    return len(claim.status.reserved_for) > 1 or not claim.metadata.owner_references
+
+
+def select(views: Sequence[GpuView], target: str) -> list[GpuView]:
+    """`target` is NODE, or NODE/GPU with the GPU's index, name or UUID."""
+    node, slash, wanted = target.partition("/")
+    on_node = [view for view in views if view.node.key == node]
+    if not on_node:
+        raise InputError(f"node {node} has no GPUs; `kubectl gpu list` shows those that do")
+    found = [
+        v for v in on_node if not slash or wanted in (str(v.gpu.index), v.gpu.name, v.gpu.uuid)
+    ]
+    if not found or (slash and len(found) > 1):
+        listed = ", ".join(f"{view.gpu.index} ({view.gpu.name})" for view in on_node)
+        raise InputError(f"{wanted!r} does not name one GPU of node {node}, which has {listed}")
+    return found

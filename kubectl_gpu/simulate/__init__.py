@@ -1,0 +1,37 @@
+"""`kubectl gpu simulate`: how well a workload packs, worked out offline."""
+
+import argparse
+
+from kubectl_gpu import text
+from kubectl_gpu.simulate import chart, replay, trace
+
+
+def simulate(flags: argparse.Namespace) -> int:
+    nodes, pods = trace.read_nodes(flags.nodes), trace.read_pods(flags.pods)
+    policies = list(replay.POLICIES) if flags.plot else [flags.policy]
+    outcomes = {
+        p: replay.replay(nodes, pods, p, flags.seed, as_listed=flags.as_listed) for p in policies
+    }
+    if flags.plot:
+        flags.plot.write_text(
+            chart.svg({name: outcome.curve for name, outcome in outcomes.items()})
+        )
+    outcome = outcomes[flags.policy]
+    data = {
+        "policy": flags.policy,
+        "seed": flags.seed,
+        "gpus": replay.capacity_milli(nodes) // 1000,
+        "gpus_used": outcome.gpus_used,
+        "pods_arrived": outcome.arrived,
+        "pods_placed": outcome.placed,
+        "demand_percent": max(outcome.curve),
+        "allocated_percent": round(outcome.allocated_percent, 2),
+    }
+    if not text.structured(
+        data | {"curve": {k: round(v, 2) for k, v in outcome.curve.items()}}, flags.output
+    ):
+        for line in text.columns(
+            [[f"{name.replace('_', ' ')}:", str(value)] for name, value in data.items()]
+        ):
+            text.say(line)
+    return 0

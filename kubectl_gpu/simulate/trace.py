@@ -1,0 +1,124 @@
+"""Reads node and pod lists in the format of Alibaba's cluster-trace-gpu-v2023."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from controller.placement import state
+from controller.placement.cel import compile_selector
+from controller.placement.demand import Demand, NodeNeeds, Option, Request, Want
+from controller.placement.state import NodeState
+from dra_driver.api import names
+from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory
+from dra_driver.api.model import InputError, printable, quoted
+from dra_driver.api.parameters import MAX_DEVICES
+from dra_driver.api.quantity import MIB
+from dra_driver.api.request import Settings
+from dra_driver.api.share import Strategy
+from kubectl_gpu.convert.documents import decode
+
+# The trace gives no memory sizes. With this one, a percentage of a GPU is a whole number of MiB.
+_GPU_MIB = 32000
+_MAX_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class TracePod:
+    demand: Demand
+    gpu_milli: int
+    """Over all its GPUs."""
+
+
+@dataclass(frozen=True)
+class _Row:
+    where: str
+    cells: dict[str, str]
+
+    def number(self, column: str, most: int = 2**50) -> int:
+        text = (self.cells.get(column) or "").strip()
+        if not re.fullmatch(r"[0-9]{1,18}(\.0*)?", text) or int(text.partition(".")[0]) > most:
+            raise InputError(
+                f"{self.where}: {column}: {quoted(text)} is not a whole number from 0 to {most}"
+            )
+        return int(text.partition(".")[0])
+
+
+def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
+    name = printable(str(path))
+    with path.open("rb") as file:
+        text = decode(file.read(_MAX_BYTES + 1), name, _MAX_BYTES)
+    try:
+        reader = csv.DictReader(io.StringIO(text.lstrip("\n")), skipinitialspace=True)
+        reader.fieldnames = [column.strip() for column in reader.fieldnames or ()]
+        if missing := [column for column in required if column not in reader.fieldnames]:
+            raise InputError(
+                f"{name} has no column {missing[0]}; its first line must name {', '.join(required)}"
+            )
+        for cells in reader:
+            yield _Row(f"{name}:{reader.line_num}", cells)
+    except csv.Error as error:
+        raise InputError(f"{name}: not valid CSV: {error}") from error
+
+
+def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -> NodeState:
+    cards = state.cards_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
+    usages = tuple(state.usage_of(card.model, ()) for card in cards)
+    return NodeState(name, cards, usages, {"cpu": cpu_milli, "memory": memory_mib * MIB})
+
+
+def read_nodes(path: Path) -> list[NodeState]:
+    nodes = []
+    for number, row in enumerate(_rows(path, ("cpu_milli", "memory_mib", "gpu"))):
+        model = {
+            "product_name": (row.cells.get("model") or "").strip(),
+            "memory_mib": _GPU_MIB,
+            "compute_capability": "8.0",
+        }
+        gpus = [
+            Gpu.model_validate(
+                {"name": f"gpu-{i}", "uuid": f"GPU-{number}-{i}", "index": i, **model}
+            )
+            for i in range(row.number("gpu", 64))
+        ]
+        nodes.append(
+            idle_node(str(number), gpus, row.number("cpu_milli"), row.number("memory_mib"))
+        )
+    if not any(node.cards for node in nodes):
+        raise InputError(f"{printable(str(path))} lists no node with a GPU")
+    return nodes
+
+
+def demand_for(
+    settings: Settings, count: int, cpu_milli: int, memory_mib: int, models: Sequence[str] = ()
+) -> Demand:
+    rule = f"device.attributes['{names.DRIVER}'].productName in {json.dumps(sorted(set(models)))}"
+    want = Want(
+        "trace", (compile_selector(rule),) if models else (), settings, settings, several=count > 1
+    )
+    requests = (Request(0, (Option("gpu", want, count, "gpu"),)),) if count else ()
+    return Demand(requests, node=NodeNeeds((("cpu", cpu_milli), ("memory", memory_mib * MIB))))
+
+
+def read_pods(path: Path) -> list[TracePod]:
+    pods, known = [], dict[object, TracePod]()
+    for row in _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")):
+        count, milli = row.number("num_gpu", MAX_DEVICES), row.number("gpu_milli", 1000)
+        if count and not milli:
+            raise InputError(
+                f"{row.where}: gpu_milli is 0 for a pod with GPUs; write 1000 for whole ones"
+            )
+        models = tuple(filter(None, (row.cells.get("gpu_spec") or "").strip().split("|")))
+        shape = (count, row.number("cpu_milli"), row.number("memory_mib"), models)
+        if (milli, shape) not in known:
+            share = Settings(strategy=Strategy.MPS, compute_percent=-(-milli // 10))
+            known[milli, shape] = TracePod(
+                demand_for(share if milli < 1000 else Settings(), *shape), count * milli
+            )
+        pods.append(known[milli, shape])
+    if not any(pod.gpu_milli for pod in pods):
+        raise InputError(f"{printable(str(path))} lists no pod that asks for a GPU")
+    return pods

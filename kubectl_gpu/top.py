@@ -1,0 +1,91 @@
+"""`kubectl gpu top`: used against granted."""
+
+import asyncio
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from dra_driver.api.inventory import GpuNode
+from dra_driver.api.quantity import format_mib
+from dra_driver.api.usage import GpuUsage, PodUsage, Usage
+from dra_driver.kube.errors import KubeError
+from kubectl_gpu import text
+from kubectl_gpu.session import NoOverviewError, Session
+from kubectl_gpu.views import Holder
+
+# The node names this path, and it is fetched with the user's rights.
+_USAGE_PATH = re.compile(
+    r"/api/v1/(namespaces/[a-z0-9-]+/pods|nodes)/[a-z0-9][a-z0-9.-]*:[0-9]+/proxy/usage"
+)
+_AT_ONCE = 32
+
+
+async def _fetch(session: Session, node: GpuNode, slots: asyncio.Semaphore) -> Usage:
+    path = node.status.usage_path or ""
+    try:
+        if not _USAGE_PATH.fullmatch(path):
+            raise KubeError("its plugin reports no usage")
+        async with slots:
+            return Usage.model_validate_json(await session.client.transport.request("GET", path))
+    except (KubeError, ValueError) as error:
+        text.warn(f"{node.key}: use is unknown: {error}")
+        return Usage()
+
+
+def _entries(
+    where: str, holders: list[Holder], report: GpuUsage | None
+) -> Iterator[dict[str, Any]]:
+    measured = {(pod.namespace, pod.name): pod for pod in report.pods} if report else {}
+    granted = {(h.share.namespace, pod): h.share for h in holders for pod in h.pods}
+    for (namespace, name), share in granted.items():
+        usage = measured.get((namespace, name)) or PodUsage(
+            namespace=namespace, name=name, granted_mib=share.memory_mib
+        )
+        figures = usage.model_dump(by_alias=True)
+        yield {
+            "gpu": where,
+            **figures,
+            "grantedPercent": share.compute_percent,
+            "overLimit": usage.over_limit,
+        }
+    for pid, mib in report.unowned.items() if report else ():
+        yield {"gpu": where, "pid": pid, "memoryMib": mib}
+
+
+def _row(entry: dict[str, Any]) -> list[str]:
+    used = "?" if entry["memoryMib"] is None else format_mib(entry["memoryMib"])
+    if "pid" in entry:
+        return [f"! process {entry['pid']}", entry["gpu"], used, "?", "no claim owns it"]
+    busy = "?" if entry["computePercent"] is None else f"{entry['computePercent']}%"
+    return [
+        f"{'! ' * entry['overLimit']}{entry['namespace']}/{entry['name']}",
+        entry["gpu"],
+        f"{used}/{format_mib(entry['grantedMib']) if entry['grantedMib'] else '-'}",
+        f"{busy}/{entry['grantedPercent']}%" if entry["grantedPercent"] else f"{busy}/-",
+        "over its limit" * entry["overLimit"],
+    ]
+
+
+async def top(session: Session) -> int:
+    try:
+        nodes, views = await session.overview()
+    except NoOverviewError:
+        text.warn("you may not read the nodes' figures, so use is shown as ?")
+        entries = [
+            e for h in await session.holders(session.namespace) for e in _entries(h.node, [h], None)
+        ]
+    else:
+        slots = asyncio.Semaphore(_AT_ONCE)
+        reports = await asyncio.gather(*(_fetch(session, node, slots) for node in nodes))
+        by_uuid = {gpu.uuid: gpu for report in reports for gpu in report.gpus}
+        entries = [
+            entry
+            for view in views
+            for entry in _entries(
+                f"{view.node.key}/{view.gpu.index}", list(view.holders), by_uuid.get(view.gpu.uuid)
+            )
+            if session.shows(entry.get("namespace", ""))
+        ]
+    if not text.structured({"items": entries}, session.flags.output):
+        text.table([["POD", "GPU", "MEMORY", "COMPUTE", "NOTE"], *map(_row, entries)])
+    return 0

@@ -1,0 +1,143 @@
+"""What the commands show of a GPU, worked out by the controller's own booking rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dra_driver.api import booking, devices
+from dra_driver.api.booking import Target, cgpu, mig, mps, rules, time_slicing
+from dra_driver.api.grant import describe_share
+from dra_driver.api.inventory import Gpu, GpuNode
+from dra_driver.api.quantity import format_mib
+from dra_driver.api.share import Role, Share, Strategy
+
+
+@dataclass(frozen=True)
+class Holder:
+    claim: str
+    pods: tuple[str, ...]
+    node: str
+    device: str
+    share: Share
+
+    @property
+    def label(self) -> str:
+        pods = ",".join(self.pods[:2]) + f" +{len(self.pods) - 2}" * (len(self.pods) > 2)
+        return f"{self.share.namespace}/{pods}" if pods else f"{self.claim} (no pod yet)"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "claim": self.claim,
+            "pods": self.pods,
+            "node": self.node,
+            "device": self.device,
+            "share": describe_share(self.share),
+            "enforcement": self.share.enforcement,
+        }
+
+
+@dataclass(frozen=True)
+class GpuView:
+    node: GpuNode
+    gpu: Gpu
+    holders: Sequence[Holder]
+
+    @property
+    def shares(self) -> list[Share]:
+        return [holder.share for holder in self.holders if holder.share.role is not Role.ADMIN]
+
+    @property
+    def cordoned(self) -> bool:
+        return self.gpu.uuid in self.node.spec.cordoned_gpus
+
+    @property
+    def strategy(self) -> str:
+        if self.shares:
+            return booking.mode_of(self.shares[0])
+        return "idle" if devices.can_run_whole(self.gpu) else "MIG"
+
+    @property
+    def booked_mib(self) -> int:
+        if any(
+            share.role is Role.MIG_PARENT or (share.whole and not share.mig)
+            for share in self.shares
+        ):
+            return self.gpu.bookable_mib
+        in_instances = sum(
+            Target(self.gpu, placement).memory_mib for placement in mig.instances(self.shares)
+        )
+        return min(self.gpu.bookable_mib, in_instances) or rules.booked_memory_mib(self.shares)
+
+    @property
+    def booked_compute(self) -> float:
+        if self.strategy in ("MPS", "CGPU") and not self.shares[0].whole:
+            return rules.booked_percent(self.shares) / 100
+        if self.strategy == "MIG" and all(share.mig for share in self.shares):
+            return sum(p.size for p in mig.instances(self.shares)) / mig.slice_count(self.gpu)
+        return booking.load(self.gpu, self.shares)
+
+    @property
+    def largest_fit(self) -> str:
+        shares, target = self.shares, Target(self.gpu)
+        if self.gpu.problem or self.cordoned:
+            return "withdrawn" if self.gpu.problem else "cordoned"
+        if self.strategy == "MIG":
+            return self._largest_instance()
+        if not shares or shares[0].whole:
+            return "-" if shares else "whole GPU"
+        if shares[0].strategy is Strategy.TIME_SLICING:
+            seats = (time_slicing.seats(shares) or 0) - rules.booked_clients(shares)
+            return f"{seats} seat{'s' * (seats > 1)}" if seats > 0 else "-"
+        free_mib = target.memory_mib - rules.booked_memory_mib(shares)
+        if shares[0].strategy is Strategy.CGPU:
+            gib = sum(
+                cgpu.cap_mib(self.gpu, n) <= free_mib for n in range(1, cgpu.card_gib(self.gpu) + 1)
+            )
+            return (
+                f"{cgpu.free_percent(self.gpu, shares)}% {gib}Gi"
+                if gib and cgpu.free_percent(self.gpu, shares)
+                else "-"
+            )
+        full = free_mib <= 0 or rules.booked_clients(shares) >= mps.client_limit(target)
+        return (
+            "-" if full else f"{max(0, 100 - rules.booked_percent(shares))}% {format_mib(free_mib)}"
+        )
+
+    def _largest_instance(self) -> str:
+        free = [
+            p
+            for p in devices.placements(self.gpu)
+            if not booking.conflict(self.gpu, self.shares, Share("", mig=p))
+        ]
+        best = max(free, key=lambda p: (p.size, int(p.profile.partition("g")[0])), default=None)
+        return best.profile if best else "-"
+
+    def mig_map(self) -> str:
+        """One cell for each memory slice."""
+        standing = mig.instances(self.shares) | set(self.gpu.mig.instances if self.gpu.mig else ())
+        starts, cells, position = {p.start: p for p in standing}, [], 0
+        while position < mig.slice_count(self.gpu):
+            placement = starts.get(position)
+            size = placement.size if placement else 1
+            cells.append(
+                (placement.profile.partition("+")[0] if placement else ".").center(8 * size - 1)
+            )
+            position += size
+        return f"[{'|'.join(cells)}]"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "node": self.node.key,
+            "index": self.gpu.index,
+            "name": self.gpu.name,
+            "uuid": self.gpu.uuid,
+            "model": self.gpu.product_name,
+            "strategy": self.strategy,
+            "problem": self.gpu.problem,
+            "cordoned": self.cordoned,
+            "memoryMib": self.gpu.bookable_mib,
+            "bookedMemoryMib": self.booked_mib,
+            "bookedComputePercent": round(self.booked_compute * 100),
+            "largestFit": self.largest_fit,
+            "holders": [holder.to_json() for holder in self.holders],
+        }
