@@ -10,18 +10,15 @@ from controller.watches import Watches
 from dra_driver.api import names
 from dra_driver.api.grant import Grant, allocation_for
 from dra_driver.api.model import printable
-from dra_driver.api.objects import Claim, KubeObject
+from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod, Toleration
 from dra_driver.kube.client import JSON_PATCH, STRATEGIC, Client
 from dra_driver.kube.errors import KubeError, NotFoundError, RefusedError, UnavailableError
 from dra_driver.kube.events import timestamp
+from dra_driver.kube.finalizers import set_finalizers
 from dra_driver.kube.resources import CLAIMS, PODS
 
 _MAX_MESSAGE = 2048
-
-
-def _unchanged(item: KubeObject, **metadata: object) -> dict[str, Any]:
-    return {"metadata": {"resourceVersion": item.metadata.resource_version, **metadata}}
 
 
 class Writes:
@@ -30,10 +27,14 @@ class Writes:
         self._claims = watches.claims
         self._pods = watches.pods
 
-    async def _patch_claim(
-        self, claim: Claim, body: dict[str, Any], subresource: str = ""
-    ) -> Claim:
-        claim = await self._client.patch(CLAIMS, claim.key, body, subresource=subresource)
+    async def _set_finalizers(self, claim: Claim, finalizers: Sequence[str]) -> Claim:
+        claim = await set_finalizers(self._client, CLAIMS, claim, finalizers)
+        self._claims.refresh(claim)
+        return claim
+
+    async def _set_status(self, claim: Claim, status: dict[str, Any]) -> Claim:
+        body = {"metadata": {"resourceVersion": claim.metadata.resource_version}, "status": status}
+        claim = await self._client.patch(CLAIMS, claim.key, body, subresource="status")
         self._claims.refresh(claim)
         return claim
 
@@ -42,19 +43,19 @@ class Writes:
         if names.CLAIM_FINALIZER not in claim.metadata.finalizers:
             # Without it, Kubernetes would never free the claim.
             finalizers = [*claim.metadata.finalizers, names.CLAIM_FINALIZER]
-            claim = await self._patch_claim(claim, _unchanged(claim, finalizers=finalizers))
-        body = {**_unchanged(claim), "status": {"allocation": allocation_for(grants)}}
+            claim = await self._set_finalizers(claim, finalizers)
+        status = {"allocation": allocation_for(grants)}
         try:
-            await self._patch_claim(claim, body, "status")
+            await self._set_status(claim, status)
         except UnavailableError:
-            await self._until_settled(claim, body)
+            await self._until_settled(claim, status)
 
-    async def _until_settled(self, claim: Claim, body: dict[str, Any]) -> None:
+    async def _until_settled(self, claim: Claim, status: dict[str, Any]) -> None:
         """An unanswered write can land for as long as the claim keeps its version."""
         while True:
             with contextlib.suppress(KubeError):
                 with contextlib.suppress(RefusedError):
-                    await self._patch_claim(claim, body, "status")
+                    await self._set_status(claim, status)
                     return None
                 current = await self._client.get(CLAIMS, claim.key)
                 if (
@@ -67,13 +68,13 @@ class Writes:
             await anyio.sleep(0.5)
 
     async def deallocate(self, claim: Claim) -> None:
-        body = {**_unchanged(claim), "status": {"allocation": None, "devices": None}}
-        await self.drop_finalizer(await self._patch_claim(claim, body, "status"))
+        status = {"allocation": None, "devices": None}
+        await self.drop_finalizer(await self._set_status(claim, status))
 
     async def drop_finalizer(self, claim: Claim) -> None:
         kept = [name for name in claim.metadata.finalizers if name != names.CLAIM_FINALIZER]
         with contextlib.suppress(NotFoundError):
-            await self._patch_claim(claim, _unchanged(claim, finalizers=kept))
+            await self._set_finalizers(claim, kept)
 
     async def let_through(self, pod: Pod, tolerations: Sequence[Toleration]) -> None:
         """Removes our gate and appends tolerations, in one write."""

@@ -74,14 +74,14 @@ class State(Record):
         ]
 
 
-def _checksum(state: object) -> str:
+def checksum(state: object) -> str:
     # Over the JSON as stored, not as this release would write it: added fields must not matter.
     return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
 
 
 def encode(state: State) -> str:
     body = state.to_json()
-    return json.dumps({"version": VERSION, "checksum": _checksum(body), "state": body})
+    return json.dumps({"version": VERSION, "checksum": checksum(body), "state": body})
 
 
 def decode(text: bytes) -> State:
@@ -95,7 +95,7 @@ def decode(text: bytes) -> State:
     )
     if stored["version"] > VERSION:
         raise newer
-    if stored.get("checksum") != _checksum(stored.get("state")):
+    if stored.get("checksum") != checksum(stored.get("state")):
         raise ValueError("its checksum is wrong")
     try:
         return State.model_validate(stored["state"])

@@ -41,7 +41,11 @@ def _tool_environment() -> dict[str, str]:
 
 def _buildah(store: Path, *arguments: str | Path) -> str:
     # In a mount namespace of its own, so that no mount is left behind even if it is killed.
-    script = 'mount -t tmpfs run /run && mount -t tmpfs lib /var/lib && exec "$@"'
+    # buildah runs itself with an empty environment, so its libraries go into a private cache.
+    script = """set -e; mount -t tmpfs run /run; mount -t tmpfs lib /var/lib
+        ldconfig -X -i -C /run/ld.so.cache $(echo "$LD_LIBRARY_PATH" | tr : ' ')
+        mount --bind /run/ld.so.cache /etc/ld.so.cache; exec "$@"
+    """
     storage = [f"--root={store}/storage", "--runroot=/run/buildah", "--storage-driver=vfs"]
     command: list[str | Path] = [
         "unshare",

@@ -42,8 +42,10 @@ def _archive(
     return buffer.getvalue()
 
 
-def workload_archive(busybox: Path, names: Sequence[str]) -> bytes:
-    files = {"bin/busybox": busybox.read_bytes()}
+def workload_archive(
+    busybox: Path, names: Sequence[str], more_files: Mapping[str, bytes] | None = None
+) -> bytes:
+    files = {"bin/busybox": busybox.read_bytes(), **(more_files or {})}
     files |= {path: f"#!/bin/sh\n{text}\n".encode() for path, text in _SCRIPTS.items()}
     applets = [
         f"bin/{name}" for name in programs.run([busybox, "--list"]).split() if name != "busybox"

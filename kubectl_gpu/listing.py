@@ -91,7 +91,8 @@ def _facts(view: GpuView) -> dict[str, str | None]:
     facts = {
         "GPU": f"{view.node.key}/{gpu.index} ({gpu.name})",
         "UUID": gpu.uuid,
-        "Model": f"{gpu.product_name}, type {devices.model_type(gpu.product_name)}, driver {status.driver_version}",
+        "Model": f"{gpu.product_name}, type {devices.model_type(gpu.product_name)}",
+        "Driver": status.driver_version,
         "Health": (f"withdrawn: {gpu.problem}" if gpu.problem else "healthy")
         + ", cordoned" * view.cordoned,
         "Strategy": view.strategy,

@@ -143,9 +143,12 @@ async def run_program(
 ) -> str:
     name = Path(command[0]).name
     pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        *command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe
-    )
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe
+        )
+    except OSError as error:
+        raise TransientError(f"{name} cannot be run: {error.strerror}") from error
     try:
         async with asyncio.timeout(seconds):
             out, errors = await process.communicate(stdin.encode())

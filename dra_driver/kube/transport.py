@@ -58,16 +58,15 @@ class Transport:
         path: str,
         query: Mapping[str, str],
         body: object,
-        content_type: str,
+        headers: Mapping[str, str],
         timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {"Accept": "application/json", "User-Agent": self._user_agent}
         try:
             method, url, headers, _, _ = await self._api.param_serialize(
                 method,
                 path,
                 query_params=[(key, value) for key, value in query.items() if value],
-                header_params=headers | {"Content-Type": content_type},
+                header_params={**headers, "User-Agent": self._user_agent},
                 auth_settings=["BearerToken"],
             )
             answer = await self._api.call_api(method, url, headers, body, _request_timeout=timeout)
@@ -90,9 +89,11 @@ class Transport:
         query: Mapping[str, str] | None = None,
         body: object = None,
         content_type: str = "application/json",
+        accept: str = "application/json",
     ) -> bytes:
+        headers = {"Content-Type": content_type, "Accept": accept}
         timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
-        async with self._call(method, path, query or {}, body, content_type, timeout) as response:
+        async with self._call(method, path, query or {}, body, headers, timeout) as response:
             return await response.read()
 
     async def lines(
@@ -101,7 +102,9 @@ class Transport:
         timeout = aiohttp.ClientTimeout(
             total=None, connect=_REQUEST_SECONDS, sock_read=silence_seconds
         )
-        async with self._call("GET", path, query, None, "application/json", timeout) as response:
+        async with self._call(
+            "GET", path, query, None, {"Accept": "application/json"}, timeout
+        ) as response:
             rest = b""
             async for chunk in response.content.iter_any():
                 *complete, rest = (rest + chunk).split(b"\n")

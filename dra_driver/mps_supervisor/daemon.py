@@ -109,7 +109,7 @@ class Daemon:
         try:
             await self._start_server()
         except NodeError as error:
-            # The control daemon exits when its server fails, and only its output says why.
+            # Only the daemon's output says why.
             raise NodeError(f"the MPS server did not start: {self._folders.log_tail()}") from error
 
     async def _start_server(self) -> None:
@@ -121,6 +121,8 @@ class Daemon:
                 # Daemons before R525 lack this command; the server's presence must do there.
                 if "ACTIVE" in status or "Unknown command" in status:
                     return
+            elif "exited with status" in self._folders.log_tail():
+                raise NodeError("the server exited")
             if time.monotonic() > deadline:
                 raise NodeError("no server became active")
             await asyncio.sleep(0.1)

@@ -80,7 +80,9 @@ class Folders:
             with os.fdopen(file, "rb") as log:
                 log.seek(max(0, os.fstat(file).st_size - 2000))
                 lines += log.read(2000).decode(errors="replace").strip().splitlines()
-        telling = [line for line in lines if re.search("(?i)fail|error|cannot", line)] or lines
+        telling = [
+            line for line in lines if re.search("(?i)fail|error|cannot|exited", line)
+        ] or lines
         return (
             "; ".join(line.partition("] ")[2] or line for line in telling[-2:])
             or "its logs are empty"

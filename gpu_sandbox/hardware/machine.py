@@ -142,7 +142,8 @@ class Machine:
         """As an administrator would."""
         with self.changing_gpu(index) as gpu:
             profile = next(p for p in MODELS[gpu["model"]].profiles if p.name == profile_name)
-            nvml.add_instance(gpu, profile, start)["uuid"] = f"MIG-{uuid.uuid4()}"
+            instance = nvml.add_instance(gpu, profile, start)
+            instance |= {"uuid": f"MIG-{uuid.uuid4()}", "by_hand": True}
 
     def add_process(self, index: int, mib: int, pod_uid: str | None, busy_percent: int = 0) -> None:
         pid = 3_000_000 + len(list(self.proc_root.iterdir()))

@@ -53,8 +53,9 @@ class Daemon:
         gpus = [g for g in state["gpus"] if self._device_on(g)]
         time.sleep(max((gpu["mps_delay_seconds"] for gpu in gpus), default=0))
         if not gpus or any(gpu["mps_server_exits"] or gpu["lost"] for gpu in gpus):
-            print("[Other] Failed to start : no CUDA-capable device is detected", flush=True)
-            sys.exit(1)
+            print("[Other] Failed to start : no CUDA-capable device is detected")
+            print("[Control] Server 1 exited with status 1", flush=True)
+            return ""
         self._server = 4_000_000 + int.from_bytes(os.urandom(2))
         lock = self._machine / f"proc/{self._server}/comm"
         lock.parent.mkdir(exist_ok=True)

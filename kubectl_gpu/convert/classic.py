@@ -56,7 +56,7 @@ def tidy_parameters(item: Any, where: str) -> int:
                 key = _RENAMED[key]
             if key in _NUMBERS and isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}", value):
                 part[key] = int(value)
-            elif type(key) is int and str(key) not in part:
+            elif isinstance(key, int) and str(key) not in part:
                 replace_keys(part, [key], {str(key): value})
     return read_spec(item["kind"], plain(item.get("spec")), where).count or 1
 

@@ -15,7 +15,7 @@ def _at(x: float, y: float) -> tuple[float, float]:
 
 
 def _label(x: float, y: float, words: str, style: str = 'text-anchor="middle"') -> str:
-    return f'<text x="{x}" y="{y}" {style}>{words}</text>'
+    return f'<text x="{x}" y="{y}" font-size="13" {style}>{words}</text>'
 
 
 def svg(curves: Mapping[str, Mapping[int, float]]) -> str:
@@ -42,5 +42,5 @@ def svg(curves: Mapping[str, Mapping[int, float]]) -> str:
         parts.append(
             _label(508, 76 + 20 * number, f"{name} {curve[max(curve)]:.1f} %", f'fill="{colour}"')
         )
-    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 330" font-family="sans-serif" font-size="13">'
+    head = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 640 330" font-family="sans-serif">'
     return "\n".join([head, *parts, "</svg>\n"])

@@ -31,7 +31,7 @@ rules:
     verbs: [create]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get, list, watch, patch]
+    verbs: [get, list, watch, patch, update]
   # Kubernetes 1.36 asks for resourceclaims/binding to write an allocation.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status, resourceclaims/binding]

@@ -1,0 +1,169 @@
+import contextlib
+import re
+from fractions import Fraction
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from controller.placement.cel import compile_selector
+from dra_driver.api import devices, resource_names
+from dra_driver.api.config import read_spec
+from dra_driver.api.model import InputError
+from dra_driver.api.parameters import check_profile
+from dra_driver.api.quantity import memory_bytes, parse_quantity
+from tests.support import hardware
+from tests.support.make import cgpu, mig, mps, seats
+
+
+def read(spec):
+    return read_spec("GpuClaimParameters", spec, "GpuClaimParameters team/half")
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [
+        ("10Gi", 10 * 2**30),
+        ("10G", 10**10),
+        ("1.5Ki", 1536),
+        ("1e3", 1000),
+        ("1E", 10**18),
+        ("100m", Fraction(1, 10)),
+    ],
+)
+def test_quantities(text, amount):
+    assert parse_quantity(text) == amount
+
+
+@pytest.mark.parametrize(
+    "text", ["", "NaN", "inf", "1_0", "1K", "1e999999", "Gi", "1Gi\n", "\u0661Gi", "0x10"]
+)
+def test_what_is_not_a_quantity(text):
+    with pytest.raises(ValueError, match="is not a quantity"):
+        parse_quantity(text)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        (
+            {"sharing": {"strategy": "mps"}},
+            "spec.sharing.strategy: 'mps' is not valid; did you mean MPS?",
+        ),
+        (
+            mps(memory="10GB"),
+            "defaultPinnedDeviceMemoryLimit: '10GB' is not a quantity; did you mean 10Gi?",
+        ),
+        (
+            mps("50%"),
+            "defaultActiveThreadPercentage: '50%' is not a number; write 50, without the %",
+        ),
+        (mps(memory=10), "10 is less than 1Mi; did you mean 10Mi or 10Gi?"),
+        (mps(memory="512m"), "'512m' is less than 1Mi; did you mean 512Mi"),
+        (mps(0), "defaultActiveThreadPercentage: must be greater than or equal to 1"),
+        (mps(True), "True is not a whole number"),
+        (mps(defaultPinnedDeviceMemoryLimit=None), "defaultPinnedDeviceMemoryLimit: has no value"),
+        (mps(defaultPerDevicePinnedMemoryLimit=["1Gi"]), "must be a map"),
+        (mps(defaultPerDevicePinnedMemoryLimit={"first": "1Gi"}), "'first' is neither a position"),
+        (
+            {"sharing": {"mpsConfig": {}}},
+            "mpsConfig: is set, but the strategy is TimeSlicing; set strategy: MPS",
+        ),
+        ({"shareing": {}}, "spec.shareing: unknown field; did you mean sharing?"),
+        ({"gpu_type": "x"}, "did you mean gpuType?"),
+        (mig("1G.10GB"), "did you mean 1g.10gb?"),
+        (mig("1g.5gb") | seats(2, "Long"), "timeSlice: cannot be set on a MIG instance"),
+        (mig("1g.5gb") | cgpu("1Gi"), "cGPU cannot share a MIG instance"),
+        (cgpu("1500Mi"), "cGPU splits memory in whole Gi; write 1Gi or 2Gi"),
+        ({"selector": {}}, "spec.selector: is empty"),
+        ({"selector": {"index": 0, "brand": "x"}}, "holds several keys"),
+        ({"\x1b[2J": 1}, r"spec.\x1b[2J: unknown field"),
+    ],
+)
+def test_a_mistake_is_named_with_its_remedy(spec, message):
+    with pytest.raises(InputError, match=rf"^GpuClaimParameters team/half: .*{re.escape(message)}"):
+        read(spec)
+
+
+def test_quoted_numbers_and_integer_keys_mean_the_same_as_clean_ones():
+    assert read(mps("50", defaultPerDevicePinnedMemoryLimit={0: "5Gi"})) == read(
+        mps(50, defaultPerDevicePinnedMemoryLimit={"0": "5Gi"})
+    )
+
+
+NEARLY = st.text("0123456789.+-eEKMGTPimgb %_\n", max_size=12)
+SCALARS = st.one_of(NEARLY, st.text(), st.integers(), st.floats(), st.booleans(), st.none())
+ANYTHING = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NEARLY, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=500)
+@given(SCALARS)
+def test_no_amount_of_memory_is_read_as_zero(value):
+    with contextlib.suppress(ValueError):
+        assert memory_bytes(value) >= 2**20
+
+
+@settings(max_examples=500)
+@given(NEARLY | st.from_regex(r"\dg\.\d+gb.{0,4}"))
+def test_an_accepted_profile_is_harmless_text(text):
+    with contextlib.suppress(ValueError):
+        assert re.fullmatch(r"[a-z0-9.+-]+", check_profile(text))
+
+
+@settings(max_examples=500)
+@given(ANYTHING, st.booleans())
+def test_a_limit_is_either_applied_or_refused(value, threads):
+    field = "defaultActiveThreadPercentage" if threads else "defaultPinnedDeviceMemoryLimit"
+    with contextlib.suppress(InputError):
+        found = read(mps(**{field: value}))
+        assert (found.compute_percent if threads else found.memory_mib) >= 1
+
+
+@pytest.mark.parametrize(
+    ("resources", "expected"),
+    [
+        ({"nvidia.com/gpu": 2}, {"count": 2, "strategy": "Exclusive"}),
+        ({"nvidia.com/gpu-10gb": 1}, {"strategy": "MPS", "memory_mib": 10240}),
+        ({"nvidia.com/mig-1g.10gb.me": "2"}, {"count": 2, "mig_profile": "1g.10gb+me"}),
+        (
+            {"aliyun.com/gpu-mem": 8, "aliyun.com/gpu-count": 2},
+            {"count": 2, "strategy": "CGPU", "memory_mib": 4096},
+        ),
+        (
+            {"nvidia.com/gpu": 1, "nvidia.com/gpumem": "3k", "nvidia.com/gpucores": 0},
+            {"memory_mib": 3000, "compute_percent": None},
+        ),
+        ({"nvidia.com/gpumem-percentage": 50}, {"count": 1, "memory_percent": 50}),
+    ],
+)
+def test_other_systems_resources(resources, expected):
+    found = resource_names.settings_for(resource_names.read_amounts(resources, "pod"), "pod")
+    assert {name: getattr(found, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    "resources",
+    [
+        {"nvidia.com/gpu": 1, "aliyun.com/gpu-mem": 1},
+        {"nvidia.com/gpu": "0.5"},
+        {"nvidia.com/gpu": 33},
+        {"nvidia.com/gpucores": 101},
+        {"aliyun.com/gpu-mem": 5, "aliyun.com/gpu-count": 2},
+    ],
+)
+def test_resources_with_no_meaning_are_refused(resources):
+    with pytest.raises(InputError, match=r"^pod: "):
+        resource_names.settings_for(resource_names.read_amounts(resources, "pod"), "pod")
+
+
+def test_a_costly_selector_is_refused():
+    found, digits = hardware.inventory("t4"), list(range(30))
+    expression = "".join(f"{digits}.all(v{n}, " for n in range(8)) + "true" + ")" * 8
+    with pytest.raises(InputError, match="too costly"):
+        compile_selector(expression).matches(
+            devices.device_for(found, found.gpus[0], None, "scheduler")
+        )

@@ -1,0 +1,20 @@
+"""tests/helm runs the same examples on the chart's own pods."""
+
+import pytest
+
+from tests.support import examples
+from tests.support.cluster import Cluster, need_real_kubelet
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    need_real_kubelet()
+    options = {"gpus": examples.GPUS, "cgpu_policy": 2, "settings": ["cgpu.mixStrategies=true"]}
+    with Cluster.up(tmp_path_factory.mktemp("mixed"), **options) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("name", examples.NAMES)
+def test_example_runs(mixed, name):
+    with mixed.test():
+        examples.run(mixed, name)

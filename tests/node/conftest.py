@@ -1,0 +1,116 @@
+"""The plugin's own parts on simulated hardware, with a real supervisor process and no cluster."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from dra_driver.checkpoint import PreparedClaim
+from dra_driver.plugin import cdi, cli
+from dra_driver.plugin.preparer import Preparer, cdi_ids
+from gpu_sandbox.hardware.machine import Machine
+from gpu_sandbox.stand_in import resolve_cdi
+from tests.placement.world import World
+from tests.support.cluster import eventually
+
+
+class Node:
+    def __init__(self, folder):
+        self.folder = folder
+        self.machine = Machine(folder / "machine")
+        self.host = self.supervisor = None
+        self.flags = []
+
+    def start_supervisor(self):
+        program = Path(sys.executable).with_name("gpu-dra-mps")
+        flags = [
+            f"--mps-dir={self.folder}/mps",
+            f"--driver-root={self.machine.driver_root}",
+            "--private-shm=false",
+        ]
+        (self.folder / "mps/supervisor.sock").unlink(missing_ok=True)
+        self.supervisor = subprocess.Popen([program, *flags])
+        eventually((self.folder / "mps/supervisor.sock").exists)
+
+    async def boot(self, gpus, *, mps=True, flags=(), **hardware):
+        self.machine.build(gpus, **hardware)
+        self.flags = list(flags)
+        if mps:
+            self.start_supervisor()
+        await self.restart()
+        return self
+
+    async def restart(self):
+        """As a new plugin process would: with nothing but what is on disk."""
+        if self.host:
+            await self.host.nvml.close()
+        machine = self.machine
+        flags = [
+            "probe",
+            f"--driver-root={machine.driver_root}",
+            f"--mps-dir={self.folder}/mps",
+            f"--cgpu-hook={machine.cgpu_hook}",
+        ]
+        flags += ["--cgpu-mix-strategies=true", *machine.plugin_flags(), *self.flags]
+        self.host, self.discovery = cli.open_host(cli.parse_flags(flags), self.folder / "plugin")
+        self.specs = cdi.SpecFolder(self.folder / "cdi")
+        self.preparer = Preparer(self.host, self.specs, lambda: self.inventory)
+        await self.scan()
+
+    async def scan(self):
+        self.inventory = await self.discovery.scan()
+        return self.inventory
+
+    def claim(self, spec=None, request=None, name="claim"):
+        """Granted as if the node were idle."""
+        return PreparedClaim(
+            namespace="team", name=name, grants=World(self.inventory).ask(spec, request)
+        )
+
+    async def prepare(self, uid, claim):
+        """Returns what a container would be given."""
+        await self.preparer.prepare(uid, claim)
+        return resolve_cdi(
+            self.folder / "cdi", [i for ids in cdi_ids(uid, claim).values() for i in ids]
+        )
+
+    def reality(self):
+        """All that prepare can change, less what is chosen at random."""
+        stored = self.folder / "plugin/checkpoint.json"
+        state = (
+            json.loads(stored.read_text())["state"]
+            if stored.exists()
+            else {"claims": {}, "changes": {}}
+        )
+        return {
+            "gpus": [
+                (
+                    g["compute_mode"],
+                    g["time_slice"],
+                    g["mig"],
+                    [(i["profile"], i["start"], bool(i["uuid"])) for i in g["instances"]],
+                )
+                for g in self.machine.gpus()
+            ],
+            "daemons": len(self.machine.mps_daemon_pids()),
+            "files": sorted(
+                f.name for pattern in ("cdi/*", "mps/gpu-*") for f in self.folder.glob(pattern)
+            ),
+            "checkpoint": (state["claims"], state["changes"]),
+        }
+
+
+@pytest.fixture
+async def node(monkeypatch):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for the sockets in it
+        node = Node(Path(folder))
+        monkeypatch.setenv("PYTHONPATH", node.machine.environment["PYTHONPATH"])
+        yield node
+        if node.host:
+            await node.host.nvml.close()
+        if node.supervisor:
+            node.supervisor.terminate()
+            node.supervisor.wait()

@@ -1,0 +1,90 @@
+"""Placement on its own: manifests in, grants or reasons out."""
+
+import itertools
+
+from controller.placement import node_filters, resolve, state
+from controller.placement.demand import Demand, NodeNeeds, Policy
+from controller.placement.fragmentation import Fragmentation
+from controller.placement.placer import Placer
+from dra_driver.api.config import read_spec
+from dra_driver.api.inventory import GpuNodeSpec, Inventory
+from dra_driver.api.objects import Claim, DeviceClass
+from dra_driver.api.pod import Pod
+from tests.support import hardware, make
+
+_numbers = itertools.count()
+
+
+def device_class(name, kind, config=()):
+    rule = (
+        f"device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{kind}'"
+    )
+    spec = {"selectors": [{"cel": {"expression": rule}}], "config": config}
+    return DeviceClass.model_validate({"metadata": {"name": name}, "spec": spec})
+
+
+class World:
+    def __init__(self, *nodes, policy=None, labels=None, spec=None, **options):
+        self.placer = Placer(Fragmentation())
+        self.classes = {
+            f"{kind}.nvidia.com": device_class(f"{kind}.nvidia.com", kind)
+            for kind in ("gpu", "mig")
+        }
+        self.parameters = {}
+        self.gpus = {}
+        self._context = resolve.Context(
+            self.classes,
+            lambda _, ref: read_spec(ref.kind, self.parameters[ref.name], ref.name),
+            lambda _: (),
+            policy or Policy(),
+        )
+        for number, gpus in enumerate(nodes):
+            found = (
+                gpus
+                if isinstance(gpus, Inventory)
+                else hardware.inventory(gpus, f"node-{number}", **options)
+            )
+            self.gpus |= {gpu.uuid: gpu for gpu in found.gpus}
+            cards = state.cards_of(found, GpuNodeSpec.model_validate(spec or {}), labels or {})
+            usages = tuple(state.usage_of(card.model, ()) for card in cards)
+            self.placer.update(
+                state.NodeState(
+                    f"node-{number}", cards, usages, {"cpu": 64000, "pods": 500}, labels or {}
+                )
+            )
+
+    def demand(self, claims, namespace="team", **pod_fields):
+        """`claims` goes from each name in the pod to that claim's `devices`."""
+        pod = make.pod("pod", claims=list(claims), **pod_fields)
+        pod = Pod.model_validate(pod | {"metadata": {"name": "pod", "namespace": namespace}})
+        made = {
+            name: Claim.model_validate(
+                {
+                    "metadata": {"name": name, "namespace": namespace, "uid": f"u{next(_numbers)}"},
+                    "spec": {"devices": devices},
+                }
+            )
+            for name, devices in claims.items()
+        }
+        requests, constraints = resolve.resolve(pod, list(made.values()), made, [], self._context)
+        return Demand(requests, constraints, NodeNeeds(node_filters.requests_of(pod)))
+
+    def place_claims(self, claims, **options):
+        """The grants, which are then booked; or the NoFit."""
+        demand = self.demand(claims, **options)
+        self.placer.scorer.observe(demand)
+        plan = self.placer.place(demand)
+        if plan is None:
+            return self.placer.explain(demand)
+        self.placer.update(plan.node.after(plan.fit.usages, demand.node.resources))
+        return [grant for index in range(len(claims)) for grant in plan.grants(index)]
+
+    def ask(self, spec=None, request=None, **options):
+        return self.place_claims({"gpu": make.devices(spec, **request or {})}, **options)
+
+    def share(self, spec=None, request=None, **options):
+        (grant,) = self.ask(spec, request, **options)
+        return grant.share
+
+    def indexes(self, grants):
+        return [self.gpus[grant.gpu_uuid].index for grant in grants]

@@ -1,0 +1,140 @@
+"""Judges allocations from their raw JSON. It imports nothing of the product, on purpose."""
+
+import contextlib
+import json
+import socket
+import threading
+import time
+from collections import defaultdict
+from http.client import HTTPException
+
+
+def grants_in(claim):
+    allocation = claim.get("status", {}).get("allocation") or {}
+    return [
+        config["opaque"]["parameters"] for config in allocation.get("devices", {}).get("config", ())
+    ]
+
+
+def _shared_device(shares, memory_mib, gpu):
+    def booked(field, default=0):
+        return sum(share.get(field, default) * share["clients"] for share in shares)
+
+    if len(shares) > 1 and any(share["whole"] for share in shares):
+        yield "a whole device is shared"
+    for field in ("strategy", "user", "timeSlice"):
+        if len({share.get(field) for share in shares}) > 1:
+            yield f"{field} differs"
+    if len({s["namespace"] for s in shares}) > 1 and any(s["scope"] == "Namespace" for s in shares):
+        yield "namespaces are mixed"
+    if not shares[0]["whole"] and (
+        booked("memoryMib") > memory_mib or booked("computePercent") > 100
+    ):
+        yield "memory or compute is overbooked"
+    if booked("one", 1) > min(s.get("maxClients", 48) for s in shares):
+        yield "too many clients"
+    if (
+        shares[0]["strategy"] == "CGPU"
+        and not shares[0]["whole"]
+        and booked("cgpuWeight") > gpu["cgpu"]["maxInstances"]
+    ):
+        yield "cGPU weights are overbooked"
+
+
+def faults_on(gpu, shares):
+    by_device = defaultdict(list)
+    for share in shares:
+        if share["role"] == "Use":
+            by_device[
+                (share["mig"]["profile"], share["mig"]["start"]) if "mig" in share else None
+            ].append(share)
+    if None in by_device and len(by_device) > 1:
+        yield "MIG is mixed with the whole GPU"
+    profiles = {profile["name"]: profile for profile in gpu.get("mig", {}).get("profiles", ())}
+    instances = [key for key in by_device if key]
+    slices = [start + n for name, start in instances for n in range(profiles[name]["size"])]
+    if len(slices) != len(set(slices)):
+        yield "MIG instances overlap"
+    for name, start in instances:
+        if (
+            start not in profiles[name]["starts"]
+            or sum(n == name for n, _ in instances) > profiles[name]["maxInstances"]
+        ):
+            yield "an impossible MIG instance"
+    for key, held in by_device.items():
+        memory_mib = profiles[key[0]]["memoryMib"] if key else gpu["memoryMib"] - gpu["reservedMib"]
+        yield from _shared_device(held, memory_mib, gpu)
+
+
+def faults(gpus, grants):
+    """`gpus` is by UUID."""
+    shares = defaultdict(list)
+    for grant in grants:
+        shares[grant["gpuUUID"]].append(grant["share"])
+    return [
+        f"{uuid}: {fault}" for uuid, held in shares.items() for fault in faults_on(gpus[uuid], held)
+    ]
+
+
+class Watcher(threading.Thread):
+    """Checks the state after every single change to any claim."""
+
+    def __init__(self, cluster):
+        super().__init__(daemon=True)
+        self._cluster = cluster
+        self.gpus = {
+            gpu["uuid"]: gpu for node in cluster.list("gpunodes") for gpu in node["status"]["gpus"]
+        }
+        self._grants = {}
+        self._version = None
+        self._connection = None
+        self._stopping = False
+        self.faults = []
+        self.allocations = 0
+
+    def __enter__(self):
+        self._list()
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        assert self.is_alive()
+        self._stopping = True
+        with contextlib.suppress(OSError, AttributeError):
+            self._connection.sock.shutdown(socket.SHUT_RDWR)
+        self.join(10)
+
+    def _see(self, claim, gone=False):
+        uid, grants = claim["metadata"]["uid"], [] if gone else grants_in(claim)
+        if self._grants.pop(uid, []) != grants and grants:
+            self.allocations += 1
+            touched = {grant["gpuUUID"] for grant in grants}
+            others = [g for held in self._grants.values() for g in held if g["gpuUUID"] in touched]
+            self.faults += faults(self.gpus, others + grants)
+        if grants:
+            self._grants[uid] = grants
+
+    def _list(self):
+        listed = self._cluster.call("GET", self._cluster.path("resourceclaims", namespace=""))
+        self._grants, self._version = {}, listed["metadata"]["resourceVersion"]
+        for claim in listed["items"]:
+            self._see(claim)
+
+    def _follow(self):
+        if self._version is None:
+            self._list()
+        with contextlib.closing(self._cluster.connect()) as self._connection:
+            path = self._cluster.path("resourceclaims", namespace="")
+            self._connection.request("GET", f"{path}?watch=true&resourceVersion={self._version}")
+            for event in map(json.loads, self._connection.getresponse()):
+                if event["type"] == "ERROR":
+                    self._version = None
+                    return
+                self._see(event["object"], gone=event["type"] == "DELETED")
+                self._version = event["object"]["metadata"]["resourceVersion"]
+
+    def run(self):
+        while not self._stopping:
+            with contextlib.suppress(OSError, ValueError, HTTPException, self._cluster.Error):
+                self._follow()
+            time.sleep(0.1)

@@ -1,0 +1,394 @@
+"""A sandbox, with the verbs that tests use."""
+
+import contextlib
+import http.client
+import itertools
+import json
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+from gpu_sandbox import driver, isolation, keeper, lifecycle, programs
+from gpu_sandbox.stand_in import ANNOTATION
+from tests.support import make
+
+ROOT = Path(__file__).parents[2]
+CONDITION = f"{make.GROUP}/Allocated"
+_GROUPS = {
+    "api/v1": "pods nodes namespaces events resourcequotas secrets serviceaccounts "
+    "persistentvolumes persistentvolumeclaims",
+    "apis/apps/v1": "deployments daemonsets",
+    "apis/policy/v1": "poddisruptionbudgets",
+    "apis/coordination.k8s.io/v1": "leases",
+    "apis/resource.k8s.io/v1": "resourceclaims resourceclaimtemplates resourceslices deviceclasses",
+    f"apis/{make.API}": "gpunodes gpuclaimparameters migdeviceclaimparameters",
+}
+_CLUSTER_WIDE = (
+    "nodes",
+    "namespaces",
+    "resourceslices",
+    "deviceclasses",
+    "gpunodes",
+    "persistentvolumes",
+)
+_numbers = itertools.count()
+
+
+class ApiError(Exception):
+    pass
+
+
+def eventually(check, seconds=60):
+    """Polls until `check` returns something true. An assertion that fails counts as "not yet"."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            result = check()
+            assert result, f"still {result!r}"
+            return result
+        except (AssertionError, ApiError, OSError):
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(0.1)
+
+
+def shared_data(relative):
+    path = ROOT.parent / "shared/data" / relative
+    if not path.exists():
+        pytest.skip(f"the public data is not at {path}")
+    return path
+
+
+def need_real_kubelet():
+    if reason := isolation.obstacle():
+        pytest.skip(f"a real kubelet cannot run here: {reason}")
+
+
+class Cluster:
+    Error = ApiError
+
+    def __init__(self, sandbox, options):
+        self.sandbox = sandbox
+        self.options = options
+        self.namespace = None
+        self._namespaces = set()
+        self._hardware = (options.gpus, options.cgpu_policy is not None, False)
+        self._socket = sandbox.folder / "api.sock"
+        proxy = ["kubectl", "proxy", "--unix-socket=api.sock", f"--kubeconfig={sandbox.kubeconfig}"]
+        script = 'cd "$0" && rm -f api.sock && exec "$@"'
+        sandbox.launch(
+            "proxy",
+            ["/bin/sh", "-c", script, sandbox.folder, *proxy],
+            {"PATH": f"{programs.kubernetes()}:/bin"},
+        )
+        eventually(lambda: self.list("namespaces"))
+
+    @classmethod
+    @contextlib.contextmanager
+    def up(cls, folder, **options):
+        options = lifecycle.Options(**options)
+        sandbox = lifecycle.up(folder, options)
+        try:
+            yield cls(sandbox, options)
+        finally:
+            lifecycle.down(folder)
+
+    def connect(self):
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        with keeper.short_path(self._socket) as path:
+            connection.sock.connect(path)
+        return connection
+
+    def path(self, plural, name="", namespace=None):
+        group = next(group for group, plurals in _GROUPS.items() if plural in plurals.split())
+        namespace = self.namespace if namespace is None else namespace
+        scope = f"/namespaces/{namespace}" if namespace and plural not in _CLUSTER_WIDE else ""
+        return f"/{group}{scope}/{plural}/{name}".rstrip("/")
+
+    def call(self, method, path, body=None, content_type="application/json"):
+        with contextlib.closing(self.connect()) as connection:
+            connection.request(
+                method, path, body and json.dumps(body), {"Content-Type": content_type}
+            )
+            response = connection.getresponse()
+            text = response.read().decode()
+        if response.status >= 400:
+            raise ApiError(json.loads(text)["message"] if text.startswith("{") else text)
+        return json.loads(text) if text.startswith("{") else text
+
+    def get(self, plural, name, namespace=None):
+        return self.call("GET", self.path(plural, name, namespace))
+
+    def list(self, plural, namespace=None, query=""):
+        return self.call("GET", f"{self.path(plural, '', namespace)}?{query}")["items"]
+
+    def create(self, *items, namespace=None):
+        for item in items:
+            kind = item["kind"].lower()
+            plural = (
+                kind
+                if kind.endswith("parameters")
+                else kind + ("es" if kind.endswith("s") else "s")
+            )
+            created = self.call("POST", self.path(plural, "", namespace), item)
+        return created
+
+    def patch(self, plural, name, body, namespace=None):
+        return self.call(
+            "PATCH", self.path(plural, name, namespace), body, "application/merge-patch+json"
+        )
+
+    def delete(self, plural, name="", namespace=None, grace=None):
+        query = "" if grace is None else f"?gracePeriodSeconds={grace}"
+        self.call("DELETE", self.path(plural, name, namespace) + query)
+
+    def attempt(self, *command, stdin=""):
+        environment = self.sandbox.environment() | {"COLUMNS": "80"}
+        return subprocess.run(
+            self.sandbox.inside(command),
+            input=stdin,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+
+    def run(self, *command, stdin=""):
+        done = self.attempt(*command, stdin=stdin)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def gpu(self, *words):
+        return self.run("kubectl", "gpu", *words)
+
+    def apply(self, text):
+        """Returns the namespaces that the manifest made, which are cleaned up with the test's own."""
+        made = self.run("kubectl", "apply", "-o=name", "-f-", stdin=text).split()
+        namespaces = [name.partition("/")[2] for name in made if name.startswith("namespace/")]
+        self._namespaces.update(namespaces)
+        return namespaces
+
+    def new_namespace(self, labels=None):
+        name = f"test-{next(_numbers)}"
+        self.create(
+            {
+                "apiVersion": "v1",
+                "kind": "Namespace",
+                "metadata": {"name": name, "labels": labels or {}},
+            }
+        )
+        eventually(lambda: self.get("serviceaccounts", "default", name))
+        self._namespaces.add(name)
+        return name
+
+    def start(self, name, spec=None, namespace=None, request=None, **pod_fields):
+        """A pod with a template of its own."""
+        template = make.template(name, make.devices(spec, **request or {}))
+        return self.create(template, make.pod(name, [name], **pod_fields), namespace=namespace)
+
+    def running(self, name, namespace=None, seconds=60):
+        def check():
+            pod = self.get("pods", name, namespace)
+            ready = [status["ready"] for status in pod["status"].get("containerStatuses", ())]
+            assert ready, (pod["status"].get("conditions"), self.events(name, namespace))
+            assert all(ready), self.events(name, namespace)
+            return pod
+
+        return eventually(check, seconds)
+
+    def all_running(self, count, namespace=None):
+        eventually(lambda: len(self.list("pods", namespace)) == count)
+        return [
+            self.running(pod["metadata"]["name"], namespace) for pod in self.list("pods", namespace)
+        ]
+
+    def condition(self, name, namespace=None):
+        conditions = self.get("pods", name, namespace)["status"].get("conditions", ())
+        return next((c for c in conditions if c["type"] == CONDITION), {})
+
+    def waiting(self, name, reason, namespace=None):
+        """Returns the controller's message."""
+
+        def check():
+            condition = self.condition(name, namespace)
+            assert (condition.get("status"), condition.get("reason")) == ("False", reason), (
+                condition
+            )
+            return condition["message"]
+
+        return eventually(check)
+
+    def events(self, name, namespace=None):
+        found = self.list("events", namespace, f"fieldSelector=involvedObject.name={name}")
+        return {event["reason"]: event["message"] for event in found}
+
+    def event(self, name, reason, namespace=None, seconds=60):
+        return eventually(lambda: self.events(name, namespace).get(reason), seconds)
+
+    def remove(self, *names, namespace=None):
+        for name in names:
+            self.delete("pods", name, namespace)
+        eventually(
+            lambda: (
+                not {pod["metadata"]["name"] for pod in self.list("pods", namespace)} & set(names)
+            )
+        )
+
+    def shell(self, name, script, namespace=None, container=None):
+        where = [
+            f"--namespace={namespace or self.namespace}",
+            *([f"--container={container}"] if container else []),
+        ]
+        return self.run("kubectl", "exec", *where, name, "--", "sh", "-c", script)
+
+    def seen_by(self, name, namespace=None, container=None):
+        """The container's environment, and the lines of `nvidia-smi -L`."""
+        pod = self.running(name, namespace)
+        if given := pod["metadata"].get("annotations", {}).get(ANNOTATION):
+            return json.loads(given)[container or "main"]["env"], None
+        text = self.shell(name, "env; echo =====; nvidia-smi -L", namespace, container)
+        variables, _, listed = text.partition("=====\n")
+        return dict(line.split("=", 1) for line in variables.splitlines()), listed.splitlines()
+
+    def grants(self, name, namespace=None):
+        pod = self.get("pods", name, namespace)
+        entries = pod["status"].get("resourceClaimStatuses", []) + pod["spec"]["resourceClaims"]
+        claims = [
+            self.get("resourceclaims", e["resourceClaimName"], namespace)
+            for e in entries
+            if "resourceClaimName" in e
+        ]
+        allocations = [
+            claim["status"]["allocation"] for claim in claims if "allocation" in claim["status"]
+        ]
+        return [
+            config["opaque"]["parameters"] for a in allocations for config in a["devices"]["config"]
+        ]
+
+    def machine(self, node=None):
+        return self.sandbox.machine(node)
+
+    def inventory(self, node="node-1"):
+        return self.get("gpunodes", node).get("status", {})
+
+    def log(self, name):
+        return (self.sandbox.folder / f"logs/{name}.log").read_text()
+
+    def use_gpus(self, gpus, *, cgpu=False, multi_user=False, settings=None, prepare=None):
+        """Swaps every node's hardware. `prepare` gets each machine before its plugin starts."""
+        if (gpus, cgpu, multi_user) == self._hardware and not settings and not prepare:
+            return
+        sandbox = self.sandbox
+        documents = driver.render(sandbox, self.options.chart_settings() + (settings or []))
+        for node in sandbox.nodes:
+            sandbox.stop(f"plugin-{node}")
+            machine = sandbox.machine(node).build(gpus, cgpu=cgpu, mps_multi_user=multi_user)
+            if prepare:
+                prepare(machine)
+            self.delete("gpunodes", node)
+            self.call("DELETE", f"{self.path('resourceslices')}?fieldSelector=spec.nodeName={node}")
+            driver.launch_on_node(sandbox, documents, node)
+        lifecycle.wait_until_serving(sandbox)
+        self._hardware = None if settings or prepare else (gpus, cgpu, multi_user)
+
+    def tamper(self):
+        """For a test that changes the hardware: the next one gets a fresh set."""
+        self._hardware = None
+        return self.machine()
+
+    def leftovers(self, node):
+        paths = {
+            flag: self.sandbox.outside(path) for flag, path in self.sandbox.node_paths(node).items()
+        }
+        checkpoint = paths["kubelet-root"] / "plugins/gpu.nvidia.com/checkpoint.json"
+        state = json.loads(checkpoint.read_text())["state"] if checkpoint.exists() else {}
+        machine, mounts = (
+            self.machine(node),
+            Path(f"/proc/{self.sandbox.pid}/mounts").read_text().split(),
+        )
+        inventory = {
+            gpu["uuid"]: gpu.get("mig", {}) for gpu in self.inventory(node).get("gpus", ())
+        }
+        found = {
+            "claims": state.get("claims"),
+            "changes": state.get("changes"),
+            "cdi": list(paths["cdi-dir"].glob("*")),
+            "folders": list(paths["mps-dir"].glob("gpu-*")),
+            "mounts": [
+                m
+                for m in mounts
+                if m.startswith(f"{self.sandbox.node_paths(node)['mps-dir']}/gpu-")
+            ],
+            "daemons": machine.mps_daemon_pids(),
+            "cgpu": list(machine.proc_root.glob("cgpu_km/*/*/memsize")),
+            "gpus": [
+                gpu
+                for gpu in machine.gpus()
+                if (gpu["compute_mode"], gpu["time_slice"]) != (0, 0)
+                or gpu["mig"] != inventory.get(gpu["uuid"], {}).get("enabled", False)
+                or any(not instance.get("by_hand") for instance in gpu["instances"])
+            ],
+        }
+        return {name: value for name, value in found.items() if value}
+
+    def assert_clean(self, seconds=60):
+        def check():
+            assert {
+                node: left for node in self.sandbox.nodes if (left := self.leftovers(node))
+            } == {}
+            return True
+
+        eventually(check, seconds)
+
+    def clear(self):
+        """Removes what a test made. Nothing may be left of it, in the API or on a node."""
+        namespaces, self._namespaces = self._namespaces, set()
+        for namespace in namespaces:
+            self.delete("deployments", namespace=namespace)
+
+        def gone():
+            pods = [
+                pod for pod in self.list("pods", "") if pod["metadata"]["namespace"] in namespaces
+            ]
+            for namespace in {
+                p["metadata"]["namespace"] for p in pods if "deletionTimestamp" not in p["metadata"]
+            }:
+                self.delete("pods", namespace=namespace, grace=1 if self.sandbox.nodes else 0)
+            assert [pod["metadata"]["name"] for pod in pods] == []
+            assert [
+                c["metadata"]["name"]
+                for c in self.list("resourceclaims", "")
+                if c["status"].get("allocation")
+            ] == []
+            return True
+
+        eventually(gone, 90)
+        for namespace in namespaces:
+            self.delete("namespaces", namespace)
+        for node in self.list("nodes"):
+            ours = {
+                k: None
+                for k in node["metadata"].get("labels", {})
+                if not k.startswith(("kubernetes.io", "beta.", "gpu-sandbox"))
+            }
+            self.patch(
+                "nodes",
+                node["metadata"]["name"],
+                {"metadata": {"labels": ours}, "spec": {"taints": None, "unschedulable": None}},
+            )
+        self.assert_clean()
+
+    @contextlib.contextmanager
+    def test(self):
+        self.namespace = self.new_namespace()
+        logs = {file: file.stat().st_size for file in (self.sandbox.folder / "logs").glob("*.log")}
+        yield self
+        self.clear()
+        for file, size in logs.items():
+            if file.name.startswith(("controller", "plugin", "mps")):
+                news = file.read_bytes()[size:].decode()
+                assert "is forbidden: User" not in news
+                assert '"event": "reconcile failed", "level": "error"' not in news

@@ -1,0 +1,123 @@
+"""Manifests, in few words."""
+
+GROUP = "gpu.resource.nvidia.com"
+API = f"{GROUP}/v1alpha1"
+DRIVER = "gpu.nvidia.com"
+
+
+def mps(percent=None, memory=None, scope=None, **config):
+    limits = {"defaultActiveThreadPercentage": percent, "defaultPinnedDeviceMemoryLimit": memory}
+    config |= {name: value for name, value in limits.items() if value is not None}
+    return {
+        "sharing": {"strategy": "MPS", "mpsConfig": config} | ({"scope": scope} if scope else {})
+    }
+
+
+def seats(count, time_slice="Default"):
+    config = {"maxClients": count, "timeSlice": time_slice}
+    return {"sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": config}}
+
+
+def cgpu(memory=None, percent=None):
+    config = {name: v for name, v in {"memory": memory, "computePercentage": percent}.items() if v}
+    return {"sharing": {"strategy": "CGPU", "cgpuConfig": config}}
+
+
+def mig(profile):
+    return {"mig": {"profile": profile}}
+
+
+def on_index(index):
+    return {"selector": {"index": index}}
+
+
+def config(spec=None, requests=None, kind="GpuClaimParameters", **fields):
+    nvidia = kind in ("GpuConfig", "MigDeviceConfig")
+    parameters = {
+        "apiVersion": "resource.nvidia.com/v1beta1" if nvidia else API,
+        "kind": kind,
+        **fields,
+    }
+    parameters |= {} if spec is None else {"spec": spec}
+    return {"opaque": {"driver": DRIVER, "parameters": parameters}} | (
+        {"requests": requests} if requests else {}
+    )
+
+
+def exactly(device_class=DRIVER, cel=None, **fields):
+    return {"deviceClassName": device_class, **fields} | (
+        {"selectors": [{"cel": {"expression": cel}}]} if cel else {}
+    )
+
+
+def devices(spec=None, **request):
+    """One request, with these parameters in place."""
+    return {
+        "requests": [{"name": "gpu", "exactly": exactly(**request)}],
+        "config": [config(spec)] if spec else [],
+    }
+
+
+def claim(name, devices):
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaim",
+        "metadata": {"name": name},
+        "spec": {"devices": devices},
+    }
+
+
+def template(name, devices):
+    return claim(name, devices) | {
+        "kind": "ResourceClaimTemplate",
+        "spec": {"spec": {"devices": devices}},
+    }
+
+
+def parameters(name, spec, kind="GpuClaimParameters"):
+    return {"apiVersion": API, "kind": kind, "metadata": {"name": name}, "spec": spec}
+
+
+def container(name="main", claims=(), **fields):
+    resources = fields.pop("resources", {}) | {
+        "claims": [c if isinstance(c, dict) else {"name": c} for c in claims]
+    }
+    return {"name": name, "image": "busybox:1.37", "resources": resources, **fields}
+
+
+def pod(name, templates=(), claims=(), labels=None, cpu=None, limits=None, **spec):
+    """One container that uses every claim, unless `containers` says otherwise."""
+    entries = [{"name": t, "resourceClaimTemplateName": t} for t in templates]
+    entries += [{"name": c, "resourceClaimName": c} for c in claims]
+    resources = ({"requests": {"cpu": cpu}} if cpu else {}) | ({"limits": limits} if limits else {})
+    spec = {
+        "containers": [container(claims=[*templates, *claims], resources=resources)],
+        "terminationGracePeriodSeconds": 1,
+        **({"resourceClaims": entries} if entries else {}),
+        **spec,
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "labels": labels or {}},
+        "spec": spec,
+    }
+
+
+def deployment(name, replicas, **pod_fields):
+    spec = pod(name, **pod_fields)["spec"]
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"name": name},
+        "spec": {
+            "replicas": replicas,
+            "selector": {"matchLabels": {"app": name}},
+            "template": {"metadata": {"labels": {"app": name}}, "spec": spec},
+        },
+    }
+
+
+def apart(app, key="kubernetes.io/hostname"):
+    term = {"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": key}
+    return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
