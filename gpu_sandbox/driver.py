@@ -98,7 +98,7 @@ def launch_controller(sandbox: Sandbox, documents: list[Json], name: str = "cont
     _launch(sandbox, name, _pod_spec(documents, "controller"), flags)
 
 
-def launch_on_node(sandbox: Sandbox, documents: list[Json], node: str) -> None:
+def launch_on_node(sandbox: Sandbox, documents: list[Json], node: str, overrides: Json | None = None) -> None:
     machine, paths = sandbox.machine(node), sandbox.node_paths(node)
     roots = {"driver-root": machine.driver_root, "host-driver-root": machine.driver_root}
     shm = {"private-shm": json.dumps(sandbox.isolated)}
@@ -112,7 +112,7 @@ def launch_on_node(sandbox: Sandbox, documents: list[Json], node: str) -> None:
     port = control_plane.port(sandbox, f"plugin-{node}")
     flags = {**roots, **paths, "node-name": node, "host-root": "/", "cgpu-hook": machine.cgpu_hook}
     flags |= {"proc-root": machine.proc_root, "sys-root": machine.sys_root}
-    flags |= {"usage-path": f"/api/v1/nodes/{node}:{port}/proxy/usage"}
+    flags |= {"usage-path": f"/api/v1/nodes/{node}:{port}/proxy/usage", **(overrides or {})}
     _launch(sandbox, f"plugin-{node}", _pod_spec(documents, "plugin"), flags, node)
 
 

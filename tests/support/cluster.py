@@ -274,6 +274,21 @@ class Cluster:
     def inventory(self, node="node-1"):
         return self.get("gpunodes", node).get("status", {})
 
+    def fetch(self, process, path):
+        """From the status port of a process that does not run as a pod."""
+        host = self.sandbox.address if "node" in process else "127.0.0.1"
+        with contextlib.closing(http.client.HTTPConnection(host, self.sandbox.ports[process])) as connection:
+            if not self.sandbox.isolated:
+                connection.request("GET", path)
+                return connection.getresponse().read().decode()
+        script = 'printf "GET $0 HTTP/1.0\\r\\n\\r\\n" >&3; cat <&3'
+        opening = f"exec 3<>/dev/tcp/{host}/{self.sandbox.ports[process]}; "
+        return self.run("bash", "-c", opening + script, path).partition("\n\n")[2]
+
+    def metric(self, name, process="controller"):
+        lines = self.fetch(process, "/metrics").splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
     def log(self, name):
         return (self.sandbox.folder / f"logs/{name}.log").read_text()
 
@@ -293,6 +308,9 @@ class Cluster:
             driver.launch_on_node(sandbox, documents, node)
         lifecycle.wait_until_serving(sandbox)
         self._hardware = None if settings or prepare else (gpus, cgpu, multi_user)
+
+    def relaunch_plugin(self, flags=None):
+        driver.launch_on_node(self.sandbox, driver.render(self.sandbox, []), "node-1", flags)
 
     def tamper(self):
         """For a test that changes the hardware: the next one gets a fresh set."""

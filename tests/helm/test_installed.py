@@ -1,0 +1,186 @@
+"""The chart's own pods and RBAC, under an odd release name, namespace and name override."""
+
+import json
+import shutil
+
+import pytest
+
+from gpu_sandbox import sources
+from tests.support import checker, examples, make
+from tests.support.cluster import Cluster, eventually, need_real_kubelet
+
+pytestmark = pytest.mark.slow
+RELEASE, NAMESPACE = "odd.release", "gpu-ops"
+PREFIX = "odd-release-shares"
+TRANSLATE = {f"{make.GROUP}/translate": "true"}
+GKE = {"cloud.google.com/gke-gpu-sharing-strategy": "time-sharing", "cloud.google.com/gke-max-shared-clients-per-gpu": "4"}
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    need_real_kubelet()
+    settings = ["cgpu.mixStrategies=true", "nameOverride=shares", "controller.tolerations[0].operator=Exists"]
+    options = {"gpus": examples.GPUS, "cgpu_policy": 2, "settings": settings, "release": RELEASE, "namespace": NAMESPACE}
+    with Cluster.up(tmp_path_factory.mktemp("helm"), helm=True, **options) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(installed):
+    with installed.test():
+        yield installed
+    for pod in installed.list("pods", NAMESPACE):
+        log = installed.attempt("kubectl", "logs", "-n", NAMESPACE, pod["metadata"]["name"]).stdout
+        assert "forbidden: user" not in log.lower()
+
+
+def helm(cluster, verb, *words):
+    return cluster.attempt("helm", verb, RELEASE, *words, f"--namespace={NAMESPACE}")
+
+
+def pods_of(cluster, component):
+    return cluster.list("pods", NAMESPACE, f"labelSelector=app.kubernetes.io/component={component}")
+
+
+def translating(cluster):
+    cluster.namespace = cluster.new_namespace(TRANSLATE)
+
+
+def test_helm_test_passes(cluster):
+    done = helm(cluster, "test", "--logs")
+    assert (done.returncode, "4 GPUs on 1 nodes" in done.stdout) == (0, True), done
+
+
+@pytest.mark.parametrize("name", examples.NAMES)
+def test_example_runs(cluster, name):
+    examples.run(cluster, name)
+
+
+def test_pods_written_for_nos_and_ack_run(cluster):
+    translating(cluster)
+    cluster.create(
+        make.pod("nos-mps", limits={"nvidia.com/gpu-10gb": 1}, hostIPC=True, securityContext={"runAsUser": 1000}),
+        make.pod("nos-mig", limits={"nvidia.com/mig-1g.10gb": 1}),
+        make.pod("ack", limits={"aliyun.com/gpu-mem": 3}),
+    )
+    assert cluster.seen_by("nos-mps")[0]["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=10240M"
+    assert cluster.seen_by("nos-mig")[1][1].split()[1] == "1g.10gb"
+    assert cluster.seen_by("ack")[0]["ALIYUN_COM_GPU_MEM_CONTAINER"] == "3"
+    assert "test-" in cluster.gpu("top")
+
+
+def test_four_pods_written_for_gke_share_one_l4(cluster):
+    translating(cluster)
+    cluster.patch("nodes", "node-1", {"metadata": {"labels": GKE}})
+    cluster.create(make.deployment("gke", 4, limits={"nvidia.com/gpu": 1}, nodeSelector=GKE))
+    (line,) = {cluster.seen_by(pod["metadata"]["name"])[1][0] for pod in cluster.all_running(4)}
+    assert "NVIDIA L4" in line
+
+
+def test_a_typed_pod_runs_on_a_tainted_node_as_do_the_drivers_own_pods(cluster):
+    taint = {"key": "accelerator", "value": "nvidia-l4", "effect": "NoSchedule"}
+    cluster.patch("nodes", "node-1", {"spec": {"taints": [taint]}})
+    cluster.run("gpu-sandbox", "restart", "mps")
+    cluster.run("gpu-sandbox", "restart", "plugin")
+    cluster.start("typed", {"gpuType": "nvidia-l4"} | make.mps(10))
+    assert "NVIDIA L4" in cluster.seen_by("typed")[1][0]
+
+
+def test_a_broad_class_is_served(cluster):
+    cluster.create({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": "all"}, "spec": {}})
+    for name in "abcd":
+        cluster.start(name, request={"device_class": "all"})
+    assert len({cluster.seen_by(name)[1][0] for name in "abcd"}) == 4
+    cluster.start("fifth", request={"device_class": "all"})
+    cluster.waiting("fifth", "NoRoom")
+
+
+def test_a_plugin_can_write_only_its_own_nodes_objects(cluster):
+    token = cluster.shell(pods_of(cluster, "plugin")[0]["metadata"]["name"], "cat /var/run/secrets/*/*/token", NAMESPACE)
+
+    def create_as_plugin(item):
+        return cluster.attempt("kubectl", f"--token={token}", "create", "--dry-run=server", "--validate=false", "-f-", stdin=json.dumps(item))
+
+    def slice_on(node):
+        spec = {"driver": make.DRIVER, "nodeName": node, "pool": {"name": node, "generation": 1, "resourceSliceCount": 1}}
+        return {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": "probe"}, "spec": spec}
+
+    assert create_as_plugin(slice_on("node-1")).returncode == 0
+    for item in (slice_on("node-2"), {"apiVersion": make.API, "kind": "GpuNode", "metadata": {"name": "node-2"}}):
+        assert "only its own node's objects" in create_as_plugin(item).stderr
+
+
+def leader_pid(cluster):
+    holder = cluster.get("leases", "gpu-dra-controller", NAMESPACE)["spec"]["holderIdentity"].partition("_")[0]
+    script = 'for p in /proc/[0-9]*; do grep -qsa "HOSTNAME=$0" $p/environ && grep -qsa gpu-dra $p/cmdline && basename $p; done; true'
+    return int(cluster.run("sh", "-c", script, holder))
+
+
+@pytest.mark.parametrize("how", ["KILL", "STOP"])
+def test_a_burst_survives_the_leader_being_killed_or_frozen(cluster, how):
+    pid = leader_pid(cluster)
+    with checker.Watcher(cluster) as watcher:
+        cluster.create(make.template("gpu", make.devices(make.mps(25))), make.deployment("burst", 20, templates=["gpu"]))
+        eventually(lambda: watcher.allocations)
+        cluster.run("sh", "-c", f"kill -{how} {pid}")
+        cluster.patch("deployments", "burst", {"spec": {"replicas": 22}})
+        eventually(lambda: sum(p["status"]["phase"] == "Running" for p in cluster.list("pods")) == 16, 150)
+        eventually(lambda: leader_pid(cluster) != pid, 90)
+        cluster.attempt("sh", "-c", f"kill -CONT {pid}")
+        eventually(lambda: sum(cluster.condition(p["metadata"]["name"]).get("status") == "False" for p in cluster.list("pods")) == 6, 90)
+    assert watcher.faults == []
+    cluster.run("kubectl", "wait", "--for=condition=Ready", "-n", NAMESPACE, "pod", "-l=app.kubernetes.io/component=controller")
+
+
+def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster):
+    patch = ["kubectl", "patch", "service", f"{PREFIX}-webhook", "-n", NAMESPACE, "--type=merge", "-p"]
+    cluster.run(*patch, '{"spec": {"selector": {"nothing": "matches"}}}')
+    try:
+        dry_run = cluster.path("pods") + "?dryRun=All"
+        eventually(lambda: "schedulingGates" not in cluster.call("POST", dry_run, make.pod("p", ["t"]))["spec"])
+        cluster.create(make.pod("ordinary"))
+        cluster.start("claiming", make.mps(10))
+        cluster.all_running(2)
+    finally:
+        cluster.run(*patch, '{"spec": {"selector": {"nothing": null}}}')
+
+
+def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(cluster, tmp_path):
+    specs = {"mps": make.mps(50), "mig": make.mig("1g.10gb"), "seat": make.seats(2, "Long"), "cgpu": make.cgpu("4Gi")}
+    for name, spec in specs.items():
+        cluster.start(name, spec)
+    cluster.all_running(4)
+
+    def untouched():
+        pods = [p["status"]["containerStatuses"] for p in cluster.list("pods") + pods_of(cluster, "mps")]
+        secret = cluster.get("secrets", f"{PREFIX}-webhook", NAMESPACE)["data"]
+        selectors = [d["spec"]["selector"] for d in cluster.list("daemonsets", NAMESPACE)]
+        return [s[0]["containerID"] for s in pods], cluster.machine().gpus(), secret, selectors
+
+    before, plugin = untouched(), pods_of(cluster, "plugin")[0]["metadata"]["name"]
+    chart = shutil.copytree(sources.CHART, tmp_path / "chart")
+    crd = chart / "files/crds/gpunodes.yaml"
+    field = "              cordonedGpus:\n"
+    crd.write_text(crd.read_text().replace(field, f"              addedLater: {{type: string}}\n{field}"))
+    done = helm(cluster, "upgrade", chart, "--reuse-values", "--set=logLevel=debug", "--wait")
+    assert done.returncode == 0, done.stderr
+    eventually(lambda: [p["metadata"]["name"] for p in pods_of(cluster, "plugin")] not in ([], [plugin]))
+    eventually(lambda: "addedLater" in cluster.patch("gpunodes", "node-1", {"spec": {"addedLater": "x"}}).get("spec", {}))
+    assert untouched() == before
+    done = helm(cluster, "rollback", "--wait")
+    assert (done.returncode, untouched()) == (0, before), done.stderr
+    assert before[3][0] != before[3][1]
+
+
+def test_removal_stops_while_claims_are_prepared_and_then_goes_through(installed):
+    """The last test: it takes the driver away."""
+    installed.namespace = installed.new_namespace()
+    installed.start("holder")
+    installed.running("holder")
+    done = helm(installed, "uninstall", "--wait")
+    assert done.returncode != 0
+    assert "Delete the pods that `kubectl gpu list` shows" in done.stdout + done.stderr
+    installed.clear()
+    done = helm(installed, "uninstall", "--wait")
+    assert done.returncode == 0, done.stderr
+    assert installed.list("daemonsets", NAMESPACE) == []

@@ -1,0 +1,55 @@
+import json
+import subprocess
+
+import pytest
+from ruamel.yaml import YAML
+
+from gpu_sandbox import programs, sources
+
+
+def helm(*arguments):
+    return subprocess.run([programs.kubernetes() / "helm", *arguments], capture_output=True, text=True)
+
+
+def render(*settings):
+    done = helm("template", "gpu", sources.CHART, "--kube-version=1.34.3", *(f"--set={s}" for s in settings))
+    assert done.returncode == 0, done.stderr
+    return {(d["kind"], d["metadata"]["name"].removeprefix("gpu-gpu-dra-driver-")): d for d in YAML(typ="safe").load_all(done.stdout) if d}
+
+
+def test_the_chart_lints():
+    done = helm("lint", "--strict", "--kube-version=1.34.3", sources.CHART)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("setting", ["cgpu.policy=6", "driverroot=/x", "driverRoot=relative", "mps.shmSize=8GB"])
+def test_the_schema_refuses_bad_values(setting):
+    assert "schema" in helm("template", sources.CHART, "--kube-version=1.34.3", f"--set={setting}").stderr
+
+
+def test_roots_and_policy_zero_reach_the_plugin():
+    found = render("kubeletRoot=/data/kubelet/", "driverRoot=/run/nvidia/driver", "cgpu.policy=0", "imagePullSecrets[0].name=key")
+    spec = found["DaemonSet", "plugin"]["spec"]["template"]["spec"]
+    assert {"--kubelet-root=/data/kubelet", "--host-driver-root=/run/nvidia/driver", "--cgpu-policy=0"} <= set(spec["containers"][0]["args"])
+    assert {"/data/kubelet/plugins_registry", "/run/nvidia/driver"} <= {v["hostPath"]["path"] for v in spec["volumes"]}
+    assert spec["imagePullSecrets"] == [{"name": "key"}]
+
+
+def test_by_default_node_pods_go_to_labelled_gpu_nodes_only():
+    def affinity(*settings):
+        return json.dumps(render(*settings)["DaemonSet", "mps"]["spec"]["template"]["spec"].get("affinity"))
+
+    assert "nvidia.com/gpu.present" in affinity()
+    assert affinity("node.nodeSelector.pool=gpu") == "null"
+
+
+def test_cert_manager_replaces_the_charts_own_certificate():
+    found = render("webhook.certManager.enabled=true")
+    assert ("Secret", "webhook") not in found
+    assert found["Certificate", "webhook"]["spec"]["issuerRef"] == {"name": found["Issuer", "webhook"]["metadata"]["name"]}
+    assert "inject-ca-from" in json.dumps(found["MutatingWebhookConfiguration", "webhook"]["metadata"])
+
+
+def test_translation_everywhere_leaves_a_way_to_opt_out():
+    hook = render("translate.everywhere=true")["MutatingWebhookConfiguration", "webhook"]["webhooks"][1]
+    assert [(rule["operator"], rule["values"]) for rule in hook["namespaceSelector"]["matchExpressions"]] == [("NotIn", ["false"])]
