@@ -11,7 +11,7 @@ from controller.attempts import Attempts
 from controller.cluster import Cluster
 from controller.intake import Intake, MissingError, PodClaims, volume_claim_keys
 from controller.ledger import Ledger
-from controller.placement import pod_filters, resolve
+from controller.placement import pod_filters
 from controller.placement.demand import Demand
 from controller.placement.explain import NoFit
 from controller.placement.placer import Plan
@@ -19,7 +19,7 @@ from controller.templates import Templates
 from controller.waiting import WaitingRoom
 from controller.watches import Watches
 from controller.writes import Writes
-from dra_driver.api import names
+from dra_driver.api import containers, names
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod, Toleration
@@ -145,22 +145,8 @@ class Allocator:
         problems = (joining.no_room(pod, holding, self._cluster) for _, holding in claims.held)
         return next(filter(None, problems), None)
 
-    def _over_quota(self, pod: Pod, claims: PodClaims) -> NoFit | None:
-        namespace = pod.metadata.namespace
-        limits = self._watches.quotas_by_namespace[namespace]
-        if not limits or not (needed := quotas.original_resources(claims.by_alias.values())):
-            return None
-        running = [
-            (
-                other,
-                quotas.original_resources(
-                    c for c in self._cluster.claims_of(other) if c and self._ledger.get(c)
-                ),
-            )
-            for other in self._watches.claiming_pods_by_namespace[namespace]
-            if other.key != pod.key
-        ]
-        return quotas.exceeded(limits, pod, needed, running)
+    def _holds_a_gpu(self, pod: Pod) -> bool:
+        return any(claim and self._ledger.get(claim) for claim in self._cluster.claims_of(pod))
 
     async def _place(
         self, pod: Pod, claims: PodClaims, attempts: Attempts, now: float
@@ -178,8 +164,8 @@ class Allocator:
         if not attempts.observed:
             attempts.observed = True
             placer.scorer.observe(demand)
-        if blocked := (pod.gated and self._joining_problem(pod, claims)) or self._over_quota(
-            pod, claims
+        if blocked := (pod.gated and self._joining_problem(pod, claims)) or quotas.check(
+            pod, self._watches, self._cluster, self._holds_a_gpu
         ):
             await self._wait(pod, blocked, None)
             return None
@@ -285,8 +271,8 @@ class Allocator:
             raise InputError(
                 f"pod {pod.key}: its claims are in use on different nodes; use other claims"
             )
-        resolve.check_containers(
-            pod, [u for c, h in claims.held for u in resolve.uses_of(c.key, h.grants)]
+        containers.check_containers(
+            pod, [u for c, h in claims.held for u in containers.uses_of(c.key, h.grants)]
         )
         problem = self._joining_problem(pod, claims)
         if problem and not self._cluster.is_admitted(pod):
@@ -301,7 +287,7 @@ class Allocator:
         return True
 
     async def _let_through(self, pod: Pod, claims: PodClaims) -> None:
-        tolerations = self._intake.tolerations_to_add(pod, self._intake.gpu_types(pod, claims))
+        tolerations = self._intake.tolerations_to_add(pod, claims)
         await self._writes.let_through(pod, tolerations)
 
     def _has_prospects(self, pod: Pod) -> bool:

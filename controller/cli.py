@@ -14,7 +14,6 @@ import anyio
 
 from controller import chart_hooks, metrics
 from controller.leadership import Leadership, Timing
-from controller.placement.demand import Policy
 from controller.webhook import server
 from dra_driver import http, service
 from dra_driver.kube.client import connect
@@ -43,19 +42,7 @@ def _parse_flags() -> argparse.Namespace:
     add("--lease-seconds", type=int, default=15, help="how long a silent leader keeps the Lease")
     add("--webhook-address", type=service.address, help="serve the webhook here")
     add("--tls-dir", type=Path, default="/tls", help="holds tls.crt and tls.key for the webhook")
-    add(
-        "--default-mps-scope",
-        choices=("Namespace", "Cluster"),
-        default="Namespace",
-        help="for claims that name none",
-    )
-    add(
-        "--allow-cluster-scope",
-        type=service.boolean,
-        default=True,
-        help="false keeps namespaces apart",
-    )
-    add("--toleration-key", default="accelerator", help="of the taint that a gpuType tolerates")
+    service.add_policy_flags(parser)
     add(
         "--release-after-seconds",
         type=float,
@@ -72,7 +59,7 @@ def _parse_flags() -> argparse.Namespace:
 
 
 async def _serve(flags: argparse.Namespace) -> None:
-    policy = Policy(flags.default_mps_scope, flags.allow_cluster_scope, flags.toleration_key)
+    policy = service.policy_from(flags)
     timing = Timing(flags.release_after_seconds, flags.evict_after_seconds)
     term: tuple[Leadership, float] | None = None
 
@@ -101,7 +88,7 @@ async def _serve(flags: argparse.Namespace) -> None:
         if flags.webhook_address:
             certificate = server.Certificate(flags.tls_dir)
             webhook = http.serving(
-                server.application(policy), flags.webhook_address, certificate.context
+                server.application(policy, client), flags.webhook_address, certificate.context
             )
             await stack.enter_async_context(webhook)
             tasks.start_soon(service.Ticker(certificate.reload, _CERTIFICATE_SECONDS).run)

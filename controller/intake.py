@@ -1,5 +1,6 @@
 """Sorts a pod's claims into ours and others', and works out what the pod demands."""
 
+import contextlib
 import functools
 from dataclasses import dataclass, field
 
@@ -7,13 +8,14 @@ from controller.cluster import Cluster
 from controller.ledger import Holding, Ledger
 from controller.placement import node_filters, offers, resolve
 from controller.placement.cel import CelSelector
-from controller.placement.demand import Demand, NodeNeeds, Policy, Request
+from controller.placement.demand import Demand, NodeNeeds, Request
 from controller.watches import Watches
-from dra_driver.api import devices, names
-from dra_driver.api.config import Reference, read_spec
+from dra_driver.api import containers, devices, names
+from dra_driver.api.config import Reference, read_config, read_spec
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, ExactRequest, NodeSelector
 from dra_driver.api.pod import Pod, Toleration
+from dra_driver.api.policy import Policy
 from dra_driver.api.request import Settings
 
 
@@ -115,8 +117,11 @@ class Intake:
                     (found.unallocated if ours else found.foreign).append(claim)
         return found
 
-    def tolerations_to_add(self, pod: Pod, types: set[str]) -> tuple[Toleration, ...]:
-        key = self._policy.toleration_key
+    def tolerations_to_add(
+        self, pod: Pod, claims: PodClaims, requests: tuple[Request, ...] = ()
+    ) -> tuple[Toleration, ...]:
+        """`requests` bring the types that classes give by default."""
+        key, types = self._policy.toleration_key, self._gpu_types(claims) | _types(requests)
         wanted = [Toleration(key=names.GPU_TAINT, operator="Exists", effect="NoSchedule")]
         wanted += [
             Toleration(key=key, value=name, effect="NoSchedule") for name in sorted(types) if key
@@ -125,15 +130,22 @@ class Intake:
             () if pod.spec.node_name else tuple(t for t in wanted if t not in pod.spec.tolerations)
         )
 
-    def gpu_types(self, pod: Pod, claims: PodClaims) -> set[str]:
-        """Of all the pod's claims, allocated or not: a pod that joins one needs its toleration too."""
-        try:
-            requests, _ = resolve.resolve(
-                pod, [c for c, _ in claims.held], claims.by_alias, [], self._context
-            )
-        except InputError:
-            return set()
-        return _types(requests)
+    def _gpu_types(self, claims: PodClaims) -> set[str]:
+        """Of allocated claims too: a pod that joins one needs its toleration as well."""
+        types = set()
+        for claim in claims.by_alias.values():
+            for parameters in filter(
+                None, (c.parameters_for(names.DRIVER) for c in claim.spec.devices.config)
+            ):
+                with contextlib.suppress(InputError):
+                    found = read_config(parameters, "")
+                    settings = (
+                        self._parameters(claim.metadata.namespace, found)
+                        if isinstance(found, Reference)
+                        else found
+                    )
+                    types.add(settings.gpu_type or "")
+        return types - {""}
 
     def _volume_selectors(self, pod: Pod) -> list[NodeSelector]:
         selectors = []
@@ -151,13 +163,12 @@ class Intake:
     def demand_of(self, pod: Pod, claims: PodClaims) -> tuple[Demand, tuple[Toleration, ...]]:
         """Also returns the tolerations that the demand counts on our adding to the pod."""
         granted = [
-            use for claim, held in claims.held for use in resolve.uses_of(claim.key, held.grants)
+            use for claim, held in claims.held for use in containers.uses_of(claim.key, held.grants)
         ]
         requests, constraints = resolve.resolve(
             pod, claims.unallocated, claims.by_alias, granted, self._context
         )
-        types = _types(requests) | (self.gpu_types(pod, claims) if claims.held else set())
-        added = self.tolerations_to_add(pod, types)
+        added = self.tolerations_to_add(pod, claims, requests)
         allocations = [claim.status.allocation for claim in claims.foreign]
         elsewhere = [a.node_selector for a in allocations if a and a.node_selector]
         needs = NodeNeeds(

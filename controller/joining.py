@@ -4,9 +4,9 @@ import dataclasses
 
 from controller.cluster import Cluster
 from controller.ledger import Holding
-from controller.placement import explain, resolve
+from controller.placement import explain
 from controller.placement.explain import NoFit
-from dra_driver.api import booking
+from dra_driver.api import booking, containers
 from dra_driver.api.pod import Pod
 
 
@@ -15,7 +15,7 @@ def no_room(pod: Pod, holding: Holding, cluster: Cluster) -> NoFit | None:
     key, node = holding.claim_key, cluster.placer().nodes.get(holding.node)
     for gpu_name, grant in holding.on_gpus():
         own, share = pod.clients_of(key, grant.request), grant.share
-        if own and share.user not in (None, resolve.user_of(pod, key, grant.request)):
+        if own and share.user not in (None, containers.user_of(pod, key, grant.request)):
             text = f"the MPS daemon of claim {key} serves another runAsUser or image; use the same"
             return NoFit("UserMismatch", (text,))
         clients = own + cluster.live_clients(key, grant, besides=pod)

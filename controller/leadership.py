@@ -8,10 +8,10 @@ import structlog
 
 from controller import metrics
 from controller.allocator import Allocator, rank_of
+from controller.bystander import Bystander
 from controller.cluster import Cluster
 from controller.intake import Intake
 from controller.ledger import Ledger
-from controller.placement.demand import Policy
 from controller.placement.fragmentation import Fragmentation
 from controller.placement.placer import Placer
 from controller.rescue import Rescue
@@ -20,9 +20,11 @@ from controller.waiting import WaitingRoom
 from controller.watches import Watches
 from controller.writes import Writes
 from dra_driver.api import names, resource_names
+from dra_driver.api.grant import has_grants
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.objects import Claim, KubeObject
 from dra_driver.api.pod import Pod
+from dra_driver.api.policy import Policy
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.events import Recorder
@@ -46,7 +48,7 @@ class Leadership:
     def __init__(self, client: Client, policy: Policy, timing: Timing) -> None:
         self._timing = timing
         self.watches = watches = Watches(client)
-        self.ledger = ledger = Ledger(watches.claims)
+        self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
         self._cluster = cluster = Cluster(watches, ledger, Placer(Fragmentation()))
         self._events = events = Recorder(client, "gpu-dra-controller")
         self._writes = writes = Writes(client, watches)
@@ -67,6 +69,8 @@ class Leadership:
             events,
             timing.release_after_seconds,
         )
+        self._scheduler_allocates = policy.allocator == "scheduler"
+        self._bystander = Bystander(watches, cluster, intake, writes, templates, waiting)
         self._rescue = Rescue(watches, ledger, cluster, writes, events, timing.evict_after_seconds)
         self._orphaned_at: dict[str, float] = {}
         self.serving = False
@@ -120,7 +124,8 @@ class Leadership:
             self._hint_at_translation(pod)
         delays = []
         if not pod.started and (pod.spec.resource_claims or pod.gated):
-            delays.append(await self._allocator.reconcile(pod))
+            handler = self._bystander if self._scheduler_allocates else self._allocator
+            delays.append(await handler.reconcile(pod))
         if pod.spec.node_name:
             delays.append(await self._rescue.reconcile(self.watches.pods.get(key) or pod))
         return min((delay for delay in delays if delay is not None), default=None)
@@ -139,7 +144,7 @@ class Leadership:
     async def _reconcile_claim(self, key: str) -> float | None:
         """Kubernetes frees a claim when its last reservation ends. We free the never reserved."""
         claim, now = self.watches.claims.get(key), time.monotonic()
-        ours = claim and self.ledger.get(claim) and not self.ledger.is_being_written(claim)
+        ours = claim and has_grants(claim) and not self.ledger.is_being_written(claim)
         if not claim or not ours or claim.status.reserved_for or self.watches.pods_by_claim[key]:
             self._orphaned_at.pop(key, None)
             return None
@@ -176,8 +181,9 @@ class Leadership:
                 tasks.start_soon(informer.run)
             for informer in self.watches.informers():
                 await informer.synced.wait()
-            await self._fence()
-            self._learn_the_mix()
+            if not self._scheduler_allocates:
+                await self._fence()
+                self._learn_the_mix()
             tasks.start_soon(self._events.run)
             tasks.start_soon(self._claims.run, self._reconcile_claim, 2)
             tasks.start_soon(self._unused_templates.run, self._templates.reconcile, 1)

@@ -1,13 +1,17 @@
 """Who holds what. It has no state of its own: all follows from claims and writes under way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import structlog
 
 from dra_driver.api import devices, names
 from dra_driver.api.grant import Grant, UnreadableGrantError, read_grants
+from dra_driver.api.inventory import GpuNode
+from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
+from dra_driver.api.policy import Policy
+from dra_driver.api.scheduled.results import grants_from
 from dra_driver.api.share import Role, Share
 from dra_driver.kube.informer import Store
 
@@ -27,14 +31,17 @@ class Holding:
         return ((devices.gpu_name_of(grant.device), grant) for grant in self.grants)
 
 
-def holding_of(claim: Claim) -> Holding | None:
+def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None:
     """A device that was allocated without a grant that we can read counts as its whole GPU."""
     results = claim.results_of(names.DRIVER)
     if not results:
         return None
     try:
-        grants = read_grants(claim)
-    except UnreadableGrantError as error:
+        gpu_node = gpu_nodes.get(results[0].pool)
+        grants = read_grants(claim) or (
+            grants_from(claim, gpu_node.status, Policy()) if gpu_node else ()
+        )
+    except (UnreadableGrantError, InputError) as error:
         log.warning("counting a claim as whole GPUs", error=str(error))
         grants = ()
     if len(grants) != len(results):
@@ -56,12 +63,15 @@ def holding_of(claim: Claim) -> Holding | None:
 
 
 class Ledger:
-    def __init__(self, claims: Store[Claim]) -> None:
+    def __init__(self, claims: Store[Claim], gpu_nodes: Store[GpuNode]) -> None:
+        self._claims = claims
+        self._gpu_nodes = gpu_nodes
         self._stored: dict[str, Holding] = {}
         self._assumed: dict[str, Holding] = {}
         self._by_node: dict[str, dict[str, Holding]] = {}
         self.listeners: list[Callable[[Holding | None, Holding | None], None]] = []
         claims.subscribe(self._on_claim)
+        gpu_nodes.subscribe(self._on_inventory)
 
     def get(self, claim: Claim) -> Holding | None:
         uid = claim.metadata.uid
@@ -83,7 +93,17 @@ class Ledger:
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         claim = new or old
         if claim and (old and old.status.allocation) != (new and new.status.allocation):
-            self._set(self._stored, claim.metadata.uid, holding_of(new) if new else None)
+            self._set(
+                self._stored,
+                claim.metadata.uid,
+                holding_of(new, self._gpu_nodes.items) if new else None,
+            )
+
+    def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
+        """kube-scheduler's results can be read only beside the inventory, which may come later."""
+        for holding in self.on_node(new.key) if new else ():
+            if not holding.grants[0].gpu_uuid:
+                self._on_claim(None, self._claims.get(holding.claim_key))
 
     def _set(self, book: dict[str, Holding], uid: str, holding: Holding | None) -> None:
         before = self._stored.get(uid) or self._assumed.get(uid)

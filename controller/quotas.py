@@ -1,11 +1,13 @@
 """Holds translated pods to ResourceQuotas on the resources that translation took out of them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from controller.cluster import Cluster
 from controller.placement import node_filters
 from controller.placement.explain import NoFit
+from controller.watches import Watches
 from dra_driver.api import names
 from dra_driver.api.config import translated_amounts
 from dra_driver.api.objects import Claim, Requirement, Unparsed
@@ -13,7 +15,7 @@ from dra_driver.api.pod import Pod
 from dra_driver.api.quantity import parse_quantity
 
 
-def original_resources(claims: Iterable[Claim]) -> Counter[str]:
+def _original_resources(claims: Iterable[Claim]) -> Counter[str]:
     total: Counter[str] = Counter()
     for claim in claims:
         for config in claim.spec.devices.config:
@@ -36,7 +38,7 @@ def _covers(spec: Mapping[str, Any], pod: Pod) -> bool:
     )
 
 
-def exceeded(
+def _exceeded(
     quotas: Sequence[Unparsed],
     pod: Pod,
     needed: Counter[str],
@@ -53,3 +55,21 @@ def exceeded(
                     text = f"ResourceQuota {quota.key}: {key}: needs {amount}; {used} of {hard[key]} is used"
                     return NoFit("QuotaExceeded", (text,))
     return None
+
+
+def check(
+    pod: Pod, watches: Watches, cluster: Cluster, counts: Callable[[Pod], bool]
+) -> NoFit | None:
+    """`counts` says which of the namespace's other pods use up the quota."""
+
+    def original(of: Pod) -> Counter[str]:
+        return _original_resources(filter(None, cluster.claims_of(of)))
+
+    namespace = pod.metadata.namespace
+    limits = watches.quotas_by_namespace[namespace]
+    if not limits or not (needed := original(pod)):
+        return None
+    others = (
+        p for p in watches.claiming_pods_by_namespace[namespace] if p.key != pod.key and counts(p)
+    )
+    return _exceeded(limits, pod, needed, [(other, original(other)) for other in others])

@@ -9,6 +9,7 @@ import anyio
 import structlog
 
 from dra_driver import logs
+from dra_driver.api.policy import Policy
 
 log = structlog.get_logger()
 
@@ -33,6 +34,34 @@ def parser(description: str) -> argparse.ArgumentParser:
     flags.add_argument("--log-level", choices=logs.LEVELS, default="info", help="least level shown")
     flags.add_argument("--http-address", type=address, help="serve probes and metrics here")
     return flags
+
+
+def add_policy_flags(flags: argparse.ArgumentParser) -> None:
+    add = flags.add_argument
+    add(
+        "--allocator",
+        choices=("controller", "scheduler"),
+        default=Policy.allocator,
+        help="who chooses devices",
+    )
+    add(
+        "--default-mps-scope",
+        choices=("Namespace", "Cluster"),
+        default=Policy.default_mps_scope,
+        help="for claims that name none",
+    )
+    add("--allow-cluster-scope", type=boolean, default=True, help="false keeps namespaces apart")
+    add(
+        "--toleration-key",
+        default=Policy.toleration_key,
+        help="of the taint that a gpuType tolerates",
+    )
+
+
+def policy_from(flags: argparse.Namespace) -> Policy:
+    return Policy(
+        flags.default_mps_scope, flags.allow_cluster_scope, flags.toleration_key, flags.allocator
+    )
 
 
 def run(main: Callable[[], Awaitable[None]], log_level: str) -> None:

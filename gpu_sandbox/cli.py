@@ -40,6 +40,13 @@ def _parser() -> argparse.ArgumentParser:
         help="build the image and install the chart, so that all runs as pods",
     )
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a chart value")
+    add(
+        "--feature-gate",
+        action="append",
+        default=[],
+        metavar="NAME=BOOL",
+        help="for the control plane",
+    )
     add("--release", default=lifecycle.Options.release, help="the Helm release's name")
     add("--namespace", default=lifecycle.Options.namespace, help="the driver's namespace")
     add("--stand-in", action="store_true", help="use no real kubelet, and so no privileges")
@@ -108,7 +115,10 @@ def main() -> None:
                 for name in ("gpus", "nodes", "helm", "stand_in", "release", "namespace")
             }
             lifecycle.up(
-                folder, lifecycle.Options(cgpu_policy=flags.cgpu, settings=flags.set, **named)
+                folder,
+                lifecycle.Options(
+                    cgpu_policy=flags.cgpu, settings=flags.set, gates=flags.feature_gate, **named
+                ),
             )
         elif flags.command == "down":
             lifecycle.down(folder)

@@ -98,7 +98,9 @@ def launch_controller(sandbox: Sandbox, documents: list[Json], name: str = "cont
     _launch(sandbox, name, _pod_spec(documents, "controller"), flags)
 
 
-def launch_on_node(sandbox: Sandbox, documents: list[Json], node: str, overrides: Json | None = None) -> None:
+def launch_on_node(
+    sandbox: Sandbox, documents: list[Json], node: str, overrides: Json | None = None
+) -> None:
     machine, paths = sandbox.machine(node), sandbox.node_paths(node)
     roots = {"driver-root": machine.driver_root, "host-driver-root": machine.driver_root}
     shm = {"private-shm": json.dumps(sandbox.isolated)}

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dra_driver.api import names
+from dra_driver.api.scheduled import offer
 from gpu_sandbox import control_plane, driver, driver_image, isolation, programs, real_node
 from gpu_sandbox.errors import SandboxError
 from gpu_sandbox.hardware.models import parse_gpus
@@ -45,6 +46,14 @@ class Options:
     release: str = "gpu-dra-driver"
     namespace: str = "gpu-dra-driver"
     gates: Sequence[str] = ()
+    """Feature gates of the control plane, as NAME=true."""
+
+    def feature_gates(self) -> list[str]:
+        for_scheduler = any(
+            "allocator=scheduler" in setting.split(",") for setting in self.settings
+        )
+        needed = [f"{gate}=true" for gate in sorted(set(offer.GATES.values())) if for_scheduler]
+        return [*needed, *self.gates]
 
     def chart_settings(self) -> list[str]:
         return [f"cgpu.policy={self.cgpu_policy}"] * (self.cgpu_policy is not None) + list(
@@ -150,7 +159,7 @@ def _populate(sandbox: Sandbox, options: Options, archive: Path | None) -> None:
     if real:
         real_node.start_runtime(sandbox)
     progress("starting the control plane")
-    control_plane.start(sandbox, options.gates)
+    control_plane.start(sandbox, options.feature_gates())
     if real:
         real_node.start_kubelet(sandbox)
     for node in sandbox.nodes[real:]:

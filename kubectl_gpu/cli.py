@@ -44,7 +44,11 @@ def _convert(flags: argparse.Namespace) -> int:
         ):
             with path.open("rb") as file:
                 files.append((str(path), file.read(MAX_BYTES + 1)))
-    sys.stdout.buffer.write(convert.convert(files, text.warn, translate=flags.translate).encode())
+    sys.stdout.buffer.write(
+        convert.convert(
+            files, text.warn, translate=flags.translate, allocator=flags.allocator
+        ).encode()
+    )
     return 0
 
 

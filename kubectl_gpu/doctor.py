@@ -23,6 +23,7 @@ _AFTER_INSTALL = (
     "MPS",
     "cGPU",
     "CPU policy",
+    "node strategy",
 )
 _GPU_LABELS = (
     "nvidia.com/gpu",

@@ -78,6 +78,12 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add(
         "--translate", action="store_true", help="also turn nvidia.com/gpu and the like into claims"
     )
+    add(
+        "--allocator",
+        choices=("controller", "scheduler"),
+        default="controller",
+        help="as in the chart",
+    )
     add = command(
         "simulate", "replay a trace through the controller's placement, offline"
     ).add_argument

@@ -34,9 +34,10 @@ class Session:
         """GPUs belong to no namespace, so their holders are narrowed only by an explicit -n."""
         return self.flags.all_namespaces or self.flags.namespace in (None, namespace)
 
-    async def holders(self, namespace: str = "") -> list[Holder]:
+    async def holders(self, namespace: str = "", nodes: Sequence[GpuNode] = ()) -> list[Holder]:
         claims, _ = await self.client.list(resources.CLAIMS, namespace=namespace)
-        held = [(claim, holding) for claim in claims if (holding := holding_of(claim))]
+        by_name = {node.key: node for node in nodes}
+        held = [(claim, holding) for claim in claims if (holding := holding_of(claim, by_name))]
         # Pods that joined a claim later are booked on top of its grant.
         joined = {
             c.metadata.namespace for c, h in held if _has_joiners(c) and not h.grants[0].share.whole
@@ -81,7 +82,8 @@ class Session:
 
     async def overview(self) -> tuple[list[GpuNode], list[GpuView]]:
         try:
-            nodes, holders = await self.gpu_nodes(), await self.holders()
+            nodes = await self.gpu_nodes()
+            holders = await self.holders(nodes=nodes)
         except RefusedError as error:
             if error.status == FORBIDDEN:
                 raise NoOverviewError(

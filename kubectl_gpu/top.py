@@ -20,7 +20,7 @@ _USAGE_PATH = re.compile(
 _AT_ONCE = 32
 
 
-async def _fetch(session: Session, node: GpuNode, slots: asyncio.Semaphore) -> Usage:
+async def _fetch(session: Session, node: GpuNode, slots: asyncio.Semaphore) -> Usage | str:
     path = node.status.usage_path or ""
     try:
         if not _USAGE_PATH.fullmatch(path):
@@ -28,8 +28,7 @@ async def _fetch(session: Session, node: GpuNode, slots: asyncio.Semaphore) -> U
         async with slots:
             return Usage.model_validate_json(await session.client.transport.request("GET", path))
     except (KubeError, ValueError) as error:
-        text.warn(f"{node.key}: use is unknown: {error}")
-        return Usage()
+        return f"{node.key}: {error}"
 
 
 def _entries(
@@ -77,7 +76,13 @@ async def top(session: Session) -> int:
     else:
         slots = asyncio.Semaphore(_AT_ONCE)
         reports = await asyncio.gather(*(_fetch(session, node, slots) for node in nodes))
-        by_uuid = {gpu.uuid: gpu for report in reports for gpu in report.gpus}
+        by_uuid = {
+            gpu.uuid: gpu for report in reports if isinstance(report, Usage) for gpu in report.gpus
+        }
+        if failures := [report for report in reports if isinstance(report, str)]:
+            text.warn(
+                f"use is unknown on {len(failures)} of {len(nodes)} nodes, such as {failures[0]}"
+            )
         entries = [
             entry
             for view in views

@@ -32,6 +32,8 @@ def control_plane(tmp_path_factory):
 
 @pytest.fixture
 def api(control_plane):
+    control_plane.sandbox.start("controller")  # an earlier test may have stopped it
+    control_plane.wait_for_leader()
     with control_plane.test():
         yield control_plane
     for plural in ("resourceslices", "gpunodes", "nodes"):

@@ -7,17 +7,9 @@ from typing import Literal
 from controller.placement.cel import CelSelector
 from dra_driver.api.objects import NodeSelector
 from dra_driver.api.pod import Toleration
+from dra_driver.api.policy import Policy
 from dra_driver.api.request import Settings
-from dra_driver.api.share import Role, Scope
-
-
-@dataclass(frozen=True)
-class Policy:
-    """The administrator's choices."""
-
-    default_mps_scope: Scope = "Namespace"
-    allow_cluster_scope: bool = True
-    toleration_key: str = "accelerator"
+from dra_driver.api.share import Role
 
 
 @dataclass(frozen=True)
@@ -39,7 +31,7 @@ class Want:
     user: str = ""
     several: bool = False
     """Its containers use more than one device of this group."""
-    policy: Policy = Policy()
+    policy: Policy = field(default_factory=Policy)
 
     @cached_property
     def _hash(self) -> int:

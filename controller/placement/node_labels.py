@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping
 
-from controller.placement.state import GKE_PARTITION
 from dra_driver.api import names
 from dra_driver.api.booking import Refusal
 from dra_driver.api.request import Settings
@@ -12,7 +11,9 @@ from dra_driver.api.share import Strategy
 
 def settings_on(settings: Settings, labels: Mapping[str, str]) -> Settings | Refusal:
     if settings.node_labels == "GKE":
-        return _gke(dataclasses.replace(settings, mig_profile=labels.get(GKE_PARTITION)), labels)
+        return _gke(
+            dataclasses.replace(settings, mig_profile=labels.get(names.GKE_PARTITION)), labels
+        )
     if settings.node_labels == "ACK":
         return _ack(settings, labels.get(names.ACK_SCHEDULE))
     return settings

@@ -13,7 +13,7 @@ from dra_driver.api.devices import Device
 from dra_driver.api.model import InputError
 from dra_driver.api.quantity import format_mib
 from dra_driver.api.request import Settings
-from dra_driver.api.share import MigPlacement, Role, Scope, Share, Strategy
+from dra_driver.api.share import MigPlacement, Role, Share, Strategy
 
 NOT_SELECTED = Refusal("NoMatch", "not matched by the class and selectors")
 OTHER_TYPE = Refusal("UnknownType", "of another gpuType")
@@ -117,13 +117,6 @@ def _would_select(want: Want, card: Card, placement: MigPlacement) -> bool:
         return False
 
 
-def _scope(want: Want, settings: Settings) -> Scope:
-    if not want.policy.allow_cluster_scope:
-        return "Namespace"
-    is_mps = settings.strategy is Strategy.MPS
-    return settings.scope or (want.policy.default_mps_scope if is_mps else "Cluster")
-
-
 def _forbidden(card: Card, share: Share) -> Refusal | None:
     site, modes = card.site, {booking.mode_of(share), share.strategy.value}
     if share.role is Role.ADMIN:
@@ -156,7 +149,7 @@ def _share(
     uuid = (placement.uuid or "") if placement else gpu.uuid
     settings = dataclasses.replace(
         settings,
-        memory_mib=by_device.get(uuid) or by_device.get(position) or settings.memory_mib,
+        memory_mib=settings.memory_mib_on(position, uuid),
         whole=settings.whole or (want.several and settings.strategy is Strategy.MPS),
     )
     if by_device and settings.memory_mib is None and any(isinstance(key, str) for key in by_device):
@@ -166,7 +159,7 @@ def _share(
     base = Share(
         want.namespace,
         settings.strategy,
-        scope=_scope(want, settings),
+        scope=want.policy.scope_for(settings),
         mig=placement,
         family=want.family,
         user=want.user if settings.strategy is Strategy.MPS else None,

@@ -15,8 +15,12 @@ from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory, Mode
 from dra_driver.api.objects import Taint
 from dra_driver.api.share import Share
 
-GKE_PARTITION = "cloud.google.com/gke-gpu-partition-size"
-_SHARING_LABELS = (names.GKE_STRATEGY, names.GKE_MAX_CLIENTS, GKE_PARTITION, names.ACK_SCHEDULE)
+_SHARING_LABELS = (
+    names.GKE_STRATEGY,
+    names.GKE_MAX_CLIENTS,
+    names.GKE_PARTITION,
+    names.ACK_SCHEDULE,
+)
 _ANONYMOUS = {"name": "", "uuid": "", "index": 0, "minor": None, "pci_bus_id": None}
 _ANONYMOUS |= {"pcie_root": None, "numa_node": None, "nvlink_group": None}
 

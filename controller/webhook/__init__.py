@@ -1,1 +1,1 @@
-"""The admission webhook. It has no side effects, and looks nothing up."""
+"""The admission webhook. It has no side effects."""

@@ -2,16 +2,18 @@
 
 import copy
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from controller import translation
 from controller.placement import resolve
-from controller.placement.demand import Policy
 from dra_driver.api import names
-from dra_driver.api.config import PARAMETER_KINDS, read_config, read_spec
-from dra_driver.api.model import printable
+from dra_driver.api.config import PARAMETER_KINDS, Reference, read_config, read_spec
+from dra_driver.api.model import InputError, printable
 from dra_driver.api.objects import ClassSpec, DeviceClaim, DeviceConfig, ExactRequest
+from dra_driver.api.policy import Policy
 from dra_driver.api.request import Settings
+from dra_driver.api.scheduled import offer, requests
 
 Json = dict[str, Any]
 
@@ -45,6 +47,34 @@ def pod_patch(pod: Json, *, translate: bool) -> list[Json]:
     return patch
 
 
+def references(claim: Json) -> set[Reference]:
+    return requests.references(claim["spec"].get("devices") or {}, _describe(claim))
+
+
+def claim_patch(claim: Json, specs: Mapping[Reference, Any]) -> list[Json]:
+    """For kube-scheduler. A claim's spec is immutable, so this is the only chance."""
+
+    def spec_of(reference: Reference) -> Any:
+        if reference not in specs:
+            raise InputError(
+                f"{_describe(claim)}: {reference.kind} {reference.name} does not exist; with "
+                "allocator: scheduler, create it before the claim or put its spec in place"
+            )
+        return specs[reference]
+
+    devices = claim["spec"].get("devices") or {}
+    changed = requests.rewritten(devices, spec_of, _describe(claim))
+    return [] if changed == devices else [{"op": "add", "path": "/spec/devices", "value": changed}]
+
+
+def _check_for_scheduler(devices: Json, where: str) -> None:
+    if requests.lost_capacity(devices, where):
+        raise InputError(
+            f"{where}: a share of a GPU needs the feature gate {offer.GATES['MPS']}, which is off; "
+            "turn it on, or install the driver with allocator: controller"
+        )
+
+
 def _in_place(
     configs: tuple[DeviceConfig, ...], where: str
 ) -> list[tuple[DeviceConfig, Settings | None]]:
@@ -60,9 +90,7 @@ def _check_claim(devices: DeviceClaim, policy: Policy, where: str) -> None:
     configs = _in_place(devices.config, where)
     for request in devices.requests:
         for name, exact in request.options():
-            applying = [
-                s for c, s in configs if not c.requests or {name, request.name} & set(c.requests)
-            ]
+            applying = [s for c, s in configs if c.covers(name)]
             if applying and applying[-1]:
                 resolve.check_settings(applying[-1], exact, policy, f"{where}: request {name}")
 
@@ -76,10 +104,9 @@ def validate(item: Json, policy: Policy | None = None, where: str = "") -> None:
         resolve.check_settings(settings, ExactRequest(count=settings.count or 1), policy, where)
     elif kind == "DeviceClass":
         _in_place(ClassSpec.model_validate(spec).config, f"{where}: spec")
-    elif kind == "ResourceClaim":
-        _check_claim(
-            DeviceClaim.model_validate(spec.get("devices") or {}), policy, f"{where}: spec.devices"
-        )
-    elif kind == "ResourceClaimTemplate":
-        devices = (spec.get("spec") or {}).get("devices") or {}
-        _check_claim(DeviceClaim.model_validate(devices), policy, f"{where}: spec.spec.devices")
+    elif kind in ("ResourceClaim", "ResourceClaimTemplate"):
+        path = "spec" if kind == "ResourceClaim" else "spec.spec"
+        devices = (spec if kind == "ResourceClaim" else spec.get("spec") or {}).get("devices") or {}
+        _check_claim(DeviceClaim.model_validate(devices), policy, f"{where}: {path}.devices")
+        if policy.allocator == "scheduler":
+            _check_for_scheduler(devices, where)

@@ -8,16 +8,18 @@ from pathlib import Path
 
 from aiohttp import web
 
-from controller.placement.demand import Policy
 from controller.webhook import review
 from controller.webhook.review import Json
 from dra_driver.api.model import InputError
+from dra_driver.api.policy import Policy
+from dra_driver.kube.client import Client
+from dra_driver.kube.resources import PARAMETERS
 
 _MAX_BODY = 8 * 2**20
 
 
 def _handler(
-    decide: Callable[[Json], list[Json] | None],
+    decide: Callable[[Json], Awaitable[list[Json]]],
 ) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
@@ -28,7 +30,7 @@ def _handler(
         old = asked.get("oldObject")
         try:
             # An object that is already stored must stay editable, and deletable, as it is.
-            if not (old and old.get("spec") == item.get("spec")) and (patch := decide(item)):
+            if not (old and old.get("spec") == item.get("spec")) and (patch := await decide(item)):
                 encoded = base64.b64encode(json.dumps(patch).encode()).decode()
                 response |= {"patchType": "JSONPatch", "patch": encoded}
         except InputError as error:
@@ -40,20 +42,34 @@ def _handler(
     return handle
 
 
-def application(policy: Policy) -> web.Application:
-    def validate(item: Json) -> None:
-        review.validate(item, policy)
+def application(policy: Policy, client: Client) -> web.Application:
+    async def gate(pod: Json) -> list[Json]:
+        return review.pod_patch(pod, translate=False)
 
+    async def translate(pod: Json) -> list[Json]:
+        return review.pod_patch(pod, translate=True)
+
+    async def validate(item: Json) -> list[Json]:
+        review.validate(item, policy)
+        return []
+
+    async def rewrite(claim: Json) -> list[Json]:
+        namespace, specs = claim["metadata"].get("namespace", ""), {}
+        for reference in review.references(claim):
+            if found := await client.get(
+                PARAMETERS[reference.kind], f"{namespace}/{reference.name}"
+            ):
+                specs[reference] = found.spec
+        return review.claim_patch(claim, specs)
+
+    routes = {
+        "/gate-pods": gate,
+        "/translate-pods": translate,
+        "/validate": validate,
+        "/rewrite-claims": rewrite,
+    }
     app = web.Application(client_max_size=_MAX_BODY)
-    app.add_routes(
-        [
-            web.post("/gate-pods", _handler(lambda pod: review.pod_patch(pod, translate=False))),
-            web.post(
-                "/translate-pods", _handler(lambda pod: review.pod_patch(pod, translate=True))
-            ),
-            web.post("/validate", _handler(validate)),
-        ]
-    )
+    app.add_routes([web.post(path, _handler(decide)) for path, decide in routes.items()])
     return app
 
 

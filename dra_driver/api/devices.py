@@ -88,11 +88,15 @@ def placements(gpu: Gpu) -> Iterator[MigPlacement]:
                 yield placement
 
 
+def profile_label(profile: str) -> str:
+    """The profile's name as a DNS label."""
+    return profile.replace(".", "").replace("-", "-no").replace("+", "-")
+
+
 def device_name(gpu: Gpu, placement: MigPlacement | None) -> str:
     if placement is None:
         return gpu.name
-    profile = placement.profile.replace(".", "").replace("-", "-no").replace("+", "-")
-    return f"{gpu.name}-mig-{profile}-{placement.start}"
+    return f"{gpu.name}-mig-{profile_label(placement.profile)}-{placement.start}"
 
 
 def gpu_name_of(device: str) -> str:

@@ -56,14 +56,26 @@ def describe_share(share: Share) -> str:
     return " ".join(parts)
 
 
-def read_grants(claim: Claim) -> tuple[Grant, ...]:
+def _stored_grants(claim: Claim) -> list[dict[str, Any]]:
     """Only FromClass entries count: tenants write the FromClaim ones."""
     allocation = claim.status.allocation
+    configs = [
+        c for c in (allocation.devices.config if allocation else ()) if c.source == "FromClass"
+    ]
+    return [
+        p
+        for config in configs
+        if (p := config.parameters_for(names.DRIVER)) and p.get("kind") == KIND
+    ]
+
+
+def has_grants(claim: Claim) -> bool:
+    return bool(_stored_grants(claim))
+
+
+def read_grants(claim: Claim) -> tuple[Grant, ...]:
     grants = []
-    for config in allocation.devices.config if allocation else ():
-        parameters = config.parameters_for(names.DRIVER)
-        if config.source != "FromClass" or parameters is None or parameters.get("kind") != KIND:
-            continue
+    for parameters in _stored_grants(claim):
         if parameters.get("version") != VERSION:
             raise UnreadableGrantError(
                 f"claim {claim.key} has a grant of version {parameters.get('version')!r}, and this "

@@ -104,6 +104,9 @@ class Inventory(Record):
     driver_version: str | None = None
     cuda_driver_version: str | None = None
     problem: str | None = Field(None, description="Why the node offers no GPUs.")
+    strategy: Mode | None = Field(
+        None, description="With kube-scheduler allocating: the one in force."
+    )
     gpus: tuple[Gpu, ...] = ()
     mps: Mps = Mps()
     cgpu: Cgpu | None = None

@@ -116,6 +116,10 @@ class DeviceConfig(Record):
     requests: tuple[str, ...] = ()
     opaque: Opaque | None = None
 
+    def covers(self, request: str) -> bool:
+        """`request` is `main` or `main/sub`."""
+        return not self.requests or bool({request, request.partition("/")[0]} & set(self.requests))
+
     def parameters_for(self, driver: str) -> dict[str, Any] | None:
         if self.opaque is None or self.opaque.driver != driver:
             return None

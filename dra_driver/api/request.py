@@ -42,3 +42,7 @@ class Settings:
     @property
     def wants_mig(self) -> bool:
         return self.mig_profile is not None or self.mig_memory_mib is not None
+
+    def memory_mib_on(self, position: int, uuid: str = "") -> int | None:
+        by_device = dict(self.memory_mib_by_device)
+        return by_device.get(uuid) or by_device.get(position) or self.memory_mib

@@ -6,12 +6,13 @@ import contextlib
 import fcntl
 import time
 from collections.abc import Iterator
+from typing import Any
 
 import anyio
 import structlog
 from aiohttp import web
 
-from dra_driver import http
+from dra_driver import http, service
 from dra_driver.api import names
 from dra_driver.api.inventory import Inventory
 from dra_driver.api.objects import KubeObject, Metadata
@@ -23,9 +24,11 @@ from dra_driver.kube.informer import Informer
 from dra_driver.plugin import checks, metrics, server
 from dra_driver.plugin.auditor import Auditor
 from dra_driver.plugin.cdi import SpecFolder
+from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.handler import Handler
 from dra_driver.plugin.monitor import Monitor
+from dra_driver.plugin.node_strategy import NodeStrategy
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
 from dra_driver.plugin.sweeper import Sweeper
@@ -39,6 +42,7 @@ _AUDIT_SECONDS = 2
 _MEASURE_SECONDS = 10
 _REGISTRATION_SECONDS = 10
 _STALL_SECONDS = 180
+_PROBE_SECONDS = 600
 
 
 @contextlib.contextmanager
@@ -67,10 +71,22 @@ class Plugin:
         tenants = Tenants(self._pods, host.checkpoint, self._events, host.proc_root)
         self._monitor = Monitor(host, discovery, tenants, flags.harmless_xids)
         preparer = Preparer(host, self._specs, self._inventory)
-        self._sweeper = Sweeper(node, host, client, tenants, preparer)
+        reader = ClaimReader(
+            node, client, self._pods, self._last_inventory, service.policy_from(flags)
+        )
+        self._strategy = (
+            NodeStrategy(client, node, self._is_idle) if flags.allocator == "scheduler" else None
+        )
+        self._sweeper = Sweeper(reader, host, client, tenants, preparer)
         self._auditor = Auditor(host, client, tenants, self._inventory, self._look_again)
-        self._handler = Handler(node, client, preparer, self._started, self._look_again)
-        self._publisher = Publisher(client, node, self._status, lambda: self._services.registered)
+        self._handler = Handler(reader, client, preparer, self._started, self._look_again)
+        self._publisher = Publisher(
+            client,
+            node,
+            self._status,
+            lambda: self._services.registered,
+            self._strategy.layout if self._strategy else None,
+        )
         self._services: server.KubeletServices = server.KubeletServices(
             node, flags.kubelet_root, self._handler, self._inventory, self._publisher.ticker.poke
         )
@@ -79,6 +95,19 @@ class Plugin:
 
     def _inventory(self) -> Inventory:
         return self._monitor.inventory
+
+    def _last_inventory(self) -> Inventory:
+        """While a lost checkpoint is rebuilt there has been no scan, only what was published."""
+        stored = self._publisher.stored
+        return stored.status if stored and not self._monitor.scanned.is_set() else self._inventory()
+
+    def _is_idle(self) -> bool:
+        starting = (
+            p for p in self._pods.items.values() if p.status.phase == "Pending" and not p.started
+        )
+        return not self._host.checkpoint.state.claims and not any(
+            p.spec.resource_claims for p in starting
+        )
 
     def _look_again(self) -> None:
         for ticker in (self._monitor.ticker, self._sweeper.sweeps, self._publisher.ticker):
@@ -94,13 +123,16 @@ class Plugin:
         waited = time.monotonic() - self._created_at > _REGISTRATION_SECONDS
         registered = self._services.registered or not waited
         failed = checks.failed_checks(self._host, self._flags.kubelet_root, registered=registered)
+        stored = self._publisher.stored
         unconfined = {"unconfined_pods": self._auditor.unconfined_pods}
-        status = {
+        status: dict[str, object] = {
             "cgpu": inventory.cgpu and inventory.cgpu.model_copy(update=unconfined),
             "prepare_failures": tuple(failures[uid] for uid in sorted(failures)),
-            "failed_checks": tuple(failed),
+            "failed_checks": (*failed, *(self._strategy.failed_checks() if self._strategy else ())),
             "usage_path": self._flags.usage_path,
         }
+        if self._strategy:
+            status["strategy"] = self._strategy.choose(stored.status.strategy if stored else None)
         if self._host.checkpoint.refusal:
             status |= {"problem": self._host.checkpoint.refusal, "gpus": ()}
         return inventory.model_copy(update=status)
@@ -158,7 +190,12 @@ class Plugin:
             alive=self._not_alive, ready=self._not_ready, registry=metrics.REGISTRY
         )
         app.add_routes([web.get("/usage", self._usage)])
-        informers = (self._pods, self._publisher.gpu_nodes, self._publisher.slices)
+        informers: list[Informer[Any]] = [
+            self._pods,
+            self._publisher.gpu_nodes,
+            self._publisher.slices,
+        ]
+        informers += [self._strategy.nodes] if self._strategy else []
         async with (
             server.serving(self._services),
             http.serving(app, self._flags.http_address),
@@ -173,6 +210,10 @@ class Plugin:
             tasks.start_soon(self._monitor.ticker.run)
             await self._monitor.scanned.wait()
             self._follow_administrator()
+            if self._strategy:
+                self._strategy.nodes.subscribe(self._publisher.ticker.poke)
+                tasks.start_soon(Ticker(self._strategy.probe, _PROBE_SECONDS).run)
+                await self._strategy.probed.wait()
             tasks.start_soon(self._publisher.ticker.run)
             if self._host.checkpoint.refusal:
                 return

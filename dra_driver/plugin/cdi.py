@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -95,9 +95,14 @@ def _library_edits(host: Host) -> tuple[list[Json], list[Json]]:
     ]
 
 
-def driver_edits(host: Host) -> Json:
+def common_edits(host: Host, prestart_hooks: Iterable[str]) -> Json:
+    """A runtime applies these once, and a device's edits as often as the device is named."""
     root = host.driver_root
     mounts, hooks = _library_edits(host)
+    hooks += [
+        {"hookName": "prestart", "path": path, "args": [path, "prestart"]}
+        for path in prestart_hooks
+    ]
     for name in (f"nvidia-{suffix}" for suffix in _PROGRAMS):
         if found := root.program(name):
             mounts.append(_mount(root.host_path(found), f"/usr/bin/{name}", _READ_ONLY))
@@ -111,14 +116,10 @@ def group_edits(host: Host, units: Sequence[Unit], edits: Edits) -> Json:
     # `void` keeps NVIDIA's legacy runtime from injecting the GPUs that the image asks for.
     env = {"NVIDIA_VISIBLE_DEVICES": "void", **edits.env}
     nodes = {n["path"]: n for unit in units if edits.raw_devices for n in _device_nodes(host, unit)}
-    hook = edits.prestart_hook
     parts = {
         "env": [f"{name}={value}" for name, value in env.items()],
         "deviceNodes": list(nodes.values()),
         "mounts": [_mount(source, target, _WRITABLE) for target, source in edits.mounts.items()],
-        "hooks": [{"hookName": "prestart", "path": hook, "args": [hook, "prestart"]}]
-        if hook
-        else [],
     }
     return {name: part for name, part in parts.items() if part}
 

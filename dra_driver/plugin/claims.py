@@ -1,15 +1,29 @@
-"""From a ResourceClaim to what this node is to prepare for it."""
+"""From a ResourceClaim to what this node is to prepare. Nothing past here knows who allocated it."""
 
-from dra_driver.api import names
-from dra_driver.api.grant import UnreadableGrantError, read_grants
+import functools
+from collections.abc import Callable
+
+from dra_driver.api import containers, names
+from dra_driver.api.grant import Grant, UnreadableGrantError, has_grants, read_grants
+from dra_driver.api.inventory import Inventory
+from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
+from dra_driver.api.pod import Pod
+from dra_driver.api.policy import Policy
+from dra_driver.api.scheduled.results import grants_from
 from dra_driver.checkpoint import PreparedClaim
-from dra_driver.errors import NodeError
+from dra_driver.errors import NodeError, TransientError
+from dra_driver.kube.client import Client
+from dra_driver.kube.informer import Store
+from dra_driver.kube.resources import CLAIMS
 
 
-def granted_here(claim: Claim, node_name: str) -> PreparedClaim:
+def granted_here(
+    claim: Claim, node_name: str, grants: tuple[Grant, ...] | None = None
+) -> PreparedClaim:
+    """Uses the controller's grants unless others are given."""
     try:
-        grants = read_grants(claim)
+        grants = grants or read_grants(claim)
     except UnreadableGrantError as error:
         raise NodeError(str(error)) from error
     results = [(r.request, r.pool, r.device) for r in claim.results_of(names.DRIVER)]
@@ -27,3 +41,51 @@ def granted_here(claim: Claim, node_name: str) -> PreparedClaim:
         grants=grants,
         pod_uids=tuple(consumer.uid for consumer in claim.status.reserved_for),
     )
+
+
+class ClaimReader:
+    def __init__(
+        self,
+        node_name: str,
+        client: Client,
+        pods: Store[Pod],
+        inventory: Callable[[], Inventory],
+        policy: Policy,
+    ) -> None:
+        self._node_name = node_name
+        self._client = client
+        self._pods = pods
+        self._inventory = inventory
+        self._policy = policy
+
+    async def read(self, claim: Claim) -> PreparedClaim:
+        if self._policy.allocator == "controller" or has_grants(claim):
+            return granted_here(claim, self._node_name)
+        try:
+            return granted_here(claim, self._node_name, await self._from_scheduler(claim))
+        except InputError as error:
+            raise NodeError(str(error)) from error
+
+    def _grants(self, claim: Claim, pod: Pod) -> tuple[Grant, ...]:
+        return grants_from(
+            claim,
+            self._inventory(),
+            self._policy,
+            functools.partial(containers.user_of, pod, claim.key),
+        )
+
+    async def _from_scheduler(self, claim: Claim) -> tuple[Grant, ...]:
+        """Also makes the checks on containers that the controller would have made."""
+        keys = (
+            f"{claim.metadata.namespace}/{consumer.name}" for consumer in claim.status.reserved_for
+        )
+        pod = next(filter(None, map(self._pods.get, keys)), None)
+        if pod is None:
+            raise TransientError("no pod on this node is known to use it")
+        grants = self._grants(claim, pod)
+        uses = containers.uses_of(claim.key, grants)
+        for key in set(pod.claim_keys().values()) - {claim.key}:
+            if key and (other := await self._client.get(CLAIMS, key)):
+                uses += containers.uses_of(key, self._grants(other, pod))
+        containers.check_containers(pod, uses)
+        return grants

@@ -51,6 +51,7 @@ def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     add("--harmless-xids", type=_numbers, default=HARMLESS_XIDS, help="Xids that withdraw no GPU")
     add("--usage-path", help="the API path at which kubectl reaches this plugin's /usage")
+    service.add_policy_flags(parser)
     flags = parser.parse_args(arguments)
     if not flags.command and not flags.node_name:
         parser.error("give --node-name, or set NODE_NAME")

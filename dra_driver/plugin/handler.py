@@ -15,7 +15,7 @@ from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.resources import CLAIMS
 from dra_driver.plugin import metrics
-from dra_driver.plugin.claims import granted_here
+from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.preparer import Preparer
 
 log = structlog.get_logger()
@@ -27,13 +27,13 @@ PATIENCE_SECONDS = 35.0
 class Handler:
     def __init__(
         self,
-        node_name: str,
+        reader: ClaimReader,
         client: Client,
         preparer: Preparer,
         started: asyncio.Event,
         on_trouble: Callable[[], None],
     ) -> None:
-        self._node_name = node_name
+        self._reader = reader
         self._client = client
         self._preparer = preparer
         self._started = started
@@ -83,7 +83,7 @@ class Handler:
         current = await self._client.get(CLAIMS, key)
         if current is None or current.metadata.uid != uid:
             raise NodeError("it no longer exists")
-        claim = granted_here(current, self._node_name)
+        claim = await self._reader.read(current)
         await self._preparer.prepare(uid, claim)
         return claim
 

@@ -83,14 +83,15 @@ class Preparer:
             self._checkpoint.set_claim(uid, claim.model_copy(update={"ready": True}))
 
     async def _apply(self, uid: str, claim: PreparedClaim) -> None:
-        host, devices = self._host, {}
+        host, devices, hooks = self._host, {}, set[str]()
         for position, group in enumerate(claim.groups().values()):
             units = [await mig.unit_for(host, grant, self._gpu(grant)) for grant in group]
             if group[0].share.role is not Role.MIG_PARENT:
                 edits = await sharing.SETUPS[group[0].share.strategy].apply(host, units)
                 devices[cdi.device_name(uid, position)] = cdi.group_edits(host, units, edits)
+                hooks |= {edits.prestart_hook} if edits.prestart_hook else set()
         if devices:
-            self._specs.write(uid, cdi.driver_edits(host), devices)
+            self._specs.write(uid, cdi.common_edits(host, hooks), devices)
 
     async def unprepare(self, uid: str) -> None:
         """Needs neither the API server nor a GPU driver: `tidy` undoes later what fails now."""

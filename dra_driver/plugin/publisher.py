@@ -22,11 +22,13 @@ class Publisher:
         node_name: str,
         inventory: Callable[[], Inventory],
         serving: Callable[[], bool],
+        layout: Callable[[], slices.ForScheduler] | None,
     ) -> None:
         self._client = client
         self._node_name = node_name
         self._inventory = inventory
         self._serving = serving
+        self._layout = layout
         self.gpu_nodes = Informer(client, resources.GPU_NODES, fields=f"metadata.name={node_name}")
         self.slices = Informer(
             client,
@@ -87,8 +89,9 @@ class Publisher:
 
     async def _publish_slices(self, inventory: Inventory, gpu_node: GpuNode) -> None:
         def wanted(generation: int) -> dict[str, slices.Json]:
+            how = self._layout() if self._layout else None
             return slices.slice_specs(
-                self._node_name, inventory, gpu_node.spec.cordoned_gpus, generation
+                self._node_name, inventory, gpu_node.spec.cordoned_gpus, generation, how
             )
 
         client, resource, stored = self._client, resources.WHOLE_SLICES, dict(self.slices.items)

@@ -1,17 +1,30 @@
 """ResourceSlices, as a projection of the inventory."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from dra_driver.api import devices, names
-from dra_driver.api.devices import Attribute, Device, Version
-from dra_driver.api.inventory import Inventory
+from dra_driver.api.devices import Attribute, Version
+from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.scheduled import offer
+from dra_driver.api.scheduled.offer import Offer
 
 Json = dict[str, Any]
 
 _DEVICES_PER_SLICE = 128
+_COUNTER_SETS_PER_SLICE = 8
+_COUNTING_DEVICES_PER_SLICE = 64
 _BINARY_SUFFIXES = ("", "Ki", "Mi", "Gi", "Ti")
+
+
+@dataclass(frozen=True)
+class ForScheduler:
+    gpu_type: str | None = None
+    """From the node's label."""
+    separate_counters: bool = False
+    """From 1.35 a slice holds devices or counters. Before, devices need theirs in the same slice."""
 
 
 def _attribute(value: Attribute) -> Json:
@@ -28,14 +41,54 @@ def _quantity(amount: int) -> str:
     return f"{amount}{_BINARY_SUFFIXES[power]}"
 
 
-def device_json(device: Device) -> Json:
-    attributes = {name: _attribute(value) for name, value in device.attributes.items()}
-    capacity = {name: {"value": _quantity(amount)} for name, amount in device.capacity.items()}
-    return {
-        "name": device.name,
-        "attributes": attributes,
-        **({"capacity": capacity} if capacity else {}),
+def _counters(amounts: dict[str, int]) -> Json:
+    return {name: {"value": str(amount)} for name, amount in amounts.items()}
+
+
+def _device(gpu: Gpu, offered: Offer) -> Json:
+    device = offered.device
+    capacity: Json = {
+        name: {"value": _quantity(amount)} for name, amount in device.capacity.items()
     }
+    for name, allowed in offered.ranges.items():
+        valid = {"min": _quantity(allowed.least), "step": _quantity(allowed.step)}
+        capacity[name]["requestPolicy"] = {
+            "default": _quantity(allowed.default),
+            "validRange": valid,
+        }
+    parts = {
+        "name": device.name,
+        "attributes": {name: _attribute(value) for name, value in device.attributes.items()},
+        "capacity": capacity,
+        "allowMultipleAllocations": offered.shared,
+        "consumesCounters": offered.counters
+        and [{"counterSet": gpu.name, "counters": _counters(offered.counters)}],
+    }
+    return {name: part for name, part in parts.items() if part}
+
+
+def _in_slices(key: str, items: Sequence[Json], size: int) -> list[Json]:
+    return [{key: list(items[start : start + size])} for start in range(0, len(items), size)]
+
+
+def _for_scheduler(inventory: Inventory, gpus: Sequence[Gpu], how: ForScheduler) -> list[Json]:
+    plain: list[Json] = []
+    partitioned: list[Json] = []
+    for gpu in gpus:
+        gpu_type = how.gpu_type or devices.model_type(gpu.product_name)
+        listed = [_device(gpu, offered) for offered in offer.offers(inventory, gpu, gpu_type)]
+        if any("consumesCounters" in device for device in listed):
+            counter_set = {"name": gpu.name, "counters": _counters(offer.counter_set(gpu))}
+            partitioned.append({"sharedCounters": [counter_set], "devices": listed})
+        else:
+            plain += listed
+    if how.separate_counters:
+        counter_sets, counting = (
+            [x for part in partitioned for x in part[key]] for key in ("sharedCounters", "devices")
+        )
+        partitioned = _in_slices("sharedCounters", counter_sets, _COUNTER_SETS_PER_SLICE)
+        partitioned += _in_slices("devices", counting, _COUNTING_DEVICES_PER_SLICE)
+    return _in_slices("devices", plain, _DEVICES_PER_SLICE) + partitioned
 
 
 def slice_name(node_name: str, position: int) -> str:
@@ -48,19 +101,21 @@ def slice_specs(
     inventory: Inventory,
     cordoned: Collection[str],
     generation: int,
-    allocator: str = "controller",
+    how: ForScheduler | None = None,
 ) -> dict[str, Json]:
-    offered = [
-        device_json(devices.device_for(inventory, gpu, placement, allocator))
-        for gpu in inventory.gpus
-        if gpu.problem is None and gpu.uuid not in cordoned
-        for placement in (None, *devices.placements(gpu))
-    ]
-    starts = range(0, max(1, len(offered)), _DEVICES_PER_SLICE)
-    pool = {"name": node_name, "generation": generation, "resourceSliceCount": len(starts)}
+    gpus = [gpu for gpu in inventory.gpus if gpu.problem is None and gpu.uuid not in cordoned]
+    if how:
+        contents = _for_scheduler(inventory, gpus, how)
+    else:
+        listed = [
+            _device(gpu, Offer(devices.device_for(inventory, gpu, placement, "controller")))
+            for gpu in gpus
+            for placement in (None, *devices.placements(gpu))
+        ]
+        contents = _in_slices("devices", listed, _DEVICES_PER_SLICE)
+    pool = {"name": node_name, "generation": generation, "resourceSliceCount": len(contents) or 1}
     common = {"driver": names.DRIVER, "nodeName": node_name, "pool": pool}
     return {
-        slice_name(node_name, position): common
-        | ({"devices": offered[start : start + _DEVICES_PER_SLICE]} if offered else {})
-        for position, start in enumerate(starts)
+        slice_name(node_name, position): common | part
+        for position, part in enumerate(contents or [{}])
     }

@@ -4,6 +4,7 @@ import asyncio
 
 import structlog
 
+from dra_driver.api import names
 from dra_driver.api.inventory import Inventory
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
@@ -11,7 +12,7 @@ from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.resources import CLAIMS
 from dra_driver.plugin.cdi import SpecFolder
-from dra_driver.plugin.claims import granted_here
+from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.tenants import Tenants
 from dra_driver.service import Ticker
@@ -25,9 +26,9 @@ _REPAIR_SECONDS = 60
 
 class Sweeper:
     def __init__(
-        self, node_name: str, host: Host, client: Client, tenants: Tenants, preparer: Preparer
+        self, reader: ClaimReader, host: Host, client: Client, tenants: Tenants, preparer: Preparer
     ) -> None:
-        self._node_name = node_name
+        self._reader = reader
         self._host = host
         self._client = client
         self._tenants = tenants
@@ -38,7 +39,7 @@ class Sweeper:
     async def _granted(self, key: str) -> tuple[str, PreparedClaim] | None:
         claim = await self._client.get(CLAIMS, key)
         try:
-            return (claim.metadata.uid, granted_here(claim, self._node_name)) if claim else None
+            return (claim.metadata.uid, await self._reader.read(claim)) if claim else None
         except NodeError:
             return None
 
@@ -60,9 +61,7 @@ class Sweeper:
             if any(pod.metadata.uid in claim.pod_uids for pod in pods):
                 continue
             try:
-                current = await self._granted(claim.key)
-                held = current and current[0] == uid and current[1].grants == claim.grants
-                if held or await self._in_use(claim):
+                if await self._is_allocated(uid, claim) or await self._in_use(claim):
                     continue
             except (KubeError, NodeError) as error:
                 log.info("cannot tell whether a claim is held", claim=claim.key, error=str(error))
@@ -71,6 +70,13 @@ class Sweeper:
                 log.info("removing a claim that nobody holds", claim=claim.key)
                 await self._preparer.unprepare(uid)
         await self._preparer.tidy()
+
+    async def _is_allocated(self, uid: str, claim: PreparedClaim) -> bool:
+        current = await self._client.get(CLAIMS, claim.key)
+        results = (
+            current.results_of(names.DRIVER) if current and current.metadata.uid == uid else []
+        )
+        return [(r.pool, r.device) for r in results] == [(g.node, g.device) for g in claim.grants]
 
     async def _in_use(self, claim: PreparedClaim) -> bool:
         """After a forced deletion the containers may still be running."""

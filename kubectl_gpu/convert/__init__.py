@@ -6,11 +6,12 @@ from typing import Any
 from controller import translation
 from controller.webhook import review
 from dra_driver.api import names, resource_names
-from dra_driver.api.config import PARAMETER_KINDS
+from dra_driver.api.config import PARAMETER_KINDS, Reference
 from dra_driver.api.model import InputError, printable
+from dra_driver.api.scheduled import requests
 from kubectl_gpu.convert import classic, documents
 from kubectl_gpu.convert.documents import Document, as_tree
-from kubectl_gpu.convert.edits import maps_in
+from kubectl_gpu.convert.edits import maps_in, replace_keys
 
 Note = Callable[[str], None]
 
@@ -53,6 +54,24 @@ def _untranslated(item: Any) -> bool:
     return any(resource_names.is_gpu_resource(str(name)) for found in limits for name in found)
 
 
+def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
+    def spec_of(reference: Reference) -> Any:
+        found = context.find(
+            str(item.get("metadata", {}).get("namespace", "")), reference.kind, reference.name
+        )
+        if found is None:
+            raise InputError(
+                f"{where}: {reference.kind} {reference.name} is not in the input; add its file with -f"
+            )
+        return found
+
+    if item["kind"] in ("ResourceClaim", "ResourceClaimTemplate"):
+        spec = item["spec"].get("spec", item["spec"])
+        before = classic.plain(spec["devices"])
+        if (after := requests.rewritten(before, spec_of, where)) != before:
+            replace_keys(spec, ["devices"], {"devices": after})
+
+
 def _leave_out(tree: Any, unwanted: list[int]) -> None:
     if _is_list(tree):
         for index in reversed(range(len(tree["items"]))):
@@ -74,7 +93,10 @@ def _convert_object(
             context.note(
                 f"{where} asks for GPUs by resource name; --translate turns those into claims"
             )
-        return list(_translate(item, where)) if translate else []
+        templates = [as_tree(template) for template in _translate(item, where)] if translate else []
+        for target in (item, *templates) if context.for_scheduler else ():
+            _for_scheduler(target, context, where)
+        return templates
     except InputError:
         raise
     except (AttributeError, TypeError, KeyError, ValueError) as error:
@@ -83,25 +105,31 @@ def _convert_object(
         ) from error
 
 
-def convert(files: Iterable[tuple[str, bytes]], note: Note, *, translate: bool = False) -> str:
+def convert(
+    files: Iterable[tuple[str, bytes]],
+    note: Note,
+    *,
+    translate: bool = False,
+    allocator: str = "controller",
+) -> str:
     """Raises InputError, and then gives no output at all: half a manifest must not be applied."""
     read = [document for name, data in files for document in documents.read(data, name)]
     before = [repr(classic.plain(document.tree)) for document in read]
     objects = [[] if d.tree is None else list(_objects(d.tree, d.where)) for d in read]
-    counts = {}
+    specs = {}
     for item, where in (entry for found in objects for entry in found):
         if item["kind"] in PARAMETER_KINDS and item.get("apiVersion") == names.API_VERSION:
             meta = item.get("metadata", {})
             key = (str(meta.get("namespace", "")), item["kind"], str(meta.get("name")))
-            counts[key] = classic.tidy_parameters(item, where)
-    context, output, made = classic.Context(counts, note), [], []
+            specs[key] = classic.tidy_parameters(item, where)
+    context, output, made = classic.Context(specs, note, allocator == "scheduler"), [], []
     for document, found, original in zip(read, objects, before, strict=True):
         outcomes = [
             (item, _convert_object(item, where, context, translate)) for item, where in found
         ]
         for template in (t for _, templates in outcomes for t in templates or () if t not in made):
             made.append(template)
-            output.append(Document("", None, as_tree(template)))
+            output.append(Document("", None, template))
         if unwanted := [id(item) for item, templates in outcomes if templates is None]:
             _leave_out(document.tree, unwanted)
         if repr(classic.plain(document.tree)) != original:

@@ -30,9 +30,19 @@ _NUMBERS = (
 
 @dataclass(frozen=True)
 class Context:
-    counts: Mapping[tuple[str, str, str], int]
-    """The `count` of each parameters object in the input, by namespace, kind and name."""
+    specs: Mapping[tuple[str, str, str], dict[str, Any]]
+    """Of each parameters object in the input, by namespace, kind and name."""
     note: Callable[[str], None]
+    for_scheduler: bool
+
+    def find(self, namespace: str, kind: str, name: str) -> dict[str, Any] | None:
+        # An object with no namespace lands in whichever one kubectl is given.
+        near = (
+            s
+            for key, s in self.specs.items()
+            if key[1:] == (kind, name) and "" in (namespace, key[0])
+        )
+        return self.specs.get((namespace, kind, name), next(near, None))
 
 
 def require_map(value: Any, where: str) -> Any:
@@ -47,8 +57,8 @@ def plain(tree: Any) -> Any:
     return [plain(item) for item in tree] if isinstance(tree, list) else tree
 
 
-def tidy_parameters(item: Any, where: str) -> int:
-    """Brings a parameters object into today's spelling, checks it, and returns its count."""
+def tidy_parameters(item: Any, where: str) -> dict[str, Any]:
+    """Brings a parameters object into today's spelling, checks it, and returns its spec."""
     for part in maps_in(item.get("spec")):
         for key, value in list(part.items()):
             if key in _RENAMED and _RENAMED[key] not in part:
@@ -58,7 +68,8 @@ def tidy_parameters(item: Any, where: str) -> int:
                 part[key] = int(value)
             elif isinstance(key, int) and str(key) not in part:
                 replace_keys(part, [key], {str(key): value})
-    return read_spec(item["kind"], plain(item.get("spec")), where).count or 1
+    read_spec(item["kind"], plain(item.get("spec")), where)
+    return dict(plain(item.get("spec") or {}))
 
 
 def _parameters(
@@ -76,16 +87,13 @@ def _parameters(
         )
     if not name or not isinstance(name, str):
         raise InputError(f"{where}.name: is required, as text")
-    # An object with no namespace lands in whichever one kubectl is given.
-    keys = [
-        (namespace, kind, name),
-        *(k for k in context.counts if k[1:] == (kind, name) and "" in (namespace, k[0])),
-    ]
-    count = next((context.counts[key] for key in keys if key in context.counts), None)
-    if count is None and kind == "GpuClaimParameters":
+    spec = context.find(namespace, kind, name)
+    if spec is None and kind == "GpuClaimParameters":
         context.note(f"{where}: {kind} {name} is not in the input, so its count is taken to be 1")
     parameters = {"apiVersion": names.API_VERSION, "kind": kind, "name": name}
-    return {"opaque": {"driver": names.DRIVER, "parameters": parameters}}, count or 1
+    return {"opaque": {"driver": names.DRIVER, "parameters": parameters}}, int(
+        (spec or {}).get("count", 1)
+    )
 
 
 def _classic_claim(spec: Any, namespace: str, context: Context, where: str) -> None:

@@ -85,4 +85,6 @@ def replay(
         steps.setdefault(round(100 * arrived / capacity), []).append(100 * allocated / capacity)
     used = sum(bool(usage.held) for node in placer.nodes.values() for usage in node.usages)
     curve = {percent: statistics.fmean(values) for percent, values in steps.items()}
+    if as_listed:
+        curve[max(curve)] = 100 * allocated / capacity
     return Outcome(curve, len(order), placed, used, statistics.median(durations))

@@ -6,6 +6,7 @@ import pytest
 
 from dra_driver.api import devices
 from dra_driver.api.model import InputError
+from dra_driver.plugin.slices import ForScheduler
 from tests.placement.world import World
 from tests.support import hardware, make
 from tests.support.cluster import ApiError, Cluster, eventually
@@ -31,7 +32,7 @@ SELECTORS = [
     f"has({A}.profile) || 'index' in {A} && {A}.index == 1",
     "device.attributes['other.example.com'].size() == 0",
     "device.attributes['resource.kubernetes.io'].numaNode == 1",
-    f"device.attributes['gpu.' + 'nvidia.com']['in' + 'dex'] == 2",
+    "device.attributes['gpu.' + 'nvidia.com']['in' + 'dex'] == 2",
     f"{A}.profile == '1g.5gb'",
     f"{A}.index == 0 || {A}.missing == 1",
     f"{A}.productName",
@@ -46,18 +47,40 @@ def mig(profile, **fields):
 
 def constrained(attribute, *requests, only=None):
     rule = {"matchAttribute": attribute} | ({"requests": only} if only else {})
-    return {"requests": [{"name": f"r{n}", "exactly": r} for n, r in enumerate(requests)], "constraints": [rule]}
+    return {
+        "requests": [{"name": f"r{n}", "exactly": r} for n, r in enumerate(requests)],
+        "constraints": [rule],
+    }
 
 
 CONSTRAINTS = [
     constrained("gpu.nvidia.com/productName", make.exactly(count=2)),
     constrained("gpu.nvidia.com/productName", make.exactly(count=3)),
-    constrained("gpu.nvidia.com/cudaComputeCapability", make.exactly(cel=f"{A}.index == 0"), make.exactly()),
-    constrained("resource.kubernetes.io/numaNode", make.exactly(cel=f"{A}.index == 4"), make.exactly()),
-    constrained("gpu.nvidia.com/index", make.exactly(cel=f"{A}.index == 0"), make.exactly(cel=f"{A}.index == 2"), only=["r0"]),
+    constrained(
+        "gpu.nvidia.com/cudaComputeCapability", make.exactly(cel=f"{A}.index == 0"), make.exactly()
+    ),
+    constrained(
+        "resource.kubernetes.io/numaNode", make.exactly(cel=f"{A}.index == 4"), make.exactly()
+    ),
+    constrained(
+        "gpu.nvidia.com/index",
+        make.exactly(cel=f"{A}.index == 0"),
+        make.exactly(cel=f"{A}.index == 2"),
+        only=["r0"],
+    ),
     constrained("gpu.nvidia.com/parentUUID", make.exactly()),
     constrained("gpu.nvidia.com/profile", mig("1g.5gb")),
-    {"requests": [{"name": "r", "firstAvailable": [{"name": "a", **make.exactly(count=6)}, {"name": "b", **make.exactly(cel=f"{A}.index == 2")}]}]},
+    {
+        "requests": [
+            {
+                "name": "r",
+                "firstAvailable": [
+                    {"name": "a", **make.exactly(count=6)},
+                    {"name": "b", **make.exactly(cel=f"{A}.index == 2")},
+                ],
+            }
+        ]
+    },
 ]
 CASES = [make.devices(cel=selector, allocationMode="All") for selector in SELECTORS] + CONSTRAINTS
 INVENTORY = hardware.inventory("t4,a100-40gb,l4,a100-40gb,v100", "node-0")
@@ -67,8 +90,13 @@ INVENTORY = hardware.inventory("t4,a100-40gb,l4,a100-40gb,v100", "node-0")
 def scheduler(tmp_path_factory):
     with Cluster.up(tmp_path_factory.mktemp("scheduler"), nodes=0, stand_in=True) as cluster:
         cluster.sandbox.stop("controller")
-        cluster.run("kubectl", "delete", "validatingadmissionpolicybindings,mutatingwebhookconfigurations,validatingwebhookconfigurations", "--all")
-        hardware.add_node(cluster, "node-0", found=INVENTORY, allocator="scheduler")
+        cluster.run(
+            "kubectl",
+            "delete",
+            "validatingadmissionpolicybindings,mutatingwebhookconfigurations,validatingwebhookconfigurations",
+            "--all",
+        )
+        hardware.add_node(cluster, "node-0", found=INVENTORY, how=ForScheduler())
         cluster.namespace = cluster.new_namespace()
         yield cluster
 
@@ -83,7 +111,11 @@ def their_verdict(cluster, name, request):
         if allocation := cluster.get("resourceclaims", name)["status"].get("allocation"):
             return sorted(result["device"] for result in allocation["devices"]["results"])
         text = json.dumps(cluster.get("pods", name)["status"].get("conditions"))
-        return ("error" if "CEL" in text else "none") if "CEL" in text or "cannot allocate" in text else None
+        return (
+            ("error" if "CEL" in text else "none")
+            if "CEL" in text or "cannot allocate" in text
+            else None
+        )
 
     found = eventually(verdict)
     if isinstance(found, list):

@@ -10,7 +10,7 @@ import random
 import pytest
 
 from controller.leadership import Leadership, Timing
-from controller.placement.demand import Policy
+from dra_driver.api.policy import Policy
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import ConflictError, KubeError, RefusedError, UnavailableError
 from dra_driver.kube.transport import Transport
@@ -82,29 +82,47 @@ class Machine:
 
     async def create(self):
         self.made += 1
-        templates = [f"t{n}" for n in self.chance.sample(range(len(SPECS)), self.chance.choice([1, 1, 2]))]
+        templates = [
+            f"t{n}" for n in self.chance.sample(range(len(SPECS)), self.chance.choice([1, 1, 2]))
+        ]
         gate = [{"name": f"{make.GROUP}/allocation"}] * self.chance.randrange(2)
-        pod = make.pod(f"p{self.made}", templates, containers=[make.container(t, [t]) for t in templates], schedulingGates=gate)
+        pod = make.pod(
+            f"p{self.made}",
+            templates,
+            containers=[make.container(t, [t]) for t in templates],
+            schedulingGates=gate,
+        )
         await asyncio.to_thread(self.api.create, pod)
         self.pods.append(f"p{self.made}")
 
     async def delete(self):
         if self.pods:
-            await asyncio.to_thread(self.api.delete, "pods", self.pods.pop(self.chance.randrange(len(self.pods))), grace=0)
+            await asyncio.to_thread(
+                self.api.delete,
+                "pods",
+                self.pods.pop(self.chance.randrange(len(self.pods))),
+                grace=0,
+            )
 
     def drain(self):
         """Every pod must get its turn as the others leave."""
         while self.pods:
-            for pod in eventually(lambda: [p for p in self.api.list("pods") if p["spec"].get("nodeName")]):
+            for pod in eventually(
+                lambda: [p for p in self.api.list("pods") if p["spec"].get("nodeName")]
+            ):
                 name = pod["metadata"]["name"]
-                assert {grant["node"] for grant in self.api.grants(name)} == {pod["spec"]["nodeName"]}
+                assert {grant["node"] for grant in self.api.grants(name)} == {
+                    pod["spec"]["nodeName"]
+                }
                 self.api.delete("pods", name, grace=0)
                 self.pods.remove(name)
         eventually(lambda: not self.api.list("resourceclaims"))
         eventually(lambda: not self.term.ledger.on_node("a") + self.term.ledger.on_node("b"))
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))])
+@pytest.mark.parametrize(
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))]
+)
 async def test_nothing_is_overbooked_lost_or_stuck(api, seed):
     api.sandbox.stop("controller")
     for name in "ab":
@@ -116,7 +134,9 @@ async def test_nothing_is_overbooked_lost_or_stuck(api, seed):
     machine = Machine(api, transport, chance)
     with checker.Watcher(api) as watcher:
         await machine.restart()
-        for step in chance.choices([machine.create, machine.delete, machine.restart], [10, 8, 1], k=120):
+        for step in chance.choices(
+            [machine.create, machine.delete, machine.restart], [10, 8, 1], k=120
+        ):
             await step()
             await asyncio.sleep(chance.random() * 0.15)
         transport.trouble = 0

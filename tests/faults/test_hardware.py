@@ -29,7 +29,14 @@ def test_one_dead_gpu_is_withdrawn_and_the_other_three_go_on(cluster, how):
     fault(cluster, how, "--gpu=1")
     assert "is withdrawn" in cluster.event("victim", "GpuUnhealthy", seconds=30)
     health = "allocatedResourcesStatus"
-    eventually(lambda: "Unhealthy" in json.dumps(cluster.get("pods", "victim")["status"]["containerStatuses"][0].get(health)))
+    eventually(
+        lambda: (
+            "Unhealthy"
+            in json.dumps(
+                cluster.get("pods", "victim")["status"]["containerStatuses"][0].get(health)
+            )
+        )
+    )
     faults.restart(cluster.sandbox, "plugin", "node-1")
     cluster.start("three", request={"count": 3})
     assert len(cluster.seen_by("three")[1]) == 3
@@ -62,13 +69,22 @@ def test_a_serious_xid_keeps_a_gpu_out_until_it_is_repaired_and_a_harmless_one_d
 
 def test_a_server_that_dies_at_start_is_reported_avoided_and_its_pod_replaced(cluster):
     cluster.use_gpus("t4:1,l4:1")
-    driver.launch_controller(cluster.sandbox, driver.render(cluster.sandbox, ["controller.evictAfterSeconds=3"]))
+    driver.launch_controller(
+        cluster.sandbox, driver.render(cluster.sandbox, ["controller.evictAfterSeconds=3"])
+    )
     fault(cluster, "mps-server-exits", "--gpu=0")
-    cluster.create(make.template("gpu", make.devices(make.mps(memory="1Gi"))), make.deployment("web", 1, templates=["gpu"]))
+    cluster.create(
+        make.template("gpu", make.devices(make.mps(memory="1Gi"))),
+        make.deployment("web", 1, templates=["gpu"]),
+    )
     first = eventually(lambda: cluster.list("pods"))[0]["metadata"]["name"]
     assert "no CUDA-capable device" in cluster.event(first, "FailedPrepareDynamicResources")
     assert "the MPS server did not start" in cluster.event(first, "Evicted")
-    second = eventually(lambda: [p["metadata"]["name"] for p in cluster.list("pods") if p["metadata"]["name"] != first])[0]
+    second = eventually(
+        lambda: [
+            p["metadata"]["name"] for p in cluster.list("pods") if p["metadata"]["name"] != first
+        ]
+    )[0]
     assert "L4" in cluster.seen_by(second)[1][0]
     driver.launch_controller(cluster.sandbox, driver.render(cluster.sandbox, []))
     eventually(lambda: cluster.metric("gpu_dra_capacity_memory_bytes"))
@@ -114,20 +130,29 @@ def test_users_are_placed_apart_unless_the_daemon_serves_them_all(cluster, multi
     for uid in (1000, 0, 65532):
         cluster.start(f"u{uid}", make.mps(10), securityContext={"runAsUser": uid})
     for pod in cluster.all_running(3):
-        cluster.shell(pod["metadata"]["name"], "test -w /tmp/nvidia-mps/control && touch /dev/shm/$(id -u)")
+        cluster.shell(
+            pod["metadata"]["name"], "test -w /tmp/nvidia-mps/control && touch /dev/shm/$(id -u)"
+        )
     assert len(cluster.machine().mps_daemon_pids()) == daemons
 
 
 def test_two_processes_that_together_pass_an_mps_limit_raise_an_event_and_a_metric(cluster):
     cluster.use_gpus("a100-40gb:1")
     uid = cluster.start("greedy", make.mps(memory="8Gi"))["metadata"]["uid"]
-    assert cluster.running("greedy") and cluster.grants("greedy")[0]["enforcement"].startswith("per process")
+    cluster.running("greedy")
+    assert cluster.grants("greedy")[0]["enforcement"].startswith("per process")
     for _ in range(2):
         cluster.tamper().add_process(0, 6 * 1024, uid)
     assert "MPS limits are per process" in cluster.event("greedy", "OverBudget")
     assert cluster.metric("gpu_dra_over_budget", "plugin-node-1") == 1
     cluster.remove("greedy")
-    eventually(lambda: "greedy" not in cluster.fetch("plugin-node-1", "/metrics") + cluster.fetch("controller", "/metrics"))
+    eventually(
+        lambda: (
+            "greedy"
+            not in cluster.fetch("plugin-node-1", "/metrics")
+            + cluster.fetch("controller", "/metrics")
+        )
+    )
 
 
 def test_a_slow_daemon_holds_up_no_other_gpu(cluster):
@@ -135,8 +160,16 @@ def test_a_slow_daemon_holds_up_no_other_gpu(cluster):
     cluster.tamper().set(0, mps_delay_seconds=3600)
     cluster.start("slow", make.on_index(0) | make.mps(100))
     eventually(lambda: cluster.machine().gpus()[0]["compute_mode"] == 3)
-    cluster.create(make.template("gpu", make.devices(make.mps(14))), make.deployment("many", 49, templates=["gpu"]))
-    eventually(lambda: sum(claim["ready"] for claim in cluster.leftovers("node-1")["claims"].values()) == 49, 120)
+    cluster.create(
+        make.template("gpu", make.devices(make.mps(14))),
+        make.deployment("many", 49, templates=["gpu"]),
+    )
+    eventually(
+        lambda: (
+            sum(claim["ready"] for claim in cluster.leftovers("node-1")["claims"].values()) == 49
+        ),
+        120,
+    )
     assert cluster.get("pods", "slow")["status"]["phase"] == "Pending"
     cluster.machine().repair(0)
 
@@ -174,9 +207,17 @@ def test_a_container_without_its_quota_is_evicted_and_the_node_takes_no_more(clu
 
 
 def test_a_cgpu_policy_that_the_module_refuses_asks_for_a_restart(cluster):
-    cluster.use_gpus("t4:1", cgpu=True, settings=["cgpu.policy=2"], prepare=lambda m: m.set_fault("cgpu-policy-locked"))
+    cluster.use_gpus(
+        "t4:1",
+        cgpu=True,
+        settings=["cgpu.policy=2"],
+        prepare=lambda m: m.set_fault("cgpu-policy-locked"),
+    )
     inventory = cluster.inventory()
-    assert (inventory["cgpu"]["restartRequired"], inventory["gpus"][0]["cgpu"]["policy"]) == (True, 5)
+    assert (inventory["cgpu"]["restartRequired"], inventory["gpus"][0]["cgpu"]["policy"]) == (
+        True,
+        5,
+    )
     cluster.start("compute", make.cgpu("4Gi", 30))
     assert "policy 5 cannot enforce" in cluster.waiting("compute", "StrategyUnavailable")
     fault(cluster, "repair")
@@ -193,10 +234,24 @@ def test_the_api_server_accepts_the_slices_of_every_kind_of_node(cluster, gpus, 
 
 def test_a_rejected_slice_fails_readiness(cluster):
     cluster.use_gpus("t4:1")
-    rule = {"apiGroups": ["resource.k8s.io"], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["resourceslices"]}
+    rule = {
+        "apiGroups": ["resource.k8s.io"],
+        "apiVersions": ["v1"],
+        "operations": ["CREATE"],
+        "resources": ["resourceslices"],
+    }
     head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "no-slices"}}
-    policy = {"kind": "ValidatingAdmissionPolicy", "spec": {"matchConstraints": {"resourceRules": [rule]}, "validations": [{"expression": "false"}]}}
-    binding = {"kind": "ValidatingAdmissionPolicyBinding", "spec": {"policyName": "no-slices", "validationActions": ["Deny"]}}
+    policy = {
+        "kind": "ValidatingAdmissionPolicy",
+        "spec": {
+            "matchConstraints": {"resourceRules": [rule]},
+            "validations": [{"expression": "false"}],
+        },
+    }
+    binding = {
+        "kind": "ValidatingAdmissionPolicyBinding",
+        "spec": {"policyName": "no-slices", "validationActions": ["Deny"]},
+    }
     cluster.apply(json.dumps(head | policy) + json.dumps(head | binding))
 
     def not_ready():
@@ -204,5 +259,10 @@ def test_a_rejected_slice_fails_readiness(cluster):
         return "could not be published" in cluster.fetch("plugin-node-1", "/readyz")
 
     eventually(not_ready)
-    cluster.run("kubectl", "delete", "validatingadmissionpolicy,validatingadmissionpolicybinding", "no-slices")
+    cluster.run(
+        "kubectl",
+        "delete",
+        "validatingadmissionpolicy,validatingadmissionpolicybinding",
+        "no-slices",
+    )
     eventually(lambda: cluster.fetch("plugin-node-1", "/readyz") == "ok\n")

@@ -25,15 +25,25 @@ def start_one_of_each(cluster):
 
 def limits(cluster, name):
     env, listed = cluster.seen_by(name)
-    return {k: v for k, v in env.items() if "MPS" in k}, listed[0], [line.split()[1] for line in listed[1:]]
+    return (
+        {k: v for k, v in env.items() if "MPS" in k},
+        listed[0],
+        [line.split()[1] for line in listed[1:]],
+    )
 
 
 def containers(cluster):
-    return {p["metadata"]["name"]: p["status"]["containerStatuses"][0].get("containerID") for p in cluster.list("pods")}
+    return {
+        p["metadata"]["name"]: p["status"]["containerStatuses"][0].get("containerID")
+        for p in cluster.list("pods")
+    }
 
 
 def settings(cluster):
-    return {g["uuid"]: (g["compute_mode"], g["time_slice"], len(g["instances"])) for g in cluster.machine().gpus()}
+    return {
+        g["uuid"]: (g["compute_mode"], g["time_slice"], len(g["instances"]))
+        for g in cluster.machine().gpus()
+    }
 
 
 def wait_for_a_fresh_plugin(cluster, restart):
@@ -43,7 +53,9 @@ def wait_for_a_fresh_plugin(cluster, restart):
     eventually(lambda: cluster.fetch("plugin-node-1", "/readyz") == "ok\n")
 
 
-def test_pods_come_back_with_the_same_limits_after_a_reboot_and_a_restart_recreates_nothing(cluster):
+def test_pods_come_back_with_the_same_limits_after_a_reboot_and_a_restart_recreates_nothing(
+    cluster,
+):
     seen = start_one_of_each(cluster)
     hardware, running = cluster.machine().gpus(), containers(cluster)
     for component in ("plugin", "controller"):
@@ -65,7 +77,13 @@ def test_slices_return_after_the_kubelet_restarts_and_nothing_is_written_at_idle
     cluster.use_gpus("h100:3")
     (before,) = cluster.list("resourceslices")
     faults.restart(cluster.sandbox, "kubelet", "node-1")
-    eventually(lambda: [s for s in cluster.list("resourceslices") if s["metadata"]["uid"] != before["metadata"]["uid"]])
+    eventually(
+        lambda: [
+            s
+            for s in cluster.list("resourceslices")
+            if s["metadata"]["uid"] != before["metadata"]["uid"]
+        ]
+    )
     cluster.start("after", make.mps(10))
     cluster.running("after")
     published = cluster.list("resourceslices") + cluster.list("gpunodes")
@@ -77,7 +95,11 @@ def test_slices_return_after_the_kubelet_restarts_and_nothing_is_written_at_idle
 
 def test_a_damaged_checkpoint_is_rebuilt_and_busy_gpus_are_not_taken_for_free(cluster):
     start_one_of_each(cluster)
-    hardware, running, inventory = cluster.machine().gpus(), containers(cluster), cluster.inventory()
+    hardware, running, inventory = (
+        cluster.machine().gpus(),
+        containers(cluster),
+        cluster.inventory(),
+    )
     cluster.sandbox.stop("plugin-node-1", signal.SIGKILL)
     file = cluster.sandbox.outside(CHECKPOINT)
     file.write_bytes(file.read_bytes()[:100])
@@ -85,7 +107,11 @@ def test_a_damaged_checkpoint_is_rebuilt_and_busy_gpus_are_not_taken_for_free(cl
     assert "is being rebuilt" in cluster.event("node-1", "CheckpointDamaged", "default")
     assert len(list(file.parent.glob("*.damaged-*"))) == 1
     assert len(cluster.leftovers("node-1")["claims"]) == 3
-    assert (cluster.machine().gpus(), containers(cluster), cluster.inventory()) == (hardware, running, inventory)
+    assert (cluster.machine().gpus(), containers(cluster), cluster.inventory()) == (
+        hardware,
+        running,
+        inventory,
+    )
 
 
 def test_without_a_gpu_driver_the_plugin_registers_says_why_and_lets_pods_end(cluster):
@@ -93,7 +119,9 @@ def test_without_a_gpu_driver_the_plugin_registers_says_why_and_lets_pods_end(cl
     cluster.machine().remove_driver()
     wait_for_a_fresh_plugin(cluster, lambda: faults.restart(cluster.sandbox, "plugin", "node-1"))
     eventually(lambda: "no GPU driver" in cluster.inventory().get("problem", ""))
-    eventually(lambda: ["devices" in item["spec"] for item in cluster.list("resourceslices")] == [False])
+    eventually(
+        lambda: ["devices" in item["spec"] for item in cluster.list("resourceslices")] == [False]
+    )
     cluster.remove(*KINDS)
     cluster.start("next")
     assert "no GPU driver" in cluster.waiting("next", "Unhealthy")
@@ -118,9 +146,13 @@ def test_a_claim_that_the_kubelet_forgot_is_swept_but_not_while_the_api_server_i
     assert len(cluster.leftovers("node-1")["claims"]) == 1, "its process still runs"
 
     sandbox.stop("apiserver", signal.SIGKILL)
-    machine.set(0, processes=[process for process in machine.gpus()[0]["processes"] if "daemon" in process])
+    machine.set(
+        0, processes=[process for process in machine.gpus()[0]["processes"] if "daemon" in process]
+    )
     doubts = cluster.log("plugin-node-1").count("cannot tell whether a claim is held")
-    eventually(lambda: cluster.log("plugin-node-1").count("cannot tell whether a claim is held") > doubts)
+    eventually(
+        lambda: cluster.log("plugin-node-1").count("cannot tell whether a claim is held") > doubts
+    )
     assert len(machine.mps_daemon_pids()) == 1
     sandbox.start("apiserver")
     cluster.assert_clean()
@@ -153,7 +185,9 @@ def test_a_wrong_kubelet_root_is_named_and_one_value_fixes_it(cluster):
     real_node.start_kubelet(sandbox, moved)
     faults.restart(sandbox, "plugin", "node-1")
     try:
-        eventually(lambda: "set the chart value kubeletRoot" in cluster.fetch("plugin-node-1", "/readyz"))
+        eventually(
+            lambda: "set the chart value kubeletRoot" in cluster.fetch("plugin-node-1", "/readyz")
+        )
         eventually(lambda: "kubeletRoot" in cluster.attempt("kubectl", "gpu", "doctor").stdout)
         cluster.relaunch_plugin({"kubelet-root": moved})
         cluster.start("served")

@@ -13,14 +13,27 @@ pytestmark = pytest.mark.slow
 RELEASE, NAMESPACE = "odd.release", "gpu-ops"
 PREFIX = "odd-release-shares"
 TRANSLATE = {f"{make.GROUP}/translate": "true"}
-GKE = {"cloud.google.com/gke-gpu-sharing-strategy": "time-sharing", "cloud.google.com/gke-max-shared-clients-per-gpu": "4"}
+GKE = {
+    "cloud.google.com/gke-gpu-sharing-strategy": "time-sharing",
+    "cloud.google.com/gke-max-shared-clients-per-gpu": "4",
+}
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     need_real_kubelet()
-    settings = ["cgpu.mixStrategies=true", "nameOverride=shares", "controller.tolerations[0].operator=Exists"]
-    options = {"gpus": examples.GPUS, "cgpu_policy": 2, "settings": settings, "release": RELEASE, "namespace": NAMESPACE}
+    settings = [
+        "cgpu.mixStrategies=true",
+        "nameOverride=shares",
+        "controller.tolerations[0].operator=Exists",
+    ]
+    options = {
+        "gpus": examples.GPUS,
+        "cgpu_policy": 2,
+        "settings": settings,
+        "release": RELEASE,
+        "namespace": NAMESPACE,
+    }
     with Cluster.up(tmp_path_factory.mktemp("helm"), helm=True, **options) as cluster:
         yield cluster
 
@@ -59,7 +72,12 @@ def test_example_runs(cluster, name):
 def test_pods_written_for_nos_and_ack_run(cluster):
     translating(cluster)
     cluster.create(
-        make.pod("nos-mps", limits={"nvidia.com/gpu-10gb": 1}, hostIPC=True, securityContext={"runAsUser": 1000}),
+        make.pod(
+            "nos-mps",
+            limits={"nvidia.com/gpu-10gb": 1},
+            hostIPC=True,
+            securityContext={"runAsUser": 1000},
+        ),
         make.pod("nos-mig", limits={"nvidia.com/mig-1g.10gb": 1}),
         make.pod("ack", limits={"aliyun.com/gpu-mem": 3}),
     )
@@ -87,7 +105,14 @@ def test_a_typed_pod_runs_on_a_tainted_node_as_do_the_drivers_own_pods(cluster):
 
 
 def test_a_broad_class_is_served(cluster):
-    cluster.create({"apiVersion": "resource.k8s.io/v1", "kind": "DeviceClass", "metadata": {"name": "all"}, "spec": {}})
+    cluster.create(
+        {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "DeviceClass",
+            "metadata": {"name": "all"},
+            "spec": {},
+        }
+    )
     for name in "abcd":
         cluster.start(name, request={"device_class": "all"})
     assert len({cluster.seen_by(name)[1][0] for name in "abcd"}) == 4
@@ -96,23 +121,52 @@ def test_a_broad_class_is_served(cluster):
 
 
 def test_a_plugin_can_write_only_its_own_nodes_objects(cluster):
-    token = cluster.shell(pods_of(cluster, "plugin")[0]["metadata"]["name"], "cat /var/run/secrets/*/*/token", NAMESPACE)
+    token = cluster.shell(
+        pods_of(cluster, "plugin")[0]["metadata"]["name"],
+        "cat /var/run/secrets/*/*/token",
+        NAMESPACE,
+    )
 
     def create_as_plugin(item):
-        return cluster.attempt("kubectl", f"--token={token}", "create", "--dry-run=server", "--validate=false", "-f-", stdin=json.dumps(item))
+        return cluster.attempt(
+            "kubectl",
+            f"--token={token}",
+            "create",
+            "--dry-run=server",
+            "--validate=false",
+            "-f-",
+            stdin=json.dumps(item),
+        )
 
     def slice_on(node):
-        spec = {"driver": make.DRIVER, "nodeName": node, "pool": {"name": node, "generation": 1, "resourceSliceCount": 1}}
-        return {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": "probe"}, "spec": spec}
+        spec = {
+            "driver": make.DRIVER,
+            "nodeName": node,
+            "pool": {"name": node, "generation": 1, "resourceSliceCount": 1},
+        }
+        return {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceSlice",
+            "metadata": {"name": "probe"},
+            "spec": spec,
+        }
 
     assert create_as_plugin(slice_on("node-1")).returncode == 0
-    for item in (slice_on("node-2"), {"apiVersion": make.API, "kind": "GpuNode", "metadata": {"name": "node-2"}}):
+    for item in (
+        slice_on("node-2"),
+        {"apiVersion": make.API, "kind": "GpuNode", "metadata": {"name": "node-2"}},
+    ):
         assert "only its own node's objects" in create_as_plugin(item).stderr
 
 
 def leader_pid(cluster):
-    holder = cluster.get("leases", "gpu-dra-controller", NAMESPACE)["spec"]["holderIdentity"].partition("_")[0]
-    script = 'for p in /proc/[0-9]*; do grep -qsa "HOSTNAME=$0" $p/environ && grep -qsa gpu-dra $p/cmdline && basename $p; done; true'
+    holder = cluster.get("leases", "gpu-dra-controller", NAMESPACE)["spec"][
+        "holderIdentity"
+    ].partition("_")[0]
+    script = (
+        'for p in /proc/[0-9]*; do grep -qsa "HOSTNAME=$0" $p/environ && grep -qsa gpu-dra '
+        "$p/cmdline && basename $p; done; true"
+    )
     return int(cluster.run("sh", "-c", script, holder))
 
 
@@ -120,24 +174,59 @@ def leader_pid(cluster):
 def test_a_burst_survives_the_leader_being_killed_or_frozen(cluster, how):
     pid = leader_pid(cluster)
     with checker.Watcher(cluster) as watcher:
-        cluster.create(make.template("gpu", make.devices(make.mps(25))), make.deployment("burst", 20, templates=["gpu"]))
+        cluster.create(
+            make.template("gpu", make.devices(make.mps(25))),
+            make.deployment("burst", 20, templates=["gpu"]),
+        )
         eventually(lambda: watcher.allocations)
         cluster.run("sh", "-c", f"kill -{how} {pid}")
         cluster.patch("deployments", "burst", {"spec": {"replicas": 22}})
-        eventually(lambda: sum(p["status"]["phase"] == "Running" for p in cluster.list("pods")) == 16, 150)
+        eventually(
+            lambda: sum(p["status"]["phase"] == "Running" for p in cluster.list("pods")) == 16, 150
+        )
         eventually(lambda: leader_pid(cluster) != pid, 90)
         cluster.attempt("sh", "-c", f"kill -CONT {pid}")
-        eventually(lambda: sum(cluster.condition(p["metadata"]["name"]).get("status") == "False" for p in cluster.list("pods")) == 6, 90)
+        eventually(
+            lambda: (
+                sum(
+                    cluster.condition(p["metadata"]["name"]).get("status") == "False"
+                    for p in cluster.list("pods")
+                )
+                == 6
+            ),
+            90,
+        )
     assert watcher.faults == []
-    cluster.run("kubectl", "wait", "--for=condition=Ready", "-n", NAMESPACE, "pod", "-l=app.kubernetes.io/component=controller")
+    cluster.run(
+        "kubectl",
+        "wait",
+        "--for=condition=Ready",
+        "-n",
+        NAMESPACE,
+        "pod",
+        "-l=app.kubernetes.io/component=controller",
+    )
 
 
 def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster):
-    patch = ["kubectl", "patch", "service", f"{PREFIX}-webhook", "-n", NAMESPACE, "--type=merge", "-p"]
+    patch = [
+        "kubectl",
+        "patch",
+        "service",
+        f"{PREFIX}-webhook",
+        "-n",
+        NAMESPACE,
+        "--type=merge",
+        "-p",
+    ]
     cluster.run(*patch, '{"spec": {"selector": {"nothing": "matches"}}}')
     try:
         dry_run = cluster.path("pods") + "?dryRun=All"
-        eventually(lambda: "schedulingGates" not in cluster.call("POST", dry_run, make.pod("p", ["t"]))["spec"])
+        eventually(
+            lambda: (
+                "schedulingGates" not in cluster.call("POST", dry_run, make.pod("p", ["t"]))["spec"]
+            )
+        )
         cluster.create(make.pod("ordinary"))
         cluster.start("claiming", make.mps(10))
         cluster.all_running(2)
@@ -146,13 +235,20 @@ def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster)
 
 
 def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(cluster, tmp_path):
-    specs = {"mps": make.mps(50), "mig": make.mig("1g.10gb"), "seat": make.seats(2, "Long"), "cgpu": make.cgpu("4Gi")}
+    specs = {
+        "mps": make.mps(50),
+        "mig": make.mig("1g.10gb"),
+        "seat": make.seats(2, "Long"),
+        "cgpu": make.cgpu("4Gi"),
+    }
     for name, spec in specs.items():
         cluster.start(name, spec)
     cluster.all_running(4)
 
     def untouched():
-        pods = [p["status"]["containerStatuses"] for p in cluster.list("pods") + pods_of(cluster, "mps")]
+        pods = [
+            p["status"]["containerStatuses"] for p in cluster.list("pods") + pods_of(cluster, "mps")
+        ]
         secret = cluster.get("secrets", f"{PREFIX}-webhook", NAMESPACE)["data"]
         selectors = [d["spec"]["selector"] for d in cluster.list("daemonsets", NAMESPACE)]
         return [s[0]["containerID"] for s in pods], cluster.machine().gpus(), secret, selectors
@@ -161,11 +257,20 @@ def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(clus
     chart = shutil.copytree(sources.CHART, tmp_path / "chart")
     crd = chart / "files/crds/gpunodes.yaml"
     field = "              cordonedGpus:\n"
-    crd.write_text(crd.read_text().replace(field, f"              addedLater: {{type: string}}\n{field}"))
+    crd.write_text(
+        crd.read_text().replace(field, f"              addedLater: {{type: string}}\n{field}")
+    )
     done = helm(cluster, "upgrade", chart, "--reuse-values", "--set=logLevel=debug", "--wait")
     assert done.returncode == 0, done.stderr
-    eventually(lambda: [p["metadata"]["name"] for p in pods_of(cluster, "plugin")] not in ([], [plugin]))
-    eventually(lambda: "addedLater" in cluster.patch("gpunodes", "node-1", {"spec": {"addedLater": "x"}}).get("spec", {}))
+    eventually(
+        lambda: [p["metadata"]["name"] for p in pods_of(cluster, "plugin")] not in ([], [plugin])
+    )
+    eventually(
+        lambda: (
+            "addedLater"
+            in cluster.patch("gpunodes", "node-1", {"spec": {"addedLater": "x"}}).get("spec", {})
+        )
+    )
     assert untouched() == before
     done = helm(cluster, "rollback", "--wait")
     assert (done.returncode, untouched()) == (0, before), done.stderr

@@ -191,7 +191,8 @@ def test_missing_parameters_are_noted():
 
 
 def test_beta_claims_gain_exactly():
-    text = "apiVersion: resource.k8s.io/v1beta1\nkind: ResourceClaim\nspec: {devices: {requests: [{name: a, deviceClassName: c, count: 2}]}}"
+    text = "apiVersion: resource.k8s.io/v1beta1\nkind: ResourceClaim\n"
+    text += "spec: {devices: {requests: [{name: a, deviceClassName: c, count: 2}]}}"
     assert objects(run(text))[0]["spec"]["devices"]["requests"] == [
         {"name": "a", "exactly": {"deviceClassName": "c", "count": 2}}
     ]

@@ -1,7 +1,7 @@
 import pytest
 
-from controller.placement.demand import Policy
 from dra_driver.api.model import InputError
+from dra_driver.api.policy import Policy
 from tests.placement.world import World
 from tests.support import hardware, make
 from tests.support.make import cgpu, mig, mps, seats

@@ -3,13 +3,14 @@
 import itertools
 
 from controller.placement import node_filters, resolve, state
-from controller.placement.demand import Demand, NodeNeeds, Policy
+from controller.placement.demand import Demand, NodeNeeds
 from controller.placement.fragmentation import Fragmentation
 from controller.placement.placer import Placer
 from dra_driver.api.config import read_spec
 from dra_driver.api.inventory import GpuNodeSpec, Inventory
 from dra_driver.api.objects import Claim, DeviceClass
 from dra_driver.api.pod import Pod
+from dra_driver.api.policy import Policy
 from tests.support import hardware, make
 
 _numbers = itertools.count()

@@ -16,7 +16,9 @@ BIN = Path(sys.executable).parent
 
 def sandbox(folder, *words, stdin=""):
     environment = os.environ | {"GPU_SANDBOX_DIR": str(folder)}
-    return subprocess.run([BIN / "gpu-sandbox", *words], env=environment, input=stdin, capture_output=True, text=True)
+    return subprocess.run(
+        [BIN / "gpu-sandbox", *words], env=environment, input=stdin, capture_output=True, text=True
+    )
 
 
 def traces(folder):
@@ -31,29 +33,73 @@ def traces(folder):
 def test_two_sandboxes_run_side_by_side_and_leave_nothing_behind(tmp_path):
     need_real_kubelet()
     full, plain = tmp_path / "with a kubelet", tmp_path / ("long" * 30)
-    watched = [Path("/opt/containerd"), Path("/usr/libexec/kubernetes"), Path("/etc/cni"), Path("/etc/cdi")]
+    watched = [
+        Path("/opt/containerd"),
+        Path("/usr/libexec/kubernetes"),
+        Path("/etc/cni"),
+        Path("/etc/cdi"),
+    ]
     host = [path.exists() for path in watched], Path("/proc/sys/vm/overcommit_memory").read_text()
     try:
         assert "ready, with a real kubelet" in sandbox(full, "up", "--gpus=t4:1").stderr
-        assert "ready, with the stand-in kubelet" in sandbox(plain, "up", "--gpus=l4:1", "--stand-in").stderr
+        assert (
+            "ready, with the stand-in kubelet"
+            in sandbox(plain, "up", "--gpus=l4:1", "--stand-in").stderr
+        )
         assert "a sandbox runs in" in sandbox(full, "up").stderr
         assert sandbox(full, "image", "example.invalid/team/app:7").returncode == 0
-        example = (ROOT / "examples/whole-gpu.yaml").read_text().replace("ubuntu:22.04", "example.invalid/team/app:7")
+        example = (
+            (ROOT / "examples/whole-gpu.yaml")
+            .read_text()
+            .replace("ubuntu:22.04", "example.invalid/team/app:7")
+        )
         for folder, model in ((full, "T4"), (plain, "L4")):
-            assert sandbox(folder, "exec", "--", "kubectl", "apply", "-f-", stdin=example).returncode == 0
-            assert sandbox(folder, "exec", "--", "kubectl", "wait", "--for=condition=Ready", "--timeout=90s", "-nwhole-gpu", "pod/trainer").returncode == 0
+            assert (
+                sandbox(folder, "exec", "--", "kubectl", "apply", "-f-", stdin=example).returncode
+                == 0
+            )
+            assert (
+                sandbox(
+                    folder,
+                    "exec",
+                    "--",
+                    "kubectl",
+                    "wait",
+                    "--for=condition=Ready",
+                    "--timeout=90s",
+                    "-nwhole-gpu",
+                    "pod/trainer",
+                ).returncode
+                == 0
+            )
             assert model in sandbox(folder, "exec", "--", "kubectl", "gpu", "list").stdout
-            done = sandbox(folder, "exec", "--", "sh", "-c", "cat; pwd; echo oops >&2; exit 7", stdin="hello\n")
-            assert (done.stdout, done.stderr, done.returncode) == (f"hello\n{Path.cwd()}\n", "oops\n", 7)
+            done = sandbox(
+                folder, "exec", "--", "sh", "-c", "cat; pwd; echo oops >&2; exit 7", stdin="hello\n"
+            )
+            assert (done.stdout, done.stderr, done.returncode) == (
+                f"hello\n{Path.cwd()}\n",
+                "oops\n",
+                7,
+            )
         records = [json.loads((folder / "sandbox.json").read_text()) for folder in (full, plain)]
         namespace = Path(f"/proc/{records[0]['pid']}/ns/pid_for_children").readlink()
         assert traces(tmp_path)
     finally:
         assert [sandbox(folder, "down").returncode for folder in (full, plain)] == [0, 0]
     assert traces(tmp_path) == []
-    assert [path for path in (*records[0]["cgroups"], records[1]["runtime"]) if Path(path).exists()] == []
-    assert str(namespace) not in subprocess.run("readlink /proc/[0-9]*/ns/pid", shell=True, capture_output=True, text=True).stdout
-    assert ([path.exists() for path in watched], Path("/proc/sys/vm/overcommit_memory").read_text()) == host
+    assert [
+        path for path in (*records[0]["cgroups"], records[1]["runtime"]) if Path(path).exists()
+    ] == []
+    assert (
+        str(namespace)
+        not in subprocess.run(
+            "readlink /proc/[0-9]*/ns/pid", shell=True, capture_output=True, text=True
+        ).stdout
+    )
+    assert (
+        [path.exists() for path in watched],
+        Path("/proc/sys/vm/overcommit_memory").read_text(),
+    ) == host
 
 
 def test_mistakes_are_explained(tmp_path):
@@ -64,13 +110,24 @@ def test_mistakes_are_explained(tmp_path):
 
 def assert_demo_worked(done):
     assert done.returncode == 0, done.stderr
-    for expected in ("PERCENTAGE=50", "LIMIT=0=10240M", "PERCENTAGE=20", "LIMIT=0=4096M", "- team-a/trainer", "- team-b/notebook"):
+    for expected in (
+        "PERCENTAGE=50",
+        "LIMIT=0=10240M",
+        "PERCENTAGE=20",
+        "LIMIT=0=4096M",
+        "- team-a/trainer",
+        "- team-b/notebook",
+    ):
         assert expected in done.stdout
 
 
 def test_without_privileges_the_demo_falls_back_to_the_stand_in_and_says_so():
-    unprivileged = [] if isolation.obstacle() else ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
-    done = subprocess.run([*unprivileged, BIN / "gpu-sandbox", "demo"], capture_output=True, text=True)
+    unprivileged = (
+        [] if isolation.obstacle() else ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+    )
+    done = subprocess.run(
+        [*unprivileged, BIN / "gpu-sandbox", "demo"], capture_output=True, text=True
+    )
     assert_demo_worked(done)
     assert "ready, with the stand-in kubelet, which runs no containers" in done.stderr
 
@@ -87,12 +144,30 @@ def test_installed_outside_the_checkout_the_commands_work_and_the_demo_runs(tmp_
         run(BIN / "uv", "build", "--wheel", "--out-dir=dist", copy, check=True)
         (requirement,) = (tmp_path / "dist").glob("*.whl")
     else:
-        for words in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "all"]):
+        for words in (
+            ["init"],
+            ["add", "."],
+            [
+                "-c",
+                "user.name=test",
+                "-c",
+                "user.email=test@example.invalid",
+                "commit",
+                "-m",
+                "all",
+            ],
+        ):
             run("git", "-C", copy, *words, check=True)
         requirement = f"git+file://{copy}"
     run(BIN / "uv", "venv", f"--python={sys.executable}", "env", check=True)
     run(BIN / "uv", "pip", "install", "--python=env", requirement, check=True)
     shutil.rmtree(copy)
-    for name in ("gpu-dra-controller", "gpu-dra-plugin", "gpu-dra-mps", "kubectl-gpu", "kubectl-inspect-cgpu"):
+    for name in (
+        "gpu-dra-controller",
+        "gpu-dra-plugin",
+        "gpu-dra-mps",
+        "kubectl-gpu",
+        "kubectl-inspect-cgpu",
+    ):
         assert run(tmp_path / "env/bin" / name, "--help").stdout.startswith("usage: ")
     assert_demo_worked(run(tmp_path / "env/bin/gpu-sandbox", "demo"))

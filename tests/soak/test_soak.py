@@ -6,7 +6,6 @@ import os
 import random
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
@@ -18,8 +17,21 @@ SEED = int(os.environ.get("SOAK_SEED", 1))
 AT_ONCE = 30
 STUCK_SECONDS = 120
 SPECS = [
-    *(None, make.mps(50), make.mps(20, "4Gi"), make.mps(memory="6Gi"), make.seats(3), make.seats(4, "Long")),
-    *(make.mig("1g.10gb"), make.mig("3g.40gb"), make.mig("2g.20gb") | make.mps(50), make.cgpu("4Gi"), make.cgpu("2Gi", 30)),
+    *(
+        None,
+        make.mps(50),
+        make.mps(20, "4Gi"),
+        make.mps(memory="6Gi"),
+        make.seats(3),
+        make.seats(4, "Long"),
+    ),
+    *(
+        make.mig("1g.10gb"),
+        make.mig("3g.40gb"),
+        make.mig("2g.20gb") | make.mps(50),
+        make.cgpu("4Gi"),
+        make.cgpu("2Gi", 30),
+    ),
 ]
 
 
@@ -38,23 +50,40 @@ class Soak:
         pods = self.cluster.list("pods")
         for pod in pods:
             if pod["status"]["phase"] == "Running" and "deletionTimestamp" not in pod["metadata"]:
-                self.cluster.delete("pods", pod["metadata"]["name"], grace=self.chance.choice([0, 1, 1, 1]))
+                self.cluster.delete(
+                    "pods", pod["metadata"]["name"], grace=self.chance.choice([0, 1, 1, 1])
+                )
                 self.progress_at = time.monotonic()
         for _ in range(min(AT_ONCE - len(pods), limit - self.made)):
-            templates = [f"t{n}" for n in self.chance.sample(range(len(SPECS)), self.chance.choice([1, 1, 1, 2]))]
-            self.cluster.create(make.pod(f"p{time.time_ns()}", templates, containers=[make.container(t, [t]) for t in templates]))
+            templates = [
+                f"t{n}"
+                for n in self.chance.sample(range(len(SPECS)), self.chance.choice([1, 1, 1, 2]))
+            ]
+            self.cluster.create(
+                make.pod(
+                    f"p{time.time_ns()}",
+                    templates,
+                    containers=[make.container(t, [t]) for t in templates],
+                )
+            )
             self.made += 1
         return len(pods)
 
     def kill_something(self):
-        names = ["controller", "apiserver", *(f"plugin-{node}" for node in self.cluster.sandbox.nodes)]
+        names = [
+            "controller",
+            "apiserver",
+            *(f"plugin-{node}" for node in self.cluster.sandbox.nodes),
+        ]
         self.cluster.sandbox.send(names[self.kills % len(names)], signal.SIGKILL)
         self.kills += 1
 
     def run_to(self, limit, kill_every=None):
         """Ends only when every pod has run: one that fits and is stuck fails it."""
         while True:
-            assert time.monotonic() - self.progress_at < STUCK_SECONDS, self.cluster.run("kubectl", "describe", "pods", "-A")
+            assert time.monotonic() - self.progress_at < STUCK_SECONDS, self.cluster.run(
+                "kubectl", "describe", "pods", "-A"
+            )
             with contextlib.suppress(ApiError, OSError):
                 if not self.step(limit) and self.made == limit and not self.cluster.list("pods"):
                     return
@@ -65,10 +94,17 @@ class Soak:
 
 @pytest.mark.slow
 def test_nothing_is_overbooked_stuck_or_left_and_memory_stays_flat(tmp_path):
-    options = {"nodes": 3, "gpus": "h100:2,l4:1", "cgpu_policy": 2, "settings": ["cgpu.mixStrategies=true"]}
+    options = {
+        "nodes": 3,
+        "gpus": "h100:2,l4:1",
+        "cgpu_policy": 2,
+        "settings": ["cgpu.mixStrategies=true"],
+    }
     with Cluster.up(tmp_path, stand_in=True, **options) as cluster:
         cluster.namespace = cluster.new_namespace()
-        cluster.create(*(make.template(f"t{n}", make.devices(spec)) for n, spec in enumerate(SPECS)))
+        cluster.create(
+            *(make.template(f"t{n}", make.devices(spec)) for n, spec in enumerate(SPECS))
+        )
         soak, processes = Soak(cluster), ("controller", "plugin-node-1")
         with checker.Watcher(cluster) as watcher:
             soak.run_to(PODS // 2, kill_every=max(18, PODS // 40))
@@ -76,7 +112,10 @@ def test_nothing_is_overbooked_stuck_or_left_and_memory_stays_flat(tmp_path):
             before = [eventually(lambda p=p: memory_mib(cluster, p)) for p in processes]
             soak.run_to(PODS)
             after = [memory_mib(cluster, p) for p in processes]
-        print(f"\n{PODS} pods, {watcher.allocations} allocations, {soak.kills} kills; MiB of {processes}: {before} to {after}")
+        print(
+            f"\n{PODS} pods, {watcher.allocations} allocations, {soak.kills} kills; MiB of "
+            f"{processes}: {before} to {after}"
+        )
         assert (watcher.faults, watcher.allocations >= PODS, soak.kills >= 5) == ([], True, True)
         eventually(lambda: not cluster.list("resourceclaims"), 120)
         cluster.assert_clean()
@@ -92,5 +131,19 @@ def test_the_checker_catches_a_planted_fault(api):
         api.create(make.claim("planted", make.devices()))
         as_controller = f"--kubeconfig={api.sandbox.folder}/tls/controller.kubeconfig"
         patch = json.dumps({"status": {"allocation": honest["status"]["allocation"]}})
-        api.run("kubectl", as_controller, "patch", "resourceclaim", "planted", "-n", api.namespace, "--subresource=status", "--type=merge", "-p", patch)
-        assert eventually(lambda: watcher.faults) == [f"{gpu.uuid}: memory or compute is overbooked"]
+        api.run(
+            "kubectl",
+            as_controller,
+            "patch",
+            "resourceclaim",
+            "planted",
+            "-n",
+            api.namespace,
+            "--subresource=status",
+            "--type=merge",
+            "-p",
+            patch,
+        )
+        assert eventually(lambda: watcher.faults) == [
+            f"{gpu.uuid}: memory or compute is overbooked"
+        ]

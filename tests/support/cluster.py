@@ -277,7 +277,9 @@ class Cluster:
     def fetch(self, process, path):
         """From the status port of a process that does not run as a pod."""
         host = self.sandbox.address if "node" in process else "127.0.0.1"
-        with contextlib.closing(http.client.HTTPConnection(host, self.sandbox.ports[process])) as connection:
+        with contextlib.closing(
+            http.client.HTTPConnection(host, self.sandbox.ports[process])
+        ) as connection:
             if not self.sandbox.isolated:
                 connection.request("GET", path)
                 return connection.getresponse().read().decode()
@@ -288,6 +290,9 @@ class Cluster:
     def metric(self, name, process="controller"):
         lines = self.fetch(process, "/metrics").splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+    def wait_for_leader(self):
+        eventually(lambda: "gpu_dra_fragmentation_ratio" in self.fetch("controller", "/metrics"))
 
     def log(self, name):
         return (self.sandbox.folder / f"logs/{name}.log").read_text()

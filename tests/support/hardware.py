@@ -50,9 +50,7 @@ def inventory(gpus, node="node", cgpu_policy=None, mix=True, **fields):
     return Inventory.model_validate(facts | fields)
 
 
-def add_node(
-    cluster, name, gpus="a100-40gb:1", labels=None, cpu="64", found=None, allocator="controller"
-):
+def add_node(cluster, name, gpus="a100-40gb:1", labels=None, cpu="64", found=None, how=None):
     """A node with no kubelet: its pods are bound, and never start."""
     found = found or inventory(gpus, name)
     resources = {"cpu": cpu, "memory": "512Gi", "pods": "110"}
@@ -67,7 +65,7 @@ def add_node(
     if gpus:
         cluster.create({"apiVersion": make.API, "kind": "GpuNode", "metadata": {"name": name}})
         cluster.patch("gpunodes", f"{name}/status", {"status": found.to_json()})
-        for slice_name, spec in slice_specs(name, found, (), 1, allocator).items():
+        for slice_name, spec in slice_specs(name, found, (), 1, how).items():
             cluster.create(
                 {
                     "apiVersion": "resource.k8s.io/v1",

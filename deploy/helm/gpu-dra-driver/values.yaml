@@ -8,6 +8,9 @@ nameOverride: ""
 fullnameOverride: ""
 logLevel: info
 
+# Who chooses devices: controller, or scheduler for clusters that autoscale. See docs/allocators.md.
+allocator: controller
+
 # Where the GPU driver is on the nodes: / on a plain host, /run/nvidia/driver under the
 # GPU Operator, /home/kubernetes/bin/nvidia on GKE.
 driverRoot: /

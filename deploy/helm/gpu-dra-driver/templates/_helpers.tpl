@@ -111,3 +111,9 @@ affinity:
 - {{ toJson . }}
 {{- end }}
 {{- end }}
+
+{{- define "gpu.policyFlags" -}}
+- --allocator={{ .Values.allocator }}
+- --default-mps-scope={{ .Values.sharing.defaultMpsScope }}
+- --allow-cluster-scope={{ .Values.sharing.allowClusterScope }}
+{{- end }}

@@ -30,8 +30,7 @@ spec:
             - --log-level={{ .Values.logLevel }}
             - --http-address=:8080
             - --namespace={{ .Release.Namespace }}
-            - --default-mps-scope={{ .Values.sharing.defaultMpsScope }}
-            - --allow-cluster-scope={{ .Values.sharing.allowClusterScope }}
+            {{- include "gpu.policyFlags" . | nindent 12 }}
             - {{ print "--toleration-key=" .Values.tolerationKey | quote }}
             - --release-after-seconds={{ int .Values.controller.releaseAfterSeconds }}
             - --evict-after-seconds={{ int .Values.controller.evictAfterSeconds }}

@@ -1,14 +1,26 @@
+{{- $installed := (lookup "resource.k8s.io/v1" "DeviceClass" "" "gpu.nvidia.com") }}
+{{- $allocator := dig "metadata" "annotations" "gpu.resource.nvidia.com/allocator" .Values.allocator $installed }}
+{{- if ne $allocator .Values.allocator }}
+{{- range $claim := (lookup "resource.k8s.io/v1" "ResourceClaim" "" "").items }}
+{{- range dig "status" "allocation" "devices" "results" list $claim }}
+{{- if eq .driver "gpu.nvidia.com" }}
+{{- fail (printf "allocator cannot change while claims hold GPUs, as %s/%s does; delete the pods that `kubectl gpu list` shows first" $claim.metadata.namespace $claim.metadata.name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- range list "gpu" "mig" }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
   name: {{ . }}.nvidia.com
+  annotations: {gpu.resource.nvidia.com/allocator: {{ $.Values.allocator }}}
 spec:
   selectors:
     - cel:
         expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ . }}'
-    # False for kube-scheduler, which so leaves these devices to the controller.
+    # With allocator: controller this is false for kube-scheduler, which so leaves the devices alone.
     - cel:
         expression: device.attributes['gpu.nvidia.com'].allocator == 'scheduler'
 {{- end }}

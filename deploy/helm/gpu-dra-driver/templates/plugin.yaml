@@ -29,6 +29,7 @@ spec:
             - --driver-root=/driver-root
             - {{ print "--host-driver-root=" .Values.driverRoot | quote }}
             - --host-root=/host
+            {{- include "gpu.policyFlags" . | nindent 12 }}
             - --harmless-xids={{ join "," .Values.health.harmlessXids }}
             - {{ print "--cgpu-hook=" .Values.cgpu.hook | quote }}
             - --cgpu-mix-strategies={{ .Values.cgpu.mixStrategies }}

@@ -1,3 +1,6 @@
+{{- $policies := list "own-node" }}
+{{- if eq .Values.allocator "controller" }}
+{{- $policies = append $policies "one-allocator" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -14,6 +17,7 @@ spec:
         request.userInfo.username == {{ include "gpu.account" (list $ "controller") | quote }} ||
         !object.status.allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpu.nvidia.com')
       message: only the GPU controller allocates devices of gpu.nvidia.com
+{{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -38,7 +42,7 @@ spec:
         ? variables.target.metadata.name == variables.node
         : variables.target.spec.?nodeName.orValue('') == variables.node && variables.target.spec.driver == 'gpu.nvidia.com')
       message: a GPU plugin may write only its own node's objects
-{{- range list "one-allocator" "own-node" }}
+{{- range $policies }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -31,11 +31,16 @@ rules:
     verbs: [create]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [get, list, watch, patch, update]
+    verbs: [get, list, watch]
+  {{- if eq .Values.allocator "controller" }}
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [patch, update]
   # Kubernetes 1.36 asks for resourceclaims/binding to write an allocation.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status, resourceclaims/binding]
     verbs: [patch]
+  {{- end }}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, resourceslices]
     verbs: [list, watch]
@@ -44,7 +49,7 @@ rules:
     verbs: [list, watch, create, delete]
   - apiGroups: [gpu.resource.nvidia.com]
     resources: [gpunodes, gpuclaimparameters, migdeviceclaimparameters]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -67,7 +72,7 @@ kind: ClusterRole
 metadata:
   {{- include "gpu.clusterMetadata" (list $ "plugin") | nindent 2 }}
 rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}

@@ -63,7 +63,24 @@ metadata:
   annotations: {cert-manager.io/inject-ca-from: "{{ .Release.Namespace }}/{{ $name }}"}
   {{- end }}
 webhooks:
-  {{- range list "gate" "translate" }}
+  {{- if eq .Values.allocator "scheduler" }}
+  - name: rewrite.gpu.resource.nvidia.com
+    {{- toYaml $common | nindent 4 }}
+    clientConfig:
+      service: {name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}, path: /rewrite-claims}
+      {{- with $authority }}
+      caBundle: {{ . }}
+      {{- end }}
+    # On UPDATE too, so that applying the same manifest again does not try to undo it.
+    rules:
+      - {apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [resourceclaims]}
+    matchConditions:
+      - name: has-our-config
+        expression: object.spec.?devices.?config.orValue([]).exists(c, c.?opaque.?driver.orValue('') == 'gpu.nvidia.com')
+      - name: spec-is-new
+        expression: request.operation == 'CREATE' || object.spec != oldObject.spec
+  {{- end }}
+  {{- range ternary (list "translate") (list "gate" "translate") (eq .Values.allocator "scheduler") }}
   - name: {{ . }}.gpu.resource.nvidia.com
     {{- toYaml $common | nindent 4 }}
     reinvocationPolicy: Never
@@ -118,10 +135,12 @@ webhooks:
         operations: [CREATE, UPDATE]
         resources: [deviceclasses]
     matchConditions:
+      {{- if eq .Values.allocator "controller" }}
       # A claim made from a template was checked as that template. Refusing it would leave
       # its pod with no claim and no reason.
       - name: not-made-from-a-template
         expression: "!('resource.kubernetes.io/pod-claim-name' in object.metadata.?annotations.orValue({}))"
+      {{- end }}
       - name: has-our-config
         expression: >-
           request.resource.group != 'resource.k8s.io' ||

@@ -52,6 +52,15 @@ spec:
               problem:
                 description: Why the node offers no GPUs.
                 type: string
+              strategy:
+                description: 'With kube-scheduler allocating: the one in force.'
+                type: string
+                enum:
+                - Exclusive
+                - MPS
+                - TimeSlicing
+                - CGPU
+                - MIG
               gpus:
                 type: array
                 items:

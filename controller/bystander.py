@@ -1,0 +1,62 @@
+"""The controller's part for a waiting pod when kube-scheduler allocates."""
+
+import contextlib
+
+from controller import quotas
+from controller.allocator import rank_of
+from controller.cluster import Cluster
+from controller.intake import Intake
+from controller.templates import Templates
+from controller.waiting import WaitingRoom
+from controller.watches import Watches
+from controller.writes import Writes
+from dra_driver.api import names
+from dra_driver.api.model import InputError
+from dra_driver.api.pod import Pod, Toleration
+
+_TEMPLATE_SECONDS = 5.0
+
+
+class Bystander:
+    """Gives translated pods their templates, holds them to their quota, and adds tolerations."""
+
+    def __init__(
+        self,
+        watches: Watches,
+        cluster: Cluster,
+        intake: Intake,
+        writes: Writes,
+        templates: Templates,
+        waiting: WaitingRoom,
+    ) -> None:
+        self._watches = watches
+        self._cluster = cluster
+        self._intake = intake
+        self._writes = writes
+        self._templates = templates
+        self._waiting = waiting
+
+    async def reconcile(self, pod: Pod) -> float | None:
+        if names.TRANSLATED in pod.metadata.annotations and None in self._cluster.claims_of(pod):
+            with contextlib.suppress(InputError):
+                await self._templates.provide(pod)
+                return _TEMPLATE_SECONDS
+        if pod.gated and (
+            no_fit := quotas.check(pod, self._watches, self._cluster, self._cluster.is_admitted)
+        ):
+            self._waiting.wait_for_room(pod.key, rank_of(pod), None, no_fit.reason, sociable=True)
+            await self._writes.set_condition(pod, False, no_fit.reason, no_fit.message)
+            return None
+        tolerations: tuple[Toleration, ...] = ()
+        with contextlib.suppress(InputError):
+            if (claims := self._intake.claims_of(pod)) and claims.by_alias:
+                tolerations = self._intake.tolerations_to_add(pod, claims)
+        self._waiting.leave(pod.key)
+        if pod.gated:
+            self._cluster.admit(pod)
+        await self._writes.let_through(pod, tolerations)
+        if pod.condition(names.POD_CONDITION) and not pod.spec.node_name:
+            await self._writes.set_condition(
+                pod, True, "Delegated", "kube-scheduler allocates its claims"
+            )
+        return None

@@ -1,0 +1,69 @@
+"""What a pod's containers mean for sharing: whose they are, and what they can combine."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from dra_driver.api.booking import cgpu, mps
+from dra_driver.api.grant import Grant
+from dra_driver.api.model import InputError
+from dra_driver.api.pod import Pod
+from dra_driver.api.share import Role, Strategy
+
+
+@dataclass(frozen=True)
+class Use:
+    """One way in which a request may be served, for judging what a container can combine."""
+
+    claim_key: str
+    request: str
+    group: str
+    strategy: Strategy
+
+
+def user_of(pod: Pod, claim_key: str, request: str) -> str:
+    """What the user id of the request's containers follows from."""
+    users = set()
+    for container in pod.users_of(claim_key, request):
+        own, inherited = container.security_context, pod.spec.security_context
+        uid = inherited.run_as_user if own.run_as_user is None else own.run_as_user
+        image = hashlib.sha256(container.image.encode()).hexdigest()[:16]
+        users.add(f"image:{image}" if uid is None else f"uid:{uid}")
+    return mps.MIXED_USERS if len(users) > 1 else min(users, default="unused")
+
+
+def check_containers(pod: Pod, uses: Sequence[Use]) -> None:
+    """Refuses containers in which one claim's variables would silently replace another's."""
+    by_container: dict[str, list[Use]] = {}
+    for use in uses:
+        for container in pod.users_of(use.claim_key, use.request):
+            where = f"pod {pod.key}: container {container.name}"
+            own = [v.name for v in container.env if v.name.startswith(cgpu.VARIABLE_PREFIXES)]
+            if own and use.strategy is Strategy.CGPU:
+                raise InputError(
+                    f"{where} sets {own[0]}, which would override its cGPU quota; remove it"
+                )
+            for other in by_container.setdefault(container.name, []):
+                together = (
+                    other.group == use.group
+                    or other.request.split("/")[0] == use.request.split("/")[0]
+                )
+                pair = {other.strategy, use.strategy}
+                if (other.claim_key != use.claim_key or not together) and (
+                    pair == {Strategy.MPS} or Strategy.CGPU in pair
+                ):
+                    what = (
+                        "two MPS shares"
+                        if pair == {Strategy.MPS}
+                        else "a cGPU quota and another GPU"
+                    )
+                    raise InputError(
+                        f"{where} uses {what} ({other.claim_key} and {use.claim_key}), which set the "
+                        "same variables; use one request with a count, or two containers"
+                    )
+            by_container[container.name].append(use)
+
+
+def uses_of(claim_key: str, grants: Iterable[Grant]) -> list[Use]:
+    injected = (grant for grant in grants if grant.share.role is not Role.MIG_PARENT)
+    return [Use(claim_key, g.request, g.group, g.share.strategy) for g in injected]

@@ -1,0 +1,23 @@
+"""The administrator's choices, from the chart's values."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dra_driver.api.request import Settings
+from dra_driver.api.share import Scope, Strategy
+
+Allocator = Literal["controller", "scheduler"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    default_mps_scope: Scope = "Namespace"
+    allow_cluster_scope: bool = True
+    toleration_key: str = "accelerator"
+    allocator: Allocator = "controller"
+
+    def scope_for(self, settings: Settings) -> Scope:
+        if not self.allow_cluster_scope:
+            return "Namespace"
+        is_mps = settings.strategy is Strategy.MPS
+        return settings.scope or (self.default_mps_scope if is_mps else "Cluster")

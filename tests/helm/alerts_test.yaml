@@ -1,0 +1,28 @@
+# Run by `promtool test rules`. Each alert is quiet while all is well, and fires when it is not.
+rule_files: [../../deploy/helm/gpu-dra-driver/files/alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'gpu_dra_gpu_healthy{node="n", gpu="g"}', values: 1x10 0x50}
+      - {series: gpu_dra_fragmentation_ratio, values: 0x10}
+      - {series: 'gpu_dra_prepare_seconds_count{result="failed", instance="i"}', values: 0x10 1+1x50}
+      - {series: 'gpu_dra_mps_restarts_total{instance="i"}', values: 0x10 1+1x50}
+      - {series: 'gpu_dra_over_budget{namespace="a", pod="p"}', values: 0x10 1x50}
+      - {series: 'gpu_dra_waiting_pods{reason="NoRoom"}', values: 3x60}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 10m, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 45m
+        exp_samples:
+          - {labels: '{alertname="GpuWithdrawn"}', value: 1}
+          - {labels: '{alertname="GpuControllerDown"}', value: 1}
+          - {labels: '{alertname="GpuPrepareFailing"}', value: 1}
+          - {labels: '{alertname="GpuMpsRestarting"}', value: 1}
+          - {labels: '{alertname="GpuPodOverBudget"}', value: 1}
+          - {labels: '{alertname="GpuPodsWaiting"}', value: 1}
+    alert_rule_test:
+      - alertname: GpuPodOverBudget
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: a, pod: p}
+            exp_annotations: {summary: a/p uses more GPU memory than it was granted}

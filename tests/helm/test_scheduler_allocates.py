@@ -1,0 +1,170 @@
+"""The chart with `allocator: scheduler`, on the real kubelet."""
+
+import json
+
+import pytest
+
+from gpu_sandbox import sources
+from tests.support import examples, make
+from tests.support.cluster import ApiError, Cluster, eventually, need_real_kubelet
+
+pytestmark = pytest.mark.slow
+LABEL = f"{make.GROUP}/strategy"
+STRATEGIES = {
+    "mps-two-teams": "MPS",
+    "translated": "MPS",
+    "time-slicing": "TimeSlicing",
+    "mig": "MIG",
+    "cgpu": "CGPU",
+}
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    need_real_kubelet()
+    options = {
+        "gpus": examples.GPUS,
+        "cgpu_policy": 2,
+        "settings": ["allocator=scheduler", "cgpu.mixStrategies=true"],
+    }
+    with Cluster.up(tmp_path_factory.mktemp("scheduler"), helm=True, **options) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(installed):
+    with installed.test():
+        yield installed
+
+
+def offered(cluster):
+    devices = [
+        d for item in cluster.list("resourceslices") for d in item["spec"].get("devices", ())
+    ]
+    return {device["attributes"]["strategy"]["string"] for device in devices}
+
+
+def use(cluster, strategy):
+    cluster.patch("nodes", "node-1", {"metadata": {"labels": {LABEL: strategy}}})
+    eventually(lambda: offered(cluster) - {"Exclusive"} == {strategy} - {"Exclusive"})
+
+
+@pytest.mark.parametrize("name", examples.NAMES)
+def test_each_example_gives_its_container_the_same_as_under_the_controller(cluster, name):
+    use(cluster, STRATEGIES.get(name, "Exclusive"))
+    examples.run(cluster, name)
+    assert "GpuGrant" not in json.dumps(cluster.list("resourceclaims", ""))
+
+
+def test_limits_come_from_what_was_consumed_whatever_the_config_asks(cluster):
+    use(cluster, "MPS")
+    consumed = {"capacity": {"requests": {"memory": "2Gi", "compute": "10"}}}
+    cluster.start("liar", make.mps(90, "20Gi"), request=consumed)
+    cluster.start("plain", request=consumed)
+    silent = make.devices(**consumed) | {
+        "config": [make.config(kind="GpuConfig", sharing={"strategy": "MPS"})]
+    }
+    cluster.create(make.template("silent", silent), make.pod("silent", ["silent"]))
+    for name in ("liar", "plain", "silent"):
+        env, _ = cluster.seen_by(name)
+        assert (
+            env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"],
+            env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"],
+        ) == ("10", "0=2048M")
+
+
+def test_the_tools_and_metrics_work_and_changes_wait_for_an_idle_node(cluster):
+    use(cluster, "MPS")
+    assert "schedulingGates" not in cluster.start("share", make.mps(50, "4Gi"))["spec"]
+    cluster.running("share")
+    assert f"- {cluster.namespace}/share  MPS 50% 4Gi" in cluster.gpu("list")
+    assert "0Mi/4Gi" in cluster.gpu("top")
+    controllers = cluster.list(
+        "pods", "gpu-dra-driver", "labelSelector=app.kubernetes.io/component=controller"
+    )
+    paths = [
+        cluster.path("pods", f"{pod['metadata']['name']}:8080/proxy/metrics", "gpu-dra-driver")
+        for pod in controllers
+    ]
+    assert 'pod="share",strategy="MPS"} 0.5' in "".join(cluster.call("GET", path) for path in paths)
+
+    cluster.patch("nodes", "node-1", {"metadata": {"labels": {LABEL: "TimeSlicing"}}})
+    cluster.gpu("cordon", "node-1/3")
+    eventually(lambda: len(cluster.list("resourceslices")[0]["spec"]["devices"]) == 3)
+    assert offered(cluster) == {"MPS"}
+    cluster.gpu("uncordon", "node-1/3")
+    done = cluster.attempt(
+        "helm",
+        "upgrade",
+        "gpu-dra-driver",
+        sources.CHART,
+        "-ngpu-dra-driver",
+        "--reuse-values",
+        "--set=allocator=controller",
+    )
+    assert "allocator cannot change while claims hold GPUs" in done.stderr
+    cluster.remove("share")
+    eventually(lambda: offered(cluster) == {"TimeSlicing"})
+
+
+def test_another_namespaces_daemon_is_refused_at_prepare(cluster):
+    use(cluster, "MPS")
+    cluster.start("first", make.mps(10, "1Gi"))
+    cluster.running("first")
+    other = cluster.new_namespace()
+    cluster.start("second", make.mps(10, "1Gi"), other)
+    assert "shared by another namespace" in cluster.waiting("second", "PrepareFailed", other)
+
+
+def test_a_name_is_resolved_or_refused_and_the_manifest_can_be_applied_again(cluster):
+    claim = make.claim("named", make.devices() | {"config": [make.config(name="half")]})
+    with pytest.raises(ApiError, match="GpuClaimParameters half does not exist"):
+        cluster.create(claim)
+    cluster.create(make.parameters("half", make.mps(50, "4Gi")))
+    for _ in range(2):
+        cluster.run("kubectl", "apply", "-n", cluster.namespace, "-f-", stdin=json.dumps(claim))
+    request = cluster.get("resourceclaims", "named")["spec"]["devices"]["requests"][0]["exactly"]
+    assert request["capacity"]["requests"] == {"memory": "4Gi", "compute": "50", "clients": "1"}
+
+
+def test_translation_keeps_to_a_quota(cluster):
+    use(cluster, "Exclusive")
+    cluster.namespace = cluster.new_namespace({f"{make.GROUP}/translate": "true"})
+    cluster.create(
+        {
+            "apiVersion": "v1",
+            "kind": "ResourceQuota",
+            "metadata": {"name": "gpus"},
+            "spec": {"hard": {"requests.nvidia.com/gpu": "1"}},
+        }
+    )
+    eventually(lambda: cluster.get("resourcequotas", "gpus")["status"].get("used"))
+    cluster.create(make.pod("first", limits={"nvidia.com/gpu": 1}))
+    cluster.running("first")
+    cluster.create(make.pod("second", limits={"nvidia.com/gpu": 1}))
+    cluster.waiting("second", "QuotaExceeded")
+    cluster.remove("first")
+    cluster.running("second")
+
+
+def test_with_the_gates_off_whole_gpus_work_and_a_share_is_refused_with_the_reason(tmp_path):
+    gates = ["DRAConsumableCapacity=false", "DRAPartitionableDevices=false"]
+    with (
+        Cluster.up(
+            tmp_path, gpus="h100:1", settings=["allocator=scheduler"], gates=gates
+        ) as cluster,
+        cluster.test(),
+    ):
+        for strategy, gate in (
+            ("MIG", "DRAPartitionableDevices"),
+            ("MPS", "DRAConsumableCapacity"),
+        ):
+            cluster.patch("nodes", "node-1", {"metadata": {"labels": {LABEL: strategy}}})
+            eventually(lambda gate=gate: gate in cluster.attempt("kubectl", "gpu", "doctor").stdout)
+            assert offered(cluster) == {"Exclusive"}
+        cluster.start("whole")
+        cluster.running("whole")
+        with pytest.raises(ApiError, match="needs the feature gate DRAConsumableCapacity"):
+            cluster.create(make.claim("share", make.devices(make.mps(50, "4Gi"))))
+        cluster.start("share", make.mps(50, "4Gi"))
+        assert "DRAConsumableCapacity" in cluster.event("share", "FailedResourceClaimCreation")

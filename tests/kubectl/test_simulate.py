@@ -1,0 +1,72 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support.cluster import shared_data
+
+NODES = (
+    "sn,cpu_milli,memory_mib,gpu,model\n" + "n,32000,99999,2,T4\n" * 6 + "v,32000,99999,2,V100\n"
+)
+PODS = "cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n1000,1,1,600,\n1000,1,1,400,\n1000,1,0,0,\n1000,1,2,1000,V100|P100\n"
+
+
+def simulate(nodes, pods, *words):
+    command = [
+        Path(sys.executable).with_name("kubectl-gpu"),
+        "simulate",
+        "--nodes",
+        nodes,
+        "--pods",
+        pods,
+        "-o",
+        "json",
+        *words,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return json.loads(done.stdout) if done.returncode == 0 else done.stderr
+
+
+@pytest.fixture
+def files(tmp_path):
+    (tmp_path / "nodes.csv").write_text(NODES)
+    (tmp_path / "pods.csv").write_bytes(PODS.replace("\n", "\r\n").encode("utf-8-sig"))
+    return tmp_path / "nodes.csv", tmp_path / "pods.csv"
+
+
+def test_as_listed_says_how_many_gpus_a_workload_needs(files):
+    outcome = simulate(*files, "--as-listed")
+    assert (outcome["pods_placed"], outcome["gpus_used"], outcome["allocated_percent"]) == (
+        4,
+        3,
+        21.43,
+    )
+
+
+def test_a_seed_gives_one_result_and_the_curves_are_drawn(files, tmp_path):
+    assert (
+        simulate(*files, "--seed=1", f"--plot={tmp_path}/curves.svg")
+        == simulate(*files, "--seed=1")
+        != simulate(*files, "--seed=2")
+    )
+    assert len(ElementTree.parse(tmp_path / "curves.svg").findall("{*}polyline")) == 3
+
+
+def test_a_bad_cell_is_named(files):
+    files[1].write_text(PODS.replace("600", "60%"))
+    assert "pods.csv:2: gpu_milli: '60%' is not a whole number" in simulate(*files)
+
+
+@pytest.mark.slow
+def test_on_the_public_trace_best_fit_is_near_its_published_figure_and_pack_beats_the_record():
+    trace = (
+        shared_data("trace/openb_node_list_gpu_node.csv"),
+        shared_data("trace/openb_pod_list_default.csv"),
+    )
+    assert simulate(*trace, "--policy=best-fit")["allocated_percent"] == pytest.approx(
+        93.08, abs=0.5
+    )
+    assert simulate(*trace)["allocated_percent"] > 95.39
