@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LOCK := $(BIN)/uv pip compile --quiet --universal --generate-hashes --no-header --no-annotate --python-version 3.11
-TRACE ?= ../shared/data/trace
+TRACE ?= trace
 
 .PHONY: setup demo lint test test-slow soak bench generate lock
 

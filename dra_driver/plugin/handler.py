@@ -60,8 +60,11 @@ class Handler:
             log.warning("prepare failed", claim=key, error=str(error))
             self._on_trouble()
             raise NodeError(message) from error
-        metrics.PREPARE_SECONDS.labels("ok").observe(time.monotonic() - started)
-        log.info("prepared", claim=key, devices=[grant.describe() for grant in claim.grants])
+        seconds = round(time.monotonic() - started, 4)
+        metrics.PREPARE_SECONDS.labels("ok").observe(seconds)
+        log.info(
+            "prepared", claim=key, seconds=seconds, devices=[g.describe() for g in claim.grants]
+        )
         self._forget_failure(uid)
         return claim
 

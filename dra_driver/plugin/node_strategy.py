@@ -71,7 +71,7 @@ class NodeStrategy:
         if self._lacks_gate(wanted):
             yield Check(
                 name="node strategy",
-                problem=f"{wanted} needs the feature gate {offer.GATES[wanted]}, so only whole GPUs are offered",
+                problem=f"{wanted} needs the feature gate {offer.GATES[wanted]}; only whole GPUs work",
                 fix="turn the gate on in kube-apiserver and kube-scheduler, or set allocator: controller",
             )
         if label not in (None, wanted):

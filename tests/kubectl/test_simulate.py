@@ -11,7 +11,8 @@ from tests.support.cluster import shared_data
 NODES = (
     "sn,cpu_milli,memory_mib,gpu,model\n" + "n,32000,99999,2,T4\n" * 6 + "v,32000,99999,2,V100\n"
 )
-PODS = "cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n1000,1,1,600,\n1000,1,1,400,\n1000,1,0,0,\n1000,1,2,1000,V100|P100\n"
+PODS = "cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec\n"
+PODS += "1000,1,1,600,\n1000,1,1,400,\n1000,1,0,0,\n1000,1,2,1000,V100|P100\n"
 
 
 def simulate(nodes, pods, *words):

@@ -1,0 +1,54 @@
+"""Runs the benchmarks, or those named."""
+
+import argparse
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+
+from benchmarks import cluster, packing, prepare
+
+Lines = Iterator[str] | AsyncIterator[str]
+
+_BENCHMARKS: dict[str, Callable[[Path], Lines]] = {
+    "packing": packing.published,
+    "departures": packing.departures,
+    "mig": packing.mig_mix,
+    "decision": packing.decision,
+    "throughput": lambda _: cluster.throughput(),
+    "full": lambda _: cluster.full_cluster(),
+    "memory": lambda _: cluster.memory(),
+    "apart": lambda _: cluster.kept_apart(),
+    "prepare": lambda _: prepare.prepare(),
+}
+_NEED_THE_TRACE = ("packing", "departures", "decision")
+
+
+async def _show(name: str, lines: Lines) -> None:
+    if isinstance(lines, Iterator):
+        for line in lines:
+            print(f"{name}: {line}", flush=True)
+    else:
+        async for line in lines:
+            print(f"{name}: {line}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--trace", type=Path, default=Path("trace"), help="the folder with Alibaba's CSV files"
+    )
+    parser.add_argument("names", nargs="*", help=", ".join(_BENCHMARKS))
+    flags = parser.parse_args()
+    if unknown := set(flags.names) - _BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {min(unknown)}")
+    for name in flags.names or _BENCHMARKS:
+        if name in _NEED_THE_TRACE and not (flags.trace / packing.NODES).exists():
+            print(
+                f"{name}: skipped, as {flags.trace} does not hold the trace; see docs/benchmarks.md"
+            )
+        else:
+            asyncio.run(_show(name, _BENCHMARKS[name](flags.trace)))
+
+
+if __name__ == "__main__":
+    main()

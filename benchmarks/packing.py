@@ -1,0 +1,142 @@
+"""Packing, offline: the published experiment, then with departures, then a MIG mix."""
+
+import heapq
+import random
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from controller.placement import state
+from controller.placement.placer import Placer, Plan
+from controller.placement.state import NodeState
+from dra_driver.api.request import Settings
+from gpu_sandbox.inventories import inventory
+from kubectl_gpu.simulate import replay, trace
+from kubectl_gpu.simulate.trace import TracePod
+
+NODES = "openb_node_list_gpu_node.csv"
+SEEDS = range(42, 52)
+FGD = {
+    "default": 95.39,
+    "cpu250": 93.41,
+    "gpushare100": 86.90,
+    "gpuspec33": 94.55,
+    "multigpu50": 97.18,
+}
+_MIG_MIX = {
+    "1g.10gb": (1, 30),
+    "1g.20gb": (2, 10),
+    "2g.20gb": (2, 25),
+    "3g.40gb": (4, 15),
+    "4g.40gb": (4, 12),
+    "7g.80gb": (8, 8),
+}
+"""Each profile's memory slices, and its weight."""
+_CHURN_PODS = 6000
+_CHURN_LOAD = 1.1
+
+
+def _allocated(folder: Path, name: str, policy: str, seed: int) -> float:
+    pods = trace.read_pods(folder / f"openb_pod_list_{name}.csv")
+    return replay.replay(trace.read_nodes(folder / NODES), pods, policy, seed).allocated_percent
+
+
+def published(folder: Path) -> Iterator[str]:
+    with ProcessPoolExecutor() as pool:
+        for name, policy in [
+            *((name, "pack") for name in FGD),
+            ("default", "best-fit"),
+            ("default", "first-fit"),
+        ]:
+            found = [
+                run.result()
+                for run in [pool.submit(_allocated, folder, name, policy, seed) for seed in SEEDS]
+            ]
+            yield (
+                f"{name}, {policy}: {statistics.fmean(found):.2f} % (sd "
+                f"{statistics.stdev(found):.2f}); FGD {FGD[name]}"
+            )
+
+
+def _leave(placer: Placer, plan: Plan, pod: TracePod) -> None:
+    node = placer.nodes[plan.node.name]
+    held = [list(usage.held) for usage in node.usages]
+    for pick in plan.fit.picks:
+        held[pick.gpu].remove(pick.share)
+    usages = tuple(
+        state.usage_of(usage.model, shares) for usage, shares in zip(node.usages, held, strict=True)
+    )
+    placer.update(
+        node.after(usages, [(name, -amount) for name, amount in pod.demand.node.resources])
+    )
+
+
+def _accepted(
+    nodes: Sequence[NodeState], pods: Sequence[TracePod], policy: str, seed: int
+) -> tuple[float, float]:
+    """Percent of the pods, and of their GPU demand. One arrives at each tick, and stays a random time."""
+    chance, placer = random.Random(seed), Placer(replay.POLICIES[policy]())
+    for node in nodes:
+        placer.update(node)
+    stay = (
+        _CHURN_LOAD * replay.capacity_milli(nodes) / statistics.fmean(pod.gpu_milli for pod in pods)
+    )
+    leaving: list[tuple[float, int, Plan, TracePod]] = []
+    arrived, accepted = chance.choices(pods, k=_CHURN_PODS), []
+    for now, pod in enumerate(arrived):
+        until = now + chance.expovariate(1 / stay)
+        while leaving and leaving[0][0] <= now:
+            _leave(placer, *heapq.heappop(leaving)[2:])
+        placer.scorer.observe(pod.demand)
+        if plan := placer.place(pod.demand):
+            placer.update(plan.node.after(plan.fit.usages, pod.demand.node.resources))
+            heapq.heappush(leaving, (until, now, plan, pod))
+            accepted.append(pod)
+    return 100 * len(accepted) / len(arrived), 100 * sum(p.gpu_milli for p in accepted) / sum(
+        p.gpu_milli for p in arrived
+    )
+
+
+def _compare(run: Callable[[str, int], tuple[float, float]]) -> Iterator[str]:
+    for policy in replay.POLICIES:
+        pods, demand = map(
+            statistics.fmean, zip(*(run(policy, seed) for seed in SEEDS[:5]), strict=True)
+        )
+        yield f"{policy}: {pods:.2f} % of pods and {demand:.2f} % of GPU demand accepted"
+
+
+def departures(folder: Path) -> Iterator[str]:
+    nodes, pods = (
+        trace.read_nodes(folder / NODES)[::12],
+        trace.read_pods(folder / "openb_pod_list_default.csv"),
+    )
+    return _compare(lambda policy, seed: _accepted(nodes, pods, policy, seed))
+
+
+def mig_mix(_: Path) -> Iterator[str]:
+    nodes = [
+        trace.idle_node(f"n{n}", inventory("h100:8", f"n{n}").gpus, 10**6, 10**6) for n in range(12)
+    ]
+    pods = [
+        TracePod(trace.demand_for(Settings(mig_profile=profile), 1, 1000, 1024), 125 * slices)
+        for profile, (slices, weight) in _MIG_MIX.items()
+        for _ in range(weight)
+    ]
+    return _compare(lambda policy, seed: _accepted(nodes, pods, policy, seed))
+
+
+def decision(folder: Path) -> Iterator[str]:
+    nodes, pods = (
+        trace.read_nodes(folder / NODES),
+        trace.read_pods(folder / "openb_pod_list_default.csv"),
+    )
+    small = replay.replay(nodes, pods, "pack", SEEDS[0]).decision_seconds
+    yield f"{len(nodes)} nodes: median {small * 1000:.2f} ms"
+    copies = [
+        NodeState(f"{n.name}-{copy}", n.cards, n.usages, n.free)
+        for n in nodes
+        for copy in range(10)
+    ]
+    large = replay.replay(copies, pods, "pack", SEEDS[0]).decision_seconds
+    yield f"{len(copies)} nodes: median {large * 1000:.2f} ms, {large / small:.1f} times as long"

@@ -1,0 +1,177 @@
+"""A sandbox to measure in, with a watch that notes when each pod is bound and running."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import re
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import anyio
+
+from dra_driver.api import names
+from dra_driver.api.pod import Pod
+from dra_driver.api.scheduled import requests
+from dra_driver.kube import resources
+from dra_driver.kube.client import Client, connect
+from dra_driver.kube.informer import Informer
+from dra_driver.plugin.slices import ForScheduler, slice_specs
+from gpu_sandbox import lifecycle
+from gpu_sandbox.inventories import inventory
+from gpu_sandbox.sandbox import Sandbox
+
+Json = dict[str, Any]
+
+_AT_ONCE = 16
+_NODE_RESOURCES = {"cpu": "96", "memory": "1Ti", "pods": "110"}
+
+
+def mps(percent: int, memory: str) -> Json:
+    limits = {"defaultActiveThreadPercentage": percent, "defaultPinnedDeviceMemoryLimit": memory}
+    return {"sharing": {"strategy": "MPS", "mpsConfig": limits}}
+
+
+def template(name: str, spec: Json, count: int = 1, *, for_scheduler: bool = False) -> Json:
+    parameters = {"apiVersion": names.API_VERSION, "kind": "GpuClaimParameters", "spec": spec}
+    devices: Any = {
+        "requests": [
+            {"name": "gpu", "exactly": {"deviceClassName": names.GPU_CLASS, "count": count}}
+        ],
+        "config": [{"opaque": {"driver": names.DRIVER, "parameters": parameters}}],
+    }
+    devices = requests.rewritten(devices, lambda _: None, name) if for_scheduler else devices
+    metadata = {"name": name, "namespace": "default"}
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaimTemplate",
+        "metadata": metadata,
+        "spec": {"spec": {"devices": devices}},
+    }
+
+
+def pod(name: str, template_name: str | None, **spec: Any) -> Json:
+    claims = [{"name": "gpu"}] if template_name else []
+    container = {
+        "name": "main",
+        "image": "busybox:1.37",
+        "resources": {"requests": {"cpu": "100m"}, "claims": claims},
+    }
+    spec |= {"containers": [container], "terminationGracePeriodSeconds": 1}
+    spec |= (
+        {"resourceClaims": [{"name": "gpu", "resourceClaimTemplateName": template_name}]}
+        if template_name
+        else {}
+    )
+    metadata = {"name": name, "namespace": "default", "labels": {"app": name.partition("-")[0]}}
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def resident_mib(pid: int) -> float:
+    found = re.search(r"VmRSS:\s*([0-9]+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else 0
+
+
+async def each(work: Iterable[Callable[[], Awaitable[object]]]) -> None:
+    jobs = iter(work)
+
+    async def worker() -> None:
+        for job in jobs:
+            await job()
+
+    await asyncio.gather(*(worker() for _ in range(_AT_ONCE)))
+
+
+class Rig:
+    def __init__(self, sandbox: Sandbox, client: Client, for_scheduler: bool) -> None:
+        self.sandbox = sandbox
+        self.client = client
+        self.for_scheduler = for_scheduler
+        self.pods = Informer(client, resources.PODS, fields="spec.nodeName!=")
+        self.bound_at: dict[str, float] = {}
+        self.pods.subscribe(self._on_pod)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if new:
+            self.bound_at.setdefault(new.metadata.name, time.perf_counter())
+
+    def add_template(self, name: str, spec: Json, count: int = 1) -> None:
+        body = template(name, spec, count, for_scheduler=self.for_scheduler)
+        self.sandbox.run("kubectl", "create", "--validate=false", "-f-", stdin=json.dumps(body))
+
+    async def _add_node(self, name: str) -> None:
+        client, found = (
+            self.client,
+            inventory("a100-40gb:8", name, strategy="MPS" if self.for_scheduler else None),
+        )
+        status = {
+            "allocatable": _NODE_RESOURCES,
+            "capacity": _NODE_RESOURCES,
+            "conditions": [{"type": "Ready", "status": "True"}],
+        }
+        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name}}
+        await client.create(
+            resources.NODES, {"kind": "Node", "metadata": metadata, "status": status}
+        )
+        await client.patch(resources.NODES, name, {"spec": {"taints": None}})
+        await client.create(resources.GPU_NODES, {"kind": "GpuNode", "metadata": {"name": name}})
+        await client.patch(
+            resources.GPU_NODES, name, {"status": found.to_json()}, subresource="status"
+        )
+        for key, spec in slice_specs(
+            name, found, (), 1, ForScheduler() if self.for_scheduler else None
+        ).items():
+            await client.create(
+                resources.SLICES, {"kind": "ResourceSlice", "metadata": {"name": key}, "spec": spec}
+            )
+
+    async def add_nodes(self, count: int) -> None:
+        await each(
+            functools.partial(self._add_node, f"node-{number:04}") for number in range(count)
+        )
+        await asyncio.sleep(5)
+
+    async def create(self, pods: Sequence[Json]) -> None:
+        await each(functools.partial(self.client.create, resources.PODS, body) for body in pods)
+
+    async def bind(self, pods: Sequence[Json]) -> float:
+        """Seconds from the first creation to the last binding."""
+        started, wanted = time.perf_counter(), [body["metadata"]["name"] for body in pods]
+        await self.create(pods)
+        async with asyncio.timeout(1800):
+            for name in wanted:
+                while name not in self.bound_at:
+                    await asyncio.sleep(0.02)
+        return max(self.bound_at[name] for name in wanted) - started
+
+    async def metric(self, name: str) -> float:
+        url = f"http://127.0.0.1:{self.sandbox.ports['controller']}/metrics"
+        async with aiohttp.ClientSession() as session, session.get(url) as response:
+            return sum(
+                float(line.split()[-1])
+                for line in (await response.text()).splitlines()
+                if line.startswith(name)
+            )
+
+
+@contextlib.asynccontextmanager
+async def control_plane(nodes: int, allocator: str = "controller") -> AsyncIterator[Rig]:
+    with tempfile.TemporaryDirectory() as folder:
+        options = lifecycle.Options(nodes=0, stand_in=True, settings=[f"allocator={allocator}"])
+        sandbox = lifecycle.up(Path(folder), options)
+        try:
+            async with (
+                connect("benchmark", str(sandbox.kubeconfig)) as client,
+                anyio.create_task_group() as tasks,
+            ):
+                rig = Rig(sandbox, client, allocator == "scheduler")
+                tasks.start_soon(rig.pods.run)
+                await rig.add_nodes(nodes)
+                yield rig
+                tasks.cancel_scope.cancel()
+        finally:
+            lifecycle.down(Path(folder))
