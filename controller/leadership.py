@@ -22,7 +22,7 @@ from controller.writes import Writes
 from dra_driver.api import names, resource_names
 from dra_driver.api.grant import has_grants
 from dra_driver.api.inventory import GpuNode
-from dra_driver.api.objects import Claim, KubeObject
+from dra_driver.api.objects import Claim, KubeObject, Unparsed
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
 from dra_driver.kube.client import Client
@@ -87,7 +87,7 @@ class Leadership:
             store.subscribe(self._on_object)
 
     def _on_object(self, old: KubeObject | None, new: KubeObject | None) -> None:
-        if item := new or old:
+        if (item := new or old) and _bearing(old) != _bearing(new):
             self.waiting.objects_changed(item.metadata.namespace)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
@@ -194,6 +194,16 @@ class Leadership:
                 await self._pods.run(self._reconcile_pod, _POD_WORKERS)
             finally:
                 metrics.REGISTRY.unregister(collector)
+
+
+def _bearing(item: KubeObject | None) -> object:
+    """What placement reads of an object. A quota's status changes with every pod."""
+    if not isinstance(item, Unparsed):
+        return item
+    used = (item.status or {}).get("used", {})
+    return item.spec, {
+        name: amount for name, amount in used.items() if "/" in name and "count/" not in name
+    }
 
 
 def _half_written(claim: Claim) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from dra_driver.api import names, resource_names
 from dra_driver.api.config import TRANSLATED_KIND
 from dra_driver.api.model import InputError, printable
+from dra_driver.api.share import Strategy
 
 Amounts = dict[str, int]
 Tree = MutableMapping[str, Any]
@@ -60,6 +61,7 @@ def _take(container: Tree, labels: Mapping[str, Any], where: str) -> Amounts:
 def translate(spec: Tree, labels: Mapping[str, Any], where: str) -> dict[str, Amounts]:
     """Changes `spec` in place. Returns what each new entry of resourceClaims stands for."""
     claims: dict[str, Amounts] = {}
+    lenders: dict[str, object] = {}
     taken = {entry.get("name") for entry in spec.get("resourceClaims") or ()}
     for section in ("containers", "initContainers"):
         for container in spec.get(section) or ():
@@ -70,11 +72,17 @@ def translate(spec: Tree, labels: Mapping[str, Any], where: str) -> dict[str, Am
                 continue
             # As with a device plugin, a container that runs before the others borrows their GPUs.
             runs_alone = section == "initContainers" and container.get("restartPolicy") != "Always"
-            alias = next((a for a, same in claims.items() if runs_alone and same == amounts), None)
+            # An MPS daemon serves one user, so a share is borrowed only by the same one.
+            under_mps = resource_names.settings_for(amounts, where).strategy is Strategy.MPS
+            terms = (
+                amounts,
+                under_mps and (container.get("image"), container.get("securityContext")),
+            )
+            alias = next((a for a, lent in lenders.items() if runs_alone and lent == terms), None)
             if alias is None:
                 alias = next(a for n in range(len(taken) + 1) if (a := f"gpu-{n}") not in taken)
                 taken.add(alias)
-                claims[alias] = amounts
+                claims[alias], lenders[alias] = amounts, terms
             resources = container["resources"]
             resources["claims"] = [*(resources.get("claims") or ()), {"name": alias}]
     if claims:

@@ -93,6 +93,10 @@ class NodeNeeds:
     def cpu_milli(self) -> int:
         return dict(self.resources).get("cpu", 0)
 
+    @cached_property
+    def ram_bytes(self) -> int:
+        return dict(self.resources).get("memory", 0)
+
 
 @dataclass(frozen=True)
 class Demand:

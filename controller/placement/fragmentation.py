@@ -1,7 +1,7 @@
 """The default scoring: leave free room in the shapes that future pods are likely to want.
 
 It follows fragmentation gradient descent (Weng et al., USENIX ATC 2023), with three changes. The
-mix of requests is learnt as pods arrive, GPUs stranded by a shortage of CPU count as
+mix of requests is learnt as pods arrive, GPUs stranded by a shortage of CPU or RAM count as
 fragments too, and near-ties go to the fullest GPU.
 """
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from controller.placement import offers
 from controller.placement.demand import Demand, Want
 from controller.placement.scoring import Score
-from controller.placement.state import NodeState, Usage
+from controller.placement.state import Card, NodeState, Usage, usage_of
 from dra_driver.api.booking import Refusal, mig
 from dra_driver.api.model import InputError
 from dra_driver.api.share import MigPlacement, Role
@@ -64,8 +64,23 @@ def _usable(want: Want, usage: Usage) -> float:
     return min(1 - usage.load, sum(p.size for p in apart) / mig.slice_count(usage.model.gpu))
 
 
+class _Appetite:
+    """How much GPU each kind takes for a unit of some resource of the node."""
+
+    def __init__(self, weighted_ratios: list[tuple[float, float]]) -> None:
+        rising = sorted(weighted_ratios)
+        self._ratios = [ratio for ratio, _ in rising]
+        self._weights = [0.0, *itertools.accumulate(weight for _, weight in rising)]
+        self._moments = [0.0, *itertools.accumulate(ratio * weight for ratio, weight in rising)]
+
+    def stranded(self, free_gpus: float, free: int) -> float:
+        """The GPUs that would be left once the resource ran out, averaged over the kinds."""
+        starved = bisect.bisect(self._ratios, free_gpus / max(1, free))
+        return free_gpus * self._weights[starved] - max(0, free) * self._moments[starved]
+
+
 class _Mix:
-    def __init__(self, counts: Counter[_Kind]) -> None:
+    def __init__(self, counts: Counter[_Kind], ram: Counter[_Kind]) -> None:
         common, covered = [], 0
         for kind, count in counts.most_common(_MAX_KINDS):
             if covered < _COVERAGE * counts.total():
@@ -80,7 +95,8 @@ class _Mix:
         self._weighted = weighted
         self._worths: dict[Usage, _Worth] = {}
         self._multiple_worths: dict[tuple[int, int], float] = {}
-        self._stranded: dict[object, tuple[list[float], list[float], list[float]]] = {}
+        self._ram = {kind: ram[kind] / counts[kind] for kind, _ in weighted}
+        self._by_model: dict[Card, tuple[_Appetite, _Appetite]] = {}
 
     def _worth(self, usage: Usage) -> _Worth:
         if len(self._worths) > _MAX_CACHED:
@@ -111,23 +127,32 @@ class _Mix:
         self._multiple_worths[level, counts] = total
         return total
 
-    def _appetites(self, usage: Usage) -> tuple[list[float], list[float], list[float]]:
-        """The kinds' GPU per unit of CPU in rising order, with running sums of their weights."""
-        idle, ratios = dataclasses.replace(usage, held=(), load=0.0), []
+    def _appetites(self, model: Card) -> tuple[_Appetite, _Appetite]:
+        """For CPU and for RAM, on this model of GPU."""
+        idle, takes = usage_of(model, ()), []
+        total = sum(weight for _, weight in self._weighted)
         for kind, weight in self._weighted:
-            assert kind.want
-            if kind.cpu_milli and _usable(kind.want, idle):
-                moves = offers.moves(kind.want, idle.model, idle)
+            if kind.want and _usable(kind.want, idle):
+                moves = offers.moves(kind.want, model, idle)
                 assert not isinstance(moves, Refusal)
-                ratios.append((moves[0][1].load * kind.count / kind.cpu_milli, weight))
-        ratios.sort()
-        total = sum(weight for _, weight in self._weighted) or 1
-        weights = [0.0, *itertools.accumulate(weight / total for _, weight in ratios)]
-        moments = [0.0, *itertools.accumulate(ratio * weight / total for ratio, weight in ratios)]
-        found = self._stranded[usage.model] = ([ratio for ratio, _ in ratios], weights, moments)
+                takes.append((kind, moves[0][1].load * kind.count, weight / total))
+        found = self._by_model[model] = (
+            _Appetite(
+                [(gpus / kind.cpu_milli, weight) for kind, gpus, weight in takes if kind.cpu_milli]
+            ),
+            _Appetite(
+                [
+                    (gpus / self._ram[kind], weight)
+                    for kind, gpus, weight in takes
+                    if self._ram[kind]
+                ]
+            ),
+        )
         return found
 
-    def fragments(self, usages: Sequence[Usage], free_cpu: int) -> tuple[float, float]:
+    def fragments(
+        self, usages: Sequence[Usage], free_cpu: int, free_ram: int
+    ) -> tuple[float, float]:
         """The node's free room that the mix cannot use, and all its free room, in GPUs."""
         if not usages:
             return 0.0, 0.0
@@ -141,9 +166,8 @@ class _Mix:
             counts += worth.fits_multiples
         multiples = self._multiple_worths.get((level, counts))
         usable += self._worth_to_multiples(level, counts) if multiples is None else multiples
-        ratios, weights, moments = self._stranded.get(usages[0].model) or self._appetites(usages[0])
-        starved = bisect.bisect(ratios, free / max(1, free_cpu))
-        stranded = free * weights[starved] - max(0, free_cpu) * moments[starved]
+        cpu, ram = self._by_model.get(usages[0].model) or self._appetites(usages[0].model)
+        stranded = max(cpu.stranded(free, free_cpu), ram.stranded(free, free_ram))
         return free - usable + _STRANDED_WEIGHT * stranded, free
 
 
@@ -151,9 +175,10 @@ class Fragmentation:
     def __init__(self) -> None:
         self.epoch = 0
         self._counts: Counter[_Kind] = Counter()
+        self._ram: Counter[_Kind] = Counter()
         self._seen = 0
         self._refresh_at = 1
-        self._mix = _Mix(self._counts)
+        self._mix = _Mix(self._counts, self._ram)
         self._before: tuple[NodeState | None, float] = (None, 0.0)
 
     def observe(self, demand: Demand) -> None:
@@ -165,7 +190,9 @@ class Fragmentation:
                     if option.want.family
                     else option.want
                 )
-                self._counts[_Kind(want, option.count or 1, demand.node.cpu_milli)] += 1
+                kind = _Kind(want, option.count or 1, demand.node.cpu_milli)
+                self._counts[kind] += 1
+                self._ram[kind] += demand.node.ram_bytes
         if not options:
             self._counts[_Kind(None, 0, demand.node.cpu_milli)] += 1
         self._seen += 1
@@ -176,17 +203,18 @@ class Fragmentation:
         if self._seen > _MEMORY_PODS:
             # Halving lets the mix follow a workload that changes, and bounds the table.
             self._counts = +Counter({kind: count // 2 for kind, count in self._counts.items()})
+            self._ram = Counter({kind: self._ram[kind] // 2 for kind in self._counts})
             self._seen //= 2
         self._refresh_at = self._seen + self._seen // 2 + 1
-        self._mix = _Mix(self._counts)
+        self._mix = _Mix(self._counts, self._ram)
         self._before = (None, 0.0)
         self.epoch += 1
 
     def score(self, node: NodeState, demand: Demand, after: Sequence[Usage], touched: int) -> Score:
-        cpu = node.free.get("cpu", 0)
+        cpu, ram, needs = node.free.get("cpu", 0), node.free.get("memory", 0), demand.node
         if self._before[0] is not node:
-            self._before = (node, self._mix.fragments(node.usages, cpu)[0])
-        fragments, free = self._mix.fragments(after, cpu - demand.node.cpu_milli)
+            self._before = (node, self._mix.fragments(node.usages, cpu, ram)[0])
+        fragments, free = self._mix.fragments(after, cpu - needs.cpu_milli, ram - needs.ram_bytes)
         gain = (self._before[1] - fragments) * _STEPS_PER_GPU + 1e-6
         if not demand.requests:
             return -(gain // 1), round(free, 6)

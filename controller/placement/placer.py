@@ -134,10 +134,11 @@ class Placer:
             node, fit = self.nodes[name], None
             verdicts.gave_up.discard(name)
             if node_filters.refusal(node, demand.node) is None:
-                shape = None if demand.single else search.layout(node)
+                shape = search.layout(node.cards) if demand.requests and not demand.single else None
                 likeness = (
                     node.usages,
                     node.free.get("cpu"),
+                    node.free.get("memory"),
                     shape,
                     search.spreads_within(node, demand),
                 )

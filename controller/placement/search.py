@@ -1,5 +1,6 @@
 """Fits all of a pod's requests on one node: best first, with backtracking, in bounded time."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -209,15 +210,16 @@ class _Search:
         return True
 
 
-def layout(node: NodeState) -> tuple[tuple[tuple[int, ...], ...], ...]:
+@functools.lru_cache(maxsize=32768)
+def layout(cards: tuple[Card, ...]) -> tuple[tuple[tuple[int, ...], ...], ...]:
     """The node's GPUs by NVLink group, by NUMA node, and all together: the closest first."""
     tiers = []
     for name in ("nvlink_group", "numa_node"):
         groups: dict[object, list[int]] = {}
-        for index, card in enumerate(node.cards):
+        for index, card in enumerate(cards):
             groups.setdefault(getattr(card.gpu, name), []).append(index)
         tiers.append(tuple(tuple(gpus) for key, gpus in groups.items() if key is not None))
-    return (*tiers, (tuple(range(len(node.cards))),))
+    return (*tiers, (tuple(range(len(cards))),))
 
 
 def fit(scorer: Scorer, node: NodeState, demand: Demand, steps: int = MAX_STEPS) -> Fit | None:
@@ -226,7 +228,7 @@ def fit(scorer: Scorer, node: NodeState, demand: Demand, steps: int = MAX_STEPS)
         return _fit_single(scorer, node, demand, demand.single)
     if not demand.requests:  # only in a replay: in a cluster such pods are kube-scheduler's
         return Fit(scorer.score(node, demand, node.usages, 0), (), node.usages)
-    tiers = layout(node)
+    tiers = layout(node.cards)
     anywhere = _Search(scorer, node, demand, tiers[-1][0], steps).run()
     if anywhere is None or demand.single:
         return anywhere

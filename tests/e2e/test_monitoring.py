@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def tools():
-    return programs.conda("prometheus", "Prometheus", ["prometheus"])
+    return programs.debian("prometheus-debian", ["prometheus", "promtool"]) / "usr/bin"
 
 
 def test_promtool_passes_the_alert_rules(tools):

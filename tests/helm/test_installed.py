@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from gpu_sandbox import sources
+from gpu_sandbox import driver_image, faults, real_node, sources
 from tests.support import checker, examples, make
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 
@@ -98,8 +98,8 @@ def test_four_pods_written_for_gke_share_one_l4(cluster):
 def test_a_typed_pod_runs_on_a_tainted_node_as_do_the_drivers_own_pods(cluster):
     taint = {"key": "accelerator", "value": "nvidia-l4", "effect": "NoSchedule"}
     cluster.patch("nodes", "node-1", {"spec": {"taints": [taint]}})
-    cluster.run("gpu-sandbox", "restart", "mps")
-    cluster.run("gpu-sandbox", "restart", "plugin")
+    for component in ("mps", "plugin"):
+        faults.restart(cluster.sandbox, component, "node-1")
     cluster.start("typed", {"gpuType": "nvidia-l4"} | make.mps(10))
     assert "NVIDIA L4" in cluster.seen_by("typed")[1][0]
 
@@ -209,17 +209,12 @@ def test_a_burst_survives_the_leader_being_killed_or_frozen(cluster, how):
 
 
 def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster):
-    patch = [
-        "kubectl",
-        "patch",
-        "service",
-        f"{PREFIX}-webhook",
-        "-n",
-        NAMESPACE,
-        "--type=merge",
-        "-p",
-    ]
-    cluster.run(*patch, '{"spec": {"selector": {"nothing": "matches"}}}')
+    def point_at(port):
+        steps = [{"op": "replace", "path": "/webhooks/0/clientConfig/service/port", "value": port}]
+        for kind in ("mutatingwebhookconfiguration", "validatingwebhookconfiguration"):
+            cluster.run("kubectl", "patch", kind, f"{PREFIX}-webhook", "--type=json", "-p", json.dumps(steps))
+
+    point_at(444)
     try:
         dry_run = cluster.path("pods") + "?dryRun=All"
         eventually(
@@ -231,7 +226,7 @@ def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster)
         cluster.start("claiming", make.mps(10))
         cluster.all_running(2)
     finally:
-        cluster.run(*patch, '{"spec": {"selector": {"nothing": null}}}')
+        point_at(443)
 
 
 def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(cluster, tmp_path):
@@ -260,7 +255,15 @@ def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(clus
     crd.write_text(
         crd.read_text().replace(field, f"              addedLater: {{type: string}}\n{field}")
     )
-    done = helm(cluster, "upgrade", chart, "--reuse-values", "--set=logLevel=debug", "--wait")
+    real_node.ctr(cluster.sandbox, "images", "tag", driver_image.NAME, f"{driver_image.NAME}-next")
+    done = helm(
+        cluster,
+        "upgrade",
+        chart,
+        "--reuse-values",
+        "--set=image.tag=sandbox-next,logLevel=debug",
+        "--wait",
+    )
     assert done.returncode == 0, done.stderr
     eventually(
         lambda: [p["metadata"]["name"] for p in pods_of(cluster, "plugin")] not in ([], [plugin])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpu_sandbox import isolation
+from gpu_sandbox.sandbox import started_at
 from tests.support.cluster import ROOT, need_real_kubelet
 
 BIN = Path(sys.executable).parent
@@ -28,6 +29,13 @@ def traces(folder):
         with contextlib.suppress(OSError):
             found += [process.name] * (str(folder).encode() in (process / "cmdline").read_bytes())
     return found
+
+
+def members_of(namespace):
+    for link in Path("/proc").glob("[0-9]*/ns/pid"):
+        with contextlib.suppress(OSError):
+            if link.readlink() == namespace:
+                yield int(link.parts[2])
 
 
 def test_two_sandboxes_run_side_by_side_and_leave_nothing_behind(tmp_path):
@@ -83,6 +91,7 @@ def test_two_sandboxes_run_side_by_side_and_leave_nothing_behind(tmp_path):
             )
         records = [json.loads((folder / "sandbox.json").read_text()) for folder in (full, plain)]
         namespace = Path(f"/proc/{records[0]['pid']}/ns/pid_for_children").readlink()
+        inside = list(members_of(namespace))
         assert traces(tmp_path)
     finally:
         assert [sandbox(folder, "down").returncode for folder in (full, plain)] == [0, 0]
@@ -90,12 +99,7 @@ def test_two_sandboxes_run_side_by_side_and_leave_nothing_behind(tmp_path):
     assert [
         path for path in (*records[0]["cgroups"], records[1]["runtime"]) if Path(path).exists()
     ] == []
-    assert (
-        str(namespace)
-        not in subprocess.run(
-            "readlink /proc/[0-9]*/ns/pid", shell=True, capture_output=True, text=True
-        ).stdout
-    )
+    assert (len(inside) > 10, [pid for pid in inside if started_at(pid)]) == (True, [])
     assert (
         [path.exists() for path in watched],
         Path("/proc/sys/vm/overcommit_memory").read_text(),

@@ -1,7 +1,6 @@
 """Many mixed pod lifecycles, with processes killed along the way. `make soak` runs a long one."""
 
 import contextlib
-import json
 import os
 import random
 import signal
@@ -129,21 +128,11 @@ def test_the_checker_catches_a_planted_fault(api):
         eventually(lambda: watcher.allocations)
         (honest,) = api.list("resourceclaims")
         api.create(make.claim("planted", make.devices()))
-        as_controller = f"--kubeconfig={api.sandbox.folder}/tls/controller.kubeconfig"
-        patch = json.dumps({"status": {"allocation": honest["status"]["allocation"]}})
         api.run(
-            "kubectl",
-            as_controller,
-            "patch",
-            "resourceclaim",
-            "planted",
-            "-n",
-            api.namespace,
-            "--subresource=status",
-            "--type=merge",
-            "-p",
-            patch,
+            "kubectl", "delete", "validatingadmissionpolicybinding", "gpu-dra-driver-one-allocator"
         )
+        status = {"status": {"allocation": honest["status"]["allocation"]}}
+        eventually(lambda: api.patch("resourceclaims", "planted/status", status))
         assert eventually(lambda: watcher.faults) == [
             f"{gpu.uuid}: memory or compute is overbooked"
         ]

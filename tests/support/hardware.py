@@ -14,6 +14,7 @@ def add_node(cluster, name, gpus="a100-40gb:1", labels=None, cpu="64", found=Non
     status = {
         "allocatable": resources,
         "capacity": resources,
+        "nodeInfo": {"kubeletVersion": "v1.34.4"},
         "conditions": [{"type": "Ready", "status": "True"}],
     }
     metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}

@@ -80,6 +80,8 @@ plugin:
     requests: {cpu: 50m, memory: 128Mi}
 
 mps:
+  # Move the MPS pods to the current image as they are deleted: see docs/install.md.
+  upgrade: false
   # Each daemon's /dev/shm, which replaces its clients' own: a quantity, or a share of the RAM.
   shmSize: 50%
   resources:

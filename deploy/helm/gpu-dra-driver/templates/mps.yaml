@@ -1,3 +1,5 @@
+{{- /* Helm 4 waits for every pod of a changed DaemonSet, and these are never replaced by it. */}}
+{{- $running := lookup "apps/v1" "DaemonSet" .Release.Namespace (print (include "gpu.fullname" .) "-mps") }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -18,10 +20,15 @@ spec:
       {{- include "gpu.nodePlacement" . | nindent 6 }}
       containers:
         - name: mps
+          {{- if and $running (dig "status" "numberReady" 0 $running) (not .Values.mps.upgrade) }}
+          {{- $container := first $running.spec.template.spec.containers }}
+          image: {{ $container.image | quote }}
+          imagePullPolicy: {{ $container.imagePullPolicy }}
+          {{- else }}
           {{- include "gpu.image" . | nindent 10 }}
+          {{- end }}
           command: [gpu-dra-mps]
           args:
-            - --log-level={{ .Values.logLevel }}
             - --http-address=:8080
             - --driver-root=/driver-root
             - {{ print "--host-driver-root=" .Values.driverRoot | quote }}
