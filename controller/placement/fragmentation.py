@@ -20,11 +20,11 @@ from dra_driver.api.booking import Refusal, mig
 from dra_driver.api.model import InputError
 from dra_driver.api.share import MigPlacement, Role
 
-_COVERAGE = 0.95
+_COVERAGE = 0.99
 _MAX_KINDS = 64
 _MEMORY_PODS = 20_000
 _STRANDED_WEIGHT = 0.3
-_STEPS_PER_GPU = 100
+_STEPS_PER_GPU = 50
 _COUNT_BITS = 8
 _MAX_CACHED = 50_000
 

@@ -116,6 +116,8 @@ def convert(
     read = [document for name, data in files for document in documents.read(data, name)]
     before = [repr(classic.plain(document.tree)) for document in read]
     objects = [[] if d.tree is None else list(_objects(d.tree, d.where)) for d in read]
+    if not any(objects):
+        note("the input holds no objects")
     specs = {}
     for item, where in (entry for found in objects for entry in found):
         if item["kind"] in PARAMETER_KINDS and item.get("apiVersion") == names.API_VERSION:

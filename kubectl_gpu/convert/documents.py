@@ -155,8 +155,10 @@ def _load(text: str, name: str, first_line: int) -> Document:
         raise
     except MarkedYAMLError as error:
         line = first_line + (error.problem_mark.line if error.problem_mark else 0)
+        odd = re.search(r"(?m)^ *\t|:\xa0|^ *\xa0", text)
+        hint = "; write plain spaces, not tabs or no-break spaces" if odd else ""
         raise InputError(
-            f"{name}:{line}: not valid YAML: {printable(str(error.problem))[:200]}"
+            f"{name}:{line}: not valid YAML: {printable(str(error.problem))[:200]}{hint}"
         ) from error
     except (
         YAMLError,

@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 from controller.placement import state
@@ -40,11 +41,17 @@ class _Row:
 
     def number(self, column: str, most: int = 2**50) -> int:
         text = (self.cells.get(column) or "").strip()
-        if not re.fullmatch(r"[0-9]{1,18}(\.0*)?", text) or int(text.partition(".")[0]) > most:
+        # A dot before exactly three digits may be a thousands separator, so it is not guessed at.
+        plain = re.fullmatch(
+            r"[0-9]{1,18}(\.0{0,2}|\.0{4,9}|(\.[0-9]{1,18})?[eE]\+?[0-9]{1,2})?", text
+        )
+        if not plain or (value := Fraction(text)).denominator != 1:
             raise InputError(
-                f"{self.where}: {column}: {quoted(text)} is not a whole number from 0 to {most}"
+                f"{self.where}: {column}: {quoted(text)} is not a whole number in plain digits"
             )
-        return int(text.partition(".")[0])
+        if value > most:
+            raise InputError(f"{self.where}: {column}: {quoted(text)} is more than {most}")
+        return int(value)
 
 
 def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
@@ -52,14 +59,18 @@ def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
     with path.open("rb") as file:
         text = decode(file.read(_MAX_BYTES + 1), name, _MAX_BYTES)
     try:
-        reader = csv.DictReader(io.StringIO(text.lstrip("\n")), skipinitialspace=True)
-        reader.fieldnames = [column.strip() for column in reader.fieldnames or ()]
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.DictReader(
+            io.StringIO(text.lstrip()), delimiter=delimiter, skipinitialspace=True
+        )
+        reader.fieldnames = [column.strip().lower() for column in reader.fieldnames or ()]
         if missing := [column for column in required if column not in reader.fieldnames]:
             raise InputError(
                 f"{name} has no column {missing[0]}; its first line must name {', '.join(required)}"
             )
         for cells in reader:
-            yield _Row(f"{name}:{reader.line_num}", cells)
+            if any(str(cell or "").strip() for cell in cells.values()):
+                yield _Row(f"{name}:{reader.line_num}", cells)
     except csv.Error as error:
         raise InputError(f"{name}: not valid CSV: {error}") from error
 

@@ -212,7 +212,15 @@ def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster)
     def point_at(port):
         steps = [{"op": "replace", "path": "/webhooks/0/clientConfig/service/port", "value": port}]
         for kind in ("mutatingwebhookconfiguration", "validatingwebhookconfiguration"):
-            cluster.run("kubectl", "patch", kind, f"{PREFIX}-webhook", "--type=json", "-p", json.dumps(steps))
+            cluster.run(
+                "kubectl",
+                "patch",
+                kind,
+                f"{PREFIX}-webhook",
+                "--type=json",
+                "-p",
+                json.dumps(steps),
+            )
 
     point_at(444)
     try:

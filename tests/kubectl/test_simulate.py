@@ -71,3 +71,19 @@ def test_on_the_public_trace_best_fit_is_near_its_published_figure_and_pack_beat
         93.08, abs=0.5
     )
     assert simulate(*trace)["allocated_percent"] > 95.39
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PODS.replace(",", ";"),
+        PODS.replace(",", "\t"),
+        PODS.replace("cpu_milli", "CPU_Milli"),
+        PODS + "  \n,,,,\n",
+        PODS.replace("600", "6.00E+02"),
+    ],
+)
+def test_lists_as_spreadsheets_save_them_give_the_same_result(files, text):
+    expected = simulate(*files)
+    files[1].write_text(text)
+    assert simulate(*files) == expected
