@@ -51,9 +51,7 @@ def start(sandbox: Sandbox, gates: Sequence[str] = ()) -> None:
     tokens, certificate, key = _write_identities(sandbox), tls / "tls.crt", tls / "tls.key"
     etcd, peer = (f"http://127.0.0.1:{port(sandbox, name)}" for name in ("etcd", "etcd-peer"))
     # This etcd is too old for WatchList.
-    feature_gates = (
-        f"--feature-gates={','.join(['WatchList=false', 'ResourceHealthStatus=true', *gates])}"
-    )
+    feature_gates = f"--feature-gates={','.join(['WatchList=false', *gates])}"
     sandbox.launch(
         "etcd",
         [

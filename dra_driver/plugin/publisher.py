@@ -35,6 +35,7 @@ class Publisher:
             resources.WHOLE_SLICES,
             fields=f"spec.nodeName={node_name},spec.driver={names.DRIVER}",
         )
+        self._last_write: dict[str, tuple[object, object]] = {}
         self.ticker = Ticker(self.publish, _RESYNC_SECONDS)
         self.problem: str | None = "the inventory is not published yet"
         # A kubelet that restarts deletes every slice of its node.
@@ -58,6 +59,10 @@ class Publisher:
             self.problem = f"the inventory could not be published: {error}"
             raise
 
+    def _differs(self, name: str, wanted: object, stored: object) -> bool:
+        """The server may keep what we sent in another form, and sending it again would never end."""
+        return wanted != stored and self._last_write.get(name) != (wanted, stored)
+
     async def _metadata(self, name: str) -> dict[str, Any]:
         node = await self._client.get(resources.NODES, self._node_name)
         if node is None:
@@ -75,7 +80,7 @@ class Publisher:
         if stored is None:
             body = {"kind": "GpuNode", "metadata": await self._metadata(self._node_name)}
             stored = await client.create(resources.GPU_NODES, body)
-        if stored.status != inventory:
+        if self._differs("status", inventory, stored.status):
             patch = [{"op": "add", "path": "/status", "value": inventory.to_json()}]
             stored = await client.patch(
                 resources.GPU_NODES,
@@ -84,6 +89,7 @@ class Publisher:
                 subresource="status",
                 content_type=JSON_PATCH,
             )
+            self._last_write["status"] = (inventory, stored.status)
             self.gpu_nodes.refresh(stored)
         return stored
 
@@ -97,7 +103,7 @@ class Publisher:
         client, resource, stored = self._client, resources.WHOLE_SLICES, dict(self.slices.items)
         generation = max((s.spec["pool"].get("generation", 0) for s in stored.values()), default=1)
         specs = wanted(generation)
-        if any(name not in specs or specs[name] != item.spec for name, item in stored.items()):
+        if any(self._differs(name, specs.get(name), item.spec) for name, item in stored.items()):
             specs = wanted(generation + 1)
         for name, spec in specs.items():
             if name not in stored:
@@ -106,11 +112,13 @@ class Publisher:
                     "metadata": await self._metadata(name),
                     "spec": spec,
                 }
-                await client.create(resource, body)
-            elif stored[name].spec != spec:
+                written = await client.create(resource, body)
+            elif self._differs(name, spec, stored[name].spec):
                 patch = [{"op": "replace", "path": "/spec", "value": spec}]
-                self.slices.refresh(
-                    await client.patch(resource, name, patch, content_type=JSON_PATCH)
-                )
+                written = await client.patch(resource, name, patch, content_type=JSON_PATCH)
+            else:
+                continue
+            self._last_write[name] = (spec, written.spec)
+            self.slices.refresh(written)
         for name in stored.keys() - specs.keys():
             await client.delete(resource, stored[name])

@@ -6,6 +6,7 @@ import pytest
 
 from dra_driver.api import devices
 from dra_driver.api.model import InputError
+from dra_driver.api.scheduled import requests
 from dra_driver.plugin.slices import ForScheduler
 from tests.placement.world import World
 from tests.support import hardware, make
@@ -143,3 +144,31 @@ def test_the_cases_cover_acceptance_rejection_and_errors():
     assert min(verdicts.count("error"), verdicts.count("none")) >= 3
     assert len({tuple(v) for v in verdicts if isinstance(v, list)}) >= 8
     assert devices.device_name(INVENTORY.gpus[2], None) in verdicts[-1]
+
+
+@pytest.mark.parametrize(
+    ("spec", "index"),
+    [
+        ({"gpuType": "nvidia-l4"}, 2),
+        ({"selector": {"productName": "tesla*16GB"}}, 4),
+        (
+            {
+                "selector": {
+                    "andExpression": [
+                        {"index": 3},
+                        {"memory": {"value": "39Gi", "operator": "GreaterThan"}},
+                    ]
+                }
+            },
+            3,
+        ),
+        ({"selector": {"cudaComputeCapability": {"value": "7.5", "operator": "Equals"}}}, 0),
+        ({"mig": {"memory": "8Gi"}}, None),
+    ],
+)
+def test_the_selectors_written_for_kube_scheduler_are_accepted_and_choose_the_right_gpu(
+    scheduler, spec, index
+):
+    request = requests.rewritten(make.devices(spec), {}.get, "claim")
+    expected = "none" if index is None else [INVENTORY.gpus[index].name]
+    assert their_verdict(scheduler, f"rewritten-{str(index).lower()}", request) == expected

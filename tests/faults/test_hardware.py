@@ -2,6 +2,7 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -28,15 +29,10 @@ def test_one_dead_gpu_is_withdrawn_and_the_other_three_go_on(cluster, how):
     cluster.running("victim")
     fault(cluster, how, "--gpu=1")
     assert "is withdrawn" in cluster.event("victim", "GpuUnhealthy", seconds=30)
-    health = "allocatedResourcesStatus"
-    eventually(
-        lambda: (
-            "Unhealthy"
-            in json.dumps(
-                cluster.get("pods", "victim")["status"]["containerStatuses"][0].get(health)
-            )
-        )
-    )
+    health = cluster.sandbox.outside(
+        Path("/var/lib/kubelet/dra_health_state")
+    )  # what the kubelet was told
+    eventually(lambda: health.read_text().count('"Unhealthy"') == 1)
     faults.restart(cluster.sandbox, "plugin", "node-1")
     cluster.start("three", request={"count": 3})
     assert len(cluster.seen_by("three")[1]) == 3

@@ -119,10 +119,11 @@ def test_without_a_gpu_driver_the_plugin_registers_says_why_and_lets_pods_end(cl
     cluster.machine().remove_driver()
     wait_for_a_fresh_plugin(cluster, lambda: faults.restart(cluster.sandbox, "plugin", "node-1"))
     eventually(lambda: "no GPU driver" in cluster.inventory().get("problem", ""))
-    eventually(
-        lambda: ["devices" in item["spec"] for item in cluster.list("resourceslices")] == [False]
+    empty = eventually(
+        lambda: [s for s in cluster.list("resourceslices") if not s["spec"]["devices"]]
     )
     cluster.remove(*KINDS)
+    assert cluster.list("resourceslices") == empty
     cluster.start("next")
     assert "no GPU driver" in cluster.waiting("next", "Unhealthy")
     cluster.machine().install_driver()

@@ -20,7 +20,7 @@ from dra_driver.api.version import strict_semver
 Tree = MutableMapping[str, Any]
 
 _ATTRIBUTES = f"device.attributes['{names.DRIVER}']"
-_MEMORY = f"device.capacity['{names.DRIVER}'].?memory.orValue(quantity('0'))"
+_MEMORY = f"device.capacity['{names.DRIVER}'].memory"
 _OPERATORS = {
     "Equals": "==",
     "LessThan": "<",
@@ -30,20 +30,19 @@ _OPERATORS = {
 }
 
 
+def _where(value: str, test: str) -> str:
+    """False, and not an error, for a device that lacks it. The server finds optionals too costly."""
+    return f"(has({value}) && {value}{test})"
+
+
 def _is(attribute: str, value: object) -> str:
-    """False, and not an error, for a device that lacks the attribute."""
-    return f"{_ATTRIBUTES}.?{attribute} == optional.of({json.dumps(value)})"
+    return _where(f"{_ATTRIBUTES}.{attribute}", f" == {json.dumps(value)}")
 
 
 def _cel(tree: Selector, on_mig: bool, where: str) -> str:
     if children := tree.and_expression or tree.or_expression:
-        return (
-            "("
-            + (" && " if tree.and_expression else " || ").join(
-                _cel(c, on_mig, where) for c in children
-            )
-            + ")"
-        )
+        joint = " && " if tree.and_expression else " || "
+        return f"({joint.join(_cel(child, on_mig, where) for child in children)})"
     ((key, _),) = tree.to_json().items()
     wanted = getattr(tree, next(iter(tree.model_fields_set)))
     if isinstance(wanted, MemoryComparison):
@@ -51,19 +50,19 @@ def _cel(tree: Selector, on_mig: bool, where: str) -> str:
             raise InputError(
                 f"{where}: selector.memory cannot choose a MIG instance's GPU here; use gpuType"
             )
-        return (
-            f"{_MEMORY}.compareTo(quantity('{int(parse_quantity(wanted.value))}')) "
-            f"{_OPERATORS[wanted.operator]} 0"
-        )
+        amount = f"quantity('{int(parse_quantity(wanted.value))}')"
+        return _where(_MEMORY, f".compareTo({amount}) {_OPERATORS[wanted.operator]} 0")
     if isinstance(wanted, VersionComparison):
-        version = f"{_ATTRIBUTES}.?{key.replace('Runtime', 'Driver')}.orValue(semver('0.0.0'))"
-        return f"{version}.compareTo(semver('{strict_semver(wanted.value)}')) {_OPERATORS[wanted.operator]} 0"
+        test = (
+            f".compareTo(semver('{strict_semver(wanted.value)}')) {_OPERATORS[wanted.operator]} 0"
+        )
+        return _where(f"{_ATTRIBUTES}.{key.replace('Runtime', 'Driver')}", test)
     if key == "migEnabled":
         return json.dumps(wanted == on_mig)
     if key in ("index", "uuid"):
         return _is({"index": "parentIndex", "uuid": "parentUUID"}[key] if on_mig else key, wanted)
     pattern = ".*".join(re.sub(r"([^\w ])", r"\\\1", part) for part in wanted.lower().split("*"))
-    return f"{_ATTRIBUTES}.?{key}.orValue('').lowerAscii().matches({json.dumps(pattern)})"
+    return _where(f"{_ATTRIBUTES}.{key}", f".lowerAscii().matches({json.dumps(pattern)})")
 
 
 def _capacity(settings: Settings, count: int | None, where: str) -> dict[str, str]:
@@ -100,10 +99,8 @@ def _selectors(settings: Settings, on_mig: bool, shared: bool, where: str) -> It
     if settings.mig_profile:
         yield _is("profile", settings.mig_profile)
     if settings.mig_memory_mib:
-        yield (
-            f"{_ATTRIBUTES}.profile.endsWith('gb') && "
-            f"{_MEMORY}.compareTo(quantity('{settings.mig_memory_mib}Mi')) >= 0"
-        )
+        yield _where(f"{_ATTRIBUTES}.profile", ".endsWith('gb')")
+        yield _where(_MEMORY, f".compareTo(quantity('{settings.mig_memory_mib}Mi')) >= 0")
     if shared or settings.strategy is Strategy.CGPU:
         yield _is(offer.STRATEGY, settings.strategy.value)
     if settings.strategy is Strategy.CGPU and settings.compute_percent:
