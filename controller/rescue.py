@@ -1,5 +1,6 @@
 """Bound pods that cannot start, or run without their limits: nothing stays stuck for good."""
 
+import bisect
 import time
 
 from controller.cluster import Cluster
@@ -13,6 +14,7 @@ from dra_driver.kube.events import Recorder
 
 _BLOCKED = 429
 _EVICTION_RETRY_SECONDS = 10.0
+_REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
 
 
 class Rescue:
@@ -58,12 +60,29 @@ class Rescue:
         if failures and not pod.started:
             await self._writes.set_condition(pod, False, "PrepareFailed", failures[0].message)
             left = failures[0].since.timestamp() + self._evict_after_seconds - time.time()
-            return left if left > 0 else await self._replace(pod, failures[0].message)
+            if left <= 0:
+                return await self._replace(pod, failures[0].message)
+            return min(left, await self._remind(pod) or left)
         if (condition := pod.condition(names.POD_CONDITION)) and condition.status == "False":
             await self._writes.set_condition(
                 pod, True, "Granted", f"its GPUs are on node {pod.spec.node_name}"
             )
-        return None
+        return await self._remind(pod)
+
+    async def _remind(self, pod: Pod) -> float | None:
+        """The kubelet waits over a minute after a failed prepare, unless the pod changes.
+
+        A pod that arrives while the plugin restarts fails so, and only the kubelet knows.
+        """
+        bound, sandbox = pod.condition("PodScheduled"), pod.condition("PodReadyToStartContainers")
+        if pod.started or not sandbox or sandbox.status == "True":
+            return None
+        if not bound or not bound.last_transition_time:
+            return None
+        age = time.time() - bound.last_transition_time.timestamp()
+        if due := bisect.bisect(_REMINDER_SECONDS, age):
+            await self._writes.annotate(pod, names.REMINDED, str(due))
+        return _REMINDER_SECONDS[due] - age if due < len(_REMINDER_SECONDS) else None
 
     async def _replace(self, pod: Pod, cause: str) -> float | None:
         if pod.metadata.owner_references:

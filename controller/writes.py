@@ -117,6 +117,8 @@ class Writes:
         )
 
     async def annotate(self, pod: Pod, name: str, value: str) -> None:
+        if pod.metadata.annotations.get(name) == value:
+            return
         body = {"metadata": {"uid": pod.metadata.uid, "annotations": {name: value}}}
         self._pods.refresh(await self._client.patch(PODS, pod.key, body))
 

@@ -13,6 +13,7 @@ POD_CONDITION = f"{GROUP}/Allocated"
 TRANSLATE_LABEL = f"{GROUP}/translate"
 TRANSLATED = f"{GROUP}/translated"
 TEMPLATES_READY = f"{GROUP}/templates-ready"
+REMINDED = f"{GROUP}/reminded"
 CLEAR_FAULTS = f"{GROUP}/clear-faults"
 STRATEGY_LABEL = f"{GROUP}/strategy"
 

@@ -44,6 +44,7 @@ class Condition(Record):
     status: str
     reason: str = ""
     message: str = ""
+    last_transition_time: datetime | None = None
 
 
 class Requirement(Record):

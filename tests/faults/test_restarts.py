@@ -93,6 +93,15 @@ def test_slices_return_after_the_kubelet_restarts_and_nothing_is_written_at_idle
     assert cluster.list("resourceslices") + cluster.list("gpunodes") == published
 
 
+def test_a_pod_that_arrives_while_the_plugin_is_away_does_not_wait_for_the_kubelets_resync(cluster):
+    cluster.use_gpus("t4:1")
+    cluster.sandbox.stop("plugin-node-1")
+    cluster.start("early")
+    cluster.event("early", "FailedPrepareDynamicResources")
+    cluster.sandbox.start("plugin-node-1")
+    assert f"{make.GROUP}/reminded" in cluster.running("early")["metadata"]["annotations"]
+
+
 def test_a_damaged_checkpoint_is_rebuilt_and_busy_gpus_are_not_taken_for_free(cluster):
     start_one_of_each(cluster)
     hardware, running, inventory = (
