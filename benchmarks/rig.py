@@ -59,7 +59,7 @@ def pod(name: str, template_name: str | None, **spec: Any) -> Json:
     container = {
         "name": "main",
         "image": "busybox:1.37",
-        "resources": {"requests": {"cpu": "100m"}, "claims": claims},
+        "resources": {"requests": {"cpu": "10m"}, "claims": claims},
     }
     spec |= {"containers": [container], "terminationGracePeriodSeconds": 1}
     spec |= (
@@ -71,9 +71,9 @@ def pod(name: str, template_name: str | None, **spec: Any) -> Json:
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def resident_mib(pid: int) -> float:
-    found = re.search(r"VmRSS:\s*([0-9]+)", Path(f"/proc/{pid}/status").read_text())
-    return int(found[1]) / 1024 if found else 0
+def resident_mib(pid: int, field: str = "VmRSS") -> float:
+    (kib,) = re.findall(rf"{field}:\s*([0-9]+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kib) / 1024
 
 
 async def each(work: Iterable[Callable[[], Awaitable[object]]]) -> None:

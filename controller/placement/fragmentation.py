@@ -23,7 +23,7 @@ from dra_driver.api.share import MigPlacement, Role
 _COVERAGE = 0.99
 _MAX_KINDS = 64
 _MEMORY_PODS = 20_000
-_STRANDED_WEIGHT = 0.3
+_STRANDED_WEIGHT = 0.6
 _STEPS_PER_GPU = 50
 _COUNT_BITS = 8
 _MAX_CACHED = 50_000

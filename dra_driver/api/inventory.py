@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from dra_driver.api.model import Record
+from dra_driver.api.model import Record, Shared
 from dra_driver.api.objects import KubeObject
 from dra_driver.api.share import MigPlacement
 
@@ -62,7 +62,7 @@ class Gpu(Record):
     pcie_root: str | None = None
     numa_node: int | None = None
     nvlink_group: str | None = None
-    mig: Mig | None = None
+    mig: Shared[Mig] | None = None
     cgpu: GpuCgpu | None = None
     problem: str | None = Field(None, description="Why the GPU is withdrawn.")
     mps_problem: str | None = Field(None, description="Why the GPU takes no new MPS claims.")

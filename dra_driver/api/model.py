@@ -2,10 +2,18 @@
 
 import difflib
 import re
+import weakref
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 from pydantic_core import ErrorDetails
 
@@ -31,6 +39,19 @@ class Record(BaseModel):
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+R = TypeVar("R", bound=Record)
+_in_use: weakref.WeakValueDictionary[tuple[type, str], Any] = weakref.WeakValueDictionary()
+
+
+def _one_copy(record: R) -> R:
+    found: R = _in_use.setdefault((type(record), record.model_dump_json()), record)
+    return found
+
+
+Shared = Annotated[R, AfterValidator(_one_copy)]
+"""A part that replicas, or GPUs of one model, have in common. Equal ones are kept only once."""
 
 
 class Input(Record):

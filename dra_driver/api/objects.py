@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
-from dra_driver.api.model import Record
+from dra_driver.api.model import Record, Shared
 
 
 class Owner(Record):
@@ -188,7 +188,7 @@ class AllocatedDevices(Record):
 
 class Allocation(Record):
     devices: AllocatedDevices = AllocatedDevices()
-    node_selector: NodeSelector | None = None
+    node_selector: Shared[NodeSelector] | None = None
 
 
 class Consumer(Record):
@@ -202,7 +202,7 @@ class ClaimStatus(Record):
 
 
 class Claim(KubeObject):
-    spec: ClaimSpec = ClaimSpec()
+    spec: Shared[ClaimSpec] = ClaimSpec()
     status: ClaimStatus = ClaimStatus()
 
     def results_of(self, driver: str) -> list[Result]:

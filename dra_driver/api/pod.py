@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from dra_driver.api import names
-from dra_driver.api.model import Record
+from dra_driver.api.model import Record, Shared
 from dra_driver.api.objects import Condition, KubeObject, NodeSelector, Requirement, Taint
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
@@ -118,15 +118,15 @@ class PodSpec(Record):
     priority: int = 0
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
-    containers: tuple[Container, ...] = ()
-    init_containers: tuple[Container, ...] = ()
+    containers: tuple[Shared[Container], ...] = ()
+    init_containers: tuple[Shared[Container], ...] = ()
     resources: Resources = Resources()
     overhead: dict[str, str] = Field(default_factory=dict)
     resource_claims: tuple[PodClaim, ...] = ()
     scheduling_gates: tuple[Named, ...] = ()
     node_selector: dict[str, str] = Field(default_factory=dict)
-    affinity: Affinity = Affinity()
-    tolerations: tuple[Toleration, ...] = ()
+    affinity: Shared[Affinity] = Affinity()
+    tolerations: tuple[Shared[Toleration], ...] = ()
     topology_spread_constraints: tuple[SpreadConstraint, ...] = ()
     volumes: tuple[Volume, ...] = ()
     security_context: SecurityContext = SecurityContext()
