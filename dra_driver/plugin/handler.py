@@ -53,7 +53,7 @@ class Handler:
         try:
             claim = await self._keep_trying(uid, key, started + PATIENCE_SECONDS)
         except (NodeError, KubeError, OSError) as error:
-            metrics.PREPARE_SECONDS.labels("failed").observe(time.monotonic() - started)
+            metrics.PREPARE_FAILED.observe(time.monotonic() - started)
             message, known = f"claim {key}: {error}", self.failures.get(uid)
             since = known.since if known else datetime.now(UTC).replace(microsecond=0)
             self.failures[uid] = PrepareFailure(claim_uid=uid, message=message, since=since)
@@ -61,7 +61,7 @@ class Handler:
             self._on_trouble()
             raise NodeError(message) from error
         seconds = round(time.monotonic() - started, 4)
-        metrics.PREPARE_SECONDS.labels("ok").observe(seconds)
+        metrics.PREPARED.observe(seconds)
         log.info(
             "prepared", claim=key, seconds=seconds, devices=[g.describe() for g in claim.grants]
         )

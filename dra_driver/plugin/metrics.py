@@ -12,9 +12,11 @@ from dra_driver.api.usage import Usage
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
-PREPARE_SECONDS = Histogram(
+_PREPARE_SECONDS = Histogram(
     "gpu_dra_prepare_seconds", "Time to prepare one claim.", ["result"], registry=REGISTRY
 )
+# Both series exist from the start, or rate() would miss the first prepare of each kind.
+PREPARED, PREPARE_FAILED = _PREPARE_SECONDS.labels("ok"), _PREPARE_SECONDS.labels("failed")
 MPS_RESTARTS = Counter("gpu_dra_mps_restarts", "Restarts of MPS daemons.", registry=REGISTRY)
 
 

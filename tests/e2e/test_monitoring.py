@@ -58,8 +58,13 @@ def test_every_dashboard_query_returns_data_from_a_real_prometheus(cluster, tool
     cluster.start("waiting")
     eventually(lambda: values('gpu_dra_used_compute_ratio{pod="busy"}') == ["0.4"])
     panels = json.loads((sources.CHART / "files/dashboard.json").read_text())["panels"]
-    for query in (target["expr"] for panel in panels for target in panel["targets"]):
-        eventually(lambda query=query: set(values(query)) - {"NaN"})
+    queries = [target["expr"] for panel in panels for target in panel["targets"]]
+
+    def all_have_data():
+        assert [query for query in queries if not set(values(query)) - {"NaN"}] == []
+        return queries
+
+    eventually(all_have_data)
     cluster.remove("busy")
     eventually(lambda: values('{pod="busy"}') == [])
     sandbox.stop("prometheus")

@@ -376,9 +376,8 @@ class Cluster:
             pods = [
                 pod for pod in self.list("pods", "") if pod["metadata"]["namespace"] in namespaces
             ]
-            for namespace in {
-                p["metadata"]["namespace"] for p in pods if "deletionTimestamp" not in p["metadata"]
-            }:
+            unhurried = (p for p in pods if p["metadata"].get("deletionGracePeriodSeconds", 30) > 1)
+            for namespace in {pod["metadata"]["namespace"] for pod in unhurried}:
                 self.delete("pods", namespace=namespace, grace=1 if self.sandbox.nodes else 0)
             assert [pod["metadata"]["name"] for pod in pods] == []
             assert [
