@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import anyio
 import structlog
 
-from controller import metrics
+from controller import claim_statuses, metrics
 from controller.allocator import Allocator, rank_of
 from controller.bystander import Bystander
 from controller.cluster import Cluster
@@ -120,6 +120,9 @@ class Leadership:
         pod = self.watches.pods.get(key)
         if pod is None or pod.finished:
             return None
+        if claims := claim_statuses.completed(pod, self.watches.claims.items.values()):
+            await self._writes.list_claims(pod, claims)
+            return 0
         if not pod.spec.node_name:
             self._hint_at_translation(pod)
         delays = []

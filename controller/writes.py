@@ -1,7 +1,7 @@
 """The controller's writes to claims and pods. Each one loses the race if its input was stale."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import anyio
@@ -109,7 +109,14 @@ class Writes:
         }
         if current is None or current.status != str(allocated):
             condition["lastTransitionTime"] = timestamp()
-        body = {"metadata": {"uid": pod.metadata.uid}, "status": {"conditions": [condition]}}
+        await self._set_pod_status(pod, {"conditions": [condition]})
+
+    async def list_claims(self, pod: Pod, claims: Mapping[str, str]) -> None:
+        entries = [{"name": alias, "resourceClaimName": name} for alias, name in claims.items()]
+        await self._set_pod_status(pod, {"resourceClaimStatuses": entries})
+
+    async def _set_pod_status(self, pod: Pod, status: dict[str, Any]) -> None:
+        body = {"metadata": {"uid": pod.metadata.uid}, "status": status}
         self._pods.refresh(
             await self._client.patch(
                 PODS, pod.key, body, subresource="status", content_type=STRATEGIC

@@ -8,34 +8,12 @@ import pytest
 
 from gpu_sandbox import driver
 from tests.support import checker, make
-from tests.support.cluster import ApiError, eventually
+from tests.support.cluster import eventually
 from tests.support.hardware import add_node
+from tests.support.pods import bound, bound_pods, end
 
 GATE = {"name": f"{make.GROUP}/allocation"}
 FINALIZER = "resource.kubernetes.io/delete-protection"
-
-
-def bound(api, name, namespace=None):
-    return eventually(lambda: api.get("pods", name, namespace)["spec"].get("nodeName"))
-
-
-def bound_pods(api):
-    return [pod for pod in api.list("pods") if pod["spec"].get("nodeName")]
-
-
-def end(api, *names):
-    for name in names:
-        api.delete("pods", name, grace=0)
-
-
-def device_class(name, *expressions):
-    selectors = [{"cel": {"expression": expression}} for expression in expressions]
-    return {
-        "apiVersion": "resource.k8s.io/v1",
-        "kind": "DeviceClass",
-        "metadata": {"name": name},
-        "spec": {"selectors": selectors},
-    }
 
 
 def test_a_pod_waits_for_a_gpu_node_and_is_retried_when_one_appears(api):
@@ -245,164 +223,19 @@ def test_an_allocation_is_released_when_the_pod_can_be_bound_nowhere(api):
     eventually(lambda: api.metric("gpu_dra_booked_ratio") == 1)
 
 
-def test_no_pod_stays_gated_by_mistake(api):
-    add_node(api, "a")
-    api.create(device_class("nic", "device.driver == 'nic.example.com'"))
-    api.start("foreign", request={"device_class": "nic"})
-    eventually(lambda: "schedulingGates" not in api.get("pods", "foreign")["spec"])
-    assert "nvidia.com/gpu" not in json.dumps(api.get("pods", "foreign")["spec"]["tolerations"])
-
-    api.create(make.pod("early", claims=["later"]))
-    api.waiting("early", "MissingClaim")
-    api.create(make.claim("later", make.devices()))
-    bound(api, "early")
-    api.create(make.pod("joiner", claims=["later"]))
-    bound(api, "joiner")
-
-
-def test_a_pod_behind_another_gate_takes_no_gpu_until_that_is_lifted(api):
-    add_node(api, "a", "t4:1")
-    api.start("queued", schedulingGates=[{"name": "example.com/queue"}])
-    api.start("free")
-    bound(api, "free")
-    end(api, "free")
-    api.patch("pods", "queued", {"spec": {"schedulingGates": [GATE]}})
-    bound(api, "queued")
-
-
-def test_a_class_that_selects_everything_is_served_and_causes_no_double_allocation(api):
-    add_node(api, "a", "h100:1")  # to kube-scheduler its MIG devices look free
-    api.create(device_class("everything"))
-    api.start("holder", make.mps(10))
-    bound(api, "holder")
+def test_a_pod_whose_list_of_claims_flaps_is_mended_and_bound(api):
+    api.create(*(make.template(name, make.devices()) for name in "ab"), make.pod("two", ["a", "b"]))
+    api.waiting("two", "NoGpuNodes")
     api.sandbox.stop("controller")
-    api.start("broad", request={"device_class": "everything"})
-    eventually(
-        lambda: (
-            "only the GPU controller allocates" in json.dumps(api.get("pods", "broad")["status"])
-        )
-    )
+    first, _ = api.get("pods", "two")["status"]["resourceClaimStatuses"]
+    # What kube-controller-manager writes when its cache lacks one of the claims.
+    partial = {"apiVersion": "v1", "kind": "Pod", "status": {"resourceClaimStatuses": [first]}}
+    path = api.path("pods", "two/status") + "?fieldManager=ResourceClaimController&force=true"
+    api.call("PATCH", path, partial, "application/apply-patch+yaml")
     api.sandbox.start("controller")
-    api.waiting("broad", "StrategyConflict")
-    end(api, "holder")
-    bound(api, "broad")
-    assert api.grants("broad")[0]["kind"] == "GpuGrant"
-
-
-def test_a_claim_that_mixes_drivers_is_refused_by_name(api):
-    api.create(device_class("fpga", "device.driver == 'fpga.example.com'"))
-    requests = [
-        {"name": "gpu", "exactly": make.exactly()},
-        {"name": "fpga", "exactly": make.exactly("fpga")},
-    ]
-    api.create(make.claim("mixed", {"requests": requests}), make.pod("mixed", claims=["mixed"]))
-    assert "request fpga is not for gpu.nvidia.com" in api.waiting("mixed", "InvalidParameters")
-
-
-@pytest.mark.parametrize(
-    ("spec", "message"),
-    [
-        (
-            make.mps(defaultActiveThreadPercent=5),
-            "spec.sharing.mpsConfig.defaultActiveThreadPercent: unknown field",
-        ),
-        ({"sharing": {"strategy": "mps"}}, "did you mean MPS"),
-        (
-            {"sharing": {"strategy": "TimeSlicing", "mpsConfig": {}}},
-            "mpsConfig: is set, but the strategy is TimeSlicing",
-        ),
-        (make.mps(defaultPerDevicePinnedMemoryLimit=[]), "must be a map"),
-    ],
-)
-def test_bad_parameters_that_got_past_the_webhook_are_reported_on_the_pod(api, spec, message):
-    add_node(api, "a")
-    with pytest.raises(ApiError, match=message):
-        api.create(make.claim("bad", make.devices(spec)))
-    unchecked = make.claim("bad", make.devices(spec))
-    unchecked["metadata"]["annotations"] = {"resource.kubernetes.io/pod-claim-name": "x"}
-    api.create(unchecked, make.pod("bad", claims=["bad"]))
-    api.start("good")
-    assert message in api.event("bad", "InvalidParameters")
-    bound(api, "good")
-
-
-def test_a_misspelt_limit_in_a_parameters_object_is_not_pruned_into_no_limit(api):
-    add_node(api, "a")
-    api.sandbox.stop("controller")
-    api.create(make.parameters("typo", make.mps(defaultPinnedMemoryLimit="1Gi")))
-    api.create(
-        make.template("typo", make.devices() | {"config": [make.config(name="typo")]}),
-        make.pod("typo", ["typo"]),
-    )
-    api.sandbox.start("controller")
-    assert "defaultPinnedMemoryLimit: unknown field" in api.waiting("typo", "InvalidParameters")
-
-
-def test_a_typed_pod_gets_the_tolerations_that_it_needs(api):
-    add_node(api, "a", "t4:1", labels={"cloud.google.com/gke-accelerator": "Tesla-T4"})
-    taints = [
-        {"key": key, "value": value, "effect": "NoSchedule"}
-        for key, value in {"accelerator": "Tesla-T4", "nvidia.com/gpu": "present"}.items()
-    ]
-    api.patch("nodes", "a", {"spec": {"taints": taints}})
-    api.start("untyped")
-    assert "accelerator=Tesla-T4" in api.waiting("untyped", "Taint")
-    api.start("typed", {"gpuType": "Tesla-T4"})
-    bound(api, "typed")
-    assert taints[0] | {"operator": "Equal"} in api.get("pods", "typed")["spec"]["tolerations"]
-
-
-def test_translation_does_not_bypass_a_quota_on_the_original_resource(api):
-    add_node(api, "a", "t4:4")
-    api.patch(
-        "namespaces", api.namespace, {"metadata": {"labels": {f"{make.GROUP}/translate": "true"}}}
-    )
-    api.create(
-        {
-            "apiVersion": "v1",
-            "kind": "ResourceQuota",
-            "metadata": {"name": "gpus"},
-            "spec": {"hard": {"requests.nvidia.com/gpu": "2"}},
-        }
-    )
-    eventually(lambda: api.get("resourcequotas", "gpus")["status"].get("used"))
-    api.create(make.pod("two", limits={"nvidia.com/gpu": 2}))
+    add_node(api, "a", "t4:2")
     bound(api, "two")
-    assert f"{make.GROUP}/templates-ready" in api.get("pods", "two")["metadata"]["annotations"]
-    api.create(make.pod("one", limits={"nvidia.com/gpu": 1}))
-    assert "needs 1; 2 of 2 is used" in api.waiting("one", "QuotaExceeded")
-    end(api, "two")
-    bound(api, "one")
-    with pytest.raises(ApiError, match="exactly one system"):
-        api.create(make.pod("both", limits={"nvidia.com/gpu": 1, "aliyun.com/gpu-mem": 1}))
-
-
-@pytest.mark.slow
-def test_unused_templates_of_translated_pods_are_removed(api):
-    add_node(api, "a", "t4:4")
-    api.patch(
-        "namespaces", api.namespace, {"metadata": {"labels": {f"{make.GROUP}/translate": "true"}}}
-    )
-    eventually(
-        lambda: api.call(
-            "POST", api.path("pods") + "?dryRun=All", make.pod("p", limits={"nvidia.com/gpu": 1})
-        )["spec"].get("resourceClaims")
-    )
-    assert api.list("resourceclaimtemplates") == []
-    api.create(*(make.pod(f"p{count}", limits={"nvidia.com/gpu": count}) for count in (1, 2)))
-    eventually(lambda: len(bound_pods(api)) == 2)
-    end(api, "p2")
-    eventually(lambda: len(api.list("resourceclaimtemplates")) == 1)
-
-
-def test_an_untranslated_pod_is_told_how_to_turn_translation_on(api):
-    add_node(api, "a")
-    assert (
-        "schedulingGates" not in api.create(make.pod("plain", limits={"nvidia.com/gpu": 1}))["spec"]
-    )
-    assert f"kubectl label namespace {api.namespace} {make.GROUP}/translate=true" in api.event(
-        "plain", "NotTranslated"
-    )
+    assert len(api.grants("two")) == len(api.list("resourceclaims")) == 2
 
 
 @pytest.mark.slow

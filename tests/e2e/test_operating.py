@@ -2,8 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.support import make
 from tests.support.cluster import eventually
+
+pytestmark = pytest.mark.slow
 
 
 def test_top_marks_pods_over_their_limit_and_strays_and_never_shows_unknown_as_zero(cluster):

@@ -1,0 +1,33 @@
+"""Mends a pod's list of generated claims.
+
+kube-controller-manager (1.34 to 1.36, at least) writes only the entries that it finds missing,
+which drops the others. Once a lagging cache has set that off, a pod with several templates
+flips between partial lists for ever, and never starts. An entry that we write is ours, and stays.
+"""
+
+from collections.abc import Iterable
+
+from dra_driver.api.objects import Claim
+from dra_driver.api.pod import Pod
+
+_ALIAS = "resource.kubernetes.io/pod-claim-name"
+
+
+def completed(pod: Pod, claims: Iterable[Claim]) -> dict[str, str] | None:
+    """From alias to claim name, if the pod's list lacks a claim that has been made for it."""
+    listed = {s.name: s.resource_claim_name or "" for s in pod.status.resource_claim_statuses}
+    missing = {alias for alias, key in pod.claim_keys().items() if key is None}
+    if not listed or not missing:
+        return None
+    owned = [
+        claim
+        for claim in claims
+        if claim.metadata.namespace == pod.metadata.namespace
+        and any(owner.uid == pod.metadata.uid for owner in claim.metadata.owner_references)
+    ]
+    found = {
+        alias: claim.metadata.name
+        for claim in sorted(owned, key=lambda claim: bool(claim.status.allocation))
+        if (alias := claim.metadata.annotations.get(_ALIAS)) in missing and alias
+    }
+    return {alias: name for alias, name in (listed | found).items() if name} if found else None
