@@ -5,9 +5,10 @@ import json
 import pytest
 
 from tests.support import make
-from tests.support.cluster import ApiError, eventually
+from tests.support.cluster import eventually
 from tests.support.hardware import add_node
 from tests.support.pods import bound, bound_pods, end
+from tests.support.rest import ApiError
 
 GATE = {"name": f"{make.GROUP}/allocation"}
 

@@ -10,7 +10,8 @@ from dra_driver.api.scheduled import requests
 from dra_driver.plugin.slices import ForScheduler
 from tests.placement.world import World
 from tests.support import hardware, make
-from tests.support.cluster import ApiError, Cluster, eventually
+from tests.support.cluster import Cluster, eventually
+from tests.support.rest import ApiError
 
 A = "device.attributes['gpu.nvidia.com']"
 C = "device.capacity['gpu.nvidia.com']"

@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support import make
-from tests.support.cluster import ApiError, eventually
+from tests.support.cluster import eventually
+from tests.support.rest import ApiError
 
 
 def test_three_mps_shares_run_together_and_a_fourth_waits_its_turn(cluster):

@@ -6,7 +6,8 @@ import pytest
 
 from gpu_sandbox import sources
 from tests.support import examples, make
-from tests.support.cluster import ApiError, Cluster, eventually, need_real_kubelet
+from tests.support.cluster import Cluster, eventually, need_real_kubelet
+from tests.support.rest import ApiError
 
 pytestmark = pytest.mark.slow
 LABEL = f"{make.GROUP}/strategy"

@@ -9,7 +9,8 @@ import time
 import pytest
 
 from tests.support import checker, hardware, make
-from tests.support.cluster import ApiError, Cluster, eventually
+from tests.support.cluster import Cluster, eventually
+from tests.support.rest import ApiError
 
 PODS = int(os.environ.get("SOAK_PODS", 200))
 SEED = int(os.environ.get("SOAK_SEED", 1))

@@ -4,41 +4,20 @@ import contextlib
 import http.client
 import itertools
 import json
-import socket
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
-from gpu_sandbox import driver, isolation, keeper, lifecycle, programs
+from gpu_sandbox import driver, isolation, lifecycle, programs
 from gpu_sandbox.stand_in import ANNOTATION
 from tests.support import make
+from tests.support.rest import ApiError, Rest
 
 ROOT = Path(__file__).parents[2]
 CONDITION = f"{make.GROUP}/Allocated"
-_GROUPS = {
-    "api/v1": "pods nodes namespaces events resourcequotas secrets serviceaccounts "
-    "persistentvolumes persistentvolumeclaims",
-    "apis/apps/v1": "deployments daemonsets",
-    "apis/policy/v1": "poddisruptionbudgets",
-    "apis/coordination.k8s.io/v1": "leases",
-    "apis/resource.k8s.io/v1": "resourceclaims resourceclaimtemplates resourceslices deviceclasses",
-    f"apis/{make.API}": "gpunodes gpuclaimparameters migdeviceclaimparameters",
-}
-_CLUSTER_WIDE = (
-    "nodes",
-    "namespaces",
-    "resourceslices",
-    "deviceclasses",
-    "gpunodes",
-    "persistentvolumes",
-)
 _numbers = itertools.count()
-
-
-class ApiError(Exception):
-    pass
 
 
 def eventually(check, seconds=60):
@@ -67,16 +46,13 @@ def need_real_kubelet():
         pytest.skip(f"a real kubelet cannot run here: {reason}")
 
 
-class Cluster:
-    Error = ApiError
-
+class Cluster(Rest):
     def __init__(self, sandbox, options):
+        super().__init__(sandbox.folder / "api.sock")
         self.sandbox = sandbox
         self.options = options
-        self.namespace = None
         self._namespaces = set()
         self._hardware = (options.gpus, options.cgpu_policy is not None, False)
-        self._socket = sandbox.folder / "api.sock"
         proxy = ["kubectl", "proxy", "--unix-socket=api.sock", f"--kubeconfig={sandbox.kubeconfig}"]
         script = 'cd "$0" && rm -f api.sock && exec "$@"'
         sandbox.launch(
@@ -95,56 +71,6 @@ class Cluster:
             yield cls(sandbox, options)
         finally:
             lifecycle.down(folder)
-
-    def connect(self):
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        with keeper.short_path(self._socket) as path:
-            connection.sock.connect(path)
-        return connection
-
-    def path(self, plural, name="", namespace=None):
-        group = next(group for group, plurals in _GROUPS.items() if plural in plurals.split())
-        namespace = self.namespace if namespace is None else namespace
-        scope = f"/namespaces/{namespace}" if namespace and plural not in _CLUSTER_WIDE else ""
-        return f"/{group}{scope}/{plural}/{name}".rstrip("/")
-
-    def call(self, method, path, body=None, content_type="application/json"):
-        with contextlib.closing(self.connect()) as connection:
-            connection.request(
-                method, path, body and json.dumps(body), {"Content-Type": content_type}
-            )
-            response = connection.getresponse()
-            text = response.read().decode()
-        if response.status >= 400:
-            raise ApiError(json.loads(text)["message"] if text.startswith("{") else text)
-        return json.loads(text) if text.startswith("{") else text
-
-    def get(self, plural, name, namespace=None):
-        return self.call("GET", self.path(plural, name, namespace))
-
-    def list(self, plural, namespace=None, query=""):
-        return self.call("GET", f"{self.path(plural, '', namespace)}?{query}")["items"]
-
-    def create(self, *items, namespace=None):
-        for item in items:
-            kind = item["kind"].lower()
-            plural = (
-                kind
-                if kind.endswith("parameters")
-                else kind + ("es" if kind.endswith("s") else "s")
-            )
-            created = self.call("POST", self.path(plural, "", namespace), item)
-        return created
-
-    def patch(self, plural, name, body, namespace=None):
-        return self.call(
-            "PATCH", self.path(plural, name, namespace), body, "application/merge-patch+json"
-        )
-
-    def delete(self, plural, name="", namespace=None, grace=None):
-        query = "" if grace is None else f"?gracePeriodSeconds={grace}"
-        self.call("DELETE", self.path(plural, name, namespace) + query)
 
     def attempt(self, *command, stdin=""):
         environment = self.sandbox.environment() | {"COLUMNS": "80"}
