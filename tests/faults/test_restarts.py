@@ -164,7 +164,7 @@ def test_a_claim_that_the_kubelet_forgot_is_swept_but_not_while_the_api_server_i
         lambda: cluster.log("plugin-node-1").count("cannot tell whether a claim is held") > doubts
     )
     assert len(machine.mps_daemon_pids()) == 1
-    sandbox.start("apiserver")
+    cluster.start_api_server()
     cluster.assert_clean()
     cluster.start("next")
     cluster.running("next", seconds=120)

@@ -6,13 +6,14 @@ import itertools
 import json
 import subprocess
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
 
 from gpu_sandbox import driver, isolation, lifecycle, programs
 from gpu_sandbox.stand_in import ANNOTATION
-from tests.support import make
+from tests.support import logs, make
 from tests.support.rest import ApiError, Rest
 
 ROOT = Path(__file__).parents[2]
@@ -52,6 +53,7 @@ class Cluster(Rest):
         self.sandbox = sandbox
         self.options = options
         self._namespaces = set()
+        self._api_starts = []
         self._hardware = (options.gpus, options.cgpu_policy is not None, False)
         proxy = ["kubectl", "proxy", "--unix-socket=api.sock", f"--kubeconfig={sandbox.kubeconfig}"]
         script = 'cd "$0" && rm -f api.sock && exec "$@"'
@@ -220,6 +222,12 @@ class Cluster(Rest):
     def wait_for_leader(self):
         eventually(lambda: "gpu_dra_fragmentation_ratio" in self.fetch("controller", "/metrics"))
 
+    def start_api_server(self):
+        began = datetime.now(UTC)
+        self.sandbox.start("apiserver")
+        eventually(lambda: self.attempt("kubectl", "get", "--raw=/readyz").returncode == 0)
+        self._api_starts.append((began, datetime.now(UTC)))
+
     def log(self, name):
         return (self.sandbox.folder / f"logs/{name}.log").read_text()
 
@@ -332,11 +340,11 @@ class Cluster(Rest):
     @contextlib.contextmanager
     def test(self):
         self.namespace = self.new_namespace()
-        logs = {file: file.stat().st_size for file in (self.sandbox.folder / "logs").glob("*.log")}
+        sizes = {file: file.stat().st_size for file in (self.sandbox.folder / "logs").glob("*.log")}
         yield self
         self.clear()
-        for file, size in logs.items():
+        for file, size in sizes.items():
             if file.name.startswith(("controller", "plugin", "mps")):
                 news = file.read_bytes()[size:].decode()
-                assert "is forbidden: User" not in news
-                assert '"event": "reconcile failed", "level": "error"' not in news
+                found = logs.complaints(news, self._api_starts)
+                assert not found, f"{file.name}: {found}"

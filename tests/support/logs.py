@@ -1,0 +1,27 @@
+"""What the driver's own logs may never say."""
+
+import json
+from datetime import datetime
+
+
+def complaints(log, api_starts=()):
+    """`api_starts` has the times from each start of the API server until it was ready.
+
+    It answers before it has read the RBAC rules, so a denial then says nothing about ours.
+    """
+
+    def excused(line):
+        return any(
+            began <= datetime.fromisoformat(json.loads(line)["timestamp"]) <= ready
+            for began, ready in api_starts
+        )
+
+    return [
+        line
+        for line in log.splitlines()
+        if (
+            not excused(line)
+            if "is forbidden: User" in line
+            else '"event": "reconcile failed", "level": "error"' in line
+        )
+    ]
