@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOCK := $(BIN)/uv pip compile --quiet --universal --generate-hashes --no-header --no-annotate --python-version 3.11
 TRACE ?= trace
+# Tests mostly wait for a kubelet, so two files run at once. A file's tests share a cluster, in order.
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 
 .PHONY: setup demo lint test test-slow soak bench generate lock
 
@@ -26,10 +28,10 @@ lint: setup
 	$(BIN)/python tools/generate.py --check
 
 test: lint
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(PYTEST) -m slow
 
 soak: setup
 	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 tests/soak
