@@ -3,11 +3,13 @@ BIN := .venv/bin
 LOCK := $(BIN)/uv pip compile --quiet --universal --generate-hashes --no-header --no-annotate --python-version 3.11
 TRACE ?= trace
 # Tests mostly wait for a kubelet, so two files run at once. A file's tests share a cluster, in order.
-PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 .PHONY: setup demo lint test test-slow soak bench generate lock
 
+# Where Python may not write bytecode itself, each process would compile the source again.
 setup: .venv/.complete
+	@$(BIN)/python -m compileall -q controller dra_driver gpu_sandbox kubectl_gpu
 
 .venv/.complete: pyproject.toml requirements/dev.txt
 	@echo "Setting up .venv (about a minute)"
@@ -28,7 +30,7 @@ lint: setup
 	$(BIN)/python tools/generate.py --check
 
 test: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) --no-loadscope-reorder -m "not slow"
 
 test-slow: setup
 	$(PYTEST) -m slow

@@ -3,12 +3,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from gpu_sandbox import images, programs, real_node
 from gpu_sandbox.hardware.state import library_folder
 from tests.support import make
 from tests.support.nvidia import real_driver_root
 
 
+@pytest.mark.slow
 def test_nvidias_real_libcuda_loads_in_a_container_from_the_cdi_spec_alone(cluster):
     """The image has glibc and nothing of NVIDIA's: no link, no ld.so.cache, no library path."""
     real = next(real_driver_root().rglob("libcuda.so.5*"))

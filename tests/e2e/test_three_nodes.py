@@ -5,6 +5,8 @@ import pytest
 from tests.support import make
 from tests.support.cluster import Cluster
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def three_nodes(tmp_path_factory):
