@@ -9,7 +9,7 @@ from gpu_sandbox import driver_image, faults, real_node, sources
 from tests.support import checker, examples, make
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # the first may build the image
 RELEASE, NAMESPACE = "odd.release", "gpu-ops"
 PREFIX = "odd-release-shares"
 TRANSLATE = {f"{make.GROUP}/translate": "true"}

@@ -9,7 +9,7 @@ from tests.support import examples, make
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # the first may build the image
 LABEL = f"{make.GROUP}/strategy"
 STRATEGIES = {
     "mps-two-teams": "MPS",

@@ -1,9 +1,11 @@
 """A sandbox, with the verbs that tests use."""
 
 import contextlib
+import functools
 import http.client
 import itertools
 import json
+import math
 import subprocess
 import time
 from datetime import UTC, datetime
@@ -300,28 +302,31 @@ class Cluster(Rest):
 
         eventually(check, seconds)
 
+    def _end_pods(self, namespaces):
+        """Returns the pods and allocated claims that it found."""
+        pods = [pod for pod in self.list("pods", "") if pod["metadata"]["namespace"] in namespaces]
+        unhurried = (p for p in pods if p["metadata"].get("deletionGracePeriodSeconds", 30) > 1)
+        for namespace in {pod["metadata"]["namespace"] for pod in unhurried}:
+            with contextlib.suppress(ApiError):  # the server gives up on a long deletion midway
+                self.delete("pods", namespace=namespace, grace=1 if self.sandbox.nodes else 0)
+        claims = [c for c in self.list("resourceclaims", "") if c["status"].get("allocation")]
+        return [item["metadata"]["name"] for item in pods + claims]
+
     def clear(self):
         """Removes what a test made. Nothing may be left of it, in the API or on a node."""
         namespaces, self._namespaces = self._namespaces, set()
         for namespace in namespaces:
             self.delete("deployments", namespace=namespace)
 
-        def gone():
-            pods = [
-                pod for pod in self.list("pods", "") if pod["metadata"]["namespace"] in namespaces
-            ]
-            unhurried = (p for p in pods if p["metadata"].get("deletionGracePeriodSeconds", 30) > 1)
-            for namespace in {pod["metadata"]["namespace"] for pod in unhurried}:
-                self.delete("pods", namespace=namespace, grace=1 if self.sandbox.nodes else 0)
-            assert [pod["metadata"]["name"] for pod in pods] == []
-            assert [
-                c["metadata"]["name"]
-                for c in self.list("resourceclaims", "")
-                if c["status"].get("allocation")
-            ] == []
-            return True
+        def fewer_than(count):
+            left = self._end_pods(namespaces)
+            assert len(left) < count, f"not going away: {left[:10]}"
+            return [len(left)]
 
-        eventually(gone, 90)
+        # The deadline is for progress, since the time for all depends on how many there are.
+        count = math.inf
+        while count:
+            (count,) = eventually(functools.partial(fewer_than, count), 90)
         for namespace in namespaces:
             self.delete("namespaces", namespace)
         for node in self.list("nodes"):
