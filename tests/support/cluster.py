@@ -305,10 +305,11 @@ class Cluster(Rest):
     def _end_pods(self, namespaces):
         """Returns the pods and allocated claims that it found."""
         pods = [pod for pod in self.list("pods", "") if pod["metadata"]["namespace"] in namespaces]
-        unhurried = (p for p in pods if p["metadata"].get("deletionGracePeriodSeconds", 30) > 1)
+        grace = 1 if self.sandbox.nodes else 0  # with no kubelet, only force ends a pod
+        unhurried = (p for p in pods if p["metadata"].get("deletionGracePeriodSeconds", 30) > grace)
         for namespace in {pod["metadata"]["namespace"] for pod in unhurried}:
             with contextlib.suppress(ApiError):  # the server gives up on a long deletion midway
-                self.delete("pods", namespace=namespace, grace=1 if self.sandbox.nodes else 0)
+                self.delete("pods", namespace=namespace, grace=grace)
         claims = [c for c in self.list("resourceclaims", "") if c["status"].get("allocation")]
         return [item["metadata"]["name"] for item in pods + claims]
 

@@ -1,7 +1,11 @@
+"""The checks and clean-up that run around each test."""
+
 import json
 from datetime import UTC, datetime
 
-from tests.support import logs
+import pytest
+
+from tests.support import logs, make
 
 
 def line(second, error, event="watch failed", level="warning"):
@@ -16,3 +20,12 @@ def test_a_denial_is_excused_only_while_the_api_server_starts():
     start = [datetime(2026, 1, 1, 0, 0, second, tzinfo=UTC) for second in (20, 30)]
     assert logs.complaints(log, [start]) == [before, crash, after]
     assert logs.complaints(log) == [before, during, crash, after]
+
+
+@pytest.mark.slow
+def test_clean_up_ends_a_terminating_pod_that_has_no_kubelet(api):
+    api.create(make.pod("orphan", nodeName="absent"))
+    api.delete("pods", "orphan", grace=1)
+    assert api.get("pods", "orphan")["metadata"]["deletionGracePeriodSeconds"] == 1
+    api.clear()
+    assert api.list("pods") == []
