@@ -20,6 +20,12 @@ def _parser() -> argparse.ArgumentParser:
     add = command("up", help="start a cluster, and return when the driver is ready").add_argument
     add("--gpus", default=lifecycle.Options.gpus, help="each node's GPUs, as a100-40gb+mig:2,t4:1")
     add(
+        "--kubernetes",
+        default=lifecycle.Options.kubernetes,
+        metavar="VERSION|FOLDER",
+        help="a release from 1.34 on, or a folder of its programs; all but %(default)s are built with Go",
+    )
+    add(
         "--nodes",
         type=int,
         choices=range(1, 33),
@@ -45,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME=BOOL",
-        help="for the control plane",
+        help="for the control plane and the kubelet",
     )
     add("--release", default=lifecycle.Options.release, help="the Helm release's name")
     add("--namespace", default=lifecycle.Options.namespace, help="the driver's namespace")
@@ -112,7 +118,15 @@ def main() -> None:
         if flags.command == "up":
             named = {
                 name: getattr(flags, name)
-                for name in ("gpus", "nodes", "helm", "stand_in", "release", "namespace")
+                for name in (
+                    "gpus",
+                    "kubernetes",
+                    "nodes",
+                    "helm",
+                    "stand_in",
+                    "release",
+                    "namespace",
+                )
             }
             lifecycle.up(
                 folder,

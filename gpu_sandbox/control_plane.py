@@ -2,13 +2,24 @@
 
 import secrets
 import socket
-from collections.abc import Sequence
 from pathlib import Path
 
 from gpu_sandbox import credentials, programs
 from gpu_sandbox.sandbox import Sandbox
 
 _REQUESTS_PER_SECOND = 500
+# By minor release, the API that a gate needs and that is off by default. Without it the
+# scheduler waits for ever for its caches to fill.
+_APIS_OF_GATES = {
+    "DRADeviceTaints": {34: "resource.k8s.io/v1alpha3"},
+    "DRADeviceTaintRules": {35: "resource.k8s.io/v1alpha3", 36: "resource.k8s.io/v1beta2"},
+    "GenericWorkload": {
+        35: "scheduling.k8s.io/v1alpha1",
+        36: "scheduling.k8s.io/v1alpha2",
+        37: "scheduling.k8s.io/v1beta1",
+        38: "scheduling.k8s.io/v1beta1",
+    },
+}
 
 
 def port(sandbox: Sandbox, name: str) -> int:
@@ -45,17 +56,28 @@ def _write_identities(sandbox: Sandbox) -> Path:
     return file
 
 
-def start(sandbox: Sandbox, gates: Sequence[str] = ()) -> None:
-    tools, tls = programs.kubernetes(), sandbox.folder / "tls"
+def _runtime_config(sandbox: Sandbox) -> str:
+    minor = sandbox.kubernetes.minor
+    return ",".join(
+        f"{apis[minor]}=true"
+        for gate, apis in _APIS_OF_GATES.items()
+        if minor in apis and f"{gate}=true" in sandbox.gates
+    )
+
+
+def start(sandbox: Sandbox) -> None:
+    program, tls = sandbox.kubernetes.program, sandbox.folder / "tls"
     credentials.write_certificate(tls)
     tokens, certificate, key = _write_identities(sandbox), tls / "tls.crt", tls / "tls.key"
     etcd, peer = (f"http://127.0.0.1:{port(sandbox, name)}" for name in ("etcd", "etcd-peer"))
-    # This etcd is too old for WatchList.
-    feature_gates = f"--feature-gates={','.join(['WatchList=false', *gates])}"
+    gates = sandbox.gates
+    if program("etcd").parent == programs.packaged():
+        gates = ["WatchList=false", *gates]  # that etcd is too old for it
+    feature_gates = f"--feature-gates={','.join(gates)}"
     sandbox.launch(
         "etcd",
         [
-            tools / "etcd",
+            program("etcd"),
             f"--data-dir={sandbox.runtime}/etcd",
             f"--listen-client-urls={etcd}",
             f"--advertise-client-urls={etcd}",
@@ -68,7 +90,7 @@ def start(sandbox: Sandbox, gates: Sequence[str] = ()) -> None:
     sandbox.launch(
         "apiserver",
         [
-            tools / "kube-apiserver",
+            program("kube-apiserver"),
             f"--etcd-servers={etcd}",
             f"--secure-port={port(sandbox, 'api')}",
             f"--bind-address={'0.0.0.0' if sandbox.isolated else '127.0.0.1'}",
@@ -86,6 +108,7 @@ def start(sandbox: Sandbox, gates: Sequence[str] = ()) -> None:
             "--kubelet-preferred-address-types=InternalIP",
             "--enable-aggregator-routing",
             "--allow-privileged",
+            f"--runtime-config={_runtime_config(sandbox)}",
             feature_gates,
         ],
     )
@@ -100,12 +123,13 @@ def start(sandbox: Sandbox, gates: Sequence[str] = ()) -> None:
         feature_gates,
     ]
     sandbox.launch(
-        "scheduler", [tools / "kube-scheduler", f"--kubeconfig={tls}/scheduler.kubeconfig", *common]
+        "scheduler",
+        [program("kube-scheduler"), f"--kubeconfig={tls}/scheduler.kubeconfig", *common],
     )
     sandbox.launch(
         "controller-manager",
         [
-            tools / "kube-controller-manager",
+            program("kube-controller-manager"),
             f"--kubeconfig={tls}/controller-manager.kubeconfig",
             f"--root-ca-file={certificate}",
             f"--service-account-private-key-file={key}",

@@ -52,15 +52,21 @@ def values_file(sandbox: Sandbox) -> Path:
     return file
 
 
-def _helm_arguments(sandbox: Sandbox, settings: Sequence[str]) -> list[str | Path]:
+def _helm_arguments(sandbox: Sandbox, chart: Path, settings: Sequence[str]) -> list[str | Path]:
     where = [f"--namespace={sandbox.namespace}", f"--values={values_file(sandbox)}"]
-    return [sandbox.release, sources.CHART, *where, *(f"--set={setting}" for setting in settings)]
+    return [sandbox.release, chart, *where, *(f"--set={setting}" for setting in settings)]
 
 
 def render(sandbox: Sandbox, settings: Sequence[str]) -> list[Json]:
-    helm, version = programs.kubernetes() / "helm", f"--kube-version={programs.KUBERNETES_VERSION}"
+    helm, version = programs.packaged() / "helm", f"--kube-version={sandbox.kubernetes.version}"
     text = programs.run(
-        [helm, "template", "--no-hooks", version, *_helm_arguments(sandbox, settings)]
+        [
+            helm,
+            "template",
+            "--no-hooks",
+            version,
+            *_helm_arguments(sandbox, sources.CHART, settings),
+        ]
     )
     return [document for document in YAML(typ="safe").load_all(text) if document]
 
@@ -140,7 +146,7 @@ def apply_without_pods(sandbox: Sandbox, documents: list[Json]) -> None:
     )
 
 
-def helm_install(sandbox: Sandbox, settings: Sequence[str], archive: Path) -> None:
+def helm_install(sandbox: Sandbox, chart: Path, settings: Sequence[str], archive: Path) -> None:
     real_node.ctr(sandbox, "images", "import", archive)
     options = ("--install", "--create-namespace", "--wait", "--timeout=3m")
-    sandbox.run("helm", "upgrade", *options, *_helm_arguments(sandbox, settings))
+    sandbox.run("helm", "upgrade", *options, *_helm_arguments(sandbox, chart, settings))

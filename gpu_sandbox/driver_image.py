@@ -16,11 +16,12 @@ _PACKAGES = ("dra_driver", "controller")
 _FILES = ("Dockerfile", "requirements/image.txt")
 
 
-def _context_files() -> dict[Path, Path]:
+def _context_files(tree: Path | None) -> dict[Path, Path]:
     """From each file's path in the build context to where it is now."""
-    code = (file for package in _PACKAGES for file in (sources.PACKAGES / package).rglob("*.py"))
-    found = {file.relative_to(sources.PACKAGES): file for file in code}
-    return found | {Path(name): sources.ROOT / name for name in _FILES}
+    packages, root = tree or sources.PACKAGES, tree or sources.ROOT
+    code = (file for package in _PACKAGES for file in (packages / package).rglob("*.py"))
+    found = {file.relative_to(packages): file for file in code}
+    return found | {Path(name): root / name for name in _FILES}
 
 
 def _tool_environment() -> dict[str, str]:
@@ -110,9 +111,9 @@ def _pip_settings() -> list[str]:
     return options + [f"--build-arg=PIP_INDEX_URL={index}"] * bool(index)
 
 
-def build() -> Path:
-    """Returns the image as an archive, cached by the content of its sources."""
-    files, digest = _context_files(), hashlib.sha256()
+def build(tree: Path | None = None) -> Path:
+    """Returns the image of `tree`, or of our own sources, as an archive cached by their content."""
+    files, digest = _context_files(tree), hashlib.sha256()
     for path, file in sorted(files.items()):
         digest.update(bytes(path) + file.read_bytes())
     store = programs.cached(
@@ -124,7 +125,8 @@ def build() -> Path:
     )
 
     def fill(folder: Path) -> None:
-        with tempfile.TemporaryDirectory() as context:
+        # Every image has the same name in the store, so only one is built at a time.
+        with programs.locked("image-build"), tempfile.TemporaryDirectory() as context:
             for relative, file in files.items():
                 (context / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, context / relative)
@@ -136,7 +138,7 @@ def build() -> Path:
                 *_pip_settings(),
             ]
             _buildah(store, "build", *options, "-t", NAME, context)
-        _buildah(store, "push", policy, NAME, f"docker-archive:{folder}/image.tar:{NAME}")
+            _buildah(store, "push", policy, NAME, f"docker-archive:{folder}/image.tar:{NAME}")
         for old in sorted(programs.cache_root().glob("driver-image-*/"), key=os.path.getmtime)[:-3]:
             shutil.rmtree(old)
 

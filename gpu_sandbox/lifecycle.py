@@ -16,7 +16,16 @@ from pathlib import Path
 
 from dra_driver.api import names
 from dra_driver.api.scheduled import offer
-from gpu_sandbox import control_plane, driver, driver_image, isolation, programs, real_node
+from gpu_sandbox import (
+    control_plane,
+    driver,
+    driver_image,
+    isolation,
+    programs,
+    real_node,
+    releases,
+    sources,
+)
 from gpu_sandbox.errors import SandboxError
 from gpu_sandbox.hardware.models import parse_gpus
 from gpu_sandbox.programs import progress
@@ -46,14 +55,18 @@ class Options:
     release: str = "gpu-dra-driver"
     namespace: str = "gpu-dra-driver"
     gates: Sequence[str] = ()
-    """Feature gates of the control plane, as NAME=true."""
+    """Feature gates of the control plane and the kubelet, as NAME=true."""
+    kubernetes: str = programs.PACKAGED_VERSION
+    """A version, or a folder of programs."""
+    tree: Path | None = None
+    """With `helm`: the sources of another version of the driver, to install in place of this."""
 
     def feature_gates(self) -> list[str]:
         for_scheduler = any(
             "allocator=scheduler" in setting.split(",") for setting in self.settings
         )
         needed = [f"{gate}=true" for gate in sorted(set(offer.GATES.values())) if for_scheduler]
-        return [*needed, *self.gates]
+        return [*needed, *(gate for given in self.gates for gate in given.split(","))]
 
     def chart_settings(self) -> list[str]:
         return [f"cgpu.policy={self.cgpu_policy}"] * (self.cgpu_policy is not None) + list(
@@ -73,7 +86,9 @@ def _why_stand_in(options: Options) -> str | None:
     return None
 
 
-def _open(folder: Path, options: Options, *, isolated: bool) -> Sandbox:
+def _open(
+    folder: Path, options: Options, kubernetes: releases.Kubernetes, *, isolated: bool
+) -> Sandbox:
     with contextlib.suppress(SandboxError):
         if Sandbox.load(folder).alive:
             raise FileExistsError
@@ -89,7 +104,16 @@ def _open(folder: Path, options: Options, *, isolated: bool) -> Sandbox:
     )
     nodes = [f"node-{number}" for number in range(1, options.nodes + 1)]
     sandbox = Sandbox(
-        folder, runtime, isolated, options.helm, options.release, options.namespace, nodes
+        folder,
+        runtime,
+        isolated,
+        options.helm,
+        options.release,
+        options.namespace,
+        nodes,
+        kubernetes_version=kubernetes.version,
+        kubernetes_folder=str(kubernetes.folder),
+        gates=options.feature_gates(),
     )
     command = isolation.keeper_command(folder)
     if isolated:
@@ -158,15 +182,16 @@ def _populate(sandbox: Sandbox, options: Options, archive: Path | None) -> None:
     real = bool(sandbox.nodes) and sandbox.isolated
     if real:
         real_node.start_runtime(sandbox)
-    progress("starting the control plane")
-    control_plane.start(sandbox, options.feature_gates())
+    progress(f"starting the control plane of Kubernetes {sandbox.kubernetes.version}")
+    control_plane.start(sandbox)
     if real:
         real_node.start_kubelet(sandbox)
     for node in sandbox.nodes[real:]:
         _start_stand_in(sandbox, node)
     progress("installing the driver")
     if archive:
-        driver.helm_install(sandbox, options.chart_settings(), archive)
+        chart = (options.tree or sources.ROOT) / sources.CHART_IN_TREE
+        driver.helm_install(sandbox, chart, options.chart_settings(), archive)
     else:
         driver.apply_without_pods(sandbox, documents)
         driver.launch_controller(sandbox, documents)
@@ -182,13 +207,14 @@ def up(folder: Path, options: Options) -> Sandbox:
         parse_gpus(options.gpus)
     except ValueError as error:
         raise SandboxError(f"--gpus: {error}") from error
-    programs.kubernetes()
+    kubernetes = releases.find(options.kubernetes)
+    programs.packaged()
     reason = _why_stand_in(options)
     if reason and options.helm:
         raise SandboxError(f"--helm needs a real kubelet, which cannot run here: {reason}")
-    archive = driver_image.build() if options.helm else None
+    archive = driver_image.build(options.tree) if options.helm else None
     try:
-        sandbox = _open(folder, options, isolated=reason is None)
+        sandbox = _open(folder, options, kubernetes, isolated=reason is None)
     except FileExistsError:
         raise SandboxError(
             f"a sandbox runs in {folder}; run `gpu-sandbox down`, or set GPU_SANDBOX_DIR"

@@ -9,14 +9,14 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from gpu_sandbox.errors import SandboxError
 
-KUBERNETES_VERSION = "1.34.3"
+PACKAGED_VERSION = "1.34.3"
 _CONDA_PACKAGES = (
-    *(f"kubernetes-{part} =={KUBERNETES_VERSION}" for part in ("server", "node", "client")),
+    *(f"kubernetes-{part} =={PACKAGED_VERSION}" for part in ("server", "node", "client")),
     "kubernetes-helm 4.*",
     "etcd",
     "runc",
@@ -33,21 +33,31 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpu-sandbox"
 
 
-def cached(name: str, what: str, fill: Callable[[Path], None]) -> Path:
-    """Returns the cache folder `name`, filling it first if no earlier run completed it."""
-    folder = cache_root() / name
-    complete = folder / ".complete"
-    if complete.exists():
-        return folder
+@contextlib.contextmanager
+def locked(name: str) -> Iterator[None]:
+    """Keeps other processes off one entry of the cache."""
     cache_root().mkdir(parents=True, exist_ok=True)
     with (cache_root() / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not complete.exists():
+        yield
+
+
+def is_cached(name: str) -> bool:
+    return (cache_root() / name / ".complete").exists()
+
+
+def cached(name: str, what: str, fill: Callable[[Path], None]) -> Path:
+    """Returns the cache folder `name`, filling it first if no earlier run completed it."""
+    folder = cache_root() / name
+    if is_cached(name):
+        return folder
+    with locked(name):
+        if not is_cached(name):
             progress(f"fetching {what} (once, into {cache_root()})")
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir()
             fill(folder)
-            complete.touch()
+            (folder / ".complete").touch()
     return folder
 
 
@@ -83,9 +93,10 @@ def conda(name: str, what: str, packages: Sequence[str]) -> Path:
     return cached(name, what, fill) / "env" / "bin"
 
 
-def kubernetes() -> Path:
-    what = f"Kubernetes {KUBERNETES_VERSION}, etcd, Helm and runc"
-    return conda(f"kubernetes-{KUBERNETES_VERSION}", what, _CONDA_PACKAGES)
+def packaged() -> Path:
+    """Helm and runc come from here, whichever release of Kubernetes a sandbox runs."""
+    what = f"Kubernetes {PACKAGED_VERSION}, etcd, Helm and runc"
+    return conda(f"kubernetes-{PACKAGED_VERSION}", what, _CONDA_PACKAGES)
 
 
 def debian_mirror() -> str:

@@ -47,6 +47,7 @@ _KUBELET = {
     "cgroupsPerQOS": False,
     "enforceNodeAllocatable": [],
     "failSwapOn": False,
+    "failCgroupV1": False,
     "oomScoreAdj": 0,
     "makeIPTablesUtilChains": False,
     "evictionHard": {},
@@ -54,11 +55,15 @@ _KUBELET = {
     "resolvConf": "",
     "volumePluginDir": "/var/lib/kubelet-volume-plugins",
     "crashLoopBackOff": {"maxContainerRestartPeriod": "2s"},
-    "featureGates": {
-        "InPlacePodVerticalScaling": False,  # without cgroups per pod, churn makes it panic
-        "KubeletCrashLoopBackOffMax": True,
-        "ResourceHealthStatus": True,
-    },
+}
+# By minor release. Later ones have these features on, and refuse to have some turned off.
+_KUBELET_GATES = {
+    34: [
+        "InPlacePodVerticalScaling=false",  # without cgroups per pod, churn makes it panic
+        "KubeletCrashLoopBackOffMax=true",
+        "ResourceHealthStatus=true",
+    ],
+    35: ["ResourceHealthStatus=true"],
 }
 
 
@@ -79,7 +84,7 @@ def start_runtime(sandbox: Sandbox) -> None:
     (networks := sandbox.outside(Path("/run/cni-config"))).mkdir()
     (networks / "pods.conflist").write_text(json.dumps(_NETWORK))
     sandbox.outside(Path("/run/cdi")).mkdir()
-    path = f"{runtime / 'usr/bin'}:{programs.kubernetes()}:{os.environ.get('PATH', os.defpath)}"
+    path = f"{runtime / 'usr/bin'}:{programs.packaged()}:{os.environ.get('PATH', os.defpath)}"
     sandbox.launch(
         "containerd", [runtime / "usr/bin/containerd", f"--config={config}"], {"PATH": path}
     )
@@ -90,11 +95,13 @@ def start_runtime(sandbox: Sandbox) -> None:
 def start_kubelet(sandbox: Sandbox, root: Path = Path("/var/lib/kubelet")) -> None:
     config = sandbox.runtime / "kubelet.json"
     sandbox.outside(config).write_text(json.dumps(_KUBELET))
+    gates = [*_KUBELET_GATES.get(sandbox.kubernetes.minor, ()), *sandbox.gates]
     sandbox.launch(
         f"kubelet-{sandbox.nodes[0]}",
         [
-            programs.kubernetes() / "kubelet",
+            sandbox.kubernetes.program("kubelet"),
             f"--config={config}",
+            f"--feature-gates={','.join(gates)}",
             f"--root-dir={root}",
             f"--kubeconfig={sandbox.folder}/tls/kubelet.kubeconfig",
             f"--hostname-override={sandbox.nodes[0]}",

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from gpu_sandbox import isolation, keeper, programs
 from gpu_sandbox.errors import SandboxError
 from gpu_sandbox.hardware.machine import Machine
+from gpu_sandbox.releases import Kubernetes
 
 T = TypeVar("T")
 
@@ -49,6 +50,10 @@ class Sandbox:
     cgroups: list[str] = field(default_factory=list)
     pid: int = 0
     pid_started_at: str | None = None
+    kubernetes_version: str = programs.PACKAGED_VERSION
+    kubernetes_folder: str = ""
+    gates: list[str] = field(default_factory=list)
+    """Feature gates of every component, as NAME=true."""
 
     @classmethod
     def load(cls, folder: Path) -> "Sandbox":
@@ -66,6 +71,11 @@ class Sandbox:
     @property
     def alive(self) -> bool:
         return bool(self.pid) and started_at(self.pid) == self.pid_started_at is not None
+
+    @property
+    def kubernetes(self) -> Kubernetes:
+        folder = Path(self.kubernetes_folder or programs.packaged())
+        return Kubernetes(self.kubernetes_version, folder)
 
     @property
     def kubeconfig(self) -> Path:
@@ -99,7 +109,8 @@ class Sandbox:
 
     def environment(self) -> dict[str, str]:
         folders = (
-            programs.kubernetes(),
+            self.kubernetes.folder,
+            programs.packaged(),
             Path(sys.executable).parent,
             os.environ.get("PATH", os.defpath),
         )

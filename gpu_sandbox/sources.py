@@ -5,4 +5,5 @@ from pathlib import Path
 _PACKAGED = Path(__file__).parent / "source"
 PACKAGES = Path(__file__).parent.parent
 ROOT = _PACKAGED if _PACKAGED.exists() else PACKAGES
-CHART = ROOT / "deploy/helm/gpu-dra-driver"
+CHART_IN_TREE = "deploy/helm/gpu-dra-driver"
+CHART = ROOT / CHART_IN_TREE

@@ -20,6 +20,7 @@ import grpc
 
 from dra_driver import service
 from dra_driver.api import names
+from dra_driver.api.objects import Consumer
 from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
 from dra_driver.kube.client import STRATEGIC, Client, connect
@@ -60,6 +61,13 @@ def resolve_cdi(folder: Path, ids: list[str]) -> Json:
     if problems := [*missing, *(source for source in sources if not Path(source).exists())]:
         raise PluginError(f"unresolvable CDI device or file: {problems[0]}")
     return merged
+
+
+def _covers(consumer: Consumer, pod: Pod) -> bool:
+    if consumer.is_pod:
+        return consumer.uid == pod.metadata.uid
+    group = pod.spec.scheduling_group
+    return group is not None and group.pod_group_name == consumer.name
 
 
 class StandIn:
@@ -171,7 +179,7 @@ class StandIn:
         uid, claims = pod.metadata.uid, {}
         for alias, key in pod.claim_keys().items():
             claim = await self._client.get(resources.CLAIMS, key) if key else None
-            if claim is None or all(consumer.uid != uid for consumer in claim.status.reserved_for):
+            if claim is None or not any(_covers(c, pod) for c in claim.status.reserved_for):
                 raise PluginError(f"claim {alias} is not reserved for the pod")
             if claim.results_of(names.DRIVER):
                 meta = claim.metadata
