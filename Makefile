@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOCK := $(BIN)/uv pip compile --quiet --universal --generate-hashes --no-header --no-annotate --python-version 3.11
 TRACE ?= trace
+# The newest release, which `make test-upstream` runs. Another version, or a folder, works too.
+KUBERNETES ?= 1.37.2
 # Tests mostly wait for a kubelet, so two files run at once. A file's tests share a cluster, in order.
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: setup demo lint test test-slow soak bench generate lock
+.PHONY: setup demo lint test test-slow test-upstream soak bench generate lock
 
 # Where Python may not write bytecode itself, each process would compile the source again.
 setup: .venv/.complete
@@ -30,10 +32,16 @@ lint: setup
 	$(BIN)/python tools/generate.py --check
 
 test: lint
-	$(PYTEST) --no-loadscope-reorder -m "not slow"
+	$(PYTEST) --no-loadscope-reorder -m "not slow and not upstream"
 
 test-slow: setup
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not upstream"
+
+# The release is installed first, so that its progress shows and no test's time limit covers it.
+test-upstream: export TEST_KUBERNETES = $(KUBERNETES)
+test-upstream: setup
+	$(BIN)/python -m tests.support.release
+	$(PYTEST) --no-loadscope-reorder tests/helm tests/kubernetes tests/controller/test_like_the_scheduler.py
 
 soak: setup
 	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 tests/soak

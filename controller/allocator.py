@@ -6,23 +6,24 @@ from collections.abc import Sequence
 
 import structlog
 
-from controller import joining, metrics, quotas
+from controller import joining, metrics, quotas, scheduler_status, unbound
 from controller.attempts import Attempts
 from controller.cluster import Cluster
-from controller.intake import Intake, MissingError, PodClaims, volume_claim_keys
+from controller.intake import Intake, MissingError, PodClaims
 from controller.ledger import Ledger
 from controller.placement import pod_filters
 from controller.placement.demand import Demand
 from controller.placement.explain import NoFit
 from controller.placement.placer import Plan
+from controller.placement.pod_filters import Veto
 from controller.templates import Templates
 from controller.waiting import WaitingRoom
 from controller.watches import Watches
 from controller.writes import Writes
 from dra_driver.api import containers, names
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim
-from dra_driver.api.pod import Pod, Toleration
+from dra_driver.api.objects import Claim, Toleration
+from dra_driver.api.pod import Pod
 from dra_driver.api.version import parse_version
 from dra_driver.kube.errors import ConflictError, NotFoundError, RefusedError
 from dra_driver.kube.events import Recorder
@@ -62,7 +63,7 @@ class Allocator:
         self._templates = templates
         self._waiting = waiting
         self._events = events
-        self._release_after_seconds = release_after_seconds
+        self._unbound = unbound.Unbound(writes, waiting, events, release_after_seconds)
         self._attempts: dict[str, Attempts] = {}
         watches.pods.subscribe(self._forget)
 
@@ -71,10 +72,25 @@ class Allocator:
             self._attempts.pop(old.metadata.uid, None)
             self._waiting.leave(old.key)
 
+    def expects(self, pod: Pod) -> bool:
+        """Whether the pod is bound or about to be. One that we have yet to look at may be."""
+        attempts = self._attempts.get(pod.metadata.uid)
+        return bool(pod.spec.node_name) or attempts is None or attempts.node is not None
+
+    def has_released(self, pod: Pod) -> bool:
+        attempts = self._attempts.get(pod.metadata.uid)
+        return attempts is not None and attempts.release is not None
+
     async def reconcile(self, pod: Pod) -> float | None:
         """For a pod that has not started. Decisions are made and booked with no await between."""
         now = time.monotonic()
-        attempts = self._attempts.setdefault(pod.metadata.uid, Attempts(now))
+        attempts = self._attempts.setdefault(
+            pod.metadata.uid, Attempts(now, release=unbound.inherited_release(pod))
+        )
+        if release := attempts.release:
+            if not pod.spec.node_name and not release.is_over(scheduler_status.failure(pod), now):
+                return self._unbound.hold_back(pod, release, now)
+            attempts.release = None
         try:
             claims = self._intake.claims_of(pod)
             if claims is None:
@@ -93,6 +109,7 @@ class Allocator:
                 return await self._place(pod, claims, attempts, now)
             return await self._see_through(pod, claims, attempts, now)
         except InputError as error:
+            attempts.node = None
             missing = isinstance(error, MissingError)
             reason = error.reason if isinstance(error, MissingError) else "InvalidParameters"
             self._waiting.wait_for_objects(pod.key, reason)
@@ -142,8 +159,12 @@ class Allocator:
         await self._report(pod, no_fit)
 
     def _joining_problem(self, pod: Pod, claims: PodClaims) -> NoFit | None:
-        problems = (joining.no_room(pod, holding, self._cluster) for _, holding in claims.held)
-        return next(filter(None, problems), None)
+        for claim, holding in claims.held:
+            if pod.gated and (taint := joining.evicting_taint(claim, holding, self._cluster)):
+                return taint
+            if no_room := joining.no_room(pod, holding, self._cluster):
+                return no_room
+        return None
 
     def _holds_a_gpu(self, pod: Pod) -> bool:
         return any(claim and self._ledger.get(claim) for claim in self._cluster.claims_of(pod))
@@ -164,13 +185,14 @@ class Allocator:
         if not attempts.observed:
             attempts.observed = True
             placer.scorer.observe(demand)
+            self._warn_of_group(pod)
         if blocked := (pod.gated and self._joining_problem(pod, claims)) or quotas.check(
             pod, self._watches, self._cluster, self._holds_a_gpu
         ):
             await self._wait(pod, blocked, None)
             return None
         with metrics.DECISION_SECONDS.time():
-            plan = placer.place(demand, vetoes)
+            plan = self._choose(demand, vetoes, attempts)
         if plan is None:
             if claims.held and self._releasable(pod, claims):
                 # Half of an earlier placement must not pin the pod to a node where the rest fails.
@@ -181,6 +203,14 @@ class Allocator:
         await self._commit(pod, claims, plan, tolerations, attempts)
         metrics.ALLOCATION_SECONDS.observe(time.monotonic() - attempts.first_seen)
         return None
+
+    def _choose(self, demand: Demand, vetoes: Sequence[Veto], attempts: Attempts) -> Plan | None:
+        placer = self._cluster.placer()
+        if attempts.timed_out_on:
+            if plan := placer.place(demand, [*vetoes, attempts.veto_timed_out]):
+                return plan
+            attempts.timed_out_on.clear()
+        return placer.place(demand, vetoes)
 
     async def _commit(
         self,
@@ -210,7 +240,7 @@ class Allocator:
             ):
                 self._events.warn(pod, "AllocationRefused", f"the API server refused it: {error}")
             raise error
-        attempts.node = plan.node.name
+        attempts.expect_on(plan.node.name, time.monotonic())
         metrics.ALLOCATIONS.inc()
         if pod.gated:
             await self._writes.let_through(pod, tolerations)
@@ -222,6 +252,14 @@ class Allocator:
         log.info("allocated", pod=pod.key, grants=summary)
         self._events.note(pod, "Granted", summary)
         self._warn_of_old_kubelet(pod, plan.node.name)
+
+    def _warn_of_group(self, pod: Pod) -> None:
+        if group := pod.spec.scheduling_group:
+            message = (
+                f"GPUs are allocated pod by pod, so if PodGroup {group.pod_group_name} is a gang, it "
+                "may get only some of them and keep others waiting; leave room for all its pods"
+            )
+            self._events.warn(pod, "GangNotSupported", message)
 
     def _warn_of_old_kubelet(self, pod: Pod, node_name: str) -> None:
         entries, node = pod.spec.resource_claims, self._watches.nodes.get(node_name)
@@ -242,25 +280,34 @@ class Allocator:
         if attempts.node is None:
             if not await self._admit(pod, claims):
                 return None
-            attempts.node = node
+            attempts.expect_on(node, now)
         elif pod.gated:
             await self._let_through(pod, claims)
         self._waiting.leave(pod.key)
         condition = pod.condition(names.POD_CONDITION)
         if condition and condition.status == "False" and condition.reason != "PrepareFailed":
             await self._writes.set_condition(pod, True, "Granted", f"its GPUs are on node {node}")
-        scheduled = pod.condition("PodScheduled")
-        stuck = not pod.spec.node_name and scheduled and scheduled.reason == "Unschedulable"
-        if not stuck or self._has_prospects(pod) or not self._releasable(pod, claims):
-            attempts.unschedulable_since = None
-            return self._release_after_seconds if stuck else None
-        attempts.unschedulable_since = attempts.unschedulable_since or now
-        if (left := attempts.unschedulable_since + self._release_after_seconds - now) > 0:
-            return left
-        self._events.warn(
-            pod, "Released", f"kube-scheduler has not bound it to {node}, so its GPUs are freed"
-        )
-        return await self._start_over(pod, claims, attempts, node, now)
+        if pod.spec.node_name:
+            return None
+        if await self._mend_timestamps(pod, claims, attempts):
+            return 0
+        return await self._unbound.watch(pod, node, attempts, now)
+
+    async def _mend_timestamps(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> bool:
+        """For allocations from before an upgrade. Returns whether it has freed any to redo them."""
+        lacking = unbound.lacking_timestamp(pod, claims)
+        unused = [] if attempts.redone else list(filter(self._may_release, lacking))
+        for claim in unused:
+            await self._take_back(claim)
+        if unused:
+            attempts.redone = True
+            return True
+        for claim in lacking:
+            # One in use cannot be redone. kube-scheduler leaves it alone if the pod is listed.
+            consumers = {consumer.uid for consumer in claim.status.reserved_for}
+            if consumers and pod.metadata.uid not in consumers:
+                await self._writes.reserve(claim, pod)
+        return False
 
     async def _admit(self, pod: Pod, claims: PodClaims) -> bool:
         """For a pod whose claims were allocated for another pod, or by an earlier leader."""
@@ -290,16 +337,6 @@ class Allocator:
         tolerations = self._intake.tolerations_to_add(pod, claims)
         await self._writes.let_through(pod, tolerations)
 
-    def _has_prospects(self, pod: Pod) -> bool:
-        """It waits for a victim to leave, or for a volume that is being made."""
-        volume_claims = filter(None, map(self._watches.volume_claims.get, volume_claim_keys(pod)))
-        provisioning = any(
-            not claim.spec.get("volumeName")
-            and any("storage-provisioner" in a for a in claim.metadata.annotations)
-            for claim in volume_claims
-        )
-        return bool(pod.status.nominated_node_name) or provisioning
-
     def _releasable(self, pod: Pod, claims: PodClaims) -> bool:
         return not pod.spec.node_name and any(self._may_release(claim) for claim, _ in claims.held)
 
@@ -310,7 +347,14 @@ class Allocator:
     async def _release(self, pod: Pod, claims: PodClaims) -> None:
         for claim, _ in claims.held:
             if self._may_release(claim):
-                await self._writes.deallocate(claim)
+                await self._take_back(claim)
+
+    async def _take_back(self, claim: Claim) -> None:
+        # The claim's other pods must not take this for a refusal by kube-scheduler.
+        for pod in self._watches.pods_by_claim[claim.key]:
+            if attempts := self._attempts.get(pod.metadata.uid):
+                attempts.start_again(time.monotonic())
+        await self._writes.deallocate(claim)
 
     async def _start_over(
         self, pod: Pod, claims: PodClaims, attempts: Attempts, node: str, now: float

@@ -3,31 +3,76 @@
 from dataclasses import dataclass, field
 
 from dra_driver.api.booking import Refusal
+from dra_driver.api.objects import Condition
 
 _REFUSAL_SECONDS = 60
 _QUICK_TRIES = 8
 _MAX_PAUSE_SECONDS = 60
+_MAX_RELEASE_PAUSE_SECONDS = 300
 # Long enough for the scheduling attempt that erased the allocation to have failed.
 _PAUSE_SECONDS = 0.2
+_REFUSED = Refusal("SchedulerRefused", "kube-scheduler would not put the pod there")
+
+
+@dataclass(frozen=True)
+class Release:
+    """The pod was not bound in time, and gets no GPU until there is cause to try again."""
+
+    failure: Condition | None = None
+    """What its scheduler had said by then."""
+    retry_at: float = 0
+
+    def is_over(self, failure: Condition | None, now: float) -> bool:
+        if self.failure is None:
+            # A scheduler that comes to the pod finds its claims unallocated, and says so.
+            return failure is not None
+        # An error in binding gives way to a complaint about the freed claims, which is no news.
+        was_unschedulable = self.failure.reason == "Unschedulable"
+        has_news = failure is not None and failure.message != self.failure.message
+        return now >= self.retry_at or (was_unschedulable and has_news)
 
 
 @dataclass
 class Attempts:
     first_seen: float
     node: str | None = None
-    """Where the pod's claims were when we last saw them all allocated."""
-    unschedulable_since: float | None = None
+    """Where all the pod's claims are allocated, for as long as we expect it to be bound there."""
+    expected_since: float = 0
     refusals: dict[str, float] = field(default_factory=dict)
+    """Nodes from which kube-scheduler erased an allocation, and until when each is barred."""
     failures: int = 0
     not_before: float = 0
     observed: bool = False
+    redone: bool = False
+    """Its claims have been allocated again for lack of a timestamp."""
+    release: Release | None = None
+    release_pause_seconds: float = 0
+    timed_out_on: set[str] = field(default_factory=set)
+    """Nodes to which it was not bound in time. Others are tried first."""
+
+    def expect_on(self, node: str, now: float) -> None:
+        self.node, self.expected_since = node, now
+
+    def start_again(self, now: float) -> None:
+        self.node = None
+        slow_tries = min(max(0, self.failures - _QUICK_TRIES), 16)
+        self.not_before = now + min(_MAX_PAUSE_SECONDS, _PAUSE_SECONDS * 2**slow_tries)
 
     def refuse(self, node: str, now: float) -> None:
         self.refusals[node] = now + _REFUSAL_SECONDS
         self.failures += 1
-        self.node = self.unschedulable_since = None
-        slow_tries = min(max(0, self.failures - _QUICK_TRIES), 16)
-        self.not_before = now + min(_MAX_PAUSE_SECONDS, _PAUSE_SECONDS * 2**slow_tries)
+        self.start_again(now)
+
+    def time_out(
+        self, node: str, failure: Condition | None, waited_seconds: float, now: float
+    ) -> None:
+        """The pause doubles, so that a pod which can never be bound seldom holds a GPU."""
+        pause = max(waited_seconds, 2 * self.release_pause_seconds)
+        self.release_pause_seconds = min(_MAX_RELEASE_PAUSE_SECONDS, pause)
+        self.release = Release(failure, now + self.release_pause_seconds)
+        self.node = None
+        if failure:
+            self.timed_out_on.add(node)
 
     def forget_old_refusals(self, now: float) -> float | None:
         """Returns the seconds until the next one lapses."""
@@ -35,6 +80,7 @@ class Attempts:
         return min(self.refusals.values()) - now if self.refusals else None
 
     def veto(self, node: str) -> Refusal | None:
-        if node in self.refusals:
-            return Refusal("SchedulerRefused", "kube-scheduler would not put the pod there")
-        return None
+        return _REFUSED if node in self.refusals else None
+
+    def veto_timed_out(self, node: str) -> Refusal | None:
+        return _REFUSED if node in self.timed_out_on else None

@@ -12,7 +12,8 @@ from controller.watches import Watches
 from controller.writes import Writes
 from dra_driver.api import names
 from dra_driver.api.model import InputError
-from dra_driver.api.pod import Pod, Toleration
+from dra_driver.api.objects import Toleration
+from dra_driver.api.pod import Pod
 
 _TEMPLATE_SECONDS = 5.0
 

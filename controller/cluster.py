@@ -1,11 +1,13 @@
 """Keeps placement's view of each node in step with the watched objects."""
 
 import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
 
 from controller.ledger import Holding, Ledger
-from controller.placement import node_filters, state
+from controller.placement import device_taints, node_filters, pod_resources, state
 from controller.placement.placer import Placer
 from controller.placement.pod_filters import Neighbours, Placed
 from controller.placement.state import Card, NodeState
@@ -13,9 +15,10 @@ from controller.watches import Watches
 from dra_driver.api.booking import Refusal
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import GpuNode
-from dra_driver.api.objects import Claim, Node, Slice
+from dra_driver.api.objects import Claim, DeviceToleration, Node, Slice
 from dra_driver.api.pod import Pod
 from dra_driver.api.share import Share
+from dra_driver.api.taints import DeviceTaint, DeviceTaintRule
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -25,7 +28,10 @@ class _Seat:
 
 
 def _relevant(node: Node | None) -> object:
-    return node and (node.metadata.labels, node.spec, node.status.allocatable, node.ready)
+    if node is None:
+        return None
+    status = node.status
+    return node.metadata.labels, node.spec, status.allocatable, status.declared_features, node.ready
 
 
 class Cluster:
@@ -39,6 +45,7 @@ class Cluster:
         self._admitted: set[str] = set()
         self._cards: dict[str, tuple[Card, ...]] = {}
         self._stale: set[str] = set()
+        self._rules: device_taints.Rules | None = None
         self.on_room: Callable[[], None] = lambda: None
         """Something has changed that may let a waiting pod fit."""
         self.on_arrival: Callable[[], None] = lambda: None
@@ -47,6 +54,8 @@ class Cluster:
         watches.nodes.subscribe(self._on_node)
         watches.gpu_nodes.subscribe(self._on_inventory)
         watches.slices.subscribe(self._on_slice)
+        watches.taint_rules.subscribe(self._on_taint_rule)
+        watches.classes.subscribe(self._on_class)
         ledger.listeners.append(self._on_holding)
 
     def placer(self) -> Placer:
@@ -58,6 +67,16 @@ class Cluster:
                 self._placer.remove(name)
         self._stale.clear()
         return self._placer
+
+    def _taint_rules(self) -> device_taints.Rules:
+        if self._rules is None:
+            rules = self._watches.taint_rules.items.values()
+            self._rules = device_taints.Rules(rules, self._watches.classes.items)
+        return self._rules
+
+    def tolerated(self, tolerations: Sequence[DeviceToleration]) -> frozenset[DeviceTaint]:
+        taints, now = self._taint_rules().taints if tolerations else (), datetime.now(UTC)
+        return frozenset(taint for taint in taints if taint.tolerated_by(tolerations, now))
 
     def neighbours(self) -> Neighbours:
         def labels_of(namespace: str) -> Mapping[str, str]:
@@ -118,7 +137,7 @@ class Cluster:
     def _reseat(self, key: str) -> None:
         pod, before = self._watches.pods.get(key), self._seats.pop(key, None)
         node = self._destination(pod) if pod else None
-        after = _Seat(node, node_filters.requests_of(pod)) if pod and node else None
+        after = _Seat(node, pod_resources.requests_of(pod)) if pod and node else None
         self._repelling.discard(key)
         if pod and after:
             self._seats[key] = after
@@ -171,6 +190,26 @@ class Cluster:
         if (item := new or old) and not (old and new):
             self._hardware_changed(item.spec.node_name)
 
+    def _retaint(self, rule: DeviceTaintRule) -> None:
+        self._rules = None
+        if selector := rule.spec.device_selector:
+            names = [selector.pool] if selector.pool else list(self._cards)
+            for name in names:
+                self._cards.pop(name, None)
+            self._stale.update(names)
+            self.on_room()
+
+    def _on_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
+        # Kubernetes writes a rule's status as it evicts, which changes nothing here.
+        if (old and old.spec) != (new and new.spec):
+            for rule in filter(None, (old, new)):
+                self._retaint(rule)
+
+    def _on_class(self, *_: object) -> None:
+        for rule in self._watches.taint_rules.items.values():
+            if rule.spec.device_selector and rule.spec.device_selector.device_class_name:
+                self._retaint(rule)
+
     def _closed(self, node: Node, gpu_node: GpuNode) -> Refusal | None:
         if not node.ready:
             return Refusal("NodeNotReady", "not ready")
@@ -187,7 +226,10 @@ class Cluster:
         if node is None or gpu_node is None:
             return None
         if name not in self._cards:
-            self._cards[name] = state.cards_of(gpu_node.status, gpu_node.spec, node.metadata.labels)
+            taints_on = functools.partial(self._taint_rules().on_gpu, name, gpu_node.status)
+            self._cards[name] = state.cards_of(
+                gpu_node.status, gpu_node.spec, node.metadata.labels, taints_on
+            )
         held: dict[str, list[Share]] = {}
         for holding in self._ledger.on_node(name):
             for gpu_name, grant in holding.on_gpus():
@@ -200,10 +242,12 @@ class Cluster:
                 state.usage_of(c.model, held.get(c.gpu.name, ())) for c in self._cards[name]
             ),
             free={
-                resource: node_filters.amount_of(resource, text) - requested[resource]
+                resource: pod_resources.amount_of(resource, text) - requested[resource]
                 for resource, text in node.status.allocatable.items()
+                if text != "0"  # what a device plugin leaves behind when it goes
             },
             labels=node.metadata.labels,
             taints=node.spec.taints + (node_filters.UNSCHEDULABLE,) * node.spec.unschedulable,
             closed=self._closed(node, gpu_node),
+            features=node.status.declared_features,
         )

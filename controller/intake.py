@@ -6,17 +6,19 @@ from dataclasses import dataclass, field
 
 from controller.cluster import Cluster
 from controller.ledger import Holding, Ledger
-from controller.placement import node_filters, offers, resolve
+from controller.placement import node_filters, offers, pod_resources, resolve
 from controller.placement.cel import CelSelector
 from controller.placement.demand import Demand, NodeNeeds, Request
 from controller.watches import Watches
-from dra_driver.api import containers, devices, names
+from dra_driver.api import containers, devices, names, resource_names
 from dra_driver.api.config import Reference, read_config, read_spec
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim, ExactRequest, NodeSelector
-from dra_driver.api.pod import Pod, Toleration
+from dra_driver.api.objects import Claim, ExactRequest, NodeSelector, Toleration
+from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
 from dra_driver.api.request import Settings
+
+_SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 class MissingError(InputError):
@@ -47,6 +49,7 @@ class Intake:
             self._parameters,
             lambda claim: watches.pods_by_claim[claim.key],
             policy,
+            cluster.tolerated,
         )
         self._matches_a_device = functools.lru_cache(maxsize=256)(self._search_devices)
         for store in (watches.classes, watches.gpu_nodes):
@@ -149,7 +152,7 @@ class Intake:
 
     def _volume_selectors(self, pod: Pod) -> list[NodeSelector]:
         selectors = []
-        for key in volume_claim_keys(pod):
+        for key in _volume_claim_keys(pod):
             volume_claim = self._watches.volume_claims.get(key)
             volume = (
                 self._watches.volumes.get(volume_claim.spec.get("volumeName", ""))
@@ -158,6 +161,12 @@ class Intake:
             )
             if volume and (required := volume.spec.get("nodeAffinity", {}).get("required")):
                 selectors.append(NodeSelector.model_validate(required))
+            elif (
+                volume_claim
+                and not volume_claim.spec.get("volumeName")
+                and (node := volume_claim.metadata.annotations.get(_SELECTED_NODE))
+            ):
+                selectors.append(node_filters.only_node(node))  # its volume is being made there
         return selectors
 
     def demand_of(self, pod: Pod, claims: PodClaims) -> tuple[Demand, tuple[Toleration, ...]]:
@@ -171,12 +180,21 @@ class Intake:
         added = self.tolerations_to_add(pod, claims, requests)
         allocations = [claim.status.allocation for claim in claims.foreign]
         elsewhere = [a.node_selector for a in allocations if a and a.node_selector]
+        # A scheduler that has nominated a node may be about to bind the pod there, and would not
+        # notice that its claims had moved meanwhile.
+        if nominated := pod.status.nominated_node_name:
+            elsewhere.append(node_filters.only_node(nominated))
+        resources = pod_resources.requests_of(pod)
         needs = NodeNeeds(
-            resources=node_filters.requests_of(pod),
+            resources=resources,
             selectors=(*node_filters.selectors_of(pod), *elsewhere, *self._volume_selectors(pod)),
             tolerations=pod.spec.tolerations + added,
             pinned_to=pod.spec.node_name or next((held.node for _, held in claims.held), ""),
             bound=bool(pod.spec.node_name),
+            features=node_filters.features_of(pod),
+            by_class=resource_names.backed_by_classes(
+                dict(resources), self._watches.classes.items.values()
+            ),
         )
         return Demand(requests, constraints, needs), added
 
@@ -190,14 +208,14 @@ class Intake:
             requests, _ = resolve.resolve(pod, placed, claims.by_alias, [], self._context)
         except InputError:
             return None
-        return Demand(requests, node=NodeNeeds(node_filters.requests_of(pod)))
+        return Demand(requests, node=NodeNeeds(pod_resources.requests_of(pod)))
 
 
 def _types(requests: tuple[Request, ...]) -> set[str]:
     return {o.want.on_gpu.gpu_type for r in requests for o in r.options if o.want.on_gpu.gpu_type}
 
 
-def volume_claim_keys(pod: Pod) -> list[str]:
+def _volume_claim_keys(pod: Pod) -> list[str]:
     return [
         f"{pod.metadata.namespace}/"
         + (

@@ -6,8 +6,30 @@ from controller.cluster import Cluster
 from controller.ledger import Holding
 from controller.placement import explain
 from controller.placement.explain import NoFit
-from dra_driver.api import booking, containers
+from dra_driver.api import booking, containers, names
+from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
+
+
+def evicting_taint(claim: Claim, holding: Holding, cluster: Cluster) -> NoFit | None:
+    """A taint for which Kubernetes would evict any pod that joined the claim.
+
+    Each replacement would keep the claim on its device for the next one, without end. Held back,
+    they let the claim be freed and allocated elsewhere.
+    """
+    node = cluster.placer().nodes.get(holding.node)
+    taints = {card.gpu.name: card.site.taints for card in node.cards} if node else {}
+    tolerations = {r.request: r.tolerations for r in claim.results_of(names.DRIVER)}
+    for gpu_name, grant in holding.on_gpus():
+        for found in taints.get(gpu_name, ()):
+            if (
+                found.taint.evicts
+                and found.covers(grant.share.mig)
+                and found.taint not in cluster.tolerated(tolerations.get(grant.request, ()))
+            ):
+                text = f"the GPU of claim {claim.key} is tainted with {found.taint.describe()}"
+                return NoFit("DeviceTaint", (text,))
+    return None
 
 
 def no_room(pod: Pod, holding: Holding, cluster: Cluster) -> NoFit | None:

@@ -1,17 +1,17 @@
 """One term as leader: fresh caches, and the routing from changes to the work that they call for."""
 
-import time
 from dataclasses import dataclass
 
 import anyio
 import structlog
 
-from controller import claim_statuses, metrics
+from controller import claim_statuses, metrics, scheduler_status
 from controller.allocator import Allocator, rank_of
 from controller.bystander import Bystander
 from controller.cluster import Cluster
 from controller.intake import Intake
 from controller.ledger import Ledger
+from controller.orphans import Orphans
 from controller.placement.fragmentation import Fragmentation
 from controller.placement.placer import Placer
 from controller.rescue import Rescue
@@ -20,7 +20,6 @@ from controller.waiting import WaitingRoom
 from controller.watches import Watches
 from controller.writes import Writes
 from dra_driver.api import names, resource_names
-from dra_driver.api.grant import has_grants
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.objects import Claim, KubeObject, Unparsed
 from dra_driver.api.pod import Pod
@@ -38,7 +37,7 @@ _POD_WORKERS = 16
 @dataclass(frozen=True)
 class Timing:
     release_after_seconds: float = 30
-    """How long an allocation is kept for a pod that kube-scheduler cannot bind."""
+    """How long an allocation is kept for a pod that its scheduler does not bind."""
     evict_after_seconds: float = 180
     """How long a pod's claim may fail to be prepared."""
     orphan_seconds: float = 2
@@ -46,7 +45,6 @@ class Timing:
 
 class Leadership:
     def __init__(self, client: Client, policy: Policy, timing: Timing) -> None:
-        self._timing = timing
         self.watches = watches = Watches(client)
         self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
         self._cluster = cluster = Cluster(watches, ledger, Placer(Fragmentation()))
@@ -72,7 +70,7 @@ class Leadership:
         self._scheduler_allocates = policy.allocator == "scheduler"
         self._bystander = Bystander(watches, cluster, intake, writes, templates, waiting)
         self._rescue = Rescue(watches, ledger, cluster, writes, events, timing.evict_after_seconds)
-        self._orphaned_at: dict[str, float] = {}
+        self._orphans = Orphans(watches, ledger, self._allocator, writes, timing.orphan_seconds)
         self.serving = False
 
         cluster.on_room, cluster.on_arrival = waiting.room_appeared, waiting.pod_arrived
@@ -124,38 +122,37 @@ class Leadership:
             await self._writes.list_claims(pod, claims)
             return 0
         if not pod.spec.node_name:
-            self._hint_at_translation(pod)
+            await self._hint_at_translation(pod)
         delays = []
         if not pod.started and (pod.spec.resource_claims or pod.gated):
             handler = self._bystander if self._scheduler_allocates else self._allocator
             delays.append(await handler.reconcile(pod))
+            if not self._allocator.expects(pod):
+                for claim_key in pod.used_claim_keys():
+                    self._claims.add(claim_key)
         if pod.spec.node_name:
             delays.append(await self._rescue.reconcile(self.watches.pods.get(key) or pod))
         return min((delay for delay in delays if delay is not None), default=None)
 
-    def _hint_at_translation(self, pod: Pod) -> None:
-        scheduled = pod.condition("PodScheduled")
+    async def _hint_at_translation(self, pod: Pod) -> None:
+        failure = scheduler_status.failure(pod)
         requests = (name for c in pod.spec.all_containers() for name in c.resources.requests)
-        if scheduled and scheduled.reason == "Unschedulable":
-            for name in filter(resource_names.is_gpu_resource, requests):
-                if f"Insufficient {name}" in scheduled.message or "taint" in scheduled.message:
-                    self._events.warn(
-                        pod, "NotTranslated", resource_names.hint(name, pod.metadata.namespace)
-                    )
-                    return
-
-    async def _reconcile_claim(self, key: str) -> float | None:
-        """Kubernetes frees a claim when its last reservation ends. We free the never reserved."""
-        claim, now = self.watches.claims.get(key), time.monotonic()
-        ours = claim and has_grants(claim) and not self.ledger.is_being_written(claim)
-        if not claim or not ours or claim.status.reserved_for or self.watches.pods_by_claim[key]:
-            self._orphaned_at.pop(key, None)
-            return None
-        if (left := self._orphaned_at.setdefault(key, now) + self._timing.orphan_seconds - now) > 0:
-            return left
-        log.info("freeing a claim that no pod wants", claim=key)
-        await self._writes.deallocate(claim)
-        return None
+        asked = list(filter(resource_names.is_gpu_resource, requests))
+        if not asked or failure is None or failure.reason != "Unschedulable":
+            return
+        by_class = resource_names.backed_by_classes(asked, self.watches.classes.items.values())
+        for name in asked:
+            unknown = f"Insufficient {name}" in failure.message
+            if name in by_class and self._scheduler_allocates and not unknown:
+                await self._writes.set_condition(
+                    pod, True, "Delegated", f"kube-scheduler serves {name}"
+                )
+                return
+            if unknown or name in by_class or "taint" in failure.message:
+                self._events.warn(
+                    pod, "NotTranslated", resource_names.hint(name, pod.metadata.namespace)
+                )
+                return
 
     async def _fence(self) -> None:
         """Voids any allocation that an earlier leader sent, or is about to, and we have not seen.
@@ -188,7 +185,7 @@ class Leadership:
                 await self._fence()
                 self._learn_the_mix()
             tasks.start_soon(self._events.run)
-            tasks.start_soon(self._claims.run, self._reconcile_claim, 2)
+            tasks.start_soon(self._claims.run, self._orphans.reconcile, 2)
             tasks.start_soon(self._unused_templates.run, self._templates.reconcile, 1)
             log.info("serving", nodes=len(self._cluster.placer().nodes))
             self.serving = True

@@ -63,7 +63,8 @@ class BookingCollector(Collector):
                     [node.name, card.gpu.name, card.gpu.product_name], card.gpu.bookable_mib * MIB
                 )
                 load.add_metric([node.name, card.gpu.name], usage.load)
-                if not card.gpu.problem and not card.site.cordoned:
+                tainted = any(taint.covers(None) for taint in card.site.taints)
+                if not (card.gpu.problem or card.site.cordoned or tainted):
                     free += 1 - usage.load
                     scattered += (1 - usage.load) * bool(usage.held)
         fragmentation = _gauge(

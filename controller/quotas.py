@@ -1,14 +1,14 @@
 """Holds translated pods to ResourceQuotas on the resources that translation took out of them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from controller.cluster import Cluster
 from controller.placement import node_filters
 from controller.placement.explain import NoFit
 from controller.watches import Watches
-from dra_driver.api import names
+from dra_driver.api import names, resource_names
 from dra_driver.api.config import translated_amounts
 from dra_driver.api.objects import Claim, Requirement, Unparsed
 from dra_driver.api.pod import Pod
@@ -43,13 +43,18 @@ def _exceeded(
     pod: Pod,
     needed: Counter[str],
     running: Sequence[tuple[Pod, Counter[str]]],
+    by_class: Collection[str],
 ) -> NoFit | None:
-    """`running` holds the namespace's other translated pods, with what they have been granted."""
+    """`running` holds the namespace's other translated pods, with what they have been granted.
+
+    For a resource in `by_class`, the quota's own figure may include those pods' claims already.
+    Kubernetes holds claims to that figure itself.
+    """
     for quota in quotas:
         hard, counted = quota.spec.get("hard", {}), (quota.status or {}).get("used", {})
         for name, amount in needed.items() if _covers(quota.spec, pod) else ():
             for key in {name, f"requests.{name}", f"limits.{name}"} & hard.keys():
-                used = parse_quantity(str(counted.get(key, 0)))
+                used = parse_quantity(str(0 if name in by_class else counted.get(key, 0)))
                 used += sum(held[name] for other, held in running if _covers(quota.spec, other))
                 if used + amount > parse_quantity(str(hard[key])):
                     text = f"ResourceQuota {quota.key}: {key}: needs {amount}; {used} of {hard[key]} is used"
@@ -72,4 +77,5 @@ def check(
     others = (
         p for p in watches.claiming_pods_by_namespace[namespace] if p.key != pod.key and counts(p)
     )
-    return _exceeded(limits, pod, needed, [(other, original(other)) for other in others])
+    by_class = resource_names.backed_by_classes(needed, watches.classes.items.values())
+    return _exceeded(limits, pod, needed, [(other, original(other)) for other in others], by_class)

@@ -9,10 +9,9 @@ from controller.watches import Watches
 from controller.writes import Writes
 from dra_driver.api import names
 from dra_driver.api.pod import Pod
-from dra_driver.kube.errors import RefusedError
+from dra_driver.kube.errors import DisruptionBudgetError
 from dra_driver.kube.events import Recorder
 
-_BLOCKED = 429
 _EVICTION_RETRY_SECONDS = 10.0
 _REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
 
@@ -95,9 +94,7 @@ class Rescue:
     async def _evict(self, pod: Pod, cause: str) -> float | None:
         try:
             await self._writes.evict(pod)
-        except RefusedError as error:
-            if error.status != _BLOCKED:
-                raise
+        except DisruptionBudgetError:
             self._events.warn(pod, "EvictionBlocked", f"{cause}, but a disruption budget keeps it")
             return _EVICTION_RETRY_SECONDS
         self._events.warn(pod, "Evicted", cause)

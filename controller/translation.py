@@ -22,7 +22,8 @@ def template_name(amounts: Mapping[str, int]) -> str:
 def template_for(amounts: Mapping[str, int]) -> dict[str, Any]:
     """The original resources travel in the claim, as their meaning depends on the node's labels."""
     settings = resource_names.settings_for(amounts, "translated resources")
-    exactly = {"deviceClassName": names.GPU_CLASS, "count": settings.count}
+    device_class = names.MIG_CLASS if resource_names.MIG_BY_CLASS in amounts else names.GPU_CLASS
+    exactly = {"deviceClassName": device_class, "count": settings.count}
     parameters = {
         "apiVersion": names.API_VERSION,
         "kind": TRANSLATED_KIND,

@@ -6,7 +6,7 @@ from typing import Any, Generic
 from dra_driver.api import names
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
-from dra_driver.kube.informer import Informer, Store
+from dra_driver.kube.informer import Informer, OptionalInformer, Store
 from dra_driver.kube.resources import T
 
 
@@ -42,6 +42,7 @@ class Watches:
         self.gpu_nodes = Informer(client, resources.GPU_NODES)
         self.slices = Informer(client, resources.SLICES, fields=f"spec.driver={names.DRIVER}")
         self.classes = Informer(client, resources.CLASSES)
+        self.taint_rules = OptionalInformer(client, resources.TAINT_RULES)
         self.parameters = {kind: Informer(client, r) for kind, r in resources.PARAMETERS.items()}
         self.templates = Informer(client, resources.TEMPLATES, labels=names.TRANSLATED)
         self.namespaces = Informer(client, resources.NAMESPACES)
@@ -50,7 +51,7 @@ class Watches:
         self.volumes = Informer(client, resources.VOLUMES)
 
         self.pods_by_claim = Index(
-            self.pods, lambda pod: () if pod.finished else pod.claim_keys().values()
+            self.pods, lambda pod: () if pod.finished else pod.used_claim_keys()
         )
         self.pods_by_template = Index(
             self.pods,

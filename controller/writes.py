@@ -10,9 +10,9 @@ from controller.watches import Watches
 from dra_driver.api import names
 from dra_driver.api.grant import Grant, allocation_for
 from dra_driver.api.model import printable
-from dra_driver.api.objects import Claim
-from dra_driver.api.pod import Pod, Toleration
-from dra_driver.kube.client import JSON_PATCH, STRATEGIC, Client
+from dra_driver.api.objects import Claim, Toleration
+from dra_driver.api.pod import Pod
+from dra_driver.kube.client import JSON_PATCH, MERGE, STRATEGIC, Client
 from dra_driver.kube.errors import KubeError, NotFoundError, RefusedError, UnavailableError
 from dra_driver.kube.events import timestamp
 from dra_driver.kube.finalizers import set_finalizers
@@ -32,9 +32,13 @@ class Writes:
         self._claims.refresh(claim)
         return claim
 
-    async def _set_status(self, claim: Claim, status: dict[str, Any]) -> Claim:
+    async def _set_status(
+        self, claim: Claim, status: dict[str, Any], content_type: str = MERGE
+    ) -> Claim:
         body = {"metadata": {"resourceVersion": claim.metadata.resource_version}, "status": status}
-        claim = await self._client.patch(CLAIMS, claim.key, body, subresource="status")
+        claim = await self._client.patch(
+            CLAIMS, claim.key, body, subresource="status", content_type=content_type
+        )
         self._claims.refresh(claim)
         return claim
 
@@ -44,7 +48,7 @@ class Writes:
             # Without it, Kubernetes would never free the claim.
             finalizers = [*claim.metadata.finalizers, names.CLAIM_FINALIZER]
             claim = await self._set_finalizers(claim, finalizers)
-        status = {"allocation": allocation_for(grants)}
+        status = {"allocation": allocation_for(claim, grants, timestamp())}
         try:
             await self._set_status(claim, status)
         except UnavailableError:
@@ -68,8 +72,12 @@ class Writes:
             await anyio.sleep(0.5)
 
     async def deallocate(self, claim: Claim) -> None:
-        status = {"allocation": None, "devices": None}
+        status = {"allocation": None, "devices": None, "reservedFor": None}
         await self.drop_finalizer(await self._set_status(claim, status))
+
+    async def reserve(self, claim: Claim, pod: Pod) -> None:
+        consumer = {"resource": "pods", "name": pod.metadata.name, "uid": pod.metadata.uid}
+        await self._set_status(claim, {"reservedFor": [consumer]}, STRATEGIC)
 
     async def drop_finalizer(self, claim: Claim) -> None:
         kept = [name for name in claim.metadata.finalizers if name != names.CLAIM_FINALIZER]

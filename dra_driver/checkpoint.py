@@ -6,6 +6,7 @@ A change is recorded before it is made, so that whatever a crash interrupts can 
 import hashlib
 import json
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from dra_driver.files import write_atomically
 from dra_driver.gpu.health import XidFault
 
 VERSION = 1
+FILE_NAME = "checkpoint.json"
+_MAX_PODS = 256  # as many as Kubernetes lets a claim be reserved for
 
 
 class PreparedClaim(Record):
@@ -31,6 +34,11 @@ class PreparedClaim(Record):
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+    def used_by(self, pod_uids: Iterable[str]) -> "PreparedClaim":
+        """The same claim with these pods on record too. Those that came first are forgotten first."""
+        known = tuple(dict.fromkeys([*self.pod_uids, *pod_uids]))
+        return self.model_copy(update={"pod_uids": known[-_MAX_PODS:]})
 
     def groups(self) -> dict[str, list[Grant]]:
         groups: dict[str, list[Grant]] = {}

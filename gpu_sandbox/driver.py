@@ -104,24 +104,37 @@ def launch_controller(sandbox: Sandbox, documents: list[Json], name: str = "cont
     _launch(sandbox, name, _pod_spec(documents, "controller"), flags)
 
 
+def _driver_roots(sandbox: Sandbox, node: str) -> Json:
+    root = sandbox.machine(node).driver_root
+    return {"driver-root": root, "host-driver-root": root}
+
+
+def launch_plugin(
+    sandbox: Sandbox,
+    documents: list[Json],
+    node: str,
+    overrides: Json | None = None,
+    name: str = "",
+) -> None:
+    """Under a `name` of its own, it runs beside the node's plugin."""
+    machine, name = sandbox.machine(node), name or f"plugin-{node}"
+    flags = {**_driver_roots(sandbox, node), **sandbox.node_paths(node)}
+    flags |= {"node-name": node, "host-root": "/", "cgpu-hook": machine.cgpu_hook}
+    flags |= {"proc-root": machine.proc_root, "sys-root": machine.sys_root}
+    flags["usage-path"] = f"/api/v1/nodes/{node}:{control_plane.port(sandbox, name)}/proxy/usage"
+    _launch(sandbox, name, _pod_spec(documents, "plugin"), flags | (overrides or {}), node)
+
+
 def launch_on_node(
     sandbox: Sandbox, documents: list[Json], node: str, overrides: Json | None = None
 ) -> None:
-    machine, paths = sandbox.machine(node), sandbox.node_paths(node)
-    roots = {"driver-root": machine.driver_root, "host-driver-root": machine.driver_root}
-    shm = {"private-shm": json.dumps(sandbox.isolated)}
-    _launch(
-        sandbox,
-        f"mps-{node}",
-        _pod_spec(documents, "mps"),
-        {**roots, **shm, "mps-dir": paths["mps-dir"]},
-        node,
-    )
-    port = control_plane.port(sandbox, f"plugin-{node}")
-    flags = {**roots, **paths, "node-name": node, "host-root": "/", "cgpu-hook": machine.cgpu_hook}
-    flags |= {"proc-root": machine.proc_root, "sys-root": machine.sys_root}
-    flags |= {"usage-path": f"/api/v1/nodes/{node}:{port}/proxy/usage", **(overrides or {})}
-    _launch(sandbox, f"plugin-{node}", _pod_spec(documents, "plugin"), flags, node)
+    flags = _driver_roots(sandbox, node)
+    flags |= {
+        "private-shm": json.dumps(sandbox.isolated),
+        "mps-dir": sandbox.node_paths(node)["mps-dir"],
+    }
+    _launch(sandbox, f"mps-{node}", _pod_spec(documents, "mps"), flags, node)
+    launch_plugin(sandbox, documents, node, overrides)
 
 
 def apply_without_pods(sandbox: Sandbox, documents: list[Json]) -> None:

@@ -48,6 +48,7 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
             ]
         )
         rows += [f"  ! {gpu.problem}"] if gpu.problem else []
+        rows += [f"  ! tainted with {taint}" for taint in view.describe_taints()]
         rows += [_holder_line(h, wide) for h in view.holders if session.shows(h.share.namespace)]
     return rows
 
@@ -64,7 +65,7 @@ async def list_own(session: Session) -> None:
 
 async def list_gpus(session: Session) -> int:
     try:
-        nodes, views = await session.overview()
+        nodes, views = await session.overview(with_taints=True)
     except NoOverviewError:
         await list_own(session)
         return 0
@@ -95,6 +96,7 @@ def _facts(view: GpuView) -> dict[str, str | None]:
         "Driver": status.driver_version,
         "Health": (f"withdrawn: {gpu.problem}" if gpu.problem else "healthy")
         + ", cordoned" * view.cordoned,
+        "Taints": "; ".join(view.describe_taints()),
         "Strategy": view.strategy,
         "Memory": f"{text.bar(view.booked_mib / max(1, gpu.bookable_mib))} "
         f"{format_mib(view.booked_mib)} of {format_mib(gpu.bookable_mib)} booked",
@@ -120,7 +122,7 @@ def _facts(view: GpuView) -> dict[str, str | None]:
 
 async def describe(session: Session) -> int:
     try:
-        views = select((await session.overview())[1], session.flags.target)
+        views = select((await session.overview(with_taints=True))[1], session.flags.target)
     except NoOverviewError:
         await list_own(session)
         return 0

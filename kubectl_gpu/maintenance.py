@@ -8,12 +8,11 @@ from dra_driver.api import names
 from dra_driver.api.model import InputError
 from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
-from dra_driver.kube.errors import ConflictError, RefusedError
+from dra_driver.kube.errors import ConflictError, DisruptionBudgetError, ThrottledError
 from kubectl_gpu import text
 from kubectl_gpu.session import Session, select
 from kubectl_gpu.views import GpuView
 
-_BLOCKED = 429
 _POLL_SECONDS = 1
 
 
@@ -66,9 +65,7 @@ async def _pods_on(session: Session) -> list[Pod]:
         for pod in (await session.client.list(resources.PODS, namespace=namespace))[0]
     ]
     return [
-        pod
-        for pod in pods
-        if not pod.finished and not pod.gated and claims & set(pod.claim_keys().values())
+        pod for pod in pods if not pod.finished and not pod.gated and claims & pod.used_claim_keys()
     ]
 
 
@@ -81,9 +78,7 @@ async def _evict(session: Session, pods: Sequence[Pod]) -> dict[str, str]:
             try:
                 await session.client.evict(pod, dry_run=session.flags.dry_run)
                 _report(session, f"pod {pod.key} evicted")
-            except RefusedError as error:
-                if error.status != _BLOCKED:
-                    raise
+            except (DisruptionBudgetError, ThrottledError) as error:
                 obstacles[pod.key] = str(error)
             else:
                 obstacles[pod.key] *= not session.flags.dry_run

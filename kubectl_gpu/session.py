@@ -5,13 +5,16 @@ import dataclasses
 from collections.abc import Sequence
 
 from controller.ledger import holding_of
+from controller.placement.device_taints import Rules
 from dra_driver.api import devices
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
+from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import NotFoundError, RefusedError
+from kubectl_gpu import text
 from kubectl_gpu.views import GpuView, Holder
 
 FORBIDDEN = 403
@@ -40,7 +43,9 @@ class Session:
         held = [(claim, holding) for claim in claims if (holding := holding_of(claim, by_name))]
         # Pods that joined a claim later are booked on top of its grant.
         joined = {
-            c.metadata.namespace for c, h in held if _has_joiners(c) and not h.grants[0].share.whole
+            c.metadata.namespace
+            for c, h in held
+            if _is_for_group(c) or (_has_joiners(c) and not h.grants[0].share.whole)
         }
         pods = [
             pod
@@ -61,8 +66,9 @@ class Session:
                     else sum(pod.clients_of(claim.key, grant.request) for pod in users)
                 )
                 share = dataclasses.replace(grant.share, clients=max(live, grant.share.clients))
-                names = tuple(consumer.name for consumer in claim.status.reserved_for)
-                holders.append(Holder(claim.key, names, grant.node, grant.device, share))
+                holders.append(
+                    Holder(claim.key, _pod_names(claim, users), grant.node, grant.device, share)
+                )
         return holders
 
     async def gpu_nodes(self) -> list[GpuNode]:
@@ -80,7 +86,21 @@ class Session:
             nodes = [node for node in nodes if node.key in chosen]
         return nodes
 
-    async def overview(self) -> tuple[list[GpuNode], list[GpuView]]:
+    async def _taint_rules(self) -> Rules:
+        try:
+            served = await self.client.first_served(resources.TAINT_RULES)
+            rules = (await self.client.list(served))[0] if served else []
+            classes = (await self.client.list(resources.CLASSES))[0] if rules else []
+        except RefusedError as error:
+            if error.status != FORBIDDEN:
+                raise
+            text.warn(
+                "device taints are left out: they need `list` on DeviceTaintRules and DeviceClasses"
+            )
+            return Rules()
+        return Rules(rules, {device_class.key: device_class for device_class in classes})
+
+    async def overview(self, *, with_taints: bool = False) -> tuple[list[GpuNode], list[GpuView]]:
         try:
             nodes = await self.gpu_nodes()
             holders = await self.holders(nodes=nodes)
@@ -93,16 +113,29 @@ class Session:
         by_gpu: dict[tuple[str, str], list[Holder]] = {}
         for holder in holders:
             by_gpu.setdefault((holder.node, devices.gpu_name_of(holder.device)), []).append(holder)
+        rules = await self._taint_rules() if with_taints else Rules()
         views = [
-            GpuView(n, gpu, by_gpu.get((n.key, gpu.name), ()))
+            GpuView(n, gpu, by_gpu.get((n.key, gpu.name), ()), rules.on_gpu(n.key, n.status, gpu))
             for n in nodes
             for gpu in n.status.gpus
         ]
         return nodes, views
 
 
+def _is_for_group(claim: Claim) -> bool:
+    return not all(consumer.is_pod for consumer in claim.status.reserved_for)
+
+
 def _has_joiners(claim: Claim) -> bool:
-    return len(claim.status.reserved_for) > 1 or not claim.metadata.owner_references
+    several = len(claim.status.reserved_for) > 1 or _is_for_group(claim)
+    return several or not claim.metadata.owner_references
+
+
+def _pod_names(claim: Claim, pods: Sequence[Pod]) -> tuple[str, ...]:
+    if not _is_for_group(claim):
+        return tuple(consumer.name for consumer in claim.status.reserved_for)
+    bound = (pod for pod in pods if pod.spec.node_name)
+    return tuple(pod.metadata.name for pod in bound if claim.key in pod.used_claim_keys())
 
 
 def select(views: Sequence[GpuView], target: str) -> list[GpuView]:

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from controller.placement.device_taints import GpuTaint
 from dra_driver.api import booking, devices
 from dra_driver.api.booking import Target, cgpu, mig, mps, rules, time_slicing
 from dra_driver.api.grant import describe_share
 from dra_driver.api.inventory import Gpu, GpuNode
 from dra_driver.api.quantity import format_mib
 from dra_driver.api.share import Role, Share, Strategy
+from dra_driver.api.taints import DeviceTaint
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class GpuView:
     node: GpuNode
     gpu: Gpu
     holders: Sequence[Holder]
+    taints: Sequence[GpuTaint] = ()
 
     @property
     def shares(self) -> list[Share]:
@@ -49,6 +52,18 @@ class GpuView:
     @property
     def cordoned(self) -> bool:
         return self.gpu.uuid in self.node.spec.cordoned_gpus
+
+    def describe_taints(self) -> list[str]:
+        """One line for each rule."""
+        instances: dict[DeviceTaint, list[str]] = {}
+        for found in self.taints:
+            named = instances.setdefault(found.taint, [])
+            if found.placement:
+                named.append(f"{found.placement.profile} at {found.placement.start}")
+        return [
+            f"{taint.describe()} on MIG {', '.join(named)}" if named else taint.describe()
+            for taint, named in instances.items()
+        ]
 
     @property
     def strategy(self) -> str:
@@ -81,6 +96,8 @@ class GpuView:
         shares, target = self.shares, Target(self.gpu)
         if self.gpu.problem or self.cordoned:
             return "withdrawn" if self.gpu.problem else "cordoned"
+        if any(taint.covers(None) for taint in self.taints):
+            return "tainted"
         if self.strategy == "MIG":
             return self._largest_instance()
         if not shares or shares[0].whole:
@@ -108,6 +125,7 @@ class GpuView:
             p
             for p in devices.placements(self.gpu)
             if not booking.conflict(self.gpu, self.shares, Share("", mig=p))
+            and not any(taint.covers(p) for taint in self.taints)
         ]
         best = max(free, key=lambda p: (p.size, int(p.profile.partition("g")[0])), default=None)
         return best.profile if best else "-"
@@ -135,6 +153,11 @@ class GpuView:
             "strategy": self.strategy,
             "problem": self.gpu.problem,
             "cordoned": self.cordoned,
+            "taints": [
+                {"rule": found.taint.rule, "device": devices.device_name(self.gpu, found.placement)}
+                | found.taint.taint.to_json()
+                for found in self.taints
+            ],
             "memoryMib": self.gpu.bookable_mib,
             "bookedMemoryMib": self.booked_mib,
             "bookedComputePercent": round(self.booked_compute * 100),

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 
+from controller import scheduler_status
 from controller.placement import explain
 from dra_driver.api import names, resource_names
 from dra_driver.api.model import InputError
@@ -10,11 +11,17 @@ from dra_driver.kube import resources
 from kubectl_gpu import text
 from kubectl_gpu.session import Session
 
+_HEADLINES = {
+    "PrepareFailed": "has its GPU, but the node cannot set it up",
+    scheduler_status.NO_SCHEDULER: "is waiting for a scheduler",
+}
 _ADVICE = {
     "Fragmented": "There is enough room in total, but not on one GPU.",
     "ScopeConflict": "Or set sharing.scope: Cluster on both claims, if the teams trust each other.",
     "UserMismatch": "Or give the containers the same runAsUser.",
     "Taint": "Add the toleration, or a gpuType that brings it.",
+    "DeviceTaint": "An administrator has to delete the rule, or the claim's request has to tolerate it.",
+    scheduler_status.NO_SCHEDULER: "It gets a GPU again once a scheduler looks at it.",
     "Cordoned": "An administrator has to uncordon the GPU or node.",
     "Unhealthy": "The GPU returns by itself once it is repaired.",
     "PrepareFailed": "The node keeps trying, and a pod that has an owner is replaced in the end.",
@@ -30,19 +37,20 @@ class Answer:
 
 
 def answer_for(pod: Pod) -> Answer:
-    ours, scheduled = pod.condition(names.POD_CONDITION), pod.condition("PodScheduled")
+    ours = pod.condition(names.POD_CONDITION)
     if pod.status.phase != "Pending" or pod.started:
         return Answer(
             f"is not waiting for a GPU: it is {pod.status.phase} on {pod.spec.node_name}",
             "NotWaiting",
         )
+    if ours and ours.status == "False" and ours.reason == scheduler_status.NOT_BOUND:
+        lines = (*ours.message.split(explain.SEPARATOR), "it is tried again within five minutes")
+        return Answer("is held up by its scheduler", ours.reason, lines)
     if ours and ours.status == "False":
-        what = (
-            "has its GPU, but the node cannot set it up"
-            if ours.reason == "PrepareFailed"
-            else "is waiting for a GPU"
-        )
+        what = _HEADLINES.get(ours.reason, "is waiting for a GPU")
         lines = tuple(ours.message.split(explain.SEPARATOR))
+        if ours.reason == "SchedulerRefused":
+            lines += (scheduler_status.quote(pod),)
         return Answer(what, ours.reason, lines, explain.waiting_can_help(ours.reason))
     asked = [
         n
@@ -50,7 +58,8 @@ def answer_for(pod: Pod) -> Answer:
         for n in c.resources.requests
         if resource_names.is_gpu_resource(n)
     ]
-    if asked and not pod.spec.node_name:
+    delegated = ours is not None and ours.reason == "Delegated"
+    if asked and not delegated and not pod.spec.node_name:
         hint = resource_names.hint(asked[0], pod.metadata.namespace)
         return Answer("was not translated", "NotTranslated", (hint,), waiting_can_help=False)
     if others := [
@@ -69,12 +78,8 @@ def answer_for(pod: Pod) -> Answer:
             f"it is starting on {pod.spec.node_name}; `kubectl describe pod` shows how far it is"
         )
         return Answer("is not held up by a GPU", "Starting", (detail,))
-    detail = (
-        f"kube-scheduler says: {scheduled.message}"
-        if scheduled
-        else "kube-scheduler has not looked at it yet"
-    )
-    return Answer("is not held up by a GPU", "Scheduler", (detail,))
+    what = "is waiting for its scheduler" if delegated else "is not held up by a GPU"
+    return Answer(what, "Scheduler", (scheduler_status.quote(pod),))
 
 
 async def why(session: Session) -> int:

@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Literal
 
 from controller.placement.cel import CelSelector
-from dra_driver.api.objects import NodeSelector
-from dra_driver.api.pod import Toleration
+from dra_driver.api.objects import NodeSelector, Toleration
 from dra_driver.api.policy import Policy
 from dra_driver.api.request import Settings
 from dra_driver.api.share import Role
+from dra_driver.api.taints import DeviceTaint
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Want:
     several: bool = False
     """Its containers use more than one device of this group."""
     policy: Policy = field(default_factory=Policy)
+    tolerated: frozenset[DeviceTaint] = frozenset()
+    """Those of the cluster's device taints that the request tolerates at present."""
 
     @cached_property
     def _hash(self) -> int:
@@ -88,6 +90,9 @@ class NodeNeeds:
     """The node of the pod's claims that are allocated already, or its nodeName."""
     bound: bool = False
     """kube-scheduler is not involved, and the node's accounts include the pod."""
+    features: frozenset[str] = frozenset()
+    by_class: frozenset[str] = frozenset()
+    """Resources that come from a DeviceClass wherever no device plugin offers them."""
 
     @cached_property
     def cpu_milli(self) -> int:

@@ -14,8 +14,8 @@ from dra_driver.api.quantity import format_mib
 _REASONS = (
     *("Fragmented", "NoRoom", "StrategyConflict", "ScopeConflict", "UserMismatch"),
     *("NodeResources", "PodAffinity", "SchedulerRefused", "QuotaExceeded"),
-    *("StrategyUnavailable", "Unhealthy", "Cordoned", "NodeNotReady", "Taint", "TooLarge"),
-    *("SearchLimit", "UnknownProfile", "UnknownType", "NoMatch", "NodeAffinity"),
+    *("StrategyUnavailable", "DeviceTaint", "Unhealthy", "Cordoned", "NodeNotReady", "Taint"),
+    *("TooLarge", "SearchLimit", "UnknownProfile", "UnknownType", "NoMatch", "NodeAffinity"),
 )
 SEPARATOR = " | "
 _MAX_LINES = 8
@@ -69,6 +69,16 @@ def _on_each_gpu(option: Option, node: NodeState) -> list[Refusal | int]:
     return [moves if isinstance(moves, Refusal) else len(moves) for moves in found]
 
 
+def _taints_of_offers(option: Option, node: NodeState) -> list[Refusal | None]:
+    """For each device that the option could have on the idle node, the taint that bars it."""
+    found: list[Refusal | None] = []
+    for card in node.cards:
+        shares = offers.offers(option.want, search.seen_as(option.want, card), 0)
+        if not isinstance(shares, Refusal):
+            found += (offers.taint_against(option.want, card, share) for share in shares)
+    return found
+
+
 def _short_request(demand: Demand, node: NodeState) -> tuple[Request, list[Refusal]] | None:
     """The first request that does not fit even by itself, and the GPUs that refuse it."""
     for request in demand.requests:
@@ -76,7 +86,8 @@ def _short_request(demand: Demand, node: NodeState) -> tuple[Request, list[Refus
         for option in request.options:
             answers = _on_each_gpu(option, node)
             fitting = sum(answer for answer in answers if isinstance(answer, int))
-            if fitting >= (option.count or 1) or (option.want.family and len(demand.requests) > 1):
+            needed = option.count or len(_taints_of_offers(option, node)) or 1
+            if fitting >= needed or (option.want.family and len(demand.requests) > 1):
                 break
             refusals += [answer for answer in answers if isinstance(answer, Refusal)]
         else:
@@ -85,15 +96,15 @@ def _short_request(demand: Demand, node: NodeState) -> tuple[Request, list[Refus
 
 
 def _too_few(option: Option, node: NodeState) -> Refusal:
-    want = option.want
-    offered = (offers.offers(want, search.seen_as(want, card), 0) for card in node.cards)
-    possible = sum(len(shares) for shares in offered if not isinstance(shares, Refusal))
-    if possible < (option.count or 1):
-        return Refusal(
-            "TooLarge", "too few matching devices", "devices", option.count or 1, possible
-        )
+    taints = _taints_of_offers(option, node)
+    needed, untainted = option.count or len(taints) or 1, taints.count(None)
+    if len(taints) < needed:
+        return Refusal("TooLarge", "too few matching devices", "devices", needed, len(taints))
+    if untainted < needed:
+        text = f"too few devices besides those {next(filter(None, taints)).text}"
+        return Refusal("DeviceTaint", text, "devices", needed, untainted)
     fitting = sum(answer for answer in _on_each_gpu(option, node) if isinstance(answer, int))
-    return Refusal("NoRoom", "too few free devices", "devices", option.count or 1, fitting)
+    return Refusal("NoRoom", "too few free devices", "devices", needed, fitting)
 
 
 def explain(

@@ -1,14 +1,13 @@
 """The checks on a node that kube-scheduler will make too, and that need no look at other pods."""
 
-import math
 from collections.abc import Mapping
 
 from controller.placement.demand import NodeNeeds
 from controller.placement.state import NodeState
 from dra_driver.api.booking import Refusal
-from dra_driver.api.objects import NodeSelector, NodeTerm, Requirement, Taint
-from dra_driver.api.pod import Container, Pod, Toleration
-from dra_driver.api.quantity import MIB, parse_quantity
+from dra_driver.api.objects import NodeSelector, NodeTerm, Requirement, Taint, Toleration
+from dra_driver.api.pod import Pod
+from dra_driver.api.quantity import MIB
 
 UNSCHEDULABLE = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 _NOT_SELECTED = Refusal(
@@ -16,23 +15,15 @@ _NOT_SELECTED = Refusal(
 )
 
 
-def amount_of(name: str, quantity: str) -> int:
-    return math.ceil(parse_quantity(quantity) * (1000 if name == "cpu" else 1))
-
-
-def requests_of(pod: Pod) -> tuple[tuple[str, int], ...]:
-    spec = pod.spec
-    totals = {"pods": 1}
-    for name in {name for c in spec.all_containers() for name in c.resources.requests}:
-
-        def amount(container: Container, name: str = name) -> int:
-            return amount_of(name, container.resources.requests.get(name, "0"))
-
-        totals[name] = spec.peak(amount)
-    totals |= {name: amount_of(name, text) for name, text in spec.resources.requests.items()}
-    for name, text in spec.overhead.items():
-        totals[name] = totals.get(name, 0) + amount_of(name, text)
-    return tuple(sorted((name, total) for name, total in totals.items() if total))
+def features_of(pod: Pod) -> frozenset[str]:
+    """The features that a node must declare to run the pod."""
+    spec, needed = pod.spec, set()
+    rules = (rule for c in spec.all_containers() for rule in c.restart_policy_rules)
+    if any(rule.action == "RestartAllContainers" for rule in rules):
+        needed.add("RestartAllContainersOnContainerExits")
+    if spec.host_network and not spec.host_users:
+        needed.add("UserNamespacesHostNetworkSupport")
+    return frozenset(needed)
 
 
 def holds(rule: Requirement, labels: Mapping[str, str]) -> bool:
@@ -55,6 +46,11 @@ def selects(selector: NodeSelector, name: str, labels: Mapping[str, str]) -> boo
         and all(holds(rule, {"metadata.name": name}) for rule in term.match_fields)
         for term in selector.node_selector_terms
     )
+
+
+def only_node(name: str) -> NodeSelector:
+    rule = Requirement(key="metadata.name", operator="In", values=(name,))
+    return NodeSelector(node_selector_terms=(NodeTerm(match_fields=(rule,)),))
 
 
 def selectors_of(pod: Pod) -> tuple[NodeSelector, ...]:
@@ -85,7 +81,11 @@ def refusal(node: NodeState, needs: NodeNeeds) -> Refusal | None:
     for selector in needs.selectors:
         if not selects(selector, node.name, node.labels):
             return _NOT_SELECTED
+    if needs.features and (lacking := needs.features - node.features):
+        return Refusal("NodeAffinity", f"its kubelet does not declare the feature {min(lacking)}")
     for name, needed in needs.resources:
+        if name in needs.by_class and name not in node.free:
+            continue  # kube-scheduler finds the devices for it
         if needed > node.free.get(name, 0):
             unit, scale = {"cpu": ("m", 1), "memory": ("Mi", MIB)}.get(name, (name, 1))
             free = max(0, node.free.get(name, 0)) // scale

@@ -194,6 +194,13 @@ def offers(want: Want, card: Card, position: int) -> tuple[Share, ...] | Refusal
     return tuple(shares) or refusal
 
 
+def taint_against(want: Want, card: Card, share: Share) -> Refusal | None:
+    for found in card.site.taints:
+        if found.covers(share.mig) and found.taint not in want.tolerated:
+            return Refusal("DeviceTaint", f"tainted with {found.taint.describe()}")
+    return None
+
+
 @functools.lru_cache(maxsize=8192)
 def mig_room(usage: Usage) -> tuple[int, ...]:
     """How many places each profile has left, the largest profile first."""
@@ -218,6 +225,12 @@ def moves(want: Want, card: Card, usage: Usage, position: int = 0) -> tuple[Move
         parents = {share.family for share in usage.held if share.role is Role.MIG_PARENT}
         if want.family not in parents:
             return Refusal("NoMatch", "not the GPU that gpuClaimName names")
+    # A tainted device is still among the offers, so that `All` waits for it, as in kube-scheduler.
+    if card.site.taints:
+        barred = [taint_against(want, card, share) for share in offered]
+        offered = tuple(share for share, taint in zip(offered, barred, strict=True) if not taint)
+        if not offered:
+            return next(filter(None, barred))
     conflicts = [booking.conflict(card.gpu, usage.held, share) for share in offered]
     fitting = [
         (s, usage.plus(s)) for s, conflict in zip(offered, conflicts, strict=True) if not conflict

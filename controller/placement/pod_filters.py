@@ -50,7 +50,8 @@ def _matches(selector: LabelSelector | None, labels: Mapping[str, str]) -> bool:
 
 
 def _host_ports(pod: Pod) -> set[tuple[int, str, str]]:
-    ports = (port for container in pod.spec.containers for port in container.ports)
+    sidecars = [c for c in pod.spec.init_containers if c.restart_policy == "Always"]
+    ports = (port for container in (*sidecars, *pod.spec.containers) for port in container.ports)
     return {
         (p.host_port, p.protocol, p.host_ip.replace("0.0.0.0", "")) for p in ports if p.host_port
     }

@@ -9,11 +9,12 @@ from dra_driver.api import names
 from dra_driver.api.config import Reference, read_config
 from dra_driver.api.containers import Use, check_containers, user_of
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim, DeviceClass, DeviceConfig, ExactRequest
+from dra_driver.api.objects import Claim, DeviceClass, DeviceConfig, DeviceToleration, ExactRequest
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
 from dra_driver.api.request import Settings
 from dra_driver.api.share import Role, Strategy
+from dra_driver.api.taints import DeviceTaint
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Context:
     """From a namespace and a reference. Raises InputError if the object is missing or bad."""
     pods_naming: Callable[[Claim], Iterable[Pod]]
     policy: Policy
+    tolerated: Callable[[Sequence[DeviceToleration]], frozenset[DeviceTaint]]
+    """The cluster's device taints that these tolerations cover at present."""
 
 
 def selectors_for(exact: ExactRequest, device_class: DeviceClass) -> tuple[CelSelector, ...]:
@@ -65,7 +68,17 @@ def _want(claim: Claim, name: str, exact: ExactRequest, context: Context) -> tup
         raise InputError(f"{where}: there is no DeviceClass {exact.device_class_name}")
     if exact.capacity and exact.capacity.requests:
         raise InputError(f"{where}: capacity.requests is not supported; use GpuClaimParameters")
-    want = Want(claim.metadata.namespace, selectors_for(exact, device_class), policy=context.policy)
+    if exact.derived_attributes:
+        raise InputError(
+            f"{where}: derivedAttributes is not supported; remove it, and name an attribute that "
+            "the devices have"
+        )
+    want = Want(
+        claim.metadata.namespace,
+        selectors_for(exact, device_class),
+        policy=context.policy,
+        tolerated=context.tolerated(exact.tolerations),
+    )
     winner = ""
     for winner, config in _applying(claim, name, device_class):
         settings = read_config(config.parameters_for(names.DRIVER) or {}, winner)

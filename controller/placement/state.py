@@ -6,9 +6,10 @@ have one Usage object, so what is worked out for one is known for all.
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from controller.placement.device_taints import GpuTaint
 from dra_driver.api import booking, devices, names
 from dra_driver.api.booking import Refusal
 from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory, Mode
@@ -34,6 +35,7 @@ class Site:
     labels: tuple[tuple[str, str], ...]
     allowed: tuple[Mode, ...] | None
     cordoned: bool
+    taints: tuple[GpuTaint, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +75,10 @@ def usage_of(model: Card, held: Iterable[Share]) -> Usage:
 
 
 def cards_of(
-    inventory: Inventory, spec: GpuNodeSpec, labels: Mapping[str, str]
+    inventory: Inventory,
+    spec: GpuNodeSpec,
+    labels: Mapping[str, str],
+    taints_on: Callable[[Gpu], tuple[GpuTaint, ...]] = lambda _: (),
 ) -> tuple[Card, ...]:
     abilities = Inventory(
         driver_version=inventory.driver_version,
@@ -86,7 +91,12 @@ def cards_of(
     for gpu in inventory.gpus:
         gpu_type = labels.get(names.GKE_ACCELERATOR) or devices.model_type(gpu.product_name)
         site = Site(
-            abilities, gpu_type, sharing, spec.allowed_strategies, gpu.uuid in spec.cordoned_gpus
+            abilities,
+            gpu_type,
+            sharing,
+            spec.allowed_strategies,
+            gpu.uuid in spec.cordoned_gpus,
+            taints_on(gpu),
         )
         model = _model(gpu.model_copy(update=_ANONYMOUS), site)
         cards.append(Card(gpu, model.site, model))
@@ -104,6 +114,7 @@ class NodeState:
     taints: tuple[Taint, ...] = ()
     closed: Refusal | None = None
     """Why it takes no new claims."""
+    features: frozenset[str] = frozenset()
 
     def after(self, usages: tuple[Usage, ...], used: Iterable[tuple[str, int]]) -> "NodeState":
         free = {**self.free, **{name: self.free.get(name, 0) - amount for name, amount in used}}

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, ValidationError
 
-from dra_driver.api import names
+from dra_driver.api import names, taints
 from dra_driver.api.model import Record
 from dra_driver.api.objects import Claim
 from dra_driver.api.quantity import format_mib
@@ -92,18 +92,23 @@ def read_grants(claim: Claim) -> tuple[Grant, ...]:
     return tuple(grants)
 
 
-def allocation_for(grants: Iterable[Grant]) -> dict[str, Any]:
+def allocation_for(claim: Claim, grants: Iterable[Grant], timestamp: str) -> dict[str, Any]:
     """The `status.allocation` of a claim whose grants are all on one node."""
+    requests = dict(option for r in claim.spec.devices.requests for option in r.options())
     results, configs, node = [], [], ""
     for grant in grants:
         node = grant.node
-        result = {
+        result: dict[str, Any] = {
             "request": grant.request,
             "driver": names.DRIVER,
             "pool": node,
             "device": grant.device,
         }
-        results.append(result | ({"adminAccess": True} if grant.share.role is Role.ADMIN else {}))
+        if grant.share.role is Role.ADMIN:
+            result["adminAccess"] = True
+        if tolerations := requests[grant.request].tolerations:
+            result["tolerations"] = taints.for_result(tolerations)
+        results.append(result)
         parameters = {"apiVersion": names.API_VERSION, "kind": KIND, **grant.to_json()}
         opaque = {"driver": names.DRIVER, "parameters": parameters}
         configs.append({"source": "FromClass", "requests": [grant.request], "opaque": opaque})
@@ -112,4 +117,7 @@ def allocation_for(grants: Iterable[Grant]) -> dict[str, Any]:
     return {
         "devices": {"results": results, "config": configs},
         "nodeSelector": {"nodeSelectorTerms": [on_node]},
+        # From 1.36 kube-scheduler adds this if it is missing, which the API server then refuses
+        # as a change to the allocation. The pod would never be bound.
+        "allocationTimestamp": timestamp,
     }

@@ -3,12 +3,15 @@
 They drop everything else, so they are never written back: all changes are patches.
 """
 
+import re
 from datetime import datetime
 from typing import Any
 
 from pydantic import Field
 
 from dra_driver.api.model import Record, Shared
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class Owner(Record):
@@ -68,6 +71,27 @@ class Taint(Record):
     effect: str
 
 
+class Toleration(Record):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+
+    def tolerates(self, taint: Taint) -> bool:
+        if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
+            return False
+        if self.operator not in ("Gt", "Lt"):
+            return self.operator == "Exists" or self.value == taint.value
+        if not (_INTEGER.fullmatch(taint.value) and _INTEGER.fullmatch(self.value)):
+            return False
+        difference = int(taint.value) - int(self.value)
+        return difference > 0 if self.operator == "Gt" else difference < 0
+
+
+class DeviceToleration(Toleration):
+    toleration_seconds: int | None = None
+
+
 class NodeSpec(Record):
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
@@ -88,6 +112,7 @@ class NodeStatus(Record):
     conditions: tuple[Condition, ...] = ()
     node_info: NodeInfo = NodeInfo()
     addresses: tuple[NodeAddress, ...] = ()
+    declared_features: frozenset[str] = frozenset()
 
 
 class Node(KubeObject):
@@ -141,6 +166,8 @@ class ExactRequest(Record):
     count: int = 1
     admin_access: bool = False
     capacity: CapacityRequests | None = None
+    tolerations: tuple[DeviceToleration, ...] = ()
+    derived_attributes: tuple[Any, ...] = ()
 
 
 class DeviceRequest(Record):
@@ -179,6 +206,7 @@ class Result(Record):
     admin_access: bool = False
     share_id: str | None = Field(None, alias="shareID")
     consumed_capacity: dict[str, str] | None = None
+    tolerations: tuple[DeviceToleration, ...] = ()
 
 
 class AllocatedDevices(Record):
@@ -189,11 +217,19 @@ class AllocatedDevices(Record):
 class Allocation(Record):
     devices: AllocatedDevices = AllocatedDevices()
     node_selector: Shared[NodeSelector] | None = None
+    allocation_timestamp: datetime | None = None
 
 
 class Consumer(Record):
+    """A pod, or a PodGroup that stands for all its pods."""
+
+    resource: str = "pods"
     name: str
     uid: str
+
+    @property
+    def is_pod(self) -> bool:
+        return self.resource == "pods"
 
 
 class ClaimStatus(Record):
@@ -213,6 +249,7 @@ class Claim(KubeObject):
 class ClassSpec(Record):
     selectors: tuple[DeviceSelector, ...] = ()
     config: tuple[DeviceConfig, ...] = ()
+    extended_resource_name: str | None = None
 
 
 class DeviceClass(KubeObject):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from dra_driver.api import names
 from dra_driver.api.model import Record, Shared
-from dra_driver.api.objects import Condition, KubeObject, NodeSelector, Requirement, Taint
+from dra_driver.api.objects import Condition, KubeObject, NodeSelector, Requirement, Toleration
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -36,10 +36,15 @@ class Port(Record):
     host_ip: str = Field("", alias="hostIP")
 
 
+class RestartRule(Record):
+    action: str = ""
+
+
 class Container(Record):
     name: str
     image: str = ""
     restart_policy: str = ""
+    restart_policy_rules: tuple[RestartRule, ...] = ()
     resources: Resources = Resources()
     env: tuple[Named, ...] = ()
     ports: tuple[Port, ...] = ()
@@ -50,20 +55,6 @@ class PodClaim(Record):
     name: str
     resource_claim_name: str | None = None
     resource_claim_template_name: str | None = None
-
-
-class Toleration(Record):
-    key: str = ""
-    operator: str = "Equal"
-    value: str = ""
-    effect: str = ""
-
-    def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.effect in ("", taint.effect)
-            and self.key in ("", taint.key)
-            and (self.operator == "Exists" or self.value == taint.value)
-        )
 
 
 class LabelSelector(Record):
@@ -113,8 +104,16 @@ class Volume(Record):
     ephemeral: dict[str, Any] | None = None
 
 
+class SchedulingGroup(Record):
+    pod_group_name: str = ""
+
+
 class PodSpec(Record):
     node_name: str = ""
+    scheduler_name: str = "default-scheduler"
+    scheduling_group: SchedulingGroup | None = None
+    host_network: bool = False
+    host_users: bool = True
     priority: int = 0
     priority_class_name: str = ""
     active_deadline_seconds: int | None = None
@@ -149,17 +148,29 @@ class ContainerState(Record):
     running: dict[str, Any] | None = None
 
 
-class ContainerStatus(Record):
+class ResourceStatus(Record):
+    """What the node has set aside, and what is in force. A resize changes the spec before these."""
+
+    allocated_resources: dict[str, str] = Field(default_factory=dict)
+    resources: Shared[Resources] = Resources()
+
+
+class ContainerStatus(ResourceStatus):
     name: str
     container_id: str = Field("", alias="containerID")
     state: ContainerState = ContainerState()
 
 
-class PodStatus(Record):
+class ExtendedResourceClaim(Record):
+    resource_claim_name: str = ""
+
+
+class PodStatus(ResourceStatus):
     phase: str = "Pending"
     nominated_node_name: str = ""
     conditions: tuple[Condition, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
+    extended_resource_claim_status: ExtendedResourceClaim | None = None
     container_statuses: tuple[ContainerStatus, ...] = ()
     init_container_statuses: tuple[ContainerStatus, ...] = ()
 
@@ -196,6 +207,13 @@ class Pod(KubeObject):
             name = entry.resource_claim_name or generated.get(entry.name)
             if name or entry.name not in generated:
                 keys[entry.name] = f"{self.metadata.namespace}/{name}" if name else None
+        return keys
+
+    def used_claim_keys(self) -> set[str]:
+        """Its claims that exist, with the one that kube-scheduler makes for extended resources."""
+        keys = set(filter(None, self.claim_keys().values()))
+        if extended := self.status.extended_resource_claim_status:
+            keys.add(f"{self.metadata.namespace}/{extended.resource_claim_name}")
         return keys
 
     def users_of(self, claim_key: str, request: str) -> Iterator[Container]:

@@ -1,11 +1,12 @@
 """Other GPU systems' extended resources, and what each means here. This is the only such table."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from dra_driver.api import names
 from dra_driver.api.model import InputError, printable, quoted
+from dra_driver.api.objects import DeviceClass
 from dra_driver.api.parameters import MAX_DEVICES, check_profile
 from dra_driver.api.quantity import parse_quantity
 from dra_driver.api.request import Settings
@@ -18,6 +19,10 @@ HAMI_CORES = "nvidia.com/gpucores"
 ACK_MEMORY = "aliyun.com/gpu-mem"
 ACK_CORES = "aliyun.com/gpu-core.percentage"
 ACK_COUNT = "aliyun.com/gpu-count"
+# From 1.36 every DeviceClass answers to this prefix and its name.
+CLASS_PREFIX = "deviceclass.resource.kubernetes.io/"
+GPU_BY_CLASS = CLASS_PREFIX + names.GPU_CLASS
+MIG_BY_CLASS = CLASS_PREFIX + names.MIG_CLASS
 
 Amounts = Mapping[str, int]
 
@@ -73,6 +78,11 @@ def _ack(amounts: Amounts) -> Settings:
     )
 
 
+def _by_class(amounts: Amounts) -> Settings:
+    (count,) = amounts.values()
+    return Settings(count=count)
+
+
 @dataclass(frozen=True)
 class _System:
     pattern: str
@@ -84,6 +94,8 @@ _SYSTEMS = (
     _System(r"nvidia\.com/gpu-[1-9][0-9]{0,3}gb", _nos_slice),
     _System(r"nvidia\.com/mig-.+", _mig),
     _System(r"aliyun\.com/gpu-(mem|core\.percentage|count)", _ack),
+    _System(re.escape(GPU_BY_CLASS), _by_class),
+    _System(re.escape(MIG_BY_CLASS), _by_class),
 )
 
 
@@ -93,6 +105,13 @@ def _system_of(name: str) -> _System | None:
 
 def is_gpu_resource(name: str) -> bool:
     return _system_of(name) is not None
+
+
+def backed_by_classes(resources: Iterable[str], classes: Iterable[DeviceClass]) -> frozenset[str]:
+    """Those of `resources` that Kubernetes itself can serve from a DeviceClass, of any driver."""
+    extended = {name for name in resources if "/" in name}
+    mapped = {c.spec.extended_resource_name for c in classes} if extended else set()
+    return frozenset(name for name in extended if name in mapped or name.startswith(CLASS_PREFIX))
 
 
 def read_amounts(resources: Mapping[str, object], where: str) -> dict[str, int]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Generic
 
 import anyio
@@ -40,6 +40,13 @@ class Client:
         except NotFoundError:
             return None
         return resource.model.model_validate_json(body)
+
+    async def first_served(self, versions: Sequence[Resource[T]]) -> Resource[T] | None:
+        for resource in versions:
+            with contextlib.suppress(NotFoundError):
+                await self.transport.request("GET", resource.collection(), query={"limit": "1"})
+                return resource
+        return None
 
     async def list(
         self, resource: Resource[T], *, namespace: str = "", fields: str = "", labels: str = ""
@@ -89,8 +96,9 @@ class Client:
     async def write(
         self, method: str, path: str, body: object, content_type: str = "application/json"
     ) -> bytes:
-        self.before_write()
-        return await self.transport.request(method, path, body=body, content_type=content_type)
+        return await self.transport.request(
+            method, path, body=body, content_type=content_type, before_send=self.before_write
+        )
 
     async def create(self, resource: Resource[T], body: dict[str, Any]) -> T:
         path = resource.collection(body["metadata"].get("namespace", ""))
@@ -115,7 +123,7 @@ class Client:
             await self.write("DELETE", resource.path(target.key), options)
 
     async def evict(self, pod: KubeObject, *, dry_run: bool = False) -> None:
-        """Raises RefusedError with status 429 while a disruption budget forbids it."""
+        """Raises DisruptionBudgetError while a disruption budget forbids it."""
         meta = pod.metadata
         body = {
             "apiVersion": "policy/v1",

@@ -1,5 +1,7 @@
 """Failures of API calls, split by what a caller can conclude from them."""
 
+from http import HTTPStatus
+
 
 class KubeError(Exception):
     """An API call did not succeed."""
@@ -25,7 +27,17 @@ class ConflictError(RefusedError):
     """The object has changed since it was read, or exists already."""
 
 
+class DisruptionBudgetError(RefusedError):
+    """A PodDisruptionBudget forbids the eviction for now."""
+
+
+class ThrottledError(KubeError):
+    """The server was too busy to look at the request, which says nothing about the request."""
+
+
 def error_for(status: int, message: str) -> KubeError:
     if status >= 500:
         return UnavailableError(message)
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return ThrottledError(f"the API server is too busy: {message}")
     return {404: NotFoundError, 409: ConflictError}.get(status, RefusedError)(status, message)

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Generic
 
 import anyio
@@ -10,12 +10,13 @@ import structlog
 
 from dra_driver.api.objects import KubeObject
 from dra_driver.kube.client import Client
-from dra_driver.kube.errors import KubeError, RefusedError
+from dra_driver.kube.errors import KubeError, NotFoundError, RefusedError
 from dra_driver.kube.resources import Resource, T
 
 log = structlog.get_logger()
 
 _EXPIRED = 410
+_LOOK_AGAIN_SECONDS = 10
 
 
 def _version(item: KubeObject) -> int:
@@ -109,3 +110,25 @@ class Informer(Store[T]):
             elif kind != "BOOKMARK" and isinstance(item, resource.model):
                 self.put(item)
             self._version = item.metadata.resource_version
+
+
+class OptionalInformer(Informer[T]):
+    """For a resource that the server may lack, gain, or move to another version at an upgrade."""
+
+    def __init__(self, client: Client, versions: Sequence[Resource[T]]) -> None:
+        super().__init__(client, versions[0])
+        self._versions = versions
+
+    async def _follow(self) -> None:
+        if not self._version:
+            served = await self._client.first_served(self._versions)
+            if served is None:
+                self.replace(())
+                self.synced.set()
+                await anyio.sleep(_LOOK_AGAIN_SECONDS)
+                return
+            self._resource = served
+        try:
+            await super()._follow()
+        except NotFoundError:
+            self._version = ""

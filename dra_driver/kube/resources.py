@@ -8,6 +8,7 @@ from dra_driver.api import names, objects
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.objects import KubeObject, Unparsed
 from dra_driver.api.pod import Pod
+from dra_driver.api.taints import DeviceTaintRule
 
 T = TypeVar("T", bound=KubeObject)
 
@@ -45,6 +46,11 @@ TEMPLATES = Resource(_DRA, "resourceclaimtemplates", KubeObject)
 CLASSES = Resource(_DRA, "deviceclasses", objects.DeviceClass)
 SLICES = Resource(_DRA, "resourceslices", objects.Slice)
 WHOLE_SLICES = Resource(_DRA, "resourceslices", Unparsed)
+# Newest first. A server has the first from 1.37, and before that one or none of the others.
+TAINT_RULES = tuple(
+    Resource(f"resource.k8s.io/{version}", "devicetaintrules", DeviceTaintRule)
+    for version in ("v1", "v1beta2", "v1alpha3")
+)
 GPU_NODES = Resource(names.API_VERSION, "gpunodes", GpuNode)
 PARAMETERS = {
     "GpuClaimParameters": Resource(names.API_VERSION, "gpuclaimparameters", Unparsed),

@@ -3,15 +3,26 @@
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Mapping
+import random
+from collections.abc import AsyncIterator, Callable, Mapping
+from http import HTTPStatus
 from typing import Any
 
 import aiohttp
+import anyio
 from kubernetes.aio import client, config
 
-from dra_driver.kube.errors import KubeError, UnavailableError, error_for
+from dra_driver.kube.errors import (
+    DisruptionBudgetError,
+    KubeError,
+    ThrottledError,
+    UnavailableError,
+    error_for,
+)
 
 _REQUEST_SECONDS = 15
+_THROTTLED_SECONDS = 10
+_MAX_PAUSE_SECONDS = 60
 
 
 class Transport:
@@ -75,7 +86,12 @@ class Transport:
                     if response.status == 401:
                         # The loader runs a credential plugin once, and never again by itself.
                         await self._load_credentials()
-                    raise error_for(response.status, _message(await response.read()))
+                    error = _error(response.status, await response.read())
+                    # Here, so that no caller can come back sooner than the server has asked.
+                    await anyio.sleep(
+                        _pause_seconds(error, response.headers.get("Retry-After", ""))
+                    )
+                    raise error
                 yield response
         except (aiohttp.ClientError, OSError) as error:
             cause = str(error) or type(error).__name__
@@ -90,11 +106,22 @@ class Transport:
         body: object = None,
         content_type: str = "application/json",
         accept: str = "application/json",
+        before_send: Callable[[], None] = lambda: None,
     ) -> bytes:
+        """Sends a throttled request again for a while. `before_send` may raise to stop each try."""
         headers = {"Content-Type": content_type, "Accept": accept}
         timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
-        async with self._call(method, path, query or {}, body, headers, timeout) as response:
-            return await response.read()
+        deadline = anyio.current_time() + _THROTTLED_SECONDS
+        while True:
+            before_send()
+            try:
+                async with self._call(
+                    method, path, query or {}, body, headers, timeout
+                ) as response:
+                    return await response.read()
+            except ThrottledError:
+                if anyio.current_time() > deadline:
+                    raise
 
     async def lines(
         self, path: str, query: Mapping[str, str], silence_seconds: float
@@ -112,11 +139,27 @@ class Transport:
                     yield line
 
 
-def _message(body: bytes) -> str:
+def _error(code: int, body: bytes) -> KubeError:
     try:
         status = json.loads(body)
+        causes = status.get("details", {}).get("causes", ())
         # An eviction's refusal names the disruption budget only among its causes.
-        causes = [c["message"] for c in status.get("details", {}).get("causes", ())]
-        return " ".join([status["message"], *(c for c in causes if c not in status["message"])])
+        more = [cause["message"] for cause in causes if cause["message"] not in status["message"]]
+        message = " ".join([status["message"], *more])
     except (ValueError, KeyError, TypeError, AttributeError):
-        return body[:300].decode(errors="replace").strip()
+        return error_for(code, body[:300].decode(errors="replace").strip())
+    # A budget and a busy server answer with the same code.
+    by_budget = any(cause.get("reason") == "DisruptionBudget" for cause in causes)
+    if by_budget and code == HTTPStatus.TOO_MANY_REQUESTS:
+        return DisruptionBudgetError(code, message)
+    return error_for(code, message)
+
+
+def _pause_seconds(error: KubeError, retry_after: str) -> float:
+    """Spread a little, so that workers who were turned away together do not return together."""
+    asked = float(retry_after) if retry_after.isdecimal() else 0
+    if isinstance(error, ThrottledError):
+        asked = max(1, asked)
+    elif not isinstance(error, UnavailableError):
+        return 0
+    return min(_MAX_PAUSE_SECONDS, asked) * random.uniform(1, 1.2)

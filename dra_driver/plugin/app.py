@@ -2,10 +2,7 @@
 
 import argparse
 import asyncio
-import contextlib
-import fcntl
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import anyio
@@ -43,16 +40,6 @@ _MEASURE_SECONDS = 10
 _REGISTRATION_SECONDS = 10
 _STALL_SECONDS = 180
 _PROBE_SECONDS = 600
-
-
-@contextlib.contextmanager
-def sole_plugin(flags: argparse.Namespace) -> Iterator[None]:
-    """Two plugins on one checkpoint would undo each other's work."""
-    folder = server.plugin_folder(flags.kubelet_root)
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "plugin.lock").open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
 
 
 class Plugin:
@@ -106,7 +93,7 @@ class Plugin:
             p for p in self._pods.items.values() if p.status.phase == "Pending" and not p.started
         )
         return not self._host.checkpoint.state.claims and not any(
-            p.spec.resource_claims for p in starting
+            p.spec.resource_claims or p.used_claim_keys() for p in starting
         )
 
     def _look_again(self) -> None:

@@ -1,7 +1,7 @@
 """From a ResourceClaim to what this node is to prepare. Nothing past here knows who allocated it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from dra_driver.api import containers, names
 from dra_driver.api.grant import Grant, UnreadableGrantError, has_grants, read_grants
@@ -39,7 +39,7 @@ def granted_here(
         namespace=claim.metadata.namespace,
         name=claim.metadata.name,
         grants=grants,
-        pod_uids=tuple(consumer.uid for consumer in claim.status.reserved_for),
+        pod_uids=tuple(c.uid for c in claim.status.reserved_for if c.is_pod),
     )
 
 
@@ -59,12 +59,23 @@ class ClaimReader:
         self._policy = policy
 
     async def read(self, claim: Claim) -> PreparedClaim:
-        if self._policy.allocator == "controller" or has_grants(claim):
-            return granted_here(claim, self._node_name)
-        try:
-            return granted_here(claim, self._node_name, await self._from_scheduler(claim))
-        except InputError as error:
-            raise NodeError(str(error)) from error
+        pods, grants = self._pods_using(claim), None
+        if self._policy.allocator == "scheduler" and not has_grants(claim):
+            try:
+                grants = await self._from_scheduler(claim, pods)
+            except InputError as error:
+                raise NodeError(str(error)) from error
+        return granted_here(claim, self._node_name, grants).used_by(
+            pod.metadata.uid for pod in pods
+        )
+
+    def _pods_using(self, claim: Claim) -> list[Pod]:
+        """A claim that is reserved for a PodGroup does not list the group's pods."""
+        return [
+            pod
+            for pod in self._pods.items.values()
+            if not pod.finished and claim.key in pod.used_claim_keys()
+        ]
 
     def _grants(self, claim: Claim, pod: Pod) -> tuple[Grant, ...]:
         return grants_from(
@@ -74,14 +85,12 @@ class ClaimReader:
             functools.partial(containers.user_of, pod, claim.key),
         )
 
-    async def _from_scheduler(self, claim: Claim) -> tuple[Grant, ...]:
+    async def _from_scheduler(self, claim: Claim, pods: Sequence[Pod]) -> tuple[Grant, ...]:
         """Also makes the checks on containers that the controller would have made."""
-        keys = (
-            f"{claim.metadata.namespace}/{consumer.name}" for consumer in claim.status.reserved_for
-        )
-        pod = next(filter(None, map(self._pods.get, keys)), None)
-        if pod is None:
+        if not pods:
             raise TransientError("no pod on this node is known to use it")
+        reserved = {consumer.uid for consumer in claim.status.reserved_for}
+        pod = next((pod for pod in pods if pod.metadata.uid in reserved), pods[0])
         grants = self._grants(claim, pod)
         uses = containers.uses_of(claim.key, grants)
         for key in set(pod.claim_keys().values()) - {claim.key}:

@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 
 from dra_driver import service
-from dra_driver.checkpoint import Checkpoint
+from dra_driver.checkpoint import FILE_NAME, Checkpoint
 from dra_driver.files import read_or_none
 from dra_driver.gpu.cgpu_module import CgpuModule
 from dra_driver.gpu.driver_root import DriverRoot, Root
@@ -19,7 +19,7 @@ from dra_driver.gpu.nvml import Nvml
 from dra_driver.kube.client import connect
 from dra_driver.kube.errors import KubeError
 from dra_driver.mps_supervisor.client import SupervisorClient
-from dra_driver.plugin import app, server
+from dra_driver.plugin import app, handover, server
 from dra_driver.plugin.discovery import CgpuChoices, Discovery
 from dra_driver.sharing.setup import Host
 
@@ -68,7 +68,7 @@ def open_host(flags: argparse.Namespace, folder: Path) -> tuple[Host, Discovery]
         proc_root=flags.proc_root,
         sys_root=flags.sys_root,
         scratch=folder / "driver",
-        checkpoint=Checkpoint(folder / "checkpoint.json", boot_id),
+        checkpoint=Checkpoint(folder / FILE_NAME, boot_id),
         supervisor=SupervisorClient(flags.mps_dir),
         cgpu=CgpuModule(flags.proc_root),
         cgpu_hook=flags.cgpu_hook,
@@ -86,13 +86,16 @@ async def _probe(flags: argparse.Namespace) -> bool:
 
 
 async def _serve(flags: argparse.Namespace) -> None:
-    host, discovery = open_host(flags, server.plugin_folder(flags.kubelet_root))
-    try:
-        async with connect("gpu-dra-plugin", flags.kubeconfig) as client:
+    async with (
+        connect("gpu-dra-plugin", flags.kubeconfig) as client,
+        handover.sole_plugin(flags, client),
+    ):
+        host, discovery = open_host(flags, server.plugin_folder(flags.kubelet_root))
+        try:
             await app.Plugin(flags, host, discovery, client).run()
-    finally:
-        with anyio.CancelScope(shield=True):
-            await host.nvml.close()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await host.nvml.close()
 
 
 def main() -> None:
@@ -100,7 +103,6 @@ def main() -> None:
     if flags.command == "probe":
         sys.exit(0 if anyio.run(_probe, flags) else 1)
     try:
-        with app.sole_plugin(flags):
-            service.run(lambda: _serve(flags), flags.log_level)
+        service.run(lambda: _serve(flags), flags.log_level)
     except KubeError as error:
         sys.exit(f"gpu-dra-plugin: {error}")

@@ -4,10 +4,12 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import structlog
 
+from dra_driver.api import names
 from dra_driver.api.inventory import PrepareFailure
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
@@ -24,6 +26,13 @@ log = structlog.get_logger()
 PATIENCE_SECONDS = 35.0
 
 
+@dataclass(frozen=True)
+class Prepared:
+    claim: PreparedClaim
+    share_ids: dict[tuple[str, str], str | None]
+    """By request and device. kube-scheduler gives one to each share that it allocates."""
+
+
 class Handler:
     def __init__(
         self,
@@ -38,20 +47,20 @@ class Handler:
         self._preparer = preparer
         self._started = started
         self._on_trouble = on_trouble
-        self._running: dict[str, asyncio.Task[PreparedClaim]] = {}
+        self._running: dict[str, asyncio.Task[Prepared]] = {}
         self.failures: dict[str, PrepareFailure] = {}
 
-    async def prepare(self, uid: str, key: str) -> PreparedClaim:
+    async def prepare(self, uid: str, key: str) -> Prepared:
         # In a task of our own, because the caller's deadline cancels the handler mid-change.
         if uid not in self._running:
             self._running[uid] = asyncio.create_task(self._prepare(_checked(uid), key))
             self._running[uid].add_done_callback(lambda _: self._running.pop(uid))
         return await asyncio.shield(self._running[uid])
 
-    async def _prepare(self, uid: str, key: str) -> PreparedClaim:
+    async def _prepare(self, uid: str, key: str) -> Prepared:
         started = time.monotonic()
         try:
-            claim = await self._keep_trying(uid, key, started + PATIENCE_SECONDS)
+            prepared = await self._keep_trying(uid, key, started + PATIENCE_SECONDS)
         except (NodeError, KubeError, OSError) as error:
             metrics.PREPARE_FAILED.observe(time.monotonic() - started)
             message, known = f"claim {key}: {error}", self.failures.get(uid)
@@ -63,12 +72,15 @@ class Handler:
         seconds = round(time.monotonic() - started, 4)
         metrics.PREPARED.observe(seconds)
         log.info(
-            "prepared", claim=key, seconds=seconds, devices=[g.describe() for g in claim.grants]
+            "prepared",
+            claim=key,
+            seconds=seconds,
+            devices=[g.describe() for g in prepared.claim.grants],
         )
         self._forget_failure(uid)
-        return claim
+        return prepared
 
-    async def _keep_trying(self, uid: str, key: str, deadline: float) -> PreparedClaim:
+    async def _keep_trying(self, uid: str, key: str, deadline: float) -> Prepared:
         pause = 0.05
         while True:
             try:
@@ -80,7 +92,7 @@ class Handler:
             await asyncio.sleep(pause)
             pause = min(2.0, pause * 2)
 
-    async def _attempt(self, uid: str, key: str) -> PreparedClaim:
+    async def _attempt(self, uid: str, key: str) -> Prepared:
         if not self._started.is_set():
             raise TransientError("the plugin is not ready; its readiness probe says why")
         current = await self._client.get(CLAIMS, key)
@@ -88,7 +100,8 @@ class Handler:
             raise NodeError("it no longer exists")
         claim = await self._reader.read(current)
         await self._preparer.prepare(uid, claim)
-        return claim
+        results = current.results_of(names.DRIVER)
+        return Prepared(claim, {(r.request, r.device): r.share_id for r in results})
 
     async def unprepare(self, uid: str, key: str) -> None:
         async def after_prepare() -> None:

@@ -21,6 +21,7 @@ from dra_driver.plugin.stubs import (
     dra_pb2_grpc,
     health_pb2,
     health_pb2_grpc,
+    health_v1_pb2_grpc,
     registration_pb2,
     registration_pb2_grpc,
 )
@@ -38,6 +39,7 @@ class KubeletServices(
     registration_pb2_grpc.RegistrationServicer,
     dra_pb2_grpc.DRAPluginServicer,
     health_pb2_grpc.DRAResourceHealthServicer,
+    health_v1_pb2_grpc.DRAResourceHealthServicer,
 ):
     def __init__(
         self,
@@ -60,7 +62,11 @@ class KubeletServices(
             type="DRAPlugin",
             name=names.DRIVER,
             endpoint=str(self.endpoint),
-            supported_versions=["v1.DRAPlugin", "v1alpha1.DRAResourceHealth"],
+            supported_versions=[
+                "v1.DRAPlugin",
+                "v1.DRAResourceHealth",
+                "v1alpha1.DRAResourceHealth",
+            ],
         )
 
     async def NotifyRegistrationStatus(
@@ -80,10 +86,10 @@ class KubeletServices(
 
     async def _prepare(self, asked: dra_pb2.Claim) -> dra_pb2.NodePrepareResourceResponse:
         try:
-            claim = await self._handler.prepare(asked.uid, f"{asked.namespace}/{asked.name}")
+            prepared = await self._handler.prepare(asked.uid, f"{asked.namespace}/{asked.name}")
         except NodeError as error:
             return dra_pb2.NodePrepareResourceResponse(error=str(error))
-        ids = cdi_ids(asked.uid, claim)
+        ids = cdi_ids(asked.uid, prepared.claim)
         return dra_pb2.NodePrepareResourceResponse(
             devices=[
                 dra_pb2.Device(
@@ -91,8 +97,9 @@ class KubeletServices(
                     pool_name=grant.node,
                     device_name=grant.device,
                     cdi_device_ids=ids[grant.group],
+                    share_id=prepared.share_ids[grant.request, grant.device],
                 )
-                for grant in claim.grants
+                for grant in prepared.claim.grants
             ]
         )
 
@@ -144,6 +151,7 @@ async def serving(services: KubeletServices) -> AsyncIterator[None]:
     registration_pb2_grpc.add_RegistrationServicer_to_server(services, server)
     dra_pb2_grpc.add_DRAPluginServicer_to_server(services, server)
     health_pb2_grpc.add_DRAResourceHealthServicer_to_server(services, server)
+    health_v1_pb2_grpc.add_DRAResourceHealthServicer_to_server(services, server)
     for socket in (services.endpoint, services.registration):
         socket.parent.mkdir(parents=True, exist_ok=True)
         socket.unlink(missing_ok=True)

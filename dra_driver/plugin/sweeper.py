@@ -47,8 +47,8 @@ class Sweeper:
         """Finds the claims of a lost checkpoint again, through the pods on this node."""
         prepared = specs.claim_uids()
         for pod in list(self._tenants.pods.items.values()):
-            for key in () if pod.finished else pod.claim_keys().values():
-                found = await self._granted(key) if key else None
+            for key in () if pod.finished else pod.used_claim_keys():
+                found = await self._granted(key)
                 if found and (pod.started or found[0] in prepared):
                     claim = found[1].model_copy(update={"ready": True})
                     self._preparer.adopt(found[0], claim, published.gpus)
@@ -57,19 +57,26 @@ class Sweeper:
     async def sweep(self) -> None:
         """A claim is dropped only on the API server's word, never for want of an answer."""
         for uid, claim in list(self._host.checkpoint.state.claims.items()):
-            pods = self._tenants.pods_of(claim)
-            if any(pod.metadata.uid in claim.pod_uids for pod in pods):
-                continue
+            pod_uids = [pod.metadata.uid for pod in self._tenants.pods_of(claim)]
+            held = any(pod_uid in claim.pod_uids for pod_uid in pod_uids)
             try:
-                if await self._is_allocated(uid, claim) or await self._in_use(claim):
+                if held or await self._is_allocated(uid, claim):
+                    self._note_pods(uid, claim, pod_uids)
                     continue
-            except (KubeError, NodeError) as error:
+                if await self._in_use(claim):
+                    continue
+            except (KubeError, NodeError, OSError) as error:
                 log.info("cannot tell whether a claim is held", claim=claim.key, error=str(error))
                 continue
             if self._host.checkpoint.state.claims.get(uid) == claim:
                 log.info("removing a claim that nobody holds", claim=claim.key)
                 await self._preparer.unprepare(uid)
         await self._preparer.tidy()
+
+    def _note_pods(self, uid: str, claim: PreparedClaim, pod_uids: list[str]) -> None:
+        """The kubelet prepares a claim for its first pod only, and `_in_use` must know them all."""
+        if self._host.checkpoint.state.claims.get(uid) == claim:
+            self._host.checkpoint.set_claim(uid, claim.used_by(pod_uids))
 
     async def _is_allocated(self, uid: str, claim: PreparedClaim) -> bool:
         current = await self._client.get(CLAIMS, claim.key)

@@ -25,13 +25,13 @@ class Tenants:
 
     def pods_of(self, claim: PreparedClaim) -> list[Pod]:
         pods = self.pods.items.values()
-        return [pod for pod in pods if not pod.finished and claim.key in pod.claim_keys().values()]
+        return [pod for pod in pods if not pod.finished and claim.key in pod.used_claim_keys()]
 
     def holdings(self) -> Iterator[tuple[Pod, PreparedClaim, Grant]]:
         claims = {claim.key: claim for claim in self._checkpoint.state.claims.values()}
         for pod in self.pods.items.values():
-            for key in () if pod.finished else set(pod.claim_keys().values()):
-                if claim := claims.get(key or ""):
+            for key in () if pod.finished else pod.used_claim_keys():
+                if claim := claims.get(key):
                     yield from ((pod, claim, grant) for grant in claim.grants)
 
     def warn_on(self, gpu_uuid: str, reason: str, message: str) -> None:

@@ -13,19 +13,9 @@ from tests.support.rest import ApiError
 GATE = {"name": f"{make.GROUP}/allocation"}
 
 
-def device_class(name, *expressions):
-    selectors = [{"cel": {"expression": expression}} for expression in expressions]
-    return {
-        "apiVersion": "resource.k8s.io/v1",
-        "kind": "DeviceClass",
-        "metadata": {"name": name},
-        "spec": {"selectors": selectors},
-    }
-
-
 def test_no_pod_stays_gated_by_mistake(api):
     add_node(api, "a")
-    api.create(device_class("nic", "device.driver == 'nic.example.com'"))
+    api.create(make.device_class("nic", "device.driver == 'nic.example.com'"))
     api.start("foreign", request={"device_class": "nic"})
     eventually(lambda: "schedulingGates" not in api.get("pods", "foreign")["spec"])
     assert "nvidia.com/gpu" not in json.dumps(api.get("pods", "foreign")["spec"]["tolerations"])
@@ -50,7 +40,7 @@ def test_a_pod_behind_another_gate_takes_no_gpu_until_that_is_lifted(api):
 
 def test_a_class_that_selects_everything_is_served_and_causes_no_double_allocation(api):
     add_node(api, "a", "h100:1")  # to kube-scheduler its MIG devices look free
-    api.create(device_class("everything"))
+    api.create(make.device_class("everything"))
     api.start("holder", make.mps(10))
     bound(api, "holder")
     api.sandbox.stop("controller")
@@ -68,7 +58,7 @@ def test_a_class_that_selects_everything_is_served_and_causes_no_double_allocati
 
 
 def test_a_claim_that_mixes_drivers_is_refused_by_name(api):
-    api.create(device_class("fpga", "device.driver == 'fpga.example.com'"))
+    api.create(make.device_class("fpga", "device.driver == 'fpga.example.com'"))
     requests = [
         {"name": "gpu", "exactly": make.exactly()},
         {"name": "fpga", "exactly": make.exactly("fpga")},

@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from gpu_sandbox import driver
 from tests.support import checker, make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node
@@ -208,19 +207,6 @@ def test_what_is_never_reserved_is_freed(api):
             and "finalizers" not in c["metadata"]
         )
     )
-
-
-def test_an_allocation_is_released_when_the_pod_can_be_bound_nowhere(api):
-    add_node(api, "a")
-    driver.launch_controller(
-        api.sandbox, driver.render(api.sandbox, ["controller.releaseAfterSeconds=1"])
-    )
-    api.start("stuck", volumes=[{"name": "d", "persistentVolumeClaim": {"claimName": "missing"}}])
-    api.event("stuck", "Released")
-    api.start("other")
-    bound(api, "other")
-    driver.launch_controller(api.sandbox, driver.render(api.sandbox, []))
-    eventually(lambda: api.metric("gpu_dra_booked_ratio") == 1)
 
 
 def test_a_pod_whose_list_of_claims_flaps_is_mended_and_bound(api):

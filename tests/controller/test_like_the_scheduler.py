@@ -1,5 +1,6 @@
 """The real kube-scheduler and our placement judge the same requests on the same slices."""
 
+import itertools
 import json
 
 import pytest
@@ -9,7 +10,7 @@ from dra_driver.api.model import InputError
 from dra_driver.api.scheduled import requests
 from dra_driver.plugin.slices import ForScheduler
 from tests.placement.world import World
-from tests.support import hardware, make
+from tests.support import hardware, make, release
 from tests.support.cluster import Cluster, eventually
 from tests.support.rest import ApiError
 
@@ -86,6 +87,19 @@ CONSTRAINTS = [
 ]
 CASES = [make.devices(cel=selector, allocationMode="All") for selector in SELECTORS] + CONSTRAINTS
 INVENTORY = hardware.inventory("t4,a100-40gb,l4,a100-40gb,v100", "node-0")
+FIRST = {"cel": f"{A}.index == 0"}
+TOLERATIONS = [
+    FIRST,
+    FIRST | make.tolerating(),
+    FIRST | make.tolerating(effect="NoExecute"),
+    FIRST | make.tolerating(effect="NoSchedule"),
+    FIRST | make.tolerating(operator="Equal", value="fan"),
+    FIRST | make.tolerating(operator="Equal", value="psu"),
+    FIRST | make.tolerating(key="example.com/other"),
+    {"cel": f"{A}.index < 2", "allocationMode": "All"},
+    {"count": 4},
+    {"count": 5},
+]
 
 
 @pytest.fixture(scope="module")
@@ -127,9 +141,9 @@ def their_verdict(cluster, name, request):
     return found
 
 
-def our_verdict(request):
+def our_verdict(request, rules=()):
     try:
-        outcome = World(INVENTORY).place_claims({"gpu": request})
+        outcome = World(INVENTORY, rules=rules).place_claims({"gpu": request})
     except InputError:
         return "error"
     return sorted(grant.device for grant in outcome) if isinstance(outcome, list) else "none"
@@ -173,3 +187,20 @@ def test_the_selectors_written_for_kube_scheduler_are_accepted_and_choose_the_ri
     request = requests.rewritten(make.devices(spec), {}.get, "claim")
     expected = "none" if index is None else [INVENTORY.gpus[index].name]
     assert their_verdict(scheduler, f"rewritten-{str(index).lower()}", request) == expected
+
+
+def test_we_bar_the_same_tainted_devices(scheduler):
+    """The last test: its rules stay."""
+    fields = {"api": release.taint_rule_api(), "effect": "NoSchedule"}
+    rules = [
+        make.taint_rule("other-driver", driver="nic.example.com", **fields),
+        make.taint_rule("other-node", pool="node-1", **fields),
+        make.taint_rule("first", device=INVENTORY.gpus[0].name, taint={"value": "fan"}, **fields),
+    ]
+    scheduler.add_for_test(*rules)
+    probes = (f"probe-{number}" for number in itertools.count())
+    eventually(lambda: their_verdict(scheduler, next(probes), make.devices(**FIRST)) == "none")
+    cases = [make.devices(**request) for request in TOLERATIONS]
+    theirs = [their_verdict(scheduler, f"taint-{n}", case) for n, case in enumerate(cases)]
+    assert [our_verdict(case, rules) for case in cases] == theirs
+    assert theirs.count("none") == 6

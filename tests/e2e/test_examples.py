@@ -1,4 +1,4 @@
-"""tests/helm runs the same examples on the chart's own pods."""
+"""With no feature gate set. tests/helm runs the same examples on the chart's own pods."""
 
 import pytest
 
@@ -10,7 +10,7 @@ from tests.support.cluster import Cluster, need_real_kubelet
 def mixed(tmp_path_factory):
     need_real_kubelet()
     options = {"gpus": examples.GPUS, "cgpu_policy": 2, "settings": ["cgpu.mixStrategies=true"]}
-    with Cluster.up(tmp_path_factory.mktemp("mixed"), **options) as cluster:
+    with Cluster.up(tmp_path_factory.mktemp("mixed"), stock=True, **options) as cluster:
         yield cluster
 
 

@@ -129,7 +129,7 @@ def test_without_a_gpu_driver_the_plugin_registers_says_why_and_lets_pods_end(cl
     wait_for_a_fresh_plugin(cluster, lambda: faults.restart(cluster.sandbox, "plugin", "node-1"))
     eventually(lambda: "no GPU driver" in cluster.inventory().get("problem", ""))
     empty = eventually(
-        lambda: [s for s in cluster.list("resourceslices") if not s["spec"]["devices"]]
+        lambda: [s for s in cluster.list("resourceslices") if not s["spec"].get("devices")]
     )
     cluster.remove(*KINDS)
     assert cluster.list("resourceslices") == empty

@@ -12,7 +12,6 @@ from tests.support.cluster import Cluster, eventually, need_real_kubelet
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # the first may build the image
 RELEASE, NAMESPACE = "odd.release", "gpu-ops"
 PREFIX = "odd-release-shares"
-TRANSLATE = {f"{make.GROUP}/translate": "true"}
 GKE = {
     "cloud.google.com/gke-gpu-sharing-strategy": "time-sharing",
     "cloud.google.com/gke-max-shared-clients-per-gpu": "4",
@@ -34,7 +33,7 @@ def installed(tmp_path_factory):
         "release": RELEASE,
         "namespace": NAMESPACE,
     }
-    with Cluster.up(tmp_path_factory.mktemp("helm"), helm=True, **options) as cluster:
+    with Cluster.up(tmp_path_factory.mktemp("helm"), helm=True, stock=True, **options) as cluster:
         yield cluster
 
 
@@ -55,10 +54,6 @@ def pods_of(cluster, component):
     return cluster.list("pods", NAMESPACE, f"labelSelector=app.kubernetes.io/component={component}")
 
 
-def translating(cluster):
-    cluster.namespace = cluster.new_namespace(TRANSLATE)
-
-
 def test_helm_test_passes(cluster):
     done = helm(cluster, "test", "--logs")
     assert (done.returncode, "4 GPUs on 1 nodes" in done.stdout) == (0, True), done
@@ -69,8 +64,12 @@ def test_example_runs(cluster, name):
     examples.run(cluster, name)
 
 
+def test_the_founding_manifest_runs_with_its_limits(cluster):
+    examples.founding_manifest(cluster)
+
+
 def test_pods_written_for_nos_and_ack_run(cluster):
-    translating(cluster)
+    cluster.translating()
     cluster.create(
         make.pod(
             "nos-mps",
@@ -88,7 +87,7 @@ def test_pods_written_for_nos_and_ack_run(cluster):
 
 
 def test_four_pods_written_for_gke_share_one_l4(cluster):
-    translating(cluster)
+    cluster.translating()
     cluster.patch("nodes", "node-1", {"metadata": {"labels": GKE}})
     cluster.create(make.deployment("gke", 4, limits={"nvidia.com/gpu": 1}, nodeSelector=GKE))
     (line,) = {cluster.seen_by(pod["metadata"]["name"])[1][0] for pod in cluster.all_running(4)}
@@ -286,6 +285,35 @@ def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(clus
     done = helm(cluster, "rollback", "--wait")
     assert (done.returncode, untouched()) == (0, before), done.stderr
     assert before[3][0] != before[3][1]
+
+
+def test_slices_stay_and_pods_start_while_an_upgrade_waits_for_its_image(cluster):
+    def uids():
+        return [item["metadata"]["uid"] for item in cluster.list("resourceslices")]
+
+    before, (old,) = uids(), pods_of(cluster, "plugin")
+    image = f"{driver_image.NAME}-late"
+    cluster.run(
+        "kubectl", "set", "image", "-n", NAMESPACE, f"daemonset/{PREFIX}-plugin", f"plugin={image}"
+    )
+    (new,) = eventually(
+        lambda: [
+            p for p in pods_of(cluster, "plugin") if p["spec"]["containers"][0]["image"] == image
+        ]
+    )
+    cluster.event(new["metadata"]["name"], "ErrImageNeverPull", NAMESPACE)
+    cluster.start("meanwhile", make.mps(10))
+    cluster.running("meanwhile")
+    assert (
+        "deletionTimestamp"
+        not in cluster.get("pods", old["metadata"]["name"], NAMESPACE)["metadata"]
+    )
+
+    real_node.ctr(cluster.sandbox, "images", "tag", driver_image.NAME, image)
+    eventually(lambda: new["metadata"]["name"] in cluster.inventory()["usagePath"], 120)
+    cluster.start("after", make.mps(10))
+    cluster.running("after")
+    assert uids() == before != []
 
 
 def test_removal_stops_while_claims_are_prepared_and_then_goes_through(installed):

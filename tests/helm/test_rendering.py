@@ -9,7 +9,7 @@ from gpu_sandbox import programs, sources
 
 def helm(*arguments):
     return subprocess.run(
-        [programs.kubernetes() / "helm", *arguments], capture_output=True, text=True
+        [programs.packaged() / "helm", *arguments], capture_output=True, text=True
     )
 
 
@@ -113,3 +113,20 @@ def test_with_the_scheduler_allocating_the_gate_and_the_one_allocator_policy_are
         hook["name"].partition(".")[0]
         for hook in found["MutatingWebhookConfiguration", "webhook"]["webhooks"]
     ] == ["rewrite", "translate"]
+
+
+def test_an_extended_resource_name_needs_the_scheduler_to_allocate():
+    setting = "extendedResourceName=nvidia.com/gpu"
+    found = render("allocator=scheduler", setting)
+    assert [
+        found["DeviceClass", f"{kind}.nvidia.com"]["spec"].get("extendedResourceName")
+        for kind in ("gpu", "mig")
+    ] == ["nvidia.com/gpu", None]
+    refused = helm("template", sources.CHART, "--kube-version=1.34.3", f"--set={setting}")
+    assert "extendedResourceName needs allocator=scheduler" in refused.stderr
+
+
+@pytest.mark.parametrize(("value", "surge"), [("true", "10%"), ("null", "10%"), ("false", 0)])
+def test_the_plugin_surges_unless_told_not_to(value, surge):
+    strategy = render(f"plugin.surge={value}")["DaemonSet", "plugin"]["spec"]["updateStrategy"]
+    assert strategy["rollingUpdate"]["maxSurge"] == surge

@@ -1,11 +1,12 @@
 """The chart with `allocator: scheduler`, on the real kubelet."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from gpu_sandbox import sources
-from tests.support import examples, make
+from tests.support import examples, make, release
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError
 
@@ -23,10 +24,13 @@ STRATEGIES = {
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     need_real_kubelet()
+    settings = ["allocator=scheduler", "cgpu.mixStrategies=true"]
+    if release.minor() >= 36:
+        settings.append("extendedResourceName=nvidia.com/gpu")
     options = {
         "gpus": examples.GPUS,
         "cgpu_policy": 2,
-        "settings": ["allocator=scheduler", "cgpu.mixStrategies=true"],
+        "settings": settings,
     }
     with Cluster.up(tmp_path_factory.mktemp("scheduler"), helm=True, **options) as cluster:
         yield cluster
@@ -55,6 +59,11 @@ def test_each_example_gives_its_container_the_same_as_under_the_controller(clust
     use(cluster, STRATEGIES.get(name, "Exclusive"))
     examples.run(cluster, name)
     assert "GpuGrant" not in json.dumps(cluster.list("resourceclaims", ""))
+
+
+def test_the_founding_manifest_runs_with_its_limits(cluster):
+    use(cluster, "MPS")
+    examples.founding_manifest(cluster)
 
 
 def test_limits_come_from_what_was_consumed_whatever_the_config_asks(cluster):
@@ -130,22 +139,48 @@ def test_a_name_is_resolved_or_refused_and_the_manifest_can_be_applied_again(clu
 
 def test_translation_keeps_to_a_quota(cluster):
     use(cluster, "Exclusive")
-    cluster.namespace = cluster.new_namespace({f"{make.GROUP}/translate": "true"})
-    cluster.create(
-        {
-            "apiVersion": "v1",
-            "kind": "ResourceQuota",
-            "metadata": {"name": "gpus"},
-            "spec": {"hard": {"requests.nvidia.com/gpu": "1"}},
-        }
-    )
+    cluster.translating()
+    cluster.create(make.quota({"requests.nvidia.com/gpu": "1"}))
     eventually(lambda: cluster.get("resourcequotas", "gpus")["status"].get("used"))
     cluster.create(make.pod("first", limits={"nvidia.com/gpu": 1}))
     cluster.running("first")
     cluster.create(make.pod("second", limits={"nvidia.com/gpu": 1}))
-    cluster.waiting("second", "QuotaExceeded")
+    if release.minor() >= 36:  # the class has the resource's name, so Kubernetes counts the claims
+        assert "exceeded quota" in cluster.event("second", "FailedResourceClaimCreation")
+    else:
+        cluster.waiting("second", "QuotaExceeded")
     cluster.remove("first")
     cluster.running("second")
+
+
+@pytest.mark.upstream
+def test_the_kubelet_is_told_each_shares_id(cluster):
+    release.need(36)
+    use(cluster, "MPS")
+    cluster.start("share", make.mps(50, "4Gi"))
+    cluster.running("share")
+    (claim,) = cluster.list("resourceclaims")
+    (result,) = claim["status"]["allocation"]["devices"]["results"]
+    state = cluster.sandbox.outside(Path("/var/lib/kubelet/dra_manager_state"))
+    assert result["shareID"] in state.read_text()
+
+
+@pytest.mark.upstream
+def test_kube_scheduler_serves_an_extended_resource_with_no_translation(cluster):
+    release.need(36)
+    use(cluster, "Exclusive")
+    cluster.create(make.pod("plain", limits={"nvidia.com/gpu": 3}))
+    assert len(cluster.seen_by("plain")[1]) == 3
+    assert "resourceClaims" not in cluster.get("pods", "plain")["spec"]
+    assert cluster.gpu("list").count(f"- {cluster.namespace}/plain  whole GPU") == 3
+    assert f"pod {cluster.namespace}/plain evicted" in cluster.gpu(
+        "drain", "node-1", "--dry-run", "--force"
+    )
+    cluster.create(make.pod("next", limits={"nvidia.com/gpu": 2}))
+    eventually(lambda: cluster.why("next")["headline"] == "is waiting for its scheduler")
+    assert "NotTranslated" not in cluster.events("next")
+    cluster.remove("plain")
+    assert len(cluster.seen_by("next")[1]) == 2
 
 
 def test_with_the_gates_off_whole_gpus_work_and_a_share_is_refused_with_the_reason(tmp_path):

@@ -74,7 +74,8 @@ async def test_a_second_allocation_of_one_gpu_is_refused_until_the_first_is_gone
 
 async def test_only_the_controllers_grant_for_this_node_is_trusted(node):
     await node.boot("t4", mps=False)
-    allocation = allocation_for(node.claim().grants)
+    asked = Claim.model_validate(make.claim("claim", make.devices()))
+    allocation = allocation_for(asked, node.claim().grants, "2026-01-01T00:00:00Z")
     claim = Claim.model_validate({"status": {"allocation": allocation}})
     assert granted_here(claim, "node-0").grants == node.claim().grants
     with pytest.raises(NodeError, match="granted on node node-0, not other"):

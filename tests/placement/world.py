@@ -1,8 +1,10 @@
 """Placement on its own: manifests in, grants or reasons out."""
 
+import functools
 import itertools
+from datetime import UTC, datetime
 
-from controller.placement import node_filters, resolve, state
+from controller.placement import device_taints, pod_resources, resolve, state
 from controller.placement.demand import Demand, NodeNeeds
 from controller.placement.fragmentation import Fragmentation
 from controller.placement.placer import Placer
@@ -11,6 +13,7 @@ from dra_driver.api.inventory import GpuNodeSpec, Inventory
 from dra_driver.api.objects import Claim, DeviceClass
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
+from dra_driver.api.taints import DeviceTaintRule
 from tests.support import hardware, make
 
 _numbers = itertools.count()
@@ -25,7 +28,7 @@ def device_class(name, kind, config=()):
 
 
 class World:
-    def __init__(self, *nodes, policy=None, labels=None, spec=None, **options):
+    def __init__(self, *nodes, policy=None, labels=None, spec=None, rules=(), **options):
         self.placer = Placer(Fragmentation())
         self.classes = {
             f"{kind}.nvidia.com": device_class(f"{kind}.nvidia.com", kind)
@@ -33,11 +36,15 @@ class World:
         }
         self.parameters = {}
         self.gpus = {}
+        rules = device_taints.Rules(map(DeviceTaintRule.model_validate, rules), self.classes)
         self._context = resolve.Context(
             self.classes,
             lambda _, ref: read_spec(ref.kind, self.parameters[ref.name], ref.name),
             lambda _: (),
             policy or Policy(),
+            lambda tolerations: frozenset(
+                t for t in rules.taints if t.tolerated_by(tolerations, datetime.now(UTC))
+            ),
         )
         for number, gpus in enumerate(nodes):
             found = (
@@ -46,7 +53,10 @@ class World:
                 else hardware.inventory(gpus, f"node-{number}", **options)
             )
             self.gpus |= {gpu.uuid: gpu for gpu in found.gpus}
-            cards = state.cards_of(found, GpuNodeSpec.model_validate(spec or {}), labels or {})
+            taints_on = functools.partial(rules.on_gpu, f"node-{number}", found)
+            cards = state.cards_of(
+                found, GpuNodeSpec.model_validate(spec or {}), labels or {}, taints_on
+            )
             usages = tuple(state.usage_of(card.model, ()) for card in cards)
             self.placer.update(
                 state.NodeState(
@@ -68,7 +78,7 @@ class World:
             for name, devices in claims.items()
         }
         requests, constraints = resolve.resolve(pod, list(made.values()), made, [], self._context)
-        return Demand(requests, constraints, NodeNeeds(node_filters.requests_of(pod)))
+        return Demand(requests, constraints, NodeNeeds(pod_resources.requests_of(pod)))
 
     def place_claims(self, claims, **options):
         """The grants, which are then booked; or the NoFit."""

@@ -15,8 +15,8 @@ from tests.support.cluster import ROOT, need_real_kubelet
 BIN = Path(sys.executable).parent
 
 
-def sandbox(folder, *words, stdin=""):
-    environment = os.environ | {"GPU_SANDBOX_DIR": str(folder)}
+def sandbox(folder, *words, stdin="", **variables):
+    environment = os.environ | {"GPU_SANDBOX_DIR": str(folder), **variables}
     return subprocess.run(
         [BIN / "gpu-sandbox", *words], env=environment, input=stdin, capture_output=True, text=True
     )
@@ -111,6 +111,20 @@ def test_mistakes_are_explained(tmp_path):
     assert "choose from v100, t4" in sandbox(tmp_path, "up", "--gpus=a1000").stderr
     assert "start one with `gpu-sandbox up`" in sandbox(tmp_path, "exec", "--", "true").stderr
     assert sandbox(tmp_path, "down").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("choice", "words"),
+    [
+        ("1.37", "neither a folder nor a whole version"),
+        ("1.33.4", "needs 1.34 or later"),
+        ("/", "has no executable kube-apiserver, kube-controller-manager"),
+        ("v1.99.0", "needs Go, which is not on the PATH. Install Go, or pass --kubernetes FOLDER"),
+    ],
+)
+def test_a_release_that_cannot_be_had_is_explained(tmp_path, choice, words):
+    done = sandbox(tmp_path, "up", f"--kubernetes={choice}", PATH=str(tmp_path))
+    assert (done.returncode, words in done.stderr) == (1, True), done.stderr
 
 
 def assert_demo_worked(done):

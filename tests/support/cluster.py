@@ -13,9 +13,9 @@ from pathlib import Path
 
 import pytest
 
-from gpu_sandbox import driver, isolation, lifecycle, programs
+from gpu_sandbox import driver, isolation, lifecycle
 from gpu_sandbox.stand_in import ANNOTATION
-from tests.support import logs, make
+from tests.support import logs, make, release
 from tests.support.rest import ApiError, Rest
 
 ROOT = Path(__file__).parents[2]
@@ -55,6 +55,8 @@ class Cluster(Rest):
         self.sandbox = sandbox
         self.options = options
         self._namespaces = set()
+        self._cluster_wide = []
+        self._controller_changed = False
         self._api_starts = []
         self._hardware = (options.gpus, options.cgpu_policy is not None, False)
         proxy = ["kubectl", "proxy", "--unix-socket=api.sock", f"--kubeconfig={sandbox.kubeconfig}"]
@@ -62,14 +64,16 @@ class Cluster(Rest):
         sandbox.launch(
             "proxy",
             ["/bin/sh", "-c", script, sandbox.folder, *proxy],
-            {"PATH": f"{programs.kubernetes()}:/bin"},
+            {"PATH": f"{sandbox.kubernetes.program('kubectl').parent}:/bin"},
         )
         eventually(lambda: self.list("namespaces"))
 
     @classmethod
     @contextlib.contextmanager
-    def up(cls, folder, **options):
-        options = lifecycle.Options(**options)
+    def up(cls, folder, stock=False, gates=(), **options):
+        """`stock` leaves off the gates that only later releases have on by default."""
+        gates = [*([] if stock else release.later_gates()), *gates]
+        options = lifecycle.Options(**{"kubernetes": release.CHOICE, "gates": gates, **options})
         sandbox = lifecycle.up(folder, options)
         try:
             yield cls(sandbox, options)
@@ -100,6 +104,27 @@ class Cluster(Rest):
         namespaces = [name.partition("/")[2] for name in made if name.startswith("namespace/")]
         self._namespaces.update(namespaces)
         return namespaces
+
+    def add_for_test(self, *items):
+        """Objects outside any namespace, which are removed when the test ends."""
+        text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        self._cluster_wide += self.run("kubectl", "apply", "-o=name", "-f-", stdin=text).split()
+
+    def taint(self, *words, **fields):
+        self.add_for_test(make.taint_rule(*words, api=release.taint_rule_api(), **fields))
+
+    def translating(self):
+        """Moves the test to a namespace whose pods are translated."""
+        self.namespace = self.new_namespace({f"{make.GROUP}/translate": "true"})
+
+    def set_controller(self, *settings):
+        """Restarts the controller with these chart values, until the test ends."""
+        driver.launch_controller(self.sandbox, driver.render(self.sandbox, settings))
+        self._controller_changed = bool(settings)
+        self.wait_for_leader()
+
+    def why(self, name):
+        return json.loads(self.gpu("why", name, "-n", self.namespace, "-o", "json"))
 
     def new_namespace(self, labels=None):
         name = f"test-{next(_numbers)}"
@@ -316,6 +341,11 @@ class Cluster(Rest):
     def clear(self):
         """Removes what a test made. Nothing may be left of it, in the API or on a node."""
         namespaces, self._namespaces = self._namespaces, set()
+        if self._cluster_wide:
+            self.run("kubectl", "delete", "--ignore-not-found", *self._cluster_wide)
+            self._cluster_wide = []
+        if self._controller_changed:
+            self.set_controller()
         for namespace in namespaces:
             self.delete("deployments", namespace=namespace)
 

@@ -1,6 +1,6 @@
 """What each file in examples/ must lead to."""
 
-from tests.support.cluster import ROOT
+from tests.support.cluster import ROOT, shared_data
 
 GPUS = "a100-40gb:2,h100:1,l4:1"
 NAMES = sorted(path.stem for path in (ROOT / "examples").glob("*.yaml"))
@@ -60,6 +60,15 @@ def gpu_type(cluster):
 def translated(cluster):
     [(env, _)] = _views(cluster, "translated", 1)
     assert _limits(env) == ("25", "0=3000M")
+
+
+def founding_manifest(cluster):
+    """NVIDIA's classic MPS sample, which has to be converted first."""
+    file = shared_data("manifests/classic/gpu-test-mps.yaml")
+    (namespace,) = cluster.apply(cluster.gpu("convert", "-f", file))
+    [(env, listed)] = _views(cluster, namespace, 1)
+    assert (_limits(env), len(listed)) == (("50", "0=10240M"), 1)
+    assert len(cluster.machine().mps_daemon_pids()) == 1
 
 
 def run(cluster, name):

@@ -121,3 +121,37 @@ def deployment(name, replicas, **pod_fields):
 def apart(app, key="kubernetes.io/hostname"):
     term = {"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": key}
     return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+
+
+def device_class(name, *expressions, **fields):
+    selectors = [{"cel": {"expression": expression}} for expression in expressions]
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "DeviceClass",
+        "metadata": {"name": name},
+        "spec": {"selectors": selectors, **fields},
+    }
+
+
+def quota(hard):
+    return {
+        "apiVersion": "v1",
+        "kind": "ResourceQuota",
+        "metadata": {"name": "gpus"},
+        "spec": {"hard": hard},
+    }
+
+
+def taint_rule(name="repair", effect="NoExecute", api="resource.k8s.io/v1", taint=None, **selector):
+    taint = {"key": "example.com/repair", "effect": effect, **(taint or {})}
+    return {
+        "apiVersion": api,
+        "kind": "DeviceTaintRule",
+        "metadata": {"name": name},
+        "spec": {"deviceSelector": selector, "taint": taint},
+    }
+
+
+def tolerating(**fields):
+    """The fields of a request that tolerates `taint_rule`'s taint."""
+    return {"tolerations": [{"key": "example.com/repair", "operator": "Exists", **fields}]}

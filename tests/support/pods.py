@@ -14,3 +14,10 @@ def bound_pods(api):
 def end(api, *names):
     for name in names:
         api.delete("pods", name, grace=0)
+
+
+def allocated(api):
+    """The allocations in the test's namespace."""
+    return [
+        c["status"]["allocation"] for c in api.list("resourceclaims") if "allocation" in c["status"]
+    ]

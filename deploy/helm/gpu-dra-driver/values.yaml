@@ -10,6 +10,9 @@ logLevel: info
 
 # Who chooses devices: controller, or scheduler for clusters that autoscale. See docs/allocators.md.
 allocator: controller
+# With allocator: scheduler, from Kubernetes 1.36: a resource such as nvidia.com/gpu, which
+# kube-scheduler then serves with whole GPUs, with no webhook and no translation.
+extendedResourceName: ""
 
 # Where the GPU driver is on the nodes: / on a plain host, /run/nvidia/driver under the
 # GPU Operator, /home/kubernetes/bin/nvidia on GKE.
@@ -50,7 +53,7 @@ webhook:
 
 controller:
   replicas: 2
-  # Free a pod's GPUs if kube-scheduler cannot bind it for this long.
+  # Free a pod's GPUs if no scheduler has bound it after this long.
   releaseAfterSeconds: 30
   # Evict a pod that has an owner if its claim cannot be prepared for this long.
   evictAfterSeconds: 180
@@ -75,6 +78,9 @@ node:
   extraVolumeMounts: []
 
 plugin:
+  # An upgrade starts the new pod before it ends the old one, which keeps the node's ResourceSlices
+  # in place. On a node with no room for it, that pod would preempt another; false avoids that.
+  surge: true
   extraArgs: []
   resources:
     requests: {cpu: 50m, memory: 128Mi}

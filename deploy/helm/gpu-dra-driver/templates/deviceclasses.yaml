@@ -9,6 +9,9 @@
 {{- end }}
 {{- end }}
 {{- end }}
+{{- if and .Values.extendedResourceName (ne .Values.allocator "scheduler") }}
+{{- fail "extendedResourceName needs allocator=scheduler; with the controller allocating, use translate.everywhere" }}
+{{- end }}
 {{- range list "gpu" "mig" }}
 ---
 apiVersion: resource.k8s.io/v1
@@ -17,6 +20,9 @@ metadata:
   name: {{ . }}.nvidia.com
   annotations: {gpu.resource.nvidia.com/allocator: {{ $.Values.allocator }}}
 spec:
+  {{- if and (eq . "gpu") $.Values.extendedResourceName }}
+  extendedResourceName: {{ quote $.Values.extendedResourceName }}
+  {{- end }}
   selectors:
     - cel:
         expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ . }}'

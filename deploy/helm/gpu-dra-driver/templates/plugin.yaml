@@ -8,7 +8,13 @@ spec:
     matchLabels:
       {{- include "gpu.selector" (list $ "plugin") | nindent 6 }}
   updateStrategy:
-    rollingUpdate: {maxUnavailable: 10%}
+    {{- /* `helm upgrade --reuse-values` leaves out values that the installed chart lacks. */}}
+    {{- if dig "surge" true .Values.plugin }}
+    # The new pod starts beside the old one, so the kubelet never misses the plugin for long.
+    rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
+    {{- else }}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 10%}
+    {{- end }}
   template:
     metadata:
       labels:

@@ -102,7 +102,9 @@ webhooks:
       - name: asks-for-a-gpu
         expression: >-
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
-          c.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia|aliyun)[.]com/(gpu|mig-)')))
+          c.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia|aliyun)[.]com/(gpu|mig-)')) ||
+          c.?resources.?requests.orValue({}).exists(name,
+          name.matches('^deviceclass[.]resource[.]kubernetes[.]io/(gpu|mig)[.]nvidia[.]com$')))
     {{- end }}
   {{- end }}
 ---

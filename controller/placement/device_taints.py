@@ -1,0 +1,87 @@
+"""Which DeviceTaintRules fall on which of a GPU's devices."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from controller.placement.cel import compile_selector
+from dra_driver.api import devices, names
+from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.model import InputError
+from dra_driver.api.objects import DeviceClass
+from dra_driver.api.share import MigPlacement
+from dra_driver.api.taints import BARRING_EFFECTS, DeviceTaint, DeviceTaintRule, RuleSelector
+
+
+@dataclass(frozen=True)
+class GpuTaint:
+    taint: DeviceTaint
+    placement: MigPlacement | None = None
+    """The one MIG device that has it. A taint on the GPU itself covers all its devices."""
+
+    def covers(self, placement: MigPlacement | None) -> bool:
+        if self.placement is None or placement is None:
+            return self.placement is None
+        return (self.placement.profile, self.placement.start) == (
+            placement.profile,
+            placement.start,
+        )
+
+
+class Rules:
+    """The rules that can bar a device of this driver."""
+
+    def __init__(
+        self,
+        rules: Iterable[DeviceTaintRule] = (),
+        classes: Mapping[str, DeviceClass] | None = None,
+    ) -> None:
+        self._classes = classes or {}
+        self._by_target: dict[
+            tuple[str | None, str | None], list[tuple[RuleSelector, DeviceTaint]]
+        ] = {}
+        """By the node and the GPU that they name, where None is any."""
+        self.taints: list[DeviceTaint] = []
+        for rule in sorted(rules, key=lambda rule: rule.key):
+            selector = rule.spec.device_selector
+            if selector is None or selector.driver not in (None, names.DRIVER):
+                continue
+            if rule.spec.taint.effect in BARRING_EFFECTS:
+                gpu_name = selector.device and devices.gpu_name_of(selector.device)
+                entry = (selector, rule.taint)
+                self._by_target.setdefault((selector.pool, gpu_name), []).append(entry)
+                self.taints.append(rule.taint)
+
+    def on_gpu(self, node: str, inventory: Inventory, gpu: Gpu) -> tuple[GpuTaint, ...]:
+        targets = ((None, None), (node, None), (None, gpu.name), (node, gpu.name))
+        found: list[GpuTaint] = []
+        for selector, taint in (e for target in targets for e in self._by_target.get(target, ())):
+            if self._selects(selector, inventory, gpu, None):
+                found.append(GpuTaint(taint))
+            else:
+                found += (
+                    GpuTaint(taint, placement)
+                    for placement in devices.placements(gpu)
+                    if self._selects(selector, inventory, gpu, placement)
+                )
+        return tuple(found)
+
+    def _selects(
+        self, selector: RuleSelector, inventory: Inventory, gpu: Gpu, placement: MigPlacement | None
+    ) -> bool:
+        if selector.device not in (None, devices.device_name(gpu, placement)):
+            return False
+        expressions = selector.selectors
+        if selector.device_class_name is not None:
+            device_class = self._classes.get(selector.device_class_name)
+            if device_class is None:
+                return False
+            expressions += device_class.spec.selectors
+        if not expressions:
+            return True
+        device = devices.device_for(inventory, gpu, placement, allocator="scheduler")
+        try:
+            return all(
+                compile_selector(e.cel.expression).matches(device) for e in expressions if e.cel
+            )
+        except InputError:
+            return False  # as in Kubernetes, a selector that fails taints nothing

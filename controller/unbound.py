@@ -1,0 +1,77 @@
+"""Pods that have their GPUs and wait for a scheduler to bind them."""
+
+import structlog
+
+from controller import metrics, scheduler_status
+from controller.attempts import Attempts, Release
+from controller.intake import PodClaims
+from controller.placement.explain import NoFit
+from controller.waiting import WaitingRoom
+from controller.writes import Writes
+from dra_driver.api import names
+from dra_driver.api.objects import Claim
+from dra_driver.api.pod import Pod
+from dra_driver.kube.events import Recorder
+
+log = structlog.get_logger()
+
+
+def inherited_release(pod: Pod) -> Release | None:
+    """An earlier leader's finding that no scheduler serves the pod."""
+    condition = pod.condition(names.POD_CONDITION)
+    return Release() if condition and condition.reason == scheduler_status.NO_SCHEDULER else None
+
+
+def lacking_timestamp(pod: Pod, claims: PodClaims) -> list[Claim]:
+    """The claims that keep kube-scheduler from binding the pod, as it cannot add their timestamp.
+
+    A server without binding conditions drops the field, so its absence alone is no fault.
+    """
+    failure = scheduler_status.failure(pod)
+    if failure is None or failure.reason != "SchedulerError":
+        return []
+    return [
+        claim
+        for claim, _ in claims.held
+        if claim.status.allocation and claim.status.allocation.allocation_timestamp is None
+    ]
+
+
+class Unbound:
+    """Gives up on a pod that is not bound in time. Claims that no pod then expects are freed."""
+
+    def __init__(
+        self, writes: Writes, waiting: WaitingRoom, events: Recorder, release_after_seconds: float
+    ) -> None:
+        self._writes = writes
+        self._waiting = waiting
+        self._events = events
+        self._release_after_seconds = release_after_seconds
+
+    async def watch(self, pod: Pod, node: str, attempts: Attempts, now: float) -> float:
+        """Returns the seconds after which to look at the pod again."""
+        seconds = self._release_after_seconds
+        if (left := attempts.expected_since + seconds - now) > 0:
+            return left
+        failure = scheduler_status.failure(pod)
+        no_fit = NoFit(
+            scheduler_status.NOT_BOUND if failure else scheduler_status.NO_SCHEDULER,
+            (
+                scheduler_status.quote(pod),
+                f"it was not bound to {node} within {seconds:g} s, so no GPU is kept for it",
+            ),
+        )
+        # First, because the reply shows whether the pod has been bound since we last heard.
+        await self._writes.set_condition(pod, False, no_fit.reason, no_fit.message)
+        attempts.time_out(node, failure, seconds, now)
+        metrics.REFUSALS.inc()
+        log.info("the pod was not bound in time", pod=pod.key, node=node)
+        self._events.warn(pod, "Released", no_fit.message)
+        return 0
+
+    def hold_back(self, pod: Pod, release: Release, now: float) -> float | None:
+        if release.failure is None:
+            self._waiting.wait_for_objects(pod.key, scheduler_status.NO_SCHEDULER)
+            return None
+        self._waiting.wait_for_objects(pod.key, scheduler_status.NOT_BOUND)
+        return release.retry_at - now
