@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 import structlog
 
@@ -192,7 +193,7 @@ class Allocator:
             await self._wait(pod, blocked, None)
             return None
         with metrics.DECISION_SECONDS.time():
-            plan = self._choose(demand, vetoes, attempts)
+            plan = self._choose(pod, demand, vetoes, attempts)
         if plan is None:
             if claims.held and self._releasable(pod, claims):
                 # Half of an earlier placement must not pin the pod to a node where the rest fails.
@@ -204,8 +205,18 @@ class Allocator:
         metrics.ALLOCATION_SECONDS.observe(time.monotonic() - attempts.first_seen)
         return None
 
-    def _choose(self, demand: Demand, vetoes: Sequence[Veto], attempts: Attempts) -> Plan | None:
+    def _choose(
+        self, pod: Pod, demand: Demand, vetoes: Sequence[Veto], attempts: Attempts
+    ) -> Plan | None:
+        """Tries the nodes that kube-scheduler is likeliest to accept before the others."""
         placer = self._cluster.placer()
+        # A scheduler that has nominated a node may be about to bind the pod there.
+        if pod.status.nominated_node_name and not pod.spec.node_name:
+            needs = replace(
+                demand.node, pinned_to=demand.node.pinned_to or pod.status.nominated_node_name
+            )
+            if plan := placer.place(replace(demand, node=needs), vetoes):
+                return plan
         if attempts.timed_out_on:
             if plan := placer.place(demand, [*vetoes, attempts.veto_timed_out]):
                 return plan
@@ -359,7 +370,7 @@ class Allocator:
     async def _start_over(
         self, pod: Pod, claims: PodClaims, attempts: Attempts, node: str, now: float
     ) -> float:
-        await self._release(pod, claims)
         metrics.REFUSALS.inc()
         attempts.refuse(node, now)
+        await self._release(pod, claims)
         return attempts.not_before - now

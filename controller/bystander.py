@@ -57,7 +57,11 @@ class Bystander:
             self._cluster.admit(pod)
         await self._writes.let_through(pod, tolerations)
         if pod.condition(names.POD_CONDITION) and not pod.spec.node_name:
-            await self._writes.set_condition(
-                pod, True, "Delegated", "kube-scheduler allocates its claims"
-            )
+            await self.delegate(pod)
         return None
+
+    async def delegate(self, pod: Pod) -> None:
+        """Tells `kubectl gpu why` that the pod waits for kube-scheduler, and not for us."""
+        await self._writes.set_condition(
+            pod, True, "Delegated", "kube-scheduler allocates its claims"
+        )

@@ -192,11 +192,11 @@ class Cluster:
 
     def _retaint(self, rule: DeviceTaintRule) -> None:
         self._rules = None
-        if selector := rule.spec.device_selector:
-            names = [selector.pool] if selector.pool else list(self._cards)
-            for name in names:
+        if selector := rule.barring_selector:
+            nodes = [selector.pool] if selector.pool else list(self._cards)
+            for name in nodes:
                 self._cards.pop(name, None)
-            self._stale.update(names)
+            self._stale.update(nodes)
             self.on_room()
 
     def _on_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
@@ -207,7 +207,7 @@ class Cluster:
 
     def _on_class(self, *_: object) -> None:
         for rule in self._watches.taint_rules.items.values():
-            if rule.spec.device_selector and rule.spec.device_selector.device_class_name:
+            if rule.barring_selector and rule.barring_selector.device_class_name:
                 self._retaint(rule)
 
     def _closed(self, node: Node, gpu_node: GpuNode) -> Refusal | None:

@@ -180,10 +180,6 @@ class Intake:
         added = self.tolerations_to_add(pod, claims, requests)
         allocations = [claim.status.allocation for claim in claims.foreign]
         elsewhere = [a.node_selector for a in allocations if a and a.node_selector]
-        # A scheduler that has nominated a node may be about to bind the pod there, and would not
-        # notice that its claims had moved meanwhile.
-        if nominated := pod.status.nominated_node_name:
-            elsewhere.append(node_filters.only_node(nominated))
         resources = pod_resources.requests_of(pod)
         needs = NodeNeeds(
             resources=resources,

@@ -144,9 +144,7 @@ class Leadership:
         for name in asked:
             unknown = f"Insufficient {name}" in failure.message
             if name in by_class and self._scheduler_allocates and not unknown:
-                await self._writes.set_condition(
-                    pod, True, "Delegated", f"kube-scheduler serves {name}"
-                )
+                await self._bystander.delegate(pod)
                 return
             if unknown or name in by_class or "taint" in failure.message:
                 self._events.warn(

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from controller.placement.cel import compile_selector
-from dra_driver.api import devices, names
+from dra_driver.api import devices
 from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import DeviceClass
 from dra_driver.api.share import MigPlacement
-from dra_driver.api.taints import BARRING_EFFECTS, DeviceTaint, DeviceTaintRule, RuleSelector
+from dra_driver.api.taints import DeviceTaint, DeviceTaintRule, RuleSelector
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,7 @@ class GpuTaint:
     """The one MIG device that has it. A taint on the GPU itself covers all its devices."""
 
     def covers(self, placement: MigPlacement | None) -> bool:
-        if self.placement is None or placement is None:
-            return self.placement is None
-        return (self.placement.profile, self.placement.start) == (
-            placement.profile,
-            placement.start,
-        )
+        return self.placement in (None, placement)
 
 
 class Rules:
@@ -42,10 +37,7 @@ class Rules:
         """By the node and the GPU that they name, where None is any."""
         self.taints: list[DeviceTaint] = []
         for rule in sorted(rules, key=lambda rule: rule.key):
-            selector = rule.spec.device_selector
-            if selector is None or selector.driver not in (None, names.DRIVER):
-                continue
-            if rule.spec.taint.effect in BARRING_EFFECTS:
+            if selector := rule.barring_selector:
                 gpu_name = selector.device and devices.gpu_name_of(selector.device)
                 entry = (selector, rule.taint)
                 self._by_target.setdefault((selector.pool, gpu_name), []).append(entry)

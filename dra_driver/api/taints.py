@@ -1,16 +1,16 @@
 """Device taints, the rules that set them, and the tolerations of requests."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from dra_driver.api import names
 from dra_driver.api.model import Record
 from dra_driver.api.objects import DeviceSelector, DeviceToleration, KubeObject, Taint
 
 NO_EXECUTE = "NoExecute"
-BARRING_EFFECTS = ("NoSchedule", NO_EXECUTE)
+_BARRING_EFFECTS = ("NoSchedule", NO_EXECUTE)
 
 
 class RuleTaint(Taint):
@@ -33,6 +33,13 @@ class RuleSpec(Record):
 
 class DeviceTaintRule(KubeObject):
     spec: RuleSpec
+
+    @property
+    def barring_selector(self) -> RuleSelector | None:
+        """None if the rule can bar no device of this driver. No selector selects nothing."""
+        selector = self.spec.device_selector
+        ours = selector is not None and selector.driver in (None, names.DRIVER)
+        return selector if ours and self.spec.taint.effect in _BARRING_EFFECTS else None
 
     @property
     def taint(self) -> "DeviceTaint":
@@ -63,7 +70,7 @@ class DeviceTaint:
         if not self.evicts or None in seconds:
             return bool(seconds)
         age = (now - (self.taint.time_added or now)).total_seconds()
-        return age < min((limit for limit in seconds if limit is not None), default=-math.inf)
+        return bool(seconds) and all(age < limit for limit in seconds if limit is not None)
 
 
 def for_result(tolerations: Sequence[DeviceToleration]) -> list[dict[str, Any]]:

@@ -63,7 +63,7 @@ def test_each_example_gives_its_container_the_same_as_under_the_controller(clust
 
 def test_the_founding_manifest_runs_with_its_limits(cluster):
     use(cluster, "MPS")
-    examples.founding_manifest(cluster)
+    examples.founding_manifest(cluster, "--allocator=scheduler")
 
 
 def test_limits_come_from_what_was_consumed_whatever_the_config_asks(cluster):

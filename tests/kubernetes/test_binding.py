@@ -167,7 +167,9 @@ def stage_old_allocation(api, inventory, **status):
         f"--patch={json.dumps({'status': {'allocation': allocation, **status}})}",
     )
     api.create(make.pod("stuck", claims=["old"]))
-    eventually(lambda: "immutable" in json.dumps(api.get("pods", "stuck")["status"]))
+    eventually(
+        lambda: "is invalid: status.allocation" in json.dumps(api.get("pods", "stuck")["status"])
+    )
     api.sandbox.start("controller")
 
 

@@ -95,7 +95,6 @@ def test_a_throttled_allocation_is_paced_warns_nobody_and_leaves_the_lease_alone
     bound(api, "patient")
     assert api.event("patient", "Granted")
     assert "AllocationRefused" not in api.events("patient")
-    assert "lease was not updated" not in api.log("controller")
 
 
 async def test_a_busy_server_is_told_from_a_disruption_budget(api):

@@ -62,10 +62,10 @@ def translated(cluster):
     assert _limits(env) == ("25", "0=3000M")
 
 
-def founding_manifest(cluster):
+def founding_manifest(cluster, *flags):
     """NVIDIA's classic MPS sample, which has to be converted first."""
     file = shared_data("manifests/classic/gpu-test-mps.yaml")
-    (namespace,) = cluster.apply(cluster.gpu("convert", "-f", file))
+    (namespace,) = cluster.apply(cluster.gpu("convert", *flags, "-f", file))
     [(env, listed)] = _views(cluster, namespace, 1)
     assert (_limits(env), len(listed)) == (("50", "0=10240M"), 1)
     assert len(cluster.machine().mps_daemon_pids()) == 1
