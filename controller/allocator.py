@@ -66,9 +66,12 @@ class Allocator:
         self._events = events
         self._unbound = unbound.Unbound(writes, waiting, events, release_after_seconds)
         self._attempts: dict[str, Attempts] = {}
-        watches.pods.subscribe(self._forget)
+        watches.pods.subscribe(self._on_pod)
 
-    def _forget(self, old: Pod | None, new: Pod | None) -> None:
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        just_bound = old and new and new.spec.node_name and not old.spec.node_name
+        if new and just_bound and (attempts := self._attempts.get(new.metadata.uid)):
+            self._unbound.note_binding(new, attempts, time.monotonic())
         if old and (new is None or new.finished or new.started):
             self._attempts.pop(old.metadata.uid, None)
             self._waiting.leave(old.key)
@@ -210,11 +213,10 @@ class Allocator:
     ) -> Plan | None:
         """Tries the nodes that kube-scheduler is likeliest to accept before the others."""
         placer = self._cluster.placer()
-        # A scheduler that has nominated a node may be about to bind the pod there.
-        if pod.status.nominated_node_name and not pod.spec.node_name:
-            needs = replace(
-                demand.node, pinned_to=demand.node.pinned_to or pod.status.nominated_node_name
-            )
+        # A scheduler that is about to bind the pod would not notice that its claims had moved.
+        likely = pod.status.nominated_node_name or attempts.unanswered_on
+        if likely and not demand.node.pinned_to:
+            needs = replace(demand.node, pinned_to=likely)
             if plan := placer.place(replace(demand, node=needs), vetoes):
                 return plan
         if attempts.timed_out_on:
@@ -251,7 +253,7 @@ class Allocator:
             ):
                 self._events.warn(pod, "AllocationRefused", f"the API server refused it: {error}")
             raise error
-        attempts.expect_on(plan.node.name, time.monotonic())
+        attempts.expect_on(plan.node.name, scheduler_status.failure(pod), time.monotonic())
         metrics.ALLOCATIONS.inc()
         if pod.gated:
             await self._writes.let_through(pod, tolerations)
@@ -291,7 +293,7 @@ class Allocator:
         if attempts.node is None:
             if not await self._admit(pod, claims):
                 return None
-            attempts.expect_on(node, now)
+            attempts.expect_on(node, scheduler_status.failure(pod), now)
         elif pod.gated:
             await self._let_through(pod, claims)
         self._waiting.leave(pod.key)

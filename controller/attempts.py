@@ -38,6 +38,8 @@ class Attempts:
     node: str | None = None
     """Where all the pod's claims are allocated, for as long as we expect it to be bound there."""
     expected_since: float = 0
+    earlier_failure: Condition | None = None
+    """What its scheduler had said before that, which is no answer to this allocation."""
     refusals: dict[str, float] = field(default_factory=dict)
     """Nodes from which kube-scheduler erased an allocation, and until when each is barred."""
     failures: int = 0
@@ -49,9 +51,12 @@ class Attempts:
     release_pause_seconds: float = 0
     timed_out_on: set[str] = field(default_factory=set)
     """Nodes to which it was not bound in time. Others are tried first."""
+    unanswered_on: str = ""
+    """The node of its last release, if the scheduler may still be binding it there."""
 
-    def expect_on(self, node: str, now: float) -> None:
-        self.node, self.expected_since = node, now
+    def expect_on(self, node: str, failure: Condition | None, now: float) -> None:
+        self.node, self.expected_since, self.earlier_failure = node, now, failure
+        self.unanswered_on = ""
 
     def start_again(self, now: float) -> None:
         self.node = None
@@ -71,7 +76,9 @@ class Attempts:
         self.release_pause_seconds = min(_MAX_RELEASE_PAUSE_SECONDS, pause)
         self.release = Release(failure, now + self.release_pause_seconds)
         self.node = None
-        if failure:
+        if failure == self.earlier_failure:
+            self.unanswered_on = node if failure else ""
+        else:
             self.timed_out_on.add(node)
 
     def forget_old_refusals(self, now: float) -> float | None:

@@ -1,5 +1,8 @@
 """Pods that have their GPUs and wait for a scheduler to bind them."""
 
+from collections import deque
+from dataclasses import dataclass
+
 import structlog
 
 from controller import metrics, scheduler_status
@@ -37,6 +40,13 @@ def lacking_timestamp(pod: Pod, claims: PodClaims) -> list[Claim]:
     ]
 
 
+@dataclass(frozen=True, slots=True)
+class _Binding:
+    scheduler: str
+    expected_since: float
+    at: float
+
+
 class Unbound:
     """Gives up on a pod that is not bound in time. Claims that no pod then expects are freed."""
 
@@ -47,11 +57,35 @@ class Unbound:
         self._waiting = waiting
         self._events = events
         self._release_after_seconds = release_after_seconds
+        self._recent_bindings: deque[_Binding] = deque()
+
+    def note_binding(self, pod: Pod, attempts: Attempts, now: float) -> None:
+        recent = self._recent_bindings
+        while recent and recent[0].at < now - self._release_after_seconds:
+            recent.popleft()
+        if attempts.node:
+            recent.append(_Binding(pod.spec.scheduler_name, attempts.expected_since, now))
+
+    def _first_in_line_since(self, pod: Pod, attempts: Attempts) -> float:
+        """When its scheduler last bound a pod that was ahead of this one.
+
+        In a burst kube-scheduler falls minutes behind. It has chosen these pods' nodes already, so
+        moving their claims would have it bind them away from their GPUs.
+        """
+        ahead = (
+            binding.at
+            for binding in reversed(self._recent_bindings)
+            if binding.scheduler == pod.spec.scheduler_name
+            and binding.expected_since <= attempts.expected_since
+        )
+        return next(ahead, attempts.expected_since)
 
     async def watch(self, pod: Pod, node: str, attempts: Attempts, now: float) -> float:
         """Returns the seconds after which to look at the pod again."""
         seconds = self._release_after_seconds
         if (left := attempts.expected_since + seconds - now) > 0:
+            return left
+        if (left := self._first_in_line_since(pod, attempts) + seconds - now) > 0:
             return left
         failure = scheduler_status.failure(pod)
         no_fit = NoFit(

@@ -65,15 +65,34 @@ def _runtime_config(sandbox: Sandbox) -> str:
     )
 
 
+def _feature_gates(sandbox: Sandbox) -> str:
+    gates = sandbox.gates
+    if sandbox.kubernetes.program("etcd").parent == programs.packaged():
+        gates = ["WatchList=false", *gates]  # that etcd is too old for it
+    return f"--feature-gates={','.join(gates)}"
+
+
+def _client_flags(sandbox: Sandbox, requests_per_second: int) -> list[str]:
+    return [
+        "--leader-elect=false",
+        "--secure-port=0",
+        f"--kube-api-qps={requests_per_second}",
+        f"--kube-api-burst={requests_per_second}",
+        _feature_gates(sandbox),
+    ]
+
+
+def launch_scheduler(sandbox: Sandbox, requests_per_second: int = _REQUESTS_PER_SECOND) -> None:
+    program = sandbox.kubernetes.program("kube-scheduler")
+    kubeconfig = f"--kubeconfig={sandbox.folder}/tls/scheduler.kubeconfig"
+    sandbox.launch("scheduler", [program, kubeconfig, *_client_flags(sandbox, requests_per_second)])
+
+
 def start(sandbox: Sandbox) -> None:
     program, tls = sandbox.kubernetes.program, sandbox.folder / "tls"
     credentials.write_certificate(tls)
     tokens, certificate, key = _write_identities(sandbox), tls / "tls.crt", tls / "tls.key"
     etcd, peer = (f"http://127.0.0.1:{port(sandbox, name)}" for name in ("etcd", "etcd-peer"))
-    gates = sandbox.gates
-    if program("etcd").parent == programs.packaged():
-        gates = ["WatchList=false", *gates]  # that etcd is too old for it
-    feature_gates = f"--feature-gates={','.join(gates)}"
     sandbox.launch(
         "etcd",
         [
@@ -109,23 +128,13 @@ def start(sandbox: Sandbox) -> None:
             "--enable-aggregator-routing",
             "--allow-privileged",
             f"--runtime-config={_runtime_config(sandbox)}",
-            feature_gates,
+            _feature_gates(sandbox),
         ],
     )
     sandbox.wait_for(
         "the API server", lambda: sandbox.run("kubectl", "get", "--raw=/readyz"), log="apiserver"
     )
-    common = [
-        "--leader-elect=false",
-        "--secure-port=0",
-        f"--kube-api-qps={_REQUESTS_PER_SECOND}",
-        f"--kube-api-burst={_REQUESTS_PER_SECOND}",
-        feature_gates,
-    ]
-    sandbox.launch(
-        "scheduler",
-        [program("kube-scheduler"), f"--kubeconfig={tls}/scheduler.kubeconfig", *common],
-    )
+    launch_scheduler(sandbox)
     sandbox.launch(
         "controller-manager",
         [
@@ -136,7 +145,7 @@ def start(sandbox: Sandbox) -> None:
             f"--flex-volume-plugin-dir={sandbox.runtime}/flex",
             # With no nodes of our own, the caller's Node objects have no kubelet to keep them ready.
             "--controllers=*" + ",-nodelifecycle" * (not sandbox.nodes),
-            *common,
+            *_client_flags(sandbox, _REQUESTS_PER_SECOND),
         ],
     )
 

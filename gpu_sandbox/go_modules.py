@@ -74,8 +74,7 @@ def install(version: str, names: Sequence[str]) -> Path:
     """Returns a folder that holds these programs of that release, and etcd."""
     packages = {name: f"{_KUBERNETES}/cmd/{name}" for name in names}
     other_way = (
-        f"pass --kubernetes FOLDER, a folder that holds that release's {', '.join(names)}, "
-        "such as server/bin of its server archive"
+        "pass --kubernetes FOLDER with that release's programs, such as server/bin of its archive"
     )
 
     def fill(folder: Path) -> None:

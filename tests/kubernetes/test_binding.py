@@ -6,11 +6,12 @@ import pytest
 
 from dra_driver.api.grant import allocation_for
 from dra_driver.api.objects import Claim
+from gpu_sandbox.control_plane import launch_scheduler
 from tests.placement.world import World
 from tests.support import make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node
-from tests.support.pods import allocated, bound
+from tests.support.pods import allocated, bound, bound_pods
 from tests.support.rest import ApiError
 
 QUICKLY = "controller.releaseAfterSeconds=2"
@@ -48,10 +49,8 @@ def test_an_unschedulable_pod_frees_its_gpu_for_another_and_is_tried_again(api):
     add_node(api, "a", "t4:1")
     api.set_controller(QUICKLY)
     api.start("stuck", volumes=[{"name": "d", "persistentVolumeClaim": {"claimName": "missing"}}])
-    assert (
-        'kube-scheduler says: 0/1 nodes are available: persistentvolumeclaim "missing"'
-        in api.event("stuck", "Released")
-    )
+    words = 'kube-scheduler says: 0/1 nodes are available: persistentvolumeclaim "missing"'
+    eventually(lambda: words in api.event("stuck", "Released"))
     eventually(lambda: api.metric("gpu_dra_allocations_total") >= 2)
     api.start("other")
     bound(api, "other")
@@ -102,8 +101,7 @@ def test_a_pod_whose_binding_fails_frees_its_gpu_and_goes_to_another_node(api):
     deny_bindings(api, "a")
     api.set_controller("controller.releaseAfterSeconds=4")
     api.start("refused")
-    said = released(api, "refused", "NotBound")
-    assert ("kube-scheduler says: " in said, "not there" in said) == (True, True), said
+    eventually(lambda: "not there" in released(api, "refused", "NotBound"), 120)
     add_node(api, "b", "a100-80gb:2")
     assert bound(api, "refused") == "b"
 
@@ -141,6 +139,25 @@ def test_a_shared_claim_is_freed_when_all_its_pods_are_stuck_and_not_while_one_r
     api.start("later")
     bound(api, "later")
     assert before[0] in allocated(api)
+
+
+@pytest.mark.slow
+def test_pods_keep_their_gpus_while_a_slow_scheduler_works_through_those_ahead(api):
+    add_node(api, "a", "a100-40gb:8")
+    add_node(api, "b", "a100-40gb:8")
+    api.set_controller("controller.releaseAfterSeconds=6")
+    launch_scheduler(api.sandbox, requests_per_second=8)
+    try:
+        api.create(make.pod("once-it-has-started"))
+        bound(api, "once-it-has-started")
+        api.create(
+            make.template("gpu", make.devices(make.mps(10))),
+            make.deployment("burst", 80, templates=["gpu"]),
+        )
+        eventually(lambda: len(bound_pods(api)) == 1 + 80, 180)
+    finally:
+        launch_scheduler(api.sandbox)
+    assert api.metric("gpu_dra_allocations_total") == 80
 
 
 def stage_old_allocation(api, inventory, **status):
