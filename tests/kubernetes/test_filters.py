@@ -1,5 +1,7 @@
 """The controller picks at once the node that kube-scheduler will accept. Nodes have no kubelet."""
 
+import functools
+
 import pytest
 
 from tests.support import make, release
@@ -68,6 +70,26 @@ def test_a_sidecars_host_port_counts_and_an_init_containers_does_not(api):
     assert "host port" in held_back(api, "clashing", "NodeResources")
     api.start("brief", initContainers=[make.container("setup", ports=ports)])
     bound(api, "brief")
+
+
+def test_gpus_are_taken_where_a_scheduler_has_begun_to_put_the_pod(api):
+    for name in "abc":
+        add_node(api, name)
+    metadata = {"name": "data", "annotations": {"volume.kubernetes.io/selected-node": "b"}}
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    api.create(
+        {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": spec}
+    )
+    volumes = [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]
+    api.create(
+        make.pod("provisioning", claims=["one"], volumes=volumes, schedulerName="nobody"),
+        make.pod("nominated", claims=["two"], schedulerName="nobody"),
+    )
+    api.patch("pods", "nominated/status", {"status": {"nominatedNodeName": "c"}})
+    for name, claim, node in (("provisioning", "one", "b"), ("nominated", "two", "c")):
+        api.waiting(name, "MissingClaim")
+        api.create(make.claim(claim, make.devices()))
+        assert eventually(functools.partial(api.grants, name))[0]["node"] == node
 
 
 @pytest.mark.upstream
