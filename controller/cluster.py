@@ -75,8 +75,7 @@ class Cluster:
         return self._rules
 
     def tolerated(self, tolerations: Sequence[DeviceToleration]) -> frozenset[DeviceTaint]:
-        taints, now = self._taint_rules().taints if tolerations else (), datetime.now(UTC)
-        return frozenset(taint for taint in taints if taint.tolerated_by(tolerations, now))
+        return self._taint_rules().tolerated(tolerations, datetime.now(UTC))
 
     def neighbours(self) -> Neighbours:
         def labels_of(namespace: str) -> Mapping[str, str]:
@@ -173,9 +172,10 @@ class Cluster:
         if before:
             self.on_room()
 
-    def _hardware_changed(self, name: str) -> None:
-        self._cards.pop(name, None)
-        self._stale.add(name)
+    def _hardware_changed(self, *nodes: str) -> None:
+        for name in nodes:
+            self._cards.pop(name, None)
+        self._stale.update(nodes)
         self.on_room()
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
@@ -194,10 +194,7 @@ class Cluster:
         self._rules = None
         if selector := rule.barring_selector:
             nodes = [selector.pool] if selector.pool else list(self._cards)
-            for name in nodes:
-                self._cards.pop(name, None)
-            self._stale.update(nodes)
-            self.on_room()
+            self._hardware_changed(*nodes)
 
     def _on_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
         # Kubernetes writes a rule's status as it evicts, which changes nothing here.

@@ -1,13 +1,14 @@
 """Which DeviceTaintRules fall on which of a GPU's devices."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from controller.placement.cel import compile_selector
 from dra_driver.api import devices
 from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import DeviceClass
+from dra_driver.api.objects import DeviceClass, DeviceToleration
 from dra_driver.api.share import MigPlacement
 from dra_driver.api.taints import DeviceTaint, DeviceTaintRule, RuleSelector
 
@@ -35,13 +36,20 @@ class Rules:
             tuple[str | None, str | None], list[tuple[RuleSelector, DeviceTaint]]
         ] = {}
         """By the node and the GPU that they name, where None is any."""
-        self.taints: list[DeviceTaint] = []
+        self._taints: list[DeviceTaint] = []
         for rule in sorted(rules, key=lambda rule: rule.key):
             if selector := rule.barring_selector:
                 gpu_name = selector.device and devices.gpu_name_of(selector.device)
                 entry = (selector, rule.taint)
                 self._by_target.setdefault((selector.pool, gpu_name), []).append(entry)
-                self.taints.append(rule.taint)
+                self._taints.append(rule.taint)
+
+    def tolerated(
+        self, tolerations: Sequence[DeviceToleration], now: datetime
+    ) -> frozenset[DeviceTaint]:
+        if not tolerations:
+            return frozenset()  # as for most requests, at no cost that grows with the rules
+        return frozenset(taint for taint in self._taints if taint.tolerated_by(tolerations, now))
 
     def on_gpu(self, node: str, inventory: Inventory, gpu: Gpu) -> tuple[GpuTaint, ...]:
         targets = ((None, None), (node, None), (None, gpu.name), (node, gpu.name))

@@ -59,7 +59,7 @@ class Plugin:
         self._monitor = Monitor(host, discovery, tenants, flags.harmless_xids)
         preparer = Preparer(host, self._specs, self._inventory)
         reader = ClaimReader(
-            node, client, self._pods, self._last_inventory, service.policy_from(flags)
+            node, client, tenants.pods_of, self._last_inventory, service.policy_from(flags)
         )
         self._strategy = (
             NodeStrategy(client, node, self._is_idle) if flags.allocator == "scheduler" else None

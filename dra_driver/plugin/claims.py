@@ -14,7 +14,6 @@ from dra_driver.api.scheduled.results import grants_from
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.kube.client import Client
-from dra_driver.kube.informer import Store
 from dra_driver.kube.resources import CLAIMS
 
 
@@ -48,18 +47,18 @@ class ClaimReader:
         self,
         node_name: str,
         client: Client,
-        pods: Store[Pod],
+        pods_of: Callable[[str], list[Pod]],
         inventory: Callable[[], Inventory],
         policy: Policy,
     ) -> None:
         self._node_name = node_name
         self._client = client
-        self._pods = pods
+        self._pods_of = pods_of
         self._inventory = inventory
         self._policy = policy
 
     async def read(self, claim: Claim) -> PreparedClaim:
-        pods, grants = self._pods_using(claim), None
+        pods, grants = self._pods_of(claim.key), None
         if self._policy.allocator == "scheduler" and not has_grants(claim):
             try:
                 grants = await self._from_scheduler(claim, pods)
@@ -68,14 +67,6 @@ class ClaimReader:
         return granted_here(claim, self._node_name, grants).used_by(
             pod.metadata.uid for pod in pods
         )
-
-    def _pods_using(self, claim: Claim) -> list[Pod]:
-        """A claim that is reserved for a PodGroup does not list the group's pods."""
-        return [
-            pod
-            for pod in self._pods.items.values()
-            if not pod.finished and claim.key in pod.used_claim_keys()
-        ]
 
     def _grants(self, claim: Claim, pod: Pod) -> tuple[Grant, ...]:
         return grants_from(

@@ -57,7 +57,7 @@ class Sweeper:
     async def sweep(self) -> None:
         """A claim is dropped only on the API server's word, never for want of an answer."""
         for uid, claim in list(self._host.checkpoint.state.claims.items()):
-            pod_uids = [pod.metadata.uid for pod in self._tenants.pods_of(claim)]
+            pod_uids = [pod.metadata.uid for pod in self._tenants.pods_of(claim.key)]
             held = any(pod_uid in claim.pod_uids for pod_uid in pod_uids)
             try:
                 if held or await self._is_allocated(uid, claim):

@@ -23,9 +23,10 @@ class Tenants:
         self._checkpoint = checkpoint
         self._proc_root = proc_root
 
-    def pods_of(self, claim: PreparedClaim) -> list[Pod]:
+    def pods_of(self, claim_key: str) -> list[Pod]:
+        """From the pods, since a claim that is reserved for a PodGroup does not list them."""
         pods = self.pods.items.values()
-        return [pod for pod in pods if not pod.finished and claim.key in pod.used_claim_keys()]
+        return [pod for pod in pods if not pod.finished and claim_key in pod.used_claim_keys()]
 
     def holdings(self) -> Iterator[tuple[Pod, PreparedClaim, Grant]]:
         claims = {claim.key: claim for claim in self._checkpoint.state.claims.values()}

@@ -125,14 +125,7 @@ def test_translation_does_not_bypass_a_quota_on_the_original_resource(api):
     api.patch(
         "namespaces", api.namespace, {"metadata": {"labels": {f"{make.GROUP}/translate": "true"}}}
     )
-    api.create(
-        {
-            "apiVersion": "v1",
-            "kind": "ResourceQuota",
-            "metadata": {"name": "gpus"},
-            "spec": {"hard": {"requests.nvidia.com/gpu": "2"}},
-        }
-    )
+    api.create(make.quota({"requests.nvidia.com/gpu": "2"}))
     eventually(lambda: api.get("resourcequotas", "gpus")["status"].get("used"))
     api.create(make.pod("two", limits={"nvidia.com/gpu": 2}))
     bound(api, "two")

@@ -43,15 +43,7 @@ def test_drain_respects_a_disruption_budget_and_moves_the_pods(cluster):
     )
     (pod,) = cluster.all_running(1)
     target = f"node-1/{cluster.grants(pod['metadata']['name'])[0]['device']}"
-    budget = {"minAvailable": 1, "selector": {"matchLabels": {"app": "web"}}}
-    cluster.create(
-        {
-            "apiVersion": "policy/v1",
-            "kind": "PodDisruptionBudget",
-            "metadata": {"name": "keep-one"},
-            "spec": budget,
-        }
-    )
+    cluster.create(make.disruption_budget("keep-one", "web"))
     eventually(lambda: cluster.get("poddisruptionbudgets", "keep-one")["status"]["currentHealthy"])
 
     blocked = cluster.attempt("kubectl", "gpu", "drain", target, "--dry-run")

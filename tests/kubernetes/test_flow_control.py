@@ -102,15 +102,7 @@ async def test_a_busy_server_is_told_from_a_disruption_budget(api):
     api.create(make.pod("kept", labels={"app": "kept"}, nodeName="a"))
     ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
     api.patch("pods", "kept/status", {"status": ready})
-    spec = {"minAvailable": 1, "selector": {"matchLabels": {"app": "kept"}}}
-    api.create(
-        {
-            "apiVersion": "policy/v1",
-            "kind": "PodDisruptionBudget",
-            "metadata": {"name": "b"},
-            "spec": spec,
-        }
-    )
+    api.create(make.disruption_budget("b", "kept"))
     async with connect("test", str(api.sandbox.folder / "tls/controller.kubeconfig")) as client:
         (pod,), _ = await client.list(resources.PODS, namespace=api.namespace)
         with pytest.raises(DisruptionBudgetError):

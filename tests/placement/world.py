@@ -42,9 +42,7 @@ class World:
             lambda _, ref: read_spec(ref.kind, self.parameters[ref.name], ref.name),
             lambda _: (),
             policy or Policy(),
-            lambda tolerations: frozenset(
-                t for t in rules.taints if t.tolerated_by(tolerations, datetime.now(UTC))
-            ),
+            lambda tolerations: rules.tolerated(tolerations, datetime.now(UTC)),
         )
         for number, gpus in enumerate(nodes):
             found = (

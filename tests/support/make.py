@@ -155,3 +155,13 @@ def taint_rule(name="repair", effect="NoExecute", api="resource.k8s.io/v1", tain
 def tolerating(**fields):
     """The fields of a request that tolerates `taint_rule`'s taint."""
     return {"tolerations": [{"key": "example.com/repair", "operator": "Exists", **fields}]}
+
+
+def disruption_budget(name, app):
+    """It keeps one of the app's pods."""
+    return {
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": name},
+        "spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": app}}},
+    }
