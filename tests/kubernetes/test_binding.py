@@ -54,6 +54,8 @@ def test_an_unschedulable_pod_frees_its_gpu_for_another_and_is_tried_again(api):
     eventually(lambda: api.metric("gpu_dra_allocations_total") >= 2)
     api.start("other")
     bound(api, "other")
+    api.set_controller()
+    eventually(lambda: api.metric("gpu_dra_booked_ratio") == 1)
 
 
 def deny_bindings(api, node):

@@ -175,10 +175,16 @@ def test_our_classes_own_resource_names_are_translated_and_kept_to_a_quota(api):
     assert ["mig" in grant["share"] for grant in api.grants("instance")] == [True]
 
     api.create(make.pod("third", limits={gpu: 1}))
-    # Where Kubernetes counts claims under this name, it refuses the claim before we see it.
-    eventually(
-        lambda: {"QuotaExceeded", "FailedResourceClaimCreation"} & api.events("third").keys()
-    )
+
+    def held_by_the_quota():
+        # Where Kubernetes counts claims under this name, it refuses the claim before we see it.
+        # It gives the same reason while a translated pod's template is still being made.
+        events = api.events("third")
+        return "QuotaExceeded" in events or "exceeded quota" in events.get(
+            "FailedResourceClaimCreation", ""
+        )
+
+    eventually(held_by_the_quota)
     assert "nodeName" not in api.get("pods", "third")["spec"]
 
 
