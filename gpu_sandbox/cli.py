@@ -20,6 +20,12 @@ def _parser() -> argparse.ArgumentParser:
     add = command("up", help="start a cluster, and return when the driver is ready").add_argument
     add("--gpus", default=lifecycle.Options.gpus, help="each node's GPUs, as a100-40gb+mig:2,t4:1")
     add(
+        "--driver",
+        default=lifecycle.Options.driver,
+        metavar="VERSION",
+        help="of the simulated GPU driver (%(default)s); from 615 it has hard memory limits",
+    )
+    add(
         "--kubernetes",
         default=lifecycle.Options.kubernetes,
         metavar="VERSION|FOLDER",
@@ -120,6 +126,7 @@ def main() -> None:
                 name: getattr(flags, name)
                 for name in (
                     "gpus",
+                    "driver",
                     "kubernetes",
                     "nodes",
                     "helm",

@@ -11,7 +11,11 @@ from gpu_sandbox.hardware.machine import Machine
 from gpu_sandbox.sandbox import Sandbox
 
 COMPONENTS = ("plugin", "controller", "kubelet", "mps", "apiserver")
-_CGPU_FAULTS = ("cgpu-hook-fails", "cgpu-hook-skips", "cgpu-policy-locked")
+_NODE_FAULTS = (
+    *("cgpu-hook-fails", "cgpu-hook-skips", "cgpu-policy-locked", "cgpu-limit-ignored"),
+    *("mps-memory-ignored", "mps-threads-ignored", "wrong-results", "no-uvm"),
+    *("cgroup-v1", "cgroup-limit-ignored", "cgroup-limit-not-kept"),
+)
 
 
 def _runs_as_pod(sandbox: Sandbox, component: str, node: str) -> bool:
@@ -66,7 +70,7 @@ def kill_mps_daemons(sandbox: Sandbox, machine: Machine) -> None:
 def _repair(machine: Machine, gpu: int) -> None:
     machine.repair(gpu)
     machine.install_driver()
-    for name in _CGPU_FAULTS:
+    for name in _NODE_FAULTS:
         machine.set_fault(name, present=False)
 
 
@@ -75,12 +79,12 @@ def _fail_call(machine: Machine, gpu: int, value: str, *, once: bool) -> None:
     machine.fail_call(gpu, call, int(code or 999), once=once)
 
 
-def _cgpu_fault(name: str) -> Callable[[Machine, int, str], None]:
+def _node_fault(name: str) -> Callable[[Machine, int, str], None]:
     return lambda machine, gpu, value: machine.set_fault(name)
 
 
 # From a name to the value that it takes, if any, and its effect.
-FAULTS: dict[str, tuple[str, Callable[[Machine, int, str], None]]] = {
+FAULTS: dict[str, tuple[str, Callable[[Machine, int, str], object]]] = {
     "xid": ("NUMBER", lambda machine, gpu, value: machine.raise_xid(gpu, int(value))),
     "lost": ("", lambda machine, gpu, value: machine.set(gpu, lost=True)),
     "hang": ("", lambda machine, gpu, value: machine.set(gpu, hangs=True)),
@@ -93,6 +97,7 @@ FAULTS: dict[str, tuple[str, Callable[[Machine, int, str], None]]] = {
         lambda machine, gpu, value: _fail_call(machine, gpu, value, once=True),
     ),
     "mig-stuck": ("", lambda machine, gpu, value: machine.set(gpu, mig_stuck=True)),
+    "mig-held-open": ("", lambda machine, gpu, value: machine.hold_instances_open(gpu)),
     "mps-server-exits": ("", lambda machine, gpu, value: machine.set(gpu, mps_server_exits=True)),
     "mps-slow": (
         "SECONDS",
@@ -108,7 +113,7 @@ FAULTS: dict[str, tuple[str, Callable[[Machine, int, str], None]]] = {
         "VERSION",
         lambda machine, gpu, value: machine.install_driver(Path(value).name),
     ),
-    **{name: ("", _cgpu_fault(name)) for name in _CGPU_FAULTS},
+    **{name: ("", _node_fault(name)) for name in _NODE_FAULTS},
     "repair": ("", lambda machine, gpu, value: _repair(machine, gpu)),
 }
 KILL_MPS = "kill-mps"
@@ -117,11 +122,12 @@ KILL_MPS = "kill-mps"
 def inject(sandbox: Sandbox, node: str, gpu: int, name: str, value: str) -> None:
     machine = sandbox.machine(node)
     if name == KILL_MPS:
-        return kill_mps_daemons(sandbox, machine)
+        kill_mps_daemons(sandbox, machine)
+        return
     needs, effect = FAULTS[name]
     if bool(needs) != bool(value):
         raise SandboxError(f"write: gpu-sandbox fault {name} {needs}")
     try:
-        return effect(machine, gpu, value)
+        effect(machine, gpu, value)
     except ValueError as error:
         raise SandboxError(f"fault {name}: {error}") from error

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -27,6 +28,7 @@ from gpu_sandbox import (
     sources,
 )
 from gpu_sandbox.errors import SandboxError
+from gpu_sandbox.hardware.machine import DRIVER_VERSION
 from gpu_sandbox.hardware.models import parse_gpus
 from gpu_sandbox.programs import progress
 from gpu_sandbox.sandbox import Sandbox, started_at
@@ -46,6 +48,8 @@ _OURS = (
 @dataclass(frozen=True)
 class Options:
     gpus: str = "a100-40gb:2"
+    driver: str = DRIVER_VERSION
+    """The version of the simulated GPU driver."""
     nodes: int = 1
     cgpu_policy: int | None = None
     helm: bool = False
@@ -177,7 +181,9 @@ def _populate(sandbox: Sandbox, options: Options, archive: Path | None) -> None:
     )
     sandbox.outside(sandbox.runtime).mkdir(exist_ok=True)
     for node in sandbox.nodes:
-        sandbox.machine(node).build(options.gpus, cgpu=options.cgpu_policy is not None)
+        sandbox.machine(node).build(
+            options.gpus, cgpu=options.cgpu_policy is not None, driver=options.driver
+        )
     documents = driver.render(sandbox, options.chart_settings())
     real = bool(sandbox.nodes) and sandbox.isolated
     if real:
@@ -207,6 +213,8 @@ def up(folder: Path, options: Options) -> Sandbox:
         parse_gpus(options.gpus)
     except ValueError as error:
         raise SandboxError(f"--gpus: {error}") from error
+    if not re.fullmatch(r"[0-9]{3}(\.[0-9]{1,3}){1,2}", options.driver):
+        raise SandboxError(f"--driver: {options.driver!r} is not a version; write it as 615.21.04")
     kubernetes = releases.find(options.kubernetes)
     programs.packaged()
     reason = _why_stand_in(options)

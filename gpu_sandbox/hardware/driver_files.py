@@ -11,11 +11,22 @@ from . import state as store
 
 PACKAGE = "simulated_gpus"
 _LIBRARIES = {
-    "libnvidia-ml": ("libnvidia-ml.so.1",),
+    "libnvidia-ml": ("libnvidia-ml.so.1", "libnvidia-ml.so"),
     "libcuda": ("libcuda.so.1", "libcuda.so"),
     "libnvidia-ptxjitcompiler": ("libnvidia-ptxjitcompiler.so.1",),
     "libnvidia-gpucomp": (),
+    "libnvcuvid": ("libnvcuvid.so.1", "libnvcuvid.so"),
+    "libnvidia-opticalflow": ("libnvidia-opticalflow.so.1",),
+    "libnvidia-opencl": ("libnvidia-opencl.so.1",),
+    "libEGL_nvidia": ("libEGL_nvidia.so.0",),
+    "libGLX_nvidia": ("libGLX_nvidia.so.0",),
 }
+_CONFIGS = (
+    "usr/share/glvnd/egl_vendor.d/10_nvidia.json",
+    "usr/share/vulkan/icd.d/nvidia_icd.json",
+    "etc/OpenCL/vendors/nvidia.icd",
+)
+_DOUBLE_DASH_FROM = 580
 
 # Shell alone, because it runs in containers that have no Python.
 _LIST_DEVICES = """
@@ -67,6 +78,17 @@ def _script(path: Path, machine: Path, function: str, first: str = "") -> None:
     path.chmod(0o755)
 
 
+def multi_user_flag(state: store.Json) -> str | None:
+    """None where the control daemon has no such mode."""
+    if store.driver_series(state) >= _DOUBLE_DASH_FROM:
+        return "--multiuser-server"
+    return "-multiuser-server" if state["mps_multi_user"] else None
+
+
+def drm_names(gpu: store.Json) -> tuple[str, str]:
+    return f"card{gpu['minor'] + 1}", f"renderD{gpu['minor'] + 128}"
+
+
 def install_driver(machine: Path, state: store.Json) -> None:
     folder, programs = store.library_folder(machine), machine / "driver/usr/bin"
     shutil.rmtree(folder, ignore_errors=True)
@@ -75,21 +97,28 @@ def install_driver(machine: Path, state: store.Json) -> None:
         (library := folder / f"{stem}.so.{state['driver_version']}").touch()
         for alias in aliases:
             (folder / alias).symlink_to(library.name)
+    (folder / "libcuda.so.1").write_text(f"{store.CUDA_MARKER}{machine}\n")
+    for config in (machine / "driver" / path for path in _CONFIGS):
+        config.parent.mkdir(parents=True, exist_ok=True)
+        config.touch()
+    _script(programs / "nvidia-modprobe", machine, "programs:nvidia_modprobe")
     _script(programs / "nvidia-smi", machine, "programs:nvidia_smi", _LIST_DEVICES)
     client = f'[ "$#" = 0 ] && exec "$python" -I -S -c {shlex.quote(_MPS_CLIENT)}'
-    usage = "# usage: [-f] [-multiuser-server]\n" * state["mps_multi_user"]
+    usage = f"# usage: -f {multi_user_flag(state) or ''}\n"
     _script(programs / "nvidia-cuda-mps-control", machine, "mps_daemon:main", usage + client)
     store.save(machine, state)
 
 
 def make_device_nodes(machine: Path, state: store.Json) -> None:
     folder = machine / "driver/dev"
-    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "dri").mkdir(parents=True, exist_ok=True)
+    store.list_device_majors(machine, uvm_loaded=True)
     names = [
         "nvidiactl",
         "nvidia-uvm",
         "nvidia-uvm-tools",
         *(f"nvidia{g['minor']}" for g in state["gpus"]),
+        *(f"dri/{name}" for gpu in state["gpus"] for name in drm_names(gpu)),
     ]
     for node in (folder / name for name in names if not (folder / name).exists()):
         try:

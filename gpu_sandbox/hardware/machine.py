@@ -11,11 +11,11 @@ from . import state as store
 from .models import HOPPER, MODELS, parse_gpus
 from .state import Json
 
-_DRIVER_VERSION = "570.86.15"
+DRIVER_VERSION = "570.86.15"
 _CGPU_INSTANCES = 20
-_APPLICATION_XIDS = (13, 31, 43, 45, 68, 94, 109)
+_APPLICATION_XIDS = (8, 13, 31, 43, 45, 68, 94, 109)
 _HEALTHY = {"lost": False, "hangs": False, "needs_recovery": False, "mig_stuck": False}
-_HEALTHY |= {"mps_server_exits": False, "mps_delay_seconds": False}
+_HEALTHY |= {"mps_server_exits": False, "mps_delay_seconds": False, "lookup_seconds": False}
 
 
 class Machine:
@@ -30,11 +30,19 @@ class Machine:
     def plugin_flags(self) -> list[str]:
         return [f"--proc-root={self.proc_root}", f"--sys-root={self.sys_root}"]
 
-    def build(self, gpus: str, *, cgpu: bool = False, mps_multi_user: bool = False) -> "Machine":
+    def build(
+        self,
+        gpus: str,
+        *,
+        cgpu: bool = False,
+        mps_multi_user: bool = False,
+        driver: str = DRIVER_VERSION,
+    ) -> "Machine":
         """Puts these GPUs in, in place of any that it had."""
         state = {
-            "driver_version": _DRIVER_VERSION,
+            "driver_version": driver,
             "mps_multi_user": mps_multi_user,
+            "nvml_start_seconds": 0,
             "xids": [],
             "faults": [],
             "gpus": [self._gpu(minor, *entry) for minor, entry in enumerate(parse_gpus(gpus))],
@@ -42,9 +50,10 @@ class Machine:
         for folder in (self.proc_root, self.sys_root, self.driver_root / "dev"):
             shutil.rmtree(folder, ignore_errors=True)
         (self.proc_root / "sys/kernel/random").mkdir(parents=True)
-        (self.proc_root / "devices").write_text(
-            f"Character devices:\n195 nvidia\n{store.CAPS_MAJOR} nvidia-caps\n"
-        )
+        (self.sys_root / "fs/cgroup").mkdir(parents=True)
+        (self.sys_root / "fs/cgroup/cgroup.controllers").write_text("cpu memory dmem\n")
+        (self.folder / "clients").mkdir(exist_ok=True)
+        (self.folder / "clients").chmod(0o1777)  # containers of any user are clients
         self._new_boot()
         driver_files.install_support(self.folder)
         driver_files.install_driver(self.folder, state)
@@ -64,6 +73,8 @@ class Machine:
             "mig_pending": mig,
             "compute_mode": 0,
             "time_slice": 0,
+            "vgpu": False,
+            "cgroup_limits": {},
             "instances": [],
             "processes": [],
             "failing": {},
@@ -73,6 +84,8 @@ class Machine:
         bus_id = f"0000:{gpu['bus']:02x}:00.0"
         device = self.sys_root / f"devices/pci0000:{gpu['minor'] // 2:02x}/{bus_id}"
         device.mkdir(parents=True)
+        for name in driver_files.drm_names(gpu):
+            (device / "drm" / name).mkdir(parents=True)
         (device / "numa_node").write_text(f"{gpu['minor'] // 4}\n")
         (self.sys_root / "bus/pci/devices").mkdir(parents=True, exist_ok=True)
         (self.sys_root / "bus/pci/devices" / bus_id).symlink_to(device)
@@ -111,7 +124,7 @@ class Machine:
                     "compute_mode": 0,
                     "time_slice": 0,
                 }
-                gpu |= {"instances": [], "processes": [], "failing": {}}
+                gpu |= {"instances": [], "processes": [], "failing": {}, "cgroup_limits": {}}
             if shuffle:
                 state["gpus"] = state["gpus"][1:] + state["gpus"][:1]
 
@@ -120,13 +133,17 @@ class Machine:
             gpu.update(flags)
 
     def repair(self, index: int) -> None:
-        self.set(index, **_HEALTHY, failing={})
-
-    def raise_xid(self, index: int, xid: int) -> None:
         with self.changing_gpu(index) as gpu:
-            gpu["needs_recovery"] |= xid not in _APPLICATION_XIDS
+            gpu.update(_HEALTHY, failing={})
+            gpu["processes"] = [p for p in gpu["processes"] if not p.get("stray")]
+            for instance in gpu["instances"]:
+                instance.pop("held_open", None)
+
+    def raise_xid(self, index: int, xid: int, instance_id: int | None = None) -> None:
+        with self.changing_gpu(index) as gpu:
+            gpu["needs_recovery"] |= xid not in _APPLICATION_XIDS and instance_id is None
         with store.changing(self.folder) as state:
-            state["xids"].append({"minor": gpu["minor"], "xid": xid})
+            state["xids"].append({"minor": gpu["minor"], "xid": xid, "instance": instance_id})
 
     def fail_call(
         self, index: int, call: str, code: int = nvml.UNKNOWN, *, once: bool = False
@@ -137,21 +154,38 @@ class Machine:
     def set_fault(self, name: str, *, present: bool = True) -> None:
         with store.changing(self.folder) as state:
             state["faults"] = sorted({*state["faults"]} - {name} | ({name} if present else set()))
+        if name == "cgroup-v1":
+            controllers = self.sys_root / "fs/cgroup/cgroup.controllers"
+            controllers.unlink(missing_ok=True) if present else controllers.touch()
+
+    def hold_instances_open(self, index: int) -> None:
+        """As DCGM sometimes does, until it is restarted."""
+        with self.changing_gpu(index) as gpu:
+            for instance in gpu["instances"]:
+                instance["held_open"] = True
 
     def add_instance(self, index: int, profile_name: str, start: int) -> None:
-        """As an administrator would."""
+        """As an administrator would, with the default compute profile: the largest."""
         with self.changing_gpu(index) as gpu:
-            profile = next(p for p in MODELS[gpu["model"]].profiles if p.name == profile_name)
+            model = MODELS[gpu["model"]]
+            profile = next(p for p in model.profiles if p.name == profile_name)
+            offered = model.compute_profiles(profile)
             instance = nvml.add_instance(gpu, profile, start)
             instance |= {"uuid": f"MIG-{uuid.uuid4()}", "by_hand": True}
+            instance["compute_profile"] = max(offered, key=lambda kind: offered[kind])
 
-    def add_process(self, index: int, mib: int, pod_uid: str | None, busy_percent: int = 0) -> None:
+    def add_process(
+        self, index: int, mib: int, pod_uid: str | None, busy_percent: int = 0, **details: object
+    ) -> int:
+        """Returns its pid. `details` may have `device` (a MIG instance's UUID) and `graphics`."""
         pid = 3_000_000 + len(list(self.proc_root.iterdir()))
         (self.proc_root / str(pid)).mkdir()
         slice_name = f"kubepods-pod{pod_uid.replace('-', '_')}" if pod_uid else "user"
         (self.proc_root / f"{pid}/cgroup").write_text(f"0::/{slice_name}.slice\n")
         with self.changing_gpu(index) as gpu:
-            gpu["processes"].append({"pid": pid, "mib": mib, "busy": busy_percent})
+            process = {"pid": pid, "mib": mib, "busy": busy_percent, "stray": pod_uid is None}
+            gpu["processes"].append(process | details)
+        return pid
 
     def mps_daemon_pids(self) -> list[int]:
         servers = (p for gpu in self.gpus() for p in gpu["processes"] if "daemon" in p)
@@ -161,7 +195,9 @@ class Machine:
         shutil.rmtree(self.driver_root / "usr")
 
     def remove_device_nodes(self) -> None:
+        """As after a reboot of a host that has no udev rule for them."""
         shutil.rmtree(self.driver_root / "dev")
+        store.list_device_majors(self.folder, uvm_loaded=False)
 
     def install_driver(self, version: str | None = None) -> None:
         """Also brings back missing device nodes."""

@@ -1,7 +1,7 @@
 """A stand-in for `nvidia-cuda-mps-control -f`. A test holds it to the real one's answers."""
 
 import contextlib
-import fcntl
+import json
 import os
 import re
 import socket
@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 from . import state as store
+from .driver_files import multi_user_flag
 
 
 class Daemon:
@@ -41,6 +42,12 @@ class Daemon:
                 return f"{self._server}\n" * bool(self._server)
             case ["get_server_status", pid]:
                 return "ACTIVE\n" if pid == str(self._server) else f"Server {pid} not found\n"
+            case ["terminate_client", server, pid] if server == str(self._server):
+                return self._terminate(int(pid))
+            case ["simulated_client"]:
+                # The simulated libcuda asks this, in place of the real ones' private protocol.
+                ceiling = {"percent": self._percent, "limits_mib": self._limits_mib}
+                return json.dumps({"devices": self._devices, **ceiling}) + "\n"
             case ["quit"]:
                 sys.exit(0)
             case words:
@@ -59,8 +66,7 @@ class Daemon:
         self._server = 4_000_000 + int.from_bytes(os.urandom(2))
         lock = self._machine / f"proc/{self._server}/comm"
         lock.parent.mkdir(exist_ok=True)
-        lock.write_text("nvidia-cuda-mps\n")
-        fcntl.flock(os.open(lock, os.O_RDONLY), fcntl.LOCK_EX)
+        store.hold(lock, "nvidia-cuda-mps\n")
         with store.changing(self._machine) as state:
             for gpu in state["gpus"]:
                 if device := self._device_on(gpu):
@@ -70,6 +76,12 @@ class Daemon:
                     ]
                     gpu["processes"].append(server | {"daemon": os.getpid()})
         return ""
+
+    def _terminate(self, pid: int) -> str:
+        with store.changing(self._machine) as state:
+            for gpu in filter(self._device_on, state["gpus"]):
+                gpu["processes"] = [p for p in gpu["processes"] if p["pid"] != pid]
+        return "0\n"
 
     def _device_on(self, gpu: store.Json) -> str | None:
         uuids = [i["uuid"] for i in gpu["instances"]] if gpu["mig"] else [gpu["uuid"]]
@@ -97,6 +109,6 @@ class Daemon:
 
 
 def main(machine: Path, arguments: list[str]) -> None:
-    if "-multiuser-server" in arguments and not store.read(machine)["mps_multi_user"]:
+    if set(arguments) - {"-f", multi_user_flag(store.read(machine))}:
         sys.exit("Unknown option")
     Daemon(machine, Path(os.environ["CUDA_MPS_PIPE_DIRECTORY"])).serve()

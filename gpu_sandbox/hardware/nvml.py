@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import fcntl
 import time
 import uuid
 from collections.abc import Callable
@@ -15,9 +14,12 @@ from .state import Json
 
 SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE = 0, 2, 3, 6, 7
 TIMEOUT, LOST, RESET_REQUIRED, IN_USE, NO_ROOM, UNKNOWN = 10, 15, 16, 19, 23, 999
+_ERROR_TEXTS = {IN_USE: "In use by another client", NO_ROOM: "Insufficient Resources"}
 _MIB = 2**20
-_CHANGES = ("SetComputeMode", "SetMigMode", "Create", "Destroy")
-_FILLING = {1: 0, 2: 1, 3: 2, 4: 3, 7: 4}
+_CHANGES = ("DeviceSet", "Create", "Destroy")
+_NO_INSTANCE = 0xFFFFFFFF
+_NO_LIMIT = 2**64 - 1
+_CGROUP_LIMITS_FROM = 615
 
 
 class Refused(Exception):
@@ -50,14 +52,7 @@ def is_busy(gpu: Json, instance_uuid: str | None = None) -> bool:
 
 def is_alive(process: Json) -> bool:
     """An MPS server lives as long as its daemon holds the lock file that it names."""
-    if "lock" not in process:
-        return True
-    with contextlib.suppress(FileNotFoundError), Path(process["lock"]).open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    return "lock" not in process or store.is_held(Path(process["lock"]))
 
 
 class _OnGpu:
@@ -74,7 +69,10 @@ class _OnGpu:
         text.value = self.model.product.encode()
 
     def DeviceGetBrand(self, out: Any) -> None:
-        _fill(out, value=2 if self.model.product.startswith("Tesla") else 14)
+        _fill(out, value=2 if self.model.capability < (7, 5) else 14)
+
+    def DeviceGetVirtualizationMode(self, out: Any) -> None:
+        _fill(out, value=2 if self.gpu["vgpu"] else 1)
 
     def DeviceGetArchitecture(self, out: Any) -> None:
         _fill(out, value=self.model.architecture)
@@ -114,6 +112,27 @@ class _OnGpu:
             raise Refused(NOT_SUPPORTED)
         self.gpu["compute_mode"] = _value(mode)
 
+    def _cgroup(self, limits: Any) -> str:
+        if self.gpu["mig"] or "cgroup-v1" in self.state["faults"]:
+            raise Refused(NOT_SUPPORTED)
+        path = str(limits._obj.nameSpace.decode())
+        return path.partition("/sys/fs/cgroup")[2] or "/"
+
+    def DeviceSetMemoryLimits_v1(self, limits: Any) -> None:
+        cgroup, soft, hard = self._cgroup(limits), limits._obj.softLimit, limits._obj.hardLimit
+        if soft > hard or self.model.memory_mib * _MIB < hard < _NO_LIMIT:
+            raise Refused(INVALID_ARGUMENT)
+        if hard == _NO_LIMIT:
+            self.gpu["cgroup_limits"].pop(cgroup, None)
+        elif "cgroup-limit-not-kept" not in self.state["faults"]:
+            self.gpu["cgroup_limits"][cgroup] = {"soft": soft, "hard": hard}
+
+    def DeviceGetMemoryLimits_v1(self, limits: Any) -> None:
+        found = self.gpu["cgroup_limits"].get(self._cgroup(limits))
+        if found is None:
+            raise Refused(NOT_FOUND)
+        _fill(limits, softLimit=found["soft"], hardLimit=found["hard"])
+
     def DeviceRegisterEvents(self, kinds: Any, event_set: Any) -> None:
         pass
 
@@ -125,11 +144,24 @@ class _OnGpu:
             for name, value in fields.items():
                 setattr(array[index], name, value)
 
+    def _list_processes(self, count: Any, array: Any, *, graphics: bool) -> None:
+        instance_ids = {i["uuid"]: i["id"] for i in self.gpu["instances"] if i["uuid"]}
+        found = [
+            {
+                "pid": process["pid"],
+                "usedGpuMemory": process["mib"] * _MIB,
+                "gpuInstanceId": instance_ids.get(process.get("device"), _NO_INSTANCE),
+            }
+            for process in self.gpu["processes"]
+            if is_alive(process) and process.get("graphics", False) == graphics
+        ]
+        self._list(found, count, array)
+
     def DeviceGetComputeRunningProcesses_v3(self, count: Any, array: Any) -> None:
-        alive = filter(is_alive, self.gpu["processes"])
-        self._list(
-            [{"pid": p["pid"], "usedGpuMemory": p["mib"] * _MIB} for p in alive], count, array
-        )
+        self._list_processes(count, array, graphics=False)
+
+    def DeviceGetGraphicsRunningProcesses_v3(self, count: Any, array: Any) -> None:
+        self._list_processes(count, array, graphics=True)
 
     def DeviceGetMPSComputeRunningProcesses_v3(self, count: Any, array: Any) -> None:
         self._list([], count, array)
@@ -138,6 +170,8 @@ class _OnGpu:
         samples = [
             {"pid": p["pid"], "smUtil": p["busy"]} for p in self.gpu["processes"] if "busy" in p
         ]
+        if not samples and "empty-samples" in self.state["faults"]:
+            return  # as NVIDIA's own mock does; nvml.h says NOT_FOUND
         if self.gpu["mig"] or not samples:
             raise Refused(NOT_SUPPORTED if self.gpu["mig"] else NOT_FOUND)
         self._list(samples, count, array)
@@ -158,9 +192,13 @@ class _OnGpu:
 
     def DeviceSetMigMode(self, mode: int, activation: Any) -> None:
         self._need_mig(enabled=False)
-        if bool(mode) != self.gpu["mig"] and (is_busy(self.gpu) or self.gpu["instances"]):
+        changes = bool(mode) != self.gpu["mig"]
+        if changes and self.gpu["instances"]:
             raise Refused(IN_USE)
         self.gpu["mig_pending"] = bool(mode)
+        if changes and is_busy(self.gpu):
+            _fill(activation, value=IN_USE)  # the call succeeds, and the mode stays pending
+            return
         if self.model.architecture >= HOPPER and not self.gpu["mig_stuck"]:
             self.gpu["mig"] = bool(mode)
         _fill(activation, value=SUCCESS if self.gpu["mig"] == bool(mode) else RESET_REQUIRED)
@@ -232,25 +270,30 @@ class _OnGpu:
         out._obj.placement.size = self._profile(self._instance["profile"]).size
 
     def GpuInstanceGetComputeInstanceProfileInfo(self, kind: int, engine: int, out: Any) -> None:
-        if kind != _FILLING[self._profile(self._instance["profile"]).compute_slices]:
+        profile = self._profile(self._instance["profile"])
+        offered = self.model.compute_profiles(profile)
+        if kind not in offered:
             raise Refused(NOT_SUPPORTED)
-        _fill(out, id=kind, instanceCount=1)
+        slices, multiprocessors = offered[kind]
+        _fill(out, id=kind, sliceCount=slices, multiprocessorCount=multiprocessors)
+        _fill(out, instanceCount=profile.compute_slices // slices)
 
     def GpuInstanceGetComputeInstances(self, profile_id: int, array: Any, count: Any) -> None:
-        _fill(count, value=int(bool(self._instance["uuid"])))
+        exists = bool(self._instance["uuid"]) and self._instance["compute_profile"] == profile_id
+        _fill(count, value=int(exists))
         _give_handle(array, self.gpu, self._instance)
 
     def GpuInstanceCreateComputeInstance(self, profile_id: int, out: Any) -> None:
         if self._instance["uuid"]:
             raise Refused(NO_ROOM)
-        self._instance["uuid"] = f"MIG-{uuid.uuid4()}"
+        self._instance.update(uuid=f"MIG-{uuid.uuid4()}", compute_profile=profile_id)
         _give_handle(out, self.gpu, self._instance)
 
     def ComputeInstanceGetInfo_v2(self, out: Any) -> None:
         _fill(out, id=0)
 
     def ComputeInstanceDestroy(self) -> None:
-        if is_busy(self.gpu, self._instance["uuid"]):
+        if is_busy(self.gpu, self._instance["uuid"]) or self._instance.get("held_open"):
             raise Refused(IN_USE)
         self._instance["uuid"] = None
 
@@ -267,7 +310,10 @@ def add_instance(gpu: Json, profile: Profile, start: int) -> Json:
         o["start"] < start + profile.size and start < o["start"] + sizes[o["profile"]]
         for o in others
     )
-    if overlap or sum(other["profile"] == profile.id for other in others) >= profile.limit:
+    with_media = {p.id for p in model.profiles if p.takes_media_engines}
+    no_engines = profile.id in with_media and any(o["profile"] in with_media for o in others)
+    full = sum(other["profile"] == profile.id for other in others) >= profile.limit
+    if overlap or no_engines or full:
         raise Refused(NO_ROOM)
     number = min(set(range(1, 15)) - {other["id"] for other in others})
     instance = {"id": number, "profile": profile.id, "start": start, "uuid": None}
@@ -288,10 +334,15 @@ class Library:
             self._cached = (stamp, store.read(self._machine))
         return self._cached[1]
 
-    def __getattr__(self, symbol: str) -> Callable[..., int]:
+    def __getattr__(self, symbol: str) -> Callable[..., int | bytes]:
         name = symbol.removeprefix("nvml")
+        if name == "ErrorString":
+            return lambda code: _ERROR_TEXTS.get(code, "Unknown Error").encode()
         own = type(self).__dict__.get(f"_{name}")
-        if own is None and not hasattr(_OnGpu, name):
+        too_new = "MemoryLimits" in name and (
+            store.driver_series(self._state()) < _CGROUP_LIMITS_FROM
+        )
+        if too_new or (own is None and not hasattr(_OnGpu, name)):
             raise AttributeError(symbol)
 
         def call(*arguments: Any) -> int:
@@ -334,13 +385,16 @@ class Library:
             getattr(_OnGpu(state, gpu, instance), name)(*arguments)
 
     def _InitWithFlags(self, flags: int) -> None:
+        store.hold(self._machine / f"clients/nvml-{uuid.uuid4()}")
+        time.sleep(self._state()["nvml_start_seconds"])
         self._xids_seen = len(self._state()["xids"])
 
     def _SystemGetDriverVersion(self, text: Any, _: Any) -> None:
         text.value = self._state()["driver_version"].encode()
 
     def _SystemGetCudaDriverVersion(self, out: Any) -> None:
-        _fill(out, value=12080)
+        series = store.driver_series(self._state())
+        _fill(out, value=13040 if series >= _CGROUP_LIMITS_FROM else 12080)
 
     def _DeviceGetCount_v2(self, out: Any) -> None:
         _fill(out, value=len(self._state()["gpus"]))
@@ -355,6 +409,7 @@ class Library:
         )
         if gpu is None:
             raise Refused(NOT_FOUND)
+        time.sleep(gpu["lookup_seconds"])
         _give_handle(out, self._reachable(gpu["minor"], "DeviceGetHandleByUUID"))
 
     def _EventSetCreate(self, out: Any) -> None:
@@ -367,5 +422,5 @@ class Library:
                 raise Refused(TIMEOUT)
             time.sleep(0.1)
         event, self._xids_seen = xids[self._xids_seen], self._xids_seen + 1
-        _fill(out, eventData=event["xid"])
+        _fill(out, eventData=event["xid"], gpuInstanceId=event["instance"] or _NO_INSTANCE)
         _give_handle(ctypes.byref(out._obj), event)

@@ -1,4 +1,4 @@
-"""The Python halves of the simulated nvidia-smi and cGPU hook."""
+"""The Python halves of the simulated nvidia-smi, nvidia-modprobe and cGPU hook."""
 
 import contextlib
 import json
@@ -10,19 +10,50 @@ import sys
 from pathlib import Path
 
 from . import state as store
-from .models import MODELS
+from .models import MODELS, PASCAL
+from .nvml import is_busy
+
+
+def _find(state: store.Json, name: str) -> store.Json:
+    gpus: list[store.Json] = state["gpus"]
+    for index, gpu in enumerate(gpus):
+        if name in (str(index), gpu["uuid"]):
+            return gpu
+    sys.exit("No devices were found")
+
+
+def _reset(machine: Path, gpu: store.Json) -> None:
+    if is_busy(gpu) or store.nvml_clients(machine):
+        sys.exit(f"{gpu['uuid']}: In use by another client")
+    gpu |= {"lost": False, "hangs": False, "needs_recovery": False, "instances": []}
+    gpu["mig"] = gpu["mig_pending"]
 
 
 def nvidia_smi(machine: Path, arguments: list[str]) -> None:
-    match arguments:
-        case ["compute-policy", "-i", uuid, "--set-timeslice", "0" | "1" | "2" | "3" as level]:
-            with store.changing(machine) as state:
-                gpu = next((gpu for gpu in state["gpus"] if gpu["uuid"] == uuid), None)
-                if gpu is None or gpu["lost"] or gpu["mig"]:
+    with store.changing(machine) as state:
+        match arguments:
+            case ["compute-policy", "-i", name, "--set-timeslice", "0" | "1" | "2" | "3" as level]:
+                gpu = _find(state, name)
+                if gpu["lost"]:
+                    sys.exit(f"Unable to determine the device handle for {name}: Unknown Error")
+                if gpu["mig"] or MODELS[gpu["model"]].architecture <= PASCAL:
                     sys.exit("Failed to set timeslice policy: Not Supported")
                 gpu["time_slice"] = int(level)
-        case _:
-            sys.exit("the simulated nvidia-smi knows -L and compute-policy --set-timeslice")
+            case ["-i", name, "--gpu-reset"]:
+                _reset(machine, _find(state, name))
+            case ["-i", name, "-mig", "0" | "1" as mode]:
+                gpu = _find(state, name)
+                gpu["mig_pending"] = mode == "1"
+                _reset(machine, gpu)
+            case _:
+                sys.exit("the simulated nvidia-smi knows -L, compute-policy, --gpu-reset and -mig")
+
+
+def nvidia_modprobe(machine: Path, arguments: list[str]) -> None:
+    """Only loads the module. The real one makes its nodes too, but in the host's own /dev."""
+    if "-u" not in arguments or "no-uvm" in store.read(machine)["faults"]:
+        sys.exit(1)
+    store.list_device_majors(machine, uvm_loaded=True)
 
 
 def cgpu_hook(machine: Path, arguments: list[str]) -> None:

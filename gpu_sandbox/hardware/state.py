@@ -14,12 +14,46 @@ from .models import MODELS
 Json = dict[str, Any]
 
 MARKER = "simulated NVML of "
-CAPS_MAJOR = 511
+CUDA_MARKER = "simulated CUDA driver of "
+CAPS_MAJOR, UVM_MAJOR = 511, 509
 _TABLE_BYTES = 16384
 
 
 def library_folder(machine: Path) -> Path:
     return machine / f"driver/usr/lib/{os.uname().machine}-linux-gnu"
+
+
+def driver_series(state: Json) -> int:
+    return int(state["driver_version"].partition(".")[0])
+
+
+def is_held(lock: Path) -> bool:
+    """Whether any live process has this file locked."""
+    with contextlib.suppress(FileNotFoundError), lock.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def hold(lock: Path, text: str = "") -> None:
+    """Writes this file, and locks it until the calling process ends."""
+    lock.write_text(text)
+    fcntl.flock(os.open(lock, os.O_RDONLY), fcntl.LOCK_EX)
+
+
+def nvml_clients(machine: Path) -> list[Path]:
+    """One file for each process that is attached to the GPUs through NVML."""
+    return [lock for lock in machine.glob("clients/nvml-*") if is_held(lock)]
+
+
+def list_device_majors(machine: Path, *, uvm_loaded: bool) -> None:
+    majors = {195: "nvidia", CAPS_MAJOR: "nvidia-caps"}
+    if uvm_loaded:
+        majors[UVM_MAJOR] = "nvidia-uvm"
+    lines = "".join(f"{major} {name}\n" for major, name in majors.items())
+    (machine / "proc/devices").write_text(f"Character devices:\n{lines}")
 
 
 def read(machine: Path) -> Json:

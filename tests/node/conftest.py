@@ -17,6 +17,10 @@ from tests.placement.world import World
 from tests.support.cluster import eventually
 
 
+def targets(edits):
+    return {mount["containerPath"]: mount["hostPath"] for mount in edits["mounts"]}
+
+
 class Node:
     def __init__(self, folder):
         self.folder = folder
@@ -63,6 +67,9 @@ class Node:
     async def scan(self):
         self.inventory = await self.discovery.scan()
         return self.inventory
+
+    async def processes(self, index):
+        return await self.host.nvml.processes(self.inventory.gpus[index].uuid)
 
     def claim(self, spec=None, request=None, name="claim"):
         """Granted as if the node were idle."""

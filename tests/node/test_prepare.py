@@ -16,12 +16,9 @@ from dra_driver.plugin.claims import granted_here
 from gpu_sandbox.hardware import nvml
 from gpu_sandbox.hardware.models import MODELS
 from gpu_sandbox.hardware.state import library_folder
+from tests.node.conftest import targets
 from tests.support import make
 from tests.support.cluster import eventually
-
-
-def targets(edits):
-    return {mount["containerPath"]: mount["hostPath"] for mount in edits["mounts"]}
 
 
 async def test_every_models_mig_profiles_are_read_from_nvml_while_the_mode_is_off(node):

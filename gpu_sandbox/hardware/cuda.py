@@ -1,0 +1,219 @@
+"""A stand-in for libcuda.so.1. It runs no code, and holds its caller to every limit in force."""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import socket
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from . import state as store
+from .models import MODELS
+from .nvml import Refused, is_busy
+from .state import Json
+
+INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE, NO_DEVICE, NOT_FOUND = 1, 2, 46, 100, 500
+_ERROR_NAMES = {
+    INVALID_VALUE: b"CUDA_ERROR_INVALID_VALUE",
+    OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY",
+    DEVICE_UNAVAILABLE: b"CUDA_ERROR_DEVICE_UNAVAILABLE",
+    NO_DEVICE: b"CUDA_ERROR_NO_DEVICE",
+    NOT_FOUND: b"CUDA_ERROR_NOT_FOUND",
+}
+_MIB = 2**20
+_CONTEXT_BYTES = 300 * _MIB
+_MULTIPROCESSOR_COUNT = 16
+_EXCLUSIVE_PROCESS = 3
+
+
+class _Device(NamedTuple):
+    uuid: str
+    gpu: Json
+    memory_bytes: int
+    multiprocessors: int
+    node: str
+    """What a container needs in its /dev to see the device."""
+
+
+def _devices(state: Json) -> Iterator[_Device]:
+    for gpu in state["gpus"]:
+        model = MODELS[gpu["model"]]
+        if not gpu["mig"]:
+            memory = (model.memory_mib - model.reserved_mib) * _MIB
+            yield _Device(gpu["uuid"], gpu, memory, model.multiprocessors, f"nvidia{gpu['minor']}")
+        for instance in gpu["instances"]:
+            if instance["uuid"] and (profile := model.profile(instance["profile"])):
+                _, count = model.compute_profiles(profile)[instance["compute_profile"]]
+                node = f"nvidia-caps/nvidia-cap{store.capability_minors(gpu, instance)[1]}"
+                yield _Device(instance["uuid"], gpu, profile.memory_mib * _MIB, count, node)
+
+
+def _ask_mps_daemon() -> Json | None:
+    """A client that finds no daemon runs without MPS, and says nothing."""
+    with contextlib.suppress(OSError, KeyError), socket.socket(socket.AF_UNIX) as link:
+        folder = os.open(os.environ["CUDA_MPS_PIPE_DIRECTORY"], os.O_RDONLY)
+        link.connect(f"/proc/self/fd/{folder}/control")  # a socket's path is limited to 108 bytes
+        link.sendall(b"simulated_client\n")
+        link.shutdown(socket.SHUT_WR)
+        answer: Json = json.loads(link.recv(65536))
+        return answer
+    return None
+
+
+def _mps_limit_mib(daemon: Json, device: _Device, visible: int) -> int | None:
+    """An entry for a device that the client cannot see drops every limit, the daemon's too."""
+    given = os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "")
+    own = {int(ordinal): int(mib) for ordinal, mib in re.findall(r"([0-9]+)=([0-9]+)M", given)}
+    if any(ordinal >= visible for ordinal in own):
+        return None
+    ceiling = daemon["limits_mib"].get(str(daemon["devices"].index(device.uuid)))
+    return min(filter(None, (own.get(0), ceiling)), default=None)
+
+
+def _own_cgroup(machine: Path) -> str:
+    for members in machine.glob("sys/fs/cgroup/*/cgroup.procs"):
+        if str(os.getpid()) in members.read_text().split():
+            return f"/{members.parent.name}"
+    found = re.search(r"(?m)^0::(.*)$", Path("/proc/self/cgroup").read_text())
+    return found[1] if found else "/"
+
+
+class Library:
+    """Only device 0 can be used. The methods have the driver's names, less the prefix."""
+
+    def __init__(self, machine: Path) -> None:
+        self._machine = machine
+        self._state = store.read(machine)
+        self._faults = self._state["faults"]
+        self._daemon = _ask_mps_daemon()
+        self._cgroup = _own_cgroup(machine)
+        self._visible = self._find_visible()
+        self._record = machine / f"clients/cuda-{uuid.uuid4()}"
+        self._sizes: dict[int, int] = {}
+        self._contents: dict[int, bytes] = {}
+
+    def _find_visible(self) -> list[_Device]:
+        found = {device.uuid: device for device in _devices(self._state)}
+        if Path("/dev/nvidiactl").exists():
+            found = {key: d for key, d in found.items() if Path("/dev", d.node).exists()}
+        if self._daemon:
+            found = {key: found[key] for key in self._daemon["devices"] if key in found}
+        listed = list(found.values())
+        found |= {str(ordinal): device for ordinal, device in enumerate(listed)}
+        wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return listed if wanted is None else [found[n] for n in wanted.split(",") if n in found]
+
+    def __getattr__(self, symbol: str) -> Callable[..., int]:
+        method = type(self).__dict__.get(symbol.removeprefix("cu"))
+        if method is None:
+            raise AttributeError(symbol)
+
+        def call(*arguments: Any) -> int:
+            try:
+                method(self, *arguments)
+            except Refused as refusal:
+                return int(refusal.args[0])
+            return 0
+
+        return call
+
+    @property
+    def _device(self) -> _Device:
+        return self._visible[0]
+
+    def _container_limit(self) -> int | None:
+        """What a cgroup limit or a cGPU instance leaves to all the container's processes."""
+        gpu = self._device.gpu
+        limit = gpu["cgroup_limits"].get(self._cgroup)
+        if limit and "cgroup-limit-ignored" not in self._faults:
+            return int(limit["hard"])
+        for size in self._machine.glob(f"proc/cgpu_km/{gpu['minor']}/*/memsize"):
+            if size.parent.name in self._cgroup and "cgpu-limit-ignored" not in self._faults:
+                return int(size.read_text())
+        return None
+
+    def _free_bytes(self) -> int:
+        device = self._device
+        records = filter(store.is_held, self._machine.glob("clients/cuda-*"))
+        clients = [json.loads(record.read_text() or "{}") for record in records]
+        clients = [client for client in clients if client.get("device") == device.uuid]
+        outside = sum(p["mib"] for p in device.gpu["processes"] if p.get("stray")) * _MIB
+        free = [device.memory_bytes - outside - sum(client["bytes"] for client in clients)]
+        if (limit := self._container_limit()) is not None:
+            free.append(limit - sum(c["bytes"] for c in clients if c["cgroup"] == self._cgroup))
+        mib = self._daemon and _mps_limit_mib(self._daemon, device, len(self._visible))
+        if isinstance(mib, int) and "mps-memory-ignored" not in self._faults:
+            free.append(mib * _MIB - sum(self._sizes.values()))
+        return max(0, min(free))
+
+    def _take(self, size: int) -> int:
+        if size > self._free_bytes():
+            raise Refused(OUT_OF_MEMORY)
+        address = len(self._sizes) + 1
+        self._sizes[address] = size
+        held = {"device": self._device.uuid, "cgroup": self._cgroup}
+        self._record.write_text(json.dumps(held | {"bytes": sum(self._sizes.values())}))
+        return address
+
+    def Init(self, flags: int) -> None:
+        if not self._visible:
+            raise Refused(NO_DEVICE)
+
+    def GetErrorName(self, code: int, out: Any) -> None:
+        out._obj.value = _ERROR_NAMES[code]
+
+    def DeviceGet(self, out: Any, ordinal: int) -> None:
+        out._obj.value = ordinal
+
+    def DeviceGetAttribute(self, out: Any, attribute: int, device: Any) -> None:
+        if attribute != _MULTIPROCESSOR_COUNT:
+            raise Refused(INVALID_VALUE)
+        count = self._device.multiprocessors
+        if self._daemon and "mps-threads-ignored" not in self._faults:
+            own = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
+            count = max(2, int(count * min(own, self._daemon["percent"]) / 200) * 2)  # in pairs
+        out._obj.value = count
+
+    def DevicePrimaryCtxRetain(self, out: Any, device: Any) -> None:
+        gpu = self._device.gpu
+        if not self._daemon and gpu["compute_mode"] == _EXCLUSIVE_PROCESS and is_busy(gpu):
+            raise Refused(DEVICE_UNAVAILABLE)
+        store.hold(self._record)
+        out._obj.value = self._take(_CONTEXT_BYTES)
+
+    def CtxSetCurrent(self, context: Any) -> None:
+        pass
+
+    def CtxSynchronize(self) -> None:
+        pass
+
+    def MemGetInfo_v2(self, free: Any, total: Any) -> None:
+        """An MPS limit shows in what is free, and never in the total."""
+        free._obj.value = self._free_bytes()
+        total._obj.value = self._container_limit() or self._device.memory_bytes
+
+    def MemAlloc_v2(self, out: Any, size: Any) -> None:
+        out._obj.value = self._take(size.value)
+
+    def ModuleLoadData(self, out: Any, image: bytes) -> None:
+        self._image = image
+
+    def ModuleGetFunction(self, out: Any, module: Any, name: bytes) -> None:
+        if b".entry " + name not in self._image:
+            raise Refused(NOT_FOUND)
+
+    def LaunchKernel(self, function: Any, *launch: Any) -> None:
+        """Every kernel writes each thread's number, squared, to the array that it is given."""
+        threads, parameters = launch[0] * launch[3], launch[8]
+        address = ctypes.c_uint64.from_address(parameters[0]).value
+        if "wrong-results" not in self._faults:
+            squares = (ctypes.c_uint32 * threads)(*(n * n for n in range(threads)))
+            self._contents[address] = bytes(squares)
+
+    def MemcpyDtoH_v2(self, target: Any, address: Any, size: Any) -> None:
+        content = self._contents.get(address.value, b"").ljust(size.value, b"\0")
+        ctypes.memmove(target, content, size.value)
