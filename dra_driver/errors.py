@@ -7,3 +7,7 @@ class NodeError(Exception):
 
 class TransientError(NodeError):
     """May pass by itself: prepare keeps trying while the kubelet waits."""
+
+
+class NoAnswerError(TransientError):
+    """The question could not be put, or timed out. That says nothing about what was asked."""

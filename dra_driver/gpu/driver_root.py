@@ -1,11 +1,9 @@
 """Finds the GPU driver's files. Nothing is cached: a driver can be installed or swapped any time."""
 
-import asyncio
-import contextlib
 import os
 import platform
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,8 +21,11 @@ _LIBRARY_FOLDERS = (
     "usr/lib",
     "usr/local/lib",
     "usr/local/glibc/usr/lib",
+    "usr/bin/lib64",
 )
 _PROGRAM_FOLDERS = ("", "opt/bin", "usr/bin", "bin", "usr/sbin", "sbin", "usr/local/bin")
+_NVIDIAS = re.compile(r"lib(cuda|nv|.*_nvidia)")
+_OWN_VERSION = re.compile(r"libnvidia-(nvvm70|egl-[a-z0-9]+)\.so\.")
 _MAX_LINKS = 40
 
 
@@ -78,31 +79,29 @@ class DriverRoot(Root):
             f"no GPU driver: {NVML} is in none of {tried}; install the driver or set driverRoot"
         )
 
+    def version(self) -> str:
+        return self.nvml().name.partition(".so.")[2]
+
+    def _library_folders(self) -> list[Path]:
+        folders = [self.nvml().parent, *filter(None, map(self.resolve, _LIBRARY_FOLDERS))]
+        folders += [folder / "vdpau" for folder in folders]
+        return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
+
     def libraries(self) -> list[Library]:
-        """Everything beside NVML that carries the driver's version."""
-        nvml = self.nvml()
-        version = nvml.name.partition(".so.")[2]
-        aliases: dict[str, list[str]] = {}
-        for entry in os.scandir(nvml.parent):
-            if not re.match(r"lib(cuda|nv|.*_nvidia)", entry.name):
+        """Those that carry the driver's version, and its few that have versions of their own."""
+        suffix = f".so.{self.version()}"
+        paths: dict[str, Path] = {}
+        aliases: defaultdict[str, set[str]] = defaultdict(set)
+        for entry in (entry for folder in self._library_folders() for entry in os.scandir(folder)):
+            if not _NVIDIAS.match(entry.name):
                 continue
-            path = (
-                self.resolve(Path(entry.path).relative_to(self.path))
-                if entry.is_symlink()
-                else Path(entry.path)
-            )
-            if (
-                path
-                and path.parent == nvml.parent
-                and (
-                    path.name.endswith(f".so.{version}")
-                    or path.name.startswith("libnvidia-nvvm70.so")
-                )
-            ):
-                aliases.setdefault(path.name, []).extend([entry.name] * entry.is_symlink())
-        return [
-            Library(nvml.parent / name, tuple(sorted(a))) for name, a in sorted(aliases.items())
-        ]
+            path: Path | None = Path(entry.path)
+            if entry.is_symlink():
+                path = self.resolve(Path(entry.path).relative_to(self.path))
+            if path and (path.name.endswith(suffix) or _OWN_VERSION.match(path.name)):
+                paths.setdefault(path.name, path)
+                aliases[path.name] |= {entry.name} - {path.name}
+        return [Library(paths[name], tuple(sorted(aliases[name]))) for name in sorted(paths)]
 
     def environment(self, scratch: Path) -> dict[str, str]:
         """For running the driver's programs here. It needs no shell in the driver root.
@@ -133,33 +132,3 @@ class DriverRoot(Root):
             return found
         tried = ", ".join(str(self.on_host / folder) for folder in _PROGRAM_FOLDERS)
         raise NodeError(f"{name} is in none of {tried}; install it with the GPU driver")
-
-
-async def run_program(
-    command: Sequence[str | Path],
-    environment: Mapping[str, str],
-    stdin: str = "",
-    seconds: float = 10,
-) -> str:
-    name = Path(command[0]).name
-    pipe = asyncio.subprocess.PIPE
-    try:
-        process = await asyncio.create_subprocess_exec(
-            *command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe
-        )
-    except OSError as error:
-        raise TransientError(f"{name} cannot be run: {error.strerror}") from error
-    try:
-        async with asyncio.timeout(seconds):
-            out, errors = await process.communicate(stdin.encode())
-    except TimeoutError as error:
-        raise TransientError(f"{name} did not answer within {seconds:g} s") from error
-    finally:
-        if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                process.kill()
-    if process.returncode:
-        raise TransientError(
-            f"{name} failed: {(errors or out).decode(errors='replace').strip()[:300]}"
-        )
-    return out.decode(errors="replace")

@@ -1,19 +1,16 @@
 """gpu-dra-mps: runs this node's MPS control daemons for the plugin."""
 
 import argparse
-import asyncio
-import contextlib
 import re
 from pathlib import Path
 
 import anyio
 import prometheus_client
-from pydantic import ValidationError
 
 from dra_driver import http, service
 from dra_driver.api.quantity import memory_bytes
 from dra_driver.gpu.driver_root import DriverRoot
-from dra_driver.mps_supervisor.protocol import SOCKET, Reply, Request
+from dra_driver.mps_supervisor.server import Server
 from dra_driver.mps_supervisor.supervisor import Supervisor
 
 
@@ -22,35 +19,24 @@ def _shm_size(text: str) -> str:
 
 
 async def _serve(flags: argparse.Namespace) -> None:
-    flags.mps_dir.mkdir(parents=True, exist_ok=True)
     root = DriverRoot(flags.driver_root, flags.host_driver_root or flags.driver_root)
     supervisor = Supervisor(flags.mps_dir, root, flags.shm_size if flags.private_shm else None)
 
-    async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
-            try:
-                reply = await supervisor.answer(
-                    Request.model_validate_json(await reader.readline())
-                )
-            except ValidationError:
-                reply = Reply(error="the MPS supervisor is too old for this plugin; delete its pod")
-            writer.write(reply.model_dump_json().encode() + b"\n")
+    server = Server(supervisor, flags.mps_dir)
+    await server.listen()
 
-    socket = flags.mps_dir / SOCKET
-    server = await asyncio.start_unix_server(talk, socket)
-    socket.chmod(0o600)
+    async def keep_up() -> None:
+        await server.listen()
+        await supervisor.revive()
 
-    def listening() -> str | None:
-        return None if socket.exists() else f"{socket} has been removed"
-
-    app = http.status_app(alive=listening, ready=listening, registry=prometheus_client.REGISTRY)
+    registry = prometheus_client.REGISTRY
+    app = http.status_app(alive=lambda: None, ready=server.problem, registry=registry)
     try:
         async with http.serving(app, flags.http_address):
-            await service.Ticker(supervisor.revive, 0.5).run()
+            await service.Ticker(keep_up, 0.5).run()
     finally:
-        server.close()
         with anyio.CancelScope(shield=True):
-            await supervisor.close()
+            await server.close()
 
 
 def main() -> None:

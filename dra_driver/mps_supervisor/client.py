@@ -1,15 +1,21 @@
 """The plugin's side of the supervisor's socket."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 
 from dra_driver.errors import NodeError, TransientError
+from dra_driver.files import read_or_none
 from dra_driver.mps_supervisor.folders import Folders
 from dra_driver.mps_supervisor.protocol import SOCKET, DaemonSpec, Reply, Request
 
 
 class SupervisorDownError(TransientError):
     """Nothing listens. Its daemons cannot outlive it, so none is running."""
+
+
+class DaemonTroubleError(TransientError):
+    """A running daemon failed a check, and was left running."""
 
 
 class SupervisorClient:
@@ -36,14 +42,26 @@ class SupervisorClient:
         finally:
             writer.close()
         if reply.error:
-            raise NodeError(reply.error)
+            raise DaemonTroubleError(reply.error) if reply.transient else NodeError(reply.error)
         return reply
 
     async def status(self) -> Reply:
         return await self._ask(Request(action="status"), 3)
 
     async def ensure(self, spec: DaemonSpec) -> None:
-        await self._ask(Request(action="ensure", spec=spec), 35)
+        if not await self._is_better_left_alone(spec):
+            await self._ask(Request(action="ensure", spec=spec), 35)
+
+    async def _is_better_left_alone(self, spec: DaemonSpec) -> bool:
+        """A supervisor that is not patient is never asked about a daemon that it already runs."""
+        if read_or_none(self.folders(spec.key).spec_file) != spec.model_dump_json():
+            return False
+        status = await self.status()
+        daemon = status.daemons.get(spec.key)
+        return not status.patient and daemon is not None and daemon.problem is None
+
+    async def terminate(self, key: str, pids: Sequence[int]) -> None:
+        await self._ask(Request(action="terminate", key=key, pids=tuple(pids)), 12)
 
     async def stop(self, key: str) -> None:
         try:

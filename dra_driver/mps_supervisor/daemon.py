@@ -7,15 +7,16 @@ import re
 import signal
 import stat
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dra_driver.errors import NodeError
-from dra_driver.gpu.driver_root import run_program
 from dra_driver.mps_supervisor.folders import Folders, die_with_parent
 from dra_driver.mps_supervisor.protocol import DaemonSpec
+from dra_driver.programs import run_program
 
 CONTROL = "nvidia-cuda-mps-control"
+_ANSWER_SECONDS = 5.0
 _START_SECONDS = 20.0
 _SERVER_SECONDS = 10.0
 _MIB_PER_UNIT = {"M": 1, "G": 1024}
@@ -25,6 +26,14 @@ def shows_limit(answer: str, mib: int) -> bool:
     """The daemon prints a limit rounded down to its largest unit: 1500M comes back as 1G."""
     found = re.fullmatch(r"([0-9]+)([MG])", answer.strip())
     return found is not None and int(found[1]) == mib // _MIB_PER_UNIT[found[2]] > 0
+
+
+def multi_user_flag(program: Path) -> str | None:
+    """As this control daemon spells it: R555 takes one dash only, and later releases have two."""
+    content = program.read_bytes()
+    if b"multiuser-server" not in content:
+        return None
+    return "--multiuser-server" if b"--multiuser-server" in content else "-multiuser-server"
 
 
 class Daemon:
@@ -58,7 +67,7 @@ class Daemon:
             raise NodeError("the MPS control daemon's socket is gone")
         stdin = "".join(f"{command}\n" for command in commands)
         return (
-            await run_program([self._program], self._environment, stdin, seconds=5)
+            await run_program([self._program], self._environment, stdin, _ANSWER_SECONDS)
         ).splitlines()
 
     async def start(self, *, private_shm: bool) -> None:
@@ -67,14 +76,19 @@ class Daemon:
             if private_shm:
                 self._folders.take_shm()
 
+        flags = ["-f"]
+        if self.spec.multi_user:
+            flag = multi_user_flag(self._program)
+            if flag is None:
+                raise NodeError("the MPS control daemon did not start: it has no multi-user mode")
+            flags.append(flag)
         self._folders.empty_pipe()
         output = self._folders.log / "output.log"
         output.unlink(missing_ok=True)
         with output.open("xb") as log:
             self._process = await asyncio.create_subprocess_exec(
                 self._program,
-                "-f",
-                *["-multiuser-server"] * self.spec.multi_user,
+                *flags,
                 env=self._environment,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
@@ -127,6 +141,11 @@ class Daemon:
                 raise NodeError("no server became active")
             await asyncio.sleep(0.1)
             answer = await self.ask("get_server_list")
+
+    async def terminate(self, client_pids: Sequence[int]) -> None:
+        """Ends these clients' CUDA contexts, after which a signal to them harms no other client."""
+        for server in filter(str.isdigit, await self.ask("get_server_list")):
+            await self.ask(*(f"terminate_client {server} {pid}" for pid in client_pids))
 
     async def stop(self, *, politely: bool = True) -> None:
         if self._process is None:

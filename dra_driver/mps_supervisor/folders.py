@@ -1,5 +1,6 @@
 """A daemon's pipe, shm and log folders. Tenants write to the first two, so no link is followed."""
 
+import contextlib
 import ctypes
 import os
 import re
@@ -13,6 +14,8 @@ _MS_NOSUID_NODEV = 0x6
 _MS_BIND = 0x1000
 _MS_REC_SLAVE = 0x4000 | 0x80000
 _MNT_DETACH_NOFOLLOW = 0x2 | 0x8
+_LABEL_ATTRIBUTE = "security.selinux"
+_CONTAINER_LABEL = b"system_u:object_r:container_file_t:s0"
 
 
 def _check(result: int, action: str) -> None:
@@ -27,6 +30,13 @@ def _mount(
     source_b, target_b = os.fsencode(source), os.fsencode(target)
     result = _libc.mount(source_b, target_b, kind.encode(), ctypes.c_ulong(flags), options.encode())
     _check(result, f"mount {target}")
+
+
+def _label_for_containers(folder: Path) -> None:
+    """Under SELinux a container may use only what has this label. Elsewhere files have none."""
+    with contextlib.suppress(OSError):
+        if os.getxattr(folder, _LABEL_ATTRIBUTE):
+            os.setxattr(folder, _LABEL_ATTRIBUTE, _CONTAINER_LABEL)
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,8 @@ class Folders:
             folder.chmod(0o1777)  # the server runs as its clients' user
         if shm_size and not os.path.ismount(self.shm):
             _mount("shm", self.shm, "tmpfs", _MS_NOSUID_NODEV, f"size={shm_size},mode=1777")
+        for folder in (self.pipe, self.shm):
+            _label_for_containers(folder)
 
     def empty_pipe(self) -> None:
         for entry in os.scandir(self.pipe):

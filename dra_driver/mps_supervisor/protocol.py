@@ -26,19 +26,26 @@ class DaemonSpec(Record):
 
 class Request(Record):
     version: Literal[1] = 1
-    action: Literal["ensure", "stop", "status"]
+    action: Literal["ensure", "stop", "status", "terminate"]
     spec: DaemonSpec | None = None
     key: str | None = Field(None, pattern=KEY_PATTERN)
+    pids: tuple[int, ...] = ()
+    """The clients to terminate."""
 
 
 class DaemonStatus(Record):
     restarts: int = 0
+    started_at: float | None = None
     problem: str | None = None
 
 
 class Reply(Record):
     error: str | None = None
+    transient: bool = False
+    """The error may pass by itself."""
     problem: str | None = None
     """Why no daemon can be started on this node."""
     multi_user: bool = False
+    patient: bool = False
+    """False for release 0.1, whose `ensure` ends a running daemon that is slow to answer."""
     daemons: dict[str, DaemonStatus] = Field(default_factory=dict)

@@ -10,22 +10,26 @@ from pathlib import Path
 import structlog
 from pydantic import ValidationError
 
-from dra_driver.errors import NodeError
+from dra_driver.errors import NoAnswerError, NodeError, TransientError
 from dra_driver.files import write_atomically
+from dra_driver.gpu import device_numbers
 from dra_driver.gpu.driver_root import DriverRoot
-from dra_driver.mps_supervisor.daemon import CONTROL, Daemon
+from dra_driver.mps_supervisor.daemon import CONTROL, Daemon, multi_user_flag
 from dra_driver.mps_supervisor.folders import Folders
 from dra_driver.mps_supervisor.protocol import DaemonSpec, DaemonStatus, Reply, Request
 
 log = structlog.get_logger()
 
 _RETRY_SECONDS = 5
+_FAILED_CHECKS_BEFORE_RESTART = 3
 
 
 @dataclass
 class _Entry:
     spec: DaemonSpec
     restarts: int = 0
+    started_at: float | None = None
+    failed_checks: int = 0
     daemon: Daemon | None = None
     problem: str | None = None
     failed_at: float = field(default=float("-inf"))
@@ -51,39 +55,61 @@ class Supervisor:
             elif request.action == "stop" and request.key:
                 async with self._locks[request.key]:
                     await self._stop(request.key)
+            elif request.action == "terminate":
+                entry = self._entries.get(request.key or "")
+                if entry and entry.daemon:
+                    await entry.daemon.terminate(request.pids)
             else:
                 return self._status()
         except (NodeError, OSError) as error:
-            return Reply(error=str(error))
+            return Reply(error=str(error), transient=isinstance(error, TransientError))
         return Reply()
 
     def _status(self) -> Reply:
         daemons = {
-            key: DaemonStatus(restarts=entry.restarts, problem=entry.problem)
+            key: DaemonStatus(
+                restarts=entry.restarts, started_at=entry.started_at, problem=entry.problem
+            )
             for key, entry in self._entries.items()
         }
         try:
-            multi_user = b"multiuser-server" in self._driver_root.require(CONTROL).read_bytes()
+            multi_user = multi_user_flag(self._driver_root.require(CONTROL)) is not None
         except (NodeError, OSError) as error:
-            return Reply(problem=str(error), daemons=daemons)
-        return Reply(multi_user=multi_user, daemons=daemons)
+            return Reply(problem=str(error), patient=True, daemons=daemons)
+        return Reply(multi_user=multi_user, patient=True, daemons=daemons)
 
     async def _ensure(self, spec: DaemonSpec) -> None:
         async with self._locks[spec.key]:
             entry = self._entries.setdefault(spec.key, _Entry(spec))
-            if entry.spec == spec and entry.daemon and entry.daemon.running:
-                with contextlib.suppress(NodeError):
-                    await entry.daemon.ensure_server()
-                    return
-            entry.spec = spec
-            await self._start(entry)
+            if entry.spec != spec:
+                entry.spec = spec
+                await self._start(entry, "its settings have changed")
+            elif entry.daemon and entry.daemon.running:
+                await self._check(entry, entry.daemon)
+            else:
+                await self._start(entry, "it is not running")
 
-    async def _start(self, entry: _Entry) -> None:
+    async def _check(self, entry: _Entry, daemon: Daemon) -> None:
+        """A restart ends every client, so it takes repeated proof. Silence is never proof."""
+        try:
+            await daemon.ensure_server()
+        except NodeError as error:
+            log.warning("a daemon failed its check", key=entry.spec.key, error=str(error))
+            if not isinstance(error, NoAnswerError):
+                entry.failed_checks += 1
+            if entry.failed_checks < _FAILED_CHECKS_BEFORE_RESTART:
+                raise TransientError(str(error)) from error
+            await self._start(entry, str(error))
+        entry.failed_checks = 0
+
+    async def _start(self, entry: _Entry, reason: str) -> None:
         if entry.daemon:
+            log.warning("restarting a daemon", key=entry.spec.key, reason=reason)
             await entry.daemon.stop(politely=False)
             entry.restarts += entry.problem is None
         folders = Folders(self._folder / entry.spec.key)
         try:
+            device_numbers.make_missing_nodes(Path("/proc"), Path("/dev"))
             folders.create(self._shm_size)
             write_atomically(folders.spec_file, entry.spec.model_dump_json())
             environment = self._driver_root.environment(self._folder / "driver")
@@ -97,7 +123,7 @@ class Supervisor:
             if entry.daemon:
                 await entry.daemon.stop(politely=False)
             raise
-        entry.problem = None
+        entry.problem, entry.failed_checks, entry.started_at = None, 0, time.time()
         log.info("daemon started", key=entry.spec.key, restarts=entry.restarts)
 
     async def _stop(self, key: str) -> None:
@@ -119,7 +145,7 @@ class Supervisor:
                 return
             if time.monotonic() - entry.failed_at > _RETRY_SECONDS:
                 try:
-                    await self._start(entry)
+                    await self._start(entry, "it is not running")
                 except (NodeError, OSError) as error:
                     log.warning("daemon did not restart", key=key, error=str(error))
 

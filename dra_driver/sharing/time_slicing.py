@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dra_driver.api.grant import Grant
-from dra_driver.gpu.driver_root import run_program
+from dra_driver.programs import run_program
 from dra_driver.sharing import compute_mode
 from dra_driver.sharing.setup import Edits, Host, Unit
 
