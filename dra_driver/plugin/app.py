@@ -20,7 +20,7 @@ from dra_driver.kube.events import Recorder
 from dra_driver.kube.informer import Informer
 from dra_driver.plugin import checks, metrics, server
 from dra_driver.plugin.auditor import Auditor
-from dra_driver.plugin.cdi import SpecFolder
+from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.handler import Handler

@@ -14,7 +14,7 @@ from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.share import Role
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
-from dra_driver.plugin import cdi
+from dra_driver.plugin.cdi import device_edits, driver_edits, specs
 from dra_driver.sharing import mig, mps
 from dra_driver.sharing.setup import Host
 
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 def cdi_ids(uid: str, claim: PreparedClaim) -> dict[str, list[str]]:
     """By group. They follow from the grants alone: after a reboot the kubelet expects the same."""
     return {
-        name: [f"{cdi.KIND}={cdi.device_name(uid, position)}"]
+        name: [f"{specs.KIND}={specs.device_name(uid, position)}"]
         * (group[0].share.role is not Role.MIG_PARENT)
         for position, (name, group) in enumerate(claim.groups().items())
     }
@@ -32,11 +32,11 @@ def cdi_ids(uid: str, claim: PreparedClaim) -> dict[str, list[str]]:
 
 class Preparer:
     def __init__(
-        self, host: Host, specs: cdi.SpecFolder, inventory: Callable[[], Inventory]
+        self, host: Host, spec_folder: specs.SpecFolder, inventory: Callable[[], Inventory]
     ) -> None:
         self._host = host
         self._checkpoint = host.checkpoint
-        self._specs = specs
+        self._specs = spec_folder
         self._inventory = inventory
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
@@ -88,10 +88,12 @@ class Preparer:
             units = [await mig.unit_for(host, grant, self._gpu(grant)) for grant in group]
             if group[0].share.role is not Role.MIG_PARENT:
                 edits = await sharing.SETUPS[group[0].share.strategy].apply(host, units)
-                devices[cdi.device_name(uid, position)] = cdi.group_edits(host, units, edits)
+                devices[specs.device_name(uid, position)] = device_edits.group_edits(
+                    host, units, edits, ()
+                )
                 hooks |= {edits.prestart_hook} if edits.prestart_hook else set()
         if devices:
-            self._specs.write(uid, cdi.common_edits(host, hooks), devices)
+            self._specs.write(uid, driver_edits.common_edits(host, hooks), devices)
 
     async def unprepare(self, uid: str) -> None:
         """Needs neither the API server nor a GPU driver: `tidy` undoes later what fails now."""

@@ -11,7 +11,7 @@ from dra_driver.errors import NodeError
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.resources import CLAIMS
-from dra_driver.plugin.cdi import SpecFolder
+from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.tenants import Tenants

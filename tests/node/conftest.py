@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from dra_driver.checkpoint import PreparedClaim
-from dra_driver.plugin import cdi, cli
+from dra_driver.plugin import cli
+from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.preparer import Preparer, cdi_ids
 from gpu_sandbox.hardware.machine import Machine
 from gpu_sandbox.stand_in import resolve_cdi
@@ -60,7 +61,7 @@ class Node:
         ]
         flags += ["--cgpu-mix-strategies=true", *machine.plugin_flags(), *self.flags]
         self.host, self.discovery = cli.open_host(cli.parse_flags(flags), self.folder / "plugin")
-        self.specs = cdi.SpecFolder(self.folder / "cdi")
+        self.specs = SpecFolder(self.folder / "cdi")
         self.preparer = Preparer(self.host, self.specs, lambda: self.inventory)
         await self.scan()
 

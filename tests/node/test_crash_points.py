@@ -9,7 +9,7 @@ import pytest
 from dra_driver import checkpoint
 from dra_driver.gpu.nvml import Nvml, NvmlError
 from dra_driver.mps_supervisor.client import SupervisorClient
-from dra_driver.plugin import cdi
+from dra_driver.plugin.cdi import specs
 from dra_driver.sharing import time_slicing
 from tests.support import make
 
@@ -21,13 +21,13 @@ SPECS = {
     "mig": make.mig("2g.20gb"),
     "mps-in-mig": make.mig("2g.20gb") | make.mps(50),
 }
-WRITES = [(checkpoint, "write_atomically"), (cdi, "write_atomically")]
+WRITES = [(checkpoint, "write_atomically"), (specs, "write_atomically")]
 CHANGES = [
     (Nvml, "change"),
     (SupervisorClient, "ensure"),
     (SupervisorClient, "stop"),
     (time_slicing, "run_program"),
-    (cdi.SpecFolder, "remove"),
+    (specs.SpecFolder, "remove"),
 ]
 
 

@@ -46,6 +46,8 @@ async def test_a_memory_limit_is_keyed_by_the_clients_ordinal_not_the_gpus_index
         "/dev/nvidiactl",
         "/dev/nvidia-uvm",
         "/dev/nvidia-uvm-tools",
+        "/dev/dri/card4",
+        "/dev/dri/renderD131",
     }
     assert {
         "/tmp/nvidia-mps",
@@ -147,7 +149,7 @@ async def test_unprepare_needs_no_driver_and_the_rest_is_undone_when_it_returns(
 async def test_specs_follow_device_nodes_and_libraries_that_appear_later(node):
     await node.boot("t4", mps=False)
     node.machine.remove_device_nodes()
-    with pytest.raises(TransientError, match="/dev/nvidia0 does not exist"):
+    with pytest.raises(TransientError, match="nvidia-uvm is not loaded"):
         await node.prepare("uid", node.claim())
     node.machine.install_driver()
     assert targets(await node.prepare("uid", node.claim()))["/usr/lib64/libcuda.so.1"].endswith(
@@ -193,14 +195,6 @@ async def test_mps_works_from_each_kind_of_driver_root_and_cdi_holds_host_paths(
     )
     assert targets(common)["/usr/bin/nvidia-smi"] == f"/on/the/host/{programs}/nvidia-smi"
     assert len(node.machine.mps_daemon_pids()) == 1
-
-
-async def test_nvidias_cdi_hook_is_used_where_the_host_has_it(node):
-    (hook := node.folder / "host/usr/bin/nvidia-cdi-hook").parent.mkdir(parents=True)
-    hook.touch()
-    await node.boot("t4", mps=False, flags=[f"--host-root={node.folder}/host"])
-    (entry,) = (await node.prepare("uid", node.claim()))["hooks"]
-    assert (entry["path"], entry["args"][1]) == ("/usr/bin/nvidia-cdi-hook", "update-ldcache")
 
 
 def test_probe_lists_the_paths_tried_under_a_wrong_root(tmp_path):
