@@ -59,7 +59,9 @@ class Changes(Record):
 
 class Faults(Record):
     xids: dict[str, XidFault] = Field(default_factory=dict)
+    """By `health.fault_key`."""
     unswitchable: tuple[str, ...] = ()
+    fixed_time_slice: tuple[str, ...] = ()
     cgpu: str | None = None
     cleared_by: str = ""
     """The last value seen of the annotation that clears faults."""
@@ -143,7 +145,8 @@ class Checkpoint:
             raise NodeError(self.refusal)
         if state != self.state:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path, encode(state), durable=True)
+            # No fsync: only a reboot could lose this write, and a reboot voids the checkpoint.
+            write_atomically(self._path, encode(state))
             self.state = state
 
     def set_claim(self, uid: str, claim: PreparedClaim | None) -> None:

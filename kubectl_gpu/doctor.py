@@ -88,7 +88,10 @@ def plugin_findings(gpu_node: GpuNode, *, published: bool) -> Iterator[Finding]:
             "see the plugin pod's log",
             node,
         )
-    if status.problem:
+    if gpu_node.spec.maintenance:
+        fix = "run `kubectl gpu uncordon NODE` when the work is done"
+        yield Finding("GPU health", "the node is in maintenance", fix, node, fatal=False)
+    elif status.problem and all(check.problem != status.problem for check in status.failed_checks):
         yield Finding(
             "driver root",
             status.problem,

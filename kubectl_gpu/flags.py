@@ -56,12 +56,19 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     command("why", "why a pod is waiting").add_argument("pod", metavar="POD")
     command("top", "what each pod uses, against what it was granted")
     _changes(command("cordon", "keep new claims off a GPU"))
-    _changes(uncordon := command("uncordon", "let new claims onto a GPU again"))
+    _changes(
+        uncordon := command("uncordon", "let new claims onto a GPU again, and end maintenance")
+    )
     uncordon.add_argument(
         "--clear-faults", action="store_true", help="also forget the node's recorded faults"
     )
     _changes(drain := command("drain", "cordon a GPU and evict its pods"))
     drain.add_argument("--force", action="store_true", help="also evict pods that have no owner")
+    drain.add_argument(
+        "--maintenance",
+        action="store_true",
+        help="then have the node's plugin let go of the driver, for a reset or an upgrade",
+    )
     drain.add_argument(
         "--timeout", type=_seconds, default="5m", help="give up after this long (5m)"
     )

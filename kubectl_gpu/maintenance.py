@@ -30,7 +30,11 @@ async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
         metadata: dict[str, object] = {"resourceVersion": node.metadata.resource_version}
         if not cordoned and session.flags.clear_faults:
             metadata["annotations"] = {names.CLEAR_FAULTS: str(time.time_ns())}
-        spec = {"cordonedGpus": sorted(listed | uuids if cordoned else listed - uuids)}
+        spec: dict[str, object] = {
+            "cordonedGpus": sorted(listed | uuids if cordoned else listed - uuids)
+        }
+        if not cordoned:
+            spec["maintenance"] = None
         try:
             await session.client.patch(
                 resources.GPU_NODES, name, {"metadata": metadata, "spec": spec}
@@ -43,6 +47,8 @@ async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
             "cordoned" if cordoned else "uncordoned"
         )
         _report(session, f"{name}/{view.gpu.index} {state}")
+    if not cordoned and views[0].node.spec.maintenance:
+        _report(session, f"{name} is out of maintenance")
     return views
 
 
@@ -52,6 +58,14 @@ async def cordon(session: Session) -> int:
 
 
 async def uncordon(session: Session) -> int:
+    name = session.flags.target
+    node = None if "/" in name else await session.client.get(resources.GPU_NODES, name)
+    if node and node.spec.maintenance and not node.status.gpus:
+        # A node that had no driver when its maintenance began lists no GPU to name.
+        if not session.flags.dry_run:
+            await session.client.patch(resources.GPU_NODES, name, {"spec": {"maintenance": None}})
+        _report(session, f"{name} is out of maintenance")
+        return 0
     await _set_cordon(session, False)
     return 0
 
@@ -85,9 +99,28 @@ async def _evict(session: Session, pods: Sequence[Pod]) -> dict[str, str]:
     return {key: obstacle for key, obstacle in obstacles.items() if obstacle}
 
 
+async def _enter_maintenance(session: Session, name: str, deadline: float) -> int:
+    """Only after the pods are gone, since undoing their sharing needs the driver."""
+    if not session.flags.dry_run:
+        await session.client.patch(resources.GPU_NODES, name, {"spec": {"maintenance": True}})
+    while not session.flags.dry_run:
+        node = await session.client.get(resources.GPU_NODES, name)
+        if node and node.status.in_maintenance:
+            break
+        if time.monotonic() > deadline:
+            cause = (
+                f"the plugin of {name} has not let go of the driver; is it running, and upgraded?"
+            )
+            text.paragraph(cause, "blocked: ", "red")
+            return 1
+        await asyncio.sleep(_POLL_SECONDS)
+    _report(session, f"{name} is in maintenance")
+    return 0
+
+
 async def drain(session: Session) -> int:
     flags, deadline = session.flags, time.monotonic() + session.flags.timeout
-    await _set_cordon(session, True)
+    views = await _set_cordon(session, True)
     while True:
         pods = await _pods_on(session)
         if (
@@ -99,6 +132,8 @@ async def drain(session: Session) -> int:
         obstacles = await _evict(session, pods)
         if not obstacles:
             _report(session, f"{flags.target} drained")
+            if flags.maintenance:
+                return await _enter_maintenance(session, views[0].node.key, deadline)
             return 0
         if flags.dry_run or time.monotonic() > deadline:
             for key, obstacle in obstacles.items():

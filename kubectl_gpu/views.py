@@ -96,6 +96,8 @@ class GpuView:
         shares, target = self.shares, Target(self.gpu)
         if self.gpu.problem or self.cordoned:
             return "withdrawn" if self.gpu.problem else "cordoned"
+        if self.node.status.problem:
+            return "maintenance" if self.node.spec.maintenance else "withdrawn"
         if any(taint.covers(None) for taint in self.taints):
             return "tainted"
         if self.strategy == "MIG":

@@ -1,5 +1,7 @@
 """GpuNode: what a node has (status, by its plugin) and may do (spec, by an administrator)."""
 
+import dataclasses
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Literal
 
@@ -35,11 +37,21 @@ class Mig(Record):
     switchable: bool = Field(False, description="The plugin may change the mode on demand.")
     profiles: tuple[MigProfile, ...] = ()
     instances: tuple[MigPlacement, ...] = Field(
-        (), description="An administrator's instances. One without a UUID is not usable."
+        (),
+        description="An administrator's instances, and places that are out of use. The latter have no UUID.",
     )
 
     def profile(self, name: str) -> MigProfile | None:
         return next((profile for profile in self.profiles if profile.name == name), None)
+
+    def closing(self, places: Iterable[MigPlacement]) -> "Mig":
+        """The same with these places out of use, which also keeps the GPU in MIG mode."""
+        closed = {dataclasses.replace(place, uuid=None) for place in places}
+        if not closed:
+            return self
+        kept = [found for found in self.instances if not any(map(found.overlaps, closed))]
+        instances = tuple(sorted([*kept, *closed], key=lambda place: place.start))
+        return self.model_copy(update={"enabled": True, "instances": instances})
 
 
 class GpuCgpu(Record):
@@ -66,6 +78,7 @@ class Gpu(Record):
     cgpu: GpuCgpu | None = None
     problem: str | None = Field(None, description="Why the GPU is withdrawn.")
     mps_problem: str | None = Field(None, description="Why the GPU takes no new MPS claims.")
+    fixed_time_slice: bool = Field(False, description="The GPU has refused to set a time slice.")
 
     @property
     def bookable_mib(self) -> int:
@@ -104,6 +117,7 @@ class Inventory(Record):
     driver_version: str | None = None
     cuda_driver_version: str | None = None
     problem: str | None = Field(None, description="Why the node offers no GPUs.")
+    in_maintenance: bool = Field(False, description="The plugin has let go of the GPU driver.")
     strategy: Mode | None = Field(
         None, description="With kube-scheduler allocating: the one in force."
     )
@@ -119,6 +133,9 @@ class GpuNodeSpec(Record):
     cordoned_gpus: tuple[str, ...] = Field((), description="UUIDs of GPUs that take no new claims.")
     allowed_strategies: tuple[Mode, ...] | None = Field(
         None, description="What new claims may use on this node. Unset allows everything."
+    )
+    maintenance: bool = Field(
+        False, description="Let go of the GPU driver, so that it can be reset or upgraded."
     )
 
 

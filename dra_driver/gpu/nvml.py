@@ -1,28 +1,37 @@
 """NVML, called through a child process.
 
-A call into a hung GPU cannot be cancelled, and pynvml never unloads the library. Replacing the
-child solves both.
+A call into a hung GPU cannot be cancelled, and pynvml never unloads the library. A child can be
+left waiting, or ended. It is ended seldom, since without persistence mode that makes every GPU
+start from cold.
 """
 
 import asyncio
 import contextlib
 import itertools
-import json
+import pickle
 import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
-from dra_driver.api.inventory import Mig, MigProfile
-from dra_driver.api.model import Record
-from dra_driver.api.share import MigPlacement
 from dra_driver.errors import TransientError
+from dra_driver.gpu.calls import library
 from dra_driver.gpu.driver_root import DriverRoot
+from dra_driver.gpu.facts import Failure
+from dra_driver.gpu.nvml_worker import LENGTH
 
-READ_SECONDS = 8.0
-CHANGE_SECONDS = 25.0
-IN_USE = 19
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+CALL_SECONDS = 30.0
+START_SECONDS = 300.0
+NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST, IN_USE = 3, 4, 15, 19
+IN_MAINTENANCE = "the node is in maintenance; `kubectl gpu uncordon NODE` ends that"
 # Uninitialized, driver not loaded, library mismatch: only a new process can recover.
 _STALE_LIBRARY = (1, 9, 18)
+_MAX_WORKERS = 3
 
 
 class NvmlError(TransientError):
@@ -31,155 +40,206 @@ class NvmlError(TransientError):
         self.code = code
 
 
-class Instance(Record):
-    profile: str
-    start: int
-    size: int
-    uuid: str | None
-    gpu_instance_id: int
-    compute_instance_id: int | None
+class _Backoff:
+    """Pauses that double, from one second up to a limit."""
 
-    def placement(self) -> MigPlacement:
-        return MigPlacement(self.profile, self.start, self.size, self.uuid)
+    def __init__(self, longest_seconds: float) -> None:
+        self._longest_seconds = longest_seconds
+        self.reset()
 
-    def is_at(self, placement: MigPlacement) -> bool:
-        return (self.profile, self.start) == (placement.profile, placement.start)
+    def reset(self) -> None:
+        self._seconds, self._until = 1.0, float("-inf")
 
+    @property
+    def pausing(self) -> bool:
+        return time.monotonic() < self._until
 
-class MigState(Record):
-    enabled: bool
-    pending: bool
-    profiles: tuple[MigProfile, ...]
-    instances: tuple[Instance, ...]
-
-    def as_found(self, enabled: bool, switchable: bool, ours: set[MigPlacement]) -> Mig:
-        theirs = [i.placement() for i in self.instances if not any(map(i.is_at, ours))]
-        return Mig(
-            enabled=enabled,
-            pending=self.pending,
-            switchable=switchable,
-            profiles=self.profiles,
-            instances=tuple(theirs),
-        )
+    def pause(self) -> None:
+        self._until = time.monotonic() + self._seconds
+        self._seconds = min(self._longest_seconds, 2 * self._seconds)
 
 
-class Process(Record):
-    pid: int
-    memory_mib: int | None
-    compute_percent: int | None
+@dataclass(frozen=True)
+class _Library:
+    """The GPU Operator can mount the same version anew under the same path."""
+
+    path: Path
+    device: int
+    inode: int
 
 
 class _Worker:
-    def __init__(self, process: asyncio.subprocess.Process, library: Path) -> None:
-        self.library = library
+    def __init__(self, process: asyncio.subprocess.Process) -> None:
         self.retired = False
         self._process = process
-        self._ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[dict[str, Any]]] = {}
+        self._numbers = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._overdue: dict[int, tuple[object, ...]] = {}
+        """The calls that timed out and still run, each with the GPU that it is about."""
         self._reader = asyncio.create_task(self._read())
+
+    @property
+    def alive(self) -> bool:
+        """A process that the driver holds in the kernel outlives even SIGKILL."""
+        return self._process.returncode is None
 
     async def _read(self) -> None:
         assert self._process.stdout
-        async for line in self._process.stdout:
-            reply = json.loads(line)
-            if (future := self._waiting.get(reply["id"])) and not future.done():
-                future.set_result(reply)
+        with contextlib.suppress(asyncio.IncompleteReadError):
+            while True:
+                (length,) = LENGTH.unpack(await self._process.stdout.readexactly(LENGTH.size))
+                number, result = pickle.loads(await self._process.stdout.readexactly(length))
+                self._overdue.pop(number, None)
+                if (future := self._waiting.get(number)) and not future.done():
+                    future.set_result(result)
         self.retired = True
         for future in self._waiting.values():
             if not future.done():
-                future.set_result({"error": "the NVML process ended", "code": 0})
+                future.set_result(Failure("the NVML process ended"))
 
-    async def call(self, name: str, arguments: tuple[object, ...], seconds: float) -> Any:
+    async def call(
+        self, function: Callable[..., T], arguments: tuple[object, ...], seconds: float
+    ) -> T:
+        result: T | Failure
+        if arguments[:1] in self._overdue.values():
+            result = Failure("an earlier call has still not returned")
+        else:
+            result = await self._send(function, arguments, seconds)
+        if isinstance(result, Failure):
+            if result.code in _STALE_LIBRARY:
+                self.retire()
+            subject = f" on {arguments[0]}" if arguments else ""
+            raise NvmlError(f"NVML {function.__name__}{subject}: {result.text}", result.code)
+        return result
+
+    async def _send(
+        self, function: Callable[..., T], arguments: tuple[object, ...], seconds: float
+    ) -> T | Failure:
         assert self._process.stdin
-        number = next(self._ids)
-        future = self._waiting[number] = asyncio.get_running_loop().create_future()
-        request = {"id": number, "call": name, "arguments": arguments}
-        self._process.stdin.write(json.dumps(request).encode() + b"\n")
+        number = next(self._numbers)
+        future: asyncio.Future[T | Failure] = asyncio.get_running_loop().create_future()
+        self._waiting[number] = future
+        self._process.stdin.write(pickle.dumps((number, function, arguments)))
         try:
             async with asyncio.timeout(seconds):
-                reply = await future
-            self.retired |= reply.get("code") in _STALE_LIBRARY
+                return await future
         except TimeoutError:
-            self.retired = True
-            reply = {"error": f"no answer within {seconds:g} s", "code": 0}
+            self._overdue[number] = arguments[:1]
+            return Failure(f"no answer within {seconds:g} s")
         finally:
             del self._waiting[number]
             if self.retired:
                 self.retire()
-        if "error" in reply:
-            subject = f" on {arguments[0]}" if arguments else ""
-            raise NvmlError(f"NVML {name}{subject}: {reply['error']}", reply["code"])
-        return reply["result"]
 
     def retire(self) -> None:
         """Ends the process once the calls under way, which may be for healthy GPUs, are over."""
         self.retired = True
         if not self._waiting:
-            self.kill()
+            self._kill()
 
-    def kill(self) -> None:
+    def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
 
     async def close(self) -> None:
-        self.kill()
+        self.retired = True
+        self._kill()
         await asyncio.wait([self._reader], timeout=1)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._process.wait(), 1)
 
 
 class Nvml:
+    """Starts a worker when one is needed. At most one of them is not retired."""
+
     def __init__(self, root: DriverRoot) -> None:
         self._root = root
-        self._worker: _Worker | None = None
+        self._workers: list[_Worker] = []
+        self._library: _Library | None = None
         self._starting = asyncio.Lock()
+        self._failed_start = NvmlError("NVML has not started")
+        self._starts = _Backoff(longest_seconds=30)
+        self._refreshes = _Backoff(longest_seconds=300)
+        self.in_maintenance = False
+        """While this is set no worker starts, and every call fails."""
+
+    @property
+    def attached(self) -> bool:
+        return any(worker.alive for worker in self._workers)
+
+    def refuse_in_maintenance(self) -> None:
+        if self.in_maintenance:
+            raise NvmlError(IN_MAINTENANCE)
 
     async def _current(self) -> _Worker:
         async with self._starting:
-            if self._worker is None or self._worker.retired:
-                library, pipe = self._root.nvml(), asyncio.subprocess.PIPE
-                process = await asyncio.create_subprocess_exec(
-                    sys.executable,
-                    "-m",
-                    "dra_driver.gpu.nvml_worker",
-                    stdin=pipe,
-                    stdout=pipe,
-                    limit=2**22,
-                )
-                self._worker = _Worker(process, library)
-                try:
-                    await self._worker.call("start", (str(library),), CHANGE_SECONDS)
-                except BaseException:
-                    self._worker.retire()
-                    raise
-            return self._worker
+            self.refuse_in_maintenance()
+            if self._workers and not self._workers[-1].retired:
+                return self._workers[-1]
+            self.follow_driver()
+            path = self._root.nvml()
+            if self._starts.pausing:
+                raise NvmlError(str(self._failed_start), self._failed_start.code)
+            try:
+                worker = await self._start(path)
+            except NvmlError as error:
+                self._failed_start = error
+                self._starts.pause()
+                raise
+            self._starts.reset()
+            return worker
+
+    async def _start(self, path: Path) -> _Worker:
+        self._workers = [worker for worker in self._workers if worker.alive]
+        if len(self._workers) >= _MAX_WORKERS:
+            raise NvmlError("earlier NVML processes are stuck in the driver; reboot the node")
+        pipe = asyncio.subprocess.PIPE
+        try:
+            process = await asyncio.create_subprocess_exec(
+                sys.executable, "-m", "dra_driver.gpu.nvml_worker", stdin=pipe, stdout=pipe
+            )
+        except OSError as error:
+            raise NvmlError(f"the NVML process cannot be started: {error.strerror}") from error
+        self._workers.append(worker := _Worker(process))
+        try:
+            self.refuse_in_maintenance()
+            await worker.call(library.start, (str(path),), START_SECONDS)
+        except BaseException:
+            worker.retire()
+            raise
+        return worker
+
+    def _retire(self) -> None:
+        for worker in self._workers:
+            worker.retire()
 
     def follow_driver(self) -> None:
         """Lets go of a library that has been removed or replaced."""
         try:
-            library = self._root.nvml()
-        except TransientError:
-            library = None
-        if self._worker and self._worker.library != library:
-            self._worker.retire()
+            path = self._root.nvml()
+            found = _Library(path, path.stat().st_dev, path.stat().st_ino)
+        except (TransientError, OSError):
+            found = None
+        if found != self._library:
+            self._library = found
+            self._starts.reset()
+            self._retire()
 
-    def restart(self) -> None:
-        if self._worker:
-            self._worker.retire()
+    def refresh(self, *, needed: bool) -> None:
+        """Replaces the worker, ever more rarely for as long as that stays needed."""
+        if not needed:
+            self._refreshes.reset()
+        elif not self._refreshes.pausing:
+            self._refreshes.pause()
+            self._retire()
 
-    async def read(self, name: str, *arguments: object) -> Any:
-        """Calls the function of this name in `nvml_calls`."""
-        return await (await self._current()).call(name, arguments, READ_SECONDS)
+    async def read(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Runs a function of `dra_driver.gpu.calls` in the worker."""
+        return await (await self._current()).call(function, arguments, CALL_SECONDS)
 
-    async def change(self, name: str, *arguments: object) -> Any:
-        return await (await self._current()).call(name, arguments, CHANGE_SECONDS)
-
-    async def mig_state(self, uuid: str) -> MigState | None:
-        state = await self.read("mig_state", uuid)
-        return MigState.model_validate(state) if state else None
-
-    async def processes(self, uuid: str) -> list[Process] | None:
-        found = await self.read("processes", uuid)
-        return None if found is None else [Process.model_validate(entry) for entry in found]
+    async def change(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """The same, for a function that changes the GPU. Record the change first."""
+        return await self.read(function, *arguments)
 
     async def close(self) -> None:
-        if self._worker:
-            await self._worker.close()
+        await asyncio.gather(*(worker.close() for worker in self._workers))

@@ -3,20 +3,23 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from dra_driver.files import read_or_none
 
 
-def pci_position(sys_root: Path, bus_id: str | None) -> dict[str, str | int | None]:
+class PciPosition(NamedTuple):
+    root: str | None = None
+    numa_node: int | None = None
+
+
+def pci_position(sys_root: Path, bus_id: str | None) -> PciPosition:
     if bus_id is None:
-        return {}
+        return PciPosition()
     device = sys_root / "bus/pci/devices" / bus_id
     root = re.search(r"pci[0-9a-f]{4}:[0-9a-f]{2}", str(device.resolve()))
     numa = read_or_none(device / "numa_node") or ""
-    return {
-        "pcie_root": root[0] if root else None,
-        "numa_node": int(numa) if numa.isdigit() else None,
-    }
+    return PciPosition(root[0] if root else None, int(numa) if numa.isdigit() else None)
 
 
 def nvlink_groups(peers: Mapping[str, Sequence[str]]) -> dict[str, str]:

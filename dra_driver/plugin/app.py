@@ -13,6 +13,7 @@ from dra_driver import http, service
 from dra_driver.api import names
 from dra_driver.api.inventory import Inventory
 from dra_driver.api.objects import KubeObject, Metadata
+from dra_driver.gpu import nvml
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
@@ -38,7 +39,7 @@ log = structlog.get_logger()
 _AUDIT_SECONDS = 2
 _MEASURE_SECONDS = 10
 _REGISTRATION_SECONDS = 10
-_STALL_SECONDS = 180
+_STALL_SECONDS = 2 * nvml.START_SECONDS
 _PROBE_SECONDS = 600
 
 
@@ -102,6 +103,7 @@ class Plugin:
 
     def _follow_administrator(self, *_: object) -> None:
         stored = self._publisher.stored
+        self._monitor.set_maintenance(bool(stored and stored.spec.maintenance))
         if stored and (token := stored.metadata.annotations.get(names.CLEAR_FAULTS)):
             self._monitor.clear_faults(token)
 
@@ -109,7 +111,9 @@ class Plugin:
         inventory, failures = self._inventory(), self._handler.failures
         waited = time.monotonic() - self._created_at > _REGISTRATION_SECONDS
         registered = self._services.registered or not waited
-        failed = checks.failed_checks(self._host, self._flags.kubelet_root, registered=registered)
+        failed = checks.failed_checks(
+            self._host, inventory, self._flags.kubelet_root, registered=registered
+        )
         stored = self._publisher.stored
         unconfined = {"unconfined_pods": self._auditor.unconfined_pods}
         status: dict[str, object] = {

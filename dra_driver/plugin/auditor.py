@@ -9,6 +9,7 @@ from dra_driver.api.quantity import format_mib
 from dra_driver.api.share import Strategy
 from dra_driver.api.usage import GpuUsage, PodUsage, Usage, total
 from dra_driver.errors import NodeError
+from dra_driver.gpu.calls import device
 from dra_driver.kube.client import Client
 from dra_driver.kube.resources import PODS
 from dra_driver.plugin import metrics
@@ -100,7 +101,9 @@ class Auditor:
 
     async def _measure_gpu(self, gpu_uuid: str, withdrawn: bool) -> GpuUsage:
         try:
-            processes = None if withdrawn else await self._host.nvml.processes(gpu_uuid)
+            processes = (
+                None if withdrawn else await self._host.nvml.read(device.processes, gpu_uuid)
+            )
         except NodeError:
             processes = None
         if processes is None:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from dra_driver.api.inventory import Check
+from dra_driver.api.inventory import Check, Inventory
 from dra_driver.files import read_or_none
+from dra_driver.plugin import uvm
 from dra_driver.sharing.setup import Host
 
 
@@ -14,13 +15,17 @@ def _read(host: Host, path: str | Path) -> str:
     return (read_or_none(found) if found else None) or ""
 
 
-def failed_checks(host: Host, kubelet_root: Path, *, registered: bool) -> Iterator[Check]:
+def failed_checks(
+    host: Host, inventory: Inventory, kubelet_root: Path, *, registered: bool
+) -> Iterator[Check]:
     if not registered:
         yield Check(
             name="kubelet root",
             problem=f"the kubelet has not registered the plugin under {kubelet_root}",
             fix="set the chart value kubeletRoot to the kubelet's --root-dir",
         )
+    if inventory.problem == uvm.PROBLEM:
+        yield Check(name="driver root", problem=uvm.PROBLEM, fix=uvm.FIX)
     if re.search(r"(?m)^\s*enable_cdi\s*=\s*false", _read(host, "etc/containerd/config.toml")):
         yield Check(
             name="CDI",

@@ -1,21 +1,27 @@
 """Builds the node's inventory. One GPU that fails or hangs is withdrawn; the others go on."""
 
 import asyncio
+import dataclasses
 import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dra_driver.api import devices
-from dra_driver.api.inventory import Cgpu, Gpu, Inventory, Mig, Mps, gpu_name
+from dra_driver.api.inventory import Cgpu, Gpu, Inventory, Mig, MigProfile, Mps, gpu_name
 from dra_driver.api.version import parse_version
 from dra_driver.checkpoint import Changes
 from dra_driver.errors import NodeError
 from dra_driver.gpu import topology
-from dra_driver.gpu.nvml import MigState
+from dra_driver.gpu.calls import device, library
+from dra_driver.gpu.facts import GpuFacts, MigState
+from dra_driver.gpu.nvml import GPU_IS_LOST, NvmlError
+from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
 
 _HOPPER = (9, 0, 0)
 _MPS_PAUSE_SECONDS = 120
+_MISSES_BEFORE_WITHDRAWAL = 3
 
 
 @dataclass(frozen=True)
@@ -24,55 +30,94 @@ class CgpuChoices:
     mix_strategies: bool = False
 
 
+def _is_lost(error: NodeError) -> bool:
+    return isinstance(error, NvmlError) and error.code == GPU_IS_LOST
+
+
+def _with_problem(gpu: Gpu, problem: str) -> Gpu:
+    return gpu.model_copy(update={"problem": problem})
+
+
+def _without_name_clashes(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
+    """Two GPUs under one device name would be booked as one, so only the first is offered."""
+    first = {gpu.name: gpu.uuid for gpu in reversed(gpus)}
+    return tuple(
+        gpu
+        if first[gpu.name] == gpu.uuid
+        else _with_problem(gpu, f"its UUID begins like {first[gpu.name]}, so both have one name")
+        for gpu in gpus
+    )
+
+
 class Discovery:
     def __init__(self, host: Host, cgpu: CgpuChoices) -> None:
         self._host = host
         self._cgpu = cgpu
+        self._misses: Counter[str] = Counter()
         self.known: dict[str, Gpu] = {}
         """Every GPU seen so far, since one that is lost cannot even tell its UUID."""
         self.needs_recovery: dict[str, bool | None] = {}
         """Has an entry for each GPU that answered the last time."""
+        self.lost: set[str] = set()
+        """The GPUs that the driver has given up. One that is merely silent is not among them."""
+
+    async def _describe(self, index: int) -> GpuFacts | NodeError:
+        try:
+            return await self._host.nvml.read(device.describe, index)
+        except NodeError as error:
+            return error
 
     async def scan(self) -> Inventory:
         host = self._host
         host.nvml.follow_driver()
-        self.needs_recovery = {}
         try:
-            system = await host.nvml.read("system")
+            system = await host.nvml.read(library.system)
         except NodeError as error:
+            self.needs_recovery, self.lost = {}, set()
             return Inventory(problem=str(error), mps=await self.mps())
         before = host.checkpoint.state.changes
-        calls = (host.nvml.read("describe", index) for index in range(system["count"]))
-        answers = await asyncio.gather(*calls, return_exceptions=True)
-        found = [answer for answer in answers if isinstance(answer, dict)]
-        errors = [str(answer) for answer in answers if not isinstance(answer, dict)]
-        if errors:
-            host.nvml.restart()  # handles of a GPU that was lost stay dead after its repair
+        answers = await asyncio.gather(*map(self._describe, range(system.gpu_count)))
+        found = [answer for answer in answers if isinstance(answer, GpuFacts)]
+        errors = {index: a for index, a in enumerate(answers) if isinstance(a, NodeError)}
         links = topology.nvlink_groups(
-            {f["pci_bus_id"]: f["nvlink_peers"] for f in found if f["pci_bus_id"]}
+            {f.pci_bus_id: f.nvlink_peers for f in found if f.pci_bus_id}
         )
         for facts in found:
-            gpu = self._gpu(facts, before.get(facts["uuid"], Changes()), links)
-            self.known[gpu.uuid] = gpu
-            self.needs_recovery[gpu.uuid] = facts["needs_recovery"]
+            self.known[facts.uuid] = self._gpu(facts, before.get(facts.uuid, Changes()), links)
+        self.needs_recovery = {facts.uuid: facts.needs_recovery for facts in found}
         self._forget_replaced()
-        lost = f"it does not answer ({errors[0]})" if errors else "NVML no longer lists it"
-        gpus = [
-            gpu if uuid in self.needs_recovery else gpu.model_copy(update={"problem": lost})
-            for uuid, gpu in self.known.items()
-        ]
+        self._withdraw_missing(errors)
+        # The handles of a GPU that was lost stay dead after its repair.
+        host.nvml.refresh(needed=bool(self.lost) or any(map(_is_lost, errors.values())))
+        gpus = sorted(self.known.values(), key=lambda gpu: (gpu.index, gpu.uuid))
+        serving = found or any(gpu.problem is None for gpu in gpus)
         return Inventory(
-            driver_version=system["driver_version"],
-            cuda_driver_version=system["cuda_driver_version"],
-            problem=None if found else (errors[0] if errors else "NVML finds no GPU"),
-            gpus=tuple(sorted(gpus, key=lambda gpu: (gpu.index, gpu.uuid))),
+            driver_version=system.driver_version,
+            cuda_driver_version=system.cuda_driver_version,
+            problem=None if serving else str(next(iter(errors.values()), "NVML finds no GPU")),
+            gpus=_without_name_clashes(gpus),
             mps=await self.mps(),
             cgpu=self._module(gpus),
         )
 
+    def _withdraw_missing(self, errors: Mapping[int, NodeError]) -> None:
+        """A GPU that is only slow keeps its last description for a few scans."""
+        missing = [gpu for uuid, gpu in self.known.items() if uuid not in self.needs_recovery]
+        self._misses = Counter({gpu.uuid: self._misses[gpu.uuid] + 1 for gpu in missing})
+        self.lost = set()
+        for gpu in missing:
+            error = errors.get(gpu.index) or next(iter(errors.values()), None)
+            if error is None or _is_lost(error):
+                self.lost.add(gpu.uuid)
+            elif self._misses[gpu.uuid] < _MISSES_BEFORE_WITHDRAWAL:
+                continue
+            problem = f"it does not answer ({error})" if error else "NVML no longer lists it"
+            self.known[gpu.uuid] = _with_problem(gpu, problem)
+
     def forget_absent(self) -> None:
         """Drops the GPUs that an administrator has declared gone for good."""
-        self.known = {uuid: gpu for uuid, gpu in self.known.items() if uuid in self.needs_recovery}
+        if self.needs_recovery:
+            self.known = {u: gpu for u, gpu in self.known.items() if u in self.needs_recovery}
 
     def _forget_replaced(self) -> None:
         slots = {self.known[uuid].pci_bus_id for uuid in self.needs_recovery}
@@ -82,36 +127,58 @@ class Discovery:
             if uuid in self.needs_recovery or gpu.pci_bus_id not in slots
         }
 
-    def _gpu(self, facts: dict[str, Any], before: Changes, links: dict[str, str]) -> Gpu:
-        host, uuid = self._host, facts["uuid"]
-        failure, failed_at = host.mps_failures.get(uuid, (None, 0))
-        return Gpu.model_validate(
-            {
-                **facts,
-                **topology.pci_position(host.sys_root, facts["pci_bus_id"]),
-                "name": gpu_name(uuid),
-                "nvlink_group": links.get(facts["pci_bus_id"]),
-                "mig": self._mig(facts, before) if facts["mig"] else None,
-                "cgpu": host.cgpu.settings(facts["minor"]),
-                "problem": "its minor number is unknown" if facts["minor"] is None else None,
-                "mps_problem": failure
-                if time.monotonic() - failed_at < _MPS_PAUSE_SECONDS
-                else None,
-            }
+    def _problem(self, facts: GpuFacts) -> str | None:
+        if facts.minor is None:
+            return "its minor number is unknown"
+        if cause := self._host.stuck_settings.get(facts.uuid):
+            return f"what its last claim changed cannot be undone yet ({cause})"
+        return None
+
+    def _gpu(self, facts: GpuFacts, before: Changes, links: Mapping[str, str]) -> Gpu:
+        host = self._host
+        mps_failure, failed_at = host.mps_failures.get(facts.uuid, (None, 0))
+        position = topology.pci_position(host.sys_root, facts.pci_bus_id)
+        return Gpu(
+            name=gpu_name(facts.uuid),
+            uuid=facts.uuid,
+            index=facts.index,
+            minor=facts.minor,
+            product_name=facts.product_name,
+            brand=facts.brand,
+            architecture=facts.architecture,
+            compute_capability=facts.compute_capability,
+            memory_mib=facts.memory_mib,
+            reserved_mib=facts.reserved_mib,
+            pci_bus_id=facts.pci_bus_id,
+            pcie_root=position.root,
+            numa_node=position.numa_node,
+            nvlink_group=links.get(facts.pci_bus_id or ""),
+            mig=self._mig(facts, facts.mig, before) if facts.mig else None,
+            cgpu=host.cgpu.settings(facts.minor),
+            problem=self._problem(facts),
+            mps_problem=mps_failure if time.monotonic() - failed_at < _MPS_PAUSE_SECONDS else None,
+            fixed_time_slice=facts.uuid in host.checkpoint.state.faults.fixed_time_slice,
         )
 
-    def _mig(self, facts: dict[str, Any], before: Changes) -> Mig:
+    def _mig(self, facts: GpuFacts, state: MigState, before: Changes) -> Mig:
         """As found: without our own changes, on record before or after NVML was read."""
-        checkpoint, state = self._host.checkpoint, MigState.model_validate(facts["mig"])
-        after = checkpoint.changes(facts["uuid"])
+        host, after = self._host, self._host.checkpoint.changes(facts.uuid)
         modes = (before.mig_mode_before, after.mig_mode_before, state.enabled)
-        switchable = (
-            parse_version(facts["compute_capability"] or "0") >= _HOPPER
-            and not state.pending
-            and facts["uuid"] not in checkpoint.state.faults.unswitchable
+        ours = {*before.instances, *after.instances}
+        theirs = [i for i in state.instances if not any(mig.is_at(i, place) for place in ours)]
+        found = Mig(
+            enabled=next(mode for mode in modes if mode is not None),
+            pending=state.pending,
+            switchable=parse_version(facts.compute_capability or "0") >= _HOPPER
+            and not (state.pending or facts.is_vgpu)
+            and facts.uuid not in host.checkpoint.state.faults.unswitchable,
+            profiles=tuple(MigProfile(**dataclasses.asdict(p)) for p in state.profiles),
+            instances=tuple(map(mig.placement_of, theirs)),
         )
-        enabled = next(mode for mode in modes if mode is not None)
-        return state.as_found(enabled, switchable, {*before.instances, *after.instances})
+        if facts.uuid in host.stuck_migs:
+            as_it_is = found.model_copy(update={"enabled": state.enabled, "switchable": False})
+            return as_it_is.closing(mig.leftovers(host, facts.uuid))
+        return found
 
     async def mps(self) -> Mps:
         try:

@@ -9,11 +9,19 @@ import anyio
 import structlog
 
 from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.share import MigPlacement
+from dra_driver.checkpoint import Faults
 from dra_driver.errors import NodeError
+from dra_driver.gpu import health
+from dra_driver.gpu.calls import device
+from dra_driver.gpu.facts import Xid
 from dra_driver.gpu.health import XidFault
+from dra_driver.gpu.nvml import IN_MAINTENANCE
+from dra_driver.plugin import uvm
 from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.tenants import Tenants
 from dra_driver.service import Ticker
+from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
 
 log = structlog.get_logger()
@@ -30,6 +38,7 @@ class Monitor:
         self._discovery = discovery
         self._tenants = tenants
         self._harmless_xids = harmless_xids
+        self._uvm = uvm.Loader(host)
         self.inventory = Inventory(problem="the plugin is starting")
         self.scanned = asyncio.Event()
         self.scanned_at = time.monotonic()
@@ -39,75 +48,114 @@ class Monitor:
     def clear_faults(self, token: str) -> None:
         checkpoint = self._host.checkpoint
         if token != checkpoint.state.faults.cleared_by and self.scanned.is_set():
-            checkpoint.note_faults(xids={}, unswitchable=(), cgpu=None, cleared_by=token)
+            checkpoint.note_faults(**dict(Faults(cleared_by=token)))
             self._host.mps_failures.clear()
             self._discovery.forget_absent()
             self.ticker.poke()
 
+    def set_maintenance(self, wanted: bool) -> None:
+        if wanted != self._host.nvml.in_maintenance:
+            self._host.nvml.in_maintenance = wanted
+            self.ticker.poke()
+
     async def scan(self) -> None:
-        inventory = await self._discovery.scan()
-        if self._discovery.apply_cgpu_policy(inventory):
-            inventory = await self._discovery.scan()
-        faults = self._age_faults(driver_answers=bool(inventory.gpus))
-        gpus = tuple(self._judged(gpu, faults.get(gpu.uuid)) for gpu in inventory.gpus)
-        for gpu in gpus:
-            if gpu.problem:
-                self._tenants.warn_on(
-                    gpu.uuid, "GpuUnhealthy", f"{gpu.name} is withdrawn: {gpu.problem}"
-                )
-        previous, self.inventory = self.inventory, inventory.model_copy(update={"gpus": gpus})
+        nvml = self._host.nvml
+        inventory = None if nvml.in_maintenance else await self._look()
+        if inventory is None or nvml.in_maintenance:
+            inventory = await self._let_go()
+        previous, self.inventory = self.inventory, inventory
         self.scanned_at = time.monotonic()
         self.scanned.set()
         if self.inventory != previous:
-            log.info("inventory changed", gpus=len(gpus), problem=inventory.problem)
+            log.info("inventory changed", gpus=len(inventory.gpus), problem=inventory.problem)
             for listener in self.listeners:
                 listener()
-        watching = (
-            self._host.nvml.read("watch_xids", uuid) for uuid in self._discovery.needs_recovery
-        )
+        watching = (nvml.read(device.watch_xids, uuid) for uuid in self._discovery.needs_recovery)
         await asyncio.gather(*watching, return_exceptions=True)
 
-    def _age_faults(self, *, driver_answers: bool) -> dict[str, XidFault]:
-        checkpoint, answers = self._host.checkpoint, self._discovery.needs_recovery
-        faults = checkpoint.state.faults.xids
-        if driver_answers:
-            aged = {
-                uuid: fault.after(
-                    answers=uuid in answers, needs_recovery=answers.get(uuid), now=time.time()
-                )
-                for uuid, fault in faults.items()
-            }
-            faults = {uuid: fault for uuid, fault in aged.items() if fault}
-            checkpoint.note_faults(xids=faults)
-        return faults
+    async def _let_go(self) -> Inventory:
+        """The GPUs stay listed as they were last seen, so that commands can still name them."""
+        await self._host.nvml.close()
+        gpus = sorted(self._discovery.known.values(), key=lambda gpu: gpu.index)
+        return Inventory(
+            problem=IN_MAINTENANCE,
+            in_maintenance=not self._host.nvml.attached,
+            gpus=tuple(map(self._judged, gpus)),
+            mps=await self._discovery.mps(),
+        )
 
-    def _judged(self, gpu: Gpu, fault: XidFault | None) -> Gpu:
-        if fault:
+    async def _look(self) -> Inventory:
+        inventory = await self._discovery.scan()
+        if self._discovery.apply_cgpu_policy(inventory):
+            inventory = await self._discovery.scan()
+        self._age_faults()
+        gpus = tuple(map(self._judged, inventory.gpus))
+        for gpu in gpus:
+            if gpu.problem:
+                message = f"{gpu.name} is withdrawn: {gpu.problem}"
+                self._tenants.warn_on(gpu.uuid, "GpuUnhealthy", message)
+        problem = inventory.problem
+        if problem is None and not await self._uvm.ensure_loaded():
+            problem = uvm.PROBLEM
+        return inventory.model_copy(update={"gpus": gpus, "problem": problem})
+
+    def _age_faults(self) -> None:
+        """A GPU that is merely silent says nothing of a repair, so its fault stays as it is."""
+        checkpoint, answers = self._host.checkpoint, self._discovery.needs_recovery
+        kept = {}
+        for key, fault in checkpoint.state.faults.xids.items():
+            uuid = health.gpu_of(key)
+            lost = uuid in self._discovery.lost
+            aged: XidFault | None = fault
+            if lost or uuid in answers:
+                aged = fault.after(lost=lost, needs_recovery=answers.get(uuid), now=time.time())
+            if aged:
+                kept[key] = aged
+        checkpoint.note_faults(xids=kept)
+
+    def _judged(self, gpu: Gpu) -> Gpu:
+        faults = self._host.checkpoint.state.faults.xids
+        if fault := faults.get(gpu.uuid):
             return gpu.model_copy(update={"problem": f"it raised Xid {fault.xid}"})
         if self._discovery.needs_recovery.get(gpu.uuid):
             return gpu.model_copy(update={"problem": "the driver asks for its recovery"})
-        return gpu
+        closed = [
+            f.instance for k, f in faults.items() if f.instance and health.gpu_of(k) == gpu.uuid
+        ]
+        return gpu.model_copy(update={"mig": gpu.mig.closing(closed)}) if gpu.mig else gpu
 
     async def watch_xids(self) -> None:
         await self.scanned.wait()
         while True:
-            started, event = time.monotonic(), None
+            started, xid = time.monotonic(), None
             if self._discovery.needs_recovery:
                 with contextlib.suppress(NodeError):
-                    event = await self._host.nvml.read("next_xid", _XID_WAIT_MS)
-            if event:
-                self._on_xid(event["uuid"], event["xid"])
+                    xid = await self._host.nvml.read(device.next_xid, _XID_WAIT_MS)
+            if xid:
+                await self._on_xid(xid)
             else:
                 await anyio.sleep(max(0, started + _XID_WAIT_MS / 1000 - time.monotonic()))
 
-    def _on_xid(self, gpu_uuid: str, xid: int) -> None:
-        log.warning("Xid", gpu=gpu_uuid, xid=xid)
-        if xid in self._harmless_xids:
-            message = f"{gpu_uuid} reported Xid {xid}, an application's fault; the GPU stays in use"
-            self._tenants.warn_on(gpu_uuid, "GpuApplicationError", message)
+    async def _blamed_instance(self, xid: Xid) -> MigPlacement | None:
+        if xid.gpu_instance_id is None:
+            return None
+        return (await mig.placements_by_id(self._host, xid.gpu_uuid)).get(xid.gpu_instance_id)
+
+    async def _on_xid(self, xid: Xid) -> None:
+        uuid, instance = xid.gpu_uuid, await self._blamed_instance(xid)
+        log.warning("Xid", gpu=uuid, xid=xid.number, instance=xid.gpu_instance_id)
+        if xid.number in self._harmless_xids:
+            message = (
+                f"{uuid} reported Xid {xid.number}, an application's fault; the GPU stays in use"
+            )
+            self._tenants.warn_on(uuid, "GpuApplicationError", message, instance)
             return
+        if instance:
+            message = f"its MIG instance on {uuid} is withdrawn: it raised Xid {xid.number}"
+            self._tenants.warn_on(uuid, "GpuUnhealthy", message, instance)
         checkpoint = self._host.checkpoint
+        fault = XidFault(xid=xid.number, at=time.time(), instance=instance)
         checkpoint.note_faults(
-            xids={gpu_uuid: XidFault(xid=xid, at=time.time()), **checkpoint.state.faults.xids}
+            xids={health.fault_key(uuid, instance): fault, **checkpoint.state.faults.xids}
         )
         self.ticker.poke()

@@ -50,7 +50,7 @@ class Preparer:
     def _gpu(self, grant: Grant) -> Gpu:
         inventory = self._inventory()
         gpu = next((gpu for gpu in inventory.gpus if gpu.uuid == grant.gpu_uuid), None)
-        if gpu is None:
+        if gpu is None or inventory.problem:
             raise TransientError(inventory.problem or f"{grant.gpu_uuid} is not on this node")
         if gpu.problem and grant.share.role is not Role.ADMIN:
             raise TransientError(f"{gpu.name} is withdrawn: {gpu.problem}")
@@ -77,7 +77,7 @@ class Preparer:
             if uid not in self._checkpoint.state.claims:
                 self._refuse_overbooking(uid, claim)
                 for gpu_uuid in {grant.gpu_uuid for grant in claim.grants}:
-                    await self._release(gpu_uuid)
+                    await sharing.release(self._host, gpu_uuid)
                 self._checkpoint.set_claim(uid, claim)
             await self._apply(uid, claim)
             self._checkpoint.set_claim(uid, claim.model_copy(update={"ready": True}))
@@ -106,16 +106,14 @@ class Preparer:
             self._checkpoint.set_claim(uid, None)
             await asyncio.gather(*map(self._try_release, gpu_uuids))
 
-    async def _release(self, gpu_uuid: str) -> None:
-        remaining = [grant for _, grant in self._checkpoint.state.grants_on(gpu_uuid)]
-        for strategy in sharing.UNDO_ORDER:
-            await strategy.release(self._host, gpu_uuid, remaining)
-
     async def _try_release(self, gpu_uuid: str) -> None:
         try:
-            await self._release(gpu_uuid)
+            await sharing.release(self._host, gpu_uuid)
+            obstacle = self._host.stuck_migs.get(gpu_uuid)
         except (NodeError, OSError) as error:
-            log.warning("clean-up is put off", gpu=gpu_uuid, error=str(error))
+            obstacle = str(error)
+        if obstacle:
+            log.warning("clean-up is put off", gpu=gpu_uuid, error=obstacle)
 
     async def tidy(self) -> None:
         """Removes what we made and no claim in the checkpoint holds."""
@@ -133,7 +131,7 @@ class Preparer:
             async with self._holding([gpu_uuid]):
                 await self._try_release(gpu_uuid)
 
-        await asyncio.gather(*map(tidy_gpu, state.changes))
+        await asyncio.gather(*map(tidy_gpu, {*state.changes, *self._host.stuck_settings}))
 
     async def repair(self, uid: str) -> None:
         """Puts back what a driver reload or an outside hand has taken from a prepared claim."""

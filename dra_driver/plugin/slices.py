@@ -103,7 +103,11 @@ def slice_specs(
     generation: int,
     how: ForScheduler | None = None,
 ) -> dict[str, Json]:
-    gpus = [gpu for gpu in inventory.gpus if gpu.problem is None and gpu.uuid not in cordoned]
+    gpus = [
+        gpu
+        for gpu in inventory.gpus
+        if not (inventory.problem or gpu.problem or gpu.uuid in cordoned)
+    ]
     if how:
         contents = _for_scheduler(inventory, gpus, how)
     else:

@@ -8,6 +8,7 @@ from dra_driver.api import names
 from dra_driver.api.inventory import Inventory
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
+from dra_driver.gpu.calls import device
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.resources import CLAIMS
@@ -88,7 +89,7 @@ class Sweeper:
     async def _in_use(self, claim: PreparedClaim) -> bool:
         """After a forced deletion the containers may still be running."""
         for grant in claim.grants:
-            for process in await self._host.nvml.processes(grant.gpu_uuid) or ():
+            for process in await self._host.nvml.read(device.processes, grant.gpu_uuid) or ():
                 owner = self._tenants.pod_uid_of(process.pid)
                 alone = grant.share.whole and grant.share.mig is None
                 if owner in claim.pod_uids or (
@@ -104,4 +105,5 @@ class Sweeper:
             except (NodeError, OSError) as error:
                 log.warning("a prepared claim could not be checked", uid=uid, error=str(error))
 
-        await asyncio.gather(*map(repair_one, list(self._host.checkpoint.state.claims)))
+        if not self._host.nvml.in_maintenance:
+            await asyncio.gather(*map(repair_one, list(self._host.checkpoint.state.claims)))

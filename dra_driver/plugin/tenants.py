@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dra_driver.api.grant import Grant
 from dra_driver.api.pod import Pod
+from dra_driver.api.share import MigPlacement
 from dra_driver.checkpoint import Checkpoint, PreparedClaim
 from dra_driver.files import read_or_none
 from dra_driver.kube.events import Recorder
@@ -35,9 +36,13 @@ class Tenants:
                 if claim := claims.get(key):
                     yield from ((pod, claim, grant) for grant in claim.grants)
 
-    def warn_on(self, gpu_uuid: str, reason: str, message: str) -> None:
+    def warn_on(
+        self, gpu_uuid: str, reason: str, message: str, instance: MigPlacement | None = None
+    ) -> None:
+        """Warns the pods on a GPU, or only those on one of its MIG instances."""
         for pod, _, grant in self.holdings():
-            if grant.gpu_uuid == gpu_uuid:
+            elsewhere = instance and grant.share.mig and not grant.share.mig.overlaps(instance)
+            if grant.gpu_uuid == gpu_uuid and not elsewhere:
                 self.events.warn(pod, reason, message)
 
     def pod_uid_of(self, pid: int) -> str | None:

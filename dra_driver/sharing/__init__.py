@@ -1,8 +1,9 @@
 """Sets each strategy up on the hardware, and takes it down again."""
 
 from dra_driver.api.share import Strategy
+from dra_driver.errors import NodeError
 from dra_driver.sharing import cgpu, exclusive, mig, mps, time_slicing
-from dra_driver.sharing.setup import Setup, Undoing
+from dra_driver.sharing.setup import Host, Setup
 
 SETUPS: dict[Strategy, Setup] = {
     Strategy.EXCLUSIVE: exclusive,
@@ -10,5 +11,25 @@ SETUPS: dict[Strategy, Setup] = {
     Strategy.TIME_SLICING: time_slicing,
     Strategy.CGPU: cgpu,
 }
-UNDO_ORDER: tuple[Undoing, ...] = (mps, time_slicing, cgpu, mig)
-"""A daemon must stop before the instance under it can go."""
+
+
+async def release(host: Host, gpu_uuid: str) -> None:
+    """Undoes what no claim in the checkpoint needs, and notes in `host` what is stuck.
+
+    Raises NodeError only for what would harm any new claim on the GPU.
+    """
+    remaining = [grant for _, grant in host.checkpoint.state.grants_on(gpu_uuid)]
+    try:
+        for strategy in SETUPS.values():
+            await strategy.release(host, gpu_uuid, remaining)
+    except NodeError as error:
+        host.stuck_settings[gpu_uuid] = str(error)
+        raise
+    host.stuck_settings.pop(gpu_uuid, None)
+    # Last, because a daemon must stop before the instance under it can go.
+    try:
+        await mig.release(host, gpu_uuid, remaining)
+    except NodeError as error:
+        host.stuck_migs[gpu_uuid] = str(error)
+    else:
+        host.stuck_migs.pop(gpu_uuid, None)

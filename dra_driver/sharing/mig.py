@@ -7,8 +7,32 @@ from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import Gpu
 from dra_driver.api.share import MigPlacement, Role
 from dra_driver.errors import NodeError, TransientError
-from dra_driver.gpu.nvml import IN_USE, Instance, MigState, NvmlError
+from dra_driver.gpu.calls import device
+from dra_driver.gpu.calls import mig as calls
+from dra_driver.gpu.facts import Instance, MigState
+from dra_driver.gpu.nvml import IN_USE, NvmlError
 from dra_driver.sharing.setup import Host, Unit
+
+
+def placement_of(instance: Instance) -> MigPlacement:
+    return MigPlacement(instance.profile, instance.start, instance.size, instance.uuid)
+
+
+def is_at(instance: Instance, placement: MigPlacement) -> bool:
+    return (instance.profile, instance.start) == (placement.profile, placement.start)
+
+
+def _instance_at(state: MigState, placement: MigPlacement) -> Instance | None:
+    return next((instance for instance in state.instances if is_at(instance, placement)), None)
+
+
+async def placements_by_id(host: Host, gpu_uuid: str) -> dict[int, MigPlacement]:
+    """By the id that NVML gives in Xids and lists of processes. Empty if it does not answer."""
+    try:
+        state = await host.nvml.read(calls.state, gpu_uuid)
+    except NodeError:
+        return {}
+    return {i.gpu_instance_id: placement_of(i) for i in (state.instances if state else ())}
 
 
 def _wanted_mode(grant: Grant) -> bool | None:
@@ -24,6 +48,8 @@ async def unit_for(host: Host, grant: Grant, gpu: Gpu) -> Unit:
         if placement:
             raise NodeError(f"{gpu.name} no longer supports MIG")
         return Unit(grant, gpu)
+    if not wanted and (cause := host.stuck_migs.get(gpu.uuid)):
+        raise TransientError(f"{gpu.name} cannot leave MIG mode yet: {cause}")
     state = await _state(host, gpu)
     # A GPU that is stuck in MIG mode is granted whole only to a claim that asked for just that.
     stuck = state.enabled and (not gpu.mig.switchable or bool(gpu.mig.instances))
@@ -32,12 +58,12 @@ async def unit_for(host: Host, grant: Grant, gpu: Gpu) -> Unit:
         state = await _state(host, gpu)
     if host.checkpoint.changes(gpu.uuid).mig_mode_before is not None:
         # A change of mode can give the GPU another minor.
-        gpu = gpu.model_copy(update={"minor": await host.nvml.read("minor", gpu.uuid)})
+        gpu = gpu.model_copy(update={"minor": await host.nvml.read(device.minor, gpu.uuid)})
     return Unit(grant, gpu, await _instance(host, gpu, state, placement) if placement else None)
 
 
 async def _state(host: Host, gpu: Gpu) -> MigState:
-    state = await host.nvml.mig_state(gpu.uuid)
+    state = await host.nvml.read(calls.state, gpu.uuid)
     if state is None:
         raise TransientError(f"{gpu.name} does not report its MIG mode")
     return state
@@ -50,51 +76,68 @@ async def _switch(host: Host, gpu: Gpu, enabled: bool) -> None:
     if host.checkpoint.changes(gpu.uuid).mig_mode_before is None:
         host.checkpoint.note(gpu.uuid, mig_mode_before=not enabled)
     try:
-        if await host.nvml.change("set_mig_mode", gpu.uuid, enabled):
+        if await host.nvml.change(calls.set_mig_mode, gpu.uuid, enabled):
             return
     except NvmlError as error:
         if error.code in (0, IN_USE):
             raise
     with contextlib.suppress(NvmlError):
-        await host.nvml.change("set_mig_mode", gpu.uuid, not enabled)
+        await host.nvml.change(calls.set_mig_mode, gpu.uuid, not enabled)
     host.checkpoint.note_faults(unswitchable=(*host.checkpoint.state.faults.unswitchable, gpu.uuid))
     raise NodeError(f"{gpu.name} did not change its MIG mode, and will not be switched again")
 
 
 async def _instance(host: Host, gpu: Gpu, state: MigState, placement: MigPlacement) -> Instance:
-    found = next((i for i in state.instances if i.is_at(placement)), None)
+    found = _instance_at(state, placement)
     if placement.uuid:
         if found is None or found.uuid is None:
             raise NodeError(f"the administrator's MIG instance {placement.uuid} is gone")
         return found
     ours = host.checkpoint.changes(gpu.uuid).instances
     if placement not in ours:
-        if any(placement.overlaps(other.placement()) for other in state.instances):
+        if any(placement.overlaps(placement_of(other)) for other in state.instances):
             raise TransientError(f"the place for {placement.profile} on {gpu.name} is taken")
         host.checkpoint.note(gpu.uuid, instances=(*ours, placement))
     if found is None or found.uuid is None:
         arguments = (gpu.uuid, placement.profile, placement.start, placement.size)
-        await host.nvml.change("create_instance", *arguments)
-        found = next((i for i in (await _state(host, gpu)).instances if i.is_at(placement)), None)
+        await host.nvml.change(calls.create_instance, *arguments)
+        found = _instance_at(await _state(host, gpu), placement)
     if found is None or found.uuid is None:
         raise TransientError(f"the new {placement.profile} instance on {gpu.name} did not appear")
     return found
 
 
+def leftovers(host: Host, gpu_uuid: str) -> list[MigPlacement]:
+    """The instances that we made and no claim holds any longer."""
+    held = {grant.share.mig for _, grant in host.checkpoint.state.grants_on(gpu_uuid)}
+    return [place for place in host.checkpoint.changes(gpu_uuid).instances if place not in held]
+
+
+async def _destroy_leftovers(host: Host, gpu_uuid: str) -> None:
+    """One that cannot be destroyed does not keep the others."""
+    checkpoint, errors = host.checkpoint, []
+    for place in leftovers(host, gpu_uuid):
+        try:
+            await host.nvml.change(calls.destroy_instance, gpu_uuid, place.profile, place.start)
+        except NodeError as error:
+            errors.append(error)
+        else:
+            kept = tuple(p for p in checkpoint.changes(gpu_uuid).instances if p != place)
+            checkpoint.note(gpu_uuid, instances=kept)
+    if errors:
+        raise errors[0]
+
+
 async def release(host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:
     checkpoint = host.checkpoint
-    for placement in checkpoint.changes(gpu_uuid).instances:
-        if all(grant.share.mig != placement for grant in remaining):
-            await host.nvml.change("destroy_instance", gpu_uuid, placement.profile, placement.start)
-            kept = tuple(p for p in checkpoint.changes(gpu_uuid).instances if p != placement)
-            checkpoint.note(gpu_uuid, instances=kept)
+    await _destroy_leftovers(host, gpu_uuid)
     before = checkpoint.changes(gpu_uuid).mig_mode_before
     if before is None or any(_wanted_mode(grant) is (not before) for grant in remaining):
         return
-    state = await host.nvml.mig_state(gpu_uuid)
+    state = await host.nvml.read(calls.state, gpu_uuid)
     # An administrator who has since made an instance keeps the mode too.
-    undo = state and state.enabled != before and not state.instances
-    if undo and not await host.nvml.change("set_mig_mode", gpu_uuid, before):
+    undo = state and (state.pending if state.enabled == before else not state.instances)
+    if undo and not await host.nvml.change(calls.set_mig_mode, gpu_uuid, before):
         checkpoint.note_faults(unswitchable=(*checkpoint.state.faults.unswitchable, gpu_uuid))
     checkpoint.note(gpu_uuid, mig_mode_before=None)
 

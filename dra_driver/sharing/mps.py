@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dra_driver.api.grant import Grant
 from dra_driver.api.share import Strategy
 from dra_driver.errors import NodeError, TransientError
+from dra_driver.mps_supervisor.client import DaemonTroubleError
 from dra_driver.mps_supervisor.protocol import DaemonSpec
 from dra_driver.sharing import compute_mode
 from dra_driver.sharing.setup import Edits, Host, Unit
@@ -28,9 +29,6 @@ async def apply(host: Host, units: Sequence[Unit]) -> Edits:
     group = [unit.grant for unit in units]
     share, limits = group[0].share, tuple(grant.share.memory_mib for grant in group)
     _record(host, group)
-    for unit in units:
-        if unit.instance is None:
-            await compute_mode.ensure(host, unit.gpu.uuid, compute_mode.EXCLUSIVE_PROCESS)
     kind, _, user = (share.user or "").partition(":")
     spec = DaemonSpec(
         key=daemon_key(group),
@@ -42,9 +40,12 @@ async def apply(host: Host, units: Sequence[Unit]) -> Edits:
         memory_mib=limits if share.whole else (),
     )
     try:
+        for unit in units:
+            if unit.instance is None:
+                await compute_mode.ensure(host, unit.gpu.uuid, compute_mode.EXCLUSIVE_PROCESS)
         await host.supervisor.ensure(spec)
     except NodeError as error:
-        if not isinstance(error, TransientError):
+        if isinstance(error, DaemonTroubleError) or not isinstance(error, TransientError):
             host.mps_failures.update({u.gpu.uuid: (str(error), time.monotonic()) for u in units})
         raise
     for unit in units:
@@ -54,8 +55,10 @@ async def apply(host: Host, units: Sequence[Unit]) -> Edits:
     if share.compute_percent is not None:
         env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(share.compute_percent)
     # By the client's ordinal: limits keyed by UUID have been seen to be ignored.
-    if entries := [f"{ordinal}={mib}M" for ordinal, mib in enumerate(limits) if mib is not None]:
-        env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = ",".join(entries)
+    # Over several GPUs the daemon alone has the limits, since a worker that hides one of the GPUs
+    # named here would lose them all.
+    if len(group) == 1 and share.memory_mib is not None:
+        env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={share.memory_mib}M"
     folders = host.supervisor.folders(spec.key)
     return Edits(env=env, mounts={PIPE_IN_CONTAINER: folders.pipe, "/dev/shm": folders.shm})
 

@@ -10,7 +10,8 @@ from dra_driver.api.inventory import Gpu
 from dra_driver.checkpoint import Checkpoint
 from dra_driver.gpu.cgpu_module import CgpuModule
 from dra_driver.gpu.driver_root import DriverRoot, Root
-from dra_driver.gpu.nvml import Instance, Nvml
+from dra_driver.gpu.facts import Instance
+from dra_driver.gpu.nvml import Nvml
 from dra_driver.mps_supervisor.client import SupervisorClient
 
 
@@ -30,6 +31,10 @@ class Host:
     cgpu_hook: str
     mps_failures: dict[str, tuple[str, float]] = field(default_factory=dict)
     """By GPU UUID: why its daemon last failed to start, and when."""
+    stuck_settings: dict[str, str] = field(default_factory=dict)
+    """By GPU UUID: why a daemon or a setting could not be undone. No claim can use such a GPU."""
+    stuck_migs: dict[str, str] = field(default_factory=dict)
+    """By GPU UUID: why an instance or MIG mode could not be undone. Its other places still serve."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,12 @@ class Edits:
     raw_devices: bool = True
 
 
-class Undoing(Protocol):
+class Setup(Protocol):
+    async def apply(self, host: Host, units: Sequence[Unit]) -> Edits:
+        """Makes the hardware match one group of grants, judging by its real state."""
+
     async def release(self, host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:
         """Undoes what was recorded for this GPU and none of the remaining grants needs."""
 
     def adopt(self, host: Host, group: Sequence[Grant]) -> None:
         """Records what `apply` would have changed, after the record was lost."""
-
-
-class Setup(Undoing, Protocol):
-    async def apply(self, host: Host, units: Sequence[Unit]) -> Edits:
-        """Makes the hardware match one group of grants, judging by its real state."""

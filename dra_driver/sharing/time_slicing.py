@@ -3,22 +3,36 @@
 from collections.abc import Sequence
 
 from dra_driver.api.grant import Grant
+from dra_driver.errors import NodeError, TransientError
+from dra_driver.gpu.nvml import CALL_SECONDS
 from dra_driver.programs import run_program
 from dra_driver.sharing import compute_mode
 from dra_driver.sharing.setup import Edits, Host, Unit
 
 _LEVELS = {"Default": 0, "Short": 1, "Medium": 2, "Long": 3}
+_REFUSAL = "Not Supported"
 
 
 def _level(grant: Grant) -> int:
     return _LEVELS[grant.share.time_slice or "Default"]
 
 
-async def _set(host: Host, gpu_uuid: str, level: int) -> None:
+async def _set(host: Host, gpu_uuid: str, level: int) -> bool:
+    """False if the GPU has no time slice to set, in which case there is nothing to undo either."""
+    host.nvml.refuse_in_maintenance()  # nvidia-smi attaches to the driver too
     # NVML has no call for this, to set or to read.
     program = host.driver_root.require("nvidia-smi")
     arguments = ["compute-policy", "-i", gpu_uuid, "--set-timeslice", str(level)]
-    await run_program([program, *arguments], host.driver_root.environment(host.scratch))
+    environment = host.driver_root.environment(host.scratch)
+    try:
+        await run_program([program, *arguments], environment, seconds=CALL_SECONDS)
+    except TransientError as error:
+        if _REFUSAL not in str(error):
+            raise
+        fixed = {*host.checkpoint.state.faults.fixed_time_slice, gpu_uuid}
+        host.checkpoint.note_faults(fixed_time_slice=tuple(sorted(fixed)))
+        return False
+    return True
 
 
 async def apply(host: Host, units: Sequence[Unit]) -> Edits:
@@ -27,7 +41,10 @@ async def apply(host: Host, units: Sequence[Unit]) -> Edits:
             await compute_mode.ensure(host, unit.gpu.uuid, compute_mode.DEFAULT)
             if level := _level(unit.grant):
                 host.checkpoint.note(unit.gpu.uuid, time_slice_set=True)
-                await _set(host, unit.gpu.uuid, level)
+                if not await _set(host, unit.gpu.uuid, level):
+                    raise NodeError(
+                        f"{unit.gpu.name} cannot set a time slice ({_REFUSAL}); leave timeSlice out"
+                    )
     return Edits()
 
 

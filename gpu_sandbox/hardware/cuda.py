@@ -98,8 +98,8 @@ class Library:
 
     def _find_visible(self) -> list[_Device]:
         found = {device.uuid: device for device in _devices(self._state)}
-        if Path("/dev/nvidiactl").exists():
-            found = {key: d for key, d in found.items() if Path("/dev", d.node).exists()}
+        # Outside a container none of their nodes is in /dev, and all are to be seen.
+        found = {key: d for key, d in found.items() if Path("/dev", d.node).exists()} or found
         if self._daemon:
             found = {key: found[key] for key in self._daemon["devices"] if key in found}
         listed = list(found.values())

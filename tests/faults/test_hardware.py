@@ -28,7 +28,7 @@ def test_one_dead_gpu_is_withdrawn_and_the_other_three_go_on(cluster, how):
     cluster.start("victim", make.on_index(1) | make.mps(10))
     cluster.running("victim")
     fault(cluster, how, "--gpu=1")
-    assert "is withdrawn" in cluster.event("victim", "GpuUnhealthy", seconds=30)
+    assert "is withdrawn" in cluster.event("victim", "GpuUnhealthy", seconds=90)
     health = cluster.sandbox.outside(
         Path("/var/lib/kubelet/dra_health_state")
     )  # what the kubelet was told
@@ -170,14 +170,39 @@ def test_a_slow_daemon_holds_up_no_other_gpu(cluster):
     cluster.machine().repair(0)
 
 
-def test_a_pod_starts_once_missing_device_nodes_appear(cluster):
+def test_a_pod_waits_for_the_uvm_module_and_then_needs_no_device_nodes_on_the_host(cluster):
     cluster.use_gpus("t4:1")
+    fault(cluster, "no-uvm")
     fault(cluster, "no-device-nodes")
+    eventually(lambda: cluster.inventory().get("problem"))
     cluster.start("early")
-    eventually(lambda: cluster.leftovers("node-1").get("claims"))
-    fault(cluster, "driver-upgrade", "580.65.06")
+    assert "nvidia-uvm" in cluster.waiting("early", "Unhealthy")
+    assert "nvidia-modprobe" in cluster.attempt("kubectl", "gpu", "doctor").stdout
+    cluster.machine().set_fault("no-uvm", present=False)
+    cluster.run(cluster.machine().driver_root / "usr/bin/nvidia-modprobe", "-u", "-c", "0")
     assert len(cluster.seen_by("early")[1]) == 1
+    assert cluster.shell("early", "stat -c %t:%T /dev/nvidia0") == "c3:0\n"
+    fault(cluster, "driver-upgrade", "580.65.06")
     eventually(lambda: cluster.inventory()["driverVersion"] == "580.65.06")
+
+
+def test_maintenance_lets_a_reset_through_and_outlasts_a_restart_of_the_plugin(cluster):
+    cluster.use_gpus("t4:2")
+    for index, name in enumerate(("drained", "bystander")):
+        cluster.start(name, make.on_index(index) | make.mps(10))
+    cluster.all_running(2)
+    reset = (cluster.tamper().driver_root / "usr/bin/nvidia-smi", "-i", "0", "--gpu-reset")
+    cluster.gpu("drain", "node-1/0", "--force")
+    assert "In use by another client" in cluster.attempt(*reset).stderr
+    assert "node-1 is in maintenance" in cluster.gpu("drain", "node-1/0", "--maintenance")
+    faults.restart(cluster.sandbox, "plugin", "node-1")
+    eventually(lambda: cluster.fetch("plugin-node-1", "/readyz") == "ok\n")
+    cluster.start("next")
+    assert "in maintenance" in cluster.waiting("next", "Unhealthy")
+    cluster.run(*reset)
+    assert "out of maintenance" in cluster.gpu("uncordon", "node-1/0")
+    cluster.all_running(2)
+    assert "GpuUnhealthy" not in cluster.events("bystander")
 
 
 def test_a_failing_cgpu_hook_stops_the_container(cluster):

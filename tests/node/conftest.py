@@ -4,22 +4,40 @@ import json
 import subprocess
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
 
+from dra_driver.api.pod import Pod
 from dra_driver.checkpoint import PreparedClaim
+from dra_driver.gpu.calls import device
+from dra_driver.gpu.health import HARMLESS_XIDS
+from dra_driver.kube.informer import Store
 from dra_driver.plugin import cli
 from dra_driver.plugin.cdi.specs import SpecFolder
+from dra_driver.plugin.monitor import Monitor
 from dra_driver.plugin.preparer import Preparer, cdi_ids
+from dra_driver.plugin.tenants import Tenants
 from gpu_sandbox.hardware.machine import Machine
 from gpu_sandbox.stand_in import resolve_cdi
 from tests.placement.world import World
+from tests.support import make
 from tests.support.cluster import eventually
 
 
 def targets(edits):
     return {mount["containerPath"]: mount["hostPath"] for mount in edits["mounts"]}
+
+
+class Events(list):
+    """Keeps the warnings, as (pod, reason, message)."""
+
+    def warn(self, pod, reason, message):
+        self.append((pod.metadata.name, reason, message))
+
+    def reasons(self):
+        return [(name, reason) for name, reason, _ in self]
 
 
 class Node:
@@ -63,14 +81,26 @@ class Node:
         self.host, self.discovery = cli.open_host(cli.parse_flags(flags), self.folder / "plugin")
         self.specs = SpecFolder(self.folder / "cdi")
         self.preparer = Preparer(self.host, self.specs, lambda: self.inventory)
+        self.pods, self.events = Store(), Events()
+        self.tenants = Tenants(self.pods, self.host.checkpoint, self.events, self.host.proc_root)
+        self.monitor = Monitor(self.host, self.discovery, self.tenants, HARMLESS_XIDS)
         await self.scan()
+
+    def add_pod(self, name, claim_name, *, uid=None, container_id="", **metadata):
+        """A running pod that names this claim."""
+        pod = make.pod(name, claims=[claim_name])
+        pod["metadata"] |= {"namespace": "team", "uid": uid or str(uuid.uuid4()), **metadata}
+        status = {"name": "main", "containerID": f"test://{container_id}", "state": {"running": {}}}
+        pod = Pod.model_validate(pod | {"status": {"containerStatuses": [status]}})
+        self.pods.items[pod.key] = pod
+        return pod
 
     async def scan(self):
         self.inventory = await self.discovery.scan()
         return self.inventory
 
     async def processes(self, index):
-        return await self.host.nvml.processes(self.inventory.gpus[index].uuid)
+        return await self.host.nvml.read(device.processes, self.inventory.gpus[index].uuid)
 
     def claim(self, spec=None, request=None, name="claim"):
         """Granted as if the node were idle."""

@@ -8,11 +8,12 @@ from dra_driver.mps_supervisor.daemon import CONTROL, Daemon
 from dra_driver.mps_supervisor.folders import Folders
 from dra_driver.mps_supervisor.protocol import DaemonSpec, Request
 from dra_driver.mps_supervisor.supervisor import Supervisor
-from tests.support.nvidia import real_driver_root
+from tests.support.nvidia import forbid_device_nodes, real_driver_root
 
 
 @pytest.fixture(params=["simulated", "real"])
-def root(request, node):
+def root(request, node, monkeypatch):
+    forbid_device_nodes(monkeypatch)
     path = real_driver_root() if request.param == "real" else node.machine.build("t4").driver_root
     return DriverRoot(path, path)
 

@@ -17,7 +17,7 @@ def containers(count, **fields):
         (None, True, None, None),
         (mps(), True, None, None),
         ({"sharing": {"strategy": "TimeSlicing"}}, True, None, None),
-        (mps(50), False, 50, 20170),
+        (mps(50), False, 50, 20221),
         (mps(memory="10G"), False, None, 9536),
         (mps(50, "10Gi", clients=2), False, 50, 10240),
         (mps(50, "10Gi", clients=3), True, 50, 10240),
@@ -30,7 +30,7 @@ def test_what_a_request_books(spec, whole, percent, mib):
 
 def test_reserved_memory_cannot_be_booked():
     assert World("a100-40gb").ask(mps(memory="40Gi")).message == (
-        "1 GPU: too little memory even when idle (needs 40Gi; at most 39.3Gi on one GPU)"
+        "1 GPU: too little memory even when idle (needs 40Gi; at most 39.4Gi on one GPU)"
     )
 
 

@@ -139,7 +139,7 @@ def test_claim_configs_beat_class_configs_and_the_later_wins_whole():
     (grant,) = world.place_claims(
         claim(exactly("shared"), config=[config(mps(10, "1Gi")), config(mps(20))])
     )
-    assert (grant.share.compute_percent, grant.share.memory_mib) == (20, 2983)
+    assert (grant.share.compute_percent, grant.share.memory_mib) == (20, 2982)
 
 
 def test_nvidias_configs_hold_the_device_whole_and_keep_to_their_type():

@@ -1,9 +1,11 @@
 """NVIDIA's real driver files, from Debian's non-free archive. For tests only; never shipped."""
 
+import ctypes
 import shutil
 
 import pytest
 
+from dra_driver.mps_supervisor import daemon
 from gpu_sandbox import programs
 
 
@@ -13,3 +15,14 @@ def real_driver_root():
     return programs.debian(
         "nvidia-550", ["nvidia-cuda-mps", "libnvidia-ml1", "libcuda1", "nvidia-smi"]
     )
+
+
+def forbid_device_nodes(monkeypatch):
+    """As root, NVIDIA's MPS server would leave a /dev/nvidiactl on this machine."""
+    prepare_child, libc = daemon.die_with_parent, ctypes.CDLL(None)
+
+    def without_mknod():
+        prepare_child()
+        libc.prctl(24, 27)  # PR_CAPBSET_DROP, CAP_MKNOD
+
+    monkeypatch.setattr(daemon, "die_with_parent", without_mknod)

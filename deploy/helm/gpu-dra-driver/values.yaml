@@ -42,7 +42,7 @@ cgpu:
 
 health:
   # These give an event, and withdraw no GPU.
-  harmlessXids: [13, 31, 43, 45, 68, 94, 109]
+  harmlessXids: [8, 13, 31, 43, 45, 68, 94, 109]
 
 webhook:
   # Without it there is no scheduling gate, no check at apply time and no translation.

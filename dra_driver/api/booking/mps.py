@@ -29,12 +29,17 @@ def client_limit(target: Target) -> int:
     return MAX_MPS_CLIENTS
 
 
+def _serves_all_users(target: Target, node: Inventory) -> bool:
+    """Before Volta, a multi-user server refuses every client that is not root."""
+    return node.mps.multi_user and not _before_volta(target)
+
+
 def _unavailable(base: Share, settings: Settings, target: Target, node: Inventory) -> str | None:
     if problem := node.mps.problem or target.gpu.mps_problem:
         return f"MPS is unavailable ({problem})"
-    if settings.multi_user and not node.mps.multi_user:
+    if settings.multi_user and not _serves_all_users(target, node):
         return "the MPS daemon has no multi-user mode"
-    if base.user == MIXED_USERS and not node.mps.multi_user:
+    if base.user == MIXED_USERS and not _serves_all_users(target, node):
         return "MPS serves one user here, but the claim's containers differ in runAsUser or image"
     return None
 
@@ -57,7 +62,7 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
         base,
         compute_percent=percent,
         memory_mib=memory_mib,
-        user=None if inventory.mps.multi_user else base.user,
+        user=None if _serves_all_users(target, inventory) else base.user,
         clients=max(base.clients, settings.clients),
         whole=False,
     )

@@ -14,6 +14,10 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
     time_slice = settings.time_slice or "Default"
     if target.placement and time_slice != "Default" and not settings.whole:
         return Refusal("StrategyUnavailable", "a MIG instance has no time slice to set")
+    if target.gpu.fixed_time_slice and time_slice != "Default" and not target.placement:
+        return Refusal(
+            "StrategyUnavailable", "the GPU cannot set a time slice; leave timeSlice out"
+        )
     share = dataclasses.replace(
         base,
         # NVIDIA's MigDeviceConfig accepts an interval, and documents that it does nothing.

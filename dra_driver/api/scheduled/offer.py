@@ -13,6 +13,7 @@ from dra_driver.api.share import MigPlacement
 # Capacities that claims consume, and attributes that they select on.
 MEMORY, COMPUTE, CLIENTS, TIME = "memory", "compute", "clients", "time"
 STRATEGY, GPU_TYPE, ENFORCES_COMPUTE = "strategy", "gpuType", "enforcesCompute"
+_MEDIA_ENGINES = "media-engines"
 GATES: dict[Mode, str] = {
     **dict.fromkeys(("MPS", "TimeSlicing", "CGPU"), "DRAConsumableCapacity"),
     "MIG": "DRAPartitionableDevices",
@@ -61,14 +62,17 @@ def counter_set(gpu: Gpu) -> dict[str, int]:
         for p in profiles
         if p.max_instances < len(p.starts)
     }
+    if sum(mig.takes_media_engines(p.name) for p in profiles) > 1:
+        scarce[_MEDIA_ENGINES] = 1
     return {f"memory-slice-{index}": 1 for index in range(mig.slice_count(gpu))} | scarce
 
 
 def _counters(gpu: Gpu, placement: MigPlacement | None) -> dict[str, int]:
     start, size = (placement.start, placement.size) if placement else (0, mig.slice_count(gpu))
-    scarce = (
-        {devices.profile_label(placement.profile)} & counter_set(gpu).keys() if placement else set()
-    )
+    wanted = [devices.profile_label(placement.profile)] if placement else []
+    if placement and mig.takes_media_engines(placement.profile):
+        wanted.append(_MEDIA_ENGINES)
+    scarce = [name for name in wanted if name in counter_set(gpu)]
     return dict.fromkeys(
         [*(f"memory-slice-{index}" for index in range(start, start + size)), *scarce], 1
     )

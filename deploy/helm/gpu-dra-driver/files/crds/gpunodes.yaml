@@ -39,6 +39,9 @@ spec:
                   - TimeSlicing
                   - CGPU
                   - MIG
+              maintenance:
+                description: Let go of the GPU driver, so that it can be reset or upgraded.
+                type: boolean
           status:
             type: object
             properties:
@@ -52,6 +55,9 @@ spec:
               problem:
                 description: Why the node offers no GPUs.
                 type: string
+              inMaintenance:
+                description: The plugin has let go of the GPU driver.
+                type: boolean
               strategy:
                 description: 'With kube-scheduler allocating: the one in force.'
                 type: string
@@ -147,7 +153,7 @@ spec:
                                 items:
                                   type: integer
                         instances:
-                          description: An administrator's instances. One without a UUID is not usable.
+                          description: An administrator's instances, and places that are out of use. The latter have no UUID.
                           type: array
                           items:
                             type: object
@@ -180,6 +186,9 @@ spec:
                     mpsProblem:
                       description: Why the GPU takes no new MPS claims.
                       type: string
+                    fixedTimeSlice:
+                      description: The GPU has refused to set a time slice.
+                      type: boolean
               mps:
                 type: object
                 properties:

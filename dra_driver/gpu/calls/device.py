@@ -1,0 +1,122 @@
+"""A GPU's description, compute mode, processes and Xids."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pynvml as nv
+
+from dra_driver.gpu.calls import cgroup_limits, library, mig
+from dra_driver.gpu.calls.library import MIB, handle, optional
+from dra_driver.gpu.facts import GpuFacts, Process, Xid
+
+_ARCHITECTURES = {2: "Kepler", 3: "Maxwell", 4: "Pascal", 5: "Volta", 6: "Turing", 7: "Ampere"}
+_ARCHITECTURES |= {8: "Ada Lovelace", 9: "Hopper", 10: "Blackwell"}
+_BRANDS = {1: "Quadro", 2: "Tesla", 3: "NVS", 4: "Grid", 5: "GeForce", 6: "Titan", 12: "QuadroRTX"}
+_BRANDS |= {13: "NvidiaRTX", 14: "Nvidia", 15: "GeForceRTX", 16: "TitanRTX"}
+
+_event_set: Any = None
+_watched: set[str] = set()
+
+
+def describe(index: int) -> GpuFacts:
+    gpu = nv.nvmlDeviceGetHandleByIndex(index)
+    uuid = nv.nvmlDeviceGetUUID(gpu)
+    library.handles[uuid] = gpu
+    memory = optional(nv.nvmlDeviceGetMemoryInfo, gpu, version=nv.nvmlMemory_v2)
+    memory = memory or optional(nv.nvmlDeviceGetMemoryInfo, gpu)
+    capability = optional(nv.nvmlDeviceGetCudaComputeCapability, gpu)
+    pci = optional(nv.nvmlDeviceGetPciInfo, gpu)
+    virtualization = optional(nv.nvmlDeviceGetVirtualizationMode, gpu)
+    mig_state = mig.state(uuid)
+    return GpuFacts(
+        uuid=uuid,
+        index=index,
+        minor=minor(uuid),
+        product_name=optional(nv.nvmlDeviceGetName, gpu) or "",
+        brand=_BRANDS.get(optional(nv.nvmlDeviceGetBrand, gpu) or 0),
+        architecture=_ARCHITECTURES.get(optional(nv.nvmlDeviceGetArchitecture, gpu) or 0),
+        compute_capability=f"{capability[0]}.{capability[1]}" if capability else None,
+        memory_mib=memory.total // MIB if memory else None,
+        reserved_mib=-(-getattr(memory, "reserved", 0) // MIB),
+        pci_bus_id=_bus_id(pci) if pci else None,
+        nvlink_peers=tuple(sorted(set(_nvlink_peers(gpu)))),
+        needs_recovery=_needs_recovery(gpu),
+        is_vgpu=virtualization == nv.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
+        has_cgroup_limits=cgroup_limits.are_supported(
+            uuid, in_mig_mode=bool(mig_state and mig_state.enabled)
+        ),
+        mig=mig_state,
+    )
+
+
+def _bus_id(pci: Any) -> str:
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+
+
+def _nvlink_peers(gpu: Any) -> Iterator[str]:
+    """The bus ids at the far ends of its links: other GPUs, or switches."""
+    for link in range(nv.NVML_NVLINK_MAX_LINKS):
+        active = optional(nv.nvmlDeviceGetNvLinkState, gpu, link)
+        if active is None:
+            return
+        if active and (pci := optional(nv.nvmlDeviceGetNvLinkRemotePciInfo, gpu, link)):
+            yield _bus_id(pci)
+
+
+def _needs_recovery(gpu: Any) -> bool | None:
+    fields = optional(nv.nvmlDeviceGetFieldValues, gpu, [nv.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+    return None if fields is None or fields[0].nvmlReturn else bool(fields[0].value.uiVal)
+
+
+def minor(uuid: str) -> int | None:
+    return optional(nv.nvmlDeviceGetMinorNumber, handle(uuid))
+
+
+def compute_mode(uuid: str) -> int | None:
+    return optional(nv.nvmlDeviceGetComputeMode, handle(uuid))
+
+
+def set_compute_mode(uuid: str, mode: int) -> None:
+    nv.nvmlDeviceSetComputeMode(handle(uuid), mode)
+
+
+def processes(uuid: str) -> list[Process] | None:
+    """None where the driver does not tell. So is each figure that it does not report."""
+    gpu = handle(uuid)
+    native = optional(nv.nvmlDeviceGetComputeRunningProcesses, gpu)
+    if native is None:
+        return None
+    graphics = optional(nv.nvmlDeviceGetGraphicsRunningProcesses, gpu) or []
+    clients = optional(nv.nvmlDeviceGetMPSComputeRunningProcesses, gpu) or []
+    samples = optional(nv.nvmlDeviceGetProcessUtilization, gpu, 0) or []
+    busy = {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda s: s.timeStamp)}
+    return [
+        Process(
+            pid=process.pid,
+            memory_mib=None if process.usedGpuMemory is None else process.usedGpuMemory // MIB,
+            compute_percent=busy.get(process.pid),
+            gpu_instance_id=library.instance_id(getattr(process, "gpuInstanceId", None)),
+        )
+        for process in {process.pid: process for process in [*graphics, *native, *clients]}.values()
+    ]
+
+
+def watch_xids(uuid: str) -> None:
+    global _event_set
+    if uuid not in _watched:
+        _event_set = _event_set or optional(nv.nvmlEventSetCreate)
+        if _event_set:
+            gpu = handle(uuid)
+            optional(nv.nvmlDeviceRegisterEvents, gpu, nv.nvmlEventTypeXidCriticalError, _event_set)
+        _watched.add(uuid)
+
+
+def next_xid(wait_ms: int) -> Xid | None:
+    if not _event_set:
+        return None
+    try:
+        event = nv.nvmlEventSetWait(_event_set, wait_ms)
+    except nv.NVMLError_Timeout:
+        return None
+    uuid = nv.nvmlDeviceGetUUID(event.device)
+    return Xid(uuid, event.eventData, library.instance_id(event.gpuInstanceId))

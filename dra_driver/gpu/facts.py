@@ -1,0 +1,84 @@
+"""What NVML reports. Plain dataclasses, so that the worker process stays small."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class System:
+    driver_version: str | None
+    cuda_driver_version: str | None
+    gpu_count: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    memory_mib: int
+    multiprocessors: int
+    max_instances: int
+    size: int
+    starts: tuple[int, ...]
+    engines: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Instance:
+    profile: str
+    start: int
+    size: int
+    uuid: str | None
+    """Unset unless a compute instance fills it."""
+    gpu_instance_id: int
+    compute_instance_id: int | None
+
+
+@dataclass(frozen=True)
+class MigState:
+    enabled: bool
+    pending: bool
+    profiles: tuple[Profile, ...]
+    instances: tuple[Instance, ...]
+
+
+@dataclass(frozen=True)
+class GpuFacts:
+    """A field is None where the driver does not tell."""
+
+    uuid: str
+    index: int
+    minor: int | None
+    product_name: str
+    brand: str | None
+    architecture: str | None
+    compute_capability: str | None
+    memory_mib: int | None
+    reserved_mib: int
+    pci_bus_id: str | None
+    nvlink_peers: tuple[str, ...]
+    needs_recovery: bool | None
+    is_vgpu: bool
+    has_cgroup_limits: bool
+    mig: MigState | None
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    memory_mib: int | None
+    compute_percent: int | None
+    gpu_instance_id: int | None
+
+
+@dataclass(frozen=True)
+class Xid:
+    gpu_uuid: str
+    number: int
+    gpu_instance_id: int | None
+    """Set if the driver blames one MIG instance."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    text: str
+    code: int = 0
+    """NVML's return code, or 0 if NVML gave none."""
