@@ -6,9 +6,11 @@ from controller.cluster import Cluster
 from controller.ledger import Holding
 from controller.placement import explain
 from controller.placement.explain import NoFit
-from dra_driver.api import booking, containers, names
+from dra_driver.api import booking, containers, mps_users, names
+from dra_driver.api.booking import unowned
 from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
+from dra_driver.api.share import Share
 
 
 def evicting_taint(claim: Claim, holding: Holding, cluster: Cluster) -> NoFit | None:
@@ -32,13 +34,19 @@ def evicting_taint(claim: Claim, holding: Holding, cluster: Cluster) -> NoFit | 
     return None
 
 
+def _serves(share: Share, user: str) -> bool:
+    # With the device to itself, a claim can hold up only its own pods by mixing images.
+    by_images = mps_users.follows_image(share.user) and mps_users.follows_image(user)
+    return share.user is None or mps_users.same(share.user, user) or (share.whole and by_images)
+
+
 def no_room(pod: Pod, holding: Holding, cluster: Cluster) -> NoFit | None:
     """Why the claim cannot take this pod's containers on top of those that it has."""
     key, node = holding.claim_key, cluster.placer().nodes.get(holding.node)
     for gpu_name, grant in holding.on_gpus():
         own, share = pod.clients_of(key, grant.request), grant.share
-        if own and share.user not in (None, containers.user_of(pod, key, grant.request)):
-            text = f"the MPS daemon of claim {key} serves another runAsUser or image; use the same"
+        if own and not _serves(share, containers.user_of(pod, key, grant.request)):
+            text = f"the MPS daemon of claim {key} serves another runAsUser or image; use one runAsUser"
             return NoFit("UserMismatch", (text,))
         clients = own + cluster.live_clients(key, grant, besides=pod)
         index = (
@@ -56,7 +64,10 @@ def no_room(pod: Pod, holding: Holding, cluster: Cluster) -> NoFit | None:
         if (booked := cluster.booked_share(key, grant)) in others:
             others.remove(booked)
         grown = dataclasses.replace(share, clients=clients)
-        if refusal := booking.conflict(node.cards[index].gpu, others, grown):
+        gpu = node.cards[index].gpu
+        if share.whole or share.memory_mib is None:
+            gpu = unowned.ignored_on(gpu)  # the claim books no more memory than it did
+        if refusal := booking.conflict(gpu, others, grown):
             text = f"claim {key} cannot grow to {clients} clients: {explain.describe(refusal)}"
             return NoFit(refusal.reason, (text,))
     return None

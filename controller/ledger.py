@@ -6,13 +6,12 @@ from dataclasses import dataclass
 import structlog
 
 from dra_driver.api import devices, names
-from dra_driver.api.grant import Grant, UnreadableGrantError, read_grants
+from dra_driver.api.grant import Grant, UnreadableGrantError, assumed_grants, read_grants
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
 from dra_driver.api.policy import Policy
 from dra_driver.api.scheduled.results import grants_from
-from dra_driver.api.share import Role, Share
 from dra_driver.kube.informer import Store
 
 log = structlog.get_logger()
@@ -44,22 +43,7 @@ def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None
     except (UnreadableGrantError, InputError) as error:
         log.warning("counting a claim as whole GPUs", error=str(error))
         grants = ()
-    if len(grants) != len(results):
-        grants = tuple(
-            Grant(
-                node=result.pool,
-                request=result.request,
-                device=result.device,
-                gpu_uuid="",
-                group=result.request,
-                share=Share(
-                    claim.metadata.namespace, role=Role.ADMIN if result.admin_access else Role.USE
-                ),
-                enforcement="none",
-            )
-            for result in results
-        )
-    return Holding(claim.key, grants)
+    return Holding(claim.key, grants if len(grants) == len(results) else assumed_grants(claim))
 
 
 class Ledger:

@@ -49,6 +49,9 @@ class Rescue:
             and pod.metadata.uid in gpu_node.status.cgpu.unconfined_pods
         ):
             return await self._evict(pod, "it runs without its cGPU quota")
+        hard_limits = gpu_node.status.hard_limits if gpu_node else None
+        if hard_limits and pod.metadata.uid in hard_limits.unconfined_pods:
+            return await self._evict(pod, "its node cannot give it the hard limit that it requires")
         if not pod.started and (away := {h.node for h in held.values()} - {pod.spec.node_name}):
             return await self._replace(
                 pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {min(away)}"

@@ -19,7 +19,7 @@ from dra_driver.errors import NodeError
 from dra_driver.files import write_atomically
 from dra_driver.gpu.health import XidFault
 
-VERSION = 1
+VERSION = 2
 FILE_NAME = "checkpoint.json"
 _MAX_PODS = 256  # as many as Kubernetes lets a claim be reserved for
 
@@ -29,6 +29,8 @@ class PreparedClaim(Record):
     name: str
     grants: tuple[Grant, ...]
     pod_uids: tuple[str, ...] = ()
+    clients_per_container: dict[str, int] = Field(default_factory=dict)
+    """By request, where it is more than one."""
     ready: bool = False
 
     @property
@@ -39,6 +41,10 @@ class PreparedClaim(Record):
         """The same claim with these pods on record too. Those that came first are forgotten first."""
         known = tuple(dict.fromkeys([*self.pod_uids, *pod_uids]))
         return self.model_copy(update={"pod_uids": known[-_MAX_PODS:]})
+
+    def container_mib(self, grant: Grant) -> int:
+        """The memory that is booked for one container, with all its clients."""
+        return (grant.share.memory_mib or 0) * self.clients_per_container.get(grant.request, 1)
 
     def groups(self) -> dict[str, list[Grant]]:
         groups: dict[str, list[Grant]] = {}
@@ -63,6 +69,7 @@ class Faults(Record):
     unswitchable: tuple[str, ...] = ()
     fixed_time_slice: tuple[str, ...] = ()
     cgpu: str | None = None
+    hard_limits: str | None = None
     cleared_by: str = ""
     """The last value seen of the annotation that clears faults."""
 
@@ -91,7 +98,10 @@ def checksum(state: object) -> str:
 
 def encode(state: State) -> str:
     body = state.to_json()
-    return json.dumps({"version": VERSION, "checksum": checksum(body), "state": body})
+    # The version of its newest grant, so that a rollback finds a file that it can read.
+    grants = (grant for claim in state.claims.values() for grant in claim.grants)
+    version = max((grant.version for grant in grants), default=1)
+    return json.dumps({"version": version, "checksum": checksum(body), "state": body})
 
 
 def decode(text: bytes) -> State:

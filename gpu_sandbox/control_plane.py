@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpu_sandbox import credentials, programs
@@ -88,7 +89,7 @@ def launch_scheduler(sandbox: Sandbox, requests_per_second: int = _REQUESTS_PER_
     sandbox.launch("scheduler", [program, kubeconfig, *_client_flags(sandbox, requests_per_second)])
 
 
-def start(sandbox: Sandbox) -> None:
+def start(sandbox: Sandbox, api_server_flags: Sequence[str] = ()) -> None:
     program, tls = sandbox.kubernetes.program, sandbox.folder / "tls"
     credentials.write_certificate(tls)
     tokens, certificate, key = _write_identities(sandbox), tls / "tls.crt", tls / "tls.key"
@@ -129,6 +130,7 @@ def start(sandbox: Sandbox) -> None:
             "--allow-privileged",
             f"--runtime-config={_runtime_config(sandbox)}",
             _feature_gates(sandbox),
+            *api_server_flags,
         ],
     )
     sandbox.wait_for(

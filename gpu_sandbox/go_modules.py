@@ -1,4 +1,4 @@
-"""Installs a release of Kubernetes from its Go modules."""
+"""Installs a release of Kubernetes, or another project's programs, from their Go modules."""
 
 import json
 import os
@@ -20,13 +20,13 @@ _BUILD_FLAGS = ("-tags=selinux,notest,grpcnotrace", "-gcflags=all=-dwarf=false")
 _PROGRESS_SECONDS = 30
 
 
-def _go(module: Path, *arguments: str) -> str:
+def _go(module: Path, *arguments: str, cgo: bool = False) -> str:
     """Runs Go in `module`, and gives signs of life while it works."""
     started = time.monotonic()
     with subprocess.Popen(
         ["go", *arguments],
         cwd=module,
-        env={**os.environ, "CGO_ENABLED": "0", "GOWORK": "off"},
+        env={**os.environ, "CGO_ENABLED": str(int(cgo)), "GOWORK": "off"},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -68,6 +68,18 @@ def _stamps(version: str) -> str:
         for package in _VERSION_PACKAGES
         for name, value in values.items()
     )
+
+
+def install_programs(name: str, version: str, packages: Sequence[str]) -> Path:
+    """Returns a folder that holds the programs of these packages. They may use cgo."""
+
+    def fill(folder: Path) -> None:
+        (module := folder / "module").mkdir()
+        _go(module, "mod", "init", f"gpu-sandbox.invalid/{name}")
+        _go(module, "get", "-tool", *(f"{package}@v{version}" for package in packages), cgo=True)
+        _go(module, "build", "-o", f"{folder}/", *packages, cgo=True)
+
+    return programs.cached(f"{name}-{version}", f"{name} {version}, to build it with Go", fill)
 
 
 def install(version: str, names: Sequence[str]) -> Path:

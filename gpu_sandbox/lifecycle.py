@@ -64,6 +64,9 @@ class Options:
     """A version, or a folder of programs."""
     tree: Path | None = None
     """With `helm`: the sources of another version of the driver, to install in place of this."""
+    runc_folder: Path | None = None
+    """A folder with another runc than the packaged one."""
+    api_server_flags: Sequence[str] = ()
 
     def feature_gates(self) -> list[str]:
         for_scheduler = any(
@@ -142,6 +145,7 @@ def _open(
 def _start_stand_in(sandbox: Sandbox, node: str) -> None:
     paths = sandbox.node_paths(node)
     arguments = [sandbox.kubeconfig, node, sandbox.address, paths["kubelet-root"], paths["cdi-dir"]]
+    arguments.append(sandbox.machine(node).proc_root)
     sandbox.launch(
         f"kubelet-{node}", [sys.executable, "-m", "gpu_sandbox.stand_in", *map(str, arguments)]
     )
@@ -187,9 +191,9 @@ def _populate(sandbox: Sandbox, options: Options, archive: Path | None) -> None:
     documents = driver.render(sandbox, options.chart_settings())
     real = bool(sandbox.nodes) and sandbox.isolated
     if real:
-        real_node.start_runtime(sandbox)
+        real_node.start_runtime(sandbox, options.runc_folder)
     progress(f"starting the control plane of Kubernetes {sandbox.kubernetes.version}")
-    control_plane.start(sandbox)
+    control_plane.start(sandbox, options.api_server_flags)
     if real:
         real_node.start_kubelet(sandbox)
     for node in sandbox.nodes[real:]:

@@ -143,12 +143,10 @@ def _unpack(folder: Path, suite: str, status: Path | None, *action: str) -> None
     shutil.rmtree(work)
 
 
-def debian(name: str, packages: Sequence[str]) -> Path:
+def debian(name: str, packages: Sequence[str], suite: str = _CDI_SUITE) -> Path:
     """A folder holding the files of these Debian packages, without their dependencies."""
     what = f"Debian's {', '.join(packages)}"
-    return cached(
-        name, what, lambda folder: _unpack(folder, _CDI_SUITE, None, "download", *packages)
-    )
+    return cached(name, what, lambda folder: _unpack(folder, suite, None, "download", *packages))
 
 
 def debian_with_dependencies(name: str, packages: Sequence[str]) -> Path:

@@ -22,6 +22,11 @@ disable_hugetlb_controller = true
 bin_dir = {cni}
 conf_dir = "/run/cni-config"
 """
+_BASE_SPEC = """
+[plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
+runtime_type = "io.containerd.runc.v2"
+base_runtime_spec = {path}
+"""
 _NETWORK = {
     "cniVersion": "1.0.0",
     "name": "pods",
@@ -77,14 +82,32 @@ def serve_workload_image(sandbox: Sandbox, names: Sequence[str]) -> None:
     ctr(sandbox, "images", "import", archive)
 
 
-def start_runtime(sandbox: Sandbox) -> None:
+def _with_simulated_cuda(sandbox: Sandbox) -> str:
+    """The settings that let Python in any container load the simulated libcuda, as a selftest does."""
+    machine, path = sandbox.machine(), sandbox.runtime / "base-spec.json"
+    spec = json.loads(ctr(sandbox, "oci", "spec"))
+    spec["process"]["env"] = [f"{name}={value}" for name, value in machine.environment.items()]
+    folder = str(machine.folder)
+    spec["mounts"].append({"source": folder, "destination": folder, "options": ["rbind", "rw"]})
+    # containerd leaves these out of its own default, and the kubelet gives each container its own.
+    del spec["process"]["rlimits"], spec["linux"]["maskedPaths"], spec["linux"]["readonlyPaths"]
+    sandbox.outside(path).write_text(json.dumps(spec))
+    return _BASE_SPEC.format(path=json.dumps(str(path)))
+
+
+def start_runtime(sandbox: Sandbox, runc_folder: Path | None = None) -> None:
     runtime, config = programs.node_runtime(), sandbox.runtime / "containerd.toml"
     cni = json.dumps(str(runtime / "usr/lib/cni"))
-    sandbox.outside(config).write_text(_CONTAINERD.format(pause=images.PAUSE, cni=cni))
+    settings = _CONTAINERD.format(pause=images.PAUSE, cni=cni)
+    # Only with the driver's image is there a container that has Python.
+    sandbox.outside(config).write_text(
+        settings + (_with_simulated_cuda(sandbox) if sandbox.helm else "")
+    )
     (networks := sandbox.outside(Path("/run/cni-config"))).mkdir()
     (networks / "pods.conflist").write_text(json.dumps(_NETWORK))
     sandbox.outside(Path("/run/cdi")).mkdir()
     path = f"{runtime / 'usr/bin'}:{programs.packaged()}:{os.environ.get('PATH', os.defpath)}"
+    path = f"{runc_folder}:{path}" if runc_folder else path
     sandbox.launch(
         "containerd", [runtime / "usr/bin/containerd", f"--config={config}"], {"PATH": path}
     )

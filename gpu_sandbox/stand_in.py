@@ -35,6 +35,7 @@ Json = dict[str, Any]
 ANNOTATION = "gpu-sandbox/containers"
 _CAPACITY = {"cpu": "32", "memory": "256Gi", "ephemeral-storage": "100Gi", "pods": "250"}
 _RETRY_SECONDS = 2.0
+_ON_THE_HOST = ("prestart", "createRuntime")
 
 
 class PluginError(Exception):
@@ -72,13 +73,14 @@ def _covers(consumer: Consumer, pod: Pod) -> bool:
 
 class StandIn:
     def __init__(
-        self, client: Client, node: str, address: str, root: Path, cdi_folder: Path
+        self, client: Client, node: str, address: str, root: Path, cdi_folder: Path, proc: Path
     ) -> None:
         self._client = client
         self._node = node
         self._address = address
         self._registry = root / "plugins_registry"
         self._cdi_folder = cdi_folder
+        self._proc = proc
         self._events = Recorder(client, "stand-in-kubelet")
         self._pods = Informer(client, resources.PODS, fields=f"spec.nodeName={node}")
         self._queue = WorkQueue()
@@ -203,11 +205,11 @@ class StandIn:
             container_id = hashlib.sha256(
                 f"{uid}{container.name}{datetime.now(UTC)}".encode()
             ).hexdigest()
-            processes += [
-                await _run_hook(hook, container_id, edits["env"])
-                for hook in edits["hooks"]
-                if hook["hookName"] == "prestart"
-            ]
+            if hooks := [hook for hook in edits["hooks"] if hook["hookName"] in _ON_THE_HOST]:
+                cgroup = f"/pod{uid}/{container_id}"
+                processes.append(
+                    await start_container(container_id, cgroup, edits["env"], hooks, self._proc)
+                )
             seen[container.name] = {
                 "env": dict(entry.split("=", 1) for entry in edits["env"]),
                 "devices": sorted({node["path"] for node in edits["deviceNodes"]}),
@@ -289,26 +291,31 @@ async def _end(processes: list[asyncio.subprocess.Process]) -> None:
         await process.wait()
 
 
-async def _run_hook(hook: Json, container_id: str, env: list[str]) -> asyncio.subprocess.Process:
-    """Returns a process that stands for the container, since the hook follows its life."""
+async def start_container(
+    container_id: str, cgroup: str, env: list[str], hooks: list[Json], proc: Path
+) -> asyncio.subprocess.Process:
+    """Runs the hooks. Returns a process that stands for the container, since they follow its life."""
     container = await asyncio.create_subprocess_exec(shutil.which("sleep") or "sleep", "2147483647")
+    (proc / str(container.pid)).mkdir(exist_ok=True)
+    (proc / f"{container.pid}/cgroup").write_text(f"0::{cgroup}\n")
     with tempfile.TemporaryDirectory() as bundle:
         Path(bundle, "config.json").write_text(json.dumps({"process": {"env": env}}))
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            hook["path"], *hook["args"][1:], stdin=pipe, stderr=pipe
-        )
         state = {"id": container_id, "pid": container.pid, "bundle": bundle}
-        _, errors = await process.communicate(json.dumps(state).encode())
-    if process.returncode:
-        await _end([container])
-        raise PluginError(f"the prestart hook failed: {errors.decode().strip()}")
+        for hook in hooks:
+            pipe = asyncio.subprocess.PIPE
+            process = await asyncio.create_subprocess_exec(
+                hook["path"], *hook["args"][1:], stdin=pipe, stderr=pipe
+            )
+            _, errors = await process.communicate(json.dumps(state).encode())
+            if process.returncode:
+                await _end([container])
+                raise PluginError(f"the {hook['hookName']} hook failed: {errors.decode().strip()}")
     return container
 
 
-async def _main(kubeconfig: str, node: str, address: str, root: str, cdi_folder: str) -> None:
+async def _main(kubeconfig: str, node: str, address: str, *folders: str) -> None:
     async with connect("stand-in-kubelet", kubeconfig) as client:
-        await StandIn(client, node, address, Path(root), Path(cdi_folder)).run()
+        await StandIn(client, node, address, *map(Path, folders)).run()
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ _ONLINE = {
     "uncordon": "maintenance:uncordon",
     "drain": "maintenance:drain",
     "doctor": "doctor:doctor",
+    "selftest": "selftest:selftest",
     "inspect": "inspect_cgpu:inspect",
 }
 

@@ -13,6 +13,7 @@ from dra_driver.api.version import parse_version
 from dra_driver.kube import resources
 from kubectl_gpu import text
 from kubectl_gpu.session import Session
+from kubectl_gpu.views import describe_unowned
 
 _BEFORE_INSTALL = ("Kubernetes version", "CDI", "rival drivers")
 _AFTER_INSTALL = (
@@ -20,6 +21,8 @@ _AFTER_INSTALL = (
     "kubelet root",
     "driver root",
     "GPU health",
+    "unowned memory",
+    "hard limits",
     "MPS",
     "cGPU",
     "CPU policy",
@@ -30,6 +33,10 @@ _GPU_LABELS = (
     "feature.node.kubernetes.io/pci-10de",
     names.GKE_ACCELERATOR,
     "aliyun.accelerator/",
+    "kubernetes.azure.com/accelerator",
+    "karpenter.k8s.aws/instance-gpu-",
+    "eks.amazonaws.com/instance-gpu-",
+    "k8s.amazonaws.com/accelerator",
 )
 _LEASE_SECONDS = 60
 
@@ -106,6 +113,10 @@ def plugin_findings(gpu_node: GpuNode, *, published: bool) -> Iterator[Finding]:
                 "drain it, and reset it or reboot",
                 node,
             )
+        if gpu.unowned_mib:
+            problem = f"GPU {gpu.index}: {describe_unowned(gpu)}"
+            fix = "it counts as taken; `kubectl gpu top` gives their pids, to end them by"
+            yield Finding("unowned memory", problem, fix, node, fatal=False)
         if gpu.mps_problem:
             yield Finding(
                 "MPS",
@@ -120,6 +131,9 @@ def plugin_findings(gpu_node: GpuNode, *, published: bool) -> Iterator[Finding]:
             "check the node's mps pod, and the driver's MPS programs",
             node,
         )
+    if status.hard_limits and status.hard_limits.problem:
+        fix = f"MPS shares are only cooperative here; if that is not meant, mend the cause, {clear}"
+        yield Finding("hard limits", status.hard_limits.problem, fix, node, fatal=False)
     if status.cgpu and status.cgpu.problem:
         yield Finding(
             "cGPU", status.cgpu.problem, f"make the runtime run the cGPU hook, {clear}", node

@@ -73,6 +73,11 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--timeout", type=_seconds, default="5m", help="give up after this long (5m)"
     )
     command("doctor", "check the cluster, before or after installing the driver")
+    add = command("selftest", "run CUDA through real claims, and see that limits hold").add_argument
+    add("target", metavar="NODE[/GPU]", help=_TARGET)
+    add("--no-changes", action="store_true", help="try only what touches no setting of the GPU")
+    add("--image", help="the driver's image, if you may not read the plugin's pod")
+    add("--timeout", type=_seconds, default="3m", help="give up on a pod after this long (3m)")
     add = command("convert", "print classic manifests as resource.k8s.io/v1").add_argument
     add(
         "-f",

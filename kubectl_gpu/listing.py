@@ -8,7 +8,7 @@ from dra_driver.api.grant import describe_share
 from dra_driver.api.quantity import format_mib
 from kubectl_gpu import text
 from kubectl_gpu.session import NoOverviewError, Session, select
-from kubectl_gpu.views import GpuView, Holder
+from kubectl_gpu.views import GpuView, Holder, describe_unowned
 
 _NODE_COLUMN = 8
 
@@ -18,7 +18,9 @@ def _model(view: GpuView) -> str:
 
 
 def _holder_line(holder: Holder, wide: bool) -> str:
-    extra = f"  claim {holder.claim}, enforcement: {holder.share.enforcement}" if wide else ""
+    extra = " (hard limit)" if holder.share.hard_limit else ""
+    if wide:
+        extra = f"  claim {holder.claim}, enforcement: {holder.share.enforcement}"
     return f"  - {holder.label}  {describe_share(holder.share)}{extra}"
 
 
@@ -35,19 +37,20 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
         gpu = view.gpu
         if headings and (index == 0 or views[index - 1].node is not view.node):
             rows.append(f"{view.node.key}:")
-        booked, total = -(-view.booked_mib // 1024), gpu.bookable_mib // 1024
+        taken, total = -(-view.taken_mib // 1024), gpu.bookable_mib // 1024
         rows.append(
             [
                 f"  {gpu.index}" if headings else f"{view.node.key}/{gpu.index}",
                 _model(view),
                 view.strategy,
-                f"{text.bar(view.booked_mib / max(1, gpu.bookable_mib))} {min(booked, total)}/{total}Gi",
+                f"{text.bar(view.taken_mib / max(1, gpu.bookable_mib))} {min(taken, total)}/{total}Gi",
                 f"{text.bar(view.booked_compute)} {view.booked_compute:.0%}",
                 view.largest_fit,
                 *[gpu.name, gpu.uuid] * wide,
             ]
         )
         rows += [f"  ! {gpu.problem}"] if gpu.problem else []
+        rows += [f"  ! {describe_unowned(gpu)}"] if gpu.unowned_mib else []
         rows += [f"  ! tainted with {taint}" for taint in view.describe_taints()]
         rows += [_holder_line(h, wide) for h in view.holders if session.shows(h.share.namespace)]
     return rows
@@ -87,6 +90,14 @@ def _json(session: Session, view: GpuView) -> dict[str, object]:
     }
 
 
+def _limits(view: GpuView) -> str:
+    if view.gpu.hard_limits:
+        return "hard, on each container's memory"
+    report = view.node.status.hard_limits
+    cause = (report and report.problem) or "they need driver R615 or later"
+    return f"no hard limits for MPS or time slicing: {cause}"
+
+
 def _facts(view: GpuView) -> dict[str, str | None]:
     gpu, status = view.gpu, view.node.status
     facts = {
@@ -98,10 +109,12 @@ def _facts(view: GpuView) -> dict[str, str | None]:
         + ", cordoned" * view.cordoned,
         "Taints": "; ".join(view.describe_taints()),
         "Strategy": view.strategy,
-        "Memory": f"{text.bar(view.booked_mib / max(1, gpu.bookable_mib))} "
+        "Memory": f"{text.bar(view.taken_mib / max(1, gpu.bookable_mib))} "
         f"{format_mib(view.booked_mib)} of {format_mib(gpu.bookable_mib)} booked",
+        "Unowned": describe_unowned(gpu) if gpu.unowned_mib else None,
         "Compute": f"{text.bar(view.booked_compute)} {view.booked_compute:.0%} booked",
         "Fits": view.largest_fit,
+        "Limits": _limits(view),
         "MPS": status.mps.problem or gpu.mps_problem,
     }
     if gpu.cgpu and status.cgpu:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from controller.ledger import holding_of
 from controller.placement.device_taints import Rules
 from dra_driver.api import devices
+from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
@@ -66,6 +67,8 @@ class Session:
                     else sum(pod.clients_of(claim.key, grant.request) for pod in users)
                 )
                 share = dataclasses.replace(grant.share, clients=max(live, grant.share.clients))
+                if grant.node in by_name and _is_cooperative(claim, grant, by_name[grant.node]):
+                    share = dataclasses.replace(share, hard_limit=None)
                 holders.append(
                     Holder(claim.key, _pod_names(claim, users), grant.node, grant.device, share)
                 )
@@ -120,6 +123,13 @@ class Session:
             for gpu in n.status.gpus
         ]
         return nodes, views
+
+
+def _is_cooperative(claim: Claim, grant: Grant, node: GpuNode) -> bool:
+    """The hard limit that the share would have liked is not in force, by its node's word."""
+    report = node.status.hard_limits
+    lacking = report is None or claim.key in report.cooperative_claims
+    return grant.share.hard_limit == "Preferred" and lacking
 
 
 def _is_for_group(claim: Claim) -> bool:

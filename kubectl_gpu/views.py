@@ -6,12 +6,16 @@ from typing import Any
 
 from controller.placement.device_taints import GpuTaint
 from dra_driver.api import booking, devices
-from dra_driver.api.booking import Target, cgpu, mig, mps, rules, time_slicing
+from dra_driver.api.booking import Target, cgpu, mig, mps, rules, time_slicing, unowned
 from dra_driver.api.grant import describe_share
 from dra_driver.api.inventory import Gpu, GpuNode
 from dra_driver.api.quantity import format_mib
 from dra_driver.api.share import Role, Share, Strategy
 from dra_driver.api.taints import DeviceTaint
+
+
+def describe_unowned(gpu: Gpu) -> str:
+    return f"{format_mib(gpu.unowned_mib)} is in use by processes that no claim owns"
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,9 @@ class GpuView:
     def strategy(self) -> str:
         if self.shares:
             return booking.mode_of(self.shares[0])
-        return "idle" if devices.can_run_whole(self.gpu) else "MIG"
+        if not devices.can_run_whole(self.gpu):
+            return "MIG"
+        return "unowned" if unowned.is_substantial(self.gpu) else "idle"
 
     @property
     def booked_mib(self) -> int:
@@ -82,6 +88,10 @@ class GpuView:
             Target(self.gpu, placement).memory_mib for placement in mig.instances(self.shares)
         )
         return min(self.gpu.bookable_mib, in_instances) or rules.booked_memory_mib(self.shares)
+
+    @property
+    def taken_mib(self) -> int:
+        return min(self.gpu.bookable_mib, self.booked_mib + self.gpu.unowned_mib)
 
     @property
     def booked_compute(self) -> float:
@@ -102,12 +112,15 @@ class GpuView:
             return "tainted"
         if self.strategy == "MIG":
             return self._largest_instance()
-        if not shares or shares[0].whole:
-            return "-" if shares else "whole GPU"
+        free_mib = target.memory_mib - self.taken_mib
+        if not shares and not unowned.is_substantial(self.gpu):
+            return "whole GPU"
+        if not shares:
+            return format_mib(free_mib) if free_mib else "-"
+        if shares[0].whole:
+            return "-"
         if shares[0].strategy is Strategy.TIME_SLICING:
-            seats = (time_slicing.seats(shares) or 0) - rules.booked_clients(shares)
-            return f"{seats} seat{'s' * (seats > 1)}" if seats > 0 else "-"
-        free_mib = target.memory_mib - rules.booked_memory_mib(shares)
+            return self._free_seats(free_mib)
         if shares[0].strategy is Strategy.CGPU:
             gib = sum(
                 cgpu.cap_mib(self.gpu, n) <= free_mib for n in range(1, cgpu.card_gib(self.gpu) + 1)
@@ -121,6 +134,15 @@ class GpuView:
         return (
             "-" if full else f"{max(0, 100 - rules.booked_percent(shares))}% {format_mib(free_mib)}"
         )
+
+    def _free_seats(self, free_mib: int) -> str:
+        limit, has_memory = time_slicing.seats(self.shares), self.shares[0].memory_mib is not None
+        seats = None if limit is None else limit - rules.booked_clients(self.shares)
+        no_memory = not free_mib if has_memory else unowned.is_substantial(self.gpu)
+        if no_memory or (seats is not None and seats <= 0):
+            return "-"
+        parts = [f"{seats} seat{'s' * (seats > 1)}"] if seats else []
+        return " ".join(parts + [format_mib(free_mib)] * has_memory)
 
     def _largest_instance(self) -> str:
         free = [
@@ -162,6 +184,8 @@ class GpuView:
             ],
             "memoryMib": self.gpu.bookable_mib,
             "bookedMemoryMib": self.booked_mib,
+            "unownedMemoryMib": self.gpu.unowned_mib,
+            "hardLimits": self.gpu.hard_limits,
             "bookedComputePercent": round(self.booked_compute * 100),
             "largestFit": self.largest_fit,
             "holders": [holder.to_json() for holder in self.holders],

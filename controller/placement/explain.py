@@ -1,5 +1,6 @@
 """Why a pod fits nowhere. Events, the pod's condition and `kubectl gpu why` all print this."""
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from controller.placement import node_filters, offers, search
 from controller.placement.demand import Demand, Option, Request
 from controller.placement.pod_filters import Veto
 from controller.placement.state import NodeState
+from dra_driver.api import mps_users
 from dra_driver.api.booking import Refusal
 from dra_driver.api.quantity import format_mib
 
@@ -107,6 +109,29 @@ def _too_few(option: Option, node: NodeState) -> Refusal:
     return Refusal("NoRoom", "too few free devices", "devices", needed, fitting)
 
 
+def _mps_users(demand: Demand, node: NodeState) -> list[str]:
+    """The users of the pod's MPS shares on this node, each of which needs a daemon to itself."""
+    users: list[str] = []
+    for want, card in itertools.product(demand.wants, node.cards):
+        shares = offers.offers(want, search.seen_as(want, card), 0)
+        for share in () if isinstance(shares, Refusal) else shares:
+            if share.user and not any(mps_users.same(share.user, known) for known in users):
+                users.append(share.user)
+    return users
+
+
+def _not_together(demand: Demand, node: NodeState) -> Refusal:
+    users = _mps_users(demand, node)
+    if len(users) < 2:
+        return Refusal("NoRoom", "the pod's requests and constraints do not fit together")
+    usable = [card for card in node.cards if not (card.gpu.problem or card.site.cordoned)]
+    text = (
+        "the pod's containers differ in image or runAsUser, and MPS serves one user on each GPU "
+        "here; set the same runAsUser on them"
+    )
+    return Refusal("StrategyUnavailable" if len(users) > len(usable) else "UserMismatch", text)
+
+
 def explain(
     demand: Demand, nodes: Sequence[NodeState], vetoes: Sequence[Veto], gave_up: Collection[str]
 ) -> NoFit:
@@ -125,9 +150,8 @@ def explain(
         if refusal := node_filters.refusal(node, demand.node) or vetoed:
             add("node", refusal)
         elif (short := _short_request(demand, node)) is None:
-            together = Refusal("NoRoom", "the pod's requests and constraints do not fit together")
             limit = Refusal("SearchLimit", "too many combinations to try; split the claim")
-            add("node", limit if node.name in gave_up else together)
+            add("node", limit if node.name in gave_up else _not_together(demand, node))
         else:
             for refusal in short[1]:
                 add("GPU", refusal)

@@ -165,7 +165,7 @@ def _share(
         user=want.user if settings.strategy is Strategy.MPS else None,
     )
     for clients in range(want.clients, want.own_clients - 1, -1):
-        share = booking.RULES[settings.strategy].size(
+        share = booking.size(
             dataclasses.replace(base, clients=clients), settings, Target(gpu, placement), inventory
         )
         if isinstance(share, Share):

@@ -29,14 +29,13 @@ class Plan:
 
     def grants(self, claim: int) -> tuple[Grant, ...]:
         return tuple(
-            Grant(
+            Grant.of(
+                pick.share,
                 node=self.node.name,
                 request=pick.option.name,
                 device=devices.device_name(self.node.cards[pick.gpu].gpu, pick.share.mig),
                 gpu_uuid=self.node.cards[pick.gpu].gpu.uuid,
                 group=pick.option.group,
-                share=pick.share,
-                enforcement=pick.share.enforcement,
             )
             for pick in self.fit.picks
             if pick.claim == claim

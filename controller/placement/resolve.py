@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from controller.placement.cel import CelSelector, compile_selector
 from controller.placement.demand import Constraint, Option, Request, Want
-from dra_driver.api import names
+from dra_driver.api import mps_users, names
 from dra_driver.api.config import Reference, read_config
 from dra_driver.api.containers import Use, check_containers, user_of
 from dra_driver.api.model import InputError
@@ -44,7 +44,7 @@ def check_settings(settings: Settings, exact: ExactRequest, policy: Policy, wher
         raise InputError(f"{where}: sharing.scope: Cluster is forbidden here; write Namespace")
 
 
-def _applying(claim: Claim, name: str, device_class: DeviceClass) -> list[tuple[str, DeviceConfig]]:
+def applying(claim: Claim, name: str, device_class: DeviceClass) -> list[tuple[str, DeviceConfig]]:
     """In rising precedence, each with the words that name it in an error."""
     of_class = [
         (f"DeviceClass {device_class.key}: config[{i}]", c)
@@ -80,10 +80,12 @@ def _want(claim: Claim, name: str, exact: ExactRequest, context: Context) -> tup
         tolerated=context.tolerated(exact.tolerations),
     )
     winner = ""
-    for winner, config in _applying(claim, name, device_class):
+    for winner, config in applying(claim, name, device_class):
         settings = read_config(config.parameters_for(names.DRIVER) or {}, winner)
         if isinstance(settings, Reference):
             settings = context.parameters(claim.metadata.namespace, settings)
+        if not claim.belongs_to_a_pod:
+            settings = settings.for_named_claim()
         if settings.applies_to == "any":
             want = replace(want, on_gpu=settings, on_mig=settings, wrong_type=None)
         elif settings.applies_to == "gpu":
@@ -130,7 +132,8 @@ def _with_clients(want: Want, pod: Pod, claim: Claim, name: str, context: Contex
     others = sum(
         other.clients_of(claim.key, name)
         for other in context.pods_naming(claim)
-        if other.key != pod.key and (not is_mps or user_of(other, claim.key, name) == user)
+        if other.key != pod.key
+        and (not is_mps or mps_users.same(user_of(other, claim.key, name), user))
     )
     return replace(want, user=user, own_clients=own, clients=own + others)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from controller.webhook import review
+from controller.webhook import review, shm
 from controller.webhook.review import Json
 from dra_driver.api.model import InputError
 from dra_driver.api.policy import Policy
@@ -18,8 +18,13 @@ from dra_driver.kube.resources import PARAMETERS
 _MAX_BODY = 8 * 2**20
 
 
+def _patched(patch: list[Json]) -> Json:
+    encoded = base64.b64encode(json.dumps(patch).encode()).decode()
+    return {"patchType": "JSONPatch", "patch": encoded} if patch else {}
+
+
 def _handler(
-    decide: Callable[[Json], Awaitable[list[Json]]],
+    decide: Callable[[Json], Awaitable[Json]],
 ) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
@@ -30,9 +35,8 @@ def _handler(
         old = asked.get("oldObject")
         try:
             # An object that is already stored must stay editable, and deletable, as it is.
-            if not (old and old.get("spec") == item.get("spec")) and (patch := await decide(item)):
-                encoded = base64.b64encode(json.dumps(patch).encode()).decode()
-                response |= {"patchType": "JSONPatch", "patch": encoded}
+            if not (old and old.get("spec") == item.get("spec")):
+                response |= await decide(item)
         except InputError as error:
             response |= {"allowed": False, "status": {"code": 400, "message": str(error)}}
         return web.json_response(
@@ -43,29 +47,33 @@ def _handler(
 
 
 def application(policy: Policy, client: Client) -> web.Application:
-    async def gate(pod: Json) -> list[Json]:
-        return review.pod_patch(pod, translate=False)
+    async def gate(pod: Json) -> Json:
+        return _patched(review.pod_patch(pod, translate=False))
 
-    async def translate(pod: Json) -> list[Json]:
-        return review.pod_patch(pod, translate=True)
+    async def translate(pod: Json) -> Json:
+        return _patched(review.pod_patch(pod, translate=True))
 
-    async def validate(item: Json) -> list[Json]:
+    async def validate(item: Json) -> Json:
         review.validate(item, policy)
-        return []
+        return {}
 
-    async def rewrite(claim: Json) -> list[Json]:
+    async def warn(item: Json) -> Json:
+        return {"warnings": await shm.warnings(client, item)}
+
+    async def rewrite(claim: Json) -> Json:
         namespace, specs = claim["metadata"].get("namespace", ""), {}
         for reference in review.references(claim):
             if found := await client.get(
                 PARAMETERS[reference.kind], f"{namespace}/{reference.name}"
             ):
                 specs[reference] = found.spec
-        return review.claim_patch(claim, specs)
+        return _patched(review.claim_patch(claim, specs))
 
     routes = {
         "/gate-pods": gate,
         "/translate-pods": translate,
         "/validate": validate,
+        "/warn-pods": warn,
         "/rewrite-claims": rewrite,
     }
     app = web.Application(client_max_size=_MAX_BODY)

@@ -1,14 +1,17 @@
 """What a pod's containers mean for sharing: whose they are, and what they can combine."""
 
-import hashlib
+import posixpath
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from dra_driver.api.booking import cgpu, mps
+from dra_driver.api import mps_users
+from dra_driver.api.booking import cgpu
 from dra_driver.api.grant import Grant
 from dra_driver.api.model import InputError
-from dra_driver.api.pod import Pod
+from dra_driver.api.pod import Container, Pod
 from dra_driver.api.share import Role, Strategy
+
+SHM = "/dev/shm"
 
 
 @dataclass(frozen=True)
@@ -27,9 +30,20 @@ def user_of(pod: Pod, claim_key: str, request: str) -> str:
     for container in pod.users_of(claim_key, request):
         own, inherited = container.security_context, pod.spec.security_context
         uid = inherited.run_as_user if own.run_as_user is None else own.run_as_user
-        image = hashlib.sha256(container.image.encode()).hexdigest()[:16]
-        users.add(f"image:{image}" if uid is None else f"uid:{uid}")
-    return mps.MIXED_USERS if len(users) > 1 else min(users, default="unused")
+        users.add(mps_users.of_image(container.image) if uid is None else mps_users.of_uid(uid))
+    return mps_users.of_all(users)
+
+
+def shm_warning(container: Container, *, host_ipc: bool) -> str | None:
+    """For a container that uses MPS, which needs the daemon's /dev/shm in place of any other."""
+    paths = {posixpath.normpath(f"/{m.mount_path.lstrip('/')}") for m in container.volume_mounts}
+    if SHM not in paths and not host_ipc:
+        return None
+    lost = f"its volume at {SHM}" if SHM in paths else f"the host's {SHM}"
+    return (
+        f"container {container.name} uses MPS, which replaces {lost} with one that the GPU's other "
+        "MPS clients also see; use another path, or time slicing"
+    )
 
 
 def check_containers(pod: Pod, uses: Sequence[Use]) -> None:

@@ -11,6 +11,7 @@ from dra_driver.api.share import MigPlacement
 from dra_driver.api.version import strict_semver
 
 _STANDARD = "resource.kubernetes.io"
+HARD_LIMITS = "hardLimits"
 ENGINES = ("copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
 IDENTITY_ATTRIBUTES = frozenset(
     {
@@ -130,6 +131,7 @@ def device_for(
         capacity |= dict(zip(ENGINES, profile.engines, strict=False))
     else:
         attributes |= {"type": "gpu", "uuid": gpu.uuid, "index": gpu.index}
+        attributes[HARD_LIMITS] = gpu.hard_limits or None
         capacity = {"memory": gpu.memory_mib * MIB} if gpu.memory_mib else {}
     known = {name: value for name, value in attributes.items() if value is not None}
     return Device(device_name(gpu, placement), known, capacity)

@@ -1,18 +1,19 @@
 """The controller's word on what a claim may use. It is all that the plugin trusts."""
 
+import dataclasses
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError, field_serializer, model_validator
 
 from dra_driver.api import names, taints
 from dra_driver.api.model import Record
 from dra_driver.api.objects import Claim
 from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import Role, Share, Strategy
+from dra_driver.api.share import HARD_PER_CONTAINER, Role, Share, Strategy
 
 KIND = "GpuGrant"
-VERSION = 1
+VERSIONS = (1, 2)
 
 
 class UnreadableGrantError(Exception):
@@ -23,7 +24,8 @@ class Grant(Record):
     # An unknown field may be a limit that this release would fail to apply.
     model_config = ConfigDict(extra="forbid")
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1
+    """2 only if a hard limit is required, which a plugin that reads 1 could not apply."""
     node: str
     request: str
     """As in the allocation result: `main` or `main/sub`."""
@@ -33,6 +35,35 @@ class Grant(Record):
     """Grants of one group share one MPS daemon or cGPU environment, in their listed order."""
     share: Share
     enforcement: str
+
+    @classmethod
+    def of(
+        cls, share: Share, *, node: str, request: str, device: str, gpu_uuid: str, group: str
+    ) -> Self:
+        return cls(
+            version=2 if share.hard_limit == "Required" else 1,
+            node=node,
+            request=request,
+            device=device,
+            gpu_uuid=gpu_uuid,
+            group=group,
+            share=share,
+            enforcement=share.enforcement,
+        )
+
+    @field_serializer("share")
+    def _store_preference(self, share: Share) -> Share:
+        """A preferred hard limit is stored in `enforcement` alone, so the grant stays version 1."""
+        preferred = share.hard_limit == "Preferred"
+        return dataclasses.replace(share, hard_limit=None) if preferred else share
+
+    @model_validator(mode="before")
+    @classmethod
+    def _restore_preference(cls, data: Any) -> Any:
+        is_stored = isinstance(data, dict) and isinstance(data.get("share"), dict)
+        if is_stored and data.get("enforcement") == HARD_PER_CONTAINER:
+            return data | {"share": {"hardLimit": "Preferred", **data["share"]}}
+        return data
 
     def describe(self) -> str:
         return f"{self.node}/{self.device}: {describe_share(self.share)}"
@@ -69,6 +100,21 @@ def _stored_grants(claim: Claim) -> list[dict[str, Any]]:
     ]
 
 
+def assumed_grants(claim: Claim) -> tuple[Grant, ...]:
+    """For a claim whose grants cannot be read: each device counts as its whole GPU."""
+    return tuple(
+        Grant.of(
+            Share(claim.metadata.namespace, role=Role.ADMIN if result.admin_access else Role.USE),
+            node=result.pool,
+            request=result.request,
+            device=result.device,
+            gpu_uuid="",
+            group=result.request,
+        )
+        for result in claim.results_of(names.DRIVER)
+    )
+
+
 def has_grants(claim: Claim) -> bool:
     return bool(_stored_grants(claim))
 
@@ -76,10 +122,10 @@ def has_grants(claim: Claim) -> bool:
 def read_grants(claim: Claim) -> tuple[Grant, ...]:
     grants = []
     for parameters in _stored_grants(claim):
-        if parameters.get("version") != VERSION:
+        if parameters.get("version") not in VERSIONS:
             raise UnreadableGrantError(
                 f"claim {claim.key} has a grant of version {parameters.get('version')!r}, and this "
-                f"release reads version {VERSION}; upgrade the driver, or recreate the pod"
+                f"release reads up to {VERSIONS[-1]}; upgrade the driver, or recreate the pod"
             )
         body = {k: v for k, v in parameters.items() if k not in ("apiVersion", "kind")}
         try:

@@ -79,6 +79,8 @@ class Gpu(Record):
     problem: str | None = Field(None, description="Why the GPU is withdrawn.")
     mps_problem: str | None = Field(None, description="Why the GPU takes no new MPS claims.")
     fixed_time_slice: bool = Field(False, description="The GPU has refused to set a time slice.")
+    hard_limits: bool = Field(False, description="Each container's memory can be limited here.")
+    unowned_mib: int = Field(0, description="Memory in use by processes that no claim owns.")
 
     @property
     def bookable_mib(self) -> int:
@@ -88,6 +90,17 @@ class Gpu(Record):
 class Mps(Record):
     problem: str | None = Field(None, description="Why the node takes no MPS claims.")
     multi_user: bool = False
+    any_tag: bool = Field(False, description="The tags of one image count as one user.")
+
+
+class HardLimits(Record):
+    problem: str | None = Field(None, description="Why a driver that has them cannot offer them.")
+    unconfined_pods: tuple[str, ...] = Field(
+        (), description="UIDs of pods without the hard limit that they require."
+    )
+    cooperative_claims: tuple[str, ...] = Field(
+        (), description="MPS claims whose containers run without a hard limit."
+    )
 
 
 class Cgpu(Record):
@@ -124,6 +137,7 @@ class Inventory(Record):
     gpus: tuple[Gpu, ...] = ()
     mps: Mps = Mps()
     cgpu: Cgpu | None = None
+    hard_limits: HardLimits | None = None
     prepare_failures: tuple[PrepareFailure, ...] = ()
     failed_checks: tuple[Check, ...] = ()
     usage_path: str | None = Field(None, description="API path of the plugin's usage report.")

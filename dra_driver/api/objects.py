@@ -241,6 +241,11 @@ class Claim(KubeObject):
     spec: Shared[ClaimSpec] = ClaimSpec()
     status: ClaimStatus = ClaimStatus()
 
+    @property
+    def belongs_to_a_pod(self) -> bool:
+        """It was made from a template for one pod. Any number of pods may name other claims."""
+        return any(owner.kind == "Pod" for owner in self.metadata.owner_references)
+
     def results_of(self, driver: str) -> list[Result]:
         allocation = self.status.allocation
         return [r for r in allocation.devices.results if r.driver == driver] if allocation else []

@@ -96,9 +96,16 @@ class TimeSlicingConfig(Input):
     max_clients: Seats | None = Field(
         None, description="Share the GPU with other claims, up to this many clients."
     )
+    memory: Memory | None = Field(
+        None, description="A hard limit on each container's GPU memory. Needs driver R615 or later."
+    )
 
     def fields(self) -> dict[str, Any]:
-        return {"time_slice": self.time_slice, "max_clients": self.max_clients}
+        return {
+            "time_slice": self.time_slice,
+            "max_clients": self.max_clients,
+            "memory_mib": _mib(self.memory),
+        }
 
 
 class CgpuConfig(Input):
@@ -132,6 +139,10 @@ class Sharing(Input):
     scope: Scope | None = Field(
         None, description="Whom to share with. The default is Namespace for MPS, else Cluster."
     )
+    enforcement: Literal["BestEffort", "Hard"] = Field(
+        "BestEffort",
+        description="Hard takes only devices on which the memory limit cannot be lifted.",
+    )
     mps_config: MpsConfig | None = None
     time_slicing_config: TimeSlicingConfig | None = None
     cgpu_config: CgpuConfig | None = None
@@ -149,11 +160,21 @@ class Sharing(Input):
             raise FieldError(
                 "sharing.timeSlicingConfig.timeSlice", "cannot be set on a MIG instance; remove it"
             )
+        if self.time_slicing_config and self.time_slicing_config.memory is not None:
+            raise FieldError(
+                "sharing.timeSlicingConfig.memory",
+                "cannot be set on a MIG instance; remove it, and choose a profile of that size",
+            )
 
     def settings(self) -> Settings:
         block = self.mps_config or self.time_slicing_config or self.cgpu_config
         fields = block.fields() if block else {}
-        return Settings(strategy=Strategy(self.strategy), scope=self.scope, **fields)
+        return Settings(
+            strategy=Strategy(self.strategy),
+            scope=self.scope,
+            enforcement=self.enforcement,
+            **fields,
+        )
 
 
 class MigRequest(Input):

@@ -40,6 +40,10 @@ class RestartRule(Record):
     action: str = ""
 
 
+class VolumeMount(Record):
+    mount_path: str
+
+
 class Container(Record):
     name: str
     image: str = ""
@@ -48,6 +52,7 @@ class Container(Record):
     resources: Resources = Resources()
     env: tuple[Named, ...] = ()
     ports: tuple[Port, ...] = ()
+    volume_mounts: tuple[VolumeMount, ...] = ()
     security_context: SecurityContext = SecurityContext()
 
 
@@ -113,6 +118,7 @@ class PodSpec(Record):
     scheduler_name: str = "default-scheduler"
     scheduling_group: SchedulingGroup | None = None
     host_network: bool = False
+    host_ipc: bool = Field(False, alias="hostIPC")
     host_users: bool = True
     priority: int = 0
     priority_class_name: str = ""

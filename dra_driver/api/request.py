@@ -1,12 +1,13 @@
 """The one model that every input dialect becomes. Placement and the plugin know no dialect."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from dra_driver.api.selector import Selector
 from dra_driver.api.share import Scope, Strategy, TimeSlice
 
 Placement = Literal["Pack", "Spread"]
+Enforcement = Literal["Hard", "BestEffort", "Cooperative"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,8 @@ class Settings:
 
     strategy: Strategy = Strategy.EXCLUSIVE
     scope: Scope | None = None
+    enforcement: Enforcement = "BestEffort"
+    """BestEffort takes a hard limit where there is one. Cooperative never does."""
     whole: bool = False
     """Hold the device alone even though limits are given."""
     clients: int = 1
@@ -42,6 +45,11 @@ class Settings:
     @property
     def wants_mig(self) -> bool:
         return self.mig_profile is not None or self.mig_memory_mib is not None
+
+    def for_named_claim(self) -> "Settings":
+        """Its `clients` may be pods, or processes of one container, so no limit is right for both."""
+        is_unclear = self.clients > 1 and self.enforcement == "BestEffort"
+        return replace(self, enforcement="Cooperative") if is_unclear else self
 
     def memory_mib_on(self, position: int, uuid: str = "") -> int | None:
         by_device = dict(self.memory_mib_by_device)

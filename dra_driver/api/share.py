@@ -14,6 +14,9 @@ _STORED = ConfigDict(alias_generator=to_camel, populate_by_name=True, extra="for
 
 Scope = Literal["Namespace", "Cluster"]
 TimeSlice = Literal["Default", "Short", "Medium", "Long"]
+HardLimit = Literal["Required", "Preferred"]
+
+HARD_PER_CONTAINER = "hard memory limit per container"
 
 
 class Strategy(StrEnum):
@@ -67,14 +70,17 @@ class Share:
     max_clients: int | None = None
     cgpu_memory_gib: int | None = None
     cgpu_weight: int | None = None
+    hard_limit: HardLimit | None = None
+    """The GPU driver holds each container to `memory_mib`. If that is only preferred, the share
+    may also run with MPS's own limit alone."""
 
     @property
     def enforcement(self) -> str:
         limited = self.memory_mib is not None or self.compute_percent is not None
         if self.strategy is Strategy.CGPU and limited:
             return "kernel"
-        if self.strategy is Strategy.MPS and limited:
-            return "per process, cooperative"
-        if self.strategy is Strategy.EXCLUSIVE and self.mig:
-            return "hardware"
-        return "none"
+        if self.hard_limit:
+            return HARD_PER_CONTAINER
+        if self.mig and self.whole:
+            return "hardware, and per process inside it" if limited else "hardware"
+        return "per process, cooperative" if limited else "none"

@@ -13,19 +13,23 @@ from dra_driver import http, service
 from dra_driver.api import names
 from dra_driver.api.inventory import Inventory
 from dra_driver.api.objects import KubeObject, Metadata
+from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.events import Recorder
 from dra_driver.kube.informer import Informer
-from dra_driver.plugin import checks, metrics, server
+from dra_driver.plugin import checks, metrics, mps_watch, server
 from dra_driver.plugin.auditor import Auditor
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.handler import Handler
+from dra_driver.plugin.limiter import Limiter
+from dra_driver.plugin.meter import Meter
 from dra_driver.plugin.monitor import Monitor
+from dra_driver.plugin.mps_watch import MpsWatch
 from dra_driver.plugin.node_strategy import NodeStrategy
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
@@ -37,7 +41,7 @@ from dra_driver.sharing.setup import Host
 log = structlog.get_logger()
 
 _AUDIT_SECONDS = 2
-_MEASURE_SECONDS = 10
+_MEASURE_SECONDS = 2
 _REGISTRATION_SECONDS = 10
 _STALL_SECONDS = 2 * nvml.START_SECONDS
 _PROBE_SECONDS = 600
@@ -58,15 +62,25 @@ class Plugin:
         self._specs = SpecFolder(flags.cdi_dir)
         tenants = Tenants(self._pods, host.checkpoint, self._events, host.proc_root)
         self._monitor = Monitor(host, discovery, tenants, flags.harmless_xids)
+        self._meter = Meter(host, tenants, lambda: self._monitor.inventory, self._republish)
+        self._limiter = Limiter(host, self._inventory, self._look_again)
+        self._mps_watch = MpsWatch(host, tenants)
         preparer = Preparer(host, self._specs, self._inventory)
         reader = ClaimReader(
-            node, client, tenants.pods_of, self._last_inventory, service.policy_from(flags)
+            node,
+            client,
+            tenants.pods_of,
+            self._last_inventory,
+            service.policy_from(flags),
+            host.checkpoint,
         )
         self._strategy = (
             NodeStrategy(client, node, self._is_idle) if flags.allocator == "scheduler" else None
         )
         self._sweeper = Sweeper(reader, host, client, tenants, preparer)
-        self._auditor = Auditor(host, client, tenants, self._inventory, self._look_again)
+        self._auditor = Auditor(
+            host, client, tenants, self._limiter, self._inventory, self._look_again
+        )
         self._handler = Handler(reader, client, preparer, self._started, self._look_again)
         self._publisher = Publisher(
             client,
@@ -82,7 +96,7 @@ class Plugin:
         self._publisher.gpu_nodes.subscribe(self._follow_administrator)
 
     def _inventory(self) -> Inventory:
-        return self._monitor.inventory
+        return self._meter.annotate(self._monitor.inventory)
 
     def _last_inventory(self) -> Inventory:
         """While a lost checkpoint is rebuilt there has been no scan, only what was published."""
@@ -97,6 +111,9 @@ class Plugin:
             p.spec.resource_claims or p.used_claim_keys() for p in starting
         )
 
+    def _republish(self) -> None:
+        self._publisher.ticker.poke()
+
     def _look_again(self) -> None:
         for ticker in (self._monitor.ticker, self._sweeper.sweeps, self._publisher.ticker):
             ticker.poke()
@@ -108,16 +125,14 @@ class Plugin:
             self._monitor.clear_faults(token)
 
     def _status(self) -> Inventory:
-        inventory, failures = self._inventory(), self._handler.failures
+        inventory, failures = self._auditor.annotate(self._inventory()), self._handler.failures
         waited = time.monotonic() - self._created_at > _REGISTRATION_SECONDS
         registered = self._services.registered or not waited
         failed = checks.failed_checks(
             self._host, inventory, self._flags.kubelet_root, registered=registered
         )
         stored = self._publisher.stored
-        unconfined = {"unconfined_pods": self._auditor.unconfined_pods}
         status: dict[str, object] = {
-            "cgpu": inventory.cgpu and inventory.cgpu.model_copy(update=unconfined),
             "prepare_failures": tuple(failures[uid] for uid in sorted(failures)),
             "failed_checks": (*failed, *(self._strategy.failed_checks() if self._strategy else ())),
             "usage_path": self._flags.usage_path,
@@ -145,12 +160,8 @@ class Plugin:
         )
 
     async def _usage(self, _: web.Request) -> web.Response:
-        return web.json_response(
-            (await self._auditor.measure()).model_dump(mode="json", by_alias=True)
-        )
-
-    async def _measure(self) -> None:
-        await self._auditor.measure()
+        await self._meter.measure()
+        return web.json_response(self._meter.usage.model_dump(mode="json", by_alias=True))
 
     async def _recover(self) -> None:
         """Until the checkpoint is whole, our own MIG instances would pass for an administrator's."""
@@ -168,13 +179,13 @@ class Plugin:
         while checkpoint.state.incomplete:
             try:
                 await self._sweeper.rebuild(self._specs, published)
-            except (KubeError, OSError) as error:
+            except (KubeError, TransientError, OSError) as error:
                 log.warning("the checkpoint could not be rebuilt yet", error=str(error))
                 await anyio.sleep(2)
 
     async def run(self) -> None:
         collector = metrics.NodeCollector(
-            self._flags.node_name, self._inventory, lambda: self._auditor.usage
+            self._flags.node_name, self._inventory, lambda: self._meter.usage
         )
         metrics.REGISTRY.register(collector)
         app = http.status_app(
@@ -201,6 +212,7 @@ class Plugin:
             tasks.start_soon(self._monitor.ticker.run)
             await self._monitor.scanned.wait()
             self._follow_administrator()
+            await self._meter.measure()  # so that no GPU is ever published as emptier than it is
             if self._strategy:
                 self._strategy.nodes.subscribe(self._publisher.ticker.poke)
                 tasks.start_soon(Ticker(self._strategy.probe, _PROBE_SECONDS).run)
@@ -210,11 +222,12 @@ class Plugin:
                 return
             self._started.set()
             tasks.start_soon(self._monitor.watch_xids)
+            tasks.start_soon(self._limiter.serve)
             for ticker in (
                 self._sweeper.sweeps,
                 self._sweeper.repairs,
-                Ticker(self._auditor.check_quotas, _AUDIT_SECONDS),
-                Ticker(self._auditor.check_daemons, _AUDIT_SECONDS),
-                Ticker(self._measure, _MEASURE_SECONDS),
+                Ticker(self._auditor.check, _AUDIT_SECONDS),
+                Ticker(self._mps_watch.check, mps_watch.CHECK_SECONDS),
+                Ticker(self._meter.measure, _MEASURE_SECONDS),
             ):
                 tasks.start_soon(ticker.run)

@@ -1,24 +1,47 @@
-"""Checks that limits hold while pods run: cGPU quotas, MPS daemons, and memory really used."""
+"""Checks that running containers are under their limits: cGPU quotas, and hard limits."""
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from dra_driver.api.inventory import Inventory
-from dra_driver.api.pod import Pod
+import structlog
+
+from dra_driver.api.grant import Grant
+from dra_driver.api.inventory import HardLimits, Inventory
+from dra_driver.api.pod import ContainerStatus, Pod
 from dra_driver.api.quantity import format_mib
 from dra_driver.api.share import Strategy
-from dra_driver.api.usage import GpuUsage, PodUsage, Usage, total
+from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
-from dra_driver.gpu.calls import device
 from dra_driver.kube.client import Client
 from dra_driver.kube.resources import PODS
-from dra_driver.plugin import metrics
+from dra_driver.plugin.limiter import Limiter
 from dra_driver.plugin.tenants import Tenants
-from dra_driver.sharing import mps
+from dra_driver.sharing.hard_limit import LimitRefusedError
 from dra_driver.sharing.setup import Host
+
+log = structlog.get_logger()
 
 # The hook removes an instance as its container ends, and the pod's status lags behind that.
 _GRACE_SECONDS = 8
+_READ_BACK_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class _Running:
+    """A container that uses a grant."""
+
+    pod: Pod
+    claim: PreparedClaim
+    grant: Grant
+    status: ContainerStatus
+
+
+@dataclass(frozen=True)
+class _Findings:
+    without_quota: tuple[str, ...] = ()
+    without_hard_limit: tuple[str, ...] = ()
+    cooperative_claims: tuple[str, ...] = ()
 
 
 class Auditor:
@@ -27,115 +50,145 @@ class Auditor:
         host: Host,
         client: Client,
         tenants: Tenants,
+        limiter: Limiter,
         inventory: Callable[[], Inventory],
         changed: Callable[[], None],
     ) -> None:
         self._host = host
         self._client = client
         self._tenants = tenants
+        self._limiter = limiter
         self._inventory = inventory
         self._changed = changed
         self._suspected_at: dict[str, float] = {}
-        self._restarts: dict[str, int] = {}
-        self.unconfined_pods: tuple[str, ...] = ()
-        self.usage = Usage()
+        self._read_back: dict[str, tuple[float, str | None]] = {}
+        """By container id: when its limits were last read, and what was wrong then."""
+        self._findings = _Findings()
 
-    def _without_quota(self) -> Iterator[tuple[Pod, str, str]]:
-        minors = {gpu.uuid: gpu.minor for gpu in self._inventory().gpus if not gpu.problem}
+    def annotate(self, inventory: Inventory) -> Inventory:
+        found, cgpu, hard = self._findings, inventory.cgpu, inventory.hard_limits
+        if found.without_hard_limit:
+            hard = hard or HardLimits(problem="the GPU driver no longer has them")
+        of_hard_limits = {
+            "unconfined_pods": found.without_hard_limit,
+            "cooperative_claims": found.cooperative_claims,
+        }
+        return inventory.model_copy(
+            update={
+                "cgpu": cgpu and cgpu.model_copy(update={"unconfined_pods": found.without_quota}),
+                "hard_limits": hard and hard.model_copy(update=of_hard_limits),
+            }
+        )
+
+    def _running(self) -> Iterator[_Running]:
+        healthy = {gpu.uuid for gpu in self._inventory().gpus if not gpu.problem}
         for pod, claim, grant in self._tenants.holdings():
-            share = grant.share
-            if share.strategy is not Strategy.CGPU or share.whole or grant.gpu_uuid not in minors:
+            if pod.metadata.deletion_timestamp or grant.gpu_uuid not in healthy:
                 continue
             users = {container.name for container in pod.users_of(claim.key, grant.request)}
-            weight = share.cgpu_weight if share.compute_percent else None
             for status in pod.status.all_containers():
                 if status.name in users and status.state.running is not None:
-                    limits = (status.container_id, share.memory_mib or 0, weight)
-                    if not self._host.cgpu.confines(minors[grant.gpu_uuid], *limits):
-                        yield pod, status.name, status.container_id
+                    yield _Running(pod, claim, grant, status)
 
-    async def check_quotas(self) -> None:
+    async def check(self) -> None:
+        running = list(self._running())
+        pods = self._tenants.pods.items.values()
+        known = {status.container_id for pod in pods for status in pod.status.all_containers()}
+        self._limiter.forget_all_but(known)
+        self._read_back = {key: read for key, read in self._read_back.items() if key in known}
+        without_quota = await self._check_quotas(running)
+        unconfined, cooperative = await self._check_hard_limits(running)
+        sets = (without_quota, unconfined | self._turned_away(), cooperative)
+        findings = _Findings(*(tuple(sorted(found)) for found in sets))
+        if findings != self._findings:
+            self._findings = findings
+            self._changed()
+
+    def _lacks_quota(self, container: _Running) -> bool:
+        grant, share = container.grant, container.grant.share
+        if share.strategy is not Strategy.CGPU or share.whole:
+            return False
+        minor = next(gpu.minor for gpu in self._inventory().gpus if gpu.uuid == grant.gpu_uuid)
+        weight = share.cgpu_weight if share.compute_percent else None
+        limits = (container.status.container_id, share.memory_mib or 0, weight)
+        return not self._host.cgpu.confines(minor, *limits)
+
+    async def _check_quotas(self, running: list[_Running]) -> set[str]:
         now, unconfined = time.monotonic(), set()
-        suspects = [s for s in self._without_quota() if not s[0].metadata.deletion_timestamp]
-        self._suspected_at = {key: self._suspected_at.get(key, now) for _, _, key in suspects}
-        for pod, container, container_id in suspects:
-            if now - self._suspected_at[container_id] < _GRACE_SECONDS:
+        suspects = {c.status.container_id: c for c in running if self._lacks_quota(c)}
+        self._suspected_at = {key: self._suspected_at.get(key, now) for key in suspects}
+        for key, container in suspects.items():
+            if now - self._suspected_at[key] < _GRACE_SECONDS:
                 continue
-            fresh = await self._client.get(PODS, pod.key)
+            pod, fresh = container.pod, await self._client.get(PODS, container.pod.key)
             if fresh and fresh.status == pod.status:
                 unconfined.add(pod.metadata.uid)
                 message = (
-                    f"container {container} runs without its cGPU quota, so the pod is evicted; "
-                    "check that the container runtime runs the cGPU prestart hook"
+                    f"container {container.status.name} runs without its cGPU quota, so the pod is "
+                    "evicted; check that the container runtime runs the cGPU prestart hook"
                 )
                 self._tenants.events.warn(pod, "QuotaNotApplied", message)
                 self._host.checkpoint.note_faults(cgpu="a container ran without its quota")
-        if tuple(sorted(unconfined)) != self.unconfined_pods:
-            self.unconfined_pods = tuple(sorted(unconfined))
-            self._changed()
+        return unconfined
 
-    async def check_daemons(self) -> None:
+    async def _hard_limit_problem(self, container: _Running) -> str | None:
+        """A driver that is silent proves nothing, so the last verdict then stands."""
+        key = container.status.container_id
+        limits = self._limiter.limits_of(key)
+        if limits is None or container.grant.gpu_uuid not in limits.mib_by_gpu():
+            return "it was started with no limit set"
+        read_at, problem = self._read_back.get(key, (None, None))
+        if read_at is not None and time.monotonic() - read_at < _READ_BACK_SECONDS:
+            return problem
         try:
-            daemons = (await self._host.supervisor.status()).daemons
-        except NodeError:
-            self._restarts = {}
-            return
-        restarted = {k for k, d in daemons.items() if d.restarts > self._restarts.get(k, 0)}
-        metrics.MPS_RESTARTS.inc(len(restarted))
-        self._restarts = {key: daemon.restarts for key, daemon in daemons.items()}
-        for pod, claim, grant in self._tenants.holdings():
-            key = mps.daemon_key(claim.groups()[grant.group])
-            if grant.share.strategy is Strategy.MPS and key in restarted and pod.started:
-                message = (
-                    f"the MPS daemon of {key} was restarted with the same limits (restart "
-                    f"{daemons[key].restarts}); processes that were attached must start again"
+            await self._limiter.enforce(limits)
+        except LimitRefusedError as error:
+            problem = str(error)
+        except NodeError as error:
+            log.debug("a hard limit was not read back", error=str(error))
+        else:
+            if read_at is None:
+                amounts = (
+                    f"{format_mib(mib)} of {gpu}" for gpu, mib in limits.mib_by_gpu().items()
                 )
-                self._tenants.events.warn(pod, "MpsRestarted", message)
-
-    async def measure(self) -> Usage:
-        gpus = [
-            await self._measure_gpu(gpu.uuid, bool(gpu.problem)) for gpu in self._inventory().gpus
-        ]
-        self.usage = Usage(gpus=tuple(gpus))
-        return self.usage
-
-    async def _measure_gpu(self, gpu_uuid: str, withdrawn: bool) -> GpuUsage:
-        try:
-            processes = (
-                None if withdrawn else await self._host.nvml.read(device.processes, gpu_uuid)
-            )
-        except NodeError:
-            processes = None
-        if processes is None:
-            return GpuUsage(uuid=gpu_uuid, known=False)
-        holdings = [h for h in self._tenants.holdings() if h[2].gpu_uuid == gpu_uuid]
-        owners = {p.pid: self._tenants.pod_uid_of(p.pid) for p in processes}
-        pods = []
-        for uid, pod in {pod.metadata.uid: pod for pod, _, _ in holdings}.items():
-            own = [process for process in processes if owners[process.pid] == uid]
-            limits = [
-                g.share.memory_mib and g.share.memory_mib * max(1, pod.clients_of(c.key, g.request))
-                for p, c, g in holdings
-                if p is pod
-            ]
-            usage = PodUsage(
-                namespace=pod.metadata.namespace,
-                name=pod.metadata.name,
-                memory_mib=total(process.memory_mib for process in own),
-                compute_percent=total(process.compute_percent for process in own),
-                granted_mib=total(limits),
-            )
-            pods.append(usage)
-            if usage.over_limit:
                 message = (
-                    f"its processes together use more than the {format_mib(usage.granted_mib or 0)} "
-                    f"granted on {gpu_uuid}; MPS limits are per process, so run fewer or raise clients"
+                    f"the driver holds container {container.status.name} to {', '.join(amounts)}"
                 )
-                self._tenants.events.warn(pod, "OverBudget", message)
-        holders = {pod.metadata.uid for pod, _, _ in holdings}
-        strays = {
-            p.pid: p.memory_mib
-            for p in processes
-            if owners[p.pid] not in holders and not self._tenants.is_mps_server(p.pid)
+                self._tenants.events.note(container.pod, "HardLimitSet", message)
+            problem = None
+        self._read_back[key] = (time.monotonic(), problem)
+        return problem
+
+    async def _check_hard_limits(self, running: list[_Running]) -> tuple[set[str], set[str]]:
+        """Returns the UIDs of the pods to evict, and the claims that MPS alone limits."""
+        unconfined, cooperative = set(), set()
+        for container in running:
+            pod, share = container.pod, container.grant.share
+            if share.hard_limit is None:
+                if share.strategy is Strategy.MPS and share.memory_mib and not share.whole:
+                    cooperative.add(container.claim.key)
+            elif problem := await self._hard_limit_problem(container):
+                if share.hard_limit == "Required":
+                    unconfined.add(pod.metadata.uid)
+                    self._limiter.withdraw(f"a container ran without its limit ({problem})")
+                    outcome = "the pod is evicted"
+                else:
+                    cooperative.add(container.claim.key)
+                    outcome = "only MPS limits it, per process"
+                message = (
+                    f"container {container.status.name} has no hard limit ({problem}), so {outcome}"
+                )
+                self._tenants.events.warn(pod, "HardLimitNotSet", message)
+        return unconfined, cooperative
+
+    def _turned_away(self) -> set[str]:
+        """Pods that can never start here. Those with an owner are evicted, to start elsewhere."""
+        claims = self._host.checkpoint.state.claims
+        refused = {claims[uid].key for uid in self._limiter.refused_claims if uid in claims}
+        return {
+            pod.metadata.uid
+            for pod, claim, grant in self._tenants.holdings()
+            if claim.key in refused
+            and grant.share.hard_limit == "Required"
+            and pod.metadata.owner_references
         }
-        return GpuUsage(uuid=gpu_uuid, pods=tuple(pods), unowned=strays)

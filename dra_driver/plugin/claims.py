@@ -11,7 +11,7 @@ from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
 from dra_driver.api.scheduled.results import grants_from
-from dra_driver.checkpoint import PreparedClaim
+from dra_driver.checkpoint import Checkpoint, PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.kube.client import Client
 from dra_driver.kube.resources import CLAIMS
@@ -42,6 +42,15 @@ def granted_here(
     )
 
 
+def _clients_per_container(claim: PreparedClaim, pods: Sequence[Pod]) -> dict[str, int]:
+    """A pod's own claim may book more clients than it has containers, for their processes."""
+    shares = {}
+    for grant in claim.grants:
+        users = sum(pod.clients_of(claim.key, grant.request) for pod in pods)
+        shares[grant.request] = grant.share.clients // max(1, users)
+    return {request: clients for request, clients in shares.items() if clients > 1}
+
+
 class ClaimReader:
     def __init__(
         self,
@@ -50,23 +59,34 @@ class ClaimReader:
         pods_of: Callable[[str], list[Pod]],
         inventory: Callable[[], Inventory],
         policy: Policy,
+        checkpoint: Checkpoint,
     ) -> None:
         self._node_name = node_name
         self._client = client
         self._pods_of = pods_of
         self._inventory = inventory
         self._policy = policy
+        self._checkpoint = checkpoint
 
     async def read(self, claim: Claim) -> PreparedClaim:
         pods, grants = self._pods_of(claim.key), None
         if self._policy.allocator == "scheduler" and not has_grants(claim):
             try:
-                grants = await self._from_scheduler(claim, pods)
+                grants = self._in_force(claim) or await self._from_scheduler(claim, pods)
             except InputError as error:
                 raise NodeError(str(error)) from error
-        return granted_here(claim, self._node_name, grants).used_by(
-            pod.metadata.uid for pod in pods
-        )
+        prepared = granted_here(claim, self._node_name, grants)
+        if claim.belongs_to_a_pod and pods:
+            clients = _clients_per_container(prepared, pods)
+            prepared = prepared.model_copy(update={"clients_per_container": clients})
+        return prepared.used_by(pod.metadata.uid for pod in pods)
+
+    def _in_force(self, claim: Claim) -> tuple[Grant, ...]:
+        """Worked out again, they could differ after an upgrade, and running pods would be undone."""
+        known = self._checkpoint.state.claims.get(claim.metadata.uid)
+        devices = [result.device for result in claim.results_of(names.DRIVER)]
+        is_same = known and known.ready and [grant.device for grant in known.grants] == devices
+        return known.grants if known and is_same else ()
 
     def _grants(self, claim: Claim, pod: Pod) -> tuple[Grant, ...]:
         return grants_from(

@@ -1,4 +1,8 @@
-"""gpu-dra-plugin: the kubelet plugin. `probe` prints what it finds and changes nothing."""
+"""gpu-dra-plugin: the kubelet plugin.
+
+`probe` prints what it finds and changes nothing. `selftest` runs CUDA on each idle GPU, under each
+strategy, and shows whether the limits hold. Neither needs a cluster.
+"""
 
 import argparse
 import json
@@ -19,7 +23,7 @@ from dra_driver.gpu.nvml import Nvml
 from dra_driver.kube.client import connect
 from dra_driver.kube.errors import KubeError
 from dra_driver.mps_supervisor.client import SupervisorClient
-from dra_driver.plugin import app, handover, server
+from dra_driver.plugin import app, handover, selftest, server
 from dra_driver.plugin.discovery import CgpuChoices, Discovery
 from dra_driver.sharing.setup import Host
 
@@ -31,7 +35,8 @@ def _numbers(text: str) -> tuple[int, ...]:
 def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = service.parser(__doc__)
     add = parser.add_argument
-    add("command", nargs="?", choices=["probe"], help="leave out to run the plugin")
+    add("command", nargs="?", choices=["probe", "selftest"], help="leave out to run the plugin")
+    add("--no-changes", action="store_true", help="selftest: touch no setting of any GPU")
     add("--node-name", default=os.environ.get("NODE_NAME"), help="this node's name in Kubernetes")
     add("--kubeconfig", help="needed only outside a pod")
     add(
@@ -49,6 +54,7 @@ def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
     add(
         "--cgpu-mix-strategies", type=service.boolean, default=False, help="MPS and MIG beside cGPU"
     )
+    add("--hard-limits", type=service.boolean, default=True, help="where the driver has them")
     add("--harmless-xids", type=_numbers, default=HARMLESS_XIDS, help="Xids that withdraw no GPU")
     add("--usage-path", help="the API path at which kubectl reaches this plugin's /usage")
     service.add_policy_flags(parser)
@@ -72,6 +78,8 @@ def open_host(flags: argparse.Namespace, folder: Path) -> tuple[Host, Discovery]
         supervisor=SupervisorClient(flags.mps_dir),
         cgpu=CgpuModule(flags.proc_root),
         cgpu_hook=flags.cgpu_hook,
+        limits_folder=folder / "limits",
+        offers_hard_limits=flags.hard_limits,
     )
     return host, Discovery(host, CgpuChoices(flags.cgpu_policy, flags.cgpu_mix_strategies))
 
@@ -102,6 +110,9 @@ def main() -> None:
     flags = parse_flags()
     if flags.command == "probe":
         sys.exit(0 if anyio.run(_probe, flags) else 1)
+    if flags.command == "selftest":
+        verdict = selftest.run(flags, lambda folder: open_host(flags, folder)[0])
+        sys.exit(verdict and f"selftest: {verdict}")
     try:
         service.run(lambda: _serve(flags), flags.log_level)
     except KubeError as error:

@@ -8,7 +8,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_driver.api import devices
-from dra_driver.api.inventory import Cgpu, Gpu, Inventory, Mig, MigProfile, Mps, gpu_name
+from dra_driver.api.inventory import (
+    Cgpu,
+    Gpu,
+    HardLimits,
+    Inventory,
+    Mig,
+    MigProfile,
+    Mps,
+    gpu_name,
+)
 from dra_driver.api.version import parse_version
 from dra_driver.checkpoint import Changes
 from dra_driver.errors import NodeError
@@ -16,7 +25,7 @@ from dra_driver.gpu import topology
 from dra_driver.gpu.calls import device, library
 from dra_driver.gpu.facts import GpuFacts, MigState
 from dra_driver.gpu.nvml import GPU_IS_LOST, NvmlError
-from dra_driver.sharing import mig
+from dra_driver.sharing import hard_limit, mig
 from dra_driver.sharing.setup import Host
 
 _HOPPER = (9, 0, 0)
@@ -98,6 +107,9 @@ class Discovery:
             gpus=_without_name_clashes(gpus),
             mps=await self.mps(),
             cgpu=self._module(gpus),
+            hard_limits=HardLimits(problem=hard_limit.obstacle(host))
+            if any(facts.has_cgroup_limits for facts in found)
+            else None,
         )
 
     def _withdraw_missing(self, errors: Mapping[int, NodeError]) -> None:
@@ -158,6 +170,7 @@ class Discovery:
             problem=self._problem(facts),
             mps_problem=mps_failure if time.monotonic() - failed_at < _MPS_PAUSE_SECONDS else None,
             fixed_time_slice=facts.uuid in host.checkpoint.state.faults.fixed_time_slice,
+            hard_limits=facts.has_cgroup_limits and hard_limit.obstacle(host) is None,
         )
 
     def _mig(self, facts: GpuFacts, state: MigState, before: Changes) -> Mig:
@@ -185,7 +198,7 @@ class Discovery:
             reply = await self._host.supervisor.status()
         except NodeError as error:
             return Mps(problem=str(error))
-        return Mps(problem=reply.problem, multi_user=reply.multi_user)
+        return Mps(problem=reply.problem, multi_user=reply.multi_user, any_tag=True)
 
     def _module(self, gpus: list[Gpu]) -> Cgpu | None:
         host, wanted = self._host, self._cgpu.policy

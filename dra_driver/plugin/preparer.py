@@ -9,14 +9,16 @@ import structlog
 
 from dra_driver import sharing
 from dra_driver.api import booking
+from dra_driver.api.booking import unowned
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.share import Role
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
-from dra_driver.plugin.cdi import device_edits, driver_edits, specs
-from dra_driver.sharing import mig, mps
-from dra_driver.sharing.setup import Host
+from dra_driver.plugin.cdi import device_edits, driver_edits, limit_hook, specs
+from dra_driver.plugin.cdi.entries import Json
+from dra_driver.sharing import hard_limit, mig, mps
+from dra_driver.sharing.setup import Host, Unit
 
 log = structlog.get_logger()
 
@@ -62,8 +64,11 @@ class Preparer:
             others = [(key, g) for key, g in state.grants_on(grant.gpu_uuid) if key != uid]
             own = [g for g in claim.grants[:position] if g.gpu_uuid == grant.gpu_uuid]
             held = [g.share for _, g in others] + [g.share for g in own]
-            if refusal := booking.conflict(self._gpu(grant), held, grant.share):
-                holders = sorted({state.claims[key].key for key, _ in others}) or ["this claim"]
+            gpu = self._gpu(grant)
+            if not unowned.is_substantial(gpu):
+                gpu = unowned.ignored_on(gpu)  # not worth holding back a pod that is already bound
+            if refusal := booking.conflict(gpu, held, grant.share):
+                holders = sorted({state.claims[key].key for key, _ in others}) or ["no other claim"]
                 raise TransientError(
                     f"{grant.device} would be overbooked ({refusal.text}); it is held by "
                     f"{', '.join(holders[:5])}"
@@ -87,13 +92,22 @@ class Preparer:
         for position, group in enumerate(claim.groups().values()):
             units = [await mig.unit_for(host, grant, self._gpu(grant)) for grant in group]
             if group[0].share.role is not Role.MIG_PARENT:
+                name = specs.device_name(uid, position)
+                limiting = self._limit_hooks(name, units)
                 edits = await sharing.SETUPS[group[0].share.strategy].apply(host, units)
-                devices[specs.device_name(uid, position)] = device_edits.group_edits(
-                    host, units, edits, ()
-                )
+                devices[name] = device_edits.group_edits(host, units, edits, limiting)
                 hooks |= {edits.prestart_hook} if edits.prestart_hook else set()
         if devices:
             self._specs.write(uid, driver_edits.common_edits(host, hooks), devices)
+
+    def _limit_hooks(self, cdi_device: str, units: Sequence[Unit]) -> list[Json]:
+        folder = self._host.limits_folder
+        limited = [unit for unit in units if unit.grant.share.hard_limit]
+        lacking = [unit for unit in limited if not unit.gpu.hard_limits]
+        if any(unit.grant.share.hard_limit == "Required" for unit in lacking):
+            cause = hard_limit.obstacle(self._host) or "they need driver R615 or later"
+            raise NodeError(f"it requires a hard limit, and this node has none now: {cause}")
+        return [limit_hook.hook(folder, cdi_device)] if limited and not lacking else []
 
     async def unprepare(self, uid: str) -> None:
         """Needs neither the API server nor a GPU driver: `tidy` undoes later what fails now."""
@@ -143,7 +157,7 @@ class Preparer:
     def adopt(self, uid: str, claim: PreparedClaim, published: Sequence[Gpu]) -> None:
         """Takes back a claim that a lost checkpoint held. `published` shows the GPUs as found."""
         self._checkpoint.set_claim(uid, claim)
-        for group in claim.groups().values():
+        for group in (group for group in claim.groups().values() if group[0].gpu_uuid):
             sharing.SETUPS[group[0].share.strategy].adopt(self._host, group)
             mig.adopt(self._host, group)
         for gpu in published:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dra_driver.api import devices, names
+from dra_driver.api.booking import unowned
 from dra_driver.api.devices import Attribute, Version
 from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.scheduled import offer
@@ -109,6 +110,8 @@ def slice_specs(
         if not (inventory.problem or gpu.problem or gpu.uuid in cordoned)
     ]
     if how:
+        # kube-scheduler cannot be told that a part of a device is taken.
+        gpus = [g for g in gpus if not (unowned.is_substantial(g) and devices.can_run_whole(g))]
         contents = _for_scheduler(inventory, gpus, how)
     else:
         listed = [

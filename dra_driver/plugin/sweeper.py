@@ -1,13 +1,18 @@
 """Brings the node back to what the grants say, whatever the kubelet or a crash has missed."""
 
 import asyncio
+import dataclasses
 
 import structlog
 
-from dra_driver.api import names
+from dra_driver.api import devices, names
+from dra_driver.api.grant import assumed_grants
 from dra_driver.api.inventory import Inventory
+from dra_driver.api.objects import Claim
+from dra_driver.api.pod import Pod
+from dra_driver.api.share import Strategy
 from dra_driver.checkpoint import PreparedClaim
-from dra_driver.errors import NodeError
+from dra_driver.errors import NodeError, TransientError
 from dra_driver.gpu.calls import device
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
@@ -37,23 +42,45 @@ class Sweeper:
         self.sweeps = Ticker(self.sweep, _SWEEP_SECONDS)
         self.repairs = Ticker(self.repair, _REPAIR_SECONDS)
 
-    async def _granted(self, key: str) -> tuple[str, PreparedClaim] | None:
-        claim = await self._client.get(CLAIMS, key)
-        try:
-            return (claim.metadata.uid, await self._reader.read(claim)) if claim else None
-        except NodeError:
-            return None
-
     async def rebuild(self, specs: SpecFolder, published: Inventory) -> None:
         """Finds the claims of a lost checkpoint again, through the pods on this node."""
         prepared = specs.claim_uids()
         for pod in list(self._tenants.pods.items.values()):
             for key in () if pod.finished else pod.used_claim_keys():
-                found = await self._granted(key)
-                if found and (pod.started or found[0] in prepared):
-                    claim = found[1].model_copy(update={"ready": True})
-                    self._preparer.adopt(found[0], claim, published.gpus)
+                claim = await self._client.get(CLAIMS, key)
+                if claim is None or not claim.results_of(names.DRIVER):
+                    continue
+                if pod.started or claim.metadata.uid in prepared:
+                    found = await self._as_prepared(claim, pod, published)
+                    self._preparer.adopt(claim.metadata.uid, found, published.gpus)
         self._host.checkpoint.update(incomplete=False)
+
+    async def _as_prepared(self, claim: Claim, pod: Pod, published: Inventory) -> PreparedClaim:
+        try:
+            return (await self._reader.read(claim)).model_copy(update={"ready": True})
+        except TransientError:
+            raise
+        except NodeError as error:
+            log.warning("a claim is kept as whole GPUs", claim=claim.key, error=str(error))
+            message = f"claim {claim.key} is kept as whole GPUs, and not repaired: {error}"
+            self._tenants.events.warn(pod, "ClaimUnreadable", message)
+        uuids = {gpu.name: gpu.uuid for gpu in published.gpus}
+        daemons = self._host.supervisor.daemon_keys()
+        grants = []
+        for grant in assumed_grants(claim):
+            # Its daemon, if it has one, would otherwise be stopped as a leftover.
+            strategy = Strategy.MPS if grant.device in daemons else grant.share.strategy
+            known = {
+                "gpu_uuid": uuids.get(devices.gpu_name_of(grant.device), ""),
+                "share": dataclasses.replace(grant.share, strategy=strategy),
+            }
+            grants.append(grant.model_copy(update=known))
+        return PreparedClaim(
+            namespace=claim.metadata.namespace,
+            name=claim.metadata.name,
+            grants=tuple(grants),
+            pod_uids=(pod.metadata.uid,),
+        )
 
     async def sweep(self) -> None:
         """A claim is dropped only on the API server's word, never for want of an answer."""
@@ -88,7 +115,7 @@ class Sweeper:
 
     async def _in_use(self, claim: PreparedClaim) -> bool:
         """After a forced deletion the containers may still be running."""
-        for grant in claim.grants:
+        for grant in (grant for grant in claim.grants if grant.gpu_uuid):
             for process in await self._host.nvml.read(device.processes, grant.gpu_uuid) or ():
                 owner = self._tenants.pod_uid_of(process.pid)
                 alone = grant.share.whole and grant.share.mig is None

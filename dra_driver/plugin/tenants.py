@@ -56,6 +56,9 @@ class Tenants:
                 return pod.metadata.uid
         return None
 
+    def can_trace(self, pid: int) -> bool:
+        return bool(read_or_none(self._proc_root / str(pid) / "cgroup"))
+
     def is_mps_server(self, pid: int) -> bool:
         return (read_or_none(self._proc_root / str(pid) / "comm") or "").startswith(
             "nvidia-cuda-mps"

@@ -15,7 +15,7 @@ EXCLUSIVE_PROCESS = 3
 
 async def ensure(host: Host, gpu_uuid: str, mode: int) -> None:
     current = await host.nvml.read(device.compute_mode, gpu_uuid)
-    if current == mode or (current is None and mode == DEFAULT):
+    if host.keeps_compute_mode or current == mode or (current is None and mode == DEFAULT):
         return
     if current is None:
         raise NodeError(f"{gpu_uuid} has no compute mode, so clients could bypass MPS")

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from dra_driver.api.containers import SHM
 from dra_driver.api.grant import Grant
 from dra_driver.api.share import Strategy
 from dra_driver.errors import NodeError, TransientError
@@ -60,7 +61,7 @@ async def apply(host: Host, units: Sequence[Unit]) -> Edits:
     if len(group) == 1 and share.memory_mib is not None:
         env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] = f"0={share.memory_mib}M"
     folders = host.supervisor.folders(spec.key)
-    return Edits(env=env, mounts={PIPE_IN_CONTAINER: folders.pipe, "/dev/shm": folders.shm})
+    return Edits(env=env, mounts={PIPE_IN_CONTAINER: folders.pipe, SHM: folders.shm})
 
 
 def needed_daemons(host: Host) -> set[str]:

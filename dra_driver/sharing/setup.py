@@ -29,6 +29,11 @@ class Host:
     supervisor: SupervisorClient
     cgpu: CgpuModule
     cgpu_hook: str
+    limits_folder: Path
+    """Where containers' hooks ask for their hard limits. It has the same path on the host."""
+    offers_hard_limits: bool
+    keeps_compute_mode: bool = False
+    """For a selftest that may change no setting. Clients could then bypass MPS."""
     mps_failures: dict[str, tuple[str, float]] = field(default_factory=dict)
     """By GPU UUID: why its daemon last failed to start, and when."""
     stuck_settings: dict[str, str] = field(default_factory=dict)

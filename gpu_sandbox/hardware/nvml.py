@@ -115,7 +115,7 @@ class _OnGpu:
     def _cgroup(self, limits: Any) -> str:
         if self.gpu["mig"] or "cgroup-v1" in self.state["faults"]:
             raise Refused(NOT_SUPPORTED)
-        path = str(limits._obj.nameSpace.decode())
+        path = str(limits._obj.nameSpace)
         return path.partition("/sys/fs/cgroup")[2] or "/"
 
     def DeviceSetMemoryLimits_v1(self, limits: Any) -> None:

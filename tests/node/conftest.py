@@ -31,10 +31,12 @@ def targets(edits):
 
 
 class Events(list):
-    """Keeps the warnings, as (pod, reason, message)."""
+    """Keeps the events, as (pod, reason, message)."""
 
     def warn(self, pod, reason, message):
         self.append((pod.metadata.name, reason, message))
+
+    note = warn
 
     def reasons(self):
         return [(name, reason) for name, reason, _ in self]
@@ -88,7 +90,7 @@ class Node:
 
     def add_pod(self, name, claim_name, *, uid=None, container_id="", **metadata):
         """A running pod that names this claim."""
-        pod = make.pod(name, claims=[claim_name])
+        pod = make.pod(name, claims=[claim_name], nodeName="node-0")
         pod["metadata"] |= {"namespace": "team", "uid": uid or str(uuid.uuid4()), **metadata}
         status = {"name": "main", "containerID": f"test://{container_id}", "state": {"running": {}}}
         pod = Pod.model_validate(pod | {"status": {"containerStatuses": [status]}})

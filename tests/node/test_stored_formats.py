@@ -57,7 +57,7 @@ def test_a_version_1_gpu_node_opens_whole():
     assert holds(GpuNode.model_validate(stored).to_json(), stored)
 
 
-@pytest.mark.parametrize("change", [{"version": 2}, {"bandwidthLimit": 5}])
+@pytest.mark.parametrize("change", [{"version": 3}, {"bandwidthLimit": 5}])
 def test_a_newer_grant_is_never_guessed_at(change):
     claim = json.loads((FIXTURES / "claims-v1.json").read_text())[0]
     claim["status"]["allocation"]["devices"]["config"][0]["opaque"]["parameters"] |= change
@@ -66,7 +66,7 @@ def test_a_newer_grant_is_never_guessed_at(change):
 
 
 def test_a_newer_checkpoint_is_left_alone(tmp_path):
-    text = json.dumps({"version": 2, "anything": []})
+    text = json.dumps({"version": 3, "anything": []})
     with pytest.raises(NodeError, match="from a later release"):
         opened(tmp_path, text).set_claim("uid", None)
     assert [file.read_text() for file in tmp_path.iterdir()] == [text]

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from gpu_sandbox import driver, isolation, lifecycle
+from gpu_sandbox.hardware.machine import DRIVER_VERSION
 from gpu_sandbox.stand_in import ANNOTATION
 from tests.support import logs, make, release
 from tests.support.rest import ApiError, Rest
@@ -58,7 +59,7 @@ class Cluster(Rest):
         self._cluster_wide = []
         self._controller_changed = False
         self._api_starts = []
-        self._hardware = (options.gpus, options.cgpu_policy is not None, False)
+        self._hardware = (options.gpus, options.cgpu_policy is not None, False, options.driver)
         proxy = ["kubectl", "proxy", "--unix-socket=api.sock", f"--kubeconfig={sandbox.kubeconfig}"]
         script = 'cd "$0" && rm -f api.sock && exec "$@"'
         sandbox.launch(
@@ -258,22 +259,34 @@ class Cluster(Rest):
     def log(self, name):
         return (self.sandbox.folder / f"logs/{name}.log").read_text()
 
-    def use_gpus(self, gpus, *, cgpu=False, multi_user=False, settings=None, prepare=None):
+    def use_gpus(
+        self,
+        gpus,
+        *,
+        cgpu=False,
+        multi_user=False,
+        settings=None,
+        prepare=None,
+        driver_version=DRIVER_VERSION,
+    ):
         """Swaps every node's hardware. `prepare` gets each machine before its plugin starts."""
-        if (gpus, cgpu, multi_user) == self._hardware and not settings and not prepare:
+        wanted = (gpus, cgpu, multi_user, driver_version)
+        if wanted == self._hardware and not settings and not prepare:
             return
         sandbox = self.sandbox
         documents = driver.render(sandbox, self.options.chart_settings() + (settings or []))
         for node in sandbox.nodes:
             sandbox.stop(f"plugin-{node}")
-            machine = sandbox.machine(node).build(gpus, cgpu=cgpu, mps_multi_user=multi_user)
+            machine = sandbox.machine(node).build(
+                gpus, cgpu=cgpu, mps_multi_user=multi_user, driver=driver_version
+            )
             if prepare:
                 prepare(machine)
             self.delete("gpunodes", node)
             self.call("DELETE", f"{self.path('resourceslices')}?fieldSelector=spec.nodeName={node}")
             driver.launch_on_node(sandbox, documents, node)
         lifecycle.wait_until_serving(sandbox)
-        self._hardware = None if settings or prepare else (gpus, cgpu, multi_user)
+        self._hardware = None if settings or prepare else wanted
 
     def relaunch_plugin(self, flags=None):
         driver.launch_on_node(self.sandbox, driver.render(self.sandbox, []), "node-1", flags)

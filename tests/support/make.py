@@ -18,6 +18,14 @@ def seats(count, time_slice="Default"):
     return {"sharing": {"strategy": "TimeSlicing", "timeSlicingConfig": config}}
 
 
+def sliced(memory, **config):
+    return {"sharing": {"timeSlicingConfig": {"memory": memory, **config}}}
+
+
+def hard(spec):
+    return spec | {"sharing": spec.get("sharing", {}) | {"enforcement": "Hard"}}
+
+
 def cgpu(memory=None, percent=None):
     config = {name: v for name, v in {"memory": memory, "computePercentage": percent}.items() if v}
     return {"sharing": {"strategy": "CGPU", "cgpuConfig": config}}

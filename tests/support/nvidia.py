@@ -1,12 +1,25 @@
-"""NVIDIA's real driver files, from Debian's non-free archive. For tests only; never shipped."""
+"""NVIDIA's real programs and driver files, and Triton. For tests only; never shipped."""
 
 import ctypes
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
 from dra_driver.mps_supervisor import daemon
-from gpu_sandbox import programs
+from gpu_sandbox import go_modules, programs
+
+_WHOLE_DRIVER = [
+    *("libcuda1", "libcudadebugger1", "libegl-nvidia0", "libgles-nvidia1", "libgles-nvidia2"),
+    *("libglx-nvidia0", "libnvcuvid1", "libnvidia-allocator1", "libnvidia-api1", "libnvidia-cfg1"),
+    *("libnvidia-eglcore", "libnvidia-encode1", "libnvidia-fbc1", "libnvidia-glcore"),
+    *("libnvidia-glvkspirv", "libnvidia-gpucomp", "libnvidia-ml1", "libnvidia-ngx1"),
+    *("libnvidia-nvvm4", "libnvidia-opticalflow1", "libnvidia-pkcs11-openssl3"),
+    *("libnvidia-ptxjitcompiler1", "libnvidia-rtcore", "nvidia-cuda-mps", "nvidia-smi"),
+    *("nvidia-driver-bin", "nvidia-opencl-icd", "nvidia-opencl-common", "nvidia-egl-common"),
+    *("nvidia-vulkan-common", "nvidia-vdpau-driver"),
+]
 
 
 def real_driver_root():
@@ -15,6 +28,39 @@ def real_driver_root():
     return programs.debian(
         "nvidia-550", ["nvidia-cuda-mps", "libnvidia-ml1", "libcuda1", "nvidia-smi"]
     )
+
+
+def whole_driver_root():
+    """With the libraries for video, graphics and OpenCL too."""
+    return programs.debian("nvidia-550-whole", _WHOLE_DRIVER)
+
+
+def daemon_555():
+    return programs.debian("nvidia-mps-555", ["nvidia-cuda-mps"], "experimental")
+
+
+def debian_12_runc():
+    return programs.debian("runc-debian-12", ["runc"], "bookworm") / "usr/sbin"
+
+
+def toolkit():
+    commands = "github.com/NVIDIA/nvidia-container-toolkit/cmd"
+    packages = [f"{commands}/nvidia-ctk", f"{commands}/nvidia-cdi-hook"]
+    return go_modules.install_programs("nvidia-container-toolkit", "1.20.2", packages)
+
+
+def forward_compatible_driver():
+    what = "a forward-compatible libcuda"
+    return programs.conda("cuda-compat-595", what, ["cuda-compat-impl 595.45.04.*"]).parent
+
+
+def triton():
+    def fill(folder):
+        uv = Path(sys.executable).with_name("uv")
+        options = ["--no-deps", f"--python={sys.executable}", f"--target={folder}"]
+        programs.run([uv, "pip", "install", *options, "triton==3.9.0"])
+
+    return programs.cached(f"triton-3.9.0-{sys.implementation.cache_tag}", "Triton", fill)
 
 
 def forbid_device_nodes(monkeypatch):
@@ -26,3 +72,16 @@ def forbid_device_nodes(monkeypatch):
         libc.prctl(24, 27)  # PR_CAPBSET_DROP, CAP_MKNOD
 
     monkeypatch.setattr(daemon, "die_with_parent", without_mknod)
+
+
+if __name__ == "__main__":
+    # Ahead of the tests, so that progress shows and no test's time limit covers it.
+    for fetch in (
+        whole_driver_root,
+        daemon_555,
+        debian_12_runc,
+        forward_compatible_driver,
+        triton,
+        toolkit,
+    ):
+        fetch()

@@ -27,6 +27,8 @@ sharing:
   defaultMpsScope: Namespace
   # false: no GPU or MIG instance is shared between namespaces, by any strategy.
   allowClusterScope: true
+  # Have the GPU driver hold each container to its memory, on nodes where it can (R615 and later).
+  hardLimits: true
 
 translate:
   # Turn nvidia.com/gpu and the like into claims in every namespace, not only in those labelled

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from dra_driver.api.booking import cgpu, exclusive, mig, mps, time_slicing
+from dra_driver.api.booking import cgpu, exclusive, hard_limits, mig, mps, time_slicing, unowned
 from dra_driver.api.booking.rules import Refusal, Rules, Target
-from dra_driver.api.inventory import Gpu, Mode
+from dra_driver.api.inventory import Gpu, Inventory, Mode
+from dra_driver.api.request import Settings
 from dra_driver.api.share import Role, Share, Strategy
 
-__all__ = ["RULES", "Refusal", "Target", "conflict", "load", "mode_of"]
+__all__ = ["RULES", "Refusal", "Target", "conflict", "load", "mode_of", "size"]
 
 RULES: dict[Strategy, Rules] = {
     Strategy.EXCLUSIVE: exclusive,
@@ -23,11 +24,21 @@ def mode_of(share: Share) -> Mode:
     return "MIG" if share.mig or share.role is Role.MIG_PARENT else share.strategy.value
 
 
+def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
+    """Fills in the limits of `base` for this device, or says why it can never hold them."""
+    share = RULES[settings.strategy].size(base, settings, target, inventory)
+    return share if isinstance(share, Refusal) else hard_limits.enforced(share, settings, target)
+
+
 def conflict(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
     """Why `new` cannot join the shares that `gpu` holds, or None if it can."""
     if new.role is Role.ADMIN:
         return None
     held = [share for share in held if share.role is not Role.ADMIN]
+    return _with_claims(gpu, held, new) or unowned.conflict(gpu, held, new)
+
+
+def _with_claims(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
     if any(
         share.family != new.family or share.role is new.role
         for share in held

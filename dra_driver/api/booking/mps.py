@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from dra_driver.api import mps_users
 from dra_driver.api.booking import rules
 from dra_driver.api.booking.rules import Refusal, Target
 from dra_driver.api.inventory import Inventory
@@ -13,7 +14,6 @@ from dra_driver.api.version import parse_version
 
 _VOLTA = (7, 0, 0)
 _CLIENTS_BEFORE_VOLTA = 16
-MIXED_USERS = "mixed"
 
 
 def _before_volta(target: Target) -> bool:
@@ -34,12 +34,18 @@ def _serves_all_users(target: Target, node: Inventory) -> bool:
     return node.mps.multi_user and not _before_volta(target)
 
 
+def _user(base: Share, target: Target, node: Inventory) -> str | None:
+    if base.user is None or _serves_all_users(target, node):
+        return None
+    return base.user if node.mps.any_tag else mps_users.for_one_tag(base.user)
+
+
 def _unavailable(base: Share, settings: Settings, target: Target, node: Inventory) -> str | None:
     if problem := node.mps.problem or target.gpu.mps_problem:
         return f"MPS is unavailable ({problem})"
     if settings.multi_user and not _serves_all_users(target, node):
         return "the MPS daemon has no multi-user mode"
-    if base.user == MIXED_USERS and not _serves_all_users(target, node):
+    if base.user == mps_users.MIXED and not _serves_all_users(target, node):
         return "MPS serves one user here, but the claim's containers differ in runAsUser or image"
     return None
 
@@ -62,7 +68,7 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
         base,
         compute_percent=percent,
         memory_mib=memory_mib,
-        user=None if _serves_all_users(target, inventory) else base.user,
+        user=_user(base, target, inventory),
         clients=max(base.clients, settings.clients),
         whole=False,
     )
@@ -75,7 +81,7 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
 
 
 def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
-    if any(peer.user != new.user for peer in peers):
+    if not all(mps_users.same(peer.user, new.user) for peer in peers):
         return Refusal("UserMismatch", "the MPS daemon serves another runAsUser or image")
     free_clients = client_limit(target) - rules.booked_clients(peers)
     if refusal := rules.shortage("MPS clients", "clients", new.clients, free_clients):

@@ -13,6 +13,9 @@ from dra_driver.api.share import MigPlacement
 # Capacities that claims consume, and attributes that they select on.
 MEMORY, COMPUTE, CLIENTS, TIME = "memory", "compute", "clients", "time"
 STRATEGY, GPU_TYPE, ENFORCES_COMPUTE = "strategy", "gpuType", "enforcesCompute"
+NO_TIME_SLICED_MEMORY = (
+    "timeSlicingConfig.memory needs allocator: controller; use MPS with a memory limit"
+)
 _MEDIA_ENGINES = "media-engines"
 GATES: dict[Mode, str] = {
     **dict.fromkeys(("MPS", "TimeSlicing", "CGPU"), "DRAConsumableCapacity"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from dra_driver.api import names
 from dra_driver.api.config import Reference, read_config, read_spec
+from dra_driver.api.devices import HARD_LIMITS
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import DeviceConfig
 from dra_driver.api.quantity import parse_quantity
@@ -105,6 +106,8 @@ def _selectors(settings: Settings, on_mig: bool, shared: bool, where: str) -> It
         yield _is(offer.STRATEGY, settings.strategy.value)
     if settings.strategy is Strategy.CGPU and settings.compute_percent:
         yield _is(offer.ENFORCES_COMPUTE, True)
+    if settings.enforcement == "Hard" and not on_mig and settings.strategy is not Strategy.CGPU:
+        yield _is(HARD_LIMITS, True)
 
 
 def _rewrite(exact: Tree, settings: Settings, where: str) -> None:
@@ -117,6 +120,8 @@ def _rewrite(exact: Tree, settings: Settings, where: str) -> None:
         raise InputError(
             f"{where}: placement: Spread needs allocator: controller; use topologySpreadConstraints"
         )
+    if settings.strategy is Strategy.TIME_SLICING and settings.memory_mib is not None:
+        raise InputError(f"{where}: {offer.NO_TIME_SLICED_MEMORY}")
     if settings.wants_mig and exact.get("deviceClassName") == names.GPU_CLASS:
         exact["deviceClassName"] = names.MIG_CLASS
     on_mig = settings.wants_mig or exact.get("deviceClassName") == names.MIG_CLASS

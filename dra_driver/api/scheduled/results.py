@@ -45,7 +45,7 @@ def _settings(claim: Claim, result: Result, target: Target) -> Settings:
                 )
             if settings.applies_to in ("any", "mig" if target.placement else "gpu"):
                 found = settings
-    return found
+    return found if claim.belongs_to_a_pod else found.for_named_claim()
 
 
 def _shared_by(consumed: Amounts) -> Strategy:
@@ -70,7 +70,14 @@ def _within(settings: Settings, consumed: Amounts) -> Settings:
     if strategy is Strategy.TIME_SLICING:
         if not consumed[offer.TIME]:
             raise InputError(f"it consumes none of the capacity {offer.TIME}; ask for some")
-        return Settings(strategy=strategy, scope=settings.scope, time_slice=settings.time_slice)
+        if settings.memory_mib is not None:
+            raise InputError(offer.NO_TIME_SLICED_MEMORY)
+        return Settings(
+            strategy=strategy,
+            scope=settings.scope,
+            enforcement=settings.enforcement,
+            time_slice=settings.time_slice,
+        )
     clients = int(consumed.get(offer.CLIENTS, 1))
     percent, mib = (
         int(consumed[offer.COMPUTE]) // clients,
@@ -82,6 +89,7 @@ def _within(settings: Settings, consumed: Amounts) -> Settings:
     return Settings(
         strategy=strategy,
         scope=settings.scope,
+        enforcement=settings.enforcement,
         multi_user=settings.multi_user,
         clients=clients,
         # Threads alone come with the same fraction of the memory, and consume only a token 1Mi.
@@ -114,7 +122,7 @@ def _share(
         strategy=settings.strategy,
         user=base.user if settings.strategy is Strategy.MPS else None,
     )
-    share = booking.RULES[settings.strategy].size(base, settings, target, inventory)
+    share = booking.size(base, settings, target, inventory)
     if isinstance(share, Refusal):
         raise InputError(f"{result.device} cannot serve request {result.request}: {share.text}")
     return dataclasses.replace(share, whole=whole)
@@ -154,14 +162,13 @@ def grants_from(
                 f"request {result.request}: MPS over several GPUs needs them whole; remove capacity.requests"
             )
         grants.append(
-            Grant(
+            Grant.of(
+                share,
                 node=result.pool,
                 request=result.request,
                 device=result.device,
                 gpu_uuid=target.gpu.uuid,
                 group=result.request,
-                share=share,
-                enforcement=share.enforcement,
             )
         )
     return tuple(grants)

@@ -48,14 +48,17 @@ startupProbe:
   httpGet: {path: /healthz, port: http}
   periodSeconds: 1
   failureThreshold: 120
-livenessProbe:
-  httpGet: {path: /healthz, port: http}
-  periodSeconds: 20
-  timeoutSeconds: 10
 readinessProbe:
   httpGet: {path: /readyz, port: http}
   periodSeconds: 3
   timeoutSeconds: 5
+{{- end }}
+
+{{- define "gpu.livenessProbe" -}}
+livenessProbe:
+  httpGet: {path: /healthz, port: http}
+  periodSeconds: 20
+  timeoutSeconds: 10
 {{- end }}
 
 {{- define "gpu.unprivileged" -}}
@@ -75,6 +78,7 @@ affinity: {{ toJson .Values.controller.affinity }}
 tolerations: {{ toJson .Values.controller.tolerations }}
 {{- end }}
 
+{{/* The helpers for node pods take `Values`, and `AsInFirstRelease`: see mps.yaml. */}}
 {{- define "gpu.nodePlacement" -}}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
 priorityClassName: {{ .Values.node.priorityClassName | quote }}
@@ -90,6 +94,12 @@ affinity:
         {{- range list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" "cloud.google.com/gke-accelerator" "aliyun.accelerator/nvidia_name" }}
         - matchExpressions: [{key: {{ . }}, operator: Exists}]
         {{- end }}
+        {{- if not .AsInFirstRelease }}
+        - matchExpressions: [{key: k8s.amazonaws.com/accelerator, operator: Exists}]
+        {{- range list "kubernetes.azure.com/accelerator" "karpenter.k8s.aws/instance-gpu-manufacturer" "eks.amazonaws.com/instance-gpu-manufacturer" }}
+        - matchExpressions: [{key: {{ . }}, operator: In, values: [nvidia]}]
+        {{- end }}
+        {{- end }}
 {{- end }}
 {{- end }}
 
@@ -102,9 +112,24 @@ affinity:
 {{- end }}
 {{- end }}
 
+{{/*
+A driver container, such as the GPU Operator's, mounts a new tree under /run each time it starts.
+Only a pod that has the parent folder sees the new one.
+*/}}
+{{- define "gpu.driverVolume" -}}
+{{- $replaced := and (hasPrefix "/run/" .Values.driverRoot) (not .AsInFirstRelease) }}
+{{- ternary (dir (clean .Values.driverRoot)) .Values.driverRoot $replaced }}
+{{- end }}
+
+{{- define "gpu.driverFlags" -}}
+{{- $below := trimPrefix (clean (include "gpu.driverVolume" .)) (clean .Values.driverRoot) -}}
+- {{ print "--driver-root=/driver-root" $below | quote }}
+- {{ print "--host-driver-root=" .Values.driverRoot | quote }}
+{{- end }}
+
 {{- define "gpu.nodeVolumes" -}}
 - name: driver-root
-  hostPath: {path: {{ .Values.driverRoot | quote }}, type: DirectoryOrCreate}
+  hostPath: {path: {{ include "gpu.driverVolume" . | quote }}, type: DirectoryOrCreate}
 - name: mps
   hostPath: {path: /run/gpu-dra/mps, type: DirectoryOrCreate}
 {{- range .Values.node.extraVolumes }}

@@ -41,6 +41,7 @@ spec:
             - {{ quote . }}
             {{- end }}
           {{- include "gpu.probes" . | nindent 10 }}
+          {{- include "gpu.livenessProbe" . | nindent 10 }}
           {{- include "gpu.unprivileged" . | nindent 10 }}
           resources: {{ toJson .Values.controller.resources }}
           {{- if .Values.webhook.enabled }}

@@ -32,8 +32,7 @@ spec:
             - --http-address=:8080
             - --usage-path=/api/v1/namespaces/{{ .Release.Namespace }}/pods/$(POD_NAME):8080/proxy/usage
             - {{ print "--kubelet-root=" $kubelet | quote }}
-            - --driver-root=/driver-root
-            - {{ print "--host-driver-root=" .Values.driverRoot | quote }}
+            {{- include "gpu.driverFlags" . | nindent 12 }}
             - --host-root=/host
             {{- include "gpu.policyFlags" . | nindent 12 }}
             - --harmless-xids={{ join "," .Values.health.harmlessXids }}
@@ -41,6 +40,9 @@ spec:
             - --cgpu-mix-strategies={{ .Values.cgpu.mixStrategies }}
             {{- if not (kindIs "invalid" .Values.cgpu.policy) }}
             - --cgpu-policy={{ .Values.cgpu.policy }}
+            {{- end }}
+            {{- if not (dig "hardLimits" true .Values.sharing) }}
+            - --hard-limits=false
             {{- end }}
             {{- range .Values.plugin.extraArgs }}
             - {{ quote . }}
@@ -52,6 +54,7 @@ spec:
             - {{ toJson . }}
             {{- end }}
           {{- include "gpu.probes" . | nindent 10 }}
+          {{- include "gpu.livenessProbe" . | nindent 10 }}
           securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0}
           resources: {{ toJson .Values.plugin.resources }}
           volumeMounts:

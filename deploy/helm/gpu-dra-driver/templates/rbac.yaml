@@ -43,10 +43,10 @@ rules:
   {{- end }}
   - apiGroups: [resource.k8s.io]
     resources: [deviceclasses, devicetaintrules, resourceslices]
-    verbs: [list, watch]
+    verbs: [get, list, watch]
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaimtemplates]
-    verbs: [list, watch, create, delete]
+    verbs: [get, list, watch, create, delete]
   - apiGroups: [gpu.resource.nvidia.com]
     resources: [gpunodes, gpuclaimparameters, migdeviceclaimparameters]
     verbs: [get, list, watch]

@@ -148,4 +148,29 @@ webhooks:
           request.resource.group != 'resource.k8s.io' ||
           dyn(object).spec.?config.or(dyn(object).spec.?devices.?config).or(dyn(object).spec.?spec.?devices.?config)
           .orValue([]).exists(c, c.?opaque.?driver.orValue('') == 'gpu.nvidia.com')
+  {{- $template := dict "pods" "object.spec" "workloads" "object.spec.template.spec" "cronjobs" "object.spec.jobTemplate.spec.template.spec" }}
+  {{- range $kind, $spec := $template }}
+  # It only warns, of a /dev/shm that MPS will replace.
+  - name: warn-{{ $kind }}.gpu.resource.nvidia.com
+    {{- toYaml $common | nindent 4 }}
+    clientConfig:
+      service: {name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}, path: /warn-pods}
+      {{- with $authority }}
+      caBundle: {{ . }}
+      {{- end }}
+    rules:
+      {{- if eq $kind "pods" }}
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+      {{- else if eq $kind "workloads" }}
+      - {apiGroups: [apps, batch], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [deployments, statefulsets, daemonsets, jobs]}
+      {{- else }}
+      - {apiGroups: [batch], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [cronjobs]}
+      {{- end }}
+    matchConditions:
+      - name: has-claims-and-its-own-shm
+        expression: >-
+          has({{ $spec }}.resourceClaims) && ({{ $spec }}.?hostIPC.orValue(false) ||
+          ({{ $spec }}.containers + {{ $spec }}.?initContainers.orValue([])).exists(c,
+          c.?volumeMounts.orValue([]).exists(m, m.mountPath.contains('dev/shm'))))
+  {{- end }}
 {{- end }}

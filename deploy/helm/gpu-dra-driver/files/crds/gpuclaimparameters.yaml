@@ -180,6 +180,12 @@ spec:
                     - Namespace
                     - Cluster
                     nullable: true
+                  enforcement:
+                    description: Hard takes only devices on which the memory limit cannot be lifted.
+                    type: string
+                    enum:
+                    - BestEffort
+                    - Hard
                   mpsConfig:
                     type: object
                     properties:
@@ -221,6 +227,10 @@ spec:
                         description: Share the GPU with other claims, up to this many clients.
                         minimum: 1
                         maximum: 1000
+                        x-kubernetes-int-or-string: true
+                        nullable: true
+                      memory:
+                        description: A hard limit on each container's GPU memory. Needs driver R615 or later.
                         x-kubernetes-int-or-string: true
                         nullable: true
                     x-kubernetes-preserve-unknown-fields: true

@@ -189,6 +189,12 @@ spec:
                     fixedTimeSlice:
                       description: The GPU has refused to set a time slice.
                       type: boolean
+                    hardLimits:
+                      description: Each container's memory can be limited here.
+                      type: boolean
+                    unownedMib:
+                      description: Memory in use by processes that no claim owns.
+                      type: integer
               mps:
                 type: object
                 properties:
@@ -196,6 +202,9 @@ spec:
                     description: Why the node takes no MPS claims.
                     type: string
                   multiUser:
+                    type: boolean
+                  anyTag:
+                    description: The tags of one image count as one user.
                     type: boolean
               cgpu:
                 type: object
@@ -214,6 +223,22 @@ spec:
                     type: string
                   unconfinedPods:
                     description: UIDs of pods without their quota.
+                    type: array
+                    items:
+                      type: string
+              hardLimits:
+                type: object
+                properties:
+                  problem:
+                    description: Why a driver that has them cannot offer them.
+                    type: string
+                  unconfinedPods:
+                    description: UIDs of pods without the hard limit that they require.
+                    type: array
+                    items:
+                      type: string
+                  cooperativeClaims:
+                    description: MPS claims whose containers run without a hard limit.
                     type: array
                     items:
                       type: string

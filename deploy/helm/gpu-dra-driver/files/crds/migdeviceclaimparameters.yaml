@@ -50,6 +50,12 @@ spec:
                     - Namespace
                     - Cluster
                     nullable: true
+                  enforcement:
+                    description: Hard takes only devices on which the memory limit cannot be lifted.
+                    type: string
+                    enum:
+                    - BestEffort
+                    - Hard
                   mpsConfig:
                     type: object
                     properties:
@@ -91,6 +97,10 @@ spec:
                         description: Share the GPU with other claims, up to this many clients.
                         minimum: 1
                         maximum: 1000
+                        x-kubernetes-int-or-string: true
+                        nullable: true
+                      memory:
+                        description: A hard limit on each container's GPU memory. Needs driver R615 or later.
                         x-kubernetes-int-or-string: true
                         nullable: true
                     x-kubernetes-preserve-unknown-fields: true

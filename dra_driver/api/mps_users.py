@@ -1,0 +1,47 @@
+"""Whose MPS clients are. Before R555 a daemon serves one user id at a time.
+
+A pod's user id is known only if it sets runAsUser. Otherwise its image decides, and all tags of
+one image are taken to agree: if they were not, a rollout to a new tag would wait for itself.
+"""
+
+import hashlib
+import itertools
+from collections.abc import Collection
+
+MIXED = "mixed"
+_IMAGE = "image"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def of_uid(uid: int) -> str:
+    return f"uid:{uid}"
+
+
+def of_image(image: str) -> str:
+    registry, _, name = image.partition("@")[0].rpartition("/")
+    repository = f"{registry}/{name.partition(':')[0]}"
+    return f"{_IMAGE}:{_digest(image)}:{_digest(repository)}"
+
+
+def of_all(users: Collection[str]) -> str:
+    pairs = itertools.combinations(users, 2)
+    return min(users, default="unused") if all(itertools.starmap(same, pairs)) else MIXED
+
+
+def follows_image(user: str | None) -> bool:
+    return user is not None and user.startswith(f"{_IMAGE}:")
+
+
+def for_one_tag(user: str) -> str:
+    """The form for a plugin that tells tags apart, and compares users as plain text."""
+    return ":".join(user.split(":")[:2])
+
+
+def same(one: str | None, other: str | None) -> bool:
+    if one and other and follows_image(one) and follows_image(other):
+        digests = zip(one.split(":")[1:], other.split(":")[1:], strict=False)
+        return any(mine == theirs for mine, theirs in digests)
+    return one == other

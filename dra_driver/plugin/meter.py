@@ -1,0 +1,133 @@
+"""Measures what is really in use on each GPU: by each pod, and by processes that no claim owns."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from dra_driver.api.grant import Grant
+from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.pod import Pod
+from dra_driver.api.quantity import format_mib
+from dra_driver.api.share import MigPlacement
+from dra_driver.api.usage import GpuUsage, PodUsage, Usage, total
+from dra_driver.checkpoint import PreparedClaim
+from dra_driver.errors import NodeError
+from dra_driver.gpu.calls import device
+from dra_driver.gpu.facts import Process
+from dra_driver.plugin.tenants import Tenants
+from dra_driver.sharing import mig
+from dra_driver.sharing.setup import Host
+
+_STEP_MIB = 128
+_Held = tuple[PreparedClaim, Grant]
+
+
+@dataclass(frozen=True)
+class _Unowned:
+    mib: int = 0
+    instances: frozenset[MigPlacement] = frozenset()
+    """The MIG instances that such processes are in."""
+
+
+def _steadied(published_mib: int, measured_mib: int) -> int:
+    """Never less than was measured, and slow to follow, since each change is a write to the API."""
+    if measured_mib and measured_mib <= published_mib < measured_mib + 2 * _STEP_MIB:
+        return published_mib
+    return -(-measured_mib // _STEP_MIB) * _STEP_MIB
+
+
+class Meter:
+    def __init__(
+        self,
+        host: Host,
+        tenants: Tenants,
+        inventory: Callable[[], Inventory],
+        changed: Callable[[], None],
+    ) -> None:
+        self._host = host
+        self._tenants = tenants
+        self._inventory = inventory
+        self._changed = changed
+        self._unowned: dict[str, _Unowned] = {}
+        self.usage = Usage()
+
+    def annotate(self, inventory: Inventory) -> Inventory:
+        return inventory.model_copy(update={"gpus": tuple(map(self._annotated, inventory.gpus))})
+
+    def _annotated(self, gpu: Gpu) -> Gpu:
+        found = self._unowned.get(gpu.uuid, _Unowned())
+        if found == _Unowned():
+            return gpu
+        held = {grant.share.mig for _, grant in self._host.checkpoint.state.grants_on(gpu.uuid)}
+        closed = gpu.mig and gpu.mig.closing(found.instances - held)
+        return gpu.model_copy(update={"unowned_mib": found.mib, "mig": closed})
+
+    async def measure(self) -> None:
+        self.usage = Usage(
+            gpus=tuple(await asyncio.gather(*map(self._measure, self._inventory().gpus)))
+        )
+
+    async def _measure(self, gpu: Gpu) -> GpuUsage:
+        state, processes = self._host.checkpoint.state, None
+        if not gpu.problem:
+            with contextlib.suppress(NodeError):
+                processes = await self._host.nvml.read(device.processes, gpu.uuid)
+        if processes is None:
+            return GpuUsage(uuid=gpu.uuid, known=False)
+        owners = {p.pid: self._tenants.pod_uid_of(p.pid) for p in processes}
+        holders: dict[str, tuple[Pod, list[_Held]]] = {}
+        for pod, claim, grant in self._tenants.holdings():
+            if grant.gpu_uuid == gpu.uuid:
+                holders.setdefault(pod.metadata.uid, (pod, []))[1].append((claim, grant))
+        # A pod that is gone from the API may still be ending.
+        claims = [state.claims[uid] for uid, _ in state.grants_on(gpu.uuid)]
+        owning = holders.keys() | {uid for claim in claims for uid in claim.pod_uids}
+        strays = [
+            p
+            for p in processes
+            if owners[p.pid] not in owning and not self._tenants.is_mps_server(p.pid)
+        ]
+        # Where a process cannot be traced at all, it is most likely that of a claim.
+        await self._note(gpu, [p for p in strays if not claims or self._tenants.can_trace(p.pid)])
+        pods = (
+            self._of_pod(pod, gpu, held, [p for p in processes if owners[p.pid] == uid])
+            for uid, (pod, held) in holders.items()
+        )
+        return GpuUsage(
+            uuid=gpu.uuid, pods=tuple(pods), unowned={p.pid: p.memory_mib for p in strays}
+        )
+
+    async def _note(self, gpu: Gpu, strays: Sequence[Process]) -> None:
+        before = self._unowned.get(gpu.uuid, _Unowned())
+        ids = {process.gpu_instance_id for process in strays} - {None}
+        places = await mig.placements_by_id(self._host, gpu.uuid) if ids else {}
+        self._unowned[gpu.uuid] = _Unowned(
+            _steadied(before.mib, sum(process.memory_mib or 0 for process in strays)),
+            frozenset(place for number, place in places.items() if number in ids),
+        )
+        if self._unowned[gpu.uuid] != before:
+            self._changed()
+
+    def _of_pod(
+        self, pod: Pod, gpu: Gpu, held: Sequence[_Held], own: Sequence[Process]
+    ) -> PodUsage:
+        limits = [
+            grant.share.memory_mib
+            and claim.container_mib(grant) * max(1, pod.clients_of(claim.key, grant.request))
+            for claim, grant in held
+        ]
+        usage = PodUsage(
+            namespace=pod.metadata.namespace,
+            name=pod.metadata.name,
+            memory_mib=total(process.memory_mib for process in own),
+            compute_percent=total(process.compute_percent for process in own),
+            granted_mib=total(limits),
+        )
+        if usage.over_limit:
+            message = (
+                f"its processes together use more than the {format_mib(usage.granted_mib or 0)} "
+                f"granted on {gpu.uuid}; MPS limits are per process, so run fewer or raise clients"
+            )
+            self._tenants.events.warn(pod, "OverBudget", message)
+        return usage

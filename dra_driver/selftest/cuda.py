@@ -1,0 +1,90 @@
+"""The few calls of the CUDA driver that the selftest makes. They need no CUDA toolkit."""
+
+import ctypes
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+
+_OUT_OF_MEMORY = 2
+_MULTIPROCESSOR_COUNT = 16
+_BLOCKS, _THREADS_PER_BLOCK = 8, 128
+
+# Each thread stores the square of its number. The driver compiles this for the GPU at hand.
+KERNEL = b"""
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry squares(.param .u64 target)
+{
+    .reg .b32 %block, %width, %thread, %number, %square;
+    .reg .b64 %start, %offset, %address;
+    ld.param.u64 %start, [target];
+    cvta.to.global.u64 %start, %start;
+    mov.u32 %block, %ctaid.x;
+    mov.u32 %width, %ntid.x;
+    mov.u32 %thread, %tid.x;
+    mad.lo.u32 %number, %block, %width, %thread;
+    mul.lo.u32 %square, %number, %number;
+    mul.wide.u32 %offset, %number, 4;
+    add.u64 %address, %start, %offset;
+    st.global.u32 [%address], %square;
+    ret;
+}
+"""
+
+
+class CudaError(Exception):
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Context:
+    """On the first visible device. It lasts, with all that it allocates, until the process ends."""
+
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise CudaError(f"the CUDA driver cannot be loaded: {error}") from error
+        self._device, context = c_int(), c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDeviceGet", byref(self._device), 0)
+        self._call("cuDevicePrimaryCtxRetain", byref(context), self._device)
+        self._call("cuCtxSetCurrent", context)
+
+    def _call(self, function: str, *arguments: object) -> None:
+        if code := getattr(self._library, function)(*arguments):
+            name = c_char_p()
+            self._library.cuGetErrorName(code, byref(name))
+            raise CudaError(f"{function}: {name.value.decode() if name.value else code}", code)
+
+    def multiprocessors(self) -> int:
+        """Under MPS, those that the thread cap leaves."""
+        count = c_int()
+        self._call("cuDeviceGetAttribute", byref(count), _MULTIPROCESSOR_COUNT, self._device)
+        return count.value
+
+    def _allocate(self, size: int) -> c_uint64:
+        address = c_uint64()
+        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        return address
+
+    def can_allocate(self, size: int) -> bool:
+        try:
+            self._allocate(size)
+        except CudaError as error:
+            if error.code != _OUT_OF_MEMORY:
+                raise
+            return False
+        return True
+
+    def computes_rightly(self) -> bool:
+        results = (c_uint32 * (_BLOCKS * _THREADS_PER_BLOCK))()
+        address, module, kernel = self._allocate(ctypes.sizeof(results)), c_void_p(), c_void_p()
+        self._call("cuModuleLoadData", byref(module), KERNEL)
+        self._call("cuModuleGetFunction", byref(kernel), module, b"squares")
+        grid, block = (_BLOCKS, 1, 1), (_THREADS_PER_BLOCK, 1, 1)
+        parameters = (c_void_p * 1)(ctypes.addressof(address))
+        self._call("cuLaunchKernel", kernel, *grid, *block, 0, None, parameters, None)
+        self._call("cuCtxSynchronize")
+        self._call("cuMemcpyDtoH_v2", results, address, c_size_t(ctypes.sizeof(results)))
+        return list(results) == [number * number for number in range(len(results))]

@@ -1,0 +1,112 @@
+"""Runs the cases on this machine, with the code that prepares claims but with no container."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Collection, Iterator
+from pathlib import Path
+
+import anyio
+import anyio.lowlevel
+
+from dra_driver import sharing
+from dra_driver.api import devices
+from dra_driver.api.grant import Grant
+from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.share import Strategy
+from dra_driver.checkpoint import Changes, PreparedClaim
+from dra_driver.errors import NodeError
+from dra_driver.gpu.calls import device
+from dra_driver.selftest import cases, client
+from dra_driver.selftest.cases import Case, Result
+from dra_driver.selftest.client import Observation
+from dra_driver.sharing import hard_limit, mig, mps
+from dra_driver.sharing.setup import Edits, Host, Unit
+
+_CLAIM = "selftest"
+
+
+@contextlib.contextmanager
+def _own_cgroup(host: Host) -> Iterator[Path]:
+    cgroup = host.sys_root / f"fs/cgroup/gpu-dra-selftest-{os.getpid()}"
+    cgroup.mkdir()
+    try:
+        yield cgroup
+    finally:
+        cgroup.rmdir()
+
+
+def _environment(host: Host, unit: Unit, edits: Edits) -> dict[str, str]:
+    inherited = host.driver_root.environment(host.scratch)
+    own = {name: value for name, value in inherited.items() if not name.startswith("CUDA_")}
+    if pipe := edits.mounts.get(mps.PIPE_IN_CONTAINER):
+        return own | edits.env | {"CUDA_MPS_PIPE_DIRECTORY": str(pipe)}
+    # No daemon listens in this folder, which keeps the client from an MPS daemon that someone else runs.
+    return own | {"CUDA_VISIBLE_DEVICES": unit.uuid, "CUDA_MPS_PIPE_DIRECTORY": str(host.scratch)}
+
+
+async def _observe(host: Host, case: Case) -> Observation:
+    name = devices.device_name(case.gpu, case.share.mig)
+    grant = Grant.of(case.share, node="", request="", device=name, gpu_uuid=case.gpu.uuid, group="")
+    host.checkpoint.set_claim(_CLAIM, PreparedClaim(namespace="", name=_CLAIM, grants=(grant,)))
+    unit = await mig.unit_for(host, grant, case.gpu)
+    edits = await sharing.SETUPS[case.share.strategy].apply(host, [unit])
+    with _own_cgroup(host) if case.share.hard_limit else contextlib.nullcontext() as cgroup:
+        if cgroup:
+            await hard_limit.ensure(host, case.gpu.uuid, f"/{cgroup.name}", case.limit_mib)
+        environment = _environment(host, unit, edits)
+        return await asyncio.to_thread(client.observe, case.limit_mib, environment, cgroup)
+
+
+async def _undo(host: Host, gpu: Gpu) -> str | None:
+    """Returns what keeps the GPU from being as it was."""
+    host.checkpoint.set_claim(_CLAIM, None)
+    with contextlib.suppress(NodeError):
+        await sharing.release(host, gpu.uuid)
+    if (left := host.checkpoint.changes(gpu.uuid)) == Changes():
+        return None
+    cause = host.stuck_settings.get(gpu.uuid) or host.stuck_migs.get(gpu.uuid)
+    return (
+        f"this could not be undone: {left.model_dump(mode='json', exclude_defaults=True)} ({cause})"
+    )
+
+
+async def _run(host: Host, case: Case) -> Result:
+    # Shielded, so that an interrupt waits for the client to end and the GPU to be put back.
+    with anyio.CancelScope(shield=True):
+        try:
+            seen = await _observe(host, case)
+        except (NodeError, OSError) as error:
+            seen = Observation.failure(str(error))
+        finally:
+            left = await _undo(host, case.gpu)
+    return cases.judge(case, Observation.failure(left) if left else seen)
+
+
+def _reason_to_skip(case: Case, *, no_changes: bool) -> str | None:
+    mig_state = case.gpu.mig
+    leaves_mig_mode = case.share.mig is None and mig_state is not None and mig_state.enabled
+    if case.share.strategy is Strategy.CGPU:
+        return "it needs a container; use `kubectl gpu selftest`"
+    if no_changes and (case.makes_an_instance or leaves_mig_mode):
+        return "it would change the GPU's MIG set-up"
+    return None
+
+
+async def results(
+    host: Host, inventory: Inventory, claimed: Collection[str], *, no_changes: bool
+) -> AsyncIterator[Result]:
+    """`claimed` has the UUIDs of the GPUs that this node's plugin has given to claims."""
+    for gpu in inventory.gpus:
+        processes = None if gpu.problem else await host.nvml.read(device.processes, gpu.uuid)
+        if processes or gpu.uuid in claimed:
+            yield Result(gpu.index, "all", "skipped", note="the GPU is in use")
+            continue
+        for case in cases.for_gpu(inventory, gpu):
+            await anyio.lowlevel.checkpoint()
+            if isinstance(case, Result):
+                yield case
+            elif reason := _reason_to_skip(case, no_changes=no_changes):
+                yield Result.skipped(case, reason)
+            else:
+                yield await _run(host, case)

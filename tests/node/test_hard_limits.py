@@ -1,0 +1,164 @@
+"""The real hook and the limiter, with a process that stands for each container."""
+
+import asyncio
+import contextlib
+import json
+import uuid
+
+import pytest
+
+from dra_driver.errors import NodeError
+from dra_driver.plugin import auditor as auditing
+from dra_driver.plugin.auditor import Auditor
+from dra_driver.plugin.limiter import Limiter
+from gpu_sandbox.stand_in import PluginError, start_container
+from tests.support import make
+
+GIB = 2**30
+R615 = "615.21.04"
+
+
+class Runtime:
+    def __init__(self, node):
+        self.node = node
+        self.containers = []
+        self.limiter = Limiter(node.host, lambda: node.inventory, lambda: None)
+        self.auditor = Auditor(
+            node.host, None, node.tenants, self.limiter, lambda: node.inventory, lambda: None
+        )
+        self.serving = asyncio.create_task(self.limiter.serve())
+
+    async def start(self, name, *edits):
+        hooks = [h for e in edits for h in e["hooks"] if h["hookName"] == "createRuntime"]
+        proc = self.node.machine.proc_root
+        await asyncio.sleep(0)
+        self.containers.append(await start_container(name, f"/{name}", [], hooks, proc))
+
+    def limits(self):
+        found = self.node.machine.gpus()[0]["cgroup_limits"]
+        return {cgroup: limit["hard"] / GIB for cgroup, limit in found.items()}
+
+    async def audit(self):
+        await self.auditor.check()
+        return self.auditor.annotate(await self.node.scan()).hard_limits
+
+
+@pytest.fixture
+async def runtime(node):
+    runtime = Runtime(await node.boot("l4:1", driver=R615))
+    yield runtime
+    runtime.serving.cancel()
+    for container in runtime.containers:
+        with contextlib.suppress(ProcessLookupError):
+            container.kill()
+        await container.wait()
+
+
+@pytest.mark.parametrize("spec", [make.mps(50, "4Gi"), make.sliced("4Gi")])
+async def test_each_container_has_its_limit_before_it_starts(node, runtime, spec):
+    edits = await node.prepare("uid", node.claim(spec))
+    await asyncio.gather(runtime.start("a", edits), runtime.start("b", edits))
+    assert runtime.limits() == {"/a": 4, "/b": 4}
+    assert sorted(f.name for f in node.host.limits_folder.iterdir()) == [
+        "a.json",
+        "b.json",
+        "doorbell",
+    ]
+    node.add_pod("pod", "claim", container_id="a")
+    await runtime.audit()
+    ((_, reason, message),) = node.events
+    assert (reason, "holds container main to 4Gi" in message) == ("HardLimitSet", True)
+
+
+async def test_the_limit_covers_a_containers_clients_and_all_its_claims(node, runtime):
+    several = node.claim(make.sliced("2Gi")).model_copy(
+        update={"clients_per_container": {"gpu": 3}}
+    )
+    other = node.claim(make.sliced("1Gi"), name="other")
+    await runtime.start("a", await node.prepare("one", several), await node.prepare("two", other))
+    assert runtime.limits() == {"/a": 7}
+
+
+async def test_a_container_waits_for_a_plugin_that_is_restarting(node, runtime):
+    edits = await node.prepare("uid", node.claim(make.sliced("4Gi")))
+    await runtime.start("a", edits)
+    runtime.serving.cancel()
+    starting = asyncio.create_task(runtime.start("b", edits))
+    while not list(node.host.limits_folder.glob("*.reply")):
+        assert not starting.done()
+        await asyncio.sleep(0.01)
+    assert runtime.limits() == {"/a": 4}
+    runtime.serving = asyncio.create_task(runtime.limiter.serve())
+    await starting
+    assert runtime.limits() == {"/a": 4, "/b": 4}
+
+
+async def test_a_limit_that_is_not_kept_stops_the_container_and_withdraws_hard_limits(
+    node, runtime
+):
+    claim = node.claim(make.sliced("4Gi"))
+    edits = await node.prepare("uid", claim)
+    node.machine.set_fault("cgroup-limit-not-kept")
+    with pytest.raises(PluginError, match="did not keep a memory limit of 4Gi"):
+        await runtime.start("a", edits)
+    owner = {"kind": "ReplicaSet", "name": "web", "uid": str(uuid.uuid4())}
+    pod = node.add_pod("pod", "claim", ownerReferences=[owner])
+    report = await runtime.audit()
+    assert (report.unconfined_pods, "did not keep" in report.problem) == ((pod.metadata.uid,), True)
+    assert not node.inventory.gpus[0].hard_limits
+    with pytest.raises(NodeError, match="requires a hard limit, and this node has none now"):
+        await node.prepare("uid", claim)
+
+
+async def test_a_share_that_only_prefers_the_limit_goes_on_under_mps_and_says_so(node, runtime):
+    claim = node.claim(make.mps(50, "4Gi"))
+    node.machine.set_fault("cgroup-v1")
+    await node.scan()
+    await runtime.start("a", await node.prepare("uid", claim))
+    node.add_pod("pod", "claim", container_id="a")
+    await runtime.auditor.check()
+    assert node.events.reasons() == [("pod", "HardLimitNotSet")]
+    node.machine.set_fault("cgroup-v1", present=False)
+    report = await runtime.audit()
+    assert (report.cooperative_claims, report.unconfined_pods) == (("team/claim",), ())
+
+
+async def test_a_lifted_limit_is_set_again_and_one_that_cannot_be_gets_the_pod_evicted(
+    node, runtime, monkeypatch
+):
+    monkeypatch.setattr(auditing, "_READ_BACK_SECONDS", 0)
+    await runtime.start("a", await node.prepare("uid", node.claim(make.sliced("4Gi"))))
+    pod = node.add_pod("pod", "claim", container_id="a")
+    node.machine.set(0, cgroup_limits={})
+    assert ((await runtime.audit()).unconfined_pods, runtime.limits()) == ((), {"/a": 4})
+    node.machine.set(0, cgroup_limits={})
+    node.machine.set_fault("cgroup-limit-not-kept")
+    assert (await runtime.audit()).unconfined_pods == (pod.metadata.uid,)
+
+
+async def test_a_container_whose_runtime_skipped_the_hook_is_evicted(node, runtime):
+    await node.prepare("uid", node.claim(make.sliced("4Gi")))
+    pod = node.add_pod("pod", "claim", container_id="a")
+    assert (await runtime.audit()).unconfined_pods == (pod.metadata.uid,)
+
+
+async def test_the_checkpoint_is_version_2_only_while_it_must_be(node, runtime):
+    def version():
+        return json.loads((node.folder / "plugin/checkpoint.json").read_text())["version"]
+
+    await node.prepare("uid", node.claim(make.sliced("4Gi")))
+    assert version() == 2
+    await node.preparer.unprepare("uid")
+    await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
+    assert (version(), "hardLimit" in json.dumps(node.reality()["checkpoint"])) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [({}, None), ({"driver": R615, "flags": ["--hard-limits=false"]}, "sharing.hardLimits")],
+)
+async def test_other_nodes_offer_none_and_add_no_hook(node, options, problem):
+    await node.boot("l4:1", **options)
+    report = node.inventory.hard_limits
+    assert problem in report.problem if problem else report is None
+    assert (await node.prepare("uid", node.claim(make.mps(50, "4Gi"))))["hooks"] == []

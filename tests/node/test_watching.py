@@ -1,0 +1,123 @@
+"""What the plugin makes of running processes, of MPS daemons, and of a lost checkpoint."""
+
+import asyncio
+import os
+import signal
+from datetime import UTC, datetime, timedelta
+
+from dra_driver.api import devices
+from dra_driver.api.grant import allocation_for
+from dra_driver.api.objects import Claim
+from dra_driver.api.policy import Policy
+from dra_driver.errors import TransientError
+from dra_driver.plugin.claims import ClaimReader
+from dra_driver.plugin.meter import Meter
+from dra_driver.plugin.mps_watch import MpsWatch
+from dra_driver.plugin.sweeper import Sweeper
+from tests.support import make
+
+
+def meter_of(node, changes):
+    meter = Meter(node.host, node.tenants, lambda: node.inventory, lambda: changes.append(1))
+
+    async def measured():
+        await meter.measure()
+        return meter.annotate(node.inventory).gpus[0]
+
+    return measured
+
+
+async def test_only_memory_that_no_claim_owns_is_published_and_jitter_is_not(node):
+    await node.boot("a100-40gb:1")
+    await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
+    node.machine.add_process(0, 3000, node.add_pod("pod", "claim").metadata.uid)
+    measured = meter_of(node, changes := [])
+    assert (await measured()).unowned_mib == 0
+    node.machine.add_process(0, 30000, None)
+    assert (await measured()).unowned_mib == 30080
+    with node.machine.changing_gpu(0) as gpu:
+        gpu["processes"][-1]["mib"] = 29900
+    assert ((await measured()).unowned_mib, len(changes)) == (30080, 1)
+    node.machine.repair(0)
+    assert (await measured()).unowned_mib == 0
+
+
+async def test_a_stray_in_an_administrators_instance_closes_that_instance_alone(node):
+    await node.boot("a100-40gb+mig:1", mps=False)
+    for start in (0, 4):
+        node.machine.add_instance(0, "3g.20gb", start)
+    node.machine.add_process(0, 500, None, device=node.machine.gpus()[0]["instances"][0]["uuid"])
+    await node.scan()
+    assert [place.start for place in devices.placements(await meter_of(node, [])())] == [4]
+
+
+async def restart_daemon(node):
+    (pid,) = node.machine.mps_daemon_pids()
+    before = (await node.host.supervisor.status()).daemons
+    os.kill(pid, signal.SIGKILL)
+    while node.machine.mps_daemon_pids() in ([], [pid]) or (
+        (await node.host.supervisor.status()).daemons == before
+    ):
+        await asyncio.sleep(0.05)
+
+
+async def test_an_old_restart_is_not_reported_as_new(node, monkeypatch):
+    async def no_answer():
+        raise TransientError("the MPS supervisor did not answer")
+
+    await node.boot("l4:1")
+    await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
+    node.add_pod("pod", "claim", container_id="a")
+    await restart_daemon(node)
+    watch = MpsWatch(node.host, node.tenants)
+    await watch.check()
+    with monkeypatch.context() as patch:
+        patch.setattr(node.host.supervisor, "status", no_answer)
+        await watch.check()
+    await watch.check()
+    assert node.events == []
+    await restart_daemon(node)
+    await watch.check()
+    assert node.events.reasons() == [("pod", "MpsRestarted")]
+
+
+async def test_clients_are_terminated_through_the_daemon_just_before_the_kubelet_kills_them(node):
+    await node.boot("l4:1")
+    await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
+    pids = {}
+    for name, seconds in {"staying": None, "leaving": 600, "about-to-be-killed": 3}.items():
+        kill_at = seconds and datetime.now(UTC) + timedelta(seconds=seconds)
+        pod = node.add_pod(name, "claim", deletionTimestamp=kill_at)
+        pids[name] = node.machine.add_process(0, 100, pod.metadata.uid)
+    await MpsWatch(node.host, node.tenants).check()
+    left = {process.pid for process in await node.processes(0)}
+    assert [name for name, pid in pids.items() if pid in left] == ["staying", "leaving"]
+
+
+async def test_a_rebuild_keeps_a_claim_that_it_cannot_read_and_says_so(node):
+    await node.boot("l4:1")
+    prepared = node.claim(make.mps(50, "4Gi"))
+    await node.prepare("uid", prepared)
+    stored = make.claim("claim", make.devices())
+    stored["metadata"] |= {"namespace": "team", "uid": "uid"}
+    allocation = allocation_for(
+        Claim.model_validate(stored), prepared.grants, "2026-01-01T00:00:00Z"
+    )
+    allocation["devices"]["config"][0]["opaque"]["parameters"]["version"] = 99
+
+    class Api:
+        async def get(self, resource, key):
+            return Claim.model_validate(stored | {"status": {"allocation": allocation}})
+
+    daemons = node.machine.mps_daemon_pids()
+    (node.folder / "plugin/checkpoint.json").unlink()
+    await node.restart()
+    node.add_pod("pod", "claim", container_id="a")
+    checkpoint = node.host.checkpoint
+    reader = ClaimReader("node-0", Api(), node.tenants.pods_of, None, Policy(), checkpoint)
+    sweeper = Sweeper(reader, node.host, Api(), node.tenants, node.preparer)
+    await sweeper.rebuild(node.specs, node.inventory)
+    await sweeper.sweep()
+    ((_, held),) = checkpoint.state.grants_on(node.inventory.gpus[0].uuid)
+    assert (held.share.whole, node.events.reasons()) == (True, [("pod", "ClaimUnreadable")])
+    assert (node.machine.mps_daemon_pids(), node.specs.claim_uids()) == (daemons, ["uid"])
