@@ -37,11 +37,12 @@ test: lint
 test-slow: setup
 	$(PYTEST) -m "slow and not upstream"
 
-# The release is installed first, so that its progress shows and no test's time limit covers it.
+# The programs are installed first, so that progress shows and no test's time limit covers it.
 test-upstream: export TEST_KUBERNETES = $(KUBERNETES)
 test-upstream: setup
 	$(BIN)/python -m tests.support.release
-	$(PYTEST) --no-loadscope-reorder tests/helm tests/kubernetes tests/controller/test_like_the_scheduler.py
+	$(BIN)/python -m tests.support.nvidia
+	$(PYTEST) --no-loadscope-reorder tests/helm tests/kubernetes tests/nvidia tests/controller/test_like_the_scheduler.py
 
 soak: setup
 	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 tests/soak

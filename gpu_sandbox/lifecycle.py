@@ -64,8 +64,6 @@ class Options:
     """A version, or a folder of programs."""
     tree: Path | None = None
     """With `helm`: the sources of another version of the driver, to install in place of this."""
-    runc_folder: Path | None = None
-    """A folder with another runc than the packaged one."""
     api_server_flags: Sequence[str] = ()
 
     def feature_gates(self) -> list[str]:
@@ -191,7 +189,7 @@ def _populate(sandbox: Sandbox, options: Options, archive: Path | None) -> None:
     documents = driver.render(sandbox, options.chart_settings())
     real = bool(sandbox.nodes) and sandbox.isolated
     if real:
-        real_node.start_runtime(sandbox, options.runc_folder)
+        real_node.start_runtime(sandbox)
     progress(f"starting the control plane of Kubernetes {sandbox.kubernetes.version}")
     control_plane.start(sandbox, options.api_server_flags)
     if real:

@@ -95,7 +95,7 @@ def _with_simulated_cuda(sandbox: Sandbox) -> str:
     return _BASE_SPEC.format(path=json.dumps(str(path)))
 
 
-def start_runtime(sandbox: Sandbox, runc_folder: Path | None = None) -> None:
+def start_runtime(sandbox: Sandbox) -> None:
     runtime, config = programs.node_runtime(), sandbox.runtime / "containerd.toml"
     cni = json.dumps(str(runtime / "usr/lib/cni"))
     settings = _CONTAINERD.format(pause=images.PAUSE, cni=cni)
@@ -107,7 +107,6 @@ def start_runtime(sandbox: Sandbox, runc_folder: Path | None = None) -> None:
     (networks / "pods.conflist").write_text(json.dumps(_NETWORK))
     sandbox.outside(Path("/run/cdi")).mkdir()
     path = f"{runtime / 'usr/bin'}:{programs.packaged()}:{os.environ.get('PATH', os.defpath)}"
-    path = f"{runc_folder}:{path}" if runc_folder else path
     sandbox.launch(
         "containerd", [runtime / "usr/bin/containerd", f"--config={config}"], {"PATH": path}
     )

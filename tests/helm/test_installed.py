@@ -8,9 +8,30 @@ import pytest
 from gpu_sandbox import driver_image, faults, real_node, sources
 from tests.support import checker, examples, make
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
+from tests.support.rest import ApiError
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # the first may build the image
 RELEASE, NAMESPACE = "odd.release", "gpu-ops"
+# As GKE has it: outside kube-system, critical pods need a quota that covers them.
+CRITICAL = {
+    "scopeName": "PriorityClass",
+    "operator": "In",
+    "values": ["system-node-critical", "system-cluster-critical"],
+}
+QUOTA_ADMISSION = {
+    "apiVersion": "apiserver.config.k8s.io/v1",
+    "kind": "AdmissionConfiguration",
+    "plugins": [
+        {
+            "name": "ResourceQuota",
+            "configuration": {
+                "apiVersion": "apiserver.config.k8s.io/v1",
+                "kind": "ResourceQuotaConfiguration",
+                "limitedResources": [{"resource": "pods", "matchScopes": [CRITICAL]}],
+            },
+        }
+    ],
+}
 PREFIX = "odd-release-shares"
 GKE = {
     "cloud.google.com/gke-gpu-sharing-strategy": "time-sharing",
@@ -26,7 +47,11 @@ def installed(tmp_path_factory):
         "nameOverride=shares",
         "controller.tolerations[0].operator=Exists",
     ]
+    admission = tmp_path_factory.mktemp("admission") / "config.json"
+    admission.write_text(json.dumps(QUOTA_ADMISSION))
     options = {
+        "api_server_flags": [f"--admission-control-config-file={admission}"],
+        "driver": "615.21.04",
         "gpus": examples.GPUS,
         "cgpu_policy": 2,
         "settings": settings,
@@ -57,6 +82,47 @@ def pods_of(cluster, component):
 def test_helm_test_passes(cluster):
     done = helm(cluster, "test", "--logs")
     assert (done.returncode, "4 GPUs on 1 nodes" in done.stdout) == (0, True), done
+
+
+def test_the_chart_has_the_quota_without_which_this_server_refuses_critical_pods(cluster):
+    with pytest.raises(ApiError, match="insufficient quota to match these scopes"):
+        cluster.create(make.pod("critical", priorityClassName="system-node-critical"))
+    assert pods_of(cluster, "plugin")[0]["spec"]["priorityClassName"] == "system-node-critical"
+
+
+def selftest(cluster, *words):
+    done = cluster.attempt("kubectl", "gpu", "selftest", "-n", cluster.namespace, "-o=json", *words)
+    assert done.stdout, done.stderr
+    return done.returncode, {row["strategy"]: row for row in json.loads(done.stdout)["items"]}
+
+
+def test_the_selftest_passes_through_real_claims(cluster):
+    (index,) = (gpu["index"] for gpu in cluster.inventory()["gpus"] if "H100" in gpu["productName"])
+    code, rows = selftest(cluster, f"node-1/{index}")
+    assert (code, {name: (row["outcome"], row["note"]) for name, row in rows.items()}) == (
+        0,
+        {
+            "whole GPU": ("ok", ""),
+            "time slicing": ("ok", ""),
+            "time slicing, hard": ("ok", "hard memory limit per container"),
+            "MPS": ("ok", "hard memory limit per container"),
+            "cGPU": ("ok", "kernel"),
+            "MIG 1g.10gb": ("ok", "hardware"),
+        },
+    )
+    eventually(lambda: not cluster.list("resourceclaims") + cluster.list("pods"))
+
+
+def test_the_selftest_fails_where_limits_are_planted_wrong(cluster):
+    (index,) = (gpu["index"] for gpu in cluster.inventory()["gpus"] if "L4" in gpu["productName"])
+    for fault in ("cgpu-limit-ignored", "cgroup-limit-ignored"):
+        cluster.machine().set_fault(fault)
+    try:
+        code, rows = selftest(cluster, f"node-1/{index}")
+    finally:
+        faults.inject(cluster.sandbox, "node-1", 0, "repair", "")
+    failed = {name for name, row in rows.items() if "more than its" in row["note"]}
+    assert (code, failed) == (1, {"time slicing, hard", "MPS", "cGPU"})
 
 
 @pytest.mark.parametrize("name", examples.NAMES)

@@ -4,7 +4,27 @@ import subprocess
 import pytest
 from ruamel.yaml import YAML
 
+from controller.placement import node_filters
+from dra_driver.api.pod import PodSpec
 from gpu_sandbox import programs, sources
+
+RECIPES = sources.ROOT / "docs/values"
+OPERATOR = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.deploy.client": "true"}
+GKE = {
+    "cloud.google.com/gke-accelerator": "nvidia-l4",
+    "gke-no-default-nvidia-gpu-device-plugin": "true",
+}
+# Each recipe's GPU nodes, by the labels that their provider gives them, and their driver root.
+GPU_NODES = [
+    ("host", {"feature.node.kubernetes.io/pci-10de.present": "true"}, "/"),
+    ("gpu-operator", OPERATOR, "/run/nvidia/driver"),
+    ("gke", GKE, "/home/kubernetes/bin/nvidia"),
+    ("eks", {"nvidia.com/gpu.present": "true"}, "/"),
+    ("eks", {"k8s.amazonaws.com/accelerator": "nvidia-a10g"}, "/"),
+    ("eks", {"karpenter.k8s.aws/instance-gpu-manufacturer": "nvidia"}, "/"),
+    ("eks", {"eks.amazonaws.com/instance-gpu-manufacturer": "nvidia"}, "/"),
+    ("aks", {"kubernetes.azure.com/accelerator": "nvidia"}, "/"),
+]
 
 
 def helm(*arguments):
@@ -13,10 +33,10 @@ def helm(*arguments):
     )
 
 
-def render(*settings):
-    done = helm(
-        "template", "gpu", sources.CHART, "--kube-version=1.34.3", *(f"--set={s}" for s in settings)
-    )
+def render(*settings, recipe=None):
+    values = [f"--set={setting}" for setting in settings]
+    values += [f"--values={RECIPES}/{recipe}.yaml"] if recipe else []
+    done = helm("template", "gpu", sources.CHART, "--kube-version=1.34.3", *values)
     assert done.returncode == 0, done.stderr
     return {
         (d["kind"], d["metadata"]["name"].removeprefix("gpu-gpu-dra-driver-")): d
@@ -53,7 +73,7 @@ def test_roots_and_policy_zero_reach_the_plugin():
         "--host-driver-root=/run/nvidia/driver",
         "--cgpu-policy=0",
     } <= set(spec["containers"][0]["args"])
-    assert {"/data/kubelet/plugins_registry", "/run/nvidia/driver"} <= {
+    assert {"/data/kubelet/plugins_registry", "/run/nvidia"} <= {
         v["hostPath"]["path"] for v in spec["volumes"]
     }
     assert spec["imagePullSecrets"] == [{"name": "key"}]
@@ -67,6 +87,47 @@ def test_by_default_node_pods_go_to_labelled_gpu_nodes_only():
 
     assert "nvidia.com/gpu.present" in affinity()
     assert affinity("node.nodeSelector.pool=gpu") == "null"
+
+
+def runs_on(daemon_set, labels):
+    spec = PodSpec.model_validate(daemon_set["spec"]["template"]["spec"])
+    required = spec.affinity.node_affinity.required
+    by_affinity = required is None or node_filters.selects(required, "node", labels)
+    return by_affinity and spec.node_selector.items() <= labels.items()
+
+
+@pytest.mark.parametrize(("recipe", "labels", "root"), GPU_NODES)
+def test_each_recipe_runs_on_its_gpu_nodes_and_finds_their_driver(recipe, labels, root):
+    assert {file.stem for file in RECIPES.iterdir()} == {name for name, _, _ in GPU_NODES}
+    found = render(recipe=recipe)
+    for component in ("plugin", "mps"):
+        daemon_set = found["DaemonSet", component]
+        assert runs_on(daemon_set, labels)
+        assert runs_on(render()["DaemonSet", component], labels)
+        assert not runs_on(daemon_set, {"karpenter.k8s.aws/instance-gpu-manufacturer": "amd"})
+        spec = daemon_set["spec"]["template"]["spec"]
+        flags = dict(flag.split("=", 1) for flag in spec["containers"][0]["args"])
+        (volume,) = (v["hostPath"]["path"] for v in spec["volumes"] if v["name"] == "driver-root")
+        assert volume + flags["--driver-root"].removeprefix("/driver-root") == root
+        assert flags["--host-driver-root"] == root
+        # The Operator replaces the mount at its root, and only the parent folder shows that.
+        assert (volume != root) == (recipe == "gpu-operator")
+
+
+def test_no_probe_can_restart_the_mps_pod_once_it_runs():
+    (container,) = render()["DaemonSet", "mps"]["spec"]["template"]["spec"]["containers"]
+    assert "livenessProbe" not in container
+
+
+def test_hard_limits_can_be_turned_off():
+    def is_off(*settings):
+        return "--hard-limits=false" in json.dumps(render(*settings)["DaemonSet", "plugin"])
+
+    assert [is_off(f"sharing.hardLimits={v}") for v in ("true", "null", "false")] == [
+        False,
+        False,
+        True,
+    ]
 
 
 def test_cert_manager_replaces_the_charts_own_certificate():

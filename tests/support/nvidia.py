@@ -55,12 +55,19 @@ def forward_compatible_driver():
 
 
 def triton():
+    """For the Python of the driver's image."""
+
     def fill(folder):
         uv = Path(sys.executable).with_name("uv")
-        options = ["--no-deps", f"--python={sys.executable}", f"--target={folder}"]
+        options = [
+            "--no-deps",
+            f"--python={sys.executable}",
+            "--python-version=3.11",
+            f"--target={folder}",
+        ]
         programs.run([uv, "pip", "install", *options, "triton==3.9.0"])
 
-    return programs.cached(f"triton-3.9.0-{sys.implementation.cache_tag}", "Triton", fill)
+    return programs.cached("triton-3.9.0", "Triton", fill)
 
 
 def forbid_device_nodes(monkeypatch):
@@ -75,7 +82,6 @@ def forbid_device_nodes(monkeypatch):
 
 
 if __name__ == "__main__":
-    # Ahead of the tests, so that progress shows and no test's time limit covers it.
     for fetch in (
         whole_driver_root,
         daemon_555,

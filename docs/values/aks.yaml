@@ -1,0 +1,2 @@
+# AKS, on Ubuntu node pools whose GPU driver AKS installs.
+driverRoot: /
