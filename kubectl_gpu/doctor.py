@@ -115,7 +115,7 @@ def plugin_findings(gpu_node: GpuNode, *, published: bool) -> Iterator[Finding]:
             )
         if gpu.unowned_mib:
             problem = f"GPU {gpu.index}: {describe_unowned(gpu)}"
-            fix = "it counts as taken; `kubectl gpu top` gives their pids, to end them by"
+            fix = "it counts as taken; `kubectl gpu top` gives their pids"
             yield Finding("unowned memory", problem, fix, node, fatal=False)
         if gpu.mps_problem:
             yield Finding(

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import re
 import secrets
+import sys
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -152,11 +153,17 @@ async def selftest(session: Session) -> int:
     async def on_gpu(view: GpuView) -> list[Result]:
         return [result async for result in _results(session, view, image)]
 
-    results = [r for found in await asyncio.gather(*map(on_gpu, views)) for r in found]
+    results: list[Result] = []
+    # Every GPU's pods are removed before an error on one of them ends the command.
+    for found in await asyncio.gather(*map(on_gpu, views), return_exceptions=True):
+        if isinstance(found, BaseException):
+            raise found
+        results += found
     if not text.structured({"items": list(map(dataclasses.asdict, results))}, session.flags.output):
         text.say(report.HEADING, "bold")
         for result in results:
             text.say(report.line(result), "red" if result.outcome == "FAIL" else "")
     if verdict := report.verdict(results):
+        sys.stdout.flush()
         raise InputError(verdict)
     return 0

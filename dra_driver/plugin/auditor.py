@@ -162,10 +162,11 @@ class Auditor:
     async def _check_hard_limits(self, running: list[_Running]) -> tuple[set[str], set[str]]:
         """Returns the UIDs of the pods to evict, and the claims that MPS alone limits."""
         unconfined, cooperative = set(), set()
+        could_be_hard = self._inventory().hard_limits is not None
         for container in running:
             pod, share = container.pod, container.grant.share
             if share.hard_limit is None:
-                if share.strategy is Strategy.MPS and share.memory_mib and not share.whole:
+                if could_be_hard and share.memory_mib and share.strategy is Strategy.MPS:
                     cooperative.add(container.claim.key)
             elif problem := await self._hard_limit_problem(container):
                 if share.hard_limit == "Required":

@@ -67,8 +67,11 @@ class Limiter:
             return None
 
     def _is_running(self, limits: Limits | None) -> bool:
-        listed = limits and read_or_none(self._host.proc_root / str(limits.pid) / "cgroup")
-        return bool(limits and listed and limits.cgroup in listed)
+        if limits is None:
+            return False
+        listed = read_or_none(self._host.proc_root / str(limits.pid) / "cgroup") or ""
+        # A process that has ended but is not yet reaped still names its cgroup.
+        return limits.cgroup in listed and "(deleted)" not in listed
 
     def forget_all_but(self, container_ids: Collection[str]) -> None:
         """Also what a hook that was killed has left. A new container is in no pod's status yet."""

@@ -82,6 +82,7 @@ class Monitor:
             in_maintenance=not self._host.nvml.attached,
             gpus=tuple(map(self._judged, gpus)),
             mps=await self._discovery.mps(),
+            hard_limits=self.inventory.hard_limits,
         )
 
     async def _look(self) -> Inventory:

@@ -59,12 +59,13 @@ def nvidia_modprobe(machine: Path, arguments: list[str]) -> None:
 def cgpu_hook(machine: Path, arguments: list[str]) -> None:
     container, state = json.load(sys.stdin), store.read(machine)
     config = json.loads((Path(container["bundle"]) / "config.json").read_text())
-    env: dict[str, str] = {}
-    for entry in config["process"]["env"]:
-        env.setdefault(*entry.split("=", 1))
+    # A variable that the image sets too is there twice. NVIDIA's hook, which chooses the GPUs,
+    # takes the last. What the vendor's wrapper takes is unknown, so this assumes the worse.
+    entries = [entry.split("=", 1) for entry in config["process"]["env"]]
+    visible, env = dict(entries).get("NVIDIA_VISIBLE_DEVICES", ""), dict(reversed(entries))
     if "cgpu-hook-fails" in state["faults"] or arguments != ["prestart"]:
         sys.exit("Error occurs when creating cGPU instance")
-    gpus = [gpu for gpu in state["gpus"] if gpu["uuid"] in env.get("NVIDIA_VISIBLE_DEVICES", "")]
+    gpus = [gpu for gpu in state["gpus"] if gpu["uuid"] in visible]
     if root := config.get("root", {}).get("path"):
         dev = Path(f"/proc/{container['pid']}/root") / str(
             Path(container["bundle"], root, "dev")

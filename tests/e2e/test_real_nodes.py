@@ -110,6 +110,14 @@ def test_a_replaced_dev_shm_is_told_at_apply_time_and_on_the_pod(cluster):
     )
     told = "container main uses MPS, which replaces its volume at /dev/shm"
     assert told in warning(make.deployment("web", 0, **fields("mps")))
+    template = {"spec": make.pod("job", **fields("mps"))["spec"] | {"restartPolicy": "Never"}}
+    schedule = {
+        "schedule": "@yearly",
+        "suspend": True,
+        "jobTemplate": {"spec": {"template": template}},
+    }
+    cron_job = {"apiVersion": "batch/v1", "kind": "CronJob", "metadata": {"name": "job"}}
+    assert told in warning(cron_job | {"spec": schedule})
     assert warning(make.deployment("other", 0, **fields("seat"))) == ""
     on_pod = warning(make.pod("pod", **fields("mps")))
     assert (told in on_pod, "side" in on_pod) == (True, False)

@@ -29,6 +29,7 @@ def installed(tmp_path_factory):
         settings.append("extendedResourceName=nvidia.com/gpu")
     options = {
         "gpus": examples.GPUS,
+        "driver": "615.21.04",
         "cgpu_policy": 2,
         "settings": settings,
     }
@@ -64,6 +65,13 @@ def test_each_example_gives_its_container_the_same_as_under_the_controller(clust
 def test_the_founding_manifest_runs_with_its_limits(cluster):
     use(cluster, "MPS")
     examples.founding_manifest(cluster, "--allocator=scheduler")
+
+
+def test_a_claim_that_insists_gets_its_hard_limit(cluster):
+    use(cluster, "MPS")
+    cluster.start("hard", make.hard(make.mps(20, "3Gi")))
+    assert "holds container main to 3Gi" in cluster.event("hard", "HardLimitSet")
+    assert "(hard limit)" in cluster.gpu("list")
 
 
 def test_limits_come_from_what_was_consumed_whatever_the_config_asks(cluster):

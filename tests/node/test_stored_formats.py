@@ -1,4 +1,4 @@
-"""What version 1 stored must open in every later release. Never edit the files in tests/fixtures."""
+"""What a release stored must open in every later one. Never edit the files in tests/fixtures."""
 
 import json
 
@@ -30,13 +30,16 @@ def opened(tmp_path, text, boot=BOOT):
     return Checkpoint(tmp_path / "checkpoint.json", boot)
 
 
-def test_a_version_1_checkpoint_opens_whole(tmp_path):
-    assert holds(opened(tmp_path, CHECKPOINT).state.to_json(), json.loads(CHECKPOINT)["state"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_of_the_checkpoint_opens_whole(tmp_path, version):
+    text = (FIXTURES / f"checkpoint-v{version}.json").read_text()
+    assert holds(opened(tmp_path, text).state.to_json(), json.loads(text)["state"])
 
 
-def test_version_1_grants_open_whole():
-    claims = json.loads((FIXTURES / "claims-v1.json").read_text())
-    assert len(claims) == 5
+@pytest.mark.parametrize(("version", "count"), [(1, 5), (2, 3)])
+def test_each_version_of_the_grants_opens_whole(version, count):
+    claims = json.loads((FIXTURES / f"claims-v{version}.json").read_text())
+    assert len(claims) == count
     for claim in claims:
         stored = [
             config["opaque"]["parameters"]

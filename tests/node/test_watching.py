@@ -13,6 +13,7 @@ from dra_driver.errors import TransientError
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.meter import Meter
 from dra_driver.plugin.mps_watch import MpsWatch
+from dra_driver.plugin.slices import ForScheduler, slice_specs
 from dra_driver.plugin.sweeper import Sweeper
 from tests.support import make
 
@@ -40,6 +41,16 @@ async def test_only_memory_that_no_claim_owns_is_published_and_jitter_is_not(nod
     assert ((await measured()).unowned_mib, len(changes)) == (30080, 1)
     node.machine.repair(0)
     assert (await measured()).unowned_mib == 0
+
+
+async def test_kube_scheduler_is_not_offered_a_gpu_with_a_large_stray(node):
+    await node.boot("t4:2", mps=False)
+    node.machine.add_process(0, 2000, None)
+    node.machine.add_process(1, 200, None)
+    meter = Meter(node.host, node.tenants, lambda: node.inventory, lambda: None)
+    await meter.measure()
+    (spec,) = slice_specs("node", meter.annotate(node.inventory), (), 1, ForScheduler()).values()
+    assert [device["name"] for device in spec["devices"]] == [node.inventory.gpus[1].name]
 
 
 async def test_a_stray_in_an_administrators_instance_closes_that_instance_alone(node):

@@ -5,6 +5,7 @@ import json
 import os
 import posixpath
 import shutil
+import stat
 import subprocess
 import uuid
 from pathlib import Path
@@ -40,7 +41,7 @@ def as_installed(folder):
         )
         shutil.copy(program, folder / "usr/bin")
     for name in ("nvidia0", "nvidiactl"):
-        (folder / "dev" / name).symlink_to("/dev/null")
+        os.mknod(folder / "dev" / name, stat.S_IFCHR | 0o600, Path(os.devnull).stat().st_rdev)
     return folder
 
 
@@ -65,6 +66,7 @@ def with_hook(node, program):
 
 @pytest.fixture(scope="module")
 def real_root(tmp_path_factory):
+    need_real_kubelet()  # for the right to make device nodes
     root = as_installed(tmp_path_factory.mktemp("driver"))
     yield root
     shutil.rmtree(root)
@@ -79,7 +81,11 @@ def nvidias_edits(real_root):
         f"--dev-root={real_root}",
     ]
     spec = json.loads(programs.run([nvidia.toolkit() / "nvidia-ctk", "cdi", "generate", *options]))
-    return spec["containerEdits"]
+    edits = spec["containerEdits"]
+    # This is no file of the driver. It tells NVIDIA's legacy runtime to add no GPU, which we say
+    # with NVIDIA_VISIBLE_DEVICES=void.
+    marker = "/var/run/nvidia-container-devices/void"
+    return edits | {"mounts": [m for m in edits["mounts"] if m["containerPath"] != marker]}
 
 
 async def our_edits(node, root, flags):
@@ -96,11 +102,7 @@ async def test_with_the_toolkit_a_container_gets_all_that_nvidias_spec_gives(
     assert len(theirs) > 30
     assert {path: file for path, file in theirs.items() if given.get(path) != file} == {}
     steps = [[hook["args"][1] for hook in edits["hooks"]] for edits in (nvidias_edits, ours)]
-    assert set(steps[0]) - set(steps[1]) == {
-        # It hides the GPUs' device nodes from a container that may make its own. Ours may not:
-        # the device cgroup lets it open only the nodes that the spec names.
-        "disable-device-node-modification"
-    }
+    assert set(steps[0]) == set(steps[1])
 
 
 async def test_without_it_a_container_gets_the_same_but_for_names_that_nothing_opens(

@@ -2,12 +2,15 @@
 
 import io
 import subprocess
+import sys
 import tarfile
 
 import pytest
 
+from dra_driver import checkpoint
 from gpu_sandbox import driver_image, real_node, sources
-from tests.support import make, release
+from tests.placement.world import World
+from tests.support import hardware, make, release
 from tests.support.cluster import ROOT, Cluster, eventually, need_real_kubelet
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # it may build two images
@@ -23,16 +26,21 @@ SPECS = {
 
 
 @pytest.fixture
-def cluster(tmp_path):
-    need_real_kubelet()
+def released(tmp_path):
     done = subprocess.run(["git", "-C", ROOT, "archive", RELEASED], capture_output=True)
     assert done.returncode == 0, (
         f"this test needs a clone that has commit {RELEASED}: {done.stderr}"
     )
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
         archive.extractall(tmp_path / "released", filter="data")
+    return tmp_path / "released"
+
+
+@pytest.fixture
+def cluster(tmp_path, released):
+    need_real_kubelet()
     options = {
-        "tree": tmp_path / "released",
+        "tree": released,
         "gpus": "h100:5",
         "cgpu_policy": 2,
         "settings": ["cgpu.mixStrategies=true"],
@@ -44,6 +52,24 @@ def cluster(tmp_path):
         cluster.test(),
     ):
         yield cluster
+
+
+def test_the_release_reads_a_preferred_hard_limit_and_never_guesses_at_a_required_one(released):
+    def read_by_release(spec):
+        node = hardware.inventory([hardware.gpu("l4", hard_limits=True)])
+        claim = checkpoint.PreparedClaim(namespace="team", name="c", grants=World(node).ask(spec))
+        assert claim.grants[0].share.hard_limit
+        code = (
+            "import sys; from dra_driver.checkpoint import decode;"
+            "print(decode(sys.stdin.buffer.read()).claims['uid'].grants[0].describe())"
+        )
+        stored = checkpoint.encode(checkpoint.State(claims={"uid": claim}))
+        command = [sys.executable, "-c", code]
+        done = subprocess.run(command, cwd=released, input=stored, capture_output=True, text=True)
+        return done.stdout + done.stderr
+
+    assert read_by_release(make.mps(50, "4Gi")).endswith("MPS 50% 4Gi\n")
+    assert "from a later release" in read_by_release(make.sliced("4Gi"))
 
 
 def driver_pods(cluster, components):
