@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.placement.world import World
-from tests.support import checker, make
+from tests.support import checker, hardware, make
 
 MODELS = st.sampled_from(["t4", "a30+mig", "a100-40gb", "a100-40gb+mig", "h100"])
 NODES = st.lists(st.lists(MODELS, min_size=1, max_size=2).map(",".join), min_size=1, max_size=2)
@@ -111,3 +111,37 @@ def test_nothing_is_overbooked_and_what_can_fit_is_never_refused(nodes, pods):
             assert len({grant.node for grant in outcome}) == 1
             held += [grant.to_json() for grant in outcome]
             assert checker.faults(gpus, held) == []
+
+
+L4_MIB = 22566
+MEMORY_ASK = st.tuples(st.sampled_from(["MPS", "Hard", "TimeSlicing"]), st.sampled_from([1, 6, 11]))
+
+
+@given(
+    st.lists(st.tuples(st.booleans(), st.sampled_from([0, 512, 12000])), min_size=1, max_size=3),
+    st.lists(MEMORY_ASK, max_size=12),
+)
+def test_hard_limits_and_unowned_memory_are_kept_to_and_cost_no_more_than_that(cards, asks):
+    gpus = [
+        hardware.gpu("l4", index=index, hard_limits=hard, unowned_mib=unowned)
+        for index, (hard, unowned) in enumerate(cards)
+    ]
+    world = World(hardware.inventory(gpus))
+    free, strategies = [L4_MIB - unowned for _, unowned in cards], {}
+    for kind, gib in asks:
+        strategy = "TimeSlicing" if kind == "TimeSlicing" else "MPS"
+        spec = make.mps(memory=f"{gib}Gi") if strategy == "MPS" else make.sliced(f"{gib}Gi")
+        able = [
+            index
+            for index, (hard, _) in enumerate(cards)
+            if (hard or kind == "MPS")
+            and free[index] >= gib * 1024
+            and strategies.get(index, strategy) == strategy
+        ]
+        outcome = world.ask(make.hard(spec) if kind == "Hard" else spec)
+        assert isinstance(outcome, list) == bool(able)
+        for index in world.indexes(outcome) if able else ():
+            assert index in able
+            assert bool(outcome[0].share.hard_limit) == cards[index][0]
+            free[index] -= gib * 1024
+            strategies[index] = strategy
