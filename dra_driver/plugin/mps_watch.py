@@ -27,11 +27,10 @@ _BEFORE_THE_KILL = timedelta(seconds=2 * CHECK_SECONDS + 1)
 
 
 def _was_restarted(before: DaemonStatus | None, now: DaemonStatus) -> bool:
-    if before is None:
-        return now.restarts > 0
-    # The count starts again with each supervisor, and the time does not.
-    is_another = before.started_at is not None and now.started_at != before.started_at
-    return now.restarts > before.restarts or (is_another and now.restarts > 0)
+    before = before or DaemonStatus()
+    if now.started_at is None:  # the first release's supervisor only counts
+        return now.restarts > before.restarts
+    return now.restarts > 0 and now.started_at != before.started_at
 
 
 class MpsWatch:

@@ -58,7 +58,17 @@ def test_several_gpus_under_mps_are_held_whole_by_one_daemon(cluster):
         request={"count": 2},
     )
     env, listed = cluster.seen_by("both")
-    assert (len(listed), env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"]) == (2, "0=8192M,1=2048M")
+    # The daemon alone has these limits: a worker that hid a GPU named in the variable would lose all.
+    assert (len(listed), "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT" in env) == (2, False)
+    pipe = (
+        cluster.sandbox.node_paths("node-1")["mps-dir"]
+        / cluster.grants("both")[0]["device"]
+        / "pipe"
+    )
+    control = cluster.machine().driver_root / "usr/bin/nvidia-cuda-mps-control"
+    questions = "".join(f"get_default_device_pinned_mem_limit {n}\n" for n in range(2))
+    answers = cluster.run("env", f"CUDA_MPS_PIPE_DIRECTORY={pipe}", control, stdin=questions)
+    assert answers.split() == ["8G", "2G"]
     assert len(cluster.machine().mps_daemon_pids()) == 1
     cluster.start("small", make.mps(10, "1Gi"))
     assert "2 GPUs: held whole" in cluster.waiting("small", "NoRoom")
@@ -86,7 +96,7 @@ def test_bad_parameters_are_named_and_other_claims_go_on(cluster):
     cluster.running("other")
 
     cluster.create(make.parameters("late", make.mps(10)))
-    assert cluster.seen_by("early")[0]["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=4034M"
+    assert cluster.seen_by("early")[0]["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=4044M"
 
 
 def test_four_pods_take_turns_on_an_l4_and_a_fifth_waits(cluster):

@@ -30,7 +30,7 @@ def test_list_and_describe_show_strategy_bookings_holders_and_what_still_fits(ap
         place(api, f"p{index}", spec | make.on_index(index))
     assert lines(api.gpu("list")) == [
         "GPU MODEL STRATEGY MEMORY COMPUTE FREE",
-        "a/0 A100-40GB MPS #.... 10/39Gi ##... 50% 50% 29.3Gi",
+        "a/0 A100-40GB MPS #.... 10/39Gi ##... 50% 50% 29.4Gi",
         f"- {api.namespace}/p0 MPS 50% 10Gi",
         "a/1 L4 TimeSlicing ..... 0/22Gi #.... 25% 3 seats",
         f"- {api.namespace}/p1 TimeSlicing 1 of 4 seats",

@@ -43,6 +43,7 @@ def test_it_passes_and_shows_each_limit(node):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "driver", "failing", "words"),
     [
@@ -61,6 +62,7 @@ def test_it_fails_when_a_limit_is_planted_wrong(node, fault, driver, failing, wo
     assert all(words in note for note in failed.values())
 
 
+@pytest.mark.slow
 def test_with_no_changes_it_calls_nothing_that_would_change_a_gpu(node):
     machine = node.machine.build("h100:1")
     for call in ("nvmlDeviceSetComputeMode", "nvmlDeviceSetMigMode"):

@@ -63,12 +63,13 @@ async def test_a_stray_in_an_administrators_instance_closes_that_instance_alone(
 
 
 async def restart_daemon(node):
-    (pid,) = node.machine.mps_daemon_pids()
-    before = (await node.host.supervisor.status()).daemons
+    async def started_at():
+        (daemon,) = (await node.host.supervisor.status()).daemons.values()
+        return daemon.started_at
+
+    (pid,), before = node.machine.mps_daemon_pids(), await started_at()
     os.kill(pid, signal.SIGKILL)
-    while node.machine.mps_daemon_pids() in ([], [pid]) or (
-        (await node.host.supervisor.status()).daemons == before
-    ):
+    while await started_at() == before:
         await asyncio.sleep(0.05)
 
 

@@ -108,7 +108,7 @@ def test_two_sandboxes_run_side_by_side_and_leave_nothing_behind(tmp_path):
 
 
 def test_mistakes_are_explained(tmp_path):
-    assert "choose from v100, t4" in sandbox(tmp_path, "up", "--gpus=a1000").stderr
+    assert "choose from p4, v100, t4" in sandbox(tmp_path, "up", "--gpus=a1000").stderr
     assert "start one with `gpu-sandbox up`" in sandbox(tmp_path, "exec", "--", "true").stderr
     assert sandbox(tmp_path, "down").returncode == 0
 
