@@ -42,7 +42,8 @@ test-upstream: export TEST_KUBERNETES = $(KUBERNETES)
 test-upstream: setup
 	$(BIN)/python -m tests.support.release
 	$(BIN)/python -m tests.support.nvidia
-	$(PYTEST) --no-loadscope-reorder tests/helm tests/kubernetes tests/nvidia tests/controller/test_like_the_scheduler.py
+	$(PYTEST) --no-loadscope-reorder tests/helm/test_installed.py tests/helm/test_scheduler_allocates.py \
+		tests/kubernetes tests/nvidia tests/controller/test_like_the_scheduler.py
 
 soak: setup
 	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 tests/soak
