@@ -80,7 +80,9 @@ def nvidias_edits(real_root):
         f"--driver-root={real_root}",
         f"--dev-root={real_root}",
     ]
-    spec = json.loads(programs.run([nvidia.toolkit() / "nvidia-ctk", "cdi", "generate", *options]))
+    # It loads the real NVML, which as root would leave a /dev/nvidiactl on this machine.
+    program = ["setpriv", "--bounding-set=-mknod", nvidia.toolkit() / "nvidia-ctk"]
+    spec = json.loads(programs.run([*program, "cdi", "generate", *options]))
     edits = spec["containerEdits"]
     # This is no file of the driver. It tells NVIDIA's legacy runtime to add no GPU, which we say
     # with NVIDIA_VISIBLE_DEVICES=void.
