@@ -112,7 +112,7 @@ async def _run(session: Session, case: Case, image: str) -> Result:
 
 
 def _reason_to_skip(case: Case, node: GpuNode, *, no_changes: bool) -> str | None:
-    mode, status, mig = booking.mode_of(case.share), node.status, case.gpu.mig
+    mode, status = booking.mode_of(case.share), node.status
     allowed = node.spec.allowed_strategies
     if allowed is not None and mode not in allowed:
         return "the GpuNode's allowedStrategies leave it out"
@@ -122,9 +122,8 @@ def _reason_to_skip(case: Case, node: GpuNode, *, no_changes: bool) -> str | Non
         mode not in (status.strategy, "Exclusive") or case.share.hard_limit == "Required"
     ):
         return f"kube-scheduler allocates here, with the strategy {status.strategy}"
-    leaves_mig_mode = case.share.mig is None and mig is not None and mig.enabled
     is_shared = case.share.strategy is not Strategy.EXCLUSIVE
-    if no_changes and (is_shared or case.makes_an_instance or leaves_mig_mode):
+    if no_changes and (is_shared or case.changes_mig):
         return "its claim would set the GPU's compute mode or MIG set-up"
     return None
 

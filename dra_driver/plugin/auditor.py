@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import structlog
 
 from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import HardLimits, Inventory
+from dra_driver.api.inventory import Gpu, HardLimits, Inventory
 from dra_driver.api.pod import ContainerStatus, Pod
 from dra_driver.api.quantity import format_mib
 from dra_driver.api.share import Strategy
@@ -34,6 +34,7 @@ class _Running:
     pod: Pod
     claim: PreparedClaim
     grant: Grant
+    gpu: Gpu
     status: ContainerStatus
 
 
@@ -81,14 +82,14 @@ class Auditor:
         )
 
     def _running(self) -> Iterator[_Running]:
-        healthy = {gpu.uuid for gpu in self._inventory().gpus if not gpu.problem}
+        healthy = {gpu.uuid: gpu for gpu in self._inventory().gpus if not gpu.problem}
         for pod, claim, grant in self._tenants.holdings():
             if pod.metadata.deletion_timestamp or grant.gpu_uuid not in healthy:
                 continue
             users = {container.name for container in pod.users_of(claim.key, grant.request)}
             for status in pod.status.all_containers():
                 if status.name in users and status.state.running is not None:
-                    yield _Running(pod, claim, grant, status)
+                    yield _Running(pod, claim, grant, healthy[grant.gpu_uuid], status)
 
     async def check(self) -> None:
         running = list(self._running())
@@ -105,13 +106,12 @@ class Auditor:
             self._changed()
 
     def _lacks_quota(self, container: _Running) -> bool:
-        grant, share = container.grant, container.grant.share
+        share = container.grant.share
         if share.strategy is not Strategy.CGPU or share.whole:
             return False
-        minor = next(gpu.minor for gpu in self._inventory().gpus if gpu.uuid == grant.gpu_uuid)
         weight = share.cgpu_weight if share.compute_percent else None
         limits = (container.status.container_id, share.memory_mib or 0, weight)
-        return not self._host.cgpu.confines(minor, *limits)
+        return not self._host.cgpu.confines(container.gpu.minor, *limits)
 
     async def _check_quotas(self, running: list[_Running]) -> set[str]:
         now, unconfined = time.monotonic(), set()

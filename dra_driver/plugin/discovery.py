@@ -91,8 +91,13 @@ class Discovery:
         links = topology.nvlink_groups(
             {f.pci_bus_id: f.nvlink_peers for f in found if f.pci_bus_id}
         )
+        hard = None
+        if any(facts.has_cgroup_limits for facts in found):
+            hard = HardLimits(problem=hard_limit.obstacle(host))
         for facts in found:
-            self.known[facts.uuid] = self._gpu(facts, before.get(facts.uuid, Changes()), links)
+            self.known[facts.uuid] = self._gpu(
+                facts, before.get(facts.uuid, Changes()), links, hard
+            )
         self.needs_recovery = {facts.uuid: facts.needs_recovery for facts in found}
         self._forget_replaced()
         self._withdraw_missing(errors)
@@ -107,9 +112,7 @@ class Discovery:
             gpus=_without_name_clashes(gpus),
             mps=await self.mps(),
             cgpu=self._module(gpus),
-            hard_limits=HardLimits(problem=hard_limit.obstacle(host))
-            if any(facts.has_cgroup_limits for facts in found)
-            else None,
+            hard_limits=hard,
         )
 
     def _withdraw_missing(self, errors: Mapping[int, NodeError]) -> None:
@@ -146,7 +149,9 @@ class Discovery:
             return f"what its last claim changed cannot be undone yet ({cause})"
         return None
 
-    def _gpu(self, facts: GpuFacts, before: Changes, links: Mapping[str, str]) -> Gpu:
+    def _gpu(
+        self, facts: GpuFacts, before: Changes, links: Mapping[str, str], hard: HardLimits | None
+    ) -> Gpu:
         host = self._host
         mps_failure, failed_at = host.mps_failures.get(facts.uuid, (None, 0))
         position = topology.pci_position(host.sys_root, facts.pci_bus_id)
@@ -170,7 +175,7 @@ class Discovery:
             problem=self._problem(facts),
             mps_problem=mps_failure if time.monotonic() - failed_at < _MPS_PAUSE_SECONDS else None,
             fixed_time_slice=facts.uuid in host.checkpoint.state.faults.fixed_time_slice,
-            hard_limits=facts.has_cgroup_limits and hard_limit.obstacle(host) is None,
+            hard_limits=facts.has_cgroup_limits and hard is not None and hard.problem is None,
         )
 
     def _mig(self, facts: GpuFacts, state: MigState, before: Changes) -> Mig:

@@ -46,8 +46,11 @@ class Case:
         return self.share.memory_mib or Target(self.gpu, self.share.mig).memory_mib
 
     @property
-    def makes_an_instance(self) -> bool:
-        return self.share.mig is not None and self.share.mig.uuid is None
+    def changes_mig(self) -> bool:
+        """It makes an instance, or takes the GPU out of MIG mode."""
+        if self.share.mig:
+            return self.share.mig.uuid is None
+        return self.gpu.mig is not None and self.gpu.mig.enabled
 
 
 @dataclass(frozen=True)

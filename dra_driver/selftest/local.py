@@ -84,11 +84,9 @@ async def _run(host: Host, case: Case) -> Result:
 
 
 def _reason_to_skip(case: Case, *, no_changes: bool) -> str | None:
-    mig_state = case.gpu.mig
-    leaves_mig_mode = case.share.mig is None and mig_state is not None and mig_state.enabled
     if case.share.strategy is Strategy.CGPU:
         return "it needs a container; use `kubectl gpu selftest`"
-    if no_changes and (case.makes_an_instance or leaves_mig_mode):
+    if no_changes and case.changes_mig:
         return "it would change the GPU's MIG set-up"
     return None
 
