@@ -212,8 +212,15 @@ def test_what_is_never_reserved_is_freed(api):
 def test_a_pod_whose_list_of_claims_flaps_is_mended_and_bound(api):
     api.create(*(make.template(name, make.devices()) for name in "ab"), make.pod("two", ["a", "b"]))
     api.waiting("two", "NoGpuNodes")
+
+    def both_claims():
+        listed = api.get("pods", "two")["status"]["resourceClaimStatuses"]
+        assert len(listed) == 2
+        return listed
+
+    # The list can flap by itself too, and only a running controller mends it.
+    first, _ = eventually(both_claims)
     api.sandbox.stop("controller")
-    first, _ = api.get("pods", "two")["status"]["resourceClaimStatuses"]
     # What kube-controller-manager writes when its cache lacks one of the claims.
     partial = {"apiVersion": "v1", "kind": "Pod", "status": {"resourceClaimStatuses": [first]}}
     path = api.path("pods", "two/status") + "?fieldManager=ResourceClaimController&force=true"

@@ -140,7 +140,7 @@ def test_two_processes_that_together_pass_an_mps_limit_raise_an_event_and_a_metr
     for _ in range(2):
         cluster.tamper().add_process(0, 6 * 1024, uid)
     assert "MPS limits are per process" in cluster.event("greedy", "OverBudget")
-    assert cluster.metric("gpu_dra_over_budget", "plugin-node-1") == 1
+    eventually(lambda: cluster.metric("gpu_dra_over_budget", "plugin-node-1") == 1)
     cluster.remove("greedy")
     eventually(
         lambda: (
@@ -210,7 +210,16 @@ def test_a_failing_cgpu_hook_stops_the_container(cluster):
     fault(cluster, "cgpu-hook-fails")
     cluster.start("quota", make.cgpu("4Gi"))
     assert "Error occurs when creating cGPU instance" in cluster.event("quota", "Failed")
-    assert not cluster.get("pods", "quota")["status"]["containerStatuses"][0]["ready"]
+
+    def failed_start():
+        # The kubelet writes the pod's status apart from the event, and may do so much later.
+        for status in cluster.get("pods", "quota")["status"].get("containerStatuses", ()):
+            ended = status["state"].get("terminated") or status["lastState"].get("terminated")
+            if ended:
+                return ended["reason"], status["ready"]
+        return None
+
+    assert eventually(failed_start) == ("StartError", False)
 
 
 def test_a_container_without_its_quota_is_evicted_and_the_node_takes_no_more(cluster):

@@ -42,7 +42,7 @@ def test_a_pod_that_no_scheduler_looks_at_keeps_no_gpu_until_one_does(api):
         "PATCH", api.path("pods", "lost/status"), body, "application/strategic-merge-patch+json"
     )
     eventually(lambda: allocated(api))
-    assert api.why("lost")["details"] == ["hami-scheduler says: no"]
+    eventually(lambda: api.why("lost")["details"] == ["hami-scheduler says: no"])
 
 
 def test_an_unschedulable_pod_frees_its_gpu_for_another_and_is_tried_again(api):
