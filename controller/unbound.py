@@ -67,16 +67,21 @@ class Unbound:
             recent.append(_Binding(pod.spec.scheduler_name, attempts.expected_since, now))
 
     def _first_in_line_since(self, pod: Pod, attempts: Attempts) -> float:
-        """When its scheduler last bound a pod that was ahead of this one.
+        """When its scheduler last bound a pod that may have been ahead of this one.
 
         In a burst kube-scheduler falls minutes behind. It has chosen these pods' nodes already, so
-        moving their claims would have it bind them away from their GPUs.
+        moving their claims would have it bind them away from their GPUs. It also binds out of
+        order, so until it has answered for this pod, those allocated soon after it count too.
+        Later ones never do, or a steady stream of pods would keep this one's GPUs booked for good.
         """
+        allocated_by = attempts.expected_since
+        if scheduler_status.failure(pod) == attempts.earlier_failure:
+            allocated_by += self._release_after_seconds
         ahead = (
             binding.at
             for binding in reversed(self._recent_bindings)
             if binding.scheduler == pod.spec.scheduler_name
-            and binding.expected_since <= attempts.expected_since
+            and binding.expected_since <= allocated_by
         )
         return next(ahead, attempts.expected_since)
 

@@ -1,0 +1,42 @@
+"""When a pod that waits for a busy scheduler loses its GPUs, with the times staged."""
+
+from unittest.mock import AsyncMock, Mock
+
+import pytest
+
+from controller.attempts import Attempts
+from controller.unbound import Unbound
+from dra_driver.api.pod import Pod
+from tests.support import make
+
+RELEASE_AFTER = 30
+ALLOCATED_AT = 100
+REFUSAL = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": "no"}
+
+
+def expected_since(moment):
+    attempts = Attempts(first_seen=0)
+    attempts.expect_on("a", None, moment)
+    return attempts
+
+
+@pytest.mark.parametrize(
+    ("other_allocated_at", "other_scheduler", "conditions", "kept"),
+    [
+        pytest.param(99, "default-scheduler", [], True, id="one ahead"),
+        pytest.param(101, "default-scheduler", [], True, id="overtaken in the same burst"),
+        pytest.param(131, "default-scheduler", [], False, id="later pods keep coming"),
+        pytest.param(101, "default-scheduler", [REFUSAL], False, id="overtaken and refused"),
+        pytest.param(99, "another", [], False, id="another scheduler"),
+    ],
+)
+async def test_the_binding_of_another_pod_buys_time_only_while_the_scheduler_is_catching_up(
+    other_allocated_at, other_scheduler, conditions, kept
+):
+    unbound = Unbound(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
+    other = Pod.model_validate(make.pod("other", schedulerName=other_scheduler))
+    unbound.note_binding(other, expected_since(other_allocated_at), now=135)
+    pod = Pod.model_validate(make.pod("pod") | {"status": {"conditions": conditions}})
+    attempts = expected_since(ALLOCATED_AT)
+    seconds_left = await unbound.watch(pod, "a", attempts, now=140)
+    assert (seconds_left, attempts.node) == ((25, "a") if kept else (0, None))
