@@ -67,11 +67,25 @@ class Allocator:
         self._unbound = unbound.Unbound(writes, waiting, events, release_after_seconds)
         self._attempts: dict[str, Attempts] = {}
         watches.pods.subscribe(self._on_pod)
+        watches.claims.subscribe(self._on_claim)
+
+    def _note_step(self, pod: Pod, step: scheduler_status.SchedulerStep) -> None:
+        if attempts := self._attempts.get(pod.metadata.uid):
+            self._unbound.note_step(pod, step, attempts, time.monotonic())
+
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        if old and new:
+            for consumer in set(new.status.reserved_for) - set(old.status.reserved_for):
+                pod = self._watches.pods.get(f"{new.metadata.namespace}/{consumer.name}")
+                if pod and pod.metadata.uid == consumer.uid:
+                    self._note_step(pod, "reserved")
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        just_bound = old and new and new.spec.node_name and not old.spec.node_name
-        if new and just_bound and (attempts := self._attempts.get(new.metadata.uid)):
-            self._unbound.note_binding(new, attempts, time.monotonic())
+        if old and new:
+            if new.status.nominated_node_name and not old.status.nominated_node_name:
+                self._note_step(new, "nominated")
+            if new.spec.node_name and not old.spec.node_name:
+                self._note_step(new, "bound")
         if old and (new is None or new.finished or new.started):
             self._attempts.pop(old.metadata.uid, None)
             self._waiting.leave(old.key)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from controller.scheduler_status import SchedulerStep
 from dra_driver.api.booking import Refusal
 from dra_driver.api.objects import Condition
 
@@ -40,6 +41,8 @@ class Attempts:
     expected_since: float = 0
     earlier_failure: Condition | None = None
     """What its scheduler had said before that, which is no answer to this allocation."""
+    steps_seen: set[SchedulerStep] = field(default_factory=set)
+    """What its scheduler has done towards binding it there."""
     refusals: dict[str, float] = field(default_factory=dict)
     """Nodes from which kube-scheduler erased an allocation, and until when each is barred."""
     failures: int = 0
@@ -57,6 +60,7 @@ class Attempts:
     def expect_on(self, node: str, failure: Condition | None, now: float) -> None:
         self.node, self.expected_since, self.earlier_failure = node, now, failure
         self.unanswered_on = ""
+        self.steps_seen.clear()
 
     def start_again(self, now: float) -> None:
         self.node = None

@@ -9,6 +9,7 @@ from controller import metrics, scheduler_status
 from controller.attempts import Attempts, Release
 from controller.intake import PodClaims
 from controller.placement.explain import NoFit
+from controller.scheduler_status import SchedulerStep
 from controller.waiting import WaitingRoom
 from controller.writes import Writes
 from dra_driver.api import names
@@ -41,7 +42,7 @@ def lacking_timestamp(pod: Pod, claims: PodClaims) -> list[Claim]:
 
 
 @dataclass(frozen=True, slots=True)
-class _Binding:
+class _Progress:
     scheduler: str
     expected_since: float
     at: float
@@ -57,31 +58,32 @@ class Unbound:
         self._waiting = waiting
         self._events = events
         self._release_after_seconds = release_after_seconds
-        self._recent_bindings: deque[_Binding] = deque()
+        self._recent_progress: deque[_Progress] = deque()
 
-    def note_binding(self, pod: Pod, attempts: Attempts, now: float) -> None:
-        recent = self._recent_bindings
+    def note_step(self, pod: Pod, step: SchedulerStep, attempts: Attempts, now: float) -> None:
+        """Each step counts once, so that a binding which fails over and over is no progress."""
+        recent = self._recent_progress
         while recent and recent[0].at < now - self._release_after_seconds:
             recent.popleft()
-        if attempts.node:
-            recent.append(_Binding(pod.spec.scheduler_name, attempts.expected_since, now))
+        if attempts.node and step not in attempts.steps_seen:
+            attempts.steps_seen.add(step)
+            recent.append(_Progress(pod.spec.scheduler_name, attempts.expected_since, now))
 
     def _first_in_line_since(self, pod: Pod, attempts: Attempts) -> float:
-        """When its scheduler last bound a pod that may have been ahead of this one.
+        """When its scheduler last got further with this pod, or one that may be ahead of it.
 
         In a burst kube-scheduler falls minutes behind. It has chosen these pods' nodes already, so
-        moving their claims would have it bind them away from their GPUs. It also binds out of
-        order, so until it has answered for this pod, those allocated soon after it count too.
-        Later ones never do, or a steady stream of pods would keep this one's GPUs booked for good.
+        moving their claims would have it bind them away from their GPUs. It also works out of
+        order, and queues a pod again if it saw it before its allocation, so pods allocated soon
+        after this one count too. Later ones never do, or a steady stream of pods would keep this
+        one's GPUs booked for good.
         """
-        allocated_by = attempts.expected_since
-        if scheduler_status.failure(pod) == attempts.earlier_failure:
-            allocated_by += self._release_after_seconds
+        allocated_by = attempts.expected_since + self._release_after_seconds
         ahead = (
-            binding.at
-            for binding in reversed(self._recent_bindings)
-            if binding.scheduler == pod.spec.scheduler_name
-            and binding.expected_since <= allocated_by
+            progress.at
+            for progress in reversed(self._recent_progress)
+            if progress.scheduler == pod.spec.scheduler_name
+            and progress.expected_since <= allocated_by
         )
         return next(ahead, attempts.expected_since)
 

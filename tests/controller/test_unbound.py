@@ -26,7 +26,8 @@ def expected_since(moment):
         pytest.param(99, "default-scheduler", [], True, id="one ahead"),
         pytest.param(101, "default-scheduler", [], True, id="overtaken in the same burst"),
         pytest.param(131, "default-scheduler", [], False, id="later pods keep coming"),
-        pytest.param(101, "default-scheduler", [REFUSAL], False, id="overtaken and refused"),
+        pytest.param(101, "default-scheduler", [REFUSAL], True, id="queued again"),
+        pytest.param(131, "default-scheduler", [REFUSAL], False, id="refused for good"),
         pytest.param(99, "another", [], False, id="another scheduler"),
     ],
 )
@@ -35,8 +36,21 @@ async def test_the_binding_of_another_pod_buys_time_only_while_the_scheduler_is_
 ):
     unbound = Unbound(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
     other = Pod.model_validate(make.pod("other", schedulerName=other_scheduler))
-    unbound.note_binding(other, expected_since(other_allocated_at), now=135)
+    unbound.note_step(other, "bound", expected_since(other_allocated_at), now=135)
     pod = Pod.model_validate(make.pod("pod") | {"status": {"conditions": conditions}})
     attempts = expected_since(ALLOCATED_AT)
     seconds_left = await unbound.watch(pod, "a", attempts, now=140)
     assert (seconds_left, attempts.node) == ((25, "a") if kept else (0, None))
+
+
+@pytest.mark.parametrize(
+    ("steps", "seconds_left"),
+    [(["nominated", "reserved"], 25), (["reserved", "bound"], 25), (["reserved", "reserved"], 5)],
+)
+async def test_each_step_towards_a_binding_buys_time_once(steps, seconds_left):
+    unbound = Unbound(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
+    ahead, its_attempts = Pod.model_validate(make.pod("ahead")), expected_since(99)
+    for step, moment in zip(steps, (115, 135), strict=True):
+        unbound.note_step(ahead, step, its_attempts, moment)
+    pod = Pod.model_validate(make.pod("pod"))
+    assert await unbound.watch(pod, "a", expected_since(ALLOCATED_AT), now=140) == seconds_left
