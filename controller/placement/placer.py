@@ -60,8 +60,9 @@ class Placer:
         self.nodes: dict[str, NodeState] = {}
         self._rank: dict[str, int] = {}
         self._changed_at: OrderedDict[str, int] = OrderedDict()
+        # Every change must come later than `_now`, or verdicts as of `_now` would miss it.
         self._ticks = itertools.count()
-        self._now = 0
+        self._now = next(self._ticks)
         self._verdicts: OrderedDict[Demand, _Verdicts] = OrderedDict()
 
     def update(self, node: NodeState) -> None:
