@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from controller.placement.explain import waiting_can_help
 from dra_driver.kube.queue import Rank
 
 
@@ -14,6 +15,12 @@ from dra_driver.kube.queue import Rank
 class _Ticket:
     line: Hashable
     reason: str
+
+
+def _is_news(old_reason: str, new_reason: str) -> bool:
+    """Kinds of shortage alternate as pods come and go, which is not worth a write to each pod."""
+    both_shortages = waiting_can_help(old_reason) and waiting_can_help(new_reason)
+    return old_reason != new_reason and not both_shortages
 
 
 class WaitingRoom:
@@ -29,12 +36,22 @@ class WaitingRoom:
     ) -> None:
         """A sociable pod's fit depends on other pods, so it stands in a line of its own."""
         line = key if sociable else line
-        if key not in self._tickets or self._tickets[key].line != line:
+        before = self._tickets.get(key)
+        if before is None or before.line != line:
             self.leave(key)
+        elif _is_news(before.reason, reason):
+            self._tell_the_rest(key, _Ticket(line, reason))
         self._tickets[key] = _Ticket(line, reason)
         self._lines.setdefault(line, {})[key] = rank
         if sociable:
             self._sociable.add(key)
+
+    def _tell_the_rest(self, key: str, ticket: _Ticket) -> None:
+        """Wakes the line's other pods, which would go on showing a reason that is no longer true."""
+        for other in self._lines[ticket.line]:
+            if other != key and self._tickets[other] != ticket:
+                self._tickets[other] = ticket
+                self._enqueue(other)
 
     def wait_for_objects(self, key: str, reason: str) -> None:
         """For a pod that no amount of room would help."""
