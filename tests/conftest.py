@@ -3,7 +3,7 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.cluster import Cluster, need_real_kubelet
+from tests.support.cluster import Cluster, eventually, need_real_kubelet
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,9 +32,14 @@ def control_plane(tmp_path_factory):
 
 @pytest.fixture
 def api(control_plane):
-    control_plane.sandbox.start("controller")  # an earlier test may have stopped it
+    control_plane.sandbox.start("controller")  # an earlier test may have failed to clean up
     control_plane.wait_for_leader()
     with control_plane.test():
         yield control_plane
-    for plural in ("resourceslices", "gpunodes", "nodes"):
+    control_plane.sandbox.start("controller")  # the test may have stopped it
+    control_plane.wait_for_leader()
+    # The next test's nodes have the same names, so the controller must first forget these GPUs.
+    control_plane.delete("gpunodes")
+    eventually(lambda: "gpu_dra_booked_ratio{" not in control_plane.fetch("controller", "/metrics"))
+    for plural in ("resourceslices", "nodes"):
         control_plane.delete(plural)

@@ -173,6 +173,10 @@ def test_why(api, reason):
     arrange, ask, words, can_help = WHY[reason]
     add_node(api, "a", "t4:2")
     arrange(api)
+    if reason in ("Taint", "Cordoned", "Unhealthy"):
+        # The controller may see a pod before a change to the node. This one can never be placed.
+        api.start("probe", request={"count": 3})
+        api.waiting("probe", reason)
     ask(api)
     if reason not in ("NotTranslated", "Scheduler"):
         api.waiting("it", reason)
