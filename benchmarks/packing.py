@@ -10,7 +10,7 @@ from pathlib import Path
 from controller.placement import state
 from controller.placement.placer import Placer, Plan
 from controller.placement.state import NodeState
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from gpu_sandbox.inventories import inventory
 from kubectl_gpu.simulate import replay, trace
 from kubectl_gpu.simulate.trace import TracePod

@@ -16,7 +16,7 @@ import anyio
 
 from dra_driver.api import names
 from dra_driver.api.pod import Pod
-from dra_driver.api.scheduled import requests
+from dra_driver.api.scheduler_mode import requests
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client, connect
 from dra_driver.kube.informer import Informer

@@ -3,8 +3,8 @@
 import contextlib
 from pathlib import Path
 
-from controller.watches import Watches
-from controller.writes import Writes
+from controller.reconcilers.writes import Writes
+from controller.state.watches import Watches
 from dra_driver.api import names
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client, connect

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import anyio
 
-from controller import chart_hooks, metrics
-from controller.leadership import Leadership, Timing
+from controller import chart_hooks
+from controller.report import metrics
+from controller.term import Term, Timing
 from controller.webhook import server
 from dra_driver import http, service
 from dra_driver.kube.client import connect
@@ -61,7 +62,7 @@ def _parse_flags() -> argparse.Namespace:
 async def _serve(flags: argparse.Namespace) -> None:
     policy = service.policy_from(flags)
     timing = Timing(flags.release_after_seconds, flags.evict_after_seconds)
-    term: tuple[Leadership, float] | None = None
+    term: tuple[Term, float] | None = None
 
     def stalled() -> str | None:
         late = term and not term[0].serving and time.monotonic() - term[1] > _SYNC_SECONDS
@@ -78,7 +79,7 @@ async def _serve(flags: argparse.Namespace) -> None:
 
         async def lead() -> None:
             nonlocal term
-            term = Leadership(client, policy, timing), time.monotonic()
+            term = Term(client, policy, timing), time.monotonic()
             try:
                 await term[0].run()
             finally:

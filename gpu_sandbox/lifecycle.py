@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dra_driver.api import names
-from dra_driver.api.scheduled import offer
+from dra_driver.api.scheduler_mode import offer
 from gpu_sandbox import (
     control_plane,
     driver,

@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 
-from controller.ledger import holding_of
 from controller.placement.device_taints import Rules
+from controller.state.ledger import holding_of
 from dra_driver.api import devices
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import GpuNode

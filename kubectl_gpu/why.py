@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, dataclass
 
-from controller import scheduler_status
 from controller.placement import explain
+from controller.state import scheduler_status
 from dra_driver.api import names, resource_names
 from dra_driver.api.model import InputError
 from dra_driver.api.pod import Pod

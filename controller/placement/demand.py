@@ -7,7 +7,7 @@ from typing import Literal
 from controller.placement.cel import CelSelector
 from dra_driver.api.objects import NodeSelector, Toleration
 from dra_driver.api.policy import Policy
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Role
 from dra_driver.api.taints import DeviceTaint
 

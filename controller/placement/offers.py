@@ -4,15 +4,14 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 
-from controller.placement import node_labels
 from controller.placement.demand import Want
 from controller.placement.state import Card, Usage
-from dra_driver.api import booking, devices
+from dra_driver.api import booking, devices, node_labels
 from dra_driver.api.booking import Refusal, Target, mig
 from dra_driver.api.devices import Device
 from dra_driver.api.model import InputError
 from dra_driver.api.quantity import format_mib
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import MigPlacement, Role, Share, Strategy
 
 NOT_SELECTED = Refusal("NoMatch", "not matched by the class and selectors")

@@ -12,7 +12,7 @@ from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, DeviceClass, DeviceConfig, DeviceToleration, ExactRequest
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Role, Strategy
 from dra_driver.api.taints import DeviceTaint
 

@@ -5,15 +5,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from controller import translation
 from controller.placement import resolve
-from dra_driver.api import names
+from dra_driver.api import names, translation
 from dra_driver.api.config import PARAMETER_KINDS, Reference, read_config, read_spec
 from dra_driver.api.model import InputError, printable
 from dra_driver.api.objects import ClassSpec, DeviceClaim, DeviceConfig, ExactRequest
 from dra_driver.api.policy import Policy
-from dra_driver.api.request import Settings
-from dra_driver.api.scheduled import offer, requests
+from dra_driver.api.scheduler_mode import offer, requests
+from dra_driver.api.settings import Settings
 
 Json = dict[str, Any]
 

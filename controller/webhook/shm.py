@@ -6,10 +6,9 @@ from collections.abc import AsyncIterator
 import anyio
 from pydantic import ValidationError
 
-from controller import translation
 from controller.placement import resolve
 from controller.webhook.review import Json
-from dra_driver.api import containers, names
+from dra_driver.api import containers, names, translation
 from dra_driver.api.config import Reference, read_config, read_spec
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, DeviceClass

@@ -10,7 +10,7 @@ from pydantic import Field
 from dra_driver.api import names, resource_names
 from dra_driver.api.model import Input, InputError, WholeNumber, parse, quoted, suggest
 from dra_driver.api.parameters import GpuClaimParameters, MigDeviceClaimParameters, NvidiaConfig
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 
 PARAMETER_KINDS: dict[str, type[GpuClaimParameters | MigDeviceClaimParameters]] = {
     "GpuClaimParameters": GpuClaimParameters,

@@ -11,8 +11,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_v
 
 from dra_driver.api.model import FieldError, Input, quoted, whole_number
 from dra_driver.api.quantity import GIB, MIB, memory_bytes
-from dra_driver.api.request import Placement, Settings
 from dra_driver.api.selector import Selector
+from dra_driver.api.settings import Placement, Settings
 from dra_driver.api.share import Scope, Strategy, TimeSlice
 
 MAX_MPS_CLIENTS = 48

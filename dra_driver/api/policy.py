@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Scope, Strategy
 
 Allocator = Literal["controller", "scheduler"]

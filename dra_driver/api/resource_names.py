@@ -9,7 +9,7 @@ from dra_driver.api.model import InputError, printable, quoted
 from dra_driver.api.objects import DeviceClass
 from dra_driver.api.parameters import MAX_DEVICES, check_profile
 from dra_driver.api.quantity import parse_quantity
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Strategy
 
 GPU = "nvidia.com/gpu"

@@ -10,7 +10,7 @@ from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
-from dra_driver.api.scheduled.results import grants_from
+from dra_driver.api.scheduler_mode.results import grants_from
 from dra_driver.checkpoint import Checkpoint, PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.kube.client import Client

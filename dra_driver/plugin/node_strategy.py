@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from dra_driver.api import names
 from dra_driver.api.inventory import Check, Mode
-from dra_driver.api.scheduled import offer
+from dra_driver.api.scheduler_mode import offer
 from dra_driver.api.version import parse_version
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client

@@ -9,8 +9,8 @@ from dra_driver.api import devices, names
 from dra_driver.api.booking import unowned
 from dra_driver.api.devices import Attribute, Version
 from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.scheduled import offer
-from dra_driver.api.scheduled.offer import Offer
+from dra_driver.api.scheduler_mode import offer
+from dra_driver.api.scheduler_mode.offer import Offer
 
 Json = dict[str, Any]
 

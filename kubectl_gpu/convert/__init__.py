@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from controller import translation
 from controller.webhook import review
-from dra_driver.api import names, resource_names
+from dra_driver.api import names, resource_names, translation
 from dra_driver.api.config import PARAMETER_KINDS, Reference
 from dra_driver.api.model import InputError, printable
-from dra_driver.api.scheduled import requests
+from dra_driver.api.scheduler_mode import requests
 from kubectl_gpu.convert import classic, documents
 from kubectl_gpu.convert.documents import Document, as_tree
 from kubectl_gpu.convert.edits import maps_in, replace_keys

@@ -18,7 +18,7 @@ from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory
 from dra_driver.api.model import InputError, printable, quoted
 from dra_driver.api.parameters import MAX_DEVICES
 from dra_driver.api.quantity import MIB
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Strategy
 from kubectl_gpu.convert.documents import decode
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from controller.attempts import Attempts
+from controller.reconcilers.attempts import Attempts
 from dra_driver.api.objects import Condition
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from dra_driver.api import devices
 from dra_driver.api.model import InputError
-from dra_driver.api.scheduled import requests
+from dra_driver.api.scheduler_mode import requests
 from dra_driver.plugin.slices import ForScheduler
 from tests.placement.world import World
 from tests.support import hardware, make, release

@@ -9,7 +9,7 @@ import random
 
 import pytest
 
-from controller.leadership import Leadership, Timing
+from controller.term import Term, Timing
 from dra_driver.api.policy import Policy
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import ConflictError, KubeError, RefusedError, UnavailableError
@@ -71,7 +71,7 @@ class Machine:
 
     async def restart(self):
         await self.stop()
-        self.term = Leadership(Client(self.transport), Policy(), Timing(orphan_seconds=0.2))
+        self.term = Term(Client(self.transport), Policy(), Timing(orphan_seconds=0.2))
         self.task = asyncio.create_task(self.term.run())
 
     async def stop(self):

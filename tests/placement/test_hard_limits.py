@@ -1,11 +1,11 @@
 """Which shares get a hard limit, what they book, and who can read their grants."""
 
 import pytest
+from dra_driver.api.scheduler_mode.requests import rewritten
 
 from dra_driver.api.config import read_spec
 from dra_driver.api.grant import Grant
 from dra_driver.api.model import InputError
-from dra_driver.api.scheduled.requests import rewritten
 from tests.placement.world import World
 from tests.support import hardware, make
 

@@ -1,6 +1,6 @@
 import pytest
 
-from controller import translation
+from dra_driver.api import translation
 from dra_driver.api.model import InputError
 from tests.placement.world import World, device_class
 from tests.support import hardware, make

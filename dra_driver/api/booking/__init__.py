@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dra_driver.api.booking import cgpu, exclusive, hard_limits, mig, mps, time_slicing, unowned
 from dra_driver.api.booking.rules import Refusal, Rules, Target
 from dra_driver.api.inventory import Gpu, Inventory, Mode
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Role, Share, Strategy
 
 __all__ = ["RULES", "Refusal", "Target", "conflict", "load", "mode_of", "size"]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dra_driver.api.booking import rules
 from dra_driver.api.booking.rules import Refusal, Target
 from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Share
 
 WEIGHTED_POLICIES = (2, 3)

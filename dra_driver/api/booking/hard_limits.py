@@ -3,7 +3,7 @@
 import dataclasses
 
 from dra_driver.api.booking.rules import Refusal, Target
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Share, Strategy
 
 _NOT_HERE = Refusal(

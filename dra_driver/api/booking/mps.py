@@ -8,7 +8,7 @@ from dra_driver.api.booking import rules
 from dra_driver.api.booking.rules import Refusal, Target
 from dra_driver.api.inventory import Inventory
 from dra_driver.api.parameters import MAX_MPS_CLIENTS
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Share
 from dra_driver.api.version import parse_version
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import MigPlacement, Share
 
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from controller.cluster import Cluster
-from controller.ledger import Holding
 from controller.placement import explain
 from controller.placement.explain import NoFit
+from controller.state.cluster import Cluster
+from controller.state.ledger import Holding
 from dra_driver.api import booking, containers, mps_users, names
 from dra_driver.api.booking import unowned
 from dra_driver.api.objects import Claim

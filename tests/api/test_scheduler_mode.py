@@ -1,6 +1,7 @@
 """The edges of the mode in which kube-scheduler allocates."""
 
 import pytest
+from dra_driver.api.scheduler_mode.results import grants_from
 from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
@@ -9,8 +10,7 @@ from controller.placement.cel import compile_selector
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
 from dra_driver.api.policy import Policy
-from dra_driver.api.scheduled import offer, requests
-from dra_driver.api.scheduled.results import grants_from
+from dra_driver.api.scheduler_mode import offer, requests
 from dra_driver.plugin.slices import ForScheduler, slice_specs
 from kubectl_gpu.convert import convert
 from tests.placement.world import World

@@ -4,19 +4,19 @@ import contextlib
 import functools
 from dataclasses import dataclass, field
 
-from controller.cluster import Cluster
-from controller.ledger import Holding, Ledger
 from controller.placement import node_filters, offers, pod_resources, resolve
 from controller.placement.cel import CelSelector
 from controller.placement.demand import Demand, NodeNeeds, Request
-from controller.watches import Watches
+from controller.state.cluster import Cluster
+from controller.state.ledger import Holding, Ledger
+from controller.state.watches import Watches
 from dra_driver.api import containers, devices, names, resource_names
 from dra_driver.api.config import Reference, read_config, read_spec
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, ExactRequest, NodeSelector, Toleration
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
@@ -38,7 +38,7 @@ class PodClaims:
     foreign: list[Claim] = field(default_factory=list)
 
 
-class Intake:
+class PodResolver:
     def __init__(self, watches: Watches, ledger: Ledger, cluster: Cluster, policy: Policy) -> None:
         self._watches = watches
         self._ledger = ledger

@@ -4,8 +4,8 @@ from unittest.mock import AsyncMock, Mock
 
 import pytest
 
-from controller.attempts import Attempts
-from controller.unbound import Unbound
+from controller.reconcilers.attempts import Attempts
+from controller.reconcilers.binding import Binding
 from dra_driver.api.pod import Pod
 from tests.support import make
 
@@ -34,7 +34,7 @@ def expected_since(moment):
 async def test_the_binding_of_another_pod_buys_time_only_while_the_scheduler_is_catching_up(
     other_allocated_at, other_scheduler, conditions, kept
 ):
-    unbound = Unbound(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
+    unbound = Binding(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
     other = Pod.model_validate(make.pod("other", schedulerName=other_scheduler))
     unbound.note_step(other, "bound", expected_since(other_allocated_at), now=135)
     pod = Pod.model_validate(make.pod("pod") | {"status": {"conditions": conditions}})
@@ -48,7 +48,7 @@ async def test_the_binding_of_another_pod_buys_time_only_while_the_scheduler_is_
     [(["nominated", "reserved"], 25), (["reserved", "bound"], 25), (["reserved", "reserved"], 5)],
 )
 async def test_each_step_towards_a_binding_buys_time_once(steps, seconds_left):
-    unbound = Unbound(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
+    unbound = Binding(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
     ahead, its_attempts = Pod.model_validate(make.pod("ahead")), expected_since(99)
     for step, moment in zip(steps, (115, 135), strict=True):
         unbound.note_step(ahead, step, its_attempts, moment)

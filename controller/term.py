@@ -5,20 +5,22 @@ from dataclasses import dataclass
 import anyio
 import structlog
 
-from controller import claim_statuses, metrics, scheduler_status
-from controller.allocator import Allocator, rank_of
-from controller.bystander import Bystander
-from controller.cluster import Cluster
-from controller.intake import Intake
-from controller.ledger import Ledger
-from controller.orphans import Orphans
 from controller.placement.fragmentation import Fragmentation
 from controller.placement.placer import Placer
-from controller.rescue import Rescue
-from controller.templates import Templates
-from controller.waiting import WaitingRoom
-from controller.watches import Watches
-from controller.writes import Writes
+from controller.reconcilers import claim_statuses
+from controller.reconcilers.delegated_pods import DelegatedPods
+from controller.reconcilers.orphaned_claims import OrphanedClaims
+from controller.reconcilers.pending_pods import PendingPods, rank_of
+from controller.reconcilers.stuck_pods import StuckPods
+from controller.reconcilers.templates import Templates
+from controller.reconcilers.writes import Writes
+from controller.report import metrics
+from controller.scheduling.queue import PendingQueue
+from controller.state import scheduler_status
+from controller.state.cluster import Cluster
+from controller.state.ledger import Ledger
+from controller.state.pod_resolver import PodResolver
+from controller.state.watches import Watches
 from dra_driver.api import names, resource_names
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.objects import Claim, KubeObject, Unparsed
@@ -43,7 +45,7 @@ class Timing:
     orphan_seconds: float = 2
 
 
-class Leadership:
+class Term:
     def __init__(self, client: Client, policy: Policy, timing: Timing) -> None:
         self.watches = watches = Watches(client)
         self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
@@ -53,10 +55,10 @@ class Leadership:
         self._pods = WorkQueue(lambda key: rank_of(watches.pods.get(key)))
         self._claims = WorkQueue()
         self._unused_templates = WorkQueue()
-        self.waiting = waiting = WaitingRoom(self._pods.add)
-        self._intake = intake = Intake(watches, ledger, cluster, policy)
+        self.waiting = waiting = PendingQueue(self._pods.add)
+        self._intake = intake = PodResolver(watches, ledger, cluster, policy)
         self._templates = templates = Templates(client, watches, writes)
-        self._allocator = Allocator(
+        self._allocator = PendingPods(
             watches,
             ledger,
             cluster,
@@ -68,9 +70,13 @@ class Leadership:
             timing.release_after_seconds,
         )
         self._scheduler_allocates = policy.allocator == "scheduler"
-        self._bystander = Bystander(watches, cluster, intake, writes, templates, waiting)
-        self._rescue = Rescue(watches, ledger, cluster, writes, events, timing.evict_after_seconds)
-        self._orphans = Orphans(watches, ledger, self._allocator, writes, timing.orphan_seconds)
+        self._bystander = DelegatedPods(watches, cluster, intake, writes, templates, waiting)
+        self._rescue = StuckPods(
+            watches, ledger, cluster, writes, events, timing.evict_after_seconds
+        )
+        self._orphans = OrphanedClaims(
+            watches, ledger, self._allocator, writes, timing.orphan_seconds
+        )
         self.serving = False
 
         cluster.on_room, cluster.on_arrival = waiting.room_appeared, waiting.pod_arrived

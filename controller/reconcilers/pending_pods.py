@@ -7,20 +7,23 @@ from dataclasses import replace
 
 import structlog
 
-from controller import joining, metrics, quotas, scheduler_status, unbound
-from controller.attempts import Attempts
-from controller.cluster import Cluster
-from controller.intake import Intake, MissingError, PodClaims
-from controller.ledger import Ledger
 from controller.placement import pod_filters
 from controller.placement.demand import Demand
 from controller.placement.explain import NoFit
 from controller.placement.placer import Plan
 from controller.placement.pod_filters import Veto
-from controller.templates import Templates
-from controller.waiting import WaitingRoom
-from controller.watches import Watches
-from controller.writes import Writes
+from controller.reconcilers import binding
+from controller.reconcilers.attempts import Attempts
+from controller.reconcilers.templates import Templates
+from controller.reconcilers.writes import Writes
+from controller.report import metrics
+from controller.scheduling import quotas, shared_claims
+from controller.scheduling.queue import PendingQueue
+from controller.state import scheduler_status
+from controller.state.cluster import Cluster
+from controller.state.ledger import Ledger
+from controller.state.pod_resolver import MissingError, PodClaims, PodResolver
+from controller.state.watches import Watches
 from dra_driver.api import containers, names
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, Toleration
@@ -43,16 +46,16 @@ def rank_of(pod: Pod | None) -> Rank:
     return (-pod.spec.priority, created.timestamp()) if pod and created else (float("-inf"), 0)
 
 
-class Allocator:
+class PendingPods:
     def __init__(
         self,
         watches: Watches,
         ledger: Ledger,
         cluster: Cluster,
-        intake: Intake,
+        intake: PodResolver,
         writes: Writes,
         templates: Templates,
-        waiting: WaitingRoom,
+        waiting: PendingQueue,
         events: Recorder,
         release_after_seconds: float,
     ) -> None:
@@ -64,7 +67,7 @@ class Allocator:
         self._templates = templates
         self._waiting = waiting
         self._events = events
-        self._unbound = unbound.Unbound(writes, waiting, events, release_after_seconds)
+        self._unbound = binding.Binding(writes, waiting, events, release_after_seconds)
         self._attempts: dict[str, Attempts] = {}
         watches.pods.subscribe(self._on_pod)
         watches.claims.subscribe(self._on_claim)
@@ -103,7 +106,7 @@ class Allocator:
         """For a pod that has not started. Decisions are made and booked with no await between."""
         now = time.monotonic()
         attempts = self._attempts.setdefault(
-            pod.metadata.uid, Attempts(now, release=unbound.inherited_release(pod))
+            pod.metadata.uid, Attempts(now, release=binding.inherited_release(pod))
         )
         if release := attempts.release:
             if not pod.spec.node_name and not release.is_over(scheduler_status.failure(pod), now):
@@ -178,9 +181,9 @@ class Allocator:
 
     def _joining_problem(self, pod: Pod, claims: PodClaims) -> NoFit | None:
         for claim, holding in claims.held:
-            if pod.gated and (taint := joining.evicting_taint(claim, holding, self._cluster)):
+            if pod.gated and (taint := shared_claims.evicting_taint(claim, holding, self._cluster)):
                 return taint
-            if no_room := joining.no_room(pod, holding, self._cluster):
+            if no_room := shared_claims.no_room(pod, holding, self._cluster):
                 return no_room
         return None
 
@@ -322,7 +325,7 @@ class Allocator:
 
     async def _mend_timestamps(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> bool:
         """For allocations from before an upgrade. Returns whether it has freed any to redo them."""
-        lacking = unbound.lacking_timestamp(pod, claims)
+        lacking = binding.lacking_timestamp(pod, claims)
         unused = [] if attempts.redone else list(filter(self._may_release, lacking))
         for claim in unused:
             await self._take_back(claim)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from controller.scheduler_status import SchedulerStep
+from controller.state.scheduler_status import SchedulerStep
 from dra_driver.api.booking import Refusal
 from dra_driver.api.objects import Condition
 

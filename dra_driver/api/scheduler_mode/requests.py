@@ -12,9 +12,9 @@ from dra_driver.api.devices import HARD_LIMITS
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import DeviceConfig
 from dra_driver.api.quantity import parse_quantity
-from dra_driver.api.request import Settings
-from dra_driver.api.scheduled import offer
+from dra_driver.api.scheduler_mode import offer
 from dra_driver.api.selector import MemoryComparison, Selector, VersionComparison
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Strategy
 from dra_driver.api.version import strict_semver
 

@@ -16,8 +16,8 @@ from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, Result
 from dra_driver.api.policy import Policy
 from dra_driver.api.quantity import MIB, parse_quantity
-from dra_driver.api.request import Settings
-from dra_driver.api.scheduled import offer
+from dra_driver.api.scheduler_mode import offer
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Role, Share, Strategy
 
 Amounts = dict[str, Fraction]

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import structlog
 
-from controller import metrics, scheduler_status
-from controller.attempts import Attempts, Release
-from controller.intake import PodClaims
 from controller.placement.explain import NoFit
-from controller.scheduler_status import SchedulerStep
-from controller.waiting import WaitingRoom
-from controller.writes import Writes
+from controller.reconcilers.attempts import Attempts, Release
+from controller.reconcilers.writes import Writes
+from controller.report import metrics
+from controller.scheduling.queue import PendingQueue
+from controller.state import scheduler_status
+from controller.state.pod_resolver import PodClaims
+from controller.state.scheduler_status import SchedulerStep
 from dra_driver.api import names
 from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
@@ -48,11 +49,11 @@ class _Progress:
     at: float
 
 
-class Unbound:
+class Binding:
     """Gives up on a pod that is not bound in time. Claims that no pod then expects are freed."""
 
     def __init__(
-        self, writes: Writes, waiting: WaitingRoom, events: Recorder, release_after_seconds: float
+        self, writes: Writes, waiting: PendingQueue, events: Recorder, release_after_seconds: float
     ) -> None:
         self._writes = writes
         self._waiting = waiting

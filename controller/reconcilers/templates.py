@@ -3,10 +3,9 @@
 import contextlib
 import time
 
-from controller import translation
-from controller.watches import Watches
-from controller.writes import Writes
-from dra_driver.api import names
+from controller.reconcilers.writes import Writes
+from controller.state.watches import Watches
+from dra_driver.api import names, translation
 from dra_driver.api.pod import Pod
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import ConflictError

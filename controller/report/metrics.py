@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from controller.cluster import Cluster
-from controller.ledger import Ledger
-from controller.waiting import WaitingRoom
-from controller.watches import Watches
+from controller.scheduling.queue import PendingQueue
+from controller.state.cluster import Cluster
+from controller.state.ledger import Ledger
+from controller.state.watches import Watches
 from dra_driver.api import booking
 from dra_driver.api.booking import Target
 from dra_driver.api.quantity import MIB
@@ -46,7 +46,7 @@ class BookingCollector(Collector):
     """Registered only while this replica leads, so that nothing is counted twice."""
 
     def __init__(
-        self, watches: Watches, ledger: Ledger, cluster: Cluster, waiting: WaitingRoom
+        self, watches: Watches, ledger: Ledger, cluster: Cluster, waiting: PendingQueue
     ) -> None:
         self._watches = watches
         self._ledger = ledger

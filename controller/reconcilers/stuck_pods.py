@@ -3,10 +3,10 @@
 import bisect
 import time
 
-from controller.cluster import Cluster
-from controller.ledger import Ledger
-from controller.watches import Watches
-from controller.writes import Writes
+from controller.reconcilers.writes import Writes
+from controller.state.cluster import Cluster
+from controller.state.ledger import Ledger
+from controller.state.watches import Watches
 from dra_driver.api import names
 from dra_driver.api.pod import Pod
 from dra_driver.kube.errors import DisruptionBudgetError
@@ -16,7 +16,7 @@ _EVICTION_RETRY_SECONDS = 10.0
 _REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
 
 
-class Rescue:
+class StuckPods:
     def __init__(
         self,
         watches: Watches,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import structlog
+from dra_driver.api.scheduler_mode.results import grants_from
 
 from dra_driver.api import devices, names
 from dra_driver.api.grant import Grant, UnreadableGrantError, assumed_grants, read_grants
@@ -11,7 +12,6 @@ from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
 from dra_driver.api.policy import Policy
-from dra_driver.api.scheduled.results import grants_from
 from dra_driver.kube.informer import Store
 
 log = structlog.get_logger()

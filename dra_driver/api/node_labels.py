@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from dra_driver.api import names
 from dra_driver.api.booking import Refusal
-from dra_driver.api.request import Settings
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Strategy
 
 

@@ -23,7 +23,7 @@ def _is_news(old_reason: str, new_reason: str) -> bool:
     return old_reason != new_reason and not both_shortages
 
 
-class WaitingRoom:
+class PendingQueue:
     def __init__(self, enqueue: Callable[[str], None]) -> None:
         self._enqueue = enqueue
         self._tickets: dict[str, _Ticket] = {}

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from controller.ledger import Holding, Ledger
 from controller.placement import device_taints, node_filters, pod_resources, state
 from controller.placement.placer import Placer
 from controller.placement.pod_filters import Neighbours, Placed
 from controller.placement.state import Card, NodeState
-from controller.watches import Watches
+from controller.state.ledger import Holding, Ledger
+from controller.state.watches import Watches
 from dra_driver.api.booking import Refusal
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import GpuNode

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from controller.cluster import Cluster
 from controller.placement import node_filters
 from controller.placement.explain import NoFit
-from controller.watches import Watches
+from controller.state.cluster import Cluster
+from controller.state.watches import Watches
 from dra_driver.api import names, resource_names
 from dra_driver.api.config import translated_amounts
 from dra_driver.api.objects import Claim, Requirement, Unparsed

@@ -2,14 +2,14 @@
 
 import contextlib
 
-from controller import quotas
-from controller.allocator import rank_of
-from controller.cluster import Cluster
-from controller.intake import Intake
-from controller.templates import Templates
-from controller.waiting import WaitingRoom
-from controller.watches import Watches
-from controller.writes import Writes
+from controller.reconcilers.pending_pods import rank_of
+from controller.reconcilers.templates import Templates
+from controller.reconcilers.writes import Writes
+from controller.scheduling import quotas
+from controller.scheduling.queue import PendingQueue
+from controller.state.cluster import Cluster
+from controller.state.pod_resolver import PodResolver
+from controller.state.watches import Watches
 from dra_driver.api import names
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Toleration
@@ -18,17 +18,17 @@ from dra_driver.api.pod import Pod
 _TEMPLATE_SECONDS = 5.0
 
 
-class Bystander:
+class DelegatedPods:
     """Gives translated pods their templates, holds them to their quota, and adds tolerations."""
 
     def __init__(
         self,
         watches: Watches,
         cluster: Cluster,
-        intake: Intake,
+        intake: PodResolver,
         writes: Writes,
         templates: Templates,
-        waiting: WaitingRoom,
+        waiting: PendingQueue,
     ) -> None:
         self._watches = watches
         self._cluster = cluster

@@ -1,11 +1,11 @@
 """Which waiting pods are looked at again."""
 
-from controller.waiting import WaitingRoom
+from controller.scheduling.queue import PendingQueue
 
 
 def line_of_three(reason):
     woken = []
-    room = WaitingRoom(woken.append)
+    room = PendingQueue(woken.append)
     for age, key in enumerate("abc"):
         room.wait_for_room(key, (age,), "line", reason, sociable=False)
     return room, woken

@@ -4,22 +4,22 @@ import time
 
 import structlog
 
-from controller.allocator import Allocator
-from controller.ledger import Ledger
-from controller.watches import Watches
-from controller.writes import Writes
+from controller.reconcilers.pending_pods import PendingPods
+from controller.reconcilers.writes import Writes
+from controller.state.ledger import Ledger
+from controller.state.watches import Watches
 from dra_driver.api.grant import has_grants
 from dra_driver.api.objects import Claim
 
 log = structlog.get_logger()
 
 
-class Orphans:
+class OrphanedClaims:
     def __init__(
         self,
         watches: Watches,
         ledger: Ledger,
-        allocator: Allocator,
+        allocator: PendingPods,
         writes: Writes,
         grace_seconds: float,
     ) -> None:

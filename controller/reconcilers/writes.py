@@ -6,7 +6,7 @@ from typing import Any
 
 import anyio
 
-from controller.watches import Watches
+from controller.state.watches import Watches
 from dra_driver.api import names
 from dra_driver.api.grant import Grant, allocation_for
 from dra_driver.api.model import printable

@@ -1,0 +1,1 @@
+"""Everything that writes to the API, one job to a module."""

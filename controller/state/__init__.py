@@ -1,0 +1,1 @@
+"""Follows the API, and writes nothing."""
