@@ -7,7 +7,7 @@ from typing import Any
 
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.quantity import format_mib
-from dra_driver.api.usage import GpuUsage, PodUsage, Usage
+from dra_driver.api.usage import GpuUsage, PodUsage, UsageReport
 from dra_driver.kube.errors import KubeError
 from kubectl_gpu import text
 from kubectl_gpu.session import NoOverviewError, Session
@@ -20,13 +20,15 @@ _USAGE_PATH = re.compile(
 _AT_ONCE = 32
 
 
-async def _fetch(session: Session, node: GpuNode, slots: asyncio.Semaphore) -> Usage | str:
+async def _fetch(session: Session, node: GpuNode, slots: asyncio.Semaphore) -> UsageReport | str:
     path = node.status.usage_path or ""
     try:
         if not _USAGE_PATH.fullmatch(path):
             raise KubeError("its plugin reports no usage")
         async with slots:
-            return Usage.model_validate_json(await session.client.transport.request("GET", path))
+            return UsageReport.model_validate_json(
+                await session.client.transport.request("GET", path)
+            )
     except (KubeError, ValueError) as error:
         return f"{node.key}: {error}"
 
@@ -77,7 +79,10 @@ async def top(session: Session) -> int:
         slots = asyncio.Semaphore(_AT_ONCE)
         reports = await asyncio.gather(*(_fetch(session, node, slots) for node in nodes))
         by_uuid = {
-            gpu.uuid: gpu for report in reports if isinstance(report, Usage) for gpu in report.gpus
+            gpu.uuid: gpu
+            for report in reports
+            if isinstance(report, UsageReport)
+            for gpu in report.gpus
         }
         if failures := [report for report in reports if isinstance(report, str)]:
             text.warn(

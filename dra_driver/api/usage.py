@@ -32,5 +32,5 @@ class GpuUsage(Record):
     """Processes that no claim owns: from pid to MiB."""
 
 
-class Usage(Record):
+class UsageReport(Record):
     gpus: tuple[GpuUsage, ...] = ()

@@ -21,26 +21,26 @@ from dra_driver.kube.errors import KubeError
 from dra_driver.kube.events import Recorder
 from dra_driver.kube.informer import Informer
 from dra_driver.plugin import checks, metrics, mps_watch, server
-from dra_driver.plugin.auditor import Auditor
 from dra_driver.plugin.cdi.specs import SpecFolder
+from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.discovery import Discovery
-from dra_driver.plugin.handler import Handler
+from dra_driver.plugin.health_monitor import HealthMonitor
+from dra_driver.plugin.limit_checks import LimitChecks
 from dra_driver.plugin.limiter import Limiter
-from dra_driver.plugin.meter import Meter
-from dra_driver.plugin.monitor import Monitor
 from dra_driver.plugin.mps_watch import MpsWatch
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.node_strategy import NodeStrategy
+from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
-from dra_driver.plugin.sweeper import Sweeper
-from dra_driver.plugin.tenants import Tenants
+from dra_driver.plugin.usage_meter import UsageMeter
 from dra_driver.service import Ticker
 from dra_driver.sharing.setup import Host
 
 log = structlog.get_logger()
 
-_AUDIT_SECONDS = 2
+_LIMIT_CHECK_SECONDS = 2
 _MEASURE_SECONDS = 2
 _REGISTRATION_SECONDS = 10
 _STALL_SECONDS = 2 * nvml.START_SECONDS
@@ -60,16 +60,16 @@ class Plugin:
         self._events = Recorder(client, "gpu-dra-plugin")
         self._pods = Informer(client, resources.PODS, fields=f"spec.nodeName={node}")
         self._specs = SpecFolder(flags.cdi_dir)
-        tenants = Tenants(self._pods, host.checkpoint, self._events, host.proc_root)
-        self._monitor = Monitor(host, discovery, tenants, flags.harmless_xids)
-        self._meter = Meter(host, tenants, lambda: self._monitor.inventory, self._republish)
+        node_pods = NodePods(self._pods, host.checkpoint, self._events, host.proc_root)
+        self._monitor = HealthMonitor(host, discovery, node_pods, flags.harmless_xids)
+        self._meter = UsageMeter(host, node_pods, lambda: self._monitor.inventory, self._republish)
         self._limiter = Limiter(host, self._inventory, self._look_again)
-        self._mps_watch = MpsWatch(host, tenants)
+        self._mps_watch = MpsWatch(host, node_pods)
         preparer = Preparer(host, self._specs, self._inventory)
         reader = ClaimReader(
             node,
             client,
-            tenants.pods_of,
+            node_pods.pods_of,
             self._last_inventory,
             service.policy_from(flags),
             host.checkpoint,
@@ -77,11 +77,11 @@ class Plugin:
         self._strategy = (
             NodeStrategy(client, node, self._is_idle) if flags.allocator == "scheduler" else None
         )
-        self._sweeper = Sweeper(reader, host, client, tenants, preparer)
-        self._auditor = Auditor(
-            host, client, tenants, self._limiter, self._inventory, self._look_again
+        self._claim_collector = ClaimCollector(reader, host, client, node_pods, preparer)
+        self._limit_checks = LimitChecks(
+            host, client, node_pods, self._limiter, self._inventory, self._look_again
         )
-        self._handler = Handler(reader, client, preparer, self._started, self._look_again)
+        self._retrier = PrepareRetrier(reader, client, preparer, self._started, self._look_again)
         self._publisher = Publisher(
             client,
             node,
@@ -90,9 +90,9 @@ class Plugin:
             self._strategy.layout if self._strategy else None,
         )
         self._services: server.KubeletServices = server.KubeletServices(
-            node, flags.kubelet_root, self._handler, self._inventory, self._publisher.ticker.poke
+            node, flags.kubelet_root, self._retrier, self._inventory, self._publisher.ticker.poke
         )
-        self._monitor.listeners += [self._publisher.ticker.poke, self._sweeper.repairs.poke]
+        self._monitor.listeners += [self._publisher.ticker.poke, self._claim_collector.repairs.poke]
         self._publisher.gpu_nodes.subscribe(self._follow_administrator)
 
     def _inventory(self) -> Inventory:
@@ -115,7 +115,7 @@ class Plugin:
         self._publisher.ticker.poke()
 
     def _look_again(self) -> None:
-        for ticker in (self._monitor.ticker, self._sweeper.sweeps, self._publisher.ticker):
+        for ticker in (self._monitor.ticker, self._claim_collector.sweeps, self._publisher.ticker):
             ticker.poke()
 
     def _follow_administrator(self, *_: object) -> None:
@@ -125,7 +125,7 @@ class Plugin:
             self._monitor.clear_faults(token)
 
     def _status(self) -> Inventory:
-        inventory, failures = self._auditor.annotate(self._inventory()), self._handler.failures
+        inventory, failures = self._limit_checks.annotate(self._inventory()), self._retrier.failures
         waited = time.monotonic() - self._created_at > _REGISTRATION_SECONDS
         registered = self._services.registered or not waited
         failed = checks.failed_checks(
@@ -178,7 +178,7 @@ class Plugin:
             )
         while checkpoint.state.incomplete:
             try:
-                await self._sweeper.rebuild(self._specs, published)
+                await self._claim_collector.rebuild(self._specs, published)
             except (KubeError, TransientError, OSError) as error:
                 log.warning("the checkpoint could not be rebuilt yet", error=str(error))
                 await anyio.sleep(2)
@@ -224,9 +224,9 @@ class Plugin:
             tasks.start_soon(self._monitor.watch_xids)
             tasks.start_soon(self._limiter.serve)
             for ticker in (
-                self._sweeper.sweeps,
-                self._sweeper.repairs,
-                Ticker(self._auditor.check, _AUDIT_SECONDS),
+                self._claim_collector.sweeps,
+                self._claim_collector.repairs,
+                Ticker(self._limit_checks.check, _LIMIT_CHECK_SECONDS),
                 Ticker(self._mps_watch.check, mps_watch.CHECK_SECONDS),
                 Ticker(self._meter.measure, _MEASURE_SECONDS),
             ):

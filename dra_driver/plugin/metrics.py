@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from dra_driver.api.inventory import Inventory, gpu_name
 from dra_driver.api.quantity import MIB
-from dra_driver.api.usage import Usage
+from dra_driver.api.usage import UsageReport
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -22,7 +22,7 @@ MPS_RESTARTS = Counter("gpu_dra_mps_restarts", "Restarts of MPS daemons.", regis
 
 class NodeCollector(Collector):
     def __init__(
-        self, node: str, inventory: Callable[[], Inventory], usage: Callable[[], Usage]
+        self, node: str, inventory: Callable[[], Inventory], usage: Callable[[], UsageReport]
     ) -> None:
         self._node = node
         self._inventory = inventory

@@ -15,7 +15,7 @@ from dra_driver.gpu.calls import device
 from dra_driver.mps_supervisor.client import SupervisorDownError
 from dra_driver.mps_supervisor.protocol import DaemonStatus
 from dra_driver.plugin import metrics
-from dra_driver.plugin.tenants import Tenants
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing import mps
 from dra_driver.sharing.setup import Host
 
@@ -34,14 +34,14 @@ def _was_restarted(before: DaemonStatus | None, now: DaemonStatus) -> bool:
 
 
 class MpsWatch:
-    def __init__(self, host: Host, tenants: Tenants) -> None:
+    def __init__(self, host: Host, node_pods: NodePods) -> None:
         self._host = host
-        self._tenants = tenants
+        self._node_pods = node_pods
         self._daemons: dict[str, DaemonStatus] | None = None
         """As last seen. None before the first look, when old restarts must not pass for new."""
 
     def _clients(self) -> Iterator[tuple[Pod, PreparedClaim, Grant, str]]:
-        for pod, claim, grant in self._tenants.holdings():
+        for pod, claim, grant in self._node_pods.holdings():
             if grant.share.strategy is Strategy.MPS:
                 yield pod, claim, grant, mps.daemon_key(claim.groups()[grant.group])
 
@@ -50,7 +50,7 @@ class MpsWatch:
         for pod, claim, grant, key in list(self._clients()):
             for container in pod.users_of(claim.key, grant.request):
                 if warning := containers.shm_warning(container, host_ipc=pod.spec.host_ipc):
-                    self._tenants.events.warn(pod, "ShmReplaced", warning)
+                    self._node_pods.events.warn(pod, "ShmReplaced", warning)
             kill_at = pod.metadata.deletion_timestamp
             if kill_at and datetime.now(UTC) > kill_at - _BEFORE_THE_KILL:
                 await self._terminate(pod, grant, key)
@@ -74,13 +74,15 @@ class MpsWatch:
                     f"the MPS daemon of {key} was restarted with the same limits (restart "
                     f"{daemons[key].restarts}); processes that were attached must start again"
                 )
-                self._tenants.events.warn(pod, "MpsRestarted", message)
+                self._node_pods.events.warn(pod, "MpsRestarted", message)
 
     async def _terminate(self, pod: Pod, grant: Grant, key: str) -> None:
         """A client that a signal ends in mid-kernel can take the daemon's other clients with it."""
         try:
             processes = await self._host.nvml.read(device.processes, grant.gpu_uuid) or ()
-            pids = [p.pid for p in processes if self._tenants.pod_uid_of(p.pid) == pod.metadata.uid]
+            pids = [
+                p.pid for p in processes if self._node_pods.pod_uid_of(p.pid) == pod.metadata.uid
+            ]
             if pids:
                 await self._host.supervisor.terminate(key, pids)
         except NodeError as error:

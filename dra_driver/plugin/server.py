@@ -14,7 +14,7 @@ import structlog
 from dra_driver.api import devices, names
 from dra_driver.api.inventory import Inventory
 from dra_driver.errors import NodeError
-from dra_driver.plugin.handler import Handler
+from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import cdi_ids
 from dra_driver.plugin.stubs import (
     dra_pb2,
@@ -45,12 +45,12 @@ class KubeletServices(
         self,
         node_name: str,
         kubelet_root: Path,
-        handler: Handler,
+        retrier: PrepareRetrier,
         inventory: Callable[[], Inventory],
         on_registration: Callable[[], None],
     ) -> None:
         self._node_name = node_name
-        self._handler = handler
+        self._retrier = retrier
         self._inventory = inventory
         self._on_registration = on_registration
         self.endpoint = plugin_folder(kubelet_root) / "dra.sock"
@@ -86,7 +86,7 @@ class KubeletServices(
 
     async def _prepare(self, asked: dra_pb2.Claim) -> dra_pb2.NodePrepareResourceResponse:
         try:
-            prepared = await self._handler.prepare(asked.uid, f"{asked.namespace}/{asked.name}")
+            prepared = await self._retrier.prepare(asked.uid, f"{asked.namespace}/{asked.name}")
         except NodeError as error:
             return dra_pb2.NodePrepareResourceResponse(error=str(error))
         ids = cdi_ids(asked.uid, prepared.claim)
@@ -112,7 +112,7 @@ class KubeletServices(
 
     async def _unprepare(self, asked: dra_pb2.Claim) -> dra_pb2.NodeUnprepareResourceResponse:
         try:
-            await self._handler.unprepare(asked.uid, f"{asked.namespace}/{asked.name}")
+            await self._retrier.unprepare(asked.uid, f"{asked.namespace}/{asked.name}")
         except NodeError as error:
             return dra_pb2.NodeUnprepareResourceResponse(error=str(error))
         return dra_pb2.NodeUnprepareResourceResponse()

@@ -16,9 +16,9 @@ from dra_driver.gpu.health import HARMLESS_XIDS
 from dra_driver.kube.informer import Store
 from dra_driver.plugin import cli
 from dra_driver.plugin.cdi.specs import SpecFolder
-from dra_driver.plugin.monitor import Monitor
+from dra_driver.plugin.health_monitor import HealthMonitor
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.preparer import Preparer, cdi_ids
-from dra_driver.plugin.tenants import Tenants
 from gpu_sandbox.hardware.machine import Machine
 from gpu_sandbox.stand_in import resolve_cdi
 from tests.placement.world import World
@@ -84,8 +84,8 @@ class Node:
         self.specs = SpecFolder(self.folder / "cdi")
         self.preparer = Preparer(self.host, self.specs, lambda: self.inventory)
         self.pods, self.events = Store(), Events()
-        self.tenants = Tenants(self.pods, self.host.checkpoint, self.events, self.host.proc_root)
-        self.monitor = Monitor(self.host, self.discovery, self.tenants, HARMLESS_XIDS)
+        self.node_pods = NodePods(self.pods, self.host.checkpoint, self.events, self.host.proc_root)
+        self.monitor = HealthMonitor(self.host, self.discovery, self.node_pods, HARMLESS_XIDS)
         await self.scan()
 
     def add_pod(self, name, claim_name, *, uid=None, container_id="", **metadata):

@@ -8,8 +8,8 @@ import uuid
 import pytest
 
 from dra_driver.errors import NodeError
-from dra_driver.plugin import auditor as auditing
-from dra_driver.plugin.auditor import Auditor
+from dra_driver.plugin import limit_checks
+from dra_driver.plugin.limit_checks import LimitChecks
 from dra_driver.plugin.limiter import Limiter
 from gpu_sandbox.stand_in import PluginError, start_container
 from tests.support import make
@@ -23,8 +23,8 @@ class Runtime:
         self.node = node
         self.containers = []
         self.limiter = Limiter(node.host, lambda: node.inventory, lambda: None)
-        self.auditor = Auditor(
-            node.host, None, node.tenants, self.limiter, lambda: node.inventory, lambda: None
+        self.limit_checks = LimitChecks(
+            node.host, None, node.node_pods, self.limiter, lambda: node.inventory, lambda: None
         )
         self.serving = asyncio.create_task(self.limiter.serve())
 
@@ -39,8 +39,8 @@ class Runtime:
         return {cgroup: limit["hard"] / GIB for cgroup, limit in found.items()}
 
     async def audit(self):
-        await self.auditor.check()
-        return self.auditor.annotate(await self.node.scan()).hard_limits
+        await self.limit_checks.check()
+        return self.limit_checks.annotate(await self.node.scan()).hard_limits
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ async def test_a_share_that_only_prefers_the_limit_goes_on_under_mps_and_says_so
     await node.scan()
     await runtime.start("a", await node.prepare("uid", claim))
     node.add_pod("pod", "claim", container_id="a")
-    await runtime.auditor.check()
+    await runtime.limit_checks.check()
     assert node.events.reasons() == [("pod", "HardLimitNotSet")]
     node.machine.set_fault("cgroup-v1", present=False)
     report = await runtime.audit()
@@ -126,7 +126,7 @@ async def test_a_share_that_only_prefers_the_limit_goes_on_under_mps_and_says_so
 async def test_a_lifted_limit_is_set_again_and_one_that_cannot_be_gets_the_pod_evicted(
     node, runtime, monkeypatch
 ):
-    monkeypatch.setattr(auditing, "_READ_BACK_SECONDS", 0)
+    monkeypatch.setattr(limit_checks, "_READ_BACK_SECONDS", 0)
     await runtime.start("a", await node.prepare("uid", node.claim(make.sliced("4Gi"))))
     pod = node.add_pod("pod", "claim", container_id="a")
     node.machine.set(0, cgroup_limits={})

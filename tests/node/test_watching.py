@@ -10,16 +10,16 @@ from dra_driver.api.grant import allocation_for
 from dra_driver.api.objects import Claim
 from dra_driver.api.policy import Policy
 from dra_driver.errors import TransientError
+from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
-from dra_driver.plugin.meter import Meter
 from dra_driver.plugin.mps_watch import MpsWatch
 from dra_driver.plugin.slices import ForScheduler, slice_specs
-from dra_driver.plugin.sweeper import Sweeper
+from dra_driver.plugin.usage_meter import UsageMeter
 from tests.support import make
 
 
 def meter_of(node, changes):
-    meter = Meter(node.host, node.tenants, lambda: node.inventory, lambda: changes.append(1))
+    meter = UsageMeter(node.host, node.node_pods, lambda: node.inventory, lambda: changes.append(1))
 
     async def measured():
         await meter.measure()
@@ -47,7 +47,7 @@ async def test_kube_scheduler_is_not_offered_a_gpu_with_a_large_stray(node):
     await node.boot("t4:2", mps=False)
     node.machine.add_process(0, 2000, None)
     node.machine.add_process(1, 200, None)
-    meter = Meter(node.host, node.tenants, lambda: node.inventory, lambda: None)
+    meter = UsageMeter(node.host, node.node_pods, lambda: node.inventory, lambda: None)
     await meter.measure()
     (spec,) = slice_specs("node", meter.annotate(node.inventory), (), 1, ForScheduler()).values()
     assert [device["name"] for device in spec["devices"]] == [node.inventory.gpus[1].name]
@@ -81,7 +81,7 @@ async def test_an_old_restart_is_not_reported_as_new(node, monkeypatch):
     await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
     node.add_pod("pod", "claim", container_id="a")
     await restart_daemon(node)
-    watch = MpsWatch(node.host, node.tenants)
+    watch = MpsWatch(node.host, node.node_pods)
     await watch.check()
     with monkeypatch.context() as patch:
         patch.setattr(node.host.supervisor, "status", no_answer)
@@ -101,7 +101,7 @@ async def test_clients_are_terminated_through_the_daemon_just_before_the_kubelet
         kill_at = seconds and datetime.now(UTC) + timedelta(seconds=seconds)
         pod = node.add_pod(name, "claim", deletionTimestamp=kill_at)
         pids[name] = node.machine.add_process(0, 100, pod.metadata.uid)
-    await MpsWatch(node.host, node.tenants).check()
+    await MpsWatch(node.host, node.node_pods).check()
     left = {process.pid for process in await node.processes(0)}
     assert [name for name, pid in pids.items() if pid in left] == ["staying", "leaving"]
 
@@ -126,10 +126,10 @@ async def test_a_rebuild_keeps_a_claim_that_it_cannot_read_and_says_so(node):
     await node.restart()
     node.add_pod("pod", "claim", container_id="a")
     checkpoint = node.host.checkpoint
-    reader = ClaimReader("node-0", Api(), node.tenants.pods_of, None, Policy(), checkpoint)
-    sweeper = Sweeper(reader, node.host, Api(), node.tenants, node.preparer)
-    await sweeper.rebuild(node.specs, node.inventory)
-    await sweeper.sweep()
+    reader = ClaimReader("node-0", Api(), node.node_pods.pods_of, None, Policy(), checkpoint)
+    claim_collector = ClaimCollector(reader, node.host, Api(), node.node_pods, node.preparer)
+    await claim_collector.rebuild(node.specs, node.inventory)
+    await claim_collector.sweep()
     ((_, held),) = checkpoint.state.grants_on(node.inventory.gpus[0].uuid)
     assert (held.share.whole, node.events.reasons()) == (True, [("pod", "ClaimUnreadable")])
     assert (node.machine.mps_daemon_pids(), node.specs.claim_uids()) == (daemons, ["uid"])

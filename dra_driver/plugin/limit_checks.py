@@ -16,7 +16,7 @@ from dra_driver.errors import NodeError
 from dra_driver.kube.client import Client
 from dra_driver.kube.resources import PODS
 from dra_driver.plugin.limiter import Limiter
-from dra_driver.plugin.tenants import Tenants
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing.hard_limit import LimitRefusedError
 from dra_driver.sharing.setup import Host
 
@@ -45,19 +45,19 @@ class _Findings:
     cooperative_claims: tuple[str, ...] = ()
 
 
-class Auditor:
+class LimitChecks:
     def __init__(
         self,
         host: Host,
         client: Client,
-        tenants: Tenants,
+        node_pods: NodePods,
         limiter: Limiter,
         inventory: Callable[[], Inventory],
         changed: Callable[[], None],
     ) -> None:
         self._host = host
         self._client = client
-        self._tenants = tenants
+        self._node_pods = node_pods
         self._limiter = limiter
         self._inventory = inventory
         self._changed = changed
@@ -83,7 +83,7 @@ class Auditor:
 
     def _running(self) -> Iterator[_Running]:
         healthy = {gpu.uuid: gpu for gpu in self._inventory().gpus if not gpu.problem}
-        for pod, claim, grant in self._tenants.holdings():
+        for pod, claim, grant in self._node_pods.holdings():
             if pod.metadata.deletion_timestamp or grant.gpu_uuid not in healthy:
                 continue
             users = {container.name for container in pod.users_of(claim.key, grant.request)}
@@ -93,7 +93,7 @@ class Auditor:
 
     async def check(self) -> None:
         running = list(self._running())
-        pods = self._tenants.pods.items.values()
+        pods = self._node_pods.pods.items.values()
         known = {status.container_id for pod in pods for status in pod.status.all_containers()}
         self._limiter.forget_all_but(known)
         self._read_back = {key: read for key, read in self._read_back.items() if key in known}
@@ -127,7 +127,7 @@ class Auditor:
                     f"container {container.status.name} runs without its cGPU quota, so the pod is "
                     "evicted; check that the container runtime runs the cGPU prestart hook"
                 )
-                self._tenants.events.warn(pod, "QuotaNotApplied", message)
+                self._node_pods.events.warn(pod, "QuotaNotApplied", message)
                 self._host.checkpoint.note_faults(cgpu="a container ran without its quota")
         return unconfined
 
@@ -154,7 +154,7 @@ class Auditor:
                 message = (
                     f"the driver holds container {container.status.name} to {', '.join(amounts)}"
                 )
-                self._tenants.events.note(container.pod, "HardLimitSet", message)
+                self._node_pods.events.note(container.pod, "HardLimitSet", message)
             problem = None
         self._read_back[key] = (time.monotonic(), problem)
         return problem
@@ -179,7 +179,7 @@ class Auditor:
                 message = (
                     f"container {container.status.name} has no hard limit ({problem}), so {outcome}"
                 )
-                self._tenants.events.warn(pod, "HardLimitNotSet", message)
+                self._node_pods.events.warn(pod, "HardLimitNotSet", message)
         return unconfined, cooperative
 
     def _turned_away(self) -> set[str]:
@@ -188,7 +188,7 @@ class Auditor:
         refused = {claims[uid].key for uid in self._limiter.refused_claims if uid in claims}
         return {
             pod.metadata.uid
-            for pod, claim, grant in self._tenants.holdings()
+            for pod, claim, grant in self._node_pods.holdings()
             if claim.key in refused
             and grant.share.hard_limit == "Required"
             and pod.metadata.owner_references

@@ -19,8 +19,8 @@ from dra_driver.kube.errors import KubeError
 from dra_driver.kube.resources import CLAIMS
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claims import ClaimReader
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.preparer import Preparer
-from dra_driver.plugin.tenants import Tenants
 from dra_driver.service import Ticker
 from dra_driver.sharing.setup import Host
 
@@ -30,14 +30,19 @@ _SWEEP_SECONDS = 10
 _REPAIR_SECONDS = 60
 
 
-class Sweeper:
+class ClaimCollector:
     def __init__(
-        self, reader: ClaimReader, host: Host, client: Client, tenants: Tenants, preparer: Preparer
+        self,
+        reader: ClaimReader,
+        host: Host,
+        client: Client,
+        node_pods: NodePods,
+        preparer: Preparer,
     ) -> None:
         self._reader = reader
         self._host = host
         self._client = client
-        self._tenants = tenants
+        self._node_pods = node_pods
         self._preparer = preparer
         self.sweeps = Ticker(self.sweep, _SWEEP_SECONDS)
         self.repairs = Ticker(self.repair, _REPAIR_SECONDS)
@@ -45,7 +50,7 @@ class Sweeper:
     async def rebuild(self, specs: SpecFolder, published: Inventory) -> None:
         """Finds the claims of a lost checkpoint again, through the pods on this node."""
         prepared = specs.claim_uids()
-        for pod in list(self._tenants.pods.items.values()):
+        for pod in list(self._node_pods.pods.items.values()):
             for key in () if pod.finished else pod.used_claim_keys():
                 claim = await self._client.get(CLAIMS, key)
                 if claim is None or not claim.results_of(names.DRIVER):
@@ -63,7 +68,7 @@ class Sweeper:
         except NodeError as error:
             log.warning("a claim is kept as whole GPUs", claim=claim.key, error=str(error))
             message = f"claim {claim.key} is kept as whole GPUs, and not repaired: {error}"
-            self._tenants.events.warn(pod, "ClaimUnreadable", message)
+            self._node_pods.events.warn(pod, "ClaimUnreadable", message)
         uuids = {gpu.name: gpu.uuid for gpu in published.gpus}
         daemons = self._host.supervisor.daemon_keys()
         grants = []
@@ -85,7 +90,7 @@ class Sweeper:
     async def sweep(self) -> None:
         """A claim is dropped only on the API server's word, never for want of an answer."""
         for uid, claim in list(self._host.checkpoint.state.claims.items()):
-            pod_uids = [pod.metadata.uid for pod in self._tenants.pods_of(claim.key)]
+            pod_uids = [pod.metadata.uid for pod in self._node_pods.pods_of(claim.key)]
             held = any(pod_uid in claim.pod_uids for pod_uid in pod_uids)
             try:
                 if held or await self._is_allocated(uid, claim):
@@ -117,10 +122,10 @@ class Sweeper:
         """After a forced deletion the containers may still be running."""
         for grant in (grant for grant in claim.grants if grant.gpu_uuid):
             for process in await self._host.nvml.read(device.processes, grant.gpu_uuid) or ():
-                owner = self._tenants.pod_uid_of(process.pid)
+                owner = self._node_pods.pod_uid_of(process.pid)
                 alone = grant.share.whole and grant.share.mig is None
                 if owner in claim.pod_uids or (
-                    alone and not self._tenants.is_mps_server(process.pid)
+                    alone and not self._node_pods.is_mps_server(process.pid)
                 ):
                     return True
         return False

@@ -33,7 +33,7 @@ class Prepared:
     """By request and device. kube-scheduler gives one to each share that it allocates."""
 
 
-class Handler:
+class PrepareRetrier:
     def __init__(
         self,
         reader: ClaimReader,

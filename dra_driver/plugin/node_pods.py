@@ -15,7 +15,7 @@ from dra_driver.kube.informer import Store
 _POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 
 
-class Tenants:
+class NodePods:
     def __init__(
         self, pods: Store[Pod], checkpoint: Checkpoint, events: Recorder, proc_root: Path
     ) -> None:

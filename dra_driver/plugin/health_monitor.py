@@ -19,7 +19,7 @@ from dra_driver.gpu.health import XidFault
 from dra_driver.gpu.nvml import IN_MAINTENANCE
 from dra_driver.plugin import uvm
 from dra_driver.plugin.discovery import Discovery
-from dra_driver.plugin.tenants import Tenants
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.service import Ticker
 from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
@@ -30,13 +30,13 @@ _SCAN_SECONDS = 5
 _XID_WAIT_MS = 1000
 
 
-class Monitor:
+class HealthMonitor:
     def __init__(
-        self, host: Host, discovery: Discovery, tenants: Tenants, harmless_xids: Collection[int]
+        self, host: Host, discovery: Discovery, node_pods: NodePods, harmless_xids: Collection[int]
     ) -> None:
         self._host = host
         self._discovery = discovery
-        self._tenants = tenants
+        self._node_pods = node_pods
         self._harmless_xids = harmless_xids
         self._uvm = uvm.Loader(host)
         self.inventory = Inventory(problem="the plugin is starting")
@@ -94,7 +94,7 @@ class Monitor:
         for gpu in gpus:
             if gpu.problem:
                 message = f"{gpu.name} is withdrawn: {gpu.problem}"
-                self._tenants.warn_on(gpu.uuid, "GpuUnhealthy", message)
+                self._node_pods.warn_on(gpu.uuid, "GpuUnhealthy", message)
         problem = inventory.problem
         if problem is None and not await self._uvm.ensure_loaded():
             problem = uvm.PROBLEM
@@ -149,11 +149,11 @@ class Monitor:
             message = (
                 f"{uuid} reported Xid {xid.number}, an application's fault; the GPU stays in use"
             )
-            self._tenants.warn_on(uuid, "GpuApplicationError", message, instance)
+            self._node_pods.warn_on(uuid, "GpuApplicationError", message, instance)
             return
         if instance:
             message = f"its MIG instance on {uuid} is withdrawn: it raised Xid {xid.number}"
-            self._tenants.warn_on(uuid, "GpuUnhealthy", message, instance)
+            self._node_pods.warn_on(uuid, "GpuUnhealthy", message, instance)
         checkpoint = self._host.checkpoint
         fault = XidFault(xid=xid.number, at=time.time(), instance=instance)
         checkpoint.note_faults(

@@ -10,12 +10,12 @@ from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.pod import Pod
 from dra_driver.api.quantity import format_mib
 from dra_driver.api.share import MigPlacement
-from dra_driver.api.usage import GpuUsage, PodUsage, Usage, total
+from dra_driver.api.usage import GpuUsage, PodUsage, UsageReport, total
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.facts import Process
-from dra_driver.plugin.tenants import Tenants
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
 
@@ -37,20 +37,20 @@ def _steadied(published_mib: int, measured_mib: int) -> int:
     return -(-measured_mib // _STEP_MIB) * _STEP_MIB
 
 
-class Meter:
+class UsageMeter:
     def __init__(
         self,
         host: Host,
-        tenants: Tenants,
+        node_pods: NodePods,
         inventory: Callable[[], Inventory],
         changed: Callable[[], None],
     ) -> None:
         self._host = host
-        self._tenants = tenants
+        self._node_pods = node_pods
         self._inventory = inventory
         self._changed = changed
         self._unowned: dict[str, _Unowned] = {}
-        self.usage = Usage()
+        self.usage = UsageReport()
 
     def annotate(self, inventory: Inventory) -> Inventory:
         return inventory.model_copy(update={"gpus": tuple(map(self._annotated, inventory.gpus))})
@@ -64,7 +64,7 @@ class Meter:
         return gpu.model_copy(update={"unowned_mib": found.mib, "mig": closed})
 
     async def measure(self) -> None:
-        self.usage = Usage(
+        self.usage = UsageReport(
             gpus=tuple(await asyncio.gather(*map(self._measure, self._inventory().gpus)))
         )
 
@@ -75,9 +75,9 @@ class Meter:
                 processes = await self._host.nvml.read(device.processes, gpu.uuid)
         if processes is None:
             return GpuUsage(uuid=gpu.uuid, known=False)
-        owners = {p.pid: self._tenants.pod_uid_of(p.pid) for p in processes}
+        owners = {p.pid: self._node_pods.pod_uid_of(p.pid) for p in processes}
         holders: dict[str, tuple[Pod, list[_Held]]] = {}
-        for pod, claim, grant in self._tenants.holdings():
+        for pod, claim, grant in self._node_pods.holdings():
             if grant.gpu_uuid == gpu.uuid:
                 holders.setdefault(pod.metadata.uid, (pod, []))[1].append((claim, grant))
         # A pod that is gone from the API may still be ending.
@@ -86,10 +86,10 @@ class Meter:
         strays = [
             p
             for p in processes
-            if owners[p.pid] not in owning and not self._tenants.is_mps_server(p.pid)
+            if owners[p.pid] not in owning and not self._node_pods.is_mps_server(p.pid)
         ]
         # Where a process cannot be traced at all, it is most likely that of a claim.
-        await self._note(gpu, [p for p in strays if not claims or self._tenants.can_trace(p.pid)])
+        await self._note(gpu, [p for p in strays if not claims or self._node_pods.can_trace(p.pid)])
         pods = (
             self._of_pod(pod, gpu, held, [p for p in processes if owners[p.pid] == uid])
             for uid, (pod, held) in holders.items()
@@ -129,5 +129,5 @@ class Meter:
                 f"its processes together use more than the {format_mib(usage.granted_mib or 0)} "
                 f"granted on {gpu.uuid}; MPS limits are per process, so run fewer or raise clients"
             )
-            self._tenants.events.warn(pod, "OverBudget", message)
+            self._node_pods.events.warn(pod, "OverBudget", message)
         return usage
