@@ -1,0 +1,1 @@
+"""Races and timers, staged on the in-memory API in virtual time."""

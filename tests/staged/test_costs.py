@@ -1,0 +1,171 @@
+"""No tenant's input holds up another's pod. Work is counted in steps here, and never timed."""
+
+import pytest
+
+from tests.support import make
+
+GPU = "device.attributes['gpu.nvidia.com']"
+MIG = "mig.nvidia.com"
+HUNDRED = str(list(range(100)))
+
+
+def tenfold(levels):
+    rule = f"size(s{levels}) < 0"
+    for level in range(levels, 0, -1):
+        rule = f"cel.bind(s{level}, '{'%s' * 10}'.format([{f's{level - 1},' * 10}]), {rule})"
+    return f"cel.bind(s0, 'x', {rule})"
+
+
+def spread_over(key, app):
+    rule = {"maxSkew": 1, "topologyKey": key, "whenUnsatisfiable": "DoNotSchedule"}
+    return [rule | {"labelSelector": {"matchLabels": {"app": app}}}]
+
+
+@pytest.mark.parametrize(
+    "selector",
+    [
+        tenfold(7),
+        f"{HUNDRED}.all(a, {HUNDRED}.all(b, a < 0 || quantity('1').isInteger())) && {GPU}.index < 0",
+    ],
+    ids=["memory", "time"],
+)
+def test_a_costly_selector_waits_with_its_cost_and_is_never_run(stage, selector):
+    stage.node("a")
+    stage.start("costly", request={"cel": selector})
+    stage.start("bystander")
+    stage.lead()
+    assert (stage.reason("costly"), stage.node_of("bystander")) == ("TooCostly", "a")
+    assert "would cost" in stage.condition("costly")["message"]
+
+
+def test_another_drivers_selector_is_not_run_on_our_gpus(stage):
+    stage.node("a", "h100:8")
+    stage.api.put("deviceclasses", make.device_class("nic", "device.driver == 'dra.net'"))
+    stage.start("nic", request={"device_class": "nic", "cel": tenfold(7)})
+    stage.lead()
+    assert (stage.is_gated("nic"), stage.reason("nic")) == (False, None)
+
+
+def hard_to_search():
+    """Passes every count, and fits in no way: the 4g instances leave room for too few others."""
+    wanted = [("4g.40gb", 1)] * 4 + [("2g.20gb", 1)] * 2 + [("1g.10gb", 1)] * 9
+    requests = [
+        {
+            "name": f"r{n}",
+            "exactly": make.exactly(MIG, f"{GPU}.profile == '{profile}'", count=count),
+        }
+        for n, (profile, count) in enumerate(reversed(wanted))
+    ]
+    return {"requests": requests}
+
+
+@pytest.mark.parametrize("namespace", ["team", "other"])
+def test_an_ordinary_pod_overtakes_a_long_search(stage, namespace):
+    stage.node("a", "h100:4")
+    stage.lead()
+    stage.step_seconds = 0.001
+    stage.start("slow", devices=hard_to_search(), priority=1000)
+    stage.run(0.05)
+    stage.start("bystander", make.mps(10), namespace)
+    stage.run(0.1)
+    assert (stage.node_of("bystander", namespace), stage.reason("slow")) == ("a", None)
+
+
+def test_work_past_the_limit_stops_and_the_next_leader_does_not_repeat_it(stage):
+    stage.node("a", "h100:4")
+    stage.lead()
+    stage.step_seconds = 0.01
+    stage.start("slow", devices=hard_to_search())
+    stage.run(30)
+    assert stage.reason("slow") == "TooCostly"
+    before = stage.cpu_seconds
+    stage.lead(300)
+    assert stage.cpu_seconds - before < 2
+    stage.node("a", "h100:8")
+    stage.step_seconds = 0.0001
+    stage.run(320)
+    assert stage.node_of("slow") == "a"
+
+
+def test_many_different_pods_of_one_namespace_do_not_hold_up_another(stage):
+    for number in range(20):
+        stage.node(f"n{number}")
+    stage.lead()
+    stage.step_seconds = 0.001
+    for number in range(300):
+        stage.start(f"p{number}", make.mps(memory=f"{20000 + number}Mi"), priority=1000)
+    stage.run(0.3)
+    before = stage.decisions()
+    stage.start("bystander", namespace="other")
+    while not stage.node_of("bystander", "other"):
+        stage.run(0.01)
+    assert stage.decisions() - before < 20
+    assert stage.reason("p299") is None
+
+
+@pytest.mark.parametrize("kind", ["sizes", "spread", "anti-affinity", "quota"])
+def test_an_unrelated_pod_has_no_waiting_pod_tried_again(stage, kind):
+    stage.node("a", "t4:2")
+    stage.node("b")
+    stage.api.patch("nodes", "b", {"spec": {"unschedulable": True}})
+    stage.add("resourcequotas", make.quota({"requests.nvidia.com/gpu": "0"}))
+    stage.pod("web", nodeName="a", labels={"app": "web"})
+    stage.lead()
+    translated = make.config(kind="TranslatedResources", resources={"nvidia.com/gpu": 1})
+    for number in range(20):
+        fields = {
+            "sizes": {"spec": make.mps(memory=f"{20 + number}Gi")},
+            "spread": {"topologySpreadConstraints": spread_over("kubernetes.io/hostname", "web")},
+            "anti-affinity": {"affinity": make.apart("web")},
+            "quota": {"devices": make.devices() | {"config": [translated]}},
+        }
+        stage.start(f"p{number}", labels={"app": "web"}, cpu=f"{number + 1}m", **fields[kind])
+    stage.run(5)
+    assert all(stage.reason(f"p{number}") for number in range(20))
+    before, writes = stage.decisions(), len(stage.api.writes)
+
+    def come_and_go():
+        stage.pod("unrelated", nodeName="a", cpu="1")
+        stage.run()
+        stage.end("unrelated")
+
+    assert stage.work_for(come_and_go) < 60
+    assert (stage.decisions(), len(stage.api.writes)) == (before, writes)
+
+
+def test_a_freed_share_has_only_those_tried_that_it_could_hold(stage):
+    stage.node("a")
+    stage.lead()
+    stage.running("large", make.mps(memory="10Gi"))
+    stage.running("small", make.mps(memory="4Gi"))
+    for gib in range(3, 14):
+        stage.start(f"p{gib}", make.mps(memory=f"{gib}Gi"))
+    stage.run(5)
+    before = stage.decisions()
+    stage.end("small")
+    stage.run()
+    assert (stage.node_of("p3"), stage.decisions() - before) == ("a", 2)
+
+
+def test_other_namespaces_anti_affinity_costs_a_pod_nothing(stage):
+    stage.node("a", "t4:3")
+    stage.lead()
+    stage.running("first")
+    alone = stage.work_for(lambda: stage.start("second"))
+    for number in range(1000):
+        stage.pod(f"p{number}", namespace="other", nodeName="far", affinity=make.apart("web"))
+    stage.run()
+    assert stage.work_for(lambda: stage.start("third", labels={"app": "web"})) < alone + 20
+    assert stage.node_of("third") == "a"
+
+
+def test_a_pod_with_no_gpu_keeps_only_what_placement_reads(stage):
+    bulk = {"env": [{"name": f"V{number}", "value": "x"} for number in range(50)]}
+    requests = {"resources": {"requests": {"cpu": "30", "memory": "1Gi"}}}
+    containers = [make.container(name, **bulk, **requests) for name in "ab"]
+    stage.node("a")
+    stage.pod("plain", nodeName="a", containers=containers)
+    stage.start("next", cpu="5")
+    stage.lead()
+    assert "V1" not in stage.term.watches.pods.get("team/plain").model_dump_json()
+    assert "needs 5000m; 4000m is free" in stage.condition("next")["message"]
