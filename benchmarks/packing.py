@@ -1,5 +1,7 @@
 """Packing, offline: the published experiment, then with departures, then a MIG mix."""
 
+import dataclasses
+import functools
 import heapq
 import random
 import statistics
@@ -7,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from controller.placement import state
-from controller.placement.placer import Placer, Plan
+from controller.placement.placer import Plan
 from controller.placement.state import NodeState
 from dra_driver.api.settings import Settings
 from gpu_sandbox.inventories import inventory
 from kubectl_gpu.simulate import replay, trace
+from kubectl_gpu.simulate.replay import Method, OfflineCluster
 from kubectl_gpu.simulate.trace import TracePod
 
 NODES = "openb_node_list_gpu_node.csv"
@@ -37,61 +39,52 @@ _CHURN_PODS = 6000
 _CHURN_LOAD = 1.1
 
 
-def _allocated(folder: Path, name: str, policy: str, seed: int) -> float:
+def _allocated(folder: Path, name: str, method: Method) -> float:
     pods = trace.read_pods(folder / f"openb_pod_list_{name}.csv")
-    return replay.replay(trace.read_nodes(folder / NODES), pods, policy, seed).allocated_percent
+    return replay.replay(trace.read_nodes(folder / NODES), pods, method).allocated_percent
+
+
+def _over_seeds(folder: Path, name: str, method: Method, seeds: Sequence[int] = SEEDS) -> str:
+    methods = [dataclasses.replace(method, seed=seed) for seed in seeds]
+    with ProcessPoolExecutor() as pool:
+        found = list(pool.map(functools.partial(_allocated, folder, name), methods))
+    return f"{statistics.fmean(found):.2f} % (sd {statistics.stdev(found):.2f})"
 
 
 def published(folder: Path) -> Iterator[str]:
-    with ProcessPoolExecutor() as pool:
-        for name, policy in [
-            *((name, "pack") for name in FGD),
-            ("default", "best-fit"),
-            ("default", "first-fit"),
-        ]:
-            found = [
-                run.result()
-                for run in [pool.submit(_allocated, folder, name, policy, seed) for seed in SEEDS]
-            ]
-            yield (
-                f"{name}, {policy}: {statistics.fmean(found):.2f} % (sd "
-                f"{statistics.stdev(found):.2f}); FGD {FGD[name]}"
-            )
+    for name, record in FGD.items():
+        yield f"{name}, pack: {_over_seeds(folder, name, Method())}; FGD {record}"
+    for policy in ("best-fit", "first-fit"):
+        yield f"default, {policy}: {_over_seeds(folder, 'default', Method(policy))}"
 
 
-def _leave(placer: Placer, plan: Plan, pod: TracePod) -> None:
-    node = placer.nodes[plan.node.name]
-    held = [list(usage.held) for usage in node.usages]
-    for pick in plan.fit.picks:
-        held[pick.gpu].remove(pick.share)
-    usages = tuple(
-        state.usage_of(usage.model, shares) for usage, shares in zip(node.usages, held, strict=True)
-    )
-    placer.update(
-        node.after(usages, [(name, -amount) for name, amount in pod.demand.node.resources])
-    )
+def deployed(folder: Path) -> Iterator[str]:
+    methods = {
+        "kube-scheduler places the CPU-only pods": Method(scheduler_places_cpu_pods=True),
+        "20 namespaces": Method(namespaces=20),
+        "both": Method(scheduler_places_cpu_pods=True, namespaces=20),
+    }
+    for name in ("default", "cpu250"):
+        for words, method in methods.items():
+            yield f"{name}, {words}: {_over_seeds(folder, name, method, SEEDS[:4])}"
 
 
 def _accepted(
     nodes: Sequence[NodeState], pods: Sequence[TracePod], policy: str, seed: int
 ) -> tuple[float, float]:
     """Percent of the pods, and of their GPU demand. One arrives at each tick, and stays a random time."""
-    chance, placer = random.Random(seed), Placer(replay.POLICIES[policy]())
-    for node in nodes:
-        placer.update(node)
+    chance, cluster = random.Random(seed), OfflineCluster(replay.POLICIES[policy](), nodes)
     stay = (
         _CHURN_LOAD * replay.capacity_milli(nodes) / statistics.fmean(pod.gpu_milli for pod in pods)
     )
-    leaving: list[tuple[float, int, Plan, TracePod]] = []
+    leaving: list[tuple[float, int, Plan]] = []
     arrived, accepted = chance.choices(pods, k=_CHURN_PODS), []
     for now, pod in enumerate(arrived):
         until = now + chance.expovariate(1 / stay)
         while leaving and leaving[0][0] <= now:
-            _leave(placer, *heapq.heappop(leaving)[2:])
-        placer.scorer.observe(pod.demand)
-        if plan := placer.place(pod.demand):
-            placer.update(plan.node.after(plan.fit.usages, pod.demand.node.resources))
-            heapq.heappush(leaving, (until, now, plan, pod))
+            cluster.snapshot.remove(heapq.heappop(leaving)[-1])
+        if plan := cluster.offer(pod.demand):
+            heapq.heappush(leaving, (until, now, plan))
             accepted.append(pod)
     return 100 * len(accepted) / len(arrived), 100 * sum(p.gpu_milli for p in accepted) / sum(
         p.gpu_milli for p in arrived
@@ -131,12 +124,12 @@ def decision(folder: Path) -> Iterator[str]:
         trace.read_nodes(folder / NODES),
         trace.read_pods(folder / "openb_pod_list_default.csv"),
     )
-    small = replay.replay(nodes, pods, "pack", SEEDS[0]).decision_seconds
+    small = replay.replay(nodes, pods, Method()).decision_seconds
     yield f"{len(nodes)} nodes: median {small * 1000:.2f} ms"
     copies = [
         NodeState(f"{n.name}-{copy}", n.cards, n.usages, n.free)
         for n in nodes
         for copy in range(10)
     ]
-    large = replay.replay(copies, pods, "pack", SEEDS[0]).decision_seconds
+    large = replay.replay(copies, pods, Method()).decision_seconds
     yield f"{len(copies)} nodes: median {large * 1000:.2f} ms, {large / small:.1f} times as long"

@@ -6,6 +6,7 @@ from pathlib import Path
 from controller.reconcilers.writes import Writes
 from controller.state.watches import Watches
 from dra_driver.api import names
+from dra_driver.clock import Clock
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client, connect
 
@@ -19,7 +20,7 @@ async def _in_use(client: Client) -> str | None:
             "or use --no-hooks to remove the driver regardless."
         )
     pods, _ = await client.list(resources.PODS, fields="status.phase=Pending")
-    writes = Writes(client, Watches(client))
+    writes = Writes(client, Watches(client), Clock())
     for pod in pods:
         await writes.let_through(pod, ())  # nobody would be left to lift our gate
     return None

@@ -17,6 +17,7 @@ from controller.report import metrics
 from controller.term import Term, Timing
 from controller.webhook import server
 from dra_driver import http, service
+from dra_driver.clock import Clock
 from dra_driver.kube.client import connect
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.leader import Elector
@@ -68,6 +69,9 @@ async def _serve(flags: argparse.Namespace) -> None:
         late = term and not term[0].serving and time.monotonic() - term[1] > _SYNC_SECONDS
         return "this replica leads, but its caches do not fill" if late else None
 
+    async def scrape() -> bytes:
+        return await term[0].scrape() if term else b""
+
     async with contextlib.AsyncExitStack() as stack:
         # The lease has its own connection, so that a burst of work cannot delay its renewal.
         lease_client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
@@ -79,7 +83,7 @@ async def _serve(flags: argparse.Namespace) -> None:
 
         async def lead() -> None:
             nonlocal term
-            term = Term(client, policy, timing), time.monotonic()
+            term = Term(client, policy, timing, Clock()), time.monotonic()
             try:
                 await term[0].run()
             finally:
@@ -94,7 +98,10 @@ async def _serve(flags: argparse.Namespace) -> None:
             await stack.enter_async_context(webhook)
             tasks.start_soon(service.Ticker(certificate.reload, _CERTIFICATE_SECONDS).run)
         status = http.status_app(
-            alive=stalled, ready=lambda: elector.problem, registry=metrics.REGISTRY
+            alive=stalled,
+            ready=lambda: elector.problem,
+            registry=metrics.REGISTRY,
+            more_metrics=scrape,
         )
         await stack.enter_async_context(http.serving(status, flags.http_address))
         await elector.run(lead)

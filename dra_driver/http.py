@@ -2,7 +2,7 @@
 
 import contextlib
 import ssl
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 import anyio
 import prometheus_client
@@ -13,8 +13,14 @@ Probe = Callable[[], str | None]
 
 
 def status_app(
-    *, alive: Probe, ready: Probe, registry: prometheus_client.CollectorRegistry
+    *,
+    alive: Probe,
+    ready: Probe,
+    registry: prometheus_client.CollectorRegistry,
+    more_metrics: Callable[[], Awaitable[bytes]] | None = None,
 ) -> web.Application:
+    """`more_metrics` is for those that take too long to collect without a pause."""
+
     def answer(probe: Probe) -> web.Response:
         problem = probe()
         return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
@@ -27,7 +33,10 @@ def status_app(
 
     async def metrics(_: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=prometheus_client.generate_latest(registry), headers=headers)
+        more = await more_metrics() if more_metrics else b""
+        return web.Response(
+            body=prometheus_client.generate_latest(registry) + more, headers=headers
+        )
 
     app = web.Application()
     app.add_routes(

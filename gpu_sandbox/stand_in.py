@@ -22,6 +22,7 @@ from dra_driver import service
 from dra_driver.api import names
 from dra_driver.api.objects import Consumer
 from dra_driver.api.pod import Pod
+from dra_driver.clock import Clock
 from dra_driver.kube import resources
 from dra_driver.kube.client import STRATEGIC, Client, connect
 from dra_driver.kube.errors import ConflictError, NotFoundError
@@ -112,7 +113,7 @@ class StandIn:
             "type": "Ready",
             "status": "True",
             "reason": "StandIn",
-            "lastHeartbeatTime": timestamp(),
+            "lastHeartbeatTime": timestamp(Clock().wall()),
         }
         status = {
             "capacity": _CAPACITY,
@@ -219,7 +220,7 @@ class StandIn:
                     if "rw" in m["options"]
                 },
             }
-            state = {"running": {"startedAt": timestamp()}}
+            state = {"running": {"startedAt": timestamp(Clock().wall())}}
             statuses.append(
                 {"name": container.name, "image": container.image, "imageID": "", "restartCount": 0}
                 | {

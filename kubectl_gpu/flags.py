@@ -16,6 +16,12 @@ def _seconds(text: str) -> float:
     )
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 1 <= int(text) <= 10_000:
+        raise argparse.ArgumentTypeError("write a whole number from 1 to 10000")
+    return int(text)
+
+
 def _policy(text: str) -> str:
     return text.lower().replace("-", "").replace("fit", "-fit")
 
@@ -119,6 +125,19 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--as-listed",
         action="store_true",
         help="place each pod once, in order, to see how many GPUs they need",
+    )
+    add(
+        "--cpu-pods",
+        choices=("policy", "scheduler"),
+        default="policy",
+        help="who places the pods with no GPU; in a cluster it is kube-scheduler",
+    )
+    add(
+        "--namespaces",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="deal the pods among N namespaces, which share no GPU under MPS",
     )
     add("--plot", type=Path, metavar="SVG", help="draw every policy's curve into this file")
     return parser, dict(subparsers.choices)

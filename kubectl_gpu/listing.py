@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from dra_driver.api import devices
-from dra_driver.api.grant import describe_share
+from dra_driver.api import booking, names, node_labels
 from dra_driver.api.quantity import format_mib
+from dra_driver.kube import resources
+from dra_driver.kube.errors import RefusedError
 from kubectl_gpu import text
 from kubectl_gpu.session import NoOverviewError, Session, select
 from kubectl_gpu.views import GpuView, Holder, describe_unowned
@@ -20,8 +21,8 @@ def _model(view: GpuView) -> str:
 def _holder_line(holder: Holder, wide: bool) -> str:
     extra = " (hard limit)" if holder.share.hard_limit else ""
     if wide:
-        extra = f"  claim {holder.claim}, enforcement: {holder.share.enforcement}"
-    return f"  - {holder.label}  {describe_share(holder.share)}{extra}"
+        extra = f"  claim {holder.claim}, enforcement: {booking.enforcement(holder.share)}"
+    return f"  - {holder.label}  {booking.describe(holder.share)}{extra}"
 
 
 def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
@@ -31,7 +32,15 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
         len(view.node.key) > _NODE_COLUMN + text.width() - 80 for view in views
     )
     rows: list[text.Row] = [
-        ["GPU", "MODEL", "STRATEGY", "MEMORY", "COMPUTE", "FREE", *["NAME", "UUID"] * wide]
+        [
+            "GPU",
+            "MODEL",
+            "STRATEGY",
+            "MEMORY",
+            "COMPUTE",
+            "FREE",
+            *(["NAME", "UUID"] if wide else []),
+        ]
     ]
     for index, view in enumerate(views):
         gpu = view.gpu
@@ -46,7 +55,7 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
                 f"{text.bar(view.taken_mib / max(1, gpu.bookable_mib))} {min(taken, total)}/{total}Gi",
                 f"{text.bar(view.booked_compute)} {view.booked_compute:.0%}",
                 view.largest_fit,
-                *[gpu.name, gpu.uuid] * wide,
+                *([gpu.name, gpu.uuid] if wide else []),
             ]
         )
         rows += [f"  ! {gpu.problem}"] if gpu.problem else []
@@ -62,7 +71,7 @@ async def list_own(session: Session) -> None:
         {"holders": [holder.to_json() for holder in holders]}, session.flags.output
     ):
         text.warn(f"you may not see the whole cluster; these are the claims in {session.namespace}")
-        rows = [[h.label.partition("/")[2], h.node, describe_share(h.share)] for h in holders]
+        rows = [[h.label.partition("/")[2], h.node, booking.describe(h.share)] for h in holders]
         text.table([["POD", "NODE", "SHARE"], *rows])
 
 
@@ -98,15 +107,25 @@ def _limits(view: GpuView) -> str:
     return f"no hard limits for MPS or time slicing: {cause}"
 
 
-def _facts(view: GpuView) -> dict[str, str | None]:
+async def _gpu_types(session: Session, views: Sequence[GpuView]) -> dict[str, str]:
+    """By GPU name, for the GPUs of one node. Its label decides, which not everyone may read."""
+    try:
+        node, doubt = await session.client.get(resources.NODES, views[0].node.key), ""
+    except RefusedError:
+        node, doubt = None, f" unless the node has the label {names.GKE_ACCELERATOR}"
+    labels = node.metadata.labels if node else {}
+    return {view.gpu.name: node_labels.gpu_type(view.gpu, labels) + doubt for view in views}
+
+
+def _facts(view: GpuView, gpu_type: str) -> dict[str, str | None]:
     gpu, status = view.gpu, view.node.status
     facts = {
         "GPU": f"{view.node.key}/{gpu.index} ({gpu.name})",
         "UUID": gpu.uuid,
-        "Model": f"{gpu.product_name}, type {devices.model_type(gpu.product_name)}",
+        "Model": f"{gpu.product_name}, type {gpu_type}",
         "Driver": status.driver_version,
         "Health": (f"withdrawn: {gpu.problem}" if gpu.problem else "healthy")
-        + ", cordoned" * view.cordoned,
+        + (", cordoned" if view.cordoned else ""),
         "Taints": "; ".join(view.describe_taints()),
         "Strategy": view.strategy,
         "Memory": f"{text.bar(view.taken_mib / max(1, gpu.bookable_mib))} "
@@ -120,7 +139,7 @@ def _facts(view: GpuView) -> dict[str, str | None]:
     if gpu.cgpu and status.cgpu:
         notes = [
             status.cgpu.problem,
-            "a restart is needed to change the policy" * status.cgpu.restart_required,
+            "a restart is needed to change the policy" if status.cgpu.restart_required else None,
         ]
         facts["cGPU"] = "; ".join(
             filter(None, [f"policy {gpu.cgpu.policy}, {gpu.cgpu.max_instances} instances", *notes])
@@ -128,7 +147,8 @@ def _facts(view: GpuView) -> dict[str, str | None]:
     if gpu.mig:
         mode = "on demand" if gpu.mig.switchable else "on" if gpu.mig.enabled else "off"
         profiles = ", ".join(profile.name for profile in gpu.mig.profiles)
-        facts["MIG"] = f"{mode}{' (a change waits for a reset)' * gpu.mig.pending}; {profiles}"
+        pending = " (a change waits for a reset)" if gpu.mig.pending else ""
+        facts["MIG"] = f"{mode}{pending}; {profiles}"
         facts["MIG map"] = view.mig_map() if view.strategy == "MIG" else None
     return facts
 
@@ -141,16 +161,18 @@ async def describe(session: Session) -> int:
         return 0
     if text.structured({"items": [_json(session, view) for view in views]}, session.flags.output):
         return 0
+    types = await _gpu_types(session, views)
     for number, view in enumerate(views):
         if number:
             text.say()
-        for name, value in _facts(view).items():
+        for name, value in _facts(view, types[view.gpu.name]).items():
             if value:
                 text.paragraph(value, f"{name}:".ljust(11))
         text.say("Holders:" if view.holders else "Holders:   none")
         for holder in (h for h in view.holders if session.shows(h.share.namespace)):
             text.say(f"  {holder.label}")
             text.paragraph(
-                f"{describe_share(holder.share)}; enforcement: {holder.share.enforcement}", "    "
+                f"{booking.describe(holder.share)}; enforcement: {booking.enforcement(holder.share)}",
+                "    ",
             )
     return 0

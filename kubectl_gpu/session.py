@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 
-from controller.placement.device_taints import Rules
+from controller.placement.device_taints import TaintRules
 from controller.state.ledger import holding_of
 from dra_driver.api import devices
 from dra_driver.api.grant import Grant
@@ -48,25 +48,18 @@ class Session:
             for c, h in held
             if _is_for_group(c) or (_has_joiners(c) and not h.grants[0].share.whole)
         }
-        pods = [
-            pod
-            for name in joined
-            for pod in (await self.client.list(resources.PODS, namespace=name))[0]
-        ]
+        users_of: dict[str, list[Pod]] = {}
+        for name in joined:
+            for pod in (await self.client.list(resources.PODS, namespace=name))[0]:
+                if not pod.gated and not pod.finished:
+                    for key in pod.used_claim_keys():
+                        users_of.setdefault(key, []).append(pod)
         holders = []
         for claim, holding in held:
-            users = (
-                [pod for pod in pods if not pod.gated and not pod.finished]
-                if _has_joiners(claim)
-                else []
-            )
+            users = users_of.get(claim.key, [])
             for grant in holding.grants:
-                live = (
-                    0
-                    if grant.share.whole
-                    else sum(pod.clients_of(claim.key, grant.request) for pod in users)
-                )
-                share = dataclasses.replace(grant.share, clients=max(live, grant.share.clients))
+                live = sum(pod.clients_of(claim.key, grant.request) for pod in users)
+                share = grant.share.with_clients(live)
                 if grant.node in by_name and _is_cooperative(claim, grant, by_name[grant.node]):
                     share = dataclasses.replace(share, hard_limit=None)
                 holders.append(
@@ -89,7 +82,7 @@ class Session:
             nodes = [node for node in nodes if node.key in chosen]
         return nodes
 
-    async def _taint_rules(self) -> Rules:
+    async def _taint_rules(self) -> TaintRules:
         try:
             served = await self.client.first_served(resources.TAINT_RULES)
             rules = (await self.client.list(served))[0] if served else []
@@ -100,8 +93,8 @@ class Session:
             text.warn(
                 "device taints are left out: they need `list` on DeviceTaintRules and DeviceClasses"
             )
-            return Rules()
-        return Rules(rules, {device_class.key: device_class for device_class in classes})
+            return TaintRules()
+        return TaintRules(rules, {device_class.key: device_class for device_class in classes})
 
     async def overview(self, *, with_taints: bool = False) -> tuple[list[GpuNode], list[GpuView]]:
         try:
@@ -116,7 +109,7 @@ class Session:
         by_gpu: dict[tuple[str, str], list[Holder]] = {}
         for holder in holders:
             by_gpu.setdefault((holder.node, devices.gpu_name_of(holder.device)), []).append(holder)
-        rules = await self._taint_rules() if with_taints else Rules()
+        rules = await self._taint_rules() if with_taints else TaintRules()
         views = [
             GpuView(n, gpu, by_gpu.get((n.key, gpu.name), ()), rules.on_gpu(n.key, n.status, gpu))
             for n in nodes
@@ -144,8 +137,7 @@ def _has_joiners(claim: Claim) -> bool:
 def _pod_names(claim: Claim, pods: Sequence[Pod]) -> tuple[str, ...]:
     if not _is_for_group(claim):
         return tuple(consumer.name for consumer in claim.status.reserved_for)
-    bound = (pod for pod in pods if pod.spec.node_name)
-    return tuple(pod.metadata.name for pod in bound if claim.key in pod.used_claim_keys())
+    return tuple(pod.metadata.name for pod in pods if pod.spec.node_name)
 
 
 def select(views: Sequence[GpuView], target: str) -> list[GpuView]:

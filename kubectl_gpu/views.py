@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from controller.placement import state
 from controller.placement.device_taints import GpuTaint
+from controller.report import free_room
 from dra_driver.api import booking, devices
-from dra_driver.api.booking import Target, cgpu, mig, mps, rules, time_slicing, unowned
-from dra_driver.api.grant import describe_share
+from dra_driver.api.booking import Target, mig, unowned
 from dra_driver.api.inventory import Gpu, GpuNode
 from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import Role, Share, Strategy
+from dra_driver.api.share import Role, Share
 from dra_driver.api.taints import DeviceTaint
 
 
@@ -28,7 +29,7 @@ class Holder:
 
     @property
     def label(self) -> str:
-        pods = ",".join(self.pods[:2]) + f" +{len(self.pods) - 2}" * (len(self.pods) > 2)
+        pods = ",".join(self.pods[:2]) + (f" +{len(self.pods) - 2}" if len(self.pods) > 2 else "")
         return f"{self.share.namespace}/{pods}" if pods else f"{self.claim} (no pod yet)"
 
     def to_json(self) -> dict[str, Any]:
@@ -37,8 +38,8 @@ class Holder:
             "pods": self.pods,
             "node": self.node,
             "device": self.device,
-            "share": describe_share(self.share),
-            "enforcement": self.share.enforcement,
+            "share": booking.describe(self.share),
+            "enforcement": booking.enforcement(self.share),
         }
 
 
@@ -79,15 +80,7 @@ class GpuView:
 
     @property
     def booked_mib(self) -> int:
-        if any(
-            share.role is Role.MIG_PARENT or (share.whole and not share.mig)
-            for share in self.shares
-        ):
-            return self.gpu.bookable_mib
-        in_instances = sum(
-            Target(self.gpu, placement).memory_mib for placement in mig.instances(self.shares)
-        )
-        return min(self.gpu.bookable_mib, in_instances) or rules.booked_memory_mib(self.shares)
+        return booking.booked_mib(self.gpu, self.shares)
 
     @property
     def taken_mib(self) -> int:
@@ -95,64 +88,24 @@ class GpuView:
 
     @property
     def booked_compute(self) -> float:
-        if self.strategy in ("MPS", "CGPU") and not self.shares[0].whole:
-            return rules.booked_percent(self.shares) / 100
-        if self.strategy == "MIG" and all(share.mig for share in self.shares):
-            return sum(p.size for p in mig.instances(self.shares)) / mig.slice_count(self.gpu)
-        return booking.load(self.gpu, self.shares)
+        shares = self.shares
+        if shares and all(share.mig for share in shares):
+            return sum(p.size for p in mig.instances(shares)) / mig.slice_count(self.gpu)
+        if shares and not any(share.whole for share in shares):
+            return booking.RULES[shares[0].strategy].compute_load(Target(self.gpu), shares)
+        return booking.load(self.gpu, shares)
 
     @property
     def largest_fit(self) -> str:
-        shares, target = self.shares, Target(self.gpu)
         if self.gpu.problem or self.cordoned:
             return "withdrawn" if self.gpu.problem else "cordoned"
         if self.node.status.problem:
             return "maintenance" if self.node.spec.maintenance else "withdrawn"
         if any(taint.covers(None) for taint in self.taints):
             return "tainted"
-        if self.strategy == "MIG":
-            return self._largest_instance()
-        free_mib = target.memory_mib - self.taken_mib
-        if not shares and not unowned.is_substantial(self.gpu):
-            return "whole GPU"
-        if not shares:
-            return format_mib(free_mib) if free_mib else "-"
-        if shares[0].whole:
-            return "-"
-        if shares[0].strategy is Strategy.TIME_SLICING:
-            return self._free_seats(free_mib)
-        if shares[0].strategy is Strategy.CGPU:
-            gib = sum(
-                cgpu.cap_mib(self.gpu, n) <= free_mib for n in range(1, cgpu.card_gib(self.gpu) + 1)
-            )
-            return (
-                f"{cgpu.free_percent(self.gpu, shares)}% {gib}Gi"
-                if gib and cgpu.free_percent(self.gpu, shares)
-                else "-"
-            )
-        full = free_mib <= 0 or rules.booked_clients(shares) >= mps.client_limit(target)
-        return (
-            "-" if full else f"{max(0, 100 - rules.booked_percent(shares))}% {format_mib(free_mib)}"
-        )
-
-    def _free_seats(self, free_mib: int) -> str:
-        limit, has_memory = time_slicing.seats(self.shares), self.shares[0].memory_mib is not None
-        seats = None if limit is None else limit - rules.booked_clients(self.shares)
-        no_memory = not free_mib if has_memory else unowned.is_substantial(self.gpu)
-        if no_memory or (seats is not None and seats <= 0):
-            return "-"
-        parts = [f"{seats} seat{'s' * (seats > 1)}"] if seats else []
-        return " ".join(parts + [format_mib(free_mib)] * has_memory)
-
-    def _largest_instance(self) -> str:
-        free = [
-            p
-            for p in devices.placements(self.gpu)
-            if not booking.conflict(self.gpu, self.shares, Share("", mig=p))
-            and not any(taint.covers(p) for taint in self.taints)
-        ]
-        best = max(free, key=lambda p: (p.size, int(p.profile.partition("g")[0])), default=None)
-        return best.profile if best else "-"
+        alone = self.node.status.model_copy(update={"gpus": (self.gpu,)})
+        (card,) = state.cards_of(alone, self.node.spec, {}, lambda _: tuple(self.taints))
+        return free_room.largest_fit(card.model, state.usage_of(card.model, self.shares)) or "-"
 
     def mig_map(self) -> str:
         """One cell for each memory slice."""

@@ -2,29 +2,33 @@
 
 from dataclasses import asdict, dataclass
 
-from controller.placement import explain
 from controller.state import scheduler_status
 from dra_driver.api import names, resource_names
 from dra_driver.api.model import InputError
+from dra_driver.api.objects import Condition
 from dra_driver.api.pod import Pod
+from dra_driver.api.reasons import SEPARATOR, Reason
 from dra_driver.kube import resources
 from kubectl_gpu import text
 from kubectl_gpu.session import Session
 
 _HEADLINES = {
-    "PrepareFailed": "has its GPU, but the node cannot set it up",
-    scheduler_status.NO_SCHEDULER: "is waiting for a scheduler",
+    Reason.PREPARE_FAILED: "has its GPU, but the node cannot set it up",
+    Reason.NO_SCHEDULER: "is waiting for a scheduler",
 }
-_ADVICE = {
-    "Fragmented": "There is enough room in total, but not on one GPU.",
-    "ScopeConflict": "Or set sharing.scope: Cluster on both claims, if the teams trust each other.",
-    "UserMismatch": "Or give the containers the same runAsUser.",
-    "Taint": "Add the toleration, or a gpuType that brings it.",
-    "DeviceTaint": "An administrator has to delete the rule, or the claim's request has to tolerate it.",
-    scheduler_status.NO_SCHEDULER: "It gets a GPU again once a scheduler looks at it.",
-    "Cordoned": "An administrator has to uncordon the GPU or node.",
-    "Unhealthy": "The GPU returns by itself once it is repaired.",
-    "PrepareFailed": "The node keeps trying, and a pod that has an owner is replaced in the end.",
+_ADVICE: dict[str, str] = {
+    Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
+    Reason.SCOPE_CONFLICT: "Or set sharing.scope: Cluster on both claims, if the teams trust each other.",
+    Reason.USER_MISMATCH: "Or give the containers the same runAsUser.",
+    Reason.TAINT: "Add the toleration, or a gpuType that brings it.",
+    Reason.DEVICE_TAINT: (
+        "An administrator has to delete the rule, or the claim's request has to tolerate it."
+    ),
+    Reason.NO_PEER: "It starts once a pod that its affinity names runs near a GPU with room.",
+    Reason.NO_SCHEDULER: "It gets a GPU again once a scheduler looks at it.",
+    Reason.CORDONED: "An administrator has to uncordon the GPU or node.",
+    Reason.UNHEALTHY: "The GPU returns by itself once it is repaired.",
+    Reason.PREPARE_FAILED: "The node keeps trying, and a pod that has an owner is replaced in the end.",
 }
 
 
@@ -36,6 +40,21 @@ class Answer:
     waiting_can_help: bool | None = None
 
 
+def _from_condition(pod: Pod, condition: Condition) -> Answer:
+    lines = tuple(condition.message.split(SEPARATOR))
+    try:
+        reason = Reason(condition.reason)
+    except ValueError:  # the controller is newer than this command
+        return Answer("is waiting for a GPU", condition.reason, lines)
+    if reason is Reason.NOT_BOUND:
+        lines += ("it is tried again within five minutes",)
+        return Answer("is held up by its scheduler", reason.value, lines)
+    if reason is Reason.SCHEDULER_REFUSED:
+        lines += (scheduler_status.quote(pod),)
+    headline = _HEADLINES.get(reason, "is waiting for a GPU")
+    return Answer(headline, reason.value, lines, reason.waiting_can_help)
+
+
 def answer_for(pod: Pod) -> Answer:
     ours = pod.condition(names.POD_CONDITION)
     if pod.status.phase != "Pending" or pod.started:
@@ -43,15 +62,8 @@ def answer_for(pod: Pod) -> Answer:
             f"is not waiting for a GPU: it is {pod.status.phase} on {pod.spec.node_name}",
             "NotWaiting",
         )
-    if ours and ours.status == "False" and ours.reason == scheduler_status.NOT_BOUND:
-        lines = (*ours.message.split(explain.SEPARATOR), "it is tried again within five minutes")
-        return Answer("is held up by its scheduler", ours.reason, lines)
     if ours and ours.status == "False":
-        what = _HEADLINES.get(ours.reason, "is waiting for a GPU")
-        lines = tuple(ours.message.split(explain.SEPARATOR))
-        if ours.reason == "SchedulerRefused":
-            lines += (scheduler_status.quote(pod),)
-        return Answer(what, ours.reason, lines, explain.waiting_can_help(ours.reason))
+        return _from_condition(pod, ours)
     asked = [
         n
         for c in pod.spec.all_containers()

@@ -1,4 +1,4 @@
-"""Writes the generated files: gRPC stubs from proto/, and CRDs from the pydantic models.
+"""Writes the generated files: gRPC stubs from proto/, and the chart's CRDs and resource names.
 
 With --check it writes nothing, and fails if a committed file is out of date.
 """
@@ -13,12 +13,13 @@ from typing import Any
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
-from dra_driver.api import names
+from dra_driver.api import names, resource_names
 from dra_driver.api.config import PARAMETER_KINDS
 from dra_driver.api.inventory import GpuNodeSpec, Inventory
 
 ROOT = Path(__file__).resolve().parent.parent
 CRDS = Path("deploy/helm/gpu-dra-driver/files/crds")
+RESOURCE_NAMES = CRDS.with_name("resource-names.txt")
 Schema = dict[str, Any]
 
 _KEPT = ("description", "type", "enum", "minimum", "maximum", "minItems", "required")
@@ -129,7 +130,8 @@ def crds() -> dict[Path, str]:
 
 
 def main() -> None:
-    files = {ROOT / path: text for path, text in (stubs() | crds()).items()}
+    generated = stubs() | crds() | {RESOURCE_NAMES: f"{resource_names.NAME_PATTERN}\n"}
+    files = {ROOT / path: text for path, text in generated.items()}
     stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
     if stale and "--check" in sys.argv:
         sys.exit(f"out of date; run `make generate`: {', '.join(map(str, stale))}")

@@ -7,6 +7,7 @@ from typing import Literal
 from controller.placement.cel import CelSelector
 from dra_driver.api.objects import NodeSelector, Toleration
 from dra_driver.api.policy import Policy
+from dra_driver.api.selector import Selector
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import Role
 from dra_driver.api.taints import DeviceTaint
@@ -14,7 +15,7 @@ from dra_driver.api.taints import DeviceTaint
 
 @dataclass(frozen=True)
 class Want:
-    """One device."""
+    """What a request asks of each single device."""
 
     namespace: str
     selectors: tuple[CelSelector, ...] = ()
@@ -43,14 +44,21 @@ class Want:
         return self._hash
 
     @cached_property
+    def selector_cost(self) -> int:
+        return sum(selector.cost for selector in self.selectors)
+
+    @cached_property
+    def trees(self) -> tuple[Selector, ...]:
+        return tuple(dict.fromkeys(filter(None, (self.on_gpu.selector, self.on_mig.selector))))
+
+    @cached_property
     def by_device(self) -> bool:
         return bool(self.on_gpu.memory_mib_by_device or self.on_mig.memory_mib_by_device)
 
     @cached_property
     def reads_identity(self) -> bool:
         """Whether two GPUs of one model can differ in its eyes."""
-        tree = self.on_gpu.selector or self.on_mig.selector
-        by_tree = tree is not None and not {"index", "uuid"}.isdisjoint(tree.properties())
+        by_tree = any({"index", "uuid"}.intersection(tree.properties()) for tree in self.trees)
         return by_tree or self.by_device or any(s.reads_identity for s in self.selectors)
 
 
@@ -95,27 +103,37 @@ class NodeNeeds:
     """Resources that come from a DeviceClass wherever no device plugin offers them."""
 
     @cached_property
+    def amounts(self) -> dict[str, int]:
+        return dict(self.resources)
+
+    @cached_property
     def cpu_milli(self) -> int:
-        return dict(self.resources).get("cpu", 0)
+        return self.amounts.get("cpu", 0)
 
     @cached_property
     def ram_bytes(self) -> int:
-        return dict(self.resources).get("memory", 0)
+        return self.amounts.get("memory", 0)
 
 
 @dataclass(frozen=True)
 class Demand:
+    """All that one pod asks of one node."""
+
     requests: tuple[Request, ...] = ()
     constraints: tuple[Constraint, ...] = ()
     node: NodeNeeds = NodeNeeds()
 
     @cached_property
-    def wants(self) -> tuple[Want, ...]:
-        return tuple(option.want for request in self.requests for option in request.options)
+    def _hash(self) -> int:
+        return hash((self.requests, self.constraints, self.node))
+
+    def __hash__(self) -> int:
+        return self._hash
 
     @cached_property
-    def reads_identity(self) -> bool:
-        return any(want.reads_identity for want in self.wants)
+    def wants(self) -> tuple[Want, ...]:
+        """Each different one once."""
+        return tuple(dict.fromkeys(o.want for request in self.requests for o in request.options))
 
     @cached_property
     def spread(self) -> bool:
@@ -124,6 +142,6 @@ class Demand:
     @cached_property
     def single(self) -> Option | None:
         """Set for the common case: one device, with no alternative and no constraint."""
-        simple = len(self.wants) == 1 and not self.constraints
-        option = self.requests[0].options[0] if simple else None
-        return option if option and option.count == 1 else None
+        options = [option for request in self.requests for option in request.options]
+        is_simple = len(options) == 1 and options[0].count == 1 and not self.constraints
+        return options[0] if is_simple else None

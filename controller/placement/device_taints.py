@@ -23,7 +23,7 @@ class GpuTaint:
         return self.placement in (None, placement)
 
 
-class Rules:
+class TaintRules:
     """The rules that can bar a device of this driver."""
 
     def __init__(
@@ -50,6 +50,14 @@ class Rules:
         if not tolerations:
             return frozenset()  # as for most requests, at no cost that grows with the rules
         return frozenset(taint for taint in self._taints if taint.tolerated_by(tolerations, now))
+
+    def seconds_until_lapse(
+        self, tolerations: Sequence[DeviceToleration], now: datetime
+    ) -> float | None:
+        """When `tolerated` next changes by itself."""
+        limits = {t.toleration_seconds for t in tolerations if t.toleration_seconds is not None}
+        ages = [taint.age_seconds(now) for taint in self._taints] if limits else []
+        return min((limit - age for limit in limits for age in ages if limit > age), default=None)
 
     def on_gpu(self, node: str, inventory: Inventory, gpu: Gpu) -> tuple[GpuTaint, ...]:
         targets = ((None, None), (node, None), (None, gpu.name), (node, gpu.name))

@@ -25,12 +25,15 @@ _MAX_KINDS = 64
 _MEMORY_PODS = 20_000
 _STRANDED_WEIGHT = 0.6
 _STEPS_PER_GPU = 50
-_COUNT_BITS = 8
+# The mix is consulted for every pod, so a costly selector in it would slow them all.
+_MAX_SELECTOR_COST = 20_000
 _MAX_CACHED = 50_000
 
 
 @dataclass(frozen=True)
 class _Kind:
+    """Requests that the mix counts together. `want` is None for a pod with no GPU."""
+
     want: Want | None
     count: int
     cpu_milli: int
@@ -43,8 +46,8 @@ class _Worth:
     free: float
     to_singles: list[float]
     """Summed over the kinds that take one device, by the node's level of free CPU."""
-    fits_multiples: int
-    """A 1 in the bit field of each kind of several devices that fits, so that sums count GPUs."""
+    to_multiples: frozenset[int]
+    """The positions of the kinds of several devices that could take one of theirs here."""
 
 
 def _usable(want: Want, usage: Usage) -> float:
@@ -64,8 +67,8 @@ def _usable(want: Want, usage: Usage) -> float:
     return min(1 - usage.load, sum(p.size for p in apart) / mig.slice_count(usage.model.gpu))
 
 
-class _Appetite:
-    """How much GPU each kind takes for a unit of some resource of the node."""
+class _Stranding:
+    """How many GPUs a shortage of CPU, or of RAM, would strand, given what each kind takes of both."""
 
     def __init__(self, weighted_ratios: list[tuple[float, float]]) -> None:
         rising = sorted(weighted_ratios)
@@ -80,6 +83,8 @@ class _Appetite:
 
 
 class _Mix:
+    """The commonest kinds of request, each weighted by how often it has come."""
+
     def __init__(self, counts: Counter[_Kind], ram: Counter[_Kind]) -> None:
         common, covered = [], 0
         for kind, count in counts.most_common(_MAX_KINDS):
@@ -94,12 +99,12 @@ class _Mix:
         self._multiples = [(kind, weight) for kind, weight in weighted if kind.count > 1]
         self._weighted = weighted
         self._worths: dict[Usage, _Worth] = {}
-        self._multiple_worths: dict[tuple[int, int], float] = {}
+        self._multiple_worths: dict[tuple[int, tuple[frozenset[int], ...]], float] = {}
         self._ram = {kind: ram[kind] / counts[kind] for kind, _ in weighted}
-        self._by_model: dict[Card, tuple[_Appetite, _Appetite]] = {}
+        self._by_model: dict[Card, tuple[_Stranding, _Stranding]] = {}
 
     def _worth(self, usage: Usage) -> _Worth:
-        if len(self._worths) > _MAX_CACHED:
+        if len(self._worths) + len(self._multiple_worths) > _MAX_CACHED:
             self._worths.clear()
             self._multiple_worths.clear()
         by_level = [0.0] * (len(self._cpu_levels) + 1)
@@ -108,8 +113,8 @@ class _Mix:
             by_level[bisect.bisect(self._cpu_levels, kind.cpu_milli)] += weight * _usable(
                 kind.want, usage
             )
-        fits = sum(
-            1 << (_COUNT_BITS * position)
+        fits = frozenset(
+            position
             for position, (kind, _) in enumerate(self._multiples)
             if kind.want and _usable(kind.want, usage)
         )
@@ -118,16 +123,16 @@ class _Mix:
         )
         return worth
 
-    def _worth_to_multiples(self, level: int, counts: int) -> float:
+    def _worth_to_multiples(self, level: int, fits: tuple[frozenset[int], ...]) -> float:
         total = 0.0
         for position, (kind, weight) in enumerate(self._multiples):
-            gpus = (counts >> (_COUNT_BITS * position)) % (1 << _COUNT_BITS)
+            gpus = sum(position in on_gpu for on_gpu in fits)
             if gpus >= kind.count and bisect.bisect(self._cpu_levels, kind.cpu_milli) <= level:
                 total += weight * gpus
-        self._multiple_worths[level, counts] = total
+        self._multiple_worths[level, fits] = total
         return total
 
-    def _appetites(self, model: Card) -> tuple[_Appetite, _Appetite]:
+    def _strandings(self, model: Card) -> tuple[_Stranding, _Stranding]:
         """For CPU and for RAM, on this model of GPU."""
         idle, takes = usage_of(model, ()), []
         total = sum(weight for _, weight in self._weighted)
@@ -137,10 +142,10 @@ class _Mix:
                 assert not isinstance(moves, Refusal)
                 takes.append((kind, moves[0][1].load * kind.count, weight / total))
         found = self._by_model[model] = (
-            _Appetite(
+            _Stranding(
                 [(gpus / kind.cpu_milli, weight) for kind, gpus, weight in takes if kind.cpu_milli]
             ),
-            _Appetite(
+            _Stranding(
                 [
                     (gpus / self._ram[kind], weight)
                     for kind, gpus, weight in takes
@@ -158,20 +163,28 @@ class _Mix:
             return 0.0, 0.0
         level, known = bisect.bisect(self._cpu_levels, free_cpu), self._worths
         free = usable = 0.0
-        counts = 0
+        fits = []
         for usage in usages:
             worth = known.get(usage) or self._worth(usage)
             free += worth.free
             usable += worth.to_singles[level]
-            counts += worth.fits_multiples
-        multiples = self._multiple_worths.get((level, counts))
-        usable += self._worth_to_multiples(level, counts) if multiples is None else multiples
-        cpu, ram = self._by_model.get(usages[0].model) or self._appetites(usages[0].model)
+            fits.append(worth.to_multiples)
+        key = (level, tuple(fits))
+        multiples = self._multiple_worths.get(key)
+        usable += self._worth_to_multiples(*key) if multiples is None else multiples
+        cpu, ram = self._by_model.get(usages[0].model) or self._strandings(usages[0].model)
         stranded = max(cpu.stranded(free, free_cpu), ram.stranded(free, free_ram))
         return free - usable + _STRANDED_WEIGHT * stranded, free
 
 
+def _belongs_in_the_mix(want: Want) -> bool:
+    is_cheap = want.selector_cost <= _MAX_SELECTOR_COST
+    return is_cheap and want.role is Role.USE and not want.reads_identity
+
+
 class Fragmentation:
+    """The scorer. It learns the mix anew each time that it has seen half as many pods again."""
+
     def __init__(self) -> None:
         self.epoch = 0
         self._counts: Counter[_Kind] = Counter()
@@ -184,7 +197,7 @@ class Fragmentation:
     def observe(self, demand: Demand) -> None:
         options = [request.options[0] for request in demand.requests]
         for option in options:
-            if option.want.role is Role.USE and not option.want.reads_identity:
+            if _belongs_in_the_mix(option.want):
                 want = (
                     dataclasses.replace(option.want, family=None)
                     if option.want.family

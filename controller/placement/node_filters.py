@@ -1,5 +1,6 @@
 """The checks on a node that kube-scheduler will make too, and that need no look at other pods."""
 
+import dataclasses
 from collections.abc import Mapping
 
 from controller.placement.demand import NodeNeeds
@@ -8,10 +9,11 @@ from dra_driver.api.booking import Refusal
 from dra_driver.api.objects import NodeSelector, NodeTerm, Requirement, Taint, Toleration
 from dra_driver.api.pod import Pod
 from dra_driver.api.quantity import MIB
+from dra_driver.api.reasons import Reason
 
 UNSCHEDULABLE = Taint(key="node.kubernetes.io/unschedulable", effect="NoSchedule")
 _NOT_SELECTED = Refusal(
-    "NodeAffinity", "not matched by the pod's node selector, affinity or volumes"
+    Reason.NODE_AFFINITY, "not matched by the pod's node selector, affinity or volumes"
 )
 
 
@@ -74,21 +76,36 @@ def refusal(node: NodeState, needs: NodeNeeds) -> Refusal | None:
         return node.closed
     if node.taints and (taint := untolerated(node.taints, needs.tolerations)):
         if taint.key == UNSCHEDULABLE.key:
-            return Refusal("Cordoned", "cordoned")
+            return Refusal(Reason.CORDONED, "cordoned")
         return Refusal(
-            "Taint", f"the pod does not tolerate the taint {taint.key}={taint.value}:{taint.effect}"
+            Reason.TAINT,
+            f"the pod does not tolerate the taint {taint.key}={taint.value}:{taint.effect}",
         )
     for selector in needs.selectors:
         if not selects(selector, node.name, node.labels):
             return _NOT_SELECTED
     if needs.features and (lacking := needs.features - node.features):
-        return Refusal("NodeAffinity", f"its kubelet does not declare the feature {min(lacking)}")
+        return Refusal(
+            Reason.NODE_AFFINITY, f"its kubelet does not declare the feature {min(lacking)}"
+        )
+    return _shortage(needs, node.free)
+
+
+def _shortage(needs: NodeNeeds, free: Mapping[str, int]) -> Refusal | None:
     for name, needed in needs.resources:
-        if name in needs.by_class and name not in node.free:
+        if name in needs.by_class and name not in free:
             continue  # kube-scheduler finds the devices for it
-        if needed > node.free.get(name, 0):
+        if needed > free.get(name, 0):
             unit, scale = {"cpu": ("m", 1), "memory": ("Mi", MIB)}.get(name, (name, 1))
-            free = max(0, node.free.get(name, 0)) // scale
+            left = max(0, free.get(name, 0)) // scale
             what = {"cpu": "CPU", "memory": "RAM", "pods": "room for pods"}.get(name, name)
-            return Refusal("NodeResources", f"not enough {what}", unit, -(-needed // scale), free)
+            text = f"not enough {what}"
+            return Refusal(Reason.NODE_RESOURCES, text, unit, -(-needed // scale), left)
     return None
+
+
+def too_small(node: NodeState, needs: NodeNeeds) -> Refusal | None:
+    """A shortage of CPU, RAM or the like that would remain if the other pods ended."""
+    if needs.bound or node.capacity is None or not (short := _shortage(needs, node.capacity)):
+        return None
+    return dataclasses.replace(short, reason=Reason.TOO_LARGE, text=f"{short.text} even when idle")

@@ -1,5 +1,6 @@
 """What one GPU can give one Want: first if it were idle, then as it is booked now."""
 
+import bisect
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
@@ -9,36 +10,49 @@ from controller.placement.state import Card, Usage
 from dra_driver.api import booking, devices, node_labels
 from dra_driver.api.booking import Refusal, Target, mig
 from dra_driver.api.devices import Device
+from dra_driver.api.inventory import Gpu
 from dra_driver.api.model import InputError
 from dra_driver.api.quantity import format_mib
+from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import MigPlacement, Role, Share, Strategy
 
-NOT_SELECTED = Refusal("NoMatch", "not matched by the class and selectors")
-OTHER_TYPE = Refusal("UnknownType", "of another gpuType")
+NOT_SELECTED = Refusal(Reason.NO_MATCH, "not matched by the class and selectors")
+OTHER_TYPE = Refusal(Reason.UNKNOWN_TYPE, "of another gpuType")
 _MIG_OFF = Refusal(
-    "StrategyUnavailable",
+    Reason.STRATEGY_UNAVAILABLE,
     "MIG mode is off, and this GPU cannot be switched on demand (before Hopper it needs a reset); "
     "an administrator can run nvidia-smi -mig 1",
 )
-_MIG_ON = Refusal("StrategyUnavailable", "in MIG mode, which an administrator has to switch off")
+_MIG_ON = Refusal(
+    Reason.STRATEGY_UNAVAILABLE, "in MIG mode, which an administrator has to switch off"
+)
 Move = tuple[Share, Usage]
 
 
 @functools.lru_cache(maxsize=4096)
-def device_of(card: Card, placement: MigPlacement | None) -> Device:
+def _device_of_model(model: Card, placement: MigPlacement | None) -> Device:
     # The shipped classes shut kube-scheduler out by this attribute, and must let us in.
-    return devices.device_for(card.site.inventory, card.gpu, placement, allocator="scheduler")
+    return devices.device_for(model.site.inventory, model.gpu, placement, allocator="scheduler")
+
+
+def device_of(card: Card, placement: MigPlacement | None) -> Device:
+    """The device as selectors and constraints see it, which is without its name."""
+    common = _device_of_model(card.model, placement)
+    if card.alike is None:
+        return common
+    return Device("", common.attributes | devices.identity_of(card.gpu, placement), common.capacity)
 
 
 def _selected(want: Want, card: Card, placement: MigPlacement | None) -> bool:
-    if not all(selector.matches(device_of(card, placement)) for selector in want.selectors):
+    device = device_of(card, placement)
+    if not all(selector.matches(device) for selector in want.selectors):
         return False
     if want.wrong_type == ("mig" if placement else "gpu"):
-        kinds = ("GpuConfig", "MigDeviceConfig")[:: 1 if placement else -1]
-        raise InputError(
-            f"a {kinds[0]} names a request for the other type of device; use {kinds[1]}"
-        )
+        kinds = {"gpu": "GpuConfig", "mig": "MigDeviceConfig"}
+        right = kinds.pop(want.wrong_type)
+        (wrong,) = kinds.values()
+        raise InputError(f"a {wrong} names a request for the other type of device; use {right}")
     return True
 
 
@@ -49,21 +63,21 @@ def _of_profile(
     if not settings.wants_mig:
         return placements
     if gpu.mig is None:
-        return Refusal("StrategyUnavailable", "no MIG support")
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, "no MIG support")
     if name is None:
         needed = settings.mig_memory_mib or 0
         plain = [p for p in gpu.mig.profiles if p.name.endswith("gb") and p.memory_mib >= needed]
         if not plain:
-            return Refusal("TooLarge", f"no MIG profile holds {format_mib(needed)}")
+            return Refusal(Reason.TOO_LARGE, f"no MIG profile holds {format_mib(needed)}")
         name = min(plain, key=lambda p: (p.size, p.multiprocessors)).name
     if gpu.mig.profile(name) is None:
         there = ", ".join(profile.name for profile in gpu.mig.profiles)
-        return Refusal("UnknownProfile", f"no MIG profile {name}, only {there}")
+        return Refusal(Reason.UNKNOWN_PROFILE, f"no MIG profile {name}, only {there}")
     if not devices.can_run_mig(gpu):
         return _MIG_OFF
     fitting = [placement for placement in placements if placement.profile == name]
     return fitting or Refusal(
-        "NoMatch", f"no place for {name} that the selectors and existing instances allow"
+        Reason.NO_MATCH, f"no place for {name} that the selectors and existing instances allow"
     )
 
 
@@ -102,10 +116,17 @@ def _candidates(want: Want, card: Card) -> Iterator[tuple[Settings, MigPlacement
     if matching := [placement for placement in placements if _selected(want, card, placement)]:
         found = _of_profile(want.on_mig, card, matching)
         yield from [found] if isinstance(found, Refusal) else ((want.on_mig, p) for p in found)
-    elif gpu.mig and not devices.can_run_mig(gpu):
-        possible = (MigPlacement(p.name, p.starts[0], p.size) for p in gpu.mig.profiles)
-        if any(_would_select(want, card, placement) for placement in possible):
-            yield _MIG_OFF
+    elif not devices.can_run_mig(gpu) and any(
+        _would_select(want, card, placement) for placement in judged_placements(gpu)
+    ):
+        yield _MIG_OFF
+
+
+def judged_placements(gpu: Gpu) -> list[MigPlacement]:
+    """Those on offer. With MIG mode off for good, one of each profile, to say that it is off."""
+    if gpu.mig and not devices.can_run_mig(gpu):
+        return [MigPlacement(p.name, p.starts[0], p.size) for p in gpu.mig.profiles]
+    return list(devices.placements(gpu))
 
 
 def _would_select(want: Want, card: Card, placement: MigPlacement) -> bool:
@@ -123,24 +144,31 @@ def _forbidden(card: Card, share: Share) -> Refusal | None:
     for mode in sorted(modes - {"Exclusive"} or modes):
         if site.allowed is not None and mode not in site.allowed:
             return Refusal(
-                "StrategyUnavailable", f"the GpuNode's allowedStrategies leave out {mode}"
+                Reason.STRATEGY_UNAVAILABLE, f"the GpuNode's allowedStrategies leave out {mode}"
             )
         module = site.inventory.cgpu
         if mode in ("MPS", "MIG") and module and not module.mix_strategies:
             return Refusal(
-                "StrategyUnavailable", f"a cGPU node offers {mode} only with cgpu.mixStrategies"
+                Reason.STRATEGY_UNAVAILABLE,
+                f"a cGPU node offers {mode} only with cgpu.mixStrategies",
             )
     return None
+
+
+def is_of_type(card: Card, gpu_type: str) -> bool:
+    return node_labels.type_key(gpu_type) == node_labels.type_key(card.site.gpu_type)
 
 
 def _share(
     want: Want, card: Card, settings: Settings, placement: MigPlacement | None, position: int
 ) -> Share | Refusal:
     gpu, inventory = card.gpu, card.site.inventory
-    if settings.gpu_type and settings.gpu_type.lower() != card.site.gpu_type.lower():
+    if settings.gpu_type and not is_of_type(card, settings.gpu_type):
         return OTHER_TYPE
     in_mig_mode = bool(placement) or want.role is Role.MIG_PARENT or not devices.can_run_whole(gpu)
-    if settings.selector and not settings.selector.matches(inventory, gpu, mig_enabled=in_mig_mode):
+    if settings.selector and not settings.selector.matches(
+        device_of(card, None), mig_enabled=in_mig_mode
+    ):
         return NOT_SELECTED
     if want.role is not Role.USE:
         return Share(want.namespace, role=want.role, mig=placement, family=want.family)
@@ -153,7 +181,7 @@ def _share(
     )
     if by_device and settings.memory_mib is None and any(isinstance(key, str) for key in by_device):
         return Refusal(
-            "NoMatch", "not named in defaultPerDevicePinnedMemoryLimit, which has no default"
+            Reason.NO_MATCH, "not named in defaultPerDevicePinnedMemoryLimit, which has no default"
         )
     base = Share(
         want.namespace,
@@ -163,22 +191,27 @@ def _share(
         family=want.family,
         user=want.user if settings.strategy is Strategy.MPS else None,
     )
-    for clients in range(want.clients, want.own_clients - 1, -1):
-        share = booking.size(
-            dataclasses.replace(base, clients=clients), settings, Target(gpu, placement), inventory
-        )
-        if isinstance(share, Share):
-            break
-    return share
+
+    def sized(clients: int) -> Share | Refusal:
+        with_clients = dataclasses.replace(base, clients=clients)
+        return booking.size(with_clients, settings, Target(gpu, placement), inventory)
+
+    # As many of the claim's clients as the device can ever hold, and at least this pod's own.
+    more = range(want.own_clients + 1, want.clients + 1)
+    fitting = bisect.bisect(more, False, key=lambda clients: isinstance(sized(clients), Refusal))
+    return sized(want.own_clients + fitting)
 
 
 @functools.lru_cache(maxsize=32768)
 def offers(want: Want, card: Card, position: int) -> tuple[Share, ...] | Refusal:
-    """`position` is the device's place in its group, which per-device limits refer to."""
+    """The shares that the GPU could give if it were idle.
+
+    `position` is the device's place in its group, which per-device limits refer to.
+    """
     if card.gpu.problem:
-        return Refusal("Unhealthy", f"withdrawn, as {card.gpu.problem}")
+        return Refusal(Reason.UNHEALTHY, f"withdrawn, as {card.gpu.problem}")
     if card.site.cordoned:
-        return Refusal("Cordoned", "cordoned")
+        return Refusal(Reason.CORDONED, "cordoned")
     shares, refusal = [], NOT_SELECTED
     for candidate in _candidates(want, card):
         share = (
@@ -196,7 +229,7 @@ def offers(want: Want, card: Card, position: int) -> tuple[Share, ...] | Refusal
 def taint_against(want: Want, card: Card, share: Share) -> Refusal | None:
     for found in card.site.taints:
         if found.covers(share.mig) and found.taint not in want.tolerated:
-            return Refusal("DeviceTaint", f"tainted with {found.taint.describe()}")
+            return Refusal(Reason.DEVICE_TAINT, f"tainted with {found.taint.describe()}")
     return None
 
 
@@ -223,7 +256,7 @@ def moves(want: Want, card: Card, usage: Usage, position: int = 0) -> tuple[Move
     if want.family and want.role is Role.USE:
         parents = {share.family for share in usage.held if share.role is Role.MIG_PARENT}
         if want.family not in parents:
-            return Refusal("NoMatch", "not the GPU that gpuClaimName names")
+            return Refusal(Reason.NO_MATCH, "not the GPU that gpuClaimName names")
     # A tainted device is still among the offers, so that `All` waits for it, as in kube-scheduler.
     if card.site.taints:
         barred = [taint_against(want, card, share) for share in offered]

@@ -1,21 +1,25 @@
-"""Chooses the node. For each demand it remembers every node's verdict, and redoes only those of
-nodes that have changed, so a decision costs about the same in a cluster of any size."""
+"""Chooses the node.
+
+For each recent demand it remembers every node's verdict, and redoes only those of nodes that have
+changed. So the first decision for a demand costs a look at each node, and later ones far less.
+"""
 
 import heapq
 import itertools
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from controller.placement import node_filters, search
+from controller.placement import likeness, node_filters, search
 from controller.placement.demand import Demand
-from controller.placement.explain import NoFit, explain
 from controller.placement.pod_filters import Veto
 from controller.placement.scoring import Score, Scorer
 from controller.placement.search import Fit
-from controller.placement.state import NodeState
+from controller.placement.state import Card, NodeState
 from dra_driver.api import devices
 from dra_driver.api.grant import Grant
+from dra_driver.steps import Steps
 
 _MAX_DEMANDS = 512
 # After this many nodes have used up the search's bound, the rest get a tenth of it.
@@ -24,6 +28,9 @@ _FULL_SEARCHES = 10
 
 @dataclass(frozen=True)
 class Plan:
+    """Where a demand goes. `node` is as it was before."""
+
+    demand: Demand
     node: NodeState
     fit: Fit
 
@@ -42,22 +49,90 @@ class Plan:
         )
 
 
+class _Candidate(NamedTuple):
+    """Ordered by score, and then by the order in which the nodes came."""
+
+    score: Score
+    node_rank: int
+    serial: int
+    node: str
+    fit: Fit
+
+
 @dataclass
 class _Verdicts:
-    demand: Demand
+    """Where one demand fits, as of one tick of the placer."""
+
     epoch: int
     as_of: int = -1
     fits: dict[str, Fit] = field(default_factory=dict)
-    best: list[tuple[Score, int, int, str, Fit]] = field(default_factory=list)
-    """A heap. An entry counts only while `fits` still holds its Fit."""
-    gave_up: set[str] = field(default_factory=set)
-    explained: tuple[int, NoFit] | None = None
+    heap: list[_Candidate] = field(default_factory=list)
+    """A candidate counts only while `fits` still holds its Fit."""
+
+    def best(self, vetoes: Sequence[Veto]) -> _Candidate | None:
+        if len(self.heap) > 2 * len(self.fits) + 16:
+            self.heap = sorted({c.node: c for c in self.heap if self._counts(c)}.values())
+        vetoed, best = [], None
+        while self.heap and best is None:
+            if not self._counts(self.heap[0]):
+                heapq.heappop(self.heap)
+            elif any(veto(self.heap[0].node) for veto in vetoes):
+                vetoed.append(heapq.heappop(self.heap))
+            else:
+                best = self.heap[0]
+        for candidate in vetoed:
+            heapq.heappush(self.heap, candidate)
+        return best
+
+    def _counts(self, candidate: _Candidate) -> bool:
+        return self.fits.get(candidate.node) is candidate.fit
+
+
+class _Judge:
+    """Fits one demand on many nodes, and searches only one of those that are alike."""
+
+    def __init__(self, scorer: Scorer, demand: Demand) -> None:
+        self._scorer = scorer
+        self._demand = demand
+        self._fits: dict[Hashable, Fit] = {}
+        self._hopeless: set[Hashable] = set()
+        self._given_up = 0
+
+    def fit(self, node: NodeState) -> Steps[Fit | None]:
+        demand = self._demand
+        if node_filters.refusal(node, demand.node):
+            return None
+        views = yield from likeness.views_of(demand, node)
+        gpus = likeness.of_gpus(demand, node, views)
+        if gpus in self._hopeless:
+            return None
+        # These change which fit is the best, and not whether there is one.
+        layout = None if demand.single else search.layout(node.cards)
+        spreads = search.spreads_within(node, demand)
+        free, whole = node.free, node.capacity or node.free
+        sizes = (free.get("cpu"), free.get("memory"), whole.get("cpu"), whole.get("memory"))
+        alike = (gpus, sizes, layout, spreads)
+        if alike in self._fits:
+            return self._fits[alike]
+        max_picks = search.MAX_STEPS // (1 if self._given_up < _FULL_SEARCHES else 10)
+        try:
+            fit = yield from search.fit(self._scorer, node, demand, views, max_picks)
+        except search.GaveUpError:
+            self._given_up, fit = self._given_up + 1, None
+        if fit is None:
+            self._hopeless.add(gpus)
+        else:
+            self._fits[alike] = fit
+        return fit
 
 
 class Placer:
+    """A set of nodes, and the verdicts on them. The nodes may change while a placing is paused."""
+
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
         self.nodes: dict[str, NodeState] = {}
+        self.models: Counter[Card] = Counter()
         self._rank: dict[str, int] = {}
         self._changed_at: OrderedDict[str, int] = OrderedDict()
         # Every change must come later than `_now`, or verdicts as of `_now` would miss it.
@@ -66,98 +141,68 @@ class Placer:
         self._verdicts: OrderedDict[Demand, _Verdicts] = OrderedDict()
 
     def update(self, node: NodeState) -> None:
-        self.nodes[node.name] = node
+        before, self.nodes[node.name] = self.nodes.get(node.name), node
+        if before is None or before.cards is not node.cards:
+            self._count_models(before.cards if before else (), node.cards)
         self._now = self._changed_at[node.name] = next(self._ticks)
         self._changed_at.move_to_end(node.name)
         self._rank.setdefault(node.name, self._now)
 
     def remove(self, name: str) -> None:
-        if self.nodes.pop(name, None):
+        if node := self.nodes.pop(name, None):
+            self._count_models(node.cards, ())
             del self._rank[name], self._changed_at[name]
-            self._now = next(self._ticks)
-            for verdicts in self._verdicts.values():
-                verdicts.fits.pop(name, None)
 
-    def place(self, demand: Demand, vetoes: Sequence[Veto] = ()) -> Plan | None:
-        """Raises InputError if a selector of the demand fails."""
-        verdicts, passed, plan = self._current(demand), [], None
-        heap = verdicts.best
-        while heap and plan is None:
-            *_, name, fit = heap[0]
-            if verdicts.fits.get(name) is not fit:
-                heapq.heappop(heap)
-            elif any(veto(name) for veto in vetoes):
-                passed.append(heapq.heappop(heap))
-            else:
-                plan = Plan(self.nodes[name], fit)
-        for entry in passed:
-            heapq.heappush(heap, entry)
-        return plan
+    def _count_models(self, gone: Iterable[Card], come: Iterable[Card]) -> None:
+        self.models.update(card.model for card in come)
+        for card in gone:
+            self.models[card.model] -= 1
+            if not self.models[card.model]:
+                del self.models[card.model]
 
-    def explain(self, demand: Demand, vetoes: Sequence[Veto] = ()) -> NoFit:
-        verdicts = self._current(demand)
-        if not vetoes and verdicts.explained and verdicts.explained[0] == self._now:
-            return verdicts.explained[1]
-        nodes = [self.nodes[name] for name in self._in_scope(demand, self.nodes)]
-        no_fit = explain(demand, nodes, vetoes, verdicts.gave_up)
-        verdicts.explained = None if vetoes else (self._now, no_fit)
-        return no_fit
+    def place(
+        self, demand: Demand, vetoes: Sequence[Veto] = (), among: Collection[str] | None = None
+    ) -> Steps[Plan | None]:
+        """The best plan, which holds at the moment that it is returned.
 
-    def _in_scope(self, demand: Demand, names: Iterable[str]) -> Iterable[str]:
-        pinned = demand.node.pinned_to
-        return ([pinned] if pinned in self.nodes else []) if pinned else names
-
-    def _current(self, demand: Demand) -> _Verdicts:
-        verdicts = self._verdicts.pop(demand, None)
+        `among` names the only nodes to look at. Raises InputError if a selector fails.
+        """
+        if pinned := demand.node.pinned_to:
+            among = (pinned,) if among is None or pinned in among else ()
+        # They are taken out while in use, so that two placings never share half-done verdicts.
+        verdicts = self._verdicts.pop(demand, None) if among is None else None
         if verdicts is None or verdicts.epoch != self.scorer.epoch:
-            verdicts = _Verdicts(demand, self.scorer.epoch)
-        as_of = verdicts.as_of
-        newer = itertools.takewhile(
-            lambda name: self._changed_at[name] > as_of, reversed(self._changed_at)
-        )
-        self._judge(verdicts, self._in_scope(demand, newer))
-        verdicts.as_of = self._now
-        if len(verdicts.best) > 2 * len(verdicts.fits) + 16:
-            live = {e[3]: e for e in verdicts.best if verdicts.fits.get(e[3]) is e[4]}
-            verdicts.best = sorted(live.values())
-        # These hold a claim's UID or a node's name, and would only push useful entries out.
-        if not demand.node.pinned_to and not any(want.family for want in demand.wants):
-            self._verdicts[verdicts.demand] = verdicts
+            verdicts = _Verdicts(self.scorer.epoch)
+        while True:
+            yield from self._judge(demand, verdicts, among)
+            while (best := verdicts.best(vetoes)) and best.node not in self.nodes:
+                del verdicts.fits[best.node]
+            if best is None or self._changed_at[best.node] <= verdicts.as_of:
+                break
+        # A family is a claim's UID, and such entries would only push useful ones out.
+        if among is None and not any(want.family for want in demand.wants):
+            self._verdicts[demand] = verdicts
             if len(self._verdicts) > _MAX_DEMANDS:
                 self._verdicts.popitem(last=False)
-        return verdicts
+        return Plan(demand, self.nodes[best.node], best.fit) if best else None
 
-    def _judge(self, verdicts: _Verdicts, names: Iterable[str]) -> None:
-        demand, alike = verdicts.demand, dict[object, Fit | None]()
-        comparable = not demand.reads_identity and not demand.constraints
+    def _judge(
+        self, demand: Demand, verdicts: _Verdicts, among: Collection[str] | None
+    ) -> Steps[None]:
+        since, verdicts.as_of = verdicts.as_of, self._now
+        if among is None:
+            newest_first = reversed(self._changed_at)
+            names = list(itertools.takewhile(lambda n: self._changed_at[n] > since, newest_first))
+        else:
+            names = [name for name in among if self._changed_at.get(name, since) > since]
+        judge = _Judge(self.scorer, demand)
         for name in names:
-            node, fit = self.nodes[name], None
-            verdicts.gave_up.discard(name)
-            if node_filters.refusal(node, demand.node) is None:
-                shape = search.layout(node.cards) if demand.requests and not demand.single else None
-                likeness = (
-                    node.usages,
-                    node.free.get("cpu"),
-                    node.free.get("memory"),
-                    shape,
-                    search.spreads_within(node, demand),
-                )
-                if comparable and likeness in alike:
-                    fit = alike[likeness]
-                else:
-                    fit = alike[likeness] = self._fit(verdicts, node)
-            if fit is None:
+            node = self.nodes.get(name)
+            fit = (yield from judge.fit(node)) if node else None
+            if fit is None or name not in self.nodes:
                 verdicts.fits.pop(name, None)
             else:
                 verdicts.fits[name] = fit
-                heapq.heappush(
-                    verdicts.best, (fit.score, self._rank[name], next(self._ticks), name, fit)
-                )
-
-    def _fit(self, verdicts: _Verdicts, node: NodeState) -> Fit | None:
-        steps = search.MAX_STEPS // (10 if len(verdicts.gave_up) >= _FULL_SEARCHES else 1)
-        try:
-            return search.fit(self.scorer, node, verdicts.demand, steps)
-        except search.GaveUpError:
-            verdicts.gave_up.add(node.name)
-            return None
+                candidate = _Candidate(fit.score, self._rank[name], next(self._ticks), name, fit)
+                heapq.heappush(verdicts.heap, candidate)
+            yield

@@ -5,160 +5,160 @@ allocation.
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
 from controller.placement import node_filters
+from controller.placement.neighbours import Neighbours, PlacedPod
+from controller.placement.pod_rules import HostPort, Labels, PodRules, Spread, Term
 from dra_driver.api.booking import Refusal
-from dra_driver.api.objects import Node
-from dra_driver.api.pod import LabelSelector, Pod, PodTerm, SpreadConstraint
+from dra_driver.api.reasons import Reason
+from dra_driver.steps import Steps, batches
 
 Veto = Callable[[str], Refusal | None]
-"""From a node's name."""
-Placed = tuple[Pod, str]
+"""Takes a node's name, and says why the pod may not go there."""
+
+_REPELLED = Refusal(Reason.POD_AFFINITY, "barred by pod anti-affinity")
+_SKEWED = Refusal(Reason.POD_AFFINITY, "barred by the pod's topology spread")
+_NO_PEER = Refusal(Reason.NO_PEER, "not near the pods that its affinity names")
+_PORT_IN_USE = Refusal(Reason.NODE_RESOURCES, "its host port is in use")
+_PORT_KEPT = Refusal(Reason.NODE_AFFINITY, "its host port is in use by one of the node's own pods")
+_KEPT_AWAY = Refusal(Reason.NODE_AFFINITY, "barred by anti-affinity to one of the node's own pods")
 
 
-@dataclass(frozen=True)
-class Neighbours:
-    nodes: Mapping[str, Node]
-    namespace_labels: Callable[[str], Mapping[str, str]]
-    pods: Callable[[], Iterable[Placed]]
-    """Every pod that is bound, or that we have placed, with its node."""
-    repelling: Collection[Placed]
-    """Those of them that have required anti-affinity."""
-
-    def domain(self, node: str, key: str) -> str | None:
-        found = self.nodes.get(node)
-        return found.metadata.labels.get(key) if found else None
-
-    def picks(self, term: PodTerm, owner: Pod, other: Pod) -> bool:
-        namespace = other.metadata.namespace
-        if term.namespaces or term.namespace_selector is not None:
-            by_label = _matches(term.namespace_selector, self.namespace_labels(namespace))
-            in_scope = namespace in term.namespaces or by_label
-        else:
-            in_scope = namespace == owner.metadata.namespace
-        return in_scope and _matches(term.label_selector, other.metadata.labels)
+def _lacks_label(key: str) -> Refusal:
+    return Refusal(Reason.NODE_AFFINITY, f"it has no label {key}, which is the pod's topologyKey")
 
 
-def _matches(selector: LabelSelector | None, labels: Mapping[str, str]) -> bool:
-    return (
-        selector is not None
-        and selector.match_labels.items() <= labels.items()
-        and all(node_filters.holds(rule, labels) for rule in selector.match_expressions)
-    )
+def _picked(terms: tuple[Term, ...], around: Neighbours) -> Steps[list[PlacedPod]]:
+    """The pods that all these terms pick."""
+    picked = []
+    for batch in batches(around.in_scope_of(terms[0])):
+        picked += [
+            pod
+            for pod in batch
+            if all(term.picks(pod.namespace, pod.labels, around.labels_of) for term in terms)
+        ]
+        yield
+    return picked
 
 
-def _host_ports(pod: Pod) -> set[tuple[int, str, str]]:
-    sidecars = [c for c in pod.spec.init_containers if c.restart_policy == "Always"]
-    ports = (port for container in (*sidecars, *pod.spec.containers) for port in container.ports)
-    return {
-        (p.host_port, p.protocol, p.host_ip.replace("0.0.0.0", "")) for p in ports if p.host_port
-    }
+class _Barred:
+    """A veto on the domains of the pods that repel this one, or that it repels."""
 
+    def __init__(self, around: Neighbours) -> None:
+        self._around = around
+        self.domains: dict[str, dict[str, Refusal]] = {}
 
-def _anti_affinity(pod: Pod, around: Neighbours) -> Veto | None:
-    barred = {
-        (term.topology_key, around.domain(node, term.topology_key))
-        for other, node in around.repelling
-        for term in other.spec.affinity.pod_anti_affinity.required
-        if other.key != pod.key and around.picks(term, other, pod)
-    }
-    barred |= {
-        (term.topology_key, around.domain(node, term.topology_key))
-        for term in pod.spec.affinity.pod_anti_affinity.required
-        for other, node in around.pods()
-        if other.key != pod.key and around.picks(term, pod, other)
-    }
-    keys = {key for key, value in barred if value is not None}
-    refusal = Refusal("PodAffinity", "barred by pod anti-affinity")
+    def add(self, topology_key: str, pods: Iterable[PlacedPod]) -> None:
+        for pod in pods:
+            if (domain := self._around.domain(pod.node, topology_key)) is not None:
+                barred = self.domains.setdefault(topology_key, {})
+                if pod.permanent or domain not in barred:
+                    barred[domain] = _KEPT_AWAY if pod.permanent else _REPELLED
 
-    def veto(node: str) -> Refusal | None:
-        domains = ((key, around.domain(node, key)) for key in keys)
-        return refusal if any(d[1] is not None and d in barred for d in domains) else None
-
-    return veto if keys else None
-
-
-def _affinity(pod: Pod, around: Neighbours) -> Veto | None:
-    terms = pod.spec.affinity.pod_affinity.required
-    if not terms:
+    def __call__(self, node: str) -> Refusal | None:
+        for key, barred in self.domains.items():
+            if (domain := self._around.domain(node, key)) is not None and domain in barred:
+                return barred[domain]
         return None
-    homes = [
-        n
-        for p, n in around.pods()
-        if p.key != pod.key and all(around.picks(t, pod, p) for t in terms)
-    ]
+
+
+def _affinity(rules: PodRules, around: Neighbours) -> Steps[Veto]:
+    peers = yield from _picked(rules.attracted_by, around)
     # The first pod of a group that attracts itself may go anywhere.
-    first = not homes and all(around.picks(term, pod, pod) for term in terms)
-    wanted = {
-        t.topology_key: {around.domain(node, t.topology_key) for node in homes} for t in terms
-    }
+    is_first = not peers and rules.attracts_itself
+    homes = {peer.node for peer in peers}
+    keys = {term.topology_key for term in rules.attracted_by}
+    wanted = {key: {around.domain(node, key) for node in homes} for key in keys}
 
     def veto(node: str) -> Refusal | None:
-        domains = {key: around.domain(node, key) for key in wanted}
-        fits = all(
-            value is not None and (first or value in wanted[key]) for key, value in domains.items()
-        )
-        return None if fits else Refusal("PodAffinity", "not near the pods that its affinity names")
+        for key, domains in wanted.items():
+            if (domain := around.domain(node, key)) is None:
+                return _lacks_label(key)
+            if not is_first and domain not in domains:
+                return _NO_PEER
+        return None
 
     return veto
 
 
-def _spread(pod: Pod, rule: SpreadConstraint, around: Neighbours) -> Veto:
-    key, labels, selectors = rule.topology_key, pod.metadata.labels, node_filters.selectors_of(pod)
-    eligible = {
-        name: node.metadata.labels[key]
-        for name, node in around.nodes.items()
-        if key in node.metadata.labels
-        and (
-            rule.node_affinity_policy != "Honor"
-            or all(node_filters.selects(s, name, node.metadata.labels) for s in selectors)
+def _spread(rule: Spread, around: Neighbours) -> Steps[Veto]:
+    key, eligible = rule.term.topology_key, {}
+    for name, node in list(around.nodes.items()):
+        labels, tolerations = node.metadata.labels, rule.tolerations
+        is_tainted = tolerations is not None and node_filters.untolerated(
+            node.spec.taints, tolerations
         )
-        and (
-            rule.node_taints_policy != "Honor"
-            or not node_filters.untolerated(node.spec.taints, pod.spec.tolerations)
-        )
-    }
-    same = {(name, labels[name]) for name in rule.match_label_keys if name in labels}
-    counts = Counter(
-        eligible[node]
-        for other, node in around.pods()
-        if node in eligible
-        and other.key != pod.key
-        and other.metadata.namespace == pod.metadata.namespace
-        and other.metadata.deletion_timestamp is None
-        and same <= other.metadata.labels.items()
-        and _matches(rule.label_selector, other.metadata.labels)
-    )
+        is_selected = all(node_filters.selects(s, name, labels) for s in rule.selectors)
+        if key in labels and is_selected and not is_tainted:
+            eligible[name] = labels[key]
+        yield
+    peers = yield from _picked((rule.term,), around)
+    counts = Counter(eligible[p.node] for p in peers if p.node in eligible and not p.terminating)
     domains = set(eligible.values())
-    least = min(counts[d] for d in domains) if len(domains) >= max(1, rule.min_domains) else 0
-    most = least + rule.max_skew - _matches(rule.label_selector, labels)
-    refusal = Refusal("PodAffinity", "barred by the pod's topology spread")
-    return lambda node: None if node in eligible and counts[eligible[node]] <= most else refusal
+    least = min(counts[d] for d in domains) if len(domains) >= rule.min_domains else 0
+    most = least + rule.max_skew - (1 if rule.counts_itself else 0)
+
+    def veto(node: str) -> Refusal | None:
+        if around.domain(node, key) is None:
+            return _lacks_label(key)
+        return None if node in eligible and counts[eligible[node]] <= most else _SKEWED
+
+    return veto
 
 
-def _ports(pod: Pod, around: Neighbours) -> Veto | None:
-    if not (wanted := _host_ports(pod)):
-        return None
-    taken = {
-        node
-        for other, node in around.pods()
-        if other.key != pod.key
-        for port in _host_ports(other)
-        if any(
-            port[:2] == mine[:2] and (port[2] == mine[2] or "" in (port[2], mine[2]))
-            for mine in wanted
-        )
-    }
-    refusal = Refusal("NodeResources", "its host port is in use")
-    return lambda node: refusal if node in taken else None
+def _clash(mine: HostPort, other: PlacedPod) -> bool:
+    """`other` is known to use the same number and protocol."""
+    return not mine.address or not other.ports.isdisjoint({mine, mine._replace(address="")})
 
 
-def vetoes(pod: Pod, around: Neighbours) -> list[Veto]:
-    """Empty for most pods, at no cost that grows with the cluster."""
-    hard = [
-        c for c in pod.spec.topology_spread_constraints if c.when_unsatisfiable == "DoNotSchedule"
-    ]
-    found = [_anti_affinity(pod, around), _affinity(pod, around), _ports(pod, around)]
-    return [*filter(None, found), *(_spread(pod, rule, around) for rule in hard)]
+def _ports(ports: Iterable[HostPort], around: Neighbours) -> Steps[Veto]:
+    taken: dict[str, Refusal] = {}
+    for port in ports:
+        for other in around.using_port(port):
+            if _clash(port, other) and (other.permanent or other.node not in taken):
+                taken[other.node] = _PORT_KEPT if other.permanent else _PORT_IN_USE
+        yield
+    return taken.get
+
+
+def own_vetoes(rules: PodRules, around: Neighbours) -> Steps[list[Veto]]:
+    """From the pod's own rules. Most pods have none."""
+    vetoes: list[Veto] = []
+    if rules.attracted_by:
+        vetoes.append((yield from _affinity(rules, around)))
+    for spread in rules.spreads:
+        vetoes.append((yield from _spread(spread, around)))
+    barred = _Barred(around)
+    for term in rules.repelled_by:
+        barred.add(term.topology_key, (yield from _picked((term,), around)))
+    if barred.domains:
+        vetoes.append(barred)
+    if rules.ports:
+        vetoes.append((yield from _ports(rules.ports, around)))
+    return vetoes
+
+
+def others_vetoes(namespace: str, labels: Labels, around: Neighbours) -> Steps[list[Veto]]:
+    """From the anti-affinity of the pods that are placed already."""
+    barred = _Barred(around)
+    for term, owners in around.repelling(namespace):
+        if term.picks(namespace, labels, around.labels_of):
+            barred.add(term.topology_key, owners.values())
+        yield
+    return [barred] if barred.domains else []
+
+
+def may_change_vetoes(
+    moved: PlacedPod, rules: PodRules, namespace: str, labels: Labels | None, around: Neighbours
+) -> bool:
+    """Whether it matters to a waiting pod that `moved` came or went.
+
+    `labels` are the waiting pod's, if other pods' anti-affinity is what holds it back.
+    """
+    labels_of = around.labels_of
+    if any(term.picks(moved.namespace, moved.labels, labels_of) for term in rules.terms()):
+        return True
+    if rules.ports and moved.ports:
+        return True
+    return labels is not None and any(t.picks(namespace, labels, labels_of) for t in moved.repels)

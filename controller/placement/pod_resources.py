@@ -1,14 +1,16 @@
 """What a pod takes of a node, counted as kube-scheduler counts it."""
 
+import functools
 import math
 from collections.abc import Mapping
 
-from dra_driver.api.pod import Container, Pod, ResourceStatus
-from dra_driver.api.quantity import parse_quantity
+from dra_driver.api.pod import Container, Pod, ResourceStatus, peak
+from dra_driver.api.quantity import stored_quantity
 
 
+@functools.lru_cache(maxsize=4096)
 def amount_of(name: str, quantity: str) -> int:
-    return math.ceil(parse_quantity(quantity) * (1000 if name == "cpu" else 1))
+    return math.ceil(stored_quantity(quantity) * (1000 if name == "cpu" else 1))
 
 
 def _held(
@@ -30,17 +32,15 @@ def requests_of(pod: Pod) -> tuple[tuple[str, int], ...]:
     spec, resize = pod.spec, pod.condition("PodResizePending")
     infeasible = resize is not None and resize.reason == "Infeasible"
     statuses = {status.name: status for status in pod.status.all_containers()}
-    by_container = {
-        c.name: _held(c.resources.requests, statuses.get(c.name), infeasible=infeasible)
-        for c in spec.all_containers()
-    }
-    totals = {"pods": 1}
-    for name in {name for held in by_container.values() for name in held}:
-
-        def amount(container: Container, name: str = name) -> int:
-            return by_container[container.name].get(name, 0)
-
-        totals[name] = spec.peak(amount)
+    by_resource: dict[str, list[tuple[Container, int]]] = {}
+    for container in spec.all_containers():
+        status = statuses.get(container.name)
+        for name, amount in _held(
+            container.resources.requests, status, infeasible=infeasible
+        ).items():
+            by_resource.setdefault(name, []).append((container, amount))
+    init_names = {container.name for container in spec.init_containers}
+    totals = {"pods": 1} | {name: peak(held, init_names) for name, held in by_resource.items()}
     if spec.resources.requests:
         of_pod = _held(spec.resources.requests, pod.status, infeasible=infeasible)
         totals |= {name: of_pod[name] for name in spec.resources.requests if name in of_pod}

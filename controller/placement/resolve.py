@@ -1,36 +1,62 @@
 """From a pod and its claims to a Demand: classes, config precedence, clients and groups."""
 
+import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from controller.placement.cel import CelSelector, compile_selector
+from controller.placement import cel
+from controller.placement.cel import CelSelector
 from controller.placement.demand import Constraint, Option, Request, Want
-from dra_driver.api import mps_users, names
-from dra_driver.api.config import Reference, read_config
+from dra_driver.api import containers, mps_users, precedence
+from dra_driver.api.config import Reference
 from dra_driver.api.containers import Use, check_containers, user_of
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim, DeviceClass, DeviceConfig, DeviceToleration, ExactRequest
+from dra_driver.api.objects import (
+    Claim,
+    DeviceClass,
+    DeviceSelector,
+    DeviceToleration,
+    ExactRequest,
+)
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
+from dra_driver.api.precedence import Winners
+from dra_driver.api.reasons import NoFit, Reason, ReasonError
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import Role, Strategy
 from dra_driver.api.taints import DeviceTaint
+from dra_driver.steps import Steps
+
+MAX_OPTIONS = 256
+MAX_SELECTOR_TEXT = 64 * 1024
+# Kubernetes reserves a claim for no more pods than this.
+_MAX_CONSUMERS = 256
 
 
 @dataclass(frozen=True)
 class Context:
+    """What resolving needs to know of the rest of the cluster."""
+
     classes: Mapping[str, DeviceClass]
     parameters: Callable[[str, Reference], Settings]
-    """From a namespace and a reference. Raises InputError if the object is missing or bad."""
+    """Reads a namespace's parameters object. Raises InputError if it is missing or bad."""
     pods_naming: Callable[[Claim], Iterable[Pod]]
     policy: Policy
     tolerated: Callable[[Sequence[DeviceToleration]], frozenset[DeviceTaint]]
     """The cluster's device taints that these tolerations cover at present."""
 
 
-def selectors_for(exact: ExactRequest, device_class: DeviceClass) -> tuple[CelSelector, ...]:
-    given = (*device_class.spec.selectors, *exact.selectors)
-    return tuple(compile_selector(selector.cel.expression) for selector in given if selector.cel)
+def compiled(selectors: Iterable[DeviceSelector]) -> Steps[tuple[CelSelector, ...]]:
+    found = []
+    for selector in selectors:
+        if selector.cel:
+            found.append(cel.compile_selector(selector.cel.expression))
+            yield
+    if (cost := sum(selector.cost for selector in found)) > cel.MAX_COST:
+        raise ReasonError(Reason.TOO_COSTLY, f"its selectors together {cel.describe_excess(cost)}")
+    return tuple(found)
 
 
 def check_settings(settings: Settings, exact: ExactRequest, policy: Policy, where: str) -> None:
@@ -44,28 +70,60 @@ def check_settings(settings: Settings, exact: ExactRequest, policy: Policy, wher
         raise InputError(f"{where}: sharing.scope: Cluster is forbidden here; write Namespace")
 
 
-def applying(claim: Claim, name: str, device_class: DeviceClass) -> list[tuple[str, DeviceConfig]]:
-    """In rising precedence, each with the words that name it in an error."""
-    of_class = [
-        (f"DeviceClass {device_class.key}: config[{i}]", c)
-        for i, c in enumerate(device_class.spec.config)
-    ]
-    of_claim = [
-        (f"claim {claim.key}: config[{i}]", config)
-        for i, config in enumerate(claim.spec.devices.config)
-        if config.covers(name)
-    ]
-    return [
-        entry for entry in of_class + of_claim if entry[1].parameters_for(names.DRIVER) is not None
-    ]
+def _options(claim: Claim) -> dict[str, ExactRequest]:
+    return dict(option for request in claim.spec.devices.requests for option in request.options())
 
 
-def _want(claim: Claim, name: str, exact: ExactRequest, context: Context) -> tuple[Want, str]:
-    """Also returns which config won, since requests under one config may form a group."""
+def _check_size(pod: Pod, claims: Sequence[Claim]) -> None:
+    options = [exact for claim in claims for exact in _options(claim).values()]
+    text = sum(len(s.cel.expression) for exact in options for s in exact.selectors if s.cel)
+    users = sum(bool(container.resources.claims) for container in pod.spec.all_containers())
+    for amount, limit, what in (
+        (len(options), MAX_OPTIONS, "GPU requests and alternatives"),
+        (text, MAX_SELECTOR_TEXT, "characters of selectors"),
+        (users, containers.MAX_USERS, "containers with claims"),
+    ):
+        if amount > limit:
+            message = f"pod {pod.key} has {amount} {what}, and the limit is {limit}; split it"
+            raise ReasonError(Reason.TOO_COSTLY, message)
+
+
+def _winners(claim: Claim, context: Context) -> Steps[dict[str, Winners]]:
+    """The configs that apply to each of the claim's requests and alternatives."""
+    look_up = functools.partial(context.parameters, claim.metadata.namespace)
+    own, found = [], {}
+    for config in precedence.read(claim.spec.devices.config, f"claim {claim.key}: ", look_up):
+        own.append(config)
+        yield
+    for name, exact in _options(claim).items():
+        device_class = context.classes.get(exact.device_class_name)
+        if device_class is None:
+            raise InputError(
+                f"claim {claim.key}: request {name}: there is no DeviceClass {exact.device_class_name}"
+            )
+        where = f"DeviceClass {device_class.key}: "
+        defaults = precedence.read(device_class.spec.config, where, look_up)
+        winners = precedence.winners([*defaults, *own], name)
+        found[name] = winners if claim.belongs_to_a_pod else winners.for_named_claim()
+        yield
+    return found
+
+
+def gpu_types(claims: Iterable[Claim], context: Context) -> Steps[set[str]]:
+    """The types that these claims ask for, whether or not they are allocated yet."""
+    types = set()
+    for claim in claims:
+        # The parameters of an allocated claim may have been deleted since.
+        with contextlib.suppress(InputError):
+            for winners in (yield from _winners(claim, context)).values():
+                types |= {winners.on_gpu.gpu_type, winners.on_mig.gpu_type}
+    return set(filter(None, types))
+
+
+def _want(
+    claim: Claim, name: str, exact: ExactRequest, winners: Winners, context: Context
+) -> Steps[Want]:
     where = f"claim {claim.key}: request {name}"
-    device_class = context.classes.get(exact.device_class_name)
-    if device_class is None:
-        raise InputError(f"{where}: there is no DeviceClass {exact.device_class_name}")
     if exact.capacity and exact.capacity.requests:
         raise InputError(f"{where}: capacity.requests is not supported; use GpuClaimParameters")
     if exact.derived_attributes:
@@ -73,28 +131,29 @@ def _want(claim: Claim, name: str, exact: ExactRequest, context: Context) -> tup
             f"{where}: derivedAttributes is not supported; remove it, and name an attribute that "
             "the devices have"
         )
-    want = Want(
+    for settings in (winners.on_gpu, winners.on_mig):
+        check_settings(settings, exact, context.policy, where)
+    of_class = context.classes.get(exact.device_class_name, DeviceClass()).spec.selectors
+    try:
+        selectors = yield from compiled((*of_class, *exact.selectors))
+    except InputError as error:
+        raise ReasonError(NoFit.of(error).reason, f"{where}: {error}") from error
+    return Want(
         claim.metadata.namespace,
-        selectors_for(exact, device_class),
+        selectors,
+        winners.on_gpu,
+        winners.on_mig,
+        winners.wrong_type,
+        Role.ADMIN if exact.admin_access else Role.USE,
         policy=context.policy,
         tolerated=context.tolerated(exact.tolerations),
     )
-    winner = ""
-    for winner, config in applying(claim, name, device_class):
-        settings = read_config(config.parameters_for(names.DRIVER) or {}, winner)
-        if isinstance(settings, Reference):
-            settings = context.parameters(claim.metadata.namespace, settings)
-        if not claim.belongs_to_a_pod:
-            settings = settings.for_named_claim()
-        if settings.applies_to == "any":
-            want = replace(want, on_gpu=settings, on_mig=settings, wrong_type=None)
-        elif settings.applies_to == "gpu":
-            want = replace(want, on_gpu=settings, wrong_type="mig" if config.requests else None)
-        else:
-            want = replace(want, on_mig=settings, wrong_type="gpu" if config.requests else None)
-    for settings in (want.on_gpu, want.on_mig):
-        check_settings(settings, exact, context.policy, where)
-    return replace(want, role=Role.ADMIN) if exact.admin_access else want, winner
+
+
+@functools.lru_cache(maxsize=4096)
+def one_copy(want: Want) -> Want:
+    """The caches compare wants all the time, which is quick only if equal ones are one object."""
+    return want
 
 
 def _strategies(want: Want) -> set[Strategy]:
@@ -105,57 +164,56 @@ def _strategies(want: Want) -> set[Strategy]:
     )
 
 
-def _groups(pod: Pod, claim: Claim, wants: Mapping[str, tuple[Want, str]]) -> dict[str, str]:
+def _groups(
+    pod: Pod, claim: Claim, wants: Mapping[str, Want], winners: Mapping[str, Winners]
+) -> Steps[dict[str, str]]:
     """Requests under one MPS or cGPU config that a container uses together form one group."""
     groups = {name: name for name in wants}
-    users = {name: {c.name for c in pod.users_of(claim.key, name)} for name in wants}
-    joinable = [
-        n for n, (want, _) in wants.items() if _strategies(want) & {Strategy.MPS, Strategy.CGPU}
-    ]
+    joinable = [n for n, w in wants.items() if _strategies(w) & {Strategy.MPS, Strategy.CGPU}]
+    users = {name: {c.name for c in pod.users_of(claim.key, name)} for name in joinable}
     for index, name in enumerate(joinable):
         for other in joinable[:index]:
-            alternatives = name.partition("/")[0] == other.partition("/")[0]
-            if (
-                wants[name][1] == wants[other][1]
-                and users[name] & users[other]
-                and not alternatives
-            ):
-                old, new = groups[name], groups[other]
+            old, new = groups[name], groups[other]
+            are_alternatives = name.partition("/")[0] == other.partition("/")[0]
+            if old == new or are_alternatives or winners[name].last != winners[other].last:
+                continue
+            if not users[name].isdisjoint(users[other]):
                 groups = {key: new if group == old else group for key, group in groups.items()}
+        yield
     return groups
 
 
-def _with_clients(want: Want, pod: Pod, claim: Claim, name: str, context: Context) -> Want:
+def _with_clients(want: Want, pod: Pod, claim: Claim, name: str, context: Context) -> Steps[Want]:
     is_mps = Strategy.MPS in _strategies(want) or want.on_gpu.node_labels is not None
     user = user_of(pod, claim.key, name) if is_mps else ""
-    own = max(1, pod.clients_of(claim.key, name))
-    others = sum(
-        other.clients_of(claim.key, name)
-        for other in context.pods_naming(claim)
-        if other.key != pod.key
-        and (not is_mps or mps_users.same(user_of(other, claim.key, name), user))
-    )
-    return replace(want, user=user, own_clients=own, clients=own + others)
+    own = clients = max(1, pod.clients_of(claim.key, name))
+    for other in list(itertools.islice(context.pods_naming(claim), _MAX_CONSUMERS)):
+        if other.key != pod.key:
+            if not is_mps or mps_users.same(user_of(other, claim.key, name), user):
+                clients += other.clients_of(claim.key, name)
+            yield
+    return replace(want, user=user, own_clients=own, clients=clients)
 
 
-def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> list[Request]:
-    exacts = {name: exact for r in claim.spec.devices.requests for name, exact in r.options()}
-    wants = {name: _want(claim, name, exact, context) for name, exact in exacts.items()}
-    groups, options = _groups(pod, claim, wants), {}
-    for name, (want, _) in wants.items():
+def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> Steps[list[Request]]:
+    exacts, wants, options = _options(claim), {}, {}
+    winners = yield from _winners(claim, context)
+    for name, exact in exacts.items():
+        wants[name] = yield from _want(claim, name, exact, winners[name], context)
+    groups = yield from _groups(pod, claim, wants, winners)
+    for name, want in wants.items():
         count = None if exacts[name].allocation_mode == "All" else exacts[name].count
-        members = [exacts[other] for other in wants if groups[other] == groups[name]]
-        size = sum(member.count for member in members)
+        size = sum(exacts[other].count for other in wants if groups[other] == groups[name])
         for key, _ in want.on_gpu.memory_mib_by_device + want.on_mig.memory_mib_by_device:
             if isinstance(key, int) and key >= size and count is not None:
                 raise InputError(
                     f"claim {claim.key}: request {name}: defaultPerDevicePinnedMemoryLimit: {key} is "
                     f"not a position among its {size} devices; count from 0"
                 )
-        want = replace(
-            _with_clients(want, pod, claim, name, context), several=size > 1 or count is None
-        )
-        options[name] = Option(name, want, count, groups[name])
+        want = replace(want, several=size > 1 or count is None)
+        want = yield from _with_clients(want, pod, claim, name, context)
+        options[name] = Option(name, one_copy(want), count, groups[name])
+        yield
     return [
         Request(position, tuple(options[name] for name, _ in request.options()))
         for request in claim.spec.devices.requests
@@ -163,7 +221,7 @@ def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> list[R
 
 
 def _constraints(claim: Claim, position: int) -> list[Constraint]:
-    options = [name for request in claim.spec.devices.requests for name, _ in request.options()]
+    options = _options(claim)
     return [
         Constraint(
             position,
@@ -219,9 +277,12 @@ def resolve(
     by_alias: Mapping[str, Claim],
     granted: Sequence[Use],
     context: Context,
-) -> tuple[tuple[Request, ...], tuple[Constraint, ...]]:
-    """`placing` are our unallocated claims of the pod; `by_alias` has the allocated ones too."""
-    requests = [r for i, claim in enumerate(placing) for r in _requests(pod, claim, i, context)]
+) -> Steps[tuple[tuple[Request, ...], tuple[Constraint, ...]]]:
+    """What the pod's unallocated claims, `placing`, ask for. `by_alias` has its others too."""
+    _check_size(pod, list({claim.key: claim for claim in by_alias.values()}.values()))
+    requests: list[Request] = []
+    for position, claim in enumerate(placing):
+        requests += yield from _requests(pod, claim, position, context)
     requests = _with_families(pod, requests, placing, by_alias)
     uses = [
         Use(placing[request.claim].key, option.name, option.group, strategy)

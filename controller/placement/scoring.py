@@ -19,7 +19,7 @@ class Scorer(Protocol):
     def score(self, node: NodeState, demand: Demand, after: Sequence[Usage], touched: int) -> Score:
         """`after` is the node's GPUs with the demand placed; `touched` indexes the last one used.
 
-        It may read nothing of the node but its usages, free CPU and free RAM.
+        It may read nothing of the node but its usages, and its CPU and RAM.
         """
 
 

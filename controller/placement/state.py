@@ -10,18 +10,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from controller.placement.device_taints import GpuTaint
-from dra_driver.api import booking, devices, names
+from dra_driver.api import booking, node_labels
 from dra_driver.api.booking import Refusal
 from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory, Mode
 from dra_driver.api.objects import Taint
 from dra_driver.api.share import Share
 
-_SHARING_LABELS = (
-    names.GKE_STRATEGY,
-    names.GKE_MAX_CLIENTS,
-    names.GKE_PARTITION,
-    names.ACK_SCHEDULE,
-)
 _ANONYMOUS = {"name": "", "uuid": "", "index": 0, "minor": None, "pci_bus_id": None}
 _ANONYMOUS |= {"pcie_root": None, "numa_node": None, "nvlink_group": None}
 
@@ -40,6 +34,8 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Card:
+    """One GPU, together with what its node means for it."""
+
     gpu: Gpu
     site: Site
     alike: "Card | None" = None
@@ -52,12 +48,19 @@ class Card:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Usage:
+    """What is booked on a GPU of some model."""
+
     model: Card
     held: tuple[Share, ...]
     load: float
 
     def plus(self, share: Share) -> "Usage":
         return usage_of(self.model, (*self.held, share))
+
+    def minus(self, share: Share) -> "Usage":
+        held = list(self.held)
+        held.remove(share)
+        return usage_of(self.model, held)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -86,13 +89,12 @@ def cards_of(
         mps=inventory.mps,
         cgpu=inventory.cgpu,
     )
-    sharing = tuple((key, labels[key]) for key in _SHARING_LABELS if key in labels)
+    sharing = node_labels.about_sharing(labels)
     cards = []
     for gpu in inventory.gpus:
-        gpu_type = labels.get(names.GKE_ACCELERATOR) or devices.model_type(gpu.product_name)
         site = Site(
             abilities,
-            gpu_type,
+            node_labels.gpu_type(gpu, labels),
             sharing,
             spec.allowed_strategies,
             gpu.uuid in spec.cordoned_gpus,
@@ -105,6 +107,8 @@ def cards_of(
 
 @dataclass(frozen=True, eq=False, slots=True)
 class NodeState:
+    """One node at one moment. `usages` goes with `cards`, place by place."""
+
     name: str
     cards: tuple[Card, ...]
     usages: tuple[Usage, ...]
@@ -115,6 +119,8 @@ class NodeState:
     closed: Refusal | None = None
     """Why it takes no new claims."""
     features: frozenset[str] = frozenset()
+    capacity: Mapping[str, int] | None = None
+    """What would be free once every pod that can end had ended. None if that is not known."""
 
     def after(self, usages: tuple[Usage, ...], used: Iterable[tuple[str, int]]) -> "NodeState":
         free = {**self.free, **{name: self.free.get(name, 0) - amount for name, amount in used}}

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from controller.scheduling.workload import NodeHistory
 from controller.state.scheduler_status import SchedulerStep
-from dra_driver.api.booking import Refusal
+from dra_driver.api import names
 from dra_driver.api.objects import Condition
+from dra_driver.api.pod import Pod
+from dra_driver.api.reasons import Reason
 
 _REFUSAL_SECONDS = 60
 _QUICK_TRIES = 8
@@ -12,7 +15,7 @@ _MAX_PAUSE_SECONDS = 60
 _MAX_RELEASE_PAUSE_SECONDS = 300
 # Long enough for the scheduling attempt that erased the allocation to have failed.
 _PAUSE_SECONDS = 0.2
-_REFUSED = Refusal("SchedulerRefused", "kube-scheduler would not put the pod there")
+_TOO_COSTLY_PAUSE_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Release:
 
 @dataclass
 class Attempts:
+    """For one pod, until it starts. A new leader begins with what the pod's condition shows."""
+
     first_seen: float
     node: str | None = None
     """Where all the pod's claims are allocated, for as long as we expect it to be bound there."""
@@ -47,6 +52,7 @@ class Attempts:
     """Nodes from which kube-scheduler erased an allocation, and until when each is barred."""
     failures: int = 0
     not_before: float = 0
+    too_costly_until: float = 0
     observed: bool = False
     redone: bool = False
     """Its claims have been allocated again for lack of a timestamp."""
@@ -69,8 +75,14 @@ class Attempts:
 
     def refuse(self, node: str, now: float) -> None:
         self.refusals[node] = now + _REFUSAL_SECONDS
+        self.fail(now)
+
+    def fail(self, now: float) -> None:
         self.failures += 1
         self.start_again(now)
+
+    def find_too_costly(self, now: float) -> None:
+        self.too_costly_until = now + _TOO_COSTLY_PAUSE_SECONDS
 
     def time_out(
         self, node: str, failure: Condition | None, waited_seconds: float, now: float
@@ -90,8 +102,38 @@ class Attempts:
         self.refusals = {node: until for node, until in self.refusals.items() if until > now}
         return min(self.refusals.values()) - now if self.refusals else None
 
-    def veto(self, node: str) -> Refusal | None:
-        return _REFUSED if node in self.refusals else None
+    def history(self, pod: Pod) -> NodeHistory:
+        likely = pod.status.nominated_node_name or self.unanswered_on
+        return NodeHistory(frozenset(self.refusals), frozenset(self.timed_out_on), likely)
 
-    def veto_timed_out(self, node: str) -> Refusal | None:
-        return _REFUSED if node in self.timed_out_on else None
+
+class AttemptBook:
+    """The attempts of the pods that have claims and have not started."""
+
+    def __init__(self) -> None:
+        self._by_uid: dict[str, Attempts] = {}
+
+    def get(self, pod: Pod) -> Attempts | None:
+        return self._by_uid.get(pod.metadata.uid)
+
+    def of(self, pod: Pod, now: float) -> Attempts:
+        if (attempts := self.get(pod)) is None:
+            attempts = self._by_uid[pod.metadata.uid] = Attempts(now)
+            condition = pod.condition(names.POD_CONDITION)
+            if condition and condition.reason == Reason.NO_SCHEDULER:
+                attempts.release = Release()
+            elif condition and condition.reason == Reason.TOO_COSTLY:
+                attempts.find_too_costly(now)
+        return attempts
+
+    def forget(self, pod: Pod) -> None:
+        self._by_uid.pop(pod.metadata.uid, None)
+
+    def expects(self, pod: Pod) -> bool:
+        """Whether the pod is bound or about to be. One that we have yet to look at may be."""
+        attempts = self.get(pod)
+        return bool(pod.spec.node_name) or attempts is None or attempts.node is not None
+
+    def has_released(self, pod: Pod) -> bool:
+        attempts = self.get(pod)
+        return attempts is not None and attempts.release is not None

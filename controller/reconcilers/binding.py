@@ -1,33 +1,26 @@
-"""Pods that have their GPUs and wait for a scheduler to bind them."""
-
-from collections import deque
-from dataclasses import dataclass
+"""Pods that have all their GPUs, and wait for a scheduler to bind them."""
 
 import structlog
 
-from controller.placement.explain import NoFit
-from controller.reconcilers.attempts import Attempts, Release
-from controller.reconcilers.writes import Writes
+from controller.reconcilers import releases
+from controller.reconcilers.attempts import Attempts
+from controller.reconcilers.handle import Handle
+from controller.reconcilers.scheduler_progress import SchedulerProgress
 from controller.report import metrics
-from controller.scheduling.queue import PendingQueue
+from controller.scheduling import shared_claims
+from controller.scheduling.claims import PodClaims
 from controller.state import scheduler_status
-from controller.state.pod_resolver import PodClaims
 from controller.state.scheduler_status import SchedulerStep
-from dra_driver.api import names
+from dra_driver.api import containers, names
 from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
-from dra_driver.kube.events import Recorder
+from dra_driver.api.reasons import NoFit, Reason
+from dra_driver.pacing import Pacer
 
 log = structlog.get_logger()
 
 
-def inherited_release(pod: Pod) -> Release | None:
-    """An earlier leader's finding that no scheduler serves the pod."""
-    condition = pod.condition(names.POD_CONDITION)
-    return Release() if condition and condition.reason == scheduler_status.NO_SCHEDULER else None
-
-
-def lacking_timestamp(pod: Pod, claims: PodClaims) -> list[Claim]:
+def _lacking_timestamp(pod: Pod, claims: PodClaims) -> list[Claim]:
     """The claims that keep kube-scheduler from binding the pod, as it cannot add their timestamp.
 
     A server without binding conditions drops the field, so its absence alone is no fault.
@@ -42,78 +35,103 @@ def lacking_timestamp(pod: Pod, claims: PodClaims) -> list[Claim]:
     ]
 
 
-@dataclass(frozen=True, slots=True)
-class _Progress:
-    scheduler: str
-    expected_since: float
-    at: float
-
-
 class Binding:
     """Gives up on a pod that is not bound in time. Claims that no pod then expects are freed."""
 
-    def __init__(
-        self, writes: Writes, waiting: PendingQueue, events: Recorder, release_after_seconds: float
-    ) -> None:
-        self._writes = writes
-        self._waiting = waiting
-        self._events = events
+    def __init__(self, handle: Handle, release_after_seconds: float) -> None:
+        self._handle = handle
         self._release_after_seconds = release_after_seconds
-        self._recent_progress: deque[_Progress] = deque()
+        self._progress = SchedulerProgress(release_after_seconds)
+        self._pacer = Pacer(handle.clock.cpu)
+        handle.watches.pods.subscribe(self._on_pod)
+        handle.watches.claims.subscribe(self._on_claim)
 
-    def note_step(self, pod: Pod, step: SchedulerStep, attempts: Attempts, now: float) -> None:
-        """Each step counts once, so that a binding which fails over and over is no progress."""
-        recent = self._recent_progress
-        while recent and recent[0].at < now - self._release_after_seconds:
-            recent.popleft()
-        if attempts.node and step not in attempts.steps_seen:
-            attempts.steps_seen.add(step)
-            recent.append(_Progress(pod.spec.scheduler_name, attempts.expected_since, now))
+    def _note_step(self, pod: Pod, step: SchedulerStep) -> None:
+        if attempts := self._handle.attempts.get(pod):
+            self._progress.note_step(pod, step, attempts, self._handle.clock.now())
 
-    def _first_in_line_since(self, pod: Pod, attempts: Attempts) -> float:
-        """When its scheduler last got further with this pod, or one that may be ahead of it.
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        if old and new:
+            for consumer in set(new.status.reserved_for) - set(old.status.reserved_for):
+                pod = self._handle.watches.pods.get(f"{new.metadata.namespace}/{consumer.name}")
+                if pod and pod.metadata.uid == consumer.uid:
+                    self._note_step(pod, "reserved")
 
-        In a burst kube-scheduler falls minutes behind. It has chosen these pods' nodes already, so
-        moving their claims would have it bind them away from their GPUs. It also works out of
-        order, and queues a pod again if it saw it before its allocation, so pods allocated soon
-        after this one count too. Later ones never do, or a steady stream of pods would keep this
-        one's GPUs booked for good.
-        """
-        allocated_by = attempts.expected_since + self._release_after_seconds
-        ahead = (
-            progress.at
-            for progress in reversed(self._recent_progress)
-            if progress.scheduler == pod.spec.scheduler_name
-            and progress.expected_since <= allocated_by
-        )
-        return next(ahead, attempts.expected_since)
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old and new:
+            if new.status.nominated_node_name and not old.status.nominated_node_name:
+                self._note_step(new, "nominated")
+            if new.spec.node_name and not old.spec.node_name:
+                self._note_step(new, "bound")
 
-    async def watch(self, pod: Pod, node: str, attempts: Attempts, now: float) -> float:
-        """Returns the seconds after which to look at the pod again."""
-        seconds = self._release_after_seconds
-        if (left := attempts.expected_since + seconds - now) > 0:
+    async def reconcile(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> float | None:
+        """For a pod that the cycle has admitted, or that has no gate to hold it back."""
+        handle, node = self._handle, claims.held[0][1].node
+        is_newcomer = attempts.node is None
+        if is_newcomer:
+            await self._take_in(pod, claims, node)
+            attempts.expect_on(node, scheduler_status.failure(pod), handle.clock.now())
+        if is_newcomer or pod.gated:
+            await handle.writes.let_through(
+                pod, await handle.resolver.tolerations_to_add(pod, claims)
+            )
+        condition = pod.condition(names.POD_CONDITION)
+        if condition and condition.status == "False" and condition.reason != Reason.PREPARE_FAILED:
+            await handle.writes.set_condition(pod, True, "Granted", f"its GPUs are on node {node}")
+        if pod.spec.node_name:
+            return None
+        if await self._mend_timestamps(pod, claims, attempts):
+            return 0
+        if (left := self._progress.seconds_left(pod, attempts, handle.clock.now())) > 0:
             return left
-        if (left := self._first_in_line_since(pod, attempts) + seconds - now) > 0:
-            return left
+        await self._give_up(pod, node, attempts)
+        return 0
+
+    async def _take_in(self, pod: Pod, claims: PodClaims, node_name: str) -> None:
+        """For a pod that skipped the gate, or that an earlier leader let through."""
+        handle, cluster = self._handle, self._handle.cluster
+        containers.check_containers(pod, claims.granted_uses())
+        joins = await handle.resolver.joins_of(pod, claims)
+        cluster.admit(pod)
+        await self._pacer.run(cluster.refresh())
+        if problem := shared_claims.overbooking(joins, cluster.snapshot):
+            message = f"it skipped the scheduling gate, and {problem.message}"
+            handle.events.warn(pod, "Overbooked", message)
+        # A pod that the node cannot hold will not be bound, and must keep no room from others.
+        node, placed = cluster.snapshot.node(node_name), cluster.snapshot.neighbours.get(pod.key)
+        if node and placed and any(node.free.get(name, 0) < 0 for name, _ in placed.requests):
+            cluster.dismiss(pod)
+
+    async def _mend_timestamps(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> bool:
+        """For allocations from before an upgrade. Returns whether it has freed any to redo them."""
+        handle, lacking = self._handle, _lacking_timestamp(pod, claims)
+        unused = [claim for claim in lacking if releases.is_unused(handle, claim)]
+        if unused and not attempts.redone:
+            for claim in unused:
+                await releases.take_back(handle, claim)
+            attempts.redone = True
+            return True
+        for claim in lacking:
+            # One in use cannot be redone. kube-scheduler leaves it alone if the pod is listed.
+            consumers = {consumer.uid for consumer in claim.status.reserved_for}
+            if consumers and pod.metadata.uid not in consumers:
+                await handle.writes.reserve(claim, pod)
+        return False
+
+    async def _give_up(self, pod: Pod, node: str, attempts: Attempts) -> None:
+        handle, seconds = self._handle, self._release_after_seconds
         failure = scheduler_status.failure(pod)
         no_fit = NoFit(
-            scheduler_status.NOT_BOUND if failure else scheduler_status.NO_SCHEDULER,
+            Reason.NOT_BOUND if failure else Reason.NO_SCHEDULER,
             (
                 scheduler_status.quote(pod),
                 f"it was not bound to {node} within {seconds:g} s, so no GPU is kept for it",
             ),
         )
         # First, because the reply shows whether the pod has been bound since we last heard.
-        await self._writes.set_condition(pod, False, no_fit.reason, no_fit.message)
-        attempts.time_out(node, failure, seconds, now)
+        await handle.writes.set_condition(pod, False, no_fit.reason, no_fit.message)
+        attempts.time_out(node, failure, seconds, handle.clock.now())
+        handle.cluster.dismiss(pod)
         metrics.REFUSALS.inc()
         log.info("the pod was not bound in time", pod=pod.key, node=node)
-        self._events.warn(pod, "Released", no_fit.message)
-        return 0
-
-    def hold_back(self, pod: Pod, release: Release, now: float) -> float | None:
-        if release.failure is None:
-            self._waiting.wait_for_objects(pod.key, scheduler_status.NO_SCHEDULER)
-            return None
-        self._waiting.wait_for_objects(pod.key, scheduler_status.NOT_BOUND)
-        return release.retry_at - now
+        handle.events.warn(pod, "Released", no_fit.message)

@@ -13,18 +13,13 @@ from dra_driver.api.pod import Pod
 _ALIAS = "resource.kubernetes.io/pod-claim-name"
 
 
-def completed(pod: Pod, claims: Iterable[Claim]) -> dict[str, str] | None:
-    """From alias to claim name, if the pod's list lacks a claim that has been made for it."""
+def completed(pod: Pod, owned: Iterable[Claim]) -> dict[str, str] | None:
+    """The whole list, from alias to claim name, if the pod's lacks one of the claims that it owns."""
     listed = {s.name: s.resource_claim_name or "" for s in pod.status.resource_claim_statuses}
     missing = {alias for alias, key in pod.claim_keys().items() if key is None}
     if not listed or not missing:
         return None
-    owned = [
-        claim
-        for claim in claims
-        if claim.metadata.namespace == pod.metadata.namespace
-        and any(owner.uid == pod.metadata.uid for owner in claim.metadata.owner_references)
-    ]
+    owned = [claim for claim in owned if claim.metadata.namespace == pod.metadata.namespace]
     found = {
         alias: claim.metadata.name
         for claim in sorted(owned, key=lambda claim: bool(claim.status.allocation))

@@ -1,43 +1,33 @@
 """Bound pods that cannot start, or run without their limits: nothing stays stuck for good."""
 
 import bisect
-import time
 
-from controller.reconcilers.writes import Writes
-from controller.state.cluster import Cluster
-from controller.state.ledger import Ledger
-from controller.state.watches import Watches
+from controller.reconcilers.handle import Handle
 from dra_driver.api import names
 from dra_driver.api.pod import Pod
+from dra_driver.api.reasons import Reason
 from dra_driver.kube.errors import DisruptionBudgetError
-from dra_driver.kube.events import Recorder
 
 _EVICTION_RETRY_SECONDS = 10.0
 _REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
 
 
 class StuckPods:
-    def __init__(
-        self,
-        watches: Watches,
-        ledger: Ledger,
-        cluster: Cluster,
-        writes: Writes,
-        events: Recorder,
-        evict_after_seconds: float,
-    ) -> None:
-        self._watches = watches
-        self._ledger = ledger
-        self._cluster = cluster
-        self._writes = writes
-        self._events = events
+    """Evicts them, so that their owners make new ones. A bare pod goes only if it is unconfined."""
+
+    def __init__(self, handle: Handle, evict_after_seconds: float) -> None:
+        self._watches = handle.watches
+        self._ledger = handle.ledger
+        self._writes = handle.writes
+        self._events = handle.events
+        self._clock = handle.clock
         self._evict_after_seconds = evict_after_seconds
 
     async def reconcile(self, pod: Pod) -> float | None:
         gpu_node = self._watches.gpu_nodes.get(pod.spec.node_name)
         held = {
             c.metadata.uid: h
-            for c in self._cluster.claims_of(pod)
+            for c in self._watches.claims_of(pod)
             if c and (h := self._ledger.get(c))
         }
         if not held or pod.metadata.deletion_timestamp:
@@ -60,8 +50,12 @@ class StuckPods:
             f for f in (gpu_node.status.prepare_failures if gpu_node else ()) if f.claim_uid in held
         ]
         if failures and not pod.started:
-            await self._writes.set_condition(pod, False, "PrepareFailed", failures[0].message)
-            left = failures[0].since.timestamp() + self._evict_after_seconds - time.time()
+            await self._writes.set_condition(pod, False, Reason.PREPARE_FAILED, failures[0].message)
+            left = (
+                failures[0].since.timestamp()
+                + self._evict_after_seconds
+                - self._clock.wall().timestamp()
+            )
             if left <= 0:
                 return await self._replace(pod, failures[0].message)
             return min(left, await self._remind(pod) or left)
@@ -81,7 +75,7 @@ class StuckPods:
             return None
         if not bound or not bound.last_transition_time:
             return None
-        age = time.time() - bound.last_transition_time.timestamp()
+        age = self._clock.wall().timestamp() - bound.last_transition_time.timestamp()
         if due := bisect.bisect(_REMINDER_SECONDS, age):
             await self._writes.annotate(pod, names.REMINDED, str(due))
         return _REMINDER_SECONDS[due] - age if due < len(_REMINDER_SECONDS) else None

@@ -1,25 +1,32 @@
 """Makes the claim templates that translated pods name, and removes those that none does."""
 
 import contextlib
-import time
 
-from controller.reconcilers.writes import Writes
-from controller.state.watches import Watches
+from controller.reconcilers.handle import Handle
 from dra_driver.api import names, translation
 from dra_driver.api.pod import Pod
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import ConflictError
 from dra_driver.kube.resources import TEMPLATES
 
+RETRY_SECONDS = 5.0
+"""How long Kubernetes may take to make a claim from a template before the pod is looked at again."""
 _UNUSED_SECONDS = 20.0
 
 
 class Templates:
-    def __init__(self, client: Client, watches: Watches, writes: Writes) -> None:
+    """A template's name follows from what it asks for, so like pods share one."""
+
+    def __init__(self, client: Client, handle: Handle) -> None:
         self._client = client
-        self._watches = watches
-        self._writes = writes
+        self._watches = handle.watches
+        self._writes = handle.writes
+        self._clock = handle.clock
         self._unused_since: dict[str, float] = {}
+
+    async def _nudge(self, pod: Pod) -> None:
+        """Kubernetes does not watch templates: it backs off until the pod changes."""
+        await self._writes.annotate(pod, names.TEMPLATES_READY, self._clock.wall().isoformat())
 
     async def provide(self, pod: Pod) -> None:
         namespace = pod.metadata.namespace
@@ -34,17 +41,16 @@ class Templates:
                 }
                 with contextlib.suppress(ConflictError):
                     await self._client.create(TEMPLATES, template)
-                # Kubernetes does not watch templates: it backs off until the pod changes.
-                await self._writes.annotate(pod, names.TEMPLATES_READY, str(time.time_ns()))
+                await self._nudge(pod)
         if names.TEMPLATES_READY not in pod.metadata.annotations:
-            await self._writes.annotate(pod, names.TEMPLATES_READY, str(time.time_ns()))
+            await self._nudge(pod)
 
     async def reconcile(self, key: str) -> float | None:
         template = self._watches.templates.get(key)
         if template is None or self._watches.pods_by_template[key]:
             self._unused_since.pop(key, None)
             return None
-        now = time.monotonic()
+        now = self._clock.now()
         if (left := self._unused_since.setdefault(key, now) + _UNUSED_SECONDS - now) > 0:
             return left
         await self._client.delete(TEMPLATES, template)

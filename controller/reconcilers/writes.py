@@ -12,8 +12,15 @@ from dra_driver.api.grant import Grant, allocation_for
 from dra_driver.api.model import printable
 from dra_driver.api.objects import Claim, Toleration
 from dra_driver.api.pod import Pod
+from dra_driver.clock import Clock
 from dra_driver.kube.client import JSON_PATCH, MERGE, STRATEGIC, Client
-from dra_driver.kube.errors import KubeError, NotFoundError, RefusedError, UnavailableError
+from dra_driver.kube.errors import (
+    ConflictError,
+    KubeError,
+    NotFoundError,
+    RefusedError,
+    UnavailableError,
+)
 from dra_driver.kube.events import timestamp
 from dra_driver.kube.finalizers import set_finalizers
 from dra_driver.kube.resources import CLAIMS, PODS
@@ -22,8 +29,11 @@ _MAX_MESSAGE = 2048
 
 
 class Writes:
-    def __init__(self, client: Client, watches: Watches) -> None:
+    """Each reply goes into the store at once, so that nothing acts on what it has replaced."""
+
+    def __init__(self, client: Client, watches: Watches, clock: Clock) -> None:
         self._client = client
+        self._clock = clock
         self._claims = watches.claims
         self._pods = watches.pods
 
@@ -43,16 +53,20 @@ class Writes:
         return claim
 
     async def allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
-        """Ends only once the store shows the outcome, or the allocation can no longer happen."""
+        """Returns only if the allocation is stored, and raises only once it can no longer be."""
         if names.CLAIM_FINALIZER not in claim.metadata.finalizers:
             # Without it, Kubernetes would never free the claim.
             finalizers = [*claim.metadata.finalizers, names.CLAIM_FINALIZER]
             claim = await self._set_finalizers(claim, finalizers)
-        status = {"allocation": allocation_for(claim, grants, timestamp())}
+        status = {"allocation": allocation_for(claim, grants, timestamp(self._clock.wall()))}
         try:
             await self._set_status(claim, status)
         except UnavailableError:
             await self._until_settled(claim, status)
+            stored = self._claims.get(claim.key)
+            results = stored.results_of(names.DRIVER) if stored else ()
+            if [(r.pool, r.device) for r in results] != [(g.node, g.device) for g in grants]:
+                raise ConflictError(409, f"the allocation of {claim.key} was not stored") from None
 
     async def _until_settled(self, claim: Claim, status: dict[str, Any]) -> None:
         """An unanswered write can land for as long as the claim keeps its version."""
@@ -60,15 +74,13 @@ class Writes:
             with contextlib.suppress(KubeError):
                 with contextlib.suppress(RefusedError):
                     await self._set_status(claim, status)
-                    return None
+                    return
                 current = await self._client.get(CLAIMS, claim.key)
-                if (
-                    current is None
-                    or current.metadata.resource_version != claim.metadata.resource_version
-                ):
-                    return self._claims.refresh(current) if current else None
-                await self.drop_finalizer(current)
-                return None
+                if current and current.metadata.resource_version == claim.metadata.resource_version:
+                    await self.drop_finalizer(current)
+                elif current:
+                    self._claims.refresh(current)
+                return
             await anyio.sleep(0.5)
 
     async def deallocate(self, claim: Claim) -> None:
@@ -116,7 +128,7 @@ class Writes:
             "message": message,
         }
         if current is None or current.status != str(allocated):
-            condition["lastTransitionTime"] = timestamp()
+            condition["lastTransitionTime"] = timestamp(self._clock.wall())
         await self._set_pod_status(pod, {"conditions": [condition]})
 
     async def list_claims(self, pod: Pod, claims: Mapping[str, str]) -> None:

@@ -1,92 +1,195 @@
-"""Pods that do not fit, in lines by what they ask for.
+"""The pods that wait for the controller, and which of them a change makes worth another try."""
 
-When room appears only the head of each line is tried: if it does not fit, nor does the rest.
-"""
-
+import dataclasses
 from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from controller.placement.explain import waiting_can_help
-from dra_driver.kube.queue import Rank
+from controller.placement import pod_filters
+from controller.placement.neighbours import Neighbours, PlacedPod
+from controller.placement.snapshot import NodeChange, Snapshot
+from controller.scheduling import gains
+from controller.scheduling.gains import Footprint, Gain
+from controller.scheduling.line import Line, Miss, Until
+from controller.scheduling.quotas import Quotas
+from controller.scheduling.turns import Turns
+from controller.scheduling.workload import Ask, Workload
+from dra_driver.api.reasons import NoFit, Reason
+from dra_driver.steps import Job, Steps, batches
 
 
-@dataclass(frozen=True)
-class _Ticket:
-    line: Hashable
-    reason: str
-
-
-def _is_news(old_reason: str, new_reason: str) -> bool:
+def _is_news(old: NoFit | None, new: NoFit) -> bool:
     """Kinds of shortage alternate as pods come and go, which is not worth a write to each pod."""
-    both_shortages = waiting_can_help(old_reason) and waiting_can_help(new_reason)
-    return old_reason != new_reason and not both_shortages
+    if old is None:
+        return True
+    both_shortages = old.reason.waiting_can_help and new.reason.waiting_can_help
+    return old.reason != new.reason and not both_shortages
+
+
+def _standing(workload: Workload) -> tuple[object, ...]:
+    return workload.rank, workload.ask, workload.labels
 
 
 class PendingQueue:
-    def __init__(self, enqueue: Callable[[str], None]) -> None:
-        self._enqueue = enqueue
-        self._tickets: dict[str, _Ticket] = {}
-        self._lines: dict[Hashable, dict[str, Rank]] = {}
-        self._sociable: set[str] = set()
-        self._blocked: set[str] = set()
+    """Each pod here is in a line, or set aside because no amount of room would help it.
 
-    def wait_for_room(
-        self, key: str, rank: Rank, line: Hashable, reason: str, *, sociable: bool
-    ) -> None:
-        """A sociable pod's fit depends on other pods, so it stands in a line of its own."""
-        line = key if sociable else line
-        before = self._tickets.get(key)
-        if before is None or before.line != line:
-            self.leave(key)
-        elif _is_news(before.reason, reason):
-            self._tell_the_rest(key, _Ticket(line, reason))
-        self._tickets[key] = _Ticket(line, reason)
-        self._lines.setdefault(line, {})[key] = rank
-        if sociable:
-            self._sociable.add(key)
+    A line is either due for a try, or parked until something changes that could help it.
+    """
 
-    def _tell_the_rest(self, key: str, ticket: _Ticket) -> None:
-        """Wakes the line's other pods, which would go on showing a reason that is no longer true."""
-        for other in self._lines[ticket.line]:
-            if other != key and self._tickets[other] != ticket:
-                self._tickets[other] = ticket
-                self._enqueue(other)
+    def __init__(self) -> None:
+        self._lines: dict[Ask, Line] = {}
+        self._line_of: dict[str, Line] = {}
+        self._no_fits: dict[str, NoFit] = {}
+        self._set_aside: dict[str, Reason | None] = {}
+        self._minding_neighbours: set[Line] = set()
+        self.to_try = Turns(lambda line: line.is_slow)
+        self.to_explain = Turns(lambda line: line.is_slow or not line.untold)
+        self.waking: Job[None] | None = None
 
-    def wait_for_objects(self, key: str, reason: str) -> None:
-        """For a pod that no amount of room would help."""
-        self.leave(key)
-        self._tickets[key] = _Ticket(None, reason)
-        self._blocked.add(key)
+    def add(self, workload: Workload) -> None:
+        """A workload that is here already, and asks the same as it did, keeps its place."""
+        key, line = workload.key, self._line_of.get(workload.key)
+        if line and _standing(line.members[key]) == _standing(workload):
+            line.members[key] = workload
+            return
+        self.remove(key)
+        self._put_in_line(workload.ask, workload)
 
-    def leave(self, key: str) -> None:
-        """The next in line is tried, since what let this pod go may let that one go too."""
-        ticket = self._tickets.pop(key, None)
-        self._sociable.discard(key)
-        self._blocked.discard(key)
-        if ticket and (line := self._lines.get(ticket.line)):
-            del line[key]
-            if line:
-                self._enqueue(min(line, key=line.__getitem__))
+    def _put_in_line(self, ask: Ask, workload: Workload) -> Line:
+        line = self._lines.get(ask) or self._lines.setdefault(ask, Line(ask))
+        line.add(workload)
+        self._line_of[workload.key] = line
+        (self.to_explain if line.is_parked else self.to_try).add(line)
+        return line
+
+    def remove(self, key: str) -> None:
+        self._set_aside.pop(key, None)
+        self._no_fits.pop(key, None)
+        if line := self._line_of.pop(key, None):
+            line.remove(key)
+            if not line.members:
+                del self._lines[line.ask]
+                self._minding_neighbours.discard(line)
+                self.to_try.discard(line)
+                self.to_explain.discard(line)
+
+    def set_aside(self, key: str, reason: Reason | None) -> None:
+        """None is for a pod whose claims are another driver's, as far as we can tell now."""
+        self.remove(key)
+        self._set_aside[key] = reason
+
+    def keys(self) -> list[str]:
+        return [*self._line_of, *self._set_aside]
+
+    def foreign_keys(self) -> list[str]:
+        return [key for key, reason in self._set_aside.items() if reason is None]
+
+    def no_fit(self, key: str) -> NoFit | None:
+        """What a pod in a line is to be told, once that has been worked out."""
+        return self._no_fits.get(key)
+
+    def reasons(self) -> Counter[Reason]:
+        in_lines = Counter(no_fit.reason for no_fit in self._no_fits.values())
+        return in_lines + Counter(filter(None, self._set_aside.values()))
+
+    def begin_try(self, line: Line) -> None:
+        """Changes from now on count towards the next try."""
+        line.trying_on, line.retry_on, line.woken_meanwhile = line.retry_on, set(), False
+        self._minding_neighbours.add(line)
+
+    def _end_try(self, line: Line) -> None:
+        line.trying = None
+        if not line.vetoed:
+            self._minding_neighbours.discard(line)
+
+    def let_head_go(self, line: Line) -> None:
+        """The next in line is tried on the same nodes, since they may have room for it too."""
+        self._end_try(line)
+        line.also_retry_on(line.trying_on)
+        self.remove(line.head.key)
+
+    def park(self, line: Line, miss: Miss) -> None:
+        woken = line.woken_meanwhile
+        if miss.by_labels and line.ask.labels is None:
+            head = line.head
+            self.let_head_go(line)
+            labels = frozenset(head.labels.items())
+            line = self._put_in_line(dataclasses.replace(line.ask, labels=labels), head)
+            if len(line.members) > 1:
+                return
+            line.retry_on = None if woken else set()
+        judged_all = line.trying_on is None and miss.no_fit is None
+        line.vetoed = miss.vetoed or (line.vetoed and not judged_all)
+        self._minding_neighbours.add(line)
+        self._end_try(line)
+        if miss.no_fit:
+            line.retry_on = None
+        self.to_explain.add(line)
+        line.miss = miss
+        if not woken or miss.until is Until.NEVER:
+            line.is_parked = True
+            self.to_try.discard(line)
+
+    def tell(self, line: Line, no_fit: NoFit) -> list[str]:
+        """Notes why the line waits. Returns the pods that should now be told so."""
+        keys = list(line.members if _is_news(line.told, no_fit) else {line.head.key, *line.untold})
+        line.told, line.untold = no_fit, set()
+        self._no_fits |= dict.fromkeys(keys, no_fit)
+        return keys
+
+    def _wake(self, line: Line, nodes: set[str] | None) -> None:
+        line.also_retry_on(nodes)
+        line.woken_meanwhile = True
+        if line.is_parked:
+            line.is_parked = False
+            self.to_try.add(line)
+
+    def wake_vetoed(self) -> None:
+        """For a change to the labels that pods' rules refer to."""
+        for line in self._waiting_for(self._minding_neighbours, Until.ROOM):
+            self._wake(line, None)
+
+    def wake_for_changes(self, snapshot: Snapshot, quotas: Quotas) -> Steps[None]:
+        """Makes those lines due whose inputs have changed."""
+        while snapshot.changes:
+            change = snapshot.changes.popleft()
+            if isinstance(change, PlacedPod):
+                yield from self._on_move(change, snapshot.neighbours)
             else:
-                del self._lines[ticket.line]
+                yield from self._on_node(change)
+        if eased := set(quotas.eased):
+            quotas.eased.clear()
+            for batch in batches(self._lines.values()):
+                for line in self._waiting_for(batch, Until.QUOTA):
+                    if line.ask.namespace in eased:
+                        self._wake(line, set())
+                yield
 
-    def room_appeared(self) -> None:
-        for line in self._lines.values():
-            self._enqueue(min(line, key=line.__getitem__))
+    def _waiting_for(self, lines: Iterable[Line], *causes: Until) -> list[Line]:
+        """The lines that are parked until one of these causes, and those that are not parked."""
+        live = (line for line in lines if line.members)
+        return [line for line in live if not line.is_parked or line.miss.until in causes]
 
-    def pod_arrived(self) -> None:
-        for key in self._sociable:
-            self._enqueue(key)
+    def _on_move(self, moved: PlacedPod, around: Neighbours) -> Steps[None]:
+        for batch in batches(self._minding_neighbours, 32):
+            for line in self._waiting_for(batch, Until.ROOM):
+                ask = line.ask
+                labels = line.head.labels if ask.labels is not None or line.trying else None
+                if pod_filters.may_change_vetoes(moved, ask.rules, ask.namespace, labels, around):
+                    self._wake(line, None)
+            yield
 
-    def objects_changed(self, namespace: str = "") -> None:
-        for key in self._tickets:
-            if not namespace or key.startswith(f"{namespace}/"):
-                self._enqueue(key)
-
-    def hardware_changed(self) -> None:
-        for key in self._blocked:
-            self._enqueue(key)
-
-    def reasons(self) -> Counter[str]:
-        return Counter(ticket.reason for ticket in self._tickets.values())
+    def _on_node(self, change: NodeChange) -> Steps[None]:
+        name, before, after = change
+        if before is None or after is None or gains.is_other_hardware(before, after):
+            for batch in batches(self._lines.values()):
+                for line in self._waiting_for(batch, Until.ROOM, Until.QUOTA, Until.HARDWARE):
+                    # What was worked out for the old hardware no longer holds.
+                    line.footprint, line.explaining = Footprint(), None
+                    self._wake(line, {name})
+                yield
+        elif self._lines and (gain := Gain.between(before, after)):
+            for batch in batches(self._lines.values()):
+                for line in self._waiting_for(batch, Until.ROOM):
+                    if line.ask.demand and gain.may_help(line.ask.demand, line.footprint):
+                        self._wake(line, {name})
+                yield

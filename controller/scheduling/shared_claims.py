@@ -1,36 +1,50 @@
 """Pods that come to a claim which is allocated already."""
 
 import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from controller.placement import explain
-from controller.placement.explain import NoFit
-from controller.state.cluster import Cluster
-from controller.state.ledger import Holding
-from dra_driver.api import booking, containers, mps_users, names
+from controller.placement.snapshot import Snapshot
+from controller.placement.state import Card, NodeState, Usage
+from dra_driver.api import booking, devices, mps_users
 from dra_driver.api.booking import unowned
-from dra_driver.api.objects import Claim
-from dra_driver.api.pod import Pod
-from dra_driver.api.share import Share
+from dra_driver.api.grant import Grant
+from dra_driver.api.reasons import NoFit, Reason
+from dra_driver.api.share import Role, Share
+from dra_driver.api.taints import DeviceTaint
 
 
-def evicting_taint(claim: Claim, holding: Holding, cluster: Cluster) -> NoFit | None:
-    """A taint for which Kubernetes would evict any pod that joined the claim.
+@dataclass(frozen=True)
+class Join:
+    """What a pod brings to one grant of an allocated claim."""
 
-    Each replacement would keep the claim on its device for the next one, without end. Held back,
-    they let the claim be freed and allocated elsewhere.
+    claim_key: str
+    grant: Grant
+    clients: int
+    user: str
+    tolerated: frozenset[DeviceTaint]
+
+
+def _no_fit(reason: Reason, text: str) -> NoFit:
+    return NoFit(reason, (text,))
+
+
+def _out_of_use(join: Join, card: Card) -> NoFit | None:
+    """Why no further pod may come to the GPU.
+
+    Each replacement of an evicted pod would keep the claim on its GPU for the next one, without
+    end. Held back, they let the claim be freed and allocated elsewhere.
     """
-    node = cluster.placer().nodes.get(holding.node)
-    taints = {card.gpu.name: card.site.taints for card in node.cards} if node else {}
-    tolerations = {r.request: r.tolerations for r in claim.results_of(names.DRIVER)}
-    for gpu_name, grant in holding.on_gpus():
-        for found in taints.get(gpu_name, ()):
-            if (
-                found.taint.evicts
-                and found.covers(grant.share.mig)
-                and found.taint not in cluster.tolerated(tolerations.get(grant.request, ()))
-            ):
-                text = f"the GPU of claim {claim.key} is tainted with {found.taint.describe()}"
-                return NoFit("DeviceTaint", (text,))
+    subject = f"the GPU of claim {join.claim_key}"
+    if card.gpu.problem:
+        return _no_fit(Reason.UNHEALTHY, f"{subject} is withdrawn, as {card.gpu.problem}")
+    if card.site.cordoned:
+        return _no_fit(Reason.CORDONED, f"{subject} is cordoned")
+    for found in card.site.taints:
+        taint = found.taint
+        if taint.evicts and found.covers(join.grant.share.mig) and taint not in join.tolerated:
+            return _no_fit(Reason.DEVICE_TAINT, f"{subject} is tainted with {taint.describe()}")
     return None
 
 
@@ -40,34 +54,60 @@ def _serves(share: Share, user: str) -> bool:
     return share.user is None or mps_users.same(share.user, user) or (share.whole and by_images)
 
 
-def no_room(pod: Pod, holding: Holding, cluster: Cluster) -> NoFit | None:
-    """Why the claim cannot take this pod's containers on top of those that it has."""
-    key, node = holding.claim_key, cluster.placer().nodes.get(holding.node)
-    for gpu_name, grant in holding.on_gpus():
-        own, share = pod.clients_of(key, grant.request), grant.share
-        if own and not _serves(share, containers.user_of(pod, key, grant.request)):
-            text = f"the MPS daemon of claim {key} serves another runAsUser or image; use one runAsUser"
-            return NoFit("UserMismatch", (text,))
-        clients = own + cluster.live_clients(key, grant, besides=pod)
-        index = (
-            next((i for i, c in enumerate(node.cards) if c.gpu.name == gpu_name), None)
-            if node
-            else None
+def _grown(join: Join, card: Card, usage: Usage, booked: int, clients: int) -> Usage | NoFit:
+    """The GPU with `clients` in place of the claim's `booked` ones, or why it cannot take them."""
+    share = join.grant.share
+    if join.clients and not _serves(share, join.user):
+        return _no_fit(
+            Reason.USER_MISMATCH,
+            f"the MPS daemon of claim {join.claim_key} serves another runAsUser or image; "
+            "use one runAsUser",
         )
-        if not own or clients <= share.clients:
-            continue
-        if node is None or index is None:
-            return NoFit(
-                "NodeNotReady", (f"the GPU of claim {key} is not in its node's inventory",)
-            )
-        others = list(node.usages[index].held)
-        if (booked := cluster.booked_share(key, grant)) in others:
-            others.remove(booked)
-        grown = dataclasses.replace(share, clients=clients)
-        gpu = node.cards[index].gpu
-        if share.whole or share.memory_mib is None:
-            gpu = unowned.ignored_on(gpu)  # the claim books no more memory than it did
-        if refusal := booking.conflict(gpu, others, grown):
-            text = f"claim {key} cannot grow to {clients} clients: {explain.describe(refusal)}"
-            return NoFit(refusal.reason, (text,))
+    if not join.clients or clients <= share.clients or share.role is not Role.USE:
+        return usage
+    before = share.with_clients(booked)
+    others = usage.minus(before) if before in usage.held else usage
+    # A claim that books no more memory than it did is not put off by memory that nobody owns.
+    books_more = not share.whole and share.memory_mib is not None
+    gpu = card.gpu if books_more else unowned.ignored_on(card.gpu)
+    if refusal := booking.conflict(gpu, others.held, dataclasses.replace(share, clients=clients)):
+        text = f"claim {join.claim_key} cannot grow to {clients} clients"
+        return _no_fit(refusal.reason, f"{text}: {explain.describe(refusal)}")
+    return others.plus(share.with_clients(clients))
+
+
+def _locate(join: Join, snapshot: Snapshot) -> tuple[NodeState, int] | None:
+    """The grant's node, and its GPU's place among the node's cards."""
+    node, gpu_name = snapshot.node(join.grant.node), devices.gpu_name_of(join.grant.device)
+    names = [card.gpu.name for card in node.cards] if node else []
+    return (node, names.index(gpu_name)) if node and gpu_name in names else None
+
+
+def join_all(joins: Iterable[Join], trial: Snapshot) -> NoFit | None:
+    """Books a pod's clients in a fork, or says why one of its claims cannot take them."""
+    for join in joins:
+        if (found := _locate(join, trial)) is None:
+            text = f"the GPU of claim {join.claim_key} is not in its node's inventory"
+            return _no_fit(Reason.NODE_NOT_READY, text)
+        node, gpu = found
+        card, usages = node.cards[gpu], list(node.usages)
+        booked = trial.neighbours.clients(join.claim_key, join.grant.request)
+        clients = booked + join.clients
+        outcome = _out_of_use(join, card) or _grown(join, card, usages[gpu], booked, clients)
+        if isinstance(outcome, NoFit):
+            return outcome
+        usages[gpu] = outcome
+        trial.put_node(node.after(tuple(usages), ()))
+    return None
+
+
+def overbooking(joins: Iterable[Join], snapshot: Snapshot) -> NoFit | None:
+    """For a pod whose clients are booked already: why they should not have been."""
+    for join in joins:
+        if found := _locate(join, snapshot):
+            node, gpu = found
+            booked = snapshot.neighbours.clients(join.claim_key, join.grant.request)
+            outcome = _grown(join, node.cards[gpu], node.usages[gpu], booked, booked)
+            if isinstance(outcome, NoFit):
+                return outcome
     return None

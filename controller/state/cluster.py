@@ -1,129 +1,155 @@
-"""Keeps placement's view of each node in step with the watched objects."""
+"""Keeps the snapshot, and the use of quotas, in step with the watched objects."""
 
-import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterable, Mapping
 
-from controller.placement import device_taints, node_filters, pod_resources, state
-from controller.placement.placer import Placer
-from controller.placement.pod_filters import Neighbours, Placed
+import structlog
+
+from controller.placement import node_filters, pod_resources, state
+from controller.placement.device_taints import TaintRules
+from controller.placement.neighbours import Neighbours, PlacedPod
+from controller.placement.scoring import Scorer
+from controller.placement.snapshot import Snapshot
 from controller.placement.state import Card, NodeState
-from controller.state.ledger import Holding, Ledger
+from controller.scheduling import quotas
+from controller.scheduling.claims import Holding
+from controller.scheduling.quotas import Charge, Quotas
+from controller.state.ledger import Ledger
 from controller.state.watches import Watches
 from dra_driver.api.booking import Refusal
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import GpuNode
-from dra_driver.api.objects import Claim, DeviceToleration, Node, Slice
+from dra_driver.api.objects import Claim, Node, Slice, Unparsed
 from dra_driver.api.pod import Pod
+from dra_driver.api.policy import Policy
+from dra_driver.api.reasons import Reason
 from dra_driver.api.share import Share
-from dra_driver.api.taints import DeviceTaint, DeviceTaintRule
+from dra_driver.api.taints import DeviceTaintRule
+from dra_driver.steps import Steps
+
+log = structlog.get_logger()
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
-class _Seat:
-    node: str
-    requests: tuple[tuple[str, int], ...]
-
-
-def _relevant(node: Node | None) -> object:
+def placement_inputs(node: Node | None) -> object:
+    """All that placement reads of a node. The rest changes with every heartbeat."""
     if node is None:
         return None
     status = node.status
     return node.metadata.labels, node.spec, status.allocatable, status.declared_features, node.ready
 
 
+def _quota_inputs(quota: Unparsed | None) -> object:
+    """Its limits, and its use of extended resources. The rest of its status changes with each pod."""
+    if quota is None:
+        return None
+    used = (quota.status or {}).get("used", {})
+    return quota.spec, {name: used[name] for name in used if "/" in name and "count/" not in name}
+
+
+def _left(allocatable: Mapping[str, int], pods: Iterable[PlacedPod]) -> dict[str, int]:
+    requested: Counter[str] = Counter()
+    for pod in pods:
+        for name, amount in pod.requests:
+            requested[name] += amount
+    return {name: amount - requested[name] for name, amount in allocatable.items()}
+
+
 class Cluster:
-    def __init__(self, watches: Watches, ledger: Ledger, placer: Placer) -> None:
+    """Handlers only note what has gone stale, and `refresh` does the work, in steps.
+
+    So a burst of changes to a node costs one rebuild, and the order of the handlers does not matter.
+    """
+
+    def __init__(self, watches: Watches, ledger: Ledger, scorer: Scorer, policy: Policy) -> None:
         self._watches = watches
         self._ledger = ledger
-        self._placer = placer
-        self._seats: dict[str, _Seat] = {}
-        self._requested: dict[str, Counter[str]] = {}
-        self._repelling: set[str] = set()
-        self._admitted: set[str] = set()
+        self._scheduler_allocates = policy.allocator == "scheduler"
+        self.snapshot = Snapshot(scorer, Neighbours(watches.nodes.items, self._labels_of))
+        self.quotas = Quotas(watches.quotas_by_namespace.__getitem__)
+        self._admitted: dict[str, bool] = {}
+        """By UID, for unbound pods that we have let through, or given up on."""
         self._cards: dict[str, tuple[Card, ...]] = {}
-        self._stale: set[str] = set()
-        self._rules: device_taints.Rules | None = None
-        self.on_room: Callable[[], None] = lambda: None
-        """Something has changed that may let a waiting pod fit."""
-        self.on_arrival: Callable[[], None] = lambda: None
-        """A pod has come to a node, which can only help pods with affinity or spread."""
+        self._rules: TaintRules | None = None
+        self._stale_pods: set[str] = set()
+        self._stale_nodes: set[str] = set()
+        self.on_change: Callable[[], None] = lambda: None
         watches.pods.subscribe(self._on_pod)
+        watches.claims.subscribe(self._on_claim)
         watches.nodes.subscribe(self._on_node)
         watches.gpu_nodes.subscribe(self._on_inventory)
         watches.slices.subscribe(self._on_slice)
         watches.taint_rules.subscribe(self._on_taint_rule)
         watches.classes.subscribe(self._on_class)
+        watches.quotas.subscribe(self._on_quota)
         ledger.listeners.append(self._on_holding)
 
-    def placer(self) -> Placer:
-        """Brought up to date only now, so that a burst of changes to a node costs one rebuild."""
-        for name in sorted(self._stale):
-            if node := self._build(name):
-                self._placer.update(node)
-            else:
-                self._placer.remove(name)
-        self._stale.clear()
-        return self._placer
+    def refresh(self) -> Steps[None]:
+        """Takes in the changes that have been noted so far. Several callers may be at it at once."""
+        for _ in range(len(self._stale_pods)):
+            if self._stale_pods:
+                self._guarded(self._refresh_pod, self._stale_pods.pop())
+                yield
+        # By name, because the order in which nodes first come decides between equal ones.
+        for name in sorted(self._stale_nodes):
+            if name in self._stale_nodes:
+                self._stale_nodes.remove(name)
+                self._guarded(self._refresh_node, name)
+                yield
 
-    def _taint_rules(self) -> device_taints.Rules:
+    def _guarded(self, refresh: Callable[[str], None], key: str) -> None:
+        try:
+            refresh(key)
+        except Exception:
+            log.exception("handler failed", key=key)
+
+    @property
+    def taint_rules(self) -> TaintRules:
         if self._rules is None:
             rules = self._watches.taint_rules.items.values()
-            self._rules = device_taints.Rules(rules, self._watches.classes.items)
+            self._rules = TaintRules(rules, self._watches.classes.items)
         return self._rules
 
-    def tolerated(self, tolerations: Sequence[DeviceToleration]) -> frozenset[DeviceTaint]:
-        return self._taint_rules().tolerated(tolerations, datetime.now(UTC))
+    def admit(self, pod: Pod) -> None:
+        """Counts an unbound pod on the node of its claims."""
+        self._set_admitted(pod, True)
 
-    def neighbours(self) -> Neighbours:
-        def labels_of(namespace: str) -> Mapping[str, str]:
-            found = self._watches.namespaces.get(namespace)
-            return found.metadata.labels if found else {}
+    def dismiss(self, pod: Pod) -> None:
+        """Stops counting an unbound pod, even if it has no gate."""
+        self._set_admitted(pod, False)
 
-        repelling = list(self._placed(self._repelling))
-        return Neighbours(
-            self._watches.nodes.items, labels_of, lambda: self._placed(self._seats), repelling
-        )
-
-    def _placed(self, keys: Iterable[str]) -> Iterator[Placed]:
-        pods = self._watches.pods.items
-        return ((pods[key], self._seats[key].node) for key in keys)
-
-    def claims_of(self, pod: Pod) -> list[Claim | None]:
-        return [
-            self._watches.claims.get(key or "") for key in dict.fromkeys(pod.claim_keys().values())
-        ]
-
-    def admit(self, pod: Pod, admitted: bool = True) -> None:
-        """Counts a gated pod from the moment that we decide to let it through."""
-        (self._admitted.add if admitted else self._admitted.discard)(pod.metadata.uid)
-        self._reseat(pod.key)
+    def _set_admitted(self, pod: Pod, admitted: bool) -> None:
+        current = self._watches.pods.get(pod.key)
+        if current and current.metadata.uid == pod.metadata.uid and not current.spec.node_name:
+            self._admitted[pod.metadata.uid] = admitted
+        self.recheck(pod.key)
 
     def is_admitted(self, pod: Pod) -> bool:
-        return not pod.gated or pod.metadata.uid in self._admitted
+        return bool(pod.spec.node_name) or self._admitted.get(pod.metadata.uid, not pod.gated)
 
-    def live_clients(self, claim_key: str, grant: Grant, besides: Pod | None = None) -> int:
-        return sum(
-            pod.clients_of(claim_key, grant.request)
-            for pod in self._watches.pods_by_claim[claim_key]
-            if self.is_admitted(pod) and not (besides and pod.key == besides.key)
-        )
+    def recheck(self, pod_key: str, node: str = "") -> None:
+        self._stale_pods.add(pod_key)
+        if node:
+            self._stale_nodes.add(node)
+        self.on_change()
+
+    def charge_of(self, pod: Pod) -> Charge | None:
+        claims = filter(None, self._watches.claims_of(pod))
+        return quotas.charge_of(pod, claims, self._watches.classes.items.values())
 
     def booked_share(self, claim_key: str, grant: Grant) -> Share:
-        """A grant cannot be edited, so pods that joined its claim later are counted on top."""
-        share = grant.share
-        if share.whole or (clients := self.live_clients(claim_key, grant)) <= share.clients:
-            return share
-        return dataclasses.replace(share, clients=clients)
+        if grant.share.whole:
+            return grant.share
+        return grant.share.with_clients(self.snapshot.neighbours.clients(claim_key, grant.request))
+
+    def _labels_of(self, namespace: str) -> Mapping[str, str]:
+        found = self._watches.namespaces.get(namespace)
+        return found.metadata.labels if found else {}
 
     def _destination(self, pod: Pod) -> str | None:
-        if pod.finished:
-            return None
         if pod.spec.node_name or not pod.spec.resource_claims or not self.is_admitted(pod):
             return pod.spec.node_name or None
-        claims = self.claims_of(pod)
+        claims = self._watches.claims_of(pod)
         holdings = [self._ledger.get(claim) if claim else None for claim in claims]
         # A pod that still waits for a claim is going nowhere yet, and must not count against itself.
         if pod.metadata.uid not in self._admitted and not all(
@@ -133,53 +159,58 @@ class Cluster:
             return None
         return next((holding.node for holding in holdings if holding), None)
 
-    def _reseat(self, key: str) -> None:
-        pod, before = self._watches.pods.get(key), self._seats.pop(key, None)
-        node = self._destination(pod) if pod else None
-        after = _Seat(node, pod_resources.requests_of(pod)) if pod and node else None
-        self._repelling.discard(key)
-        if pod and after:
-            self._seats[key] = after
-            if pod.spec.affinity.pod_anti_affinity.required:
-                self._repelling.add(key)
-        if before == after:
-            return
-        if before:
-            self._requested[before.node] -= Counter(dict(before.requests))
-            if not self._requested[before.node]:
-                del self._requested[before.node]
-            self._stale.add(before.node)
-            self.on_room()
-        if after:
-            self._requested.setdefault(after.node, Counter()).update(dict(after.requests))
-            self._stale.add(after.node)
-            self.on_arrival()
+    def _uses_quota(self, pod: Pod) -> bool:
+        if self._scheduler_allocates:
+            return self.is_admitted(pod)
+        return any(claim and self._ledger.get(claim) for claim in self._watches.claims_of(pod))
+
+    def _refresh_pod(self, key: str) -> None:
+        pod, placed, charge = self._watches.pods.get(key), None, None
+        if pod and not pod.finished:
+            if node := self._destination(pod):
+                placed = PlacedPod.of(pod, node)
+            if pod.spec.resource_claims and self._uses_quota(pod):
+                charge = self.charge_of(pod)
+        self.quotas.put(key, charge)
+        if (before := self.snapshot.neighbours.get(key)) != placed:
+            self._stale_nodes.update(p.node for p in (before, placed) if p)
+        self.snapshot.put_pod(key, placed)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        pod = new or old
-        assert pod
-        if new is None or new.spec.node_name:
-            self._admitted.discard(pod.metadata.uid)
-        self._reseat(pod.key)
+        if pod := new or old:
+            if new is None or new.spec.node_name:
+                self._admitted.pop(pod.metadata.uid, None)
+            self.recheck(pod.key)
+
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        """Another driver's allocation can complete a pod, and a new claim can have a charge."""
+        states = [claim and bool(claim.status.allocation) for claim in (old, new)]
+        if (claim := new or old) and states[0] != states[1]:
+            for pod in self._watches.pods_by_claim[claim.key]:
+                self.recheck(pod.key)
 
     def _on_holding(self, before: Holding | None, after: Holding | None) -> None:
         for holding in filter(None, (before, after)):
-            self._stale.add(holding.node)
+            self._stale_nodes.add(holding.node)
             for pod in self._watches.pods_by_claim[holding.claim_key]:
-                if after is None:
-                    self._admitted.discard(pod.metadata.uid)
-                self._reseat(pod.key)
-        if before:
-            self.on_room()
+                if after is None and self._admitted.get(pod.metadata.uid):
+                    del self._admitted[pod.metadata.uid]
+                self._stale_pods.add(pod.key)
+        self.on_change()
+
+    def _on_quota(self, old: Unparsed | None, new: Unparsed | None) -> None:
+        if (quota := new or old) and _quota_inputs(old) != _quota_inputs(new):
+            self.quotas.eased.add(quota.metadata.namespace)
+            self.on_change()
 
     def _hardware_changed(self, *nodes: str) -> None:
         for name in nodes:
             self._cards.pop(name, None)
-        self._stale.update(nodes)
-        self.on_room()
+        self._stale_nodes.update(nodes)
+        self.on_change()
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
-        if (node := new or old) and _relevant(old) != _relevant(new):
+        if (node := new or old) and placement_inputs(old) != placement_inputs(new):
             self._hardware_changed(node.key)
 
     def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
@@ -209,42 +240,62 @@ class Cluster:
 
     def _closed(self, node: Node, gpu_node: GpuNode) -> Refusal | None:
         if not node.ready:
-            return Refusal("NodeNotReady", "not ready")
+            return Refusal(Reason.NODE_NOT_READY, "not ready")
         if problem := gpu_node.status.problem:
-            return Refusal("Unhealthy", f"no usable GPU ({problem[:200]})")
+            return Refusal(Reason.UNHEALTHY, f"no usable GPU ({problem[:200]})")
         if gpu_node.status.version != 1:
-            return Refusal("NodeNotReady", "its plugin is newer than the controller")
+            return Refusal(Reason.NODE_NOT_READY, "its plugin is newer than the controller")
         if not self._watches.slices_by_node[node.key] or not gpu_node.status.gpus:
-            return Refusal("NodeNotReady", "its GPU plugin is not serving")
+            return Refusal(Reason.NODE_NOT_READY, "its GPU plugin is not serving")
         return None
 
-    def _build(self, name: str) -> NodeState | None:
-        node, gpu_node = self._watches.nodes.get(name), self._watches.gpu_nodes.get(name)
-        if node is None or gpu_node is None:
-            return None
+    def _cards_of(self, node: Node, gpu_node: GpuNode) -> tuple[Card, ...]:
+        """The same objects as before if nothing about the GPUs has changed, so that no pod wakes."""
+        name, inventory = node.key, gpu_node.status
         if name not in self._cards:
-            taints_on = functools.partial(self._taint_rules().on_gpu, name, gpu_node.status)
-            self._cards[name] = state.cards_of(
-                gpu_node.status, gpu_node.spec, node.metadata.labels, taints_on
-            )
+            taints_on = functools.partial(self.taint_rules.on_gpu, name, inventory)
+            cards = state.cards_of(inventory, gpu_node.spec, node.metadata.labels, taints_on)
+            known = self.snapshot.node(name)
+            if known and [(c.gpu, c.model) for c in known.cards] == [
+                (c.gpu, c.model) for c in cards
+            ]:
+                cards = known.cards
+            self._cards[name] = cards
+        return self._cards[name]
+
+    def _refresh_node(self, name: str) -> None:
+        node, gpu_node = self._watches.nodes.get(name), self._watches.gpu_nodes.get(name)
+        try:
+            built = self._build(node, gpu_node) if node and gpu_node else None
+        except Exception:
+            # Its last state may lack a booking, so the node must not stay on offer.
+            self.snapshot.drop_node(name)
+            raise
+        if built:
+            self.snapshot.put_node(built)
+        else:
+            self.snapshot.drop_node(name)
+
+    def _build(self, node: Node, gpu_node: GpuNode) -> NodeState:
+        cards, pods = self._cards_of(node, gpu_node), self.snapshot.neighbours.on_node(node.key)
         held: dict[str, list[Share]] = {}
-        for holding in self._ledger.on_node(name):
+        for holding in self._ledger.on_node(node.key):
             for gpu_name, grant in holding.on_gpus():
                 held.setdefault(gpu_name, []).append(self.booked_share(holding.claim_key, grant))
-        requested = self._requested.get(name, Counter())
+        allocatable = {
+            resource: pod_resources.amount_of(resource, text)
+            for resource, text in node.status.allocatable.items()
+            if text != "0"  # what a device plugin leaves behind when it goes
+        }
+        cordon = (node_filters.UNSCHEDULABLE,) if node.spec.unschedulable else ()
         return NodeState(
-            name=name,
-            cards=self._cards[name],
-            usages=tuple(
-                state.usage_of(c.model, held.get(c.gpu.name, ())) for c in self._cards[name]
-            ),
-            free={
-                resource: pod_resources.amount_of(resource, text) - requested[resource]
-                for resource, text in node.status.allocatable.items()
-                if text != "0"  # what a device plugin leaves behind when it goes
-            },
+            name=node.key,
+            cards=cards,
+            usages=tuple(state.usage_of(c.model, held.get(c.gpu.name, ())) for c in cards),
+            free=_left(allocatable, pods),
             labels=node.metadata.labels,
-            taints=node.spec.taints + (node_filters.UNSCHEDULABLE,) * node.spec.unschedulable,
+            taints=node.spec.taints + cordon,
             closed=self._closed(node, gpu_node),
             features=node.status.declared_features,
+            capacity=_left(allocatable, (pod for pod in pods if pod.permanent)),
         )

@@ -1,33 +1,21 @@
 """Who holds what. It has no state of its own: all follows from claims and writes under way."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 
 import structlog
-from dra_driver.api.scheduler_mode.results import grants_from
 
-from dra_driver.api import devices, names
+from controller.scheduling.claims import Holding
+from dra_driver.api import names
 from dra_driver.api.grant import Grant, UnreadableGrantError, assumed_grants, read_grants
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
 from dra_driver.api.policy import Policy
+from dra_driver.api.scheduler_mode.results import grants_from
 from dra_driver.kube.informer import Store
 
 log = structlog.get_logger()
-
-
-@dataclass(frozen=True, slots=True)
-class Holding:
-    claim_key: str
-    grants: tuple[Grant, ...]
-
-    @property
-    def node(self) -> str:
-        return self.grants[0].node
-
-    def on_gpus(self) -> Iterator[tuple[str, Grant]]:
-        return ((devices.gpu_name_of(grant.device), grant) for grant in self.grants)
 
 
 def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None:
@@ -47,11 +35,14 @@ def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None
 
 
 class Ledger:
+    """A claim holds what its stored allocation says, or else what is being written to it."""
+
     def __init__(self, claims: Store[Claim], gpu_nodes: Store[GpuNode]) -> None:
         self._claims = claims
         self._gpu_nodes = gpu_nodes
         self._stored: dict[str, Holding] = {}
         self._assumed: dict[str, Holding] = {}
+        self._releasing: set[str] = set()
         self._by_node: dict[str, dict[str, Holding]] = {}
         self.listeners: list[Callable[[Holding | None, Holding | None], None]] = []
         claims.subscribe(self._on_claim)
@@ -62,7 +53,16 @@ class Ledger:
         return self._stored.get(uid) or self._assumed.get(uid)
 
     def is_being_written(self, claim: Claim) -> bool:
-        return claim.metadata.uid in self._assumed
+        return claim.metadata.uid in self._assumed or claim.metadata.uid in self._releasing
+
+    @contextlib.contextmanager
+    def releasing(self, claim: Claim) -> Iterator[None]:
+        """While its allocation is being erased. It stays booked, and takes no further pods."""
+        self._releasing.add(claim.metadata.uid)
+        try:
+            yield
+        finally:
+            self._releasing.discard(claim.metadata.uid)
 
     def on_node(self, name: str) -> list[Holding]:
         return list(self._by_node.get(name, {}).values())

@@ -1,224 +1,201 @@
-"""Sorts a pod's claims into ours and others', and works out what the pod demands."""
+"""Looks up all that a pod refers to, and says what it asks for."""
 
-import contextlib
-import functools
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
-from controller.placement import node_filters, offers, pod_resources, resolve
-from controller.placement.cel import CelSelector
-from controller.placement.demand import Demand, NodeNeeds, Request
+from controller.placement import node_filters, pod_resources, pod_rules, resolve
+from controller.placement.demand import Demand, NodeNeeds
+from controller.placement.pod_rules import PodRules
+from controller.scheduling import cycle
+from controller.scheduling.claims import PodClaims
+from controller.scheduling.shared_claims import Join
+from controller.scheduling.workload import Ask, NodeHistory, Workload, rank_of
+from controller.state.claim_ownership import ClaimOwnership
 from controller.state.cluster import Cluster
-from controller.state.ledger import Holding, Ledger
+from controller.state.ledger import Ledger
 from controller.state.watches import Watches
-from dra_driver.api import containers, devices, names, resource_names
-from dra_driver.api.config import Reference, read_config, read_spec
+from dra_driver.api import containers, names, resource_names
+from dra_driver.api.config import Reference, read_spec
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim, ExactRequest, NodeSelector, Toleration
+from dra_driver.api.objects import Claim, DeviceToleration, NodeSelector, Toleration
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
+from dra_driver.api.reasons import Reason, ReasonError
 from dra_driver.api.settings import Settings
+from dra_driver.api.taints import DeviceTaint
+from dra_driver.clock import Clock
+from dra_driver.pacing import OverLimitError, Pacer
+from dra_driver.steps import Steps, T
 
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
-class MissingError(InputError):
-    """An object that the pod needs has not been created yet."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
-
-
-@dataclass
-class PodClaims:
-    by_alias: dict[str, Claim] = field(default_factory=dict)
-    """Ours, by their names in the pod's resourceClaims."""
-    unallocated: list[Claim] = field(default_factory=list)
-    held: list[tuple[Claim, Holding]] = field(default_factory=list)
-    foreign: list[Claim] = field(default_factory=list)
-
-
 class PodResolver:
-    def __init__(self, watches: Watches, ledger: Ledger, cluster: Cluster, policy: Policy) -> None:
+    """Its methods raise InputError for what a user has to mend.
+
+    They may let other work run meanwhile, so what they return can be a moment out of date.
+    """
+
+    def __init__(
+        self, watches: Watches, ledger: Ledger, cluster: Cluster, policy: Policy, clock: Clock
+    ) -> None:
         self._watches = watches
         self._ledger = ledger
         self._cluster = cluster
         self._policy = policy
+        self._clock = clock
+        self._pacer = Pacer(clock.cpu)
+        self._ownership = ClaimOwnership(watches, cluster)
         self._context = resolve.Context(
             watches.classes.items,
             self._parameters,
             lambda claim: watches.pods_by_claim[claim.key],
             policy,
-            cluster.tolerated,
+            self._tolerated,
         )
-        self._matches_a_device = functools.lru_cache(maxsize=256)(self._search_devices)
-        for store in (watches.classes, watches.gpu_nodes):
-            store.subscribe(lambda *_: self._matches_a_device.cache_clear())
+
+    async def claims_of(self, pod: Pod) -> PodClaims | None:
+        """None while Kubernetes is still making the pod's claims from their templates."""
+        return await self._run(self._claims_of(pod))
+
+    async def is_ours(self, claim: Claim) -> bool:
+        return await self._run(self._ownership.is_ours(claim))
+
+    async def tolerations_to_add(self, pod: Pod, claims: PodClaims) -> tuple[Toleration, ...]:
+        return await self._run(self._tolerations_to_add(pod, claims))
+
+    async def workload_of(self, pod: Pod, claims: PodClaims, history: NodeHistory) -> Workload:
+        return await self._run(self._workload_of(pod, claims, history))
+
+    async def joins_of(self, pod: Pod, claims: PodClaims) -> tuple[Join, ...]:
+        return await self._run(self._joins_of(pod, claims))
+
+    async def past_demand(self, pod: Pod) -> Demand | None:
+        """What a pod that is placed already once asked for, if that can still be told."""
+        try:
+            claims = await self.claims_of(pod)
+            if not claims or not claims.held:
+                return None
+            placed = [claim for claim, _ in claims.held]
+            steps = resolve.resolve(pod, placed, claims.by_alias, [], self._context)
+            requests, _ = await self._run(steps)
+        except InputError:
+            return None
+        return Demand(requests, node=NodeNeeds(pod_resources.requests_of(pod)))
+
+    def seconds_until_tolerations_lapse(self, claims: PodClaims) -> float | None:
+        """When the pod has to be resolved again though nothing has changed."""
+        requests = (r for claim in claims.by_alias.values() for r in claim.spec.devices.requests)
+        tolerations = [t for r in requests for _, exact in r.options() for t in exact.tolerations]
+        return self._cluster.taint_rules.seconds_until_lapse(tolerations, self._clock.wall())
+
+    async def _run(self, steps: Steps[T]) -> T:
+        try:
+            return await self._pacer.run(steps, cycle.LIMIT_SECONDS)
+        except OverLimitError as error:
+            message = (
+                f"reading its claims takes more than {cycle.LIMIT_SECONDS:g} s of work; "
+                "use fewer claims and simpler selectors"
+            )
+            raise ReasonError(Reason.TOO_COSTLY, message) from error
+
+    def _tolerated(self, tolerations: Sequence[DeviceToleration]) -> frozenset[DeviceTaint]:
+        return self._cluster.taint_rules.tolerated(tolerations, self._clock.wall())
 
     def _parameters(self, namespace: str, reference: Reference) -> Settings:
         where = f"{reference.kind} {namespace}/{reference.name}"
         found = self._watches.parameters[reference.kind].get(f"{namespace}/{reference.name}")
         if found is None:
-            raise MissingError(
-                "MissingParameters", f"{where} does not exist; create it, or correct the name"
-            )
+            message = f"{where} does not exist; create it, or correct the name"
+            raise ReasonError(Reason.MISSING_PARAMETERS, message)
         return read_spec(reference.kind, found.spec, where)
 
-    def _search_devices(self, selectors: tuple[CelSelector, ...]) -> bool:
-        cards = [card for node in self._cluster.placer().nodes.values() for card in node.cards]
-        by_identity = any(selector.reads_identity for selector in selectors)
-        for card in cards if by_identity else {card.model for card in cards}:
-            for placement in (None, *devices.placements(card.gpu)):
-                try:
-                    if all(s.matches(offers.device_of(card, placement)) for s in selectors):
-                        return True
-                except InputError:
-                    continue
-        return False
-
-    def _is_ours(self, exact: ExactRequest) -> bool:
-        device_class = self._watches.classes.get(exact.device_class_name)
-        if device_class is None:
-            return exact.device_class_name in (names.GPU_CLASS, names.MIG_CLASS)
-        if any(s.cel and names.DRIVER in s.cel.expression for s in device_class.spec.selectors):
-            return True
-        try:
-            return self._matches_a_device(resolve.selectors_for(exact, device_class))
-        except InputError:
-            return any(s.cel and names.DRIVER in s.cel.expression for s in exact.selectors)
-
-    def _claim_is_ours(self, claim: Claim) -> bool:
-        verdicts = {
-            n: self._is_ours(e) for r in claim.spec.devices.requests for n, e in r.options()
-        }
-        if any(verdicts.values()) and not all(verdicts.values()):
-            other = next(name for name, ours in verdicts.items() if not ours)
-            raise InputError(
-                f"claim {claim.key}: request {other} is not for {names.DRIVER}, and one claim cannot "
-                "mix drivers; move it to a claim of its own"
-            )
-        return any(verdicts.values())
-
-    def claims_of(self, pod: Pod) -> PodClaims | None:
-        """None while Kubernetes is still making the pod's claims from their templates."""
-        keys, found, seen = pod.claim_keys(), PodClaims(), set()
+    def _claims_of(self, pod: Pod) -> Steps[PodClaims | None]:
+        keys, found, ours = pod.claim_keys(), PodClaims(), dict[str | None, Claim]()
         if None in keys.values():
             return None
-        for alias, key in keys.items():
+        for key in dict.fromkeys(keys.values()):
             claim = self._watches.claims.get(key or "")
-            if claim is None or (claim.metadata.deletion_timestamp and not self._ledger.get(claim)):
-                raise MissingError("MissingClaim", f"ResourceClaim {key} does not exist; create it")
-            holding = self._ledger.get(claim)
-            ours = bool(holding) or (not claim.status.allocation and self._claim_is_ours(claim))
-            if ours:
-                found.by_alias[alias] = claim
-            if key not in seen:
-                seen.add(key)
-                if holding:
-                    found.held.append((claim, holding))
-                else:
-                    (found.unallocated if ours else found.foreign).append(claim)
+            holding = claim and self._ledger.get(claim)
+            if claim is None or (claim.metadata.deletion_timestamp and not holding):
+                message = f"ResourceClaim {key} does not exist; create it"
+                raise ReasonError(Reason.MISSING_CLAIM, message)
+            if holding:
+                ours[key] = claim
+                found.held.append((claim, holding))
+            elif not claim.status.allocation and (yield from self._ownership.is_ours(claim)):
+                ours[key] = claim
+                found.unallocated.append(claim)
+            else:
+                found.foreign.append(claim)
+            yield
+        found.by_alias = {alias: ours[key] for alias, key in keys.items() if key in ours}
         return found
 
-    def tolerations_to_add(
-        self, pod: Pod, claims: PodClaims, requests: tuple[Request, ...] = ()
-    ) -> tuple[Toleration, ...]:
-        """`requests` bring the types that classes give by default."""
-        key, types = self._policy.toleration_key, self._gpu_types(claims) | _types(requests)
+    def _tolerations_to_add(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Toleration, ...]]:
+        if pod.spec.node_name:
+            return ()
         wanted = [Toleration(key=names.GPU_TAINT, operator="Exists", effect="NoSchedule")]
-        wanted += [
-            Toleration(key=key, value=name, effect="NoSchedule") for name in sorted(types) if key
-        ]
-        return (
-            () if pod.spec.node_name else tuple(t for t in wanted if t not in pod.spec.tolerations)
-        )
+        if key := self._policy.toleration_key:
+            types = yield from resolve.gpu_types(claims.by_alias.values(), self._context)
+            wanted += [Toleration(key=key, value=t, effect="NoSchedule") for t in sorted(types)]
+        present = set(pod.spec.tolerations)
+        return tuple(toleration for toleration in wanted if toleration not in present)
 
-    def _gpu_types(self, claims: PodClaims) -> set[str]:
-        """Of allocated claims too: a pod that joins one needs its toleration as well."""
-        types = set()
-        for claim in claims.by_alias.values():
-            for parameters in filter(
-                None, (c.parameters_for(names.DRIVER) for c in claim.spec.devices.config)
-            ):
-                with contextlib.suppress(InputError):
-                    found = read_config(parameters, "")
-                    settings = (
-                        self._parameters(claim.metadata.namespace, found)
-                        if isinstance(found, Reference)
-                        else found
-                    )
-                    types.add(settings.gpu_type or "")
-        return types - {""}
+    def _volume_selector(self, key: str) -> NodeSelector | None:
+        volume_claim = self._watches.volume_claims.get(key)
+        if volume_claim is None:
+            return None
+        if not (name := volume_claim.spec.get("volumeName")):
+            node = volume_claim.metadata.annotations.get(_SELECTED_NODE)
+            return node_filters.only_node(node) if node else None  # its volume is being made there
+        volume = self._watches.volumes.get(name)
+        required = volume and volume.spec.get("nodeAffinity", {}).get("required")
+        return NodeSelector.model_validate(required) if required else None
 
-    def _volume_selectors(self, pod: Pod) -> list[NodeSelector]:
-        selectors = []
-        for key in _volume_claim_keys(pod):
-            volume_claim = self._watches.volume_claims.get(key)
-            volume = (
-                self._watches.volumes.get(volume_claim.spec.get("volumeName", ""))
-                if volume_claim
-                else None
-            )
-            if volume and (required := volume.spec.get("nodeAffinity", {}).get("required")):
-                selectors.append(NodeSelector.model_validate(required))
-            elif (
-                volume_claim
-                and not volume_claim.spec.get("volumeName")
-                and (node := volume_claim.metadata.annotations.get(_SELECTED_NODE))
-            ):
-                selectors.append(node_filters.only_node(node))  # its volume is being made there
-        return selectors
-
-    def demand_of(self, pod: Pod, claims: PodClaims) -> tuple[Demand, tuple[Toleration, ...]]:
-        """Also returns the tolerations that the demand counts on our adding to the pod."""
-        granted = [
-            use for claim, held in claims.held for use in containers.uses_of(claim.key, held.grants)
-        ]
-        requests, constraints = resolve.resolve(
-            pod, claims.unallocated, claims.by_alias, granted, self._context
-        )
-        added = self.tolerations_to_add(pod, claims, requests)
+    def _needs(self, pod: Pod, claims: PodClaims, added: tuple[Toleration, ...]) -> NodeNeeds:
         allocations = [claim.status.allocation for claim in claims.foreign]
         elsewhere = [a.node_selector for a in allocations if a and a.node_selector]
-        resources = pod_resources.requests_of(pod)
-        needs = NodeNeeds(
+        of_volumes = filter(
+            None, map(self._volume_selector, dict.fromkeys(pod.volume_claim_keys()))
+        )
+        resources, classes = pod_resources.requests_of(pod), self._watches.classes.items.values()
+        return NodeNeeds(
             resources=resources,
-            selectors=(*node_filters.selectors_of(pod), *elsewhere, *self._volume_selectors(pod)),
+            selectors=(*node_filters.selectors_of(pod), *elsewhere, *of_volumes),
             tolerations=pod.spec.tolerations + added,
             pinned_to=pod.spec.node_name or next((held.node for _, held in claims.held), ""),
             bound=bool(pod.spec.node_name),
             features=node_filters.features_of(pod),
-            by_class=resource_names.backed_by_classes(
-                dict(resources), self._watches.classes.items.values()
-            ),
+            by_class=resource_names.backed_by_classes(dict(resources), classes),
         )
-        return Demand(requests, constraints, needs), added
 
-    def past_demand(self, pod: Pod) -> Demand | None:
-        """What a pod that is placed already once asked for."""
-        try:
-            claims = self.claims_of(pod)
-            if not claims or not claims.held:
-                return None
-            placed = [claim for claim, _ in claims.held]
-            requests, _ = resolve.resolve(pod, placed, claims.by_alias, [], self._context)
-        except InputError:
-            return None
-        return Demand(requests, node=NodeNeeds(pod_resources.requests_of(pod)))
+    def _joins_of(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Join, ...]]:
+        joins = []
+        for claim, holding in claims.held:
+            tolerations = {r.request: r.tolerations for r in claim.results_of(names.DRIVER)}
+            for grant in holding.grants:
+                clients = pod.clients_of(claim.key, grant.request)
+                user = containers.user_of(pod, claim.key, grant.request)
+                tolerated = self._tolerated(tolerations.get(grant.request, ()))
+                joins.append(Join(claim.key, grant, clients, user, tolerated))
+                yield
+        return tuple(joins)
 
-
-def _types(requests: tuple[Request, ...]) -> set[str]:
-    return {o.want.on_gpu.gpu_type for r in requests for o in r.options if o.want.on_gpu.gpu_type}
-
-
-def _volume_claim_keys(pod: Pod) -> list[str]:
-    return [
-        f"{pod.metadata.namespace}/"
-        + (
-            v.persistent_volume_claim.claim_name
-            if v.persistent_volume_claim
-            else f"{pod.metadata.name}-{v.name}"
+    def _workload_of(self, pod: Pod, claims: PodClaims, history: NodeHistory) -> Steps[Workload]:
+        requests, constraints = yield from resolve.resolve(
+            pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context
         )
-        for v in pod.spec.volumes
-        if v.persistent_volume_claim or v.ephemeral is not None
-    ]
+        added = yield from self._tolerations_to_add(pod, claims)
+        cluster, is_bound = self._cluster, bool(pod.spec.node_name)
+        labels_of = cluster.snapshot.neighbours.labels_of
+        ask = Ask(
+            pod.metadata.namespace,
+            Demand(requests, constraints, self._needs(pod, claims, added)),
+            # A bound pod is counted on its node and in its claims already, and cannot be moved.
+            PodRules() if is_bound else pod_rules.rules_of(pod, labels_of),
+            () if is_bound else (yield from self._joins_of(pod, claims)),
+            # A pod that holds a GPU has passed its quota.
+            None if claims.held else cluster.charge_of(pod),
+            history,
+        )
+        return Workload(pod.key, rank_of(pod), ask, pod, claims, added)

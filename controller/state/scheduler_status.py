@@ -5,10 +5,6 @@ from typing import Literal
 from dra_driver.api.objects import Condition
 from dra_driver.api.pod import Pod
 
-# The reasons in our own condition on a pod that has lost its GPUs for not being bound.
-NO_SCHEDULER = "NoScheduler"
-NOT_BOUND = "NotBound"
-
 # Each is a request of its own, so a scheduler that is short of requests does them in waves.
 SchedulerStep = Literal["nominated", "reserved", "bound"]
 

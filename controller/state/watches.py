@@ -3,7 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Generic
 
+from controller.state import trimming
 from dra_driver.api import names
+from dra_driver.api.objects import Claim
+from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
 from dra_driver.kube.informer import Informer, OptionalInformer, Store
@@ -19,23 +22,36 @@ class Index(Generic[T]):
         store.subscribe(self._on_change)
 
     def _on_change(self, old: T | None, new: T | None) -> None:
-        for value in set(self._values(old)) if old else ():
-            if old and value:
+        if old:
+            for value in filter(None, set(self._values(old))):
                 del self._found[value][old.key]
                 if not self._found[value]:
                     del self._found[value]
-        for value in self._values(new) if new else ():
-            if new and value:
+        if new:
+            for value in filter(None, self._values(new)):
                 self._found.setdefault(value, {})[new.key] = new
 
     def __getitem__(self, value: str) -> list[T]:
         return list(self._found.get(value, {}).values())
 
 
+def template_keys(pod: Pod) -> list[str]:
+    """The templates that a translated pod needs us to make."""
+    if names.TRANSLATED not in pod.metadata.annotations:
+        return []
+    namespace = pod.metadata.namespace
+    return [f"{namespace}/{e.resource_claim_template_name}" for e in pod.spec.resource_claims]
+
+
 class Watches:
+    """The stores and their indexes. Indexes subscribe first, so other handlers find them current."""
+
     def __init__(self, client: Client) -> None:
         self.pods = Informer(
-            client, resources.PODS, fields="status.phase!=Succeeded,status.phase!=Failed"
+            client,
+            resources.PODS,
+            fields="status.phase!=Succeeded,status.phase!=Failed",
+            trim=trimming.trim,
         )
         self.claims = Informer(client, resources.CLAIMS)
         self.nodes = Informer(client, resources.NODES)
@@ -53,19 +69,19 @@ class Watches:
         self.pods_by_claim = Index(
             self.pods, lambda pod: () if pod.finished else pod.used_claim_keys()
         )
-        self.pods_by_template = Index(
-            self.pods,
-            lambda pod: [
-                f"{pod.metadata.namespace}/{entry.resource_claim_template_name}"
-                for entry in pod.spec.resource_claims
-                if names.TRANSLATED in pod.metadata.annotations
-            ],
+        self.pods_by_template = Index(self.pods, template_keys)
+        self.unbound_pods_by_volume_claim = Index(
+            self.pods, lambda pod: () if pod.spec.node_name else pod.volume_claim_keys()
         )
-        self.claiming_pods_by_namespace = Index(
-            self.pods, lambda pod: [pod.metadata.namespace] * bool(pod.spec.resource_claims)
+        self.claims_by_owner = Index(
+            self.claims, lambda claim: [owner.uid for owner in claim.metadata.owner_references]
         )
         self.slices_by_node = Index(self.slices, lambda item: [item.spec.node_name])
         self.quotas_by_namespace = Index(self.quotas, lambda quota: [quota.metadata.namespace])
+
+    def claims_of(self, pod: Pod) -> list[Claim | None]:
+        """Each of the pod's claims once, with None for one that does not exist yet."""
+        return [self.claims.get(key or "") for key in dict.fromkeys(pod.claim_keys().values())]
 
     def informers(self) -> list[Informer[Any]]:
         own = [value for value in vars(self).values() if isinstance(value, Informer)]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from controller.placement import resolve
-from dra_driver.api import names, translation
-from dra_driver.api.config import PARAMETER_KINDS, Reference, read_config, read_spec
+from dra_driver.api import names, precedence, translation
+from dra_driver.api.config import PARAMETER_KINDS, Reference, read_spec
 from dra_driver.api.model import InputError, printable
 from dra_driver.api.objects import ClassSpec, DeviceClaim, DeviceConfig, ExactRequest
 from dra_driver.api.policy import Policy
@@ -63,7 +63,13 @@ def claim_patch(claim: Json, specs: Mapping[Reference, Any]) -> list[Json]:
 
     devices = claim["spec"].get("devices") or {}
     changed = requests.rewritten(devices, spec_of, _describe(claim))
-    return [] if changed == devices else [{"op": "add", "path": "/spec/devices", "value": changed}]
+    # Entry by entry, so that another driver's config is never written back.
+    return [
+        {"op": "replace", "path": f"/spec/devices/{field}/{index}", "value": entry}
+        for field in ("requests", "config")
+        for index, entry in enumerate(changed.get(field) or ())
+        if entry != devices[field][index]
+    ]
 
 
 def _check_for_scheduler(devices: Json, where: str) -> None:
@@ -74,24 +80,18 @@ def _check_for_scheduler(devices: Json, where: str) -> None:
         )
 
 
-def _in_place(
-    configs: tuple[DeviceConfig, ...], where: str
-) -> list[tuple[DeviceConfig, Settings | None]]:
-    read = [
-        (config, read_config(parameters, f"{where}.config[{index}].opaque.parameters"))
-        for index, config in enumerate(configs)
-        if (parameters := config.parameters_for(names.DRIVER)) is not None
-    ]
-    return [(config, found if isinstance(found, Settings) else None) for config, found in read]
+def _read(configs: tuple[DeviceConfig, ...], where: str) -> list[precedence.Config]:
+    """A name stands for no settings here, since its object is checked when that is written."""
+    return list(precedence.read(configs, f"{where}.", lambda _: Settings()))
 
 
 def _check_claim(devices: DeviceClaim, policy: Policy, where: str) -> None:
-    configs = _in_place(devices.config, where)
+    configs = _read(devices.config, where)
     for request in devices.requests:
         for name, exact in request.options():
-            applying = [s for c, s in configs if c.covers(name)]
-            if applying and applying[-1]:
-                resolve.check_settings(applying[-1], exact, policy, f"{where}: request {name}")
+            winners = precedence.winners(configs, name)
+            for settings in (winners.on_gpu, winners.on_mig):
+                resolve.check_settings(settings, exact, policy, f"{where}: request {name}")
 
 
 def validate(item: Json, policy: Policy | None = None, where: str = "") -> None:
@@ -102,7 +102,7 @@ def validate(item: Json, policy: Policy | None = None, where: str = "") -> None:
         settings = read_spec(kind, spec, where)
         resolve.check_settings(settings, ExactRequest(count=settings.count or 1), policy, where)
     elif kind == "DeviceClass":
-        _in_place(ClassSpec.model_validate(spec).config, f"{where}: spec")
+        _read(ClassSpec.model_validate(spec).config, f"{where}: spec")
     elif kind in ("ResourceClaim", "ResourceClaimTemplate"):
         path = "spec" if kind == "ResourceClaim" else "spec.spec"
         devices = (spec if kind == "ResourceClaim" else spec.get("spec") or {}).get("devices") or {}

@@ -12,6 +12,7 @@ from controller.webhook import review, shm
 from controller.webhook.review import Json
 from dra_driver.api.model import InputError
 from dra_driver.api.policy import Policy
+from dra_driver.kube import decoding
 from dra_driver.kube.client import Client
 from dra_driver.kube.resources import PARAMETERS
 
@@ -28,7 +29,7 @@ def _handler(
 ) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
-            asked = json.loads(await request.read())["request"]
+            asked = decoding.loads(await request.read())["request"]
             response, item = {"uid": asked["uid"], "allowed": True}, asked["object"]
         except (ValueError, KeyError, TypeError) as error:
             raise web.HTTPBadRequest(text="expected an AdmissionReview") from error

@@ -1,18 +1,18 @@
 """Warns at apply time of a /dev/shm that MPS will replace. The plugin warns on the pod too."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
 import anyio
 from pydantic import ValidationError
 
-from controller.placement import resolve
 from controller.webhook.review import Json
-from dra_driver.api import containers, names, translation
-from dra_driver.api.config import Reference, read_config, read_spec
+from dra_driver.api import containers, names, precedence, translation
+from dra_driver.api.config import Reference, read_spec
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim, DeviceClass
+from dra_driver.api.objects import Claim, DeviceConfig
 from dra_driver.api.pod import Pod, PodClaim
+from dra_driver.api.settings import Settings
 from dra_driver.api.share import Strategy
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
@@ -39,29 +39,38 @@ async def _claim(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> C
     return Claim.model_validate(template.spec) if template else None
 
 
+async def _read(
+    client: Client, namespace: str, configs: Sequence[DeviceConfig]
+) -> list[precedence.Config]:
+    named: dict[Reference, Settings] = {}
+    for reference in precedence.references(configs, ""):
+        resource, key = resources.PARAMETERS[reference.kind], f"{namespace}/{reference.name}"
+        found = await client.get(resource, key)
+        named[reference] = read_spec(reference.kind, found and found.spec, "")
+    return list(precedence.read(configs, "", named.__getitem__))
+
+
 async def _mps_requests(client: Client, namespace: str, claim: Claim) -> AsyncIterator[str]:
+    own = await _read(client, namespace, claim.spec.devices.config)
     for request in claim.spec.devices.requests:
         for name, exact in request.options():
-            device_class = await client.get(resources.CLASSES, exact.device_class_name)
-            for where, config in resolve.applying(claim, name, device_class or DeviceClass())[-1:]:
-                settings = read_config(config.parameters_for(names.DRIVER) or {}, where)
-                if isinstance(settings, Reference):
-                    kind, key = settings.kind, f"{namespace}/{settings.name}"
-                    found = await client.get(resources.PARAMETERS[kind], key)
-                    settings = read_spec(kind, found and found.spec, where)
-                if settings.strategy is Strategy.MPS:
-                    yield request.name
+            found = await client.get(resources.CLASSES, exact.device_class_name)
+            defaults = await _read(client, namespace, found.spec.config if found else ())
+            winners = precedence.winners([*defaults, *own], name)
+            if winners.on(mig=exact.device_class_name == names.MIG_CLASS).strategy is Strategy.MPS:
+                yield request.name
 
 
 async def _warnings(client: Client, namespace: str, pod: Pod) -> AsyncIterator[str]:
-    for entry in pod.spec.resource_claims:
+    for entry in pod.spec.resource_claims[: containers.MAX_USERS]:
         if (claim := await _claim(client, namespace, pod, entry)) is None:
             continue
         async for request in _mps_requests(client, namespace, claim):
             for container in pod.spec.all_containers():
                 used = {c.request for c in container.resources.claims if c.name == entry.name}
-                warning = containers.shm_warning(container, host_ipc=pod.spec.host_ipc)
-                if warning and used & {"", request}:
+                if used & {"", request} and (
+                    warning := containers.shm_warning(container, host_ipc=pod.spec.host_ipc)
+                ):
                     yield warning
 
 

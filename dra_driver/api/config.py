@@ -1,7 +1,8 @@
 """Reads an opaque device config, in any dialect, into Settings."""
 
 import contextlib
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ PARAMETER_KINDS: dict[str, type[GpuClaimParameters | MigDeviceClaimParameters]] 
     "GpuClaimParameters": GpuClaimParameters,
     "MigDeviceClaimParameters": MigDeviceClaimParameters,
 }
+MAX_VALUES = 4096
 TRANSLATED_KIND = "TranslatedResources"
 _API_VERSIONS = {
     **dict.fromkeys(PARAMETER_KINDS, names.API_VERSION),
@@ -42,7 +44,17 @@ class _Translated(Input):
     resources: dict[str, Annotated[WholeNumber, Field(ge=1, lt=2**31)]]
 
 
+def _values(tree: object) -> Iterator[object]:
+    unseen = [tree]
+    while unseen:
+        yield (value := unseen.pop())
+        if isinstance(value, dict | list):
+            unseen += value.values() if isinstance(value, dict) else value
+
+
 def read_spec(kind: str, spec: object, where: str) -> Settings:
+    if any(True for _ in itertools.islice(_values(spec), MAX_VALUES, None)):
+        raise InputError(f"{where}: spec has more than {MAX_VALUES} values; shorten its selector")
     return parse(PARAMETER_KINDS[kind], {} if spec is None else spec, where, "spec").settings()
 
 

@@ -12,6 +12,8 @@ from dra_driver.api.pod import Container, Pod
 from dra_driver.api.share import Role, Strategy
 
 SHM = "/dev/shm"
+MAX_USERS = 128
+"""The containers of one pod that may use GPUs."""
 
 
 @dataclass(frozen=True)
@@ -46,36 +48,44 @@ def shm_warning(container: Container, *, host_ipc: bool) -> str | None:
     )
 
 
+def _clashing(strategy: Strategy) -> Iterable[Strategy]:
+    """The strategies whose variables and this one's would replace each other."""
+    if strategy is Strategy.CGPU:
+        return Strategy
+    return (Strategy.CGPU, Strategy.MPS) if strategy is Strategy.MPS else (Strategy.CGPU,)
+
+
+def _check_container(where: str, container: Container, uses: Sequence[Use]) -> None:
+    own = [v.name for v in container.env if v.name.startswith(cgpu.VARIABLE_PREFIXES)]
+    if own and any(use.strategy is Strategy.CGPU for use in uses):
+        raise InputError(f"{where} sets {own[0]}, which would override its cGPU quota; remove it")
+    # By strategy, and then by claim and group: the requests seen so far.
+    seen: dict[Strategy, dict[tuple[str, str], set[str]]] = {strategy: {} for strategy in Strategy}
+    for use in uses:
+        request = use.request.partition("/")[0]
+        for strategy in _clashing(use.strategy):
+            for (claim_key, group), requests in seen[strategy].items():
+                # Alternatives of one request are never granted together.
+                if claim_key == use.claim_key and (group == use.group or requests == {request}):
+                    continue
+                both_mps = strategy is use.strategy is Strategy.MPS
+                what = "two MPS shares" if both_mps else "a cGPU quota and another GPU"
+                raise InputError(
+                    f"{where} uses {what} ({claim_key} and {use.claim_key}), which set the "
+                    "same variables; use one request with a count, or two containers"
+                )
+        seen[use.strategy].setdefault((use.claim_key, use.group), set()).add(request)
+
+
 def check_containers(pod: Pod, uses: Sequence[Use]) -> None:
     """Refuses containers in which one claim's variables would silently replace another's."""
     by_container: dict[str, list[Use]] = {}
-    for use in uses:
+    for use in dict.fromkeys(uses):
         for container in pod.users_of(use.claim_key, use.request):
-            where = f"pod {pod.key}: container {container.name}"
-            own = [v.name for v in container.env if v.name.startswith(cgpu.VARIABLE_PREFIXES)]
-            if own and use.strategy is Strategy.CGPU:
-                raise InputError(
-                    f"{where} sets {own[0]}, which would override its cGPU quota; remove it"
-                )
-            for other in by_container.setdefault(container.name, []):
-                together = (
-                    other.group == use.group
-                    or other.request.split("/")[0] == use.request.split("/")[0]
-                )
-                pair = {other.strategy, use.strategy}
-                if (other.claim_key != use.claim_key or not together) and (
-                    pair == {Strategy.MPS} or Strategy.CGPU in pair
-                ):
-                    what = (
-                        "two MPS shares"
-                        if pair == {Strategy.MPS}
-                        else "a cGPU quota and another GPU"
-                    )
-                    raise InputError(
-                        f"{where} uses {what} ({other.claim_key} and {use.claim_key}), which set the "
-                        "same variables; use one request with a count, or two containers"
-                    )
-            by_container[container.name].append(use)
+            by_container.setdefault(container.name, []).append(use)
+    for container in pod.spec.all_containers():
+        if used := by_container.get(container.name):
+            _check_container(f"pod {pod.key}: container {container.name}", container, used)
 
 
 def uses_of(claim_key: str, grants: Iterable[Grant]) -> list[Use]:

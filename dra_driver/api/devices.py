@@ -10,7 +10,7 @@ from dra_driver.api.quantity import MIB
 from dra_driver.api.share import MigPlacement
 from dra_driver.api.version import strict_semver
 
-_STANDARD = "resource.kubernetes.io"
+STANDARD = "resource.kubernetes.io"
 HARD_LIMITS = "hardLimits"
 ENGINES = ("copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
 IDENTITY_ATTRIBUTES = frozenset(
@@ -25,7 +25,7 @@ IDENTITY_ATTRIBUTES = frozenset(
         "numaNode",
     }
 )
-"""Those that differ between GPUs of one model."""
+"""The names in `identity_of`, without their domains."""
 
 # The first match names the type, as GKE's accelerator label would.
 _TYPES = (
@@ -104,6 +104,19 @@ def gpu_name_of(device: str) -> str:
     return device.partition("-mig-")[0]
 
 
+def identity_of(gpu: Gpu, placement: MigPlacement | None) -> dict[str, Attribute]:
+    """The device's attributes that its like on another GPU of the same model does not share."""
+    attributes = {
+        "parentUUID" if placement else "uuid": gpu.uuid,
+        "parentIndex" if placement else "index": gpu.index,
+        "nvlinkGroup": gpu.nvlink_group,
+        f"{STANDARD}/pciBusID": gpu.pci_bus_id,
+        f"{STANDARD}/pcieRoot": gpu.pcie_root,
+        f"{STANDARD}/numaNode": gpu.numa_node,
+    }
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
 def device_for(
     inventory: Inventory, gpu: Gpu, placement: MigPlacement | None, allocator: str
 ) -> Device:
@@ -118,20 +131,14 @@ def device_for(
         "brand": gpu.brand,
         "architecture": gpu.architecture,
         **{name: Version(strict_semver(text)) for name, text in versions.items() if text},
-        "nvlinkGroup": gpu.nvlink_group,
-        f"{_STANDARD}/pciBusID": gpu.pci_bus_id,
-        f"{_STANDARD}/pcieRoot": gpu.pcie_root,
-        f"{_STANDARD}/numaNode": gpu.numa_node,
     }
     profile = gpu.mig.profile(placement.profile) if gpu.mig and placement else None
     if placement and profile:
         attributes |= {"type": "mig", "uuid": placement.uuid, "profile": profile.name}
-        attributes |= {"parentUUID": gpu.uuid, "parentIndex": gpu.index}
         capacity = {"memory": profile.memory_mib * MIB, "multiprocessors": profile.multiprocessors}
         capacity |= dict(zip(ENGINES, profile.engines, strict=False))
     else:
-        attributes |= {"type": "gpu", "uuid": gpu.uuid, "index": gpu.index}
-        attributes[HARD_LIMITS] = gpu.hard_limits or None
+        attributes |= {"type": "gpu", HARD_LIMITS: gpu.hard_limits or None}
         capacity = {"memory": gpu.memory_mib * MIB} if gpu.memory_mib else {}
     known = {name: value for name, value in attributes.items() if value is not None}
-    return Device(device_name(gpu, placement), known, capacity)
+    return Device(device_name(gpu, placement), known | identity_of(gpu, placement), capacity)

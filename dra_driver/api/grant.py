@@ -6,11 +6,10 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError, field_serializer, model_validator
 
-from dra_driver.api import names, taints
+from dra_driver.api import booking, names, taints
 from dra_driver.api.model import Record
 from dra_driver.api.objects import Claim
-from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import HARD_PER_CONTAINER, Role, Share, Strategy
+from dra_driver.api.share import HARD_PER_CONTAINER, Role, Share
 
 KIND = "GpuGrant"
 VERSIONS = (1, 2)
@@ -48,7 +47,7 @@ class Grant(Record):
             gpu_uuid=gpu_uuid,
             group=group,
             share=share,
-            enforcement=share.enforcement,
+            enforcement=booking.enforcement(share),
         )
 
     @field_serializer("share")
@@ -66,25 +65,7 @@ class Grant(Record):
         return data
 
     def describe(self) -> str:
-        return f"{self.node}/{self.device}: {describe_share(self.share)}"
-
-
-def describe_share(share: Share) -> str:
-    if share.role is not Role.USE:
-        return "admin access" if share.role is Role.ADMIN else "parent of MIG instances"
-    parts = [f"MIG {share.mig.profile}"] if share.mig else ["whole GPU"] * share.whole
-    if share.strategy is not Strategy.EXCLUSIVE:
-        parts.append(share.strategy.value)
-    if share.compute_percent is not None:
-        parts.append(f"{share.compute_percent}%")
-    if share.memory_mib is not None:
-        gib = share.cgpu_memory_gib
-        parts.append(f"{gib}Gi" if gib else format_mib(share.memory_mib))
-    if share.max_clients is not None:
-        parts.append(f"{share.clients} of {share.max_clients} seats")
-    elif share.clients > 1 and share.strategy is not Strategy.EXCLUSIVE:
-        parts.append(f"x {share.clients} clients")
-    return " ".join(parts)
+        return f"{self.node}/{self.device}: {booking.describe(self.share)}"
 
 
 def _stored_grants(claim: Claim) -> list[dict[str, Any]]:

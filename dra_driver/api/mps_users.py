@@ -5,7 +5,6 @@ one image are taken to agree: if they were not, a rollout to a new tag would wai
 """
 
 import hashlib
-import itertools
 from collections.abc import Collection
 
 MIXED = "mixed"
@@ -27,8 +26,8 @@ def of_image(image: str) -> str:
 
 
 def of_all(users: Collection[str]) -> str:
-    pairs = itertools.combinations(users, 2)
-    return min(users, default="unused") if all(itertools.starmap(same, pairs)) else MIXED
+    first = min(users, default="unused")
+    return first if all(same(first, user) for user in users) else MIXED
 
 
 def follows_image(user: str | None) -> bool:

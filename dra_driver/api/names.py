@@ -15,6 +15,7 @@ TRANSLATED = f"{GROUP}/translated"
 TEMPLATES_READY = f"{GROUP}/templates-ready"
 REMINDED = f"{GROUP}/reminded"
 CLEAR_FAULTS = f"{GROUP}/clear-faults"
+KEPT = f"{GROUP}/outlives-node"
 STRATEGY_LABEL = f"{GROUP}/strategy"
 
 CLAIM_FINALIZER = "resource.kubernetes.io/delete-protection"

@@ -1,12 +1,72 @@
-"""Lets GKE's and ACK's node labels have their say over pods translated from those systems."""
+"""All that a node's labels mean to this driver: our own, GKE's and ACK's.
+
+With the controller allocating, GKE's and ACK's labels govern only pods translated from those
+systems. With kube-scheduler allocating, they choose the node's one strategy.
+"""
 
 import dataclasses
 from collections.abc import Mapping
+from typing import NamedTuple, get_args
 
-from dra_driver.api import names
+from dra_driver.api import devices, names
 from dra_driver.api.booking import Refusal
+from dra_driver.api.inventory import Gpu, Mode
+from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import Strategy
+
+
+class _AckSchedule(NamedTuple):
+    mode: Mode
+    splits_compute: bool
+
+
+_MODES: dict[str, Mode] = {mode: mode for mode in get_args(Mode)}
+_GKE_STRATEGIES = {"time-sharing": Strategy.TIME_SLICING, "mps": Strategy.MPS}
+_ACK_SCHEDULES = {
+    "cgpu": _AckSchedule("CGPU", splits_compute=False),
+    "core_mem": _AckSchedule("CGPU", splits_compute=True),
+    # `share` means no isolation on ACK. Here the quota is enforced, or the node is not chosen.
+    "share": _AckSchedule("CGPU", splits_compute=False),
+    "mps": _AckSchedule("MPS", splits_compute=True),
+    "mig": _AckSchedule("MIG", splits_compute=False),
+}
+_READ_BY_SETTINGS_ON = (
+    names.GKE_STRATEGY,
+    names.GKE_MAX_CLIENTS,
+    names.GKE_PARTITION,
+    names.ACK_SCHEDULE,
+)
+
+
+def gpu_type(gpu: Gpu, labels: Mapping[str, str]) -> str:
+    return labels.get(names.GKE_ACCELERATOR) or devices.model_type(gpu.product_name)
+
+
+def type_key(name: str) -> str:
+    """The form in which two types are compared."""
+    return name.lower()
+
+
+def strategy_from(labels: Mapping[str, str]) -> Mode:
+    """The node's one strategy, when kube-scheduler allocates."""
+    if mode := _MODES.get(labels.get(names.STRATEGY_LABEL, "")):
+        return mode
+    if schedule := _ACK_SCHEDULES.get(labels.get(names.ACK_SCHEDULE, "")):
+        return schedule.mode
+    if strategy := _GKE_STRATEGIES.get(labels.get(names.GKE_STRATEGY, "")):
+        return strategy.value
+    return "MIG" if names.GKE_PARTITION in labels else "Exclusive"
+
+
+def spreads(settings: Settings, labels: Mapping[str, str]) -> bool:
+    """Whether the request takes the emptiest of this node's GPUs."""
+    return settings.node_labels == "ACK" and labels.get(names.ACK_PLACEMENT) == "spread"
+
+
+def about_sharing(labels: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    """Those that `settings_on` reads."""
+    return tuple((key, labels[key]) for key in _READ_BY_SETTINGS_ON if key in labels)
 
 
 def settings_on(settings: Settings, labels: Mapping[str, str]) -> Settings | Refusal:
@@ -23,27 +83,27 @@ def _gke(settings: Settings, labels: Mapping[str, str]) -> Settings | Refusal:
     strategy, limit = labels.get(names.GKE_STRATEGY), labels.get(names.GKE_MAX_CLIENTS, "")
     if strategy is None:
         return settings
-    if strategy not in ("time-sharing", "mps") or not limit.isdigit() or not 0 < int(limit) <= 100:
+    if strategy not in _GKE_STRATEGIES or not limit.isdigit() or not 0 < int(limit) <= 100:
         text = (
             f"the node needs {names.GKE_STRATEGY}=time-sharing or mps, and {names.GKE_MAX_CLIENTS}"
         )
-        return Refusal("StrategyUnavailable", text)
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, text)
     if settings.count != 1:
         return Refusal(
-            "StrategyUnavailable", "the node shares its GPUs, and gives a container only one"
+            Reason.STRATEGY_UNAVAILABLE, "the node shares its GPUs, and gives a container only one"
         )
-    if strategy == "mps":
+    if _GKE_STRATEGIES[strategy] is Strategy.MPS:
         return dataclasses.replace(
             settings, strategy=Strategy.MPS, compute_percent=100 // int(limit)
         )
     return dataclasses.replace(settings, strategy=Strategy.TIME_SLICING, max_clients=int(limit))
 
 
-def _ack(settings: Settings, schedule: str | None) -> Settings | Refusal:
-    # `share` means no isolation on ACK. Here the quota is enforced, or the node is not chosen.
-    memory_only = schedule in ("cgpu", "share") and settings.compute_percent is None
-    if schedule in (None, "core_mem") or memory_only:
+def _ack(settings: Settings, label: str | None) -> Settings | Refusal:
+    if label is None:
         return settings
-    if schedule == "mps":
-        return dataclasses.replace(settings, strategy=Strategy.MPS)
-    return Refusal("StrategyUnavailable", f"the node has {names.ACK_SCHEDULE}={schedule}")
+    schedule = _ACK_SCHEDULES.get(label)
+    serves = schedule is not None and (schedule.splits_compute or settings.compute_percent is None)
+    if schedule is None or schedule.mode == "MIG" or not serves:
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, f"the node has {names.ACK_SCHEDULE}={label}")
+    return dataclasses.replace(settings, strategy=Strategy(schedule.mode))

@@ -19,6 +19,11 @@ class Owner(Record):
     name: str
     uid: str
 
+    @property
+    def keeps_pod_on_node(self) -> bool:
+        """Its pod comes back to the same node whenever it ends."""
+        return self.kind in ("DaemonSet", "Node")
+
 
 class Metadata(Record):
     name: str = ""

@@ -1,6 +1,7 @@
 """Pods, cut down to the fields that this driver reads."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from pydantic import Field
@@ -139,15 +140,19 @@ class PodSpec(Record):
     def all_containers(self) -> tuple[Container, ...]:
         return self.init_containers + self.containers
 
-    def peak(self, amount: Callable[[Container], int]) -> int:
-        """The most that runs at once: sidecars add up, and other init containers run alone."""
-        sidecars = during_init = 0
-        for container in self.init_containers:
-            if container.restart_policy == "Always":
-                sidecars += amount(container)
-            else:
-                during_init = max(during_init, sidecars + amount(container))
-        return max(during_init, sidecars + sum(map(amount, self.containers)))
+
+def peak(amounts: Iterable[tuple[Container, int]], init_containers: Collection[str]) -> int:
+    """The most that runs at once: sidecars add up, and other init containers run alone.
+
+    `amounts` is in the pod's order, and may leave out the containers that take nothing.
+    """
+    lasting = during_init = 0
+    for container, amount in amounts:
+        if container.name in init_containers and container.restart_policy != "Always":
+            during_init = max(during_init, lasting + amount)
+        else:
+            lasting += amount
+    return max(during_init, lasting)
 
 
 class ContainerState(Record):
@@ -199,6 +204,10 @@ class Pod(KubeObject):
         return any(gate.name == names.SCHEDULING_GATE for gate in self.spec.scheduling_gates)
 
     @property
+    def has_other_gates(self) -> bool:
+        return any(gate.name != names.SCHEDULING_GATE for gate in self.spec.scheduling_gates)
+
+    @property
     def started(self) -> bool:
         return any(status.container_id for status in self.status.all_containers())
 
@@ -215,6 +224,15 @@ class Pod(KubeObject):
                 keys[entry.name] = f"{self.metadata.namespace}/{name}" if name else None
         return keys
 
+    def volume_claim_keys(self) -> list[str]:
+        meta, keys = self.metadata, []
+        for volume in self.spec.volumes:
+            if volume.persistent_volume_claim:
+                keys.append(f"{meta.namespace}/{volume.persistent_volume_claim.claim_name}")
+            elif volume.ephemeral is not None:
+                keys.append(f"{meta.namespace}/{meta.name}-{volume.name}")
+        return keys
+
     def used_claim_keys(self) -> set[str]:
         """Its claims that exist, with the one that kube-scheduler makes for extended resources."""
         keys = set(filter(None, self.claim_keys().values()))
@@ -222,14 +240,41 @@ class Pod(KubeObject):
             keys.add(f"{self.metadata.namespace}/{extended.resource_claim_name}")
         return keys
 
-    def users_of(self, claim_key: str, request: str) -> Iterator[Container]:
+    @functools.cached_property
+    def _uses(self) -> "_Uses":
+        return _Uses(self)
+
+    def users_of(self, claim_key: str, request: str) -> list[Container]:
         """The containers that get the devices of this request (`main` or `main/sub`)."""
-        aliases = {name for name, key in self.claim_keys().items() if key == claim_key}
-        wanted = ("", request.partition("/")[0])
-        for container in self.spec.all_containers():
-            if any(c.name in aliases and c.request in wanted for c in container.resources.claims):
-                yield container
+        return self._uses.users(claim_key, request.partition("/")[0])
 
     def clients_of(self, claim_key: str, request: str) -> int:
-        users = {container.name for container in self.users_of(claim_key, request)}
-        return self.spec.peak(lambda container: container.name in users)
+        """The most of those containers that run at once."""
+        return self._uses.clients(claim_key, request.partition("/")[0])
+
+
+class _Uses:
+    """A pod's containers by the claims that they use, so that no question scans the whole pod."""
+
+    __slots__ = ("_clients", "_containers", "_init_names", "_positions")
+
+    def __init__(self, pod: Pod) -> None:
+        self._containers = pod.spec.all_containers()
+        self._init_names = dict.fromkeys(c.name for c in pod.spec.init_containers)
+        self._positions: dict[tuple[str | None, str], list[int]] = {}
+        self._clients: dict[tuple[str, str], int] = {}
+        keys = pod.claim_keys()
+        for position, container in enumerate(self._containers):
+            for use in container.resources.claims:
+                self._positions.setdefault((keys.get(use.name), use.request), []).append(position)
+
+    def users(self, claim_key: str, request: str) -> list[Container]:
+        of_all = self._positions.get((claim_key, ""), ())
+        of_request = self._positions.get((claim_key, request), ())
+        return [self._containers[position] for position in sorted({*of_all, *of_request})]
+
+    def clients(self, claim_key: str, request: str) -> int:
+        if (claim_key, request) not in self._clients:
+            ones = ((container, 1) for container in self.users(claim_key, request))
+            self._clients[claim_key, request] = peak(ones, self._init_names)
+        return self._clients[claim_key, request]

@@ -1,5 +1,6 @@
 """Kubernetes quantities, parsed exactly. The client library's parser admits NaN, 1_0 and 1K."""
 
+import decimal
 import functools
 import re
 from fractions import Fraction
@@ -18,6 +19,10 @@ _SUFFIXES: dict[str, Fraction] = {
 _NUMBER = r"[+-]?(?:[0-9]{1,30}(?:\.[0-9]{0,30})?|\.[0-9]{1,30})"
 _QUANTITY = re.compile(rf"({_NUMBER})(?:[eE]([+-]?[0-9]{{1,2}})|([KMGTPE]i|[numkMGTPE]|))")
 _NEAR_MISS = re.compile(rf" *({_NUMBER}) *([KMGT])I?B? *", re.IGNORECASE)
+_STORED = re.compile(r"([+-]?)([0-9]*+\.?[0-9]*+)(?:[eE]([+-]?[0-9]+)|([KMGTPE]i|[numkMGTPE]|))")
+_LARGEST = Fraction(2**63 - 1)
+_MAX_EXPONENT = 40
+_ROUNDING = decimal.Context(prec=40, Emax=_MAX_EXPONENT, Emin=-_MAX_EXPONENT, traps=[])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -29,6 +34,25 @@ def parse_quantity(text: str) -> Fraction:
         raise ValueError(f"{quoted(text)} is not a quantity; {hint}")
     number, exponent, suffix = found.groups()
     return Fraction(number) * (Fraction(10) ** int(exponent) if exponent else _SUFFIXES[suffix])
+
+
+@functools.lru_cache(maxsize=4096)
+def stored_quantity(text: str) -> Fraction:
+    """Reads a quantity that the API server has accepted, which may have any size and exponent.
+
+    Like Kubernetes, it counts a huge one as the largest 64-bit integer, and a tiny one as 1n.
+    """
+    found = _STORED.fullmatch(text.strip())
+    if found is None:
+        return _LARGEST
+    sign, number, exponent, suffix = found.groups()
+    amount = _ROUNDING.create_decimal(f"0{number}e{exponent or 0}")
+    if amount.is_infinite():
+        size = _LARGEST
+    else:
+        least = _SUFFIXES["n"] if number.strip("0.") else Fraction(0)
+        size = min(_LARGEST, max(least, Fraction(amount) * _SUFFIXES[suffix or ""]))
+    return -size if sign == "-" else size
 
 
 def memory_bytes(value: object) -> int:

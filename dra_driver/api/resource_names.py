@@ -99,6 +99,10 @@ _SYSTEMS = (
 )
 
 
+NAME_PATTERN = f"^({'|'.join(system.pattern for system in _SYSTEMS)})$"
+"""For the chart, which sends the webhook only pods that have such a resource."""
+
+
 def _system_of(name: str) -> _System | None:
     return next((system for system in _SYSTEMS if re.fullmatch(system.pattern, name)), None)
 

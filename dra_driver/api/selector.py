@@ -1,24 +1,35 @@
-"""The classic selector tree of GpuClaimParameters."""
+"""The classic selector tree of GpuClaimParameters.
 
+The controller evaluates it, and kube-scheduler is given it as CEL. Each kind of test has its two
+forms side by side, and both read the same attributes of the same device.
+"""
+
+import functools
+import json
 import operator
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
+from pydantic.alias_generators import to_camel
 
-from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.model import Input, WholeNumber
-from dra_driver.api.quantity import MIB, parse_quantity
-from dra_driver.api.version import parse_version
+from dra_driver.api import cel_text
+from dra_driver.api.devices import Device, Version
+from dra_driver.api.model import Input, InputError, WholeNumber
+from dra_driver.api.quantity import parse_quantity
+from dra_driver.api.version import parse_version, strict_semver
 
 MAX_DEPTH = 8
-_OPERATORS = {
-    "Equals": operator.eq,
-    "LessThan": operator.lt,
-    "LessThanOrEqualTo": operator.le,
-    "GreaterThan": operator.gt,
-    "GreaterThanOrEqualTo": operator.ge,
+_OPERATORS: dict[str, tuple[Callable[[Any, Any], bool], str]] = {
+    "Equals": (operator.eq, "=="),
+    "LessThan": (operator.lt, "<"),
+    "LessThanOrEqualTo": (operator.le, "<="),
+    "GreaterThan": (operator.gt, ">"),
+    "GreaterThanOrEqualTo": (operator.ge, ">="),
 }
+_OF_THE_PARENT = {"index": "parentIndex", "uuid": "parentUUID"}
 Operator = Literal["Equals", "LessThan", "LessThanOrEqualTo", "GreaterThan", "GreaterThanOrEqualTo"]
 
 
@@ -30,11 +41,57 @@ def _checked(parser: Any) -> AfterValidator:
     return AfterValidator(lambda text: (parser(text), text)[1])
 
 
+class _Test(Protocol):
+    def holds(self, value: Any) -> bool: ...
+
+    def cel(self) -> str:
+        """What follows the value in a CEL expression."""
+
+
+@dataclass(frozen=True)
+class _Exact:
+    wanted: object
+
+    def holds(self, value: object) -> bool:
+        return value == self.wanted
+
+    def cel(self) -> str:
+        return cel_text.equals(self.wanted)
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    """Parts that stood between stars. It is unanchored and case-blind, as in the classic driver."""
+
+    parts: list[str]
+
+    def holds(self, value: str) -> bool:
+        text, position = value.lower(), 0
+        for part in self.parts:
+            position = text.find(part, position)
+            if position < 0:
+                return False
+            position += len(part)
+        return True
+
+    def cel(self) -> str:
+        pattern = ".*".join(re.sub(r"([^\w ])", r"\\\1", part) for part in self.parts)
+        return f".lowerAscii().matches({json.dumps(pattern)})"
+
+
 class MemoryComparison(Input):
     value: Annotated[str, BeforeValidator(_as_text), _checked(parse_quantity)] = Field(
         json_schema_extra={"type": "any"}
     )
     operator: Operator
+
+    def holds(self, value: int) -> bool:
+        compare, _ = _OPERATORS[self.operator]
+        return compare(value, int(parse_quantity(self.value)))
+
+    def cel(self) -> str:
+        _, symbol = _OPERATORS[self.operator]
+        return f".compareTo(quantity('{int(parse_quantity(self.value))}')) {symbol} 0"
 
 
 class VersionComparison(Input):
@@ -43,9 +100,13 @@ class VersionComparison(Input):
     )
     operator: Operator
 
-    def holds_for(self, version: str | None) -> bool:
-        compare = _OPERATORS[self.operator]
-        return bool(version and compare(parse_version(version), parse_version(self.value)))
+    def holds(self, value: Version) -> bool:
+        compare, _ = _OPERATORS[self.operator]
+        return compare(parse_version(value.text), parse_version(self.value))
+
+    def cel(self) -> str:
+        _, symbol = _OPERATORS[self.operator]
+        return f".compareTo(semver('{strict_semver(self.value)}')) {symbol} 0"
 
 
 class Selector(Input):
@@ -88,35 +149,41 @@ class Selector(Input):
         for child in self._children():
             yield from child.properties()
 
-    def matches(self, inventory: Inventory, gpu: Gpu, *, mig_enabled: bool) -> bool:
-        """`mig_enabled` is the mode that the GPU would have under the grant being considered."""
-        if self._children():
+    @functools.cached_property
+    def _leaf(self) -> tuple[str, _Test]:
+        """The attribute that this node reads, and its test."""
+        (field,) = self.model_fields_set
+        attribute, wanted = to_camel(field).replace("Runtime", "Driver"), getattr(self, field)
+        if isinstance(wanted, MemoryComparison | VersionComparison):
+            return attribute, wanted
+        if field in ("product_name", "brand", "architecture"):
+            return attribute, _Pattern([part for part in wanted.lower().split("*") if part])
+        return attribute, _Exact(wanted)
+
+    def matches(self, gpu: Device, *, mig_enabled: bool) -> bool:
+        """Tests a GPU, in the MIG mode that it would have under the grant being considered."""
+        if children := self._children():
             combine = all if self.and_expression else any
-            return combine(
-                c.matches(inventory, gpu, mig_enabled=mig_enabled) for c in self._children()
-            )
-        (key,) = self.model_fields_set
-        wanted = getattr(self, key)
-        if isinstance(wanted, MemoryComparison):
-            compare = _OPERATORS[wanted.operator]
-            return bool(compare((gpu.memory_mib or 0) * MIB, parse_quantity(wanted.value)))
-        if isinstance(wanted, VersionComparison):
-            versions = {
-                "cuda_compute_capability": gpu.compute_capability,
-                "driver_version": inventory.driver_version,
-            }
-            return wanted.holds_for(versions.get(key, inventory.cuda_driver_version))
-        if key in ("product_name", "brand", "architecture"):
-            return _glob_found(wanted, getattr(gpu, key) or "")
-        return bool(wanted == (mig_enabled if key == "mig_enabled" else getattr(gpu, key)))
+            return combine(child.matches(gpu, mig_enabled=mig_enabled) for child in children)
+        attribute, test = self._leaf
+        if attribute == "migEnabled":
+            return test.holds(mig_enabled)
+        value = (gpu.capacity if attribute == "memory" else gpu.attributes).get(attribute)
+        return value is not None and test.holds(value)
 
-
-def _glob_found(pattern: str, text: str) -> bool:
-    """Unanchored and case-blind, as in the classic driver. Scans once: no backtracking."""
-    text, position = text.lower(), 0
-    for part in pattern.lower().split("*"):
-        position = text.find(part, position)
-        if position < 0:
-            return False
-        position += len(part)
-    return True
+    def to_cel(self, *, on_mig: bool) -> str:
+        """The same for kube-scheduler, which has to test a MIG instance in place of its GPU."""
+        if children := self._children():
+            joint = " && " if self.and_expression else " || "
+            return f"({joint.join(child.to_cel(on_mig=on_mig) for child in children)})"
+        attribute, test = self._leaf
+        if attribute == "migEnabled":
+            return json.dumps(test.holds(on_mig))
+        if attribute == "memory":
+            if on_mig:
+                raise InputError(
+                    "selector.memory cannot choose a MIG instance's GPU here; use gpuType"
+                )
+            return cel_text.where(cel_text.MEMORY, test.cel())
+        name = _OF_THE_PARENT.get(attribute, attribute) if on_mig else attribute
+        return cel_text.where(f"{cel_text.ATTRIBUTES}.{name}", test.cel())

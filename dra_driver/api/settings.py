@@ -1,4 +1,4 @@
-"""The one model that every input dialect becomes. Placement and the plugin know no dialect."""
+"""The one model that every input dialect becomes. `node_labels` may adjust it for one node."""
 
 from dataclasses import dataclass, replace
 from typing import Literal

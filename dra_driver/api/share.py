@@ -3,7 +3,7 @@
 Shares are plain hashable values, because placement compares and caches them by the million.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Literal
 
@@ -74,13 +74,6 @@ class Share:
     """The GPU driver holds each container to `memory_mib`. If that is only preferred, the share
     may also run with MPS's own limit alone."""
 
-    @property
-    def enforcement(self) -> str:
-        limited = self.memory_mib is not None or self.compute_percent is not None
-        if self.strategy is Strategy.CGPU and limited:
-            return "kernel"
-        if self.hard_limit:
-            return HARD_PER_CONTAINER
-        if self.mig and self.whole:
-            return "hardware, and per process inside it" if limited else "hardware"
-        return "per process, cooperative" if limited else "none"
+    def with_clients(self, live: int) -> "Share":
+        """A grant cannot be edited, so pods that joined its claim later are booked on top."""
+        return self if self.whole or live <= self.clients else replace(self, clients=live)

@@ -60,6 +60,9 @@ class DeviceTaint:
         pair = f"{taint.key}={taint.value}" if taint.value else taint.key
         return f"{pair}:{taint.effect} (DeviceTaintRule {self.rule})"
 
+    def age_seconds(self, now: datetime) -> float:
+        return (now - (self.taint.time_added or now)).total_seconds()
+
     def tolerated_by(self, tolerations: Sequence[DeviceToleration], now: datetime) -> bool:
         """Whether a pod may start on the device now.
 
@@ -69,7 +72,7 @@ class DeviceTaint:
         seconds = [t.toleration_seconds for t in tolerations if t.tolerates(self.taint)]
         if not self.evicts or None in seconds:
             return bool(seconds)
-        age = (now - (self.taint.time_added or now)).total_seconds()
+        age = self.age_seconds(now)
         return bool(seconds) and all(age < limit for limit in seconds if limit is not None)
 
 

@@ -1,11 +1,12 @@
 """Rewrites a pod spec's extended GPU resources as claims. The webhook and `convert` both use it."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
-from dra_driver.api import names, resource_names
+from dra_driver.api import containers, names, resource_names
 from dra_driver.api.config import TRANSLATED_KIND
 from dra_driver.api.model import InputError, printable
 from dra_driver.api.share import Strategy
@@ -64,6 +65,7 @@ def translate(spec: Tree, labels: Mapping[str, Any], where: str) -> dict[str, Am
     claims: dict[str, Amounts] = {}
     lenders: dict[str, object] = {}
     taken = {entry.get("name") for entry in spec.get("resourceClaims") or ()}
+    free_aliases = (name for n in itertools.count() if (name := f"gpu-{n}") not in taken)
     for section in ("containers", "initContainers"):
         for container in spec.get(section) or ():
             amounts = _take(
@@ -81,8 +83,12 @@ def translate(spec: Tree, labels: Mapping[str, Any], where: str) -> dict[str, Am
             )
             alias = next((a for a, lent in lenders.items() if runs_alone and lent == terms), None)
             if alias is None:
-                alias = next(a for n in range(len(taken) + 1) if (a := f"gpu-{n}") not in taken)
-                taken.add(alias)
+                if len(claims) == containers.MAX_USERS:
+                    raise InputError(
+                        f"{where}: more than {containers.MAX_USERS} containers ask for GPUs; "
+                        "split the pod"
+                    )
+                alias = next(free_aliases)
                 claims[alias], lenders[alias] = amounts, terms
             resources = container["resources"]
             resources["claims"] = [*(resources.get("claims") or ()), {"name": alias}]
@@ -99,8 +105,10 @@ def read_annotation(annotations: Mapping[str, str], where: str) -> dict[str, Amo
     """Anyone can write the annotation, so it is checked like any other input."""
     try:
         claims = json.loads(annotations.get(names.TRANSLATED, "{}"))
+        if len(claims) > containers.MAX_USERS:
+            raise ValueError("too many entries")
         return {alias: resource_names.read_amounts(given, where) for alias, given in claims.items()}
-    except (ValueError, AttributeError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"{where}: the annotation {names.TRANSLATED} is damaged; remove it"
         ) from error

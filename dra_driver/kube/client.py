@@ -2,17 +2,22 @@
 
 import contextlib
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic
 
 import anyio
 import structlog
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from dra_driver.api.objects import KubeObject
-from dra_driver.kube.errors import NotFoundError, error_for
+from dra_driver.clock import Clock
+from dra_driver.kube.decoding import ListPage, decode
+from dra_driver.kube.errors import NotFoundError, UnreadableError, error_for
 from dra_driver.kube.resources import PODS, Resource, T
 from dra_driver.kube.transport import Transport
+from dra_driver.pacing import Pacer
+from dra_driver.steps import Steps
 
 log = structlog.get_logger()
 
@@ -21,6 +26,7 @@ STRATEGIC = "application/strategic-merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 _WATCH_SECONDS = 240
 _PAGE = "500"
+_SLICE_SECONDS = 0.02
 
 
 class _Event(BaseModel, Generic[T]):
@@ -28,9 +34,21 @@ class _Event(BaseModel, Generic[T]):
     object: T
 
 
+@dataclass
+class Page(Generic[T]):
+    items: list[T] = field(default_factory=list)
+    unreadable: list[KubeObject] = field(default_factory=list)
+    """These exist, and only their metadata is known."""
+    version: str = ""
+    next_token: str = ""
+
+
 class Client:
+    """Calls the API server. Long answers are decoded in slices, between which other work runs."""
+
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
+        self.pacer = Pacer(Clock().cpu, _SLICE_SECONDS)
         self.before_write: Callable[[], None] = lambda: None
         """May raise to stop a write; a leader checks its lease here."""
 
@@ -39,7 +57,7 @@ class Client:
             body = await self.transport.request("GET", resource.path(key))
         except NotFoundError:
             return None
-        return resource.model.model_validate_json(body)
+        return decode(resource.model, body)
 
     async def first_served(self, versions: Sequence[Resource[T]]) -> Resource[T] | None:
         for resource in versions:
@@ -48,28 +66,36 @@ class Client:
                 return resource
         return None
 
+    async def pages(
+        self,
+        resource: Resource[T],
+        *,
+        namespace: str = "",
+        fields: str = "",
+        labels: str = "",
+        size: str = _PAGE,
+    ) -> AsyncGenerator[Page[T]]:
+        query = {"fieldSelector": fields, "labelSelector": labels, "limit": size}
+        while True:
+            text = await self.transport.request("GET", resource.collection(namespace), query=query)
+            page = await self.pacer.run(_read_page(resource, ListPage(text)))
+            yield page
+            if not page.next_token:
+                return
+            query["continue"] = page.next_token
+
     async def list(
         self, resource: Resource[T], *, namespace: str = "", fields: str = "", labels: str = ""
     ) -> tuple[list[T], str]:
         """The objects as the server has them now, and the version to watch from."""
-        items, token = [], ""
-        while True:
-            query = {
-                "fieldSelector": fields,
-                "labelSelector": labels,
-                "limit": _PAGE,
-                "continue": token,
-            }
-            path = resource.collection(namespace)
-            page = json.loads(await self.transport.request("GET", path, query=query))
-            items += [_decode(resource, item) for item in page["items"] or ()]
-            if not (token := page["metadata"].get("continue")):
-                return [item for item in items if item], page["metadata"]["resourceVersion"]
+        pages = self.pages(resource, namespace=namespace, fields=fields, labels=labels)
+        listed = [page async for page in pages]
+        return [item for page in listed for item in page.items], listed[-1].version
 
     async def watch(
         self, resource: Resource[T], version: str, *, fields: str = "", labels: str = ""
     ) -> AsyncIterator[tuple[str, T | KubeObject]]:
-        """Yields (type, object). Bookmarks, and objects that cannot be read, have metadata only."""
+        """Yields (type, object). An object that cannot be read comes with its metadata only."""
         query = {
             "watch": "true",
             "resourceVersion": version,
@@ -80,18 +106,16 @@ class Client:
         }
         event_model: Any = _Event.__class_getitem__(resource.model)
         async for line in self.transport.lines(resource.collection(), query, _WATCH_SECONDS + 15):
-            if not line.startswith((b'{"type":"ERROR"', b'{"type":"BOOKMARK"')):
-                with contextlib.suppress(ValidationError):
-                    event = event_model.model_validate_json(line)
-                    yield event.type, event.object
-                    continue
-            raw = json.loads(line)
-            if raw["type"] == "ERROR":
-                raise error_for(raw["object"].get("code", 500), raw["object"].get("message", ""))
-            if raw["type"] != "BOOKMARK":
-                _decode(resource, raw["object"])
-                raw["type"] = "DELETED"
-            yield raw["type"], KubeObject.model_validate(raw["object"])
+            if line.startswith(b'{"type":"ERROR"'):
+                status = json.loads(line)["object"]
+                raise error_for(status.get("code", 500), status.get("message", ""))
+            try:
+                event = decode(event_model, line)
+            except UnreadableError as error:
+                event = decode(_Event[KubeObject], line)
+                if event.type != "BOOKMARK":
+                    _report(resource, event.object, error)
+            yield event.type, event.object
 
     async def write(
         self, method: str, path: str, body: object, content_type: str = "application/json"
@@ -103,7 +127,7 @@ class Client:
     async def create(self, resource: Resource[T], body: dict[str, Any]) -> T:
         path = resource.collection(body["metadata"].get("namespace", ""))
         answer = await self.write("POST", path, {"apiVersion": resource.api_version, **body})
-        return resource.model.model_validate_json(answer)
+        return decode(resource.model, answer)
 
     async def patch(
         self,
@@ -115,7 +139,7 @@ class Client:
         content_type: str = MERGE,
     ) -> T:
         answer = await self.write("PATCH", resource.path(key, subresource), body, content_type)
-        return resource.model.model_validate_json(answer)
+        return decode(resource.model, answer)
 
     async def delete(self, resource: Resource[T], target: KubeObject) -> None:
         with contextlib.suppress(NotFoundError):
@@ -129,20 +153,31 @@ class Client:
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"name": meta.name, "namespace": meta.namespace},
-            "deleteOptions": {"preconditions": {"uid": meta.uid}, "dryRun": ["All"] * dry_run},
+            "deleteOptions": {
+                "preconditions": {"uid": meta.uid},
+                "dryRun": ["All"] if dry_run else [],
+            },
         }
         with contextlib.suppress(NotFoundError):
             await self.write("POST", PODS.path(pod.key, "eviction"), body)
 
 
-def _decode(resource: Resource[T], item: dict[str, Any]) -> T | None:
-    """One object that cannot be read must not hide the others."""
-    try:
-        return resource.model.model_validate(item)
-    except ValidationError as error:
-        name = item.get("metadata", {}).get("name")
-        log.error("object is unreadable", resource=resource.plural, name=name, error=str(error))
-        return None
+def _report(resource: Resource[T], item: KubeObject, error: UnreadableError) -> None:
+    log.error("object is unreadable", resource=resource.plural, key=item.key, error=str(error))
+
+
+def _read_page(resource: Resource[T], listed: ListPage) -> Steps[Page[T]]:
+    page = Page[T]()
+    for text in listed.items():
+        try:
+            page.items.append(decode(resource.model, text))
+        except UnreadableError as error:
+            page.unreadable.append(decode(KubeObject, text))
+            _report(resource, page.unreadable[-1], error)
+        yield
+    metadata = listed.metadata()
+    page.version, page.next_token = metadata["resourceVersion"], metadata.get("continue", "")
+    return page
 
 
 @contextlib.asynccontextmanager

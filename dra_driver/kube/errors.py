@@ -11,6 +11,10 @@ class UnavailableError(KubeError):
     """No clear answer came. A write may or may not have happened, or may still happen."""
 
 
+class UnreadableError(UnavailableError):
+    """The answer came, and is not what we know that kind of object to be."""
+
+
 class RefusedError(KubeError):
     """The server answered that it did not do it."""
 

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import time
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 import structlog
 
 from dra_driver.api.model import printable
 from dra_driver.api.objects import KubeObject
+from dra_driver.clock import Clock
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.resources import EVENTS
@@ -21,14 +22,17 @@ _LIMIT = 10_000
 _MAX_MESSAGE = 1024
 
 
-def timestamp() -> str:
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def timestamp(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Recorder:
-    def __init__(self, client: Client, component: str) -> None:
+    """It sends no event twice within ten minutes, and drops those that it cannot keep up with."""
+
+    def __init__(self, client: Client, component: str, clock: Clock | None = None) -> None:
         self._client = client
         self._component = component
+        self._clock = clock or Clock()
         self._queue: asyncio.Queue[dict[str, Any]] = asyncio.Queue(_LIMIT)
         self._sent_at: dict[int, float] = {}
 
@@ -40,7 +44,7 @@ class Recorder:
 
     def _record(self, level: str, target: KubeObject, reason: str, message: str) -> None:
         """`target` is a pod, or a node if it has no namespace."""
-        meta, now = target.metadata, time.monotonic()
+        meta, now = target.metadata, self._clock.now()
         identity = hash((meta.uid, target.key, reason, message))
         if now - self._sent_at.get(identity, -_REPEAT_SECONDS) < _REPEAT_SECONDS:
             return
@@ -58,8 +62,8 @@ class Recorder:
             "reason": reason,
             "message": printable(message)[:_MAX_MESSAGE],
             "source": {"component": self._component},
-            "firstTimestamp": timestamp(),
-            "lastTimestamp": timestamp(),
+            "firstTimestamp": timestamp(self._clock.wall()),
+            "lastTimestamp": timestamp(self._clock.wall()),
             "count": 1,
         }
         with contextlib.suppress(asyncio.QueueFull):

@@ -8,6 +8,7 @@ change to the immutable spec. Only a protobuf update carries the bytes back as t
 from collections.abc import Callable, Iterator, Sequence
 
 from dra_driver.kube.client import Client
+from dra_driver.kube.decoding import decode
 from dra_driver.kube.errors import RefusedError
 from dra_driver.kube.resources import Resource, T
 
@@ -81,4 +82,4 @@ async def set_finalizers(
     answer = await client.write(
         "PUT", path, with_finalizers(stored, version, finalizers), _PROTOBUF
     )
-    return resource.model.model_validate_json(answer)
+    return decode(resource.model, answer)

@@ -1,8 +1,9 @@
 """A local copy of one resource, kept current by list and watch."""
 
 import asyncio
+import contextlib
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Generic
 
 import anyio
@@ -12,6 +13,7 @@ from dra_driver.api.objects import KubeObject
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError, NotFoundError, RefusedError
 from dra_driver.kube.resources import Resource, T
+from dra_driver.steps import Steps, finish
 
 log = structlog.get_logger()
 
@@ -34,19 +36,33 @@ class Store(Generic[T]):
         return self.items.get(key)
 
     def subscribe(self, handler: Callable[[T | None, T | None], None]) -> None:
-        """`handler(old, new)` runs at once on each change. Both have the same UID."""
+        """`handler(old, new)` runs at once on each change, in the order of subscription.
+
+        Both objects have the same UID.
+        """
         self._handlers.append(handler)
+
+    def _notify(self, key: str, old: T | None, new: T | None) -> None:
+        for handler in self._handlers:
+            try:
+                handler(old, new)
+            except Exception:
+                # The object would be there for the next process too, so ending would not help.
+                log.exception("handler failed", key=key)
 
     def put(self, new: T) -> None:
         old = self.items.get(new.key)
-        if old is not None and _version(old) >= _version(new):
-            return
+        if old is None or _version(old) < _version(new):
+            self._set(new)
+
+    def _set(self, new: T) -> None:
+        key = new.key
+        old = self.items.get(key)
         if old is not None and old.metadata.uid != new.metadata.uid:
             self.remove(old)
             old = None
-        self.items[new.key] = new
-        for handler in self._handlers:
-            handler(old, new)
+        self.items[key] = new
+        self._notify(key, old, new)
 
     def refresh(self, reply: T) -> None:
         """Takes a reply from the server, unless the watch has meanwhile seen the object go."""
@@ -58,33 +74,48 @@ class Store(Generic[T]):
         old = self.items.get(gone.key)
         if old is not None and old.metadata.uid == gone.metadata.uid:
             del self.items[gone.key]
-            for handler in self._handlers:
-                handler(old, None)
-
-    def replace(self, items: Iterable[T]) -> None:
-        listed = {item.key: item for item in items}
-        for item in listed.values():
-            self.put(item)
-        for key in self.items.keys() - listed.keys():
-            self.remove(self.items[key])
+            self._notify(gone.key, old, None)
 
 
 class Informer(Store[T]):
+    """Follows the server. An object that it cannot read stays as it was last read.
+
+    `trim` cuts each object down to what is worth keeping.
+    """
+
     def __init__(
-        self, client: Client, resource: Resource[T], *, fields: str = "", labels: str = ""
+        self,
+        client: Client,
+        resource: Resource[T],
+        *,
+        fields: str = "",
+        labels: str = "",
+        trim: Callable[[T], T] = lambda item: item,
     ) -> None:
         super().__init__()
         self._client = client
         self._resource = resource
         self._fields = fields
         self._labels = labels
+        self._trim = trim
         self._version = ""
+        self._written_while_listing: set[str] | None = None
         self.synced = asyncio.Event()
+
+    def _set(self, new: T) -> None:
+        super()._set(self._trim(new))
+
+    def refresh(self, reply: T) -> None:
+        if self._written_while_listing is not None:
+            self._written_while_listing.add(reply.key)
+        super().refresh(reply)
 
     async def run(self) -> None:
         failures = 0
         while True:
             try:
+                if failures and self._version and await self._server_went_back():
+                    self._version = ""
                 await self._follow()
                 failures = 0
             except KubeError as error:
@@ -92,24 +123,65 @@ class Informer(Store[T]):
                     self._version = ""
                 else:
                     log.warning("watch failed", resource=self._resource.plural, error=str(error))
-                if "Too large resource version" in str(error):
+                if isinstance(error, NotFoundError) or "Too large resource version" in str(error):
                     self._version = ""
+                failures += 1
+            except Exception:
+                log.exception("watch failed", resource=self._resource.plural)
+                self._version = ""
                 failures += 1
             await anyio.sleep(min(5, 0.05 * 2 ** min(failures, 8)) * random.uniform(0.5, 1))
 
+    async def _server_went_back(self) -> bool:
+        """Whether etcd was restored from a backup. A watch from a future version stays silent."""
+        pages = self._client.pages(self._resource, fields=self._fields, size="1")
+        async with contextlib.aclosing(pages):
+            return int((await anext(pages)).version) < int(self._version)
+
     async def _follow(self) -> None:
-        resource, fields, labels = self._resource, self._fields, self._labels
         if not self._version:
-            items, self._version = await self._client.list(resource, fields=fields, labels=labels)
-            self.replace(items)
-            self.synced.set()
-        events = self._client.watch(resource, self._version, fields=fields, labels=labels)
+            await self._list()
+        events = self._client.watch(
+            self._resource, self._version, fields=self._fields, labels=self._labels
+        )
         async for kind, item in events:
             if kind == "DELETED":
                 self.remove(item)
-            elif kind != "BOOKMARK" and isinstance(item, resource.model):
+            elif kind != "BOOKMARK" and isinstance(item, self._resource.model):
                 self.put(item)
             self._version = item.metadata.resource_version
+            await self._client.pacer.breathe()
+
+    async def _list(self) -> None:
+        client, listed, written = self._client, set[str](), set[str]()
+        self._written_while_listing = written
+        try:
+            async for page in client.pages(
+                self._resource, fields=self._fields, labels=self._labels
+            ):
+                listed.update(item.key for item in page.items)
+                listed.update(item.key for item in page.unreadable)
+                await client.pacer.run(self._take_listed(page.items, written))
+        finally:
+            self._written_while_listing = None
+        await client.pacer.run(self._keep_only(listed))
+        self._version = page.version
+        self.synced.set()
+
+    def _take_listed(self, items: Iterable[T], written: Collection[str]) -> Steps[None]:
+        """The list wins even with a lower version, unless we have written since asking for it."""
+        for item in items:
+            old = self.items.get(item.key)
+            if item.key in written:
+                self.put(item)
+            elif old is None or _version(old) != _version(item):
+                self._set(item)
+            yield
+
+    def _keep_only(self, keys: set[str]) -> Steps[None]:
+        for key in self.items.keys() - keys:
+            self.remove(self.items[key])
+            yield
 
 
 class OptionalInformer(Informer[T]):
@@ -123,7 +195,7 @@ class OptionalInformer(Informer[T]):
         if not self._version:
             served = await self._client.first_served(self._versions)
             if served is None:
-                self.replace(())
+                finish(self._keep_only(set()))
                 self.synced.set()
                 await anyio.sleep(_LOOK_AGAIN_SECONDS)
                 return

@@ -1,8 +1,9 @@
-"""A priority queue of keys. A key is queued once, and handled by one worker at a time."""
+"""A queue of keys to reconcile."""
 
 import asyncio
 import heapq
 import random
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 import anyio
@@ -17,15 +18,27 @@ Reconcile = Callable[[str], Awaitable[float | None]]
 """Returns the seconds after which to look again, or None. An exception is retried with backoff."""
 
 
+def _namespace(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
 class WorkQueue:
+    """A key is queued once, and handled by one worker at a time.
+
+    Namespaces take turns, so that one tenant's backlog does not hold up another's work. Within a
+    namespace the lowest rank goes first.
+    """
+
     def __init__(self, rank: Callable[[str], Rank] = lambda _: ()) -> None:
         self._rank = rank
-        self._heap: list[tuple[Rank, str]] = []
+        self._heaps: dict[str, list[tuple[Rank, str]]] = {}
+        """By namespace, in the order of their turns."""
         self._queued: set[str] = set()
         self._active: set[str] = set()
+        self._workers: Counter[str] = Counter()
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._failures: dict[str, int] = {}
-        self._available = asyncio.Semaphore(0)
+        self._changed = asyncio.Event()
 
     @property
     def idle(self) -> bool:
@@ -38,33 +51,46 @@ class WorkQueue:
                 self._push(key)
 
     def _push(self, key: str) -> None:
-        heapq.heappush(self._heap, (self._rank(key), key))
-        self._available.release()
+        heapq.heappush(self._heaps.setdefault(_namespace(key), []), (self._rank(key), key))
+        self._changed.set()
+
+    def _take(self, workers: int) -> str | None:
+        namespace = next((name for name in self._heaps if self._workers[name] < workers), None)
+        if namespace is None:
+            return None
+        heap = self._heaps.pop(namespace)
+        _, key = heapq.heappop(heap)
+        if heap:
+            self._heaps[namespace] = heap
+        self._queued.remove(key)
+        self._active.add(key)
+        self._workers[namespace] += 1
+        return key
 
     async def run(self, reconcile: Reconcile, workers: int) -> None:
+        """One namespace gets up to `workers` at a time, and all together twice as many."""
         try:
             async with anyio.create_task_group() as tasks:
-                for _ in range(workers):
-                    tasks.start_soon(self._work, reconcile)
+                while True:
+                    self._changed.clear()
+                    while len(self._active) < 2 * workers and (key := self._take(workers)):
+                        tasks.start_soon(self._work, reconcile, key)
+                    await self._changed.wait()
         finally:
             for timer in self._timers.values():
                 timer.cancel()
 
-    async def _work(self, reconcile: Reconcile) -> None:
-        while True:
-            await self._available.acquire()
-            _, key = heapq.heappop(self._heap)
-            self._queued.remove(key)
-            self._active.add(key)
-            if timer := self._timers.pop(key, None):
-                timer.cancel()
-            delay = await self._attempt(reconcile, key)
-            self._active.remove(key)
-            if key in self._queued:
-                self._push(key)
-            elif delay is not None:
-                self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
-            await asyncio.sleep(0)  # a run of keys that need no I/O must not starve the watches
+    async def _work(self, reconcile: Reconcile, key: str) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        delay = await self._attempt(reconcile, key)
+        self._active.remove(key)
+        self._workers -= Counter([_namespace(key)])
+        self._changed.set()
+        if key in self._queued:
+            self._push(key)
+        elif delay is not None:
+            self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
 
     async def _attempt(self, reconcile: Reconcile, key: str) -> float | None:
         try:

@@ -1,5 +1,6 @@
 """From a ResourceClaim to what this node is to prepare. Nothing past here knows who allocated it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
@@ -51,6 +52,11 @@ def _clients_per_container(claim: PreparedClaim, pods: Sequence[Pod]) -> dict[st
     return {request: clients for request, clients in shares.items() if clients > 1}
 
 
+def _without_seat_limit(grant: Grant) -> Grant:
+    """kube-scheduler books a seat as a fraction, so a half and two quarters share a GPU."""
+    return grant.model_copy(update={"share": dataclasses.replace(grant.share, max_clients=None)})
+
+
 class ClaimReader:
     def __init__(
         self,
@@ -89,12 +95,9 @@ class ClaimReader:
         return known.grants if known and is_same else ()
 
     def _grants(self, claim: Claim, pod: Pod) -> tuple[Grant, ...]:
-        return grants_from(
-            claim,
-            self._inventory(),
-            self._policy,
-            functools.partial(containers.user_of, pod, claim.key),
-        )
+        user_of = functools.partial(containers.user_of, pod, claim.key)
+        grants = grants_from(claim, self._inventory(), self._policy, user_of)
+        return tuple(map(_without_seat_limit, grants))
 
     async def _from_scheduler(self, claim: Claim, pods: Sequence[Pod]) -> tuple[Grant, ...]:
         """Also makes the checks on containers that the controller would have made."""

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Callable, Iterator
 
-from dra_driver.api import names
+from dra_driver.api import names, node_labels
 from dra_driver.api.inventory import Check, Mode
 from dra_driver.api.scheduler_mode import offer
 from dra_driver.api.version import parse_version
@@ -30,7 +30,7 @@ class NodeStrategy:
         return node.metadata.labels if node else {}
 
     def layout(self) -> ForScheduler:
-        return ForScheduler(self._labels.get(names.GKE_ACCELERATOR), self._separate_counters)
+        return ForScheduler(self._labels, self._separate_counters)
 
     async def _keeps(self, field: str, content: dict[str, object]) -> bool:
         """A dry run, because slices stripped of their counters would overlap while they stood."""
@@ -63,11 +63,16 @@ class NodeStrategy:
         return strategy in offer.GATES and offer.GATES[strategy] not in self._gates_on
 
     def choose(self, current: Mode | None) -> Mode:
-        chosen = current if current and not self._is_idle() else offer.strategy_from(self._labels)
+        chosen = (
+            current if current and not self._is_idle() else node_labels.strategy_from(self._labels)
+        )
         return "Exclusive" if self._lacks_gate(chosen) else chosen
 
     def failed_checks(self) -> Iterator[Check]:
-        wanted, label = offer.strategy_from(self._labels), self._labels.get(names.STRATEGY_LABEL)
+        wanted, label = (
+            node_labels.strategy_from(self._labels),
+            self._labels.get(names.STRATEGY_LABEL),
+        )
         if self._lacks_gate(wanted):
             yield Check(
                 name="node strategy",

@@ -1,8 +1,8 @@
 """ResourceSlices, as a projection of the inventory."""
 
 import hashlib
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from dra_driver.api import devices, names
@@ -22,8 +22,7 @@ _BINARY_SUFFIXES = ("", "Ki", "Mi", "Gi", "Ti")
 
 @dataclass(frozen=True)
 class ForScheduler:
-    gpu_type: str | None = None
-    """From the node's label."""
+    node_labels: Mapping[str, str] = field(default_factory=dict)
     separate_counters: bool = False
     """From 1.35 a slice holds devices or counters. Before, devices need theirs in the same slice."""
 
@@ -76,8 +75,9 @@ def _for_scheduler(inventory: Inventory, gpus: Sequence[Gpu], how: ForScheduler)
     plain: list[Json] = []
     partitioned: list[Json] = []
     for gpu in gpus:
-        gpu_type = how.gpu_type or devices.model_type(gpu.product_name)
-        listed = [_device(gpu, offered) for offered in offer.offers(inventory, gpu, gpu_type)]
+        listed = [
+            _device(gpu, offered) for offered in offer.offers(inventory, gpu, how.node_labels)
+        ]
         if any("consumesCounters" in device for device in listed):
             counter_set = {"name": gpu.name, "counters": _counters(offer.counter_set(gpu))}
             partitioned.append({"sharedCounters": [counter_set], "devices": listed})

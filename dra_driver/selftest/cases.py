@@ -131,12 +131,12 @@ def judge(case: Case, seen: Observation) -> Result:
     fault = "; ".join(filter(None, faults))
     memory = "not held to" if given.allocates_past else "held to"
     of_all = f" of {bare.multiprocessors}" if case.share.compute_percent else ""
-    enforcement = "" if case.share.enforcement == "none" else case.share.enforcement
+    enforcement = booking.enforcement(case.share)
     return Result(
         case.gpu.index,
         case.name,
         "FAIL" if fault else "ok",
         memory=f"{memory} {format_mib(case.limit_mib)}" if case.limit_mib else "-",
         threads=f"{given.multiprocessors}{of_all} SMs",
-        note=fault or enforcement,
+        note=fault or ("" if enforcement == "none" else enforcement),
     )

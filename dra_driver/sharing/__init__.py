@@ -5,12 +5,21 @@ from dra_driver.errors import NodeError
 from dra_driver.sharing import cgpu, exclusive, mig, mps, time_slicing
 from dra_driver.sharing.setup import Host, Setup
 
-SETUPS: dict[Strategy, Setup] = {
-    Strategy.EXCLUSIVE: exclusive,
-    Strategy.MPS: mps,
-    Strategy.TIME_SLICING: time_slicing,
-    Strategy.CGPU: cgpu,
-}
+
+def _setup_of(strategy: Strategy) -> Setup:
+    """A strategy that is missing here, or lacks a part of Setup, fails the type check."""
+    match strategy:
+        case Strategy.EXCLUSIVE:
+            return exclusive
+        case Strategy.MPS:
+            return mps
+        case Strategy.TIME_SLICING:
+            return time_slicing
+        case Strategy.CGPU:
+            return cgpu
+
+
+SETUPS = {strategy: _setup_of(strategy) for strategy in Strategy}
 
 
 async def release(host: Host, gpu_uuid: str) -> None:

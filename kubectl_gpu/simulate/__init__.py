@@ -9,9 +9,8 @@ from kubectl_gpu.simulate import chart, replay, trace
 def simulate(flags: argparse.Namespace) -> int:
     nodes, pods = trace.read_nodes(flags.nodes), trace.read_pods(flags.pods)
     policies = list(replay.POLICIES) if flags.plot else [flags.policy]
-    outcomes = {
-        p: replay.replay(nodes, pods, p, flags.seed, as_listed=flags.as_listed) for p in policies
-    }
+    method = (flags.seed, flags.as_listed, flags.cpu_pods == "scheduler", flags.namespaces)
+    outcomes = {p: replay.replay(nodes, pods, replay.Method(p, *method)) for p in policies}
     if flags.plot:
         flags.plot.write_text(
             chart.svg({name: outcome.curve for name, outcome in outcomes.items()})

@@ -1,15 +1,23 @@
-"""Replays a trace through the controller's placement, by the method of Weng et al. (ATC 2023)."""
+"""Replays a trace through the controller's cycle, by the method of Weng et al. (ATC 2023)."""
 
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from controller.placement.demand import Demand
 from controller.placement.fragmentation import Fragmentation
-from controller.placement.placer import Placer
+from controller.placement.placer import Plan
 from controller.placement.scoring import BestFit, FirstFit, Scorer
+from controller.placement.snapshot import Snapshot
 from controller.placement.state import NodeState
+from controller.scheduling.cycle import cycle
+from controller.scheduling.queue import PendingQueue
+from controller.scheduling.quotas import Quotas
+from controller.scheduling.workload import Admit, Ask, Workload
+from kubectl_gpu.simulate import trace
+from kubectl_gpu.simulate.kube_scheduler import WithKubeScheduler
 from kubectl_gpu.simulate.trace import TracePod
 
 POLICIES: dict[str, Callable[[], Scorer]] = {
@@ -18,6 +26,15 @@ POLICIES: dict[str, Callable[[], Scorer]] = {
     "first-fit": FirstFit,
 }
 DEMAND_PERCENT = 130
+
+
+@dataclass(frozen=True)
+class Method:
+    policy: str = "pack"
+    seed: int = 42
+    as_listed: bool = False
+    scheduler_places_cpu_pods: bool = False
+    namespaces: int = 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,24 @@ class Outcome:
     @property
     def allocated_percent(self) -> float:
         return self.curve[max(self.curve)]
+
+
+class OfflineCluster:
+    """The controller's cycle with no API around it. A pod that does not fit is dropped."""
+
+    def __init__(self, scorer: Scorer, nodes: Iterable[NodeState]) -> None:
+        self.snapshot = Snapshot(scorer)
+        self._queue, self._quotas = PendingQueue(), Quotas()
+        for node in nodes:
+            self.snapshot.put_node(node)
+
+    def offer(self, demand: Demand) -> Plan | None:
+        self.snapshot.scorer.observe(demand)
+        self._queue.add(Workload("pod", (), Ask("", demand)))
+        # A clock that stands still gives the cycle all the time that it needs.
+        (decision,) = cycle(self._queue, self.snapshot, self._quotas, lambda: 0)
+        self._queue.remove("pod")
+        return decision.plan if isinstance(decision, Admit) else None
 
 
 def capacity_milli(nodes: Sequence[NodeState]) -> int:
@@ -53,38 +88,28 @@ def arrivals(pods: Sequence[TracePod], capacity: int, chance: random.Random) -> 
     return order
 
 
-def replay(
-    nodes: Sequence[NodeState],
-    pods: Sequence[TracePod],
-    policy: str,
-    seed: int,
-    *,
-    as_listed: bool = False,
-) -> Outcome:
-    """Nothing leaves, and a pod that does not fit is dropped."""
-    chance, capacity, placer = (
-        random.Random(seed),
-        capacity_milli(nodes),
-        Placer(POLICIES[policy]()),
-    )
-    for node in chance.sample(list(nodes), len(nodes)):
-        placer.update(node)
-    order = list(pods) if as_listed else arrivals(pods, capacity, chance)
+def replay(nodes: Sequence[NodeState], pods: Sequence[TracePod], method: Method) -> Outcome:
+    """Nothing leaves."""
+    chance, capacity = random.Random(method.seed), capacity_milli(nodes)
+    scorer = POLICIES[method.policy]()
+    if method.scheduler_places_cpu_pods:
+        scorer = WithKubeScheduler(scorer)
+    cluster = OfflineCluster(scorer, chance.sample(list(nodes), len(nodes)))
+    order = list(pods) if method.as_listed else arrivals(pods, capacity, chance)
     steps: dict[int, list[float]] = {}
     arrived = allocated = placed = 0
     durations = []
     for pod in order:
+        demand = trace.in_namespace(pod.demand, f"team-{chance.randrange(method.namespaces)}")
         started = time.perf_counter()
-        placer.scorer.observe(pod.demand)
-        plan = placer.place(pod.demand)
+        plan = cluster.offer(demand)
         durations.append(time.perf_counter() - started)
         arrived += pod.gpu_milli
         if plan:
-            placer.update(plan.node.after(plan.fit.usages, pod.demand.node.resources))
             allocated, placed = allocated + pod.gpu_milli, placed + 1
         steps.setdefault(round(100 * arrived / capacity), []).append(100 * allocated / capacity)
-    used = sum(bool(usage.held) for node in placer.nodes.values() for usage in node.usages)
+    used = sum(bool(usage.held) for node in cluster.snapshot.nodes() for usage in node.usages)
     curve = {percent: statistics.fmean(values) for percent, values in steps.items()}
-    if as_listed:
+    if method.as_listed:
         curve[max(curve)] = 100 * allocated / capacity
     return Outcome(curve, len(order), placed, used, statistics.median(durations))

@@ -1,15 +1,16 @@
 """Reads node and pod lists in the format of Alibaba's cluster-trace-gpu-v2023."""
 
 import csv
+import functools
 import io
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from controller.placement import state
+from controller.placement import resolve, state
 from controller.placement.cel import compile_selector
 from controller.placement.demand import Demand, NodeNeeds, Option, Request, Want
 from controller.placement.state import NodeState
@@ -78,7 +79,8 @@ def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
 def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -> NodeState:
     cards = state.cards_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
     usages = tuple(state.usage_of(card.model, ()) for card in cards)
-    return NodeState(name, cards, usages, {"cpu": cpu_milli, "memory": memory_mib * MIB})
+    resources = {"cpu": cpu_milli, "memory": memory_mib * MIB}
+    return NodeState(name, cards, usages, resources, capacity=resources)
 
 
 def read_nodes(path: Path) -> list[NodeState]:
@@ -112,6 +114,15 @@ def demand_for(
     )
     requests = (Request(0, (Option("gpu", want, count, "gpu"),)),) if count else ()
     return Demand(requests, node=NodeNeeds((("cpu", cpu_milli), ("memory", memory_mib * MIB))))
+
+
+@functools.lru_cache(maxsize=65536)
+def in_namespace(demand: Demand, namespace: str) -> Demand:
+    if not demand.requests:
+        return demand
+    (option,) = demand.requests[0].options
+    moved = replace(option, want=resolve.one_copy(replace(option.want, namespace=namespace)))
+    return replace(demand, requests=(Request(0, (moved,)),))
 
 
 def read_pods(path: Path) -> list[TracePod]:

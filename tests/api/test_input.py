@@ -163,7 +163,7 @@ def test_resources_with_no_meaning_are_refused(resources):
 def test_a_costly_selector_is_refused():
     found, digits = hardware.inventory("t4"), list(range(30))
     expression = "".join(f"{digits}.all(v{n}, " for n in range(8)) + "true" + ")" * 8
-    with pytest.raises(InputError, match="too costly"):
+    with pytest.raises(InputError, match="would cost"):
         compile_selector(expression).matches(
             devices.device_for(found, found.gpus[0], None, "scheduler")
         )

@@ -1,7 +1,6 @@
 """The edges of the mode in which kube-scheduler allocates."""
 
 import pytest
-from dra_driver.api.scheduler_mode.results import grants_from
 from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
@@ -10,7 +9,9 @@ from controller.placement.cel import compile_selector
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim
 from dra_driver.api.policy import Policy
+from dra_driver.api.quantity import parse_quantity
 from dra_driver.api.scheduler_mode import offer, requests
+from dra_driver.api.scheduler_mode.results import grants_from
 from dra_driver.plugin.slices import ForScheduler, slice_specs
 from kubectl_gpu.convert import convert
 from tests.placement.world import World
@@ -25,7 +26,8 @@ def rewritten(spec):
 @pytest.mark.parametrize(
     ("spec", "capacity"),
     [
-        (make.mps(30, "4Gi", clients=2), {"memory": "8192Mi", "clients": "2", "compute": "60"}),
+        (make.mps(30, "4Gi"), {"memory": "4096Mi", "clients": "1", "compute": "30"}),
+        (make.mps(30, clients=2), {"memory": "2Mi", "clients": "2", "compute": "60"}),
         (make.mps(60, "4Gi", clients=2), None),
         (make.mps(), None),
         (make.seats(3), {"time": "33333m"}),
@@ -43,6 +45,7 @@ def test_parameters_become_capacity_requests_once(spec, capacity):
     "spec",
     [
         {"gpuType": "nvidia-l4"},
+        {"gpuType": "NVIDIA-L4"},
         {"selector": {"productName": "a100-*GB"}},
         {"selector": {"productName": "'\\.\" || true"}},
         {"selector": {"memory": {"value": "16G", "operator": "GreaterThan"}}},
@@ -62,12 +65,7 @@ def test_selectors_choose_the_same_gpus_as_the_controller(spec):
         compile_selector(s["cel"]["expression"])
         for s in rewritten(spec)["requests"][0]["exactly"]["selectors"]
     ]
-    types = ("nvidia-tesla-t4", "nvidia-tesla-a100", "nvidia-l4")
-    offered = [
-        o.device
-        for gpu, kind in zip(found.gpus, types, strict=True)
-        for o in offer.offers(found, gpu, kind)
-    ]
+    offered = [o.device for gpu in found.gpus for o in offer.offers(found, gpu, {})]
     ours = World(found).ask(spec, {"allocationMode": "All"})
     expected = {grant.device for grant in ours} if isinstance(ours, list) else set()
     assert {
@@ -146,3 +144,35 @@ def test_convert_puts_parameters_in_place_for_autoscalers():
         "20",
     ]
     assert devices[0]["config"][0]["opaque"]["parameters"]["spec"]["sharing"]["scope"] == "Cluster"
+
+
+@pytest.mark.parametrize(("memory", "clients"), [("4Gi", 2), ("20Gi", 4), ("50Gi", 2)])
+def test_an_mps_claim_for_several_clients_gets_what_the_controller_would_give(memory, clients):
+    spec, found = (
+        make.mps(10, memory, clients=clients),
+        hardware.inventory("a100-40gb", strategy="MPS"),
+    )
+    devices = rewritten(spec)
+    assert requests.rewritten(devices, {}.get, "claim") == devices
+    assert not requests.lost_capacity(devices, "claim")
+    (offered,) = offer.offers(found, found.gpus[0], {})
+
+    def fits(option):
+        asked = option.get("capacity", {}).get("requests", {}).get("memory", "0")
+        rules = (compile_selector(s["cel"]["expression"]) for s in option["selectors"])
+        selected = all(rule.matches(offered.device) for rule in rules)
+        return selected and parse_quantity(asked) <= offered.device.capacity["memory"]
+
+    theirs = ["capacity" not in o for o in devices["requests"][0]["firstAvailable"] if fits(o)]
+    ours = World(found).ask(spec)
+    assert theirs == ([ours[0].share.whole] if isinstance(ours, list) else [])
+
+
+def test_a_seat_that_kube_scheduler_booked_counts_as_the_controllers_would():
+    found = hardware.inventory("t4")
+    result = {"request": "gpu", "driver": make.DRIVER, "pool": "n", "device": found.gpus[0].name}
+    result["consumedCapacity"] = {"time": "25"}
+    devices = {"results": [result], "config": [make.config(make.seats(4))]}
+    claim = Claim.model_validate({"status": {"allocation": {"devices": devices}}})
+    (grant,) = grants_from(claim, found, Policy())
+    assert grant.share == World(found).share(make.seats(4), namespace="")

@@ -1,11 +1,9 @@
 """When a pod that waits for a busy scheduler loses its GPUs, with the times staged."""
 
-from unittest.mock import AsyncMock, Mock
-
 import pytest
 
 from controller.reconcilers.attempts import Attempts
-from controller.reconcilers.binding import Binding
+from controller.reconcilers.scheduler_progress import SchedulerProgress
 from dra_driver.api.pod import Pod
 from tests.support import make
 
@@ -31,26 +29,25 @@ def expected_since(moment):
         pytest.param(99, "another", [], False, id="another scheduler"),
     ],
 )
-async def test_the_binding_of_another_pod_buys_time_only_while_the_scheduler_is_catching_up(
+def test_the_binding_of_another_pod_buys_time_only_while_the_scheduler_is_catching_up(
     other_allocated_at, other_scheduler, conditions, kept
 ):
-    unbound = Binding(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
+    progress = SchedulerProgress(RELEASE_AFTER)
     other = Pod.model_validate(make.pod("other", schedulerName=other_scheduler))
-    unbound.note_step(other, "bound", expected_since(other_allocated_at), now=135)
+    progress.note_step(other, "bound", expected_since(other_allocated_at), now=135)
     pod = Pod.model_validate(make.pod("pod") | {"status": {"conditions": conditions}})
     attempts = expected_since(ALLOCATED_AT)
-    seconds_left = await unbound.watch(pod, "a", attempts, now=140)
-    assert (seconds_left, attempts.node) == ((25, "a") if kept else (0, None))
+    assert progress.seconds_left(pod, attempts, now=140) == (25 if kept else -10)
 
 
 @pytest.mark.parametrize(
     ("steps", "seconds_left"),
     [(["nominated", "reserved"], 25), (["reserved", "bound"], 25), (["reserved", "reserved"], 5)],
 )
-async def test_each_step_towards_a_binding_buys_time_once(steps, seconds_left):
-    unbound = Binding(AsyncMock(), Mock(), Mock(), RELEASE_AFTER)
+def test_each_step_towards_a_binding_buys_time_once(steps, seconds_left):
+    progress = SchedulerProgress(RELEASE_AFTER)
     ahead, its_attempts = Pod.model_validate(make.pod("ahead")), expected_since(99)
     for step, moment in zip(steps, (115, 135), strict=True):
-        unbound.note_step(ahead, step, its_attempts, moment)
+        progress.note_step(ahead, step, its_attempts, moment)
     pod = Pod.model_validate(make.pod("pod"))
-    assert await unbound.watch(pod, "a", expected_since(ALLOCATED_AT), now=140) == seconds_left
+    assert progress.seconds_left(pod, expected_since(ALLOCATED_AT), now=140) == seconds_left

@@ -11,6 +11,7 @@ import pytest
 
 from controller.term import Term, Timing
 from dra_driver.api.policy import Policy
+from dra_driver.clock import Clock
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import ConflictError, KubeError, RefusedError, UnavailableError
 from dra_driver.kube.transport import Transport
@@ -71,7 +72,7 @@ class Machine:
 
     async def restart(self):
         await self.stop()
-        self.term = Term(Client(self.transport), Policy(), Timing(orphan_seconds=0.2))
+        self.term = Term(Client(self.transport), Policy(), Timing(orphan_seconds=0.2), Clock())
         self.task = asyncio.create_task(self.term.run())
 
     async def stop(self):

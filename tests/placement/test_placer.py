@@ -5,11 +5,12 @@ from hypothesis import strategies as st
 
 from controller.placement.fragmentation import Fragmentation
 from controller.placement.placer import Placer
+from dra_driver.steps import finish
 from tests.placement.world import World
 from tests.support import make
 
 SOURCE = World("t4", "t4:2", "a100-40gb")
-NODES = list(SOURCE.placer.nodes.values())
+NODES = SOURCE.snapshot.nodes()
 DEMANDS = [
     SOURCE.demand({"gpu": devices})
     for devices in (make.devices(), make.devices(count=2), make.devices(make.mps(memory="20Gi")))
@@ -19,14 +20,14 @@ CHANGES = st.tuples(st.sampled_from(["update", "remove"]), st.sampled_from(NODES
 
 def test_a_demand_that_was_judged_before_any_node_came_gets_the_first_node():
     placer, demand = Placer(Fragmentation()), DEMANDS[0]
-    assert placer.explain(demand).reason == "NoGpuNodes"
+    assert finish(placer.place(demand)) is None
     placer.update(NODES[0])
-    assert placer.place(demand).node is NODES[0]
+    assert finish(placer.place(demand)).node is NODES[0]
 
 
 def answer(placer, demand):
-    plan = placer.place(demand)
-    return plan.fit.score if plan else placer.explain(demand)
+    plan = finish(placer.place(demand))
+    return plan and plan.fit.score
 
 
 @given(st.lists(st.tuples(st.lists(CHANGES, max_size=3), st.sampled_from(DEMANDS)), max_size=8))

@@ -83,7 +83,7 @@ def brute_force_fits(world, gpus, held, namespace, asks):
         | {"share": {k: v for k, v in grant["share"].items() if k not in ("user", "timeSlice")}}
         for grant in held
     ]
-    for node in world.placer.nodes.values():
+    for node in world.snapshot.nodes():
         uuids = [card.gpu.uuid for card in node.cards]
         choices = [
             [{"gpuUUID": u, "share": s} for u in uuids for s in ways(gpus[u], namespace, *ask)]

@@ -224,9 +224,20 @@ def test_what_cannot_be_served_is_refused_by_name(claims, pod, message):
 
 
 def test_a_hopeless_request_ends_within_the_bound_on_the_search():
+    assert World("h100:4").place_claims({"gpu": make.hard_to_search()}).reason == "SearchLimit"
+
+
+def test_one_request_too_many_is_found_by_counting():
     requests = [exactly(MIG, f"{GPU}.profile in ['1g.10gb', '2g.20gb']") for _ in range(29)]
-    assert World("h100:4").place_claims(claim(*requests)).reason == "SearchLimit"
+    assert "needs 29; at most 28" in World("h100:4").place_claims(claim(*requests)).message
     assert len(World("h100:4").place_claims(claim(*requests[:28]))) == 28
+
+
+@pytest.mark.parametrize("spec", [mps(memory="8Gi"), mps(40), make.sliced("8Gi")])
+def test_two_shares_go_on_one_gpu_and_leave_the_other_whole(spec):
+    gpus = [hardware.gpu("l4", index=index, hard_limits=True) for index in range(2)]
+    assert (world := World(gpus)).indexes(world.ask(spec) + world.ask(spec)) == [0, 0]
+    assert (world := World(gpus[:1], gpus[1:])).indexes(world.ask(spec) + world.ask(spec)) == [0, 0]
 
 
 def translated(world, **amounts):

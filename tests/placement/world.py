@@ -6,14 +6,16 @@ from datetime import UTC, datetime
 
 from controller.placement import device_taints, pod_resources, resolve, state
 from controller.placement.demand import Demand, NodeNeeds
+from controller.placement.explain import explain
 from controller.placement.fragmentation import Fragmentation
-from controller.placement.placer import Placer
+from controller.placement.snapshot import Snapshot
 from dra_driver.api.config import read_spec
 from dra_driver.api.inventory import GpuNodeSpec, Inventory
 from dra_driver.api.objects import Claim, DeviceClass
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
 from dra_driver.api.taints import DeviceTaintRule
+from dra_driver.steps import finish
 from tests.support import hardware, make
 
 _numbers = itertools.count()
@@ -29,14 +31,14 @@ def device_class(name, kind, config=()):
 
 class World:
     def __init__(self, *nodes, policy=None, labels=None, spec=None, rules=(), **options):
-        self.placer = Placer(Fragmentation())
+        self.snapshot = Snapshot(Fragmentation())
         self.classes = {
             f"{kind}.nvidia.com": device_class(f"{kind}.nvidia.com", kind)
             for kind in ("gpu", "mig")
         }
         self.parameters = {}
         self.gpus = {}
-        rules = device_taints.Rules(map(DeviceTaintRule.model_validate, rules), self.classes)
+        rules = device_taints.TaintRules(map(DeviceTaintRule.model_validate, rules), self.classes)
         self._context = resolve.Context(
             self.classes,
             lambda _, ref: read_spec(ref.kind, self.parameters[ref.name], ref.name),
@@ -56,7 +58,7 @@ class World:
                 found, GpuNodeSpec.model_validate(spec or {}), labels or {}, taints_on
             )
             usages = tuple(state.usage_of(card.model, ()) for card in cards)
-            self.placer.update(
+            self.snapshot.put_node(
                 state.NodeState(
                     f"node-{number}", cards, usages, {"cpu": 64000, "pods": 500}, labels or {}
                 )
@@ -75,17 +77,19 @@ class World:
             )
             for name, devices in claims.items()
         }
-        requests, constraints = resolve.resolve(pod, list(made.values()), made, [], self._context)
+        requests, constraints = finish(
+            resolve.resolve(pod, list(made.values()), made, [], self._context)
+        )
         return Demand(requests, constraints, NodeNeeds(pod_resources.requests_of(pod)))
 
     def place_claims(self, claims, **options):
         """The grants, which are then booked; or the NoFit."""
         demand = self.demand(claims, **options)
-        self.placer.scorer.observe(demand)
-        plan = self.placer.place(demand)
+        self.snapshot.scorer.observe(demand)
+        plan = finish(self.snapshot.place(demand))
         if plan is None:
-            return self.placer.explain(demand)
-        self.placer.update(plan.node.after(plan.fit.usages, demand.node.resources))
+            return finish(explain(demand, self.snapshot.nodes(), ()))
+        self.snapshot.add(plan)
         return [grant for index in range(len(claims)) for grant in plan.grants(index)]
 
     def ask(self, spec=None, request=None, **options):

@@ -5,7 +5,6 @@ import pytest
 from tests.support import make
 
 GPU = "device.attributes['gpu.nvidia.com']"
-MIG = "mig.nvidia.com"
 HUNDRED = str(list(range(100)))
 
 
@@ -39,24 +38,13 @@ def test_a_costly_selector_waits_with_its_cost_and_is_never_run(stage, selector)
 
 
 def test_another_drivers_selector_is_not_run_on_our_gpus(stage):
-    stage.node("a", "h100:8")
+    for number in range(20):
+        stage.node(f"n{number}", "h100:8")
     stage.api.put("deviceclasses", make.device_class("nic", "device.driver == 'dra.net'"))
-    stage.start("nic", request={"device_class": "nic", "cel": tenfold(7)})
     stage.lead()
+    request = {"device_class": "nic", "cel": "device.attributes['dra.net'].numaNode == 0"}
+    assert stage.work_for(lambda: stage.start("nic", request=request)) < 20 * 8
     assert (stage.is_gated("nic"), stage.reason("nic")) == (False, None)
-
-
-def hard_to_search():
-    """Passes every count, and fits in no way: the 4g instances leave room for too few others."""
-    wanted = [("4g.40gb", 1)] * 4 + [("2g.20gb", 1)] * 2 + [("1g.10gb", 1)] * 9
-    requests = [
-        {
-            "name": f"r{n}",
-            "exactly": make.exactly(MIG, f"{GPU}.profile == '{profile}'", count=count),
-        }
-        for n, (profile, count) in enumerate(reversed(wanted))
-    ]
-    return {"requests": requests}
 
 
 @pytest.mark.parametrize("namespace", ["team", "other"])
@@ -64,7 +52,7 @@ def test_an_ordinary_pod_overtakes_a_long_search(stage, namespace):
     stage.node("a", "h100:4")
     stage.lead()
     stage.step_seconds = 0.001
-    stage.start("slow", devices=hard_to_search(), priority=1000)
+    stage.start("slow", devices=make.hard_to_search(), priority=1000)
     stage.run(0.05)
     stage.start("bystander", make.mps(10), namespace)
     stage.run(0.1)
@@ -75,7 +63,7 @@ def test_work_past_the_limit_stops_and_the_next_leader_does_not_repeat_it(stage)
     stage.node("a", "h100:4")
     stage.lead()
     stage.step_seconds = 0.01
-    stage.start("slow", devices=hard_to_search())
+    stage.start("slow", devices=make.hard_to_search())
     stage.run(30)
     assert stage.reason("slow") == "TooCostly"
     before = stage.cpu_seconds

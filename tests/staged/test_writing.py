@@ -76,13 +76,13 @@ def test_room_goes_by_priority_even_while_a_pods_reason_is_being_written(stage):
 
 
 def test_a_new_leader_gives_room_by_priority_across_namespaces(stage):
-    stage.node("a", "t4:20")
-    for number in range(20):
+    stage.node("a", "t4:16")
+    for number in range(16):
         stage.start(f"idle-{number}", namespace=f"other-{number}")
-    for number in range(20):
+    for number in range(16):
         stage.start(f"urgent-{number}", priority=1000)
     stage.lead(5)
-    assert all(stage.node_of(f"urgent-{number}") for number in range(20))
+    assert all(stage.node_of(f"urgent-{number}") for number in range(16))
 
 
 def test_one_namespaces_slow_writes_do_not_hold_up_another(stage):

@@ -66,6 +66,14 @@ def devices(spec=None, **request):
     }
 
 
+def hard_to_search():
+    """On four H100s it passes every count and fits in no way: each 4g leaves room for one 2g."""
+    profiles = ["1g.10gb"] * 4 + ["1g.20gb"] + ["2g.20gb"] * 5 + ["4g.40gb"] * 4
+    rule = "device.attributes['gpu.nvidia.com'].profile == '{}'"
+    asks = (exactly("mig.nvidia.com", rule.format(profile)) for profile in profiles)
+    return {"requests": [{"name": f"r{n}", "exactly": ask} for n, ask in enumerate(asks)]}
+
+
 def claim(name, devices):
     return {
         "apiVersion": "resource.k8s.io/v1",

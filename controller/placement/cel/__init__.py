@@ -6,17 +6,22 @@ from typing import Any
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
+from google.protobuf import any_pb2
+from google.protobuf.message import DecodeError
 
-from controller.placement.cel import library
+from controller.placement.cel import library, syntax_pb2
+from controller.placement.cel.analysis import Analysis
 from dra_driver.api import names
-from dra_driver.api.devices import IDENTITY_ATTRIBUTES, Device, Version
+from dra_driver.api.devices import IDENTITY_ATTRIBUTES, STANDARD, Attribute, Device, Version
 from dra_driver.api.model import InputError, quoted
+from dra_driver.api.reasons import Reason, ReasonError
 
 MAX_LENGTH = 10 * 1024
-_PLAIN_READ = re.compile(
-    r"""\bdevice\.(?:driver\b|(?:attributes|capacity)\[(?:'[^'\\]*'|"[^"\\]*")\]\.(\w+)\b(?!\s*\())"""
-)
-_DOMAIN = re.compile(r"""['"]([a-z0-9][a-z0-9.-]*)['"]""")
+MAX_COST = 500_000
+"""For all the selectors of one request together. It is about 5 ms for each device."""
+
+Reading = tuple[tuple[tuple[str, Attribute], ...], tuple[tuple[str, int], ...]]
+"""The attributes, and the capacities, that a selector reads of one device."""
 
 
 @functools.cache
@@ -30,59 +35,111 @@ def _environment() -> cel.Env:
 
 
 class CelSelector:
+    """A compiled selector whose cost is within the limit. Equal expressions are equal selectors."""
+
     def __init__(self, expression: str) -> None:
         self.expression = expression
         if len(expression) > MAX_LENGTH:
-            raise self._error(f"is longer than {MAX_LENGTH} characters")
-        try:
-            self._program = _environment().compile(expression)
-        except RuntimeError as error:
-            if unknown := re.search(r"undeclared reference to '([^']+)'", str(error)):
-                raise self._error(
-                    f"uses {unknown[1]}, which this driver does not support"
-                ) from error
-            raise self._error(f"is not supported: {str(error).splitlines()[0][:200]}") from error
-        # Kubernetes gives an empty map for any domain; a dict can only do so for those named.
-        self._domains = {names.DRIVER, *_DOMAIN.findall(expression)}
-        indirect = re.search(r"\bdevice\b", _PLAIN_READ.sub("", expression))
-        read = set(_PLAIN_READ.findall(expression))
-        self.reads_identity = bool(indirect or read & IDENTITY_ATTRIBUTES)
+            raise InputError(self._problem(f"is longer than {MAX_LENGTH} characters"))
+        # Before the type check, whose time also grows with the size of the values.
+        analysis = Analysis(library.NAMES)
+        analysis.run(self._parse())
+        if analysis.cost > MAX_COST:
+            raise ReasonError(Reason.TOO_COSTLY, self._problem(describe_excess(analysis.cost)))
+        self._program = self._compile(checked=True)
+        self._domains = analysis.domains | (analysis.texts if analysis.reads_all else set())
+        keys = [key for name in sorted(analysis.names) for key in (name, f"{STANDARD}/{name}")]
+        self._keys = None if analysis.reads_all else keys
+        self.cost = analysis.cost
+        self.reads_identity = analysis.reads_all or bool(analysis.names & IDENTITY_ATTRIBUTES)
         """False only if every GPU of one model is sure to get the same verdict."""
 
-    def _error(self, problem: str) -> InputError:
-        return InputError(f"the selector {quoted(' '.join(self.expression.split()))} {problem}")
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CelSelector) and other.expression == self.expression
+
+    def __hash__(self) -> int:
+        return hash(self.expression)
+
+    def _problem(self, text: str) -> str:
+        return f"the selector {quoted(' '.join(self.expression.split()))} {text}"
+
+    def _compile(self, *, checked: bool) -> Any:
+        try:
+            return _environment().compile(self.expression, disable_check=not checked)
+        except RuntimeError as error:
+            problem = f"is not supported: {str(error).splitlines()[0][:200]}"
+            if unknown := re.search(r"undeclared reference to '([^']+)'", str(error)):
+                problem = f"uses {unknown[1]}, which this driver does not support"
+            raise InputError(self._problem(problem)) from error
+
+    def _parse(self) -> syntax_pb2.Node:
+        wrapped = any_pb2.Any.FromString(self._compile(checked=False).serialize())
+        try:
+            return syntax_pb2.Parsed.FromString(wrapped.value).root
+        except DecodeError as error:
+            raise InputError(self._problem("is nested too deeply; flatten it")) from error
+
+    def reading(self, device: Device) -> Reading:
+        if self._keys is None:
+            return tuple(device.attributes.items()), tuple(device.capacity.items())
+        attributes, capacity = device.attributes, device.capacity
+        return (
+            tuple((key, attributes[key]) for key in self._keys if key in attributes),
+            tuple((key, capacity[key]) for key in self._keys if key in capacity),
+        )
 
     def _by_domain(self, values: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        # Kubernetes gives an empty map for any domain; a dict can only do so for those named.
         grouped: dict[str, dict[str, Any]] = {domain: {} for domain in self._domains}
         for qualified, value in values.items():
             domain, _, name = qualified.rpartition("/")
             grouped.setdefault(domain or names.DRIVER, {})[name] = value
         return grouped
 
-    def matches(self, device: Device) -> bool:
-        """Raises InputError where kube-scheduler would give up on the pod."""
+    def evaluate(self, reading: Reading) -> bool | str:
+        """The verdict, or what went wrong."""
         attributes = {
             name: library.semver(value.text) if isinstance(value, Version) else value
-            for name, value in device.attributes.items()
+            for name, value in reading[0]
         }
+        capacity = {name: library.quantity(amount) for name, amount in reading[1]}
         data = {
             "driver": names.DRIVER,
             "allowMultipleAllocations": False,
             "attributes": self._by_domain(attributes),
-            "capacity": self._by_domain(
-                {k: library.quantity(v) for k, v in device.capacity.items()}
-            ),
+            "capacity": self._by_domain(capacity),
         }
         try:
             result = self._program.eval(data={"device": data})
         except RuntimeError as error:
-            raise self._error(f"is too costly: {str(error)[:200]}; simplify it") from error
+            return self._problem(f"is too costly: {str(error)[:200]}; simplify it")
         # Errors are returned as values, and truthy ones at that.
-        if result.type() != cel.Type.BOOL:
-            failed = result.type() == cel.Type.ERROR
-            problem = f"fails: {str(result.value())[:200]}" if failed else "is not true or false"
-            raise self._error(f"{problem}; guard attributes that some devices lack with has()")
-        return bool(result.value())
+        if (kind := result.type()) == cel.Type.BOOL:
+            return bool(result.value())
+        failed = kind == cel.Type.ERROR
+        problem = f"fails: {str(result.value())[:200]}" if failed else "is not true or false"
+        return self._problem(f"{problem}; guard attributes that some devices lack with has()")
+
+    def verdict(self, device: Device) -> bool | str:
+        """As `evaluate`, and once for all the devices that look the same to this selector."""
+        return _evaluate_once(self, self.reading(device))
+
+    def matches(self, device: Device) -> bool:
+        """Raises InputError where kube-scheduler would give up on the pod."""
+        if isinstance(verdict := self.verdict(device), str):
+            raise InputError(verdict)
+        return verdict
+
+
+_evaluate_once = functools.lru_cache(maxsize=32768)(CelSelector.evaluate)
+
+
+def describe_excess(cost: int) -> str:
+    amount = f"{cost:,}" if cost < 10**12 else "over a trillion"
+    return (
+        f"would cost {amount} units of time and memory for each device, and the limit is "
+        f"{MAX_COST:,}; use fewer loops and shorter values"
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -44,7 +44,10 @@ def _version(value: Ordered) -> tuple[Any, ...]:
 
 def _compare(left: Ordered, right: Ordered) -> int:
     read: Any = _amount if left.kind == "quantity" else _version
-    return int(read(left) > read(right)) - int(read(left) < read(right))
+    one, other = read(left), read(right)
+    if one == other:
+        return 0
+    return 1 if one > other else -1
 
 
 def _is_integer(value: Ordered) -> bool:
@@ -68,11 +71,12 @@ def _parses(parse: Callable[..., object]) -> Callable[..., bool]:
     return check
 
 
-def functions() -> list[cel.FunctionDecl]:
+def _table() -> list[tuple[str, list[cel.Type], cel.Type, Callable[..., Any]]]:
+    """Each function's name, with a dot for a method, and its parameters, result and code."""
     ordered, types = cel.Type(Ordered.DESCRIPTOR.full_name), cel.Type
     one, two, with_int = [ordered], [ordered, ordered], [ordered, types.INT]
     text, text_and_flag = [types.STRING], [types.STRING, types.BOOL]
-    table: list[tuple[str, list[cel.Type], cel.Type, Callable[..., Any]]] = [
+    return [
         ("quantity", text, ordered, lambda given: quantity(parse_quantity(given))),
         ("isQuantity", text, types.BOOL, _parses(parse_quantity)),
         ("semver", text, ordered, semver),
@@ -94,8 +98,14 @@ def functions() -> list[cel.FunctionDecl]:
         (".minor", one, types.INT, lambda a: _version(a)[1]),
         (".patch", one, types.INT, lambda a: _version(a)[2]),
     ]
+
+
+NAMES = frozenset(name.lstrip(".") for name, *_ in _table())
+
+
+def functions() -> list[cel.FunctionDecl]:
     overloads: dict[str, list[cel.Overload]] = {}
-    for number, (name, parameters, result, impl) in enumerate(table):
+    for number, (name, parameters, result, impl) in enumerate(_table()):
         overload = cel.Overload(f"k8s_{number}", result, parameters, name.startswith("."), impl)
         overloads.setdefault(name.lstrip("."), []).append(overload)
     return [cel.FunctionDecl(name, listed) for name, listed in overloads.items()]

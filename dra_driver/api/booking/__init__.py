@@ -3,20 +3,30 @@
 from collections.abc import Sequence
 
 from dra_driver.api.booking import cgpu, exclusive, hard_limits, mig, mps, time_slicing, unowned
-from dra_driver.api.booking.rules import Refusal, Rules, Target
+from dra_driver.api.booking.rules import Refusal, Rules, Target, booked_memory_mib
 from dra_driver.api.inventory import Gpu, Inventory, Mode
+from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
-from dra_driver.api.share import Role, Share, Strategy
+from dra_driver.api.share import HARD_PER_CONTAINER, Role, Share, Strategy
 
-__all__ = ["RULES", "Refusal", "Target", "conflict", "load", "mode_of", "size"]
+__all__ = ["Refusal", "Target"]
 
-RULES: dict[Strategy, Rules] = {
-    Strategy.EXCLUSIVE: exclusive,
-    Strategy.MPS: mps,
-    Strategy.TIME_SLICING: time_slicing,
-    Strategy.CGPU: cgpu,
-}
-_HELD_WHOLE = Refusal("NoRoom", "held whole by another claim")
+
+def _rules_of(strategy: Strategy) -> Rules:
+    """A strategy that is missing here, or lacks a part of Rules, fails the type check."""
+    match strategy:
+        case Strategy.EXCLUSIVE:
+            return exclusive
+        case Strategy.MPS:
+            return mps
+        case Strategy.TIME_SLICING:
+            return time_slicing
+        case Strategy.CGPU:
+            return cgpu
+
+
+RULES = {strategy: _rules_of(strategy) for strategy in Strategy}
+_HELD_WHOLE = Refusal(Reason.NO_ROOM, "held whole by another claim")
 
 
 def mode_of(share: Share) -> Mode:
@@ -44,7 +54,7 @@ def _with_claims(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
         for share in held
         if Role.MIG_PARENT in (share.role, new.role)
     ):
-        return Refusal("NoRoom", "in use") if new.role is Role.MIG_PARENT else _HELD_WHOLE
+        return Refusal(Reason.NO_ROOM, "in use") if new.role is Role.MIG_PARENT else _HELD_WHOLE
     if new.role is Role.MIG_PARENT:
         return None
     held = [share for share in held if share.role is Role.USE]
@@ -58,18 +68,18 @@ def _with_claims(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
 def _other_mode(holder: Share, mode: str) -> Refusal:
     if holder.whole and mode != "MIG":
         return _HELD_WHOLE
-    return Refusal("StrategyConflict", f"in use with {mode}")
+    return Refusal(Reason.STRATEGY_CONFLICT, f"in use with {mode}")
 
 
 def _sharing_conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
     for peer in peers:
         if new.mig and (peer.whole or new.whole):
-            return Refusal("NoRoom", f"no free place for {new.mig.profile}")
+            return Refusal(Reason.NO_ROOM, f"no free place for {new.mig.profile}")
         if peer.whole or new.whole or peer.strategy is not new.strategy:
             return _other_mode(peer, peer.strategy)
         if peer.namespace != new.namespace and "Namespace" in (peer.scope, new.scope):
             text = "shared by another namespace, and both claims need sharing.scope: Cluster"
-            return Refusal("ScopeConflict", text)
+            return Refusal(Reason.SCOPE_CONFLICT, text)
     return RULES[new.strategy].conflict(target, peers, new)
 
 
@@ -85,3 +95,33 @@ def load(gpu: Gpu, held: Sequence[Share]) -> float:
         used = 1.0 if shares[0].whole else min(1.0, rules.load(Target(gpu, placement), shares))
         total += used * (placement.size / mig.slice_count(gpu) if placement else 1)
     return min(1.0, total)
+
+
+def booked_mib(gpu: Gpu, held: Sequence[Share]) -> int:
+    """How much of the GPU's memory is promised."""
+    held = [share for share in held if share.role is not Role.ADMIN]
+    if any(share.role is Role.MIG_PARENT or (share.whole and not share.mig) for share in held):
+        return gpu.bookable_mib
+    in_instances = sum(Target(gpu, placement).memory_mib for placement in mig.instances(held))
+    return min(gpu.bookable_mib, in_instances) or booked_memory_mib(held)
+
+
+def enforcement(share: Share) -> str:
+    """What holds the share to its limits. Grants store these words, so they must not change."""
+    own = RULES[share.strategy].enforcement(share)
+    if share.hard_limit:
+        return HARD_PER_CONTAINER
+    if share.mig and share.whole:
+        return "hardware, and per process inside it" if own else "hardware"
+    return own or "none"
+
+
+def describe(share: Share) -> str:
+    if share.role is not Role.USE:
+        return "admin access" if share.role is Role.ADMIN else "parent of MIG instances"
+    parts = RULES[share.strategy].describe(share)
+    if share.mig:
+        parts.insert(0, f"MIG {share.mig.profile}")
+    elif share.whole:
+        parts.insert(0, "whole GPU")
+    return " ".join(parts)

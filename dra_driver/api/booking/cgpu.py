@@ -4,11 +4,24 @@ import dataclasses
 from collections.abc import Sequence
 
 from dra_driver.api.booking import rules
+from dra_driver.api.booking.capacity import (
+    COMPUTE,
+    ENFORCES_COMPUTE,
+    MEMORY,
+    Capacity,
+    Consumed,
+    Range,
+    limits_within,
+)
 from dra_driver.api.booking.rules import Refusal, Target
 from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.model import InputError
+from dra_driver.api.quantity import GIB
+from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
-from dra_driver.api.share import Share
+from dra_driver.api.share import Share, Strategy
 
+CAPACITIES = frozenset({MEMORY, COMPUTE})
 WEIGHTED_POLICIES = (2, 3)
 VARIABLE_PREFIXES = ("ALIYUN_COM_GPU_", "CGPU_DISABLE", "NVIDIA_VISIBLE_DEVICES")
 
@@ -25,14 +38,14 @@ def cap_mib(gpu: Gpu, gib: int) -> int:
 def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
     gpu, module, percent = target.gpu, target.gpu.cgpu, settings.compute_percent
     if inventory.cgpu is None or module is None or not card_gib(gpu):
-        return Refusal("StrategyUnavailable", "no cGPU module")
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, "no cGPU module")
     if inventory.cgpu.problem:
-        return Refusal("StrategyUnavailable", f"cGPU is withdrawn ({inventory.cgpu.problem})")
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, f"cGPU is withdrawn ({inventory.cgpu.problem})")
     if target.placement:
-        return Refusal("StrategyUnavailable", "cGPU cannot share a MIG instance")
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, "cGPU cannot share a MIG instance")
     if percent is not None and module.policy not in WEIGHTED_POLICIES:
         text = f"cGPU policy {module.policy} cannot enforce computePercentage (2 and 3 can)"
-        return Refusal("StrategyUnavailable", text)
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, text)
     if percent is None and settings.memory_mib is None:
         return dataclasses.replace(
             base, cgpu_memory_gib=card_gib(gpu), cgpu_weight=module.max_instances
@@ -50,7 +63,7 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
     )
     if refusal := conflict(target, (), share):
         return dataclasses.replace(
-            refusal, reason="TooLarge", text=f"{refusal.text} even when idle"
+            refusal, reason=Reason.TOO_LARGE, text=f"{refusal.text} even when idle"
         )
     return share
 
@@ -66,7 +79,7 @@ def free_percent(gpu: Gpu, shares: Sequence[Share]) -> int:
 
 def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
     if target.gpu.cgpu is None:
-        return Refusal("StrategyUnavailable", "no cGPU module")
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, "no cGPU module")
     limit = target.gpu.cgpu.max_instances
     free_clients = limit - rules.booked_clients(peers)
     if refusal := rules.shortage("cGPU instances", "clients", new.clients, free_clients):
@@ -79,7 +92,7 @@ def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | No
     needed, free = _weight([new]), limit - _weight(peers)
     if needed > free:
         return Refusal(
-            "NoRoom",
+            Reason.NO_ROOM,
             "not enough compute",
             "%",
             needed * 100 // limit,
@@ -91,3 +104,58 @@ def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | No
 def load(target: Target, shares: Sequence[Share]) -> float:
     limit = target.gpu.cgpu.max_instances if target.gpu.cgpu else 1
     return max(_weight(shares) / limit, rules.booked_memory_mib(shares) / max(1, target.memory_mib))
+
+
+def compute_load(target: Target, shares: Sequence[Share]) -> float:
+    return rules.booked_percent(shares) / 100
+
+
+def enforcement(share: Share) -> str | None:
+    return "kernel" if rules.has_limits(share) else None
+
+
+def describe(share: Share) -> list[str]:
+    return rules.describe_limits(share, f"{share.cgpu_memory_gib}Gi")
+
+
+def free_room(target: Target, peers: Sequence[Share], free_mib: int) -> str | None:
+    gpu = target.gpu
+    gib = sum(cap_mib(gpu, amount) <= free_mib for amount in range(1, card_gib(gpu) + 1))
+    percent = free_percent(gpu, peers)
+    return f"{percent}% {gib}Gi" if gib and percent else None
+
+
+def _offered_bytes(gpu: Gpu) -> int:
+    """Each container's real cap is rounded up by less than 1 MiB, which is held back here."""
+    instances = gpu.cgpu.max_instances if gpu.cgpu else 0
+    return (gpu.bookable_mib - instances) * card_gib(gpu) // (gpu.memory_mib or 1) * GIB
+
+
+def capacity(gpu: Gpu, inventory: Inventory) -> Capacity | None:
+    if not (gpu.cgpu and gpu.bookable_mib and inventory.cgpu) or inventory.cgpu.problem:
+        return None
+    memory, step = _offered_bytes(gpu), -(-100 // gpu.cgpu.max_instances)
+    return Capacity(
+        {MEMORY: memory, COMPUTE: 100},
+        {MEMORY: Range(memory, GIB, GIB), COMPUTE: Range(step, step, step)},
+        {ENFORCES_COMPUTE: gpu.cgpu.policy in WEIGHTED_POLICIES},
+    )
+
+
+def capacity_request(settings: Settings, count: int | None) -> dict[str, str]:
+    percent, mib = settings.compute_percent, settings.memory_mib
+    if percent and not mib:
+        raise InputError("with allocator: scheduler, cgpuConfig needs memory too")
+    amounts = {MEMORY: f"{mib}Mi"} if mib else {}
+    return amounts | ({COMPUTE: str(percent)} if percent else {})
+
+
+def settings_within(settings: Settings, consumed: Consumed, gpu: Gpu) -> Settings | None:
+    if consumed[MEMORY] >= _offered_bytes(gpu):
+        return None
+    mib, percent = limits_within(settings, consumed, clients=1)
+    # Under the other policies, compute is consumed only to count the instances.
+    weighted = gpu.cgpu is not None and gpu.cgpu.policy in WEIGHTED_POLICIES
+    return Settings(
+        strategy=Strategy.CGPU, memory_mib=mib, compute_percent=percent if weighted else None
+    )

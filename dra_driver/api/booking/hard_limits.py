@@ -3,21 +3,22 @@
 import dataclasses
 
 from dra_driver.api.booking.rules import Refusal, Target
+from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import Share, Strategy
 
 _NOT_HERE = Refusal(
-    "StrategyUnavailable",
+    Reason.STRATEGY_UNAVAILABLE,
     "no hard memory limits, which enforcement: Hard and timeSlicingConfig.memory need (driver "
     "R615 or later, on cgroup v2); cGPU and MIG are hard too",
 )
 _NOTHING_TO_ENFORCE = Refusal(
-    "StrategyUnavailable",
+    Reason.STRATEGY_UNAVAILABLE,
     "enforcement: Hard needs a memory limit; set timeSlicingConfig.memory or "
     "mpsConfig.defaultPinnedDeviceMemoryLimit",
 )
 _NOT_IN_MIG = Refusal(
-    "StrategyUnavailable", "timeSlicingConfig.memory cannot be enforced inside a MIG instance"
+    Reason.STRATEGY_UNAVAILABLE, "timeSlicingConfig.memory cannot be enforced inside a MIG instance"
 )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from dra_driver.api.booking.rules import Refusal
 from dra_driver.api.inventory import Gpu
+from dra_driver.api.reasons import Reason
 from dra_driver.api.share import MigPlacement, Share
 
 
@@ -23,12 +24,12 @@ def takes_media_engines(profile: str) -> bool:
 def conflict(gpu: Gpu, held: Sequence[Share], new: MigPlacement) -> Refusal | None:
     profile = gpu.mig.profile(new.profile) if gpu.mig else None
     if gpu.mig is None or profile is None:
-        return Refusal("UnknownProfile", f"no MIG profile {new.profile}")
+        return Refusal(Reason.UNKNOWN_PROFILE, f"no MIG profile {new.profile}")
     others = (instances(held) | set(gpu.mig.instances)) - {new}
     with_engines = {other.profile for other in others if takes_media_engines(other.profile)}
     if takes_media_engines(new.profile) and with_engines - {new.profile}:
-        return Refusal("NoRoom", "another instance has the media engines")
+        return Refusal(Reason.NO_ROOM, "another instance has the media engines")
     full = sum(other.profile == new.profile for other in others) >= profile.max_instances
     if full or any(new.overlaps(other) for other in others):
-        return Refusal("NoRoom", f"no free place for {new.profile}")
+        return Refusal(Reason.NO_ROOM, f"no free place for {new.profile}")
     return None

@@ -5,13 +5,25 @@ from collections.abc import Sequence
 
 from dra_driver.api import mps_users
 from dra_driver.api.booking import rules
+from dra_driver.api.booking.capacity import (
+    CLIENTS,
+    COMPUTE,
+    MEMORY,
+    Capacity,
+    Consumed,
+    Range,
+    limits_within,
+)
 from dra_driver.api.booking.rules import Refusal, Target
-from dra_driver.api.inventory import Inventory
+from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.parameters import MAX_MPS_CLIENTS
+from dra_driver.api.quantity import MIB, format_mib
+from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
-from dra_driver.api.share import Share
+from dra_driver.api.share import Share, Strategy
 from dra_driver.api.version import parse_version
 
+CAPACITIES = frozenset({MEMORY, COMPUTE, CLIENTS})
 _VOLTA = (7, 0, 0)
 _CLIENTS_BEFORE_VOLTA = 16
 
@@ -52,13 +64,15 @@ def _unavailable(base: Share, settings: Settings, target: Target, node: Inventor
 
 def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
     if problem := _unavailable(base, settings, target, inventory):
-        return Refusal("StrategyUnavailable", problem)
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, problem)
     percent, memory_mib = settings.compute_percent, settings.memory_mib
     limited = (percent, memory_mib, settings.memory_percent) != (None, None, None)
     if limited and _before_volta(target):
-        return Refusal("StrategyUnavailable", "MPS has no limits before Volta")
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, "MPS has no limits before Volta")
     if limited and not target.memory_mib:
-        return Refusal("StrategyUnavailable", "memory size unknown, so limits cannot be booked")
+        return Refusal(
+            Reason.STRATEGY_UNAVAILABLE, "memory size unknown, so limits cannot be booked"
+        )
     fraction = settings.memory_percent or (None if settings.whole else percent)
     if memory_mib is None and fraction:
         memory_mib = max(1, target.memory_mib * fraction // 100)
@@ -74,7 +88,7 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
     )
     if share.clients > client_limit(target):
         return Refusal(
-            "TooLarge", "too many MPS clients", "clients", share.clients, client_limit(target)
+            Reason.TOO_LARGE, "too many MPS clients", "clients", share.clients, client_limit(target)
         )
     whole = settings.whole or not limited or conflict(target, (), share) is not None
     return dataclasses.replace(share, whole=whole)
@@ -82,7 +96,7 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
 
 def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
     if not all(mps_users.same(peer.user, new.user) for peer in peers):
-        return Refusal("UserMismatch", "the MPS daemon serves another runAsUser or image")
+        return Refusal(Reason.USER_MISMATCH, "the MPS daemon serves another runAsUser or image")
     free_clients = client_limit(target) - rules.booked_clients(peers)
     if refusal := rules.shortage("MPS clients", "clients", new.clients, free_clients):
         return refusal
@@ -100,4 +114,57 @@ def load(target: Target, shares: Sequence[Share]) -> float:
         rules.booked_percent(shares) / 100,
         rules.booked_memory_mib(shares) / max(1, target.memory_mib),
         float(rules.booked_clients(shares) >= client_limit(target)),
+    )
+
+
+def compute_load(target: Target, shares: Sequence[Share]) -> float:
+    return rules.booked_percent(shares) / 100
+
+
+def enforcement(share: Share) -> str | None:
+    return "per process, cooperative" if rules.has_limits(share) else None
+
+
+def describe(share: Share) -> list[str]:
+    return rules.describe_limits(share)
+
+
+def free_room(target: Target, peers: Sequence[Share], free_mib: int) -> str | None:
+    if free_mib <= 0 or rules.booked_clients(peers) >= client_limit(target):
+        return None
+    return f"{max(0, 100 - rules.booked_percent(peers))}% {format_mib(free_mib)}"
+
+
+def capacity(gpu: Gpu, inventory: Inventory) -> Capacity | None:
+    """Memory defaults to all of it, so that a claim which asks for no share gets the whole GPU."""
+    if not gpu.bookable_mib or inventory.mps.problem or gpu.mps_problem:
+        return None
+    memory = gpu.bookable_mib * MIB
+    return Capacity(
+        {MEMORY: memory, COMPUTE: 100, CLIENTS: client_limit(Target(gpu))},
+        {MEMORY: Range(memory, MIB, MIB), COMPUTE: Range(0, 0, 1), CLIENTS: Range(1, 1, 1)},
+    )
+
+
+def capacity_request(settings: Settings, count: int | None) -> dict[str, str]:
+    percent, mib, clients = settings.compute_percent, settings.memory_mib_on(0), settings.clients
+    if not (mib or percent) or count != 1 or (percent or 0) * clients > 100:
+        return {}
+    # Threads alone come with the same fraction of the memory, and consume only a token 1Mi.
+    amounts = {MEMORY: f"{(mib or 1) * clients}Mi", CLIENTS: str(clients)}
+    return amounts | ({COMPUTE: str(percent * clients)} if percent else {})
+
+
+def settings_within(settings: Settings, consumed: Consumed, gpu: Gpu) -> Settings | None:
+    if consumed[MEMORY] >= gpu.bookable_mib * MIB:
+        return None
+    clients = int(consumed[CLIENTS])
+    mib, percent = limits_within(settings, consumed, clients)
+    is_token = percent is not None and consumed[MEMORY] < 2 * MIB * clients
+    return Settings(
+        strategy=Strategy.MPS,
+        multi_user=settings.multi_user,
+        clients=clients,
+        memory_mib=None if is_token else mib,
+        compute_percent=percent,
     )

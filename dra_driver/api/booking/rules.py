@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from dra_driver.api.booking.capacity import Capacity, Consumed
 from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.quantity import format_mib
+from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import MigPlacement, Share
 
@@ -13,8 +16,7 @@ from dra_driver.api.share import MigPlacement, Share
 class Refusal:
     """Why a device cannot take a share. Refusals with one `text` are counted together."""
 
-    reason: str
-    """One word, for conditions and metrics."""
+    reason: Reason
     text: str
     """Completes "2 GPUs: ..."."""
     unit: str = ""
@@ -39,6 +41,11 @@ class Target:
 
 
 class Rules(Protocol):
+    """All that the controller, the plugin's checks and kubectl know of a strategy."""
+
+    CAPACITIES: frozenset[str]
+    """The names in its `capacity`, by which kube-scheduler's results are known to be its own."""
+
     def size(
         self, base: Share, settings: Settings, target: Target, inventory: Inventory
     ) -> Share | Refusal:
@@ -49,6 +56,45 @@ class Rules(Protocol):
 
     def load(self, target: Target, shares: Sequence[Share]) -> float:
         """The booked fraction of the scarcest resource."""
+
+    def compute_load(self, target: Target, shares: Sequence[Share]) -> float:
+        """The booked fraction of the device's compute."""
+
+    def enforcement(self, share: Share) -> str | None:
+        """What holds the share to its limits. None if the strategy itself holds it to nothing."""
+
+    def describe(self, share: Share) -> list[str]:
+        """The strategy and the share's limits, in a few words."""
+
+    def free_room(self, target: Target, peers: Sequence[Share], free_mib: int) -> str | None:
+        """The largest share that fits beside `peers`, in a few words. None if none does."""
+
+    def capacity(self, gpu: Gpu, inventory: Inventory) -> Capacity | None:
+        """What the GPU offers kube-scheduler under this strategy. None to offer it whole."""
+
+    def capacity_request(self, settings: Settings, count: int | None) -> dict[str, str]:
+        """What to ask kube-scheduler for, or nothing for a whole device. Raises InputError."""
+
+    def settings_within(self, settings: Settings, consumed: Consumed, gpu: Gpu) -> Settings | None:
+        """The reverse: limits that keep to what was consumed. None if that is the whole device."""
+
+
+def has_limits(share: Share) -> bool:
+    return share.memory_mib is not None or share.compute_percent is not None
+
+
+def describe_limits(share: Share, memory: str | None = None) -> list[str]:
+    """`memory` replaces the amount, where the user wrote another than the one that is booked."""
+    parts = [share.strategy.value]
+    if share.compute_percent is not None:
+        parts.append(f"{share.compute_percent}%")
+    if share.memory_mib is not None:
+        parts.append(memory or format_mib(share.memory_mib))
+    if share.max_clients is not None:
+        parts.append(f"{share.clients} of {share.max_clients} seats")
+    elif share.clients > 1:
+        parts.append(f"x {share.clients} clients")
+    return parts
 
 
 def booked_memory_mib(shares: Sequence[Share]) -> int:
@@ -66,12 +112,12 @@ def booked_clients(shares: Sequence[Share]) -> int:
 def shortage(what: str, unit: str, needed: int, free: int) -> Refusal | None:
     if needed <= free or not needed:
         return None
-    return Refusal("NoRoom", f"not enough {what}", unit, needed, max(0, free))
+    return Refusal(Reason.NO_ROOM, f"not enough {what}", unit, needed, max(0, free))
 
 
 def too_small(needed_mib: int, target: Target) -> Refusal | None:
     if needed_mib <= target.memory_mib:
         return None
     return Refusal(
-        "TooLarge", "too little memory even when idle", "Mi", needed_mib, target.memory_mib
+        Reason.TOO_LARGE, "too little memory even when idle", "Mi", needed_mib, target.memory_mib
     )

@@ -3,20 +3,26 @@
 import dataclasses
 from collections.abc import Sequence
 
-from dra_driver.api.booking import rules
+from dra_driver.api.booking import rules, unowned
+from dra_driver.api.booking.capacity import TIME, Capacity, Consumed
 from dra_driver.api.booking.rules import Refusal, Target
-from dra_driver.api.inventory import Inventory
+from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.model import InputError
+from dra_driver.api.quantity import format_mib
+from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
-from dra_driver.api.share import Share
+from dra_driver.api.share import Share, Strategy
+
+CAPACITIES = frozenset({TIME})
 
 
 def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
     time_slice = settings.time_slice or "Default"
     if target.placement and time_slice != "Default" and not settings.whole:
-        return Refusal("StrategyUnavailable", "a MIG instance has no time slice to set")
+        return Refusal(Reason.STRATEGY_UNAVAILABLE, "a MIG instance has no time slice to set")
     if target.gpu.fixed_time_slice and time_slice != "Default" and not target.placement:
         return Refusal(
-            "StrategyUnavailable", "the GPU cannot set a time slice; leave timeSlice out"
+            Reason.STRATEGY_UNAVAILABLE, "the GPU cannot set a time slice; leave timeSlice out"
         )
     share = dataclasses.replace(
         base,
@@ -28,7 +34,11 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
     )
     if share.max_clients and share.clients > share.max_clients:
         return Refusal(
-            "TooLarge", "more containers than maxClients", "seats", share.clients, share.max_clients
+            Reason.TOO_LARGE,
+            "more containers than maxClients",
+            "seats",
+            share.clients,
+            share.max_clients,
         )
     return rules.too_small(rules.booked_memory_mib([share]), target) or share
 
@@ -39,11 +49,13 @@ def seats(shares: Sequence[Share]) -> int | None:
 
 def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
     if peers and peers[0].time_slice != new.time_slice:
-        return Refusal("StrategyConflict", f"time-shared with timeSlice {peers[0].time_slice}")
+        return Refusal(
+            Reason.STRATEGY_CONFLICT, f"time-shared with timeSlice {peers[0].time_slice}"
+        )
     if peers and (peers[0].memory_mib is None) != (new.memory_mib is None):
         # A client with no limit could take the memory that the others have booked.
         how = "without" if peers[0].memory_mib is None else "with"
-        return Refusal("StrategyConflict", f"time-shared {how} timeSlicingConfig.memory")
+        return Refusal(Reason.STRATEGY_CONFLICT, f"time-shared {how} timeSlicingConfig.memory")
     free_mib = target.memory_mib - rules.booked_memory_mib(peers)
     if refusal := rules.shortage("memory", "Mi", rules.booked_memory_mib([new]), free_mib):
         return refusal
@@ -58,4 +70,60 @@ def load(target: Target, shares: Sequence[Share]) -> float:
     return max(
         rules.booked_clients(shares) / limit if limit else 0.0,
         rules.booked_memory_mib(shares) / max(1, target.memory_mib),
+    )
+
+
+def compute_load(target: Target, shares: Sequence[Share]) -> float:
+    return min(1.0, load(target, shares))
+
+
+def enforcement(share: Share) -> str | None:
+    return None
+
+
+def describe(share: Share) -> list[str]:
+    return rules.describe_limits(share)
+
+
+def free_room(target: Target, peers: Sequence[Share], free_mib: int) -> str | None:
+    has_memory = bool(peers) and peers[0].memory_mib is not None
+    if free_mib <= 0 if has_memory else unowned.is_substantial(target.gpu):
+        return None
+    parts = []
+    if (limit := seats(peers)) is not None:
+        free = limit - rules.booked_clients(peers)
+        if free <= 0:
+            return None
+        parts.append("1 seat" if free == 1 else f"{free} seats")
+    if has_memory:
+        parts.append(format_mib(free_mib))
+    return " ".join(parts) or "any seats"
+
+
+def capacity(gpu: Gpu, inventory: Inventory) -> Capacity | None:
+    return Capacity({TIME: 100})
+
+
+def _refuse_memory(settings: Settings) -> None:
+    if settings.strategy is Strategy.TIME_SLICING and settings.memory_mib is not None:
+        raise InputError(
+            "timeSlicingConfig.memory needs allocator: controller; use MPS with a memory limit"
+        )
+
+
+def capacity_request(settings: Settings, count: int | None) -> dict[str, str]:
+    _refuse_memory(settings)
+    return {TIME: f"{100_000 // settings.max_clients}m"} if settings.max_clients else {}
+
+
+def settings_within(settings: Settings, consumed: Consumed, gpu: Gpu) -> Settings | None:
+    if consumed[TIME] >= 100:
+        return None
+    if not consumed[TIME]:
+        raise InputError(f"it consumes none of the capacity {TIME}; ask for some")
+    _refuse_memory(settings)
+    return Settings(
+        strategy=Strategy.TIME_SLICING,
+        time_slice=settings.time_slice,
+        max_clients=int(100 / consumed[TIME]),
     )

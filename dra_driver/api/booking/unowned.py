@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dra_driver.api.booking import rules
 from dra_driver.api.booking.rules import Refusal
 from dra_driver.api.inventory import Gpu
+from dra_driver.api.reasons import Reason
 from dra_driver.api.share import Role, Share
 
 # A display server or a monitoring agent holds this much for good, and must not cost a whole GPU.
 _SLIGHT_MIB = 1024
-_IN_USE = Refusal("NoRoom", "in use by a process that no claim owns")
+_IN_USE = Refusal(Reason.NO_ROOM, "in use by a process that no claim owns")
 
 
 def is_substantial(gpu: Gpu) -> bool:

@@ -3,44 +3,21 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from dra_driver.api import devices, names
-from dra_driver.api.booking import Target, cgpu, mig, mps
+from dra_driver.api import booking, devices, node_labels
+from dra_driver.api.booking import mig
+from dra_driver.api.booking.capacity import Range
 from dra_driver.api.devices import Device
 from dra_driver.api.inventory import Gpu, Inventory, Mode
-from dra_driver.api.quantity import GIB, MIB
-from dra_driver.api.share import MigPlacement
+from dra_driver.api.share import MigPlacement, Strategy
 
-# Capacities that claims consume, and attributes that they select on.
-MEMORY, COMPUTE, CLIENTS, TIME = "memory", "compute", "clients", "time"
-STRATEGY, GPU_TYPE, ENFORCES_COMPUTE = "strategy", "gpuType", "enforcesCompute"
-NO_TIME_SLICED_MEMORY = (
-    "timeSlicingConfig.memory needs allocator: controller; use MPS with a memory limit"
-)
+# Attributes that claims select on.
+STRATEGY, GPU_TYPE = "strategy", "gpuType"
 _MEDIA_ENGINES = "media-engines"
+SHARING = tuple(strategy for strategy, rules in booking.RULES.items() if rules.CAPACITIES)
 GATES: dict[Mode, str] = {
-    **dict.fromkeys(("MPS", "TimeSlicing", "CGPU"), "DRAConsumableCapacity"),
+    **{strategy.value: "DRAConsumableCapacity" for strategy in SHARING},
     "MIG": "DRAPartitionableDevices",
 }
-_BY_LABEL: dict[str, dict[str, Mode]] = {
-    names.STRATEGY_LABEL: {"Exclusive": "Exclusive", **{mode: mode for mode in GATES}},
-    names.ACK_SCHEDULE: {
-        "cgpu": "CGPU",
-        "core_mem": "CGPU",
-        "share": "CGPU",
-        "mps": "MPS",
-        "mig": "MIG",
-    },
-    names.GKE_STRATEGY: {"time-sharing": "TimeSlicing", "mps": "MPS"},
-}
-
-
-@dataclass(frozen=True)
-class Range:
-    """How a capacity may be consumed. A claim that names no amount takes the default."""
-
-    default: int
-    least: int
-    step: int
 
 
 @dataclass(frozen=True)
@@ -50,11 +27,6 @@ class Offer:
     shared: bool = False
     counters: dict[str, int] = field(default_factory=dict)
     """What it takes from its GPU's counter set."""
-
-
-def strategy_from(labels: Mapping[str, str]) -> Mode:
-    chosen = (meanings.get(labels.get(label, "")) for label, meanings in _BY_LABEL.items())
-    return next(filter(None, chosen), "MIG" if names.GKE_PARTITION in labels else "Exclusive")
 
 
 def counter_set(gpu: Gpu) -> dict[str, int]:
@@ -81,48 +53,16 @@ def _counters(gpu: Gpu, placement: MigPlacement | None) -> dict[str, int]:
     )
 
 
-def memory_bytes(gpu: Gpu, under_cgpu: bool) -> int:
-    """The memory that the shares of a GPU may consume together."""
-    if not under_cgpu or gpu.cgpu is None:
-        return gpu.bookable_mib * MIB
-    # Each container's real cap is rounded up by less than 1 MiB.
-    return (
-        (gpu.bookable_mib - gpu.cgpu.max_instances)
-        * cgpu.card_gib(gpu)
-        // (gpu.memory_mib or 1)
-        * GIB
-    )
+def _shared(device: Device, gpu: Gpu, inventory: Inventory, mode: Mode) -> Offer | None:
+    capacity = None if mode == "MIG" else booking.RULES[Strategy(mode)].capacity(gpu, inventory)
+    if capacity is None:
+        return None
+    shared = Device(device.name, device.attributes | capacity.attributes, capacity.amounts)
+    return Offer(shared, capacity.ranges, shared=True)
 
 
-def _shared(device: Device, gpu: Gpu, inventory: Inventory, strategy: Mode) -> Offer | None:
-    """Memory defaults to all of it, so that a claim which asks for no share gets the whole GPU."""
-    memory = memory_bytes(gpu, strategy == "CGPU")
-    if strategy == "TimeSlicing":
-        return Offer(replace(device, capacity={TIME: 100}), shared=True)
-    if strategy == "MPS" and gpu.bookable_mib and not (inventory.mps.problem or gpu.mps_problem):
-        capacity = {MEMORY: memory, COMPUTE: 100, CLIENTS: mps.client_limit(Target(gpu))}
-        ranges = {MEMORY: Range(memory, MIB, MIB), COMPUTE: Range(0, 0, 1), CLIENTS: Range(1, 1, 1)}
-        return Offer(replace(device, capacity=capacity), ranges, shared=True)
-    if (
-        strategy == "CGPU"
-        and gpu.cgpu
-        and gpu.bookable_mib
-        and inventory.cgpu
-        and not inventory.cgpu.problem
-    ):
-        weight = -(-100 // gpu.cgpu.max_instances)
-        attributes = device.attributes | {
-            ENFORCES_COMPUTE: gpu.cgpu.policy in cgpu.WEIGHTED_POLICIES
-        }
-        ranges = {MEMORY: Range(memory, GIB, GIB), COMPUTE: Range(weight, weight, weight)}
-        return Offer(
-            Device(device.name, attributes, {MEMORY: memory, COMPUTE: 100}), ranges, shared=True
-        )
-    return None
-
-
-def offers(inventory: Inventory, gpu: Gpu, gpu_type: str) -> Iterator[Offer]:
-    strategy = inventory.strategy or "Exclusive"
+def offers(inventory: Inventory, gpu: Gpu, labels: Mapping[str, str]) -> Iterator[Offer]:
+    strategy, gpu_type = inventory.strategy or "Exclusive", node_labels.gpu_type(gpu, labels)
 
     def device(placement: MigPlacement | None, offered_as: Mode) -> Device:
         plain = devices.device_for(inventory, gpu, placement, "scheduler")

@@ -5,118 +5,60 @@ The tenant's config chooses the strategy. The limits come from what was really c
 
 import dataclasses
 from collections.abc import Callable
-from fractions import Fraction
 
-from dra_driver.api import booking, devices, names
-from dra_driver.api.booking import Refusal, Target, cgpu
-from dra_driver.api.config import Reference, read_config
+from dra_driver.api import booking, devices, names, precedence
+from dra_driver.api.booking import Refusal, Target
+from dra_driver.api.config import Reference
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, Result
 from dra_driver.api.policy import Policy
-from dra_driver.api.quantity import MIB, parse_quantity
-from dra_driver.api.scheduler_mode import offer
+from dra_driver.api.quantity import stored_quantity
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import Role, Share, Strategy
-
-Amounts = dict[str, Fraction]
 
 
 def _target(inventory: Inventory, device: str) -> Target:
     for gpu in inventory.gpus:
-        for placement in (None, *devices.placements(gpu)) if device.startswith(gpu.name) else ():
-            if devices.device_name(gpu, placement) == device:
-                return Target(gpu, placement)
+        if device.startswith(gpu.name):
+            for placement in (None, *devices.placements(gpu)):
+                if devices.device_name(gpu, placement) == device:
+                    return Target(gpu, placement)
     raise InputError(f"the device {device} is not in the node's inventory")
 
 
-def _settings(claim: Claim, result: Result, target: Target) -> Settings:
-    """Of the last config that applies."""
-    allocation, found = claim.status.allocation, Settings()
-    for index, config in enumerate(allocation.devices.config if allocation else ()):
-        parameters = config.parameters_for(names.DRIVER)
-        if parameters is not None and config.covers(result.request):
-            settings = read_config(parameters, f"config[{index}]")
-            if isinstance(settings, Reference):
-                raise InputError(
-                    f"config[{index}] names {settings.name}, which the webhook did not "
-                    "resolve; put the spec in place"
-                )
-            if settings.applies_to in ("any", "mig" if target.placement else "gpu"):
-                found = settings
-    return found if claim.belongs_to_a_pod else found.for_named_claim()
+def _unresolved(reference: Reference) -> Settings:
+    raise InputError(
+        f"its config names {reference.name}, which the webhook did not resolve; put the spec in place"
+    )
 
 
-def _shared_by(consumed: Amounts) -> Strategy:
-    if offer.TIME in consumed:
-        return Strategy.TIME_SLICING
-    return Strategy.MPS if offer.CLIENTS in consumed else Strategy.CGPU
-
-
-def _is_everything(consumed: Amounts, gpu: Gpu) -> bool:
-    if (strategy := _shared_by(consumed)) is Strategy.TIME_SLICING:
-        return consumed[offer.TIME] >= 100
-    return consumed[offer.MEMORY] >= offer.memory_bytes(gpu, strategy is Strategy.CGPU)
-
-
-def _within(settings: Settings, consumed: Amounts) -> Settings:
-    """For a part of a GPU: no limit may be above, or absent from, what was consumed."""
-    strategy = _shared_by(consumed)
-    if settings.strategy not in (strategy, Strategy.EXCLUSIVE):
+def _within(settings: Settings, result: Result, gpu: Gpu) -> Settings | None:
+    """The settings with no limit above, or absent from, what was consumed. None for a whole GPU."""
+    consumed = {
+        name.removeprefix(f"{names.DRIVER}/"): stored_quantity(text)
+        for name, text in (result.consumed_capacity or {}).items()
+    }
+    rules = next((r for r in booking.RULES.values() if consumed.keys() == r.CAPACITIES), None)
+    if rules is None:
+        raise InputError(f"it consumes {', '.join(consumed)}, which no strategy offers together")
+    within = rules.settings_within(settings, consumed, gpu)
+    if within is None:
+        return None
+    if settings.strategy not in (within.strategy, Strategy.EXCLUSIVE):
         raise InputError(
-            f"it holds a part of a GPU that is shared by {strategy}, but asks for {settings.strategy}"
+            f"it holds a part of a GPU that is shared by {within.strategy}, but asks for "
+            f"{settings.strategy}"
         )
-    if strategy is Strategy.TIME_SLICING:
-        if not consumed[offer.TIME]:
-            raise InputError(f"it consumes none of the capacity {offer.TIME}; ask for some")
-        if settings.memory_mib is not None:
-            raise InputError(offer.NO_TIME_SLICED_MEMORY)
-        return Settings(
-            strategy=strategy,
-            scope=settings.scope,
-            enforcement=settings.enforcement,
-            time_slice=settings.time_slice,
-        )
-    clients = int(consumed.get(offer.CLIENTS, 1))
-    percent, mib = (
-        int(consumed[offer.COMPUTE]) // clients,
-        int(consumed[offer.MEMORY]) // MIB // clients,
-    )
-    if not mib or (consumed[offer.COMPUTE] and not percent):
-        raise InputError("it consumes less than 1Mi, or 1%, for each client; ask for more")
-    asked_mib, asked_percent = settings.memory_mib_on(0), settings.compute_percent
-    return Settings(
-        strategy=strategy,
-        scope=settings.scope,
-        enforcement=settings.enforcement,
-        multi_user=settings.multi_user,
-        clients=clients,
-        # Threads alone come with the same fraction of the memory, and consume only a token 1Mi.
-        memory_mib=None
-        if mib <= 1 and percent and strategy is Strategy.MPS
-        else min(mib, asked_mib or mib),
-        compute_percent=min(percent, asked_percent or percent) or None,
-    )
+    return dataclasses.replace(within, scope=settings.scope, enforcement=settings.enforcement)
 
 
 def _share(
     result: Result, settings: Settings, target: Target, inventory: Inventory, base: Share
 ) -> Share:
-    consumed = {
-        name.removeprefix(f"{names.DRIVER}/"): parse_quantity(text)
-        for name, text in (result.consumed_capacity or {}).items()
-    }
-    whole = not consumed or _is_everything(consumed, target.gpu)
-    settings = settings if whole else _within(settings, consumed)
-    module = target.gpu.cgpu
-    if (
-        not whole
-        and settings.strategy is Strategy.CGPU
-        and module
-        and module.policy not in cgpu.WEIGHTED_POLICIES
-    ):
-        settings = dataclasses.replace(settings, compute_percent=None)  # it only counts instances
+    within = _within(settings, result, target.gpu)
+    settings = within or settings
     base = dataclasses.replace(
         base,
         strategy=settings.strategy,
@@ -125,7 +67,7 @@ def _share(
     share = booking.size(base, settings, target, inventory)
     if isinstance(share, Refusal):
         raise InputError(f"{result.device} cannot serve request {result.request}: {share.text}")
-    return dataclasses.replace(share, whole=whole)
+    return dataclasses.replace(share, whole=within is None)
 
 
 def grants_from(
@@ -133,9 +75,14 @@ def grants_from(
 ) -> tuple[Grant, ...]:
     """`user_of` gives what the user id of a request's containers follows from. Raises InputError."""
     grants: list[Grant] = []
-    for result in claim.results_of(names.DRIVER):
+    given = claim.status.allocation.devices.config if claim.status.allocation else ()
+    results = claim.results_of(names.DRIVER)
+    configs = list(precedence.read(given, "", _unresolved)) if results else []
+    for result in results:
         target = _target(inventory, result.device)
-        settings = _settings(claim, result, target)
+        settings = precedence.winners(configs, result.request).on(mig=bool(target.placement))
+        if not claim.belongs_to_a_pod:
+            settings = settings.for_named_claim()
         siblings = [grant.device for grant in grants if grant.request == result.request]
         if result.device in siblings:
             raise InputError(

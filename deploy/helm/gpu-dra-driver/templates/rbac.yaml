@@ -50,6 +50,9 @@ rules:
   - apiGroups: [gpu.resource.nvidia.com]
     resources: [gpunodes, gpuclaimparameters, migdeviceclaimparameters]
     verbs: [get, list, watch]
+  # To keep a GpuNode's settings while its Node is away.
+  - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes], verbs: [patch, delete]}
+  - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes/status], verbs: [patch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

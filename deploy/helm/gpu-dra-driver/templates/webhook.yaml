@@ -102,9 +102,8 @@ webhooks:
       - name: asks-for-a-gpu
         expression: >-
           (object.spec.containers + object.spec.?initContainers.orValue([])).exists(c,
-          c.?resources.?limits.orValue({}).exists(name, name.matches('^(nvidia|aliyun)[.]com/(gpu|mig-)')) ||
-          c.?resources.?requests.orValue({}).exists(name,
-          name.matches('^deviceclass[.]resource[.]kubernetes[.]io/(gpu|mig)[.]nvidia[.]com$')))
+          [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts,
+          amounts.exists(name, name.matches(r'{{ $.Files.Get "files/resource-names.txt" | trim }}'))))
     {{- end }}
   {{- end }}
 ---

@@ -1,0 +1,134 @@
+"""Where every pod is, GPU or not, indexed for the questions that placement asks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from controller.placement import pod_resources, pod_rules
+from controller.placement.pod_rules import HostPort, Labels, NamespaceLabels, Term
+from dra_driver.api.objects import Node
+from dra_driver.api.pod import Pod
+
+K = TypeVar("K")
+_ANY_NAMESPACE = "*"
+_NO_PORTS: frozenset[HostPort] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedPod:
+    """A pod that is bound to a node, or that we expect to be. Equal ones count the same."""
+
+    node: str
+    namespace: str
+    labels: Labels
+    requests: tuple[tuple[str, int], ...]
+    terminating: bool
+    permanent: bool
+    """It belongs to the node, as a DaemonSet's does, so waiting will not free its room."""
+    ports: frozenset[HostPort]
+    repels: tuple[Term, ...]
+    claim_keys: tuple[str, ...]
+    pod: Pod = field(compare=False)
+
+    @classmethod
+    def of(cls, pod: Pod, node: str) -> "PlacedPod":
+        meta = pod.metadata
+        return cls(
+            node,
+            meta.namespace,
+            meta.labels,
+            pod_resources.requests_of(pod),
+            terminating=meta.deletion_timestamp is not None,
+            permanent=any(owner.keeps_pod_on_node for owner in meta.owner_references),
+            ports=pod_rules.host_ports(pod) or _NO_PORTS,
+            repels=pod_rules.repelled_by(pod),
+            claim_keys=tuple(sorted(pod.used_claim_keys())),
+            pod=pod,
+        )
+
+
+class _Groups(dict[K, dict[str, PlacedPod]]):
+    """Pods by something that they have in common, and then by key. No group is ever empty."""
+
+    def put(self, group: K, key: str, placed: PlacedPod | None) -> None:
+        if placed:
+            self.setdefault(group, {})[key] = placed
+        elif group in self:
+            self[group].pop(key, None)
+            if not self[group]:
+                del self[group]
+
+    def members(self, group: K) -> list[PlacedPod]:
+        return list(self.get(group, {}).values())
+
+
+class Neighbours:
+    """It also knows the labels of all nodes and namespaces, since pods' rules refer to them."""
+
+    def __init__(
+        self, nodes: Mapping[str, Node] | None = None, labels_of: NamespaceLabels = lambda _: {}
+    ) -> None:
+        self.nodes = {} if nodes is None else nodes
+        self.labels_of = labels_of
+        self._placed: dict[str, PlacedPod] = {}
+        self._by_namespace = _Groups[str]()
+        self._by_node = _Groups[str]()
+        self._by_claim = _Groups[str]()
+        self._by_port = _Groups[tuple[int, str]]()
+        self._repelling: dict[str, _Groups[Term]] = {}
+        """By the namespace that a term applies to."""
+
+    def get(self, key: str) -> PlacedPod | None:
+        return self._placed.get(key)
+
+    def put(self, key: str, placed: PlacedPod | None) -> None:
+        """None takes the pod off its node."""
+        if before := self._placed.pop(key, None):
+            self._index(key, before, None)
+        if placed:
+            self._placed[key] = placed
+            self._index(key, placed, placed)
+
+    def _index(self, key: str, pod: PlacedPod, entry: PlacedPod | None) -> None:
+        self._by_namespace.put(pod.namespace, key, entry)
+        self._by_node.put(pod.node, key, entry)
+        for claim_key in pod.claim_keys:
+            self._by_claim.put(claim_key, key, entry)
+        for port in pod.ports:
+            self._by_port.put((port.number, port.protocol), key, entry)
+        for term in pod.repels:
+            # A list of many namespaces is checked when it is asked about, and not indexed.
+            is_plain = len(term.namespaces) == 1 and term.namespace_labels is None
+            scope = min(term.namespaces) if is_plain else _ANY_NAMESPACE
+            terms = self._repelling.setdefault(scope, _Groups())
+            terms.put(term, key, entry)
+            if not terms:
+                del self._repelling[scope]
+
+    def domain(self, node: str, topology_key: str) -> str | None:
+        found = self.nodes.get(node)
+        return found.metadata.labels.get(topology_key) if found else None
+
+    def on_node(self, name: str) -> list[PlacedPod]:
+        return self._by_node.members(name)
+
+    def using_claim(self, claim_key: str) -> list[PlacedPod]:
+        return self._by_claim.members(claim_key)
+
+    def using_port(self, port: HostPort) -> list[PlacedPod]:
+        """On any address."""
+        return self._by_port.members((port.number, port.protocol))
+
+    def in_scope_of(self, term: Term) -> list[PlacedPod]:
+        named = term.namespaces if term.namespace_labels is None else self._by_namespace
+        covered = [name for name in named if term.covers(name, self.labels_of)]
+        return [pod for name in covered for pod in self._by_namespace.members(name)]
+
+    def repelling(self, namespace: str) -> list[tuple[Term, Mapping[str, PlacedPod]]]:
+        """The anti-affinity terms that may apply to a namespace, each with the pods that have it."""
+        groups = filter(None, map(self._repelling.get, (namespace, _ANY_NAMESPACE)))
+        return [entry for terms in groups for entry in terms.items()]
+
+    def clients(self, claim_key: str, request: str) -> int:
+        """The containers that use a request at once, in all the placed pods."""
+        return sum(user.pod.clients_of(claim_key, request) for user in self.using_claim(claim_key))

@@ -1,0 +1,46 @@
+"""What the reconcilers of one term have in common."""
+
+from dataclasses import dataclass
+
+from controller.reconcilers.attempts import AttemptBook
+from controller.reconcilers.writes import Writes
+from controller.scheduling.queue import PendingQueue
+from controller.state.cluster import Cluster
+from controller.state.ledger import Ledger
+from controller.state.pod_resolver import PodResolver
+from controller.state.watches import Watches
+from dra_driver.api import names
+from dra_driver.api.objects import Claim
+from dra_driver.api.pod import Pod
+from dra_driver.api.reasons import NoFit, Reason
+from dra_driver.clock import Clock
+from dra_driver.kube.events import Recorder
+from dra_driver.kube.queue import WorkQueue
+
+
+@dataclass(frozen=True)
+class Handle:
+    clock: Clock
+    watches: Watches
+    ledger: Ledger
+    cluster: Cluster
+    resolver: PodResolver
+    pending: PendingQueue
+    attempts: AttemptBook
+    pod_keys: WorkQueue
+    """The pods that are due to be reconciled."""
+    writes: Writes
+    events: Recorder
+
+    def requeue_pods_of(self, claim: Claim) -> None:
+        for pod in self.watches.pods_by_claim[claim.key]:
+            if not pod.started:
+                self.pod_keys.add(pod.key)
+
+    async def report(self, pod: Pod, no_fit: NoFit) -> None:
+        """Tells a pod why it waits: in its condition, and in an event if the reason is new."""
+        current = pod.condition(names.POD_CONDITION)
+        is_new = current is None or current.reason != no_fit.reason
+        if is_new or no_fit.reason is Reason.INVALID_PARAMETERS:
+            self.events.warn(pod, no_fit.reason, no_fit.message)
+        await self.writes.set_condition(pod, False, no_fit.reason, no_fit.message)

@@ -1,0 +1,52 @@
+"""All the work for one pod. Only one worker has a pod at a time, so its writes never cross."""
+
+from controller.reconcilers import claim_statuses
+from controller.reconcilers.admitting import Admitting
+from controller.reconcilers.delegated_pods import DelegatedPods
+from controller.reconcilers.handle import Handle
+from controller.reconcilers.pending_pods import PendingPods
+from controller.reconcilers.stuck_pods import StuckPods
+from controller.reconcilers.translation_hints import hint_at_translation
+from dra_driver.kube.queue import WorkQueue
+
+
+class Pods:
+    """`claim_keys` gets the claims of each pod that is no longer expected to use them."""
+
+    def __init__(
+        self,
+        handle: Handle,
+        admitting: Admitting,
+        unstarted: PendingPods | DelegatedPods,
+        stuck: StuckPods,
+        claim_keys: WorkQueue,
+    ) -> None:
+        self._handle = handle
+        self._admitting = admitting
+        self._unstarted = unstarted
+        self._stuck = stuck
+        self._claim_keys = claim_keys
+
+    async def reconcile(self, key: str) -> float | None:
+        handle, pods = self._handle, self._handle.watches.pods
+        await self._admitting.write(key)
+        pod = pods.get(key)
+        if pod is None or pod.finished:
+            return None
+        if claims := claim_statuses.completed(
+            pod, handle.watches.claims_by_owner[pod.metadata.uid]
+        ):
+            await handle.writes.list_claims(pod, claims)
+            return 0
+        if not pod.spec.node_name:
+            scheduler_allocates = isinstance(self._unstarted, DelegatedPods)
+            await hint_at_translation(handle, pod, scheduler_allocates=scheduler_allocates)
+        delays = []
+        if not pod.started and (pod.spec.resource_claims or pod.gated):
+            delays.append(await self._unstarted.reconcile(pod))
+            if not handle.attempts.expects(pod):
+                for claim_key in pod.used_claim_keys():
+                    self._claim_keys.add(claim_key)
+        if pod.spec.node_name:
+            delays.append(await self._stuck.reconcile(pods.get(key) or pod))
+        return min((delay for delay in delays if delay is not None), default=None)

@@ -1,0 +1,156 @@
+"""From each change in the watched objects to the work that it calls for."""
+
+from collections.abc import Callable, Iterable
+
+from controller.reconcilers.handle import Handle
+from controller.state import trimming
+from controller.state.cluster import placement_inputs
+from controller.state.watches import template_keys
+from dra_driver.api import names
+from dra_driver.api.inventory import GpuNode, GpuNodeSpec
+from dra_driver.api.objects import Claim, KubeObject, Node
+from dra_driver.api.pod import Pod
+from dra_driver.api.taints import DeviceTaintRule
+from dra_driver.kube.queue import WorkQueue
+from dra_driver.steps import Steps, batches
+
+
+def _needs_attention(pod: Pod) -> bool:
+    if not pod.started:
+        return trimming.is_ours(pod)
+    condition = pod.condition(names.POD_CONDITION)
+    return condition is not None and condition.status == "False"
+
+
+def _troubles(gpu_node: GpuNode | None) -> list[object]:
+    """What the node's plugin has to say against its pods."""
+    if gpu_node is None:
+        return []
+    status = gpu_node.status
+    return [
+        *status.prepare_failures,
+        *(status.cgpu.unconfined_pods if status.cgpu else ()),
+        *(status.hard_limits.unconfined_pods if status.hard_limits else ()),
+    ]
+
+
+def _pod_inputs(claim: Claim | None) -> object:
+    """All that a waiting pod's fate depends on, of one of its claims."""
+    if claim is None:
+        return None
+    status = claim.status
+    return status.allocation, bool(status.reserved_for), claim.metadata.deletion_timestamp
+
+
+class Routing:
+    """It has a queue of keys for each reconciler, beside the pods' one in the handle."""
+
+    def __init__(self, handle: Handle, poke_cycle: Callable[[], None]) -> None:
+        self._handle = handle
+        self._poke_cycle = poke_cycle
+        self.claim_keys = WorkQueue()
+        self.template_keys = WorkQueue()
+        self.gpu_node_keys = WorkQueue()
+
+    def start(self) -> Steps[None]:
+        """Follows changes from now on, and queues the work that the present objects call for."""
+        watches = self._handle.watches
+        watches.pods.subscribe(self._on_pod)
+        watches.claims.subscribe(self._on_claim)
+        watches.nodes.subscribe(self._on_node)
+        watches.namespaces.subscribe(self._on_namespace)
+        watches.gpu_nodes.subscribe(self._on_gpu_node)
+        watches.templates.subscribe(self._on_template)
+        watches.volume_claims.subscribe(self._on_volume_claim)
+        watches.taint_rules.subscribe(self._on_taint_rule)
+        watches.classes.subscribe(self._on_parameters)
+        for store in watches.parameters.values():
+            store.subscribe(self._on_parameters)
+        for pods in batches(watches.pods.items.values()):
+            self._requeue(pod.key for pod in pods if _needs_attention(pod))
+            yield
+        for claims in batches(watches.claims.items.values()):
+            for claim in claims:
+                if claim.status.allocation and not claim.status.reserved_for:
+                    self.claim_keys.add(claim.key)
+            yield
+        for gpu_node in list(watches.gpu_nodes.items.values()):
+            self._on_gpu_node(None, gpu_node)
+            yield
+        for key in watches.templates.items:
+            self.template_keys.add(key)
+
+    def _requeue(self, pod_keys: Iterable[str]) -> None:
+        for key in pod_keys:
+            self._handle.pod_keys.add(key)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if new and _needs_attention(new):
+            self._handle.pod_keys.add(new.key)
+        if old is None:
+            return
+        has_ended = new is None or new.finished
+        if has_ended or (new and new.started):
+            self._handle.attempts.forget(old)
+            self._handle.pending.remove(old.key)
+        if has_ended:
+            for key in filter(None, old.claim_keys().values()):
+                self.claim_keys.add(key)
+            for key in template_keys(old):
+                self.template_keys.add(key)
+
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        if claim := new or old:
+            if any(version and version.status.allocation for version in (old, new)):
+                self.claim_keys.add(claim.key)
+            if _pod_inputs(old) != _pod_inputs(new):
+                self._handle.requeue_pods_of(claim)
+
+    def _wake_vetoed(self) -> None:
+        self._handle.pending.wake_vetoed()
+        self._poke_cycle()
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if placement_inputs(old) != placement_inputs(new):
+            self._wake_vetoed()  # a node with no GPU can be a domain too
+        if (node := new or old) and not (old and new):
+            self.gpu_node_keys.add(node.key)
+            self._requeue(self._handle.pending.foreign_keys())
+
+    def _on_namespace(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        if old and new and old.metadata.labels != new.metadata.labels:
+            self._wake_vetoed()
+
+    def _on_gpu_node(self, old: GpuNode | None, new: GpuNode | None) -> None:
+        handle = self._handle
+        if (gpu_node := new or old) is None:
+            return
+        if gpu_node.spec != GpuNodeSpec() or names.KEPT in gpu_node.metadata.annotations:
+            self.gpu_node_keys.add(gpu_node.key)
+        if (old and old.status.gpus) != (new and new.status.gpus):
+            self._requeue(handle.pending.foreign_keys())
+        if _troubles(old) != _troubles(new):
+            for holding in handle.ledger.on_node(gpu_node.key):
+                self._requeue(pod.key for pod in handle.watches.pods_by_claim[holding.claim_key])
+
+    def _on_template(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        if template := new or old:
+            self.template_keys.add(template.key)
+
+    def _on_volume_claim(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        if item := new or old:
+            self._requeue(
+                p.key for p in self._handle.watches.unbound_pods_by_volume_claim[item.key]
+            )
+
+    def _on_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
+        """A request's tolerations are resolved into the taints that they cover."""
+        if (old and old.spec) != (new and new.spec):
+            self._requeue(self._handle.pending.keys())
+
+    def _on_parameters(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        """For parameters objects, which are one namespace's, and for classes, which are everyone's."""
+        if item := new or old:
+            prefix = f"{item.metadata.namespace}/" if item.metadata.namespace else ""
+            keys = self._handle.pending.keys()
+            self._requeue(key for key in keys if key.startswith(prefix))

@@ -1,0 +1,25 @@
+"""Tells a pod that asks for a GPU in another system's words why nothing serves it."""
+
+from controller.reconcilers.delegated_pods import delegate
+from controller.reconcilers.handle import Handle
+from controller.state import scheduler_status
+from dra_driver.api import resource_names
+from dra_driver.api.pod import Pod
+
+
+async def hint_at_translation(handle: Handle, pod: Pod, *, scheduler_allocates: bool) -> None:
+    failure = scheduler_status.failure(pod)
+    if failure is None or failure.reason != "Unschedulable":
+        return
+    requests = (name for c in pod.spec.all_containers() for name in c.resources.requests)
+    asked = list(filter(resource_names.is_gpu_resource, requests))
+    by_class = resource_names.backed_by_classes(asked, handle.watches.classes.items.values())
+    for name in asked:
+        unknown = f"Insufficient {name}" in failure.message
+        if name in by_class and scheduler_allocates and not unknown:
+            await delegate(handle, pod)
+            return
+        if unknown or name in by_class or "taint" in failure.message:
+            hint = resource_names.hint(name, pod.metadata.namespace)
+            handle.events.warn(pod, "NotTranslated", hint)
+            return

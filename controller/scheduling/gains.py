@@ -1,0 +1,101 @@
+"""Whether a change to a node could let a waiting workload fit.
+
+This is asked for every line each time that a pod ends, so it only compares numbers. It may say yes
+in vain, and never says no wrongly.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from controller.placement import offers
+from controller.placement.demand import Demand, Want
+from controller.placement.state import Card, NodeState
+from dra_driver.api import booking
+from dra_driver.api.booking import Refusal
+from dra_driver.api.model import InputError
+from dra_driver.api.share import Role
+from dra_driver.steps import Steps
+
+
+class Footprint(NamedTuple):
+    """The least GPU memory that a demand books, on any node."""
+
+    on_one_gpu_mib: float = 0
+    total_mib: float = 0
+
+
+def _least_mib(want: Want, models: Sequence[Card]) -> Steps[float]:
+    if want.reads_identity or want.role is not Role.USE:
+        return 0
+    least = math.inf
+    for model in models:
+        try:
+            offered = offers.offers(want, model, 0)
+        except InputError:
+            return 0
+        if not isinstance(offered, Refusal):
+            # MIG instances are booked in slices, and a share may fit inside one that exists.
+            least = min(
+                least, *(0 if s.mig else booking.booked_mib(model.gpu, [s]) for s in offered)
+            )
+        yield
+    return least
+
+
+def footprint(demand: Demand, models: Sequence[Card]) -> Steps[Footprint]:
+    least = {}
+    for want in demand.wants:
+        least[want] = yield from _least_mib(want, models)
+    choices = [request.options for request in demand.requests]
+    return Footprint(
+        max((min(least[option.want] for option in options) for options in choices), default=0),
+        sum(min(least[o.want] * (o.count or 1) for o in options) for options in choices),
+    )
+
+
+def is_other_hardware(before: NodeState, after: NodeState) -> bool:
+    """Whether more has changed than what is booked."""
+    return before.cards is not after.cards or any(
+        getattr(before, name) != getattr(after, name)
+        for name in ("labels", "taints", "closed", "features")
+    )
+
+
+@dataclass(frozen=True)
+class Gain:
+    """What a node has more of than it had."""
+
+    node: str
+    resources: dict[str, tuple[int, int]]
+    """Each one's free amount, before and after."""
+    frees_a_share: bool
+    on_one_gpu_mib: int
+    total_mib: int
+
+    @classmethod
+    def between(cls, before: NodeState, after: NodeState) -> "Gain | None":
+        """For two states of the same hardware."""
+        amounts = {name: (before.free.get(name, 0), free) for name, free in after.free.items()}
+        resources = {name: (old, new) for name, (old, new) in amounts.items() if new > old}
+        frees_a_share = any(
+            old is not new and Counter(old.held) - Counter(new.held)
+            for old, new in zip(before.usages, after.usages, strict=True)
+        )
+        if not resources and not frees_a_share:
+            return None
+        gpus = ((usage.model.gpu, usage.held) for usage in after.usages)
+        free = [max(0, gpu.bookable_mib - booking.booked_mib(gpu, held)) for gpu, held in gpus]
+        return cls(after.name, resources, frees_a_share, max(free, default=0), sum(free))
+
+    def may_help(self, demand: Demand, least: Footprint) -> bool:
+        if pinned := demand.node.pinned_to:
+            return pinned == self.node
+        if least.on_one_gpu_mib > self.on_one_gpu_mib or least.total_mib > self.total_mib:
+            return False
+        if self.frees_a_share:
+            return True
+        needs = demand.node.amounts
+        return any(old < needs.get(name, old) <= new for name, (old, new) in self.resources.items())

@@ -1,0 +1,92 @@
+"""Why a pod waits. The words appear in its condition, its events and the metrics."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from dra_driver.api.model import InputError
+
+SEPARATOR = " | "
+
+
+class Reason(StrEnum):
+    """Where nodes refuse a pod for different reasons, the first in this order is reported."""
+
+    FRAGMENTED = "Fragmented"
+    NO_ROOM = "NoRoom"
+    STRATEGY_CONFLICT = "StrategyConflict"
+    SCOPE_CONFLICT = "ScopeConflict"
+    USER_MISMATCH = "UserMismatch"
+    NODE_RESOURCES = "NodeResources"
+    POD_AFFINITY = "PodAffinity"
+    QUOTA_EXCEEDED = "QuotaExceeded"
+
+    SCHEDULER_REFUSED = "SchedulerRefused"
+    SEARCH_LIMIT = "SearchLimit"
+
+    STRATEGY_UNAVAILABLE = "StrategyUnavailable"
+    DEVICE_TAINT = "DeviceTaint"
+    UNHEALTHY = "Unhealthy"
+    CORDONED = "Cordoned"
+    NODE_NOT_READY = "NodeNotReady"
+    TAINT = "Taint"
+    NO_PEER = "NoPeer"
+    TOO_LARGE = "TooLarge"
+    UNKNOWN_PROFILE = "UnknownProfile"
+    UNKNOWN_TYPE = "UnknownType"
+    NO_MATCH = "NoMatch"
+    NODE_AFFINITY = "NodeAffinity"
+    NO_GPU_NODES = "NoGpuNodes"
+    TOO_COSTLY = "TooCostly"
+    INVALID_PARAMETERS = "InvalidParameters"
+    MISSING_CLAIM = "MissingClaim"
+    MISSING_PARAMETERS = "MissingParameters"
+    NO_SCHEDULER = "NoScheduler"
+    NOT_BOUND = "NotBound"
+    PREPARE_FAILED = "PrepareFailed"
+    INTERNAL_ERROR = "InternalError"
+
+    @property
+    def waiting_can_help(self) -> bool | None:
+        """Whether the pod would start once enough other pods had ended. None if that is unknown."""
+        if self in (Reason.SCHEDULER_REFUSED, Reason.SEARCH_LIMIT):
+            return None
+        return self in _SHORTAGES
+
+
+_SHORTAGES = frozenset(
+    {
+        Reason.FRAGMENTED,
+        Reason.NO_ROOM,
+        Reason.STRATEGY_CONFLICT,
+        Reason.SCOPE_CONFLICT,
+        Reason.USER_MISMATCH,
+        Reason.NODE_RESOURCES,
+        Reason.POD_AFFINITY,
+        Reason.QUOTA_EXCEEDED,
+    }
+)
+
+
+class ReasonError(InputError):
+    """The input is well formed, and cannot be served for this reason."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class NoFit:
+    """What a waiting pod is told."""
+
+    reason: Reason
+    lines: tuple[str, ...]
+
+    @classmethod
+    def of(cls, error: InputError) -> "NoFit":
+        reason = error.reason if isinstance(error, ReasonError) else Reason.INVALID_PARAMETERS
+        return cls(reason, (str(error),))
+
+    @property
+    def message(self) -> str:
+        return SEPARATOR.join(self.lines)
