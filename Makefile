@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOCK := $(BIN)/uv pip compile --quiet --universal --generate-hashes --no-header --no-annotate --python-version 3.11
 TRACE ?= trace
-# The newest release, which `make test-upstream` runs. Another version, or a folder, works too.
+# The newest release, for `make test-upstream` and the burst in `make bench`. Another version, or a folder, works too.
 KUBERNETES ?= 1.37.2
 # Tests mostly wait for a kubelet, so two files run at once. A file's tests share a cluster, in order.
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
@@ -49,7 +49,7 @@ soak: setup
 	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 tests/soak
 
 bench: setup
-	$(BIN)/python -m benchmarks --trace $(TRACE) $(ONLY)
+	$(BIN)/python -m benchmarks --trace $(TRACE) --kubernetes $(KUBERNETES) $(ONLY)
 
 generate: setup
 	$(BIN)/python tools/generate.py

@@ -5,22 +5,26 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
-from benchmarks import cluster, packing, prepare
+from benchmarks import cluster, isolation, packing, plain_pods, prepare
 
 Lines = Iterator[str] | AsyncIterator[str]
 
-_BENCHMARKS: dict[str, Callable[[Path], Lines]] = {
-    "packing": packing.published,
-    "departures": packing.departures,
-    "mig": packing.mig_mix,
-    "decision": packing.decision,
-    "throughput": lambda _: cluster.throughput(),
+_BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
+    "packing": lambda flags: packing.published(flags.trace),
+    "deployed": lambda flags: packing.deployed(flags.trace),
+    "departures": lambda flags: packing.departures(flags.trace),
+    "mig": lambda _: packing.mig_mix(),
+    "decision": lambda flags: packing.decision(flags.trace),
+    "throughput": lambda flags: cluster.throughput(flags.kubernetes),
+    "hostile": lambda _: isolation.hostile_inputs(),
+    "size": lambda _: isolation.full_size(),
+    "plain": lambda _: plain_pods.plain_pods(),
     "full": lambda _: cluster.full_cluster(),
     "memory": lambda _: cluster.memory(),
     "apart": lambda _: cluster.kept_apart(),
     "prepare": lambda _: prepare.prepare(),
 }
-_NEED_THE_TRACE = ("packing", "departures", "decision")
+_NEED_THE_TRACE = ("packing", "deployed", "departures", "decision")
 
 
 async def _show(name: str, lines: Lines) -> None:
@@ -37,6 +41,7 @@ def main() -> None:
     parser.add_argument(
         "--trace", type=Path, default=Path("trace"), help="the folder with Alibaba's CSV files"
     )
+    parser.add_argument("--kubernetes", default="", help="the release that `throughput` runs on")
     parser.add_argument("names", nargs="*", help=", ".join(_BENCHMARKS))
     flags = parser.parse_args()
     if unknown := set(flags.names) - _BENCHMARKS.keys():
@@ -47,7 +52,7 @@ def main() -> None:
                 f"{name}: skipped, as {flags.trace} does not hold the trace; see docs/benchmarks.md"
             )
         else:
-            asyncio.run(_show(name, _BENCHMARKS[name](flags.trace)))
+            asyncio.run(_show(name, _BENCHMARKS[name](flags)))
 
 
 if __name__ == "__main__":

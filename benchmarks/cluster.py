@@ -1,53 +1,57 @@
 """Against a real API server and kube-scheduler, with nodes that have no kubelet."""
 
 import asyncio
-import statistics
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 
-from benchmarks.rig import Json, Rig, control_plane, mps, pod, resident_mib
+from benchmarks.rig import Json, Rig, control_plane, devices, mps, pod, resident_mib
 from dra_driver.kube import resources
 
 _NODES = 1000
+_BURST = 2000
 
 
-async def _median_ms(rig: Rig, name: str, template: str | None, count: int = 40) -> float:
-    seconds = []
-    for number in range(count):
-        seconds.append(await rig.bind([pod(f"{name}-{number}", template)]))
-        await asyncio.sleep(0.37)  # out of step with anything that happens each second
-    return 1000 * statistics.median(seconds)
+async def _burst(rig: Rig, name: str, templates: Sequence[str | None]) -> float:
+    """Pods a second."""
+    pods = [pod(f"{name}-{n}", templates[n % len(templates)]) for n in range(_BURST)]
+    rate = _BURST / await rig.bind(pods)
+    await rig.until_quiet()
+    return rate
 
 
-async def throughput() -> AsyncIterator[str]:
-    found = {}
+async def throughput(kubernetes: str) -> AsyncIterator[str]:
+    found: dict[str, dict[str, float]] = {}
+    shapes = {f"shape-{n}": mps(10 + n % 20, f"{4096 + 32 * n}Mi") for n in range(200)}
     for allocator in ("controller", "scheduler"):
-        async with control_plane(_NODES, allocator) as rig:
-            rig.add_template("share", mps(25, "8Gi"))
-            alone = await _median_ms(rig, "alone", "share")
-            rate = 2000 / await rig.bind(
-                [pod(f"burst-{number}", "share") for number in range(2000)]
-            )
-        found[allocator] = (rate, alone)
-        yield f"{allocator}: {rate:.1f} pods/s in a burst; one at a time, median {alone:.0f} ms"
+        async with control_plane(_NODES, allocator, kubernetes=kubernetes) as rig:
+            for name, spec in {"share": mps(25, "8Gi"), **shapes}.items():
+                await rig.add_template(name, devices(spec))
+            rates = found[allocator] = {"one at a time": await rig.median_ms("alone", "share", 20)}
+            yield f"{allocator}: one at a time, median {rates['one at a time']:.0f} ms"
+            bursts: dict[str, Sequence[str | None]] = {"like": ["share"], "different": list(shapes)}
+            if allocator == "controller":
+                bursts["plain"] = [None]
+            for name, templates in bursts.items():
+                cpu = rig.cpu_seconds()
+                rates[name] = await _burst(rig, name, templates)
+                each_ms = 1000 * (rig.cpu_seconds() - cpu) / _BURST
+                yield f"{allocator}: {name} pods, {rates[name]:.1f}/s; {each_ms:.1f} ms of ours each"
     ours, theirs = found.values()
-    yield (
-        f"burst {ours[0] / theirs[0]:.2f} times the rate; one at a time {ours[1] / theirs[1]:.2f} "
-        "times as long"
-    )
+    yield "; ".join(f"{name}: {ours[name] / theirs[name]:.2f} times" for name in theirs)
+    yield f"like pods have {ours['like'] / ours['plain']:.0%} of the rate of those with no GPU"
 
 
 async def full_cluster() -> AsyncIterator[str]:
     async with control_plane(_NODES) as rig:
-        rig.add_template("eight", {}, 8)
+        await rig.add_template("eight", devices({}, 8))
         await rig.bind([pod(f"holder-{number}", "eight") for number in range(_NODES)])
         await asyncio.sleep(10)
-        idle = await _median_ms(rig, "idle", None)
+        idle = await rig.median_ms("idle", None)
         await rig.create([pod(f"waiting-{number}", "eight") for number in range(500)])
         while await rig.metric("gpu_dra_waiting_pods") < 500:
             await asyncio.sleep(2)
         await asyncio.sleep(10)
         decisions, freed = await rig.metric("gpu_dra_decision_seconds_count"), 0
-        measuring = asyncio.create_task(_median_ms(rig, "busy", None))
+        measuring = asyncio.create_task(rig.median_ms("busy", None))
         while not measuring.done():
             await rig.client.write(
                 "DELETE", resources.PODS.path(f"default/holder-{freed}"), {"gracePeriodSeconds": 0}
@@ -78,11 +82,11 @@ async def _writes(rig: Rig) -> float:
 
 async def memory() -> AsyncIterator[str]:
     async with control_plane(_NODES) as rig:
-        rig.add_template("share", mps(25, "8Gi"))
+        await rig.add_template("share", devices(mps(25, "8Gi")))
         for batch in range(4):
-            yield f"{2500 * batch} pods: {resident_mib(rig.sandbox.pids()['controller']):.0f} MiB"
+            yield f"{2500 * batch} pods: {resident_mib(rig.controller_pid):.0f} MiB"
             await rig.bind([pod(f"p{batch}-{number}", "share") for number in range(2500)])
-        yield f"10000 pods: {resident_mib(rig.sandbox.pids()['controller']):.0f} MiB"
+        yield f"10000 pods: {resident_mib(rig.controller_pid):.0f} MiB"
         await asyncio.sleep(45)
         before = await _writes(rig)
         await asyncio.sleep(30)
@@ -108,7 +112,7 @@ async def kept_apart() -> AsyncIterator[str]:
             },
         }
         async with control_plane(200) as rig:
-            rig.add_template("share", mps(25, "8Gi"))
+            await rig.add_template("share", devices(mps(25, "8Gi")))
             seconds = await rig.bind(
                 [pod(f"{name}-{number}", "share", **rules[name]) for number in range(200)]
             )

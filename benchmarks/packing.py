@@ -107,7 +107,7 @@ def departures(folder: Path) -> Iterator[str]:
     return _compare(lambda policy, seed: _accepted(nodes, pods, policy, seed))
 
 
-def mig_mix(_: Path) -> Iterator[str]:
+def mig_mix() -> Iterator[str]:
     nodes = [
         trace.idle_node(f"n{n}", inventory("h100:8", f"n{n}").gpus, 10**6, 10**6) for n in range(12)
     ]

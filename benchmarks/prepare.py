@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.rig import mps, pod, resident_mib, template
+from benchmarks.rig import devices, mps, pod, resident_mib, template
 from gpu_sandbox import lifecycle
 from gpu_sandbox.sandbox import Sandbox
 
@@ -43,7 +43,7 @@ def prepare() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as name:
         sandbox = lifecycle.up(Path(name), lifecycle.Options(gpus=f"a100-40gb:{_GPUS}"))
         try:
-            share = template("share", mps(100 // _SHARES_PER_GPU, "8Gi"))
+            share = template("share", devices(mps(100 // _SHARES_PER_GPU, "8Gi")))
             sandbox.run("kubectl", "create", "-f-", stdin=json.dumps(share))
             pods = range(_GPUS * _SHARES_PER_GPU)
             start = statistics.median(_start_seconds(sandbox, f"pod-{number}") for number in pods)

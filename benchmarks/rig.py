@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import json
 import re
+import statistics
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -36,22 +39,27 @@ def mps(percent: int, memory: str) -> Json:
     return {"sharing": {"strategy": "MPS", "mpsConfig": limits}}
 
 
-def template(name: str, spec: Json, count: int = 1, *, for_scheduler: bool = False) -> Json:
+def devices(spec: Json, count: int = 1, cel: str = "", device_class: str = names.GPU_CLASS) -> Json:
     parameters = {"apiVersion": names.API_VERSION, "kind": "GpuClaimParameters", "spec": spec}
-    devices: Any = {
-        "requests": [
-            {"name": "gpu", "exactly": {"deviceClassName": names.GPU_CLASS, "count": count}}
-        ],
-        "config": [{"opaque": {"driver": names.DRIVER, "parameters": parameters}}],
-    }
-    devices = requests.rewritten(devices, lambda _: None, name) if for_scheduler else devices
-    metadata = {"name": name, "namespace": "default"}
+    exactly: Json = {"deviceClassName": device_class, "count": count}
+    if cel:
+        exactly["selectors"] = [{"cel": {"expression": cel}}]
+    config = [{"opaque": {"driver": names.DRIVER, "parameters": parameters}}] if spec else []
+    return {"requests": [{"name": "gpu", "exactly": exactly}], "config": config}
+
+
+def template(name: str, wanted: Json) -> Json:
     return {
-        "apiVersion": "resource.k8s.io/v1",
+        "apiVersion": resources.TEMPLATES.api_version,
         "kind": "ResourceClaimTemplate",
-        "metadata": metadata,
-        "spec": {"spec": {"devices": devices}},
+        "metadata": {"name": name, "namespace": "default"},
+        "spec": {"spec": {"devices": wanted}},
     }
+
+
+def claim(name: str, wanted: Json) -> Json:
+    metadata = {"name": name, "namespace": "default"}
+    return {"kind": "ResourceClaim", "metadata": metadata, "spec": {"devices": wanted}}
 
 
 def pod(name: str, template_name: str | None, **spec: Any) -> Json:
@@ -71,6 +79,10 @@ def pod(name: str, template_name: str | None, **spec: Any) -> Json:
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
+def node_name(number: int) -> str:
+    return f"node-{number:04}"
+
+
 def resident_mib(pid: int, field: str = "VmRSS") -> float:
     (kib,) = re.findall(rf"{field}:\s*([0-9]+)", Path(f"/proc/{pid}/status").read_text())
     return int(kib) / 1024
@@ -87,11 +99,14 @@ async def each(work: Iterable[Callable[[], Awaitable[object]]]) -> None:
 
 
 class Rig:
-    def __init__(self, sandbox: Sandbox, client: Client, for_scheduler: bool) -> None:
+    """One cluster whose nodes have no kubelet, so that pods are bound and never start."""
+
+    def __init__(self, sandbox: Sandbox, client: Client, for_scheduler: bool, gpus: str) -> None:
+        self.gpus = gpus
         self.sandbox = sandbox
         self.client = client
         self.for_scheduler = for_scheduler
-        self.pods = Informer(client, resources.PODS, fields="spec.nodeName!=")
+        self.pods = Informer(client, resources.PODS, fields="spec.nodeName!=", labels="app")
         self.bound_at: dict[str, float] = {}
         self.pods.subscribe(self._on_pod)
 
@@ -99,15 +114,15 @@ class Rig:
         if new:
             self.bound_at.setdefault(new.metadata.name, time.perf_counter())
 
-    def add_template(self, name: str, spec: Json, count: int = 1) -> None:
-        body = template(name, spec, count, for_scheduler=self.for_scheduler)
-        self.sandbox.run("kubectl", "create", "--validate=false", "-f-", stdin=json.dumps(body))
+    async def add_template(self, name: str, wanted: Json) -> None:
+        given = requests.rewritten(wanted, lambda _: None, name) if self.for_scheduler else wanted
+        await self.client.create(resources.TEMPLATES, template(name, given))
 
     async def _add_node(self, name: str) -> None:
-        client, found = (
-            self.client,
-            inventory("a100-40gb:8", name, strategy="MPS" if self.for_scheduler else None),
-        )
+        client = self.client
+        found = inventory(self.gpus, name, strategy="MPS" if self.for_scheduler else None)
+        # The controller reads the inventory. MIG devices would make the slices 26 times as large.
+        gpus = tuple(gpu.model_copy(update={"mig": None}) for gpu in found.gpus)
         status = {
             "allocatable": _NODE_RESOURCES,
             "capacity": _NODE_RESOURCES,
@@ -123,16 +138,18 @@ class Rig:
             resources.GPU_NODES, name, {"status": found.to_json()}, subresource="status"
         )
         for key, spec in slice_specs(
-            name, found, (), 1, ForScheduler() if self.for_scheduler else None
+            name,
+            found.model_copy(update={"gpus": gpus}),
+            (),
+            1,
+            ForScheduler() if self.for_scheduler else None,
         ).items():
             await client.create(
                 resources.SLICES, {"kind": "ResourceSlice", "metadata": {"name": key}, "spec": spec}
             )
 
     async def add_nodes(self, count: int) -> None:
-        await each(
-            functools.partial(self._add_node, f"node-{number:04}") for number in range(count)
-        )
+        await each(functools.partial(self._add_node, node_name(number)) for number in range(count))
         await asyncio.sleep(5)
 
     async def create(self, pods: Sequence[Json]) -> None:
@@ -148,6 +165,43 @@ class Rig:
                     await asyncio.sleep(0.02)
         return max(self.bound_at[name] for name in wanted) - started
 
+    async def median_ms(self, name: str, template_name: str | None, count: int = 40) -> float:
+        """From creation to binding, for one pod at a time."""
+        seconds = []
+        for number in range(count):
+            seconds.append(await self.bind([pod(f"{name}-{number}", template_name)]))
+            await asyncio.sleep(0.37)  # out of step with anything that happens each second
+        return 1000 * statistics.median(seconds)
+
+    @property
+    def controller_pid(self) -> int:
+        return self.sandbox.pids()["controller"]
+
+    def cpu_seconds(self) -> float:
+        """The controller's, so far."""
+        return int(Path(f"/proc/{self.controller_pid}/schedstat").read_text().split()[0]) / 1e9
+
+    async def until_quiet(self) -> None:
+        while True:
+            before = self.cpu_seconds()
+            await asyncio.sleep(2)
+            if self.cpu_seconds() - before < 0.03:
+                return
+
+    def logged(self, event: str) -> list[datetime]:
+        """When the controller has logged this."""
+        lines = (self.sandbox.folder / "logs/controller.log").read_text().splitlines()
+        found = (json.loads(line) for line in lines if f'"event": "{event}"' in line)
+        return [datetime.fromisoformat(entry["timestamp"]) for entry in found]
+
+    async def start_controller(self) -> float:
+        """Returns the seconds from taking the lease to serving."""
+        terms = len(self.logged("serving"))
+        self.sandbox.start("controller")
+        while len(self.logged("serving")) == terms:
+            await asyncio.sleep(0.5)
+        return (self.logged("serving")[-1] - self.logged("became the leader")[-1]).total_seconds()
+
     async def metric(self, name: str) -> float:
         url = f"http://127.0.0.1:{self.sandbox.ports['controller']}/metrics"
         async with aiohttp.ClientSession() as session, session.get(url) as response:
@@ -159,16 +213,20 @@ class Rig:
 
 
 @contextlib.asynccontextmanager
-async def control_plane(nodes: int, allocator: str = "controller") -> AsyncIterator[Rig]:
+async def control_plane(
+    nodes: int, allocator: str = "controller", gpus: str = "a100-40gb:8", kubernetes: str = ""
+) -> AsyncIterator[Rig]:
     with tempfile.TemporaryDirectory() as folder:
         options = lifecycle.Options(nodes=0, stand_in=True, settings=[f"allocator={allocator}"])
+        if kubernetes:
+            options = dataclasses.replace(options, kubernetes=kubernetes)
         sandbox = lifecycle.up(Path(folder), options)
         try:
             async with (
                 connect("benchmark", str(sandbox.kubeconfig)) as client,
                 anyio.create_task_group() as tasks,
             ):
-                rig = Rig(sandbox, client, allocator == "scheduler")
+                rig = Rig(sandbox, client, allocator == "scheduler", gpus)
                 tasks.start_soon(rig.pods.run)
                 await rig.add_nodes(nodes)
                 yield rig

@@ -1,8 +1,9 @@
 """The default scoring: leave free room in the shapes that future pods are likely to want.
 
-It follows fragmentation gradient descent (Weng et al., USENIX ATC 2023), with three changes. The
+It follows fragmentation gradient descent (Weng et al., USENIX ATC 2023), with four changes. The
 mix of requests is learnt as pods arrive, GPUs stranded by a shortage of CPU or RAM count as
-fragments too, and near-ties go to the fullest GPU.
+fragments too, and near-ties go to the fullest GPU. And a GPU in use always comes before an idle
+one: the descent alone puts off the share that leaves a remainder, and so opens GPU after GPU.
 """
 
 import bisect
@@ -231,5 +232,6 @@ class Fragmentation:
         gain = (self._before[1] - fragments) * _STEPS_PER_GPU + 1e-6
         if not demand.requests:
             return -(gain // 1), round(free, 6)
-        used = after[touched]
-        return -(gain // 1), -round(used.load, 6), used.model.gpu.memory_mib or 0, round(free, 6)
+        used, opens_a_gpu = after[touched], not node.usages[touched].held
+        tie_breaks = (-round(used.load, 6), used.model.gpu.memory_mib or 0, round(free, 6))
+        return opens_a_gpu, -(gain // 1), *tie_breaks

@@ -29,8 +29,7 @@ def cycle(
     queue: PendingQueue, snapshot: Snapshot, quotas: Quotas, cpu: CpuClock
 ) -> Iterator[Admit | Wait]:
     """Decides until nothing is due or the budget is spent. Act on each decision as it comes."""
-    deadline = cpu() + BUDGET_SECONDS
-    while cpu() < deadline:
+    for _ in _rounds(cpu):
         # 1. Make those lines due whose inputs have changed, so that all compete for what is new.
         if not _wake(queue, snapshot, quotas, cpu):
             return
@@ -55,8 +54,9 @@ def cycle(
 
 def explain(queue: PendingQueue, snapshot: Snapshot, cpu: CpuClock) -> Iterator[str]:
     """Works out for one budget why lines wait. Yields each pod that has something to be told."""
-    deadline = cpu() + BUDGET_SECONDS
-    while cpu() < deadline and (line := queue.to_explain.first()):
+    for _ in _rounds(cpu):
+        if (line := queue.to_explain.first()) is None:
+            return
         job = line.explaining = line.explaining or Job(tries.explain_miss(line, snapshot), cpu)
         queue.to_explain.charge(line, job.advance(BUDGET_SECONDS))
         no_fit = job.result if job.done else _over_limit(job.seconds, snapshot)
@@ -70,6 +70,14 @@ def explain(queue: PendingQueue, snapshot: Snapshot, cpu: CpuClock) -> Iterator[
 def is_busy(queue: PendingQueue, snapshot: Snapshot) -> bool:
     """Whether the next cycle has work to do already."""
     return bool(queue.to_try or queue.waking or snapshot.changes)
+
+
+def _rounds(cpu: CpuClock) -> Iterator[None]:
+    """One round, and more for as long as the budget lasts."""
+    deadline = cpu() + BUDGET_SECONDS
+    yield
+    while cpu() < deadline:
+        yield
 
 
 def _wake(queue: PendingQueue, snapshot: Snapshot, quotas: Quotas, cpu: CpuClock) -> bool:

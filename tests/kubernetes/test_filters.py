@@ -149,14 +149,14 @@ def test_a_gpu_pod_that_also_asks_for_another_drivers_extended_resource_is_bound
     assert bound(api, "trainer") == api.grants("trainer")[0]["node"] == "b"
 
 
-def test_an_extended_resource_that_nothing_offers_or_that_has_run_out_holds_the_pod_back(api):
+def test_an_extended_resource_that_nothing_offers_or_has_enough_of_holds_the_pod_back(api):
     add_node(api, "a")
     api.start("unknown", limits={"example.com/fpga": 1})
-    held_back(api, "unknown", "NodeResources")
+    held_back(api, "unknown", "TooLarge")
     api.patch("nodes", "a/status", {"status": {"allocatable": {"example.com/nic": "1"}}})
     api.add_for_test(make.device_class("nic", "false", extendedResourceName="example.com/nic"))
     api.start("two", limits={"example.com/nic": 2})
-    assert "needs 2; 1 is free" in held_back(api, "two", "NodeResources")
+    assert "needs 2; at most 1 on one node" in held_back(api, "two", "TooLarge")
 
 
 def test_our_classes_own_resource_names_are_translated_and_kept_to_a_quota(api):

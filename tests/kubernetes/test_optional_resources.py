@@ -23,7 +23,9 @@ class Server:
         name = self.served.get(path.split("/")[3])
         if name is None:
             raise NotFoundError(404, "the server could not find the requested resource")
-        return json.dumps({"metadata": {"resourceVersion": "1"}, "items": [make.taint_rule(name)]})
+        return json.dumps(
+            {"metadata": {"resourceVersion": "1"}, "items": [make.taint_rule(name)]}
+        ).encode()
 
     async def lines(self, path, query, silence_seconds):
         await self.request("GET", path)
