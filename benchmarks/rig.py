@@ -116,7 +116,7 @@ class Rig:
 
     async def add_template(self, name: str, wanted: Json) -> None:
         given = requests.rewritten(wanted, lambda _: None, name) if self.for_scheduler else wanted
-        await self.client.create(resources.TEMPLATES, template(name, given))
+        await self.client.create(resources.TEMPLATES, template(name, dict(given)))
 
     async def _add_node(self, name: str) -> None:
         client = self.client
@@ -185,7 +185,7 @@ class Rig:
         while True:
             before = self.cpu_seconds()
             await asyncio.sleep(2)
-            if self.cpu_seconds() - before < 0.03:
+            if self.cpu_seconds() - before < 0.2:  # probes take up to half of this
                 return
 
     def logged(self, event: str) -> list[datetime]:

@@ -124,6 +124,8 @@ def decode(text: bytes) -> State:
 
 
 class Checkpoint:
+    """The state, and its file. A change is on disk before the call that makes it returns."""
+
     def __init__(self, path: Path, boot_id: str) -> None:
         self._path = path
         self.state = State(boot_id=boot_id)

@@ -146,7 +146,7 @@ def start(sandbox: Sandbox, api_server_flags: Sequence[str] = ()) -> None:
             f"--service-account-private-key-file={key}",
             f"--flex-volume-plugin-dir={sandbox.runtime}/flex",
             # With no nodes of our own, the caller's Node objects have no kubelet to keep them ready.
-            "--controllers=*" + ",-nodelifecycle" * (not sandbox.nodes),
+            "--controllers=*" if sandbox.nodes else "--controllers=*,-nodelifecycle",
             *_client_flags(sandbox, _REQUESTS_PER_SECOND),
         ],
     )

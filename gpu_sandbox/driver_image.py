@@ -108,7 +108,7 @@ def _pip_settings() -> list[str]:
         else []
     )
     index = os.environ.get("PIP_INDEX_URL")
-    return options + [f"--build-arg=PIP_INDEX_URL={index}"] * bool(index)
+    return [*options, f"--build-arg=PIP_INDEX_URL={index}"] if index else options
 
 
 def build(tree: Path | None = None) -> Path:

@@ -51,8 +51,9 @@ def reboot(sandbox: Sandbox, node: str, *, shuffle: bool = False) -> None:
     if sandbox.has_kubelet(node):
         real_node.kill_containers(sandbox)
     paths = sandbox.node_paths(node)
-    for shm in sandbox.outside(paths["mps-dir"]).glob("*/shm") if sandbox.isolated else ():
-        sandbox.run("umount", "--lazy", paths["mps-dir"] / shm.parent.name / "shm")
+    if sandbox.isolated:
+        for shm in sandbox.outside(paths["mps-dir"]).glob("*/shm"):
+            sandbox.run("umount", "--lazy", paths["mps-dir"] / shm.parent.name / "shm")
     for entry in (
         e for flag in ("mps-dir", "cdi-dir") for e in sandbox.outside(paths[flag]).glob("*")
     ):

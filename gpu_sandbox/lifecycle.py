@@ -74,9 +74,8 @@ class Options:
         return [*needed, *(gate for given in self.gates for gate in given.split(","))]
 
     def chart_settings(self) -> list[str]:
-        return [f"cgpu.policy={self.cgpu_policy}"] * (self.cgpu_policy is not None) + list(
-            self.settings
-        )
+        policy = [] if self.cgpu_policy is None else [f"cgpu.policy={self.cgpu_policy}"]
+        return [*policy, *self.settings]
 
 
 def _why_stand_in(options: Options) -> str | None:

@@ -47,12 +47,15 @@ def resolve_cdi(folder: Path, ids: list[str]) -> Json:
     """The edits of these devices, merged as a runtime would merge them."""
     merged: Json = {"env": [], "deviceNodes": [], "mounts": [], "hooks": []}
     missing = set(ids)
-    for file in folder.glob("*.json") if ids else ():
+    files = list(folder.glob("*.json")) if ids else []
+    for file in files:
         with contextlib.suppress(FileNotFoundError):
             spec = json.loads(file.read_bytes())
             used = [d for d in spec["devices"] if f"{spec['kind']}={d['name']}" in missing]
             missing -= {f"{spec['kind']}={device['name']}" for device in used}
-            for holder in [spec, *used] if used else ():
+            if not used:
+                continue
+            for holder in [spec, *used]:
                 for part, entries in holder.get("containerEdits", {}).items():
                     merged[part] += entries
     sources = [

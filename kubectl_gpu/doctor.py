@@ -222,8 +222,8 @@ async def doctor(session: Session) -> int:
         if not alike:
             text.say(f"ok    {check}", "green")
         for (problem, fix, fatal), nodes in alike.items():
-            where = ", ".join(nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)
-            line = f"{check}: {problem}" + f" (on {where})" * bool(where)
+            where = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")
+            line = f"{check}: {problem}" + (f" (on {where})" if where else "")
             text.paragraph(line, "FAIL  " if fatal else "warn  ", "red" if fatal else "yellow")
             text.paragraph(fix, "      fix: ")
     if not installed:

@@ -17,7 +17,7 @@ _POLL_SECONDS = 1
 
 
 def _report(session: Session, line: str) -> None:
-    text.say(line + " (dry run)" * session.flags.dry_run)
+    text.say(f"{line} (dry run)" if session.flags.dry_run else line)
 
 
 async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
@@ -43,9 +43,9 @@ async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
         except ConflictError:
             continue
     for view in views:
-        state = "already " * (view.cordoned == cordoned) + (
-            "cordoned" if cordoned else "uncordoned"
-        )
+        state = "cordoned" if cordoned else "uncordoned"
+        if view.cordoned == cordoned:
+            state = f"already {state}"
         _report(session, f"{name}/{view.gpu.index} {state}")
     if not cordoned and views[0].node.spec.maintenance:
         _report(session, f"{name} is out of maintenance")
@@ -95,7 +95,8 @@ async def _evict(session: Session, pods: Sequence[Pod]) -> dict[str, str]:
             except (DisruptionBudgetError, ThrottledError) as error:
                 obstacles[pod.key] = str(error)
             else:
-                obstacles[pod.key] *= not session.flags.dry_run
+                if session.flags.dry_run:
+                    obstacles[pod.key] = ""
     return {key: obstacle for key, obstacle in obstacles.items() if obstacle}
 
 

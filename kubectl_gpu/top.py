@@ -49,8 +49,9 @@ def _entries(
             "grantedPercent": share.compute_percent,
             "overLimit": usage.over_limit,
         }
-    for pid, mib in report.unowned.items() if report else ():
-        yield {"gpu": where, "pid": pid, "memoryMib": mib}
+    if report:
+        for pid, mib in report.unowned.items():
+            yield {"gpu": where, "pid": pid, "memoryMib": mib}
 
 
 def _row(entry: dict[str, Any]) -> list[str]:
@@ -59,11 +60,11 @@ def _row(entry: dict[str, Any]) -> list[str]:
         return [f"! process {entry['pid']}", entry["gpu"], used, "?", "no claim owns it"]
     busy = "?" if entry["computePercent"] is None else f"{entry['computePercent']}%"
     return [
-        f"{'! ' * entry['overLimit']}{entry['namespace']}/{entry['name']}",
+        f"{'! ' if entry['overLimit'] else ''}{entry['namespace']}/{entry['name']}",
         entry["gpu"],
         f"{used}/{format_mib(entry['grantedMib']) if entry['grantedMib'] else '-'}",
         f"{busy}/{entry['grantedPercent']}%" if entry["grantedPercent"] else f"{busy}/-",
-        "over its limit" * entry["overLimit"],
+        "over its limit" if entry["overLimit"] else "",
     ]
 
 

@@ -14,9 +14,9 @@ from dra_driver.pacing import Pacer
 
 log = structlog.get_logger()
 
-# Deciding gets at most half of the process's time, and explaining a quarter. The rest is for the
-# watches, the writes and the webhook.
-_REST_SECONDS = cycle.BUDGET_SECONDS
+# While anything else is going on, deciding gets less than half of the process's time. Explaining
+# never gets more than a quarter. The rest is for the watches, the writes and the webhook.
+_SHORT_REST_SECONDS = 0.0005
 _EXPLAIN_EVERY_SECONDS = 4 * cycle.BUDGET_SECONDS
 
 
@@ -53,7 +53,9 @@ class SchedulingLoop:
                 log.exception("the scheduling cycle failed")
                 await anyio.sleep(1)
             if cycle.is_busy(handle.pending, cluster.snapshot):
-                await anyio.sleep(_REST_SECONDS)
+                await anyio.sleep(_SHORT_REST_SECONDS)
+                if self._poked.is_set():
+                    await anyio.sleep(cycle.BUDGET_SECONDS)
                 continue
             with anyio.move_on_after(_EXPLAIN_EVERY_SECONDS if handle.pending.to_explain else None):
                 await self._poked.wait()

@@ -85,7 +85,9 @@ class Ledger:
 
     def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
         """kube-scheduler's results can be read only beside the inventory, which may come later."""
-        for holding in self.on_node(new.key) if new else ():
+        if new is None:
+            return
+        for holding in self.on_node(new.key):
             if not holding.grants[0].gpu_uuid:
                 self._on_claim(None, self._claims.get(holding.claim_key))
 

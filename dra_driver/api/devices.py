@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dra_driver.api import names
 from dra_driver.api.inventory import Gpu, Inventory
@@ -11,6 +12,8 @@ from dra_driver.api.share import MigPlacement
 from dra_driver.api.version import strict_semver
 
 STANDARD = "resource.kubernetes.io"
+_PCI_BUS_ID, _PCIE_ROOT = f"{STANDARD}/pciBusID", f"{STANDARD}/pcieRoot"
+_NUMA_NODE = f"{STANDARD}/numaNode"
 HARD_LIMITS = "hardLimits"
 ENGINES = ("copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
 IDENTITY_ATTRIBUTES = frozenset(
@@ -46,8 +49,7 @@ class Version:
 Attribute = str | int | bool | Version
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     name: str
     attributes: dict[str, Attribute]
     """Names without a domain are in the driver's."""
@@ -110,9 +112,9 @@ def identity_of(gpu: Gpu, placement: MigPlacement | None) -> dict[str, Attribute
         "parentUUID" if placement else "uuid": gpu.uuid,
         "parentIndex" if placement else "index": gpu.index,
         "nvlinkGroup": gpu.nvlink_group,
-        f"{STANDARD}/pciBusID": gpu.pci_bus_id,
-        f"{STANDARD}/pcieRoot": gpu.pcie_root,
-        f"{STANDARD}/numaNode": gpu.numa_node,
+        _PCI_BUS_ID: gpu.pci_bus_id,
+        _PCIE_ROOT: gpu.pcie_root,
+        _NUMA_NODE: gpu.numa_node,
     }
     return {name: value for name, value in attributes.items() if value is not None}
 

@@ -30,6 +30,8 @@ def _now() -> float:
 
 
 class Elector:
+    """A term ends a third of the lease's time before another replica could take it over."""
+
     def __init__(self, client: Client, key: str, identity: str, lease_seconds: int = 15) -> None:
         self._client = client
         self._key = key

@@ -26,6 +26,8 @@ _MAX_PAUSE_SECONDS = 60
 
 
 class Transport:
+    """One pool of connections. It raises KubeError for every failure, and knows no models."""
+
     def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str) -> None:
         self._kubeconfig = kubeconfig
         self._context = context

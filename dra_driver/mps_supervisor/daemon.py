@@ -37,6 +37,8 @@ def multi_user_flag(program: Path) -> str | None:
 
 
 class Daemon:
+    """It runs in a process group of its own, together with its server."""
+
     def __init__(
         self, spec: DaemonSpec, folders: Folders, program: Path, environment: Mapping[str, str]
     ) -> None:

@@ -51,7 +51,9 @@ class ClaimCollector:
         """Finds the claims of a lost checkpoint again, through the pods on this node."""
         prepared = specs.claim_uids()
         for pod in list(self._node_pods.pods.items.values()):
-            for key in () if pod.finished else pod.used_claim_keys():
+            if pod.finished:
+                continue
+            for key in pod.used_claim_keys():
                 claim = await self._client.get(CLAIMS, key)
                 if claim is None or not claim.results_of(names.DRIVER):
                     continue

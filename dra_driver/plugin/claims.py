@@ -58,6 +58,8 @@ def _without_seat_limit(grant: Grant) -> Grant:
 
 
 class ClaimReader:
+    """It takes the controller's grants, or works them out from kube-scheduler's results."""
+
     def __init__(
         self,
         node_name: str,

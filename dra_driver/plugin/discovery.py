@@ -59,6 +59,8 @@ def _without_name_clashes(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 
 
 class Discovery:
+    """It remembers every GPU that it has seen, so that one which drops out can still be named."""
+
     def __init__(self, host: Host, cgpu: CgpuChoices) -> None:
         self._host = host
         self._cgpu = cgpu

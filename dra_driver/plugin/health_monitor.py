@@ -31,6 +31,8 @@ _XID_WAIT_MS = 1000
 
 
 class HealthMonitor:
+    """Xids are kept in the checkpoint, so that a plugin's restart does not bring a GPU back."""
+
     def __init__(
         self, host: Host, discovery: Discovery, node_pods: NodePods, harmless_xids: Collection[int]
     ) -> None:

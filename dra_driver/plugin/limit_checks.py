@@ -46,6 +46,8 @@ class _Findings:
 
 
 class LimitChecks:
+    """It only reports, in the inventory. The controller does the evicting."""
+
     def __init__(
         self,
         host: Host,

@@ -32,7 +32,9 @@ class NodePods:
     def holdings(self) -> Iterator[tuple[Pod, PreparedClaim, Grant]]:
         claims = {claim.key: claim for claim in self._checkpoint.state.claims.values()}
         for pod in self.pods.items.values():
-            for key in () if pod.finished else pod.used_claim_keys():
+            if pod.finished:
+                continue
+            for key in pod.used_claim_keys():
                 if claim := claims.get(key):
                     yield from ((pod, claim, grant) for grant in claim.grants)
 

@@ -26,13 +26,16 @@ log = structlog.get_logger()
 def cdi_ids(uid: str, claim: PreparedClaim) -> dict[str, list[str]]:
     """By group. They follow from the grants alone: after a reboot the kubelet expects the same."""
     return {
-        name: [f"{specs.KIND}={specs.device_name(uid, position)}"]
-        * (group[0].share.role is not Role.MIG_PARENT)
+        name: []
+        if group[0].share.role is Role.MIG_PARENT
+        else [f"{specs.KIND}={specs.device_name(uid, position)}"]
         for position, (name, group) in enumerate(claim.groups().items())
     }
 
 
 class Preparer:
+    """Work on one GPU is done one claim at a time, and can be repeated at any point."""
+
     def __init__(
         self, host: Host, spec_folder: specs.SpecFolder, inventory: Callable[[], Inventory]
     ) -> None:

@@ -16,6 +16,8 @@ _RESYNC_SECONDS = 5
 
 
 class Publisher:
+    """Slices are published only once the kubelet has registered the plugin."""
+
     def __init__(
         self,
         client: Client,

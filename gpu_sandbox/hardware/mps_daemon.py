@@ -35,11 +35,12 @@ class Daemon:
                 return ""
             case ["get_default_device_pinned_mem_limit", device]:
                 mib = self._limits_mib.get(device, 0)
-                return f"{mib // 1024}G\n" if mib >= 1024 else f"{mib}M\n" * bool(mib)
+                amount = f"{mib // 1024}G" if mib >= 1024 else f"{mib}M"
+                return f"{amount}\n" if mib else ""
             case ["start_server", "-uid", _]:
                 return self._start_server()
             case ["get_server_list"]:
-                return f"{self._server}\n" * bool(self._server)
+                return f"{self._server}\n" if self._server else ""
             case ["get_server_status", pid]:
                 return "ACTIVE\n" if pid == str(self._server) else f"Server {pid} not found\n"
             case ["terminate_client", server, pid] if server == str(self._server):

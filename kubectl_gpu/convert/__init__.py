@@ -93,8 +93,9 @@ def _convert_object(
                 f"{where} asks for GPUs by resource name; --translate turns those into claims"
             )
         templates = [as_tree(template) for template in _translate(item, where)] if translate else []
-        for target in (item, *templates) if context.for_scheduler else ():
-            _for_scheduler(target, context, where)
+        if context.for_scheduler:
+            for target in (item, *templates):
+                _for_scheduler(target, context, where)
         return templates
     except InputError:
         raise

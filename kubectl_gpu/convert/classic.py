@@ -150,7 +150,9 @@ def _pod_claims(item: Any, where: str) -> None:
     """Wherever a pod spec stands, so that any workload kind is covered."""
     for part in maps_in(item):
         entries = part.get("resourceClaims")
-        for entry in entries if isinstance(entries, list) else ():
+        if not isinstance(entries, list):
+            continue
+        for entry in entries:
             if isinstance(entry, Mapping) and "source" in entry:
                 source = require_map(entry["source"], f"{where}: resourceClaims[].source")
                 replace_keys(entry, ["source"], dict(source.items()))  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ from dra_driver.api import devices, resource_names
 from dra_driver.api.config import read_spec
 from dra_driver.api.model import InputError
 from dra_driver.api.parameters import check_profile
-from dra_driver.api.quantity import memory_bytes, parse_quantity
+from dra_driver.api.quantity import memory_bytes, parse_quantity, stored_quantity
 from tests.support import hardware
 from tests.support.make import cgpu, mig, mps, seats
 
@@ -98,6 +98,42 @@ ANYTHING = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NEARLY, inner, max_size=2),
     max_leaves=4,
 )
+
+
+@given(st.integers(1, 2**20), st.sampled_from([("Mi", 2**20), ("Gi", 2**30), ("G", 10**9)]))
+def test_every_plain_amount_of_memory_is_read_exactly(number, unit):
+    assert memory_bytes(f"{number}{unit[0]}") == number * unit[1]
+
+
+@given(st.integers(1, 7), st.integers(1, 999), st.sampled_from(["", "+me", "-me", "+me.all"]))
+def test_every_well_formed_profile_is_accepted(slices, gigabytes, suffix):
+    assert check_profile(f"{slices}g.{gigabytes}gb{suffix}") == f"{slices}g.{gigabytes}gb{suffix}"
+
+
+@given(st.integers(1, 100), st.integers(1, 200_000))
+def test_every_plain_limit_is_applied_as_given(percent, mib):
+    found = read(mps(percent, f"{mib}Mi"))
+    assert (found.compute_percent, found.memory_mib) == (percent, mib)
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [
+        ("1500m", 1.5),
+        ("1e3", 1000),
+        ("1e102", 2**63 - 1),
+        ("1e-102", Fraction(1, 10**9)),
+        ("0e999", 0),
+    ],
+)
+def test_a_stored_quantity_is_read_as_kubernetes_caps_it(text, amount):
+    assert stored_quantity(text) == amount
+
+
+def test_a_selector_tree_of_any_size_is_refused_quickly_past_the_limit():
+    assert read({"selector": {"orExpression": [{"index": n} for n in range(2000)]}}).selector
+    with pytest.raises(InputError, match="more than 4096 values"):
+        read({"selector": {"orExpression": [{"index": n} for n in range(3000)]}})
 
 
 @settings(max_examples=500)

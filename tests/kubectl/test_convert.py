@@ -1,4 +1,3 @@
-import contextlib
 import json
 import subprocess
 import sys
@@ -227,9 +226,11 @@ spec:
 def test_a_damaged_manifest_never_crashes_and_its_output_converts_again(
     start, length, noise, translate
 ):
-    with contextlib.suppress(InputError):
+    try:
         output = run(CLEAN[:start] + noise + CLEAN[start + length :], translate=translate)
-        assert run(output, translate=translate).split() == output.split()
+    except InputError:
+        return
+    assert run(output, translate=translate).split() == output.split()
 
 
 def test_the_command_reads_files_and_standard_input_and_prints_nothing_on_failure(tmp_path):

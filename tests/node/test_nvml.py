@@ -2,11 +2,13 @@
 
 import asyncio
 import subprocess
+import time
 
 import pytest
 
 from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
+from dra_driver.gpu.health import XidFault
 from gpu_sandbox.hardware import state as store
 from tests.placement.world import World
 from tests.support import make
@@ -129,3 +131,11 @@ async def test_an_xid_in_one_instance_spares_the_other_node_pods(node, xid, reas
     assert (await problems(node), node.events.reasons()) == ([None], [("faulty", reason)])
     closed = [place.start for place in node.monitor.inventory.gpus[0].mig.instances]
     assert closed == ([faulty["start"]] if reason == "GpuUnhealthy" else [])
+
+
+@pytest.mark.parametrize(("minutes", "problem"), [(9, "it raised Xid 48"), (11, None)])
+async def test_a_gpu_returns_ten_quiet_minutes_after_an_xid(node, minutes, problem):
+    await node.boot("t4", mps=False)
+    fault = XidFault(xid=48, at=time.time() - 60 * minutes)
+    node.host.checkpoint.note_faults(xids={node.inventory.gpus[0].uuid: fault})
+    assert await problems(node) == [problem]

@@ -119,6 +119,13 @@ async def test_a_mode_switch_that_stays_pending_is_undone_and_not_tried_again(no
         False,
         False,
     )
+    node.machine.repair(0)
+    await node.monitor.scan()
+    assert not node.monitor.inventory.gpus[0].mig.switchable
+    node.monitor.clear_faults("by an administrator")
+    await node.scan()
+    await node.preparer.unprepare("uid")
+    assert await node.prepare("again", node.claim(make.mig("1g.10gb")))
 
 
 @pytest.mark.parametrize("policy", range(6))

@@ -56,6 +56,7 @@ def test_a_selector_is_given_all_that_it_reads(rule, reads_identity, indexes):
         nested(8, "'%s%s%s%s'.format([V, V, V, V])"),
         nested(4, "V.map(x, V).flatten()", start=str(list(range(8)))),
         "size(lists.range(900000)) < 0",
+        "size(lists.range(3000).map(a, a)) < 0",
         f"size(lists.range({GPU}.index * 100000)) < 0",
         f"{HUNDRED}.all(a, {HUNDRED}.all(b, quantity('1').isInteger()))",
         f"{GPU}.productName.matches('\\\\pL{{400}}')",
@@ -72,4 +73,5 @@ def test_the_longest_plain_selectors_are_within_the_limit():
     uuids = [f"GPU-{number:036}" for number in range(220)]
     compile_selector(f"{GPU}.uuid in {uuids}")
     compile_selector(f"{uuids}.exists(u, {GPU}.uuid == u)")
+    compile_selector(f"size({uuids}.filter(u, u == {GPU}.uuid)) > 0")
     compile_selector(" || ".join(f"{MEMORY}.compareTo(quantity('{n}Gi')) == 0" for n in range(40)))

@@ -93,7 +93,7 @@ class Soak:
 
 
 @pytest.mark.slow
-def test_nothing_is_overbooked_stuck_or_left_and_memory_stays_flat(tmp_path):
+def test_nothing_is_overbooked_stuck_or_left(tmp_path):
     options = {
         "nodes": 3,
         "gpus": "h100:2,l4:1",
@@ -119,6 +119,7 @@ def test_nothing_is_overbooked_stuck_or_left_and_memory_stays_flat(tmp_path):
         assert (watcher.faults, watcher.allocations >= PODS, soak.kills >= 5) == ([], True, True)
         eventually(lambda: not cluster.list("resourceclaims"), 120)
         cluster.assert_clean()
+        # Over the default 80 pods this sees only a gross leak. `make soak` sees a small one.
         assert all(late < early * 1.15 for early, late in zip(before, after, strict=True))
 
 

@@ -1,5 +1,9 @@
 """No tenant's input holds up another's pod. Work is counted in steps here, and never timed."""
 
+import gc
+from collections import deque
+from types import FunctionType, ModuleType
+
 import pytest
 
 from tests.support import make
@@ -157,3 +161,34 @@ def test_a_pod_with_no_gpu_keeps_only_what_placement_reads(stage):
     stage.lead()
     assert "V1" not in stage.term.watches.pods.get("team/plain").model_dump_json()
     assert "needs 5000m; 4000m is free" in stage.condition("next")["message"]
+
+
+def entries_held_by(root, besides):
+    """The lengths of all the collections that it refers to, however indirectly."""
+    seen, unseen, total = {id(item) for item in besides}, [root], 0
+    while unseen:
+        item = unseen.pop()
+        if id(item) not in seen and not isinstance(item, type | ModuleType | FunctionType):
+            seen.add(id(item))
+            total += len(item) if isinstance(item, dict | list | set | deque) else 0
+            unseen += gc.get_referents(item)
+    return total
+
+
+def test_pods_that_have_come_and_gone_leave_nothing_behind(stage):
+    def objects_after(first, last):
+        for number in range(first, last):
+            names = [f"runs-{number}", f"waits-{number}"]
+            stage.running(names[0], make.mps(60), labels={"n": str(number)})
+            stage.start(names[1], make.mps(70), affinity=make.apart("web"))
+            stage.run()
+            for name in reversed(names):
+                stage.end(name)
+        stage.run(60)
+        return entries_held_by(stage.term, besides=(stage, stage.api, stage.loop))
+
+    stage.node("a")
+    stage.lead()
+    before = objects_after(0, 100)
+    # Only the recorder's bounded memory of events grows, by one number for each of a round's two.
+    assert objects_after(100, 200) - before < 2 * 100 + 50

@@ -245,7 +245,9 @@ class Cluster(Rest):
 
     def metric(self, name, process="controller"):
         lines = self.fetch(process, "/metrics").splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+        values = [float(line.split()[-1]) for line in lines if line.startswith(name)]
+        assert values, f"{process} has no series of {name}"
+        return sum(values)
 
     def wait_for_leader(self):
         eventually(lambda: "gpu_dra_fragmentation_ratio" in self.fetch("controller", "/metrics"))

@@ -3,6 +3,14 @@
 import json
 from datetime import datetime
 
+_OUR_FAULTS = (
+    "reconcile failed",
+    "handler failed",
+    "watch failed",
+    "placement failed",
+    "cycle failed",
+)
+
 
 def complaints(log, api_starts=()):
     """`api_starts` has the times from each start of the API server until it was ready.
@@ -22,6 +30,6 @@ def complaints(log, api_starts=()):
         if (
             not excused(line)
             if "is forbidden: User" in line
-            else '"event": "reconcile failed", "level": "error"' in line
+            else '"exception": "Traceback' in line and any(event in line for event in _OUR_FAULTS)
         )
     ]

@@ -71,7 +71,7 @@ def _json_patched(item, steps):
     return item
 
 
-def _encode(item):
+def encode(item):
     """A string "RAW:..." stands for JSON that Python cannot write itself."""
     text = json.dumps(item, separators=(",", ":"))
     return re.sub(r'"RAW:((?:[^"\\]|\\.)*)"', lambda m: json.loads(f'"{m[1]}"'), text).encode()
@@ -118,7 +118,7 @@ class MemoryApi:
     def _announce(self, plural, kind, item):
         self.version += 1
         item["metadata"]["resourceVersion"] = str(self.version)
-        event = (self.version, _encode({"type": kind, "object": item}))
+        event = (self.version, encode({"type": kind, "object": item}))
         self._history.append((plural, event))
         for watched, events in self._watches:
             if watched == plural:
@@ -147,21 +147,21 @@ class MemoryApi:
         await asyncio.sleep(0.001)
         if method == "GET" and not name:
             items = list(self.objects[plural].values())
-            return _encode({"metadata": {"resourceVersion": str(self.version)}, "items": items})
+            return encode({"metadata": {"resourceVersion": str(self.version)}, "items": items})
         if method != "GET":
             write = Write(method, plural, key, subresource, body)
             self.writes.append(write)
             if self.before_write:
                 await self.before_write(write)
         if method == "POST" and not name:
-            return _encode(self.put(plural, body))
+            return encode(self.put(plural, body))
         if (item := self.objects[plural].get(key)) is None:
             raise error_for(404, f"{key} not found")
         if method == "DELETE" or subresource == "eviction":
             self.delete(plural, key)
         elif method == "PATCH":
             item = self.put(plural, self._patched(item, body, content_type))
-        return _encode(item)
+        return encode(item)
 
     def _patched(self, item, body, content_type):
         if "json-patch" in content_type:

@@ -84,30 +84,26 @@ class CelSelector:
             return tuple(device.attributes.items()), tuple(device.capacity.items())
         attributes, capacity = device.attributes, device.capacity
         return (
-            tuple((key, attributes[key]) for key in self._keys if key in attributes),
-            tuple((key, capacity[key]) for key in self._keys if key in capacity),
+            tuple([(key, attributes[key]) for key in self._keys if key in attributes]),
+            tuple([(key, capacity[key]) for key in self._keys if key in capacity]),
         )
-
-    def _by_domain(self, values: dict[str, Any]) -> dict[str, dict[str, Any]]:
-        # Kubernetes gives an empty map for any domain; a dict can only do so for those named.
-        grouped: dict[str, dict[str, Any]] = {domain: {} for domain in self._domains}
-        for qualified, value in values.items():
-            domain, _, name = qualified.rpartition("/")
-            grouped.setdefault(domain or names.DRIVER, {})[name] = value
-        return grouped
 
     def evaluate(self, reading: Reading) -> bool | str:
         """The verdict, or what went wrong."""
-        attributes = {
-            name: library.semver(value.text) if isinstance(value, Version) else value
-            for name, value in reading[0]
-        }
-        capacity = {name: library.quantity(amount) for name, amount in reading[1]}
+        # Kubernetes gives an empty map for any domain; a dict can only do so for those named.
+        attributes: dict[str, dict[str, Any]] = {domain: {} for domain in self._domains}
+        capacity: dict[str, dict[str, Any]] = {domain: {} for domain in self._domains}
+        for key, value in reading[0]:
+            domain, _, name = key.rpartition("/")
+            given = library.semver(value.text) if isinstance(value, Version) else value
+            attributes.setdefault(domain or names.DRIVER, {})[name] = given
+        for name, amount in reading[1]:
+            capacity.setdefault(names.DRIVER, {})[name] = library.quantity(amount)
         data = {
             "driver": names.DRIVER,
             "allowMultipleAllocations": False,
-            "attributes": self._by_domain(attributes),
-            "capacity": self._by_domain(capacity),
+            "attributes": attributes,
+            "capacity": capacity,
         }
         try:
             result = self._program.eval(data={"device": data})

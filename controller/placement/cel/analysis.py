@@ -14,6 +14,7 @@ from controller.placement.cel import syntax_pb2 as syntax
 
 _NODE_COST = 25
 _PYTHON_CALL_COST = 1500
+_REGEX_COST = 2500
 _LONGEST_RANGE = 1_000_000
 _LONGEST_FORMATTED_NUMBER = 1400
 _LONGEST_ESCAPE = 6
@@ -35,19 +36,21 @@ class _Bound:
     size: int = 1
     """Bytes and elements, at every depth together."""
     count: int = 0
-    """The elements of the longest list or map in it."""
+    """Its own elements, if it is a list or a map."""
     element_size: int = 1
+    inner_count: int = 0
+    """The elements of the longest list or map inside it, at any depth."""
     has_regex_syntax: bool = False
     """It may hold a brace or a backslash, with which a short pattern is slow to compile."""
     device_depth: int | None = None
     """Set for `device` and the maps in it."""
 
     def element(self) -> "_Bound":
-        return _Bound(self.element_size, self.count, self.element_size, self.has_regex_syntax)
+        return replace(self, size=self.element_size, count=self.inner_count, device_depth=None)
 
 
 _ATTRIBUTE = _Bound(64)
-_DEVICE = _Bound(4096, 32, 4096, device_depth=0)
+_DEVICE = _Bound(4096, 32, 4096, 32, device_depth=0)
 
 
 def _together(bounds: Sequence[_Bound]) -> _Bound:
@@ -55,6 +58,7 @@ def _together(bounds: Sequence[_Bound]) -> _Bound:
         sum(bound.size for bound in bounds),
         sum(bound.count for bound in bounds),
         max((bound.element_size for bound in bounds), default=1),
+        max((bound.inner_count for bound in bounds), default=0),
         any(bound.has_regex_syntax for bound in bounds),
     )
 
@@ -75,7 +79,7 @@ def _regex_cost(pattern: str | None, bound: _Bound) -> int:
     counts = (int(digits) for digits in re.findall(r"([0-9]{1,4}),?\}", pattern))
     repeats = min(1000, math.prod(filter(None, counts)))
     classes = pattern.lower().count("\\p")
-    return repeats * (10 * len(pattern) + 100_000 * classes) + 100 * len(pattern)
+    return repeats * (10 * len(pattern) + 100_000 * classes) + 100 * len(pattern) + _REGEX_COST
 
 
 def _result(function: str, nodes: Sequence[syntax.Node], given: Sequence[_Bound]) -> _Bound:
@@ -101,7 +105,8 @@ def _result(function: str, nodes: Sequence[syntax.Node], given: Sequence[_Bound]
         case "flatten", _:
             return replace(total, count=total.size)
         case "format" | "quote", _:
-            size = _LONGEST_ESCAPE * total.size + _LONGEST_FORMATTED_NUMBER * total.count
+            numbers = total.size if total.inner_count else total.count
+            size = _LONGEST_ESCAPE * total.size + _LONGEST_FORMATTED_NUMBER * numbers
             return _Bound(size, has_regex_syntax=True)
     if function in _SCALAR_RESULTS or function in _SEARCHES or function == "matches":
         return _Bound()
@@ -149,9 +154,8 @@ class Analysis:
         items = [self._value(part, scope) for part in parts]
         largest, size = _either(items), _together(items).size + len(items)
         self.cost += size
-        return replace(
-            largest, size=size, count=max(len(items), largest.count), element_size=largest.size
-        )
+        inner_count = max(largest.count, largest.inner_count)
+        return _Bound(size, len(items), largest.size, inner_count, largest.has_regex_syntax)
 
     def _look_up(self, owner: _Bound, key: str | None) -> _Bound:
         depth = owner.device_depth
@@ -207,4 +211,5 @@ class Analysis:
         self.cost = before + turns * (self.cost - before)
         # A macro's step adds to the total, and what one turn adds, each turn may.
         total = replace(step, size=turns * step.size, count=turns * step.count)
+        self.cost += 3 * turns * total.count  # a list is copied each time that it grows
         return self._value(loop.result, {**scope, loop.total: total})

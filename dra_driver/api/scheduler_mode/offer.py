@@ -1,7 +1,7 @@
 """What a node offers kube-scheduler. It has one strategy, as mixing them is unsafe before 1.36.2."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from dra_driver.api import booking, devices, node_labels
 from dra_driver.api.booking import mig
@@ -66,8 +66,8 @@ def offers(inventory: Inventory, gpu: Gpu, labels: Mapping[str, str]) -> Iterato
 
     def device(placement: MigPlacement | None, offered_as: Mode) -> Device:
         plain = devices.device_for(inventory, gpu, placement, "scheduler")
-        return replace(
-            plain, attributes=plain.attributes | {STRATEGY: offered_as, GPU_TYPE: gpu_type}
+        return plain._replace(
+            attributes=plain.attributes | {STRATEGY: offered_as, GPU_TYPE: gpu_type}
         )
 
     partitioned = strategy == "MIG" and devices.can_run_mig(gpu)
