@@ -46,7 +46,7 @@ def claims() -> dict[str, Json]:
         "deep": nic | {"config": [deep]},
         "growing-string": devices({}, cel=_growing_string()),
         "slow-selector": devices({}, cel=_loops(90, 100, f"{GPU}.index < 0")),
-        "slowest-allowed": devices({}, cel=_loops(6, 8, f"{GPU}.uuid == ''")),
+        "slowest-allowed": devices({}, cel=_loops(6, 8, f"size({GPU}.uuid) == 0")),
         "no-such-uuid": devices({}, cel=f"{GPU}.uuid == 'GPU-0'"),
         "many-on-one-gpu": _instances([""] * 32, on_one_gpu=True),
         "eight-on-one-gpu": _instances(["1g.10gb"] * 8, on_one_gpu=True),

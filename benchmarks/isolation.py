@@ -72,11 +72,12 @@ async def hostile_inputs() -> AsyncIterator[str]:
         await rig.client.create(resources.CLASSES, hostile.NIC_CLASS)
         await rig.until_quiet()
         idle = await rig.median_ms("idle", "share", 20)
-        uuids = [inventory(_GPUS, node_name(number)).gpus[5].uuid for number in (500, 501)]
+        uuids = [inventory(_GPUS, node_name(number)).gpus[5].uuid for number in (500, 501, 502)]
         selectors = {
             "index": devices({}, cel=f"{GPU}.index == 3"),
             "uuid": devices({}, cel=f"{GPU}.uuid == '{uuids[0]}'"),
-            "classic-uuid": devices({"selector": {"uuid": uuids[1]}}),
+            "uuid-prefix": devices({}, cel=f"{GPU}.uuid.startsWith('{uuids[1][:20]}')"),
+            "classic-uuid": devices({"selector": {"uuid": uuids[2]}}),
         }
         with _longest_stall(rig) as stall:
             for name, wanted in selectors.items():
@@ -193,7 +194,7 @@ async def full_size() -> AsyncIterator[str]:
         gc.enable()
         with _longest_stall(rig) as stall:
             serving = await rig.start_controller()
-            yield f"a new leader serves in {serving:.1f} s, {serving / listing:.2f} times the listing"
+            yield f"a new leader serves in {serving:.1f} s: {serving / listing:.2f} times the listing"
             yield f"longest stall while it starts {stall[0]:.3f} s"
             await each(functools.partial(_add_waiting, rig, number) for number in range(_WAITING))
             await rig.until_quiet()

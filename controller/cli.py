@@ -60,13 +60,27 @@ def _parse_flags() -> argparse.Namespace:
     return parser.parse_args()
 
 
+async def _spare_the_collector(term: Term) -> None:
+    """A term's first lists are millions of objects, and one full collection would scan them all."""
+    gc.collect()  # what the last term has left
+    gc.disable()
+    try:
+        await term.serving.wait()
+        gc.freeze()
+        gc.enable()
+        await anyio.sleep_forever()
+    finally:
+        gc.unfreeze()
+        gc.enable()
+
+
 async def _serve(flags: argparse.Namespace) -> None:
     policy = service.policy_from(flags)
     timing = Timing(flags.release_after_seconds, flags.evict_after_seconds)
     term: tuple[Term, float] | None = None
 
     def stalled() -> str | None:
-        late = term and not term[0].serving and time.monotonic() - term[1] > _SYNC_SECONDS
+        late = term and not term[0].serving.is_set() and time.monotonic() - term[1] > _SYNC_SECONDS
         return "this replica leads, but its caches do not fill" if late else None
 
     async def scrape() -> bytes:
@@ -85,7 +99,9 @@ async def _serve(flags: argparse.Namespace) -> None:
             nonlocal term
             term = Term(client, policy, timing, Clock()), time.monotonic()
             try:
-                await term[0].run()
+                async with anyio.create_task_group() as group:
+                    group.start_soon(_spare_the_collector, term[0])
+                    await term[0].run()
             finally:
                 term = None
 

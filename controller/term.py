@@ -39,7 +39,7 @@ from dra_driver.pacing import Pacer
 log = structlog.get_logger()
 
 _POD_WORKERS = 16
-_MIX_SAMPLE = 500
+_MIX_SAMPLE = 300
 _HEAD_START_SECONDS = 1.0
 
 
@@ -86,8 +86,9 @@ class Term:
         self._orphans = OrphanedClaims(handle, timing.orphan_seconds)
         self._gpu_nodes = GpuNodeSettings(client, handle)
         self._pacer = Pacer(clock.cpu)
+        self._start_up_pacer = client.pacer
         self._one_scrape = asyncio.Lock()
-        self.serving = False
+        self.serving = asyncio.Event()
 
     def _urgency(self, key: str) -> Rank:
         """Pods that wait go before those that are bound."""
@@ -97,7 +98,7 @@ class Term:
     async def scrape(self) -> bytes:
         """The metrics that only a serving leader has, so that nothing is counted twice."""
         handle = self._handle
-        if not self.serving:
+        if not self.serving.is_set():
             return b""
         async with self._one_scrape:
             steps = bookings.exposition(handle.cluster, handle.ledger, handle.pending)
@@ -116,9 +117,11 @@ class Term:
         async with anyio.create_task_group() as tasks:
             for informer in self.watches.informers():
                 tasks.start_soon(informer.run)
-            for informer in self.watches.informers():
-                await informer.synced.wait()
-            await self._pacer.run(handle.cluster.refresh())
+            while not all(informer.synced.is_set() for informer in self.watches.informers()):
+                # Nodes are left for the end, since each page would change most of them again.
+                await self._start_up_pacer.run(handle.cluster.refresh_pods())
+                await anyio.sleep(0.01)
+            await self._start_up_pacer.run(handle.cluster.refresh())
             if self._allocates:
                 fencing = Fencing(handle)
                 tasks.start_soon(fencing.run)
@@ -136,4 +139,5 @@ class Term:
             tasks.start_soon(routing.template_keys.run, self._templates.reconcile, 1)
             tasks.start_soon(routing.gpu_node_keys.run, self._gpu_nodes.reconcile, 1)
             log.info("serving", nodes=handle.cluster.snapshot.node_count)
-            self.serving = True
+            self.serving.set()
+            await self._pacer.run(routing.catch_up())

@@ -54,11 +54,14 @@ class Room:
 
     def is_countable(self, request: Request) -> bool:
         """False where what fits depends on the picks before, in a way that can make more fit."""
+        if self._demand.single:
+            return True
         has_parent_here = any(want.role is Role.MIG_PARENT for want in self._demand.wants)
-        return not any(
-            want.by_device or (want.family and want.role is Role.USE and has_parent_here)
-            for want in (option.want for option in request.options)
-        )
+        for want in (option.want for option in request.options):
+            is_child = want.family and want.role is Role.USE and self._offered[want]
+            if want.by_device or (is_child and has_parent_here):
+                return False
+        return True
 
     def _devices(self, request: Request) -> dict[_Device, bool]:
         """Those that any option could take, and whether it would surely take each alone."""

@@ -31,6 +31,8 @@ class Pods:
         handle, pods = self._handle, self._handle.watches.pods
         await self._admitting.write(key)
         pod = pods.get(key)
+        if pod is None or pod.finished or pod.started:
+            handle.pending.remove(key)  # a worker may have put it back since the change was seen
         if pod is None or pod.finished:
             return None
         if claims := claim_statuses.completed(

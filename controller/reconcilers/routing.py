@@ -53,7 +53,7 @@ class Routing:
         self.gpu_node_keys = WorkQueue()
 
     def start(self) -> Steps[None]:
-        """Follows changes from now on, and queues the work that the present objects call for."""
+        """Follows changes from now on, and queues the pods that wait."""
         watches = self._handle.watches
         watches.pods.subscribe(self._on_pod)
         watches.claims.subscribe(self._on_claim)
@@ -66,9 +66,18 @@ class Routing:
         watches.classes.subscribe(self._on_parameters)
         for store in watches.parameters.values():
             store.subscribe(self._on_parameters)
-        for pods in batches(watches.pods.items.values()):
+        yield from self._queue_pods(bound=False)
+
+    def _queue_pods(self, *, bound: bool) -> Steps[None]:
+        for batch in batches(self._handle.watches.pods.items.values()):
+            pods = (pod for pod in batch if bool(pod.spec.node_name) == bound)
             self._requeue(pod.key for pod in pods if _needs_attention(pod))
             yield
+
+    def catch_up(self) -> Steps[None]:
+        """Queues all the other work that the objects from before `start` call for."""
+        watches = self._handle.watches
+        yield from self._queue_pods(bound=True)
         for claims in batches(watches.claims.items.values()):
             for claim in claims:
                 if claim.status.allocation and not claim.status.reserved_for:
@@ -90,9 +99,11 @@ class Routing:
         if old is None:
             return
         has_ended = new is None or new.finished
-        if has_ended or (new and new.started):
+        if (has_ended or (new and new.started)) and trimming.is_ours(old):
             self._handle.attempts.forget(old)
             self._handle.pending.remove(old.key)
+            if not old.started:
+                self._handle.pod_keys.add(old.key)
         if has_ended:
             for key in filter(None, old.claim_keys().values()):
                 self.claim_keys.add(key)

@@ -57,7 +57,8 @@ def explain(queue: PendingQueue, snapshot: Snapshot, cpu: CpuClock) -> Iterator[
     for _ in _rounds(cpu):
         if (line := queue.to_explain.first()) is None:
             return
-        job = line.explaining = line.explaining or Job(tries.explain_miss(line, snapshot), cpu)
+        job = line.explaining or Job(tries.explain_miss(line, queue, snapshot), cpu)
+        line.explaining = job
         queue.to_explain.charge(line, job.advance(BUDGET_SECONDS))
         no_fit = job.result if job.done else _over_limit(job.seconds, snapshot)
         if job.done or no_fit:

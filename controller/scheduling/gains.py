@@ -1,6 +1,6 @@
 """Whether a change to a node could let a waiting workload fit.
 
-This is asked for every line each time that a pod ends, so it only compares numbers. It may say yes
+This is asked each time that a pod ends, so it only compares numbers. It may say yes
 in vain, and never says no wrongly.
 """
 
@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 from controller.placement import offers
 from controller.placement.demand import Demand, Want
@@ -17,7 +17,7 @@ from dra_driver.api import booking
 from dra_driver.api.booking import Refusal
 from dra_driver.api.model import InputError
 from dra_driver.api.share import Role
-from dra_driver.steps import Steps
+from dra_driver.steps import Steps, T
 
 
 class Footprint(NamedTuple):
@@ -90,12 +90,47 @@ class Gain:
         free = [max(0, gpu.bookable_mib - booking.booked_mib(gpu, held)) for gpu, held in gpus]
         return cls(after.name, resources, frees_a_share, max(free, default=0), sum(free))
 
-    def may_help(self, demand: Demand, least: Footprint) -> bool:
+    def has_room_for(self, demand: Demand, least: Footprint) -> bool:
         if pinned := demand.node.pinned_to:
-            return pinned == self.node
-        if least.on_one_gpu_mib > self.on_one_gpu_mib or least.total_mib > self.total_mib:
-            return False
-        if self.frees_a_share:
-            return True
-        needs = demand.node.amounts
-        return any(old < needs.get(name, old) <= new for name, (old, new) in self.resources.items())
+            return pinned == self.node  # it may only need one of its claim's clients to leave
+        return least.on_one_gpu_mib <= self.on_one_gpu_mib and least.total_mib <= self.total_mib
+
+
+class NeedsIndex(Generic[T]):
+    """Demands by their numbers, so that a gain is put only to the few that it comes near to helping."""
+
+    def __init__(self) -> None:
+        self._entries: dict[T, tuple[Demand, Footprint]] = {}
+        self._least_mib: dict[T, float] = {}
+        self._by_resource: dict[str, dict[T, int]] = {}
+        self._by_node: dict[str, dict[T, int]] = {}
+
+    def _groups(self, demand: Demand) -> list[tuple[dict[str, dict[T, int]], str, int]]:
+        if pinned := demand.node.pinned_to:
+            return [(self._by_node, pinned, 0)]
+        return [(self._by_resource, name, amount) for name, amount in demand.node.resources]
+
+    def put(self, owner: T, demand: Demand, least: Footprint) -> None:
+        self._entries[owner] = (demand, least)
+        self._least_mib[owner] = least.on_one_gpu_mib
+        for groups, name, amount in self._groups(demand):
+            groups.setdefault(name, {})[owner] = amount
+
+    def remove(self, owner: T) -> None:
+        if (entry := self._entries.pop(owner, None)) is None:
+            return
+        del self._least_mib[owner]
+        for groups, name, _ in self._groups(entry[0]):
+            del groups[name][owner]
+            if not groups[name]:
+                del groups[name]
+
+    def helped_by(self, gain: Gain) -> list[T]:
+        near = list(self._by_node.get(gain.node, ()))
+        if gain.frees_a_share:
+            near += [owner for owner, mib in self._least_mib.items() if mib <= gain.on_one_gpu_mib]
+        else:
+            for name, (old, new) in gain.resources.items():
+                amounts = self._by_resource.get(name, {})
+                near += [owner for owner, amount in amounts.items() if old < amount <= new]
+        return [owner for owner in near if gain.has_room_for(*self._entries[owner])]

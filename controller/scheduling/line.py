@@ -5,7 +5,6 @@ import heapq
 from dataclasses import dataclass
 
 from controller.placement.placer import Plan
-from controller.scheduling.gains import Footprint
 from controller.scheduling.workload import Ask, Rank, Workload
 from dra_driver.api.reasons import NoFit
 from dra_driver.steps import Job
@@ -54,7 +53,6 @@ class Line:
         self.miss = Miss()
         """How the last try failed."""
         self.vetoed = False
-        self.footprint = Footprint()
         self.is_slow = False
         self.trying: Job[Hit | Miss] | None = None
         self.trying_on: set[str] | None = None

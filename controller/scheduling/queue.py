@@ -8,7 +8,7 @@ from controller.placement import pod_filters
 from controller.placement.neighbours import Neighbours, PlacedPod
 from controller.placement.snapshot import NodeChange, Snapshot
 from controller.scheduling import gains
-from controller.scheduling.gains import Footprint, Gain
+from controller.scheduling.gains import Footprint, Gain, NeedsIndex
 from controller.scheduling.line import Line, Miss, Until
 from controller.scheduling.quotas import Quotas
 from controller.scheduling.turns import Turns
@@ -41,6 +41,7 @@ class PendingQueue:
         self._no_fits: dict[str, NoFit] = {}
         self._set_aside: dict[str, Reason | None] = {}
         self._minding_neighbours: set[Line] = set()
+        self._needs = NeedsIndex[Line]()
         self.to_try = Turns(lambda line: line.is_slow)
         self.to_explain = Turns(lambda line: line.is_slow or not line.untold)
         self.waking: Job[None] | None = None
@@ -55,7 +56,9 @@ class PendingQueue:
         self._put_in_line(workload.ask, workload)
 
     def _put_in_line(self, ask: Ask, workload: Workload) -> Line:
-        line = self._lines.get(ask) or self._lines.setdefault(ask, Line(ask))
+        if (line := self._lines.get(ask)) is None:
+            line = self._lines[ask] = Line(ask)
+            self.set_footprint(line, Footprint())
         line.add(workload)
         self._line_of[workload.key] = line
         (self.to_explain if line.is_parked else self.to_try).add(line)
@@ -68,6 +71,7 @@ class PendingQueue:
             line.remove(key)
             if not line.members:
                 del self._lines[line.ask]
+                self._needs.remove(line)
                 self._minding_neighbours.discard(line)
                 self.to_try.discard(line)
                 self.to_explain.discard(line)
@@ -91,6 +95,10 @@ class PendingQueue:
         in_lines = Counter(no_fit.reason for no_fit in self._no_fits.values())
         return in_lines + Counter(filter(None, self._set_aside.values()))
 
+    def set_footprint(self, line: Line, least: Footprint) -> None:
+        if line.ask.demand:
+            self._needs.put(line, line.ask.demand, least)
+
     def begin_try(self, line: Line) -> None:
         """Changes from now on count towards the next try."""
         line.trying_on, line.retry_on, line.woken_meanwhile = line.retry_on, set(), False
@@ -98,7 +106,8 @@ class PendingQueue:
 
     def _end_try(self, line: Line) -> None:
         line.trying = None
-        if not line.vetoed:
+        # A peer's coming or going changes what a pod with affinity is told, even with no room.
+        if not line.vetoed and not line.ask.rules.attracted_by:
             self._minding_neighbours.discard(line)
 
     def let_head_go(self, line: Line) -> None:
@@ -124,7 +133,8 @@ class PendingQueue:
         if miss.no_fit:
             line.retry_on = None
         self.to_explain.add(line)
-        line.miss = miss
+        if miss != line.miss:
+            line.miss, line.explaining = miss, None
         if not woken or miss.until is Until.NEVER:
             line.is_parked = True
             self.to_try.discard(line)
@@ -184,12 +194,12 @@ class PendingQueue:
             for batch in batches(self._lines.values()):
                 for line in self._waiting_for(batch, Until.ROOM, Until.QUOTA, Until.HARDWARE):
                     # What was worked out for the old hardware no longer holds.
-                    line.footprint, line.explaining = Footprint(), None
+                    line.explaining = None
+                    self.set_footprint(line, Footprint())
                     self._wake(line, {name})
                 yield
         elif self._lines and (gain := Gain.between(before, after)):
-            for batch in batches(self._lines.values()):
+            for batch in batches(self._needs.helped_by(gain)):
                 for line in self._waiting_for(batch, Until.ROOM):
-                    if line.ask.demand and gain.may_help(line.ask.demand, line.footprint):
-                        self._wake(line, {name})
+                    self._wake(line, {name})
                 yield

@@ -11,6 +11,7 @@ from controller.placement.pod_filters import Veto
 from controller.placement.snapshot import Snapshot
 from controller.scheduling import gains, shared_claims
 from controller.scheduling.line import Hit, Line, Miss, Until
+from controller.scheduling.queue import PendingQueue
 from controller.scheduling.quotas import Quotas
 from controller.scheduling.workload import Ask, NodeHistory, Workload
 from dra_driver.api.booking import Refusal
@@ -96,13 +97,13 @@ def try_head(line: Line, snapshot: Snapshot, quotas: Quotas) -> Steps[Hit | Miss
         return Miss(Until.HARDWARE, _failure(line, error))
 
 
-def explain_miss(line: Line, snapshot: Snapshot) -> Steps[NoFit | None]:
+def explain_miss(line: Line, queue: PendingQueue, snapshot: Snapshot) -> Steps[NoFit | None]:
     """Why the line waits, or None if it need not. It also works out the line's footprint."""
     ask, demand = line.ask, line.ask.demand
     if line.miss.no_fit or demand is None:
         return line.miss.no_fit
     try:
-        line.footprint = yield from gains.footprint(demand, snapshot.models())
+        queue.set_footprint(line, (yield from gains.footprint(demand, snapshot.models())))
         trial, vetoes = snapshot.fork(), []
         if no_fit := shared_claims.join_all(ask.joins, trial):
             return no_fit

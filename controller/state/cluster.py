@@ -84,12 +84,15 @@ class Cluster:
         watches.quotas.subscribe(self._on_quota)
         ledger.listeners.append(self._on_holding)
 
-    def refresh(self) -> Steps[None]:
-        """Takes in the changes that have been noted so far. Several callers may be at it at once."""
+    def refresh_pods(self) -> Steps[None]:
         for _ in range(len(self._stale_pods)):
             if self._stale_pods:
                 self._guarded(self._refresh_pod, self._stale_pods.pop())
                 yield
+
+    def refresh(self) -> Steps[None]:
+        """Takes in the changes that have been noted so far. Several callers may be at it at once."""
+        yield from self.refresh_pods()
         # By name, because the order in which nodes first come decides between equal ones.
         for name in sorted(self._stale_nodes):
             if name in self._stale_nodes:
@@ -166,15 +169,18 @@ class Cluster:
 
     def _refresh_pod(self, key: str) -> None:
         pod, placed, charge = self._watches.pods.get(key), None, None
+        before = self.snapshot.neighbours.get(key)
         if pod and not pod.finished:
             if node := self._destination(pod):
-                placed = PlacedPod.of(pod, node)
-            if pod.spec.resource_claims and self._uses_quota(pod):
-                charge = self.charge_of(pod)
+                is_known = before is not None and before.pod is pod and before.node == node
+                placed = before if is_known else PlacedPod.of(pod, node)
+            if pod.spec.resource_claims and (charge := self.charge_of(pod)):
+                charge = charge if self._uses_quota(pod) else None
         self.quotas.put(key, charge)
-        if (before := self.snapshot.neighbours.get(key)) != placed:
-            self._stale_nodes.update(p.node for p in (before, placed) if p)
-        self.snapshot.put_pod(key, placed)
+        if placed is not before:
+            if placed != before:
+                self._stale_nodes.update(p.node for p in (before, placed) if p)
+            self.snapshot.put_pod(key, placed)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if pod := new or old:

@@ -27,6 +27,12 @@ class Resources(Record):
     claims: tuple[ContainerClaim, ...] = ()
 
 
+@functools.cache
+def _no_resources() -> Resources:
+    """As a plain default it would be copied deeply for each use, since it holds a dict."""
+    return Resources()
+
+
 class SecurityContext(Record):
     run_as_user: int | None = None
 
@@ -50,7 +56,7 @@ class Container(Record):
     image: str = ""
     restart_policy: str = ""
     restart_policy_rules: tuple[RestartRule, ...] = ()
-    resources: Resources = Resources()
+    resources: Resources = Field(default_factory=_no_resources)
     env: tuple[Named, ...] = ()
     ports: tuple[Port, ...] = ()
     volume_mounts: tuple[VolumeMount, ...] = ()
@@ -126,7 +132,7 @@ class PodSpec(Record):
     active_deadline_seconds: int | None = None
     containers: tuple[Shared[Container], ...] = ()
     init_containers: tuple[Shared[Container], ...] = ()
-    resources: Resources = Resources()
+    resources: Resources = Field(default_factory=_no_resources)
     overhead: dict[str, str] = Field(default_factory=dict)
     resource_claims: tuple[PodClaim, ...] = ()
     scheduling_gates: tuple[Named, ...] = ()
@@ -163,7 +169,7 @@ class ResourceStatus(Record):
     """What the node has set aside, and what is in force. A resize changes the spec before these."""
 
     allocated_resources: dict[str, str] = Field(default_factory=dict)
-    resources: Shared[Resources] = Resources()
+    resources: Shared[Resources] = Field(default_factory=_no_resources)
 
 
 class ContainerStatus(ResourceStatus):

@@ -74,11 +74,13 @@ class Client:
         fields: str = "",
         labels: str = "",
         size: str = _PAGE,
+        trim: Callable[[T], T] = lambda item: item,
     ) -> AsyncGenerator[Page[T]]:
+        """`trim` gets each object as soon as it is read, so that a whole page of them is never held."""
         query = {"fieldSelector": fields, "labelSelector": labels, "limit": size}
         while True:
             text = await self.transport.request("GET", resource.collection(namespace), query=query)
-            page = await self.pacer.run(_read_page(resource, ListPage(text)))
+            page = await self.pacer.run(_read_page(resource, ListPage(text), trim))
             yield page
             if not page.next_token:
                 return
@@ -166,11 +168,11 @@ def _report(resource: Resource[T], item: KubeObject, error: UnreadableError) -> 
     log.error("object is unreadable", resource=resource.plural, key=item.key, error=str(error))
 
 
-def _read_page(resource: Resource[T], listed: ListPage) -> Steps[Page[T]]:
+def _read_page(resource: Resource[T], listed: ListPage, trim: Callable[[T], T]) -> Steps[Page[T]]:
     page = Page[T]()
     for text in listed.items():
         try:
-            page.items.append(decode(resource.model, text))
+            page.items.append(trim(decode(resource.model, text)))
         except UnreadableError as error:
             page.unreadable.append(decode(KubeObject, text))
             _report(resource, page.unreadable[-1], error)

@@ -102,8 +102,8 @@ class Informer(Store[T]):
         self._written_while_listing: set[str] | None = None
         self.synced = asyncio.Event()
 
-    def _set(self, new: T) -> None:
-        super()._set(self._trim(new))
+    def put(self, new: T) -> None:
+        super().put(self._trim(new))
 
     def refresh(self, reply: T) -> None:
         if self._written_while_listing is not None:
@@ -154,18 +154,25 @@ class Informer(Store[T]):
 
     async def _list(self) -> None:
         client, listed, written = self._client, set[str](), set[str]()
+        pages = client.pages(
+            self._resource, fields=self._fields, labels=self._labels, trim=self._trim
+        )
         self._written_while_listing = written
+        coming = asyncio.ensure_future(anext(pages, None))
         try:
-            async for page in client.pages(
-                self._resource, fields=self._fields, labels=self._labels
-            ):
+            while page := await coming:
+                # The server makes the next page while the handlers take this one.
+                coming = asyncio.ensure_future(anext(pages, None))
+                await asyncio.sleep(0)
                 listed.update(item.key for item in page.items)
                 listed.update(item.key for item in page.unreadable)
                 await client.pacer.run(self._take_listed(page.items, written))
+                version = page.version
         finally:
+            coming.cancel()
             self._written_while_listing = None
         await client.pacer.run(self._keep_only(listed))
-        self._version = page.version
+        self._version = version
         self.synced.set()
 
     def _take_listed(self, items: Iterable[T], written: Collection[str]) -> Steps[None]:
@@ -173,7 +180,7 @@ class Informer(Store[T]):
         for item in items:
             old = self.items.get(item.key)
             if item.key in written:
-                self.put(item)
+                super().put(item)
             elif old is None or _version(old) != _version(item):
                 self._set(item)
             yield

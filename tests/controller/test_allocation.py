@@ -188,6 +188,24 @@ def test_replicas_that_must_stay_apart_need_one_allocation_each(api, rule):
     assert watcher.allocations == 5
 
 
+def test_a_cordon_outlives_its_node_being_deleted_and_made_again(api):
+    (gpu,) = add_node(api, "a", "t4:1").gpus
+    node = api.get("nodes", "a")
+    owner = {"apiVersion": "v1", "kind": "Node", "name": "a", "uid": node["metadata"]["uid"]}
+    status = api.get("gpunodes", "a")["status"]
+    api.patch("gpunodes", "a", {"metadata": {"ownerReferences": [owner]}})
+    api.gpu("cordon", "a")
+    eventually(lambda: "ownerReferences" not in api.get("gpunodes", "a")["metadata"])
+    api.delete("nodes", "a")
+    eventually(lambda: "has been deleted" in api.get("gpunodes", "a")["status"].get("problem", ""))
+    add_node(api, "a", gpus=[])
+    api.patch("gpunodes", "a/status", {"status": status | {"problem": None}})
+    assert api.get("gpunodes", "a")["spec"] == {"cordonedGpus": [gpu.uuid]}
+    api.gpu("uncordon", "a")
+    owners = eventually(lambda: api.get("gpunodes", "a")["metadata"].get("ownerReferences"))
+    assert owners[0]["uid"] == api.get("nodes", "a")["metadata"]["uid"]
+
+
 def test_what_is_never_reserved_is_freed(api):
     add_node(api, "a")
     api.create(

@@ -74,6 +74,16 @@ def test_a_claim_that_insists_gets_its_hard_limit(cluster):
     assert "(hard limit)" in cluster.gpu("list")
 
 
+def test_clients_that_fit_one_by_one_and_not_together_get_the_gpu_whole(cluster):
+    use(cluster, "MPS")
+    cluster.start("few", make.mps(10, "1Gi", clients=2))
+    cluster.start("many", make.mps(10, "12Gi", clients=8))
+    assert cluster.seen_by("many")[0]["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=12288M"
+    cluster.running("few")
+    listed = cluster.gpu("list")
+    assert ("/many  whole GPU MPS" in listed, "/few  MPS 10% 1Gi x 2" in listed) == (True, True)
+
+
 def test_limits_come_from_what_was_consumed_whatever_the_config_asks(cluster):
     use(cluster, "MPS")
     consumed = {"capacity": {"requests": {"memory": "2Gi", "compute": "10"}}}

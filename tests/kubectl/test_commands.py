@@ -53,6 +53,15 @@ def test_list_and_describe_show_strategy_bookings_holders_and_what_still_fits(ap
     assert (failed.returncode, "does not name one GPU of node a" in failed.stderr) == (1, True)
 
 
+def test_what_fits_and_a_gpus_type_are_what_placement_goes_by(api):
+    add_node(api, "a", "t4,h100", labels={"cloud.google.com/gke-accelerator": "our-type"})
+    assert "type our-type" in api.gpu("describe", "a/0")
+    for allowed, fits in {"MPS": ["100% 14.5Gi", "100% 79.1Gi"], "MIG": ["-", "7g.80gb"]}.items():
+        api.patch("gpunodes", "a", {"spec": {"allowedStrategies": [allowed]}})
+        items = json.loads(api.gpu("list", "-o", "json"))["items"]
+        assert [item["largestFit"] for item in items] == fits
+
+
 def test_a_tenant_gets_an_answer_and_no_other_tenants_names(api):
     add_node(api, "a", "t4:2")
     place(api, "mine", make.mps(10, "1Gi"))

@@ -56,6 +56,21 @@ def test_a_seed_gives_one_result_and_the_curves_are_drawn(files, tmp_path):
     assert len(ElementTree.parse(tmp_path / "curves.svg").findall("{*}polyline")) == 3
 
 
+def test_namespaces_keep_shares_apart(files):
+    assert simulate(*files, "--as-listed", "--namespaces=1000")["gpus_used"] == 4
+    assert "from 1 to 10000" in simulate(*files, "--namespaces=0")
+
+
+def test_kube_scheduler_spreads_the_pods_with_no_gpu_and_so_strands_gpus(files):
+    files[0].write_text("cpu_milli,memory_mib,gpu\n" + "8000,9999,1\n" * 2)
+    files[1].write_text(PODS.partition("\n")[0] + "\n" + "4000,1,0,0,\n" * 2 + "8000,1,1,1000,\n")
+    placed = [
+        simulate(*files, "--as-listed", "--policy=best-fit", f"--cpu-pods={who}")["pods_placed"]
+        for who in ("policy", "scheduler")
+    ]
+    assert placed == [3, 2]
+
+
 def test_a_bad_cell_is_named(files):
     files[1].write_text(PODS.replace("600", "60%"))
     assert "pods.csv:2: gpu_milli: '60%' is not a whole number" in simulate(*files)

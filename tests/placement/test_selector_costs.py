@@ -75,3 +75,24 @@ def test_the_longest_plain_selectors_are_within_the_limit():
     compile_selector(f"{uuids}.exists(u, {GPU}.uuid == u)")
     compile_selector(f"size({uuids}.filter(u, u == {GPU}.uuid)) > 0")
     compile_selector(" || ".join(f"{MEMORY}.compareTo(quantity('{n}Gi')) == 0" for n in range(40)))
+
+
+@pytest.mark.parametrize(
+    ("rule", "indexes"),
+    [
+        ("G.uuid == 'U'", [1]),
+        ("has(G.uuid) && G.uuid != 'U'", [0, 2]),
+        ("G.uuid in ['x', 'U']", [1]),
+        ("cel.bind(u, G.uuid, u == 'x' || u.startsWith('P'))", [1]),
+        ("G.uuid == 'x' || G.uuid == 'P' + 'S'", [1]),
+        ("G.uuid != 'x' && size(G.uuid) == 40", [0, 1, 2]),
+        ("(true ? G.uuid : '') == 'P' + 'S'", [1]),
+    ],
+)
+def test_a_uuid_is_hidden_only_from_a_selector_that_could_not_tell(rule, indexes):
+    world = World("t4:3")
+    uuid = list(world.gpus)[1]
+    for mark, text in {"'U'": uuid, "'P'": uuid[:20], "'S'": uuid[20:]}.items():
+        rule = rule.replace(mark, repr(text))
+    grants = world.ask(request={"cel": rule.replace("G.", f"{GPU}."), "allocationMode": "All"})
+    assert sorted(world.indexes(grants)) == indexes

@@ -155,3 +155,12 @@ def test_no_pod_goes_on_waiting_that_a_new_leader_would_start(steps):
         assert [name for name in names if stage.is_gated(name)] == waiting
     finally:
         stage.close()
+
+
+def test_a_pod_with_limits_by_device_is_told_why_it_waits(stage):
+    stage.node("n")
+    stage.lead()
+    stage.running("holder")
+    stage.start("pod", make.mps(defaultPerDevicePinnedMemoryLimit={"0": "1Gi"}))
+    stage.run()
+    assert stage.condition("pod")["message"] == "1 GPU: held whole by another claim"

@@ -50,6 +50,12 @@ class CelSelector:
         self._domains = analysis.domains | (analysis.texts if analysis.reads_all else set())
         keys = [key for name in sorted(analysis.names) for key in (name, f"{STANDARD}/{name}")]
         self._keys = None if analysis.reads_all else keys
+        # A selector that only compares `uuid` with constants cannot tell any other two apart.
+        self._only_compared = analysis.names - analysis.inspected
+        self._texts, self._other_text = (
+            analysis.texts,
+            max(analysis.texts, key=len, default="") + "?",
+        )
         self.cost = analysis.cost
         self.reads_identity = analysis.reads_all or bool(analysis.names & IDENTITY_ATTRIBUTES)
         """False only if every GPU of one model is sure to get the same verdict."""
@@ -79,12 +85,23 @@ class CelSelector:
         except DecodeError as error:
             raise InputError(self._problem("is nested too deeply; flatten it")) from error
 
+    def _seen(self, key: str, value: Attribute) -> Attribute:
+        is_other = isinstance(value, str) and value not in self._texts
+        return (
+            self._other_text
+            if is_other and key.rpartition("/")[2] in self._only_compared
+            else value
+        )
+
     def reading(self, device: Device) -> Reading:
+        """Equal for devices that are sure to get the same verdict."""
         if self._keys is None:
             return tuple(device.attributes.items()), tuple(device.capacity.items())
         attributes, capacity = device.attributes, device.capacity
         return (
-            tuple([(key, attributes[key]) for key in self._keys if key in attributes]),
+            tuple(
+                [(key, self._seen(key, attributes[key])) for key in self._keys if key in attributes]
+            ),
             tuple([(key, capacity[key]) for key in self._keys if key in capacity]),
         )
 

@@ -27,6 +27,7 @@ _SCALAR_RESULTS = (
     | {"!_", "-_", "@not_strictly_false", "size", "startsWith", "endsWith", "hasValue"}
     | {"int", "uint", "double", "bool"}
 )
+_COMPARISONS = frozenset({"_==_", "_!=_", "@in"})
 _SEARCHES = frozenset({"contains", "indexOf", "lastIndexOf"})
 _PAIRWISE = frozenset({"distinct", "sort", "@sortByAssociatedKeys"})
 
@@ -44,6 +45,8 @@ class _Bound:
     """It may hold a brace or a backslash, with which a short pattern is slow to compile."""
     device_depth: int | None = None
     """Set for `device` and the maps in it."""
+    attribute: str | None = None
+    """Set for the value of one of the device's attributes."""
 
     def element(self) -> "_Bound":
         return replace(self, size=self.element_size, count=self.inner_count, device_depth=None)
@@ -70,6 +73,12 @@ def _either(bounds: Sequence[_Bound]) -> _Bound:
 
 def _text(node: syntax.Node) -> str | None:
     return node.constant.text if node.constant.HasField("text") else None
+
+
+def _is_constant(node: syntax.Node) -> bool:
+    return node.HasField("constant") or (
+        node.HasField("list") and all(map(_is_constant, node.list.items))
+    )
 
 
 def _regex_cost(pattern: str | None, bound: _Bound) -> int:
@@ -115,6 +124,8 @@ def _result(function: str, nodes: Sequence[syntax.Node], given: Sequence[_Bound]
 
 @dataclass
 class Analysis:
+    """One walk over a selector. `python_functions` names those that are slow to call."""
+
     python_functions: Collection[str]
     cost: int = 0
     domains: set[str] = field(default_factory=set)
@@ -122,6 +133,8 @@ class Analysis:
     """Its string constants, any of which may become a domain if it reads all."""
     names: set[str] = field(default_factory=set)
     """The attributes and capacities that are read by name, without their domains."""
+    inspected: set[str] = field(default_factory=set)
+    """Those of the names whose values are used for more than a comparison with constants."""
     reads_all: bool = False
     """One of the device's maps is used whole, or with a key that is not written out."""
 
@@ -132,7 +145,9 @@ class Analysis:
         """For a place where the whole of a value may be read."""
         bound = self._visit(node, scope)
         self.reads_all |= bound.device_depth is not None
-        return replace(bound, device_depth=None)
+        if bound.attribute:
+            self.inspected.add(bound.attribute)
+        return replace(bound, device_depth=None, attribute=None)
 
     def _visit(self, node: syntax.Node, scope: Mapping[str, _Bound]) -> _Bound:
         self.cost += _NODE_COST
@@ -145,7 +160,8 @@ class Analysis:
             case "variable":
                 return scope.get(node.variable.name.lstrip("."), _Bound())
             case "field":
-                return self._look_up(self._visit(node.field.owner, scope), node.field.name)
+                found = self._look_up(self._visit(node.field.owner, scope), node.field.name)
+                return _Bound() if node.field.only_tested else found
             case "call":
                 return self._call(node.call, scope)
             case "loop":
@@ -167,6 +183,7 @@ class Analysis:
             self.domains.add(key)
         elif depth == _NAMES:
             self.names.add(key)
+            return replace(_ATTRIBUTE, attribute=key)
         if depth == _NAMES or (depth == 0 and key in ("driver", "allowMultipleAllocations")):
             return _ATTRIBUTE
         return replace(owner, device_depth=depth + 1)
@@ -177,6 +194,11 @@ class Analysis:
         if function in _LOOK_UPS:
             self.cost += self._value(nodes[1], scope).size
             return self._look_up(self._visit(nodes[0], scope), _text(nodes[1]))
+        if function in _COMPARISONS and _is_constant(nodes[1]):
+            compared = self._visit(nodes[0], scope)
+            self.reads_all |= compared.device_depth is not None
+            self.cost += compared.size + self._value(nodes[1], scope).size
+            return _Bound()
         if function == "@in":
             key, owner = self._value(nodes[0], scope), self._visit(nodes[1], scope)
             self._look_up(owner, _text(nodes[0]))

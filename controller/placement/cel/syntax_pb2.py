@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%controller/placement/cel/syntax.proto\x12\x0egpu_dra.syntax\",\n\x06Parsed\x12\"\n\x04root\x18\x02 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\"\xa8\x02\n\x04Node\x12,\n\x08\x63onstant\x18\x03 \x01(\x0b\x32\x18.gpu_dra.syntax.ConstantH\x00\x12,\n\x08variable\x18\x04 \x01(\x0b\x32\x18.gpu_dra.syntax.VariableH\x00\x12&\n\x05\x66ield\x18\x05 \x01(\x0b\x32\x15.gpu_dra.syntax.FieldH\x00\x12$\n\x04\x63\x61ll\x18\x06 \x01(\x0b\x32\x14.gpu_dra.syntax.CallH\x00\x12$\n\x04list\x18\x07 \x01(\x0b\x32\x14.gpu_dra.syntax.ListH\x00\x12\"\n\x03map\x18\x08 \x01(\x0b\x32\x13.gpu_dra.syntax.MapH\x00\x12$\n\x04loop\x18\t \x01(\x0b\x32\x14.gpu_dra.syntax.LoopH\x00\x42\x06\n\x04kind\"E\n\x08\x43onstant\x12\x11\n\x07integer\x18\x03 \x01(\x03H\x00\x12\x0e\n\x04text\x18\x06 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x07 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x18\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\":\n\x05\x46ield\x12#\n\x05owner\x18\x01 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\x0c\n\x04name\x18\x02 \x01(\t\"i\n\x04\x43\x61ll\x12&\n\x08receiver\x18\x01 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\'\n\targuments\x18\x03 \x03(\x0b\x32\x14.gpu_dra.syntax.Node\"+\n\x04List\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.gpu_dra.syntax.Node\"-\n\x03Map\x12&\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x15.gpu_dra.syntax.Entry\"O\n\x05\x45ntry\x12!\n\x03key\x18\x03 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12#\n\x05value\x18\x04 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\"\xdf\x01\n\x04Loop\x12\x0c\n\x04item\x18\x01 \x01(\t\x12\"\n\x04over\x18\x02 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\r\n\x05total\x18\x03 \x01(\t\x12#\n\x05start\x18\x04 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\'\n\tcondition\x18\x05 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\"\n\x04step\x18\x06 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12$\n\x06result\x18\x07 \x01(\x0b\x32\x14.gpu_dra.syntax.Nodeb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%controller/placement/cel/syntax.proto\x12\x0egpu_dra.syntax\",\n\x06Parsed\x12\"\n\x04root\x18\x02 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\"\xa8\x02\n\x04Node\x12,\n\x08\x63onstant\x18\x03 \x01(\x0b\x32\x18.gpu_dra.syntax.ConstantH\x00\x12,\n\x08variable\x18\x04 \x01(\x0b\x32\x18.gpu_dra.syntax.VariableH\x00\x12&\n\x05\x66ield\x18\x05 \x01(\x0b\x32\x15.gpu_dra.syntax.FieldH\x00\x12$\n\x04\x63\x61ll\x18\x06 \x01(\x0b\x32\x14.gpu_dra.syntax.CallH\x00\x12$\n\x04list\x18\x07 \x01(\x0b\x32\x14.gpu_dra.syntax.ListH\x00\x12\"\n\x03map\x18\x08 \x01(\x0b\x32\x13.gpu_dra.syntax.MapH\x00\x12$\n\x04loop\x18\t \x01(\x0b\x32\x14.gpu_dra.syntax.LoopH\x00\x42\x06\n\x04kind\"E\n\x08\x43onstant\x12\x11\n\x07integer\x18\x03 \x01(\x03H\x00\x12\x0e\n\x04text\x18\x06 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x07 \x01(\x0cH\x00\x42\x06\n\x04kind\"\x18\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\"O\n\x05\x46ield\x12#\n\x05owner\x18\x01 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0bonly_tested\x18\x03 \x01(\x08\"i\n\x04\x43\x61ll\x12&\n\x08receiver\x18\x01 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\x10\n\x08\x66unction\x18\x02 \x01(\t\x12\'\n\targuments\x18\x03 \x03(\x0b\x32\x14.gpu_dra.syntax.Node\"+\n\x04List\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.gpu_dra.syntax.Node\"-\n\x03Map\x12&\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x15.gpu_dra.syntax.Entry\"O\n\x05\x45ntry\x12!\n\x03key\x18\x03 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12#\n\x05value\x18\x04 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\"\xdf\x01\n\x04Loop\x12\x0c\n\x04item\x18\x01 \x01(\t\x12\"\n\x04over\x18\x02 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\r\n\x05total\x18\x03 \x01(\t\x12#\n\x05start\x18\x04 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\'\n\tcondition\x18\x05 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12\"\n\x04step\x18\x06 \x01(\x0b\x32\x14.gpu_dra.syntax.Node\x12$\n\x06result\x18\x07 \x01(\x0b\x32\x14.gpu_dra.syntax.Nodeb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,15 +40,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VARIABLE']._serialized_start=473
   _globals['_VARIABLE']._serialized_end=497
   _globals['_FIELD']._serialized_start=499
-  _globals['_FIELD']._serialized_end=557
-  _globals['_CALL']._serialized_start=559
-  _globals['_CALL']._serialized_end=664
-  _globals['_LIST']._serialized_start=666
-  _globals['_LIST']._serialized_end=709
-  _globals['_MAP']._serialized_start=711
-  _globals['_MAP']._serialized_end=756
-  _globals['_ENTRY']._serialized_start=758
-  _globals['_ENTRY']._serialized_end=837
-  _globals['_LOOP']._serialized_start=840
-  _globals['_LOOP']._serialized_end=1063
+  _globals['_FIELD']._serialized_end=578
+  _globals['_CALL']._serialized_start=580
+  _globals['_CALL']._serialized_end=685
+  _globals['_LIST']._serialized_start=687
+  _globals['_LIST']._serialized_end=730
+  _globals['_MAP']._serialized_start=732
+  _globals['_MAP']._serialized_end=777
+  _globals['_ENTRY']._serialized_start=779
+  _globals['_ENTRY']._serialized_end=858
+  _globals['_LOOP']._serialized_start=861
+  _globals['_LOOP']._serialized_end=1084
 # @@protoc_insertion_point(module_scope)

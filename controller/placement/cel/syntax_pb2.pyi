@@ -140,7 +140,10 @@ class Field(_message.Message):
 
     OWNER_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    ONLY_TESTED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
+    only_tested: _builtins.bool
+    """It stands in has()."""
     @_builtins.property
     def owner(self) -> Global___Node: ...
     def __init__(
@@ -148,10 +151,11 @@ class Field(_message.Message):
         *,
         owner: Global___Node | None = ...,
         name: _builtins.str = ...,
+        only_tested: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "owner", b"owner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "only_tested", b"only_tested", "owner", b"owner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
