@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import random
+import urllib.parse
+import urllib.request
 from collections.abc import AsyncIterator, Callable, Mapping
 from http import HTTPStatus
 from typing import Any
@@ -34,13 +36,24 @@ class Transport:
         self._user_agent = user_agent
         self._api: Any = None
         self._settings: Any = None
+        self._session: aiohttp.ClientSession
 
     async def open(self) -> None:
         self._settings = client.Configuration()
         await self._load_credentials()
         self._api = client.ApiClient(self._settings)
+        # The library gives the credentials, and the session is ours: it would write JSON with
+        # spaces, and look for a proxy and a .netrc in a thread for every request.
+        host = urllib.parse.urlsplit(self._settings.host).netloc
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(ssl=self._api.rest_client.ssl_context),
+            trust_env=bool(urllib.request.getproxies()) and not urllib.request.proxy_bypass(host),
+            proxy=self._settings.proxy,
+            read_bufsize=2**21,
+        )
 
     async def close(self) -> None:
+        await self._session.close()
         await self._api.close()
 
     async def _load_credentials(self) -> None:
@@ -82,8 +95,14 @@ class Transport:
                 header_params={**headers, "User-Agent": self._user_agent},
                 auth_settings=["BearerToken"],
             )
-            answer = await self._api.call_api(method, url, headers, body, _request_timeout=timeout)
-            async with answer.response as response:
+            async with self._session.request(
+                method,
+                url,
+                headers=headers,
+                data=_encoded(body),
+                timeout=timeout,
+                server_hostname=self._settings.tls_server_name,
+            ) as response:
                 if response.status >= 400:
                     if response.status == 401:
                         # The loader runs a credential plugin once, and never again by itself.
@@ -139,6 +158,14 @@ class Transport:
                 *complete, rest = (rest + chunk).split(b"\n")
                 for line in complete:
                     yield line
+
+
+def _encoded(body: object) -> bytes | None:
+    """As the server itself writes JSON. A claim's parameters in any other form make it refuse
+    every patch of the claim, and each finalizer then costs three requests (see `finalizers`)."""
+    if body is None or isinstance(body, bytes):
+        return body
+    return json.dumps(body, separators=(",", ":"), sort_keys=True).encode()
 
 
 def _error(code: int, body: bytes) -> KubeError:
