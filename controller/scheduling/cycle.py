@@ -13,6 +13,7 @@ from controller.scheduling import tries
 from controller.scheduling.line import Hit, Line, Miss, Until
 from controller.scheduling.queue import PendingQueue
 from controller.scheduling.quotas import Quotas
+from controller.scheduling.turns import is_slow
 from controller.scheduling.workload import Admit, Wait, Workload
 from dra_driver.api.reasons import NoFit, Reason
 from dra_driver.steps import Job
@@ -20,7 +21,6 @@ from dra_driver.steps import Job
 CpuClock = Callable[[], float]
 
 BUDGET_SECONDS = 0.004
-_SLOW_SECONDS = 0.05
 LIMIT_SECONDS = 5.0
 """For one try, or one explanation, in a cluster of up to 1,000 nodes. It grows with larger ones."""
 
@@ -111,12 +111,10 @@ def _try(
     if outcome is None and (no_fit := _over_limit(job.seconds, snapshot)):
         outcome = Miss(Until.NEVER, no_fit)
     # A namespace pays for slow tries and failed ones, and never for quick ones that start a pod.
-    if job.seconds > _SLOW_SECONDS:
-        line.is_slow = True
+    if is_slow(job):
         queue.to_try.charge(line, seconds)
-    elif outcome:
-        line.is_slow = False
-        queue.to_try.charge(line, job.seconds if isinstance(outcome, Miss) else 0)
+    elif isinstance(outcome, Miss):
+        queue.to_try.charge(line, job.seconds)
     return outcome, job.seconds
 
 

@@ -53,7 +53,6 @@ class Line:
         self.miss = Miss()
         """How the last try failed."""
         self.vetoed = False
-        self.is_slow = False
         self.trying: Job[Hit | Miss] | None = None
         self.trying_on: set[str] | None = None
         self.woken_meanwhile = False

@@ -11,7 +11,7 @@ from controller.scheduling import gains
 from controller.scheduling.gains import Footprint, Gain, NeedsIndex
 from controller.scheduling.line import Line, Miss, Until
 from controller.scheduling.quotas import Quotas
-from controller.scheduling.turns import Turns
+from controller.scheduling.turns import Turns, is_slow
 from controller.scheduling.workload import Ask, Workload
 from dra_driver.api.reasons import NoFit, Reason
 from dra_driver.steps import Job, Steps, batches
@@ -42,8 +42,8 @@ class PendingQueue:
         self._set_aside: dict[str, Reason | None] = {}
         self._minding_neighbours: set[Line] = set()
         self._needs = NeedsIndex[Line]()
-        self.to_try = Turns(lambda line: line.is_slow)
-        self.to_explain = Turns(lambda line: line.is_slow or not line.untold)
+        self.to_try = Turns(lambda line: is_slow(line.trying))
+        self.to_explain = Turns(lambda line: is_slow(line.explaining) or not line.untold)
         self.waking: Job[None] | None = None
 
     def add(self, workload: Workload) -> None:
@@ -106,6 +106,7 @@ class PendingQueue:
 
     def _end_try(self, line: Line) -> None:
         line.trying = None
+        self.to_try.add(line)
         # A peer's coming or going changes what a pod with affinity is told, even with no room.
         if not line.vetoed and not line.ask.rules.attracted_by:
             self._minding_neighbours.discard(line)

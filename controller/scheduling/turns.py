@@ -9,12 +9,19 @@ import heapq
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from controller.scheduling.line import Line
 from controller.scheduling.workload import Rank
+from dra_driver.steps import Job
 
 _QUANTUM_SECONDS = 0.1
+_SLOW_SECONDS = 0.05
+
+
+def is_slow(job: Job[Any] | None) -> bool:
+    """It is said of one job and not of its line, whose next try may have only one node to look at."""
+    return job is not None and job.seconds > _SLOW_SECONDS
 
 
 class _Place(NamedTuple):
@@ -47,7 +54,7 @@ class Turns:
         return _Place(level, self._goes_last(line), head.rank, head.key)
 
     def add(self, line: Line) -> None:
-        """Also for a line that is here already, and has a new head."""
+        """Also for a line that is here already, and may now deserve a better place."""
         namespace = line.ask.namespace
         if line not in self._places:
             self._lines_in[namespace] += 1
@@ -67,7 +74,7 @@ class Turns:
             self._heap, self._level_served = [], 0
 
     def first(self) -> Line | None:
-        """A line's place only gets worse by itself, so it is corrected when it comes to the top."""
+        """A place that has got worse since `add` is corrected when it comes to the top."""
         while self._heap:
             place, _, line = self._heap[0]
             if self._places.get(line) != place:

@@ -24,7 +24,7 @@ _MAX_DEPTH = 64
 _MAX_DIGITS = 100
 # A list's items are inside its array, which is inside the list.
 _ITEM_DEPTH = 3
-_UP_TO_A_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+")*+(?:([\[{])|[\]}]|.|$)')
+_UP_TO_A_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.?)*+"?)*+(?:([\[{])|[\]}]|$)')
 
 
 def _spans_at(text: bytes, wanted_depth: int) -> Iterator[Span]:

@@ -192,3 +192,19 @@ def test_pods_that_have_come_and_gone_leave_nothing_behind(stage):
     before = objects_after(0, 100)
     # Only the recorder's bounded memory of events grows, by one number for each of a round's two.
     assert objects_after(100, 200) - before < 2 * 100 + 50
+
+
+def test_a_pod_whose_first_try_was_slow_still_gets_freed_room_by_its_priority(stage):
+    for number in range(20):
+        stage.node(f"n{number}", labels={"pool": str(number)})
+    stage.lead()
+    here = {"nodeSelector": {"pool": "0"}}
+    stage.running("holder", **here)
+    stage.step_seconds = 0.003
+    stage.start("urgent", priority=1000, **here)
+    stage.start("idle", make.mps(90), nodeSelector={"kubernetes.io/hostname": "n0"})
+    stage.run(5)
+    stage.step_seconds = 0.0001
+    stage.end("holder")
+    stage.run()
+    assert (stage.node_of("urgent"), stage.node_of("idle")) == ("n0", None)

@@ -30,6 +30,6 @@ def complaints(log, api_starts=()):
         if (
             not excused(line)
             if "is forbidden: User" in line
-            else '"exception": "Traceback' in line and any(event in line for event in _OUR_FAULTS)
+            else '"level": "error"' in line and any(event in line for event in _OUR_FAULTS)
         )
     ]
