@@ -46,9 +46,6 @@ class Turns:
     def __bool__(self) -> bool:
         return bool(self._places)
 
-    def __contains__(self, line: Line) -> bool:
-        return line in self._places
-
     def _place_of(self, line: Line) -> _Place:
         level, head = int(self._spent[line.ask.namespace]), line.head
         return _Place(level, self._goes_last(line), head.rank, head.key)
