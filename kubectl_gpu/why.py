@@ -74,14 +74,9 @@ def answer_for(pod: Pod) -> Answer:
     if asked and not delegated and not pod.spec.node_name:
         hint = resource_names.hint(asked[0], pod.metadata.namespace)
         return Answer("was not translated", "NotTranslated", (hint,), waiting_can_help=False)
-    if others := [
-        gate.name for gate in pod.spec.scheduling_gates if gate.name != names.SCHEDULING_GATE
-    ]:
-        return Answer(
-            "is not held up by a GPU",
-            "OtherGate",
-            (f"it is behind the scheduling gate {others[0]}",),
-        )
+    if pod.other_gates:
+        detail = f"it is behind the scheduling gate {pod.other_gates[0]}"
+        return Answer("is not held up by a GPU", "OtherGate", (detail,))
     if pod.gated:
         detail = "if this lasts, the controller is down: run `kubectl gpu doctor`"
         return Answer("has not been looked at by the GPU controller yet", "Unseen", (detail,))

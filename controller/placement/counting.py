@@ -3,7 +3,6 @@
 Each count is an upper bound, so nothing that can fit is refused here.
 """
 
-from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -162,15 +161,17 @@ class Room:
 
 
 def _side_by_side(devices: Iterable[_Device]) -> int:
-    """The most of these that do not overlap. Taking each one that ends first is the best way."""
+    """The most of these that do not overlap. A GPU with no instance among them counts once."""
     places: dict[int, list[MigPlacement]] = {}
     for gpu, placement in devices:
         places.setdefault(gpu, []).extend([placement] if placement else [])
-    counts = Counter[int]()
-    for gpu, on_gpu in places.items():
-        end = 0
-        for place in sorted(on_gpu, key=lambda place: place.start + place.size):
-            if place.start >= end:
-                end = place.start + place.size
-                counts[gpu] += 1
-    return sum(counts[gpu] or 1 for gpu in places)
+    return sum(_most_instances(on_gpu) or 1 for on_gpu in places.values())
+
+
+def _most_instances(places: Iterable[MigPlacement]) -> int:
+    """Taking each one that ends first is the best way."""
+    count = end = 0
+    for place in sorted(places, key=lambda place: place.start + place.size):
+        if place.start >= end:
+            count, end = count + 1, place.start + place.size
+    return count

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from controller.placement.cel import CelSelector
+from controller.placement.keys import hash_once
 from dra_driver.api.objects import NodeSelector, Toleration
 from dra_driver.api.policy import Policy
 from dra_driver.api.selector import Selector
@@ -36,12 +37,7 @@ class Want:
     tolerated: frozenset[DeviceTaint] = frozenset()
     """Those of the cluster's device taints that the request tolerates at present."""
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(tuple(getattr(self, name) for name in self.__dataclass_fields__))
-
-    def __hash__(self) -> int:
-        return self._hash
+    __hash__ = hash_once
 
     @cached_property
     def selector_cost(self) -> int:
@@ -123,12 +119,7 @@ class Demand:
     constraints: tuple[Constraint, ...] = ()
     node: NodeNeeds = NodeNeeds()
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.requests, self.constraints, self.node))
-
-    def __hash__(self) -> int:
-        return self._hash
+    __hash__ = hash_once
 
     @cached_property
     def wants(self) -> tuple[Want, ...]:

@@ -49,10 +49,10 @@ def _selected(want: Want, card: Card, placement: MigPlacement | None) -> bool:
     if not all(selector.matches(device) for selector in want.selectors):
         return False
     if want.wrong_type == ("mig" if placement else "gpu"):
-        kinds = {"gpu": "GpuConfig", "mig": "MigDeviceConfig"}
-        right = kinds.pop(want.wrong_type)
-        (wrong,) = kinds.values()
-        raise InputError(f"a {wrong} names a request for the other type of device; use {right}")
+        given, right = "GpuConfig", "MigDeviceConfig"
+        if placement is None:
+            given, right = right, given
+        raise InputError(f"a {given} names a request for the other type of device; use {right}")
     return True
 
 

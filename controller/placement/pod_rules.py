@@ -3,12 +3,12 @@
 The rules are plain values that say nothing of which pod has them, so replicas have equal ones.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from controller.placement import node_filters
+from controller.placement.keys import one_copy
 from dra_driver.api.objects import NodeSelector, Requirement, Toleration
 from dra_driver.api.pod import LabelSelector, Pod, PodTerm, SpreadConstraint
 from dra_driver.api.reasons import Reason, ReasonError
@@ -87,16 +87,11 @@ def _match(selector: LabelSelector | None, more: Labels | None = None) -> LabelM
     return LabelMatch(pairs, selector.match_expressions)
 
 
-@functools.lru_cache(maxsize=4096)
-def _one_copy(term: Term) -> Term:
-    return term
-
-
 def _term(term: PodTerm, own_namespace: str) -> Term:
     names_none = not term.namespaces and term.namespace_selector is None
     namespaces = frozenset([own_namespace] if names_none else term.namespaces)
     selectors = _match(term.namespace_selector), _match(term.label_selector)
-    return _one_copy(Term(term.topology_key, namespaces, *selectors))
+    return one_copy(Term(term.topology_key, namespaces, *selectors))
 
 
 def _spread(rule: SpreadConstraint, pod: Pod) -> Spread:
@@ -119,10 +114,9 @@ def repelled_by(pod: Pod) -> tuple[Term, ...]:
 
 
 def host_ports(pod: Pod) -> frozenset[HostPort]:
-    sidecars = [c for c in pod.spec.init_containers if c.restart_policy == "Always"]
     return frozenset(
         HostPort(port.host_port, port.protocol, "" if port.host_ip == "0.0.0.0" else port.host_ip)
-        for container in (*sidecars, *pod.spec.containers)
+        for container in pod.spec.lasting_containers()
         for port in container.ports
         if port.host_port
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from controller.placement import cel
 from controller.placement.cel import CelSelector
 from controller.placement.demand import Constraint, Option, Request, Want
+from controller.placement.keys import one_copy
 from dra_driver.api import containers, mps_users, precedence
 from dra_driver.api.config import Reference
 from dra_driver.api.containers import Use, check_containers, user_of
@@ -70,12 +71,10 @@ def check_settings(settings: Settings, exact: ExactRequest, policy: Policy, wher
         raise InputError(f"{where}: sharing.scope: Cluster is forbidden here; write Namespace")
 
 
-def _options(claim: Claim) -> dict[str, ExactRequest]:
-    return dict(option for request in claim.spec.devices.requests for option in request.options())
-
-
-def _check_size(pod: Pod, claims: Sequence[Claim]) -> None:
-    options = [exact for claim in claims for exact in _options(claim).values()]
+def check_size(pod: Pod, by_alias: Mapping[str, Claim]) -> None:
+    """Raises InputError for a pod that is past the limits on one pod."""
+    claims = {claim.key: claim for claim in by_alias.values()}
+    options = [exact for claim in claims.values() for exact in claim.options().values()]
     text = sum(len(s.cel.expression) for exact in options for s in exact.selectors if s.cel)
     users = sum(bool(container.resources.claims) for container in pod.spec.all_containers())
     for amount, limit, what in (
@@ -88,6 +87,15 @@ def _check_size(pod: Pod, claims: Sequence[Claim]) -> None:
             raise ReasonError(Reason.TOO_COSTLY, message)
 
 
+def _class_of(claim: Claim, name: str, exact: ExactRequest, context: Context) -> DeviceClass:
+    device_class = context.classes.get(exact.device_class_name)
+    if device_class is None:
+        raise InputError(
+            f"claim {claim.key}: request {name}: there is no DeviceClass {exact.device_class_name}"
+        )
+    return device_class
+
+
 def _winners(claim: Claim, context: Context) -> Steps[dict[str, Winners]]:
     """The configs that apply to each of the claim's requests and alternatives."""
     look_up = functools.partial(context.parameters, claim.metadata.namespace)
@@ -95,12 +103,8 @@ def _winners(claim: Claim, context: Context) -> Steps[dict[str, Winners]]:
     for config in precedence.read(claim.spec.devices.config, f"claim {claim.key}: ", look_up):
         own.append(config)
         yield
-    for name, exact in _options(claim).items():
-        device_class = context.classes.get(exact.device_class_name)
-        if device_class is None:
-            raise InputError(
-                f"claim {claim.key}: request {name}: there is no DeviceClass {exact.device_class_name}"
-            )
+    for name, exact in claim.options().items():
+        device_class = _class_of(claim, name, exact, context)
         where = f"DeviceClass {device_class.key}: "
         defaults = precedence.read(device_class.spec.config, where, look_up)
         winners = precedence.winners([*defaults, *own], name)
@@ -133,7 +137,7 @@ def _want(
         )
     for settings in (winners.on_gpu, winners.on_mig):
         check_settings(settings, exact, context.policy, where)
-    of_class = context.classes.get(exact.device_class_name, DeviceClass()).spec.selectors
+    of_class = _class_of(claim, name, exact, context).spec.selectors
     try:
         selectors = yield from compiled((*of_class, *exact.selectors))
     except InputError as error:
@@ -148,12 +152,6 @@ def _want(
         policy=context.policy,
         tolerated=context.tolerated(exact.tolerations),
     )
-
-
-@functools.lru_cache(maxsize=4096)
-def one_copy(want: Want) -> Want:
-    """The caches compare wants all the time, which is quick only if equal ones are one object."""
-    return want
 
 
 def _strategies(want: Want) -> set[Strategy]:
@@ -196,7 +194,7 @@ def _with_clients(want: Want, pod: Pod, claim: Claim, name: str, context: Contex
 
 
 def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> Steps[list[Request]]:
-    exacts, wants, options = _options(claim), {}, {}
+    exacts, wants, options = claim.options(), {}, {}
     winners = yield from _winners(claim, context)
     for name, exact in exacts.items():
         wants[name] = yield from _want(claim, name, exact, winners[name], context)
@@ -221,7 +219,7 @@ def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> Steps[
 
 
 def _constraints(claim: Claim, position: int) -> list[Constraint]:
-    options = _options(claim)
+    options = claim.options()
     return [
         Constraint(
             position,
@@ -279,7 +277,7 @@ def resolve(
     context: Context,
 ) -> Steps[tuple[tuple[Request, ...], tuple[Constraint, ...]]]:
     """What the pod's unallocated claims, `placing`, ask for. `by_alias` has its others too."""
-    _check_size(pod, list({claim.key: claim for claim in by_alias.values()}.values()))
+    check_size(pod, by_alias)
     requests: list[Request] = []
     for position, claim in enumerate(placing):
         requests += yield from _requests(pod, claim, position, context)

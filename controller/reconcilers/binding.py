@@ -2,6 +2,7 @@
 
 import structlog
 
+from controller.placement import node_filters
 from controller.reconcilers import releases
 from controller.reconcilers.attempts import Attempts
 from controller.reconcilers.handle import Handle
@@ -11,7 +12,7 @@ from controller.scheduling import shared_claims
 from controller.scheduling.claims import PodClaims
 from controller.state import scheduler_status
 from controller.state.scheduler_status import SchedulerStep
-from dra_driver.api import containers, names
+from dra_driver.api import names
 from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
 from dra_driver.api.reasons import NoFit, Reason
@@ -90,7 +91,6 @@ class Binding:
     async def _take_in(self, pod: Pod, claims: PodClaims, node_name: str) -> None:
         """For a pod that skipped the gate, or that an earlier leader let through."""
         handle, cluster = self._handle, self._handle.cluster
-        containers.check_containers(pod, claims.granted_uses())
         joins = await handle.resolver.joins_of(pod, claims)
         cluster.admit(pod)
         await self._pacer.run(cluster.refresh())
@@ -98,9 +98,12 @@ class Binding:
             message = f"it skipped the scheduling gate, and {problem.message}"
             handle.events.warn(pod, "Overbooked", message)
         # A pod that the node cannot hold will not be bound, and must keep no room from others.
-        node, placed = cluster.snapshot.node(node_name), cluster.snapshot.neighbours.get(pod.key)
-        if node and placed and any(node.free.get(name, 0) < 0 for name, _ in placed.requests):
-            cluster.dismiss(pod)
+        node = cluster.snapshot.node(node_name)
+        if node and not pod.spec.node_name:
+            needs = handle.resolver.needs_of(pod, claims)
+            overflows = any(node.free.get(name, 0) < 0 for name, _ in needs.resources)
+            if overflows or node_filters.too_small(node, needs):
+                cluster.dismiss(pod)
 
     async def _mend_timestamps(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> bool:
         """For allocations from before an upgrade. Returns whether it has freed any to redo them."""

@@ -59,7 +59,7 @@ class PendingPods:
         if not claims.by_alias:
             await self._ungate_foreign_pod(pod)
             return None
-        if pod.has_other_gates or any(
+        if pod.other_gates or any(
             handle.ledger.is_being_written(claim) for claim in claims.by_alias.values()
         ):
             # The pod is reconciled again when that has changed.

@@ -49,7 +49,7 @@ def cycle(
             case Miss():
                 # 5. Or park the line. The reason is worked out later, by `explain`.
                 queue.park(line, outcome)
-                yield Wait(workload, seconds)
+                yield Wait(seconds)
 
 
 def explain(queue: PendingQueue, snapshot: Snapshot, cpu: CpuClock) -> Iterator[str]:

@@ -1,9 +1,9 @@
 """What the cycle is given, and what it decides."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from controller.placement.demand import Demand
+from controller.placement.keys import hash_once
 from controller.placement.placer import Plan
 from controller.placement.pod_rules import Labels, PodRules
 from controller.scheduling.claims import PodClaims
@@ -47,12 +47,7 @@ class Ask:
     labels: frozenset[tuple[str, str]] | None = None
     """Left out until other pods' anti-affinity makes them matter, as replicas' labels often differ."""
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(tuple(getattr(self, name) for name in self.__dataclass_fields__))
-
-    def __hash__(self) -> int:
-        return self._hash
+    __hash__ = hash_once
 
 
 @dataclass(frozen=True)
@@ -84,7 +79,6 @@ class Admit:
 
 @dataclass(frozen=True)
 class Wait:
-    """The workload, and the rest of its line, cannot start now."""
+    """A line's head cannot start now, and so neither can the rest of its line."""
 
-    workload: Workload
     seconds: float

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from controller.placement import offers, resolve
 from controller.placement.cel import CelSelector
 from controller.placement.state import Card
-from controller.state.cluster import Cluster
+from controller.state.cluster import Cluster, placement_inputs
 from controller.state.watches import Watches
 from dra_driver.api import devices, names
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim, DeviceSelector, ExactRequest
+from dra_driver.api.objects import Claim, DeviceSelector, ExactRequest, Node
 from dra_driver.api.share import MigPlacement
 from dra_driver.steps import Steps
 
@@ -27,8 +27,12 @@ class ClaimOwnership:
         self._watches = watches
         self._cluster = cluster
         self._verdicts: dict[tuple[CelSelector, ...], bool] = {}
-        for store in (watches.nodes, watches.gpu_nodes):
-            store.subscribe(self._forget)
+        watches.nodes.subscribe(self._on_node)
+        watches.gpu_nodes.subscribe(self._forget)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if placement_inputs(old) != placement_inputs(new):
+            self._forget()
 
     def _forget(self, *_: object) -> None:
         # A new dict, so that a search which is under way notes its verdict in the old one.
@@ -80,9 +84,8 @@ class ClaimOwnership:
     def is_ours(self, claim: Claim) -> Steps[bool]:
         """Raises InputError for a claim that mixes drivers."""
         verdicts = {}
-        for request in claim.spec.devices.requests:
-            for name, exact in request.options():
-                verdicts[name] = yield from self._request_is_ours(exact)
+        for name, exact in claim.options().items():
+            verdicts[name] = yield from self._request_is_ours(exact)
         if any(verdicts.values()) and not all(verdicts.values()):
             other = next(name for name, ours in verdicts.items() if not ours)
             raise InputError(

@@ -67,6 +67,9 @@ class PodResolver:
         return await self._run(self._workload_of(pod, claims, history))
 
     async def joins_of(self, pod: Pod, claims: PodClaims) -> tuple[Join, ...]:
+        """For a pod that does not pass through the cycle. It is checked as if it did."""
+        resolve.check_size(pod, claims.by_alias)
+        containers.check_containers(pod, claims.granted_uses())
         return await self._run(self._joins_of(pod, claims))
 
     async def past_demand(self, pod: Pod) -> Demand | None:
@@ -84,9 +87,29 @@ class PodResolver:
 
     def seconds_until_tolerations_lapse(self, claims: PodClaims) -> float | None:
         """When the pod has to be resolved again though nothing has changed."""
-        requests = (r for claim in claims.by_alias.values() for r in claim.spec.devices.requests)
-        tolerations = [t for r in requests for _, exact in r.options() for t in exact.tolerations]
+        options = (o for claim in claims.by_alias.values() for o in claim.options().values())
+        tolerations = [toleration for option in options for toleration in option.tolerations]
         return self._cluster.taint_rules.seconds_until_lapse(tolerations, self._clock.wall())
+
+    def needs_of(
+        self, pod: Pod, claims: PodClaims, added: tuple[Toleration, ...] = ()
+    ) -> NodeNeeds:
+        """What the pod asks of a node besides GPUs, once we have `added` these tolerations."""
+        allocations = [claim.status.allocation for claim in claims.foreign]
+        elsewhere = [a.node_selector for a in allocations if a and a.node_selector]
+        of_volumes = filter(
+            None, map(self._volume_selector, dict.fromkeys(pod.volume_claim_keys()))
+        )
+        resources, classes = pod_resources.requests_of(pod), self._watches.classes.items.values()
+        return NodeNeeds(
+            resources=resources,
+            selectors=(*node_filters.selectors_of(pod), *elsewhere, *of_volumes),
+            tolerations=pod.spec.tolerations + added,
+            pinned_to=pod.spec.node_name or next((held.node for _, held in claims.held), ""),
+            bound=bool(pod.spec.node_name),
+            features=node_filters.features_of(pod),
+            by_class=resource_names.backed_by_classes(dict(resources), classes),
+        )
 
     async def _run(self, steps: Steps[T]) -> T:
         try:
@@ -152,23 +175,6 @@ class PodResolver:
         required = volume and volume.spec.get("nodeAffinity", {}).get("required")
         return NodeSelector.model_validate(required) if required else None
 
-    def _needs(self, pod: Pod, claims: PodClaims, added: tuple[Toleration, ...]) -> NodeNeeds:
-        allocations = [claim.status.allocation for claim in claims.foreign]
-        elsewhere = [a.node_selector for a in allocations if a and a.node_selector]
-        of_volumes = filter(
-            None, map(self._volume_selector, dict.fromkeys(pod.volume_claim_keys()))
-        )
-        resources, classes = pod_resources.requests_of(pod), self._watches.classes.items.values()
-        return NodeNeeds(
-            resources=resources,
-            selectors=(*node_filters.selectors_of(pod), *elsewhere, *of_volumes),
-            tolerations=pod.spec.tolerations + added,
-            pinned_to=pod.spec.node_name or next((held.node for _, held in claims.held), ""),
-            bound=bool(pod.spec.node_name),
-            features=node_filters.features_of(pod),
-            by_class=resource_names.backed_by_classes(dict(resources), classes),
-        )
-
     def _joins_of(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Join, ...]]:
         joins = []
         for claim, holding in claims.held:
@@ -190,7 +196,7 @@ class PodResolver:
         labels_of = cluster.snapshot.neighbours.labels_of
         ask = Ask(
             pod.metadata.namespace,
-            Demand(requests, constraints, self._needs(pod, claims, added)),
+            Demand(requests, constraints, self.needs_of(pod, claims, added)),
             # A bound pod is counted on its node and in its claims already, and cannot be moved.
             PodRules() if is_bound else pod_rules.rules_of(pod, labels_of),
             () if is_bound else (yield from self._joins_of(pod, claims)),

@@ -37,8 +37,7 @@ def trim(pod: Pod) -> Pod:
         name: f"{amount}m" if name == "cpu" else str(amount)
         for name, amount in pod_resources.requests_of(pod)
     }
-    lasting = (*spec.containers, *(c for c in spec.init_containers if c.restart_policy == "Always"))
-    ports = tuple(port for container in lasting for port in container.ports if port.host_port)
+    ports = tuple(p for c in spec.lasting_containers() for p in c.ports if p.host_port)
     return Pod(
         metadata=Metadata(
             name=meta.name,

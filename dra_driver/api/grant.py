@@ -121,7 +121,7 @@ def read_grants(claim: Claim) -> tuple[Grant, ...]:
 
 def allocation_for(claim: Claim, grants: Iterable[Grant], timestamp: str) -> dict[str, Any]:
     """The `status.allocation` of a claim whose grants are all on one node."""
-    requests = dict(option for r in claim.spec.devices.requests for option in r.options())
+    requests = claim.options()
     results, configs, node = [], [], ""
     for grant in grants:
         node = grant.node

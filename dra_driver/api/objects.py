@@ -251,6 +251,12 @@ class Claim(KubeObject):
         """It was made from a template for one pod. Any number of pods may name other claims."""
         return any(owner.kind == "Pod" for owner in self.metadata.owner_references)
 
+    def options(self) -> dict[str, ExactRequest]:
+        """All its requests and alternatives, by the names that their results would carry."""
+        return dict(
+            option for request in self.spec.devices.requests for option in request.options()
+        )
+
     def results_of(self, driver: str) -> list[Result]:
         allocation = self.status.allocation
         return [r for r in allocation.devices.results if r.driver == driver] if allocation else []

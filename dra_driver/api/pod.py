@@ -146,6 +146,11 @@ class PodSpec(Record):
     def all_containers(self) -> tuple[Container, ...]:
         return self.init_containers + self.containers
 
+    def lasting_containers(self) -> tuple[Container, ...]:
+        """Those that run for as long as the pod does: its sidecars and its main containers."""
+        sidecars = (c for c in self.init_containers if c.restart_policy == "Always")
+        return (*sidecars, *self.containers)
+
 
 def peak(amounts: Iterable[tuple[Container, int]], init_containers: Collection[str]) -> int:
     """The most that runs at once: sidecars add up, and other init containers run alone.
@@ -210,8 +215,8 @@ class Pod(KubeObject):
         return any(gate.name == names.SCHEDULING_GATE for gate in self.spec.scheduling_gates)
 
     @property
-    def has_other_gates(self) -> bool:
-        return any(gate.name != names.SCHEDULING_GATE for gate in self.spec.scheduling_gates)
+    def other_gates(self) -> list[str]:
+        return [g.name for g in self.spec.scheduling_gates if g.name != names.SCHEDULING_GATE]
 
     @property
     def started(self) -> bool:

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from controller.placement import resolve, state
+from controller.placement import state
 from controller.placement.cel import compile_selector
 from controller.placement.demand import Demand, NodeNeeds, Option, Request, Want
+from controller.placement.keys import one_copy
 from controller.placement.state import NodeState
 from dra_driver.api import names
 from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory
@@ -121,7 +122,7 @@ def in_namespace(demand: Demand, namespace: str) -> Demand:
     if not demand.requests:
         return demand
     (option,) = demand.requests[0].options
-    moved = replace(option, want=resolve.one_copy(replace(option.want, namespace=namespace)))
+    moved = replace(option, want=one_copy(replace(option.want, namespace=namespace)))
     return replace(demand, requests=(Request(0, (moved,)),))
 
 

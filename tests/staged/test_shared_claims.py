@@ -111,3 +111,23 @@ def test_a_joiner_gets_the_toleration_for_a_type_that_the_class_gives(stage):
     first, joiner = (stage.get("pods", name)["spec"]["tolerations"] for name in ("first", "joiner"))
     assert "nvidia-tesla-t4" in {toleration["value"] for toleration in first}
     assert joiner == first
+
+
+def test_an_ungated_joiner_that_asks_for_what_the_node_lacks_takes_nothing_from_it(shared):
+    requests = {"cpu": "8", "example.com/fpga": "1"}
+    container = make.container("main", ["first"])
+    container["resources"]["requests"] = requests
+    shared.pod("odd", ["first"], gated=False, containers=[container])
+    shared.run()
+    shared.start("small", namespace="other", cpu="1")
+    shared.run()
+    assert shared.node_of("small", "other") == "a"
+
+
+@pytest.mark.parametrize("gated", [True, False])
+def test_a_joiner_is_held_to_the_limits_on_one_pod(shared, gated):
+    containers = [make.container(f"c{number}", ["first"]) for number in range(129)]
+    shared.pod("wide", ["first"], gated=gated, containers=containers)
+    shared.run()
+    assert shared.reason("wide") == "TooCostly"
+    assert "129 containers with claims" in shared.condition("wide")["message"]
