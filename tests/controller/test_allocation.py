@@ -103,7 +103,7 @@ def test_accounts_are_rebuilt_from_claims_after_a_gap_and_a_restart(api):
 
 
 def test_an_allocation_that_the_scheduler_erases_moves_with_all_the_pods_claims(api):
-    """Binding volumes are kube-scheduler's to judge, so the controller's first choice is wrong."""
+    """Unbound volumes are kube-scheduler's to judge, so the controller's first choice is wrong."""
     for name in "abc":
         add_node(api, name, "t4:2" if name != "c" else "a100-80gb:2")
     term = {

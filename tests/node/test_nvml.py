@@ -118,7 +118,7 @@ async def test_only_a_gpu_that_was_lost_counts_as_reset(node):
 
 
 @pytest.mark.parametrize(("xid", "reason"), [(8, "GpuApplicationError"), (95, "GpuUnhealthy")])
-async def test_an_xid_in_one_instance_spares_the_other_node_pods(node, xid, reason):
+async def test_an_xid_in_one_instance_spares_the_other_tenants(node, xid, reason):
     await node.boot("a100-40gb+mig", mps=False)
     world = World(node.inventory)
     for name in ("faulty", "other"):

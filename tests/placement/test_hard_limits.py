@@ -18,10 +18,7 @@ def r615(model="l4", node="new"):
 
 def test_an_mps_share_is_hard_where_it_can_be_and_its_grant_stays_version_1():
     (new,), (old,) = (World(node).ask(make.mps(50, "4Gi")) for node in (r615(), "l4:1"))
-    assert (new.enforcement, old.enforcement) == (
-        HARD,
-        "per process, cooperative",
-    )
+    assert (new.enforcement, old.enforcement) == (HARD, "per process, cooperative")
     stored = new.to_json()
     assert (stored["version"], stored["share"]) == (1, old.to_json()["share"])
     assert Grant.model_validate(stored) == new
