@@ -6,6 +6,7 @@ import functools
 import gc
 import http.client
 import json
+import statistics
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -29,6 +30,7 @@ _GPUS = "h100:8"
 _SHARES_PER_GPU = 4
 _WAITING = 2000
 _UNRELATED = 50
+_LEADERS = 5
 _FREED = {"status": {"allocation": None, "reservedFor": None}}
 
 
@@ -172,6 +174,22 @@ async def _costs_of_other_pods(rig: Rig) -> AsyncIterator[str]:
         yield f"{words}: {1000 * (rig.cpu_seconds() - before) / _UNRELATED:.1f} ms of CPU"
 
 
+async def _new_leaders(rig: Rig) -> AsyncIterator[str]:
+    """Listings and starts take turns, with no probe running, so that both meet the same machine."""
+    ratios = []
+    for _ in range(_LEADERS):
+        gc.disable()  # as the controller does while it starts
+        started = time.perf_counter()
+        await asyncio.gather(rig.client.list(resources.PODS), rig.client.list(resources.CLAIMS))
+        listing = time.perf_counter() - started
+        gc.enable()
+        serving = await rig.start_controller()
+        rig.sandbox.stop("controller")
+        ratios.append(serving / listing)
+        yield f"listing takes {listing:.1f} s, and a new leader serves in {serving:.1f} s"
+    yield f"a new leader, median: {statistics.median(ratios):.2f} times the listing"
+
+
 async def full_size() -> AsyncIterator[str]:
     async with control_plane(_NODES, gpus=_GPUS) as rig:
         for name in ("controller", "scheduler", "controller-manager"):
@@ -187,15 +205,11 @@ async def full_size() -> AsyncIterator[str]:
                 for gpu in inventory(_GPUS, node_name(n)).gpus
                 for seat in range(_SHARES_PER_GPU)
             )
-        gc.disable()
-        started = time.perf_counter()
-        await asyncio.gather(rig.client.list(resources.PODS), rig.client.list(resources.CLAIMS))
-        listing = time.perf_counter() - started
-        gc.enable()
+        async for line in _new_leaders(rig):
+            yield line
         with _longest_stall(rig) as stall:
-            serving = await rig.start_controller()
-            yield f"a new leader serves in {serving:.1f} s: {serving / listing:.2f} times the listing"
-            yield f"longest stall while it starts {stall[0]:.3f} s"
+            await rig.start_controller()
+            yield f"longest stall while a new leader starts {stall[0]:.3f} s"
             await each(functools.partial(_add_waiting, rig, number) for number in range(_WAITING))
             await rig.until_quiet()
             waiting = await rig.metric("gpu_dra_waiting_pods")

@@ -141,9 +141,12 @@ class Cluster:
         return quotas.charge_of(pod, claims, self._watches.classes.items.values())
 
     def booked_share(self, claim_key: str, grant: Grant) -> Share:
-        if grant.share.whole:
-            return grant.share
-        return grant.share.with_clients(self.snapshot.neighbours.clients(claim_key, grant.request))
+        share, neighbours = grant.share, self.snapshot.neighbours
+        # Most claims have one pod of one container, for which there is nothing to work out.
+        at_most = sum(len(p.pod.spec.all_containers()) for p in neighbours.using_claim(claim_key))
+        if share.whole or at_most <= share.clients:
+            return share
+        return share.with_clients(neighbours.clients(claim_key, grant.request))
 
     def _labels_of(self, namespace: str) -> Mapping[str, str]:
         found = self._watches.namespaces.get(namespace)

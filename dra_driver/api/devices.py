@@ -1,5 +1,6 @@
 """The inventory seen as DRA devices. ResourceSlices and CEL selectors both use this one view."""
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -59,6 +60,7 @@ class Device(NamedTuple):
         return self.attributes.get(qualified_name.removeprefix(f"{names.DRIVER}/"))
 
 
+@functools.lru_cache(maxsize=256)
 def model_type(product_name: str) -> str:
     """The `gpuType` of a GPU whose node has no accelerator label."""
     text = product_name.lower()
