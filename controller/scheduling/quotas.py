@@ -38,9 +38,8 @@ def charge_of(pod: Pod, claims: Iterable[Claim], classes: Iterable[DeviceClass])
     amounts: dict[str, int] = {}
     for claim in claims:
         for config in claim.spec.devices.config:
-            for name, amount in translated_amounts(
-                config.parameters_for(names.DRIVER) or {}
-            ).items():
+            parameters = config.parameters_for(names.DRIVER) or {}
+            for name, amount in translated_amounts(parameters).items():
                 amounts[name] = amounts.get(name, 0) + amount
     if not amounts:
         return None
