@@ -35,12 +35,10 @@ class Charge:
 
 def charge_of(pod: Pod, claims: Iterable[Claim], classes: Iterable[DeviceClass]) -> Charge | None:
     """None for a pod that was not translated."""
-    amounts: dict[str, int] = {}
-    for claim in claims:
-        for config in claim.spec.devices.config:
-            parameters = config.parameters_for(names.DRIVER) or {}
-            for name, amount in translated_amounts(parameters).items():
-                amounts[name] = amounts.get(name, 0) + amount
+    amounts: Counter[str] = Counter()
+    for config in (config for claim in claims for config in claim.spec.devices.config):
+        if parameters := config.parameters_for(names.DRIVER):
+            amounts.update(translated_amounts(parameters))
     if not amounts:
         return None
     return Charge(

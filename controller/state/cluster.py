@@ -142,9 +142,11 @@ class Cluster:
 
     def booked_share(self, claim_key: str, grant: Grant) -> Share:
         share, neighbours = grant.share, self.snapshot.neighbours
+        if share.whole:
+            return share
         # Most claims have one pod of one container, for which there is nothing to work out.
         at_most = sum(len(p.pod.spec.all_containers()) for p in neighbours.using_claim(claim_key))
-        if share.whole or at_most <= share.clients:
+        if at_most <= share.clients:
             return share
         return share.with_clients(neighbours.clients(claim_key, grant.request))
 
