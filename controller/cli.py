@@ -14,6 +14,7 @@ import anyio
 
 from controller import chart_hooks
 from controller.report import metrics
+from controller.scheduling.view import Tuning
 from controller.term import Term, Timing
 from controller.webhook import server
 from dra_driver import http, service
@@ -57,6 +58,20 @@ def _parse_flags() -> argparse.Namespace:
         default=Timing.evict_after_seconds,
         help="replace a pod whose claim fails to prepare for this long",
     )
+    add("--preemption", type=service.boolean, default=True, help="false leaves only moves")
+    add("--movable-by-default", type=service.boolean, default=False, help="for pods with an owner")
+    add(
+        "--rebalance-after-seconds",
+        type=float,
+        default=Tuning.rebalance_after_seconds,
+        help="how long a pod runs before another borrower may take its room",
+    )
+    add(
+        "--hold-after-seconds",
+        type=float,
+        default=Tuning.hold_after_seconds,
+        help="how long a workload waits before GPUs are held for it",
+    )
     return parser.parse_args()
 
 
@@ -77,6 +92,12 @@ async def _spare_the_collector(term: Term) -> None:
 async def _serve(flags: argparse.Namespace) -> None:
     policy = service.policy_from(flags)
     timing = Timing(flags.release_after_seconds, flags.evict_after_seconds)
+    tuning = Tuning(
+        flags.preemption,
+        flags.movable_by_default,
+        flags.rebalance_after_seconds,
+        flags.hold_after_seconds,
+    )
     term: tuple[Term, float] | None = None
 
     def stalled() -> str | None:
@@ -97,7 +118,7 @@ async def _serve(flags: argparse.Namespace) -> None:
 
         async def lead() -> None:
             nonlocal term
-            term = Term(client, policy, timing, Clock()), time.monotonic()
+            term = Term(client, policy, timing, tuning, Clock()), time.monotonic()
             try:
                 async with anyio.create_task_group() as group:
                     group.start_soon(_spare_the_collector, term[0])

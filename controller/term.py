@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import anyio
 import structlog
 
-from controller.placement.fragmentation import Fragmentation
+from controller.reconcilers import stored_holds
 from controller.reconcilers.admitting import Admitting
 from controller.reconcilers.attempts import AttemptBook
 from controller.reconcilers.binding import Binding
 from controller.reconcilers.delegated_pods import DelegatedPods
+from controller.reconcilers.evicting import Evicting
 from controller.reconcilers.fencing import Fencing
 from controller.reconcilers.gpu_node_settings import GpuNodeSettings
 from controller.reconcilers.handle import Handle
@@ -20,12 +21,17 @@ from controller.reconcilers.pods import Pods
 from controller.reconcilers.routing import Routing
 from controller.reconcilers.scheduling_loop import SchedulingLoop
 from controller.reconcilers.stuck_pods import StuckPods
+from controller.reconcilers.succeeded_members import SucceededMembers
+from controller.reconcilers.team_status import TeamStatus
 from controller.reconcilers.templates import Templates
 from controller.reconcilers.writes import Writes
 from controller.report import bookings
-from controller.scheduling.queue import PendingQueue
+from controller.scheduling.cycle import Scheduler
+from controller.scheduling.view import Tuning
 from controller.scheduling.workload import Rank, rank_of
+from controller.state.budgets import Budgets
 from controller.state.cluster import Cluster
+from controller.state.gang_book import GangBook
 from controller.state.ledger import Ledger
 from controller.state.pod_resolver import PodResolver
 from controller.state.watches import Watches
@@ -55,36 +61,48 @@ class Timing:
 class Term:
     """It starts from fresh lists, and keeps nothing for the next one."""
 
-    def __init__(self, client: Client, policy: Policy, timing: Timing, clock: Clock) -> None:
+    def __init__(
+        self, client: Client, policy: Policy, timing: Timing, tuning: Tuning, clock: Clock
+    ) -> None:
         self.watches = watches = Watches(client)
         self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
-        cluster = Cluster(watches, ledger, Fragmentation(), policy)
+        cluster = Cluster(watches, ledger, policy, tuning, clock)
+        Budgets(watches, cluster)
+        scheduler = Scheduler(cluster.view, clock.cpu)
         self._handle = handle = Handle(
             clock,
             watches,
             ledger,
             cluster,
             PodResolver(watches, ledger, cluster, policy, clock),
-            PendingQueue(),
+            GangBook(watches, ledger, cluster, scheduler.queue.is_foreign),
+            scheduler.queue,
             AttemptBook(),
             WorkQueue(self._urgency),
             Writes(client, watches, clock),
             Recorder(client, "gpu-dra-controller", clock),
         )
         self._allocates = policy.allocator == "controller"
-        admitting = Admitting(handle)
-        self._loop = loop = SchedulingLoop(handle, admitting)
+        admitting, evicting = Admitting(handle), Evicting(handle)
+        self._loop = loop = SchedulingLoop(handle, scheduler, admitting, evicting)
         self._routing = Routing(handle, loop.poke)
         self._templates = templates = Templates(client, handle)
         unstarted = (
-            PendingPods(handle, loop, Binding(handle, timing.release_after_seconds), templates)
+            PendingPods(
+                handle,
+                loop,
+                Binding(handle, timing.release_after_seconds),
+                templates,
+                SucceededMembers(client, handle),
+            )
             if self._allocates
             else DelegatedPods(handle, loop, templates)
         )
         stuck = StuckPods(handle, timing.evict_after_seconds)
-        self._pods = Pods(handle, admitting, unstarted, stuck, self._routing.claim_keys)
+        self._pods = Pods(handle, admitting, evicting, unstarted, stuck, self._routing.claim_keys)
         self._orphans = OrphanedClaims(handle, timing.orphan_seconds)
         self._gpu_nodes = GpuNodeSettings(client, handle)
+        self._team_status = TeamStatus(client, handle, allocates=self._allocates)
         self._pacer = Pacer(clock.cpu)
         self._start_up_pacer = client.pacer
         self._one_scrape = asyncio.Lock()
@@ -127,6 +145,7 @@ class Term:
                 tasks.start_soon(fencing.run)
                 await self._learn_the_mix()
                 await fencing.wait()
+                await self._pacer.run(stored_holds.restore(handle))
             await self._pacer.run(routing.start())
             tasks.start_soon(handle.events.run)
             tasks.start_soon(handle.pod_keys.run, self._pods.reconcile, _POD_WORKERS)
@@ -138,6 +157,7 @@ class Term:
             tasks.start_soon(routing.claim_keys.run, self._orphans.reconcile, 2)
             tasks.start_soon(routing.template_keys.run, self._templates.reconcile, 1)
             tasks.start_soon(routing.gpu_node_keys.run, self._gpu_nodes.reconcile, 1)
+            tasks.start_soon(self._team_status.run)
             log.info("serving", nodes=handle.cluster.snapshot.node_count)
             self.serving.set()
             await self._pacer.run(routing.catch_up())

@@ -1,11 +1,13 @@
 """What a pod asks for. Pods that ask for the same have equal demands, and share cached work."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from controller.placement.cel import CelSelector
 from controller.placement.keys import hash_once
+from controller.placement.state import Card
 from dra_driver.api.objects import NodeSelector, Toleration
 from dra_driver.api.policy import Policy
 from dra_driver.api.selector import Selector
@@ -36,6 +38,8 @@ class Want:
     policy: Policy = field(default_factory=Policy)
     tolerated: frozenset[DeviceTaint] = frozenset()
     """Those of the cluster's device taints that the request tolerates at present."""
+    barred: frozenset[Card] = frozenset()
+    """The models that its team cannot afford."""
 
     __hash__ = hash_once
 
@@ -136,3 +140,13 @@ class Demand:
         options = [option for request in self.requests for option in request.options]
         is_simple = len(options) == 1 and options[0].count == 1 and not self.constraints
         return options[0] if is_simple else None
+
+    def with_wants(self, want_for: Callable[[Request, Option], Want]) -> "Demand":
+        requests = (
+            Request(r.claim, tuple(replace(o, want=want_for(r, o)) for o in r.options))
+            for r in self.requests
+        )
+        return replace(self, requests=tuple(requests))
+
+    def pinned_to(self, node: str) -> "Demand":
+        return replace(self, node=replace(self.node, pinned_to=node))

@@ -253,6 +253,8 @@ def moves(want: Want, card: Card, usage: Usage, position: int = 0) -> tuple[Move
     offered = offers(want, card, position)
     if isinstance(offered, Refusal):
         return offered
+    if card.model in want.barred:
+        return Refusal(Reason.BUDGET_LIMIT, "more than the team's budget allows")
     if want.family and want.role is Role.USE:
         parents = {share.family for share in usage.held if share.role is Role.MIG_PARENT}
         if want.family not in parents:

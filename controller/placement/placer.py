@@ -16,7 +16,7 @@ from controller.placement.demand import Demand
 from controller.placement.pod_filters import Veto
 from controller.placement.scoring import Score, Scorer
 from controller.placement.search import Fit
-from controller.placement.state import Card, NodeState
+from controller.placement.state import Booked, Card, NodeState, Spot
 from dra_driver.api import devices
 from dra_driver.api.grant import Grant
 from dra_driver.steps import Steps
@@ -33,6 +33,16 @@ class Plan:
     demand: Demand
     node: NodeState
     fit: Fit
+
+    def booked(self, claim: int | None = None) -> tuple[Booked, ...]:
+        """The shares of one claim, or of all."""
+        picks = (pick for pick in self.fit.picks if claim in (None, pick.claim))
+        return tuple(Booked(self.node.cards[pick.gpu].gpu.name, pick.share) for pick in picks)
+
+    @property
+    def spot(self) -> Spot:
+        needs = self.demand.node
+        return Spot(self.node.name, self.booked(), () if needs.bound else needs.resources)
 
     def grants(self, claim: int) -> tuple[Grant, ...]:
         return tuple(
@@ -124,6 +134,14 @@ class _Judge:
         else:
             self._fits[alike] = fit
         return fit
+
+
+def place_on(scorer: Scorer, node: NodeState, demand: Demand) -> Steps[Plan | None]:
+    """For a state of one node that is only imagined."""
+    if demand.node.pinned_to not in ("", node.name):
+        return None
+    fit = yield from _Judge(scorer, demand).fit(node)
+    return Plan(demand, node, fit) if fit else None
 
 
 class Placer:

@@ -80,7 +80,7 @@ class PodRules:
         return (*self.attracted_by, *self.repelled_by, *(spread.term for spread in self.spreads))
 
 
-def _match(selector: LabelSelector | None, more: Labels | None = None) -> LabelMatch | None:
+def match_of(selector: LabelSelector | None, more: Labels | None = None) -> LabelMatch | None:
     if selector is None:
         return None
     pairs = frozenset({*selector.match_labels.items(), *(more or {}).items()})
@@ -90,14 +90,14 @@ def _match(selector: LabelSelector | None, more: Labels | None = None) -> LabelM
 def _term(term: PodTerm, own_namespace: str) -> Term:
     names_none = not term.namespaces and term.namespace_selector is None
     namespaces = frozenset([own_namespace] if names_none else term.namespaces)
-    selectors = _match(term.namespace_selector), _match(term.label_selector)
+    selectors = match_of(term.namespace_selector), match_of(term.label_selector)
     return one_copy(Term(term.topology_key, namespaces, *selectors))
 
 
 def _spread(rule: SpreadConstraint, pod: Pod) -> Spread:
     labels = pod.metadata.labels
     same = {name: labels[name] for name in rule.match_label_keys if name in labels}
-    match = _match(rule.label_selector, same)
+    match = match_of(rule.label_selector, same)
     return Spread(
         Term(rule.topology_key, frozenset([pod.metadata.namespace]), None, match),
         rule.max_skew,

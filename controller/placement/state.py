@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from controller.placement.device_taints import GpuTaint
 from dra_driver.api import booking, node_labels
@@ -105,6 +106,27 @@ def cards_of(
     return tuple(cards)
 
 
+class Booked(NamedTuple):
+    gpu: str
+    """Its name."""
+    share: Share
+
+
+@dataclass(frozen=True, slots=True)
+class Spot:
+    """The room that something has, or is to have, on one node."""
+
+    node: str
+    shares: tuple[Booked, ...] = ()
+    resources: tuple[tuple[str, int], ...] = ()
+
+
+@functools.lru_cache(maxsize=32768)
+def positions(cards: tuple[Card, ...]) -> Mapping[str, int]:
+    """From each GPU's name to its place among the cards."""
+    return {card.gpu.name: position for position, card in enumerate(cards)}
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class NodeState:
     """One node at one moment. `usages` goes with `cards`, place by place."""
@@ -121,7 +143,48 @@ class NodeState:
     features: frozenset[str] = frozenset()
     capacity: Mapping[str, int] | None = None
     """What would be free once every pod that can end had ended. None if that is not known."""
+    claims: Mapping[str, tuple[Booked, ...]] = field(default_factory=dict)
+    """By key, those of the node's claims that are freed once their pods have ended."""
 
     def after(self, usages: tuple[Usage, ...], used: Iterable[tuple[str, int]]) -> "NodeState":
         free = {**self.free, **{name: self.free.get(name, 0) - amount for name, amount in used}}
         return dataclasses.replace(self, usages=usages, free=free)
+
+    def plus(self, spots: Iterable[Spot]) -> "NodeState":
+        """With these spots booked too, whether or not they fit."""
+        return self._changed(spots, 1)
+
+    def minus(self, spots: Iterable[Spot]) -> "NodeState":
+        return self._changed(spots, -1)
+
+    def _changed(self, spots: Iterable[Spot], sign: int) -> "NodeState":
+        """Shares that are not there to take away, and GPUs that have gone, are passed over."""
+        place_of, free, held = positions(self.cards), dict(self.free), dict[int, list[Share]]()
+        for spot in spots:
+            for name, amount in spot.resources:
+                if name in free:
+                    free[name] -= sign * amount
+            for name, share in spot.shares:
+                if (gpu := place_of.get(name)) is not None:
+                    shares = held.setdefault(gpu, list(self.usages[gpu].held))
+                    if sign > 0:
+                        shares.append(share)
+                    elif share in shares:
+                        shares.remove(share)
+        usages = list(self.usages)
+        for gpu, shares in held.items():
+            usages[gpu] = usage_of(usages[gpu].model, shares)
+        return dataclasses.replace(self, usages=tuple(usages), free=free)
+
+    def has_room_for(self, spot: Spot) -> bool:
+        """Whether exactly these shares fit on exactly these GPUs."""
+        place_of, added = positions(self.cards), dict[int, list[Share]]()
+        for name, share in spot.shares:
+            if (gpu := place_of.get(name)) is None:
+                return False
+            card, held = self.cards[gpu], added.setdefault(gpu, list(self.usages[gpu].held))
+            if card.gpu.problem or card.site.cordoned or booking.conflict(card.gpu, held, share):
+                return False
+            held.append(share)
+        fits = all(amount <= self.free.get(name, amount) for name, amount in spot.resources)
+        return fits and not self.closed

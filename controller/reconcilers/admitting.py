@@ -1,31 +1,37 @@
 """Turns the cycle's decision to start a pod into allocations, and lifts the pod's gate."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import anyio
 import structlog
 
 from controller.placement.placer import Plan
+from controller.reconcilers import releases
 from controller.reconcilers.handle import Handle
 from controller.report import metrics
 from controller.scheduling.workload import Admit, Workload
 from controller.state import scheduler_status
-from dra_driver.api.grant import Grant
+from dra_driver.api.grant import Grant, has_grants
+from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, Node, Toleration
 from dra_driver.api.pod import Pod
 from dra_driver.api.version import parse_version
 from dra_driver.kube.errors import (
     ConflictError,
+    KubeError,
     NotFoundError,
     RefusedError,
     ThrottledError,
     UnavailableError,
 )
+from dra_driver.steps import batches
 
 log = structlog.get_logger()
 
+_AT_ONCE = 16
 _RETRY_PAUSES_SECONDS = (0.05, 0.2, 1)
 _SEVERAL_CLAIMS_FIXED = {34: 4, 35: 1}
 
@@ -38,26 +44,45 @@ class _Booking:
     tolerations: Sequence[Toleration]
 
 
+@dataclass
+class _Admission:
+    """One pod's booking, or those of a whole gang."""
+
+    bookings: list[_Booking]
+    writing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    is_written: bool = False
+
+
 class Admitting:
-    """A decision is booked at once, and stays booked until its writes have ended one way or another."""
+    """A decision is booked at once, and stays booked until its writes have ended one way or another.
+
+    A gang's allocations are all written before any gate is lifted, and all undone if one fails.
+    """
 
     def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._unwritten: dict[str, _Booking] = {}
+        self._unwritten: dict[str, _Admission] = {}
 
     def has_unwritten(self, key: str) -> bool:
         return key in self._unwritten
 
     def book(self, admit: Admit) -> None:
-        handle, workload, plan = self._handle, admit.workload, admit.plan
-        # The cycle has booked it in the snapshot, which is now rebuilt from what really holds.
-        handle.cluster.recheck(workload.key, plan.node.name if plan else "")
-        handle.pod_keys.add(workload.key)
-        if (pod := self._unchanged_pod(workload)) is None:
+        handle = self._handle
+        for workload, plan in admit.starts:
+            # The cycle has booked it in the snapshot, which is now rebuilt from what really holds.
+            handle.cluster.recheck(workload.key, plan.node.name if plan else "")
+            handle.pod_keys.add(workload.key)
+        pods = list(filter(None, (self._unchanged_pod(workload) for workload, _ in admit.starts)))
+        if len(pods) < len(admit.starts):
             return
-        if plan:
-            self._book_plan(pod, workload, plan)
-        handle.cluster.admit(pod)
+        bookings = []
+        for pod, (workload, plan) in zip(pods, admit.starts, strict=True):
+            if plan:
+                bookings.append(self._book_plan(pod, workload, plan))
+                handle.attempts.of(pod, handle.clock.now()).has_evicted |= admit.has_evicted
+            handle.cluster.admit(pod)
+        if any(booking.granted for booking in bookings):
+            self._unwritten |= dict.fromkeys((pod.key for pod in pods), _Admission(bookings))
 
     def _unchanged_pod(self, workload: Workload) -> Pod | None:
         """The pod as it is now, unless it or its claims have changed since it was resolved."""
@@ -70,6 +95,11 @@ class Admitting:
             resolved.spec.node_name,
         ):
             return None
+        # Its gang may have been evicted since, and must then start again as a whole.
+        if workload.membership and not workload.unstarted_gang:
+            with contextlib.suppress(InputError):
+                if (now := self._handle.gangs.membership(pod)) and now.needed:
+                    return None
         claims = workload.claims
         for claim, holding in (*claims.held, *((claim, None) for claim in claims.unallocated)):
             if ledger.is_being_written(claim) or ledger.get(claim) != holding:
@@ -82,41 +112,65 @@ class Admitting:
             return None
         return None if current.status.allocation or current.metadata.deletion_timestamp else current
 
-    def _book_plan(self, pod: Pod, workload: Workload, plan: Plan) -> None:
+    def _book_plan(self, pod: Pod, workload: Workload, plan: Plan) -> _Booking:
         handle, node = self._handle, plan.node.name
-        granted = [(claim, plan.grants(i)) for i, claim in enumerate(workload.claims.unallocated)]
+        # A claim that members of a gang share has its grants in the first one's plan.
+        numbered = enumerate(workload.claims.unallocated)
+        granted = [(claim, grants) for n, claim in numbered if (grants := plan.grants(n))]
         for claim, grants in granted:
             handle.ledger.assume(claim, grants)
         attempts = handle.attempts.of(pod, handle.clock.now())
         attempts.expect_on(node, scheduler_status.failure(pod), handle.clock.now())
         if node in attempts.timed_out_on:
             attempts.timed_out_on.clear()  # all the others have had their turn
-        if granted:
-            self._unwritten[pod.key] = _Booking(pod, node, granted, workload.tolerations)
+        return _Booking(pod, node, granted, workload.tolerations)
 
     async def write(self, key: str) -> None:
-        """Writes what has been booked for the pod with this key, if anything has."""
-        if (booking := self._unwritten.pop(key, None)) is None:
+        """Writes what has been booked for the pod with this key, and for its gang, if anything has."""
+        if (admission := self._unwritten.get(key)) is None:
             return
-        handle, pod = self._handle, booking.pod
+        async with admission.writing:
+            if admission.is_written:
+                return
+            admission.is_written = True
+            try:
+                await self._allocate_together(admission.bookings)
+            finally:
+                for booking in admission.bookings:
+                    del self._unwritten[booking.pod.key]
+                    for claim, _ in booking.granted:
+                        self._handle.ledger.settle(claim)
+                        self._handle.requeue_pods_of(claim)
+            for booking in admission.bookings:
+                self._announce(booking)
+        # The other members' gates are lifted by their own workers.
+        own = next(booking for booking in admission.bookings if booking.pod.key == key)
+        if own.pod.gated:
+            await self._handle.writes.let_through(own.pod, own.tolerations)
+
+    async def _allocate_together(self, bookings: Sequence[_Booking]) -> None:
         try:
-            await self._allocate_all(booking)
+            for batch in batches(bookings, _AT_ONCE):
+                writing = map(self._allocate_all, batch)
+                for error in filter(None, await asyncio.gather(*writing, return_exceptions=True)):
+                    raise error
         except Exception:
-            handle.cluster.dismiss(pod)
-            if attempts := handle.attempts.get(pod):
-                attempts.fail(handle.clock.now())
+            await self._undo(bookings)
             raise
-        finally:
-            for claim, _ in booking.granted:
-                handle.ledger.settle(claim)
-                handle.requeue_pods_of(claim)
-        metrics.ALLOCATIONS.inc()
-        if attempts := handle.attempts.get(pod):
-            now = attempts.expected_since = handle.clock.now()
-            metrics.ALLOCATION_SECONDS.observe(now - attempts.first_seen)
-        self._announce(booking)
-        if pod.gated:
-            await handle.writes.let_through(pod, booking.tolerations)
+
+    async def _undo(self, bookings: Sequence[_Booking]) -> None:
+        handle = self._handle
+        for booking in bookings:
+            handle.cluster.dismiss(booking.pod)
+            if attempts := handle.attempts.get(booking.pod):
+                attempts.fail(handle.clock.now())
+        claims = (claim for booking in bookings for claim, _ in booking.granted)
+        for claim in claims if len(bookings) > 1 else ():
+            current = handle.watches.claims.get(claim.key)
+            if current and has_grants(current) and releases.is_unused(handle, current):
+                # What cannot be freed now is freed when its pod is next reconciled.
+                with contextlib.suppress(KubeError):
+                    await releases.take_back(handle, current)
 
     async def _allocate_all(self, booking: _Booking) -> None:
         if not booking.pod.gated:
@@ -128,6 +182,8 @@ class Admitting:
             if isinstance(error, RefusedError) and not is_stale:
                 message = f"the API server refused it: {error}"
                 self._handle.events.warn(booking.pod, "AllocationRefused", message)
+                if attempts := self._handle.attempts.get(booking.pod):
+                    attempts.is_forbidden = True
             raise error
 
     async def _allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
@@ -145,6 +201,12 @@ class Admitting:
 
     def _announce(self, booking: _Booking) -> None:
         pod, events = booking.pod, self._handle.events
+        if attempts := self._handle.attempts.get(pod):
+            attempts.expected_since = self._handle.clock.now()
+            metrics.ALLOCATION_SECONDS.observe(attempts.expected_since - attempts.first_seen)
+        if not booking.granted:
+            return
+        metrics.ALLOCATIONS.inc()
         summary = "; ".join(
             f"{grant.describe()} (enforcement: {grant.enforcement})"
             for _, grants in booking.granted

@@ -54,6 +54,10 @@ class Attempts:
     not_before: float = 0
     too_costly_until: float = 0
     observed: bool = False
+    has_evicted: bool = False
+    """It was admitted into room that evictions had made for it."""
+    is_forbidden: bool = False
+    """The API server has refused to store its allocation, so room would be made for it in vain."""
     redone: bool = False
     """Its claims have been allocated again for lack of a timestamp."""
     release: Release | None = None
@@ -133,6 +137,10 @@ class AttemptBook:
         """Whether the pod is bound or about to be. One that we have yet to look at may be."""
         attempts = self.get(pod)
         return bool(pod.spec.node_name) or attempts is None or attempts.node is not None
+
+    def is_placed(self, pod: Pod) -> bool:
+        attempts = self.get(pod)
+        return attempts is not None and attempts.node is not None
 
     def has_released(self, pod: Pod) -> bool:
         attempts = self.get(pod)

@@ -98,7 +98,7 @@ class Binding:
             message = f"it skipped the scheduling gate, and {problem.message}"
             handle.events.warn(pod, "Overbooked", message)
         # A pod that the node cannot hold will not be bound, and must keep no room from others.
-        node = cluster.snapshot.node(node_name)
+        node = cluster.snapshot.booked(node_name)
         if node and not pod.spec.node_name:
             needs = handle.resolver.needs_of(pod, claims)
             overflows = any(node.free.get(name, 0) < 0 for name, _ in needs.resources)

@@ -17,6 +17,13 @@ async def delegate(handle: Handle, pod: Pod) -> None:
     await handle.writes.set_condition(pod, True, "Delegated", "kube-scheduler allocates its claims")
 
 
+def _warn_of_what_needs_the_controller(handle: Handle, pod: Pod) -> None:
+    for name in (names.GANG_SIZE, names.MOVABLE):
+        if name in pod.metadata.annotations:
+            message = f"the annotation {name} does nothing here, as it needs allocator: controller"
+            handle.events.warn(pod, "NeedsController", message)
+
+
 class DelegatedPods:
     """Gives translated pods their templates, holds them to their quota, and adds tolerations."""
 
@@ -27,6 +34,7 @@ class DelegatedPods:
 
     async def reconcile(self, pod: Pod) -> float | None:
         handle = self._handle
+        _warn_of_what_needs_the_controller(handle, pod)
         if names.TRANSLATED in pod.metadata.annotations and None in handle.watches.claims_of(pod):
             with contextlib.suppress(InputError):
                 await self._templates.provide(pod)

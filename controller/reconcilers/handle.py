@@ -6,6 +6,7 @@ from controller.reconcilers.attempts import AttemptBook
 from controller.reconcilers.writes import Writes
 from controller.scheduling.queue import PendingQueue
 from controller.state.cluster import Cluster
+from controller.state.gang_book import GangBook
 from controller.state.ledger import Ledger
 from controller.state.pod_resolver import PodResolver
 from controller.state.watches import Watches
@@ -25,6 +26,7 @@ class Handle:
     ledger: Ledger
     cluster: Cluster
     resolver: PodResolver
+    gangs: GangBook
     pending: PendingQueue
     attempts: AttemptBook
     pod_keys: WorkQueue
@@ -35,6 +37,12 @@ class Handle:
     def requeue_pods_of(self, claim: Claim) -> None:
         for pod in self.watches.pods_by_claim[claim.key]:
             if not pod.started:
+                self.pod_keys.add(pod.key)
+
+    def requeue_gang(self, gang: str) -> None:
+        """For its members that wait."""
+        for pod in self.watches.pods_by_gang[gang]:
+            if not pod.spec.node_name and not self.attempts.is_placed(pod):
                 self.pod_keys.add(pod.key)
 
     async def report(self, pod: Pod, no_fit: NoFit) -> None:

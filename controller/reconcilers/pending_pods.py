@@ -1,5 +1,7 @@
 """Pods that have claims and have not started: hands each to the cycle, or says why it cannot."""
 
+from dataclasses import replace
+
 import structlog
 
 from controller.reconcilers import releases
@@ -7,9 +9,11 @@ from controller.reconcilers.attempts import Attempts
 from controller.reconcilers.binding import Binding
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.scheduling_loop import SchedulingLoop
+from controller.reconcilers.succeeded_members import SucceededMembers
 from controller.reconcilers.templates import RETRY_SECONDS, Templates
 from controller.report import metrics
 from controller.scheduling.claims import PodClaims
+from controller.scheduling.workload import Reach
 from controller.state import scheduler_status
 from dra_driver.api import names
 from dra_driver.api.model import InputError
@@ -20,15 +24,21 @@ log = structlog.get_logger()
 
 # Objects of one `kubectl apply` arrive a moment apart, which is not worth a warning.
 _SETTLE_SECONDS = 1.0
-_MISSING = (Reason.MISSING_CLAIM, Reason.MISSING_PARAMETERS)
+_MISSING = (Reason.MISSING_CLAIM, Reason.MISSING_PARAMETERS, Reason.GANG_INCOMPLETE)
 
 
 class PendingPods:
     """With the controller allocating. Each method returns when to look at the pod again."""
 
     def __init__(
-        self, handle: Handle, loop: SchedulingLoop, binding: Binding, templates: Templates
+        self,
+        handle: Handle,
+        loop: SchedulingLoop,
+        binding: Binding,
+        templates: Templates,
+        succeeded: SucceededMembers,
     ) -> None:
+        self._succeeded = succeeded
         self._handle = handle
         self._loop = loop
         self._binding = binding
@@ -59,6 +69,8 @@ class PendingPods:
         if not claims.by_alias:
             await self._ungate_foreign_pod(pod)
             return None
+        if self._loop.is_admitting(pod.key):
+            return None
         if pod.other_gates or any(
             handle.ledger.is_being_written(claim) for claim in claims.by_alias.values()
         ):
@@ -83,17 +95,26 @@ class PendingPods:
         if attempts.not_before > now:
             handle.pending.remove(pod.key)
             return attempts.not_before - now
+        membership = handle.gangs.membership(pod)
+        # What an earlier try has left allocated is a part of a gang, which must not be held.
+        if membership and membership.needed and await releases.release_own(handle, pod, claims):
+            return 0
         next_chance = attempts.forget_old_refusals(now)
-        workload = await handle.resolver.workload_of(pod, claims, attempts.history(pod))
+        workload = await handle.resolver.workload_of(pod, claims, attempts.history(pod), membership)
+        if attempts.is_forbidden:
+            workload = replace(workload, ask=replace(workload.ask, reach=Reach.WAIT))
         if not attempts.observed:
             attempts.observed = True
-            self._warn_of_group(pod)
             if claims.unallocated and workload.ask.demand:
                 handle.cluster.snapshot.scorer.observe(workload.ask.demand)
         self._loop.submit(workload)
         if no_fit := handle.pending.no_fit(pod.key):
             if no_fit.reason is Reason.TOO_COSTLY:
                 return await self._refuse(pod, no_fit, attempts)
+            if no_fit.reason is Reason.GANG_INCOMPLETE and membership:
+                await self._succeeded.count(pod, membership.gang)
+                if (left := attempts.first_seen + _SETTLE_SECONDS - now) > 0:
+                    return left
             await handle.report(pod, no_fit)
         lapse = handle.resolver.seconds_until_tolerations_lapse(claims)
         return min(filter(None, (next_chance, lapse)), default=None)
@@ -145,17 +166,12 @@ class PendingPods:
             handle.pending.remove(pod.key)
         else:
             # A class or a GPU that appears later may yet make the claims ours.
+            is_news = not handle.pending.is_foreign(pod.key)
             handle.pending.set_aside(pod.key, None)
+            if is_news and (gang := handle.watches.gang_of(pod)):
+                handle.requeue_gang(gang)
         await handle.writes.let_through(pod, ())
         if pod.condition(names.POD_CONDITION):
             await handle.writes.set_condition(
                 pod, True, "NotOurs", "its claims are another driver's"
             )
-
-    def _warn_of_group(self, pod: Pod) -> None:
-        if group := pod.spec.scheduling_group:
-            message = (
-                f"GPUs are allocated pod by pod, so if PodGroup {group.pod_group_name} is a gang, it "
-                "may get only some of them and keep others waiting; leave room for all its pods"
-            )
-            self._handle.events.warn(pod, "GangNotSupported", message)

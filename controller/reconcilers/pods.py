@@ -1,8 +1,9 @@
 """All the work for one pod. Only one worker has a pod at a time, so its writes never cross."""
 
-from controller.reconcilers import claim_statuses
+from controller.reconcilers import claim_statuses, stored_holds
 from controller.reconcilers.admitting import Admitting
 from controller.reconcilers.delegated_pods import DelegatedPods
+from controller.reconcilers.evicting import Evicting
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.pending_pods import PendingPods
 from controller.reconcilers.stuck_pods import StuckPods
@@ -17,23 +18,31 @@ class Pods:
         self,
         handle: Handle,
         admitting: Admitting,
+        evicting: Evicting,
         unstarted: PendingPods | DelegatedPods,
         stuck: StuckPods,
         claim_keys: WorkQueue,
     ) -> None:
         self._handle = handle
         self._admitting = admitting
+        self._evicting = evicting
         self._unstarted = unstarted
         self._stuck = stuck
         self._claim_keys = claim_keys
 
     async def reconcile(self, key: str) -> float | None:
         handle, pods = self._handle, self._handle.watches.pods
+        await self._evicting.write(key)
         await self._admitting.write(key)
         pod = pods.get(key)
         if pod is None or pod.finished or pod.started:
             handle.pending.remove(key)  # a worker may have put it back since the change was seen
         if pod is None or pod.finished:
+            return None
+        if retry_seconds := await self._evicting.finish(pod):
+            return retry_seconds
+        await stored_holds.store(handle, pod)
+        if (pod := pods.get(key)) is None:
             return None
         if claims := claim_statuses.completed(
             pod, handle.watches.claims_by_owner[pod.metadata.uid]

@@ -6,7 +6,8 @@ from controller.reconcilers.handle import Handle
 from controller.state import trimming
 from controller.state.cluster import placement_inputs
 from controller.state.watches import template_keys
-from dra_driver.api import names
+from dra_driver.api import gangs, names
+from dra_driver.api.gangs import PodGroup
 from dra_driver.api.inventory import GpuNode, GpuNodeSpec
 from dra_driver.api.objects import Claim, KubeObject, Node
 from dra_driver.api.pod import Pod
@@ -18,6 +19,8 @@ from dra_driver.steps import Steps, batches
 def _needs_attention(pod: Pod) -> bool:
     if not pod.started:
         return trimming.is_ours(pod)
+    if pod.condition(names.EVICTING_CONDITION) and not pod.metadata.deletion_timestamp:
+        return True
     condition = pod.condition(names.POD_CONDITION)
     return condition is not None and condition.status == "False"
 
@@ -42,6 +45,13 @@ def _pod_inputs(claim: Claim | None) -> object:
     return status.allocation, bool(status.reserved_for), claim.metadata.deletion_timestamp
 
 
+def _gang_inputs(pod: Pod | None) -> object:
+    """All that the rest of its gang depends on."""
+    if pod is None or pod.finished or (gang := gangs.key_of(pod)) is None:
+        return None
+    return gang, pod.gated, bool(pod.spec.node_name), pod.metadata.deletion_timestamp
+
+
 class Routing:
     """It has a queue of keys for each reconciler, beside the pods' one in the handle."""
 
@@ -63,6 +73,7 @@ class Routing:
         watches.templates.subscribe(self._on_template)
         watches.volume_claims.subscribe(self._on_volume_claim)
         watches.taint_rules.subscribe(self._on_taint_rule)
+        watches.pod_groups.subscribe(self._on_pod_group)
         watches.classes.subscribe(self._on_parameters)
         for store in watches.parameters.values():
             store.subscribe(self._on_parameters)
@@ -96,6 +107,11 @@ class Routing:
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new and _needs_attention(new):
             self._handle.pod_keys.add(new.key)
+        if _gang_inputs(old) != _gang_inputs(new):
+            # A new member with claims changes nothing for the others until it is queued itself.
+            for pod in filter(None, (old, new)):
+                if (old or not pod.spec.resource_claims) and (gang := gangs.key_of(pod)):
+                    self._handle.requeue_gang(gang)
         if old is None:
             return
         has_ended = new is None or new.finished
@@ -143,6 +159,10 @@ class Routing:
         if _troubles(old) != _troubles(new):
             for holding in handle.ledger.on_node(gpu_node.key):
                 self._requeue(pod.key for pod in handle.watches.pods_by_claim[holding.claim_key])
+
+    def _on_pod_group(self, old: PodGroup | None, new: PodGroup | None) -> None:
+        if (group := new or old) and (old and old.spec) != (new and new.spec):
+            self._handle.requeue_gang(gangs.key_of_group(group.key))
 
     def _on_template(self, old: KubeObject | None, new: KubeObject | None) -> None:
         if template := new or old:

@@ -1,14 +1,18 @@
 """Runs the cycle whenever it has work, and hands on what it decides."""
 
 import asyncio
+import math
 
 import anyio
 import structlog
 
 from controller.reconcilers.admitting import Admitting
+from controller.reconcilers.evicting import Evicting
 from controller.reconcilers.handle import Handle
 from controller.report import metrics
 from controller.scheduling import cycle
+from controller.scheduling.cycle import Scheduler
+from controller.scheduling.planner.claimant import MakeRoom
 from controller.scheduling.workload import Admit, Workload
 from dra_driver.pacing import Pacer
 
@@ -18,12 +22,18 @@ log = structlog.get_logger()
 # never gets more than a quarter. The rest is for the watches, the writes and the webhook.
 _SHORT_REST_SECONDS = 0.0005
 _EXPLAIN_EVERY_SECONDS = 4 * cycle.BUDGET_SECONDS
+# Timers are in the time of the wall clock, which can jump.
+_LONGEST_REST_SECONDS = 60
 
 
 class SchedulingLoop:
     """The only task that decides, so decisions never race each other."""
 
-    def __init__(self, handle: Handle, admitting: Admitting) -> None:
+    def __init__(
+        self, handle: Handle, scheduler: Scheduler, admitting: Admitting, evicting: Evicting
+    ) -> None:
+        self._scheduler = scheduler
+        self._evicting = evicting
         self._handle = handle
         self._admitting = admitting
         self._pacer = Pacer(handle.clock.cpu)
@@ -34,6 +44,9 @@ class SchedulingLoop:
     def poke(self) -> None:
         self._poked.set()
 
+    def is_admitting(self, key: str) -> bool:
+        return self._admitting.has_unwritten(key)
+
     def submit(self, workload: Workload) -> None:
         """Queues a pod, unless it has gone or been admitted while it was being resolved."""
         pod = self._handle.watches.pods.get(workload.key)
@@ -42,7 +55,7 @@ class SchedulingLoop:
             self.poke()
 
     async def run(self) -> None:
-        handle, cluster = self._handle, self._handle.cluster
+        cluster = self._handle.cluster
         while True:
             self._poked.clear()
             await self._pacer.run(cluster.refresh())
@@ -52,25 +65,36 @@ class SchedulingLoop:
             except Exception:
                 log.exception("the scheduling cycle failed")
                 await anyio.sleep(1)
-            if cycle.is_busy(handle.pending, cluster.snapshot):
+            if self._scheduler.is_busy():
                 await anyio.sleep(_SHORT_REST_SECONDS)
                 if self._poked.is_set():
                     await anyio.sleep(cycle.BUDGET_SECONDS)
                 continue
-            with anyio.move_on_after(_EXPLAIN_EVERY_SECONDS if handle.pending.to_explain else None):
+            with anyio.move_on_after(self._seconds_to_rest()):
                 await self._poked.wait()
 
+    def _now(self) -> float:
+        return self._handle.clock.wall().timestamp()
+
+    def _seconds_to_rest(self) -> float:
+        explain_in = _EXPLAIN_EVERY_SECONDS if self._handle.pending.to_explain else math.inf
+        revisit_in = max(_SHORT_REST_SECONDS, self._scheduler.revisits.due_at() - self._now())
+        return min(explain_in, revisit_in, _LONGEST_REST_SECONDS)
+
     def _decide(self) -> None:
-        handle, cluster = self._handle, self._handle.cluster
-        decisions = cycle.cycle(handle.pending, cluster.snapshot, cluster.quotas, handle.clock.cpu)
-        for decision in decisions:
+        for decision in self._scheduler.cycle(self._now()):
             metrics.DECISION_SECONDS.observe(decision.seconds)
             if isinstance(decision, Admit):
                 self._admitting.book(decision)
+            elif isinstance(decision, MakeRoom):
+                self._evicting.book(decision)
+        changed = self._scheduler.view.holds.changed
+        while changed:
+            self._handle.pod_keys.add(changed.pop())
 
     def _explain(self) -> None:
         handle, now = self._handle, self._handle.clock.now()
         if handle.pending.to_explain and now - self._explained_at >= _EXPLAIN_EVERY_SECONDS:
             self._explained_at = now
-            for key in cycle.explain(handle.pending, handle.cluster.snapshot, handle.clock.cpu):
+            for key in self._scheduler.explain(self._now()):
                 handle.pod_keys.add(key)

@@ -131,6 +131,32 @@ class Writes:
             condition["lastTransitionTime"] = timestamp(self._clock.wall())
         await self._set_pod_status(pod, {"conditions": [condition]})
 
+    async def set_hold(self, pod: Pod, reason: str, record: str, nominate: str | None) -> None:
+        """An empty record ends the hold. `nominate` is left as it is if None."""
+        current = pod.condition(names.HOLD_CONDITION)
+        if current and (current.reason, current.message) == (reason, record):
+            return
+        status: dict[str, Any] = {
+            "conditions": [self._condition(names.HOLD_CONDITION, bool(record), reason, record)]
+        }
+        if nominate is not None and not pod.spec.node_name:
+            status["nominatedNodeName"] = nominate
+        await self._set_pod_status(pod, status)
+
+    async def mark_evicting(self, pod: Pod, reason: str, message: str) -> None:
+        condition = self._condition(names.EVICTING_CONDITION, True, reason, message)
+        with contextlib.suppress(NotFoundError):
+            await self._set_pod_status(pod, {"conditions": [condition]})
+
+    def _condition(self, kind: str, holds: bool, reason: str, message: str) -> dict[str, str]:
+        return {
+            "type": kind,
+            "status": str(holds),
+            "reason": reason,
+            "message": message,
+            "lastTransitionTime": timestamp(self._clock.wall()),
+        }
+
     async def list_claims(self, pod: Pod, claims: Mapping[str, str]) -> None:
         entries = [{"name": alias, "resourceClaimName": name} for alias, name in claims.items()]
         await self._set_pod_status(pod, {"resourceClaimStatuses": entries})
@@ -149,5 +175,5 @@ class Writes:
         body = {"metadata": {"uid": pod.metadata.uid, "annotations": {name: value}}}
         self._pods.refresh(await self._client.patch(PODS, pod.key, body))
 
-    async def evict(self, pod: Pod) -> None:
-        await self._client.evict(pod)
+    async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
+        await self._client.evict(pod, dry_run=dry_run)

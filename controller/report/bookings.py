@@ -1,14 +1,17 @@
 """The leader's gauges. They are read off the present state, so series end with their pods."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import prometheus_client
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from controller.placement.state import NodeState
+from controller.report import teams
+from controller.report.teams import Figures
 from controller.scheduling.queue import PendingQueue
+from controller.scheduling.view import View
 from controller.state.cluster import Cluster
 from controller.state.ledger import Ledger
 from dra_driver.api import booking
@@ -68,6 +71,35 @@ def _add_pods(
             yield
 
 
+def _of_teams(pending: PendingQueue, view: View) -> Steps[list[_Gauge]]:
+    found = yield from teams.report(pending, view)
+    values: dict[tuple[str, str], Callable[[Figures], float | None]] = {
+        ("used_bytes", "What the team's claims cost."): lambda f: f.used.memory,
+        ("guaranteed_bytes", "Its guarantee."): lambda f: f.team.guaranteed,
+        ("limit_bytes", "Its limit on memory."): lambda f: f.team.limit,
+        ("borrowed_bytes", "Its use beyond its guarantee."): lambda f: f.team.borrowed(
+            f.used.memory
+        ),
+        ("waiting_pods", "Its pods that wait."): lambda f: f.waiting_pods,
+        ("guarantee_met", "0 while it cannot have its guarantee."): lambda f: f.is_guarantee_met,
+        ("budget_valid", "0 for a budget that is wrong, or overlaps."): lambda f: f.is_valid,
+    }
+    gauges = []
+    for (name, text), value_of in values.items():
+        gauges.append(gauge := _Gauge(f"team_{name}", text, ("team",)))
+        for team, figures in found.figures.items():
+            if team and (value := value_of(figures)) is not None:
+                gauge.series[(team,)] = value
+    holds = _Gauge("holds", "Workloads for which room is held.", ("purpose",))
+    for hold in view.holds.by_owner.values():
+        holds.series[(hold.purpose.value,)] += 1
+    gangs = _Gauge("waiting_gangs", "Gangs that wait.", ("reason",))
+    for waiter in found.waiters:
+        if waiter.line.is_gang:
+            gangs.series[(waiter.reason.value,)] += 1
+    return [*gauges, holds, gangs]
+
+
 def exposition(cluster: Cluster, ledger: Ledger, pending: PendingQueue) -> Steps[bytes]:
     capacity = _Gauge("capacity_memory_bytes", "Bookable memory.", ("node", "gpu", "model"))
     load = _Gauge("booked_ratio", "The booked part of the GPU, 0 to 1.", ("node", "gpu"))
@@ -79,7 +111,7 @@ def exposition(cluster: Cluster, ledger: Ledger, pending: PendingQueue) -> Steps
     pod_part = _Gauge("pod_booked_ratio", "The part of the GPU booked for the pod.", _OF_A_POD)
     yield from cluster.refresh()
     free = scattered = 0.0
-    for node in cluster.snapshot.nodes():
+    for node in filter(None, (cluster.snapshot.booked(n.name) for n in cluster.snapshot.nodes())):
         for card, usage in zip(node.cards, node.usages, strict=True):
             gpu = card.gpu
             capacity.series[node.name, gpu.name, gpu.product_name] = gpu.bookable_mib * MIB
@@ -93,6 +125,7 @@ def exposition(cluster: Cluster, ledger: Ledger, pending: PendingQueue) -> Steps
     fragmentation.series[()] = scattered / free if free else 0
     waiting.series.update({(reason.value,): count for reason, count in pending.reasons().items()})
     parts = []
-    for gauge in (capacity, load, fragmentation, waiting, pod_memory, pod_part):
+    of_teams = yield from _of_teams(pending, cluster.view)
+    for gauge in (capacity, load, fragmentation, waiting, pod_memory, pod_part, *of_teams):
         parts.append((yield from gauge.render()))
     return b"".join(parts)

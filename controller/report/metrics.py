@@ -10,6 +10,14 @@ REFUSALS = Counter(
     "Placements that kube-scheduler did not accept.",
     registry=REGISTRY,
 )
+EVICTIONS = Counter(
+    "gpu_dra_evictions", "Pods that were evicted to make room.", ("reason",), registry=REGISTRY
+)
+for _reason in ("Moved", "Reclaimed", "Rebalanced", "Preempted"):
+    EVICTIONS.labels(_reason)
+EVICTIONS_REFUSED = Counter(
+    "gpu_dra_evictions_refused", "Such evictions that the API server refused.", registry=REGISTRY
+)
 ALLOCATION_SECONDS = Histogram(
     "gpu_dra_allocation_seconds",
     "From first sight of a pod to its allocation, waiting included.",

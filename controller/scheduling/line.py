@@ -1,11 +1,18 @@
-"""The workloads that ask for the same. Only the head is tried: if it cannot start, none can."""
+"""The workloads that ask for the same. Only the head is tried: if it cannot start, none can.
+
+A pod that has a hold stands in a line of its own. So does a gang, whose members are tried together.
+"""
 
 import enum
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from controller.placement.placer import Plan
-from controller.scheduling.workload import Ask, Rank, Workload
+from controller.scheduling import gangs
+from controller.scheduling.gangs import Member
+from controller.scheduling.planner.claimant import MakeRoom, Obstacles
+from controller.scheduling.prices import Price
+from controller.scheduling.workload import Ask, Rank, Start, Workload
 from dra_driver.api.reasons import NoFit
 from dra_driver.steps import Job
 
@@ -18,6 +25,7 @@ class Until(enum.Enum):
 
     ROOM = enum.auto()
     QUOTA = enum.auto()
+    BUDGET = enum.auto()
     HARDWARE = enum.auto()
     NEVER = enum.auto()
 
@@ -33,18 +41,54 @@ class Miss:
     """A node had room, and the pods around it ruled it out."""
     by_labels: bool = False
     """It was other pods' anti-affinity that did, which may not apply to the rest of the line."""
+    by_budget: bool = False
+    """There may be room, on GPUs that the team's limit does not allow."""
+
+    @property
+    def calls_for_room(self) -> bool:
+        """Whether the planner could do anything about it."""
+        return self.until in (Until.ROOM, Until.BUDGET) and (self.by_budget or not self.no_fit)
 
 
 @dataclass(frozen=True)
 class Hit:
-    plan: Plan | None
+    starts: tuple[Start, ...]
+
+
+Outcome = Hit | Miss | MakeRoom
+
+
+@dataclass
+class Planning:
+    """How the planner last dealt with a line."""
+
+    version: int = -1
+    """Of the view, then."""
+    not_before: float = 0
+    seconds: float = 0
+    obstacles: Obstacles = field(default_factory=Obstacles)
+
+
+class Nearest(NamedTuple):
+    node: str
+    gpus: tuple[str, ...]
 
 
 class Line:
     """It is never empty. While it is parked, its head fits on no node outside `retry_on`."""
 
-    def __init__(self, ask: Ask) -> None:
+    def __init__(self, ask: Ask, owner: str = "", *, is_gang: bool = False) -> None:
         self.ask = ask
+        """For a gang, that of one of its members."""
+        self.owner = owner
+        """The key of the gang, or of the pod that has the line to itself."""
+        self.is_gang = is_gang
+        self.price: Price | None = None
+        self.planning = Planning()
+        self.missed_before_planning: Miss | None = None
+        """Set once the try that is under way has gone on to the planner."""
+        self.nearest: Nearest | None = None
+        """Where room for it is nearest to being free."""
         self.members: dict[str, Workload] = {}
         self._heap: list[tuple[Rank, str]] = []
         self.retry_on: set[str] | None = None
@@ -53,7 +97,7 @@ class Line:
         self.miss = Miss()
         """How the last try failed."""
         self.vetoed = False
-        self.trying: Job[Hit | Miss] | None = None
+        self.trying: Job[Outcome | None] | None = None
         self.trying_on: set[str] | None = None
         self.woken_meanwhile = False
         self.explaining: Job[NoFit | None] | None = None
@@ -68,6 +112,22 @@ class Line:
             if (workload := self.members.get(key)) and workload.rank == rank:
                 return workload
             heapq.heappop(self._heap)
+
+    @property
+    def claimant_key(self) -> str:
+        return self.owner or self.head.key
+
+    @property
+    def needed(self) -> int:
+        membership = self.head.membership
+        return membership.needed if self.is_gang and membership else 1
+
+    def front(self) -> list[Member]:
+        """Those that are to start next, together."""
+        if not self.is_gang:
+            return gangs.members_of([self.head])
+        first = heapq.nsmallest(self.needed, self.members.values(), lambda w: (w.rank, w.key))
+        return gangs.members_of(first)
 
     def add(self, workload: Workload) -> None:
         self.members[workload.key] = workload

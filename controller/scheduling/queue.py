@@ -6,15 +6,18 @@ from collections.abc import Iterable
 
 from controller.placement import pod_filters
 from controller.placement.neighbours import Neighbours, PlacedPod
-from controller.placement.snapshot import NodeChange, Snapshot
+from controller.placement.snapshot import NodeChange
 from controller.scheduling import gains
 from controller.scheduling.gains import Footprint, Gain, NeedsIndex
-from controller.scheduling.line import Line, Miss, Until
-from controller.scheduling.quotas import Quotas
+from controller.scheduling.line import Line, Miss, Planning, Until
 from controller.scheduling.turns import Turns, is_slow
+from controller.scheduling.view import View
 from controller.scheduling.workload import Ask, Workload
 from dra_driver.api.reasons import NoFit, Reason
 from dra_driver.steps import Job, Steps, batches
+
+# All of a small gang are told of each change, such as how many of them there are.
+_SMALL_GANG = 32
 
 
 def _is_news(old: NoFit | None, new: NoFit) -> bool:
@@ -26,7 +29,7 @@ def _is_news(old: NoFit | None, new: NoFit) -> bool:
 
 
 def _standing(workload: Workload) -> tuple[object, ...]:
-    return workload.rank, workload.ask, workload.labels
+    return workload.rank, workload.ask, workload.labels, workload.membership
 
 
 class PendingQueue:
@@ -35,16 +38,24 @@ class PendingQueue:
     A line is either due for a try, or parked until something changes that could help it.
     """
 
-    def __init__(self) -> None:
-        self._lines: dict[Ask, Line] = {}
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._lines: dict[Ask | str, Line] = {}
         self._line_of: dict[str, Line] = {}
         self._no_fits: dict[str, NoFit] = {}
         self._set_aside: dict[str, Reason | None] = {}
         self._minding_neighbours: set[Line] = set()
+        self._minding_budget: dict[str, dict[Line, None]] = {}
+        """By team."""
+        self._gangs: dict[Line, None] = {}
         self._needs = NeedsIndex[Line]()
-        self.to_try = Turns(lambda line: is_slow(line.trying))
-        self.to_explain = Turns(lambda line: is_slow(line.explaining) or not line.untold)
+        self.to_try = Turns(view.teams, lambda line: is_slow(line.trying))
+        self.to_explain = Turns(
+            view.teams, lambda line: is_slow(line.explaining) or not line.untold
+        )
         self.waking: Job[None] | None = None
+        self.version = 0
+        """It grows with each change to who waits, or why."""
 
     def add(self, workload: Workload) -> None:
         """A workload that is here already, and asks the same as it did, keeps its place."""
@@ -53,33 +64,78 @@ class PendingQueue:
             line.members[key] = workload
             return
         self.remove(key)
-        self._put_in_line(workload.ask, workload)
+        holds, gang = self._view.holds, workload.unstarted_gang
+        if workload.pod and not gang:
+            holds.take_landing(workload.pod)
+        self._put_in_line(workload.ask, workload, gang or (key if holds.get(key) else ""))
 
-    def _put_in_line(self, ask: Ask, workload: Workload) -> Line:
-        if (line := self._lines.get(ask)) is None:
-            line = self._lines[ask] = Line(ask)
+    def _put_in_line(self, ask: Ask, workload: Workload, owner: str = "") -> Line:
+        if (line := self._lines.get(owner or ask)) is None:
+            line = self._lines[owner or ask] = Line(
+                ask, owner, is_gang=bool(workload.unstarted_gang)
+            )
             self.set_footprint(line, Footprint())
         line.add(workload)
         self._line_of[workload.key] = line
+        if line.is_gang:
+            self._regroup(line)
+        elif line.is_parked and line.head is workload:
+            # Its priority may give it rights that the others lack.
+            line.planning = Planning()
+            self.wake(line, set())
         (self.to_explain if line.is_parked else self.to_try).add(line)
         return line
 
+    def _regroup(self, line: Line) -> None:
+        """Nothing that was worked out for a gang holds once a member has come or gone."""
+        self._gangs[line] = None
+        line.trying, line.explaining, line.price, line.planning = None, None, None, Planning()
+        self.wake(line, None)
+
     def remove(self, key: str) -> None:
-        self._set_aside.pop(key, None)
-        self._no_fits.pop(key, None)
-        if line := self._line_of.pop(key, None):
-            line.remove(key)
-            if not line.members:
-                del self._lines[line.ask]
-                self._needs.remove(line)
-                self._minding_neighbours.discard(line)
-                self.to_try.discard(line)
-                self.to_explain.discard(line)
+        if any((self._set_aside.pop(key, None), self._no_fits.pop(key, None))):
+            self.version += 1
+        if (line := self._line_of.pop(key, None)) is None:
+            return
+        line.remove(key)
+        if line.members and line.is_gang:
+            self._regroup(line)
+        elif not line.members:
+            del self._lines[line.owner or line.ask]
+            self._needs.remove(line)
+            self._gangs.pop(line, None)
+            self._minding_neighbours.discard(line)
+            self._minding_budget.get(self._view.teams.of(line.ask.namespace).name, {}).pop(
+                line, None
+            )
+            self.to_try.discard(line)
+            self.to_explain.discard(line)
+
+    def lines(self) -> list[Line]:
+        return list(self._lines.values())
+
+    def has_reasons(self) -> bool:
+        """Whether any pod is known to wait."""
+        return bool(self._no_fits) or any(self._set_aside.values())
+
+    def is_empty(self) -> bool:
+        return not self._lines
+
+    def line_for(self, owner: str) -> Line | None:
+        """The line of a pod or a gang."""
+        return self._lines.get(owner) or self._line_of.get(owner)
+
+    def is_foreign(self, key: str) -> bool:
+        return self._set_aside.get(key, True) is None
 
     def set_aside(self, key: str, reason: Reason | None) -> None:
         """None is for a pod whose claims are another driver's, as far as we can tell now."""
         self.remove(key)
         self._set_aside[key] = reason
+        self.version += 1
+
+    def aside(self) -> dict[str, Reason]:
+        return {key: reason for key, reason in self._set_aside.items() if reason}
 
     def keys(self) -> list[str]:
         return [*self._line_of, *self._set_aside]
@@ -96,7 +152,7 @@ class PendingQueue:
         return in_lines + Counter(filter(None, self._set_aside.values()))
 
     def set_footprint(self, line: Line, least: Footprint) -> None:
-        if line.ask.demand:
+        if line.ask.demand and not line.is_gang:
             self._needs.put(line, line.ask.demand, least)
 
     def begin_try(self, line: Line) -> None:
@@ -111,17 +167,32 @@ class PendingQueue:
         if not line.vetoed and not line.ask.rules.attracted_by:
             self._minding_neighbours.discard(line)
 
-    def let_head_go(self, line: Line) -> None:
+    def let_go(self, line: Line, keys: Iterable[str]) -> None:
         """The next in line is tried on the same nodes, since they may have room for it too."""
         self._end_try(line)
         line.also_retry_on(line.trying_on)
-        self.remove(line.head.key)
+        line.planning = Planning()
+        for key in keys:
+            self.remove(key)
+
+    def set_head_apart(self, line: Line) -> Line:
+        """For a head that has just got a hold. It is tried again, as the room may be free already."""
+        if line.owner:
+            self._end_try(line)
+            line.retry_on = None
+            return line
+        head = line.head
+        self.let_go(line, [head.key])
+        return self._put_in_line(head.ask, head, head.key)
 
     def park(self, line: Line, miss: Miss) -> None:
         woken = line.woken_meanwhile
-        if miss.by_labels and line.ask.labels is None:
+        self.version += 1
+        if miss.by_labels and line.owner:
+            line.ask = dataclasses.replace(line.ask, labels=frozenset(line.head.labels.items()))
+        elif miss.by_labels and line.ask.labels is None:
             head = line.head
-            self.let_head_go(line)
+            self.let_go(line, [head.key])
             labels = frozenset(head.labels.items())
             line = self._put_in_line(dataclasses.replace(line.ask, labels=labels), head)
             if len(line.members) > 1:
@@ -131,8 +202,11 @@ class PendingQueue:
         line.vetoed = miss.vetoed or (line.vetoed and not judged_all)
         self._minding_neighbours.add(line)
         self._end_try(line)
-        if miss.no_fit:
+        if miss.no_fit or line.owner:
             line.retry_on = None
+        if miss.by_budget:
+            team = self._view.teams.of(line.ask.namespace)
+            self._minding_budget.setdefault(team.name, {})[line] = None
         self.to_explain.add(line)
         if miss != line.miss:
             line.miss, line.explaining = miss, None
@@ -142,12 +216,15 @@ class PendingQueue:
 
     def tell(self, line: Line, no_fit: NoFit) -> list[str]:
         """Notes why the line waits. Returns the pods that should now be told so."""
-        keys = list(line.members if _is_news(line.told, no_fit) else {line.head.key, *line.untold})
+        is_small_gang = line.is_gang and len(line.members) <= _SMALL_GANG
+        tells_all = _is_news(line.told, no_fit) or (is_small_gang and no_fit != line.told)
+        keys = list(line.members if tells_all else {line.head.key, *line.untold})
+        self.version += 1
         line.told, line.untold = no_fit, set()
         self._no_fits |= dict.fromkeys(keys, no_fit)
         return keys
 
-    def _wake(self, line: Line, nodes: set[str] | None) -> None:
+    def wake(self, line: Line, nodes: set[str] | None) -> None:
         line.also_retry_on(nodes)
         line.woken_meanwhile = True
         if line.is_parked:
@@ -157,10 +234,17 @@ class PendingQueue:
     def wake_vetoed(self) -> None:
         """For a change to the labels that pods' rules refer to."""
         for line in self._waiting_for(self._minding_neighbours, Until.ROOM):
-            self._wake(line, None)
+            self.wake(line, None)
 
-    def wake_for_changes(self, snapshot: Snapshot, quotas: Quotas) -> Steps[None]:
+    def has_changes(self) -> bool:
+        view = self._view
+        return bool(
+            view.snapshot.changes or view.quotas.eased or view.teams.eased or view.teams.redrawn
+        )
+
+    def wake_for_changes(self) -> Steps[None]:
         """Makes those lines due whose inputs have changed."""
+        snapshot, quotas, teams = self._view.snapshot, self._view.quotas, self._view.teams
         while snapshot.changes:
             change = snapshot.changes.popleft()
             if isinstance(change, PlacedPod):
@@ -172,8 +256,30 @@ class PendingQueue:
             for batch in batches(self._lines.values()):
                 for line in self._waiting_for(batch, Until.QUOTA):
                     if line.ask.namespace in eased:
-                        self._wake(line, set())
+                        self.wake(line, set())
                 yield
+        if teams.redrawn:
+            teams.redrawn, self._minding_budget = False, {}
+            for batch in batches(self._lines.values()):
+                for line in self._waiting_for(batch, Until.ROOM, Until.BUDGET):
+                    line.planning = Planning()
+                    self.wake(line, set())
+                    self.to_try.add(line)
+                yield
+        while teams.eased:
+            yield from self._on_budget(teams.eased.pop())
+
+    def _on_budget(self, name: str) -> Steps[None]:
+        teams = self._view.teams
+        team, minding = teams.named(name), self._minding_budget.get(name, {})
+        if team.covers(teams.used(team).memory):
+            self.to_try.promote(name)
+        for batch in batches(minding):
+            for line in self._waiting_for(batch, Until.ROOM, Until.BUDGET):
+                if line.price is None or team.affords(teams.used(team), line.price.least):
+                    minding.pop(line, None)
+                    self.wake(line, None)
+            yield
 
     def _waiting_for(self, lines: Iterable[Line], *causes: Until) -> list[Line]:
         """The lines that are parked until one of these causes, and those that are not parked."""
@@ -185,22 +291,28 @@ class PendingQueue:
             for line in self._waiting_for(batch, Until.ROOM):
                 ask = line.ask
                 labels = line.head.labels if ask.labels is not None or line.trying else None
-                if pod_filters.may_change_vetoes(moved, ask.rules, ask.namespace, labels, around):
-                    self._wake(line, None)
+                rules, namespace = ask.rules, ask.namespace
+                if line.is_gang or pod_filters.may_change_vetoes(
+                    moved, rules, namespace, labels, around
+                ):
+                    self.wake(line, None)
             yield
 
     def _on_node(self, change: NodeChange) -> Steps[None]:
         name, before, after = change
         if before is None or after is None or gains.is_other_hardware(before, after):
             for batch in batches(self._lines.values()):
-                for line in self._waiting_for(batch, Until.ROOM, Until.QUOTA, Until.HARDWARE):
+                causes = (Until.ROOM, Until.QUOTA, Until.BUDGET, Until.HARDWARE)
+                for line in self._waiting_for(batch, *causes):
                     # What was worked out for the old hardware no longer holds.
-                    line.explaining = None
+                    line.explaining, line.price = None, None
                     self.set_footprint(line, Footprint())
-                    self._wake(line, {name})
+                    self.wake(line, {name})
                 yield
         elif self._lines and (gain := Gain.between(before, after)):
-            for batch in batches(self._needs.helped_by(gain)):
+            # A holder's own room hides its gain, and a gang's members may each need something else.
+            holders = filter(None, map(self._lines.get, self._view.snapshot.held.get(name, ())))
+            for batch in batches([*self._needs.helped_by(gain), *holders, *self._gangs]):
                 for line in self._waiting_for(batch, Until.ROOM):
-                    self._wake(line, {name})
+                    self.wake(line, {name})
                 yield

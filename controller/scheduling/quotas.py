@@ -88,9 +88,18 @@ class Quotas:
             used = self._used.setdefault(charge.namespace, {})
             used.setdefault(charge.scope, Counter()).update(dict(charge.amounts))
 
-    def refusal(self, charge: Charge | None) -> NoFit | None:
-        if charge is None:
-            return None
+    def refusal_of_all(self, charges: Iterable[Charge | None]) -> NoFit | None:
+        """For pods that start together. They are added up by scope."""
+        totals: dict[_Scope, Charge] = {}
+        for charge in filter(None, charges):
+            if known := totals.get(charge.scope):
+                amounts = Counter(dict(known.amounts)) + Counter(dict(charge.amounts))
+                by_class = known.by_class | charge.by_class
+                charge = Charge(charge.namespace, charge.scope, tuple(amounts.items()), by_class)
+            totals[charge.scope] = charge
+        return next(filter(None, map(self._refusal, totals.values())), None)
+
+    def _refusal(self, charge: Charge) -> NoFit | None:
         limits = (
             q for q in self._limits_of(charge.namespace) if _covers(q.spec or {}, charge.scope)
         )

@@ -104,8 +104,8 @@ def join_all(joins: Iterable[Join], trial: Snapshot) -> NoFit | None:
 def overbooking(joins: Iterable[Join], snapshot: Snapshot) -> NoFit | None:
     """For a pod whose clients are booked already: why they should not have been."""
     for join in joins:
-        if found := _locate(join, snapshot):
-            node, gpu = found
+        if (found := _locate(join, snapshot)) and (node := snapshot.booked(join.grant.node)):
+            gpu = found[1]
             booked = snapshot.neighbours.clients(join.claim_key, join.grant.request)
             outcome = _grown(join, node.cards[gpu], node.usages[gpu], booked, booked)
             if isinstance(outcome, NoFit):

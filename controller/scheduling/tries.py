@@ -1,80 +1,154 @@
-"""One try for the head of a line, and the reason why it failed. Both can be paused at any step."""
+"""One try for the head of a line, or for a gang. It can be paused at any step."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 
 import structlog
 
-from controller.placement import explain, pod_filters
 from controller.placement.demand import Demand
 from controller.placement.placer import Plan
 from controller.placement.pod_filters import Veto
 from controller.placement.snapshot import Snapshot
-from controller.scheduling import gains, shared_claims
+from controller.scheduling import costs, gangs, prices, shared_claims, vetoes
+from controller.scheduling.costs import FREE, Cost
+from controller.scheduling.gangs import Member
 from controller.scheduling.line import Hit, Line, Miss, Until
-from controller.scheduling.queue import PendingQueue
-from controller.scheduling.quotas import Quotas
-from controller.scheduling.workload import Ask, NodeHistory, Workload
-from dra_driver.api.booking import Refusal
+from controller.scheduling.prices import Price
+from controller.scheduling.view import View
+from controller.scheduling.workload import NodeHistory, Start, Workload
 from dra_driver.api.model import InputError
 from dra_driver.api.reasons import NoFit, Reason
 from dra_driver.steps import Steps
 
 log = structlog.get_logger()
 
-_REFUSED = Refusal(Reason.SCHEDULER_REFUSED, "kube-scheduler would not put the pod there")
+# A gang whose members attract each other is tried in this many places.
+_MAX_DOMAINS = 16
 
 
-def _avoiding(nodes: Collection[str]) -> list[Veto]:
-    return [dict.fromkeys(nodes, _REFUSED).get] if nodes else []
-
-
-def _own_vetoes(ask: Ask, snapshot: Snapshot) -> Steps[list[Veto]]:
-    by_rules = yield from pod_filters.own_vetoes(ask.rules, snapshot.neighbours)
-    return by_rules + _avoiding(ask.history.refused)
-
-
-def _others_vetoes(workload: Workload, snapshot: Snapshot) -> Steps[list[Veto]]:
-    return pod_filters.others_vetoes(workload.ask.namespace, workload.labels, snapshot.neighbours)
+def price_of(line: Line, view: View) -> Steps[Price]:
+    if (price := line.price) is None:
+        demands = [member.demand for member in line.front()]
+        price = line.price = yield from prices.price_of(demands, view.snapshot.models())
+    return price
 
 
 def _likeliest(
     demand: Demand,
     history: NodeHistory,
     trial: Snapshot,
-    vetoes: list[Veto],
+    barred: list[Veto],
     among: Collection[str] | None,
 ) -> Steps[Plan | None]:
     """Tries the nodes that the pod's scheduler is likeliest to accept before the others."""
     plan = None
     if history.likely:
-        plan = yield from trial.place(demand, vetoes, [history.likely])
+        plan = yield from trial.place(demand, barred, [history.likely])
     if plan is None and history.timed_out:
-        plan = yield from trial.place(demand, vetoes + _avoiding(history.timed_out), among)
-    return plan or (yield from trial.place(demand, vetoes, among))
+        plan = yield from trial.place(demand, barred + vetoes.avoiding(history.timed_out), among)
+    return plan or (yield from trial.place(demand, barred, among))
 
 
-def _place(workload: Workload, trial: Snapshot, among: Collection[str] | None) -> Steps[Hit | Miss]:
-    ask, demand = workload.ask, workload.ask.demand
-    if demand is None:
-        return Hit(None)
-    if no_fit := shared_claims.join_all(ask.joins, trial):
-        return Miss(no_fit=no_fit)
-    # Without the vetoes first. If that fails, no pod's coming or going elsewhere can help.
-    plan = yield from trial.place(demand, (), among)
-    if plan is None or demand.node.bound:
-        return Hit(plan) if plan else Miss()
-    own = yield from _own_vetoes(ask, trial)
-    others = yield from _others_vetoes(workload, trial)
-    has_say = own or others or ask.history != NodeHistory()
-    if has_say or trial.node(plan.node.name) is not plan.node:
-        plan = yield from _likeliest(demand, ask.history, trial, own + others, among)
-    if plan:
-        return Hit(plan)
-    by_labels = bool(others and (yield from trial.place(demand, own, among)))
-    return Miss(vetoed=True, by_labels=by_labels)
+class Trial:
+    """Places the members one by one in a fork, and charges their team for the GPUs that they get."""
+
+    def __init__(self, view: View, line: Line, avoid: Collection[str] = ()) -> None:
+        self._view = view
+        self._team = view.teams.of(line.ask.namespace)
+        self._avoid = avoid
+        self.snapshot = view.snapshot.fork()
+        self.starts: list[Start] = []
+        self._cost = FREE
+        self._miss = Miss()
+        # Each hold was within the limit with all the others, so a holder need not count them.
+        self._hold = view.holds.get(line.claimant_key)
+        if self._hold:
+            self._hold.lift_in(self.snapshot)
+
+    def over_budget(self, more: Cost = FREE) -> NoFit | None:
+        team, teams = self._team, self._view.teams
+        if not team.has_limit:
+            return None
+        used = teams.used(team) if self._hold else teams.used(team) + teams.held(team)
+        return team.refusal(used, self._cost + more)
+
+    def run(
+        self, members: Sequence[Member], among: Collection[str] | None, hints: Mapping[str, str]
+    ) -> Steps[Hit | Miss]:
+        """`hints` has the nodes to try first, by pod."""
+        for member in members:
+            workload, demand = member.workload, member.demand
+            if workload.ask.demand is None:
+                return Hit((Start(workload, None),))
+            if member.follows is not None and (leader := self.starts[member.follows].plan):
+                demand = demand.pinned_to(leader.node.name)
+            if miss := self._join(workload):
+                return miss
+            plan, hint = None, hints.get(workload.key)
+            if hint:
+                plan = yield from self._place(workload, demand, [hint])
+            if (plan := plan or (yield from self._place(workload, demand, among))) is None:
+                return self._miss
+            self.starts.append(Start(workload, plan))
+            if self._team.has_limit:
+                self._cost += costs.of_plan(plan)
+            if len(members) > 1:
+                self.snapshot.add(plan)
+                self.snapshot.put_pod(workload.key, workload.placed_on(plan.node.name))
+        return Hit(tuple(self.starts))
+
+    def _join(self, workload: Workload) -> Miss | None:
+        trial, joins = self.snapshot, workload.ask.joins
+        if not joins:
+            return None
+        for key in {join.claim_key for join in joins} & self._view.vacating:
+            if all(user.terminating for user in trial.neighbours.using_claim(key)):
+                text = (
+                    f"claim {key} is being freed for another workload, and is then allocated anew"
+                )
+                return Miss(no_fit=NoFit(Reason.HELD, (text,)))
+        before = trial.node(joins[0].grant.node)
+        if no_fit := shared_claims.join_all(joins, trial):
+            return Miss(no_fit=no_fit)
+        self._cost += sum(costs.between(before, trial.node(joins[0].grant.node)).values(), FREE)
+        no_fit = self.over_budget()
+        return Miss(Until.BUDGET, no_fit, by_budget=True) if no_fit else None
+
+    def _place(
+        self, workload: Workload, demand: Demand, among: Collection[str] | None
+    ) -> Steps[Plan | None]:
+        """If there is no plan, it notes how it missed."""
+        self._miss = Miss()
+        if not self._team.has_limit:
+            return (yield from self._place_freely(workload, demand, among))
+        found = yield from prices.place_within(
+            demand,
+            lambda variant: self._place_freely(workload, variant, among),
+            lambda cost: not self.over_budget(cost),
+        )
+        if isinstance(found, Cost):
+            self._miss = Miss(no_fit=self.over_budget(found), by_budget=True)
+        return found if isinstance(found, Plan) else None
+
+    def _place_freely(
+        self, workload: Workload, demand: Demand, among: Collection[str] | None
+    ) -> Steps[Plan | None]:
+        trial, ask = self.snapshot, workload.ask
+        # Without the vetoes first. If that fails, no pod's coming or going elsewhere can help.
+        plan = yield from trial.place(demand, (), among)
+        if plan is None or demand.node.bound:
+            return plan
+        own = (yield from vetoes.own(ask, trial.neighbours)) + vetoes.avoiding(self._avoid)
+        others = yield from vetoes.of_others(workload, trial.neighbours)
+        has_say = own or others or ask.history != NodeHistory()
+        if has_say or trial.node(plan.node.name) is not plan.node:
+            plan = yield from _likeliest(demand, ask.history, trial, own + others, among)
+        if plan is None:
+            by_labels = bool(others and (yield from trial.place(demand, own, among)))
+            self._miss = Miss(vetoed=True, by_labels=by_labels)
+        return plan
 
 
-def _failure(line: Line, error: Exception) -> NoFit:
+def failure(line: Line, error: Exception) -> NoFit:
     if isinstance(error, InputError):
         return NoFit.of(error)
     log.error("placement failed", key=line.head.key, exc_info=error)
@@ -82,35 +156,63 @@ def _failure(line: Line, error: Exception) -> NoFit:
     return NoFit(Reason.INTERNAL_ERROR, (text,))
 
 
-def try_head(line: Line, snapshot: Snapshot, quotas: Quotas) -> Steps[Hit | Miss]:
-    """The outcome holds for the line's head, and for the snapshot, at the moment that it comes."""
-    try:
-        while True:
-            if no_fit := quotas.refusal(line.ask.charge):
-                return Miss(Until.QUOTA, no_fit)
-            workload, trial = line.head, snapshot.fork()
-            outcome = yield from _place(workload, trial, line.trying_on)
-            still_holds = trial.is_current() and line.head.labels == workload.labels
-            if still_holds and not quotas.refusal(line.ask.charge):
+def _refusal(line: Line, view: View, members: Sequence[Member]) -> Steps[Miss | None]:
+    """What can be told without a look at any node."""
+    team = view.teams.of(line.ask.namespace)
+    if no_fit := view.quotas.refusal_of_all([member.workload.ask.charge for member in members]):
+        return Miss(Until.QUOTA, no_fit)
+    # A pod whose claims are all allocated has been charged already.
+    if not any(member.demand.requests for member in members):
+        return None
+    if team.problem:
+        text = f"{team.problem}; an administrator has to mend it"
+        return Miss(Until.BUDGET, NoFit(Reason.INVALID_BUDGET, (text,)))
+    if not team.has_limit:
+        return None
+    least = (yield from price_of(line, view)).least
+    if never := team.refusal(FREE, least):
+        return Miss(Until.BUDGET, NoFit(Reason.TOO_LARGE, never.lines))
+    no_fit = Trial(view, line).over_budget(least)
+    return Miss(Until.BUDGET, no_fit, by_budget=True) if no_fit else None
+
+
+def _nodes_of(starts: Sequence[Start]) -> dict[str, str]:
+    return {workload.key: plan.node.name for workload, plan in starts if plan}
+
+
+def place_front(line: Line, view: View) -> Steps[Hit | Miss]:
+    """The outcome holds for the line's head, and for the view, at the moment that it comes."""
+    if line.is_gang and (no_fit := gangs.obstacle(line.members.values(), line.needed)):
+        return Miss(Until.NEVER, no_fit)
+    hold = view.holds.get(line.claimant_key)
+    hints = {pod.key: spot.node for pod, spot in (hold.places if hold else ()) if pod and spot}
+    avoid: set[str] = set()
+    domains_left = _MAX_DOMAINS if line.ask.rules.attracted_by else 0
+    while True:
+        members = line.front()
+        if miss := (yield from _refusal(line, view, members)):
+            return miss
+        trial = Trial(view, line, avoid)
+        outcome = yield from trial.run(members, None if line.owner else line.trying_on, hints)
+        if isinstance(outcome, Miss) and trial.starts and domains_left:
+            avoid.update(_nodes_of(trial.starts).values())
+            domains_left, hints = domains_left - 1, {}
+            continue
+        if isinstance(outcome, Miss) and (avoid or trial.starts):
+            return Miss(
+                outcome.until,
+                outcome.no_fit,
+                bool(avoid) or outcome.vetoed,
+                by_budget=outcome.by_budget,
+            )
+        head = members[0].workload
+        is_same = line.is_gang or line.head.labels == head.labels
+        charges = [member.workload.ask.charge for member in members]
+        if is_same and trial.snapshot.is_current() and not view.quotas.refusal_of_all(charges):
+            if isinstance(outcome, Miss):
                 return outcome
-    except Exception as error:  # whatever it is, the other lines must go on
-        return Miss(Until.HARDWARE, _failure(line, error))
-
-
-def explain_miss(line: Line, queue: PendingQueue, snapshot: Snapshot) -> Steps[NoFit | None]:
-    """Why the line waits, or None if it need not. It also works out the line's footprint."""
-    ask, demand = line.ask, line.ask.demand
-    if line.miss.no_fit or demand is None:
-        return line.miss.no_fit
-    try:
-        queue.set_footprint(line, (yield from gains.footprint(demand, snapshot.models())))
-        trial, vetoes = snapshot.fork(), []
-        if no_fit := shared_claims.join_all(ask.joins, trial):
-            return no_fit
-        if not demand.node.bound:
-            vetoes += yield from _own_vetoes(ask, trial)
-        if ask.labels is not None:
-            vetoes += yield from _others_vetoes(line.head, trial)
-        return (yield from explain.explain(demand, trial.nodes(), vetoes))
-    except Exception as error:
-        return _failure(line, error)
+            if not trial.over_budget():
+                # The line may have got a new head meanwhile, which asks for the same.
+                return outcome if line.is_gang else Hit((Start(line.head, outcome.starts[0].plan),))
+        # With the same nodes first, a large gang is done before the cluster changes again.
+        hints = _nodes_of(trial.starts) if line.is_gang else hints

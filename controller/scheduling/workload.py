@@ -1,9 +1,12 @@
 """What the cycle is given, and what it decides."""
 
+import enum
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from controller.placement.demand import Demand
 from controller.placement.keys import hash_once
+from controller.placement.neighbours import PlacedPod
 from controller.placement.placer import Plan
 from controller.placement.pod_rules import Labels, PodRules
 from controller.scheduling.claims import PodClaims
@@ -33,6 +36,25 @@ class NodeHistory:
     """It may be about to bind the pod there, and would not notice that the claims had moved."""
 
 
+class Reach(enum.IntEnum):
+    """How far the planner may go for a workload."""
+
+    WAIT = enum.auto()
+    HOLD = enum.auto()
+    EVICT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Membership:
+    gang: str
+    size: int
+    """As the pod gives it."""
+    needed: int
+    """How many pods with GPUs must start at once. 0 once the gang has started."""
+    is_short: bool = False
+    """The gang runs with too few pods, and so may hold its GPUs to no purpose."""
+
+
 @dataclass(frozen=True)
 class Ask:
     """All that decides whether a workload can start. Workloads with equal asks stand in one line."""
@@ -46,35 +68,64 @@ class Ask:
     history: NodeHistory = field(default_factory=NodeHistory)
     labels: frozenset[tuple[str, str]] | None = None
     """Left out until other pods' anti-affinity makes them matter, as replicas' labels often differ."""
+    reach: Reach = Reach.EVICT
 
     __hash__ = hash_once
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What starts, or waits, as a whole: one pod with all its claims."""
+    """One pod with all its claims. It starts by itself, or with the rest of its gang."""
 
     key: str
     rank: Rank
     ask: Ask
     pod: Pod | None = None
-    """None in a replay, as is all that follows."""
+    """None in a replay in which nothing leaves, as is all that follows."""
     claims: PodClaims = field(default_factory=PodClaims)
     tolerations: tuple[Toleration, ...] = ()
     """Those that the demand counts on our adding to the pod."""
+
+    membership: Membership | None = None
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.membership is not None and self.membership.is_short
 
     @property
     def labels(self) -> Labels:
         return self.pod.metadata.labels if self.pod else {}
 
+    @property
+    def priority(self) -> int:
+        return self.pod.spec.priority if self.pod else 0
+
+    @property
+    def waiting_since(self) -> float:
+        created = self.pod.metadata.creation_timestamp if self.pod else None
+        return created.timestamp() if created else float("inf")
+
+    @property
+    def unstarted_gang(self) -> str | None:
+        return self.membership.gang if self.membership and self.membership.needed else None
+
+    def placed_on(self, node: str, since: float = 0) -> PlacedPod | None:
+        gang = self.membership.gang if self.membership else None
+        return PlacedPod.of(self.pod, node, since, gang) if self.pod else None
+
+
+class Start(NamedTuple):
+    workload: Workload
+    plan: Plan | None
+
 
 @dataclass(frozen=True)
 class Admit:
-    """The workload starts. Its plan is booked in the snapshot already."""
+    """A pod starts, or a whole gang. The plans are booked in the snapshot already."""
 
-    workload: Workload
-    plan: Plan | None
+    starts: tuple[Start, ...]
     seconds: float
+    has_evicted: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Keeps the snapshot, and the use of quotas, in step with the watched objects."""
 
+import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -8,13 +9,14 @@ import structlog
 
 from controller.placement import node_filters, pod_resources, state
 from controller.placement.device_taints import TaintRules
+from controller.placement.fragmentation import Fragmentation
 from controller.placement.neighbours import Neighbours, PlacedPod
-from controller.placement.scoring import Scorer
 from controller.placement.snapshot import Snapshot
-from controller.placement.state import Card, NodeState
+from controller.placement.state import Booked, Card, NodeState
 from controller.scheduling import quotas
 from controller.scheduling.claims import Holding
 from controller.scheduling.quotas import Charge, Quotas
+from controller.scheduling.view import Tuning, View
 from controller.state.ledger import Ledger
 from controller.state.watches import Watches
 from dra_driver.api.booking import Refusal
@@ -26,6 +28,7 @@ from dra_driver.api.policy import Policy
 from dra_driver.api.reasons import Reason
 from dra_driver.api.share import Share
 from dra_driver.api.taints import DeviceTaintRule
+from dra_driver.clock import Clock
 from dra_driver.steps import Steps
 
 log = structlog.get_logger()
@@ -47,6 +50,11 @@ def _quota_inputs(quota: Unparsed | None) -> object:
     return quota.spec, {name: used[name] for name in used if "/" in name and "count/" not in name}
 
 
+def _is_for_a_group(claim: Claim | None) -> bool:
+    """Such a claim stays allocated for as long as its PodGroup exists, so no eviction frees it."""
+    return claim is not None and not all(user.is_pod for user in claim.status.reserved_for)
+
+
 def _left(allocatable: Mapping[str, int], pods: Iterable[PlacedPod]) -> dict[str, int]:
     requested: Counter[str] = Counter()
     for pod in pods:
@@ -61,12 +69,18 @@ class Cluster:
     So a burst of changes to a node costs one rebuild, and the order of the handlers does not matter.
     """
 
-    def __init__(self, watches: Watches, ledger: Ledger, scorer: Scorer, policy: Policy) -> None:
+    def __init__(
+        self, watches: Watches, ledger: Ledger, policy: Policy, tuning: Tuning, clock: Clock
+    ) -> None:
+        self._clock = clock
         self._watches = watches
         self._ledger = ledger
         self._scheduler_allocates = policy.allocator == "scheduler"
-        self.snapshot = Snapshot(scorer, Neighbours(watches.nodes.items, self._labels_of))
+        self.snapshot = Snapshot(Fragmentation(), Neighbours(watches.nodes.items, self._labels_of))
         self.quotas = Quotas(watches.quotas_by_namespace.__getitem__)
+        self.view = View(self.snapshot, tuning, self.quotas)
+        self._evicted: dict[str, float] = {}
+        """By UID, when the pods that we have decided to evict are due to have ended."""
         self._admitted: dict[str, bool] = {}
         """By UID, for unbound pods that we have let through, or given up on."""
         self._cards: dict[str, tuple[Card, ...]] = {}
@@ -127,6 +141,22 @@ class Cluster:
             self._admitted[pod.metadata.uid] = admitted
         self.recheck(pod.key)
 
+    def expect_gone(self, pod: Pod) -> None:
+        """Counts a pod as leaving before the API server says so."""
+        current = self._watches.pods.get(pod.key)
+        if current and current.metadata.uid == pod.metadata.uid:
+            grace_seconds = pod.spec.termination_grace_period_seconds
+            self._evicted[pod.metadata.uid] = self._clock.wall().timestamp() + grace_seconds
+        self.recheck(pod.key)
+
+    def expect_to_stay(self, pod: Pod) -> None:
+        self._evicted.pop(pod.metadata.uid, None)
+        self.view.vacating -= pod.used_claim_keys()
+        self.recheck(pod.key)
+
+    def is_leaving(self, pod: Pod) -> bool:
+        return pod.metadata.deletion_timestamp is not None or pod.metadata.uid in self._evicted
+
     def is_admitted(self, pod: Pod) -> bool:
         return bool(pod.spec.node_name) or self._admitted.get(pod.metadata.uid, not pod.gated)
 
@@ -172,13 +202,30 @@ class Cluster:
             return self.is_admitted(pod)
         return any(claim and self._ledger.get(claim) for claim in self._watches.claims_of(pod))
 
+    def _placed(self, pod: Pod, node: str, before: PlacedPod | None) -> PlacedPod:
+        gang, deleted = self._watches.gang_of(pod), pod.metadata.deletion_timestamp
+        ends_by = deleted.timestamp() if deleted else self._evicted.get(pod.metadata.uid)
+        if (
+            before
+            and before.pod is pod
+            and (before.node, before.gang, before.ends_by) == (node, gang, ends_by)
+        ):
+            return before
+        if started := pod.status.start_time:
+            since = started.timestamp()
+        elif before and before.pod.metadata.uid == pod.metadata.uid:
+            since = before.since
+        else:
+            since = self._clock.wall().timestamp()
+        placed = PlacedPod.of(pod, node, since, gang)
+        return placed if placed.ends_by == ends_by else dataclasses.replace(placed, ends_by=ends_by)
+
     def _refresh_pod(self, key: str) -> None:
         pod, placed, charge = self._watches.pods.get(key), None, None
         before = self.snapshot.neighbours.get(key)
         if pod and not pod.finished:
             if node := self._destination(pod):
-                is_known = before is not None and before.pod is pod and before.node == node
-                placed = before if is_known else PlacedPod.of(pod, node)
+                placed = self._placed(pod, node, before)
             if pod.spec.resource_claims and (charge := self.charge_of(pod)):
                 charge = charge if self._uses_quota(pod) else None
         self.quotas.put(key, charge)
@@ -191,6 +238,8 @@ class Cluster:
         if pod := new or old:
             if new is None or new.spec.node_name:
                 self._admitted.pop(pod.metadata.uid, None)
+            if new is None:
+                self._evicted.pop(pod.metadata.uid, None)
             self.recheck(pod.key)
 
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
@@ -199,8 +248,18 @@ class Cluster:
         if (claim := new or old) and states[0] != states[1]:
             for pod in self._watches.pods_by_claim[claim.key]:
                 self.recheck(pod.key)
+        if (
+            old
+            and new
+            and _is_for_a_group(old) != _is_for_a_group(new)
+            and (holding := self._ledger.get(new))
+        ):
+            self._stale_nodes.add(holding.node)
+            self.on_change()
 
     def _on_holding(self, before: Holding | None, after: Holding | None) -> None:
+        if before and not after:
+            self.view.vacating.discard(before.claim_key)
         for holding in filter(None, (before, after)):
             self._stale_nodes.add(holding.node)
             for pod in self._watches.pods_by_claim[holding.claim_key]:
@@ -282,17 +341,28 @@ class Cluster:
             # Its last state may lack a booking, so the node must not stay on offer.
             self.snapshot.drop_node(name)
             raise
+        unused = self.view.forecaster.with_unused_claims
+        unused.discard(name)
         if built:
             self.snapshot.put_node(built)
+            if not all(map(self.snapshot.neighbours.is_used, built.claims)):
+                unused.add(name)
         else:
             self.snapshot.drop_node(name)
 
     def _build(self, node: Node, gpu_node: GpuNode) -> NodeState:
         cards, pods = self._cards_of(node, gpu_node), self.snapshot.neighbours.on_node(node.key)
         held: dict[str, list[Share]] = {}
+        claims = {}
         for holding in self._ledger.on_node(node.key):
-            for gpu_name, grant in holding.on_gpus():
-                held.setdefault(gpu_name, []).append(self.booked_share(holding.claim_key, grant))
+            key = holding.claim_key
+            shares = tuple(Booked(gpu, self.booked_share(key, g)) for gpu, g in holding.on_gpus())
+            for gpu_name, share in shares:
+                held.setdefault(gpu_name, []).append(share)
+            if not self._watches.pod_groups.items or not _is_for_a_group(
+                self._watches.claims.get(key)
+            ):
+                claims[key] = shares
         allocatable = {
             resource: pod_resources.amount_of(resource, text)
             for resource, text in node.status.allocatable.items()
@@ -309,4 +379,5 @@ class Cluster:
             closed=self._closed(node, gpu_node),
             features=node.status.declared_features,
             capacity=_left(allocatable, (pod for pod in pods if pod.permanent)),
+            claims=claims,
         )

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 from controller.placement import node_filters, pod_resources, pod_rules, resolve
 from controller.placement.demand import Demand, NodeNeeds
+from controller.placement.neighbours import PlacedPod
 from controller.placement.pod_rules import PodRules
 from controller.scheduling import cycle
 from controller.scheduling.claims import PodClaims
 from controller.scheduling.shared_claims import Join
-from controller.scheduling.workload import Ask, NodeHistory, Workload, rank_of
+from controller.scheduling.workload import Ask, Membership, NodeHistory, Reach, Workload, rank_of
 from controller.state.claim_ownership import ClaimOwnership
 from controller.state.cluster import Cluster
 from controller.state.ledger import Ledger
 from controller.state.watches import Watches
-from dra_driver.api import containers, names, resource_names
+from dra_driver.api import containers, hold, names, resource_names
 from dra_driver.api.config import Reference, read_spec
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, DeviceToleration, NodeSelector, Toleration
@@ -45,6 +46,7 @@ class PodResolver:
         self._clock = clock
         self._pacer = Pacer(clock.cpu)
         self._ownership = ClaimOwnership(watches, cluster)
+        cluster.view.successor = self.successor_of
         self._context = resolve.Context(
             watches.classes.items,
             self._parameters,
@@ -63,8 +65,24 @@ class PodResolver:
     async def tolerations_to_add(self, pod: Pod, claims: PodClaims) -> tuple[Toleration, ...]:
         return await self._run(self._tolerations_to_add(pod, claims))
 
-    async def workload_of(self, pod: Pod, claims: PodClaims, history: NodeHistory) -> Workload:
-        return await self._run(self._workload_of(pod, claims, history))
+    async def workload_of(
+        self, pod: Pod, claims: PodClaims, history: NodeHistory, membership: Membership | None
+    ) -> Workload:
+        return await self._run(self._workload_of(pod, claims, history, membership))
+
+    def successor_of(self, placed: PlacedPod) -> Steps[Workload | None]:
+        """What a placed pod's replacement would ask for, if that can be told."""
+        pod = placed.pod
+        try:
+            claims = yield from self._claims_of(pod)
+            # Another driver's devices may not be had anywhere else.
+            if claims is None or claims.foreign or not claims.held:
+                return None
+            anew = PodClaims(claims.by_alias, [claim for claim, _ in claims.held])
+            unbound = pod.model_copy(update={"spec": pod.spec.model_copy(update={"node_name": ""})})
+            return (yield from self._workload_of(unbound, anew, NodeHistory(), None))
+        except InputError:
+            return None
 
     async def joins_of(self, pod: Pod, claims: PodClaims) -> tuple[Join, ...]:
         """For a pod that does not pass through the cycle. It is checked as if it did."""
@@ -187,7 +205,18 @@ class PodResolver:
                 yield
         return tuple(joins)
 
-    def _workload_of(self, pod: Pod, claims: PodClaims, history: NodeHistory) -> Steps[Workload]:
+    def _reach_of(self, pod: Pod) -> Reach:
+        condition = pod.condition(names.HOLD_CONDITION)
+        # Pods were evicted for it once, and it was not bound. They would be again, without end.
+        if condition and condition.reason == hold.USED and not pod.gated:
+            return Reach.WAIT
+        if not all(map(self._watches.volume_claims.get, pod.volume_claim_keys())):
+            return Reach.WAIT
+        return Reach.HOLD if pod.spec.preemption_policy == "Never" else Reach.EVICT
+
+    def _workload_of(
+        self, pod: Pod, claims: PodClaims, history: NodeHistory, membership: Membership | None
+    ) -> Steps[Workload]:
         requests, constraints = yield from resolve.resolve(
             pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context
         )
@@ -203,5 +232,8 @@ class PodResolver:
             # A pod that holds a GPU has passed its quota.
             None if claims.held else cluster.charge_of(pod),
             history,
+            reach=self._reach_of(pod),
         )
-        return Workload(pod.key, rank_of(pod), ask, pod, claims, added)
+        is_urgent = membership is not None and membership.is_short
+        rank = (-pod.spec.priority, 0) if is_urgent else rank_of(pod)
+        return Workload(pod.key, rank, ask, pod, claims, added, membership)

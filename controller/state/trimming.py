@@ -50,6 +50,9 @@ def trim(pod: Pod) -> Pod:
         ),
         spec=PodSpec(
             node_name=spec.node_name,
+            priority=spec.priority,
+            scheduling_group=spec.scheduling_group,
+            termination_grace_period_seconds=spec.termination_grace_period_seconds,
             resources=Resources(requests=totals),
             containers=(Container(name="all", ports=ports),) if ports else (),
             affinity=spec.affinity,

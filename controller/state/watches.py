@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Generic
 
 from controller.state import trimming
-from dra_driver.api import names
+from dra_driver.api import gangs, names
 from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
@@ -65,7 +65,17 @@ class Watches:
         self.quotas = Informer(client, resources.QUOTAS)
         self.volume_claims = Informer(client, resources.VOLUME_CLAIMS)
         self.volumes = Informer(client, resources.VOLUMES)
+        self.budgets = Informer(client, resources.BUDGETS)
+        self.standings = Informer(client, resources.STANDINGS)
+        self.disruption_budgets = Informer(client, resources.DISRUPTION_BUDGETS)
+        self.pod_groups = OptionalInformer(client, resources.POD_GROUPS)
 
+        self.pods_by_gang = Index(
+            self.pods, lambda pod: () if pod.finished else [gangs.key_of(pod)]
+        )
+        self.disruption_budgets_by_namespace = Index(
+            self.disruption_budgets, lambda budget: [budget.metadata.namespace]
+        )
         self.pods_by_claim = Index(
             self.pods, lambda pod: () if pod.finished else pod.used_claim_keys()
         )
@@ -82,6 +92,15 @@ class Watches:
     def claims_of(self, pod: Pod) -> list[Claim | None]:
         """Each of the pod's claims once, with None for one that does not exist yet."""
         return [self.claims.get(key or "") for key in dict.fromkeys(pod.claim_keys().values())]
+
+    def gang_of(self, pod: Pod) -> str | None:
+        """The key of the pod's gang. A PodGroup need not be one."""
+        if not pod.spec.resource_claims:
+            return None
+        if (size := pod.metadata.annotations.get(names.GANG_SIZE)) is not None:
+            return None if size.strip() == "1" else gangs.key_of(pod)
+        group = self.pod_groups.get(gangs.pod_group_key(pod) or "")
+        return gangs.key_of(pod) if group and group.spec.scheduling_policy.gang else None
 
     def informers(self) -> list[Informer[Any]]:
         own = [value for value in vars(self).values() if isinstance(value, Informer)]

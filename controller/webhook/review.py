@@ -2,14 +2,21 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from controller.placement import resolve
-from dra_driver.api import names, precedence, translation
+from dra_driver.api import budget, gangs, names, precedence, translation
 from dra_driver.api.config import PARAMETER_KINDS, Reference, read_spec
 from dra_driver.api.model import InputError, printable
-from dra_driver.api.objects import ClassSpec, DeviceClaim, DeviceConfig, ExactRequest
+from dra_driver.api.objects import (
+    ClassSpec,
+    DeviceClaim,
+    DeviceConfig,
+    ExactRequest,
+    Metadata,
+    Unparsed,
+)
 from dra_driver.api.policy import Policy
 from dra_driver.api.scheduler_mode import offer, requests
 from dra_driver.api.settings import Settings
@@ -31,6 +38,10 @@ def pod_patch(pod: Json, *, translate: bool) -> list[Json]:
     """
     spec, metadata, patch = pod["spec"], pod.get("metadata") or {}, []
     annotations = metadata.get("annotations") or {}
+    if names.GANG_SIZE in annotations:
+        gangs.annotated_size(
+            Metadata.model_validate({k: v for k, v in metadata.items() if v}), _describe(pod)
+        )
     # A static pod's mirror only reports what the kubelet runs anyway.
     if translate and "kubernetes.io/config.mirror" not in annotations:
         spec = copy.deepcopy(spec)
@@ -101,6 +112,10 @@ def validate(item: Json, policy: Policy | None = None, where: str = "") -> None:
     if kind in PARAMETER_KINDS:
         settings = read_spec(kind, spec, where)
         resolve.check_settings(settings, ExactRequest(count=settings.count or 1), policy, where)
+    elif kind == budget.KIND:
+        if policy.allocator == "scheduler":
+            raise InputError(f"{where}: budgets need the chart value allocator: controller")
+        budget.read_spec(spec, where)
     elif kind == "DeviceClass":
         _read(ClassSpec.model_validate(spec).config, f"{where}: spec")
     elif kind in ("ResourceClaim", "ResourceClaimTemplate"):
@@ -109,3 +124,17 @@ def validate(item: Json, policy: Policy | None = None, where: str = "") -> None:
         _check_claim(DeviceClaim.model_validate(devices), policy, f"{where}: {path}.devices")
         if policy.allocator == "scheduler":
             _check_for_scheduler(devices, where)
+
+
+def check_overlap(item: Json, stored: Iterable[Unparsed]) -> None:
+    """For a GpuBudget that is valid in itself. Raises InputError."""
+    where, own_name = _describe(item), item["metadata"].get("name")
+    wanted = set(budget.read_spec(item.get("spec"), where).namespaces)
+    for other in stored:
+        if other.key != own_name and (
+            both := wanted.intersection(budget.namespaces_in(other.spec))
+        ):
+            raise InputError(
+                f"{where}: spec.namespaces: {min(both)} belongs to GpuBudget {other.key} already; "
+                "take it out of one of them"
+            )

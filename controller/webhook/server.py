@@ -10,11 +10,12 @@ from aiohttp import web
 
 from controller.webhook import review, shm
 from controller.webhook.review import Json
+from dra_driver.api import budget
 from dra_driver.api.model import InputError
 from dra_driver.api.policy import Policy
 from dra_driver.kube import decoding
 from dra_driver.kube.client import Client
-from dra_driver.kube.resources import PARAMETERS
+from dra_driver.kube.resources import BUDGETS, PARAMETERS
 
 _MAX_BODY = 8 * 2**20
 
@@ -56,6 +57,8 @@ def application(policy: Policy, client: Client) -> web.Application:
 
     async def validate(item: Json) -> Json:
         review.validate(item, policy)
+        if item.get("kind") == budget.KIND:
+            review.check_overlap(item, (await client.list(BUDGETS))[0])
         return {}
 
     async def warn(item: Json) -> Json:

@@ -18,6 +18,7 @@ class Owner(Record):
     kind: str
     name: str
     uid: str
+    controller: bool = False
 
     @property
     def keeps_pod_on_node(self) -> bool:
@@ -36,6 +37,11 @@ class Metadata(Record):
     annotations: dict[str, str] = Field(default_factory=dict)
     finalizers: tuple[str, ...] = ()
     owner_references: tuple[Owner, ...] = ()
+
+    @property
+    def owner(self) -> Owner | None:
+        """The one that controls the object, and so would replace it."""
+        return next((owner for owner in self.owner_references if owner.controller), None)
 
 
 class KubeObject(Record):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable
+from datetime import datetime
 from typing import Any
 
 from pydantic import Field
@@ -129,6 +130,8 @@ class PodSpec(Record):
     host_users: bool = True
     priority: int = 0
     priority_class_name: str = ""
+    preemption_policy: str = ""
+    termination_grace_period_seconds: int = 30
     active_deadline_seconds: int | None = None
     containers: tuple[Shared[Container], ...] = ()
     init_containers: tuple[Shared[Container], ...] = ()
@@ -190,6 +193,7 @@ class ExtendedResourceClaim(Record):
 class PodStatus(ResourceStatus):
     phase: str = "Pending"
     nominated_node_name: str = ""
+    start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()
     resource_claim_statuses: tuple[PodClaim, ...] = ()
     extended_resource_claim_status: ExtendedResourceClaim | None = None

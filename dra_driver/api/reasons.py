@@ -19,6 +19,10 @@ class Reason(StrEnum):
     NODE_RESOURCES = "NodeResources"
     POD_AFFINITY = "PodAffinity"
     QUOTA_EXCEEDED = "QuotaExceeded"
+    BUDGET_LIMIT = "BudgetLimit"
+    MAKING_ROOM = "MakingRoom"
+    HELD = "Held"
+    EVICTION_BLOCKED = "EvictionBlocked"
 
     SCHEDULER_REFUSED = "SchedulerRefused"
     SEARCH_LIMIT = "SearchLimit"
@@ -38,6 +42,8 @@ class Reason(StrEnum):
     NO_GPU_NODES = "NoGpuNodes"
     TOO_COSTLY = "TooCostly"
     INVALID_PARAMETERS = "InvalidParameters"
+    INVALID_BUDGET = "InvalidBudget"
+    GANG_INCOMPLETE = "GangIncomplete"
     MISSING_CLAIM = "MissingClaim"
     MISSING_PARAMETERS = "MissingParameters"
     NO_SCHEDULER = "NoScheduler"
@@ -63,6 +69,10 @@ _SHORTAGES = frozenset(
         Reason.NODE_RESOURCES,
         Reason.POD_AFFINITY,
         Reason.QUOTA_EXCEEDED,
+        Reason.BUDGET_LIMIT,
+        Reason.MAKING_ROOM,
+        Reason.HELD,
+        Reason.EVICTION_BLOCKED,
     }
 )
 

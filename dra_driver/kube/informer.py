@@ -197,10 +197,12 @@ class OptionalInformer(Informer[T]):
     def __init__(self, client: Client, versions: Sequence[Resource[T]]) -> None:
         super().__init__(client, versions[0])
         self._versions = versions
+        self.is_served = False
 
     async def _follow(self) -> None:
         if not self._version:
             served = await self._client.first_served(self._versions)
+            self.is_served = served is not None
             if served is None:
                 finish(self._keep_only(set()))
                 self.synced.set()

@@ -5,6 +5,9 @@ from typing import Generic, TypeVar
 from urllib.parse import quote
 
 from dra_driver.api import names, objects
+from dra_driver.api.budget import GpuStanding
+from dra_driver.api.disruption import DisruptionBudget
+from dra_driver.api.gangs import PodGroup
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.objects import KubeObject, Unparsed
 from dra_driver.api.pod import Pod
@@ -53,6 +56,14 @@ TAINT_RULES = tuple(
     for version in ("v1", "v1beta2", "v1alpha3")
 )
 GPU_NODES = Resource(names.API_VERSION, "gpunodes", GpuNode)
+BUDGETS = Resource(names.API_VERSION, "gpubudgets", Unparsed)
+STANDINGS = Resource(names.API_VERSION, "gpustandings", GpuStanding)
+DISRUPTION_BUDGETS = Resource("policy/v1", "poddisruptionbudgets", DisruptionBudget)
+# Newest first. A server has one only with the feature gate GenericWorkload.
+POD_GROUPS = tuple(
+    Resource(f"scheduling.k8s.io/{version}", "podgroups", PodGroup)
+    for version in ("v1", "v1beta1", "v1alpha2")
+)
 PARAMETERS = {
     "GpuClaimParameters": Resource(names.API_VERSION, "gpuclaimparameters", Unparsed),
     "MigDeviceClaimParameters": Resource(names.API_VERSION, "migdeviceclaimparameters", Unparsed),

@@ -12,10 +12,9 @@ from controller.placement.placer import Plan
 from controller.placement.scoring import BestFit, FirstFit, Scorer
 from controller.placement.snapshot import Snapshot
 from controller.placement.state import NodeState
-from controller.scheduling.cycle import cycle
-from controller.scheduling.queue import PendingQueue
-from controller.scheduling.quotas import Quotas
-from controller.scheduling.workload import Admit, Ask, Workload
+from controller.scheduling.cycle import Scheduler
+from controller.scheduling.view import View
+from controller.scheduling.workload import Admit, Ask, Reach, Workload
 from kubectl_gpu.simulate import trace
 from kubectl_gpu.simulate.kube_scheduler import WithKubeScheduler
 from kubectl_gpu.simulate.trace import TracePod
@@ -57,17 +56,17 @@ class OfflineCluster:
 
     def __init__(self, scorer: Scorer, nodes: Iterable[NodeState]) -> None:
         self.snapshot = Snapshot(scorer)
-        self._queue, self._quotas = PendingQueue(), Quotas()
+        # A clock that stands still gives the cycle all the time that it needs.
+        self._scheduler = Scheduler(View(self.snapshot), lambda: 0)
         for node in nodes:
             self.snapshot.put_node(node)
 
     def offer(self, demand: Demand) -> Plan | None:
         self.snapshot.scorer.observe(demand)
-        self._queue.add(Workload("pod", (), Ask("", demand)))
-        # A clock that stands still gives the cycle all the time that it needs.
-        (decision,) = cycle(self._queue, self.snapshot, self._quotas, lambda: 0)
-        self._queue.remove("pod")
-        return decision.plan if isinstance(decision, Admit) else None
+        self._scheduler.queue.add(Workload("pod", (), Ask("", demand, reach=Reach.WAIT)))
+        (decision,) = self._scheduler.cycle(now=0)
+        self._scheduler.queue.remove("pod")
+        return decision.starts[0].plan if isinstance(decision, Admit) else None
 
 
 def capacity_milli(nodes: Sequence[NodeState]) -> int:

@@ -27,6 +27,7 @@ from kubectl_gpu.convert.documents import decode
 # The trace gives no memory sizes. With this one, a percentage of a GPU is a whole number of MiB.
 _GPU_MIB = 32000
 _MAX_BYTES = 256 * 2**20
+_MAX_SECONDS = 2**33
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,24 @@ class TracePod:
 
 
 @dataclass(frozen=True)
+class TimedPod:
+    pod: TracePod
+    arrives_at: float
+    seconds: float
+    namespace: str = "default"
+    priority: int = 0
+
+
+@dataclass(frozen=True)
 class _Row:
     where: str
     cells: dict[str, str]
 
+    def text(self, column: str) -> str:
+        return (self.cells.get(column) or "").strip()
+
     def number(self, column: str, most: int = 2**50) -> int:
-        text = (self.cells.get(column) or "").strip()
+        text = self.text(column)
         # A dot before exactly three digits may be a thousands separator, so it is not guessed at.
         plain = re.fullmatch(
             r"[0-9]{1,18}(\.0{0,2}|\.0{4,9}|(\.[0-9]{1,18})?[eE]\+?[0-9]{1,2})?", text
@@ -88,7 +101,7 @@ def read_nodes(path: Path) -> list[NodeState]:
     nodes = []
     for number, row in enumerate(_rows(path, ("cpu_milli", "memory_mib", "gpu"))):
         model = {
-            "product_name": (row.cells.get("model") or "").strip(),
+            "product_name": row.text("model"),
             "memory_mib": _GPU_MIB,
             "compute_capability": "8.0",
         }
@@ -126,22 +139,47 @@ def in_namespace(demand: Demand, namespace: str) -> Demand:
     return replace(demand, requests=(Request(0, (moved,)),))
 
 
-def read_pods(path: Path) -> list[TracePod]:
+def _pods(path: Path, more_columns: Sequence[str] = ()) -> list[tuple[TracePod, _Row]]:
     pods, known = [], dict[object, TracePod]()
-    for row in _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli")):
+    for row in _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli", *more_columns)):
         count, milli = row.number("num_gpu", MAX_DEVICES), row.number("gpu_milli", 1000)
         if count and not milli:
             raise InputError(
                 f"{row.where}: gpu_milli is 0 for a pod with GPUs; write 1000 for whole ones"
             )
-        models = tuple(filter(None, (row.cells.get("gpu_spec") or "").strip().split("|")))
+        models = tuple(filter(None, row.text("gpu_spec").split("|")))
         shape = (count, row.number("cpu_milli"), row.number("memory_mib"), models)
         if (milli, shape) not in known:
             share = Settings(strategy=Strategy.MPS, compute_percent=-(-milli // 10))
             known[milli, shape] = TracePod(
                 demand_for(share if milli < 1000 else Settings(), *shape), count * milli
             )
-        pods.append(known[milli, shape])
-    if not any(pod.gpu_milli for pod in pods):
+        pods.append((known[milli, shape], row))
+    if not any(pod.gpu_milli for pod, _ in pods):
         raise InputError(f"{printable(str(path))} lists no pod that asks for a GPU")
+    return pods
+
+
+def read_pods(path: Path) -> list[TracePod]:
+    return [pod for pod, _ in _pods(path)]
+
+
+def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
+    """None for a pod that never ran, since nobody knows how long it would have."""
+    has_start = "scheduled_time" in row.cells
+    if not pod.gpu_milli or (has_start and not row.text("scheduled_time")):
+        return None
+    created = row.number("creation_time", _MAX_SECONDS)
+    started = row.number("scheduled_time", _MAX_SECONDS) if has_start else created
+    if (ended := row.number("deletion_time", _MAX_SECONDS)) < started:
+        raise InputError(f"{row.where}: deletion_time is before the pod's start; write seconds")
+    priority = row.number("priority", 10**9) if row.text("priority") else 0
+    return TimedPod(pod, created, ended - started, row.text("namespace") or "default", priority)
+
+
+def read_timed_pods(path: Path) -> list[TimedPod]:
+    """Those with GPUs, in the order of their arrival."""
+    found = (_timed(pod, row) for pod, row in _pods(path, ("creation_time", "deletion_time")))
+    if not (pods := sorted(filter(None, found), key=lambda pod: pod.arrives_at)):
+        raise InputError(f"{printable(str(path))} lists no pod with a GPU and a scheduled_time")
     return pods

@@ -163,4 +163,7 @@ def test_a_pod_with_limits_by_device_is_told_why_it_waits(stage):
     stage.running("holder")
     stage.start("pod", make.mps(defaultPerDevicePinnedMemoryLimit={"0": "1Gi"}))
     stage.run()
-    assert stage.condition("pod")["message"] == "1 GPU: held whole by another claim"
+    assert stage.condition("pod")["message"] == (
+        "1 GPU: held whole by another claim | "
+        "the room nearest to free, on n, is taken by holder in this namespace"
+    )

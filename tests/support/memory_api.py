@@ -84,6 +84,7 @@ class MemoryApi:
         self.writes = []
         self.before_write = None
         """An async function of a Write. It may wait, or raise to refuse the write."""
+        self.on_eviction = lambda key: self.delete("pods", key)
         self._history = []
         self._watches = []
         self._serials = itertools.count()
@@ -157,7 +158,10 @@ class MemoryApi:
             return encode(self.put(plural, body))
         if (item := self.objects[plural].get(key)) is None:
             raise error_for(404, f"{key} not found")
-        if method == "DELETE" or subresource == "eviction":
+        if subresource == "eviction":
+            if not body["deleteOptions"]["dryRun"]:
+                self.on_eviction(key)
+        elif method == "DELETE":
             self.delete(plural, key)
         elif method == "PATCH":
             item = self.put(plural, self._patched(item, body, content_type))

@@ -6,6 +6,7 @@ import selectors
 from datetime import timedelta
 
 from controller.report import metrics
+from controller.scheduling.view import Tuning
 from controller.term import Term, Timing
 from dra_driver.api.policy import Policy
 from dra_driver.clock import Clock
@@ -41,6 +42,7 @@ class Stage:
         self.loop = _VirtualLoop()
         self.term = self._task = None
         self.policy = Policy()
+        self.tuning = Tuning()
         self.step_seconds = STEP_SECONDS
         self.cpu_seconds = 0.0
         self._numbers = itertools.count()
@@ -58,7 +60,7 @@ class Stage:
         clock = Clock(
             self.loop.time, lambda: START + timedelta(seconds=self.loop.time()), self._cpu
         )
-        self.term = Term(Client(self.api), self.policy, Timing(), clock)
+        self.term = Term(Client(self.api), self.policy, Timing(), self.tuning, clock)
         self._task = self.loop.create_task(self.term.run())
         self.run(seconds)
 

@@ -30,6 +30,17 @@ sharing:
   # Have the GPU driver hold each container to its memory, on nodes where it can (R615 and later).
   hardLimits: true
 
+# With allocator: controller. See docs/teams.md.
+scheduling:
+  # false: no pod is evicted for a priority, a guarantee or another borrower. Moves go on.
+  preemption: true
+  # Move any pod that has an owner, unless it has gpu.resource.nvidia.com/movable: "false".
+  movableByDefault: false
+  # A borrower may take room only from pods that have run this long.
+  rebalanceAfterSeconds: 600
+  # A workload that has waited this long holds the GPUs that are nearest to being free.
+  holdAfterSeconds: 600
+
 translate:
   # Turn nvidia.com/gpu and the like into claims in every namespace, not only in those labelled
   # gpu.resource.nvidia.com/translate=true. The label's value "false" still opts out.

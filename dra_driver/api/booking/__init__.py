@@ -58,8 +58,9 @@ def _with_claims(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
     if new.role is Role.MIG_PARENT:
         return None
     held = [share for share in held if share.role is Role.USE]
-    if held and (held[0].mig is None) != (new.mig is None):
-        return _other_mode(held[0], mode_of(held[0]))
+    # Each is looked at, since room that is held for a waiting pod may be of another mode.
+    if other := next((share for share in held if (share.mig is None) != (new.mig is None)), None):
+        return _other_mode(other, mode_of(other))
     if new.mig and (refusal := mig.conflict(gpu, held, new.mig)):
         return refusal
     return _sharing_conflict(Target(gpu, new.mig), [s for s in held if s.mig == new.mig], new)

@@ -48,14 +48,14 @@ def seats(shares: Sequence[Share]) -> int | None:
 
 
 def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
-    if peers and peers[0].time_slice != new.time_slice:
-        return Refusal(
-            Reason.STRATEGY_CONFLICT, f"time-shared with timeSlice {peers[0].time_slice}"
-        )
-    if peers and (peers[0].memory_mib is None) != (new.memory_mib is None):
-        # A client with no limit could take the memory that the others have booked.
-        how = "without" if peers[0].memory_mib is None else "with"
-        return Refusal(Reason.STRATEGY_CONFLICT, f"time-shared {how} timeSlicingConfig.memory")
+    for peer in peers:
+        if peer.time_slice != new.time_slice:
+            text = f"time-shared with timeSlice {peer.time_slice}"
+            return Refusal(Reason.STRATEGY_CONFLICT, text)
+        if (peer.memory_mib is None) != (new.memory_mib is None):
+            # A client with no limit could take the memory that the others have booked.
+            how = "without" if peer.memory_mib is None else "with"
+            return Refusal(Reason.STRATEGY_CONFLICT, f"time-shared {how} timeSlicingConfig.memory")
     free_mib = target.memory_mib - rules.booked_memory_mib(peers)
     if refusal := rules.shortage("memory", "Mi", rules.booked_memory_mib([new]), free_mib):
         return refusal

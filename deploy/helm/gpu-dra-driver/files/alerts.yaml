@@ -35,3 +35,38 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Pods wait for GPUs: {{ $labels.reason }}; see kubectl gpu why"
+      - alert: GpuGuaranteeNotMet
+        expr: gpu_dra_team_guarantee_met == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Team {{ $labels.team }} cannot have what it is guaranteed; see kubectl gpu budget"
+      - alert: GpuBudgetInvalid
+        expr: gpu_dra_team_budget_valid == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "GpuBudget {{ $labels.team }} is wrong or overlaps another; see kubectl gpu budget"
+      - alert: GpuEvictionBlocked
+        expr: gpu_dra_waiting_pods{reason="EvictionBlocked"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Disruption budgets keep pods from making room; see kubectl gpu queue
+      - alert: GpuEvictionsFrequent
+        expr: sum(increase(gpu_dra_evictions_total[1h])) > 2 * count(gpu_dra_booked_ratio)
+        labels: {severity: warning}
+        annotations:
+          summary: More than two pods for each GPU were evicted in an hour; consider a minRuntime
+      - alert: GpuGangCannotStart
+        expr: gpu_dra_waiting_gangs{reason=~"GangIncomplete|TooLarge|InvalidParameters"} > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "A gang can never be whole as it is: {{ $labels.reason }}; see kubectl gpu queue"
+      - alert: GpuHoldLasting
+        expr: gpu_dra_holds{purpose="Starvation"} > 0
+        for: 6h
+        labels: {severity: info}
+        annotations:
+          summary: GPUs have been held idle for waiting workloads for hours; see kubectl gpu queue

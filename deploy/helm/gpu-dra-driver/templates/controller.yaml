@@ -34,6 +34,13 @@ spec:
             - {{ print "--toleration-key=" .Values.tolerationKey | quote }}
             - --release-after-seconds={{ int .Values.controller.releaseAfterSeconds }}
             - --evict-after-seconds={{ int .Values.controller.evictAfterSeconds }}
+            {{- /* `helm upgrade --reuse-values` from an earlier release has no such block. */}}
+            {{- with .Values.scheduling }}
+            - --preemption={{ dig "preemption" true . }}
+            - --movable-by-default={{ dig "movableByDefault" false . }}
+            - --rebalance-after-seconds={{ int (dig "rebalanceAfterSeconds" 600 .) }}
+            - --hold-after-seconds={{ int (dig "holdAfterSeconds" 600 .) }}
+            {{- end }}
             {{- if .Values.webhook.enabled }}
             - --webhook-address=:8443
             {{- end }}

@@ -48,8 +48,12 @@ rules:
     resources: [resourceclaimtemplates]
     verbs: [get, list, watch, create, delete]
   - apiGroups: [gpu.resource.nvidia.com]
-    resources: [gpunodes, gpuclaimparameters, migdeviceclaimparameters]
+    resources: [gpunodes, gpuclaimparameters, migdeviceclaimparameters, gpubudgets]
     verbs: [get, list, watch]
+  - {apiGroups: [gpu.resource.nvidia.com], resources: [gpubudgets/status], verbs: [patch]}
+  - {apiGroups: [gpu.resource.nvidia.com], resources: [gpustandings], verbs: [list, watch, create, patch, delete]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+  - {apiGroups: [scheduling.k8s.io], resources: [podgroups], verbs: [list, watch]}
   # To keep a GpuNode's settings while its Node is away.
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes], verbs: [patch, delete]}
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes/status], verbs: [patch]}
@@ -94,4 +98,7 @@ rules:
   - apiGroups: [gpu.resource.nvidia.com]
     resources: [gpuclaimparameters, migdeviceclaimparameters]
     verbs: [{{ $verbs }}]
+  {{- if eq $role "view" }}
+  - {apiGroups: [gpu.resource.nvidia.com], resources: [gpustandings], verbs: [{{ $verbs }}]}
+  {{- end }}
 {{- end }}

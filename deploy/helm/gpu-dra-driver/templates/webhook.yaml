@@ -106,6 +106,22 @@ webhooks:
           amounts.exists(name, name.matches(r'{{ $.Files.Get "files/resource-names.txt" | trim }}'))))
     {{- end }}
   {{- end }}
+  {{- if eq .Values.allocator "controller" }}
+  # It fails closed, because a member without the gate would start without the rest of its gang.
+  - name: gangs.gpu.resource.nvidia.com
+    {{- toYaml (merge (dict "failurePolicy" "Fail") $common) | nindent 4 }}
+    reinvocationPolicy: Never
+    clientConfig:
+      service: {name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}, path: /gate-pods}
+      {{- with $authority }}
+      caBundle: {{ . }}
+      {{- end }}
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    matchConditions:
+      - name: is-in-a-gang
+        expression: "'gpu.resource.nvidia.com/gang-size' in object.metadata.?annotations.orValue({})"
+  {{- end }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
@@ -126,7 +142,7 @@ webhooks:
       - apiGroups: [gpu.resource.nvidia.com]
         apiVersions: [v1alpha1]
         operations: [CREATE, UPDATE]
-        resources: [gpuclaimparameters, migdeviceclaimparameters]
+        resources: [gpuclaimparameters, migdeviceclaimparameters, gpubudgets]
       - apiGroups: [resource.k8s.io]
         apiVersions: [v1]
         operations: [CREATE]

@@ -1,0 +1,106 @@
+"""Finds new room for the victims that must not simply lose theirs."""
+
+from collections.abc import Mapping
+
+from controller.placement.demand import Demand
+from controller.placement.placer import Plan
+from controller.placement.snapshot import Snapshot
+from controller.scheduling import costs, prices, vetoes
+from controller.scheduling.planner.draft import Arrival
+from controller.scheduling.planner.rights import Rights, Tally
+from controller.scheduling.planner.victims import Victim
+from controller.scheduling.workload import Workload
+from dra_driver.steps import Steps
+
+# Each different demand costs a look at every node.
+_MAX_DEMANDS = 64
+
+
+class Landings:
+    """For one planning. It remembers what each victim's replacement would ask for."""
+
+    def __init__(self, rights: Rights) -> None:
+        self._rights = rights
+        self._successors: dict[Victim, Workload | None] = {}
+        self._has_room: dict[Demand, bool] = {}
+
+    def _successor(self, victim: Victim) -> Steps[Workload | None]:
+        if victim not in self._successors:
+            is_lone = len(victim.pods) == 1 and not victim.pods[0].gang
+            found = (yield from self._rights.view.successor(victim.pods[0])) if is_lone else None
+            self._successors[victim] = found
+        return self._successors[victim]
+
+    def is_possible(self, victim: Victim) -> Steps[bool]:
+        """Whether it would fit a second time, with nothing else changed."""
+        successor = yield from self._successor(victim)
+        if successor is None or (demand := successor.ask.demand) is None:
+            return False
+        if demand not in self._has_room and len(self._has_room) < _MAX_DEMANDS:
+            self._has_room[demand] = bool((yield from self._rights.forecast.snapshot.place(demand)))
+        return self._has_room.get(demand, False)
+
+    def _land(self, trial: Snapshot, victim: Victim, tally: Tally) -> Steps[Arrival | None]:
+        """Books the victim's replacement in the trial, if it fits and its team's limit allows."""
+        rights, teams = self._rights, self._rights.view.teams
+        if (successor := (yield from self._successor(victim))) is None:
+            return None
+        team = teams.of(victim.namespace)
+        used = rights.forecast.used_by(team) + teams.held(team) - victim.cost
+        if team is rights.team:
+            used = rights.committed - tally.own - victim.cost + rights.claimant.price.least
+        barred = yield from vetoes.all_for(successor, trial.neighbours)
+        found = yield from prices.place_within(
+            successor.ask.demand or Demand(),
+            lambda demand: trial.place(demand, barred),
+            lambda cost: team.affords(used, cost),
+        )
+        if not isinstance(found, Plan):
+            return None
+        arrival = Arrival(successor, found)
+        arrival.come(trial)
+        return arrival
+
+    def find(
+        self, trial: Snapshot, tally: Tally, known: Mapping[Victim, Arrival]
+    ) -> Steps[dict[Victim, Arrival] | None]:
+        """Books the landings that the tally needs beyond the `known` ones. None if one has no room."""
+        found = {}
+        for victim in sorted(tally.moved, key=lambda victim: -victim.cost.memory):
+            if victim not in known:
+                if (arrival := (yield from self._land(trial, victim, tally))) is None:
+                    return None
+                found[victim] = arrival
+        if self._rights.scope.refills:
+            for name in tally.losses:
+                if not (yield from self._refill(trial, tally, name, known, found)):
+                    return None
+        return found
+
+    def _refill(
+        self,
+        trial: Snapshot,
+        tally: Tally,
+        name: str,
+        known: Mapping[Victim, Arrival],
+        found: dict[Victim, Arrival],
+    ) -> Steps[bool]:
+        """Lands a team's victims until none of the rest is within its guarantee.
+
+        One that was would take its room back, and the two teams would evict each other for ever.
+        """
+        teams = self._rights.view.teams
+        team = teams.named(name)
+        lost = [v for v in tally.victims if v.pods and teams.of(v.namespace) is team]
+        lost = [victim for victim in lost if victim.has_gpus and victim not in tally.moved]
+        memory = self._rights.forecast.used_by(team).memory - tally.losses[name].memory
+        memory += sum(costs.of_plan(known[v].plan).memory for v in lost if v in known)
+        stranded = []
+        for victim in sorted(lost, key=lambda victim: -victim.cost.memory):
+            if victim not in known and team.covers(memory + victim.cost.memory):
+                if arrival := (yield from self._land(trial, victim, tally)):
+                    found[victim] = arrival
+                    memory += costs.of_plan(arrival.plan).memory
+                else:
+                    stranded.append(victim)
+        return not any(team.covers(memory + victim.cost.memory) for victim in stranded)

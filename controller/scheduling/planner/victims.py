@@ -1,0 +1,98 @@
+"""What can be taken away as one piece, and what that would free."""
+
+from dataclasses import dataclass
+
+from controller.placement.neighbours import PlacedPod
+from controller.placement.snapshot import Snapshot
+from controller.placement.state import Spot
+from controller.scheduling import costs
+from controller.scheduling.costs import FREE, Cost
+from controller.scheduling.holds import Hold
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Victim:
+    """A pod with the rest of its gang and all that share its claims; or else a hold."""
+
+    namespace: str
+    priority: int
+    """The highest of its pods'."""
+    since: float
+    """When the last of them started."""
+    cost: Cost
+    spots: tuple[Spot, ...]
+    pods: tuple[PlacedPod, ...] = ()
+    hold: Hold | None = None
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(spot.shares for spot in self.spots)
+
+    def on(self, node: str) -> list[Spot]:
+        return [spot for spot in self.spots if spot.node == node]
+
+    def as_neighbours(self) -> list[PlacedPod]:
+        return list(self.hold.markers() if self.hold else self.pods)
+
+    def leave(self, trial: Snapshot) -> None:
+        trial.free(self.spots)
+        for pod in self.as_neighbours():
+            trial.put_pod(pod.key, None)
+
+    def come_back(self, trial: Snapshot) -> None:
+        trial.take(self.spots)
+        for pod in self.as_neighbours():
+            trial.put_pod(pod.key, pod)
+
+
+class Victims:
+    """Gives the same object each time for the same pod or hold."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._by_pod: dict[str, Victim | None] = {}
+        self._by_hold: dict[Hold, Victim] = {}
+
+    def of_hold(self, hold: Hold) -> Victim:
+        if hold not in self._by_hold:
+            spots = tuple(hold.spots)
+            victim = Victim(hold.namespace, hold.priority, hold.since, hold.cost, spots, hold=hold)
+            self._by_hold[hold] = victim
+        return self._by_hold[hold]
+
+    def of_pod(self, pod: PlacedPod) -> Victim | None:
+        """None if it is tied to a pod that would come straight back, as a DaemonSet's does."""
+        if pod.key not in self._by_pod:
+            pods = self._tied_to(pod)
+            victim = None if any(other.permanent for other in pods) else self._victim(pods)
+            self._by_pod |= {other.key: victim for other in pods}
+        return self._by_pod[pod.key]
+
+    def _tied_to(self, first: PlacedPod) -> list[PlacedPod]:
+        neighbours = self._snapshot.neighbours
+        pods, keys, followed = [first], {first.key}, set[str]()
+        for pod in pods:
+            tied = [
+                p for key in set(pod.claim_keys) - followed for p in neighbours.using_claim(key)
+            ]
+            followed.update(pod.claim_keys)
+            if pod.gang and pod.gang not in followed:
+                followed.add(pod.gang)
+                tied += neighbours.in_gang(pod.gang)
+            for other in tied:
+                if other.key not in keys and not other.terminating:
+                    keys.add(other.key)
+                    pods.append(other)
+        return pods
+
+    def _victim(self, pods: list[PlacedPod]) -> Victim:
+        spots, cost, counted = [], FREE, set[str]()
+        for pod in pods:
+            node, keys = self._snapshot.node(pod.node), set(pod.claim_keys) - counted
+            counted |= keys
+            if node:
+                shares = tuple(share for key in keys for share in node.claims.get(key, ()))
+                spots.append(Spot(node.name, shares, pod.requests))
+                cost += costs.of_shares(node, shares)
+        priority, since = max(pod.priority for pod in pods), max(pod.since for pod in pods)
+        return Victim(pods[0].namespace, priority, since, cost, tuple(spots), tuple(pods))

@@ -1,0 +1,47 @@
+"""A hold as it is stored in a pod's status, which tenants cannot write. It names no other pod."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from dra_driver.api import names
+from dra_driver.api.model import Record
+from dra_driver.api.pod import Pod
+from dra_driver.api.share import Share
+
+USED = "Used"
+"""The condition's reason once pods have been evicted for this one, and it has got its GPUs."""
+ENDED = "Ended"
+
+
+class HeldShare(Record):
+    gpu: str
+    share: Share
+
+
+class HoldRecord(Record):
+    """One pod's part of a hold. It is the message of the pod's condition."""
+
+    version: Literal[1] = 1
+    owner: str
+    purpose: Literal["Eviction", "Departure", "Starvation", "Landing"]
+    until: datetime
+    lapses: int = 0
+    node: str | None = None
+    shares: tuple[HeldShare, ...] = ()
+    nominates: bool = False
+    memory: int = 0
+    """With `gpus`: what the whole hold costs."""
+    gpus: dict[str, int] = Field(default_factory=dict)
+
+
+def read(pod: Pod) -> HoldRecord | None:
+    """One that cannot be read counts as none, since the planner can always make another."""
+    condition = pod.condition(names.HOLD_CONDITION)
+    if condition is None or condition.status != "True":
+        return None
+    try:
+        return HoldRecord.model_validate_json(condition.message)
+    except ValidationError:
+        return None
