@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from controller.placement import pod_filters
 from controller.placement.neighbours import Neighbours, PlacedPod
 from controller.placement.snapshot import NodeChange
+from controller.placement.state import NodeState
 from controller.scheduling import gains
 from controller.scheduling.gains import Footprint, Gain, NeedsIndex
 from controller.scheduling.line import Line, Miss, Planning, Until
@@ -65,7 +66,9 @@ class PendingQueue:
             return
         self.remove(key)
         holds, gang = self._view.holds, workload.unstarted_gang
-        if workload.pod and not gang:
+        if gang:
+            holds.release(key)  # from when the gang ran without it
+        elif workload.pod:
             holds.take_landing(workload.pod)
         self._put_in_line(workload.ask, workload, gang or (key if holds.get(key) else ""))
 
@@ -310,9 +313,19 @@ class PendingQueue:
                     self.wake(line, {name})
                 yield
         elif self._lines and (gain := Gain.between(before, after)):
+            self._explain_held_room(before)
             # A holder's own room hides its gain, and a gang's members may each need something else.
             holders = filter(None, map(self._lines.get, self._view.snapshot.held.get(name, ())))
             for batch in batches([*self._needs.helped_by(gain), *holders, *self._gangs]):
                 for line in self._waiting_for(batch, Until.ROOM):
                     self.wake(line, {name})
                 yield
+
+    def _explain_held_room(self, before: NodeState) -> None:
+        """Room that comes free under a hold wakes nobody, but changes why the others wait."""
+        snapshot = self._view.snapshot
+        booked = snapshot.booked(before.name) if before.name in snapshot.held else None
+        if booked and (gain := Gain.between(before, booked)):
+            for line in self._needs.helped_by(gain):
+                if line.is_parked and line.told and line.told.reason is not Reason.HELD:
+                    self.to_explain.add(line)

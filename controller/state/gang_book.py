@@ -6,7 +6,7 @@ from controller.scheduling.workload import Membership
 from controller.state.cluster import Cluster
 from controller.state.ledger import Ledger
 from controller.state.watches import Watches
-from dra_driver.api import gangs
+from dra_driver.api import gangs, names
 from dra_driver.api.gangs import PodGroup
 from dra_driver.api.pod import Pod
 from dra_driver.api.reasons import Reason, ReasonError
@@ -45,13 +45,10 @@ class GangBook:
     def _is_running(self, pod: Pod) -> bool:
         cluster = self._cluster
         is_through = not pod.gated and cluster.is_admitted(pod) and not cluster.is_leaving(pod)
-        return is_through and self._has_gpus(pod)
+        return is_through and not pod.condition(names.EVICTING_CONDITION) and self._has_gpus(pod)
 
     def running(self, gang: str) -> list[Pod]:
         return list(filter(self._is_running, self._watches.pods_by_gang[gang]))
-
-    def has_started(self, gang: str) -> bool:
-        return any(map(self._is_running, self._watches.pods_by_gang[gang]))
 
     def _size_of_group(self, pod: Pod) -> tuple[int, int] | None:
         """Its minCount, and how many of its pods count towards that without our GPUs."""

@@ -1,6 +1,7 @@
 import pytest
 from structlog.testing import capture_logs
 
+from tests.support.life import Life
 from tests.support.stage import Stage
 
 
@@ -17,3 +18,8 @@ def stage(logs):
     yield stage
     stage.close()
     assert [line for line in logs if line["log_level"] == "error"] == []
+
+
+@pytest.fixture
+def life(stage):
+    return Life(stage)

@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import math
 import socket
 import threading
 import time
 from collections import defaultdict
+from fractions import Fraction
 from http.client import HTTPException
 
 
@@ -76,12 +78,48 @@ def faults(gpus, grants):
     ]
 
 
+def cost_gib(grant, gpu):
+    """Exact, as a fraction."""
+    share, size = grant["share"], math.ceil(gpu["memoryMib"] / 1024)
+    if "mig" in share:
+        size *= Fraction(share["mig"]["size"], max(p["size"] for p in gpu["mig"]["profiles"]))
+    if share["whole"]:
+        return size
+    seat = Fraction(1, share["maxClients"]) if "maxClients" in share else 0
+    part = max(Fraction(share.get("computePercent", 0), 100), seat)
+    return share["clients"] * max(size * part, Fraction(share.get("memoryMib", 0), 1024))
+
+
+def over_limits(gpus, grants, limits_gib):
+    """`limits_gib` is by namespace."""
+    used = defaultdict(int)
+    for grant in grants:
+        used[grant["share"]["namespace"]] += cost_gib(grant, gpus[grant["gpuUUID"]])
+    return [
+        f"{name} uses {float(used[name])}Gi"
+        for name, most in limits_gib.items()
+        if used[name] > most
+    ]
+
+
+def split_gangs(pods, holds_gpus):
+    """The gangs of which some members have GPUs while too few do, and the rest wait."""
+    members = defaultdict(list)
+    for pod in pods:
+        meta = pod["metadata"]
+        size = meta.get("annotations", {}).get("gpu.resource.nvidia.com/gang-size")
+        if size and "deletionTimestamp" not in meta:
+            members[meta["namespace"], meta["labels"]["app"], int(size)].append(holds_gpus(pod))
+    return [gang for gang, held in members.items() if 0 < sum(held) < min(gang[2], len(held))]
+
+
 class Watcher(threading.Thread):
     """Checks the state after every single change to any claim."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, limits_gib=None):
         super().__init__(daemon=True)
         self._cluster = cluster
+        self._limits_gib = limits_gib or {}
         self.gpus = {
             gpu["uuid"]: gpu for node in cluster.list("gpunodes") for gpu in node["status"]["gpus"]
         }
@@ -111,6 +149,8 @@ class Watcher(threading.Thread):
             touched = {grant["gpuUUID"] for grant in grants}
             others = [g for held in self._grants.values() for g in held if g["gpuUUID"] in touched]
             self.faults += faults(self.gpus, others + grants)
+            everyones = [grant for held in self._grants.values() for grant in held]
+            self.faults += over_limits(self.gpus, everyones + grants, self._limits_gib)
         if grants:
             self._grants[uid] = grants
 

@@ -181,3 +181,16 @@ def disruption_budget(name, app):
         "metadata": {"name": name},
         "spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": app}}},
     }
+
+
+def budget(name, namespaces, guaranteed=None, limit=None, **spec):
+    """A plain `limit` is of memory."""
+    spec |= {"guaranteed": {"memory": guaranteed}} if guaranteed else {}
+    if limit is not None:
+        spec["limit"] = limit if isinstance(limit, dict) else {"memory": limit}
+    return {
+        "apiVersion": API,
+        "kind": "GpuBudget",
+        "metadata": {"name": name},
+        "spec": {"namespaces": namespaces, **spec},
+    }

@@ -24,7 +24,8 @@ class _SkippingSelector(selectors.SelectSelector):
     now = 0.0
 
     def select(self, timeout=None):
-        self.now += timeout
+        # Some time always passes, or a timer that is a rounding error away would never be due.
+        self.now += max(timeout, 1e-9)
         return []
 
 

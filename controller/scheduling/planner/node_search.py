@@ -28,6 +28,8 @@ from dra_driver.steps import Steps
 
 _MAX_CHECKS = 2000
 """On one node, for as long as no set has been found there."""
+_MAX_MOVE_CHECKS = 100
+"""The same where pods may only be moved. Most such sets fail, and each costs a look at all nodes."""
 _ANY_FIT = FirstFit()
 
 
@@ -204,7 +206,9 @@ class NodeSearch:
     def _branch_and_bound(self, candidates: list[Victim]) -> Steps[None]:
         task, name = self._task, self._node.name
         branches = [_Branch(0, task.draft.tally, self._without(candidates))]
-        give_up_at = task.spent + _MAX_CHECKS
+        give_up_at = task.spent + (
+            _MAX_CHECKS if self._rights.scope.evicts else len(candidates) + _MAX_MOVE_CHECKS
+        )
         # The first way down is always finished, since it is the likeliest to be good.
         stop_at = task.spent + 2 * len(candidates) + task.effort // 4
         while branches and task.spent < give_up_at:
