@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
-from benchmarks import cluster, isolation, packing, plain_pods, prepare
+from benchmarks import cluster, isolation, packing, plain_pods, prepare, teams
 
 Lines = Iterator[str] | AsyncIterator[str]
 
@@ -16,6 +16,10 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "mig": lambda _: packing.mig_mix(),
     "decision": lambda flags: packing.decision(flags.trace),
     "throughput": lambda flags: cluster.throughput(flags.kubernetes),
+    "waits": lambda flags: teams.waits(flags.trace),
+    "lending": lambda _: teams.lending(),
+    "victims": lambda _: teams.victims(),
+    "budgets": lambda flags: cluster.with_budgets(flags.kubernetes),
     "hostile": lambda _: isolation.hostile_inputs(),
     "size": lambda _: isolation.full_size(),
     "plain": lambda _: plain_pods.plain_pods(),
@@ -24,7 +28,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "apart": lambda _: cluster.kept_apart(),
     "prepare": lambda _: prepare.prepare(),
 }
-_NEED_THE_TRACE = ("packing", "deployed", "departures", "decision")
+_NEED_THE_TRACE = ("packing", "deployed", "departures", "decision", "waits")
 
 
 async def _show(name: str, lines: Lines) -> None:
@@ -41,7 +45,9 @@ def main() -> None:
     parser.add_argument(
         "--trace", type=Path, default=Path("trace"), help="the folder with Alibaba's CSV files"
     )
-    parser.add_argument("--kubernetes", default="", help="the release that `throughput` runs on")
+    parser.add_argument(
+        "--kubernetes", default="", help="the release that `throughput` and `budgets` run on"
+    )
     parser.add_argument("names", nargs="*", help=", ".join(_BENCHMARKS))
     flags = parser.parse_args()
     if unknown := set(flags.names) - _BENCHMARKS.keys():

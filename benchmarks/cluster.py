@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 
-from benchmarks.rig import Json, Rig, control_plane, devices, mps, pod, resident_mib
+from benchmarks.rig import Json, Rig, control_plane, devices, mps, pod, resident_mib, template
 from dra_driver.kube import resources
 
 _NODES = 1000
 _BURST = 2000
+_TEAMS = 50
 
 
 async def _burst(rig: Rig, name: str, templates: Sequence[str | None]) -> float:
@@ -38,6 +39,47 @@ async def throughput(kubernetes: str) -> AsyncIterator[str]:
     ours, theirs = found.values()
     yield "; ".join(f"{name}: {ours[name] / theirs[name]:.2f} times" for name in theirs)
     yield f"like pods have {ours['like'] / ours['plain']:.0%} of the rate of those with no GPU"
+
+
+def _in_team(item: Json, number: int) -> Json:
+    return item | {"metadata": item["metadata"] | {"namespace": f"team-{number % _TEAMS}"}}
+
+
+def _budget(number: int) -> Json:
+    spec = {"namespaces": [f"team-{number}"], "guaranteed": {"memory": "600Gi"}}
+    spec |= {"limit": {"memory": "100Ti"}}
+    return {"kind": "GpuBudget", "metadata": {"name": f"team-{number}"}, "spec": spec}
+
+
+async def with_budgets(kubernetes: str) -> AsyncIterator[str]:
+    """Bursts in the order none, some, some, none, so that the filling cluster slows both alike."""
+    async with control_plane(_NODES, kubernetes=kubernetes) as rig:
+        client, rates = rig.client, {False: list[float](), True: list[float]()}
+        for number in range(_TEAMS):
+            await client.create(
+                resources.NAMESPACES, {"kind": "Namespace", "metadata": {"name": f"team-{number}"}}
+            )
+            await client.create(
+                resources.TEMPLATES, _in_team(template("share", devices(mps(25, "8Gi"))), number)
+            )
+        await asyncio.sleep(10)  # for the namespaces' service accounts
+        await rig.bind([_in_team(pod(f"warm-{n}", "share"), n) for n in range(4 * _TEAMS)])
+        for burst, has_budgets in enumerate((False, True, True, False)):
+            stored, _ = await client.list(resources.BUDGETS)
+            for item in () if has_budgets else stored:
+                await client.delete(resources.BUDGETS, item)
+            for number in range(_TEAMS) if has_budgets and not stored else ():
+                await client.create(resources.BUDGETS, _budget(number))
+            await asyncio.sleep(12)  # for their status
+            await rig.until_quiet()
+            cpu, pods = (
+                rig.cpu_seconds(),
+                [_in_team(pod(f"b{burst}-{n}", "share"), n) for n in range(_BURST)],
+            )
+            rates[has_budgets].append(rate := _BURST / await rig.bind(pods))
+            each_ms = 1000 * (rig.cpu_seconds() - cpu) / _BURST
+            yield f"{_TEAMS if has_budgets else 0} budgets: {rate:.1f} pods/s; {each_ms:.1f} ms of ours each"
+        yield f"with budgets, {sum(rates[True]) / sum(rates[False]):.2f} times the rate with none"
 
 
 async def full_cluster() -> AsyncIterator[str]:

@@ -26,6 +26,8 @@ from dra_driver.kube.leader import Elector
 _NAME = "gpu-dra-controller"
 _CERTIFICATE_SECONDS = 10
 _SYNC_SECONDS = 300
+# The caches are millions of long-lived objects, which the default would rescan all the time.
+GC_THRESHOLDS = (20_000, 20, 50)
 
 
 def _parse_flags() -> argparse.Namespace:
@@ -146,8 +148,7 @@ async def _serve(flags: argparse.Namespace) -> None:
 
 def main() -> None:
     flags = _parse_flags()
-    # The caches are millions of long-lived objects, which the default would rescan all the time.
-    gc.set_threshold(20_000, 20, 50)
+    gc.set_threshold(*GC_THRESHOLDS)
     try:
         if flags.command:
             sys.exit(anyio.run(chart_hooks.run, flags.command, flags.kubeconfig))

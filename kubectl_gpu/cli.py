@@ -13,6 +13,8 @@ _ONLINE = {
     "list": "listing:list_gpus",
     "describe": "listing:describe",
     "why": "why:why",
+    "budget": "budgets:budget",
+    "queue": "queue:queue",
     "top": "top:top",
     "cordon": "maintenance:cordon",
     "uncordon": "maintenance:uncordon",

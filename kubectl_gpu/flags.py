@@ -16,6 +16,13 @@ def _seconds(text: str) -> float:
     )
 
 
+def _patience(text: str) -> float:
+    seconds = float("inf") if text == "never" else _seconds(text)
+    if not seconds >= 0:
+        raise argparse.ArgumentTypeError("write a time such as 10m, or never")
+    return seconds
+
+
 def _count(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 10_000:
         raise argparse.ArgumentTypeError("write a whole number from 1 to 10000")
@@ -60,6 +67,8 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "target", metavar="NODE[/GPU]", help=_TARGET
     )
     command("why", "why a pod is waiting").add_argument("pod", metavar="POD")
+    command("budget", "each team's guarantee, use and borrowing")
+    command("queue", "who waits for a GPU, in what order, and for what")
     command("top", "what each pod uses, against what it was granted")
     _changes(command("cordon", "keep new claims off a GPU"))
     _changes(
@@ -139,6 +148,17 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         metavar="N",
         help="deal the pods among N namespaces, which share no GPU under MPS",
     )
+    add("--timed", action="store_true", help="pods arrive and end at the trace's times, and wait")
+    add("--movable", action="store_true", help="with --timed: every pod may be moved")
+    add("--no-preemption", action="store_true", help="with --timed: no evictions but moves")
+    add(
+        "--hold-after",
+        type=_patience,
+        metavar="TIME",
+        help="with --timed: how long a pod waits before it holds GPUs (10m), or never",
+    )
+    add("--restart", action="store_true", help="with --timed: an evicted pod begins its work again")
+    add("--budgets", type=Path, metavar="YAML", help="with --timed: GpuBudgets for the namespaces")
     add("--plot", type=Path, metavar="SVG", help="draw every policy's curve into this file")
     return parser, dict(subparsers.choices)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from controller.placement.device_taints import TaintRules
 from controller.state.ledger import holding_of
 from dra_driver.api import devices
+from dra_driver.api.budget import STANDING_NAME, Standing
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
@@ -37,6 +38,11 @@ class Session:
     def shows(self, namespace: str) -> bool:
         """GPUs belong to no namespace, so their holders are narrowed only by an explicit -n."""
         return self.flags.all_namespaces or self.flags.namespace in (None, namespace)
+
+    async def standing(self, namespace: str) -> Standing:
+        """Empty for a namespace that has no budget and no pod that waits."""
+        found = await self.client.get(resources.STANDINGS, f"{namespace}/{STANDING_NAME}")
+        return found.status if found else Standing()
 
     async def holders(self, namespace: str = "", nodes: Sequence[GpuNode] = ()) -> list[Holder]:
         claims, _ = await self.client.list(resources.CLAIMS, namespace=namespace)

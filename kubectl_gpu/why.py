@@ -3,23 +3,29 @@
 from dataclasses import asdict, dataclass
 
 from controller.state import scheduler_status
-from dra_driver.api import names, resource_names
+from dra_driver.api import devices, names, resource_names
+from dra_driver.api.budget import MAX_LISTED, WaitingWorkload
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Condition
 from dra_driver.api.pod import Pod
 from dra_driver.api.reasons import SEPARATOR, Reason
 from dra_driver.kube import resources
-from kubectl_gpu import text
-from kubectl_gpu.session import Session
+from dra_driver.kube.errors import RefusedError
+from kubectl_gpu import budgets, text
+from kubectl_gpu.session import FORBIDDEN, Session
 
+_MAX_HOLDERS = 16
 _HEADLINES = {
     Reason.PREPARE_FAILED: "has its GPU, but the node cannot set it up",
     Reason.NO_SCHEDULER: "is waiting for a scheduler",
+    Reason.GANG_INCOMPLETE: "is waiting for the rest of its gang",
 }
 _ADVICE: dict[str, str] = {
     Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
     Reason.SCOPE_CONFLICT: "Or set sharing.scope: Cluster on both claims, if the teams trust each other.",
     Reason.USER_MISMATCH: "Or give the containers the same runAsUser.",
+    Reason.BUDGET_LIMIT: "They have to be its own team's, unless an administrator raises the limit.",
+    Reason.EVICTION_BLOCKED: "The disruption budget's owner can also relax it.",
     Reason.TAINT: "Add the toleration, or a gpuType that brings it.",
     Reason.DEVICE_TAINT: (
         "An administrator has to delete the rule, or the claim's request has to tolerate it."
@@ -89,18 +95,58 @@ def answer_for(pod: Pod) -> Answer:
     return Answer(what, "Scheduler", (scheduler_status.quote(pod),))
 
 
+async def _holders(session: Session, entry: WaitingWorkload) -> list[str]:
+    """The pods on the GPUs that it is nearest to getting. Only those who may see all claims get them."""
+    holders = await session.holders()
+    there = (
+        h for h in holders if h.node == entry.node and devices.gpu_name_of(h.device) in entry.gpus
+    )
+    return list(dict.fromkeys(holder.label for holder in there))
+
+
+async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object], list[str]]:
+    """The same as data and in words, as far as the user's rights go."""
+    data: dict[str, object] = {}
+    lines: list[str] = []
+    try:
+        standing, name = await session.standing(pod.metadata.namespace), pod.metadata.name
+        entry = next((w for w in standing.waiting if name == w.pod or name in w.gang), None)
+        if entry and entry.place:
+            data |= {"place": entry.place, "placeInTeam": entry.place_in_team}
+            of_team = f", and {entry.place_in_team} in its team's" if standing.team else ""
+            lines.append(f"its place is {entry.place} in the cluster's line{of_team}")
+        elif entry is None and len(standing.waiting) >= MAX_LISTED:
+            lines.append(f"at least {MAX_LISTED} workloads of its namespace are ahead of it")
+        if team := standing.team:
+            data["team"] = team.to_json()
+            lines.append(
+                f"team {team.name} uses {team.used.memory} (guaranteed: {team.guaranteed.memory}; "
+                f"limit: {budgets.limit_of(team)})"
+            )
+        if entry and entry.place and entry.node and (holders := await _holders(session, entry)):
+            data["holders"] = holders
+            lines.append(
+                f"those GPUs of {entry.node} are used by {', '.join(holders[:_MAX_HOLDERS])}"
+            )
+    except RefusedError as error:
+        if error.status != FORBIDDEN:
+            raise
+    return data, lines
+
+
 async def why(session: Session) -> int:
     key = f"{session.namespace}/{session.flags.pod.removeprefix('pod/')}"
     pod = await session.client.get(resources.PODS, key)
     if pod is None:
         raise InputError(f"there is no pod {key}; give its namespace with -n")
     answer = answer_for(pod)
+    in_line, lines = await _place_in_line(session, pod) if answer.waiting_can_help else ({}, [])
     data = asdict(answer)
     data["waitingCanHelp"] = data.pop("waiting_can_help")
-    if text.structured({"pod": key, **data}, session.flags.output):
+    if text.structured({"pod": key, **data, **in_line}, session.flags.output):
         return 0
     text.paragraph(f"Pod {key} {answer.headline} ({answer.reason}).", colour="bold")
-    for detail in answer.details:
+    for detail in (*answer.details, *lines):
         text.paragraph(detail, "  - ")
     if answer.waiting_can_help is not None:
         outlook = (

@@ -13,6 +13,7 @@ from controller.scheduling.teams import Team, gpus_text
 from controller.scheduling.view import View
 from dra_driver.api import node_labels
 from dra_driver.api.budget import (
+    MAX_LISTED,
     Amount,
     BudgetStatus,
     Standing,
@@ -25,8 +26,6 @@ from dra_driver.api.objects import Condition
 from dra_driver.api.reasons import Reason
 from dra_driver.steps import Steps
 
-MAX_LISTED = 200
-"""Of one namespace's waiting workloads."""
 _MAX_NAMES = 5
 
 

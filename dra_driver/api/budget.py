@@ -19,6 +19,9 @@ KIND = "GpuBudget"
 PARTS_PER_GPU = 10**6
 MAX_NAMESPACES = 1000
 MAX_WEIGHT = 1000
+STANDING_NAME = "gpu"
+MAX_LISTED = 200
+"""Of one namespace's waiting workloads, in its GpuStanding."""
 
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 _DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([hms])")
@@ -173,6 +176,3 @@ class GpuStanding(KubeObject):
     """All that one namespace may know of the budgets and the queue. It names no other team."""
 
     status: Standing = Standing()
-
-
-STANDING_NAME = "gpu"

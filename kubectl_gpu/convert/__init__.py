@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from controller.webhook import review
-from dra_driver.api import names, resource_names, translation
+from dra_driver.api import budget, names, resource_names, translation
 from dra_driver.api.config import PARAMETER_KINDS, Reference
 from dra_driver.api.model import InputError, printable
+from dra_driver.api.policy import Policy
 from dra_driver.api.scheduler_mode import requests
-from kubectl_gpu.convert import classic, documents
+from kubectl_gpu.convert import classic, documents, nos
 from kubectl_gpu.convert.documents import Document, as_tree
 from kubectl_gpu.convert.edits import maps_in, replace_keys
 
@@ -19,12 +20,12 @@ def _is_list(item: Any) -> bool:
     return str(item.get("kind")).endswith("List") and isinstance(item.get("items"), list)
 
 
-def _objects(tree: Any, where: str) -> Iterator[tuple[Any, str]]:
+def objects_in(tree: Any, where: str) -> Iterator[tuple[Any, str]]:
     if not isinstance(tree, Mapping) or not isinstance(tree.get("kind"), str):
         raise InputError(f"{where}: not a Kubernetes object: it has no kind")
     if _is_list(tree):
         for item in list(tree["items"]):
-            yield from _objects(item, where)
+            yield from objects_in(item, where)
     else:
         metadata = classic.require_map(tree.get("metadata", {}), f"{where}: metadata")
         yield tree, printable(f"{where}: {tree['kind']} {metadata.get('name', '')}".strip())
@@ -88,6 +89,9 @@ def _convert_object(
             return None
         if item.get("apiVersion") == classic.V1:
             review.validate(classic.plain(item), where=where)
+        elif item["kind"] == budget.KIND and item.get("apiVersion") == names.API_VERSION:
+            policy = Policy(allocator="scheduler" if context.for_scheduler else "controller")
+            review.validate(classic.plain(item), policy, where)
         if not translate and _untranslated(item):
             context.note(
                 f"{where} asks for GPUs by resource name; --translate turns those into claims"
@@ -115,9 +119,10 @@ def convert(
     """Raises InputError, and then gives no output at all: half a manifest must not be applied."""
     read = [document for name, data in files for document in documents.read(data, name)]
     before = [repr(classic.plain(document.tree)) for document in read]
-    objects = [[] if d.tree is None else list(_objects(d.tree, d.where)) for d in read]
+    objects = [[] if d.tree is None else list(objects_in(d.tree, d.where)) for d in read]
     if not any(objects):
         note("the input holds no objects")
+    nos.convert([entry for found in objects for entry in found], note)
     specs = {}
     for item, where in (entry for found in objects for entry in found):
         if item["kind"] in PARAMETER_KINDS and item.get("apiVersion") == names.API_VERSION:

@@ -2,11 +2,36 @@
 
 import argparse
 
+from dra_driver.api.model import InputError
 from kubectl_gpu import text
-from kubectl_gpu.simulate import chart, replay, trace
+from kubectl_gpu.simulate import chart, replay, timed_report, trace
+
+
+def _check_flags(flags: argparse.Namespace) -> None:
+    timed_only = {
+        "--movable": flags.movable,
+        "--no-preemption": flags.no_preemption,
+        "--hold-after": flags.hold_after is not None,
+        "--restart": flags.restart,
+        "--budgets": flags.budgets,
+    }
+    untimed_only = {
+        "--as-listed": flags.as_listed,
+        "--plot": flags.plot,
+        "--namespaces": flags.namespaces != 1,
+        "--cpu-pods": flags.cpu_pods != "policy",
+    }
+    for name, is_given in (untimed_only if flags.timed else timed_only).items():
+        if is_given:
+            raise InputError(
+                f"{name} does not go with --timed" if flags.timed else f"{name} needs --timed"
+            )
 
 
 def simulate(flags: argparse.Namespace) -> int:
+    _check_flags(flags)
+    if flags.timed:
+        return timed_report.simulate(flags)
     nodes, pods = trace.read_nodes(flags.nodes), trace.read_pods(flags.pods)
     policies = list(replay.POLICIES) if flags.plot else [flags.policy]
     method = (flags.seed, flags.as_listed, flags.cpu_pods == "scheduler", flags.namespaces)

@@ -100,7 +100,8 @@ class Replay:
         yield
         return self._placed[placed.key][0]
 
-    def _submit(self, job: Job) -> None:
+    def workload_for(self, job: Job) -> Workload:
+        """Makes the job's next pod."""
         name, namespace = f"{job.name}-{next(self._serials):09}", job.row.namespace
         demand = trace.in_namespace(job.row.pod.demand, namespace)
         requests = {"cpu": f"{demand.node.cpu_milli}m", "memory": str(demand.node.ram_bytes)}
@@ -122,10 +123,13 @@ class Replay:
             PodClaims(unallocated=[Claim(metadata=metadata)]),
         )
         self.jobs[pod.key], job.queued_at, job.started_at = job, self.now, None
-        self.view.snapshot.scorer.observe(demand)
-        self.scheduler.queue.add(
-            Workload(pod.key, rank_of(pod), Ask(namespace, demand), pod, claims)
-        )
+        return Workload(pod.key, rank_of(pod), Ask(namespace, demand), pod, claims)
+
+    def _submit(self, job: Job) -> None:
+        workload = self.workload_for(job)
+        if demand := workload.ask.demand:
+            self.view.snapshot.scorer.observe(demand)
+        self.scheduler.queue.add(workload)
 
     def _start(self, workload: Workload, plan: Plan) -> None:
         key, job = workload.key, self.jobs[workload.key]

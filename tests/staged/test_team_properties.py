@@ -99,6 +99,7 @@ class App:
         spec = make.mps(self.percent, scope="Cluster") if self.percent < 100 else None
         fields = {"priority": self.priority, "cpu": str(self.cpu), "owned": False}
         fields |= {"notes": {"gang-size": str(self.pods)}, "request": {"count": self.gpus}}
+        fields |= {"labels": {f"{make.GROUP}/gang": self.name}}
         life.add(self.name, self.team, self.pods, spec=spec, **fields)
 
 

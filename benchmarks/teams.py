@@ -1,0 +1,245 @@
+"""Waits, lending and the planner's speed, through the real cycle with no API server."""
+
+import contextlib
+import gc
+import math
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from controller.cli import GC_THRESHOLDS
+from controller.placement import offers
+from controller.placement.fragmentation import Fragmentation
+from controller.placement.placer import Plan
+from controller.placement.search import Fit, Pick
+from controller.placement.state import NodeState
+from controller.scheduling.cycle import Scheduler
+from controller.scheduling.planner.claimant import MakeRoom, Means
+from controller.scheduling.teams import Team
+from controller.scheduling.view import Tuning
+from controller.scheduling.workload import Membership
+from dra_driver.api.booking import Refusal
+from dra_driver.api.inventory import Gpu
+from dra_driver.api.quantity import GIB
+from dra_driver.api.settings import Settings
+from dra_driver.api.share import Strategy
+from kubectl_gpu.simulate import timed, trace
+from kubectl_gpu.simulate.timed import Job, Method, Replay
+from kubectl_gpu.simulate.trace import TimedPod, TracePod
+
+_HOUR = 3600
+_CARD = 32 * GIB
+_AMPLE = 10**7
+
+
+def _nodes(count: int) -> list[NodeState]:
+    """Of eight GPUs each, with so much CPU and RAM that only GPUs count."""
+
+    def gpu(node: int, index: int) -> Gpu:
+        identity = {"name": f"gpu-{index}", "uuid": f"GPU-{node}-{index}", "index": index}
+        return Gpu.model_validate(identity | {"memory_mib": 32000, "compute_capability": "8.0"})
+
+    return [
+        trace.idle_node(f"{node:04}", [gpu(node, n) for n in range(8)], _AMPLE, _AMPLE)
+        for node in range(count)
+    ]
+
+
+def _pod(percent: int) -> TracePod:
+    share = Settings(strategy=Strategy.MPS, compute_percent=percent, scope="Cluster")
+    settings, count = (share, 1) if percent < 100 else (Settings(), percent // 100)
+    return TracePod(trace.demand_for(settings, count, 1000, 1024), 10 * percent)
+
+
+def _mean_hours(jobs: list[Job], *, large: bool) -> float:
+    return statistics.fmean(j.waited_seconds / _HOUR for j in jobs if (j.gpus == 8) == large)
+
+
+def waits(folder: Path) -> Iterator[str]:
+    rows = trace.read_timed_pods(folder / "openb_pod_list_default.csv")
+    tunings = {
+        "whatever fits starts": Tuning(hold_after_seconds=math.inf),
+        "holds": Tuning(),
+        "holds and moves": Tuning(movable_by_default=True),
+    }
+    for count in (6, 5, 7):
+        means = []
+        for name, tuning in tunings.items():
+            outcome = timed.replay(_nodes(count), rows, Fragmentation(), Method(tuning))
+            means.append(_mean_hours(outcome.jobs, large=True))
+            yield (
+                f"{8 * count} GPUs, {name}: 8-GPU pods wait {means[-1]:.2f} h "
+                f"({means[-1] / means[0]:.2f} times), the others "
+                f"{_mean_hours(outcome.jobs, large=False):.2f} h; {outcome.evictions[Means.MOVE]} moves "
+                f"lose {outcome.lost_gpu_seconds / _HOUR:.0f} of {outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours"
+            )
+
+
+_DAYS = 14
+_GUARANTEED_GPUS = 16
+# By team: the hours between bursts, the pods in one, the hours that each runs, and their sizes.
+_DEMAND = {
+    "training": (24, 60, 4.0, (100, 100, 200, 400)),
+    "research": (36, 120, 1.5, (25, 50, 100, 100)),
+    "notebooks": (2, 6, 2.0, (25, 25, 50, 100)),
+}
+
+
+def _bursty_demand(seed: int) -> list[TimedPod]:
+    chance, rows = random.Random(seed), []
+    for team, (gap_hours, pods, run_hours, sizes) in _DEMAND.items():
+        moment = chance.uniform(0, gap_hours) * _HOUR
+        while moment < _DAYS * 24 * _HOUR:
+            for _ in range(chance.randint(pods // 2, pods * 3 // 2)):
+                seconds = 60 + chance.expovariate(1 / (run_hours * _HOUR))
+                rows.append(
+                    TimedPod(
+                        _pod(chance.choice(sizes)), moment + chance.uniform(0, 600), seconds, team
+                    )
+                )
+            moment += chance.expovariate(1 / (gap_hours * _HOUR))
+    return rows
+
+
+class _GuaranteeWatch:
+    """Times the stretches in which a waiting pod would keep its team within its guarantee."""
+
+    def __init__(self, replay: Replay) -> None:
+        self._replay = replay
+        self._since: dict[str, float] = {}
+        self.waits: list[float] = []
+
+    def look(self) -> None:
+        replay, teams = self._replay, self._replay.view.teams
+        within = set()
+        for key, job in replay.jobs.items():
+            team = teams.of(job.row.namespace)
+            taken = teams.used(team) + teams.held(team)
+            if job.started_at is None:
+                own = hold.cost.memory if (hold := replay.view.holds.get(key)) else 0
+                if taken.memory - own + job.gpus * _CARD <= team.guaranteed:
+                    within.add(key)
+        self.waits += [
+            replay.now - since for key, since in self._since.items() if key not in within
+        ]
+        self._since = {key: self._since.get(key, replay.now) for key in within}
+
+
+def lending() -> Iterator[str]:
+    guaranteed = _GUARANTEED_GPUS * _CARD
+    for seed in (1, 2, 3):
+        served = []
+        for limit in (guaranteed, None):
+            teams = [Team(name, (name,), guaranteed, limit) for name in _DEMAND]
+            method = Method(teams=teams, restarts=True, until=_DAYS * 24 * _HOUR)
+            replay = Replay(_nodes(6), Fragmentation(), method)
+            for row in _bursty_demand(seed):
+                replay.add(row)
+            watch = _GuaranteeWatch(replay)
+            while replay.step():
+                watch.look()
+            outcome = replay.close()
+            served.append((outcome.busy_gpu_seconds - outcome.lost_gpu_seconds) / _HOUR)
+        late = sum(seconds > timed.GRACE_SECONDS + 5 for seconds in watch.waits)
+        yield (
+            f"seed {seed}: {served[1]:.0f} GPU-hours against {served[0]:.0f} ({served[1] / served[0]:.2f} times), "
+            f"after {outcome.lost_gpu_seconds / _HOUR:.0f} lost in {outcome.evictions.total()} evictions; "
+            f"{late} of {len(watch.waits)} waits within a guarantee were late, the longest "
+            f"{max(watch.waits, default=0):.0f} s"
+        )
+
+
+_TEAMS = 50
+# Forty claims to 16 GPUs, and so 20,000 on 1,000 nodes.
+_GPU_FILLS = (*[(100,)] * 4, *[(50, 50)] * 4, *[(50, 25, 25)] * 4, *[(25, 25, 25, 25)] * 4)
+
+
+def _put(replay: Replay, row: TimedPod, name: str, gpu: int) -> None:
+    """Books a pod on exactly this GPU."""
+    snapshot, workload = replay.view.snapshot, replay.workload_for(Job(row, "holder", math.inf))
+    node, demand = snapshot.node(name), workload.ask.demand
+    assert node
+    assert demand
+    assert demand.single
+    moves = offers.moves(demand.single.want, node.cards[gpu].model, node.usages[gpu])
+    assert not isinstance(moves, Refusal)
+    share, usage = moves[0]
+    usages = (*node.usages[:gpu], usage, *node.usages[gpu + 1 :])
+    fit = Fit((), (Pick(0, demand.single, gpu, share),), usages)
+    snapshot.add(Plan(demand, node, fit), [workload.key])
+    snapshot.put_pod(workload.key, workload.placed_on(name, replay.now))
+
+
+def _full_cluster(chance: random.Random) -> Replay:
+    """Half of the teams borrow. Pods have random teams, priorities and ages."""
+    names = [f"team-{number}" for number in range(_TEAMS)]
+    teams = [Team(name, (name,), (80 if n % 2 else 260) * _CARD) for n, name in enumerate(names)]
+    replay = Replay(_nodes(1000), Fragmentation(), Method(teams=teams))
+    fills = chance.sample(_GPU_FILLS * 500, 8000)
+    for node in replay.view.snapshot.nodes():
+        for gpu in range(8):
+            for percent in fills.pop():
+                row = TimedPod(
+                    _pod(percent), 0, math.inf, chance.choice(names), chance.randrange(3)
+                )
+                replay.now = chance.uniform(0, 24 * _HOUR)
+                _put(replay, row, node.name, gpu)
+    replay.now = 48 * _HOUR
+    return replay
+
+
+def _decide(replay: Replay, percent: int, namespace: str, members: int) -> tuple[float, float, int]:
+    """The seconds until the victims are chosen, the longest stall, and the number of victims."""
+    scheduler, row = replay.scheduler, TimedPod(_pod(percent), replay.now, math.inf, namespace, 1)
+    gang = Membership(f"{namespace}/gang:{replay.now}", members, members) if members > 1 else None
+    for _ in range(members):
+        workload = replay.workload_for(Job(row, "claimant", math.inf))
+        scheduler.queue.add(replace(workload, membership=gang))
+    slices: list[float] = []
+    while True:
+        started = time.perf_counter()
+        found = next((d for d in scheduler.cycle(replay.now) if isinstance(d, MakeRoom)), None)
+        slices.append(time.perf_counter() - started)
+        if found:
+            break
+        if not scheduler.is_busy():
+            raise RuntimeError(f"no victims were found for {members} pods of {percent}%")
+    while scheduler.is_busy():
+        list(scheduler.cycle(replay.now))
+    replay.now += 0.01
+    return sum(slices), max(slices), sum(len(eviction.pods) for eviction in found.evictions)
+
+
+@contextlib.contextmanager
+def _collecting_as_the_controller_does() -> Iterator[None]:
+    before = gc.get_threshold()
+    gc.set_threshold(*GC_THRESHOLDS)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+        gc.set_threshold(*before)
+
+
+def victims() -> Iterator[str]:
+    chance = random.Random(1)
+    replay = _full_cluster(chance)
+    replay.scheduler = Scheduler(replay.view, time.thread_time)
+    while replay.scheduler.is_busy():
+        list(replay.scheduler.cycle(replay.now))
+    with _collecting_as_the_controller_does():
+        seconds, stall, _ = _decide(replay, 100, "team-0", 1)
+        yield f"{len(replay.jobs) - 1} claims; a new leader's first choice: {1000 * seconds:.0f} ms, longest stall {stall:.3f} s"
+        for percent in (25, 75, 100, 400):
+            runs = [_decide(replay, percent, f"team-{2 * (n % 20)}", 1) for n in range(40)]
+            yield (
+                f"one pod of {percent / 100:g} GPUs: median {1000 * statistics.median(r[0] for r in runs):.1f} ms, "
+                f"{statistics.fmean(r[2] for r in runs):.1f} victims"
+            )
+        for percent, namespace in ((25, "team-40"), (75, "team-42"), (100, "team-44")):
+            seconds, stall, count = _decide(replay, percent, namespace, 64)
+            yield f"a gang of 64 with {percent / 100:g} GPUs each: {seconds:.2f} s, longest stall {stall:.3f} s, {count} victims"

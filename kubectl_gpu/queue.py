@@ -1,0 +1,69 @@
+"""`kubectl gpu queue`: who waits, in what order, and for what."""
+
+from datetime import UTC, datetime
+
+from dra_driver.api.budget import Standing, WaitingWorkload
+from dra_driver.kube import resources
+from dra_driver.kube.errors import RefusedError
+from kubectl_gpu import text
+from kubectl_gpu.session import FORBIDDEN, Session
+
+
+async def _standings(session: Session) -> dict[str, Standing]:
+    if session.flags.all_namespaces or session.flags.namespace is None:
+        try:
+            listed, _ = await session.client.list(resources.STANDINGS)
+            return {item.metadata.namespace: item.status for item in listed}
+        except RefusedError as error:
+            if error.status != FORBIDDEN:
+                raise
+    return {session.namespace: await session.standing(session.namespace)}
+
+
+def _age(since: str) -> str:
+    if not since:
+        return "-"
+    seconds = max(0, int((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds()))
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size}{unit}"
+    return f"{seconds}s"
+
+
+def _row(namespace: str, team: str, entry: WaitingWorkload, *, is_wide: bool) -> list[str]:
+    gang = f" +{len(entry.gang) - 1}" if len(entry.gang) > 1 else ""
+    notes = (("guaranteed", entry.within_guarantee), ("holds", entry.holds))
+    reason = ", ".join([entry.reason, *(note for note, applies in notes if applies)])
+    row = [
+        str(entry.place or "-"),
+        f"{namespace}/{entry.pod}{gang}",
+        team or "-",
+        _age(entry.since),
+    ]
+    more = [str(entry.priority), entry.cost or "-", entry.node or "-"] if is_wide else []
+    return [*row, *more, reason]
+
+
+async def queue(session: Session) -> int:
+    standings = await _standings(session)
+    entries = [
+        (namespace, standing.team.name if standing.team else "", entry)
+        for namespace, standing in standings.items()
+        for entry in standing.waiting
+    ]
+    entries.sort(key=lambda found: (not found[2].place, found[2].place, found[0], found[2].pod))
+    listed = sum(len(entry.gang) or 1 for _, _, entry in entries)
+    left_out = sum(standing.waiting_pods for standing in standings.values()) - listed
+    data = [{"namespace": name, "team": team, **entry.to_json()} for name, team, entry in entries]
+    if text.structured({"waiting": data, "podsLeftOut": left_out}, session.flags.output):
+        return 0
+    if not entries:
+        text.say("Nothing is waiting for a GPU.")
+        return 0
+    is_wide = session.flags.output == "wide"
+    more = ["PRIORITY", "COST", "NEAREST"] if is_wide else []
+    heading = ["PLACE", "POD", "TEAM", "WAITED", *more, "REASON"]
+    text.table([heading, *(_row(*found, is_wide=is_wide) for found in entries)])
+    if left_out:
+        text.say(f"... and {left_out} more pods behind these")
+    return 0
