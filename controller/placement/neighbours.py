@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from controller.placement import pod_resources, pod_rules
 from controller.placement.pod_rules import HostPort, Labels, NamespaceLabels, Term
-from dra_driver.api import names
+from dra_driver.api import hold, names
 from dra_driver.api.objects import Node
 from dra_driver.api.pod import Pod
 
@@ -36,6 +36,8 @@ class PlacedPod:
     gang: str | None
     movable: bool | None
     """None leaves it to the chart's default."""
+    has_reclaimed: bool
+    """Its team's guarantee won it its room."""
     since: float = field(compare=False)
     pod: Pod = field(compare=False)
     is_held_for: bool = False
@@ -58,6 +60,7 @@ class PlacedPod:
             priority=pod.spec.priority,
             gang=gang,
             movable=_movable(pod),
+            has_reclaimed=hold.has_reclaimed(pod),
             since=since,
             pod=pod,
         )
@@ -105,6 +108,8 @@ class Neighbours:
         self._repelling: dict[str, _Groups[Term]] = {}
         """By the namespace that a term applies to."""
         self._by_gang = _Groups[str]()
+        self.reclaimed_in = _Groups[str]()
+        """By namespace."""
         self.terminating_on = _Groups[str]()
         self.priorities: dict[int, Counter[str]] = {}
         """How many pods of each priority there are in each namespace, nodes' own pods apart."""
@@ -126,6 +131,8 @@ class Neighbours:
         self._by_node.put(pod.node, key, entry)
         if pod.gang:
             self._by_gang.put(pod.gang, key, entry)
+        if pod.has_reclaimed and not pod.terminating:
+            self.reclaimed_in.put(pod.namespace, key, entry)
         if pod.terminating:
             self.terminating_on.put(pod.node, key, entry)
         elif not pod.permanent and not pod.is_held_for:

@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 from controller.placement.demand import Want
@@ -224,6 +225,18 @@ def offers(want: Want, card: Card, position: int) -> tuple[Share, ...] | Refusal
         elif refusal is NOT_SELECTED:
             refusal = share if isinstance(share, Refusal) else forbidden or refusal
     return tuple(shares) or refusal
+
+
+@functools.lru_cache(maxsize=32768)
+def least_mib(want: Want, card: Card) -> float:
+    """No GPU of this kind with less memory free could serve the want. It spares a closer look."""
+    offered = offers(want, card, 0)
+    if want.by_device or want.role is not Role.USE:
+        return 0
+    if isinstance(offered, Refusal):
+        return math.inf
+    # MIG instances are booked in slices, and a share may fit inside one that exists.
+    return min(0 if share.mig else booking.booked_mib(card.gpu, [share]) for share in offered)
 
 
 def taint_against(want: Want, card: Card, share: Share) -> Refusal | None:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from controller.placement import likeness, node_filters, search
+from controller.placement import likeness, node_filters, offers, search
 from controller.placement.demand import Demand
 from controller.placement.pod_filters import Veto
 from controller.placement.scoring import Score, Scorer
@@ -107,10 +107,30 @@ class _Judge:
         self._fits: dict[Hashable, Fit] = {}
         self._hopeless: set[Hashable] = set()
         self._given_up = 0
+        options = demand.requests[0].options if demand.requests else ()
+        is_plain = len(options) == 1 and not options[0].want.reads_identity
+        self._first_want = options[0].want if is_plain else None
+        self._gpus_needed = (options[0].count or 1) if is_plain else 0
+        self._least_mib: dict[Card, float] = {}
+
+    def _lacks_memory(self, node: NodeState) -> bool:
+        """The quickest way to rule a node out, which on a full cluster rules out nearly all."""
+        if (want := self._first_want) is None:
+            return False
+        roomy, least_mib = 0, self._least_mib
+        for usage in node.usages:
+            if usage.model not in least_mib:
+                least_mib[usage.model] = offers.least_mib(want, usage.model)
+            if usage.free_mib >= least_mib[usage.model]:
+                roomy += 1
+        # Where no memory is needed, one GPU may hold several MIG instances.
+        return roomy < self._gpus_needed and 0 not in least_mib.values()
 
     def fit(self, node: NodeState) -> Steps[Fit | None]:
         demand = self._demand
         if node_filters.refusal(node, demand.node):
+            return None
+        if self._lacks_memory(node):
             return None
         views = yield from likeness.views_of(demand, node)
         gpus = likeness.of_gpus(demand, node, views)

@@ -54,6 +54,7 @@ class Usage:
     model: Card
     held: tuple[Share, ...]
     load: float
+    free_mib: int
 
     def plus(self, share: Share) -> "Usage":
         return usage_of(self.model, (*self.held, share))
@@ -71,7 +72,8 @@ def _model(gpu: Gpu, site: Site) -> Card:
 
 @functools.lru_cache(maxsize=32768)
 def _usage(model: Card, held: tuple[Share, ...]) -> Usage:
-    return Usage(model, held, booking.load(model.gpu, held))
+    free_mib = max(0, model.gpu.bookable_mib - booking.booked_mib(model.gpu, held))
+    return Usage(model, held, booking.load(model.gpu, held), free_mib)
 
 
 def usage_of(model: Card, held: Iterable[Share]) -> Usage:

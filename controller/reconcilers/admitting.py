@@ -79,7 +79,8 @@ class Admitting:
         for pod, (workload, plan) in zip(pods, admit.starts, strict=True):
             if plan:
                 bookings.append(self._book_plan(pod, workload, plan))
-                handle.attempts.of(pod, handle.clock.now()).has_evicted |= admit.has_evicted
+                if admit.purpose and admit.purpose.evicts:
+                    handle.attempts.of(pod, handle.clock.now()).evicted_for = admit.purpose.value
             handle.cluster.admit(pod)
         if any(booking.granted for booking in bookings):
             self._unwritten |= dict.fromkeys((pod.key for pod in pods), _Admission(bookings))

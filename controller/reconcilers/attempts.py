@@ -54,8 +54,8 @@ class Attempts:
     not_before: float = 0
     too_costly_until: float = 0
     observed: bool = False
-    has_evicted: bool = False
-    """It was admitted into room that evictions had made for it."""
+    evicted_for: str | None = None
+    """The purpose of its hold, if it was admitted into room that evictions had made for it."""
     is_forbidden: bool = False
     """The API server has refused to store its allocation, so room would be made for it in vain."""
     redone: bool = False

@@ -42,8 +42,8 @@ async def store(handle: Handle, pod: Pod) -> None:
         await handle.writes.set_hold(pod, hold.purpose.value, text, nominate)
     elif (condition := pod.condition(names.HOLD_CONDITION)) and condition.status == "True":
         attempts, before = handle.attempts.get(pod), records.read(pod)
-        if attempts and attempts.has_evicted:
-            await handle.writes.set_hold(pod, records.USED, "", None)
+        if attempts and attempts.evicted_for:
+            await handle.writes.set_hold(pod, attempts.evicted_for, "", None)
         else:
             await handle.writes.set_hold(
                 pod, records.ENDED, "", "" if before and before.nominates else None

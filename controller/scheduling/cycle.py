@@ -163,6 +163,7 @@ class Scheduler:
     def _admit(self, line: Line, starts: tuple[Start, ...], now: float, seconds: float) -> Admit:
         view, queue, owner = self.view, self.queue, line.claimant_key
         hold = view.holds.release(owner)
+        purpose = hold.purpose if hold else None
         view.holds.backoffs.pop(owner, None)
         for workload, found in starts:
             if workload.ask.charge:
@@ -170,9 +171,14 @@ class Scheduler:
             if found:
                 view.snapshot.add(found, [claim.key for claim in workload.claims.unallocated])
                 if placed := workload.placed_on(found.node.name, now):
+                    placed = (
+                        dataclasses.replace(placed, has_reclaimed=purpose is Purpose.RECLAIM)
+                        if hold
+                        else placed
+                    )
                     view.snapshot.put_pod(workload.key, placed)
         queue.let_go(line, [workload.key for workload, _ in starts])
-        return Admit(starts, seconds, hold is not None and hold.purpose is Purpose.EVICTION)
+        return Admit(starts, seconds, purpose)
 
     def _make_room(self, line: Line, decision: MakeRoom, now: float) -> None:
         view, snapshot = self.view, self.view.snapshot

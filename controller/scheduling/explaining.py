@@ -44,7 +44,7 @@ def _of_hold(hold: Hold) -> str:
         return f"it has waited long, so its team's budget is held for it as pods end, until {until}"
     if hold.purpose is Purpose.STARVATION:
         return f"it has waited long, so GPUs on {nodes} are held for it as pods end, until {until}"
-    leaving = "are being evicted for it" if hold.purpose is Purpose.EVICTION else "are leaving"
+    leaving = "are being evicted for it" if hold.purpose.evicts else "are leaving"
     return f"pods {leaving}, and room on {nodes} is held for it until {until}"
 
 

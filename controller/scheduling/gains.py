@@ -13,8 +13,6 @@ from typing import Generic, NamedTuple
 from controller.placement import offers
 from controller.placement.demand import Demand, Want
 from controller.placement.state import Card, NodeState
-from dra_driver.api import booking
-from dra_driver.api.booking import Refusal
 from dra_driver.api.model import InputError
 from dra_driver.api.share import Role
 from dra_driver.steps import Steps, T
@@ -33,14 +31,9 @@ def _least_mib(want: Want, models: Sequence[Card]) -> Steps[float]:
     least = math.inf
     for model in models:
         try:
-            offered = offers.offers(want, model, 0)
+            least = min(least, offers.least_mib(want, model))
         except InputError:
             return 0
-        if not isinstance(offered, Refusal):
-            # MIG instances are booked in slices, and a share may fit inside one that exists.
-            least = min(
-                least, *(0 if s.mig else booking.booked_mib(model.gpu, [s]) for s in offered)
-            )
         yield
     return least
 
@@ -86,8 +79,7 @@ class Gain:
         )
         if not resources and not frees_a_share:
             return None
-        gpus = ((usage.model.gpu, usage.held) for usage in after.usages)
-        free = [max(0, gpu.bookable_mib - booking.booked_mib(gpu, held)) for gpu, held in gpus]
+        free = [usage.free_mib for usage in after.usages]
         return cls(after.name, resources, frees_a_share, max(free, default=0), sum(free))
 
     def has_room_for(self, demand: Demand, least: Footprint) -> bool:

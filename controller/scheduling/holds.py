@@ -18,14 +18,20 @@ SLACK_SECONDS = 60
 
 
 class Purpose(StrEnum):
+    RECLAIM = "Reclaim"
+    """Borrowers' pods are being evicted for its team's guarantee, and it is to have their room."""
     EVICTION = "Eviction"
-    """Pods are being evicted, and it is to have their room."""
+    """The same, for any other cause."""
     DEPARTURE = "Departure"
     """It could have had pods evicted, but enough are leaving anyway."""
     STARVATION = "Starvation"
     """It has waited long, and the room is kept for it as pods end by themselves."""
     LANDING = "Landing"
     """The room is for the replacement of a pod that is being moved."""
+
+    @property
+    def evicts(self) -> bool:
+        return self in (Purpose.RECLAIM, Purpose.EVICTION)
 
 
 class Place(NamedTuple):
@@ -69,7 +75,13 @@ class Hold:
                 placed = PlacedPod.of(pod, spot.node)
                 key = f"{pod.key}:held"
                 yield dataclasses.replace(
-                    placed, key=key, requests=(), claim_keys=(), movable=False, is_held_for=True
+                    placed,
+                    key=key,
+                    requests=(),
+                    claim_keys=(),
+                    movable=False,
+                    has_reclaimed=False,
+                    is_held_for=True,
                 )
 
     def lift_in(self, trial: Snapshot) -> None:

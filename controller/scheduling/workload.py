@@ -10,6 +10,7 @@ from controller.placement.neighbours import PlacedPod
 from controller.placement.placer import Plan
 from controller.placement.pod_rules import Labels, PodRules
 from controller.scheduling.claims import PodClaims
+from controller.scheduling.holds import Purpose
 from controller.scheduling.quotas import Charge
 from controller.scheduling.shared_claims import Join
 from dra_driver.api.objects import Toleration
@@ -125,7 +126,8 @@ class Admit:
 
     starts: tuple[Start, ...]
     seconds: float
-    has_evicted: bool = False
+    purpose: Purpose | None = None
+    """Of the hold that it had."""
 
 
 @dataclass(frozen=True)

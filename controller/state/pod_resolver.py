@@ -206,9 +206,8 @@ class PodResolver:
         return tuple(joins)
 
     def _reach_of(self, pod: Pod) -> Reach:
-        condition = pod.condition(names.HOLD_CONDITION)
         # Pods were evicted for it once, and it was not bound. They would be again, without end.
-        if condition and condition.reason == hold.USED and not pod.gated:
+        if hold.has_evicted(pod) and not pod.gated:
             return Reach.WAIT
         if not all(map(self._watches.volume_claims.get, pod.volume_claim_keys())):
             return Reach.WAIT

@@ -10,8 +10,8 @@ from dra_driver.api.model import Record
 from dra_driver.api.pod import Pod
 from dra_driver.api.share import Share
 
-USED = "Used"
-"""The condition's reason once pods have been evicted for this one, and it has got its GPUs."""
+RECLAIM, EVICTION = "Reclaim", "Eviction"
+"""Purposes that stay as the condition's reason once the pod has got its GPUs by them."""
 ENDED = "Ended"
 
 
@@ -25,7 +25,7 @@ class HoldRecord(Record):
 
     version: Literal[1] = 1
     owner: str
-    purpose: Literal["Eviction", "Departure", "Starvation", "Landing"]
+    purpose: Literal["Reclaim", "Eviction", "Departure", "Starvation", "Landing"]
     until: datetime
     lapses: int = 0
     node: str | None = None
@@ -45,3 +45,15 @@ def read(pod: Pod) -> HoldRecord | None:
         return HoldRecord.model_validate_json(condition.message)
     except ValidationError:
         return None
+
+
+def has_evicted(pod: Pod) -> bool:
+    """Whether pods were evicted for it, and it then got its GPUs."""
+    condition = pod.condition(names.HOLD_CONDITION)
+    return condition is not None and condition.status == "False" and condition.reason != ENDED
+
+
+def has_reclaimed(pod: Pod) -> bool:
+    """For a pod that has its GPUs: whether its team's guarantee won them."""
+    condition = pod.condition(names.HOLD_CONDITION)
+    return condition is not None and condition.reason == RECLAIM

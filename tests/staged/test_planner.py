@@ -186,6 +186,31 @@ def test_two_guarantees_that_cannot_share_one_gpu_do_not_evict_each_other(stage,
     assert (life.evicted, life.status("b")["GuaranteeMet"]["status"]) == ([], "False")
 
 
+def test_two_teams_do_not_reclaim_and_preempt_one_gpu_in_turn(stage, life):
+    stage.node("n", "h100:1")
+    for team in "ab":
+        life.budget(team, guaranteed="40Gi")
+        life.add(f"{team}-whole", team, priority=1)
+    settled(stage, life)
+    for team in "ab":
+        life.add(f"{team}-half", team, spec=make.mps(50))
+    life.run(30)
+    stage.lead()
+    life.run(60)
+    assert (life.evicted, life.running()) == (["a-whole"], {"b-half": 1})
+
+
+def test_what_a_guarantee_has_won_still_gives_way_to_a_higher_priority_of_its_size(stage, life):
+    stage.node("n")
+    life.budget("b", guaranteed="15Gi")
+    life.add("lent", "a")
+    settled(stage, life)
+    for app, priority in (("low", 0), ("high", 1)):
+        life.add(app, "b", priority=priority)
+        life.run()
+    assert (life.evicted, life.running()) == (["lent", "low"], {"high": 1})
+
+
 def test_min_runtime_delays_a_reclaim(stage, life):
     stage.node("n")
     life.budget("a", minRuntime="2m")

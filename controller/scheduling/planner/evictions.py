@@ -9,7 +9,7 @@ from controller.scheduling.planner import trimming
 from controller.scheduling.planner.claimant import Eviction, MakeRoom
 from controller.scheduling.planner.draft import Arrival, Draft
 from controller.scheduling.planner.landings import Landings
-from controller.scheduling.planner.rights import Rights, Scope
+from controller.scheduling.planner.rights import Rights, Scope, Tally
 from controller.scheduling.planner.search import Search
 from controller.scheduling.planner.victims import Victim, Victims
 from dra_driver.steps import Steps, finish
@@ -89,7 +89,7 @@ def _still_holds(old: Rights, draft: Draft) -> bool:
     for victim in current:
         victim.leave(fresh.trial)
     spots = [arrival.plan.spot for arrival in (*draft.arrivals, *draft.landings.values())]
-    return rights.team.affords(rights.committed - tally.own, draft.cost) and take_all(spots, fresh)
+    return trimming.is_lawful(rights, tally, draft) and take_all(spots, fresh)
 
 
 def _grace_seconds(victim: Victim) -> int:
@@ -114,6 +114,17 @@ def _landing(victim: Victim, arrival: Arrival, now: float, until: float) -> Hold
     )
 
 
+def _purpose(rights: Rights, tally: Tally) -> Purpose:
+    """A claimant that is planned for again is still the cause of its earlier evictions."""
+    before = rights.view.holds.get(rights.claimant.key)
+    if tally.own_secured or (before and before.purpose is Purpose.RECLAIM):
+        return Purpose.RECLAIM
+    if tally.losses and rights.is_within_guarantee(tally, rights.claimant.price.least):
+        return Purpose.RECLAIM
+    has_evicted = any(victim.pods for victim in tally.victims) or (before and before.purpose.evicts)
+    return Purpose.EVICTION if has_evicted else Purpose.DEPARTURE
+
+
 def _decision(rights: Rights, draft: Draft) -> MakeRoom:
     view, claimant, now, tally = rights.view, rights.claimant, rights.now, draft.tally
     nodes = {arrival.plan.node.name for arrival in draft.arrivals}
@@ -135,13 +146,11 @@ def _decision(rights: Rights, draft: Draft) -> MakeRoom:
         for victim in tally.victims
         if victim.pods
     )
-    before = view.holds.get(claimant.key)
-    has_evicted = evictions or (before and before.purpose is Purpose.EVICTION)
     hold = Hold(
         claimant.key,
         claimant.namespace,
         claimant.priority,
-        Purpose.EVICTION if has_evicted else Purpose.DEPARTURE,
+        _purpose(rights, tally),
         claimant.places([arrival.plan for arrival in draft.arrivals]),
         draft.cost,
         now,

@@ -26,8 +26,10 @@ class Landings:
 
     def _successor(self, victim: Victim) -> Steps[Workload | None]:
         if victim not in self._successors:
-            is_lone = len(victim.pods) == 1 and not victim.pods[0].gang
-            found = (yield from self._rights.view.successor(victim.pods[0])) if is_lone else None
+            pod, found = victim.pods[0], None
+            # A pod with no owner is not replaced, and a gang cannot be promised its room pod by pod.
+            if len(victim.pods) == 1 and pod.pod.metadata.owner and not pod.gang:
+                found = yield from self._rights.view.successor(pod)
             self._successors[victim] = found
         return self._successors[victim]
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from controller.placement import pod_rules
 from controller.placement.neighbours import PlacedPod
+from controller.scheduling import costs
 from controller.scheduling.costs import FREE, Cost
 from controller.scheduling.forecast import Forecast
 from controller.scheduling.holds import Hold, Purpose
@@ -54,6 +55,8 @@ class Tally:
     """What the claimant's own team gives up."""
     own_starving: int = 0
     """The memory of that which was only held against starvation."""
+    own_secured: int = 0
+    """The memory of that which the team had won back, and the claimant takes over."""
     losses: Mapping[str, _Loss] = field(default_factory=dict)
     disruptions: Mapping[str, int] = field(default_factory=dict)
 
@@ -93,6 +96,7 @@ class Rights:
         self._may_preempt = self._may_evict and self._has_lower_priorities()
         self._lenders = self._find_borrowers() if self._may_evict else {}
         self.beaten = [hold for hold in view.holds.by_owner.values() if self._beats(hold)]
+        self._reclaimed: dict[Team, int] = {}
         self._in_flight: dict[str, Counter[str]] = {}
 
     @property
@@ -183,9 +187,37 @@ class Rights:
         return not is_too_dear and self.team.affords(self.committed, cost)
 
     def allows(self, tally: Tally, cost: Cost) -> bool:
-        """Whether the other teams' victims may go for a claimant of this cost."""
+        """Whether these victims may go for a claimant of this cost."""
         teams = self.view.teams
+        if tally.own_secured:
+            secured = self._reclaimed_by(self.team) - tally.own_secured + cost.memory
+            if not self.team.covers(secured):
+                return False
         return all(self._is_fair(teams.named(name), tally, cost) for name in tally.losses)
+
+    def _reclaimed_by(self, team: Team) -> int:
+        """The memory that the team's guarantee has won it, and that it still has."""
+        if team not in self._reclaimed:
+            snapshot, memory = self.view.snapshot, 0
+            pods = (p for n in team.namespaces for p in snapshot.neighbours.reclaimed_in.members(n))
+            for name, key in {(pod.node, key) for pod in pods for key in pod.claim_keys}:
+                if node := snapshot.node(name):
+                    memory += costs.of_shares(node, node.claims.get(key, ())).memory
+            for hold in self.view.holds.by_owner.values():
+                is_other = hold.purpose is Purpose.RECLAIM and hold.owner != self.claimant.key
+                if is_other and self.view.teams.of(hold.namespace) is team:
+                    memory += hold.cost.memory
+            self._reclaimed[team] = memory
+        return self._reclaimed[team]
+
+    def is_secured(self, victim: Victim) -> bool:
+        """What a guarantee has won back stays won, for as long as the guarantee covers it all.
+
+        No other team takes it, and its own only for a workload that it can cover in its place.
+        Otherwise two teams could take one GPU from each other in turn, for ever.
+        """
+        team = self.view.teams.of(victim.namespace)
+        return victim.has_reclaimed and team.covers(self._reclaimed_by(team))
 
     def _is_fair(self, team: Team, tally: Tally, cost: Cost) -> bool:
         loss = tally.losses[team.name]
@@ -219,6 +251,7 @@ class Rights:
         if (disruptions := self._disruptions(victim, tally.disruptions)) is None:
             return None
         own, starving, losses = tally.own, tally.own_starving, tally.losses
+        secured = tally.own_secured
         modesty, breaks, memory = _LOWEST, False, victim.cost.memory
         if means in (Means.RECLAIM, Means.REBALANCE):
             before = losses.get(team.name, _Loss(0, memory, victim.since))
@@ -231,6 +264,7 @@ class Rights:
             breaks = self.forecast.used_by(team).memory - loss.memory < team.guaranteed
         elif team is self.team and means is not Means.MOVE:
             own += victim.cost
+            secured += memory if self.is_secured(victim) else 0
             if victim.hold and victim.hold.purpose is Purpose.STARVATION:
                 starving += memory
         old = tally.harm
@@ -244,7 +278,9 @@ class Rights:
             old.work_lost + max(1, memory) * max(1, self.now - victim.since),
         )
         moved = (*tally.moved, victim) if means is Means.MOVE else tally.moved
-        more = Tally((*tally.victims, victim), moved, harm, own, starving, losses, disruptions)
+        more = Tally(
+            (*tally.victims, victim), moved, harm, own, starving, secured, losses, disruptions
+        )
         return more if losses is tally.losses or self._is_fair(team, more, cost) else None
 
     def tally_of(self, victims: Iterable[Victim], cost: Cost) -> Tally | None:
@@ -255,6 +291,8 @@ class Rights:
         return tally
 
     def _is_open_to(self, victim: Victim, team: Team, means: Means) -> bool:
+        if team is not self.team and means is not Means.MOVE and self.is_secured(victim):
+            return False
         if victim.hold:
             return victim.hold in self.beaten
         if means is Means.MOVE and not (len(victim.pods) == 1 and self.may_take(victim.pods[0])):

@@ -19,8 +19,11 @@ from controller.scheduling.prices import Shape
 from controller.scheduling.residents import Residents
 from dra_driver.steps import Steps, batches
 
-EFFORT = 200
-"""In checks of one node's state, shared among a gang's members."""
+# Efforts are in checks of one node's state, and are shared among a gang's members. A large cluster
+# needs less, since its best-ranked nodes are nearly always good ones.
+_EFFORT = 1000
+_EFFORT_IF_LARGE = 80
+_LARGE_NODES = 100
 _LEAST_EFFORT = 20
 # Moves are only the first choice, so a search for them that keeps failing is cut short.
 _MAX_MOVE_CHECKS = 3000
@@ -37,13 +40,15 @@ class Search:
         victims: Victims,
         landings: Landings,
         avoid: Collection[str] = (),
-        effort: int = EFFORT,
+        effort: int | None = None,
     ) -> None:
         self._rights = rights
         self._victims = victims
         self._landings = landings
         self._avoid = avoid
         self._members = rights.claimant.members
+        if effort is None:
+            effort = _EFFORT_IF_LARGE if rights.view.snapshot.node_count > _LARGE_NODES else _EFFORT
         self._effort = max(_LEAST_EFFORT, effort // len(self._members))
         self._ranked: dict[Shape, dict[str, Residents]] = {}
         self._hopeless: dict[Demand, set[str]] = {}

@@ -11,7 +11,7 @@ from controller.scheduling.planner.claimant import MakeRoom
 from controller.scheduling.planner.draft import Draft
 from controller.scheduling.planner.landings import Landings
 from controller.scheduling.planner.rights import Harm, Rights, Scope, Tally
-from controller.scheduling.planner.search import EFFORT, Search
+from controller.scheduling.planner.search import Search
 from controller.scheduling.planner.victims import Victim, Victims
 from controller.scheduling.residents import Residents
 from controller.scheduling.view import View
@@ -46,7 +46,7 @@ class Patience(Rights):
 
 
 def nearest(
-    rights: Rights, holds: list[Hold], avoid: Collection[str] = (), effort: int = EFFORT
+    rights: Rights, holds: list[Hold], avoid: Collection[str] = (), effort: int | None = None
 ) -> Steps[Draft | None]:
     """Where the fewest pods, and the youngest, have to end. Only `holds` may be counted on to go."""
     view = rights.view

@@ -29,14 +29,15 @@ def own_victims(rights: Rights, victims: Victims) -> Steps[list[Victim]]:
     return [v for v in found if v.cost.memory and v.priority < rights.claimant.priority]
 
 
-def _is_affordable(rights: Rights, tally: Tally, draft: Draft) -> bool:
-    return rights.team.affords(rights.committed - tally.own, draft.cost)
+def is_lawful(rights: Rights, tally: Tally, draft: Draft) -> bool:
+    is_within_limit = rights.team.affords(rights.committed - tally.own, draft.cost)
+    return is_within_limit and rights.allows(tally, draft.cost)
 
 
 def within_limit(rights: Rights, victims: Victims, draft: Draft) -> Steps[Draft | None]:
     """Takes the team's own lowest priorities until its limit allows the claimant."""
     tally = draft.tally
-    if _is_affordable(rights, tally, draft):
+    if is_lawful(rights, tally, draft):
         return draft
 
     def order(victim: Victim) -> tuple[object, ...]:
@@ -44,14 +45,23 @@ def within_limit(rights: Rights, victims: Victims, draft: Draft) -> Steps[Draft 
         is_enough = rights.team.affords(used, draft.cost)
         size = 0 if is_enough else -victim.cost.memory
         work = victim.cost.memory * (rights.now - victim.since)
-        return bool(victim.pods), victim.priority, not is_enough, size, len(victim.pods), work
+        is_secured = rights.is_secured(victim)
+        return (
+            bool(victim.pods),
+            victim.priority,
+            is_secured,
+            not is_enough,
+            size,
+            len(victim.pods),
+            work,
+        )
 
     for victim in sorted((yield from own_victims(rights, victims)), key=order):
         is_candidate = victim not in tally.victims and not rights.must_move(victim)
         if is_candidate and (more := rights.plus(tally, victim, draft.cost)):
             tally = more
             victim.leave(draft.trial)
-            if _is_affordable(rights, tally, draft):
+            if is_lawful(rights, tally, draft):
                 return dataclasses.replace(draft, tally=tally)
         yield
     return None
@@ -119,7 +129,7 @@ def _sparing(
         arrivals[position].come(probe)
     tally = rights.tally_of((other for other in draft.tally.victims if other is not victim), cost)
     spared = Draft(draft.trial, tally or Tally(), tuple(arrivals), landings, cost)
-    if tally is None or not _is_affordable(rights, tally, spared):
+    if tally is None or not is_lawful(rights, tally, spared):
         return None
     undo(draft.trial)
     for arrival in (*landed, *(arrivals[n] for n in displaced)):

@@ -28,6 +28,12 @@ class Victim:
     def has_gpus(self) -> bool:
         return any(spot.shares for spot in self.spots)
 
+    @property
+    def has_reclaimed(self) -> bool:
+        if self.hold:
+            return self.hold.purpose is Purpose.RECLAIM
+        return any(pod.has_reclaimed for pod in self.pods)
+
     def on(self, node: str) -> list[Spot]:
         return [spot for spot in self.spots if spot.node == node]
 

@@ -1,6 +1,7 @@
 """MPS: threads and pinned memory, booked for each client."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from dra_driver.api import mps_users
@@ -28,8 +29,13 @@ _VOLTA = (7, 0, 0)
 _CLIENTS_BEFORE_VOLTA = 16
 
 
+@functools.lru_cache(maxsize=64)
+def _is_old(compute_capability: str | None) -> bool:
+    return parse_version(compute_capability or "0") < _VOLTA
+
+
 def _before_volta(target: Target) -> bool:
-    return parse_version(target.gpu.compute_capability or "0") < _VOLTA
+    return _is_old(target.gpu.compute_capability)
 
 
 def client_limit(target: Target) -> int:
