@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import math
 import random
 import statistics
@@ -74,7 +75,8 @@ def waits(folder: Path) -> Iterator[str]:
                 f"{8 * count} GPUs, {name}: 8-GPU pods wait {means[-1]:.2f} h "
                 f"({means[-1] / means[0]:.2f} times), the others "
                 f"{_mean_hours(outcome.jobs, large=False):.2f} h; {outcome.evictions[Means.MOVE]} moves "
-                f"lose {outcome.lost_gpu_seconds / _HOUR:.0f} of {outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours"
+                f"lose {outcome.lost_gpu_seconds / _HOUR:.0f} "
+                f"of {outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours"
             )
 
 
@@ -82,18 +84,18 @@ _DAYS = 14
 _GUARANTEED_GPUS = 16
 # By team: the hours between bursts, the pods in one, the hours that each runs, and their sizes.
 _DEMAND = {
-    "training": (24, 60, 4.0, (100, 100, 200, 400)),
-    "research": (36, 120, 1.5, (25, 50, 100, 100)),
+    "training": (24, 100, 4.0, (100, 100, 200, 400)),
+    "research": (36, 200, 1.5, (25, 50, 100, 100)),
     "notebooks": (2, 6, 2.0, (25, 25, 50, 100)),
 }
 
 
-def _bursty_demand(seed: int) -> list[TimedPod]:
+def _bursty_demand(seed: int, load: float) -> list[TimedPod]:
     chance, rows = random.Random(seed), []
     for team, (gap_hours, pods, run_hours, sizes) in _DEMAND.items():
         moment = chance.uniform(0, gap_hours) * _HOUR
         while moment < _DAYS * 24 * _HOUR:
-            for _ in range(chance.randint(pods // 2, pods * 3 // 2)):
+            for _ in range(round(load * chance.randint(pods // 2, pods * 3 // 2))):
                 seconds = 60 + chance.expovariate(1 / (run_hours * _HOUR))
                 rows.append(
                     TimedPod(
@@ -130,22 +132,24 @@ class _GuaranteeWatch:
 
 def lending() -> Iterator[str]:
     guaranteed = _GUARANTEED_GPUS * _CARD
-    for seed in (1, 2, 3):
+    for load, seed in itertools.product((1, 0.6), (1, 2)):
         served = []
         for limit in (guaranteed, None):
             teams = [Team(name, (name,), guaranteed, limit) for name in _DEMAND]
             method = Method(teams=teams, restarts=True, until=_DAYS * 24 * _HOUR)
             replay = Replay(_nodes(6), Fragmentation(), method)
-            for row in _bursty_demand(seed):
+            for row in _bursty_demand(seed, load):
                 replay.add(row)
             watch = _GuaranteeWatch(replay)
             while replay.step():
                 watch.look()
             outcome = replay.close()
             served.append((outcome.busy_gpu_seconds - outcome.lost_gpu_seconds) / _HOUR)
+        asked = sum(job.gpus * job.row.seconds for job in outcome.jobs) / _HOUR
         late = sum(seconds > timed.GRACE_SECONDS + 5 for seconds in watch.waits)
         yield (
-            f"seed {seed}: {served[1]:.0f} GPU-hours against {served[0]:.0f} ({served[1] / served[0]:.2f} times), "
+            f"load {load}, seed {seed}: of {asked:.0f} GPU-hours, {served[1]:.0f} against {served[0]:.0f} "
+            f"({served[1] / served[0]:.2f} times), "
             f"after {outcome.lost_gpu_seconds / _HOUR:.0f} lost in {outcome.evictions.total()} evictions; "
             f"{late} of {len(watch.waits)} waits within a guarantee were late, the longest "
             f"{max(watch.waits, default=0):.0f} s"
@@ -233,13 +237,18 @@ def victims() -> Iterator[str]:
         list(replay.scheduler.cycle(replay.now))
     with _collecting_as_the_controller_does():
         seconds, stall, _ = _decide(replay, 100, "team-0", 1)
-        yield f"{len(replay.jobs) - 1} claims; a new leader's first choice: {1000 * seconds:.0f} ms, longest stall {stall:.3f} s"
+        yield f"{len(replay.jobs) - 1} claims"
+        yield f"a new leader's first choice: {1000 * seconds:.0f} ms, longest stall {stall:.3f} s"
         for percent in (25, 75, 100, 400):
             runs = [_decide(replay, percent, f"team-{2 * (n % 20)}", 1) for n in range(40)]
+            median_ms = 1000 * statistics.median(run[0] for run in runs)
             yield (
-                f"one pod of {percent / 100:g} GPUs: median {1000 * statistics.median(r[0] for r in runs):.1f} ms, "
+                f"one pod of {percent / 100:g} GPUs: median {median_ms:.1f} ms, "
                 f"{statistics.fmean(r[2] for r in runs):.1f} victims"
             )
         for percent, namespace in ((25, "team-40"), (75, "team-42"), (100, "team-44")):
             seconds, stall, count = _decide(replay, percent, namespace, 64)
-            yield f"a gang of 64 with {percent / 100:g} GPUs each: {seconds:.2f} s, longest stall {stall:.3f} s, {count} victims"
+            yield (
+                f"a gang of 64 with {percent / 100:g} GPUs each: {seconds:.2f} s, "
+                f"longest stall {stall:.3f} s, {count} victims"
+            )

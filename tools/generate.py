@@ -74,6 +74,8 @@ def structural(
     for key in ("items", "additionalProperties"):
         if isinstance(schema.get(key), dict):
             result[key] = structural(schema[key], definitions, by_people, within)
+    if by_people and "additionalProperties" in result:
+        result["additionalProperties"]["nullable"] = True
     return result
 
 

@@ -154,6 +154,22 @@ class Holds:
         self._snapshot.version += 1
         self.changed.update(hold.pod_keys)
 
+    def beside(self, hold: Hold) -> list[Spot]:
+        """What others hold of a holder's own GPUs and nodes, and need not keep it waiting for their victims.
+
+        All those holds will fit together. A MIG instance is left in, as it has a place of its own.
+        """
+        if hold.purpose is Purpose.STARVATION:
+            return []
+        gpus = {(spot.node, gpu) for spot in hold.spots for gpu, _ in spot.shares}
+        found = []
+        for name in dict.fromkeys(spot.node for spot in hold.spots):
+            for owner, spots in self._snapshot.held.get(name, {}).items():
+                for spot in spots if owner != hold.owner else ():
+                    shares = (b for b in spot.shares if (name, b.gpu) in gpus and not b.share.mig)
+                    found.append(Spot(name, tuple(shares), spot.resources))
+        return found
+
     def take_landing(self, pod: Pod) -> None:
         """Gives a pod the room that was kept for the replacement of one of its owner's pods."""
         owner = pod.metadata.owner

@@ -80,7 +80,7 @@ def _team_of(item: Unparsed) -> Team:
     return Team(
         name,
         namespaces,
-        spec.guaranteed.memory if spec.guaranteed else 0,
+        spec.guaranteed_bytes,
         limit.memory,
         {node_labels.type_key(key): parts for key, parts in (limit.gpus or {}).items()},
         spec.weight or 1,

@@ -1,5 +1,6 @@
 """One try for the head of a line, or for a gang. It can be paused at any step."""
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 import structlog
@@ -63,6 +64,18 @@ class Trial:
         self._hold = view.holds.get(line.claimant_key)
         if self._hold:
             self._hold.lift_in(self.snapshot)
+        self._ignored = view.holds.beside(self._hold) if self._hold else []
+        self.snapshot.free(self._ignored)
+
+    def _bookable(self, plan: Plan) -> Plan:
+        """The plan as it is with the ignored holds back on its node, where it will be booked."""
+        spots = [spot for spot in self._ignored if spot.node == plan.node.name]
+        if not spots:
+            return plan
+        usages = plan.node.after(plan.fit.usages, ()).plus(spots).usages
+        return Plan(
+            plan.demand, plan.node.plus(spots), dataclasses.replace(plan.fit, usages=usages)
+        )
 
     def over_budget(self, more: Cost = FREE) -> NoFit | None:
         team, teams = self._team, self._view.teams
@@ -88,7 +101,7 @@ class Trial:
                 plan = yield from self._place(workload, demand, [hint])
             if (plan := plan or (yield from self._place(workload, demand, among))) is None:
                 return self._miss
-            self.starts.append(Start(workload, plan))
+            self.starts.append(Start(workload, self._bookable(plan)))
             if self._team.has_limit:
                 self._cost += costs.of_plan(plan)
             if len(members) > 1:

@@ -73,7 +73,7 @@ GpuType = Annotated[str, AfterValidator(check_gpu_type)]
 
 
 class Guarantee(Input):
-    memory: Bytes = Field(0, description="GPU memory, such as 160Gi.")
+    memory: Bytes | None = Field(None, description="GPU memory, such as 160Gi.")
 
 
 class Limit(Input):
@@ -102,12 +102,16 @@ class BudgetSpec(Input):
         None, description="How long other teams leave its pods alone, such as 10m."
     )
 
+    @property
+    def guaranteed_bytes(self) -> int:
+        return (self.guaranteed and self.guaranteed.memory) or 0
+
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if not 1 <= len(self.namespaces) <= MAX_NAMESPACES:
             raise FieldError("namespaces", f"list from 1 to {MAX_NAMESPACES} namespaces")
         most = self.limit.memory if self.limit else None
-        if self.guaranteed and most is not None and most < self.guaranteed.memory:
+        if most is not None and most < self.guaranteed_bytes:
             raise FieldError("limit.memory", "is below guaranteed.memory; raise it, or lower that")
         return self
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dra_driver.api import names
+from dra_driver.api import budget, names
 from dra_driver.api.config import PARAMETER_KINDS, read_spec
 from dra_driver.api.model import InputError, quoted, suggest
 from kubectl_gpu.convert.edits import maps_in, replace_keys
@@ -163,7 +163,7 @@ def _pod_claims(item: Any, where: str) -> None:
 def convert(item: Any, context: Context, where: str) -> bool:
     """Changes `item` in place. False means that it has no counterpart and is to be left out."""
     kind, version = item["kind"], item.get("apiVersion")
-    if version == names.API_VERSION and kind not in (*PARAMETER_KINDS, "GpuNode"):
+    if version == names.API_VERSION and kind not in (*PARAMETER_KINDS, "GpuNode", budget.KIND):
         if kind != "DeviceClassParameters":
             raise InputError(
                 f"{where}: this kind is not supported; {suggest(kind, PARAMETER_KINDS, 'kinds')}"

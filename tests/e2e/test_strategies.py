@@ -25,7 +25,10 @@ def test_three_mps_shares_run_together_and_a_fourth_waits_its_turn(cluster):
     assert "MPS 50% 10Gi (enforcement: per process, cooperative)" in cluster.event("a", "Granted")
 
     cluster.start("d", make.mps(25, "4Gi"))
-    assert cluster.waiting("d", "NoRoom") == "1 GPU: not enough threads (needs 25%; 0% is free)"
+    assert cluster.waiting("d", "NoRoom") == (
+        "1 GPU: not enough threads (needs 25%; 0% is free) | "
+        "the room nearest to free, on node-1, is taken by b in this namespace"
+    )
     assert cluster.event("d", "NoRoom") == cluster.condition("d")["message"]
     cluster.remove("b")
     assert cluster.seen_by("d")[1] == views["a"][1]
@@ -200,3 +203,22 @@ def test_a_pod_that_joins_a_named_claim_stays_gated_until_it_fits(cluster):
     assert "skipped the scheduling gate" in eventually(
         lambda: cluster.events("intruder").get("Overbooked")
     )
+
+
+@pytest.mark.parametrize("spec", [None, make.mig("3g.40gb")], ids=["whole", "mig"])
+def test_a_guarantee_takes_a_gpu_back_from_mps(cluster, spec):
+    cluster.use_gpus("h100:1")
+    borrower = cluster.new_namespace()
+    cluster.add_for_test(make.budget("owner", [cluster.namespace], "80Gi"))
+    template = make.template("share", make.devices(make.mps(20)))
+    cluster.create(template, make.deployment("lent", 2, templates=["share"]), namespace=borrower)
+    cluster.all_running(2, borrower)
+    assert len(cluster.machine().mps_daemon_pids()) == 1
+    cluster.start("own", spec)
+    env, listed = cluster.seen_by("own")
+    assert "CUDA_MPS_PIPE_DIRECTORY" not in env
+    assert [line.split()[1] for line in listed[1:]] == (["3g.40gb"] if spec else [])
+    assert cluster.machine().mps_daemon_pids() == []
+    assert "FailedPrepareDynamicResources" not in cluster.events("own")
+    for pod in cluster.list("pods", borrower):
+        assert "nodeName" not in pod["spec"]

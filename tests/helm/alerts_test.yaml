@@ -26,3 +26,25 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, pod: p}
             exp_annotations: {summary: a/p uses more GPU memory than it was granted}
+  - interval: 1m
+    input_series:
+      - {series: gpu_dra_fragmentation_ratio, values: 0x600}
+      - {series: 'gpu_dra_booked_ratio{node="n", gpu="g"}', values: 1x600}
+      - {series: 'gpu_dra_team_guarantee_met{team="a"}', values: 1x20 0x580}
+      - {series: 'gpu_dra_team_budget_valid{team="a"}', values: 1x20 0x580}
+      - {series: 'gpu_dra_waiting_pods{reason="EvictionBlocked"}', values: 0x20 1x580}
+      - {series: 'gpu_dra_evictions_total{reason="Reclaimed"}', values: 0x20 1+1x580}
+      - {series: 'gpu_dra_waiting_gangs{reason="TooLarge"}', values: 0x20 1x580}
+      - {series: 'gpu_dra_holds{purpose="Starvation"}', values: 1x600}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 20m, exp_samples: []}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 7h
+        exp_samples:
+          - {labels: '{alertname="GpuGuaranteeNotMet"}', value: 1}
+          - {labels: '{alertname="GpuBudgetInvalid"}', value: 1}
+          - {labels: '{alertname="GpuEvictionBlocked"}', value: 1}
+          - {labels: '{alertname="GpuEvictionsFrequent"}', value: 1}
+          - {labels: '{alertname="GpuGangCannotStart"}', value: 1}
+          - {labels: '{alertname="GpuHoldLasting"}', value: 1}
+          - {labels: '{alertname="GpuPodsWaiting"}', value: 1}

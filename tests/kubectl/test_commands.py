@@ -68,22 +68,7 @@ def test_a_tenant_gets_an_answer_and_no_other_tenants_names(api):
     place(api, "secret-project", namespace=api.new_namespace())
     api.start("stuck")
     api.waiting("stuck", "NoRoom")
-    api.run(
-        "kubectl",
-        "create",
-        "rolebinding",
-        "team",
-        "--clusterrole=view",
-        f"--serviceaccount={api.namespace}:default",
-        "-n",
-        api.namespace,
-    )
-    config = json.loads(api.sandbox.kubeconfig.read_text())
-    config["users"][0]["user"]["token"] = api.run(
-        "kubectl", "create", "token", "default", "-n", api.namespace
-    ).strip()
-    config["contexts"][0]["context"]["namespace"] = api.namespace
-    (file := api.sandbox.folder / "cache/tenant").write_text(json.dumps(config))
+    file = api.tenant_kubeconfig()
     answers = [
         api.gpu(*words, f"--kubeconfig={file}")
         for words in (["list"], ["top"], ["why", "stuck"], ["describe", "a/0"])

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from tests.support import make
 from tests.support.cluster import shared_data
 
 NODES = (
@@ -102,3 +103,45 @@ def test_lists_as_spreadsheets_save_them_give_the_same_result(files, text):
     expected = simulate(*files)
     files[1].write_text(text)
     assert simulate(*files) == expected
+
+
+TIMED = "cpu_milli,memory_mib,num_gpu,gpu_milli,creation_time,deletion_time,namespace,priority\n"
+
+
+def timed(tmp_path, rows, *words):
+    """On one node with two GPUs. Times are in hours."""
+    (tmp_path / "nodes.csv").write_text("cpu_milli,memory_mib,gpu\n32000,99999,2\n")
+    lines = (
+        f"1,1,{max(1, int(gpus))},{int(min(1, gpus) * 1000)},{int(start * 3600)},{int(end * 3600)},{rest}\n"
+        for gpus, start, end, rest in rows
+    )
+    (tmp_path / "pods.csv").write_text(TIMED + "".join(lines))
+    return simulate(tmp_path / "nodes.csv", tmp_path / "pods.csv", "--timed", *words)
+
+
+def test_a_timed_replay_gives_waits_by_size_with_and_without_holds(tmp_path):
+    rows = [(1, 0, 1, ""), (2, 0.25, 1.25, ""), (1, 0.5, 3.5, ""), (3, 0, 1, "")]
+    for words, waits in {(): (0.75, 0.75), ("--hold-after=never",): (0, 3.25)}.items():
+        by_size = timed(tmp_path, rows, *words)["waits_by_size"]
+        assert (by_size["1"]["mean_hours"], by_size["2"]["mean_hours"]) == waits
+        assert (by_size["3"]["unfinished"], by_size["2"]["unfinished"]) == (1, 0)
+
+
+def test_a_timed_replay_counts_evictions_and_the_work_that_they_lose(tmp_path):
+    rows = [(2, 0, 4, "a,0"), (2, 1, 2, "b,0")]
+    (tmp_path / "budgets.yaml").write_text(json.dumps(make.budget("b", ["b"], "64Gi")))
+    budgets = f"--budgets={tmp_path}/budgets.yaml"
+    resumed, restarted = timed(tmp_path, rows, budgets), timed(tmp_path, rows, budgets, "--restart")
+    assert (resumed["evictions"]["reclaim"], resumed["gpu_hours_lost"]) == (1, 2)
+    assert (resumed["hours"], restarted["hours"], resumed["utilization_percent"]) == (5, 6, 99.8)
+    assert (
+        timed(tmp_path, rows, budgets, "--no-preemption")["waits_by_namespace"]["b"]["mean_hours"]
+        == 3
+    )
+    assert timed(tmp_path, [(2, 0, 4, "a,0"), (2, 1, 2, "a,1")])["evictions"]["preempt"] == 1
+
+
+def test_a_timed_replay_names_what_is_wrong_with_its_input(tmp_path, files):
+    assert "has no column creation_time" in simulate(*files, "--timed")
+    assert "--movable needs --timed" in simulate(*files, "--movable")
+    assert "pods.csv:2: deletion_time is before" in timed(tmp_path, [(1, 2, 1, "")])

@@ -92,6 +92,24 @@ def test_a_claim_that_is_reserved_for_a_pod_group_serves_its_pods(tmp_path, allo
         eventually(
             lambda: [c["podUids"] for c in cluster.leftovers("node-1")["claims"].values()] == [uids]
         )
-        assert ("GangNotSupported" in cluster.events("a")) == (allocator == "controller")
         cluster.remove("a", "b")
         cluster.run("kubectl", "delete", "podgroup", "team", "-n", cluster.namespace)
+        if allocator == "controller":
+            a_pod_group_that_is_a_gang_starts_whole(cluster, group)
+
+
+def a_pod_group_that_is_a_gang_starts_whole(cluster, group):
+    """It shares the cluster of the test above, which alone has the gate."""
+    metadata = group["metadata"] | {"name": "gang"}
+    spec = {"schedulingPolicy": {"gang": {"minCount": 3}}}
+    member = {"schedulingGroup": {"podGroupName": "gang"}}
+    cluster.start("first", make.mps(50), **member)
+    assert "PodGroup" in cluster.waiting("first", "GangIncomplete")
+    cluster.apply(json.dumps(group | {"metadata": metadata, "spec": spec}))
+    cluster.start("second", make.mps(50), **member)
+    assert "needs 3 pods with GPUs, and has 2" in cluster.waiting("second", "GangIncomplete")
+    assert cluster.grants("first") == []
+    cluster.create(make.pod("launcher", **member))
+    cluster.all_running(3)
+    cluster.remove("first", "second", "launcher")
+    cluster.run("kubectl", "delete", "podgroup", "gang", "-n", cluster.namespace)

@@ -152,6 +152,18 @@ def test_many_claimants_wait_for_their_victims_side_by_side(stage, life):
     assert (len(life.evicted), life.running()) == (6, {"lent": 4, "own": 6})
 
 
+def test_a_claimant_does_not_wait_for_a_later_ones_victim_on_its_gpu(stage, life):
+    stage.node("n")
+    life.add("low", replicas=2, spec=HALF, terminationGracePeriodSeconds=30)
+    settled(stage, life)
+    for app in ("first", "second"):
+        life.add(app, priority=1, spec=HALF)
+        life.run(17)
+    assert life.running() == {"first": 1}
+    life.run(17)
+    assert life.running() == {"first": 1, "second": 1}
+
+
 def test_a_borrower_keeps_its_guarantee_where_another_victim_will_do(stage, life):
     stage.node("n", "t4:5")
     life.budget("a", guaranteed="60Gi")

@@ -104,6 +104,7 @@ class Cluster(Rest):
         made = self.run("kubectl", "apply", "-o=name", "-f-", stdin=text).split()
         namespaces = [name.partition("/")[2] for name in made if name.startswith("namespace/")]
         self._namespaces.update(namespaces)
+        self._cluster_wide += [n for n in made if n.startswith(("gpubudget.", "priorityclass."))]
         return namespaces
 
     def add_for_test(self, *items):
@@ -123,6 +124,18 @@ class Cluster(Rest):
         driver.launch_controller(self.sandbox, driver.render(self.sandbox, settings))
         self._controller_changed = bool(settings)
         self.wait_for_leader()
+
+    def tenant_kubeconfig(self, namespace=None, role="view"):
+        """For a user who has this role in one namespace, and no other rights."""
+        namespace = namespace or self.namespace
+        binding = [f"--clusterrole={role}", f"--serviceaccount={namespace}:default"]
+        self.run("kubectl", "create", "rolebinding", "team", *binding, "-n", namespace)
+        config = json.loads(self.sandbox.kubeconfig.read_text())
+        token = self.run("kubectl", "create", "token", "default", "-n", namespace).strip()
+        config["users"][0]["user"]["token"] = token
+        config["contexts"][0]["context"]["namespace"] = namespace
+        (file := self.sandbox.folder / "cache/tenant").write_text(json.dumps(config))
+        return file
 
     def why(self, name):
         return json.loads(self.gpu("why", name, "-n", self.namespace, "-o", "json"))
@@ -363,6 +376,7 @@ class Cluster(Rest):
             self.set_controller()
         for namespace in namespaces:
             self.delete("deployments", namespace=namespace)
+            self.call("DELETE", f"{self.path('jobs', '', namespace)}?propagationPolicy=Background")
 
         def fewer_than(count):
             left = self._end_pods(namespaces)

@@ -194,3 +194,33 @@ def budget(name, namespaces, guaranteed=None, limit=None, **spec):
         "metadata": {"name": name},
         "spec": {"namespaces": namespaces, **spec},
     }
+
+
+def job(name, parallelism, completions=None, gang_size=None, **pod_fields):
+    annotations = {f"{GROUP}/gang-size": str(gang_size)} if gang_size else {}
+    template = {
+        "metadata": {"labels": {"app": name}, "annotations": annotations},
+        "spec": pod(name, restartPolicy="Never", **pod_fields)["spec"],
+    }
+    spec = {"parallelism": parallelism, "completions": completions or parallelism}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name},
+        "spec": spec | {"backoffLimit": 100, "template": template},
+    }
+
+
+def priority_class(name, value):
+    return {
+        "apiVersion": "scheduling.k8s.io/v1",
+        "kind": "PriorityClass",
+        "metadata": {"name": name},
+        "value": value,
+    }
+
+
+def annotated(item, **annotations):
+    """`gang_size="2"` gives our annotation gang-size."""
+    own = {f"{GROUP}/{name.replace('_', '-')}": text for name, text in annotations.items()}
+    return item | {"metadata": item["metadata"] | {"annotations": own}}

@@ -12,10 +12,12 @@ _GROUPS = {
     "api/v1": "pods nodes namespaces events resourcequotas secrets serviceaccounts "
     "persistentvolumes persistentvolumeclaims",
     "apis/apps/v1": "deployments daemonsets",
+    "apis/batch/v1": "jobs",
+    "apis/scheduling.k8s.io/v1": "priorityclasses",
     "apis/policy/v1": "poddisruptionbudgets",
     "apis/coordination.k8s.io/v1": "leases",
     "apis/resource.k8s.io/v1": "resourceclaims resourceclaimtemplates resourceslices deviceclasses",
-    f"apis/{make.API}": "gpunodes gpuclaimparameters migdeviceclaimparameters",
+    f"apis/{make.API}": "gpunodes gpuclaimparameters migdeviceclaimparameters gpubudgets gpustandings",
 }
 _CLUSTER_WIDE = (
     "nodes",
@@ -23,6 +25,8 @@ _CLUSTER_WIDE = (
     "resourceslices",
     "deviceclasses",
     "gpunodes",
+    "gpubudgets",
+    "priorityclasses",
     "persistentvolumes",
 )
 

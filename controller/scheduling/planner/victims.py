@@ -7,7 +7,7 @@ from controller.placement.snapshot import Snapshot
 from controller.placement.state import Spot
 from controller.scheduling import costs
 from controller.scheduling.costs import FREE, Cost
-from controller.scheduling.holds import Hold
+from controller.scheduling.holds import Hold, Purpose
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -37,6 +37,7 @@ spec:
                   memory:
                     description: GPU memory, such as 160Gi.
                     x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
                 x-kubernetes-preserve-unknown-fields: true
                 nullable: true
               limit:
@@ -52,6 +53,7 @@ spec:
                     type: object
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
+                      nullable: true
                     nullable: true
                 x-kubernetes-preserve-unknown-fields: true
                 nullable: true

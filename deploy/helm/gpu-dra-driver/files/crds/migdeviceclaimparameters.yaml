@@ -74,6 +74,7 @@ spec:
                         type: object
                         additionalProperties:
                           x-kubernetes-int-or-string: true
+                          nullable: true
                         nullable: true
                       clients:
                         description: Book the limits for at least this many clients.

@@ -1,0 +1,52 @@
+"""For nodes that exist only in the API: reports their pods as ready, and lets deleted ones go."""
+
+import contextlib
+import threading
+from collections import Counter
+
+from tests.support.rest import ApiError
+
+
+class Kubelets(threading.Thread):
+    def __init__(self, cluster):
+        super().__init__(daemon=True)
+        self._cluster = cluster
+        self._stopping = threading.Event()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        assert self.is_alive()
+        self._stopping.set()
+        self.join(10)
+
+    def _serve(self, pod):
+        meta = pod["metadata"]
+        name, namespace = meta["name"], meta["namespace"]
+        if "deletionTimestamp" in meta:
+            self._cluster.delete("pods", name, namespace, grace=0)
+        elif pod["status"]["phase"] == "Pending":
+            container = {"name": "main", "image": "", "imageID": "", "containerID": "c://1"}
+            container |= {"ready": True, "restartCount": 0}
+            conditions = [*pod["status"].get("conditions", ()), {"type": "Ready", "status": "True"}]
+            status = {
+                "phase": "Running",
+                "conditions": conditions,
+                "containerStatuses": [container],
+            }
+            body = {"metadata": {"resourceVersion": meta["resourceVersion"]}, "status": status}
+            self._cluster.patch("pods", f"{name}/status", body, namespace)
+
+    def run(self):
+        while not self._stopping.wait(0.15):
+            for pod in self._cluster.list("pods", "", "fieldSelector=spec.nodeName!="):
+                with contextlib.suppress(ApiError):
+                    self._serve(pod)
+
+    def running(self):
+        """How many pods of each app run."""
+        pods = self._cluster.list("pods", "", "fieldSelector=status.phase=Running")
+        staying = (pod["metadata"] for pod in pods if "deletionTimestamp" not in pod["metadata"])
+        return dict(Counter(meta.get("labels", {}).get("app", meta["name"]) for meta in staying))
