@@ -36,8 +36,8 @@ class PlacedPod:
     gang: str | None
     movable: bool | None
     """None leaves it to the chart's default."""
-    has_reclaimed: bool
-    """Its team's guarantee won it its room."""
+    won_by: str | None
+    """The purpose of its hold, if evictions made its room."""
     since: float = field(compare=False)
     pod: Pod = field(compare=False)
     is_held_for: bool = False
@@ -60,10 +60,14 @@ class PlacedPod:
             priority=pod.spec.priority,
             gang=gang,
             movable=_movable(pod),
-            has_reclaimed=hold.has_reclaimed(pod),
+            won_by=hold.won_by(pod),
             since=since,
             pod=pod,
         )
+
+    @property
+    def has_reclaimed(self) -> bool:
+        return self.won_by == hold.RECLAIM
 
     @property
     def terminating(self) -> bool:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 
 from controller.placement.snapshot import Snapshot
 from controller.scheduling import explaining, revisits, tries
-from controller.scheduling.holds import Purpose
 from controller.scheduling.line import Hit, Line, Miss, Outcome, Planning, Until
 from controller.scheduling.planner import plan, starvation
 from controller.scheduling.planner.claimant import Claimant, MakeRoom, Obstacles
@@ -171,11 +170,8 @@ class Scheduler:
             if found:
                 view.snapshot.add(found, [claim.key for claim in workload.claims.unallocated])
                 if placed := workload.placed_on(found.node.name, now):
-                    placed = (
-                        dataclasses.replace(placed, has_reclaimed=purpose is Purpose.RECLAIM)
-                        if hold
-                        else placed
-                    )
+                    if purpose and purpose.evicts:
+                        placed = dataclasses.replace(placed, won_by=purpose.value)
                     view.snapshot.put_pod(workload.key, placed)
         queue.let_go(line, [workload.key for workload, _ in starts])
         return Admit(starts, seconds, purpose)

@@ -80,7 +80,7 @@ class Hold:
                     requests=(),
                     claim_keys=(),
                     movable=False,
-                    has_reclaimed=False,
+                    won_by=None,
                     is_held_for=True,
                 )
 

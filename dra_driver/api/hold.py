@@ -53,7 +53,7 @@ def has_evicted(pod: Pod) -> bool:
     return condition is not None and condition.status == "False" and condition.reason != ENDED
 
 
-def has_reclaimed(pod: Pod) -> bool:
-    """For a pod that has its GPUs: whether its team's guarantee won them."""
+def won_by(pod: Pod) -> str | None:
+    """For a pod that has its GPUs: the purpose of its hold, if pods were evicted for it."""
     condition = pod.condition(names.HOLD_CONDITION)
-    return condition is not None and condition.reason == RECLAIM
+    return condition.reason if condition and condition.reason in (RECLAIM, EVICTION) else None

@@ -33,7 +33,8 @@ def random_app(chance):
     return recipe | {"terminationGracePeriodSeconds": chance.choice([0, 1, 6])}
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+# These two once went round in circles, by reclaiming and by rebalancing.
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 276, 716}))
 def test_under_fixed_demand_no_limit_is_passed_and_evictions_stop(stage, life, seed):
     chance = random.Random(seed)
     stage.tuning = Tuning(rebalance_after_seconds=20, hold_after_seconds=chance.choice([15, 600]))

@@ -42,6 +42,8 @@ class _Loss(NamedTuple):
     memory: int
     smallest: int
     last_started: float
+    has_winners: bool = False
+    """Some of them got their room by evictions themselves."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -227,7 +229,10 @@ class Rights:
             is_all_lent = left + loss.smallest > team.guaranteed
             self.obstacles.guarantee |= not is_all_lent
             return is_all_lent or self.scope.refills
-        if self.team.lent_part(self._memory_after(tally, cost)) > team.lent_part(left):
+        # The claimant's own victims may find room again. Counting them as gone must not undo an
+        # earlier eviction, which could then be made a second time.
+        counted = Tally() if loss.has_winners else tally
+        if self.team.lent_part(self._memory_after(counted, cost)) > team.lent_part(left):
             return False
         settled_at = loss.last_started + self.view.tuning.rebalance_after_seconds
         if settled_at > self.now:
@@ -259,6 +264,7 @@ class Rights:
                 before.memory + memory,
                 min(before.smallest, memory),
                 max(before.last_started, victim.since),
+                before.has_winners or any(pod.won_by for pod in victim.pods),
             )
             losses, modesty = {**losses, team.name: loss}, self._lenders[victim.namespace]
             breaks = self.forecast.used_by(team).memory - loss.memory < team.guaranteed
