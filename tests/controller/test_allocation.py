@@ -53,6 +53,7 @@ def test_room_goes_by_priority_then_age_and_a_large_pod_holds_up_nobody(api):
                 "kind": "PriorityClass",
                 "metadata": {"name": "urgent"},
                 "value": 9,
+                "preemptionPolicy": "Never",
             }
         )
     )
@@ -82,7 +83,10 @@ def test_a_gpu_with_a_live_share_is_not_handed_out_in_any_other_way(api):
     api.patch("gpunodes", "a", {"spec": {"allowedStrategies": ["Exclusive", "TimeSlicing", "MIG"]}})
     for name, spec in {"whole": None, "seat": make.seats(4), "mig": make.mig("1g.10gb")}.items():
         api.start(name, spec)
-        assert api.waiting(name, "StrategyConflict") == "1 GPU: in use with MPS"
+        assert api.waiting(name, "StrategyConflict") == (
+            "1 GPU: in use with MPS"
+            " | the room nearest to free, on a, is taken by share in this namespace"
+        )
     assert (len(bound_pods(api)), api.grants("share")) == (1, before)
 
 

@@ -9,6 +9,7 @@ import random
 
 import pytest
 
+from controller.scheduling.view import Tuning
 from controller.term import Term, Timing
 from dra_driver.api.policy import Policy
 from dra_driver.clock import Clock
@@ -72,7 +73,8 @@ class Machine:
 
     async def restart(self):
         await self.stop()
-        self.term = Term(Client(self.transport), Policy(), Timing(orphan_seconds=0.2), Clock())
+        timing = Timing(orphan_seconds=0.2)
+        self.term = Term(Client(self.transport), Policy(), timing, Tuning(), Clock())
         self.task = asyncio.create_task(self.term.run())
 
     async def stop(self):

@@ -109,7 +109,11 @@ def test_four_pods_take_turns_on_an_l4_and_a_fifth_waits(cluster):
     cluster.all_running(4)
     assert cluster.machine().gpus()[0]["time_slice"] == 1
     cluster.create(make.pod("fifth", ["seat"]))
-    assert cluster.waiting("fifth", "NoRoom") == "1 GPU: not enough seats (needs 1; 0 is free)"
+    assert cluster.waiting("fifth", "NoRoom") in [
+        "1 GPU: not enough seats (needs 1; 0 is free)"
+        f" | the room nearest to free, on node-1, is taken by p{n} in this namespace"
+        for n in range(4)
+    ]
 
 
 def test_one_h100_follows_demand_through_every_strategy(cluster):
