@@ -9,8 +9,8 @@ from typing import NamedTuple
 from controller.placement.neighbours import PlacedPod
 from controller.placement.snapshot import Snapshot
 from controller.placement.state import Spot
-from controller.scheduling.costs import Cost
-from controller.scheduling.teams import Teams
+from controller.scheduling.costs import FREE, Cost
+from controller.scheduling.teams import Team, Teams
 from dra_driver.api.pod import Pod
 
 SLACK_SECONDS = 60
@@ -117,6 +117,11 @@ class Holds:
 
     def of_pod(self, key: str) -> Hold | None:
         return self._by_pod.get(key)
+
+    def starving_cost(self, team: Team) -> Cost:
+        """What the team holds against starvation."""
+        holds = (hold for hold in self.starving.values() if self._teams.of(hold.namespace) is team)
+        return sum((hold.cost for hold in holds), FREE)
 
     def put(self, hold: Hold) -> None:
         self.release(hold.owner)

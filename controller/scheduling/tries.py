@@ -12,6 +12,7 @@ from controller.placement.snapshot import Snapshot
 from controller.scheduling import costs, gangs, prices, shared_claims, vetoes
 from controller.scheduling.costs import FREE, Cost
 from controller.scheduling.gangs import Member
+from controller.scheduling.holds import Purpose
 from controller.scheduling.line import Hit, Line, Miss, Until
 from controller.scheduling.prices import Price
 from controller.scheduling.view import View
@@ -60,7 +61,6 @@ class Trial:
         self.starts: list[Start] = []
         self._cost = FREE
         self._miss = Miss()
-        # Each hold was within the limit with all the others, so a holder need not count them.
         self._hold = view.holds.get(line.claimant_key)
         if self._hold:
             self._hold.lift_in(self.snapshot)
@@ -78,11 +78,21 @@ class Trial:
         )
 
     def over_budget(self, more: Cost = FREE) -> NoFit | None:
-        team, teams = self._team, self._view.teams
-        if not team.has_limit:
+        if not self._team.has_limit:
             return None
-        used = teams.used(team) if self._hold else teams.used(team) + teams.held(team)
-        return team.refusal(used, self._cost + more)
+        taken = self._view.teams.used(self._team) + self._held_for_others()
+        return self._team.refusal(taken, self._cost + more)
+
+    def _held_for_others(self) -> Cost:
+        """The part of its team's holds that it has to leave alone."""
+        held = self._view.teams.held(self._team)
+        if self._hold is None:
+            return held
+        # A hold against starvation may pass the limit, and has no claim on what victims give up.
+        if self._hold.purpose is Purpose.STARVATION:
+            return held - self._view.holds.starving_cost(self._team)
+        # The other kinds were planned to be within the limit all together.
+        return FREE
 
     def run(
         self, members: Sequence[Member], among: Collection[str] | None, hints: Mapping[str, str]

@@ -457,3 +457,17 @@ def test_a_teams_small_pods_cannot_starve_its_large_one_of_budget(stage, life):
         life.add("small", "a")
         life.run()
     assert life.running() == {"large": 1, "other": 6}
+
+
+def test_budget_that_victims_give_up_is_not_taken_by_a_pod_that_has_waited_long(stage, life):
+    stage.node("n", "h100:4")
+    life.budget("team", limit="160Gi")
+    stage.tuning = Tuning(hold_after_seconds=5)
+    life.add("quick", terminationGracePeriodSeconds=1)
+    life.add("slow", terminationGracePeriodSeconds=20)
+    settled(stage, life)
+    life.add("patient")
+    life.run(10)
+    life.add("urgent", priority=9, request={"count": 2})
+    life.run(30)
+    assert (sorted(life.evicted), life.running()) == (["quick", "slow"], {"urgent": 1})

@@ -4,14 +4,17 @@ TEAM_SEEDS=2000 runs more of them.
 """
 
 import itertools
+import json
 import os
 import random
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 import pytest
 
 from controller.scheduling.view import Tuning
 from tests.support import checker, make
+from tests.support.memory_api import START
 
 SEEDS = int(os.environ.get("TEAM_SEEDS", 40))
 TEAMS = "abc"
@@ -33,8 +36,21 @@ def random_app(chance):
     return recipe | {"terminationGracePeriodSeconds": chance.choice([0, 1, 6])}
 
 
-# These two once went round in circles, by reclaiming and by rebalancing.
-@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 276, 716}))
+def holds_in_vain(life):
+    """Victims end within seconds here, so a hold that is about to expire has evicted for nothing."""
+    soon = START + timedelta(seconds=life.stage.loop.time() + 15)
+    return [
+        f"{key} has not started"
+        for key, pod in life.pods(running=False).items()
+        for condition in pod.get("status", {}).get("conditions", ())
+        if condition["reason"] in ("Reclaim", "Eviction")
+        and condition["message"]
+        and datetime.fromisoformat(json.loads(condition["message"])["until"]) < soon
+    ]
+
+
+# The last three are rare cases: cycles of reclaiming and of rebalancing, and a contested limit.
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 276, 716, 768}))
 def test_under_fixed_demand_no_limit_is_passed_and_evictions_stop(stage, life, seed):
     chance = random.Random(seed)
     stage.tuning = Tuning(rebalance_after_seconds=20, hold_after_seconds=chance.choice([15, 600]))
@@ -58,6 +74,7 @@ def test_under_fixed_demand_no_limit_is_passed_and_evictions_stop(stage, life, s
         faults.extend(checker.faults(gpus, grants) + checker.over_limits(gpus, grants, limits))
 
     faults, stage.api.before_write = [], check
+    life.on_tick = lambda: faults.extend(holds_in_vain(life))
     stage.lead()
     for number in range(8):
         life.add(f"app{number}", chance.choice(TEAMS), **random_app(chance))
