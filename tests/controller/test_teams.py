@@ -354,7 +354,6 @@ def test_the_guides_examples_and_what_each_user_sees_of_them(api, teams):
     seen = [
         api.gpu(*command, tenant) for command in (["budget"], ["queue"], ["why", queue[1]["pod"]])
     ]
-    print(*seen, api.gpu("budget"), sep="\n")
     assert words(seen[0])[1:] == table[:1]
     assert [line.split()[0] for line in seen[1].splitlines()] == ["PLACE", "1", "2"]
     assert "its place is 2 in the cluster's line" in seen[2]

@@ -187,6 +187,12 @@ def test_an_extended_resource_name_needs_the_scheduler_to_allocate():
     assert "extendedResourceName needs allocator=scheduler" in refused.stderr
 
 
+def test_moves_need_the_controller_to_allocate():
+    settings = "--set=allocator=scheduler,scheduling.movableByDefault=true"
+    refused = helm("template", sources.CHART, "--kube-version=1.34.3", settings)
+    assert "scheduling.movableByDefault needs allocator=controller" in refused.stderr
+
+
 @pytest.mark.parametrize(("value", "surge"), [("true", "10%"), ("null", "10%"), ("false", 0)])
 def test_the_plugin_surges_unless_told_not_to(value, surge):
     strategy = render(f"plugin.surge={value}")["DaemonSet", "plugin"]["spec"]["updateStrategy"]

@@ -156,6 +156,15 @@ def test_a_name_is_resolved_or_refused_and_the_manifest_can_be_applied_again(clu
     assert request["capacity"]["requests"] == {"memory": "4Gi", "compute": "50", "clients": "1"}
 
 
+def test_budgets_and_gangs_say_that_they_need_the_controller(cluster):
+    with pytest.raises(ApiError, match="budgets need the chart value allocator: controller"):
+        cluster.create(make.budget("team", [cluster.namespace], limit="1Gi"))
+    use(cluster, "Exclusive")
+    cluster.create(make.template("gpu", make.devices()))
+    cluster.create(make.annotated(make.pod("member", ["gpu"]), gang_size="1"))
+    assert "gang-size does nothing here" in cluster.event("member", "NeedsController")
+
+
 def test_translation_keeps_to_a_quota(cluster):
     use(cluster, "Exclusive")
     cluster.translating()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from dra_driver.api.policy import Policy
 from tests.support import make
 
 
@@ -182,3 +183,12 @@ def test_a_guarantee_that_cannot_be_met_is_reported(stage, life):
     writes = len(stage.api.writes)
     life.run(60)
     assert len(stage.api.writes) == writes
+
+
+def test_a_stored_budget_says_that_nothing_enforces_it_while_kube_scheduler_allocates(stage, life):
+    stage.policy = Policy(allocator="scheduler")
+    life.budget("a", limit="10Gi")
+    stage.lead()
+    life.run()
+    valid = life.status("a")["Valid"]
+    assert (valid["status"], valid["reason"]) == ("False", "NeedsController")
