@@ -60,8 +60,12 @@ def _seconds(value: object) -> float:
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION.findall(text))
 
 
+def is_namespace(name: str) -> bool:
+    return _NAMESPACE.fullmatch(name) is not None
+
+
 def _namespace(name: str) -> str:
-    if not _NAMESPACE.fullmatch(name):
+    if not is_namespace(name):
         raise ValueError(f"{quoted(name)} is not a namespace's name; list each one in full")
     return name
 

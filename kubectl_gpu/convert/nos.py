@@ -8,6 +8,7 @@ from typing import Any
 
 from dra_driver.api import budget, names
 from dra_driver.api.model import InputError, printable, quoted, suggest
+from dra_driver.api.quantity import parse_quantity
 from kubectl_gpu.convert.classic import plain, require_map
 from kubectl_gpu.convert.edits import replace_keys
 
@@ -18,15 +19,16 @@ _KINDS = ("ElasticQuota", "CompositeElasticQuota")
 _FIELDS = ("min", "max", "namespaces")
 _MEMORY = "nos.nebuly.com/gpu-memory"
 _GB_OF_A_GPU = 32
+# Kubernetes stores 1000 as 1k, and 0.5 as 500m. Any other suffix is a unit, written by mistake.
+_AMOUNT = re.compile(r"[0-9]{1,9}(\.[0-9]{1,3})?[km]?")
 _SLICE = re.compile(r"nvidia\.com/(?:mig-[0-9]+g\.|gpu-)([0-9]{1,4})gb")
 
 
 def _number(value: object, where: str) -> Fraction:
-    if isinstance(value, bool) or not re.fullmatch(
-        r"[0-9]{1,9}(\.[0-9]{1,3})?", str(value).strip()
-    ):
+    text = str(value).strip()
+    if not _AMOUNT.fullmatch(text):
         raise InputError(f"{where}: {quoted(value)} is not a plain number; nos counts GB as 64")
-    return Fraction(str(value).strip())
+    return parse_quantity(text)
 
 
 def _gb_each(resource: str) -> int | None:
@@ -62,6 +64,8 @@ def _gib(resources: Any, where: str, note: Note) -> int | None:
 
 def _budget_for(item: Any, where: str, note: Note) -> tuple[str, dict[str, Any], int]:
     """Its name, its spec, and its guarantee in Gi."""
+    if (kind := printable(str(item["kind"]))) not in _KINDS:
+        raise InputError(f"{where}: kind: is not one of nos's; {suggest(kind, _KINDS, 'kinds')}")
     meta, spec = item.get("metadata", {}), require_map(item.get("spec"), f"{where}: spec")
     is_composite = item["kind"] == _KINDS[1]
     fields = _FIELDS if is_composite else _FIELDS[:2]
@@ -99,9 +103,7 @@ def _refuse_overlaps(budgets: Sequence[tuple[Any, str]]) -> None:
 def convert(objects: Sequence[tuple[Any, str]], note: Note) -> None:
     """Changes the quotas among these objects in place."""
     quotas = [
-        (item, where)
-        for item, where in objects
-        if item["kind"] in _KINDS and str(item.get("apiVersion")).startswith(_GROUP)
+        (item, where) for item, where in objects if str(item.get("apiVersion")).startswith(_GROUP)
     ]
     made = [_budget_for(item, where, note) for item, where in quotas]
     # nos lends in proportion to the minimums.

@@ -15,7 +15,7 @@ from controller.placement.cel import compile_selector
 from controller.placement.demand import Demand, NodeNeeds, Option, Request, Want
 from controller.placement.keys import one_copy
 from controller.placement.state import NodeState
-from dra_driver.api import names
+from dra_driver.api import budget, names
 from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory
 from dra_driver.api.model import InputError, printable, quoted
 from dra_driver.api.parameters import MAX_DEVICES
@@ -174,7 +174,12 @@ def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
     if (ended := row.number("deletion_time", _MAX_SECONDS)) < started:
         raise InputError(f"{row.where}: deletion_time is before the pod's start; write seconds")
     priority = row.number("priority", 10**9) if row.text("priority") else 0
-    return TimedPod(pod, created, ended - started, row.text("namespace") or "default", priority)
+    if not budget.is_namespace(namespace := row.text("namespace") or "default"):
+        raise InputError(
+            f"{row.where}: namespace: {quoted(namespace)} is not a namespace's name; "
+            "write lower-case letters, digits and hyphens"
+        )
+    return TimedPod(pod, created, ended - started, namespace, priority)
 
 
 def read_timed_pods(path: Path) -> list[TimedPod]:

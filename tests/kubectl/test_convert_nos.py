@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from ruamel.yaml import YAML
 
@@ -44,6 +46,17 @@ def test_weights_keep_their_proportions_past_the_largest_one():
     assert [budget["spec"]["weight"] for budget in budgets] == [1000, 21]
 
 
+def test_quotas_convert_as_kubectl_lists_them():
+    quota = {
+        "apiVersion": "nos.nebuly.com/v1alpha1",
+        "kind": "ElasticQuota",
+        "metadata": {"name": "quota", "namespace": "speech", "uid": "1", "resourceVersion": "4"},
+        "spec": {"min": {"nvidia.com/gpu": "500m"}, "max": {"nos.nebuly.com/gpu-memory": "1k"}},
+    }
+    (listed,), _ = converted(json.dumps({"apiVersion": "v1", "kind": "List", "items": [quota]}))
+    assert listed["items"] == [make.budget("speech", ["speech"], "16Gi", "1000Gi", weight=16)]
+
+
 def test_a_maximum_of_zero_stays_a_limit():
     budgets, _ = converted(QUOTAS.replace("64", "0").replace('"160"', "0"))
     assert budgets[0]["spec"]["limit"] == {"memory": "0Gi"}
@@ -58,6 +71,7 @@ def test_a_maximum_of_zero_stays_a_limit():
         ('"160"', "160Gi", "spec.max.nos.nebuly.com/gpu-memory: '160Gi' is not a plain number"),
         ('"160"', "32", "limit.memory: is below guaranteed.memory"),
         ('gpu-memory: "160"', 'gpu-memroy: "160"', "gpu-memroy: cannot be converted"),
+        ("kind: ElasticQuota", "kind: Elasticquota", "kind: is not one of nos's"),
         ("  max:", "  maximum:", "spec.maximum: unknown field"),
         ('{nos.nebuly.com/gpu-memory: "160"}', "160", "spec.max must be a map"),
     ],

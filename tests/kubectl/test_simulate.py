@@ -145,3 +145,4 @@ def test_a_timed_replay_names_what_is_wrong_with_its_input(tmp_path, files):
     assert "has no column creation_time" in simulate(*files, "--timed")
     assert "--movable needs --timed" in simulate(*files, "--movable")
     assert "pods.csv:2: deletion_time is before" in timed(tmp_path, [(1, 2, 1, "")])
+    assert "pods.csv:2: namespace: 'Speech' is not" in timed(tmp_path, [(1, 0, 1, "Speech,0")])
