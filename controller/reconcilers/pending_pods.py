@@ -152,6 +152,8 @@ class PendingPods:
         if patience_seconds > 0:
             return patience_seconds
         if pod.gated:
+            # Kubernetes makes no claim for a pod whose PodGroup is missing.
+            self._handle.gangs.require_group(pod)
             alias = next(alias for alias, key in pod.claim_keys().items() if key is None)
             text = (
                 f"no claim has been made for {alias}; check that its ResourceClaimTemplate exists"

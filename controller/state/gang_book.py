@@ -50,20 +50,25 @@ class GangBook:
     def running(self, gang: str) -> list[Pod]:
         return list(filter(self._is_running, self._watches.pods_by_gang[gang]))
 
-    def _size_of_group(self, pod: Pod) -> tuple[int, int] | None:
-        """Its minCount, and how many of its pods count towards that without our GPUs."""
+    def require_group(self, pod: Pod) -> PodGroup | None:
+        """The PodGroup that the pod names, if any. Raises InputError if it does not exist."""
         key = gangs.pod_group_key(pod)
         if key is None or not self._watches.pod_groups.is_served:
             return None
         if (group := self._watches.pod_groups.get(key)) is None:
             message = f"PodGroup {key} does not exist; create it, or correct the name"
             raise ReasonError(Reason.GANG_INCOMPLETE, message)
-        if (policy := group.spec.scheduling_policy.gang) is None:
+        return group
+
+    def _size_of_group(self, pod: Pod) -> tuple[int, int] | None:
+        """Its minCount, and how many of its pods count towards that without our GPUs."""
+        group = self.require_group(pod)
+        if group is None or (policy := group.spec.scheduling_policy.gang) is None:
             return None
         if policy.min_count > gangs.MAX_SIZE:
-            message = f"PodGroup {key}: minCount is over {gangs.MAX_SIZE}; split the gang"
+            message = f"PodGroup {group.key}: minCount is over {gangs.MAX_SIZE}; split the gang"
             raise ReasonError(Reason.TOO_COSTLY, message)
-        members = self._watches.pods_by_gang[gangs.key_of_group(key)]
+        members = self._watches.pods_by_gang[gangs.key_of_group(group.key)]
         others = (p for p in members if not p.spec.resource_claims or self._is_foreign(p.key))
         return policy.min_count, sum(1 for _ in others)
 
