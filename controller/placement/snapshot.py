@@ -71,6 +71,10 @@ class Snapshot:
         inherited = self._parent.nodes() if self._parent else ()
         return list(({node.name: node for node in inherited} | self._own.nodes).values())
 
+    def named_nodes(self) -> list[tuple[str, NodeState]]:
+        """Not for forks."""
+        return list(self._own.nodes.items())
+
     def models(self) -> list[Card]:
         return self._parent.models() if self._parent else list(self._own.models)
 
@@ -82,7 +86,7 @@ class Snapshot:
         """The node without the room that is held on it. Not for forks."""
         return self._without_holds.get(name) or self._own.nodes.get(name)
 
-    def _held_on(self, name: str) -> list[Spot]:
+    def held_on(self, name: str) -> list[Spot]:
         return [spot for spots in self.held.get(name, {}).values() for spot in spots]
 
     def put_node(self, node: NodeState) -> None:
@@ -94,7 +98,7 @@ class Snapshot:
             self.on_booking(self.booked(name), node)
             self._without_holds.pop(name, None)
             if name in self.held:
-                self._without_holds[name], node = node, node.plus(self._held_on(name))
+                self._without_holds[name], node = node, node.plus(self.held_on(name))
         self._own.update(node)
         self._note(NodeChange(name, before, node))
 
@@ -168,7 +172,7 @@ class Snapshot:
         needs, name = plan.demand.node, plan.node.name
         node = plan.node.after(plan.fit.usages, () if needs.bound else needs.resources)
         if name in self.held:
-            node = node.minus(self._held_on(name))
+            node = node.minus(self.held_on(name))
         if claim_keys and (known := self.node(name)):
             own = {key: shares for n, key in enumerate(claim_keys) if (shares := plan.booked(n))}
             node = dataclasses.replace(node, claims={**known.claims, **own})

@@ -101,10 +101,10 @@ class Forecaster:
         valid_until = min(deadlines.values(), default=math.inf)
         return _Departures(node, after, pods, costs.between(after, node), valid_until)
 
-    def residents(self, node: NodeState) -> Residents:
+    def residents(self, name: str, node: NodeState) -> Residents:
         """`node` is of the snapshot itself."""
-        known = self._residents.get(node.name)
+        known = self._residents.get(name)
         if known is None or known.node is not node:
-            pods = self._snapshot.neighbours.on_node(node.name)
-            known = self._residents[node.name] = Residents(node, pods)
+            pods, held = self._snapshot.neighbours.on_node(name), self._snapshot.held_on(name)
+            known = self._residents[name] = Residents(node, pods, held)
         return known

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from controller.scheduling.planner import search
 from controller.scheduling.view import Tuning
 from dra_driver.kube.errors import DisruptionBudgetError
 from tests.support import make
@@ -471,3 +472,22 @@ def test_budget_that_victims_give_up_is_not_taken_by_a_pod_that_has_waited_long(
     life.add("urgent", priority=9, request={"count": 2})
     life.run(30)
     assert (sorted(life.evicted), life.running()) == (["quick", "slow"], {"urgent": 1})
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_gpus_that_are_held_for_others_do_not_pass_for_cheap_ones(stage, life, monkeypatch, count):
+    """With the least effort, as in a large cluster, only the best-ranked nodes are searched."""
+    monkeypatch.setattr(search, "_EFFORT", 0)
+    monkeypatch.setattr(search, "_LEAST_EFFORT", 0)
+    slow = {"owned": False, "terminationGracePeriodSeconds": 100}
+    stage.lead()
+    for name in ("n0", "n1"):
+        stage.node(name, f"h100:{2 * count}")
+        life.add("whole", replicas=count, **slow)
+        life.run()
+        life.add("half", replicas=2 * count, spec=HALF, **slow)
+        life.run()
+    for _ in range(2):
+        life.add("urgent", priority=9, request={"count": count})
+        life.run()
+    assert life.evicted == ["whole"] * 2 * count

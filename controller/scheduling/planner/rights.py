@@ -36,6 +36,10 @@ class Harm(NamedTuple):
     work_lost: float = 0
 
 
+Outlook = tuple[float, ...]
+"""Roughly the least harm on one node, in the order of `Harm`. It is a plain tuple for speed."""
+
+
 class _Loss(NamedTuple):
     """Another team's victims."""
 
@@ -159,17 +163,17 @@ class Rights:
         """Whether the only way to take it is to move it."""
         return bool(victim.pods) and not all(map(self._may_evict_pod, victim.pods))
 
-    def outlook(self, residents: Residents) -> Harm | None:
-        """Roughly the least harm that a victim on this node would do. None if it has none."""
-        if self.scope.evicts and (lent := self._lenders.keys() & residents.first_of.keys()):
-            first = residents.first_of[min(lent, key=self._lenders.__getitem__)]
-            modesty = self._lenders[first.namespace]
-            return Harm(Means.RECLAIM, _LOWEST, False, 1, modesty, first.priority, -first.since)
+    def outlook(self, residents: Residents, count: int) -> Outlook | None:
+        """`count` is how many pods would have to go. None if the node has no victim."""
+        if self.scope.evicts and (lent := self._lenders.keys() & residents.cheapest_of.keys()):
+            namespace = min(lent, key=self._lenders.__getitem__)
+            priority, age = residents.cheapest_of[namespace]
+            return Means.RECLAIM, _LOWEST, count, self._lenders[namespace], priority, age
         for pod in residents.pods:
             if self.may_take(pod):
                 preempts = self._may_evict_pod(pod)
                 means, own = (Means.PREEMPT, pod.priority) if preempts else (Means.MOVE, _LOWEST)
-                return Harm(means, own, False, 1, _LOWEST, pod.priority, -pod.since)
+                return means, own, count, _LOWEST, pod.priority, -pod.since
             if pod.priority >= self.claimant.priority and not self.scope.moves:
                 break
         return None

@@ -13,7 +13,7 @@ from controller.scheduling.planner.claimant import Means
 from controller.scheduling.planner.draft import Arrival, Draft
 from controller.scheduling.planner.landings import Landings
 from controller.scheduling.planner.node_search import NodeSearch, Option, Task
-from controller.scheduling.planner.rights import Rights
+from controller.scheduling.planner.rights import Outlook, Rights
 from controller.scheduling.planner.victims import Victims
 from controller.scheduling.prices import Shape
 from controller.scheduling.residents import Residents
@@ -29,6 +29,8 @@ _LEAST_EFFORT = 20
 _MAX_MOVE_CHECKS = 3000
 _BACKTRACKED_MEMBERS = 8
 _MAX_BACKTRACK_CHECKS = 5000
+
+_Ranked = tuple[Outlook, str, Residents]
 
 
 class Search:
@@ -50,7 +52,7 @@ class Search:
         if effort is None:
             effort = _EFFORT_IF_LARGE if rights.view.snapshot.node_count > _LARGE_NODES else _EFFORT
         self._effort = max(_LEAST_EFFORT, effort // len(self._members))
-        self._ranked: dict[Shape, dict[str, Residents]] = {}
+        self._ranked: dict[Shape, list[_Ranked]] = {}
         self._hopeless: dict[Demand, set[str]] = {}
         self._spent = 0
 
@@ -123,7 +125,7 @@ class Search:
         barred = yield from vetoes.all_for(workload, draft.trial.neighbours)
         # In one line of drafts room only gets scarcer, so a node that fails once stays out.
         hopeless = set() if keeps_all else self._hopeless.setdefault(demand, set())
-        for name, residents in (yield from self._rank(shape)).items():
+        for _, name, residents in (yield from self._rank(shape)):
             if name in hopeless or demand.node.pinned_to not in ("", name):
                 continue
             if node := draft.trial.node(name):
@@ -136,29 +138,30 @@ class Search:
         self._spent += task.spent
         return task.options
 
-    def _rank(self, shape: Shape) -> Steps[dict[str, Residents]]:
+    def _rank(self, shape: Shape) -> Steps[list[_Ranked]]:
         if shape in self._ranked:
             return self._ranked[shape]
         rights, view = self._rights, self._rights.view
-        yielding = {spot.node for hold in rights.beaten for spot in hold.spots}
-        ranked: list[tuple[tuple[float, ...], str, Residents]] = []
+        # The estimates count all held room as taken, and the claimant can have that of these holds.
+        holds = filter(None, (view.holds.get(rights.claimant.key), *rights.beaten))
+        yielding = {spot.node for hold in holds for spot in hold.spots}
+        ranked: list[_Ranked] = []
         free_gpus = 0.0
-        for batch in batches(view.snapshot.nodes(), 16):
-            for node in batch:
-                residents = view.forecaster.residents(node)
-                free_gpus += residents.free_gpus
-                if node.name in self._avoid:
+        for batch in batches(view.snapshot.named_nodes(), 16):
+            for name, node in batch:
+                residents = view.forecaster.residents(name, node)
+                if not rights.scope.evicts:
+                    free_gpus += residents.free_gpus
+                if name in self._avoid:
                     continue
-                if node.name in yielding:
-                    ranked.append(((Means.YIELD,), node.name, residents))
-                elif harm := rights.outlook(residents):
-                    count = residents.evictions_for(shape)
-                    key = (harm.means, harm.own_priority, count, *harm[4:])
-                    ranked.append((key, node.name, residents))
+                if name in yielding:
+                    ranked.append(((Means.YIELD,), name, residents))
+                elif outlook := rights.outlook(residents, residents.evictions_for(shape)):
+                    ranked.append((outlook, name, residents))
             yield
         # Moves only rearrange, so they cannot help a cluster that is simply full.
         if not rights.scope.evicts and free_gpus < shape.devices * shape.part - 1e-6:
             ranked = [entry for entry in ranked if entry[1] in yielding]
         ranked.sort()
-        self._ranked[shape] = {name: residents for _, name, residents in ranked}
-        return self._ranked[shape]
+        self._ranked[shape] = ranked
+        return ranked

@@ -10,7 +10,7 @@ from controller.scheduling.holds import Backoff, Hold, Place, Purpose
 from controller.scheduling.planner.claimant import MakeRoom
 from controller.scheduling.planner.draft import Draft
 from controller.scheduling.planner.landings import Landings
-from controller.scheduling.planner.rights import Harm, Rights, Scope, Tally
+from controller.scheduling.planner.rights import Harm, Outlook, Rights, Scope, Tally
 from controller.scheduling.planner.search import Search
 from controller.scheduling.planner.victims import Victim, Victims
 from controller.scheduling.residents import Residents
@@ -33,8 +33,8 @@ class Patience(Rights):
     def must_move(self, victim: Victim) -> bool:
         return False
 
-    def outlook(self, residents: Residents) -> Harm | None:
-        return Harm(work_lost=-residents.free_gpus)
+    def outlook(self, residents: Residents, count: int) -> Outlook | None:
+        return 0, count, -residents.free_gpus
 
     def affords(self, cost: Cost) -> bool:
         return self.team.affords(FREE, cost)
