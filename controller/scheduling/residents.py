@@ -28,7 +28,9 @@ class Residents:
     """The pods that could be victims: all but the node's own, and those that are leaving anyway."""
 
     __slots__ = (
+        "_by_freed",
         "_free_parts",
+        "_freed_alone",
         "_most_free",
         "_pods_on_emptiest",
         "cheapest_of",
@@ -65,6 +67,15 @@ class Residents:
             for taken, kept in zip(parts, held_parts, strict=True)
         ]
         """For each GPU: how much of it is free with none, one, two and so on of its largest pods gone."""
+        alone = (
+            (free[0] + part, pod)
+            for free, on_gpu, taken in zip(self._free_parts, self.on_gpu, parts, strict=True)
+            for pod, part in zip(on_gpu, taken, strict=True)
+        )
+        ordered = sorted(alone, key=lambda entry: entry[0])
+        self._freed_alone = [part for part, _ in ordered]
+        """How much of its GPU is free once one pod has gone, for each pod, the least first."""
+        self._by_freed = [pod for _, pod in ordered]
         columns = itertools.zip_longest(*self._free_parts, fillvalue=0.0)
         self._most_free = list(itertools.accumulate(map(max, columns), max))
         counts = sorted(
@@ -72,6 +83,13 @@ class Residents:
             for on_gpu, kept in zip(self.on_gpu, held_parts, strict=True)
         )
         self._pods_on_emptiest = list(itertools.accumulate(counts, initial=0))
+
+    def enough_alone(self, shape: Shape) -> list[PlacedPod] | None:
+        """The pods that would each leave enough of a GPU free. None if any of them would."""
+        if shape.devices > 1:
+            return []
+        start = bisect.bisect_left(self._freed_alone, shape.part - 1e-6)
+        return self._by_freed[start:] if start else None
 
     def evictions_for(self, shape: Shape) -> int:
         """An estimate, which knows nothing of strategies or of who may be evicted.

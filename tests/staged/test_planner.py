@@ -474,11 +474,32 @@ def test_budget_that_victims_give_up_is_not_taken_by_a_pod_that_has_waited_long(
     assert (sorted(life.evicted), life.running()) == (["quick", "slow"], {"urgent": 1})
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_gpus_that_are_held_for_others_do_not_pass_for_cheap_ones(stage, life, monkeypatch, count):
-    """With the least effort, as in a large cluster, only the best-ranked nodes are searched."""
+@pytest.fixture
+def hurried(monkeypatch):
+    """As in a large cluster, only the best-ranked nodes are searched."""
     monkeypatch.setattr(search, "_EFFORT", 0)
     monkeypatch.setattr(search, "_LEAST_EFFORT", 0)
+
+
+@pytest.mark.parametrize("namespace", ["team", "borrower"])
+def test_a_node_is_ranked_by_the_pods_that_may_go(stage, life, hurried, namespace):
+    life.budget("team", guaranteed="160Gi")
+    stage.lead()
+    stage.node("n0", "h100:1")
+    life.add("whole", namespace)
+    life.run()
+    stage.node("n1", "h100:2")
+    life.add("important", priority=9)
+    life.run()
+    life.add("half", namespace, replicas=2, spec=HALF)
+    life.run()
+    life.add("urgent", priority=9)
+    life.run()
+    assert life.evicted == ["whole"]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_gpus_that_are_held_for_others_do_not_pass_for_cheap_ones(stage, life, hurried, count):
     slow = {"owned": False, "terminationGracePeriodSeconds": 100}
     stage.lead()
     for name in ("n0", "n1"):
@@ -491,3 +512,16 @@ def test_gpus_that_are_held_for_others_do_not_pass_for_cheap_ones(stage, life, m
         life.add("urgent", priority=9, request={"count": count})
         life.run()
     assert life.evicted == ["whole"] * 2 * count
+
+
+def test_a_gangs_later_members_look_beyond_the_node_of_its_first(stage, life, hurried):
+    stage.lead()
+    for name in ("n0", "n1"):
+        stage.node(name, "h100:2")
+        life.add("whole")
+        life.run()
+        life.add("half", replicas=2, spec=HALF)
+        life.run()
+    life.add("gang", replicas=2, priority=9, notes={"gang-size": "2"})
+    life.run()
+    assert life.evicted == ["whole", "whole"]

@@ -14,6 +14,7 @@ from controller.scheduling.forecast import Forecast
 from controller.scheduling.holds import Hold, Purpose
 from controller.scheduling.planner.claimant import Claimant, Means, Obstacles
 from controller.scheduling.planner.victims import Victim
+from controller.scheduling.prices import Shape
 from controller.scheduling.residents import Residents
 from controller.scheduling.teams import NO_BUDGET, Team
 from controller.scheduling.view import View
@@ -37,7 +38,10 @@ class Harm(NamedTuple):
 
 
 Outlook = tuple[float, ...]
-"""Roughly the least harm on one node, in the order of `Harm`. It is a plain tuple for speed."""
+"""Roughly the least harm on one node: the means, own priority and pods of `Harm`, then its rest.
+
+It is a plain tuple, since one is made for every node in each search.
+"""
 
 
 class _Loss(NamedTuple):
@@ -163,17 +167,33 @@ class Rights:
         """Whether the only way to take it is to move it."""
         return bool(victim.pods) and not all(map(self._may_evict_pod, victim.pods))
 
-    def outlook(self, residents: Residents, count: int) -> Outlook | None:
-        """`count` is how many pods would have to go. None if the node has no victim."""
-        if self.scope.evicts and (lent := self._lenders.keys() & residents.cheapest_of.keys()):
-            namespace = min(lent, key=self._lenders.__getitem__)
+    def outlook(self, residents: Residents, shape: Shape) -> Outlook | None:
+        """None if the node has no victim."""
+        alone, lenders = residents.enough_alone(shape), self._lenders if self.scope.evicts else {}
+        lent_alone = [
+            (lenders[pod.namespace], pod.priority, -pod.since)
+            for pod in alone or ()
+            if pod.namespace in lenders
+        ]
+        if lent_alone:
+            return Means.RECLAIM, _LOWEST, 1, *min(lent_alone)
+        count = 1 if alone is None else max(2, residents.evictions_for(shape))
+        if lent := lenders.keys() & residents.cheapest_of.keys():
+            namespace = min(lent, key=lenders.__getitem__)
             priority, age = residents.cheapest_of[namespace]
-            return Means.RECLAIM, _LOWEST, count, self._lenders[namespace], priority, age
+            return Means.RECLAIM, _LOWEST, count, lenders[namespace], priority, age
+        if (first := self._first_to_take(residents)) is None:
+            return None
+        preempts = self._may_evict_pod(first)
+        means, own = (Means.PREEMPT, first.priority) if preempts else (Means.MOVE, _LOWEST)
+        starts = [p.since for p in alone or () if p.priority == first.priority and self.may_take(p)]
+        count, since = (1, max(starts)) if starts else (count, first.since)
+        return means, own, count, _LOWEST, first.priority, -since
+
+    def _first_to_take(self, residents: Residents) -> PlacedPod | None:
         for pod in residents.pods:
             if self.may_take(pod):
-                preempts = self._may_evict_pod(pod)
-                means, own = (Means.PREEMPT, pod.priority) if preempts else (Means.MOVE, _LOWEST)
-                return means, own, count, _LOWEST, pod.priority, -pod.since
+                return pod
             if pod.priority >= self.claimant.priority and not self.scope.moves:
                 break
         return None

@@ -4,6 +4,7 @@ Nodes are ranked by a quick estimate and searched in that order. Once a set is k
 effort goes into a better one; until then, every node is searched.
 """
 
+import bisect
 from collections.abc import Collection
 
 from controller.placement.demand import Demand
@@ -22,7 +23,7 @@ from dra_driver.steps import Steps, batches
 # Efforts are in checks of one node's state, and are shared among a gang's members. A large cluster
 # needs less, since its best-ranked nodes are nearly always good ones.
 _EFFORT = 1000
-_EFFORT_IF_LARGE = 80
+_EFFORT_IF_LARGE = 40
 _LARGE_NODES = 100
 _LEAST_EFFORT = 20
 # Moves are only the first choice, so a search for them that keeps failing is cut short.
@@ -61,6 +62,8 @@ class Search:
         for _ in self._members:
             if not (options := (yield from self._options(draft, keeps_all=False))):
                 break
+            if len(options[-1].tally.victims) > len(draft.tally.victims):
+                self._demote(options[-1].arrival.plan.node.name)
             draft = self._with(draft, options[-1])
         else:
             return draft
@@ -69,6 +72,14 @@ class Search:
         # The best victims for one member may leave no lawful ones for the next.
         self._spent = 0
         return (yield from self._backtrack(Draft.begin(self._rights)))
+
+    def _demote(self, name: str) -> None:
+        """The node has lost its cheapest victims, so the next member will need more of them there."""
+        for ranked in self._ranked.values():
+            found = next((n for n, entry in enumerate(ranked) if entry[1] == name), None)
+            if found is not None:
+                (means, own_priority, count, *rest), _, residents = ranked.pop(found)
+                bisect.insort(ranked, ((means, own_priority, count + 1, *rest), name, residents))
 
     def _backtrack(self, draft: Draft) -> Steps[Draft | None]:
         if len(draft.arrivals) == len(self._members):
@@ -155,8 +166,8 @@ class Search:
                 if name in self._avoid:
                     continue
                 if name in yielding:
-                    ranked.append(((Means.YIELD,), name, residents))
-                elif outlook := rights.outlook(residents, residents.evictions_for(shape)):
+                    ranked.append(((Means.YIELD, 0, 0), name, residents))
+                elif outlook := rights.outlook(residents, shape):
                     ranked.append((outlook, name, residents))
             yield
         # Moves only rearrange, so they cannot help a cluster that is simply full.

@@ -13,6 +13,7 @@ from controller.scheduling.planner.landings import Landings
 from controller.scheduling.planner.rights import Harm, Outlook, Rights, Scope, Tally
 from controller.scheduling.planner.search import Search
 from controller.scheduling.planner.victims import Victim, Victims
+from controller.scheduling.prices import Shape
 from controller.scheduling.residents import Residents
 from controller.scheduling.view import View
 from dra_driver.steps import Steps
@@ -33,8 +34,8 @@ class Patience(Rights):
     def must_move(self, victim: Victim) -> bool:
         return False
 
-    def outlook(self, residents: Residents, count: int) -> Outlook | None:
-        return 0, count, -residents.free_gpus
+    def outlook(self, residents: Residents, shape: Shape) -> Outlook | None:
+        return 0, 0, residents.evictions_for(shape), -residents.free_gpus
 
     def affords(self, cost: Cost) -> bool:
         return self.team.affords(FREE, cost)
