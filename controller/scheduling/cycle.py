@@ -28,6 +28,8 @@ LIMIT_SECONDS = 5.0
 """For one try, or one explanation, in a cluster of up to 1,000 nodes. It grows with larger ones."""
 # After a planning in vain, a line rests for this many times as long as that took.
 _REST_FACTOR = 20
+# Finding who has a line's room costs more than its reason does. In a backlog, only the first get it.
+_MAX_WITH_HOLDERS = 100
 
 
 class Scheduler:
@@ -38,6 +40,8 @@ class Scheduler:
         self.queue = PendingQueue(view)
         self.revisits = Revisits(self.queue, view)
         self._cpu = cpu
+        self._explained = 0
+        """The lines that have been taken up since all were last explained."""
 
     def cycle(self, now: float) -> Iterator[Decision]:
         """Decides until nothing is due or the budget is spent. Act on each decision as it comes."""
@@ -69,15 +73,18 @@ class Scheduler:
         for _ in self._rounds():
             if (line := queue.to_explain.first()) is None:
                 return
-            job = line.explaining or Job(
-                explaining.explain_miss(line, queue, self.view, now), self._cpu
-            )
-            line.explaining = job
+            if line.explaining is None:
+                self._explained += 1
+                names_holders = self._explained <= _MAX_WITH_HOLDERS
+                steps = explaining.explain_miss(line, queue, self.view, now, names_holders)
+                line.explaining = Job(steps, self._cpu)
+            job = line.explaining
             queue.to_explain.charge(line, job.advance(BUDGET_SECONDS))
             no_fit = job.result if job.done else _over_limit(job.seconds, self.view.snapshot)
             if job.done or no_fit:
                 line.explaining = None
                 queue.to_explain.discard(line)
+                self._explained = self._explained if queue.to_explain else 0
             if no_fit:
                 yield from queue.tell(line, no_fit)
 

@@ -106,12 +106,6 @@ def _with_holders(no_fit: NoFit, line: Line, view: View, now: float) -> Steps[No
         return NoFit(Reason.TOO_LARGE, (f"{text}, so it holds nothing", *no_fit.lines[1:]))
     spot = draft.arrivals[-1].plan.spot
     line.nearest = Nearest(spot.node, tuple(dict.fromkeys(gpu for gpu, _ in spot.shares)))
-    if (
-        not line.is_gang
-        and not line.owner
-        and (yield from _fits_but_for_holds(members[0].demand, view))
-    ):
-        no_fit = NoFit(Reason.HELD, ("the room that it would fit in is held for another workload",))
     holders = _of_holders(draft, claimant.namespace, view)
     return NoFit(no_fit.reason, (*no_fit.lines, holders)) if holders else no_fit
 
@@ -127,7 +121,9 @@ def _with_obstacles(no_fit: NoFit, obstacles: Obstacles) -> NoFit:
     return no_fit
 
 
-def _explain(line: Line, queue: PendingQueue, view: View, now: float) -> Steps[NoFit | None]:
+def _explain(
+    line: Line, queue: PendingQueue, view: View, now: float, names_holders: bool
+) -> Steps[NoFit | None]:
     no_fit, demand = line.miss.no_fit, line.ask.demand
     if demand is None or not line.miss.calls_for_room:
         return no_fit
@@ -139,16 +135,24 @@ def _explain(line: Line, queue: PendingQueue, view: View, now: float) -> Steps[N
     if no_fit is None:
         no_fit = yield from _lacking(line, view, line.front())
         if no_fit and no_fit.reason.waiting_can_help:
-            no_fit = yield from _with_holders(no_fit, line, view, now)
+            line.nearest = None
+            if not line.owner and (yield from _fits_but_for_holds(demand, view)):
+                text = "the room that it would fit in is held for another workload"
+                no_fit = NoFit(Reason.HELD, (text,))
+            # A gang always needs the search, which also tells whether it could ever fit.
+            if names_holders or line.is_gang:
+                no_fit = yield from _with_holders(no_fit, line, view, now)
     if no_fit is None or not no_fit.reason.waiting_can_help:
         return no_fit
     no_fit = _with_obstacles(no_fit, line.planning.obstacles)
     return NoFit(no_fit.reason, (*no_fit.lines, _of_hold(hold))) if hold else no_fit
 
 
-def explain_miss(line: Line, queue: PendingQueue, view: View, now: float) -> Steps[NoFit | None]:
+def explain_miss(
+    line: Line, queue: PendingQueue, view: View, now: float, names_holders: bool
+) -> Steps[NoFit | None]:
     """Why the line waits, or None if it need not. It also works out the line's footprint."""
     try:
-        return (yield from _explain(line, queue, view, now))
+        return (yield from _explain(line, queue, view, now, names_holders))
     except Exception as error:  # whatever it is, the other lines must go on
         return tries.failure(line, error)

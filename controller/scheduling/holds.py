@@ -1,6 +1,7 @@
 """Room, and budget, that is kept for a workload which cannot start yet."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -106,6 +107,8 @@ class Holds:
         self._teams = teams
         self.by_owner: dict[str, Hold] = {}
         self.starving: dict[str, Hold] = {}
+        self.starving_on_gpus: Counter[str] = Counter()
+        """How many of those hold GPUs, and not only budget, by namespace."""
         self._by_pod: dict[str, Hold] = {}
         self._landings: dict[str, dict[str, Hold]] = {}
         self.backoffs: dict[str, Backoff] = {}
@@ -156,6 +159,8 @@ class Holds:
         for marker in hold.markers():
             self._snapshot.put_pod(marker.key, marker if is_held else None)
         self._teams.add_held(hold.namespace, hold.cost * (1 if is_held else -1))
+        if hold.purpose is Purpose.STARVATION and hold.spots:
+            self.starving_on_gpus += Counter({hold.namespace: 1 if is_held else -1})
         self._snapshot.version += 1
         self.changed.update(hold.pod_keys)
 

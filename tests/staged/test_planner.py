@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from controller.scheduling import cycle
 from controller.scheduling.planner import search
 from controller.scheduling.view import Tuning
 from dra_driver.kube.errors import DisruptionBudgetError
@@ -525,3 +526,21 @@ def test_a_gangs_later_members_look_beyond_the_node_of_its_first(stage, life, hu
     life.add("gang", replicas=2, priority=9, notes={"gang-size": "2"})
     life.run()
     assert life.evicted == ["whole", "whole"]
+
+
+def test_in_a_backlog_all_get_a_reason_and_the_first_learn_who_has_the_room(
+    stage, life, monkeypatch
+):
+    monkeypatch.setattr(cycle, "_MAX_WITH_HOLDERS", 1)
+    stage.node("n", "t4:1")
+    life.add("holder", spec=make.mps(90))
+    settled(stage, life)
+    apps = [f"wants{percent}" for percent in range(20, 60)]
+    for percent, app in enumerate(apps, 20):
+        life.add(app, spec=make.mps(percent))
+    life.run()
+    assert {life.reason(app) for app in apps} == {"NoRoom"}
+    assert 0 < sum("taken by holder" in life.condition(app)["message"] for app in apps) < len(apps)
+    life.add("later", spec=make.mps(70))
+    life.run()
+    assert "taken by holder" in life.condition("later")["message"]

@@ -73,12 +73,10 @@ def hold_seconds(lapses: int) -> float:
 
 def has_vacancy(view: View, namespace: str) -> bool:
     """Holds leave GPUs idle, so there are few: one for every eight nodes, or one for each team."""
-    holds = [hold for hold in view.holds.starving.values() if hold.spots]
-    nodes, team_of = view.snapshot.node_count, view.teams.of
-    if len(holds) < max(1, nodes // _NODES_PER_HOLD):
+    holds, nodes, team_of = view.holds.starving_on_gpus, view.snapshot.node_count, view.teams.of
+    if (count := holds.total()) < max(1, nodes // _NODES_PER_HOLD):
         return True
-    is_first = all(team_of(hold.namespace) is not team_of(namespace) for hold in holds)
-    return is_first and len(holds) < nodes // 2
+    return count < nodes // 2 and team_of(namespace) not in map(team_of, holds)
 
 
 def plan(rights: Rights) -> Steps[MakeRoom | None]:
