@@ -22,6 +22,11 @@ class Teams:
         self.api, self.running = api, kubelets.running
         self._evicted_before = api.metric("gpu_dra_evictions_total")
 
+    def set_controller(self, *settings):
+        """The new process counts its evictions from 0."""
+        self.api.set_controller(*settings)
+        self._evicted_before = 0
+
     def team(self, name, guaranteed=None, limit=None, **spec):
         namespace = self.api.new_namespace()
         amounts = [f"{n * T4_GIB}Gi" if isinstance(n, int) else n for n in (guaranteed, limit)]
@@ -194,7 +199,7 @@ def test_a_disruption_budget_is_kept_and_other_victims_are_found(api, teams):
 
 
 def test_a_large_pod_starts_amid_endless_small_ones_while_the_other_node_serves(api, teams):
-    api.set_controller("scheduling.holdAfterSeconds=2")
+    teams.set_controller("scheduling.holdAfterSeconds=2")
     for name in ("n1", "n2"):
         add_node(api, name, "t4:8")
     teams.deploy(api.namespace, "small", 20)
@@ -363,3 +368,25 @@ def test_the_guides_examples_and_what_each_user_sees_of_them(api, teams):
     )
     assert not {"vision", "train"} & set(re.findall(r"[a-z]+", everything))
     assert api.attempt("kubectl", "get", "gpubudgets", tenant).returncode
+
+
+def test_a_scattered_share_is_moved_for_a_pod_that_needs_a_whole_gpu(api, teams):
+    teams.set_controller("scheduling.movableByDefault=true")
+    add_node(api, "n", "t4:2")
+    teams.deploy(api.namespace, "half", 2, make.mps(50) | {"placement": "Spread"})
+    teams.reach(half=2)
+    teams.deploy(api.namespace, "whole")
+    teams.reach(evicted=1, half=2, whole=1)
+    assert api.metric('gpu_dra_evictions_total{reason="Moved"}') == 1
+
+
+def test_two_borrowers_are_levelled(api, teams):
+    teams.set_controller("scheduling.rebalanceAfterSeconds=1")
+    add_node(api, "n", "t4:4")
+    a, b = teams.team("a"), teams.team("b")
+    teams.deploy(a, "first", 4)
+    teams.reach(first=4)
+    teams.deploy(b, "second", 4)
+    teams.reach(evicted=2, first=2, second=2)
+    teams.waiting(b, "second", "NoRoom")
+    assert api.metric('gpu_dra_evictions_total{reason="Rebalanced"}') == 2
