@@ -131,8 +131,12 @@ async def _serve(flags: argparse.Namespace) -> None:
         tasks = await stack.enter_async_context(anyio.create_task_group())
         if flags.webhook_address:
             certificate = server.Certificate(flags.tls_dir)
+            # It has its own connection too, as it writes whether or not this replica leads.
+            webhook_client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
             webhook = http.serving(
-                server.application(policy, client), flags.webhook_address, certificate.context
+                server.application(policy, webhook_client),
+                flags.webhook_address,
+                certificate.context,
             )
             await stack.enter_async_context(webhook)
             tasks.start_soon(service.Ticker(certificate.reload, _CERTIFICATE_SECONDS).run)

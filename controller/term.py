@@ -20,6 +20,7 @@ from controller.reconcilers.pending_pods import PendingPods
 from controller.reconcilers.pods import Pods
 from controller.reconcilers.routing import Routing
 from controller.reconcilers.scheduling_loop import SchedulingLoop
+from controller.reconcilers.scope_turns import ScopeTurns
 from controller.reconcilers.stuck_pods import StuckPods
 from controller.reconcilers.succeeded_members import SucceededMembers
 from controller.reconcilers.team_status import TeamStatus
@@ -87,6 +88,7 @@ class Term:
         self._loop = loop = SchedulingLoop(handle, scheduler, admitting, evicting)
         self._routing = Routing(handle, loop.poke)
         self._templates = templates = Templates(client, handle)
+        self._turns = ScopeTurns(client, handle)
         unstarted = (
             PendingPods(
                 handle,
@@ -96,7 +98,7 @@ class Term:
                 SucceededMembers(client, handle),
             )
             if self._allocates
-            else DelegatedPods(handle, loop, templates)
+            else DelegatedPods(handle, loop, templates, self._turns)
         )
         stuck = StuckPods(handle, timing.evict_after_seconds)
         self._pods = Pods(handle, admitting, evicting, unstarted, stuck, self._routing.claim_keys)
@@ -158,6 +160,7 @@ class Term:
             tasks.start_soon(routing.template_keys.run, self._templates.reconcile, 1)
             tasks.start_soon(routing.gpu_node_keys.run, self._gpu_nodes.reconcile, 1)
             tasks.start_soon(self._team_status.run)
+            tasks.start_soon(self._turns.run)
             log.info("serving", nodes=handle.cluster.snapshot.node_count)
             self.serving.set()
             await self._pacer.run(routing.catch_up())

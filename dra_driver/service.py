@@ -9,7 +9,7 @@ import anyio
 import structlog
 
 from dra_driver import logs
-from dra_driver.api.policy import Policy
+from dra_driver.api.policy import SHARE_STRATEGIES, Policy
 
 log = structlog.get_logger()
 
@@ -56,11 +56,21 @@ def add_policy_flags(flags: argparse.ArgumentParser) -> None:
         default=Policy.toleration_key,
         help="of the taint that a gpuType tolerates",
     )
+    add(
+        "--default-strategy",
+        choices=SHARE_STRATEGIES,
+        default=Policy.default_strategy,
+        help="for shares that are asked for in the annotation",
+    )
 
 
 def policy_from(flags: argparse.Namespace) -> Policy:
     return Policy(
-        flags.default_mps_scope, flags.allow_cluster_scope, flags.toleration_key, flags.allocator
+        flags.default_mps_scope,
+        flags.allow_cluster_scope,
+        flags.toleration_key,
+        flags.allocator,
+        flags.default_strategy,
     )
 
 

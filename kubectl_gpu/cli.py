@@ -49,7 +49,11 @@ def _convert(flags: argparse.Namespace) -> int:
                 files.append((str(path), file.read(MAX_BYTES + 1)))
     sys.stdout.buffer.write(
         convert.convert(
-            files, text.warn, translate=flags.translate, allocator=flags.allocator
+            files,
+            text.warn,
+            translate=flags.translate,
+            allocator=flags.allocator,
+            default_strategy=flags.default_strategy,
         ).encode()
     )
     return 0

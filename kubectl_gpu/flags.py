@@ -93,7 +93,7 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--no-changes", action="store_true", help="try only what touches no setting of the GPU")
     add("--image", help="the driver's image, if you may not read the plugin's pod")
     add("--timeout", type=_seconds, default="3m", help="give up on a pod after this long (3m)")
-    add = command("convert", "print classic manifests as resource.k8s.io/v1").add_argument
+    add = command("convert", "print manifests with resource.k8s.io/v1 claims").add_argument
     add(
         "-f",
         "--filename",
@@ -110,6 +110,12 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         choices=("controller", "scheduler"),
         default="controller",
         help="as in the chart",
+    )
+    add(
+        "--default-strategy",
+        choices=("MPS", "TimeSlicing", "CGPU"),
+        default="MPS",
+        help="as sharing.defaultStrategy in the chart",
     )
     add = command(
         "simulate", "replay a trace through the controller's placement, offline"

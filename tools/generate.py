@@ -1,9 +1,10 @@
-"""Writes the generated files: gRPC stubs from proto/, and the chart's CRDs and resource names.
+"""Writes the generated files: gRPC stubs from proto/, and the chart's CRDs and foreign names.
 
 With --check it writes nothing, and fails if a committed file is out of date.
 """
 
 import io
+import json
 import subprocess
 import sys
 import tempfile
@@ -13,14 +14,15 @@ from typing import Any
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
-from dra_driver.api import names, resource_names
+from dra_driver.api import names
 from dra_driver.api.budget import BudgetSpec, BudgetStatus, Standing
 from dra_driver.api.config import PARAMETER_KINDS
+from dra_driver.api.foreign import known_names
 from dra_driver.api.inventory import GpuNodeSpec, Inventory
 
 ROOT = Path(__file__).resolve().parent.parent
 CRDS = Path("deploy/helm/gpu-dra-driver/files/crds")
-RESOURCE_NAMES = CRDS.with_name("resource-names.txt")
+FOREIGN_NAMES = CRDS.with_name("foreign-names.json")
 Schema = dict[str, Any]
 
 _KEPT = ("description", "type", "enum", "minimum", "maximum", "minItems", "required")
@@ -140,8 +142,18 @@ def crds() -> dict[Path, str]:
     return files
 
 
+def foreign_names() -> dict[Path, str]:
+    resources = (row for row in known_names.ROWS if row.kind is known_names.Kind.RESOURCE)
+    found = {
+        "resources": known_names.pattern_of(resources),
+        "annotations": known_names.pattern_of(known_names.ABOUT_GPUS),
+        "askingPrefixes": known_names.ASKING_PREFIXES,
+    }
+    return {FOREIGN_NAMES: json.dumps(found, indent=2) + "\n"}
+
+
 def main() -> None:
-    generated = stubs() | crds() | {RESOURCE_NAMES: f"{resource_names.NAME_PATTERN}\n"}
+    generated = stubs() | crds() | foreign_names()
     files = {ROOT / path: text for path, text in generated.items()}
     stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
     if stale and "--check" in sys.argv:

@@ -104,9 +104,7 @@ def _winners(claim: Claim, context: Context) -> Steps[dict[str, Winners]]:
         own.append(config)
         yield
     for name, exact in claim.options().items():
-        device_class = _class_of(claim, name, exact, context)
-        where = f"DeviceClass {device_class.key}: "
-        defaults = precedence.read(device_class.spec.config, where, look_up)
+        defaults = precedence.of_class(_class_of(claim, name, exact, context), look_up)
         winners = precedence.winners([*defaults, *own], name)
         found[name] = winners if claim.belongs_to_a_pod else winners.for_named_claim()
         yield
@@ -283,7 +281,13 @@ def resolve(
         requests += yield from _requests(pod, claim, position, context)
     requests = _with_families(pod, requests, placing, by_alias)
     uses = [
-        Use(placing[request.claim].key, option.name, option.group, strategy)
+        Use(
+            placing[request.claim].key,
+            option.name,
+            option.group,
+            strategy,
+            is_admin=option.want.role is Role.ADMIN,
+        )
         for request in requests
         for option in request.options
         for strategy in _strategies(option.want)

@@ -4,6 +4,7 @@ import contextlib
 
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.scheduling_loop import SchedulingLoop
+from controller.reconcilers.scope_turns import ScopeTurns
 from controller.reconcilers.templates import RETRY_SECONDS, Templates
 from controller.scheduling.workload import Ask, Workload, rank_of
 from dra_driver.api import names
@@ -25,9 +26,13 @@ def _warn_of_what_needs_the_controller(handle: Handle, pod: Pod) -> None:
 
 
 class DelegatedPods:
-    """Gives translated pods their templates, holds them to their quota, and adds tolerations."""
+    """Gives translated pods their templates, holds pods to their quota and their turn, and adds
+    tolerations."""
 
-    def __init__(self, handle: Handle, loop: SchedulingLoop, templates: Templates) -> None:
+    def __init__(
+        self, handle: Handle, loop: SchedulingLoop, templates: Templates, turns: ScopeTurns
+    ) -> None:
+        self._turns = turns
         self._handle = handle
         self._loop = loop
         self._templates = templates
@@ -46,6 +51,13 @@ class DelegatedPods:
                 await handle.writes.set_condition(pod, False, no_fit.reason, no_fit.message)
             return None
         handle.pending.remove(pod.key)
+        if pod.gated and not pod.other_gates:
+            created = pod.metadata.creation_timestamp or handle.clock.wall()
+            left = RETRY_SECONDS - (handle.clock.wall() - created).total_seconds()
+            if None in handle.watches.claims_of(pod) and left > 0:
+                return left  # its claims say whether it has to take turns
+            if not self._turns.may_pass(pod):
+                return None
         tolerations: tuple[Toleration, ...] = ()
         with contextlib.suppress(InputError):
             if (claims := await handle.resolver.claims_of(pod)) and claims.by_alias:

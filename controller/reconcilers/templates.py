@@ -1,10 +1,11 @@
-"""Makes the claim templates that translated pods name, and removes those that none does."""
+"""Makes the claim templates that the webhook has not, and removes those that no pod names."""
 
 import contextlib
 
 from controller.reconcilers.handle import Handle
-from dra_driver.api import names, translation
+from dra_driver.api import names
 from dra_driver.api.pod import Pod
+from dra_driver.api.translation import templates
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import ConflictError
 from dra_driver.kube.resources import TEMPLATES
@@ -30,17 +31,10 @@ class Templates:
 
     async def provide(self, pod: Pod) -> None:
         namespace = pod.metadata.namespace
-        for amounts in translation.read_annotation(
-            pod.metadata.annotations, f"pod {pod.key}"
-        ).values():
-            if not self._watches.templates.get(f"{namespace}/{translation.template_name(amounts)}"):
-                template = translation.template_for(amounts)
-                template["metadata"] |= {
-                    "namespace": namespace,
-                    "labels": {names.TRANSLATED: "true"},
-                }
+        for terms in templates.read_annotation(pod.metadata.annotations, f"pod {pod.key}").values():
+            if not self._watches.templates.get(f"{namespace}/{templates.template_name(terms)}"):
                 with contextlib.suppress(ConflictError):
-                    await self._client.create(TEMPLATES, template)
+                    await self._client.create(TEMPLATES, templates.owned_template(terms, namespace))
                 await self._nudge(pod)
         if names.TEMPLATES_READY not in pod.metadata.annotations:
             await self._nudge(pod)

@@ -11,9 +11,9 @@ async def hint_at_translation(handle: Handle, pod: Pod, *, scheduler_allocates: 
     failure = scheduler_status.failure(pod)
     if failure is None or failure.reason != "Unschedulable":
         return
-    requests = (name for c in pod.spec.all_containers() for name in c.resources.requests)
-    asked = list(filter(resource_names.is_gpu_resource, requests))
-    by_class = resource_names.backed_by_classes(asked, handle.watches.classes.items.values())
+    classes = handle.watches.classes.items
+    asked = resource_names.asked_by(pod, classes)
+    by_class = resource_names.backed_by_classes(asked, classes.values())
     for name in asked:
         unknown = f"Insufficient {name}" in failure.message
         if name in by_class and scheduler_allocates and not unknown:

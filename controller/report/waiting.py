@@ -70,7 +70,7 @@ def in_order(queue: PendingQueue, view: View) -> Steps[list[Waiter]]:
     for line in queue.lines():
         for batch in batches(_waiters(line, view), 512):
             for waiter in batch:
-                if waiter.reason.waiting_can_help is False:
+                if line.told and line.told.waiting_can_help is False:
                     stuck.append(waiter)
                 else:
                     by_team.setdefault(waiter.team, []).append(waiter)

@@ -14,6 +14,7 @@ from controller.placement.state import Booked, Card, NodeState, Usage
 from dra_driver.api import node_labels
 from dra_driver.api.booking import mig
 from dra_driver.api.budget import PARTS_PER_GPU
+from dra_driver.api.inventory import Gpu
 from dra_driver.api.quantity import GIB, MIB
 from dra_driver.api.share import Role, Share
 
@@ -46,9 +47,13 @@ class Cost:
 FREE = Cost()
 
 
+def _size_of(gpu: Gpu) -> int:
+    return (-(-(gpu.memory_mib or 0) // 1024) or _UNKNOWN_SIZE_GIB) * GIB
+
+
 def size_of(card: Card) -> int:
     """Its memory, rounded up to whole Gi."""
-    return (-(-(card.gpu.memory_mib or 0) // 1024) or _UNKNOWN_SIZE_GIB) * GIB
+    return _size_of(card.gpu)
 
 
 def _fraction(share: Share) -> Fraction:
@@ -60,17 +65,20 @@ def _fraction(share: Share) -> Fraction:
     return max(threads, seats) * share.clients
 
 
+def part_of(gpu: Gpu, share: Share) -> Fraction:
+    """How much of the GPU the share takes, by its memory or its compute, whichever is more."""
+    device = Fraction(share.mig.size, mig.slice_count(gpu)) if share.mig else Fraction(1)
+    booked = Fraction((share.memory_mib or 0) * share.clients * MIB, _size_of(gpu))
+    return min(device, max(booked, device * _fraction(share)))
+
+
 @functools.lru_cache(maxsize=32768)
 def of_share(model: Card, share: Share) -> Cost:
     # A parent claim pays for the whole GPU, and so its MIG instances pay nothing.
     if share.role is Role.ADMIN or (share.family and share.role is Role.USE):
         return FREE
     size = size_of(model)
-    device = size * (
-        Fraction(share.mig.size, mig.slice_count(model.gpu)) if share.mig else Fraction(1)
-    )
-    booked = Fraction((share.memory_mib or 0) * share.clients * MIB)
-    memory = int(min(device, max(booked, device * _fraction(share))))
+    memory = int(size * part_of(model.gpu, share))
     return Cost(memory, {node_labels.type_key(model.site.gpu_type): memory * PARTS_PER_GPU // size})
 
 

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from controller.placement.snapshot import Snapshot
-from controller.scheduling import explaining, revisits, tries
+from controller.scheduling import charges, explaining, revisits, tries
 from controller.scheduling.line import Hit, Line, Miss, Outcome, Planning, Until
 from controller.scheduling.planner import plan, starvation
 from controller.scheduling.planner.claimant import Claimant, MakeRoom, Obstacles
@@ -147,7 +147,7 @@ class Scheduler:
                 return None
             self.queue.begin_try(line)
             outcome = yield from tries.place_front(line, view)
-            if isinstance(outcome, Hit) or not outcome.calls_for_room:
+            if isinstance(outcome, Hit) or not outcome.calls_for_room or outcome.by_quota:
                 return outcome
             if now < line.planning.not_before or not revisits.has_prospects(line, view, now):
                 return outcome
@@ -173,7 +173,7 @@ class Scheduler:
         view.holds.backoffs.pop(owner, None)
         for workload, found in starts:
             if workload.ask.charge:
-                view.quotas.put(workload.key, workload.ask.charge)
+                view.quotas.put(workload.key, charges.under(workload.ask.charge, found))
             if found:
                 view.snapshot.add(found, [claim.key for claim in workload.claims.unallocated])
                 if placed := workload.placed_on(found.node.name, now):

@@ -43,6 +43,8 @@ class Miss:
     """It was other pods' anti-affinity that did, which may not apply to the rest of the line."""
     by_budget: bool = False
     """There may be room, on GPUs that the team's limit does not allow."""
+    by_quota: bool = False
+    """Some GPUs would cost more than a ResourceQuota has left, so no room is made for it."""
 
     @property
     def calls_for_room(self) -> bool:

@@ -41,7 +41,7 @@ class Price:
     shapes: dict[Demand, Shape]
 
 
-def _offers(want: Want, models: Sequence[Card]) -> Steps[list[tuple[Card, Share]]]:
+def offers_on(want: Want, models: Sequence[Card]) -> Steps[list[tuple[Card, Share]]]:
     """Empty where they cannot be told. Models have no identity, so selectors on it are left out."""
     if want.by_device:
         return []
@@ -74,7 +74,7 @@ def _cheapest(choices: Sequence[Cost]) -> Cost:
 def _shape_of_request(request: Request, models: Sequence[Card]) -> Steps[Shape]:
     choices, parts, is_whole, usable = [], [], True, set()
     for option in request.options:
-        offered = yield from _offers(option.want, models)
+        offered = yield from offers_on(option.want, models)
         if not offered and len(request.options) > 1 and not option.want.by_device:
             continue
         if not offered:
@@ -110,7 +110,7 @@ def price_of(demands: Iterable[Demand], models: Sequence[Card]) -> Steps[Price]:
     return Price(least, shapes)
 
 
-def _without_model(demand: Demand, model: Card) -> Demand:
+def without_model(demand: Demand, model: Card) -> Demand:
     return demand.with_wants(
         lambda _, o: dataclasses.replace(o.want, barred=o.want.barred | {model})
     )
@@ -119,7 +119,7 @@ def _without_model(demand: Demand, model: Card) -> Demand:
 def _cheaper_variants(demand: Demand, plan: Plan) -> Iterator[Demand]:
     """The demand without each model that the plan uses, and then without each alternative."""
     for model in dict.fromkeys(plan.node.cards[pick.gpu].model for pick in plan.fit.picks):
-        yield _without_model(demand, model)
+        yield without_model(demand, model)
     chosen = {(pick.claim, pick.option.name) for pick in plan.fit.picks}
     for position, request in enumerate(demand.requests):
         others = tuple(o for o in request.options if (request.claim, o.name) not in chosen)

@@ -25,8 +25,9 @@ def _is_news(old: NoFit | None, new: NoFit) -> bool:
     """Kinds of shortage alternate as pods come and go, which is not worth a write to each pod."""
     if old is None:
         return True
-    both_shortages = old.reason.waiting_can_help and new.reason.waiting_can_help
-    return old.reason != new.reason and not both_shortages
+    if old.waiting_can_help != new.waiting_can_help:
+        return True
+    return old.reason != new.reason and not new.waiting_can_help
 
 
 def _standing(workload: Workload) -> tuple[object, ...]:
@@ -257,9 +258,12 @@ class PendingQueue:
         if eased := set(quotas.eased):
             quotas.eased.clear()
             for batch in batches(self._lines.values()):
-                for line in self._waiting_for(batch, Until.QUOTA):
-                    if line.ask.namespace in eased:
-                        self.wake(line, set())
+                affected = [line for line in batch if line.ask.namespace in eased]
+                for line in self._waiting_for(affected, Until.QUOTA):
+                    self.wake(line, set())
+                for line in self._waiting_for(affected, Until.ROOM, Until.BUDGET):
+                    if line.miss.by_quota:
+                        self.wake(line, None)
                 yield
         if teams.redrawn:
             teams.redrawn, self._minding_budget = False, {}

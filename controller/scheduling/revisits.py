@@ -98,7 +98,7 @@ class Revisits:
         planning, view = line.planning, self._view
         if not line.members or not line.is_parked or not line.miss.calls_for_room:
             return False
-        if line.told and line.told.reason.waiting_can_help is False:
+        if line.told and line.told.waiting_can_help is False:
             return False
         if self._top_priority is None or line.head.priority > self._top_priority:
             self._top_priority = line.head.priority
@@ -148,7 +148,7 @@ class Revisits:
     def _check(self, hold: Hold, now: float) -> None:
         holds, line = self._view.holds, self._queue.line_for(hold.owner)
         is_hopeless = line and line.is_parked and not line.miss.calls_for_room
-        if line and line.told and line.told.reason.waiting_can_help is False:
+        if line and line.told and line.told.waiting_can_help is False:
             is_hopeless = is_hopeless or (line.is_parked and hold.purpose is Purpose.STARVATION)
         if (line is None or is_hopeless) and not hold.parent_uid:
             if now >= hold.since + _ORPHAN_SECONDS:

@@ -1,7 +1,7 @@
 """One try for the head of a line, or for a gang. It can be paused at any step."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import structlog
 
@@ -9,7 +9,8 @@ from controller.placement.demand import Demand
 from controller.placement.placer import Plan
 from controller.placement.pod_filters import Veto
 from controller.placement.snapshot import Snapshot
-from controller.scheduling import costs, gangs, prices, shared_claims, vetoes
+from controller.scheduling import charges, costs, gangs, prices, shared_claims, vetoes
+from controller.scheduling.charges import Amount, Charge
 from controller.scheduling.costs import FREE, Cost
 from controller.scheduling.gangs import Member
 from controller.scheduling.holds import Purpose
@@ -60,6 +61,7 @@ class Trial:
         self.snapshot = view.snapshot.fork()
         self.starts: list[Start] = []
         self._cost = FREE
+        self._charges: list[Charge] = []
         self._miss = Miss()
         self._hold = view.holds.get(line.claimant_key)
         if self._hold:
@@ -82,6 +84,9 @@ class Trial:
             return None
         taken = self._view.teams.used(self._team) + self._held_for_others()
         return self._team.refusal(taken, self._cost + more)
+
+    def over_quota(self, *more: Charge) -> NoFit | None:
+        return self._view.quotas.refusal_of_all([*self._charges, *more])
 
     def _held_for_others(self) -> Cost:
         """The part of its team's holds that it has to leave alone."""
@@ -114,6 +119,8 @@ class Trial:
             self.starts.append(Start(workload, self._bookable(plan)))
             if self._team.has_limit:
                 self._cost += costs.of_plan(plan)
+            if workload.ask.charge:
+                self._charges.append(charges.under(workload.ask.charge, plan))
             if len(members) > 1:
                 self.snapshot.add(plan)
                 self.snapshot.put_pod(workload.key, workload.placed_on(plan.node.name))
@@ -140,6 +147,25 @@ class Trial:
         self, workload: Workload, demand: Demand, among: Collection[str] | None
     ) -> Steps[Plan | None]:
         """If there is no plan, it notes how it missed."""
+        charge, refusal = workload.ask.charge, None
+        if charge is None or not self._view.quotas.meter(charge):
+            return (yield from self._place_within_budget(workload, demand, among))
+        while plan := (yield from self._place_within_budget(workload, demand, among)):
+            if (refusal := self.over_quota(charges.under(charge, plan))) is None:
+                return plan
+            if not plan.fit.picks:
+                break
+            # A smaller GPU may cost less.
+            cards = (plan.node.cards[pick.gpu] for pick in plan.fit.picks)
+            demand = prices.without_model(demand, max(cards, key=costs.size_of).model)
+        if refusal:
+            text = "the GPUs that the quota would allow have no room for it"
+            self._miss = Miss(no_fit=NoFit(Reason.QUOTA_EXCEEDED, (refusal.lines[0], text)))
+        return None
+
+    def _place_within_budget(
+        self, workload: Workload, demand: Demand, among: Collection[str] | None
+    ) -> Steps[Plan | None]:
         self._miss = Miss()
         if not self._team.has_limit:
             return (yield from self._place_freely(workload, demand, among))
@@ -179,10 +205,22 @@ def failure(line: Line, error: Exception) -> NoFit:
     return NoFit(Reason.INTERNAL_ERROR, (text,))
 
 
+def _quota_refusal(
+    view: View, members: Sequence[Member], extreme: Callable[[list[Amount]], Amount]
+) -> Steps[NoFit | None]:
+    """With each member on the GPUs that cost it least (`min`), or most (`max`)."""
+    bounds = []
+    for workload, demand, _ in members:
+        if (charge := workload.ask.charge) and view.quotas.meter(charge):
+            charge = yield from charges.bound(charge, demand, view.snapshot.models(), extreme)
+        bounds.append(charge)
+    return view.quotas.refusal_of_all(bounds)
+
+
 def _refusal(line: Line, view: View, members: Sequence[Member]) -> Steps[Miss | None]:
     """What can be told without a look at any node."""
     team = view.teams.of(line.ask.namespace)
-    if no_fit := view.quotas.refusal_of_all([member.workload.ask.charge for member in members]):
+    if no_fit := (yield from _quota_refusal(view, members, min)):
         return Miss(Until.QUOTA, no_fit)
     # A pod whose claims are all allocated has been charged already.
     if not any(member.demand.requests for member in members):
@@ -205,6 +243,16 @@ def _nodes_of(starts: Sequence[Start]) -> dict[str, str]:
 
 def place_front(line: Line, view: View) -> Steps[Hit | Miss]:
     """The outcome holds for the line's head, and for the view, at the moment that it comes."""
+    is_tight = view.quotas.meter(line.ask.charge) and (
+        yield from _quota_refusal(view, line.front(), max)
+    )
+    outcome = yield from _place_front(line, view)
+    if isinstance(outcome, Miss) and is_tight:
+        return dataclasses.replace(outcome, by_quota=True)
+    return outcome
+
+
+def _place_front(line: Line, view: View) -> Steps[Hit | Miss]:
     if line.is_gang and (no_fit := gangs.obstacle(line.members.values(), line.needed)):
         return Miss(Until.NEVER, no_fit)
     hold = view.holds.get(line.claimant_key)
@@ -230,8 +278,7 @@ def place_front(line: Line, view: View) -> Steps[Hit | Miss]:
             )
         head = members[0].workload
         is_same = line.is_gang or line.head.labels == head.labels
-        charges = [member.workload.ask.charge for member in members]
-        if is_same and trial.snapshot.is_current() and not view.quotas.refusal_of_all(charges):
+        if is_same and trial.snapshot.is_current() and not trial.over_quota():
             if isinstance(outcome, Miss):
                 return outcome
             if not trial.over_budget():

@@ -9,9 +9,9 @@ from controller.placement.keys import hash_once
 from controller.placement.neighbours import PlacedPod
 from controller.placement.placer import Plan
 from controller.placement.pod_rules import Labels, PodRules
+from controller.scheduling.charges import Charge
 from controller.scheduling.claims import PodClaims
 from controller.scheduling.holds import Purpose
-from controller.scheduling.quotas import Charge
 from controller.scheduling.shared_claims import Join
 from dra_driver.api.objects import Toleration
 from dra_driver.api.pod import Pod

@@ -1,9 +1,10 @@
 """Keeps the snapshot, and the use of quotas, in step with the watched objects."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import structlog
 
@@ -13,15 +14,17 @@ from controller.placement.fragmentation import Fragmentation
 from controller.placement.neighbours import Neighbours, PlacedPod
 from controller.placement.snapshot import Snapshot
 from controller.placement.state import Booked, Card, NodeState
-from controller.scheduling import quotas
+from controller.scheduling import charges
+from controller.scheduling.charges import Charge
 from controller.scheduling.claims import Holding
-from controller.scheduling.quotas import Charge, Quotas
+from controller.scheduling.quotas import Quotas
 from controller.scheduling.view import Tuning, View
 from controller.state.ledger import Ledger
 from controller.state.watches import Watches
 from dra_driver.api.booking import Refusal
 from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import GpuNode
+from dra_driver.api.inventory import Gpu, GpuNode
+from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, Node, Slice, Unparsed
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
@@ -29,7 +32,7 @@ from dra_driver.api.reasons import Reason
 from dra_driver.api.share import Share
 from dra_driver.api.taints import DeviceTaintRule
 from dra_driver.clock import Clock
-from dra_driver.steps import Steps
+from dra_driver.steps import Steps, finish
 
 log = structlog.get_logger()
 
@@ -167,8 +170,25 @@ class Cluster:
         self.on_change()
 
     def charge_of(self, pod: Pod) -> Charge | None:
-        claims = filter(None, self._watches.claims_of(pod))
-        return quotas.charge_of(pod, claims, self._watches.classes.items.values())
+        """By what it holds. Until kube-scheduler has allocated, by the most that it could get."""
+        claims, classes = list(filter(None, self._watches.claims_of(pod))), self._watches.classes
+        charge = charges.of_pod(pod, claims, classes.items.values())
+        if charge is None or not charge.metered:
+            return charge
+        if any(map(self._ledger.get, claims)):
+            return charges.granted(charge, self._shares_of(claims))
+        if self._scheduler_allocates and self.quotas.meter(charge):
+            with contextlib.suppress(InputError):
+                demand = charges.demand_for_scheduler(claims, classes.items)
+                return finish(charges.bound(charge, demand, self.snapshot.models(), max))
+        return charge
+
+    def _shares_of(self, claims: Sequence[Claim]) -> Iterator[tuple[int, Gpu, Share]]:
+        for position, holding in enumerate(map(self._ledger.get, claims)):
+            if holding and (gpu_node := self._watches.gpu_nodes.get(holding.node)):
+                gpus = {gpu.name: gpu for gpu in gpu_node.status.gpus}
+                known = ((name, grant) for name, grant in holding.on_gpus() if name in gpus)
+                yield from ((position, gpus[name], grant.share) for name, grant in known)
 
     def booked_share(self, claim_key: str, grant: Grant) -> Share:
         share, neighbours = grant.share, self.snapshot.neighbours
@@ -286,6 +306,11 @@ class Cluster:
     def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
         if gpu_node := new or old:
             self._hardware_changed(gpu_node.key)
+        # What a whole GPU counts for in a quota is known only once its node has listed it.
+        if new and len(new.status.gpus) != (len(old.status.gpus) if old else 0):
+            for holding in self._ledger.on_node(new.key):
+                pods = self._watches.pods_by_claim[holding.claim_key]
+                self._stale_pods.update(pod.key for pod in pods)
 
     def _on_slice(self, old: Slice | None, new: Slice | None) -> None:
         if (item := new or old) and not (old and new):

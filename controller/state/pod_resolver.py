@@ -6,7 +6,7 @@ from controller.placement import node_filters, pod_resources, pod_rules, resolve
 from controller.placement.demand import Demand, NodeNeeds
 from controller.placement.neighbours import PlacedPod
 from controller.placement.pod_rules import PodRules
-from controller.scheduling import cycle
+from controller.scheduling import charges, cycle
 from controller.scheduling.claims import PodClaims
 from controller.scheduling.shared_claims import Join
 from controller.scheduling.workload import Ask, Membership, NodeHistory, Reach, Workload, rank_of
@@ -221,7 +221,10 @@ class PodResolver:
         )
         added = yield from self._tolerations_to_add(pod, claims)
         cluster, is_bound = self._cluster, bool(pod.spec.node_name)
-        labels_of = cluster.snapshot.neighbours.labels_of
+        labels_of, classes = (
+            cluster.snapshot.neighbours.labels_of,
+            self._watches.classes.items.values(),
+        )
         ask = Ask(
             pod.metadata.namespace,
             Demand(requests, constraints, self.needs_of(pod, claims, added)),
@@ -229,7 +232,7 @@ class PodResolver:
             PodRules() if is_bound else pod_rules.rules_of(pod, labels_of),
             () if is_bound else (yield from self._joins_of(pod, claims)),
             # A pod that holds a GPU has passed its quota.
-            None if claims.held else cluster.charge_of(pod),
+            None if claims.held else charges.of_pod(pod, claims.unallocated, classes),
             history,
             reach=self._reach_of(pod),
         )

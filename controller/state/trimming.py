@@ -15,7 +15,7 @@ def is_ours(pod: Pod) -> bool:
     asked = (
         name for c in pod.spec.all_containers() for name in c.resources.requests if "/" in name
     )
-    return not pod.spec.node_name and any(map(resource_names.is_gpu_resource, asked))
+    return not pod.spec.node_name and any(map(resource_names.may_be_gpu_resource, asked))
 
 
 def _with_own_annotations(pod: Pod) -> Pod:

@@ -1,1 +1,1 @@
-"""The admission webhook. It has no side effects."""
+"""The admission webhook. Its one side effect is to make the templates that pods are about to name."""

@@ -1,20 +1,18 @@
-"""The webhook's decisions, as pure functions of the object under review."""
+"""The webhook's decisions on claims, parameters and budgets, as pure functions."""
 
-import copy
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from controller.placement import resolve
-from dra_driver.api import budget, gangs, names, precedence, translation
+from dra_driver.api import budget, names, precedence
 from dra_driver.api.config import PARAMETER_KINDS, Reference, read_spec
 from dra_driver.api.model import InputError, printable
 from dra_driver.api.objects import (
     ClassSpec,
     DeviceClaim,
+    DeviceClass,
     DeviceConfig,
     ExactRequest,
-    Metadata,
     Unparsed,
 )
 from dra_driver.api.policy import Policy
@@ -24,56 +22,44 @@ from dra_driver.api.settings import Settings
 Json = dict[str, Any]
 
 
-def _describe(item: Json) -> str:
+def describe(item: Json) -> str:
     metadata = item.get("metadata") or {}
     return printable(
         f"{item.get('kind')} {metadata.get('name') or metadata.get('generateName', '')}"
     )
 
 
-def pod_patch(pod: Json, *, translate: bool) -> list[Json]:
-    """Gates every pod that has claims. The controller knows whose they are, and lets it go.
+def annotation_patch(item: Json, name: str, value: str) -> Json:
+    annotations = {**(item["metadata"].get("annotations") or {}), name: value}
+    return {"op": "add", "path": "/metadata/annotations", "value": annotations}
 
-    Raises InputError for GPU resources that cannot be translated.
-    """
-    spec, metadata, patch = pod["spec"], pod.get("metadata") or {}, []
-    annotations = metadata.get("annotations") or {}
-    if names.GANG_SIZE in annotations:
-        gangs.annotated_size(
-            Metadata.model_validate({k: v for k, v in metadata.items() if v}), _describe(pod)
-        )
-    # A static pod's mirror only reports what the kubelet runs anyway.
-    if translate and "kubernetes.io/config.mirror" not in annotations:
-        spec = copy.deepcopy(spec)
-        claims = translation.translate(spec, metadata.get("labels") or {}, _describe(pod))
-        changed = [key for key, value in spec.items() if value != pod["spec"].get(key)]
-        patch += [{"op": "add", "path": f"/spec/{key}", "value": spec[key]} for key in changed]
-        if claims:
-            value = {**annotations, names.TRANSLATED: json.dumps(claims)}
-            patch.append({"op": "add", "path": "/metadata/annotations", "value": value})
-    gates, ours = spec.get("schedulingGates") or [], {"name": names.SCHEDULING_GATE}
-    if spec.get("resourceClaims") and not spec.get("nodeName") and ours not in gates:
-        patch.append({"op": "add", "path": "/spec/schedulingGates", "value": [*gates, ours]})
-    return patch
+
+def devices_of(item: Json) -> Json:
+    """Of a claim or a template."""
+    spec = item.get("spec") or {}
+    spec = spec if item.get("kind") == "ResourceClaim" else spec.get("spec") or {}
+    return spec.get("devices") or {}
 
 
 def references(claim: Json) -> set[Reference]:
-    return requests.references(claim["spec"].get("devices") or {}, _describe(claim))
+    return requests.references(claim["spec"].get("devices") or {}, describe(claim))
 
 
-def claim_patch(claim: Json, specs: Mapping[Reference, Any]) -> list[Json]:
+def claim_patch(
+    claim: Json, specs: Mapping[Reference, Any], around: requests.Surroundings
+) -> list[Json]:
     """For kube-scheduler. A claim's spec is immutable, so this is the only chance."""
 
     def spec_of(reference: Reference) -> Any:
         if reference not in specs:
             raise InputError(
-                f"{_describe(claim)}: {reference.kind} {reference.name} does not exist; with "
+                f"{describe(claim)}: {reference.kind} {reference.name} does not exist; with "
                 "allocator: scheduler, create it before the claim or put its spec in place"
             )
         return specs[reference]
 
     devices = claim["spec"].get("devices") or {}
-    changed = requests.rewritten(devices, spec_of, _describe(claim))
+    changed = requests.rewritten(devices, spec_of, describe(claim), around)
     # Entry by entry, so that another driver's config is never written back.
     return [
         {"op": "replace", "path": f"/spec/devices/{field}/{index}", "value": entry}
@@ -83,11 +69,32 @@ def claim_patch(claim: Json, specs: Mapping[Reference, Any]) -> list[Json]:
     ]
 
 
-def _check_for_scheduler(devices: Json, where: str) -> None:
-    if requests.lost_capacity(devices, where):
+def capacity_patch(item: Json, classes: Mapping[str, DeviceClass], policy: Policy) -> list[Json]:
+    """A server with the gate off drops capacity requests silently, just after this step.
+
+    Where they are supported, the object is marked, so that `validate` notices if they have gone.
+    """
+    for option in requests.options_in(devices_of(item)):
+        name = option.get("deviceClassName", "")
+        is_ours = classes.get(name, DeviceClass()).names_driver(names.DRIVER)
+        if not is_ours or not (option.get("capacity") or {}).get("requests"):
+            continue
+        if policy.allocator == "scheduler":
+            return [annotation_patch(item, names.ASKS_CAPACITY, "true")]
         raise InputError(
-            f"{where}: a share of a GPU needs the feature gate {offer.GATES['MPS']}, which is off; "
-            "turn it on, or install the driver with allocator: controller"
+            f"{describe(item)}: capacity.requests is not supported with allocator: controller; use "
+            f"GpuClaimParameters, or give the pod the annotation {names.GPU}: 4Gi or the like"
+        )
+    return []
+
+
+def _check_capacity_is_kept(item: Json, where: str) -> None:
+    annotations = (item.get("metadata") or {}).get("annotations") or {}
+    if names.ASKS_CAPACITY in annotations and not requests.asks_capacity(devices_of(item)):
+        raise InputError(
+            f"{where}: a share of a GPU needs the feature gate {offer.GATES['MPS']} for its "
+            "capacity.requests, and that is off; turn it on, or install the driver with allocator: "
+            "controller"
         )
 
 
@@ -96,19 +103,30 @@ def _read(configs: tuple[DeviceConfig, ...], where: str) -> list[precedence.Conf
     return list(precedence.read(configs, f"{where}.", lambda _: Settings()))
 
 
-def _check_claim(devices: DeviceClaim, policy: Policy, where: str) -> None:
+def _check_claim(
+    devices: DeviceClaim, policy: Policy, classes: Mapping[str, DeviceClass], where: str
+) -> None:
     configs = _read(devices.config, where)
     for request in devices.requests:
         for name, exact in request.options():
-            winners = precedence.winners(configs, name)
+            found = classes.get(exact.device_class_name, DeviceClass())
+            sizes = [c for c in precedence.of_class(found) if c.settings.is_size]
+            # The parameters behind a name are not known here, so the controller judges those.
+            own = [c for c in configs if not sizes or not precedence.references([c.given], "")]
+            winners = precedence.winners([*sizes, *own], name)
             for settings in (winners.on_gpu, winners.on_mig):
                 resolve.check_settings(settings, exact, policy, f"{where}: request {name}")
 
 
-def validate(item: Json, policy: Policy | None = None, where: str = "") -> None:
+def validate(
+    item: Json,
+    policy: Policy | None = None,
+    where: str = "",
+    classes: Mapping[str, DeviceClass] | None = None,
+) -> None:
     """Raises InputError. Names of parameter objects pass, since objects come in any order."""
     kind, spec = item.get("kind"), item.get("spec") or {}
-    policy, where = policy or Policy(), where or _describe(item)
+    policy, where = policy or Policy(), where or describe(item)
     if kind in PARAMETER_KINDS:
         settings = read_spec(kind, spec, where)
         resolve.check_settings(settings, ExactRequest(count=settings.count or 1), policy, where)
@@ -120,15 +138,14 @@ def validate(item: Json, policy: Policy | None = None, where: str = "") -> None:
         _read(ClassSpec.model_validate(spec).config, f"{where}: spec")
     elif kind in ("ResourceClaim", "ResourceClaimTemplate"):
         path = "spec" if kind == "ResourceClaim" else "spec.spec"
-        devices = (spec if kind == "ResourceClaim" else spec.get("spec") or {}).get("devices") or {}
-        _check_claim(DeviceClaim.model_validate(devices), policy, f"{where}: {path}.devices")
-        if policy.allocator == "scheduler":
-            _check_for_scheduler(devices, where)
+        devices = DeviceClaim.model_validate(devices_of(item))
+        _check_claim(devices, policy, classes or {}, f"{where}: {path}.devices")
+        _check_capacity_is_kept(item, where)
 
 
 def check_overlap(item: Json, stored: Iterable[Unparsed]) -> None:
     """For a GpuBudget that is valid in itself. Raises InputError."""
-    where, own_name = _describe(item), item["metadata"].get("name")
+    where, own_name = describe(item), item["metadata"].get("name")
     wanted = set(budget.read_spec(item.get("spec"), where).namespaces)
     for other in stored:
         if other.key != own_name and (

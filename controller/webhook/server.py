@@ -1,46 +1,43 @@
 """Serves AdmissionReviews over TLS."""
 
-import base64
-import json
 import ssl
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from aiohttp import web
 
-from controller.webhook import review, shm
+from controller.webhook.hooks import Asked, Hooks
 from controller.webhook.review import Json
-from dra_driver.api import budget
 from dra_driver.api.model import InputError
 from dra_driver.api.policy import Policy
 from dra_driver.kube import decoding
 from dra_driver.kube.client import Client
-from dra_driver.kube.resources import BUDGETS, PARAMETERS
+from dra_driver.kube.errors import KubeError
 
 _MAX_BODY = 8 * 2**20
 
 
-def _patched(patch: list[Json]) -> Json:
-    encoded = base64.b64encode(json.dumps(patch).encode()).decode()
-    return {"patchType": "JSONPatch", "patch": encoded} if patch else {}
+def _refusal(code: int, message: str) -> Json:
+    return {"allowed": False, "status": {"code": code, "message": message}}
 
 
 def _handler(
-    decide: Callable[[Json], Awaitable[Json]],
+    decide: Callable[[Asked], Awaitable[Json]],
 ) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
-            asked = decoding.loads(await request.read())["request"]
-            response, item = {"uid": asked["uid"], "allowed": True}, asked["object"]
+            given = decoding.loads(await request.read())["request"]
+            response = {"uid": given["uid"], "allowed": True}
+            asked = Asked(given["object"], given.get("oldObject"), bool(given.get("dryRun")))
         except (ValueError, KeyError, TypeError) as error:
             raise web.HTTPBadRequest(text="expected an AdmissionReview") from error
-        old = asked.get("oldObject")
         try:
-            # An object that is already stored must stay editable, and deletable, as it is.
-            if not (old and old.get("spec") == item.get("spec")):
-                response |= await decide(item)
+            response |= await decide(asked)
         except InputError as error:
-            response |= {"allowed": False, "status": {"code": 400, "message": str(error)}}
+            response |= _refusal(400, str(error))
+        except KubeError as error:
+            # If it went through as it is, it would stay so. Whoever sent it can try again.
+            response |= _refusal(503, f"{asked.where}: try again, as a look-up failed: {error}")
         return web.json_response(
             {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
         )
@@ -49,36 +46,18 @@ def _handler(
 
 
 def application(policy: Policy, client: Client) -> web.Application:
-    async def gate(pod: Json) -> Json:
-        return _patched(review.pod_patch(pod, translate=False))
-
-    async def translate(pod: Json) -> Json:
-        return _patched(review.pod_patch(pod, translate=True))
-
-    async def validate(item: Json) -> Json:
-        review.validate(item, policy)
-        if item.get("kind") == budget.KIND:
-            review.check_overlap(item, (await client.list(BUDGETS))[0])
-        return {}
-
-    async def warn(item: Json) -> Json:
-        return {"warnings": await shm.warnings(client, item)}
-
-    async def rewrite(claim: Json) -> Json:
-        namespace, specs = claim["metadata"].get("namespace", ""), {}
-        for reference in review.references(claim):
-            if found := await client.get(
-                PARAMETERS[reference.kind], f"{namespace}/{reference.name}"
-            ):
-                specs[reference] = found.spec
-        return _patched(review.claim_patch(claim, specs))
-
+    hooks = Hooks(policy, client)
     routes = {
-        "/gate-pods": gate,
-        "/translate-pods": translate,
-        "/validate": validate,
-        "/warn-pods": warn,
-        "/rewrite-claims": rewrite,
+        "/gate-pods": hooks.gate,
+        "/serve-pods": hooks.serve_annotation,
+        "/translate-pods": hooks.translate,
+        "/keep-pods": hooks.keep,
+        "/warn-pods": hooks.warn,
+        "/check-annotation": hooks.check_annotation,
+        "/check-translation": hooks.check_translation,
+        "/check-capacity": hooks.check_capacity,
+        "/validate": hooks.validate,
+        "/rewrite-claims": hooks.rewrite_claim,
     }
     app = web.Application(client_max_size=_MAX_BODY)
     app.add_routes([web.post(path, _handler(decide)) for path, decide in routes.items()])

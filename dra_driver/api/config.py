@@ -8,7 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from dra_driver.api import names, resource_names
+from dra_driver.api import names
+from dra_driver.api.foreign import options
 from dra_driver.api.model import Input, InputError, WholeNumber, parse, quoted, suggest
 from dra_driver.api.parameters import GpuClaimParameters, MigDeviceClaimParameters, NvidiaConfig
 from dra_driver.api.settings import Settings
@@ -42,6 +43,7 @@ class _Parameters(Input):
 
 class _Translated(Input):
     resources: dict[str, Annotated[WholeNumber, Field(ge=1, lt=2**31)]]
+    options: dict[str, str] = Field(default_factory=dict)
 
 
 def _values(tree: object) -> Iterator[object]:
@@ -70,7 +72,8 @@ def read_config(parameters: Mapping[str, Any], where: str) -> Settings | Referen
         )
     body = {key: value for key, value in parameters.items() if key not in ("apiVersion", "kind")}
     if kind == TRANSLATED_KIND:
-        return resource_names.settings_for(parse(_Translated, body, where).resources, where)
+        translated = parse(_Translated, body, where)
+        return options.settings_for(translated.resources, translated.options, where)
     if kind not in PARAMETER_KINDS:
         return parse(NvidiaConfig, body, where).settings("gpu" if kind == "GpuConfig" else "mig")
     given = parse(_Parameters, body, where)
@@ -79,9 +82,9 @@ def read_config(parameters: Mapping[str, Any], where: str) -> Settings | Referen
     return Reference(kind, given.name) if given.name else read_spec(kind, given.spec, where)
 
 
-def translated_amounts(parameters: Mapping[str, Any]) -> dict[str, int]:
-    """The original resources behind a translated claim; empty for any other config."""
+def translated_amounts(parameters: Mapping[str, Any]) -> dict[str, int] | None:
+    """The original resources behind a translated claim; None for any other config."""
     if parameters.get("kind") == TRANSLATED_KIND:
         with contextlib.suppress(InputError):
             return parse(_Translated, {"resources": parameters.get("resources")}, "").resources
-    return {}
+    return None

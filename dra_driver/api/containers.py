@@ -24,6 +24,8 @@ class Use:
     request: str
     group: str
     strategy: Strategy
+    is_admin: bool = False
+    """It is for watching a GPU, which works beside an MPS share."""
 
 
 def user_of(pod: Pod, claim_key: str, request: str) -> str:
@@ -48,33 +50,37 @@ def shm_warning(container: Container, *, host_ipc: bool) -> str | None:
     )
 
 
-def _clashing(strategy: Strategy) -> Iterable[Strategy]:
-    """The strategies whose variables and this one's would replace each other."""
-    if strategy is Strategy.CGPU:
-        return Strategy
-    return (Strategy.CGPU, Strategy.MPS) if strategy is Strategy.MPS else (Strategy.CGPU,)
+def _clash(one: Use, other: Use) -> str | None:
+    """Why one container cannot have both."""
+    strategies = {one.strategy, other.strategy}
+    if Strategy.CGPU in strategies:
+        return "a cGPU quota and another GPU, which set the same variables"
+    if strategies == {Strategy.MPS}:
+        return "two MPS shares, which set the same variables"
+    if Strategy.MPS in strategies and not (one.is_admin or other.is_admin):
+        return "an MPS share and another GPU, which CUDA cannot reach beside the share"
+    return None
 
 
 def _check_container(where: str, container: Container, uses: Sequence[Use]) -> None:
     own = [v.name for v in container.env if v.name.startswith(cgpu.VARIABLE_PREFIXES)]
     if own and any(use.strategy is Strategy.CGPU for use in uses):
         raise InputError(f"{where} sets {own[0]}, which would override its cGPU quota; remove it")
-    # By strategy, and then by claim and group: the requests seen so far.
-    seen: dict[Strategy, dict[tuple[str, str], set[str]]] = {strategy: {} for strategy in Strategy}
+    # By kind of use, and then by claim and group: the requests seen so far.
+    seen: dict[Use, dict[tuple[str, str], set[str]]] = {}
     for use in uses:
-        request = use.request.partition("/")[0]
-        for strategy in _clashing(use.strategy):
-            for (claim_key, group), requests in seen[strategy].items():
+        request, kind = use.request.partition("/")[0], Use("", "", "", use.strategy, use.is_admin)
+        for other_kind, groups in seen.items():
+            if (clash := _clash(kind, other_kind)) is None:
+                continue
+            for (claim_key, group), requests in groups.items():
                 # Alternatives of one request are never granted together.
-                if claim_key == use.claim_key and (group == use.group or requests == {request}):
-                    continue
-                both_mps = strategy is use.strategy is Strategy.MPS
-                what = "two MPS shares" if both_mps else "a cGPU quota and another GPU"
-                raise InputError(
-                    f"{where} uses {what} ({claim_key} and {use.claim_key}), which set the "
-                    "same variables; use one request with a count, or two containers"
-                )
-        seen[use.strategy].setdefault((use.claim_key, use.group), set()).add(request)
+                if claim_key != use.claim_key or (group != use.group and requests != {request}):
+                    raise InputError(
+                        f"{where} uses {clash} ({claim_key} and {use.claim_key}); use one request "
+                        "with a count, or two containers"
+                    )
+        seen.setdefault(kind, {}).setdefault((use.claim_key, use.group), set()).add(request)
 
 
 def check_containers(pod: Pod, uses: Sequence[Use]) -> None:
@@ -90,4 +96,7 @@ def check_containers(pod: Pod, uses: Sequence[Use]) -> None:
 
 def uses_of(claim_key: str, grants: Iterable[Grant]) -> list[Use]:
     injected = (grant for grant in grants if grant.share.role is not Role.MIG_PARENT)
-    return [Use(claim_key, g.request, g.group, g.share.strategy) for g in injected]
+    return [
+        Use(claim_key, g.request, g.group, g.share.strategy, g.share.role is Role.ADMIN)
+        for g in injected
+    ]

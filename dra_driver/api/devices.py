@@ -14,7 +14,7 @@ from dra_driver.api.version import strict_semver
 
 STANDARD = "resource.kubernetes.io"
 _PCI_BUS_ID, _PCIE_ROOT = f"{STANDARD}/pciBusID", f"{STANDARD}/pcieRoot"
-_NUMA_NODE = f"{STANDARD}/numaNode"
+NUMA_NODE = f"{STANDARD}/numaNode"
 HARD_LIMITS = "hardLimits"
 ENGINES = ("copyEngines", "decoders", "encoders", "jpegEngines", "ofaEngines")
 IDENTITY_ATTRIBUTES = frozenset(
@@ -116,7 +116,7 @@ def identity_of(gpu: Gpu, placement: MigPlacement | None) -> dict[str, Attribute
         "nvlinkGroup": gpu.nvlink_group,
         _PCI_BUS_ID: gpu.pci_bus_id,
         _PCIE_ROOT: gpu.pcie_root,
-        _NUMA_NODE: gpu.numa_node,
+        NUMA_NODE: gpu.numa_node,
     }
     return {name: value for name, value in attributes.items() if value is not None}
 

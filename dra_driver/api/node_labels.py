@@ -1,7 +1,7 @@
-"""All that a node's labels mean to this driver: our own, GKE's and ACK's.
+"""All that a node's labels mean to this driver: our own, GKE's, NVIDIA's and ACK's.
 
-With the controller allocating, GKE's and ACK's labels govern only pods translated from those
-systems. With kube-scheduler allocating, they choose the node's one strategy.
+With the controller allocating, other systems' labels govern only pods translated from those
+systems. With kube-scheduler allocating, GKE's and ACK's choose the node's one strategy.
 """
 
 import dataclasses
@@ -21,8 +21,11 @@ class _AckSchedule(NamedTuple):
     splits_compute: bool
 
 
+DEFAULT_SEATS = 4
+"""For a shared GPU of NVIDIA's plugin, on a node whose labels give no number."""
 _MODES: dict[str, Mode] = {mode: mode for mode in get_args(Mode)}
 _GKE_STRATEGIES = {"time-sharing": Strategy.TIME_SLICING, "mps": Strategy.MPS}
+_GFD_STRATEGIES = {"time-slicing": Strategy.TIME_SLICING, "mps": Strategy.MPS}
 _ACK_SCHEDULES = {
     "cgpu": _AckSchedule("CGPU", splits_compute=False),
     "core_mem": _AckSchedule("CGPU", splits_compute=True),
@@ -31,7 +34,10 @@ _ACK_SCHEDULES = {
     "mps": _AckSchedule("MPS", splits_compute=True),
     "mig": _AckSchedule("MIG", splits_compute=False),
 }
-_READ_BY_SETTINGS_ON = (
+ABOUT_SHARING = (
+    names.GFD_PRODUCT,
+    names.GFD_STRATEGY,
+    names.GFD_REPLICAS,
     names.GKE_STRATEGY,
     names.GKE_MAX_CLIENTS,
     names.GKE_PARTITION,
@@ -66,37 +72,56 @@ def spreads(settings: Settings, labels: Mapping[str, str]) -> bool:
 
 def about_sharing(labels: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     """Those that `settings_on` reads."""
-    return tuple((key, labels[key]) for key in _READ_BY_SETTINGS_ON if key in labels)
+    return tuple((key, labels[key]) for key in ABOUT_SHARING if key in labels)
 
 
 def settings_on(settings: Settings, labels: Mapping[str, str]) -> Settings | Refusal:
     if settings.node_labels == "GKE":
-        return _gke(
-            dataclasses.replace(settings, mig_profile=labels.get(names.GKE_PARTITION)), labels
-        )
+        profile = labels.get(names.GKE_PARTITION, settings.mig_profile)
+        settings = dataclasses.replace(settings, mig_profile=profile)
+        return _gke(settings, labels) if names.GKE_STRATEGY in labels else _gfd(settings, labels)
     if settings.node_labels == "ACK":
         return _ack(settings, labels.get(names.ACK_SCHEDULE))
     return settings
 
 
+def _seats(text: str) -> int | None:
+    return int(text) if text.isdecimal() and 0 < int(text) <= 100 else None
+
+
+def _one_of(seats: int, strategy: Strategy, settings: Settings) -> Settings:
+    if strategy is Strategy.MPS:
+        percent = 100 // seats
+        return dataclasses.replace(
+            settings, strategy=strategy, compute_percent=percent, max_clients=None
+        )
+    return dataclasses.replace(settings, strategy=strategy, max_clients=seats)
+
+
 def _gke(settings: Settings, labels: Mapping[str, str]) -> Settings | Refusal:
-    strategy, limit = labels.get(names.GKE_STRATEGY), labels.get(names.GKE_MAX_CLIENTS, "")
-    if strategy is None:
-        return settings
-    if strategy not in _GKE_STRATEGIES or not limit.isdigit() or not 0 < int(limit) <= 100:
+    strategy = _GKE_STRATEGIES.get(labels[names.GKE_STRATEGY])
+    seats = _seats(labels.get(names.GKE_MAX_CLIENTS, ""))
+    if strategy is None or seats is None:
         text = (
             f"the node needs {names.GKE_STRATEGY}=time-sharing or mps, and {names.GKE_MAX_CLIENTS}"
         )
         return Refusal(Reason.STRATEGY_UNAVAILABLE, text)
-    if settings.count != 1:
+    if settings.count != 1 or settings.is_part:
         return Refusal(
             Reason.STRATEGY_UNAVAILABLE, "the node shares its GPUs, and gives a container only one"
         )
-    if _GKE_STRATEGIES[strategy] is Strategy.MPS:
-        return dataclasses.replace(
-            settings, strategy=Strategy.MPS, compute_percent=100 // int(limit)
-        )
-    return dataclasses.replace(settings, strategy=Strategy.TIME_SLICING, max_clients=int(limit))
+    return _one_of(seats, strategy, settings)
+
+
+def _gfd(settings: Settings, labels: Mapping[str, str]) -> Settings:
+    """NVIDIA's plugin marks the product as shared only where nvidia.com/gpu itself is a seat."""
+    product, strategy = labels.get(names.GFD_PRODUCT), labels.get(names.GFD_STRATEGY)
+    is_seat = product.endswith("-SHARED") if product else strategy in _GFD_STRATEGIES
+    if not (is_seat or settings.max_clients) or settings.count != 1 or settings.is_part:
+        return settings
+    replicas = _seats(labels.get(names.GFD_REPLICAS, ""))
+    seats = replicas if replicas and replicas > 1 else DEFAULT_SEATS
+    return _one_of(seats, _GFD_STRATEGIES.get(strategy or "", Strategy.TIME_SLICING), settings)
 
 
 def _ack(settings: Settings, label: str | None) -> Settings | Refusal:

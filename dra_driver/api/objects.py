@@ -277,6 +277,10 @@ class ClassSpec(Record):
 class DeviceClass(KubeObject):
     spec: ClassSpec = ClassSpec()
 
+    def names_driver(self, driver: str) -> bool:
+        selects = any(s.cel and driver in s.cel.expression for s in self.spec.selectors)
+        return selects or any(c.parameters_for(driver) is not None for c in self.spec.config)
+
 
 class SliceSpec(Record):
     driver: str

@@ -7,6 +7,7 @@ from dra_driver.api.settings import Settings
 from dra_driver.api.share import Scope, Strategy
 
 Allocator = Literal["controller", "scheduler"]
+SHARE_STRATEGIES = ("MPS", "TimeSlicing", "CGPU")
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class Policy:
     allow_cluster_scope: bool = True
     toleration_key: str = "accelerator"
     allocator: Allocator = "controller"
+    default_strategy: str = Strategy.MPS.value
+    """For a share that is asked for in the annotation."""
 
     def scope_for(self, settings: Settings) -> Scope:
         if not self.allow_cluster_scope:

@@ -2,7 +2,7 @@
 
 A class's configs are defaults, a claim's beat them, and a later one beats an earlier. The winner
 applies whole. NVIDIA's kinds each apply to one type of device, so GPUs and MIG instances can have
-different winners.
+different winners. A size is no default: what comes after it may only lower its limits.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,11 +11,16 @@ from typing import Literal
 
 from dra_driver.api import names
 from dra_driver.api.config import Reference, read_config
-from dra_driver.api.objects import DeviceConfig
+from dra_driver.api.model import InputError
+from dra_driver.api.objects import DeviceClass, DeviceConfig
 from dra_driver.api.settings import Settings
 
 LookUp = Callable[[Reference], Settings]
 """Reads a named parameters object. Raises InputError if it is missing or bad."""
+
+_LOWERABLE = ("memory_mib", "compute_percent")
+_KEPT = ("count", "gpu_type", "selector", "placement", "mig_profile", "mig_memory_mib")
+"""A config that leaves one of these out keeps the size's."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +68,44 @@ def read(configs: Iterable[DeviceConfig], where: str, look_up: LookUp) -> Iterat
         yield Config(place, config, look_up(found) if isinstance(found, Reference) else found)
 
 
+def of_class(device_class: DeviceClass, look_up: LookUp = lambda _: Settings()) -> list[Config]:
+    configs = list(read(device_class.spec.config, f"DeviceClass {device_class.key}: ", look_up))
+    if configs and device_class.metadata.labels.get(names.SIZE_LABEL) == "true":
+        last = configs[-1].settings
+        size = replace(last, is_size=True, count=last.count or 1)
+        configs[-1] = replace(configs[-1], settings=size)
+    return configs
+
+
+def _lowered(size: Settings, config: Config) -> Settings:
+    """The size with the config's limits. Raises InputError if it differs in anything else."""
+    own = config.settings
+    limits = {name: getattr(own, name) for name in _LOWERABLE}
+    is_lower = all(
+        getattr(size, name) is None or (limit is not None and limit <= getattr(size, name))
+        for name, limit in limits.items()
+    )
+    # Threads alone come with that part of the memory, which an amount could exceed.
+    adds_memory = size.memory_mib is None and own.memory_mib and size.compute_percent
+    lowered = replace(size, **limits)
+    unsaid = {name: getattr(size, name) for name in _KEPT if getattr(own, name) is None}
+    if is_lower and not adds_memory and replace(own, is_size=True, **unsaid) == lowered:
+        return lowered
+    raise InputError(
+        f"{config.where}: the request is for a named size, whose memory and thread limits a claim "
+        "can lower, and nothing else; remove this config, or ask for another size"
+    )
+
+
 def winners(configs: Iterable[Config], request: str) -> Winners:
-    """`configs` has the class's first. `request` is `main` or `main/sub`."""
+    """`configs` has the class's first. `request` is `main` or `main/sub`. Raises InputError."""
     found = Winners()
     for config in configs:
-        if not config.given.covers(request):
+        if not config.given.covers(request) or config.settings.applies_to == "none":
             continue
         settings, is_named = config.settings, bool(config.given.requests)
+        if found.on_gpu.is_size:
+            settings = _lowered(found.on_gpu, config)
         if settings.applies_to == "any":
             found = Winners(settings, settings, None, config.where)
         elif settings.applies_to == "gpu":

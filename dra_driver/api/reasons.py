@@ -6,6 +6,7 @@ from enum import StrEnum
 from dra_driver.api.model import InputError
 
 SEPARATOR = " | "
+BEYOND_QUOTA = "that is more than the whole quota; ask for less, or have the quota raised"
 
 
 class Reason(StrEnum):
@@ -100,3 +101,7 @@ class NoFit:
     @property
     def message(self) -> str:
         return SEPARATOR.join(self.lines)
+
+    @property
+    def waiting_can_help(self) -> bool | None:
+        return False if BEYOND_QUOTA in self.lines else self.reason.waiting_can_help

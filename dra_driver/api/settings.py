@@ -1,6 +1,7 @@
 """The one model that every input dialect becomes. `node_labels` may adjust it for one node."""
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Literal
 
 from dra_driver.api.selector import Selector
@@ -14,7 +15,8 @@ Enforcement = Literal["Hard", "BestEffort", "Cooperative"]
 class Settings:
     """How a request wants its devices chosen and shared."""
 
-    applies_to: Literal["gpu", "mig", "any"] = "any"
+    applies_to: Literal["gpu", "mig", "any", "none"] = "any"
+    """A config that applies to none leaves the request to its class."""
     count: int | None = None
     gpu_type: str | None = None
     selector: Selector | None = None
@@ -32,7 +34,7 @@ class Settings:
     clients: int = 1
     compute_percent: int | None = None
     memory_mib: int | None = None
-    memory_percent: int | None = None
+    memory_percent: int | Fraction | None = None
     memory_mib_by_device: tuple[tuple[int | str, int], ...] = ()
     """By position among the request's devices, or by UUID."""
     multi_user: bool = False
@@ -40,7 +42,11 @@ class Settings:
     max_clients: int | None = None
 
     node_labels: Literal["GKE", "ACK"] | None = None
-    """Whose node labels have a say in the strategy."""
+    """Whose node labels have a say in the strategy. NVIDIA's count as GKE's."""
+    is_part: bool = False
+    """Its container asked for more GPUs than these, and has the rest through other claims."""
+    is_size: bool = False
+    """An administrator has fixed these settings."""
 
     @property
     def wants_mig(self) -> bool:

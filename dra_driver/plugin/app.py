@@ -34,6 +34,7 @@ from dra_driver.plugin.node_strategy import NodeStrategy
 from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
+from dra_driver.plugin.slices import ForScheduler
 from dra_driver.plugin.usage_meter import UsageMeter
 from dra_driver.service import Ticker
 from dra_driver.sharing.setup import Host
@@ -81,13 +82,15 @@ class Plugin:
         self._limit_checks = LimitChecks(
             host, client, node_pods, self._limiter, self._inventory, self._look_again
         )
-        self._retrier = PrepareRetrier(reader, client, preparer, self._started, self._look_again)
+        self._retrier = PrepareRetrier(
+            reader, client, preparer, self._started, self._look_again, self._on_claims
+        )
         self._publisher = Publisher(
             client,
             node,
             self._status,
             lambda: self._services.registered,
-            self._strategy.layout if self._strategy else None,
+            self._layout,
         )
         self._services: server.KubeletServices = server.KubeletServices(
             node, flags.kubelet_root, self._retrier, self._inventory, self._publisher.ticker.poke
@@ -110,6 +113,15 @@ class Plugin:
         return not self._host.checkpoint.state.claims and not any(
             p.spec.resource_claims or p.used_claim_keys() for p in starting
         )
+
+    def _layout(self) -> ForScheduler | None:
+        claims = self._host.checkpoint.state.claims.values()
+        grants = (grant for claim in claims for grant in claim.grants)
+        return self._strategy.layout(grants) if self._strategy else None
+
+    def _on_claims(self) -> None:
+        if self._strategy:
+            self._republish()  # kube-scheduler is told whose shares each GPU holds
 
     def _republish(self) -> None:
         self._publisher.ticker.poke()

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from dra_driver.api import names, node_labels
+from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import Check, Mode
 from dra_driver.api.scheduler_mode import offer
+from dra_driver.api.share import Role, Share
 from dra_driver.api.version import parse_version
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
@@ -29,8 +31,12 @@ class NodeStrategy:
         node = self.nodes.get(self._node_name)
         return node.metadata.labels if node else {}
 
-    def layout(self) -> ForScheduler:
-        return ForScheduler(self._labels, self._separate_counters)
+    def layout(self, grants: Iterable[Grant]) -> ForScheduler:
+        shares: dict[str, list[Share]] = {}
+        for grant in grants:
+            if grant.share.role is Role.USE:
+                shares.setdefault(grant.device, []).append(grant.share)
+        return ForScheduler(self._labels, self._separate_counters, shares)
 
     async def _keeps(self, field: str, content: dict[str, object]) -> bool:
         """A dry run, because slices stripped of their counters would overlap while they stood."""

@@ -41,7 +41,9 @@ class PrepareRetrier:
         preparer: Preparer,
         started: asyncio.Event,
         on_trouble: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
+        self._on_change = on_change
         self._reader = reader
         self._client = client
         self._preparer = preparer
@@ -78,6 +80,7 @@ class PrepareRetrier:
             devices=[g.describe() for g in prepared.claim.grants],
         )
         self._forget_failure(uid)
+        self._on_change()
         return prepared
 
     async def _keep_trying(self, uid: str, key: str, deadline: float) -> Prepared:
@@ -115,6 +118,7 @@ class PrepareRetrier:
             raise NodeError(f"claim {key}: {error}") from error
         log.info("unprepared", claim=key)
         self._forget_failure(uid)
+        self._on_change()
 
     def _forget_failure(self, uid: str) -> None:
         if self.failures.pop(uid, None):

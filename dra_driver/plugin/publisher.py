@@ -24,7 +24,7 @@ class Publisher:
         node_name: str,
         inventory: Callable[[], Inventory],
         serving: Callable[[], bool],
-        layout: Callable[[], slices.ForScheduler] | None,
+        layout: Callable[[], slices.ForScheduler | None],
     ) -> None:
         self._client = client
         self._node_name = node_name
@@ -97,7 +97,7 @@ class Publisher:
 
     async def _publish_slices(self, inventory: Inventory, gpu_node: GpuNode) -> None:
         def wanted(generation: int) -> dict[str, slices.Json]:
-            how = self._layout() if self._layout else None
+            how = self._layout()
             return slices.slice_specs(
                 self._node_name, inventory, gpu_node.spec.cordoned_gpus, generation, how
             )

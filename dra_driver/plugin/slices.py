@@ -9,8 +9,9 @@ from dra_driver.api import devices, names
 from dra_driver.api.booking import unowned
 from dra_driver.api.devices import Attribute, Version
 from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.scheduler_mode import offer
+from dra_driver.api.scheduler_mode import offer, scopes
 from dra_driver.api.scheduler_mode.offer import Offer
+from dra_driver.api.share import Share
 
 Json = dict[str, Any]
 
@@ -25,6 +26,8 @@ class ForScheduler:
     node_labels: Mapping[str, str] = field(default_factory=dict)
     separate_counters: bool = False
     """From 1.35 a slice holds devices or counters. Before, devices need theirs in the same slice."""
+    shares: Mapping[str, Sequence[Share]] = field(default_factory=dict)
+    """What is prepared on each device, by its name."""
 
 
 def _attribute(value: Attribute) -> Json:
@@ -45,8 +48,9 @@ def _counters(amounts: dict[str, int]) -> Json:
     return {name: {"value": str(amount)} for name, amount in amounts.items()}
 
 
-def _device(gpu: Gpu, offered: Offer) -> Json:
+def _device(gpu: Gpu, offered: Offer, shares: Sequence[Share] = ()) -> Json:
     device = offered.device
+    attributes = device.attributes | scopes.attributes(shares if offered.shared else ())
     capacity: Json = {
         name: {"value": _quantity(amount)} for name, amount in device.capacity.items()
     }
@@ -58,7 +62,7 @@ def _device(gpu: Gpu, offered: Offer) -> Json:
         }
     parts = {
         "name": device.name,
-        "attributes": {name: _attribute(value) for name, value in device.attributes.items()},
+        "attributes": {name: _attribute(value) for name, value in attributes.items()},
         "capacity": capacity,
         "allowMultipleAllocations": offered.shared,
         "consumesCounters": offered.counters
@@ -76,7 +80,8 @@ def _for_scheduler(inventory: Inventory, gpus: Sequence[Gpu], how: ForScheduler)
     partitioned: list[Json] = []
     for gpu in gpus:
         listed = [
-            _device(gpu, offered) for offered in offer.offers(inventory, gpu, how.node_labels)
+            _device(gpu, offered, how.shares.get(offered.device.name, ()))
+            for offered in offer.offers(inventory, gpu, how.node_labels)
         ]
         if any("consumesCounters" in device for device in listed):
             counter_set = {"name": gpu.name, "counters": _counters(offer.counter_set(gpu))}

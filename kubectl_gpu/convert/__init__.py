@@ -6,10 +6,11 @@ from typing import Any
 from controller.webhook import review
 from dra_driver.api import budget, names, resource_names, translation
 from dra_driver.api.config import PARAMETER_KINDS, Reference
+from dra_driver.api.foreign import known_names
 from dra_driver.api.model import InputError, printable
-from dra_driver.api.policy import Policy
+from dra_driver.api.policy import Allocator, Policy
 from dra_driver.api.scheduler_mode import requests
-from kubectl_gpu.convert import classic, documents, nos
+from kubectl_gpu.convert import asks, classic, documents, nos
 from kubectl_gpu.convert.documents import Document, as_tree
 from kubectl_gpu.convert.edits import maps_in, replace_keys
 
@@ -31,27 +32,11 @@ def objects_in(tree: Any, where: str) -> Iterator[tuple[Any, str]]:
         yield tree, printable(f"{where}: {tree['kind']} {metadata.get('name', '')}".strip())
 
 
-def _pod_specs(item: Any) -> Iterator[tuple[Any, Mapping[str, Any]]]:
-    """With the pod's labels."""
-    for part in maps_in(item):
-        spec, metadata = part.get("spec"), part.get("metadata")
-        if isinstance(spec, Mapping) and isinstance(spec.get("containers"), list):
-            labels = metadata.get("labels") if isinstance(metadata, Mapping) else None
-            yield spec, labels if isinstance(labels, Mapping) else {}
-
-
-def _translate(item: Any, where: str) -> Iterator[dict[str, Any]]:
-    namespace = item.get("metadata", {}).get("namespace")
-    for spec, labels in _pod_specs(item):
-        for amounts in translation.translate(spec, labels, where).values():
-            template = translation.template_for(amounts)
-            template["metadata"] |= {"namespace": namespace} if namespace else {}
-            yield template
-
-
 def _untranslated(item: Any) -> bool:
     limits = (part["limits"] for part in maps_in(item) if isinstance(part.get("limits"), Mapping))
-    return any(resource_names.is_gpu_resource(str(name)) for found in limits for name in found)
+    by_name = any(resource_names.is_gpu_resource(str(name)) for found in limits for name in found)
+    annotations = map(translation.annotations_of, asks.pods_in(item))
+    return by_name or any(map(known_names.asks_for_gpus, annotations))
 
 
 def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
@@ -68,7 +53,11 @@ def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
     if item["kind"] in ("ResourceClaim", "ResourceClaimTemplate"):
         spec = item["spec"].get("spec", item["spec"])
         before = classic.plain(spec["devices"])
-        if (after := requests.rewritten(before, spec_of, where)) != before:
+        if (
+            after := requests.rewritten(
+                before, spec_of, where, requests.Surroundings(context.classes)
+            )
+        ) != before:
             replace_keys(spec, ["devices"], {"devices": after})
 
 
@@ -90,13 +79,12 @@ def _convert_object(
         if item.get("apiVersion") == classic.V1:
             review.validate(classic.plain(item), where=where)
         elif item["kind"] == budget.KIND and item.get("apiVersion") == names.API_VERSION:
-            policy = Policy(allocator="scheduler" if context.for_scheduler else "controller")
-            review.validate(classic.plain(item), policy, where)
+            review.validate(classic.plain(item), context.policy, where)
         if not translate and _untranslated(item):
             context.note(
-                f"{where} asks for GPUs by resource name; --translate turns those into claims"
+                f"{where} asks for GPUs in another system's words; --translate turns those into claims"
             )
-        templates = [as_tree(template) for template in _translate(item, where)] if translate else []
+        templates = list(map(as_tree, asks.to_claims(item, context, where, translate=translate)))
         if context.for_scheduler:
             for target in (item, *templates):
                 _for_scheduler(target, context, where)
@@ -114,7 +102,8 @@ def convert(
     note: Note,
     *,
     translate: bool = False,
-    allocator: str = "controller",
+    allocator: Allocator = "controller",
+    default_strategy: str = Policy.default_strategy,
 ) -> str:
     """Raises InputError, and then gives no output at all: half a manifest must not be applied."""
     read = [document for name, data in files for document in documents.read(data, name)]
@@ -129,7 +118,9 @@ def convert(
             meta = item.get("metadata", {})
             key = (str(meta.get("namespace", "")), item["kind"], str(meta.get("name")))
             specs[key] = classic.tidy_parameters(item, where)
-    context, output, made = classic.Context(specs, note, allocator == "scheduler"), [], []
+    policy = Policy(allocator=allocator, default_strategy=default_strategy)
+    classes = asks.classes_in(entry for found in objects for entry in found)
+    context, output, made = classic.Context(specs, note, policy, classes), [], []
     for document, found, original in zip(read, objects, before, strict=True):
         outcomes = [
             (item, _convert_object(item, where, context, translate)) for item, where in found

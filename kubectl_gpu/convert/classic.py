@@ -8,6 +8,8 @@ from typing import Any
 from dra_driver.api import budget, names
 from dra_driver.api.config import PARAMETER_KINDS, read_spec
 from dra_driver.api.model import InputError, quoted, suggest
+from dra_driver.api.objects import DeviceClass
+from dra_driver.api.policy import Policy
 from kubectl_gpu.convert.edits import maps_in, replace_keys
 
 V1 = "resource.k8s.io/v1"
@@ -33,7 +35,12 @@ class Context:
     specs: Mapping[tuple[str, str, str], dict[str, Any]]
     """Of each parameters object in the input, by namespace, kind and name."""
     note: Callable[[str], None]
-    for_scheduler: bool
+    policy: Policy
+    classes: Mapping[str, DeviceClass]
+
+    @property
+    def for_scheduler(self) -> bool:
+        return self.policy.allocator == "scheduler"
 
     def find(self, namespace: str, kind: str, name: str) -> dict[str, Any] | None:
         # An object with no namespace lands in whichever one kubectl is given.

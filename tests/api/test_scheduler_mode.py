@@ -154,7 +154,7 @@ def test_an_mps_claim_for_several_clients_gets_what_the_controller_would_give(me
     )
     devices = rewritten(spec)
     assert requests.rewritten(devices, {}.get, "claim") == devices
-    assert not requests.lost_capacity(devices, "claim")
+    assert requests.asks_capacity(devices)
     (offered,) = offer.offers(found, found.gpus[0], {})
 
     def fits(option):

@@ -1,7 +1,7 @@
 import pytest
 
-from dra_driver.api import translation
 from dra_driver.api.model import InputError
+from dra_driver.api.translation import templates
 from tests.placement.world import World, device_class
 from tests.support import hardware, make
 from tests.support.make import config, exactly, mig, mps, seats
@@ -246,7 +246,7 @@ def translated(world, **amounts):
         "mem": "aliyun.com/gpu-mem",
         "core": "aliyun.com/gpu-core.percentage",
     }
-    template = translation.template_for({names[key]: amount for key, amount in amounts.items()})
+    template = templates.template_for({names[key]: amount for key, amount in amounts.items()})
     return world.place_claims({"gpu": template["spec"]["spec"]["devices"]})
 
 

@@ -23,12 +23,22 @@ kubeletRoot: /var/lib/kubelet
 tolerationKey: accelerator
 
 sharing:
+  # For a share that a pod asks for in the annotation, such as 8Gi: MPS, CGPU or TimeSlicing.
+  defaultStrategy: MPS
   # The scope of MPS claims that name none. Clients of one MPS daemon must trust each other.
   defaultMpsScope: Namespace
   # false: no GPU or MIG instance is shared between namespaces, by any strategy.
   allowClusterScope: true
   # Have the GPU driver hold each container to its memory, on nodes where it can (R615 and later).
   hardLimits: true
+
+# Named sizes, which a pod asks for with the annotation gpu.resource.nvidia.com/gpu: NAME. Each
+# becomes a DeviceClass. Its parameters are a GpuClaimParameters spec. See docs/asking.md.
+sizes: {}
+#  small:
+#    description: For notebooks
+#    parameters:
+#      sharing: {strategy: MPS, mpsConfig: {defaultPinnedDeviceMemoryLimit: 4Gi}}
 
 # With allocator: controller. See docs/teams.md.
 scheduling:

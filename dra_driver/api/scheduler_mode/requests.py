@@ -1,7 +1,8 @@
 """Says in kube-scheduler's own language what a claim's parameters ask for."""
 
 import copy
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from dra_driver.api import booking, cel_text, names, node_labels, precedence
@@ -9,8 +10,9 @@ from dra_driver.api.booking import capacity
 from dra_driver.api.config import Reference, read_config, read_spec
 from dra_driver.api.devices import HARD_LIMITS
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import DeviceConfig
-from dra_driver.api.scheduler_mode import offer
+from dra_driver.api.objects import DeviceClass, DeviceConfig
+from dra_driver.api.policy import Policy
+from dra_driver.api.scheduler_mode import offer, scopes
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import Strategy
 
@@ -18,6 +20,16 @@ Tree = MutableMapping[str, Any]
 
 _WHOLE = "-whole"
 _MAX_OPTIONS = 8
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What only the webhook knows of a claim."""
+
+    classes: Mapping[str, DeviceClass] = field(default_factory=dict)
+    namespace: str = ""
+    """If it is given, shares are kept off GPUs that their scope does not let them join."""
+    policy: Policy = field(default_factory=Policy)
 
 
 def _memory_is(comparison: str, amount: str) -> str:
@@ -64,7 +76,7 @@ def _refuse_what_needs_the_controller(settings: Settings) -> None:
         raise InputError("kube-scheduler cannot book a percentage of memory; give an amount")
 
 
-def _rewrite(exact: Tree, settings: Settings) -> Tree | None:
+def _rewrite(exact: Tree, settings: Settings, around: Surroundings) -> Tree | None:
     """Changes `exact` in place. Returns the alternative that the request needs, if any.
 
     The controller gives a claim the whole GPU where each of its clients fits and all together do
@@ -81,6 +93,8 @@ def _rewrite(exact: Tree, settings: Settings) -> Tree | None:
         return None
     whole, is_shared = dict(exact), cel_text.attribute_is(offer.STRATEGY, settings.strategy.value)
     _select(exact, is_shared)
+    if around.namespace:
+        _select(exact, scopes.selector(around.namespace, around.policy.scope_for(settings)))
     if exact.get("capacity"):
         return None
     exact["capacity"] = {"requests": amounts}
@@ -91,10 +105,16 @@ def _rewrite(exact: Tree, settings: Settings) -> Tree | None:
     return copy.deepcopy(whole)
 
 
-def _rewrite_request(request: Tree, configs: list[precedence.Config]) -> None:
+def _rewrite_request(request: Tree, configs: list[precedence.Config], around: Surroundings) -> None:
     def rewrite(exact: Tree, name: str) -> Tree | None:
-        on_mig = exact.get("deviceClassName") == names.MIG_CLASS
-        return _rewrite(exact, precedence.winners(configs, name).on(mig=on_mig))
+        class_name = exact.get("deviceClassName", "")
+        defaults = precedence.of_class(around.classes.get(class_name, DeviceClass()))
+        winners = precedence.winners([*defaults, *configs], name)
+        settings = winners.on(mig=class_name == names.MIG_CLASS)
+        is_all = exact.get("allocationMode") == "All"
+        if settings.is_size and (is_all or exact.get("count", 1) != settings.count):
+            raise InputError(f"the size {class_name} has count: {settings.count}; ask for that")
+        return _rewrite(exact, settings, around)
 
     if not request.get("firstAvailable"):
         exact = request.get("exactly") or {}
@@ -124,7 +144,12 @@ def references(devices: Tree, where: str) -> set[Reference]:
     return precedence.references(_configs(devices), f"{where}: ")
 
 
-def rewritten(devices: Tree, spec_of: Callable[[Reference], Any], where: str) -> Tree:
+def rewritten(
+    devices: Tree,
+    spec_of: Callable[[Reference], Any],
+    where: str,
+    around: Surroundings | None = None,
+) -> Tree:
     """A claim's `devices` with parameters in place, and selectors and capacity requests to match.
 
     Doing it twice changes nothing more. `spec_of` raises InputError for a name it cannot resolve.
@@ -134,10 +159,10 @@ def rewritten(devices: Tree, spec_of: Callable[[Reference], Any], where: str) ->
         return read_spec(found.kind, spec_of(found) or {}, f"{found.kind} {found.name}")
 
     configs = list(precedence.read(_configs(devices), f"{where}: ", look_up))
-    if not configs:
+    if not configs and around is None:
         return devices
     devices = copy.deepcopy(devices)
-    for entry, config in zip(devices["config"], _configs(devices), strict=True):
+    for entry, config in zip(devices.get("config") or (), _configs(devices), strict=True):
         given = config.parameters_for(names.DRIVER)
         if given and isinstance(found := read_config(given, where), Reference):
             parameters = entry["opaque"]["parameters"]
@@ -145,24 +170,16 @@ def rewritten(devices: Tree, spec_of: Callable[[Reference], Any], where: str) ->
             parameters["spec"] = spec_of(found) or {}
     for request in devices.get("requests") or ():
         try:
-            _rewrite_request(request, configs)
+            _rewrite_request(request, configs, around or Surroundings())
         except InputError as error:
             raise InputError(f"{where}: request {request['name']}: {error}") from error
     return devices
 
 
-def lost_capacity(devices: Tree, where: str) -> bool:
-    """A server with the gate off drops capacity requests silently, and leaves our selector."""
-    selectors = [
-        {"cel": {"expression": cel_text.attribute_is(offer.STRATEGY, strategy.value)}}
-        for strategy in offer.SHARING
-    ]
-    options = (
-        o
-        for r in devices.get("requests") or ()
-        for o in r.get("firstAvailable") or [r.get("exactly") or {}]
-    )
-    asked = rewritten(devices, lambda _: {}, where) != devices
-    return asked and any(
-        s in selectors and not o.get("capacity") for o in options for s in o.get("selectors") or ()
-    )
+def options_in(devices: Tree) -> list[Tree]:
+    requests = devices.get("requests") or ()
+    return [o for r in requests for o in r.get("firstAvailable") or [r.get("exactly") or {}]]
+
+
+def asks_capacity(devices: Tree) -> bool:
+    return any((option.get("capacity") or {}).get("requests") for option in options_in(devices))

@@ -142,3 +142,13 @@ Only a pod that has the parent folder sees the new one.
 - --default-mps-scope={{ .Values.sharing.defaultMpsScope }}
 - --allow-cluster-scope={{ .Values.sharing.allowClusterScope }}
 {{- end }}
+
+{{/* It takes the type of device, gpu or mig. */}}
+{{- define "gpu.classSelectors" -}}
+selectors:
+  - cel:
+      expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ . }}'
+  # With allocator: controller this is false for kube-scheduler, which so leaves the devices alone.
+  - cel:
+      expression: device.attributes['gpu.nvidia.com'].allocator == 'scheduler'
+{{- end }}

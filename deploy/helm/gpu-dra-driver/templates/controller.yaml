@@ -32,6 +32,7 @@ spec:
             - --namespace={{ .Release.Namespace }}
             {{- include "gpu.policyFlags" . | nindent 12 }}
             - {{ print "--toleration-key=" .Values.tolerationKey | quote }}
+            - --default-strategy={{ default "MPS" .Values.sharing.defaultStrategy }}
             - --release-after-seconds={{ int .Values.controller.releaseAfterSeconds }}
             - --evict-after-seconds={{ int .Values.controller.evictAfterSeconds }}
             {{- /* `helm upgrade --reuse-values` from an earlier release has no such block. */}}

@@ -21,15 +21,32 @@ apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
   name: {{ . }}.nvidia.com
-  annotations: {gpu.resource.nvidia.com/allocator: {{ $.Values.allocator }}}
+  annotations:
+    gpu.resource.nvidia.com/allocator: {{ $.Values.allocator }}
+    # For `kubectl gpu fit`, which has to decide as the controller does.
+    gpu.resource.nvidia.com/installed-with: {{ pick $.Values "allocator" "tolerationKey" "sharing" "scheduling" "translate" | toJson | quote }}
 spec:
   {{- if and (eq . "gpu") $.Values.extendedResourceName }}
   extendedResourceName: {{ quote $.Values.extendedResourceName }}
   {{- end }}
-  selectors:
-    - cel:
-        expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ . }}'
-    # With allocator: controller this is false for kube-scheduler, which so leaves the devices alone.
-    - cel:
-        expression: device.attributes['gpu.nvidia.com'].allocator == 'scheduler'
+  {{- include "gpu.classSelectors" . | nindent 2 }}
+{{- end }}
+{{- range $name, $size := .Values.sizes }}
+{{- if has $name (list "gpu.nvidia.com" "mig.nvidia.com") }}
+{{- fail (printf "sizes: %s is one of the driver's own classes; choose another name" $name) }}
+{{- end }}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: {{ quote $name }}
+  labels: {gpu.resource.nvidia.com/size: "true"}
+  annotations: {gpu.resource.nvidia.com/description: {{ default "" $size.description | quote }}}
+spec:
+  {{- /* The controller chooses a GPU to make an instance on. kube-scheduler chooses the instance. */}}
+  {{- include "gpu.classSelectors" (ternary "mig" "gpu" (and (hasKey $size.parameters "mig") (eq $.Values.allocator "scheduler"))) | nindent 2 }}
+  config:
+    - opaque:
+        driver: gpu.nvidia.com
+        parameters: {apiVersion: gpu.resource.nvidia.com/v1alpha1, kind: GpuClaimParameters, spec: {{ toJson $size.parameters }}}
 {{- end }}

@@ -42,6 +42,21 @@ spec:
         ? variables.target.metadata.name == variables.node
         : variables.target.spec.?nodeName.orValue('') == variables.node && variables.target.spec.driver == 'gpu.nvidia.com')
       message: a GPU plugin may write only its own node's objects
+{{- if not .Values.webhook.enabled }}
+{{- $policies = append $policies "no-annotation" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "no-annotation") | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+  validations:
+    - expression: "!('gpu.resource.nvidia.com/gpu' in object.metadata.?annotations.orValue({}))"
+      message: the annotation gpu.resource.nvidia.com/gpu needs the GPU driver's webhook, which is off; pass the manifest through `kubectl gpu convert`
+{{- end }}
 {{- range $policies }}
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -23,6 +23,7 @@ rules:
   - apiGroups: [""]
     resources: [pods, nodes, namespaces, resourcequotas, persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
+  - {apiGroups: [""], resources: [limitranges], verbs: [list]}
   - apiGroups: [""]
     resources: [pods, pods/status]
     verbs: [patch]
@@ -86,6 +87,22 @@ rules:
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes], verbs: [list, watch, create]}
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes/status], verbs: [patch]}
+---
+# Lets every user list the named sizes, which are DeviceClasses.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "sizes") | nindent 2 }}
+rules:
+  - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "sizes") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-sizes}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
 {{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
 ---
 # Lets those who may {{ $role }} a namespace do so for its parameters too.

@@ -1,0 +1,149 @@
+"""What a translated pod counts for in ResourceQuotas.
+
+A resource that counts devices is charged as it was written. One that measures memory or threads is
+metered: it is charged by what the pod is granted, which can depend on the GPU.
+"""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import NamedTuple
+
+from controller.placement.demand import Demand, Option, Request, Want
+from controller.placement.placer import Plan
+from controller.placement.state import Card
+from controller.scheduling import costs, prices
+from dra_driver.api import names, precedence, resource_names
+from dra_driver.api.booking import Target
+from dra_driver.api.config import translated_amounts
+from dra_driver.api.inventory import Gpu
+from dra_driver.api.objects import Claim, DeviceClass
+from dra_driver.api.pod import Pod
+from dra_driver.api.resource_names import Unit
+from dra_driver.api.settings import Settings
+from dra_driver.api.share import Share
+from dra_driver.steps import Steps
+
+Amount = int | Fraction
+
+
+class Scope(NamedTuple):
+    """What a quota's scopes can ask about a pod."""
+
+    has_deadline: bool
+    priority_class: str
+
+
+@dataclass(frozen=True)
+class Charge:
+    """What one pod counts for in its namespace's quotas."""
+
+    namespace: str
+    scope: Scope
+    amounts: tuple[tuple[str, Amount], ...]
+    by_class: frozenset[str]
+    """For these, a quota's own figure may include translated pods already. Kubernetes holds claims
+    to that figure itself."""
+    meters: tuple[frozenset[str], ...] = ()
+    """For each of the pod's claims, the resources that are charged by what it is granted."""
+
+    @property
+    def metered(self) -> frozenset[str]:
+        return frozenset().union(*self.meters)
+
+    def plus(self, more: Iterable[tuple[str, Amount]]) -> "Charge":
+        amounts = dict(self.amounts)
+        for name, amount in more:
+            amounts[name] = amounts.get(name, 0) + amount
+        return dataclasses.replace(self, amounts=tuple(sorted(amounts.items())))
+
+
+def _written(claim: Claim) -> Iterator[dict[str, int]]:
+    for config in claim.spec.devices.config:
+        amounts = translated_amounts(config.parameters_for(names.DRIVER) or {})
+        if amounts is not None:
+            yield amounts
+
+
+def of_pod(pod: Pod, claims: Iterable[Claim], classes: Iterable[DeviceClass]) -> Charge | None:
+    """With nothing metered yet. None for a pod whose claims its owner wrote."""
+    counted, meters = Counter[str](), []
+    for claim in claims:
+        is_one_line = names.GPU in claim.metadata.annotations
+        metered = set(resource_names.METERED_WITH_NO_RESOURCE if is_one_line else ())
+        for amounts in _written(claim):
+            counted.update(resource_names.counted(amounts))
+            metered.update(resource_names.metered(amounts))
+        meters.append(frozenset(metered))
+    if not counted and not any(meters):
+        return None
+    return Charge(
+        pod.metadata.namespace,
+        Scope(pod.spec.active_deadline_seconds is not None, pod.spec.priority_class_name),
+        tuple(sorted(counted.items())),
+        resource_names.backed_by_classes(set(counted).union(*meters), classes),
+        tuple(meters),
+    )
+
+
+def _measure(unit: Unit, gpu: Gpu, share: Share) -> Amount:
+    """A share with no limit can use all of its device, and is charged for that."""
+    part = costs.part_of(gpu, share)
+    if unit is Unit.GPUS:
+        return part
+    if unit is Unit.PERCENT:
+        unlimited = int(100 * part) if share.memory_mib is None else 0
+        return (share.compute_percent or 0) * share.clients or unlimited
+    if unit is Unit.GIB and share.cgpu_memory_gib:
+        return share.cgpu_memory_gib * share.clients
+    mib = (share.memory_mib or 0) * share.clients or Target(gpu, share.mig).memory_mib
+    return mib if unit is Unit.MIB else -(-mib // 1024)
+
+
+def granted(charge: Charge, shares: Iterable[tuple[int, Gpu, Share]]) -> Charge:
+    """Each share comes after the position of its claim."""
+    return charge.plus(
+        (name, _measure(resource_names.UNITS[name], gpu, share))
+        for position, gpu, share in shares
+        for name in charge.meters[position]
+    )
+
+
+def under(charge: Charge, plan: Plan | None) -> Charge:
+    if plan is None or not charge.metered:
+        return charge
+    cards = plan.node.cards
+    return granted(charge, ((p.claim, cards[p.gpu].gpu, p.share) for p in plan.fit.picks))
+
+
+def bound(
+    charge: Charge,
+    demand: Demand,
+    models: Sequence[Card],
+    extreme: Callable[[list[Amount]], Amount],
+) -> Steps[Charge]:
+    """The least (with `min`) or the most (with `max`) that any of these models would make it."""
+    for request in demand.requests:
+        if not (metered := charge.meters[request.claim]):
+            continue
+        option = request.options[0]
+        offered = yield from prices.offers_on(option.want, models)
+        for name in metered if offered else ():
+            each = [_measure(resource_names.UNITS[name], card.gpu, s) for card, s in offered]
+            charge = charge.plus([(name, extreme(each) * (option.count or 1))])
+    return charge
+
+
+def demand_for_scheduler(claims: Sequence[Claim], classes: Mapping[str, DeviceClass]) -> Demand:
+    """Roughly what kube-scheduler will give these claims. Raises InputError."""
+    requests = []
+    for position, claim in enumerate(claims):
+        for name, exact in list(claim.options().items())[:1]:
+            found = classes.get(exact.device_class_name) or DeviceClass()
+            given = (*found.spec.config, *claim.spec.devices.config)
+            winners = precedence.winners(precedence.read(given, "", lambda _: Settings()), name)
+            want = Want(claim.metadata.namespace, (), winners.on_gpu, winners.on_mig)
+            requests.append(Request(position, (Option(name, want, exact.count),)))
+    return Demand(tuple(requests))

@@ -1,0 +1,103 @@
+"""What the webhook reads from the API server. It keeps no caches, as every replica serves it."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import NamedTuple
+
+import anyio
+from pydantic import ValidationError
+
+from controller.webhook.review import Json
+from dra_driver.api import containers, names, precedence, resource_names, translation
+from dra_driver.api.config import Reference, read_spec
+from dra_driver.api.model import InputError
+from dra_driver.api.objects import Claim, DeviceClass, DeviceConfig
+from dra_driver.api.pod import Pod, PodClaim
+from dra_driver.api.policy import Policy
+from dra_driver.api.settings import Settings
+from dra_driver.api.translation import one_line, templates
+from dra_driver.api.translation.context import Context
+from dra_driver.kube import resources
+from dra_driver.kube.client import Client
+from dra_driver.kube.errors import KubeError
+
+# A warning is not worth holding a request up for, however many claims it names.
+_PATIENCE_SECONDS = 2
+
+
+class Requested(NamedTuple):
+    alias: str
+    request: str
+    settings: Settings
+
+
+async def classes(client: Client) -> dict[str, DeviceClass]:
+    return {found.key: found for found in (await client.list(resources.CLASSES))[0]}
+
+
+async def classes_for(client: Client, pod: Json) -> dict[str, DeviceClass]:
+    """All of them if the pod may name one, and else none."""
+    each = (translation.resources_of(c) for c, _ in translation.containers_of(pod["spec"]))
+    by_resource = any(name.startswith(resource_names.CLASS_PREFIX) for r in each for name in r)
+    value = translation.annotations_of(pod).get(names.GPU)
+    by_name = value is not None and not one_line.is_literal(value.strip())
+    return await classes(client) if by_resource or by_name else {}
+
+
+async def context_for(client: Client, policy: Policy, namespace: str, pod: Json) -> Context:
+    known, kind = await classes_for(client, pod), resources.PARAMETERS[one_line.PARAMETERS]
+    name = one_line.name_in(translation.annotations_of(pod).get(names.GPU, ""))
+    if name and (found := await client.get(kind, f"{namespace}/{name}")):
+        parameters = [found]
+    elif known and name not in known:
+        parameters, _ = await client.list(kind, namespace=namespace)  # to suggest one of them
+    else:
+        parameters = []
+    ranges, _ = await client.list(resources.LIMIT_RANGES, namespace=namespace)
+    return Context(policy, {item.metadata.name: item.spec for item in parameters}, known, ranges)
+
+
+async def _claim(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> Claim | None:
+    if entry.resource_claim_name:
+        return await client.get(resources.CLAIMS, f"{namespace}/{entry.resource_claim_name}")
+    if terms := templates.read_annotation(pod.metadata.annotations, "").get(entry.name):
+        return Claim.model_validate(templates.template_for(terms)["spec"])
+    key = f"{namespace}/{entry.resource_claim_template_name}"
+    template = await client.get(resources.WHOLE_TEMPLATES, key)
+    return Claim.model_validate(template.spec) if template else None
+
+
+async def _read(
+    client: Client, namespace: str, configs: Sequence[DeviceConfig]
+) -> list[precedence.Config]:
+    named: dict[Reference, Settings] = {}
+    for reference in precedence.references(configs, ""):
+        resource, key = resources.PARAMETERS[reference.kind], f"{namespace}/{reference.name}"
+        found = await client.get(resource, key)
+        named[reference] = read_spec(reference.kind, found and found.spec, "")
+    return list(precedence.read(configs, "", named.__getitem__))
+
+
+async def _requests(client: Client, namespace: str, pod: Pod) -> AsyncIterator[Requested]:
+    for entry in pod.spec.resource_claims[: containers.MAX_USERS]:
+        if (claim := await _claim(client, namespace, pod, entry)) is None:
+            continue
+        own = await _read(client, namespace, claim.spec.devices.config)
+        for name, exact in claim.options().items():
+            found = await client.get(resources.CLASSES, exact.device_class_name)
+            defaults = await _read(client, namespace, found.spec.config if found else ())
+            winners = precedence.winners([*defaults, *own], name)
+            settings = winners.on(mig=exact.device_class_name == names.MIG_CLASS)
+            yield Requested(entry.name, name.partition("/")[0], settings)
+
+
+async def requests_of(client: Client, namespace: str, pod: Pod) -> Iterable[Requested]:
+    """As many of the pod's requests as can be told in a moment."""
+    found = []
+    with (
+        anyio.move_on_after(_PATIENCE_SECONDS),
+        contextlib.suppress(InputError, KubeError, ValidationError),
+    ):
+        async for requested in _requests(client, namespace, pod):
+            found.append(requested)
+    return found

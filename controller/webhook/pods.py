@@ -1,0 +1,120 @@
+"""The webhook's decisions on pods and on the workloads that make them, as pure functions."""
+
+import copy
+import difflib
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from controller.webhook.review import Json
+from dra_driver.api import gangs, names, translation
+from dra_driver.api.model import InputError, printable
+from dra_driver.api.objects import Metadata
+from dra_driver.api.scheduler_mode import requests
+from dra_driver.api.translation import templates
+from dra_driver.api.translation.context import Context, Terms, Tree
+
+Rewrite = Callable[[Tree, Context, str], dict[str, Terms]]
+"""`translation.serve_annotation` or `translation.translate`."""
+
+_MIRROR = "kubernetes.io/config.mirror"
+_ASKING = (names.GPU, names.CONTAINER)
+
+
+def pod_in(item: Json) -> Json:
+    """A pod itself, or the template of the pods that a workload makes."""
+    spec = item.get("spec") or {}
+    spec = (spec.get("jobTemplate") or {}).get("spec") or spec
+    return spec.get("template") or item
+
+
+def patch_between(pod: Json, changed: Json) -> list[Json]:
+    patch = [
+        {"op": "add", "path": f"/spec/{key}", "value": value}
+        for key, value in changed["spec"].items()
+        if value != pod["spec"].get(key)
+    ]
+    if (annotations := translation.annotations_of(changed)) != translation.annotations_of(pod):
+        patch.append({"op": "add", "path": "/metadata/annotations", "value": annotations})
+    return patch
+
+
+def gated(pod: Json, where: str) -> Json:
+    """Gates a pod that has claims. The controller knows whose they are, and lets it go."""
+    spec, metadata = pod["spec"], pod.get("metadata") or {}
+    if names.GANG_SIZE in translation.annotations_of(pod):
+        gangs.annotated_size(
+            Metadata.model_validate({k: v for k, v in metadata.items() if v}), where
+        )
+    gates, ours = spec.get("schedulingGates") or [], {"name": names.SCHEDULING_GATE}
+    if spec.get("resourceClaims") and not spec.get("nodeName") and ours not in gates:
+        return pod | {"spec": spec | {"schedulingGates": [*gates, ours]}}
+    return pod
+
+
+def for_scheduler(terms: Terms, context: Context, where: str) -> Json:
+    """The template, as its claims are once they have been rewritten. Raises InputError."""
+    template, around = templates.template_for(terms), requests.Surroundings(context.classes)
+    claim = template["spec"]["spec"]
+    claim["devices"] = requests.rewritten(
+        claim["devices"], lambda found: context.parameters[found.name], where, around
+    )
+    return template
+
+
+def rewritten(
+    pod: Json, rewrite: Rewrite, context: Context, where: str
+) -> tuple[Json, list[Terms]]:
+    """The pod with claims in place of what it asked, and the terms of those. Raises InputError."""
+    # A static pod's mirror only reports what the kubelet runs anyway.
+    if _MIRROR in translation.annotations_of(pod):
+        return pod, []
+    pod = copy.deepcopy(pod)
+    claims = rewrite(pod, context, where)
+    different = list({templates.template_name(terms): terms for terms in claims.values()}.values())
+    for terms in different if context.policy.allocator == "scheduler" else ():
+        for_scheduler(terms, context, where)
+    if claims:
+        annotations, spec = translation.annotations_of(pod), pod["spec"]
+        aliases = {entry["name"] for entry in spec["resourceClaims"]}
+        earlier = templates.read_annotation(annotations, where)
+        record = json.dumps(
+            {alias: t for alias, t in (earlier | claims).items() if alias in aliases}
+        )
+        pod.setdefault("metadata", {})["annotations"] = {**annotations, names.TRANSLATED: record}
+        # Now, since a later change to the list would conflict with `kubectl apply --server-side`.
+        toleration = {"key": names.GPU_TAINT, "operator": "Exists", "effect": "NoSchedule"}
+        if toleration not in (tolerations := spec.get("tolerations") or []):
+            spec["tolerations"] = [*tolerations, toleration]
+    return pod, different
+
+
+def _meant(key: str) -> str | None:
+    """The one of our two annotations that this key is a slip for."""
+    prefix, _, name = key.lower().partition("/")
+    if key in _ASKING or not difflib.get_close_matches(prefix, [names.GROUP], cutoff=0.7):
+        return None
+    if not prefix.startswith("gpu") or "nvidia" not in prefix:
+        return None
+    meant = (own for own in _ASKING if name.startswith(own.partition("/")[2]))
+    close = difflib.get_close_matches(f"{names.GROUP}/{name}", _ASKING, n=1, cutoff=0.97)
+    return next(meant, next(iter(close), None))
+
+
+def check_keys(item: Mapping[str, Any], pod: Mapping[str, Any], where: str) -> None:
+    """Refuses an annotation that is misspelt or misplaced, as its pod would start with no GPU."""
+    annotations = translation.annotations_of(pod)
+    for key in annotations:
+        if meant := _meant(str(key)):
+            raise InputError(f"{where}: annotation {printable(str(key))}: did you mean {meant}?")
+    if names.GPU in annotations:
+        return
+    if names.GPU in ((pod.get("metadata") or {}).get("labels") or {}):
+        raise InputError(f"{where}: {names.GPU} is among the labels; move it to the annotations")
+    if names.CONTAINER in annotations:
+        raise InputError(f"{where}: annotation {names.CONTAINER} needs {names.GPU} beside it")
+    if names.GPU in translation.annotations_of(item):
+        raise InputError(
+            f"{where}: annotation {names.GPU} does nothing on a {item.get('kind')} itself; move it "
+            "to the metadata of its pod template"
+        )

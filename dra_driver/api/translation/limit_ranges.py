@@ -1,0 +1,77 @@
+"""Holds a pod to its namespace's LimitRanges, which Kubernetes checks only after translation."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from dra_driver.api import resource_names
+from dra_driver.api.model import InputError, printable
+from dra_driver.api.objects import Unparsed
+from dra_driver.api.pod import Container, peak
+from dra_driver.api.quantity import stored_quantity
+from dra_driver.api.settings import Settings
+from dra_driver.api.translation import templates
+from dra_driver.api.translation.reuse import Asker
+
+_NOTE = "kubernetes.io/limit-ranger"
+_DEFAULTED = re.compile(r"(?:set: |; )([^;:]+) (?:limit|request) for (?:init )?container ([^;]+)")
+_BOUNDS = ("max", "min", "default", "defaultRequest", "maxLimitRequestRatio")
+
+
+def _limits(ranges: Sequence[Unparsed]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    for item in ranges:
+        for limit in (item.spec or {}).get("limits") or ():
+            if limit.get("type") in ("Container", "Pod"):
+                yield f"LimitRange {item.metadata.name}", limit
+
+
+def named_in(ranges: Sequence[Unparsed]) -> set[str]:
+    """These stay in a translated container as 0. Kubernetes would put its default back otherwise."""
+    bounds = (limit.get(bound) or () for _, limit in _limits(ranges) for bound in _BOUNDS)
+    return {name for resources in bounds for name in resources}
+
+
+def defaulted(annotations: Mapping[str, str], container: str) -> set[str]:
+    """The resources that a LimitRange has put into the container, by Kubernetes' note of that."""
+    found = _DEFAULTED.findall(str(annotations.get(_NOTE, "")))
+    return {name for listed, where in found if where == container for name in listed.split(", ")}
+
+
+def _as_resources(settings: Settings) -> dict[str, int]:
+    return {
+        resource_names.GPU: settings.count or 1,
+        resource_names.HAMI_MEMORY: settings.memory_mib or 0,
+        resource_names.HAMI_CORES: settings.compute_percent or 0,
+    }
+
+
+def _amounts(asker: Asker) -> dict[str, int]:
+    if not (written := templates.amounts_in(asker.terms)):
+        return _as_resources(asker.settings)
+    return resource_names.counted(written) | written
+
+
+def _of_pod(name: str, askers: Sequence[Asker]) -> int:
+    each = [(Container(name=str(a.container.get("name"))), a) for a in askers]
+    alone = {container.name for container, asker in each if asker.runs_alone}
+    return peak(((container, _amounts(asker).get(name, 0)) for container, asker in each), alone)
+
+
+def check(ranges: Sequence[Unparsed], askers: Sequence[Asker], where: str) -> None:
+    asked = {name for asker in askers for name in _amounts(asker)}
+    for source, limit in _limits(ranges):
+        for bound in ("min", "maxLimitRequestRatio"):
+            for name, amount in (limit.get(bound) or {}).items():
+                if name in asked and stored_quantity(str(amount)):
+                    raise InputError(
+                        f"{where}: {source} has a {bound} for {printable(name)}, which no pod meets "
+                        f"once its GPUs are claims; an administrator has to remove that {bound}"
+                    )
+        for name, most in (limit.get("max") or {}).items():
+            of_containers = max((_amounts(asker).get(name, 0) for asker in askers), default=0)
+            amount = _of_pod(name, askers) if limit["type"] == "Pod" else of_containers
+            if amount > stored_quantity(str(most)):
+                raise InputError(
+                    f"{where}: {source}: the maximum {printable(name)} usage per {limit['type']} is "
+                    f"{most}, but it asks for {amount}; ask for less"
+                )
