@@ -46,7 +46,6 @@ from dra_driver.pacing import Pacer
 log = structlog.get_logger()
 
 _POD_WORKERS = 16
-_MIX_SAMPLE = 300
 _HEAD_START_SECONDS = 1.0
 
 
@@ -124,14 +123,6 @@ class Term:
             steps = bookings.exposition(handle.cluster, handle.ledger, handle.pending)
             return await self._pacer.run(steps)
 
-    async def _learn_the_mix(self) -> None:
-        pods = [pod for pod in self.watches.pods.items.values() if pod.spec.resource_claims]
-        with anyio.move_on_after(_HEAD_START_SECONDS):
-            for pod in pods[:: len(pods) // _MIX_SAMPLE + 1]:
-                if demand := await self._handle.resolver.past_demand(pod):
-                    self._handle.cluster.snapshot.scorer.observe(demand)
-                await self._pacer.breathe()
-
     async def run(self) -> None:
         handle, routing = self._handle, self._routing
         async with anyio.create_task_group() as tasks:
@@ -145,9 +136,11 @@ class Term:
             if self._allocates:
                 fencing = Fencing(handle)
                 tasks.start_soon(fencing.run)
-                await self._learn_the_mix()
+                with anyio.move_on_after(_HEAD_START_SECONDS):
+                    await handle.resolver.learn_the_mix()
                 await fencing.wait()
-                await self._pacer.run(stored_holds.restore(handle))
+                now = handle.clock.wall().timestamp()
+                await self._pacer.run(stored_holds.restore(self.watches, handle.cluster, now))
             await self._pacer.run(routing.start())
             tasks.start_soon(handle.events.run)
             tasks.start_soon(handle.pod_keys.run, self._pods.reconcile, _POD_WORKERS)

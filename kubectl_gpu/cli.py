@@ -4,7 +4,6 @@ import argparse
 import importlib
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 from kubectl_gpu import flags as flag_parsing
@@ -13,6 +12,8 @@ _ONLINE = {
     "list": "listing:list_gpus",
     "describe": "listing:describe",
     "why": "why:why",
+    "sizes": "sizes:sizes",
+    "fit": "fit:fit",
     "budget": "budgets:budget",
     "queue": "queue:queue",
     "top": "top:top",
@@ -32,21 +33,9 @@ def _load(name: str) -> Any:
 
 def _convert(flags: argparse.Namespace) -> int:
     from kubectl_gpu import convert, text
-    from kubectl_gpu.convert.documents import MAX_BYTES
+    from kubectl_gpu.convert import documents
 
-    files = []
-    for name in flags.filename:
-        if name == "-":
-            files.append(("standard input", sys.stdin.buffer.read(MAX_BYTES + 1)))
-            continue
-        inside = sorted(Path(name).iterdir()) if Path(name).is_dir() else None
-        for path in (
-            [Path(name)]
-            if inside is None
-            else (p for p in inside if p.suffix in (".yaml", ".yml", ".json"))
-        ):
-            with path.open("rb") as file:
-                files.append((str(path), file.read(MAX_BYTES + 1)))
+    files = documents.files_named(flags.filename)
     sys.stdout.buffer.write(
         convert.convert(
             files,

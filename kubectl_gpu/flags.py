@@ -53,6 +53,17 @@ def _changes(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _files(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-f",
+        "--filename",
+        action="append",
+        required=True,
+        metavar="FILE",
+        help="a file or folder; - is standard input",
+    )
+
+
 def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
         "kubectl gpu", description="See and steer a cluster's GPUs.", parents=[_common()]
@@ -66,7 +77,11 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     command("describe", "one GPU in full").add_argument(
         "target", metavar="NODE[/GPU]", help=_TARGET
     )
-    command("why", "why a pod is waiting").add_argument("pod", metavar="POD")
+    command("why", "why a pod, a workload or all that wait are waiting").add_argument(
+        "pod", nargs="?", metavar="POD|KIND/NAME", help="such as deploy/web or job/train"
+    )
+    command("sizes", "the named sizes that a pod can ask for")
+    _files(command("fit", "how much of a manifest would start now, where, and at what cost"))
     command("budget", "each team's guarantee, use and borrowing")
     command("queue", "who waits for a GPU, in what order, and for what")
     command("top", "what each pod uses, against what it was granted")
@@ -93,15 +108,8 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--no-changes", action="store_true", help="try only what touches no setting of the GPU")
     add("--image", help="the driver's image, if you may not read the plugin's pod")
     add("--timeout", type=_seconds, default="3m", help="give up on a pod after this long (3m)")
-    add = command("convert", "print manifests with resource.k8s.io/v1 claims").add_argument
-    add(
-        "-f",
-        "--filename",
-        action="append",
-        required=True,
-        metavar="FILE",
-        help="a file or folder; - is standard input",
-    )
+    _files(convert := command("convert", "print manifests with resource.k8s.io/v1 claims"))
+    add = convert.add_argument
     add(
         "--translate", action="store_true", help="also turn nvidia.com/gpu and the like into claims"
     )

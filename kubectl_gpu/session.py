@@ -6,20 +6,22 @@ from collections.abc import Sequence
 
 from controller.placement.device_taints import TaintRules
 from controller.state.ledger import holding_of
-from dra_driver.api import devices
+from dra_driver.api import devices, names
 from dra_driver.api.budget import STANDING_NAME, Standing
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim
+from dra_driver.api.objects import Claim, DeviceClass
 from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import NotFoundError, RefusedError
+from dra_driver.kube.resources import Resource, T
 from kubectl_gpu import text
 from kubectl_gpu.views import GpuView, Holder
 
 FORBIDDEN = 403
+_NOT_INSTALLED = "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"
 
 
 class NoOverviewError(InputError):
@@ -38,6 +40,22 @@ class Session:
     def shows(self, namespace: str) -> bool:
         """GPUs belong to no namespace, so their holders are narrowed only by an explicit -n."""
         return self.flags.all_namespaces or self.flags.namespace in (None, namespace)
+
+    async def visible(self, resource: Resource[T], namespace: str = "") -> list[T]:
+        """Empty if the user may not list them."""
+        try:
+            return (await self.client.list(resource, namespace=namespace))[0]
+        except RefusedError as error:
+            if error.status != FORBIDDEN:
+                raise
+        return []
+
+    async def classes(self) -> dict[str, DeviceClass]:
+        """The chart lets every user list them."""
+        found = {item.key: item for item in (await self.client.list(resources.CLASSES))[0]}
+        if names.GPU_CLASS not in found:
+            raise InputError(_NOT_INSTALLED)
+        return found
 
     async def standing(self, namespace: str) -> Standing:
         """Empty for a namespace that has no budget and no pod that waits."""
@@ -77,9 +95,7 @@ class Session:
         try:
             nodes, _ = await self.client.list(resources.GPU_NODES)
         except NotFoundError as error:
-            raise InputError(
-                "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"
-            ) from error
+            raise InputError(_NOT_INSTALLED) from error
         if self.flags.selector:
             chosen = {
                 node.key

@@ -8,6 +8,8 @@ from controller.placement.state import Booked, Spot
 from controller.reconcilers.handle import Handle
 from controller.scheduling.costs import Cost
 from controller.scheduling.holds import Hold, Place, Purpose
+from controller.state.cluster import Cluster
+from controller.state.watches import Watches
 from dra_driver.api import hold as records
 from dra_driver.api import names
 from dra_driver.api.hold import HeldShare, HoldRecord
@@ -56,12 +58,12 @@ def _place(pod: Pod, record: HoldRecord) -> Place:
     return Place(pod, Spot(record.node, shares, resources) if record.node else None)
 
 
-def restore(handle: Handle) -> Steps[None]:
+def restore(watches: Watches, cluster: Cluster, now: float) -> Steps[None]:
     """Books the stored holds of the pods that still wait. It must come before the first cycle."""
-    now, found = handle.clock.wall().timestamp(), dict[str, list[tuple[Pod, HoldRecord]]]()
-    for batch in batches(handle.watches.pods.items.values(), 512):
+    found: dict[str, list[tuple[Pod, HoldRecord]]] = {}
+    for batch in batches(watches.pods.items.values(), 512):
         for pod in batch:
-            is_placed = handle.cluster.snapshot.neighbours.get(pod.key) and not pod.spec.node_name
+            is_placed = cluster.snapshot.neighbours.get(pod.key) and not pod.spec.node_name
             if pod.status.phase == "Pending" and not is_placed and (record := records.read(pod)):
                 found.setdefault(record.owner, []).append((pod, record))
         yield
@@ -79,5 +81,5 @@ def restore(handle: Handle) -> Steps[None]:
             record.lapses,
             record.nominates,
         )
-        handle.cluster.view.holds.put(hold)
+        cluster.view.holds.put(hold)
         yield

@@ -35,6 +35,10 @@ class Scope(NamedTuple):
     has_deadline: bool
     priority_class: str
 
+    @classmethod
+    def of(cls, pod: Pod) -> "Scope":
+        return cls(pod.spec.active_deadline_seconds is not None, pod.spec.priority_class_name)
+
 
 @dataclass(frozen=True)
 class Charge:
@@ -81,7 +85,7 @@ def of_pod(pod: Pod, claims: Iterable[Claim], classes: Iterable[DeviceClass]) ->
         return None
     return Charge(
         pod.metadata.namespace,
-        Scope(pod.spec.active_deadline_seconds is not None, pod.spec.priority_class_name),
+        Scope.of(pod),
         tuple(sorted(counted.items())),
         resource_names.backed_by_classes(set(counted).union(*meters), classes),
         tuple(meters),

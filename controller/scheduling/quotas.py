@@ -10,7 +10,7 @@ from dra_driver.api.quantity import stored_quantity
 from dra_driver.api.reasons import BEYOND_QUOTA, NoFit, Reason
 
 
-def _covers(spec: Mapping[str, Any], scope: Scope) -> bool:
+def covers(spec: Mapping[str, Any], scope: Scope) -> bool:
     """Scopes that are not known here count as covering the pod."""
     rules = [{"scopeName": name, "operator": "Exists"} for name in spec.get("scopes", ())]
     rules += spec.get("scopeSelector", {}).get("matchExpressions", ())
@@ -65,7 +65,7 @@ class Quotas:
 
     def _limits_on(self, charge: Charge) -> Iterator[Unparsed]:
         limits = self._limits_of(charge.namespace)
-        return (quota for quota in limits if _covers(quota.spec or {}, charge.scope))
+        return (quota for quota in limits if covers(quota.spec or {}, charge.scope))
 
     def meter(self, charge: Charge | None) -> bool:
         """Whether a quota limits anything that depends on what the pod is granted."""
@@ -98,7 +98,7 @@ class Quotas:
                 used = sum(
                     taken
                     for (scope, resource), taken in self._used.get(charge.namespace, {}).items()
-                    if resource == name and _covers(quota.spec, scope)
+                    if resource == name and covers(quota.spec, scope)
                 )
                 used += 0 if name in charge.by_class else stored_quantity(counted.get(key, "0"))
                 if used + amount <= (limit := stored_quantity(hard[key])):

@@ -27,6 +27,7 @@ from dra_driver.clock import Clock
 from dra_driver.pacing import OverLimitError, Pacer
 from dra_driver.steps import Steps, T
 
+_MIX_SAMPLE = 300
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
@@ -90,7 +91,15 @@ class PodResolver:
         containers.check_containers(pod, claims.granted_uses())
         return await self._run(self._joins_of(pod, claims))
 
-    async def past_demand(self, pod: Pod) -> Demand | None:
+    async def learn_the_mix(self) -> None:
+        """Shows the scorer what a sample of the placed pods asked for."""
+        pods = [pod for pod in self._watches.pods.items.values() if pod.spec.resource_claims]
+        for pod in pods[:: len(pods) // _MIX_SAMPLE + 1]:
+            if demand := await self._past_demand(pod):
+                self._cluster.snapshot.scorer.observe(demand)
+            await self._pacer.breathe()
+
+    async def _past_demand(self, pod: Pod) -> Demand | None:
         """What a pod that is placed already once asked for, if that can still be told."""
         try:
             claims = await self.claims_of(pod)

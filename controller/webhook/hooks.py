@@ -155,21 +155,13 @@ class Hooks:
         pod = Pod.model_validate(
             {**tree, "metadata": {"annotations": translation.annotations_of(tree)}}
         )
-        affected = [
-            (container, warning)
-            for container in pod.spec.all_containers()
-            if (warning := containers.shm_warning(container, host_ipc=pod.spec.host_ipc))
-        ]
-        found = await lookups.requests_of(self.client, namespace, pod) if affected else ()
-        under_mps = (r for r in found if r.settings.strategy is Strategy.MPS)
-        uses = {(r.alias, request) for r in under_mps for request in ("", r.request)}
-        return {
-            "warnings": [
-                warning
-                for container, warning in affected
-                if any((use.name, use.request) in uses for use in container.resources.claims)
-            ]
-        }
+        if not any(
+            containers.shm_warning(c, host_ipc=pod.spec.host_ipc) for c in pod.spec.all_containers()
+        ):
+            return {}
+        found = await lookups.requests_of(self.client, namespace, pod)
+        uses = ((r.alias, r.request) for r in found if r.settings.strategy is Strategy.MPS)
+        return {"warnings": containers.shm_warnings(pod, uses)}
 
     async def validate(self, asked: Asked) -> Json:
         item = asked.item

@@ -50,6 +50,17 @@ def shm_warning(container: Container, *, host_ipc: bool) -> str | None:
     )
 
 
+def shm_warnings(pod: Pod, under_mps: Iterable[tuple[str, str]]) -> list[str]:
+    """`under_mps` has each such request, after the name of its claim in the pod."""
+    uses = {(alias, name) for alias, request in under_mps for name in ("", request)}
+    users = (
+        container
+        for container in pod.spec.all_containers()
+        if any((use.name, use.request) in uses for use in container.resources.claims)
+    )
+    return list(filter(None, (shm_warning(c, host_ipc=pod.spec.host_ipc) for c in users)))
+
+
 def _clash(one: Use, other: Use) -> str | None:
     """Why one container cannot have both."""
     strategies = {one.strategy, other.strategy}

@@ -10,7 +10,7 @@ from dra_driver.api.pod import Pod
 
 MAX_SIZE = 1024
 
-_LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
+LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
 _JOBSET = ("jobset.sigs.k8s.io/jobset-uid", "jobset.sigs.k8s.io/jobset-name")
 _JOBSET_ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 _JOB = "batch.kubernetes.io/controller-uid"
@@ -43,7 +43,7 @@ def _annotated_gang(meta: Metadata) -> str | None:
     labels = meta.labels
     if name := labels.get(names.GANG):
         return f"label:{name}"
-    if group := labels.get(_LWS_GROUP):
+    if group := labels.get(LWS_GROUP):
         return f"lws:{group}"
     if jobset := _jobset_labels(labels):
         return f"jobset:{':'.join(jobset.values())}"

@@ -291,6 +291,17 @@ class Slice(KubeObject):
     spec: SliceSpec
 
 
+class PriorityClass(KubeObject):
+    value: int = 0
+    global_default: bool = False
+    preemption_policy: str = ""
+
+
+class Event(KubeObject):
+    message: str = ""
+    last_timestamp: datetime | None = None
+
+
 class Unparsed(KubeObject):
     """An object whose spec is checked on use, so that a bad one cannot break its whole watch."""
 

@@ -132,6 +132,10 @@ class Informer(Store[T]):
                 failures += 1
             await anyio.sleep(min(5, 0.05 * 2 ** min(failures, 8)) * random.uniform(0.5, 1))
 
+    async def load(self) -> None:
+        """Lists once, for a program that needs no watch. Raises KubeError."""
+        await self._list()
+
     async def _server_went_back(self) -> bool:
         """Whether etcd was restored from a backup. A watch from a future version stays silent."""
         pages = self._client.pages(self._resource, fields=self._fields, size="1")
@@ -199,16 +203,21 @@ class OptionalInformer(Informer[T]):
         self._versions = versions
         self.is_served = False
 
+    async def _find_version(self) -> bool:
+        served = await self._client.first_served(self._versions)
+        self._resource, self.is_served = served or self._resource, served is not None
+        return self.is_served
+
+    async def load(self) -> None:
+        if await self._find_version():
+            await super().load()
+
     async def _follow(self) -> None:
-        if not self._version:
-            served = await self._client.first_served(self._versions)
-            self.is_served = served is not None
-            if served is None:
-                finish(self._keep_only(set()))
-                self.synced.set()
-                await anyio.sleep(_LOOK_AGAIN_SECONDS)
-                return
-            self._resource = served
+        if not self._version and not await self._find_version():
+            finish(self._keep_only(set()))
+            self.synced.set()
+            await anyio.sleep(_LOOK_AGAIN_SECONDS)
+            return
         try:
             await super()._follow()
         except NotFoundError:

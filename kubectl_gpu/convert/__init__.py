@@ -36,7 +36,7 @@ def _untranslated(item: Any) -> bool:
     limits = (part["limits"] for part in maps_in(item) if isinstance(part.get("limits"), Mapping))
     by_name = any(resource_names.is_gpu_resource(str(name)) for found in limits for name in found)
     annotations = map(translation.annotations_of, asks.pods_in(item))
-    return by_name or any(map(known_names.asks_for_gpus, annotations))
+    return by_name or any(map(known_names.asking, annotations))
 
 
 def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
@@ -92,9 +92,7 @@ def _convert_object(
     except InputError:
         raise
     except (AttributeError, TypeError, KeyError, ValueError) as error:
-        raise InputError(
-            f"{where}: a field has the wrong type; `kubectl apply --dry-run=server` names it"
-        ) from error
+        raise InputError(f"{where}: {classic.WRONG_TYPE}") from error
 
 
 def convert(

@@ -13,6 +13,7 @@ from dra_driver.api.policy import Policy
 from kubectl_gpu.convert.edits import maps_in, replace_keys
 
 V1 = "resource.k8s.io/v1"
+WRONG_TYPE = "a field has the wrong type; `kubectl apply --dry-run=server` names it"
 _CLASSIC = ("resource.k8s.io/v1alpha1", "resource.k8s.io/v1alpha2")
 _BETAS = ("resource.k8s.io/v1alpha3", "resource.k8s.io/v1beta1", "resource.k8s.io/v1beta2")
 _CLASSIC_FIELDS = ("resourceClassName", "parametersRef", "allocationMode")

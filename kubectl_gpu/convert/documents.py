@@ -4,8 +4,10 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, events
@@ -67,6 +69,22 @@ def as_tree(value: Any) -> Any:
     ):
         return DoubleQuotedScalarString(value)
     return value
+
+
+def files_named(given: Iterable[str]) -> list[tuple[str, bytes]]:
+    """The name and content of each file that the -f flags stand for."""
+    files = []
+    for name in given:
+        if name == "-":
+            files.append(("standard input", sys.stdin.buffer.read(MAX_BYTES + 1)))
+            continue
+        paths = [Path(name)]
+        if paths[0].is_dir():
+            paths = sorted(p for p in paths[0].iterdir() if p.suffix in (".yaml", ".yml", ".json"))
+        for path in paths:
+            with path.open("rb") as file:
+                files.append((str(path), file.read(MAX_BYTES + 1)))
+    return files
 
 
 def decode(data: bytes, name: str, max_bytes: int = MAX_BYTES) -> str:

@@ -242,10 +242,10 @@ def check_pod(
     """For a pod that is being translated. `users` are its containers that ask for GPUs."""
     annotations = metadata.get("annotations") or {}
     scheduler, problems = spec.get("schedulerName") or "default-scheduler", []
-    if scheduler == kai.SCHEDULER and (asking := kai.asking(annotations)):
+    if scheduler == kai.SCHEDULER and (keys := kai.asking(annotations)):
         scheduler = "default-scheduler"
         problems.append(
-            f"schedulerName: {kai.SCHEDULER} would serve {asking[0]} a second time: remove the "
+            f"schedulerName: {kai.SCHEDULER} would serve {keys[0]} a second time: remove the "
             "schedulerName"
         )
     problems += _problems(Kind.ANNOTATION, annotations, scheduler)
@@ -269,5 +269,5 @@ ASKING_PREFIXES = (kai.FRACTION, kai.MEMORY, kai.PER_CONTAINER, "nvidia.com/mig-
 """An annotation that starts so asks for a GPU by itself, with no resource beside it."""
 
 
-def asks_for_gpus(annotations: Mapping[str, Any]) -> bool:
-    return any(key.startswith(ASKING_PREFIXES) for key in about_gpus(annotations))
+def asking(annotations: Mapping[str, Any]) -> list[str]:
+    return [key for key in about_gpus(annotations) if key.startswith(ASKING_PREFIXES)]

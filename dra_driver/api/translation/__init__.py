@@ -207,7 +207,7 @@ def translate(pod: Tree, context: Context, where: str) -> dict[str, Terms]:
     """For other systems' resources and annotations."""
     metadata, spec = pod.get("metadata") or {}, pod["spec"]
     askers = list(itertools.islice(_askers(pod, context, where), containers.MAX_USERS + 1))
-    if askers or known_names.asks_for_gpus(annotations_of(pod)):
+    if askers or known_names.asking(annotations_of(pod)):
         known_names.check_pod(metadata, spec, (asker.container for asker in askers), where)
     if not askers:
         return {}

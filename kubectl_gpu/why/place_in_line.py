@@ -1,0 +1,49 @@
+"""Where a waiting pod stands in line, and who has the room that it needs."""
+
+from dra_driver.api import devices
+from dra_driver.api.budget import MAX_LISTED, WaitingWorkload
+from dra_driver.api.pod import Pod
+from dra_driver.kube.errors import RefusedError
+from kubectl_gpu import budgets
+from kubectl_gpu.session import FORBIDDEN, Session
+
+_MAX_HOLDERS = 16
+
+
+async def _holders(session: Session, entry: WaitingWorkload) -> list[str]:
+    """The pods on the GPUs that it is nearest to getting. Only those who may see all claims get them."""
+    holders = await session.holders()
+    there = (
+        h for h in holders if h.node == entry.node and devices.gpu_name_of(h.device) in entry.gpus
+    )
+    return list(dict.fromkeys(holder.label for holder in there))
+
+
+async def of_pod(session: Session, pod: Pod) -> tuple[dict[str, object], list[str]]:
+    """The same as data and in words, as far as the user's rights go."""
+    data: dict[str, object] = {}
+    lines: list[str] = []
+    try:
+        standing, name = await session.standing(pod.metadata.namespace), pod.metadata.name
+        entry = next((w for w in standing.waiting if name == w.pod or name in w.gang), None)
+        if entry and entry.place:
+            data |= {"place": entry.place, "placeInTeam": entry.place_in_team}
+            of_team = f", and {entry.place_in_team} in its team's" if standing.team else ""
+            lines.append(f"its place is {entry.place} in the cluster's line{of_team}")
+        elif entry is None and len(standing.waiting) >= MAX_LISTED:
+            lines.append(f"at least {MAX_LISTED} workloads of its namespace are ahead of it")
+        if team := standing.team:
+            data["team"] = team.to_json()
+            lines.append(
+                f"team {team.name} uses {team.used.memory} (guaranteed: {team.guaranteed.memory}; "
+                f"limit: {budgets.limit_of(team)})"
+            )
+        if entry and entry.place and entry.node and (holders := await _holders(session, entry)):
+            data["holders"] = holders
+            lines.append(
+                f"those GPUs of {entry.node} are used by {', '.join(holders[:_MAX_HOLDERS])}"
+            )
+    except RefusedError as error:
+        if error.status != FORBIDDEN:
+            raise
+    return data, lines
