@@ -11,6 +11,7 @@ from dra_driver.api import names
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Toleration
 from dra_driver.api.pod import Pod
+from dra_driver.api.reasons import NoFit
 
 
 async def delegate(handle: Handle, pod: Pod) -> None:
@@ -41,9 +42,11 @@ class DelegatedPods:
         handle = self._handle
         _warn_of_what_needs_the_controller(handle, pod)
         if names.TRANSLATED in pod.metadata.annotations and None in handle.watches.claims_of(pod):
-            with contextlib.suppress(InputError):
+            try:
                 await self._templates.provide(pod)
-                return RETRY_SECONDS
+            except InputError as error:
+                await handle.report(pod, NoFit.of(error))
+            return RETRY_SECONDS
         if not handle.cluster.is_admitted(pod) and (charge := handle.cluster.charge_of(pod)):
             ask = Ask(pod.metadata.namespace, None, charge=charge)
             self._loop.submit(Workload(pod.key, rank_of(pod), ask, pod))

@@ -62,7 +62,12 @@ class PendingPods:
                 return await self._await_templates(pod, attempts.first_seen + RETRY_SECONDS - now)
             return await self._route(pod, claims, attempts)
         except InputError as error:
-            return await self._refuse(pod, NoFit.of(error), attempts)
+            delay = await self._refuse(pod, NoFit.of(error), attempts)
+            # Nothing tells us when a template that was refused would be taken.
+            lacks_template = (
+                names.TRANSLATED in pod.metadata.annotations and None in pod.claim_keys().values()
+            )
+            return delay or (RETRY_SECONDS if lacks_template else None)
 
     async def _route(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> float | None:
         handle = self._handle

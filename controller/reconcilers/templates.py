@@ -1,13 +1,15 @@
 """Makes the claim templates that the webhook has not, and removes those that no pod names."""
 
 import contextlib
+from typing import Any
 
 from controller.reconcilers.handle import Handle
 from dra_driver.api import names
 from dra_driver.api.pod import Pod
+from dra_driver.api.reasons import Reason, ReasonError
 from dra_driver.api.translation import templates
 from dra_driver.kube.client import Client
-from dra_driver.kube.errors import ConflictError
+from dra_driver.kube.errors import ConflictError, RefusedError
 from dra_driver.kube.resources import TEMPLATES
 
 RETRY_SECONDS = 5.0
@@ -29,12 +31,20 @@ class Templates:
         """Kubernetes does not watch templates: it backs off until the pod changes."""
         await self._writes.annotate(pod, names.TEMPLATES_READY, self._clock.wall().isoformat())
 
+    async def _create(self, template: dict[str, Any]) -> None:
+        try:
+            with contextlib.suppress(ConflictError):
+                await self._client.create(TEMPLATES, template)
+        except RefusedError as error:
+            message = f"its ResourceClaimTemplate cannot be made: {error}"
+            raise ReasonError(Reason.MISSING_CLAIM, message) from error
+
     async def provide(self, pod: Pod) -> None:
+        """Raises InputError."""
         namespace = pod.metadata.namespace
         for terms in templates.read_annotation(pod.metadata.annotations, f"pod {pod.key}").values():
             if not self._watches.templates.get(f"{namespace}/{templates.template_name(terms)}"):
-                with contextlib.suppress(ConflictError):
-                    await self._client.create(TEMPLATES, templates.owned_template(terms, namespace))
+                await self._create(templates.owned_template(terms, namespace))
                 await self._nudge(pod)
         if names.TEMPLATES_READY not in pod.metadata.annotations:
             await self._nudge(pod)

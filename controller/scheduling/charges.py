@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
+from controller.placement import resolve
 from controller.placement.demand import Demand, Option, Request, Want
 from controller.placement.placer import Plan
 from controller.placement.state import Card
@@ -24,7 +25,7 @@ from dra_driver.api.pod import Pod
 from dra_driver.api.resource_names import Unit
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import Share
-from dra_driver.steps import Steps
+from dra_driver.steps import Steps, finish
 
 Amount = int | Fraction
 
@@ -148,6 +149,7 @@ def demand_for_scheduler(claims: Sequence[Claim], classes: Mapping[str, DeviceCl
             found = classes.get(exact.device_class_name) or DeviceClass()
             given = (*found.spec.config, *claim.spec.devices.config)
             winners = precedence.winners(precedence.read(given, "", lambda _: Settings()), name)
-            want = Want(claim.metadata.namespace, (), winners.on_gpu, winners.on_mig)
+            selectors = finish(resolve.compiled(found.spec.selectors))
+            want = Want(claim.metadata.namespace, selectors, winners.on_gpu, winners.on_mig)
             requests.append(Request(position, (Option(name, want, exact.count),)))
     return Demand(tuple(requests))

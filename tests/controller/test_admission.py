@@ -129,7 +129,7 @@ def test_translation_does_not_bypass_a_quota_on_the_original_resource(api):
     eventually(lambda: api.get("resourcequotas", "gpus")["status"].get("used"))
     api.create(make.pod("two", limits={"nvidia.com/gpu": 2}))
     bound(api, "two")
-    assert f"{make.GROUP}/templates-ready" in api.get("pods", "two")["metadata"]["annotations"]
+    assert api.warnings() == []
     api.create(make.pod("one", limits={"nvidia.com/gpu": 1}))
     assert "needs 1; 2 of 2 is used" in api.waiting("one", "QuotaExceeded")
     end(api, "two")

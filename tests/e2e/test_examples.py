@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.support import examples
+from tests.support import examples, make
 from tests.support.cluster import Cluster, need_real_kubelet
+from tests.support.rest import ApiError
 
 
 @pytest.fixture(scope="module")
@@ -18,3 +19,9 @@ def mixed(tmp_path_factory):
 def test_example_runs(mixed, name):
     with mixed.test():
         examples.run(mixed, name)
+
+
+def test_a_capacity_request_is_refused_before_the_server_can_drop_it(mixed):
+    devices = make.devices(capacity={"requests": {"memory": "4Gi"}})
+    with mixed.test(), pytest.raises(ApiError, match=r"capacity\.requests is not supported"):
+        mixed.create(make.template("four", devices))

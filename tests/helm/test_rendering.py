@@ -141,13 +141,42 @@ def test_cert_manager_replaces_the_charts_own_certificate():
     )
 
 
+def hooks(*settings):
+    found = render(*settings)
+    kinds = ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration")
+    every = (hook for kind in kinds for hook in found[kind, "webhook"]["webhooks"])
+    return {hook["name"].partition(".")[0]: hook for hook in every}
+
+
 def test_translation_everywhere_leaves_a_way_to_opt_out():
-    hook = render("translate.everywhere=true")["MutatingWebhookConfiguration", "webhook"][
-        "webhooks"
-    ][1]
-    assert [
-        (rule["operator"], rule["values"]) for rule in hook["namespaceSelector"]["matchExpressions"]
-    ] == [("NotIn", ["false"])]
+    rules = {
+        name: [(r["operator"], r["values"]) for r in hook["namespaceSelector"]["matchExpressions"]]
+        for name, hook in hooks("translate.everywhere=true").items()
+        if "namespaceSelector" in hook
+    }
+    translating = ("translate", "translate-annotations", "check-translation")
+    assert rules == {name: [("NotIn", ["false"])] for name in translating}
+
+
+@pytest.mark.parametrize(("allocator", "more"), [("controller", {"gangs"}), ("scheduler", set())])
+def test_only_the_hooks_for_pods_that_would_go_wrong_without_them_fail_closed(allocator, more):
+    found = hooks(f"allocator={allocator}")
+    closed = {name for name, hook in found.items() if hook["failurePolicy"] == "Fail"}
+    assert closed == {"annotation", "translate-annotations"} | more
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("sizes.8gi.parameters.count=1", "8gi"),
+        ("sizes.small.description=x", "parameters"),
+        ("sizes.small.parameters.memory=8Gi", "memory"),
+        ("sharing.defaultStrategy=mps", "defaultStrategy"),
+    ],
+)
+def test_a_size_or_a_strategy_that_could_not_work_is_refused(setting, message):
+    done = helm("template", sources.CHART, "--kube-version=1.34.3", f"--set={setting}")
+    assert (done.returncode, message in done.stderr) == (1, True)
 
 
 def test_monitoring_objects_carry_the_shipped_rules_and_dashboard():
@@ -167,13 +196,9 @@ def test_monitoring_objects_carry_the_shipped_rules_and_dashboard():
     )
 
 
-def test_with_the_scheduler_allocating_the_gate_and_the_one_allocator_policy_are_off():
-    found = render("allocator=scheduler")
-    assert ("ValidatingAdmissionPolicy", "one-allocator") not in found
-    assert [
-        hook["name"].partition(".")[0]
-        for hook in found["MutatingWebhookConfiguration", "webhook"]["webhooks"]
-    ] == ["rewrite", "translate"]
+def test_with_the_scheduler_allocating_claims_are_rewritten_and_the_one_allocator_policy_is_off():
+    assert ("ValidatingAdmissionPolicy", "one-allocator") not in render("allocator=scheduler")
+    assert hooks("allocator=scheduler").keys() ^ hooks().keys() == {"rewrite", "gangs"}
 
 
 def test_an_extended_resource_name_needs_the_scheduler_to_allocate():

@@ -104,7 +104,8 @@ def test_limits_come_from_what_was_consumed_whatever_the_config_asks(cluster):
 
 def test_the_tools_and_metrics_work_and_changes_wait_for_an_idle_node(cluster):
     use(cluster, "MPS")
-    assert "schedulingGates" not in cluster.start("share", make.mps(50, "4Gi"))["spec"]
+    open_to_all = make.mps(50, "4Gi", scope="Cluster")
+    assert "schedulingGates" not in cluster.start("share", open_to_all)["spec"]
     cluster.running("share")
     assert f"- {cluster.namespace}/share  MPS 50% 4Gi" in cluster.gpu("list")
     assert "0Mi/4Gi" in cluster.gpu("top")
@@ -136,13 +137,71 @@ def test_the_tools_and_metrics_work_and_changes_wait_for_an_idle_node(cluster):
     eventually(lambda: offered(cluster) == {"TimeSlicing"})
 
 
-def test_another_namespaces_daemon_is_refused_at_prepare(cluster):
+def test_teams_that_apply_at_once_get_gpus_of_their_own(cluster):
+    use(cluster, "MPS")
+    teams = [cluster.namespace, cluster.new_namespace(), cluster.new_namespace()]
+    for team in teams:
+        cluster.create(make.template("share", make.devices(make.mps(10, "1Gi"))), namespace=team)
+    for name in ("first", "second"):
+        for team in teams:
+            cluster.create(make.pod(name, ["share"]), namespace=team)
+    gpus = [{cluster.seen_by(name, team)[1][0] for name in ("first", "second")} for team in teams]
+    assert sum(map(len, gpus)) == len(set.union(*gpus))
+
+
+def test_another_namespaces_daemon_is_refused_at_prepare_if_a_claim_gets_onto_its_gpu(cluster):
     use(cluster, "MPS")
     cluster.start("first", make.mps(10, "1Gi"))
     cluster.running("first")
     other = cluster.new_namespace()
-    cluster.start("second", make.mps(10, "1Gi"), other)
+    cluster.start("second", None, other, {"capacity": {"requests": {"memory": "1Gi"}}})
     assert "shared by another namespace" in cluster.waiting("second", "PrepareFailed", other)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "forms"),
+    [
+        ("MPS", {"8Gi": "MPS 8Gi", "25%": "MPS 25% 9.8Gi", "25%,8Gi": "MPS 25% 8Gi"}),
+        ("MPS", {"small": "MPS 4Gi", "half": "MPS 50% 10Gi"}),
+        ("MIG", {"1g.10gb": "MIG 1g.10gb", "isolated": "MIG 1g.10gb"}),
+        ("Exclusive", {"2": "whole GPU", "pair": "whole GPU"}),
+    ],
+)
+def test_each_form_of_the_annotation_runs(cluster, strategy, forms):
+    use(cluster, strategy)
+    cluster.add_sizes()
+    cluster.create(make.parameters("half", make.mps(50, "10Gi")))
+    cluster.create(*(make.asking(make.pod(f"p{n}"), value) for n, value in enumerate(forms)))
+    cluster.all_running(len(forms))
+    listed = cluster.gpu("list")
+    for number, gives in enumerate(forms.values()):
+        assert listed.count(f"/p{number}  {gives}") == (2 if strategy == "Exclusive" else 1), listed
+    assert cluster.warnings() == []
+
+
+def test_a_claim_gets_a_size_by_its_class_and_cannot_raise_it(cluster):
+    use(cluster, "MPS")
+    cluster.add_sizes()
+    with pytest.raises(ApiError, match="named size"):
+        cluster.create(
+            make.claim("big", make.devices(make.mps(memory="9Gi"), device_class="small"))
+        )
+    cluster.start("lower", make.mps(memory="2Gi"), request={"device_class": "small"})
+    assert cluster.seen_by("lower")[0]["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=2048M"
+
+
+def test_translated_pods_get_the_gpu_that_they_name(cluster):
+    use(cluster, "MIG")
+    cluster.translating()
+    product = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3-MIG-1g.10gb"}
+    cluster.patch("nodes", "node-1", {"metadata": {"labels": product}})
+    one = {"nvidia.com/gpu": 1}
+    cluster.create(make.pod("single", limits=one, nodeSelector=product))
+    cluster.create(make.noted(make.pod("typed", limits=one), {"nvidia.com/use-gputype": "V100,L4"}))
+    assert cluster.seen_by("single")[1][1].split()[1] == "1g.10gb"
+    assert "NVIDIA L4" in cluster.seen_by("typed")[1][0]
+    with pytest.raises(ApiError, match="cannot book a percentage of memory"):
+        cluster.create(make.noted(make.pod("kai"), {"gpu-fraction": "0.5"}))
 
 
 def test_a_name_is_resolved_or_refused_and_the_manifest_can_be_applied_again(cluster):
@@ -232,5 +291,9 @@ def test_with_the_gates_off_whole_gpus_work_and_a_share_is_refused_with_the_reas
         cluster.running("whole")
         with pytest.raises(ApiError, match="needs the feature gate DRAConsumableCapacity"):
             cluster.create(make.claim("share", make.devices(make.mps(50, "4Gi"))))
+        plain = make.devices(capacity={"requests": {"memory": "4Gi"}})
+        for item in (make.asking(make.pod("line"), "4Gi"), make.template("plain", plain)):
+            with pytest.raises(ApiError, match="needs the feature gate DRAConsumableCapacity"):
+                cluster.create(item)
         cluster.start("share", make.mps(50, "4Gi"))
         assert "DRAConsumableCapacity" in cluster.event("share", "FailedResourceClaimCreation")

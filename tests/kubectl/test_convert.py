@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 
 from dra_driver.api.model import InputError
 from kubectl_gpu.convert import convert
+from tests.support import make
 
 CLAIM = """\
 # The team's claim.
@@ -214,6 +215,55 @@ spec:
     assert {entry["resourceClaimTemplateName"] for entry in pod["spec"]["resourceClaims"]} == {
         template["metadata"]["name"]
     }
+
+
+ASKING = """
+kind: Deployment
+metadata: {name: web}
+spec:
+  template:
+    metadata:
+      annotations:
+        gpu.resource.nvidia.com/gpu: %s
+        team: vision
+    spec:
+      containers: [{name: a}]
+"""
+
+
+def test_the_annotation_becomes_a_claim_with_no_flag():
+    template, web = objects(output := run(ASKING % "8Gi"))
+    (config,) = template["spec"]["spec"]["devices"]["config"]
+    assert config["opaque"]["parameters"]["spec"] == make.mps(memory="8Gi")
+    pod = web["spec"]["template"]
+    assert pod["metadata"]["annotations"] == {"team": "vision"}
+    assert (
+        pod["spec"]["resourceClaims"][0]["resourceClaimTemplateName"]
+        == template["metadata"]["name"]
+    )
+    assert run(output) == output
+
+
+def test_a_name_is_the_inputs_parameters_or_else_a_class():
+    def request(text):
+        (template,) = (o for o in objects(run(text)) if o["kind"] == "ResourceClaimTemplate")
+        return template["spec"]["spec"]["devices"]["requests"][0]["exactly"]
+
+    assert request(ASKING % "pair") == {"deviceClassName": "pair", "count": 1}
+    named = f"{ASKING % 'pair'}---\n{json.dumps(make.parameters('pair', {'count': 2}))}"
+    assert request(named) == {"deviceClassName": "gpu.nvidia.com", "count": 2}
+
+
+@pytest.mark.parametrize(("value", "message"), [("8GB", 'mean "8Gi"'), ("2", "put it in quotes")])
+def test_a_wrong_annotation_is_refused_offline_too(value, message):
+    with pytest.raises(InputError, match=message):
+        run(ASKING % value)
+
+
+def test_kais_annotations_go_when_they_are_translated():
+    text = ASKING.replace("gpu.resource.nvidia.com/gpu", "gpu-fraction") % '"0.5"'
+    _, web = objects(run(text, translate=True))
+    assert web["spec"]["template"]["metadata"]["annotations"] == {"team": "vision"}
 
 
 @settings(max_examples=400)

@@ -202,6 +202,8 @@ def test_gpu_claim_name_keeps_a_pods_instances_on_its_own_gpu():
             "1 is not a position",
         ),
         ({"a": make.devices(mps(10)), "b": make.devices(mps(10))}, {}, "uses two MPS shares"),
+        ({"a": make.devices(mps(10)), "b": make.devices()}, {}, "an MPS share and another GPU"),
+        ({"a": make.devices(mig("1g.10gb")), "b": make.devices(mps(10))}, {}, "an MPS share and"),
         (
             {"a": make.devices(make.cgpu("1Gi")), "b": make.devices()},
             {},

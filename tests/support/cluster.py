@@ -12,8 +12,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from ruamel.yaml import YAML
 
-from gpu_sandbox import driver, isolation, lifecycle
+from gpu_sandbox import driver, isolation, lifecycle, sources
 from gpu_sandbox.hardware.machine import DRIVER_VERSION
 from gpu_sandbox.stand_in import ANNOTATION
 from tests.support import logs, make, release
@@ -111,6 +112,20 @@ class Cluster(Rest):
         """Objects outside any namespace, which are removed when the test ends."""
         text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         self._cluster_wide += self.run("kubectl", "apply", "-o=name", "-f-", stdin=text).split()
+
+    def add_sizes(self):
+        """Those of the recipe, as the chart makes them, until the test ends."""
+        values = YAML(typ="safe").load(ROOT / "examples/recipes/sizes-values.yaml")
+        arguments = [f"--set-json=sizes={json.dumps(values['sizes'])}", "--kube-version=1.34.3"]
+        arguments += [f"--set={setting}" for setting in self.options.chart_settings()]
+        arguments += ["--show-only=templates/deviceclasses.yaml"]
+        classes = YAML(typ="safe").load_all(self.run("helm", "template", sources.CHART, *arguments))
+        self.add_for_test(*(c for c in classes if c["metadata"]["name"] in values["sizes"]))
+
+    def warnings(self):
+        """The Warning events of the test's namespace."""
+        found = self.list("events", None, "fieldSelector=type=Warning")
+        return [(e["involvedObject"]["name"], e["reason"], e["message"]) for e in found]
 
     def taint(self, *words, **fields):
         self.add_for_test(make.taint_rule(*words, api=release.taint_rule_api(), **fields))

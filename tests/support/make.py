@@ -1,5 +1,7 @@
 """Manifests, in few words."""
 
+import copy
+
 GROUP = "gpu.resource.nvidia.com"
 API = f"{GROUP}/v1alpha1"
 DRIVER = "gpu.nvidia.com"
@@ -224,3 +226,29 @@ def annotated(item, **annotations):
     """`gang_size="2"` gives our annotation gang-size."""
     own = {f"{GROUP}/{name.replace('_', '-')}": text for name, text in annotations.items()}
     return item | {"metadata": item["metadata"] | {"annotations": own}}
+
+
+def noted(item, annotations):
+    """With these annotations on it, or on its pod template."""
+    item = copy.deepcopy(item)
+    metadata = item["spec"].get("template", item).setdefault("metadata", {})
+    metadata["annotations"] = metadata.get("annotations", {}) | annotations
+    return item
+
+
+def asking(item, value):
+    return noted(item, {f"{GROUP}/gpu": value})
+
+
+def limit_range(**limit):
+    return {
+        "apiVersion": "v1",
+        "kind": "LimitRange",
+        "metadata": {"name": "gpus"},
+        "spec": {"limits": [{"type": "Container", **limit}]},
+    }
+
+
+def limited(name, limits, **fields):
+    """A container."""
+    return {"name": name, "image": "busybox:1.37", "resources": {"limits": limits}, **fields}

@@ -10,9 +10,9 @@ from tests.support import make
 
 _GROUPS = {
     "api/v1": "pods nodes namespaces events resourcequotas secrets serviceaccounts "
-    "persistentvolumes persistentvolumeclaims",
-    "apis/apps/v1": "deployments daemonsets",
-    "apis/batch/v1": "jobs",
+    "limitranges persistentvolumes persistentvolumeclaims",
+    "apis/apps/v1": "deployments daemonsets replicasets statefulsets",
+    "apis/batch/v1": "jobs cronjobs",
     "apis/scheduling.k8s.io/v1": "priorityclasses",
     "apis/policy/v1": "poddisruptionbudgets",
     "apis/coordination.k8s.io/v1": "leases",

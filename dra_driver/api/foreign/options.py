@@ -138,13 +138,14 @@ def _shaped(settings: Settings, options: Options) -> Settings:
             settings = _in_mode(settings, key, _items(options, key))
     settings = _under_policies(settings, _items(options, POLICY))
     labels = {key: options[key] for key in node_labels.ABOUT_SHARING if key in options}
-    if isinstance(
-        found := node_labels.settings_on(settings, labels) if labels else settings, Refusal
-    ):
+    if not labels:
+        return settings
+    found = node_labels.settings_on(settings, labels)
+    if isinstance(found, Refusal):
         raise ValueError(
-            f"with allocator: scheduler, the pod's nodeSelector must say all: {found.text}"
+            f"with allocator: scheduler, the pod's nodeSelector must say how GPUs are shared: {found.text}"
         )
-    return found
+    return replace(found, node_labels=None)
 
 
 def settings_for(amounts: Amounts, options: Options, where: str) -> Settings:
@@ -172,9 +173,9 @@ def _checked_items(options: Options, key: str, pattern: str, most: int, example:
 def _type_test(options: Options, key: str) -> str:
     types = _checked_items(options, key, r"[A-Za-z0-9 ._-]{1,64}", _MAX_TYPES, "A100 or Tesla T4")
     # HAMi puts NVIDIA- before a model's name.
-    parts = (name.lower().removeprefix("nvidia-").replace(".", "[.]") for name in types)
+    parts = [name.lower().removeprefix("nvidia-") for name in types]
     product = f"{cel_text.ATTRIBUTES}.productName.lowerAscii()"
-    return f"{product}.matches({json.dumps('|'.join(parts))})" if types else ""
+    return f"{json.dumps(parts)}.exists(part, {product}.contains(part))" if types else ""
 
 
 def _uuid_test(options: Options, key: str) -> str:

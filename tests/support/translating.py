@@ -1,0 +1,32 @@
+"""Translation on its own: a pod in, and the claims of each of its containers out."""
+
+from controller.webhook import pods
+from dra_driver.api import booking, translation
+from dra_driver.api.translation import templates
+from dra_driver.api.translation.context import Context
+
+
+def translated(pod, context=None):
+    """The pod as it is stored in a namespace with translation on."""
+    for rewrite in (translation.serve_annotation, translation.translate):
+        pod, _ = pods.rewritten(pod, rewrite, context or Context(), "Pod p")
+    return pod
+
+
+def claims_of(pod, context=None):
+    """The `devices` of each claim that it gets, by its name in the pod."""
+    recorded = templates.read_annotation(translation.annotations_of(translated(pod, context)), "")
+    return {
+        alias: templates.template_for(terms)["spec"]["spec"]["devices"]
+        for alias, terms in recorded.items()
+    }
+
+
+def granted(world, pod, context=None):
+    """What the world gives a pod of one container, in words; or the reason that it does not."""
+    outcome = world.place_claims(claims_of(pod, context))
+    if not isinstance(outcome, list):
+        return outcome.reason.value
+    return "; ".join(
+        f"{world.gpus[grant.gpu_uuid].index}: {booking.describe(grant.share)}" for grant in outcome
+    )
