@@ -58,6 +58,8 @@ _KUBELET = {
     "evictionHard": {},
     "imageGCHighThresholdPercent": 100,
     "resolvConf": "",
+    # Nothing answers there. With no address, every pod would get a Warning.
+    "clusterDNS": ["127.0.0.1"],
     "volumePluginDir": "/var/lib/kubelet-volume-plugins",
     "crashLoopBackOff": {"maxContainerRestartPeriod": "2s"},
 }

@@ -54,7 +54,7 @@ class DelegatedPods:
                 await handle.writes.set_condition(pod, False, no_fit.reason, no_fit.message)
             return None
         handle.pending.remove(pod.key)
-        if pod.gated and not pod.other_gates:
+        if pod.gated:
             created = pod.metadata.creation_timestamp or handle.clock.wall()
             left = RETRY_SECONDS - (handle.clock.wall() - created).total_seconds()
             if None in handle.watches.claims_of(pod) and left > 0:

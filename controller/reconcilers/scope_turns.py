@@ -36,10 +36,12 @@ class ScopeTurns:
         self._poked = asyncio.Event()
 
     def may_pass(self, pod: Pod) -> bool:
-        """If it may not, the pod is reconciled again in its turn."""
+        """If it may not, the pod is reconciled again in its turn, or when its other gates go."""
         claims, namespace = self._handle.watches.claims_of(pod), pod.metadata.namespace
         if pod.key in self._passed or not any(map(scopes.closes_a_gpu, filter(None, claims))):
             return True
+        if pod.other_gates:
+            return False
         if self._waiting or self._namespace not in (None, namespace):
             self._waiting.setdefault(namespace, set()).add(pod.key)
             self._poked.set()

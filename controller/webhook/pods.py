@@ -1,9 +1,10 @@
 """The webhook's decisions on pods and on the workloads that make them, as pure functions."""
 
 import copy
-import difflib
+import itertools
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from controller.webhook.review import Json
@@ -18,7 +19,12 @@ Rewrite = Callable[[Tree, Context, str], dict[str, Terms]]
 """`translation.serve_annotation` or `translation.translate`."""
 
 _MIRROR = "kubernetes.io/config.mirror"
-_ASKING = (names.GPU, names.CONTAINER)
+_MAX_MANAGERS = 32
+_OUR_PREFIX, _NEAR_PREFIX = re.escape(names.GROUP), r"gpu[^/]{0,16}nvidia[^/]{0,8}"
+_SLIPS = {
+    names.GPU: re.compile(rf"{_OUR_PREFIX}/(gp|gu|pg).*|{_NEAR_PREFIX}/gpus?", re.IGNORECASE),
+    names.CONTAINER: re.compile(rf"{_OUR_PREFIX}/con.*|{_NEAR_PREFIX}/container", re.IGNORECASE),
+}
 
 
 def pod_in(item: Json) -> Json:
@@ -26,6 +32,37 @@ def pod_in(item: Json) -> Json:
     spec = item.get("spec") or {}
     spec = (spec.get("jobTemplate") or {}).get("spec") or spec
     return spec.get("template") or item
+
+
+def _taken_resources(pod: Json, changed: Json) -> Iterator[list[str]]:
+    """The path in managedFields of each resource that we have changed, or of a map that has gone."""
+    for key in ("containers", "initContainers"):
+        pairs = zip(pod["spec"].get(key) or (), changed["spec"].get(key) or (), strict=True)
+        for given, stored in (pair for pair in pairs if pair[0] != pair[1]):
+            path = ["f:spec", f"f:{key}", f'k:{{"name":"{given.get("name")}"}}', "f:resources"]
+            for section in ("limits", "requests"):
+                asked = (given.get("resources") or {}).get(section) or {}
+                if not (kept := stored["resources"].get(section)):
+                    yield [*path, f"f:{section}"]
+                    continue
+                taken = (name for name, amount in asked.items() if kept.get(name) != amount)
+                yield from ([*path, f"f:{section}", f"f:{name}"] for name in taken)
+
+
+def _managed_fields(pod: Json, changed: Json) -> list[Json]:
+    """A manager that still owned such a resource would conflict with the next one to apply it."""
+    patch, paths = [], list(_taken_resources(pod, changed))
+    entries = (pod.get("metadata") or {}).get("managedFields") or ()
+    for (position, entry), path in itertools.product(enumerate(entries[:_MAX_MANAGERS]), paths):
+        owned = entry.get("fieldsV1")
+        for step in path:
+            owned = (owned or {}).get(step)
+        if owned is not None:
+            pointer = "/".join(step.replace("~", "~0").replace("/", "~1") for step in path)
+            patch.append(
+                {"op": "remove", "path": f"/metadata/managedFields/{position}/fieldsV1/{pointer}"}
+            )
+    return patch
 
 
 def patch_between(pod: Json, changed: Json) -> list[Json]:
@@ -36,7 +73,7 @@ def patch_between(pod: Json, changed: Json) -> list[Json]:
     ]
     if (annotations := translation.annotations_of(changed)) != translation.annotations_of(pod):
         patch.append({"op": "add", "path": "/metadata/annotations", "value": annotations})
-    return patch
+    return patch + _managed_fields(pod, changed) if patch else []
 
 
 def gated(pod: Json, where: str) -> Json:
@@ -69,6 +106,7 @@ def rewritten(
     # A static pod's mirror only reports what the kubelet runs anyway.
     if _MIRROR in translation.annotations_of(pod):
         return pod, []
+    translation.check_size(pod, where)
     pod = copy.deepcopy(pod)
     claims = rewrite(pod, context, where)
     different = list({templates.template_name(terms): terms for terms in claims.values()}.values())
@@ -89,23 +127,12 @@ def rewritten(
     return pod, different
 
 
-def _meant(key: str) -> str | None:
-    """The one of our two annotations that this key is a slip for."""
-    prefix, _, name = key.lower().partition("/")
-    if key in _ASKING or not difflib.get_close_matches(prefix, [names.GROUP], cutoff=0.7):
-        return None
-    if not prefix.startswith("gpu") or "nvidia" not in prefix:
-        return None
-    meant = (own for own in _ASKING if name.startswith(own.partition("/")[2]))
-    close = difflib.get_close_matches(f"{names.GROUP}/{name}", _ASKING, n=1, cutoff=0.97)
-    return next(meant, next(iter(close), None))
-
-
 def check_keys(item: Mapping[str, Any], pod: Mapping[str, Any], where: str) -> None:
     """Refuses an annotation that is misspelt or misplaced, as its pod would start with no GPU."""
+    translation.check_size(pod, where)
     annotations = translation.annotations_of(pod)
-    for key in annotations:
-        if meant := _meant(str(key)):
+    for key, (meant, slip) in itertools.product(annotations, _SLIPS.items()):
+        if key != meant and slip.fullmatch(str(key)):
             raise InputError(f"{where}: annotation {printable(str(key))}: did you mean {meant}?")
     if names.GPU in annotations:
         return

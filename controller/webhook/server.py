@@ -15,10 +15,11 @@ from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 
 _MAX_BODY = 8 * 2**20
+_MAX_MESSAGE = 4096
 
 
 def _refusal(code: int, message: str) -> Json:
-    return {"allowed": False, "status": {"code": code, "message": message}}
+    return {"allowed": False, "status": {"code": code, "message": message[:_MAX_MESSAGE]}}
 
 
 def _handler(

@@ -17,7 +17,7 @@ spec:
   podFailurePolicy:  # so that an eviction does not count towards backoffLimit
     rules:
     - action: Ignore
-      onPodConditions: [{type: DisruptionTarget}]
+      onPodConditions: [{type: DisruptionTarget, status: "True"}]
   template:
     metadata:
       annotations:

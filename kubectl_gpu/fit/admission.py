@@ -138,11 +138,10 @@ def admit(pod_set: PodSet, around: Surroundings) -> Admitted:
 
 
 def replica(
-    pod_set: PodSet, admitted: Admitted, number: int, now: datetime
+    pod_set: PodSet, admitted: Admitted, number: int, name: str, now: datetime
 ) -> tuple[Pod, list[Claim]]:
-    """One pod of the set, and the claims that are made for it. No real pod has such a name."""
+    """One pod of the set, and the claims that are made for it."""
     owner, pod = pod_set.owner, admitted.pod
-    name = f"{owner.kind}:{owner.name}:{pod_set.role}:{number}"
     labels = {**pod.metadata.labels, "pod-template-hash": "new"}
     if owner.kind == "Job":
         labels |= {"job-name": owner.name, "batch.kubernetes.io/job-name": owner.name}

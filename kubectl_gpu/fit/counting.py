@@ -1,9 +1,10 @@
 """Plays a manifest's pods through a rehearsal, and notes in each verdict what became of them."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from dra_driver.api.objects import Owner
+from dra_driver.api.objects import Claim, Owner
 from dra_driver.api.pod import Pod
 from dra_driver.api.reasons import NoFit, Reason
 from dra_driver.clock import Clock
@@ -12,7 +13,7 @@ from kubectl_gpu import rollouts
 from kubectl_gpu.fit import admission, surroundings, traps
 from kubectl_gpu.fit.admission import Admitted
 from kubectl_gpu.fit.allowance import Allowance
-from kubectl_gpu.fit.manifest import Item
+from kubectl_gpu.fit.manifest import Item, PodSet
 from kubectl_gpu.fit.rehearsal import Rehearsal, replace_in
 from kubectl_gpu.fit.surroundings import Surroundings
 from kubectl_gpu.fit.verdicts import Verdict
@@ -35,6 +36,7 @@ class Counting:
         self._by_namespace = by_namespace
         self._allowances = {name: Allowance(found.quotas) for name, found in by_namespace.items()}
         self._now = clock.wall()
+        self._made = Counter[str]()
         self._keys: dict[Verdict, list[str]] = {}
         """The pods that were made for each."""
 
@@ -68,6 +70,12 @@ class Counting:
         verdict.replaces = len(own)
         self._allowances[owner.namespace].count(admitted, -len(own))
 
+    def _replica(self, pod_set: PodSet, admitted: Admitted, number: int) -> tuple[Pod, list[Claim]]:
+        name = pod_set.owner.name
+        self._made[name] += 1
+        # No real pod has such a name.
+        return admission.replica(pod_set, admitted, number, f"{name}#{self._made[name]}", self._now)
+
     async def _add(self, verdict: Verdict, admitted: Admitted) -> None:
         rehearsal, pod_set = self._rehearsal, verdict.pod_set
         allowance, keys = self._allowances[pod_set.owner.namespace], []
@@ -76,7 +84,7 @@ class Counting:
                 verdict.no_fit = NoFit(Reason.QUOTA_EXCEEDED, (refusal,))
                 break
             allowance.count(admitted, 1)
-            pod, claims = admission.replica(pod_set, admitted, number, self._now)
+            pod, claims = self._replica(pod_set, admitted, number)
             await rehearsal.add(pod, claims)
             keys.append(pod.key)
         self._keys[verdict] = keys
@@ -97,7 +105,7 @@ class Counting:
         pod_set = verdict.pod_set
         if verdict.no_fit or self._allowances[pod_set.owner.namespace].refusal(admitted):
             return False
-        pod, claims = admission.replica(pod_set, admitted, pod_set.replicas, self._now)
+        pod, claims = self._replica(pod_set, admitted, pod_set.replicas)
         await self._rehearsal.add(pod, claims, may_evict=False)
         self._rehearsal.remove(pod)
         return pod.key in self._rehearsal.places

@@ -4,13 +4,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from dra_driver.api.model import InputError, quoted
+from dra_driver.api.model import InputError, quoted, suggest
 from kubectl_gpu import convert
 from kubectl_gpu.convert import asks, classic, documents
 
 Json = dict[str, Any]
 
 MAX_PODS = 10_000
+_BUILT_IN = {
+    "v1": ("Pod", "PodTemplate", "ReplicationController"),
+    "apps/v1": ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet"),
+    "batch/v1": ("Job", "CronJob"),
+}
 
 
 @dataclass(frozen=True)
@@ -102,4 +107,10 @@ def _below(owner: Item, part: Any, copies: int, role: str) -> Iterator[PodSet]:
 
 def pod_sets(item: Item) -> list[PodSet]:
     """Any kind that holds pod templates counts, by the `replicas` and `parallelism` above each."""
-    return list(_below(item, item.tree, 1, ""))
+    found = list(_below(item, item.tree, 1, ""))
+    kinds = _BUILT_IN.get(str(item.tree.get("apiVersion")))
+    if found and kinds and item.kind not in kinds:
+        raise InputError(
+            f"{item.where}: this kind makes no pods; {suggest(item.kind, kinds, 'kinds')}"
+        )
+    return found if item.kind != "PodTemplate" else []

@@ -53,7 +53,10 @@ def given(items: Sequence[Item], kind: str, resource: Resource[T], namespace: st
     found = []
     for item in items:
         if item.kind == kind and namespace in ("", item.namespace):
-            meta = item.tree["metadata"] | {"namespace": namespace, "uid": f"{kind}/{item.where}"}
+            meta = item.tree["metadata"] | {
+                "namespace": namespace,
+                "uid": f"{namespace}/{item.where}",
+            }
             found.append(parse(resource.model, item.tree | {"metadata": meta}, item.where))
     return found
 

@@ -61,13 +61,11 @@ def _show_groups(groups: Sequence[tuple[list[Pod], Answer]]) -> None:
 
 async def _in_rollout(session: Session, pod: Pod, answer: Answer) -> Answer:
     """The answer, with what the pod's Deployment adds to it."""
-    may_lack_room = answer.waiting_can_help or answer.reason == "Scheduler"
-    deployment = await workloads.deployment_of(session, pod) if may_lack_room else None
+    deployment = await workloads.deployment_of(session, pod) if answer.lacks_room else None
     if deployment and (rollout := deployment.rollout([(pod, answer)])):
         blocked = f"Deployment {deployment.item.key} {rollout.headline} ({rollout.reason})"
-        return replace(
-            answer, details=(*answer.details, f"{blocked}: {'; '.join(rollout.details)}")
-        )
+        details = (*answer.details, f"{blocked}: {'; '.join(rollout.details)}")
+        return replace(answer, details=details, waiting_can_help=False)
     return answer
 
 
@@ -91,7 +89,8 @@ async def _of_workload(session: Session, workload: Workload, classes: Classes) -
     if not text.structured(data | {"waiting": _groups_as_data(groups)}, session.flags.output):
         summary = own or replace(answer, details=(), waiting_can_help=None)
         _show(f"{workload.kind} {workload.item.key}", summary)
-        _show_groups(groups)
+        # A workload's own reason says whether waiting helps, for its pods too.
+        _show_groups([(p, replace(a, waiting_can_help=None) if own else a) for p, a in groups])
 
 
 async def _of_all(session: Session, classes: Classes) -> None:

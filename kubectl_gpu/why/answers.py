@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from controller.state import scheduler_status
 from dra_driver.api import names, resource_names
-from dra_driver.api.foreign import known_names
+from dra_driver.api.foreign import known_names, options
 from dra_driver.api.objects import Condition, DeviceClass
 from dra_driver.api.pod import Pod
 from dra_driver.api.reasons import SEPARATOR, NoFit, Reason
@@ -40,6 +40,12 @@ class Answer:
     details: tuple[str, ...] = ()
     waiting_can_help: bool | None = None
 
+    @property
+    def lacks_room(self) -> bool:
+        """And none is being made for it."""
+        by_scheduler = any("cannot allocate all claims" in detail for detail in self.details)
+        return self.reason != Reason.MAKING_ROOM and bool(self.waiting_can_help or by_scheduler)
+
     def as_data(self) -> dict[str, object]:
         data = asdict(self)
         data["waitingCanHelp"] = data.pop("waiting_can_help")
@@ -55,6 +61,10 @@ def _from_condition(pod: Pod, condition: Condition) -> Answer:
     if reason is Reason.NOT_BOUND:
         lines += ("it is tried again within five minutes",)
         return Answer("is held up by its scheduler", reason.value, lines)
+    if reason is Reason.NO_MATCH and names.TRANSLATED in (notes := pod.metadata.annotations):
+        lines += tuple(
+            f"it has the annotation {k}: {notes[k]}" for k in options.SELECTING if k in notes
+        )
     if reason is Reason.SCHEDULER_REFUSED:
         lines += (scheduler_status.quote(pod),)
     headline = _HEADLINES.get(reason, "is waiting for a GPU")

@@ -48,16 +48,14 @@ class Workload:
         bound = [p for p in self.pods if p.spec.node_name and not p.metadata.deletion_timestamp]
         old = [pod for pod in bound if not _is_owned(pod, self.maker) and pod.used_claim_keys()]
         lacks_room = any(
-            _is_owned(pod, self.maker) and (answer.waiting_can_help or answer.reason == "Scheduler")
-            for pod, answer in answers
+            _is_owned(pod, self.maker) and answer.lacks_room for pod, answer in answers
         )
         if self.kind != "Deployment" or not old or not lacks_room:
             return None
         if not rollouts.must_surge(self.item.spec, len(bound)):
             return None
         details = (
-            f"the GPUs that its new pods need are held by {len(old)} of its old ones, and it ends "
-            "none of those until a new one runs",
+            f"{len(old)} of its old pods hold GPUs, and it ends none of them until a new one runs",
             rollouts.REMEDY,
         )
         return Answer("is waiting for its own old pods", "RolloutBlocked", details, False)

@@ -225,6 +225,8 @@ def affinity(*terms):
             ),
             "the same request and limit",
         ),
+        (pod(ONE, {f"a{n}": "" for n in range(10_000)}), "the limit is 10,000"),
+        (pod(containers=[make.limited(f"c{n}", ONE) for n in range(129)]), "more than 128"),
         (pod(ONE, labels={"aliyun.com/gpu-count": "2"}), "remove the label"),
         (selecting({"nvidia.com/mig.strategy": "single"})[0], "does not say which MIG profile"),
         (pod(ONE, affinity=affinity(["A-MIG-1g.5gb"], ["Tesla-T4"])), "different MIG profiles"),

@@ -188,6 +188,21 @@ def test_a_second_apply_changes_nothing_and_a_changed_request_is_refused(api, fl
         assert "a pod's GPUs cannot change" in apply(api, changed, *flags).stderr
 
 
+@pytest.mark.parametrize("limits", [{GPU: 1}, {GPU: 1, "cpu": 1}])
+def test_a_pod_can_be_applied_on_either_side_in_turn(api, limits):
+    add_node(api, "a", "t4:2")
+    api.translating()
+    pod = make.pod("p", containers=[make.limited("main", limits)])
+    for name, sides in (("a", [False, True, True, False]), ("b", [True, False, True])):
+        specs = []
+        for is_server_side in sides:
+            flags = ["--server-side"] if is_server_side else []
+            assert apply(api, pod | {"metadata": {"name": name}}, *flags).returncode == 0
+            bound(api, name)
+            specs.append(api.get("pods", name)["spec"])
+        assert specs == [specs[0]] * len(sides)
+
+
 def test_a_pod_with_tolerations_and_a_claim_of_its_own_can_be_applied_again(api):
     add_node(api, "a")
     api.create(make.template("own", make.devices()))
@@ -236,6 +251,16 @@ def test_a_quota_counts_an_init_container_once_and_memory_on_every_gpu(api):
     eventually(lambda: "needs 8000; 0 of 4096" in api.waiting("two", "QuotaExceeded"))
     assert "needs 8192" in api.waiting("line", "QuotaExceeded")
     assert api.why("two")["waitingCanHelp"] is False
+
+
+def test_a_pod_waits_for_the_model_that_it_names_and_why_names_the_annotation(api):
+    add_node(api, "a", "t4:1")
+    api.translating()
+    api.create(make.noted(make.pod("p", limits={GPU: 1}), {"nvidia.com/use-gputype": "H100"}))
+    api.waiting("p", "NoMatch")
+    assert api.why("p")["details"][-1] == "it has the annotation nvidia.com/use-gputype: H100"
+    add_node(api, "b", "h100:1")
+    assert bound(api, "p") == "b"
 
 
 def test_capacity_requests_are_refused_at_apply_time_for_our_classes_only(api):

@@ -121,6 +121,7 @@ def test_bad_input_gets_a_message_that_names_the_cause(api):
     web = make.asking(make.deployment("web", 1), "1")
     for item, message in (
         (make.asking(web, "8GB"), 'did you mean "8Gi"'),
+        (web | {"kind": "deployment"}, "did you mean Deployment"),
         (make.asking(web, 2), "put it in quotes"),
         (make.pod("p", limits={GPU: 1}), "translate=true"),
         (make.pod("p", ["absent"]), "no ResourceClaimTemplate absent"),

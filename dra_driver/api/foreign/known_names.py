@@ -5,7 +5,8 @@ so a row with a star catches the names that come after this release.
 """
 
 import enum
-import fnmatch
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from dra_driver.api.foreign import kai, options
 from dra_driver.api.model import InputError, printable
 
 _MAX_PROBLEMS = 5
+_DEFAULT_SCHEDULER = "default-scheduler"
 
 
 class Kind(enum.StrEnum):
@@ -199,20 +201,34 @@ _VARIABLES = [
     ),
 ]
 ROWS = (*_RESOURCES, *_ANNOTATIONS, *_LABELS, *_VARIABLES)
-_BY_KIND = {kind: [row for row in ROWS if row.kind is kind] for kind in Kind}
 
 
 def pattern_of(rows: Iterable[Row]) -> str:
-    """For the chart, which sends the webhook only the pods that it has to see."""
+    """It has a group for each row. By it the chart sends the webhook only the pods that it needs."""
     each = (row.name.replace(".", r"\.").replace("*", ".*") for row in rows)
-    return f"^({'|'.join(each)})$"
+    return f"^(?:({')|('.join(each)}))$"
+
+
+class _Table:
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._rows = list(rows)
+        self._pattern = re.compile(pattern_of(self._rows), re.DOTALL)
+
+    def row_for(self, name: str) -> Row | None:
+        found = self._pattern.fullmatch(name)
+        return self._rows[found.lastindex - 1] if found and found.lastindex else None
+
+
+_TABLES = {kind: _Table(row for row in ROWS if row.kind is kind) for kind in Kind}
+_REFUSED_RESOURCES = _Table(row for row in _RESOURCES if row.treatment is Treatment.REFUSED)
 
 
 def row_for(kind: Kind, name: str) -> Row | None:
-    rows = _BY_KIND[kind]
-    if kind is Kind.RESOURCE and not resource_names.may_be_gpu_resource(name):
-        rows = [row for row in rows if row.treatment is Treatment.REFUSED]
-    return next((row for row in rows if fnmatch.fnmatchcase(name, row.name)), None)
+    row = _TABLES[kind].row_for(name)
+    # A star is wider than the names that have a meaning: nvidia.com/gpu-ten-gb has none.
+    if row and kind is Kind.RESOURCE and not resource_names.may_be_gpu_resource(name):
+        return _REFUSED_RESOURCES.row_for(name)
+    return row
 
 
 def _problems(kind: Kind, given: Mapping[str, Any], scheduler: str) -> Iterator[str]:
@@ -220,17 +236,17 @@ def _problems(kind: Kind, given: Mapping[str, Any], scheduler: str) -> Iterator[
         row = row_for(kind, str(name))
         if row is None or not row.remedy or str(value).lower() in row.unless:
             continue
-        if row.treatment is Treatment.REFUSED or scheduler == "default-scheduler":
+        if row.treatment is Treatment.REFUSED or scheduler == _DEFAULT_SCHEDULER:
             yield f"the {kind} {printable(str(name))} is not supported: {row.remedy}"
 
 
-def _refuse(problems: list[str], where: str) -> None:
-    if problems:
-        raise InputError(f"{where}: {'. And '.join(problems[:_MAX_PROBLEMS])}")
+def _refuse(problems: Iterable[str], where: str) -> None:
+    if first := list(itertools.islice(problems, _MAX_PROBLEMS)):
+        raise InputError(f"{where}: {'. And '.join(first)}")
 
 
 def check_resources(given: Mapping[str, Any], where: str) -> None:
-    _refuse(list(_problems(Kind.RESOURCE, given, "")), where)
+    _refuse(_problems(Kind.RESOURCE, given, ""), where)
 
 
 def check_pod(
@@ -241,30 +257,33 @@ def check_pod(
 ) -> None:
     """For a pod that is being translated. `users` are its containers that ask for GPUs."""
     annotations = metadata.get("annotations") or {}
-    scheduler, problems = spec.get("schedulerName") or "default-scheduler", []
+    scheduler, own = spec.get("schedulerName") or _DEFAULT_SCHEDULER, []
     if scheduler == kai.SCHEDULER and (keys := kai.asking(annotations)):
-        scheduler = "default-scheduler"
-        problems.append(
-            f"schedulerName: {kai.SCHEDULER} would serve {keys[0]} a second time: remove the "
-            "schedulerName"
+        scheduler = _DEFAULT_SCHEDULER
+        own.append(
+            f"schedulerName: {kai.SCHEDULER} would serve {printable(keys[0])} a second time: "
+            "remove the schedulerName"
         )
-    problems += _problems(Kind.ANNOTATION, annotations, scheduler)
-    problems += _problems(Kind.LABEL, metadata.get("labels") or {}, scheduler)
-    for container in users:
-        variables = {v.get("name"): v.get("value") for v in container.get("env") or ()}
-        problems += _problems(Kind.VARIABLE, variables, scheduler)
+    variables = ({v.get("name"): v.get("value") for v in c.get("env") or ()} for c in users)
+    problems = itertools.chain(
+        own,
+        _problems(Kind.ANNOTATION, annotations, scheduler),
+        _problems(Kind.LABEL, metadata.get("labels") or {}, scheduler),
+        *(_problems(Kind.VARIABLE, given, scheduler) for given in variables),
+    )
     _refuse(problems, where)
+
+
+_ABOUT_GPUS = (Treatment.HONOURED, Treatment.REFUSED)
+ABOUT_GPUS = [row for row in _ANNOTATIONS if row.treatment in _ABOUT_GPUS]
 
 
 def about_gpus(annotations: Mapping[str, Any]) -> list[str]:
     """Those of the annotations that say something of the GPU that a pod wants."""
     rows = ((key, row_for(Kind.ANNOTATION, str(key))) for key in annotations)
-    return [key for key, row in rows if row in ABOUT_GPUS]
+    return [key for key, row in rows if row and row.treatment in _ABOUT_GPUS]
 
 
-ABOUT_GPUS = [
-    row for row in _ANNOTATIONS if row.treatment in (Treatment.HONOURED, Treatment.REFUSED)
-]
 ASKING_PREFIXES = (kai.FRACTION, kai.MEMORY, kai.PER_CONTAINER, "nvidia.com/mig-")
 """An annotation that starts so asks for a GPU by itself, with no resource beside it."""
 

@@ -22,13 +22,16 @@ AVOID_UUID = ("nvidia.com/nouse-gpuuuid", "volcano.sh/vgpu-nouse-gpuuuid")
 MODE = ("nvidia.com/vgpu-mode", "volcano.sh/vgpu-mode")
 NUMA = "nvidia.com/numa-bind"
 POLICY = "hami.io/gpu-scheduler-policy"
-ANNOTATIONS = (USE_TYPE, AVOID_TYPE, *USE_UUID, *AVOID_UUID, *MODE, NUMA, POLICY)
+SELECTING = (USE_TYPE, AVOID_TYPE, *USE_UUID, *AVOID_UUID, NUMA)
+ANNOTATIONS = (*SELECTING, *MODE, POLICY)
 PROFILE = f"{names.GROUP}/profile"
 """The MIG profile that the pod's node selector makes of each GPU that it asks for."""
 PART = f"{names.GROUP}/part"
 
 _MAX_TYPES = 16
 _MAX_UUIDS = 200
+_MAX_LABEL = 63
+_MAX_TEXT = 10_000
 _MIG_LABELS = {
     names.GFD_PRODUCT: re.compile(r".*-MIG-(.+?)(-SHARED)?"),
     names.MIG_CONFIG: re.compile(r"all-([0-9]g\..+)"),
@@ -53,7 +56,9 @@ def _profile(spec: Mapping[str, Any]) -> str | None:
     """Only the pod's own selector counts. NVIDIA's labels also follow the instances that we make,
     and must not turn a request for a whole GPU into one of those."""
     for label, pattern in _MIG_LABELS.items():
-        matches = [pattern.fullmatch(value or "") for value in _selected(spec, label)]
+        matches = [
+            pattern.fullmatch((value or "")[:_MAX_LABEL]) for value in _selected(spec, label)
+        ]
         profiles = {found and found[1] for found in matches}
         if len(profiles) > 1:
             raise ValueError(
@@ -70,15 +75,16 @@ def _profile(spec: Mapping[str, Any]) -> str | None:
     return None
 
 
-def of_nodes(spec: Mapping[str, Any], settings: Settings, *, for_scheduler: bool) -> dict[str, str]:
-    """What the pod's choice of nodes means for a request. Raises ValueError.
+def of_nodes(spec: Mapping[str, Any], whose: str | None, *, for_scheduler: bool) -> dict[str, str]:
+    """What the pod's choice of nodes means for a request that follows `whose` node labels.
 
-    kube-scheduler cannot fit a request to each node's labels, so those that the pod selects stand in.
+    Raises ValueError. kube-scheduler cannot fit a request to each node's labels, so those that the
+    pod selects stand in.
     """
     options = {}
-    if settings.node_labels == "GKE" and (profile := _profile(spec)):
+    if whose == "GKE" and (profile := _profile(spec)):
         options[PROFILE] = profile
-    for label in node_labels.ABOUT_SHARING if for_scheduler and settings.node_labels else ():
+    for label in node_labels.ABOUT_SHARING if for_scheduler and whose else ():
         values = _selected(spec, label)
         if label == names.GFD_PRODUCT and not any(v and v.endswith("-SHARED") for v in values):
             continue
@@ -95,6 +101,8 @@ def of_nodes(spec: Mapping[str, Any], settings: Settings, *, for_scheduler: bool
 
 
 def _items(options: Options, key: str) -> list[str]:
+    if len(options.get(key, "")) > _MAX_TEXT:
+        raise ValueError(f"annotation {key} has more than {_MAX_TEXT:,} characters; shorten it")
     return [item.strip() for item in options.get(key, "").split(",") if item.strip()]
 
 

@@ -5,6 +5,7 @@ and `translate` return what each new entry of resourceClaims stands for, and rai
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from dra_driver.api.settings import Settings
 from dra_driver.api.translation import limit_ranges, one_line, reuse, templates
 from dra_driver.api.translation.context import Context, Terms, Tree
 from dra_driver.api.translation.reuse import Asker
+
+MAX_ENTRIES = 10_000
 
 
 def annotations_of(pod: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -34,6 +37,19 @@ def containers_of(spec: Mapping[str, Any]) -> Iterator[tuple[Tree, bool]]:
 def resources_of(container: Mapping[str, Any]) -> dict[str, Any]:
     resources = container.get("resources") or {}
     return {**(resources.get("requests") or {}), **(resources.get("limits") or {})}
+
+
+def check_size(pod: Mapping[str, Any], where: str) -> None:
+    """The webhook sees a pod before the API server has checked its size."""
+    metadata = pod.get("metadata") or {}
+    count = len(annotations_of(pod)) + len(metadata.get("labels") or ())
+    for container, _ in containers_of(pod["spec"]):
+        count += 1 + len(resources_of(container)) + len(container.get("env") or ())
+    if count > MAX_ENTRIES:
+        raise InputError(
+            f"{where} has {count:,} containers, resources, variables, annotations and labels, and "
+            f"the limit is {MAX_ENTRIES:,}; use fewer"
+        )
 
 
 def amounts_of(
@@ -67,7 +83,7 @@ def _chosen(spec: Tree, name: object, key: str, where: str) -> tuple[Tree, bool]
 
 
 def _take_out(container: Tree, taken: Mapping[str, int], context: Context) -> None:
-    kept_as_zero = limit_ranges.named_in(context.limit_ranges)
+    kept_as_zero = limit_ranges.named_in(context.limit_ranges, taken)
     # Copies, since a YAML anchor may share these maps with another container.
     resources = container["resources"] = dict(container.get("resources") or {})
     for section in ("requests", "limits"):
@@ -159,24 +175,27 @@ def _check_count_of_class(amounts: Mapping[str, int], context: Context, where: s
                 raise InputError(f"{where}: {resource}: the size {name} is of {count}; write that")
 
 
-def _asker(
-    pod: Tree, container: Tree, runs_alone: bool, terms: Terms, context: Context, where: str
-) -> Asker:
-    where, annotations = _inside(where, container), annotations_of(pod)
-    terms = terms | {
-        key: str(annotations[key]) for key in options.ANNOTATIONS if key in annotations
-    }
-    settings, for_scheduler = (
-        templates.settings_of(terms, where),
-        context.policy.allocator == "scheduler",
-    )
-    try:
-        terms |= options.of_nodes(pod["spec"], settings, for_scheduler=for_scheduler)
-    except ValueError as error:
-        raise InputError(f"{where}: {error}") from error
-    templates.template_for(terms, where)
-    _check_count_of_class(templates.amounts_in(terms), context, where)
-    return Asker(container, terms, templates.settings_of(terms, where), runs_alone)
+class _Shaping:
+    """Adds to what a container asks all that the rest of its pod says about that."""
+
+    def __init__(self, pod: Tree, context: Context) -> None:
+        annotations, for_scheduler = annotations_of(pod), context.policy.allocator == "scheduler"
+        self._context = context
+        self._options = {k: str(annotations[k]) for k in options.ANNOTATIONS if k in annotations}
+        self._of_nodes = functools.cache(
+            lambda whose: options.of_nodes(pod["spec"], whose, for_scheduler=for_scheduler)
+        )
+
+    def asker(self, container: Tree, runs_alone: bool, asked: Terms, where: str) -> Asker:
+        terms = asked | self._options
+        whose = templates.settings_of(terms, where).node_labels
+        try:
+            terms |= self._of_nodes(whose)
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from error
+        templates.template_for(terms, where)
+        _check_count_of_class(templates.amounts_in(terms), self._context, where)
+        return Asker(container, terms, templates.settings_of(terms, where), runs_alone)
 
 
 def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, Terms]:
@@ -194,13 +213,14 @@ def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, Te
 
 def _askers(pod: Tree, context: Context, where: str) -> Iterator[Asker]:
     sharer, share = _kai_share(pod, context, where)
+    shaping = _Shaping(pod, context)
     for container, runs_alone in containers_of(pod["spec"]):
         known_names.check_resources(resources_of(container), _inside(where, container))
         amounts = amounts_of(pod, container, context, _inside(where, container))
         terms: Terms = share if container is sharer else {**amounts}
         if terms:
             _take_out(container, amounts, context)
-            yield _asker(pod, container, runs_alone, terms, context, where)
+            yield shaping.asker(container, runs_alone, terms, _inside(where, container))
 
 
 def translate(pod: Tree, context: Context, where: str) -> dict[str, Terms]:

@@ -1,7 +1,7 @@
 """Holds a pod to its namespace's LimitRanges, which Kubernetes checks only after translation."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from dra_driver.api import resource_names
@@ -25,10 +25,10 @@ def _limits(ranges: Sequence[Unparsed]) -> Iterator[tuple[str, Mapping[str, Any]
                 yield f"LimitRange {item.metadata.name}", limit
 
 
-def named_in(ranges: Sequence[Unparsed]) -> set[str]:
+def named_in(ranges: Sequence[Unparsed], resources: Collection[str]) -> set[str]:
     """These stay in a translated container as 0. Kubernetes would put its default back otherwise."""
     bounds = (limit.get(bound) or () for _, limit in _limits(ranges) for bound in _BOUNDS)
-    return {name for resources in bounds for name in resources}
+    return {name for named in bounds if named for name in resources if name in named}
 
 
 def defaulted(annotations: Mapping[str, str], container: str) -> set[str]:
@@ -51,15 +51,22 @@ def _amounts(asker: Asker) -> dict[str, int]:
     return resource_names.counted(written) | written
 
 
-def _of_pod(name: str, askers: Sequence[Asker]) -> int:
-    each = [(Container(name=str(a.container.get("name"))), a) for a in askers]
-    alone = {container.name for container, asker in each if asker.runs_alone}
-    return peak(((container, _amounts(asker).get(name, 0)) for container, asker in each), alone)
+def _most(askers: Sequence[Asker]) -> dict[str, dict[str, int]]:
+    """By the type of a limit and by resource, the amount that it has to allow."""
+    each = [(Container(name=str(a.container.get("name"))), _amounts(a)) for a in askers]
+    alone = {str(asker.container.get("name")) for asker in askers if asker.runs_alone}
+    asked = {name for _, amounts in each for name in amounts}
+    by_name = {name: [(c, amounts.get(name, 0)) for c, amounts in each] for name in asked}
+    return {
+        "Container": {name: max(n for _, n in found) for name, found in by_name.items()},
+        "Pod": {name: peak(found, alone) for name, found in by_name.items()},
+    }
 
 
 def check(ranges: Sequence[Unparsed], askers: Sequence[Asker], where: str) -> None:
-    asked = {name for asker in askers for name in _amounts(asker)}
+    most = _most(askers) if ranges else {}
     for source, limit in _limits(ranges):
+        asked = most[limit["type"]]
         for bound in ("min", "maxLimitRequestRatio"):
             for name, amount in (limit.get(bound) or {}).items():
                 if name in asked and stored_quantity(str(amount)):
@@ -67,11 +74,9 @@ def check(ranges: Sequence[Unparsed], askers: Sequence[Asker], where: str) -> No
                         f"{where}: {source} has a {bound} for {printable(name)}, which no pod meets "
                         f"once its GPUs are claims; an administrator has to remove that {bound}"
                     )
-        for name, most in (limit.get("max") or {}).items():
-            of_containers = max((_amounts(asker).get(name, 0) for asker in askers), default=0)
-            amount = _of_pod(name, askers) if limit["type"] == "Pod" else of_containers
-            if amount > stored_quantity(str(most)):
+        for name, allowed in (limit.get("max") or {}).items():
+            if name in asked and asked[name] > stored_quantity(str(allowed)):
                 raise InputError(
                     f"{where}: {source}: the maximum {printable(name)} usage per {limit['type']} is "
-                    f"{most}, but it asks for {amount}; ask for less"
+                    f"{allowed}, but it asks for {asked[name]}; ask for less"
                 )

@@ -68,6 +68,7 @@ def _restore_tolerations(spec: Tree, stored: Json, context: Context) -> None:
 
 def restored(pod: Json, old: Json, context: Context, where: str) -> dict[str, Any]:
     """The spec of an updated pod, with what this driver did to it done again. Raises InputError."""
+    translation.check_size(pod, where)
     _refuse_new_annotations(pod, old, where)
     spec, before = copy.deepcopy(pod["spec"]), old["spec"]
     _restore_tolerations(spec, before, context)
