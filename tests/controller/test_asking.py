@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from gpu_sandbox import driver
 from tests.support import make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node
@@ -139,6 +140,26 @@ def test_with_the_webhook_down_only_pods_that_would_start_without_their_gpu_are_
     eventually(lambda: len(bound_pods(api)) == 3)
 
 
+def test_the_charts_default_strategy_reaches_the_webhook(api):
+    api.set_controller("sharing.defaultStrategy=CGPU")
+    with pytest.raises(ApiError, match="cGPU splits memory in whole Gi"):
+        api.create(make.asking(make.pod("p"), "1.5Gi"))
+
+
+def test_with_the_webhook_switched_off_a_policy_refuses_the_annotation(api):
+    def refusal(pod):
+        return apply(api, pod, "--dry-run=server").stderr
+
+    rendered = driver.render(api.sandbox, ["webhook.enabled=false"])
+    policy = [item for item in rendered if item["metadata"]["name"].endswith("no-annotation")]
+    api.add_for_test(*policy)
+    asking = make.asking(make.pod("p"), "8Gi")
+    eventually(lambda: "kubectl gpu convert" in refusal(asking))
+    assert refusal(make.pod("p")) == ""
+    api.run("kubectl", "delete", "-f-", stdin="\n".join(map(json.dumps, policy)))
+    eventually(lambda: refusal(asking) == "")
+
+
 def test_the_controller_makes_a_template_that_the_webhook_could_not(api):
     add_node(api, "a")
     api.create(make.quota({"count/resourceclaimtemplates.resource.k8s.io": "0"}))
@@ -188,7 +209,7 @@ def test_a_second_apply_changes_nothing_and_a_changed_request_is_refused(api, fl
         assert "a pod's GPUs cannot change" in apply(api, changed, *flags).stderr
 
 
-@pytest.mark.parametrize("limits", [{GPU: 1}, {GPU: 1, "cpu": 1}])
+@pytest.mark.parametrize("limits", [{GPU: 1}, {GPU: 1, "cpu": "1"}])
 def test_a_pod_can_be_applied_on_either_side_in_turn(api, limits):
     add_node(api, "a", "t4:2")
     api.translating()

@@ -208,7 +208,7 @@ def test_it_agrees_with_what_then_happens(api, seed):
         for given in limits:
             api.add_for_test(given) if given["kind"] == "GpuBudget" else api.create(given)
         limits = []
-        eventually(lambda: all(q["status"].get("used") for q in api.list("resourcequotas")))
+        eventually(lambda: all(q["status"].get("hard") for q in api.list("resourcequotas")))
         api.create(item)
         expected = Counter(place["node"] for place in found["places"])
         eventually(lambda item=item, expected=expected: outcome(api, item) == expected, 30)

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from dra_driver.api import names, translation
+from dra_driver.api import names
 from dra_driver.api.foreign import known_names
 from dra_driver.api.model import InputError, printable
-from dra_driver.api.translation import reuse, templates
+from dra_driver.api.translation import reuse, templates, trees
 from dra_driver.api.translation.context import Context, Terms, Tree
 
 Json = Mapping[str, Any]
@@ -15,7 +15,7 @@ _REMEDY = "a pod's GPUs cannot change, so delete the pod and create it again"
 
 
 def _refuse_new_annotations(pod: Json, old: Json, where: str) -> None:
-    now, before = translation.annotations_of(pod), translation.annotations_of(old)
+    now, before = trees.annotations_of(pod), trees.annotations_of(old)
     keys = [names.GPU, names.CONTAINER]
     if names.TRANSLATED in before:
         keys += known_names.about_gpus({**before, **now})
@@ -68,22 +68,20 @@ def _restore_tolerations(spec: Tree, stored: Json, context: Context) -> None:
 
 def restored(pod: Json, old: Json, context: Context, where: str) -> dict[str, Any]:
     """The spec of an updated pod, with what this driver did to it done again. Raises InputError."""
-    translation.check_size(pod, where)
+    trees.check_size(pod, where)
     _refuse_new_annotations(pod, old, where)
     spec, before = copy.deepcopy(pod["spec"]), old["spec"]
     _restore_tolerations(spec, before, context)
-    if not (recorded := templates.read_annotation(translation.annotations_of(old), where)):
+    if not (recorded := templates.read_annotation(trees.annotations_of(old), where)):
         return dict(spec)
-    stored_by_name = {
-        container["name"]: container for container, _ in translation.containers_of(before)
-    }
-    for container, runs_alone in translation.containers_of(spec):
+    stored_by_name = {container["name"]: container for container, _ in trees.containers_of(before)}
+    for container, runs_alone in trees.containers_of(spec):
         stored = stored_by_name.get(container["name"], {})
         uses = (stored.get("resources") or {}).get("claims") or ()
         had = [recorded[use["name"]] for use in uses if use["name"] in recorded]
         if not had:
             continue
-        amounts = translation.amounts_of(pod, container, context, where)
+        amounts = trees.amounts_of(pod, container, context, where)
         if amounts and not _is_served(amounts, had, runs_alone, where):
             raise InputError(f"{where}: container {container['name']}: {_REMEDY}")
         _restore_container(container, stored, amounts, recorded)

@@ -1,0 +1,43 @@
+"""Turns the annotation in which a pod asks for a GPU into a claim."""
+
+import contextlib
+
+from dra_driver.api import names
+from dra_driver.api.config import read_config
+from dra_driver.api.foreign import known_names
+from dra_driver.api.model import InputError, printable
+from dra_driver.api.settings import Settings
+from dra_driver.api.translation import limit_ranges, one_line, reuse, templates, trees
+from dra_driver.api.translation.context import Context, Terms, Tree
+from dra_driver.api.translation.reuse import Asker
+
+
+def _settings_of_line(terms: Terms, context: Context, where: str) -> Settings:
+    if "kind" in terms:
+        with contextlib.suppress(KeyError):
+            return one_line.named_settings(str(terms["kind"]), str(terms[names.GPU]), context)
+    devices = templates.template_for(terms, where)["spec"]["spec"]["devices"]
+    found = (read_config(c["opaque"]["parameters"], where) for c in devices.get("config", ()))
+    whole = Settings(count=devices["requests"][0]["exactly"]["count"])
+    return next((settings for settings in found if isinstance(settings, Settings)), whole)
+
+
+def serve_annotation(pod: Tree, context: Context, where: str) -> dict[str, Terms]:
+    annotations, spec = trees.annotations_of(pod), pod["spec"]
+    if names.GPU not in annotations:
+        return {}
+    at = f"{where}: annotation {names.GPU}"
+    terms = one_line.terms_of(annotations[names.GPU], context, at)
+    if others := known_names.about_gpus(annotations):
+        raise InputError(
+            f"{at} cannot be combined with {printable(others[0])}; remove that, and name "
+            "GpuClaimParameters if you need a gpuType or a selector"
+        )
+    container, runs_alone = trees.chosen(
+        spec, annotations.get(names.CONTAINER), names.CONTAINER, where
+    )
+    asker = Asker(container, terms, _settings_of_line(terms, context, at), runs_alone)
+    trees.forget(pod, lambda recorded: names.GPU in recorded, where)
+    trees.refuse_resources(pod, container, names.GPU, context, where)
+    limit_ranges.check(context.limit_ranges, [asker], where)
+    return trees.attach(spec, [reuse.SharedClaim(terms, [asker])])
