@@ -1,5 +1,6 @@
 """Runs the controller's own cycle on a copy of the cluster. Nothing is written."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from controller.scheduling.costs import Cost
 from controller.scheduling.cycle import Scheduler
 from controller.scheduling.planner.claimant import MakeRoom
 from controller.scheduling.teams import Team
-from controller.scheduling.workload import Admit, NodeHistory, Reach
+from controller.scheduling.workload import Admit, NodeHistory, Reach, Workload, rank_of
 from controller.state.budgets import Budgets
 from controller.state.cluster import Cluster
 from controller.state.gang_book import GangBook
@@ -26,6 +27,8 @@ from dra_driver.kube.informer import Store
 from dra_driver.kube.resources import T
 from dra_driver.steps import finish
 from kubectl_gpu.fit.surroundings import Installation
+
+_MAX_OBSERVED = 300
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,11 @@ class Rehearsal:
         """Call it once the stores hold all but the new pods."""
         finish(self._cluster.refresh())
         await self._resolver.learn_the_mix()
+        # A leader learns from the pods that wait too, as it queues them.
+        waiting = [pod for pod in self.watches.pods.items.values() if pod.gated]
+        for pod in sorted(waiting, key=rank_of)[:_MAX_OBSERVED]:
+            with contextlib.suppress(InputError):
+                self._observe(await self._workload_of(pod))
         finish(stored_holds.restore(self.watches, self._cluster, self._clock.wall().timestamp()))
 
     def team_of(self, namespace: str) -> Team:
@@ -102,23 +110,31 @@ class Rehearsal:
             watches.claims.remove(claim)
         watches.pods.remove(pod)
 
+    async def _workload_of(self, pod: Pod) -> Workload:
+        """Raises InputError."""
+        found = await self._resolver.claims_of(pod)
+        if found is None or not found.by_alias:
+            raise InputError("its claims are not for this driver")
+        membership = self._gangs.membership(pod)
+        return await self._resolver.workload_of(pod, found, NodeHistory(), membership)
+
+    def _observe(self, workload: Workload) -> None:
+        if workload.claims.unallocated and workload.ask.demand:
+            self._cluster.snapshot.scorer.observe(workload.ask.demand)
+
     async def add(self, pod: Pod, claims: Sequence[Claim], *, may_evict: bool = True) -> None:
         for claim in claims:
             self.watches.claims.put(claim)
         self.watches.pods.put(pod)
         try:
-            found = await self._resolver.claims_of(pod)
-            if found is None or not found.by_alias:
-                raise InputError("its claims are not for this driver")
-            membership = self._gangs.membership(pod)
-            workload = await self._resolver.workload_of(pod, found, NodeHistory(), membership)
+            workload = await self._workload_of(pod)
         except InputError as error:
             self._refusals[pod.key] = NoFit.of(error)
             return
-        if not may_evict:
+        if may_evict:
+            self._observe(workload)
+        else:
             workload = replace(workload, ask=replace(workload.ask, reach=Reach.WAIT))
-        elif found.unallocated and workload.ask.demand:
-            self._cluster.snapshot.scorer.observe(workload.ask.demand)
         self._scheduler.queue.add(workload)
         self._decide()
 

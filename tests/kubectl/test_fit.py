@@ -138,6 +138,8 @@ def test_bad_input_gets_a_message_that_names_the_cause(api):
         ), done
 
 
+# In 27, pods that wait change which GPU is best for the others.
+SEEDS = sorted({*range(int(os.environ.get("FIT_SEEDS", "5"))), 27})
 ASKS = ["2Gi", "6Gi", "12Gi", "25%", "40%,4Gi", "1", "2", "1g.10gb", "3g.40gb", "half"]
 LIMITS = [{GPU: 1}, {GPU: 1, "nvidia.com/gpumem": 5000}, {"nvidia.com/gpu.shared": 1}]
 
@@ -192,8 +194,13 @@ def outcome(api, item):
     return Counter(filter(None, (pod["spec"].get("nodeName") for pod in pods)))
 
 
+def used_by_team(api):
+    status = api.get("gpubudgets", "team").get("status")
+    return status and parse_quantity(status["used"]["memory"])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FIT_SEEDS", "6"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_it_agrees_with_what_then_happens(api, seed):
     chance = random.Random(seed)
     api.translating()
@@ -203,7 +210,7 @@ def test_it_agrees_with_what_then_happens(api, seed):
     limits = random_limits(chance, api.namespace)
     for number in range(3):
         item = random_workload(chance, f"w{number}", 8)
-        api.set_controller()  # like `fit`, it then knows of requests only by the pods that run
+        api.set_controller()  # like `fit`, it then knows of requests only by the pods that exist
         (found,) = fit(api, *limits, item)
         for given in limits:
             api.add_for_test(given) if given["kind"] == "GpuBudget" else api.create(given)
@@ -213,12 +220,4 @@ def test_it_agrees_with_what_then_happens(api, seed):
         expected = Counter(place["node"] for place in found["places"])
         eventually(lambda item=item, expected=expected: outcome(api, item) == expected, 30)
         if team := found["team"]:
-            used = parse_quantity(team["wouldUse"])
-            eventually(
-                lambda used=used: (
-                    parse_quantity(api.get("gpubudgets", "team")["status"]["used"]["memory"])
-                    == used
-                    if api.get("gpubudgets", "team").get("status")
-                    else not used
-                )
-            )
+            eventually(lambda team=team: used_by_team(api) == parse_quantity(team["wouldUse"]))
