@@ -125,6 +125,8 @@ class Cluster(Rest):
     def warnings(self):
         """The Warning events of the test's namespace."""
         found = self.list("events", None, "fieldSelector=type=Warning")
+        # The first pods of a new namespace can come before Kubernetes' own ConfigMap in it.
+        found = [event for event in found if "kube-api-access" not in event["message"]]
         return [(e["involvedObject"]["name"], e["reason"], e["message"]) for e in found]
 
     def taint(self, *words, **fields):
