@@ -217,7 +217,10 @@ async def control_plane(
     nodes: int, allocator: str = "controller", gpus: str = "a100-40gb:8", kubernetes: str = ""
 ) -> AsyncIterator[Rig]:
     with tempfile.TemporaryDirectory() as folder:
-        options = lifecycle.Options(nodes=0, stand_in=True, settings=[f"allocator={allocator}"])
+        settings = [f"allocator={allocator}"]
+        # The baseline is kube-scheduler at its fastest, so its pods do not take turns at our gate.
+        settings += ["sharing.defaultMpsScope=Cluster"] if allocator == "scheduler" else []
+        options = lifecycle.Options(nodes=0, stand_in=True, settings=settings)
         if kubernetes:
             options = dataclasses.replace(options, kubernetes=kubernetes)
         sandbox = lifecycle.up(Path(folder), options)

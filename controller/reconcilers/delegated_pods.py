@@ -13,6 +13,8 @@ from dra_driver.api.objects import Toleration
 from dra_driver.api.pod import Pod
 from dra_driver.api.reasons import NoFit
 
+_RECHARGE_SECONDS = 30.0
+
 
 async def delegate(handle: Handle, pod: Pod) -> None:
     """Tells `kubectl gpu why` that the pod waits for kube-scheduler, and not for us."""
@@ -27,8 +29,7 @@ def _warn_of_what_needs_the_controller(handle: Handle, pod: Pod) -> None:
 
 
 class DelegatedPods:
-    """Gives translated pods their templates, holds pods to their quota and their turn, and adds
-    tolerations."""
+    """Gives translated pods their templates, holds pods to quotas and turns, and adds tolerations."""
 
     def __init__(
         self, handle: Handle, loop: SchedulingLoop, templates: Templates, turns: ScopeTurns
@@ -52,7 +53,8 @@ class DelegatedPods:
             self._loop.submit(Workload(pod.key, rank_of(pod), ask, pod))
             if no_fit := handle.pending.no_fit(pod.key):
                 await handle.writes.set_condition(pod, False, no_fit.reason, no_fit.message)
-            return None
+            # The most that it could be granted changes with the cluster's GPUs.
+            return _RECHARGE_SECONDS if handle.cluster.quotas.meter(charge) else None
         handle.pending.remove(pod.key)
         if pod.gated:
             created = pod.metadata.creation_timestamp or handle.clock.wall()

@@ -28,6 +28,7 @@ from dra_driver.api.share import Share
 from dra_driver.steps import Steps, finish
 
 Amount = int | Fraction
+_LARGEST_GPU_MIB = 288 * 1024
 
 
 class Scope(NamedTuple):
@@ -123,6 +124,16 @@ def under(charge: Charge, plan: Plan | None) -> Charge:
     return granted(charge, ((p.claim, cards[p.gpu].gpu, p.share) for p in plan.fit.picks))
 
 
+def _on_any_gpu(unit: Unit, settings: Settings) -> Amount:
+    """The most that it could be, on a GPU that the cluster does not have yet."""
+    if unit is Unit.GPUS:
+        return 1
+    if unit is Unit.PERCENT:
+        return settings.compute_percent or (0 if settings.memory_mib else 100)
+    mib = settings.memory_mib or _LARGEST_GPU_MIB
+    return mib if unit is Unit.MIB else -(-mib // 1024)
+
+
 def bound(
     charge: Charge,
     demand: Demand,
@@ -135,8 +146,10 @@ def bound(
             continue
         option = request.options[0]
         offered = yield from prices.offers_on(option.want, models)
-        for name in metered if offered else ():
-            each = [_measure(resource_names.UNITS[name], card.gpu, s) for card, s in offered]
+        for name in metered:
+            unit = resource_names.UNITS[name]
+            each = [_measure(unit, card.gpu, share) for card, share in offered]
+            each = each or [0, _on_any_gpu(unit, option.want.on_gpu)]
             charge = charge.plus([(name, extreme(each) * (option.count or 1))])
     return charge
 

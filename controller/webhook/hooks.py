@@ -167,11 +167,9 @@ class Hooks:
         item = asked.item
         if asked.keeps_spec:
             return {}
-        named = {o.get("deviceClassName") for o in requests.options_in(review.devices_of(item))}
         classes = {}
-        if named - {names.GPU_CLASS, names.MIG_CLASS}:
-            with contextlib.suppress(KubeError):
-                classes = await lookups.classes(self.client)
+        with contextlib.suppress(KubeError):
+            classes = await lookups.classes_of_claim(self.client, item)
         review.validate(item, self.policy, classes=classes)
         if item.get("kind") == budget.KIND:
             review.check_overlap(item, (await self.client.list(resources.BUDGETS))[0])
@@ -189,7 +187,7 @@ class Hooks:
             kind = resources.PARAMETERS[reference.kind]
             if found := await self.client.get(kind, f"{asked.namespace}/{reference.name}"):
                 specs[reference] = found.spec
-        classes = await lookups.classes(self.client)
+        classes = await lookups.classes_of_claim(self.client, claim)
         around = requests.Surroundings(classes, asked.namespace, self.policy)
         # A claim that an earlier release has rewritten has to come out as it did then.
         if asked.old and not scopes.is_kept_apart(Claim.model_validate(asked.old)):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import anyio
 from pydantic import ValidationError
 
+from controller.webhook import review
 from controller.webhook.review import Json
 from dra_driver.api import containers, names, precedence, resource_names, translation
 from dra_driver.api.config import Reference, read_spec
@@ -14,6 +15,7 @@ from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, DeviceClass, DeviceConfig
 from dra_driver.api.pod import Pod, PodClaim
 from dra_driver.api.policy import Policy
+from dra_driver.api.scheduler_mode import requests
 from dra_driver.api.settings import Settings
 from dra_driver.api.translation import one_line, templates
 from dra_driver.api.translation.context import Context
@@ -23,6 +25,7 @@ from dra_driver.kube.errors import KubeError
 
 # A warning is not worth holding a request up for, however many claims it names.
 _PATIENCE_SECONDS = 2
+_PLAIN_CLASSES = {names.GPU_CLASS, names.MIG_CLASS}
 
 
 class Requested(NamedTuple):
@@ -33,6 +36,12 @@ class Requested(NamedTuple):
 
 async def classes(client: Client) -> dict[str, DeviceClass]:
     return {found.key: found for found in (await client.list(resources.CLASSES))[0]}
+
+
+async def classes_of_claim(client: Client, item: Json) -> dict[str, DeviceClass]:
+    """None are read for a claim that names only the chart's two, which have no config."""
+    named = {o.get("deviceClassName") for o in requests.options_in(review.devices_of(item))}
+    return {} if named <= _PLAIN_CLASSES else await classes(client)
 
 
 async def classes_for(client: Client, pod: Json) -> dict[str, DeviceClass]:

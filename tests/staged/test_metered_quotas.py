@@ -108,3 +108,16 @@ def test_with_kube_scheduler_a_waiting_pod_is_charged_for_the_largest_gpu(stage)
         stage.run()
     assert [stage.is_gated(name) for name in ("whole", "fits", "over")] == [False, False, True]
     assert "needs 4000; 85079 of 86000" in stage.condition("over")["message"]
+
+
+def test_with_kube_scheduler_a_quota_holds_before_there_is_any_gpu(stage):
+    stage.policy = Policy(allocator="scheduler")
+    stage.add("resourcequotas", make.quota({f"limits.{MEM}": "20000"}))
+    stage.lead()
+    for name, limits in (("fits", {MEM: 4000}), ("over", {MEM: 70000}), ("whole", {GPU: 1})):
+        stage.start(name, devices=devices(limits))
+        stage.run()
+    assert [stage.is_gated(name) for name in ("fits", "over", "whole")] == [False, True, True]
+    stage.node("n", "t4:2")
+    stage.run(31)
+    assert [stage.is_gated(name) for name in ("over", "whole")] == [True, False]
