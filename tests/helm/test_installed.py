@@ -275,8 +275,12 @@ def test_a_burst_survives_the_leader_being_killed_or_frozen(cluster, how):
 
 def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster):
     def point_at(port):
-        steps = [{"op": "replace", "path": "/webhooks/0/clientConfig/service/port", "value": port}]
         for kind in ("mutatingwebhookconfiguration", "validatingwebhookconfiguration"):
+            stored = json.loads(cluster.run("kubectl", "get", kind, f"{PREFIX}-webhook", "-o=json"))
+            steps = [
+                {"op": "replace", "path": f"/webhooks/{n}/clientConfig/service/port", "value": port}
+                for n in range(len(stored["webhooks"]))
+            ]
             cluster.run(
                 "kubectl",
                 "patch",
@@ -295,6 +299,8 @@ def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster)
                 "schedulingGates" not in cluster.call("POST", dry_run, make.pod("p", ["t"]))["spec"]
             )
         )
+        with pytest.raises(cluster.Error, match="failed calling webhook"):
+            cluster.create(make.asking(make.pod("asking"), "8Gi"))
         cluster.create(make.pod("ordinary"))
         cluster.start("claiming", make.mps(10))
         cluster.all_running(2)

@@ -67,6 +67,7 @@ def test_it_warns_of_each_trap_and_of_nothing_in_the_recipes(api):
         assert ("2 of 2 would start now" in done.stdout, "!" in done.stdout) == (True, False)
 
 
+@pytest.mark.slow
 def test_it_counts_the_pods_of_other_kinds(api):
     add_node(api, "a", "t4:3")
     add_node(api, "b", "t4:2")
@@ -91,6 +92,7 @@ def test_it_counts_the_pods_of_other_kinds(api):
         assert [(w["role"], w["replicas"], w["wouldStart"]) for w in found] == counts
 
 
+@pytest.mark.slow
 def test_it_names_the_pods_that_would_be_evicted_and_frees_a_workloads_own(api):
     add_node(api, "a", "t4:1")
     low = make.asking(make.deployment("low", 1), "1")
@@ -117,6 +119,7 @@ def test_a_tenant_gets_the_checks_and_is_told_why_there_is_no_count(api):
     )
 
 
+@pytest.mark.slow
 def test_bad_input_gets_a_message_that_names_the_cause(api):
     web = make.asking(make.deployment("web", 1), "1")
     for item, message in (
