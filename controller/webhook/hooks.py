@@ -176,7 +176,7 @@ class Hooks:
         return {}
 
     async def check_capacity(self, asked: Asked) -> Json:
-        classes = await lookups.classes(self.client)
+        classes = await lookups.classes_of_claim(self.client, asked.item)
         return _patched(review.capacity_patch(asked.item, classes, self.policy))
 
     async def rewrite_claim(self, asked: Asked) -> Json:

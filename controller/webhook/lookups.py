@@ -25,7 +25,6 @@ from dra_driver.kube.errors import KubeError
 
 # A warning is not worth holding a request up for, however many claims it names.
 _PATIENCE_SECONDS = 2
-_PLAIN_CLASSES = {names.GPU_CLASS, names.MIG_CLASS}
 
 
 class Requested(NamedTuple):
@@ -41,7 +40,7 @@ async def classes(client: Client) -> dict[str, DeviceClass]:
 async def classes_of_claim(client: Client, item: Json) -> dict[str, DeviceClass]:
     """None are read for a claim that names only the chart's two, which have no config."""
     named = {o.get("deviceClassName") for o in requests.options_in(review.devices_of(item))}
-    return {} if named <= _PLAIN_CLASSES else await classes(client)
+    return {} if named <= names.OWN_CLASSES else await classes(client)
 
 
 async def classes_for(client: Client, pod: Json) -> dict[str, DeviceClass]:
@@ -93,7 +92,9 @@ async def _requests(client: Client, namespace: str, pod: Pod) -> AsyncIterator[R
             continue
         own = await _read(client, namespace, claim.spec.devices.config)
         for name, exact in claim.options().items():
-            found = await client.get(resources.CLASSES, exact.device_class_name)
+            found = None
+            if exact.device_class_name not in names.OWN_CLASSES:
+                found = await client.get(resources.CLASSES, exact.device_class_name)
             defaults = await _read(client, namespace, found.spec.config if found else ())
             winners = precedence.winners([*defaults, *own], name)
             settings = winners.on(mig=exact.device_class_name == names.MIG_CLASS)

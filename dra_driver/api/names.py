@@ -3,6 +3,7 @@
 DRIVER = "gpu.nvidia.com"
 GPU_CLASS = "gpu.nvidia.com"
 MIG_CLASS = "mig.nvidia.com"
+OWN_CLASSES = frozenset({GPU_CLASS, MIG_CLASS})
 
 GROUP = "gpu.resource.nvidia.com"
 API_VERSION = f"{GROUP}/v1alpha1"
