@@ -1,8 +1,9 @@
 """Reads the cluster for the commands, as far as the user's rights go."""
 
 import argparse
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from controller.placement.device_taints import TaintRules
 from controller.state.ledger import holding_of
@@ -24,6 +25,16 @@ FORBIDDEN = 403
 _NOT_INSTALLED = "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"
 
 
+@contextlib.contextmanager
+def unless_forbidden() -> Iterator[None]:
+    """Ends the block quietly if the user lacks a right that it needs."""
+    try:
+        yield
+    except RefusedError as error:
+        if error.status != FORBIDDEN:
+            raise
+
+
 class NoOverviewError(InputError):
     """The user may not see the whole cluster. Some commands still have an answer for a tenant."""
 
@@ -43,11 +54,8 @@ class Session:
 
     async def visible(self, resource: Resource[T], namespace: str = "") -> list[T]:
         """Empty if the user may not list them."""
-        try:
+        with unless_forbidden():
             return (await self.client.list(resource, namespace=namespace))[0]
-        except RefusedError as error:
-            if error.status != FORBIDDEN:
-                raise
         return []
 
     async def classes(self) -> dict[str, DeviceClass]:

@@ -18,6 +18,7 @@ from controller.scheduling.planner.draft import Draft
 from controller.scheduling.planner.rights import Rights
 from controller.scheduling.queue import PendingQueue
 from controller.scheduling.view import View
+from dra_driver.api.model import some
 from dra_driver.api.reasons import NoFit, Reason
 from dra_driver.steps import Steps
 
@@ -29,17 +30,15 @@ def _clock_time(moment: float) -> str:
     return datetime.fromtimestamp(min(moment, 2**35), UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
-
-
 def _pods(count: int) -> str:
     return "1 pod" if count == 1 else f"{count} pods"
 
 
 def _of_hold(hold: Hold) -> str:
-    nodes, until = _some(sorted({spot.node for spot in hold.spots})), _clock_time(hold.until)
+    nodes, until = (
+        some(sorted({spot.node for spot in hold.spots}), _MAX_NAMES),
+        _clock_time(hold.until),
+    )
     if not hold.spots:
         return f"it has waited long, so its team's budget is held for it as pods end, until {until}"
     if hold.purpose is Purpose.STARVATION:
@@ -53,14 +52,14 @@ def _of_holders(draft: Draft, namespace: str, view: View) -> str | None:
     own = sorted(pod.pod.metadata.name for pod in pods if pod.namespace == namespace)
     team = view.teams.of(namespace)
     of_team = sum(view.teams.of(pod.namespace) is team for pod in pods) if team.name else len(own)
-    parts = [f"{_some(own)} in this namespace"] if own else []
+    parts = [f"{some(own, _MAX_NAMES)} in this namespace"] if own else []
     if of_team > len(own):
         parts.append(f"{_pods(of_team - len(own))} in its team's other namespaces")
     if len(pods) > of_team:
         parts.append(f"{_pods(len(pods) - of_team)} of other teams")
     if any(victim.hold for victim in draft.tally.victims):
         parts.append("a hold for another workload")
-    nodes = _some(sorted({arrival.plan.node.name for arrival in draft.arrivals}))
+    nodes = some(sorted({arrival.plan.node.name for arrival in draft.arrivals}), _MAX_NAMES)
     return (
         f"the room nearest to free, on {nodes}, is taken by {'; '.join(parts)}" if parts else None
     )

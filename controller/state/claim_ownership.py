@@ -9,15 +9,11 @@ from controller.state.cluster import Cluster, placement_inputs
 from controller.state.watches import Watches
 from dra_driver.api import devices, names
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim, DeviceSelector, ExactRequest, Node
+from dra_driver.api.objects import Claim, DeviceSelector, ExactRequest, Node, name_driver
 from dra_driver.api.share import MigPlacement
 from dra_driver.steps import Steps
 
 _MAX_REMEMBERED = 256
-
-
-def _name_the_driver(selectors: Iterable[DeviceSelector]) -> bool:
-    return any(s.cel and names.DRIVER in s.cel.expression for s in selectors)
 
 
 class ClaimOwnership:
@@ -71,7 +67,7 @@ class ClaimOwnership:
         if device_class is None:
             return exact.device_class_name in (names.GPU_CLASS, names.MIG_CLASS)
         of_class = device_class.spec.selectors
-        if _name_the_driver(of_class):
+        if name_driver(of_class, names.DRIVER):
             return True
         try:
             # The class alone first, so that what a tenant wrote for other devices is never run.
@@ -79,7 +75,7 @@ class ClaimOwnership:
                 return False
             return (yield from self._select_a_device((*of_class, *exact.selectors)))
         except InputError:
-            return _name_the_driver(exact.selectors)
+            return name_driver(exact.selectors, names.DRIVER)
 
     def is_ours(self, claim: Claim) -> Steps[bool]:
         """Raises InputError for a claim that mixes drivers."""

@@ -142,7 +142,8 @@ class Hooks:
             return {"warnings": [str(error)]}
         except KubeError:
             return {}
-        await self._provide(claims, context, asked, creates=False)
+        if self.policy.allocator == "scheduler":
+            await self._provide(claims, context, asked, creates=False)
         return await self._warn_of_shm(asked.namespace, pod)
 
     async def warn(self, asked: Asked) -> Json:
@@ -188,7 +189,7 @@ class Hooks:
             if found := await self.client.get(kind, f"{asked.namespace}/{reference.name}"):
                 specs[reference] = found.spec
         classes = await lookups.classes_of_claim(self.client, claim)
-        around = requests.Surroundings(classes, asked.namespace, self.policy)
+        around = requests.ClaimContext(classes, asked.namespace, self.policy)
         # A claim that an earlier release has rewritten has to come out as it did then.
         if asked.old and not scopes.is_kept_apart(Claim.model_validate(asked.old)):
             around = dataclasses.replace(around, namespace="")

@@ -91,7 +91,7 @@ def gated(pod: Json, where: str) -> Json:
 
 def for_scheduler(terms: Terms, context: Context, where: str) -> Json:
     """The template, as its claims are once they have been rewritten. Raises InputError."""
-    template, around = templates.template_for(terms), requests.Surroundings(context.classes)
+    template, around = templates.template_for(terms), requests.ClaimContext(context.classes)
     claim = template["spec"]["spec"]
     claim["devices"] = requests.rewritten(
         claim["devices"], lambda found: context.parameters[found.name], where, around

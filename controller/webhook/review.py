@@ -46,7 +46,7 @@ def references(claim: Json) -> set[Reference]:
 
 
 def claim_patch(
-    claim: Json, specs: Mapping[Reference, Any], around: requests.Surroundings
+    claim: Json, specs: Mapping[Reference, Any], around: requests.ClaimContext
 ) -> list[Json]:
     """For kube-scheduler. A claim's spec is immutable, so this is the only chance."""
 

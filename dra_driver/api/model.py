@@ -3,7 +3,7 @@
 import difflib
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -80,6 +80,12 @@ def printable(text: str) -> str:
 def quoted(value: object) -> str:
     text = repr(value)
     return text if len(text) <= _MAX_ECHO else f"{text[:_MAX_ECHO]}..."
+
+
+def some(names: Sequence[str], most: int) -> str:
+    """The first few names, and how many more there are."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def suggest(given: str, valid: Iterable[str], noun: str = "values") -> str:

@@ -4,6 +4,7 @@ They drop everything else, so they are never written back: all changes are patch
 """
 
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
@@ -143,6 +144,10 @@ class DeviceSelector(Record):
     cel: Expression | None = None
 
 
+def name_driver(selectors: Iterable[DeviceSelector], driver: str) -> bool:
+    return any(s.cel and driver in s.cel.expression for s in selectors)
+
+
 class Opaque(Record):
     driver: str
     parameters: Any = None
@@ -278,7 +283,7 @@ class DeviceClass(KubeObject):
     spec: ClassSpec = ClassSpec()
 
     def names_driver(self, driver: str) -> bool:
-        selects = any(s.cel and driver in s.cel.expression for s in self.spec.selectors)
+        selects = name_driver(self.spec.selectors, driver)
         return selects or any(c.parameters_for(driver) is not None for c in self.spec.config)
 
 

@@ -55,7 +55,7 @@ def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
         before = classic.plain(spec["devices"])
         if (
             after := requests.rewritten(
-                before, spec_of, where, requests.Surroundings(context.classes)
+                before, spec_of, where, requests.ClaimContext(context.classes)
             )
         ) != before:
             replace_keys(spec, ["devices"], {"devices": after})

@@ -7,7 +7,6 @@ from dra_driver.api import budget, names
 from dra_driver.api.config import PARAMETER_KINDS
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import DeviceClass
-from dra_driver.api.scheduler_mode import requests
 from dra_driver.clock import Clock
 from dra_driver.kube.errors import RefusedError
 from kubectl_gpu import text
@@ -33,8 +32,7 @@ def _check(item: Item, installation: Installation, classes: Mapping[str, DeviceC
     if item.tree.get("apiVersion") != version:
         raise InputError(f"{item.where} is not of {version}; pass it through `kubectl gpu convert`")
     review.validate(item.tree, installation.policy, item.where, classes)
-    if requests.asks_capacity(review.devices_of(item.tree)):
-        review.capacity_patch(item.tree, classes, installation.policy)
+    review.capacity_patch(item.tree, classes, installation.policy)
 
 
 def _has_gpus(admitted: Admitted, around: Surroundings) -> bool:
@@ -63,16 +61,21 @@ def _judge(pod_sets: Sequence[PodSet], around: Surroundings) -> Iterator[Verdict
 
 
 async def _checked(
-    session: Session, items: Sequence[Item], classes: dict[str, DeviceClass]
+    session: Session,
+    items: Sequence[Item],
+    classes: dict[str, DeviceClass],
+    installation: Installation,
 ) -> tuple[list[Verdict], dict[str, Surroundings]]:
     found: list[Verdict] = []
     by_namespace: dict[str, Surroundings] = {}
     for item in items:
         try:
-            _check(item, surroundings.installation_of(classes), classes)
+            _check(item, installation, classes)
             if pod_sets := manifest.pod_sets(item):
                 if item.namespace not in by_namespace:
-                    around = await surroundings.read(session, items, item.namespace, classes)
+                    around = await surroundings.read(
+                        session, items, item.namespace, classes, installation
+                    )
                     by_namespace[item.namespace] = around
                 found += _judge(pod_sets, by_namespace[item.namespace])
         except InputError:
@@ -87,8 +90,8 @@ async def _checked(
 async def fit(session: Session) -> int:
     files = documents.files_named(session.flags.filename)
     items, classes = manifest.items_in(files, session.namespace), await session.classes()
-    found, by_namespace = await _checked(session, items, classes)
     installation, clock, note = surroundings.installation_of(classes), Clock(), None
+    found, by_namespace = await _checked(session, items, classes, installation)
     if not found:
         note = "The input has no pods that ask for a GPU."
     elif installation.policy.allocator == "scheduler":

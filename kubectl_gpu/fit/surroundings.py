@@ -13,10 +13,9 @@ from dra_driver.api.policy import Policy
 from dra_driver.api.translation import one_line
 from dra_driver.api.translation.context import Context
 from dra_driver.kube import resources
-from dra_driver.kube.errors import RefusedError
 from dra_driver.kube.resources import Resource, T
 from kubectl_gpu.fit.manifest import Item
-from kubectl_gpu.session import FORBIDDEN, Session
+from kubectl_gpu.session import Session, unless_forbidden
 
 
 @dataclass(frozen=True)
@@ -79,22 +78,22 @@ async def _namespace(session: Session, items: Sequence[Item], name: str) -> Kube
     for found in given(items, "Namespace", resources.NAMESPACES):
         if found.key == name:
             return found
-    try:
+    with unless_forbidden():
         return await session.client.get(resources.NAMESPACES, name) or KubeObject()
-    except RefusedError as error:
-        if error.status != FORBIDDEN:
-            raise
     return KubeObject()
 
 
 async def read(
-    session: Session, items: Sequence[Item], namespace: str, classes: dict[str, DeviceClass]
+    session: Session,
+    items: Sequence[Item],
+    namespace: str,
+    classes: dict[str, DeviceClass],
+    installation: Installation,
 ) -> Surroundings:
     async def merged(kind: str, resource: Resource[T], where: str = namespace) -> dict[str, T]:
         found = [*await session.visible(resource, where), *given(items, kind, resource, where)]
         return {item.metadata.name: item for item in found}
 
-    installation = installation_of(classes)
     label = (await _namespace(session, items, namespace)).metadata.labels.get(names.TRANSLATE_LABEL)
     parameters = {kind: await merged(kind, found) for kind, found in resources.PARAMETERS.items()}
     quotas = {q.metadata.name: q for q in await session.visible(resources.QUOTAS, namespace)}

@@ -1,12 +1,12 @@
 """What `fit` finds for each set of pods, and how it prints that."""
 
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from controller.scheduling.costs import FREE, Cost
 from controller.scheduling.teams import Team, gpus_text
 from dra_driver.api.budget import quantity_of
+from dra_driver.api.model import some
 from dra_driver.api.reasons import NoFit
 from kubectl_gpu import text
 from kubectl_gpu.fit.admission import Admitted
@@ -72,11 +72,6 @@ def as_data(verdict: Verdict) -> dict[str, object]:
     }
 
 
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MAX_NAMES} more" if len(names) > _MAX_NAMES else ""
-    return ", ".join(names[:_MAX_NAMES]) + more
-
-
 def _headline(verdict: Verdict) -> str:
     pod_set, owner = verdict.pod_set, verdict.pod_set.owner
     title = f"{owner.kind} {owner.namespace}/{owner.name}"
@@ -94,7 +89,8 @@ def _details(verdict: Verdict) -> list[str]:
         lines.append(f"it exists, and the GPUs of its {verdict.replaces} pods count as free")
     if verdict.places:
         spots = Counter("+".join(place.gpus) or place.node for place in verdict.places)
-        lines.append(f"on {_some([s if n == 1 else f'{s} ({n} pods)' for s, n in spots.items()])}")
+        places = [spot if count == 1 else f"{spot} ({count} pods)" for spot, count in spots.items()]
+        lines.append(f"on {some(places, _MAX_NAMES)}")
         lines.append(f"cost: {quantity_of(verdict.cost.memory)}")
         if team := _team(verdict):
             lines[-1] += (
@@ -102,7 +98,7 @@ def _details(verdict: Verdict) -> list[str]:
                 f"{team['guaranteed']}; limit: {team['limit'] or 'none'})"
             )
     if verdict.later:
-        how = f"evicting {_some(verdict.evicts)}" if verdict.evicts else "pods have left"
+        how = f"evicting {some(verdict.evicts, _MAX_NAMES)}" if verdict.evicts else "pods have left"
         lines.append(f"{verdict.later} more would start after {how}")
     if no_fit := verdict.no_fit:
         rest = verdict.pod_set.replicas - len(verdict.places or ()) - verdict.later

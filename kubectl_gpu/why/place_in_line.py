@@ -3,9 +3,8 @@
 from dra_driver.api import devices
 from dra_driver.api.budget import MAX_LISTED, WaitingWorkload
 from dra_driver.api.pod import Pod
-from dra_driver.kube.errors import RefusedError
 from kubectl_gpu import budgets
-from kubectl_gpu.session import FORBIDDEN, Session
+from kubectl_gpu.session import Session, unless_forbidden
 
 _MAX_HOLDERS = 16
 
@@ -23,7 +22,7 @@ async def of_pod(session: Session, pod: Pod) -> tuple[dict[str, object], list[st
     """The same as data and in words, as far as the user's rights go."""
     data: dict[str, object] = {}
     lines: list[str] = []
-    try:
+    with unless_forbidden():
         standing, name = await session.standing(pod.metadata.namespace), pod.metadata.name
         entry = next((w for w in standing.waiting if name == w.pod or name in w.gang), None)
         if entry and entry.place:
@@ -43,7 +42,4 @@ async def of_pod(session: Session, pod: Pod) -> tuple[dict[str, object], list[st
             lines.append(
                 f"those GPUs of {entry.node} are used by {', '.join(holders[:_MAX_HOLDERS])}"
             )
-    except RefusedError as error:
-        if error.status != FORBIDDEN:
-            raise
     return data, lines

@@ -7,10 +7,9 @@ from dra_driver.api.model import InputError, quoted
 from dra_driver.api.objects import KubeObject, Unparsed
 from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
-from dra_driver.kube.errors import RefusedError
 from dra_driver.kube.resources import Resource
 from kubectl_gpu import rollouts
-from kubectl_gpu.session import FORBIDDEN, Session
+from kubectl_gpu.session import Session, unless_forbidden
 from kubectl_gpu.why.answers import Answer
 
 KINDS: dict[str, Resource[Unparsed]] = {
@@ -87,12 +86,9 @@ async def deployment_of(session: Session, pod: Pod) -> Workload | None:
     if owner is None or owner.kind != "ReplicaSet" or not revision:
         return None
     key = f"{pod.metadata.namespace}/{owner.name.removesuffix(f'-{revision}')}"
-    try:
+    with unless_forbidden():
         found = await session.client.get(resources.DEPLOYMENTS, key)
         return await read(session, "Deployment", found) if found else None
-    except RefusedError as error:
-        if error.status != FORBIDDEN:
-            raise
     return None
 
 

@@ -23,7 +23,7 @@ _MAX_OPTIONS = 8
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ClaimContext:
     """What only the webhook knows of a claim."""
 
     classes: Mapping[str, DeviceClass] = field(default_factory=dict)
@@ -76,7 +76,7 @@ def _refuse_what_needs_the_controller(settings: Settings) -> None:
         raise InputError("kube-scheduler cannot book a percentage of memory; give an amount")
 
 
-def _rewrite(exact: Tree, settings: Settings, around: Surroundings) -> Tree | None:
+def _rewrite(exact: Tree, settings: Settings, around: ClaimContext) -> Tree | None:
     """Changes `exact` in place. Returns the alternative that the request needs, if any.
 
     The controller gives a claim the whole GPU where each of its clients fits and all together do
@@ -105,7 +105,7 @@ def _rewrite(exact: Tree, settings: Settings, around: Surroundings) -> Tree | No
     return copy.deepcopy(whole)
 
 
-def _rewrite_request(request: Tree, configs: list[precedence.Config], around: Surroundings) -> None:
+def _rewrite_request(request: Tree, configs: list[precedence.Config], around: ClaimContext) -> None:
     def rewrite(exact: Tree, name: str) -> Tree | None:
         class_name = exact.get("deviceClassName", "")
         defaults = precedence.of_class(around.classes.get(class_name, DeviceClass()))
@@ -148,7 +148,7 @@ def rewritten(
     devices: Tree,
     spec_of: Callable[[Reference], Any],
     where: str,
-    around: Surroundings | None = None,
+    around: ClaimContext | None = None,
 ) -> Tree:
     """A claim's `devices` with parameters in place, and selectors and capacity requests to match.
 
@@ -170,7 +170,7 @@ def rewritten(
             parameters["spec"] = spec_of(found) or {}
     for request in devices.get("requests") or ():
         try:
-            _rewrite_request(request, configs, around or Surroundings())
+            _rewrite_request(request, configs, around or ClaimContext())
         except InputError as error:
             raise InputError(f"{where}: request {request['name']}: {error}") from error
     return devices

@@ -1,7 +1,5 @@
 """Turns the annotation in which a pod asks for a GPU into a claim."""
 
-import contextlib
-
 from dra_driver.api import names
 from dra_driver.api.config import read_config
 from dra_driver.api.foreign import known_names
@@ -14,8 +12,7 @@ from dra_driver.api.translation.reuse import Asker
 
 def _settings_of_line(terms: Terms, context: Context, where: str) -> Settings:
     if "kind" in terms:
-        with contextlib.suppress(KeyError):
-            return one_line.named_settings(str(terms["kind"]), str(terms[names.GPU]), context)
+        return one_line.named_settings(str(terms["kind"]), str(terms[names.GPU]), context)
     devices = templates.template_for(terms, where)["spec"]["spec"]["devices"]
     found = (read_config(c["opaque"]["parameters"], where) for c in devices.get("config", ()))
     whole = Settings(count=devices["requests"][0]["exactly"]["count"])
