@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from dra_driver.api import names, resource_names
 from dra_driver.api.inventory import GpuNode
-from dra_driver.api.model import InputError
+from dra_driver.api.model import InputError, some
 from dra_driver.api.objects import Node, Slice, Unparsed
 from dra_driver.api.version import parse_version
 from dra_driver.kube import resources
@@ -222,7 +222,7 @@ async def doctor(session: Session) -> int:
         if not alike:
             text.say(f"ok    {check}", "green")
         for (problem, fix, fatal), nodes in alike.items():
-            where = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else "")
+            where = some(nodes, 3)
             line = f"{check}: {problem}" + (f" (on {where})" if where else "")
             text.paragraph(line, "FAIL  " if fatal else "warn  ", "red" if fatal else "yellow")
             text.paragraph(fix, "      fix: ")

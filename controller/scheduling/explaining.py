@@ -35,10 +35,8 @@ def _pods(count: int) -> str:
 
 
 def _of_hold(hold: Hold) -> str:
-    nodes, until = (
-        some(sorted({spot.node for spot in hold.spots}), _MAX_NAMES),
-        _clock_time(hold.until),
-    )
+    nodes = some(sorted({spot.node for spot in hold.spots}), _MAX_NAMES)
+    until = _clock_time(hold.until)
     if not hold.spots:
         return f"it has waited long, so its team's budget is held for it as pods end, until {until}"
     if hold.purpose is Purpose.STARVATION:

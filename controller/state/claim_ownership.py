@@ -65,7 +65,7 @@ class ClaimOwnership:
     def _request_is_ours(self, exact: ExactRequest) -> Steps[bool]:
         device_class = self._watches.classes.get(exact.device_class_name)
         if device_class is None:
-            return exact.device_class_name in (names.GPU_CLASS, names.MIG_CLASS)
+            return exact.device_class_name in names.OWN_CLASSES
         of_class = device_class.spec.selectors
         if name_driver(of_class, names.DRIVER):
             return True

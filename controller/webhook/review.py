@@ -76,9 +76,8 @@ def capacity_patch(item: Json, classes: Mapping[str, DeviceClass], policy: Polic
     """
     for option in requests.options_in(devices_of(item)):
         name = option.get("deviceClassName", "")
-        is_ours = name in names.OWN_CLASSES or classes.get(name, DeviceClass()).names_driver(
-            names.DRIVER
-        )
+        device_class = classes.get(name, DeviceClass())
+        is_ours = name in names.OWN_CLASSES or device_class.names_driver(names.DRIVER)
         if not is_ours or not (option.get("capacity") or {}).get("requests"):
             continue
         if policy.allocator == "scheduler":
