@@ -5,7 +5,7 @@ from pathlib import Path
 
 from controller.reconcilers.writes import Writes
 from controller.state.watches import Watches
-from dra_driver.api import names
+from dra_driver.api import autoscaler, names
 from dra_driver.clock import Clock
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client, connect
@@ -43,7 +43,9 @@ async def _not_serving(client: Client) -> str | None:
         )
         if problem
     ]
-    if not nodes:
+    settings = autoscaler.installed_with(await client.get(resources.CLASSES, names.GPU_CLASS))
+    may_be_at_zero = settings.kind != "none" and bool(settings.node_shapes)
+    if not nodes and not may_be_at_zero:
         return "no node runs the plugin; check the chart's node.affinity and node.tolerations"
     print(f"{sum(len(node.status.gpus) for node in nodes)} GPUs on {len(nodes)} nodes")
     return "\n".join(problems) or None

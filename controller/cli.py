@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import gc
+import json
 import os
 import socket
 import sys
@@ -13,11 +14,13 @@ from pathlib import Path
 import anyio
 
 from controller import chart_hooks
+from controller.reconcilers.placeholders import Home
 from controller.report import metrics
 from controller.scheduling.view import Tuning
 from controller.term import Term, Timing
 from controller.webhook import server
 from dra_driver import http, service
+from dra_driver.api import autoscaler
 from dra_driver.clock import Clock
 from dra_driver.kube.client import connect
 from dra_driver.kube.errors import KubeError
@@ -28,6 +31,13 @@ _CERTIFICATE_SECONDS = 10
 _SYNC_SECONDS = 300
 # The caches are millions of long-lived objects, which the default would rescan all the time.
 GC_THRESHOLDS = (20_000, 20, 50)
+
+
+def _autoscaler(text: str) -> autoscaler.Autoscaler:
+    try:
+        return autoscaler.read(json.loads(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _parse_flags() -> argparse.Namespace:
@@ -41,7 +51,9 @@ def _parse_flags() -> argparse.Namespace:
     )
     add("--kubeconfig", help="needed only outside a pod")
     add(
-        "--namespace", default=os.environ.get("POD_NAMESPACE", "default"), help="where the Lease is"
+        "--namespace",
+        default=os.environ.get("POD_NAMESPACE", "default"),
+        help="where the Lease and the placeholders are",
     )
     add("--identity", default=f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}", help="in the Lease")
     add("--lease-seconds", type=int, default=15, help="how long a silent leader keeps the Lease")
@@ -74,6 +86,17 @@ def _parse_flags() -> argparse.Namespace:
         default=Tuning.hold_after_seconds,
         help="how long a workload waits before GPUs are held for it",
     )
+    add(
+        "--autoscaler",
+        type=_autoscaler,
+        default="{}",
+        help="the chart's values of that name, as JSON",
+    )
+    add(
+        "--placeholder-class",
+        default=Home.priority_class,
+        help="the PriorityClass that placeholders have, and are deleted with",
+    )
     return parser.parse_args()
 
 
@@ -99,7 +122,9 @@ async def _serve(flags: argparse.Namespace) -> None:
         flags.movable_by_default,
         flags.rebalance_after_seconds,
         flags.hold_after_seconds,
+        flags.autoscaler,
     )
+    home = Home(flags.namespace, flags.placeholder_class)
     term: tuple[Term, float] | None = None
 
     def stalled() -> str | None:
@@ -120,7 +145,7 @@ async def _serve(flags: argparse.Namespace) -> None:
 
         async def lead() -> None:
             nonlocal term
-            term = Term(client, policy, timing, tuning, Clock()), time.monotonic()
+            term = Term(client, policy, timing, tuning, Clock(), home), time.monotonic()
             try:
                 async with anyio.create_task_group() as group:
                     group.start_soon(_spare_the_collector, term[0])

@@ -10,6 +10,7 @@ from controller.reconcilers import stored_holds
 from controller.reconcilers.admitting import Admitting
 from controller.reconcilers.attempts import AttemptBook
 from controller.reconcilers.binding import Binding
+from controller.reconcilers.consolidating import Consolidating
 from controller.reconcilers.delegated_pods import DelegatedPods
 from controller.reconcilers.evicting import Evicting
 from controller.reconcilers.fencing import Fencing
@@ -17,6 +18,7 @@ from controller.reconcilers.gpu_node_settings import GpuNodeSettings
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.orphaned_claims import OrphanedClaims
 from controller.reconcilers.pending_pods import PendingPods
+from controller.reconcilers.placeholders import Home, Placeholders
 from controller.reconcilers.pods import Pods
 from controller.reconcilers.routing import Routing
 from controller.reconcilers.scheduling_loop import SchedulingLoop
@@ -62,7 +64,13 @@ class Term:
     """It starts from fresh lists, and keeps nothing for the next one."""
 
     def __init__(
-        self, client: Client, policy: Policy, timing: Timing, tuning: Tuning, clock: Clock
+        self,
+        client: Client,
+        policy: Policy,
+        timing: Timing,
+        tuning: Tuning,
+        clock: Clock,
+        home: Home | None = None,
     ) -> None:
         self.watches = watches = Watches(client)
         self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
@@ -104,6 +112,13 @@ class Term:
         self._orphans = OrphanedClaims(handle, timing.orphan_seconds)
         self._gpu_nodes = GpuNodeSettings(client, handle)
         self._team_status = TeamStatus(client, handle, allocates=self._allocates)
+        self._autoscaling: list[Placeholders | Consolidating] = []
+        if self._allocates and tuning.autoscaler.kind != "none":
+            self._autoscaling.append(
+                asking := Placeholders(client, handle, scheduler, home or Home())
+            )
+            if tuning.autoscaler.consolidate:
+                self._autoscaling.append(Consolidating(handle, scheduler, asking.scale_up))
         self._pacer = Pacer(clock.cpu)
         self._start_up_pacer = client.pacer
         self._one_scrape = asyncio.Lock()
@@ -154,6 +169,8 @@ class Term:
             tasks.start_soon(routing.gpu_node_keys.run, self._gpu_nodes.reconcile, 1)
             tasks.start_soon(self._team_status.run)
             tasks.start_soon(self._turns.run)
+            for part in self._autoscaling:
+                tasks.start_soon(part.run)
             log.info("serving", nodes=handle.cluster.snapshot.node_count)
             self.serving.set()
             await self._pacer.run(routing.catch_up())

@@ -1,5 +1,6 @@
 """`kubectl gpu queue`: who waits, in what order, and for what."""
 
+from collections import Counter
 from datetime import UTC, datetime
 
 from dra_driver.api.budget import Standing, WaitingWorkload
@@ -66,4 +67,6 @@ async def queue(session: Session) -> int:
     text.table([heading, *(_row(*found, is_wide=is_wide) for found in entries)])
     if left_out:
         text.say(f"... and {left_out} more pods behind these")
+    for note, count in Counter(e.new_node for _, _, e in entries if e.new_node).items():
+        text.paragraph(f"For {count} of these: {note}")
     return 0

@@ -141,7 +141,7 @@ class _Judge:
         spreads = search.spreads_within(node, demand)
         free, whole = node.free, node.capacity or node.free
         sizes = (free.get("cpu"), free.get("memory"), whole.get("cpu"), whole.get("memory"))
-        alike = (gpus, sizes, layout, spreads)
+        alike = (gpus, sizes, layout, spreads, node.tenure)
         if alike in self._fits:
             return self._fits[alike]
         max_picks = search.MAX_STEPS // (1 if self._given_up < _FULL_SEARCHES else 10)
@@ -152,7 +152,7 @@ class _Judge:
         if fit is None:
             self._hopeless.add(gpus)
         else:
-            self._fits[alike] = fit
+            fit = self._fits[alike] = Fit((node.reluctance, *fit.score), fit.picks, fit.usages)
         return fit
 
 

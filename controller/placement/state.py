@@ -5,6 +5,7 @@ have one Usage object, so what is worked out for one is known for all.
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from dra_driver.api import booking, node_labels
 from dra_driver.api.booking import Refusal
 from dra_driver.api.inventory import Gpu, GpuNodeSpec, Inventory, Mode
 from dra_driver.api.objects import Taint
-from dra_driver.api.share import Share
+from dra_driver.api.share import Role, Share
 
 _ANONYMOUS = {"name": "", "uuid": "", "index": 0, "minor": None, "pci_bus_id": None}
 _ANONYMOUS |= {"pcie_root": None, "numa_node": None, "nvlink_group": None}
@@ -129,6 +130,16 @@ def positions(cards: tuple[Card, ...]) -> Mapping[str, int]:
     return {card.gpu.name: position for position, card in enumerate(cards)}
 
 
+class Tenure(enum.IntEnum):
+    """How long a node is likely to stay."""
+
+    FIXED = enum.auto()
+    WHILE_USED = enum.auto()
+    """An autoscaler removes it once it is empty."""
+    ENDING = enum.auto()
+    """It is being emptied, or the autoscaler is about to remove it."""
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class NodeState:
     """One node at one moment. `usages` goes with `cards`, place by place."""
@@ -147,6 +158,19 @@ class NodeState:
     """What would be free once every pod that can end had ended. None if that is not known."""
     claims: Mapping[str, tuple[Booked, ...]] = field(default_factory=dict)
     """By key, those of the node's claims that are freed once their pods have ended."""
+    tenure: Tenure = Tenure.FIXED
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing is booked or held on its GPUs, monitoring apart."""
+        return all(share.role is Role.ADMIN for usage in self.usages for share in usage.held)
+
+    @property
+    def reluctance(self) -> int:
+        """Above 0 if a pod here would keep a node that could go. The lowest is used first."""
+        if self.tenure is Tenure.FIXED:
+            return 0
+        return 2 if self.tenure is Tenure.ENDING else int(self.is_idle)
 
     def after(self, usages: tuple[Usage, ...], used: Iterable[tuple[str, int]]) -> "NodeState":
         free = {**self.free, **{name: self.free.get(name, 0) - amount for name, amount in used}}

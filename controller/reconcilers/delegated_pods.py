@@ -48,7 +48,7 @@ class DelegatedPods:
             except InputError as error:
                 await handle.report(pod, NoFit.of(error))
             return RETRY_SECONDS
-        if not handle.cluster.is_admitted(pod) and (charge := handle.cluster.charge_of(pod)):
+        if not handle.cluster.is_admitted(pod) and (charge := handle.cluster.charges.of(pod)):
             ask = Ask(pod.metadata.namespace, None, charge=charge)
             self._loop.submit(Workload(pod.key, rank_of(pod), ask, pod))
             if no_fit := handle.pending.no_fit(pod.key):

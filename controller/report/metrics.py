@@ -13,10 +13,13 @@ REFUSALS = Counter(
 EVICTIONS = Counter(
     "gpu_dra_evictions", "Pods that were evicted to make room.", ("reason",), registry=REGISTRY
 )
-for _reason in ("Moved", "Reclaimed", "Rebalanced", "Preempted"):
+for _reason in ("Moved", "Reclaimed", "Rebalanced", "Preempted", "Consolidated"):
     EVICTIONS.labels(_reason)
 EVICTIONS_REFUSED = Counter(
     "gpu_dra_evictions_refused", "Such evictions that the API server refused.", registry=REGISTRY
+)
+PLACEHOLDERS = Counter(
+    "gpu_dra_placeholders_made", "Placeholders that were made for an autoscaler.", registry=REGISTRY
 )
 ALLOCATION_SECONDS = Histogram(
     "gpu_dra_allocation_seconds",

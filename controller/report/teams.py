@@ -64,6 +64,7 @@ def report(queue: PendingQueue, view: View) -> Steps[Report]:
         pods[waiter.team.name] += len(waiter.keys)
         if waiter.is_guaranteed and waiter.reason not in (
             Reason.MAKING_ROOM,
+            Reason.NODE_COMING,
             Reason.QUOTA_EXCEEDED,
         ):
             kept[waiter.team.name] += 1
@@ -188,6 +189,7 @@ def _entry(waiter: Waiter) -> WaitingWorkload:
         holds=waiter.hold is not None,
         node=node,
         gpus=gpus,
+        new_node=printable(waiter.news.text) if waiter.news else None,
     )
 
 

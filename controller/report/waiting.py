@@ -10,7 +10,7 @@ from controller.scheduling.queue import PendingQueue
 from controller.scheduling.teams import Team
 from controller.scheduling.view import View
 from controller.scheduling.workload import Workload
-from dra_driver.api.reasons import Reason
+from dra_driver.api.reasons import NodeNews, NoFit, Reason
 from dra_driver.steps import Steps, batches
 
 
@@ -21,7 +21,8 @@ class Waiter:
     line: Line
     first: Workload
     keys: Sequence[str]
-    reason: Reason
+    no_fit: NoFit
+    news: NodeNews | None
     team: Team
     memory: int
     """The least that it would be charged, or 0 if that is not worked out."""
@@ -32,8 +33,12 @@ class Waiter:
     """0 for one that waiting alone cannot help."""
     place_in_team: int = 0
 
+    @property
+    def reason(self) -> Reason:
+        return self.no_fit.reason
 
-def _waiters(line: Line, view: View) -> Iterator[Waiter]:
+
+def _waiters(line: Line, queue: PendingQueue, view: View) -> Iterator[Waiter]:
     if line.told is None or not line.members:
         return
     team, memory = view.teams.of(line.ask.namespace), line.price.least.memory if line.price else 0
@@ -43,8 +48,9 @@ def _waiters(line: Line, view: View) -> Iterator[Waiter]:
         else [(w, [key]) for key, w in line.members.items()]
     )
     for first, keys in groups:
-        hold = view.holds.get(line.owner)
-        yield Waiter(line, first, keys, line.told.reason, team, memory, hold)
+        hold, news = view.holds.get(line.owner), queue.node_news.get(first.key)
+        no_fit = news.added_to(line.told) if news else line.told
+        yield Waiter(line, first, keys, no_fit, news, team, memory, hold)
 
 
 def _in_team_order(waiters: list[Waiter], view: View) -> list[Waiter]:
@@ -68,9 +74,9 @@ def in_order(queue: PendingQueue, view: View) -> Steps[list[Waiter]]:
     by_team: dict[Team, list[Waiter]] = {}
     stuck = []
     for line in queue.lines():
-        for batch in batches(_waiters(line, view), 512):
+        for batch in batches(_waiters(line, queue, view), 512):
             for waiter in batch:
-                if line.told and line.told.waiting_can_help is False:
+                if waiter.no_fit.waiting_can_help is False:
                     stuck.append(waiter)
                 else:
                     by_team.setdefault(waiter.team, []).append(waiter)

@@ -26,7 +26,7 @@ _MAX_NAMES = 3
 _EFFORT = 20
 
 
-def _clock_time(moment: float) -> str:
+def clock_time(moment: float) -> str:
     return datetime.fromtimestamp(min(moment, 2**35), UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
@@ -36,7 +36,7 @@ def _pods(count: int) -> str:
 
 def _of_hold(hold: Hold) -> str:
     nodes = some(sorted({spot.node for spot in hold.spots}), _MAX_NAMES)
-    until = _clock_time(hold.until)
+    until = clock_time(hold.until)
     if not hold.spots:
         return f"it has waited long, so its team's budget is held for it as pods end, until {until}"
     if hold.purpose is Purpose.STARVATION:
@@ -109,7 +109,7 @@ def _with_holders(no_fit: NoFit, line: Line, view: View, now: float) -> Steps[No
 
 def _with_obstacles(no_fit: NoFit, obstacles: Obstacles) -> NoFit:
     if obstacles.too_new_until < math.inf:
-        moment = _clock_time(obstacles.too_new_until)
+        moment = clock_time(obstacles.too_new_until)
         text = f"pods that it could evict have not run long enough yet; the first has at {moment}"
         no_fit = dataclasses.replace(no_fit, lines=(*no_fit.lines, text))
     if obstacles.disruption_budget:

@@ -14,7 +14,7 @@ from controller.scheduling.line import Line, Miss, Planning, Until
 from controller.scheduling.turns import Turns, is_slow
 from controller.scheduling.view import View
 from controller.scheduling.workload import Ask, Workload
-from dra_driver.api.reasons import NoFit, Reason
+from dra_driver.api.reasons import NodeNews, NoFit, Reason
 from dra_driver.steps import Job, Steps, batches
 
 # All of a small gang are told of each change, such as how many of them there are.
@@ -45,6 +45,7 @@ class PendingQueue:
         self._lines: dict[Ask | str, Line] = {}
         self._line_of: dict[str, Line] = {}
         self._no_fits: dict[str, NoFit] = {}
+        self.node_news: dict[str, NodeNews] = {}
         self._set_aside: dict[str, Reason | None] = {}
         self._minding_neighbours: set[Line] = set()
         self._minding_budget: dict[str, dict[Line, None]] = {}
@@ -149,10 +150,20 @@ class PendingQueue:
 
     def no_fit(self, key: str) -> NoFit | None:
         """What a pod in a line is to be told, once that has been worked out."""
-        return self._no_fits.get(key)
+        no_fit, news = self._no_fits.get(key), self.node_news.get(key)
+        return news.added_to(no_fit) if news and no_fit else no_fit
+
+    def set_node_news(self, news: dict[str, NodeNews]) -> list[str]:
+        """Returns the pods that have something else to be told now."""
+        before, self.node_news = self.node_news, news
+        changed = [key for key in before | news if before.get(key) != news.get(key)]
+        self.version += bool(changed)
+        return changed
 
     def reasons(self) -> Counter[Reason]:
-        in_lines = Counter(no_fit.reason for no_fit in self._no_fits.values())
+        in_lines = Counter(
+            no_fit.reason for no_fit in filter(None, map(self.no_fit, self._no_fits))
+        )
         return in_lines + Counter(filter(None, self._set_aside.values()))
 
     def set_footprint(self, line: Line, least: Footprint) -> None:

@@ -1,7 +1,7 @@
 """All that the cycle knows of the cluster."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 from controller.placement.neighbours import PlacedPod
@@ -11,6 +11,7 @@ from controller.scheduling.holds import Holds
 from controller.scheduling.quotas import Quotas
 from controller.scheduling.teams import Teams
 from controller.scheduling.workload import Workload
+from dra_driver.api.autoscaler import Autoscaler
 from dra_driver.api.disruption import DisruptionBudget
 from dra_driver.steps import Steps
 
@@ -20,12 +21,13 @@ Successor = Callable[[PlacedPod], Steps[Workload | None]]
 
 @dataclass(frozen=True)
 class Tuning:
-    """The administrator's choices, from the chart's `scheduling` values."""
+    """The administrator's choices, from the chart's `scheduling` and `autoscaler` values."""
 
     preemption: bool = True
     movable_by_default: bool = False
     rebalance_after_seconds: float = 600
     hold_after_seconds: float = 600
+    autoscaler: Autoscaler = field(default_factory=Autoscaler)
 
     def lets_move(self, movable: bool | None) -> bool:
         return self.movable_by_default if movable is None else movable

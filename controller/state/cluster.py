@@ -1,10 +1,9 @@
 """Keeps the snapshot, and the use of quotas, in step with the watched objects."""
 
-import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import structlog
 
@@ -13,18 +12,17 @@ from controller.placement.device_taints import TaintRules
 from controller.placement.fragmentation import Fragmentation
 from controller.placement.neighbours import Neighbours, PlacedPod
 from controller.placement.snapshot import Snapshot
-from controller.placement.state import Booked, Card, NodeState
-from controller.scheduling import charges
-from controller.scheduling.charges import Charge
+from controller.placement.state import Booked, Card, NodeState, Tenure
 from controller.scheduling.claims import Holding
 from controller.scheduling.quotas import Quotas
 from controller.scheduling.view import Tuning, View
 from controller.state.ledger import Ledger
+from controller.state.pod_charges import PodCharges
 from controller.state.watches import Watches
+from dra_driver.api import autoscaler
 from dra_driver.api.booking import Refusal
 from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Gpu, GpuNode
-from dra_driver.api.model import InputError
+from dra_driver.api.inventory import GpuNode
 from dra_driver.api.objects import Claim, Node, Slice, Unparsed
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
@@ -32,7 +30,7 @@ from dra_driver.api.reasons import Reason
 from dra_driver.api.share import Share
 from dra_driver.api.taints import DeviceTaintRule
 from dra_driver.clock import Clock
-from dra_driver.steps import Steps, finish
+from dra_driver.steps import Steps
 
 log = structlog.get_logger()
 
@@ -82,6 +80,8 @@ class Cluster:
         self.snapshot = Snapshot(Fragmentation(), Neighbours(watches.nodes.items, self._labels_of))
         self.quotas = Quotas(watches.quotas_by_namespace.__getitem__)
         self.view = View(self.snapshot, tuning, self.quotas)
+        self.charges = PodCharges(watches, ledger, self.view, policy)
+        self._being_emptied = ""
         self._evicted: dict[str, float] = {}
         """By UID, when the pods that we have decided to evict are due to have ended."""
         self._admitted: dict[str, bool] = {}
@@ -169,26 +169,12 @@ class Cluster:
             self._stale_nodes.add(node)
         self.on_change()
 
-    def charge_of(self, pod: Pod) -> Charge | None:
-        """By what it holds. Until kube-scheduler has allocated, by the most that it could get."""
-        claims, classes = list(filter(None, self._watches.claims_of(pod))), self._watches.classes
-        charge = charges.of_pod(pod, claims, classes.items.values())
-        if charge is None or not charge.metered:
-            return charge
-        if any(map(self._ledger.get, claims)):
-            return charges.granted(charge, self._shares_of(claims))
-        if self._scheduler_allocates and self.quotas.meter(charge):
-            with contextlib.suppress(InputError):
-                demand = charges.demand_for_scheduler(claims, classes.items)
-                return finish(charges.bound(charge, demand, self.snapshot.models(), max))
-        return charge
-
-    def _shares_of(self, claims: Sequence[Claim]) -> Iterator[tuple[int, Gpu, Share]]:
-        for position, holding in enumerate(map(self._ledger.get, claims)):
-            if holding and (gpu_node := self._watches.gpu_nodes.get(holding.node)):
-                gpus = {gpu.name: gpu for gpu in gpu_node.status.gpus}
-                known = ((name, grant) for name, grant in holding.on_gpus() if name in gpus)
-                yield from ((position, gpus[name], grant.share) for name, grant in known)
+    def set_being_emptied(self, name: str) -> None:
+        """Makes this node the last resort of new pods. An empty name stands for no node."""
+        if name != self._being_emptied:
+            self._stale_nodes.update(filter(None, (name, self._being_emptied)))
+            self._being_emptied = name
+            self.on_change()
 
     def booked_share(self, claim_key: str, grant: Grant) -> Share:
         share, neighbours = grant.share, self.snapshot.neighbours
@@ -246,7 +232,7 @@ class Cluster:
         if pod and not pod.finished:
             if node := self._destination(pod):
                 placed = self._placed(pod, node, before)
-            if pod.spec.resource_claims and (charge := self.charge_of(pod)):
+            if pod.spec.resource_claims and (charge := self.charges.of(pod)):
                 charge = charge if self._uses_quota(pod) else None
         self.quotas.put(key, charge)
         if placed is not before:
@@ -344,6 +330,13 @@ class Cluster:
             return Refusal(Reason.NODE_NOT_READY, "its GPU plugin is not serving")
         return None
 
+    def _tenure(self, node: Node) -> Tenure:
+        if self.view.tuning.autoscaler.kind == "none":
+            return Tenure.FIXED
+        is_candidate = any(t.key == autoscaler.DELETION_CANDIDATE for t in node.spec.taints)
+        is_ending = is_candidate or node.key == self._being_emptied
+        return Tenure.ENDING if is_ending else Tenure.WHILE_USED
+
     def _cards_of(self, node: Node, gpu_node: GpuNode) -> tuple[Card, ...]:
         """The same objects as before if nothing about the GPUs has changed, so that no pod wakes."""
         name, inventory = node.key, gpu_node.status
@@ -405,4 +398,5 @@ class Cluster:
             features=node.status.declared_features,
             capacity=_left(allocatable, (pod for pod in pods if pod.permanent)),
             claims=claims,
+            tenure=self._tenure(node),
         )

@@ -1,7 +1,7 @@
 """Cuts pods down before they are kept. Most pods have no GPU, and little of them is ever read."""
 
 from controller.placement import pod_resources
-from dra_driver.api import names, resource_names
+from dra_driver.api import autoscaler, names, resource_names
 from dra_driver.api.objects import Metadata
 from dra_driver.api.pod import Container, Pod, PodSpec, PodStatus, Resources
 
@@ -18,9 +18,15 @@ def is_ours(pod: Pod) -> bool:
     return not pod.spec.node_name and any(map(resource_names.may_be_gpu_resource, asked))
 
 
+def _marks(pod: Pod) -> dict[str, str]:
+    annotations = pod.metadata.annotations
+    return {name: annotations[name] for name in autoscaler.POD_MARKS if name in annotations}
+
+
 def _with_own_annotations(pod: Pod) -> Pod:
     annotations = pod.metadata.annotations
     kept = {name: text for name, text in annotations.items() if name.startswith(names.GROUP)}
+    kept |= _marks(pod)
     if len(kept) == len(annotations):
         return pod
     return pod.model_copy(
@@ -46,6 +52,7 @@ def trim(pod: Pod) -> Pod:
             resource_version=meta.resource_version,
             deletion_timestamp=meta.deletion_timestamp,
             labels=meta.labels,
+            annotations=_marks(pod),
             owner_references=tuple(o for o in meta.owner_references if o.keeps_pod_on_node),
         ),
         spec=PodSpec(

@@ -171,6 +171,7 @@ class WaitingWorkload(Record):
     holds: bool = False
     node: str | None = Field(None, description="Where it holds room, or room is nearest to free.")
     gpus: tuple[str, ...] = ()
+    new_node: str | None = Field(None, description="What has come of asking for a node for it.")
 
 
 class Standing(Record):

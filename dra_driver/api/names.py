@@ -29,9 +29,13 @@ REMINDED = f"{GROUP}/reminded"
 CLEAR_FAULTS = f"{GROUP}/clear-faults"
 KEPT = f"{GROUP}/outlives-node"
 STRATEGY_LABEL = f"{GROUP}/strategy"
+PLACEHOLDER_LABEL = f"{GROUP}/placeholder"
+JUDGED_LABEL = f"{GROUP}/judged"
+PLACEHOLDER_SCHEDULER = "gpu-dra-placeholder"
 
 CLAIM_FINALIZER = "resource.kubernetes.io/delete-protection"
 GPU_TAINT = "nvidia.com/gpu"
+HOSTNAME = "kubernetes.io/hostname"
 
 GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 GKE_STRATEGY = "cloud.google.com/gke-gpu-sharing-strategy"

@@ -302,7 +302,13 @@ class PriorityClass(KubeObject):
     preemption_policy: str = ""
 
 
+class Subject(Record):
+    uid: str = ""
+
+
 class Event(KubeObject):
+    involved_object: Subject = Subject()
+    reason: str = ""
     message: str = ""
     last_timestamp: datetime | None = None
 

@@ -24,9 +24,12 @@ class Reason(StrEnum):
     MAKING_ROOM = "MakingRoom"
     HELD = "Held"
     EVICTION_BLOCKED = "EvictionBlocked"
+    NODE_REQUESTED = "NodeRequested"
+    NODE_COMING = "NodeComing"
 
     SCHEDULER_REFUSED = "SchedulerRefused"
     SEARCH_LIMIT = "SearchLimit"
+    NODE_REFUSED = "NodeRefused"
 
     STRATEGY_UNAVAILABLE = "StrategyUnavailable"
     DEVICE_TAINT = "DeviceTaint"
@@ -54,8 +57,8 @@ class Reason(StrEnum):
 
     @property
     def waiting_can_help(self) -> bool | None:
-        """Whether the pod would start once enough other pods had ended. None if that is unknown."""
-        if self in (Reason.SCHEDULER_REFUSED, Reason.SEARCH_LIMIT):
+        """Whether the pod would start once others had ended or its node had come. None if unknown."""
+        if self in (Reason.SCHEDULER_REFUSED, Reason.SEARCH_LIMIT, Reason.NODE_REFUSED):
             return None
         return self in _SHORTAGES
 
@@ -74,6 +77,8 @@ _SHORTAGES = frozenset(
         Reason.MAKING_ROOM,
         Reason.HELD,
         Reason.EVICTION_BLOCKED,
+        Reason.NODE_REQUESTED,
+        Reason.NODE_COMING,
     }
 )
 
@@ -105,3 +110,19 @@ class NoFit:
     @property
     def waiting_can_help(self) -> bool | None:
         return False if BEYOND_QUOTA in self.lines else self.reason.waiting_can_help
+
+
+@dataclass(frozen=True)
+class NodeNews:
+    """What a waiting pod is told about a new node for it."""
+
+    text: str
+    reason: Reason | None = None
+    """None if no node is asked for, and the pod's own reason stands."""
+
+    def added_to(self, no_fit: NoFit) -> NoFit:
+        if self.reason is None:
+            return NoFit(no_fit.reason, (*no_fit.lines, self.text))
+        # That no present node could ever serve the pod is beside the point once one is asked for.
+        shortages = no_fit.lines if no_fit.waiting_can_help else ()
+        return NoFit(self.reason, (self.text, *shortages))

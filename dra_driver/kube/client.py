@@ -95,7 +95,13 @@ class Client:
         return [item for page in listed for item in page.items], listed[-1].version
 
     async def watch(
-        self, resource: Resource[T], version: str, *, fields: str = "", labels: str = ""
+        self,
+        resource: Resource[T],
+        version: str,
+        *,
+        namespace: str = "",
+        fields: str = "",
+        labels: str = "",
     ) -> AsyncIterator[tuple[str, T | KubeObject]]:
         """Yields (type, object). An object that cannot be read comes with its metadata only."""
         query = {
@@ -107,7 +113,8 @@ class Client:
             "labelSelector": labels,
         }
         event_model: Any = _Event.__class_getitem__(resource.model)
-        async for line in self.transport.lines(resource.collection(), query, _WATCH_SECONDS + 15):
+        path = resource.collection(namespace)
+        async for line in self.transport.lines(path, query, _WATCH_SECONDS + 15):
             if line.startswith(b'{"type":"ERROR"'):
                 status = json.loads(line)["object"]
                 raise error_for(status.get("code", 500), status.get("message", ""))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Generic
+from typing import Generic, TypedDict
 
 import anyio
 import structlog
@@ -19,6 +19,12 @@ log = structlog.get_logger()
 
 _EXPIRED = 410
 _LOOK_AGAIN_SECONDS = 10
+
+
+class _Scope(TypedDict):
+    namespace: str
+    fields: str
+    labels: str
 
 
 def _version(item: KubeObject) -> int:
@@ -88,6 +94,7 @@ class Informer(Store[T]):
         client: Client,
         resource: Resource[T],
         *,
+        namespace: str = "",
         fields: str = "",
         labels: str = "",
         trim: Callable[[T], T] = lambda item: item,
@@ -95,8 +102,7 @@ class Informer(Store[T]):
         super().__init__()
         self._client = client
         self._resource = resource
-        self._fields = fields
-        self._labels = labels
+        self._scope = _Scope(namespace=namespace, fields=fields, labels=labels)
         self._trim = trim
         self._version = ""
         self._written_while_listing: set[str] | None = None
@@ -138,16 +144,14 @@ class Informer(Store[T]):
 
     async def _server_went_back(self) -> bool:
         """Whether etcd was restored from a backup. A watch from a future version stays silent."""
-        pages = self._client.pages(self._resource, fields=self._fields, size="1")
+        pages = self._client.pages(self._resource, **self._scope, size="1")
         async with contextlib.aclosing(pages):
             return int((await anext(pages)).version) < int(self._version)
 
     async def _follow(self) -> None:
         if not self._version:
             await self._list()
-        events = self._client.watch(
-            self._resource, self._version, fields=self._fields, labels=self._labels
-        )
+        events = self._client.watch(self._resource, self._version, **self._scope)
         async for kind, item in events:
             if kind == "DELETED":
                 self.remove(item)
@@ -158,9 +162,7 @@ class Informer(Store[T]):
 
     async def _list(self) -> None:
         client, listed, written = self._client, set[str](), set[str]()
-        pages = client.pages(
-            self._resource, fields=self._fields, labels=self._labels, trim=self._trim
-        )
+        pages = client.pages(self._resource, **self._scope, trim=self._trim)
         self._written_while_listing = written
         coming = asyncio.ensure_future(anext(pages, None))
         try:

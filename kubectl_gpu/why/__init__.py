@@ -24,8 +24,9 @@ def _show(subject: str, answer: Answer, more: Sequence[str] = ()) -> None:
     for detail in (*answer.details, *more):
         text.paragraph(detail, "  - ")
     if answer.waiting_can_help is not None:
+        when = "the node has come" if answer.awaits_node else "others end"
         outlook = (
-            "Waiting can help: it starts when others end."
+            f"Waiting can help: it starts when {when}."
             if answer.waiting_can_help
             else "Waiting alone will not help."
         )

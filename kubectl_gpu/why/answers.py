@@ -11,6 +11,8 @@ from dra_driver.api.pod import Pod
 from dra_driver.api.reasons import SEPARATOR, NoFit, Reason
 
 _HEADLINES = {
+    Reason.NODE_REQUESTED: "is waiting for a new node",
+    Reason.NODE_COMING: "is waiting for a new node",
     Reason.PREPARE_FAILED: "has its GPU, but the node cannot set it up",
     Reason.NO_SCHEDULER: "is waiting for a scheduler",
     Reason.GANG_INCOMPLETE: "is waiting for the rest of its gang",
@@ -21,6 +23,7 @@ ADVICE: dict[str, str] = {
     Reason.USER_MISMATCH: "Or give the containers the same runAsUser.",
     Reason.BUDGET_LIMIT: "They have to be its own team's, unless an administrator raises the limit.",
     Reason.EVICTION_BLOCKED: "The disruption budget's owner can also relax it.",
+    Reason.NODE_REQUESTED: "If this lasts, an administrator can run `kubectl gpu doctor`.",
     Reason.TAINT: "Add the toleration, or a gpuType that brings it.",
     Reason.DEVICE_TAINT: (
         "An administrator has to delete the rule, or the claim's request has to tolerate it."
@@ -44,7 +47,12 @@ class Answer:
     def lacks_room(self) -> bool:
         """And none is being made for it."""
         by_scheduler = any("cannot allocate all claims" in detail for detail in self.details)
-        return self.reason != Reason.MAKING_ROOM and bool(self.waiting_can_help or by_scheduler)
+        is_coming = self.reason == Reason.MAKING_ROOM or self.awaits_node
+        return not is_coming and bool(self.waiting_can_help or by_scheduler)
+
+    @property
+    def awaits_node(self) -> bool:
+        return self.reason in (Reason.NODE_REQUESTED, Reason.NODE_COMING)
 
     def as_data(self) -> dict[str, object]:
         data = asdict(self)

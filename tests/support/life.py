@@ -25,7 +25,7 @@ class Life:
         self.ends_at = {}
         self._numbers = itertools.count()
 
-    def _time(self, seconds=0):
+    def time(self, seconds=0):
         return (START + timedelta(seconds=self.stage.loop.time() + seconds)).isoformat()
 
     def budget(self, name, **spec):
@@ -52,7 +52,7 @@ class Life:
         fields |= {"schedulingGates": [GATE]} if claim else {}
         pod = make.pod(name, claims=[claim] if claim else [], labels=labels, **fields)
         pod["metadata"] |= {"annotations": notes, "ownerReferences": owners}
-        pod["metadata"] |= {"creationTimestamp": self._time()}
+        pod["metadata"] |= {"creationTimestamp": self.time()}
         self.stage.add("pods", pod, namespace)
         self._recipes[f"{namespace}/{name}"] = (app, namespace, recipe)
 
@@ -68,7 +68,7 @@ class Life:
 
     def end(self, key, seconds=0):
         self.ends_at[key] = self.stage.loop.time() + seconds
-        self.api.patch("pods", key, {"metadata": {"deletionTimestamp": self._time(seconds)}})
+        self.api.patch("pods", key, {"metadata": {"deletionTimestamp": self.time(seconds)}})
 
     def _claim_keys(self, pod):
         entries = pod["spec"].get("resourceClaims", ())
@@ -104,7 +104,7 @@ class Life:
             containers = [{"name": "main", "containerID": "c"}]
             status = {
                 "phase": "Running",
-                "startTime": self._time(),
+                "startTime": self.time(),
                 "containerStatuses": containers,
             }
             self.api.patch("pods", key, {"status": status})

@@ -9,6 +9,8 @@ _OUR_FAULTS = (
     "watch failed",
     "placement failed",
     "cycle failed",
+    "consolidation failed",
+    "could not be worked out",
 )
 
 

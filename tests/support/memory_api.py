@@ -155,6 +155,10 @@ class MemoryApi:
             if self.before_write:
                 await self.before_write(write)
         if method == "POST" and not name:
+            if prefix := body["metadata"].get("generateName"):
+                now = START + timedelta(seconds=asyncio.get_running_loop().time())
+                made = {"name": f"{prefix}{self.version}", "creationTimestamp": now.isoformat()}
+                body = body | {"metadata": body["metadata"] | made}
             return encode(self.put(plural, body))
         if (item := self.objects[plural].get(key)) is None:
             raise error_for(404, f"{key} not found")

@@ -80,12 +80,19 @@ class Stage:
         self.loop.close()
 
     def node(self, name, gpus="t4:1", labels=None, cpu="64"):
+        self.bare_node(name, labels, cpu)
+        return self.serve(name, gpus)
+
+    def bare_node(self, name, labels, cpu, **metadata):
         status = {
             "allocatable": {"cpu": cpu, "memory": "512Gi", "pods": "110"},
             "conditions": [{"type": "Ready", "status": "True"}],
         }
-        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
+        metadata |= {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
         self.api.put("nodes", {"metadata": metadata, "status": status})
+
+    def serve(self, name, gpus):
+        """Does what the node's plugin would."""
         found = hardware.inventory(gpus, name)
         self.api.put("gpunodes", {"metadata": {"name": name}, "status": found.to_json()})
         spec = {"driver": make.DRIVER, "nodeName": name}

@@ -96,7 +96,8 @@ def _grace_seconds(victim: Victim) -> int:
     return max((pod.pod.spec.termination_grace_period_seconds for pod in victim.pods), default=0)
 
 
-def _landing(victim: Victim, arrival: Arrival, now: float, until: float) -> Hold | None:
+def landing_for(victim: Victim, arrival: Arrival, now: float, until: float) -> Hold | None:
+    """The hold that keeps a moved pod's new room for its replacement."""
     meta = victim.pods[0].pod.metadata
     if meta.owner is None:
         return None
@@ -139,7 +140,7 @@ def _decision(rights: Rights, draft: Draft) -> MakeRoom:
         Eviction(
             victim.pods,
             rights.means_for(victim, tally, draft.cost),
-            _landing(victim, draft.landings[victim], now, until)
+            landing_for(victim, draft.landings[victim], now, until)
             if victim in draft.landings
             else None,
         )

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from controller.placement import pod_rules
 from controller.placement.neighbours import PlacedPod
-from controller.scheduling import costs
+from controller.scheduling import costs, disruptions
 from controller.scheduling.costs import FREE, Cost
 from controller.scheduling.forecast import Forecast
 from controller.scheduling.holds import Hold, Purpose
@@ -277,7 +276,7 @@ class Rights:
         team, means = self.view.teams.of(victim.namespace), self.means_for(victim, tally, cost)
         if not self._is_open_to(victim, team, means):
             return None
-        if (disruptions := self._disruptions(victim, tally.disruptions)) is None:
+        if (disrupted := self._disruptions(victim, tally.disruptions)) is None:
             return None
         own, starving, losses = tally.own, tally.own_starving, tally.losses
         secured = tally.own_secured
@@ -309,7 +308,7 @@ class Rights:
         )
         moved = (*tally.moved, victim) if means is Means.MOVE else tally.moved
         more = Tally(
-            (*tally.victims, victim), moved, harm, own, starving, secured, losses, disruptions
+            (*tally.victims, victim), moved, harm, own, starving, secured, losses, disrupted
         )
         return more if losses is tally.losses or self._is_fair(team, more, cost) else None
 
@@ -350,30 +349,12 @@ class Rights:
         if victim.namespace not in self._in_flight:
             leaving = (p for p in self.forecast.leaving if p.namespace == victim.namespace)
             unsent = (pod for pod in leaving if not pod.pod.metadata.deletion_timestamp)
-            self._in_flight[victim.namespace] = self._taken_by(unsent)
-        in_flight, taken = self._in_flight[victim.namespace], self._taken_by(victim.pods)
+            self._in_flight[victim.namespace] = disruptions.taken_by(unsent, self.view)
+        in_flight = self._in_flight[victim.namespace]
+        taken = disruptions.taken_by(victim.pods, self.view)
         after = {key: before.get(key, 0) + count for key, count in taken.items()}
         allowed = {budget.key: budget.status.disruptions_allowed for budget in budgets}
         if any(count + in_flight[key] > allowed.get(key, 0) for key, count in after.items()):
             self.obstacles.disruption_budget = True
             return None
         return {**before, **after}
-
-    def _taken_by(self, pods: Iterable[PlacedPod]) -> Counter[str]:
-        taken: Counter[str] = Counter()
-        for placed in pods:
-            # A pod's readiness changes without a new state of its node.
-            pod = (self.view.snapshot.neighbours.get(placed.key) or placed).pod
-            if pod.status.phase == "Pending":
-                continue
-            selecting = [
-                budget
-                for budget in self.view.disruption_budgets(placed.namespace)
-                if (match := pod_rules.match_of(budget.spec.selector))
-                and match.holds(placed.labels)
-            ]
-            # The API server evicts no pod that two budgets select, and no budget has this key.
-            taken.update(
-                [""] if len(selecting) > 1 else [b.key for b in selecting if b.counts(pod)]
-            )
-        return taken

@@ -8,7 +8,7 @@ nameOverride: ""
 fullnameOverride: ""
 logLevel: info
 
-# Who chooses devices: controller, or scheduler for clusters that autoscale. See docs/allocators.md.
+# Who chooses devices: controller or scheduler. See docs/allocators.md.
 allocator: controller
 # With allocator: scheduler, from Kubernetes 1.36: a resource such as nvidia.com/gpu, which
 # kube-scheduler then serves with whole GPUs, with no webhook and no translation.
@@ -50,6 +50,28 @@ scheduling:
   rebalanceAfterSeconds: 600
   # A workload that has waited this long holds the GPUs that are nearest to being free.
   holdAfterSeconds: 600
+
+# With allocator: controller. See docs/autoscaling.md.
+autoscaler:
+  # Which autoscaler to ask for GPU nodes: none, cluster-autoscaler or karpenter.
+  kind: none
+  # The nodes that it can add. Those of which one is running are known without this.
+  nodeShapes: {}
+  #  l4x4:
+  #    labels: {node.kubernetes.io/instance-type: g6.12xlarge}
+  #    gpus: {count: 4, productName: NVIDIA L4, memory: 22Gi}
+  #    resources: {cpu: 46, memory: 170Gi}
+  #    price: 4.6
+  # The most nodes that are asked for at a time.
+  maxPlaceholders: 32
+  # A new node whose plugin does not serve by then counts as broken.
+  nodeStartSeconds: 900
+  # Empty little-used nodes by evicting their pods, so that the autoscaler can remove them.
+  consolidate: false
+  # A node is little used if less than this part of its GPUs is booked,
+  consolidateBelowPercent: 50
+  # and no pod with a GPU has started there for this long.
+  consolidateAfterSeconds: 600
 
 translate:
   # Turn nvidia.com/gpu and the like into claims in every namespace, not only in those labelled

@@ -64,6 +64,12 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "A gang can never be whole as it is: {{ $labels.reason }}; see kubectl gpu queue"
+      - alert: GpuNodeRefused
+        expr: gpu_dra_waiting_pods{reason=~"NodeRefused|NodeRequested"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The autoscaler adds no node for waiting pods; see kubectl gpu queue
       - alert: GpuHoldLasting
         expr: gpu_dra_holds{purpose="Starvation"} > 0
         for: 6h

@@ -143,12 +143,24 @@ Only a pod that has the parent folder sees the new one.
 - --allow-cluster-scope={{ .Values.sharing.allowClusterScope }}
 {{- end }}
 
-{{/* It takes the type of device, gpu or mig. */}}
+{{/* Its kind, or nothing. `helm upgrade --reuse-values` from an earlier release has no such block. */}}
+{{- define "gpu.autoscaler" -}}
+{{- $kind := default "none" (.Values.autoscaler).kind }}
+{{- ternary "" $kind (eq $kind "none") }}
+{{- end }}
+
+{{/* It takes (list $ type), where the type of device is gpu or mig. */}}
 {{- define "gpu.classSelectors" -}}
 selectors:
   - cel:
-      expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ . }}'
-  # With allocator: controller this is false for kube-scheduler, which so leaves the devices alone.
+      expression: device.driver == 'gpu.nvidia.com' && device.attributes['gpu.nvidia.com'].type == '{{ last . }}'
+  {{- if eq (first .).Values.allocator "scheduler" }}
+  # The devices that cluster-autoscaler makes up for a group with no nodes lack this attribute.
+  - cel:
+      expression: "!has(device.attributes['gpu.nvidia.com'].allocator) || device.attributes['gpu.nvidia.com'].allocator == 'scheduler'"
+  {{- else }}
+  # This is false for kube-scheduler, which so leaves the devices alone.
   - cel:
       expression: device.attributes['gpu.nvidia.com'].allocator == 'scheduler'
+  {{- end }}
 {{- end }}

@@ -42,6 +42,10 @@ spec:
             - --rebalance-after-seconds={{ int (dig "rebalanceAfterSeconds" 600 .) }}
             - --hold-after-seconds={{ int (dig "holdAfterSeconds" 600 .) }}
             {{- end }}
+            {{- if include "gpu.autoscaler" . }}
+            - {{ print "--autoscaler=" (toJson .Values.autoscaler) | quote }}
+            - --placeholder-class={{ include "gpu.fullname" . }}-placeholder
+            {{- end }}
             {{- if .Values.webhook.enabled }}
             - --webhook-address=:8443
             {{- end }}

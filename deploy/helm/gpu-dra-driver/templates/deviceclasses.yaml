@@ -23,13 +23,13 @@ metadata:
   name: {{ . }}.nvidia.com
   annotations:
     gpu.resource.nvidia.com/allocator: {{ $.Values.allocator }}
-    # For `kubectl gpu fit`, which has to decide as the controller does.
-    gpu.resource.nvidia.com/installed-with: {{ pick $.Values "allocator" "tolerationKey" "sharing" "scheduling" "translate" | toJson | quote }}
+    # For `kubectl gpu fit`, which has to decide as the controller does, and for `doctor`.
+    gpu.resource.nvidia.com/installed-with: {{ pick $.Values "allocator" "tolerationKey" "sharing" "scheduling" "autoscaler" "translate" | toJson | quote }}
 spec:
   {{- if and (eq . "gpu") $.Values.extendedResourceName }}
   extendedResourceName: {{ quote $.Values.extendedResourceName }}
   {{- end }}
-  {{- include "gpu.classSelectors" . | nindent 2 }}
+  {{- include "gpu.classSelectors" (list $ .) | nindent 2 }}
 {{- end }}
 {{- range $name, $size := .Values.sizes }}
 {{- if has $name (list "gpu.nvidia.com" "mig.nvidia.com") }}
@@ -44,7 +44,7 @@ metadata:
   annotations: {gpu.resource.nvidia.com/description: {{ default "" $size.description | quote }}}
 spec:
   {{- /* The controller chooses a GPU to make an instance on. kube-scheduler chooses the instance. */}}
-  {{- include "gpu.classSelectors" (ternary "mig" "gpu" (and (hasKey $size.parameters "mig") (eq $.Values.allocator "scheduler"))) | nindent 2 }}
+  {{- include "gpu.classSelectors" (list $ (ternary "mig" "gpu" (and (hasKey $size.parameters "mig") (eq $.Values.allocator "scheduler")))) | nindent 2 }}
   config:
     - opaque:
         driver: gpu.nvidia.com

@@ -141,6 +141,9 @@ spec:
                       type: array
                       items:
                         type: string
+                    newNode:
+                      description: What has come of asking for a node for it.
+                      type: string
               waitingPods:
                 type: integer
     additionalPrinterColumns:

@@ -1,0 +1,100 @@
+{{- $kind := include "gpu.autoscaler" . }}
+{{- if and (.Values.autoscaler).consolidate (not $kind) }}
+{{- fail "autoscaler.consolidate needs autoscaler.kind, or nothing would remove the emptied nodes" }}
+{{- end }}
+{{- if $kind }}
+{{- if ne .Values.allocator "controller" }}
+{{- fail "autoscaler.kind needs allocator=controller; with kube-scheduler allocating, the autoscaler reads the claims itself" }}
+{{- end }}
+{{- $name := printf "%s-placeholder" (include "gpu.fullname" .) }}
+{{- $account := include "gpu.account" (list $ "controller") }}
+# Placeholders have this class, since cluster-autoscaler ignores pods of a low default priority.
+# It also owns them, so that none is left once the chart stops asking for nodes.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "placeholder") | nindent 2 }}
+value: 0
+preemptionPolicy: Never
+description: For the pods that stand for GPU nodes, and never run.
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "gpu.metadata" (list $ "placeholder") | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
+  - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "placeholder") | nindent 2 }}
+rules:
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], resourceNames: [{{ $name }}], verbs: [get]}
+  {{- if eq $kind "karpenter" }}
+  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
+  {{- end }}
+{{- range $role, $metadata := dict "Role" "gpu.metadata" "ClusterRole" "gpu.clusterMetadata" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $role }}Binding
+metadata:
+  {{- include $metadata (list $ "placeholder") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $role }}, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "gpu.fullname" $ }}-controller, namespace: {{ $.Release.Namespace | quote }}}
+{{- end }}
+---
+# Pods in this namespace may be privileged, so the right to make one would give the controller every node.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "placeholder") | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, DELETE], resources: [pods]}
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == {{ quote $account }}
+  variables:
+    - name: before
+      expression: dyn(oldObject)
+    - name: after
+      expression: dyn(object)
+    - name: judged
+      expression: "'gpu.resource.nvidia.com/judged'"
+  validations:
+    - expression: >-
+        request.operation != 'CREATE' ||
+        (variables.after.spec.schedulerName == 'gpu-dra-placeholder' && !has(variables.after.spec.nodeName))
+      message: the GPU controller may make only placeholders, which have the schedulerName gpu-dra-placeholder and no nodeName
+    # Even if somebody were to bind one by hand, it would get nothing of its node.
+    - expression: >-
+        request.operation != 'CREATE' || [variables.after.spec].all(s,
+        !s.?automountServiceAccountToken.orValue(true) &&
+        !has(s.volumes) && !has(s.initContainers) && !has(s.resourceClaims) &&
+        !s.?hostNetwork.orValue(false) && !s.?hostPID.orValue(false) && !s.?hostIPC.orValue(false) &&
+        s.containers.all(c, !has(c.command) && !has(c.args) && !has(c.env) && !has(c.envFrom) &&
+        !c.?securityContext.?privileged.orValue(false) && !c.?securityContext.?capabilities.?add.hasValue()))
+      message: a placeholder may have no token, volume, claim, command, environment or privilege
+    - expression: request.operation != 'DELETE' || variables.before.spec.schedulerName == 'gpu-dra-placeholder'
+      message: the GPU controller may delete only placeholders
+    - expression: >-
+        request.operation != 'UPDATE' || [variables.before.metadata].all(b, [variables.after.metadata].all(a,
+        variables.after.spec == variables.before.spec &&
+        a.?annotations == b.?annotations && a.?ownerReferences == b.?ownerReferences && a.?finalizers == b.?finalizers &&
+        a.?labels.orValue({}).all(key, key == variables.judged || a.labels[?key] == b.?labels[?key]) &&
+        b.?labels.orValue({}).all(key, key in a.?labels.orValue({}))))
+      message: the GPU controller may change nothing of a node but its label gpu.resource.nvidia.com/judged
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "placeholder") | nindent 2 }}
+spec:
+  policyName: {{ $name }}
+  validationActions: [Deny]
+{{- end }}
