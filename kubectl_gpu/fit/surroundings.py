@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from controller.scheduling.view import Tuning
-from dra_driver.api import names
+from dra_driver.api import autoscaler, names
 from dra_driver.api.model import parse
 from dra_driver.api.objects import Claim, DeviceClass, KubeObject, PriorityClass, Unparsed
 from dra_driver.api.policy import Policy
@@ -43,6 +43,7 @@ def installation_of(classes: dict[str, DeviceClass]) -> Installation:
         scheduling.get("movableByDefault", Tuning.movable_by_default),
         scheduling.get("rebalanceAfterSeconds", Tuning.rebalance_after_seconds),
         scheduling.get("holdAfterSeconds", Tuning.hold_after_seconds),
+        autoscaler.installed_with(classes[names.GPU_CLASS]),
     )
     return Installation(policy, tuning, bool((values.get("translate") or {}).get("everywhere")))
 

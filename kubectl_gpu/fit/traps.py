@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dra_driver.api import containers, names, precedence
+from dra_driver.api import containers, names, precedence, translation
 from dra_driver.api.config import Reference, read_spec
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Claim, DeviceClass
 from dra_driver.api.settings import Settings
 from dra_driver.api.share import Strategy
-from kubectl_gpu import rollouts
+from kubectl_gpu import kueue, rollouts
 from kubectl_gpu.fit.admission import Admitted
 from kubectl_gpu.fit.manifest import PodSet
 from kubectl_gpu.fit.surroundings import Surroundings
@@ -64,6 +64,19 @@ def of_pods(pod_set: PodSet, admitted: Admitted, around: Surroundings) -> Iterat
     uses = ((alias, r) for alias, claim in claims.items() for r in _under_mps(claim, around))
     for warning in containers.shm_warnings(pod, uses):
         yield Trap("ShmReplaced", warning)
+    if kueue.is_queued(pod_set.owner.tree["metadata"]):
+        yield from _under_kueue(pod_set, admitted)
+
+
+def _under_kueue(pod_set: PodSet, admitted: Admitted) -> Iterator[Trap]:
+    """Kueue reads the workload as it is written, so what the webhook adds to its pods is no matter."""
+    if names.GPU in translation.annotations_of(pod_set.template):
+        yield Trap("KueueCannotCount", f"{kueue.UNCOUNTED}; {kueue.REMEDY}")
+    for entry in pod_set.template["spec"].get("resourceClaims") or ():
+        template = admitted.templates.get(entry.get("name"))
+        if what := kueue.obstacle(template.spec.devices) if template else "a named claim":
+            text = f"Kueue 0.17 does not admit it, as {entry.get('name')} has {what}"
+            yield Trap("KueueCannotCount", f"{text}; {kueue.REMEDY}")
 
 
 def of_workload(parts: Sequence[tuple[PodSet, Admitted]]) -> Iterator[Trap]:
