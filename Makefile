@@ -42,7 +42,9 @@ test-upstream: export TEST_KUBERNETES = $(KUBERNETES)
 test-upstream: setup
 	$(BIN)/python -m tests.support.release
 	$(BIN)/python -m tests.support.nvidia
-	$(PYTEST) --no-loadscope-reorder tests/helm/test_installed.py tests/helm/test_scheduler_allocates.py \
+	$(BIN)/python -m tests.autoscaling.programs
+	$(PYTEST) --no-loadscope-reorder tests/autoscaling/test_real_autoscalers.py tests/autoscaling/test_kueue.py \
+		tests/helm/test_installed.py tests/helm/test_scheduler_allocates.py \
 		tests/kubernetes tests/nvidia tests/controller/test_like_the_scheduler.py
 
 soak: setup

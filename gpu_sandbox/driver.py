@@ -54,7 +54,9 @@ def values_file(sandbox: Sandbox) -> Path:
 
 def _helm_arguments(sandbox: Sandbox, chart: Path, settings: Sequence[str]) -> list[str | Path]:
     where = [f"--namespace={sandbox.namespace}", f"--values={values_file(sandbox)}"]
-    return [sandbox.release, chart, *where, *(f"--set={setting}" for setting in settings)]
+    # Helm's plain form cannot say a map, and takes "true" in a label for a boolean.
+    values = (f"--set-json={s}" if '={"' in s else f"--set={s}" for s in settings)
+    return [sandbox.release, chart, *where, *values]
 
 
 def render(sandbox: Sandbox, settings: Sequence[str]) -> list[Json]:

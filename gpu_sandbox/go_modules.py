@@ -70,14 +70,25 @@ def _stamps(version: str) -> str:
     )
 
 
-def install_programs(name: str, version: str, packages: Sequence[str]) -> Path:
-    """Returns a folder that holds the programs of these packages. They may use cgo."""
+def install_programs(
+    name: str, version: str, packages: Sequence[str], *, manifests: Sequence[str] = ()
+) -> Path:
+    """Returns a folder that holds the programs of these packages. They may use cgo.
+
+    `manifests` names folders in the first package's module. Their files are copied to the
+    subfolder `manifests`, because Go's own caches may be cleaned away.
+    """
 
     def fill(folder: Path) -> None:
         (module := folder / "module").mkdir()
         _go(module, "mod", "init", f"gpu-sandbox.invalid/{name}")
         _go(module, "get", "-tool", *(f"{package}@v{version}" for package in packages), cgo=True)
         _go(module, "build", "-o", f"{folder}/", *packages, cgo=True)
+        source = Path(_go(module, "list", "-f", "{{.Module.Dir}}", packages[0], cgo=True).strip())
+        for each in manifests:
+            (folder / "manifests").mkdir(exist_ok=True)
+            for file in (source / each).glob("*.yaml"):
+                shutil.copyfile(file, folder / "manifests" / file.name)
 
     return programs.cached(f"{name}-{version}", f"{name} {version}, to build it with Go", fill)
 

@@ -143,9 +143,23 @@ def _start_stand_in(sandbox: Sandbox, node: str) -> None:
     paths = sandbox.node_paths(node)
     arguments = [sandbox.kubeconfig, node, sandbox.address, paths["kubelet-root"], paths["cdi-dir"]]
     arguments.append(sandbox.machine(node).proc_root)
+    arguments += ["--adopt"] if node in sandbox.added_nodes else []
     sandbox.launch(
         f"kubelet-{node}", [sys.executable, "-m", "gpu_sandbox.stand_in", *map(str, arguments)]
     )
+
+
+def boot_node(sandbox: Sandbox, node: str, gpus: str) -> None:
+    """Gives hardware and a stand-in kubelet to a Node that an autoscaler has made."""
+    sandbox.added_nodes.append(node)
+    sandbox.save()
+    sandbox.machine(node).build(gpus)
+    _start_stand_in(sandbox, node)
+
+
+def halt_node(sandbox: Sandbox, node: str) -> None:
+    for name in {f"{part}-{node}" for part in ("plugin", "mps", "kubelet")} & sandbox.pids().keys():
+        sandbox.stop(name)
 
 
 def wait_until_serving(sandbox: Sandbox) -> None:

@@ -54,6 +54,8 @@ class Sandbox:
     kubernetes_folder: str = ""
     gates: list[str] = field(default_factory=list)
     """Feature gates of every component, as NAME=true."""
+    added_nodes: list[str] = field(default_factory=list)
+    """Those that an autoscaler has made, and the sandbox has brought to life, in that order."""
 
     @classmethod
     def load(cls, folder: Path) -> "Sandbox":
@@ -86,10 +88,10 @@ class Sandbox:
         return isolation.NODE_ADDRESS if self.isolated else "127.0.0.1"
 
     def has_kubelet(self, node: str) -> bool:
-        return self.isolated and node == self.nodes[0]
+        return self.isolated and node in self.nodes[:1]
 
     def machine(self, node: str | None = None) -> Machine:
-        if node and node not in self.nodes:
+        if node and node not in (*self.nodes, *self.added_nodes):
             raise SandboxError(f"there is no node {node}; the nodes are {', '.join(self.nodes)}")
         return Machine(self.folder / "machines" / (node or self.nodes[0]))
 
@@ -98,7 +100,9 @@ class Sandbox:
         if self.has_kubelet(node):
             paths = ("/var/lib/kubelet", "/var/run/cdi", "/run/gpu-dra/mps")
         else:
-            root = self.runtime / node
+            # An autoscaler's names can be too long for a socket's path.
+            is_added = node in self.added_nodes
+            root = self.runtime / (f"added-{self.added_nodes.index(node)}" if is_added else node)
             paths = (f"{root}/kubelet", f"{root}/cdi", f"{root}/mps")
         return dict(zip(("kubelet-root", "cdi-dir", "mps-dir"), map(Path, paths), strict=True))
 

@@ -79,6 +79,8 @@ class StandIn:
     def __init__(
         self, client: Client, node: str, address: str, root: Path, cdi_folder: Path, proc: Path
     ) -> None:
+        self.registers = True
+        """False for a Node that another program has made, and may take away."""
         self._client = client
         self._node = node
         self._address = address
@@ -108,6 +110,8 @@ class StandIn:
             "gpu-sandbox/kubelet": "stand-in",
         }
         if await self._client.get(resources.NODES, self._node) is None:
+            if not self.registers:
+                return
             await self._client.create(
                 resources.NODES,
                 {"kind": "Node", "metadata": {"name": self._node, "labels": labels}},
@@ -317,9 +321,11 @@ async def start_container(
     return container
 
 
-async def _main(kubeconfig: str, node: str, address: str, *folders: str) -> None:
+async def _main(kubeconfig: str, node: str, address: str, *rest: str) -> None:
     async with connect("stand-in-kubelet", kubeconfig) as client:
-        await StandIn(client, node, address, *map(Path, folders)).run()
+        stand_in = StandIn(client, node, address, *map(Path, rest[:3]))
+        stand_in.registers = "--adopt" not in rest
+        await stand_in.run()
 
 
 if __name__ == "__main__":
