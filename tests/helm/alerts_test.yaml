@@ -33,6 +33,7 @@ tests:
       - {series: 'gpu_dra_team_guarantee_met{team="a"}', values: 1x20 0x580}
       - {series: 'gpu_dra_team_budget_valid{team="a"}', values: 1x20 0x580}
       - {series: 'gpu_dra_waiting_pods{reason="EvictionBlocked"}', values: 0x20 1x580}
+      - {series: 'gpu_dra_waiting_pods{reason="NodeRefused"}', values: 0x20 1x580}
       - {series: 'gpu_dra_evictions_total{reason="Reclaimed"}', values: 0x20 1+1x580}
       - {series: 'gpu_dra_waiting_gangs{reason="TooLarge"}', values: 0x20 1x580}
       - {series: 'gpu_dra_holds{purpose="Starvation"}', values: 1x600}
@@ -47,4 +48,5 @@ tests:
           - {labels: '{alertname="GpuEvictionsFrequent"}', value: 1}
           - {labels: '{alertname="GpuGangCannotStart"}', value: 1}
           - {labels: '{alertname="GpuHoldLasting"}', value: 1}
-          - {labels: '{alertname="GpuPodsWaiting"}', value: 1}
+          - {labels: '{alertname="GpuNodeRefused"}', value: 1}
+          - {labels: '{alertname="GpuPodsWaiting"}', value: 2}

@@ -5,6 +5,9 @@ import pytest
 from ruamel.yaml import YAML
 
 from controller.placement import node_filters
+from controller.placement.cel import compile_selector
+from dra_driver.api import autoscaler
+from dra_driver.api.devices import Device
 from dra_driver.api.pod import PodSpec
 from gpu_sandbox import programs, sources
 
@@ -177,6 +180,70 @@ def test_only_the_hooks_for_pods_that_would_go_wrong_without_them_fail_closed(al
 def test_a_size_or_a_strategy_that_could_not_work_is_refused(setting, message):
     done = helm("template", sources.CHART, "--kube-version=1.34.3", f"--set={setting}")
     assert (done.returncode, message in done.stderr) == (1, True)
+
+
+SHAPE = "autoscaler.kind=karpenter,autoscaler.nodeShapes.a"
+WHOLE_SHAPE = ",autoscaler.nodeShapes.a.".join(
+    [
+        f"{SHAPE}.labels.pool=gpu",
+        *("gpus.count=4", "gpus.productName=NVIDIA L4", "gpus.memory=22Gi"),
+        *("resources.cpu=7.5", "resources.memory=30Gi", "price=0.85"),
+    ]
+)
+
+
+def test_the_controller_reads_the_autoscalers_values_as_they_are_set():
+    (container,) = render(WHOLE_SHAPE)["Deployment", "controller"]["spec"]["template"]["spec"][
+        "containers"
+    ]
+    flags = dict(flag.split("=", 1) for flag in container["args"])
+    shape = autoscaler.read(json.loads(flags["--autoscaler"])).node_shapes["a"]
+    assert (shape.price, shape.resources["cpu"], shape.gpus.memory) == (0.85, "7.5", 22 * 2**30)
+
+
+@pytest.mark.parametrize("setting", ["autoscaler.kind=none", "autoscaler=null"])
+def test_without_an_autoscaler_the_controller_may_make_no_pod(setting):
+    assert [key for key in render(setting) if key[1] == "placeholder"] == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("autoscaler.kind=Karpenter", "kind"),
+        ("autoscaler.consolidate=true", "needs autoscaler.kind"),
+        ("autoscaler.kind=karpenter,allocator=scheduler", "needs allocator=controller"),
+        (f"{SHAPE}.labels.pool=gpu", "gpus"),
+        (f"{WHOLE_SHAPE},{SHAPE}.gpus.memory=24GB", "memory"),
+        (f"{WHOLE_SHAPE},{SHAPE}.resources.memory=30", "memory"),
+        (f"{WHOLE_SHAPE},{SHAPE}.resources.cpu=0", "cpu"),
+        (f"{WHOLE_SHAPE},{SHAPE}.price=$4", "price"),
+        (f"{WHOLE_SHAPE},{SHAPE}.labels.present=true", "present"),
+    ],
+)
+def test_autoscaler_values_that_could_not_work_are_refused(setting, message):
+    done = helm("template", sources.CHART, "--kube-version=1.34.3", f"--set={setting}")
+    assert (done.returncode, message in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize(("allocator", "passes"), [("scheduler", True), ("controller", False)])
+def test_a_device_that_an_autoscaler_makes_up_matches_only_if_the_scheduler_allocates(
+    allocator, passes
+):
+    selectors = render(f"allocator={allocator}")["DeviceClass", "gpu.nvidia.com"]["spec"][
+        "selectors"
+    ]
+
+    def matches(**attributes):
+        device = Device("d", {"type": "gpu", **attributes}, {})
+        return all(
+            compile_selector(s["cel"]["expression"]).verdict(device) is True for s in selectors
+        )
+
+    assert (matches(), matches(allocator="scheduler"), matches(allocator="controller")) == (
+        passes,
+        True,
+        False,
+    )
 
 
 def test_monitoring_objects_carry_the_shipped_rules_and_dashboard():

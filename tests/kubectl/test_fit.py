@@ -62,6 +62,18 @@ def test_it_warns_of_each_trap_and_of_nothing_in_the_recipes(api):
     assert warnings(api, make.asking(make.job("train", 2), "1")) == ["NoGang"]
     mounts = [make.limited("c", {}, volumeMounts=[{"name": "shm", "mountPath": "/dev/shm"}])]
     assert warnings(api, make.asking(make.pod("p", containers=mounts), "4Gi")) == ["ShmReplaced"]
+    own, plain = (
+        make.template("own", make.devices(make.mps(10))),
+        make.template("plain", make.devices()),
+    )
+    for job, expected in (
+        (make.asking(make.job("j", 1), "1"), ["KueueCannotCount"]),
+        (make.job("j", 1, templates=["own"]), ["KueueCannotCount"]),
+        (make.job("j", 1, claims=["one"]), ["KueueCannotCount"]),
+        (make.job("j", 1, templates=["plain"]), []),
+    ):
+        job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "gpus"}
+        assert warnings(api, own, plain, one, job) == expected
     for name in ("vllm", "training"):
         done = run(api, (ROOT / f"examples/recipes/{name}.yaml").read_text())
         assert ("2 of 2 would start now" in done.stdout, "!" in done.stdout) == (True, False)

@@ -21,15 +21,20 @@ def add_node(cluster, name, gpus="a100-40gb:1", labels=None, cpu="64", found=Non
     cluster.create({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "status": status})
     cluster.patch("nodes", name, {"spec": {"taints": None}})
     if gpus:
-        cluster.create({"apiVersion": make.API, "kind": "GpuNode", "metadata": {"name": name}})
-        cluster.patch("gpunodes", f"{name}/status", {"status": found.to_json()})
-        for slice_name, spec in slice_specs(name, found, (), 1, how).items():
-            cluster.create(
-                {
-                    "apiVersion": "resource.k8s.io/v1",
-                    "kind": "ResourceSlice",
-                    "metadata": {"name": slice_name},
-                    "spec": spec,
-                }
-            )
+        serve(cluster, name, found, how)
     return found
+
+
+def serve(cluster, name, found, how=None):
+    """Publishes what the node's plugin would."""
+    cluster.create({"apiVersion": make.API, "kind": "GpuNode", "metadata": {"name": name}})
+    cluster.patch("gpunodes", f"{name}/status", {"status": found.to_json()})
+    for slice_name, spec in slice_specs(name, found, (), 1, how).items():
+        cluster.create(
+            {
+                "apiVersion": "resource.k8s.io/v1",
+                "kind": "ResourceSlice",
+                "metadata": {"name": slice_name},
+                "spec": spec,
+            }
+        )
