@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
-from benchmarks import cluster, isolation, packing, plain_pods, prepare, teams
+from benchmarks import autoscaling, cluster, isolation, packing, plain_pods, prepare, teams
 
 Lines = Iterator[str] | AsyncIterator[str]
 
@@ -17,6 +17,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "decision": lambda flags: packing.decision(flags.trace),
     "throughput": lambda flags: cluster.throughput(flags.kubernetes),
     "waits": lambda flags: teams.waits(flags.trace),
+    "autoscaling": lambda flags: autoscaling.autoscaling(flags.trace),
     "lending": lambda _: teams.lending(),
     "victims": lambda _: teams.victims(),
     "budgets": lambda flags: cluster.with_budgets(flags.kubernetes),
@@ -28,7 +29,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "apart": lambda _: cluster.kept_apart(),
     "prepare": lambda _: prepare.prepare(),
 }
-_NEED_THE_TRACE = ("packing", "deployed", "departures", "decision", "waits")
+_NEED_THE_TRACE = ("packing", "deployed", "departures", "decision", "waits", "autoscaling")
 
 
 async def _show(name: str, lines: Lines) -> None:
