@@ -10,6 +10,7 @@ import json
 import pytest
 
 from controller.placement import node_filters
+from dra_driver.api import names
 from dra_driver.api.pod import Pod
 from gpu_sandbox import driver
 from tests.autoscaling import cloud
@@ -164,6 +165,23 @@ def test_placeholders_follow_karpenters_rules_and_are_all_that_the_controller_ma
         path = "/api/v1/nodes/full?dryRun=All"
         user = f"system:serviceaccount:{namespace}:gpu-dra-driver-controller"
         assert ("may change nothing of a node" in patched_as(api, user, path, change)) == is_refused
+
+
+def test_helm_test_accepts_no_nodes_only_where_a_shape_is_declared(api):
+    def check():
+        kubeconfig = f"--kubeconfig={api.sandbox.kubeconfig}"
+        return api.attempt("gpu-dra-controller", "check-serving", kubeconfig)
+
+    def note(values):
+        patch = json.dumps({"metadata": {"annotations": {names.INSTALLED_WITH: values}}})
+        api.run("kubectl", "patch", "deviceclass", make.DRIVER, "--type=merge", "-p", patch)
+
+    assert "no node runs the plugin" in check().stderr
+    before = api.get("deviceclasses", make.DRIVER)["metadata"]["annotations"][names.INSTALLED_WITH]
+    note(json.dumps({"autoscaler": cloud.values("karpenter")}))
+    done = check()
+    note(before)
+    assert (done.returncode, done.stdout) == (0, "0 GPUs on 0 nodes\n")
 
 
 def patched_as(api, user, path, body):

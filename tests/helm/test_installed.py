@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from gpu_sandbox import driver_image, faults, real_node, sources
+from tests.autoscaling import cloud
 from tests.support import checker, examples, make
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError
@@ -386,6 +387,21 @@ def test_slices_stay_and_pods_start_while_an_upgrade_waits_for_its_image(cluster
     cluster.start("after", make.mps(10))
     cluster.running("after")
     assert uids() == before != []
+
+
+def test_the_autoscaling_recipe_is_applied_by_an_upgrade_and_undone_by_a_rollback(cluster):
+    recipe = ["--reset-then-reuse-values", f"--values={cloud.RECIPES}/karpenter-values.yaml"]
+    done = helm(cluster, "upgrade", sources.CHART, *recipe, "--wait")
+    assert done.returncode == 0, done.stderr
+    cluster.create(make.template("whole", make.devices()))
+    cluster.create(make.pod("far", ["whole"], nodeSelector={"topology.kubernetes.io/zone": "far"}))
+    (placeholder,) = eventually(lambda: cloud.placeholders(cluster), 120)
+    assert placeholder["metadata"]["labels"] == {f"{make.GROUP}/placeholder": "l4x1"}
+    cluster.waiting("far", "NodeRequested")
+    done = helm(cluster, "rollback", "--wait")
+    assert done.returncode == 0, done.stderr
+    eventually(lambda: cloud.placeholders(cluster) == [])
+    cluster.waiting("far", "NodeAffinity")
 
 
 def test_removal_stops_while_claims_are_prepared_and_then_goes_through(installed):
