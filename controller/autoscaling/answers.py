@@ -15,7 +15,8 @@ _REFUSAL_SECONDS = 300
 
 class _Refusal(NamedTuple):
     news: NodeNews
-    placeholder: str
+    placeholder: str | None
+    """None if it could not even be made."""
     seen_at: float
 
 
@@ -58,14 +59,19 @@ class Answers:
             elif news := self._without_node(placeholder, now - since):
                 self._by_name[name] = news
         coming = {n for n, news in self._by_name.items() if news.reason is Reason.NODE_COMING}
+        made = {placeholder.order for placeholder in placeholders}
         self.refusals = {
             order: refusal
             for order, refusal in self.refusals.items()
-            if now < refusal.seen_at + _REFUSAL_SECONDS and refusal.placeholder not in coming
+            if now < refusal.seen_at + _REFUSAL_SECONDS
+            and (refusal.placeholder not in coming if refusal.placeholder else order not in made)
         }
         for placeholder in placeholders:
             if (news := self._by_name.get(placeholder.name)) and placeholder.name not in coming:
                 self.refusals[placeholder.order] = _Refusal(news, placeholder.name, now)
+
+    def note_unmade(self, order: Order, cause: str, now: float) -> None:
+        self.refusals[order] = _Refusal(not_asked(cause), None, now)
 
     def _without_node(self, placeholder: Placeholder, waited_seconds: float) -> NodeNews | None:
         shape = placeholder.order.shape
@@ -88,6 +94,10 @@ class Answers:
             f"a node of shape {order.shape} is asked for, and the autoscaler has not answered yet"
         )
         return NodeNews(text, Reason.NODE_REQUESTED)
+
+
+def not_asked(cause: str) -> NodeNews:
+    return NodeNews(f"no node could be asked for: {cause}", Reason.NODE_REFUSED)
 
 
 def _coming(order: Order) -> NodeNews:

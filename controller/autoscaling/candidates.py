@@ -65,6 +65,7 @@ class Candidates:
         self._shapes = shapes
         self._placings = placings
         self._domains: dict[str, list[str]] = {}
+        self.with_too_many_terms: set[Need] = set()
 
     def of(self, need: Need) -> Steps[list[Candidate]]:
         found = []
@@ -80,6 +81,10 @@ class Candidates:
         return self._domains[key]
 
     def _worths(self, need: Need, bundle: Bundle) -> Steps[dict[Order, float]]:
+        if orders.has_too_many_terms(bundle):
+            self.with_too_many_terms.add(need)
+            yield
+            return {}
         domains, name = {}, imagined.name_of(0)
         for key in orders.topology_keys(bundle):
             domains[key] = self._domains_of(key)

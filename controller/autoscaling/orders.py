@@ -18,6 +18,8 @@ Rules = frozenset[Requirement]
 
 UNKNOWN = "not:known"
 """Stands for a new node's name, or a label's value. No real one can have a colon."""
+MAX_TERMS = 1024
+"""Of node rules, their values and tolerations together. All of them may be copied to a placeholder."""
 _MAX_ALTERNATIVES = 8
 
 
@@ -78,6 +80,17 @@ def _by_domain(rules: Rules, key: str, domains: Sequence[str]) -> list[Rules]:
     if domains:
         elsewhere.add(Requirement(key=key, operator="NotIn", values=tuple(domains)))
     return [*known[: _MAX_ALTERNATIVES - 1], rules | elsewhere]
+
+
+def has_too_many_terms(members: Iterable[Member]) -> bool:
+    count = 0
+    for needs in (member.demand.node for member in members):
+        terms = (term for selector in needs.selectors for term in selector.node_selector_terms)
+        rules = (rule for term in terms for rule in term.match_expressions)
+        count += len(needs.tolerations) + sum(1 + len(rule.values) for rule in rules)
+        if count > MAX_TERMS:
+            return True
+    return False
 
 
 def topology_keys(members: Iterable[Member]) -> set[str]:

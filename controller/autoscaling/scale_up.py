@@ -11,7 +11,7 @@ from controller.autoscaling.candidates import Candidate, Candidates
 from controller.autoscaling.imagined import Placings
 from controller.autoscaling.needs import Need
 from controller.autoscaling.new_nodes import Look, NewNodes
-from controller.autoscaling.orders import Order
+from controller.autoscaling.orders import MAX_TERMS, Order
 from controller.autoscaling.packing import Packing, Slot
 from controller.autoscaling.placeholders import Placeholder, Wish
 from controller.autoscaling.setbacks import Setbacks
@@ -28,6 +28,10 @@ _QUIET_SECONDS = 2
 _LONGEST_BATCH_SECONDS = 10
 _NO_SHAPE = NodeNews("no node is asked for, as it would not fit on a new node of any known shape")
 _TOO_COSTLY = NodeNews("no node is asked for, as its team's claims take too much work to pack")
+_TOO_MANY_TERMS = NodeNews(
+    f"no node is asked for, as its nodeSelector, node affinity and tolerations have over {MAX_TERMS} "
+    "terms and values; give the nodes one label, and select that"
+)
 # The worst that has come of a gang's nodes is what all its pods are told.
 _WORST_FIRST = (Reason.NODE_REFUSED, Reason.NODE_REQUESTED, Reason.NODE_COMING)
 
@@ -96,6 +100,10 @@ class ScaleUp:
         self.awaits_nodes = any(not node.slot.is_refused for node in packing.nodes)
         return changes
 
+    def note_unmade(self, order: Order, cause: str, now: float) -> None:
+        """The API server has refused a placeholder. That counts as the autoscaler's refusal would."""
+        self._answers.note_unmade(order, cause, now)
+
     def _learn_from(
         self, look: Look, known: Mapping[str, NodeShape], is_asking: bool, now: float
     ) -> None:
@@ -126,7 +134,9 @@ class ScaleUp:
         self._on_probation = {}
         for need in waiting:
             candidates = yield from finder.of(need)
-            if not any(candidate.all_orders for candidate in candidates):
+            if need in finder.with_too_many_terms:
+                notes[need] = _TOO_MANY_TERMS
+            elif not any(candidate.all_orders for candidate in candidates):
                 notes[need] = _TOO_COSTLY if placings.is_worn_out(need) else _NO_SHAPE
             found.append([self._allowed(candidate, notes, now) for candidate in candidates])
         spare = (Slot(p.order, self._is_refused(p), p) for p in asking)

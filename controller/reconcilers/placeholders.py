@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import anyio
 import structlog
 
-from controller.autoscaling import placeholders
+from controller.autoscaling import answers, placeholders
 from controller.autoscaling.placeholders import Placeholder, Wish
 from controller.autoscaling.scale_up import Changes, ScaleUp
 from controller.reconcilers.handle import Handle
@@ -17,10 +17,10 @@ from dra_driver.api import names
 from dra_driver.api.model import printable
 from dra_driver.api.objects import Node
 from dra_driver.api.pod import Pod
-from dra_driver.api.reasons import NodeNews, Reason
+from dra_driver.api.reasons import Reason
 from dra_driver.kube import resources
 from dra_driver.kube.client import STRATEGIC, Client
-from dra_driver.kube.errors import KubeError, NotFoundError
+from dra_driver.kube.errors import KubeError, NotFoundError, RefusedError
 from dra_driver.kube.events import timestamp
 from dra_driver.kube.informer import Informer
 from dra_driver.pacing import Pacer
@@ -42,6 +42,12 @@ class Home:
 
     namespace: str = "default"
     priority_class: str = "gpu-dra-driver-placeholder"
+
+
+def _logged(error: KubeError) -> str:
+    """Returns what waiting pods may be told of it."""
+    log.warning("a placeholder was not written", error=str(error))
+    return printable(str(error))[:500]
 
 
 class Placeholders:
@@ -132,8 +138,7 @@ class Placeholders:
         try:
             await self._write(changes, pods)
         except KubeError as error:
-            log.warning("a placeholder was not written", error=str(error))
-            self._failure = printable(str(error))[:500]
+            self._failure = _logged(error)
             self._tell(changes)
             await anyio.sleep(_RETRY_SECONDS)
             self._forget()
@@ -144,7 +149,7 @@ class Placeholders:
     def _tell(self, changes: Changes) -> None:
         news = changes.news
         if self._failure:
-            failed = NodeNews(f"no node could be asked for: {self._failure}", Reason.NODE_REFUSED)
+            failed = answers.not_asked(self._failure)
             news = {k: failed if n.reason is Reason.NODE_REQUESTED else n for k, n in news.items()}
         for key in self._handle.pending.set_node_news(news):
             self._handle.pod_keys.add(key)
@@ -174,7 +179,14 @@ class Placeholders:
             raise KubeError(f"PriorityClass {name} does not exist; run `helm upgrade` to make it")
         for wish in wishes:
             body = placeholders.manifest(wish, self._kind, namespace, name, owner.metadata.uid)
-            self._pods.put(pod := await self._client.create(resources.PODS, body))
+            try:
+                pod = await self._client.create(resources.PODS, body)
+            except RefusedError as error:
+                # A policy may object to one tenant's rules, and the others' nodes must still come.
+                now = self._handle.clock.wall().timestamp()
+                self.scale_up.note_unmade(wish.order, _logged(error), now)
+                continue
+            self._pods.put(pod)
             log.info(
                 "placeholder made", pod=pod.key, shape=wish.order.shape, pods=len(wish.arrivals)
             )

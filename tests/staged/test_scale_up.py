@@ -311,6 +311,36 @@ def test_a_placeholder_that_is_refused_by_the_server_is_reported_and_tried_again
     assert (life.running(), len(cloud.bought)) == ({"app": 1}, 1)
 
 
+def test_a_placeholder_that_a_policy_refuses_keeps_no_node_from_others(life):
+    cloud = cloud_of(life)
+
+    async def refuse(write):
+        if write.method == "POST" and write.plural == "pods" and "rack" in str(write.body):
+            raise error_for(403, "a policy forbids choosing a rack")
+
+    life.api.before_write = refuse
+    life.add("odd", "odd", spec=QUARTER, nodeSelector={"rack": "1"})
+    life.add("app", replicas=5)
+    life.run(60, tick=1)
+    assert (life.running(), len(cloud.bought)) == ({"app": 5}, 2)
+    assert message(life, "odd") == "no node could be asked for: a policy forbids choosing a rack"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"nodeSelector": {f"key{number}": "x" for number in range(600)}},
+        {"tolerations": [{"key": f"key{number}", "operator": "Exists"} for number in range(1100)]},
+    ],
+)
+def test_a_pod_whose_rules_would_make_a_huge_placeholder_gets_none(life, fields):
+    cloud = cloud_of(life)
+    life.add("odd", **fields)
+    life.run(15)
+    assert "over 1024 terms and values" in message(life, "odd")
+    assert cloud.placeholders() == []
+
+
 @KINDS
 def test_a_new_leader_takes_over_the_placeholders(life, kind):
     cloud = cloud_of(life, kind=kind)
