@@ -360,6 +360,21 @@ def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(clus
     assert before[3][0] != before[3][1]
 
 
+def test_the_autoscaling_recipe_is_applied_by_an_upgrade_and_undone_by_a_rollback(cluster):
+    recipe = ["--reset-then-reuse-values", f"--values={cloud.RECIPES}/karpenter-values.yaml"]
+    done = helm(cluster, "upgrade", sources.CHART, *recipe, "--wait")
+    assert done.returncode == 0, done.stderr
+    cluster.create(make.template("whole", make.devices()))
+    cluster.create(make.pod("far", ["whole"], nodeSelector={"topology.kubernetes.io/zone": "far"}))
+    (placeholder,) = eventually(lambda: cloud.placeholders(cluster), 120)
+    assert placeholder["metadata"]["labels"] == {f"{make.GROUP}/placeholder": "l4x1"}
+    cluster.waiting("far", "NodeRequested")
+    done = helm(cluster, "rollback", "--wait")
+    assert done.returncode == 0, done.stderr
+    eventually(lambda: cloud.placeholders(cluster) == [])
+    cluster.waiting("far", "NodeAffinity")
+
+
 def test_slices_stay_and_pods_start_while_an_upgrade_waits_for_its_image(cluster):
     def uids():
         return [item["metadata"]["uid"] for item in cluster.list("resourceslices")]
@@ -387,21 +402,6 @@ def test_slices_stay_and_pods_start_while_an_upgrade_waits_for_its_image(cluster
     cluster.start("after", make.mps(10))
     cluster.running("after")
     assert uids() == before != []
-
-
-def test_the_autoscaling_recipe_is_applied_by_an_upgrade_and_undone_by_a_rollback(cluster):
-    recipe = ["--reset-then-reuse-values", f"--values={cloud.RECIPES}/karpenter-values.yaml"]
-    done = helm(cluster, "upgrade", sources.CHART, *recipe, "--wait")
-    assert done.returncode == 0, done.stderr
-    cluster.create(make.template("whole", make.devices()))
-    cluster.create(make.pod("far", ["whole"], nodeSelector={"topology.kubernetes.io/zone": "far"}))
-    (placeholder,) = eventually(lambda: cloud.placeholders(cluster), 120)
-    assert placeholder["metadata"]["labels"] == {f"{make.GROUP}/placeholder": "l4x1"}
-    cluster.waiting("far", "NodeRequested")
-    done = helm(cluster, "rollback", "--wait")
-    assert done.returncode == 0, done.stderr
-    eventually(lambda: cloud.placeholders(cluster) == [])
-    cluster.waiting("far", "NodeAffinity")
 
 
 def test_removal_stops_while_claims_are_prepared_and_then_goes_through(installed):

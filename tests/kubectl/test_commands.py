@@ -271,11 +271,13 @@ def test_inspect_cgpu_has_acks_layout(api):
 def test_1000_nodes_with_long_names_read_well(api):
     for number in range(1000):
         add_node(api, f"gke-production-europe-west4-gpu-pool-1f2e3d4c-{number:04}", "l4:2")
+        if number == 0:
+            report_of_one = api.gpu("doctor")
     assert len(lines(api.gpu("list"))) == 1 + 3 * 1000
     api.start("it", make.mps(memory="30Gi"))
     api.waiting("it", "TooLarge")
     assert len(lines(api.gpu("why", "it", "-n", api.namespace))) < 6
-    assert len(lines(api.gpu("doctor"))) < 15
+    assert api.gpu("doctor") == report_of_one
     top = api.attempt("kubectl", "gpu", "top")
     assert len((top.stdout + top.stderr).splitlines()) < 5
 
