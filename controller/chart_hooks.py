@@ -44,8 +44,7 @@ async def _not_serving(client: Client) -> str | None:
         if problem
     ]
     settings = autoscaler.installed_with(await client.get(resources.CLASSES, names.GPU_CLASS))
-    may_be_at_zero = settings.kind != "none" and bool(settings.node_shapes)
-    if not nodes and not may_be_at_zero:
+    if not nodes and not settings.scales_from_zero:
         return "no node runs the plugin; check the chart's node.affinity and node.tolerations"
     print(f"{sum(len(node.status.gpus) for node in nodes)} GPUs on {len(nodes)} nodes")
     return "\n".join(problems) or None

@@ -40,9 +40,9 @@ class Candidate:
 
 def _part_taken(empty: NodeState, after: NodeState) -> float:
     """Of the node's GPUs, CPU or RAM, whichever is most."""
-    of_gpus = sum(usage.load for usage in after.usages) / len(after.usages)
     known = (name for name in ("cpu", "memory") if empty.free.get(name))
-    return max(_LEAST_PART, of_gpus, *(1 - after.free[name] / empty.free[name] for name in known))
+    of_others = (1 - after.free[name] / empty.free[name] for name in known)
+    return max(_LEAST_PART, after.load, *of_others)
 
 
 def _alike(need: Need) -> list[Sequence[Bundle]]:

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 from controller.autoscaling import shapes
 from controller.placement.neighbours import PlacedPod
-from controller.placement.placer import Plan
 from controller.placement.snapshot import Snapshot
 from controller.placement.state import NodeState
-from controller.scheduling import costs, disruptions, prices, vetoes
+from controller.scheduling import costs, disruptions
 from controller.scheduling.costs import FREE, Cost
 from controller.scheduling.holds import SLACK_SECONDS, Hold
-from controller.scheduling.planner import evictions
+from controller.scheduling.planner import evictions, landings
 from controller.scheduling.planner.draft import Arrival
 from controller.scheduling.planner.victims import Victim, Victims
 from controller.scheduling.view import View
@@ -37,10 +36,6 @@ class Move(NamedTuple):
 
     pod: PlacedPod
     landing: Hold
-
-
-def _load(node: NodeState) -> float:
-    return sum(usage.load for usage in node.usages) / len(node.usages)
 
 
 class Consolidation:
@@ -114,10 +109,10 @@ class Consolidation:
         for batch in batches(self._view.snapshot.nodes(), 32):
             for node in batch:
                 is_open = not node.closed and node.name not in self._not_before
-                if is_open and not node.is_idle and _load(node) < below and self._can_go(node, now):
+                if is_open and not node.is_idle and node.load < below and self._can_go(node, now):
                     found.append(node)
             yield
-        return sorted(found, key=lambda node: (_load(node), node.name))
+        return sorted(found, key=lambda node: (node.load, node.name))
 
     def _can_go(self, node: NodeState, now: float) -> bool:
         """Whether the autoscaler would remove it once its GPUs were free, and nothing new is on it."""
@@ -133,7 +128,7 @@ class Consolidation:
         ):
             return False
         has_shape = any(key in node.labels for key in shapes.GROUP_LABELS) or any(
-            node.labels.items() >= shape.labels.items() for shape in declared
+            shape.selects(node.labels) for shape in declared
         )
         settled_by = now - self._settings.consolidate_after_seconds
         return (
@@ -190,19 +185,10 @@ class Consolidation:
             node = view.snapshot.booked(name)
             return _NOT_STAYING if node is None or node.reluctance or name == pod.node else None
 
-        # The replacement is placed while the pod is still there, so both count for anti-affinity.
-        barred = [not_staying, *(yield from vetoes.all_for(successor, trial.neighbours))]
         team = view.teams.of(victim.namespace)
         change = extra.get(team.name, FREE) - victim.cost
         used = view.teams.used(team) + view.teams.held(team) + change
-        found = yield from prices.place_within(
-            successor.ask.demand,
-            lambda demand: trial.place(demand, barred),
-            lambda cost: team.affords(used, cost),
-        )
-        if not isinstance(found, Plan):
-            return None
-        extra[team.name] = change + costs.of_plan(found)
-        arrival = Arrival(successor, found)
-        arrival.come(trial)
+        # The replacement is placed while the pod is still there, so both count for anti-affinity.
+        if arrival := (yield from landings.book(trial, successor, team, used, [not_staying])):
+            extra[team.name] = change + costs.of_plan(arrival.plan)
         return arrival

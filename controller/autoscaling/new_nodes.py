@@ -18,11 +18,6 @@ from dra_driver.steps import Steps, batches
 _SETTLE_SECONDS = 60
 
 
-def created_at(node: Node) -> float:
-    created = node.metadata.creation_timestamp
-    return created.timestamp() if created else 0
-
-
 def _is_leaving(node: Node) -> bool:
     is_tainted = any(taint.key in autoscaler.BEING_REMOVED for taint in node.spec.taints)
     return is_tainted or node.spec.unschedulable or node.metadata.deletion_timestamp is not None
@@ -97,7 +92,7 @@ class NewNodes:
                 if selecting and node.metadata.uid not in self._judged:
                     failed += self._follow(node, states.get(node.key), selecting[0], look, now)
                 for shape in selecting:
-                    newest = max(self.created_at.get(shape.name, 0), created_at(node))
+                    newest = max(self.created_at.get(shape.name, 0), node.metadata.created_at)
                     self.created_at[shape.name] = newest
                     if node.metadata.uid in self._judged:
                         look.judged[shape.name].append(node)
@@ -105,7 +100,7 @@ class NewNodes:
         look.dead = [
             (start.node.key, start.shape)
             for start in failed
-            if self._served_at.get(start.shape.name, -1) < created_at(start.node)
+            if self._served_at.get(start.shape.name, -1) < start.node.metadata.created_at
         ]
         return look
 
@@ -115,7 +110,7 @@ class NewNodes:
         """Returns its start if that has failed."""
         is_known = node.metadata.uid in self._starts
         start = self._starts.setdefault(node.metadata.uid, _Start(node, shape))
-        is_late = now >= created_at(node) + self._start_seconds
+        is_late = now >= node.metadata.created_at + self._start_seconds
         if _is_leaving(node):
             self.judge(node)
         elif state is None or state.closed:
@@ -126,7 +121,7 @@ class NewNodes:
         else:
             if start.open_since is None:
                 start.open_since = now
-                served_at = now if is_known else created_at(node)
+                served_at = now if is_known else node.metadata.created_at
                 self._served_at[shape.name] = max(self._served_at.get(shape.name, 0), served_at)
             if not is_known and (is_late or not _lacks_mps(state)):
                 self.judge(node)

@@ -92,7 +92,7 @@ def read(pod: Pod, event: Event | None) -> Placeholder:
     return Placeholder(
         meta.name,
         Order(meta.labels[names.PLACEHOLDER_LABEL], own),
-        meta.creation_timestamp.timestamp() if meta.creation_timestamp else 0,
+        meta.created_at,
         VERDICTS[event.reason] if event else None,
         printable(event.message[:_MAX_REFUSAL]).replace(SEPARATOR, "; ") if event else "",
         None if by_label else frozenset(hosts),

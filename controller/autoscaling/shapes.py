@@ -153,8 +153,7 @@ def shapes_of(
     groups: dict[tuple[tuple[str, str], ...], list[NodeState]] = {}
     for batch in batches(nodes):
         for node in batch:
-            pairs = node.labels.items()
-            matching = [name for name, shape in declared.items() if pairs >= shape.labels.items()]
+            matching = [name for name, shape in declared.items() if shape.selects(node.labels)]
             for name in matching:
                 of_declared[name].append(node)
             group = tuple((key, node.labels[key]) for key in GROUP_LABELS if node.labels.get(key))

@@ -161,6 +161,11 @@ class NodeState:
     tenure: Tenure = Tenure.FIXED
 
     @property
+    def load(self) -> float:
+        """The mean of its GPUs' loads."""
+        return sum(usage.load for usage in self.usages) / len(self.usages)
+
+    @property
     def is_idle(self) -> bool:
         """Whether nothing is booked or held on its GPUs, monitoring apart."""
         return all(share.role is Role.ADMIN for usage in self.usages for share in usage.held)

@@ -89,8 +89,7 @@ def _team_of(item: Unparsed) -> Team:
 
 
 def _age(item: Unparsed) -> tuple[float, str]:
-    created = item.metadata.creation_timestamp
-    return created.timestamp() if created else 0, item.key
+    return item.metadata.created_at, item.key
 
 
 class Reader:

@@ -21,8 +21,7 @@ Rank = tuple[float, ...]
 
 
 def rank_of(pod: Pod) -> Rank:
-    created = pod.metadata.creation_timestamp
-    return -pod.spec.priority, created.timestamp() if created else 0
+    return -pod.spec.priority, pod.metadata.created_at
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -61,6 +62,9 @@ class DeclaredShape(Input):
     taints: tuple[Taint, ...] = ()
     price: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
+    def selects(self, labels: Mapping[str, str]) -> bool:
+        return labels.items() >= self.labels.items()
+
     @model_validator(mode="after")
     def _can_be_asked_for(self) -> Self:
         if not self.labels or names.HOSTNAME in self.labels:
@@ -84,6 +88,11 @@ class Autoscaler(Input):
     consolidate: bool = False
     consolidate_after_seconds: Annotated[WholeNumber, Field(ge=0)] = 600
     consolidate_below_percent: Annotated[WholeNumber, Field(ge=1, le=100)] = 50
+
+    @property
+    def scales_from_zero(self) -> bool:
+        """Whether a cluster with no GPU node can get one, and so is not broken."""
+        return self.kind != "none" and bool(self.node_shapes)
 
 
 def read(values: object) -> Autoscaler:

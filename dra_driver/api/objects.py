@@ -40,6 +40,11 @@ class Metadata(Record):
     owner_references: tuple[Owner, ...] = ()
 
     @property
+    def created_at(self) -> float:
+        """In seconds since the epoch. It is 0 for an object that has not been stored."""
+        return self.creation_timestamp.timestamp() if self.creation_timestamp else 0
+
+    @property
     def owner(self) -> Owner | None:
         """The one that controls the object, and so would replace it."""
         return next((owner for owner in self.owner_references if owner.controller), None)

@@ -194,8 +194,7 @@ async def _examine(session: Session) -> tuple[list[Finding], bool]:
     scaling = await autoscalers.read(session, nodes, gpu_nodes, installed=installed)
     findings += autoscalers.findings(scaling, datetime.now(UTC))
     findings += await queues.examine(session) if installed else []
-    may_be_at_zero = scaling.settings.kind != "none" and bool(scaling.settings.node_shapes)
-    if installed and not ours and not may_be_at_zero:
+    if installed and not ours and not scaling.settings.scales_from_zero:
         findings.append(
             Finding(
                 "driver root",

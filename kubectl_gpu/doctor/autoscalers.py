@@ -201,7 +201,7 @@ def _plugin_would_run(plugin: PodSpec, labels: Mapping[str, str]) -> bool:
 def _of_shapes(facts: Facts, now: datetime) -> Iterator[Finding]:
     ours, settings = {gpu_node.key for gpu_node in facts.gpu_nodes}, facts.settings
     for name, shape in settings.node_shapes.items():
-        nodes = [n for n in facts.nodes if n.metadata.labels.items() >= shape.labels.items()]
+        nodes = [n for n in facts.nodes if shape.selects(n.metadata.labels)]
         fix = "give the node group the label nvidia.com/gpu.present=true, or set node.affinity"
         if not nodes and facts.plugin and not _plugin_would_run(facts.plugin, shape.labels):
             yield _warning(f"shape {name} has no label that would start the plugin", fix)

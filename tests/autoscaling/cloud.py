@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import threading
 import time
 
 from ruamel.yaml import YAML
@@ -10,6 +9,7 @@ from ruamel.yaml import YAML
 from gpu_sandbox import control_plane, driver, lifecycle
 from tests.autoscaling import programs
 from tests.support import make
+from tests.support.background import Background
 from tests.support.cluster import ROOT, eventually
 from tests.support.rest import ApiError
 
@@ -30,11 +30,11 @@ def values(kind):
     return settings | {"consolidateAfterSeconds": 5}
 
 
-class Cloud(threading.Thread):
+class Cloud(Background):
     """Each new Node gets a kubelet after a second, and its driver some time later."""
 
     def __init__(self, cluster):
-        super().__init__(daemon=True)
+        super().__init__(join_seconds=30)
         self.cluster = cluster
         self.made = {}
         """When each node appeared, by name."""
@@ -42,22 +42,12 @@ class Cloud(threading.Thread):
         self.may_serve = lambda name: True
         self._documents = driver.render(cluster.sandbox, cluster.options.chart_settings())
         self._booted = set()
-        self._stopping = threading.Event()
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        assert self.is_alive()
-        self._stopping.set()
-        self.join(30)
 
     def nodes(self):
         return {node["metadata"]["name"]: node for node in self.cluster.list("nodes")}
 
     def run(self):
-        while not self._stopping.wait(0.3):
+        while not self.stopping.wait(0.3):
             nodes = self.nodes()
             for name in self._booted - nodes.keys():
                 self._booted.remove(name)

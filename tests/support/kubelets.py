@@ -1,26 +1,16 @@
 """For nodes that exist only in the API: reports their pods as ready, and lets deleted ones go."""
 
 import contextlib
-import threading
 from collections import Counter
 
+from tests.support.background import Background
 from tests.support.rest import ApiError
 
 
-class Kubelets(threading.Thread):
+class Kubelets(Background):
     def __init__(self, cluster):
-        super().__init__(daemon=True)
+        super().__init__(join_seconds=10)
         self._cluster = cluster
-        self._stopping = threading.Event()
-
-    def __enter__(self):
-        self.start()
-        return self
-
-    def __exit__(self, *_):
-        assert self.is_alive()
-        self._stopping.set()
-        self.join(10)
 
     def _serve(self, pod):
         meta = pod["metadata"]
@@ -40,7 +30,7 @@ class Kubelets(threading.Thread):
             self._cluster.patch("pods", f"{name}/status", body, namespace)
 
     def run(self):
-        while not self._stopping.wait(0.15):
+        while not self.stopping.wait(0.15):
             for pod in self._cluster.list("pods", "", "fieldSelector=spec.nodeName!="):
                 with contextlib.suppress(ApiError):
                     self._serve(pod)

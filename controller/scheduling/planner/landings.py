@@ -1,19 +1,39 @@
 """Finds new room for the victims that must not simply lose theirs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from controller.placement.demand import Demand
 from controller.placement.placer import Plan
+from controller.placement.pod_filters import Veto
 from controller.placement.snapshot import Snapshot
 from controller.scheduling import costs, prices, vetoes
+from controller.scheduling.costs import Cost
 from controller.scheduling.planner.draft import Arrival
 from controller.scheduling.planner.rights import Rights, Tally
 from controller.scheduling.planner.victims import Victim
+from controller.scheduling.teams import Team
 from controller.scheduling.workload import Workload
 from dra_driver.steps import Steps
 
 # Each different demand costs a look at every node.
 _MAX_DEMANDS = 64
+
+
+def book(
+    trial: Snapshot, successor: Workload, team: Team, used: Cost, also_barred: Sequence[Veto] = ()
+) -> Steps[Arrival | None]:
+    """Books a replacement in the trial, if it fits and its team can afford it on top of `used`."""
+    barred = [*also_barred, *(yield from vetoes.all_for(successor, trial.neighbours))]
+    found = yield from prices.place_within(
+        successor.ask.demand or Demand(),
+        lambda demand: trial.place(demand, barred),
+        lambda cost: team.affords(used, cost),
+    )
+    if not isinstance(found, Plan):
+        return None
+    arrival = Arrival(successor, found)
+    arrival.come(trial)
+    return arrival
 
 
 class Landings:
@@ -51,17 +71,7 @@ class Landings:
         used = rights.forecast.used_by(team) + teams.held(team) - victim.cost
         if team is rights.team:
             used = rights.committed - tally.own - victim.cost + rights.claimant.price.least
-        barred = yield from vetoes.all_for(successor, trial.neighbours)
-        found = yield from prices.place_within(
-            successor.ask.demand or Demand(),
-            lambda demand: trial.place(demand, barred),
-            lambda cost: team.affords(used, cost),
-        )
-        if not isinstance(found, Plan):
-            return None
-        arrival = Arrival(successor, found)
-        arrival.come(trial)
-        return arrival
+        return (yield from book(trial, successor, team, used))
 
     def find(
         self, trial: Snapshot, tally: Tally, known: Mapping[Victim, Arrival]
