@@ -176,7 +176,10 @@ class Placeholders:
     async def _create(self, wishes: list[Wish]) -> None:
         namespace, name = self._home.namespace, self._home.priority_class
         if (owner := await self._client.get(resources.PRIORITY_CLASSES, name)) is None:
-            raise KubeError(f"PriorityClass {name} does not exist; run `helm upgrade` to make it")
+            raise KubeError(
+                f"PriorityClass {name} is gone; unless autoscaling is being turned off, "
+                "run `helm upgrade` to make it again"
+            )
         for wish in wishes:
             body = placeholders.manifest(wish, self._kind, namespace, name, owner.metadata.uid)
             try:

@@ -373,6 +373,16 @@ def test_the_autoscaling_recipe_is_applied_by_an_upgrade_and_undone_by_a_rollbac
     assert done.returncode == 0, done.stderr
     eventually(lambda: cloud.placeholders(cluster) == [])
     cluster.waiting("far", "NodeAffinity")
+    # Helm takes the rights away while the old leader still runs. Its log may be gone by now, but
+    # a refusal would also have reached the pod's events.
+    assert [e["message"] for e in cluster.list("events") if "forbidden" in e["message"]] == []
+    # The old standby may lead for a moment too, and then opens its watches anew.
+    as_controller = f"--as=system:serviceaccount:{NAMESPACE}:{PREFIX}-controller"
+    may = [
+        cluster.attempt("kubectl", "auth", "can-i", *words, as_controller, "-n", NAMESPACE).stdout
+        for words in (("list", "events"), ("watch", "events"), ("create", "pods"))
+    ]
+    assert may == ["yes\n", "yes\n", "no\n"]
 
 
 def test_slices_stay_and_pods_start_while_an_upgrade_waits_for_its_image(cluster):

@@ -295,6 +295,19 @@ def test_an_autoscaler_that_never_answers_is_reported(life):
     assert "no node of shape t4x4 has come in 100 s" in message(life, "app")
 
 
+def test_no_node_is_asked_for_while_the_placeholders_priority_class_is_gone(life):
+    cloud, name = cloud_of(life), "gpu-dra-driver-placeholder"
+    life.run(5)
+    life.api.delete("priorityclasses", name)
+    life.add("app")
+    life.run(20, tick=1)
+    assert f"PriorityClass {name} is gone" in message(life, "app")
+    assert cloud.placeholders() == []
+    life.api.put("priorityclasses", make.priority_class(name, 0))
+    life.run(50, tick=1)
+    assert life.running() == {"app": 1}
+
+
 def test_a_placeholder_that_is_refused_by_the_server_is_reported_and_tried_again(life):
     cloud = cloud_of(life)
 

@@ -24,24 +24,28 @@ metadata:
   {{- include "gpu.metadata" (list $ "placeholder") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create, delete]}
-  - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "gpu.metadata" (list $ "placeholder") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "gpu.fullname" $ }}-controller, namespace: {{ $.Release.Namespace | quote }}}
+{{- if eq $kind "karpenter" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   {{- include "gpu.clusterMetadata" (list $ "placeholder") | nindent 2 }}
 rules:
-  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], resourceNames: [{{ $name }}], verbs: [get]}
-  {{- if eq $kind "karpenter" }}
   - {apiGroups: [""], resources: [nodes], verbs: [patch]}
-  {{- end }}
-{{- range $role, $metadata := dict "Role" "gpu.metadata" "ClusterRole" "gpu.clusterMetadata" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: {{ $role }}Binding
+kind: ClusterRoleBinding
 metadata:
-  {{- include $metadata (list $ "placeholder") | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $role }}, name: {{ $name }}}
+  {{- include "gpu.clusterMetadata" (list $ "placeholder") | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "gpu.fullname" $ }}-controller, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}

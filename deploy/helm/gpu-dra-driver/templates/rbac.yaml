@@ -58,6 +58,9 @@ rules:
   # To keep a GpuNode's settings while its Node is away.
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes], verbs: [patch, delete]}
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes/status], verbs: [patch]}
+  # Only autoscaling uses this, but Helm removes rights before it replaces pods. When autoscaling is
+  # turned off, the old replicas find here that the class is gone, and make no more placeholders.
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], resourceNames: [{{ $name }}-placeholder], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -66,6 +69,8 @@ metadata:
 rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-dra-controller], verbs: [get, patch]}
+  # For an autoscaler's answers. It stays when autoscaling is turned off, as the old replicas still read them.
+  - {apiGroups: [""], resources: [events], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
