@@ -46,7 +46,7 @@ class Session:
 
     @property
     def namespace(self) -> str:
-        return str(self.flags.namespace or self.client.transport.default_namespace())
+        return str(self.flags.namespace or self.client.transport.context.namespace)
 
     def shows(self, namespace: str) -> bool:
         """GPUs belong to no namespace, so their holders are narrowed only by an explicit -n."""

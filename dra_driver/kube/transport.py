@@ -1,19 +1,20 @@
-"""Authenticated HTTP to the API server. The only module that imports the `kubernetes` package."""
+"""Authenticated HTTP to the API server."""
 
+import asyncio
 import contextlib
 import json
-import os
 import random
+import ssl
+import time
 import urllib.parse
 import urllib.request
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from http import HTTPStatus
-from typing import Any
 
 import aiohttp
 import anyio
-from kubernetes.aio import client, config
 
+from dra_driver.kube import credentials, kubeconfig
 from dra_driver.kube.errors import (
     DisruptionBudgetError,
     KubeError,
@@ -27,55 +28,57 @@ _THROTTLED_SECONDS = 10
 _MAX_PAUSE_SECONDS = 60
 
 
+@contextlib.contextmanager
+def _configuring() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise KubeError(f"cannot load the cluster's configuration: {error}") from error
+
+
 class Transport:
     """One pool of connections. It raises KubeError for every failure, and knows no models."""
 
-    def __init__(self, kubeconfig: str | None, context: str | None, user_agent: str) -> None:
-        self._kubeconfig = kubeconfig
-        self._context = context
+    def __init__(self, files: str | None, context: str | None, user_agent: str) -> None:
+        self._files = files
+        self._wanted_context = context
         self._user_agent = user_agent
-        self._api: Any = None
-        self._settings: Any = None
+        self._signing_in = asyncio.Lock()
+        self._identity = credentials.Identity()
+        self._is_refused = False
+        self._tls: ssl.SSLContext
         self._session: aiohttp.ClientSession
+        self.context: kubeconfig.Context
 
     async def open(self) -> None:
-        self._settings = client.Configuration()
-        await self._load_credentials()
-        self._api = client.ApiClient(self._settings)
-        # The library gives the credentials, and the session is ours: it would write JSON with
-        # spaces, and look for a proxy and a .netrc in a thread for every request.
-        host = urllib.parse.urlsplit(self._settings.host).netloc
+        with _configuring():
+            self.context = kubeconfig.find(self._files, self._wanted_context)
+            self._identity = await credentials.sign_in(self.context)
+            self._tls = credentials.tls_for(self.context.cluster, self._identity.certificate)
+        # With trust_env, the session looks for a proxy and a .netrc in a thread for every request.
+        host = urllib.parse.urlsplit(self.context.cluster.server).netloc
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=self._api.rest_client.ssl_context),
             trust_env=bool(urllib.request.getproxies()) and not urllib.request.proxy_bypass(host),
-            proxy=self._settings.proxy,
+            proxy=self.context.cluster.proxy_url,
             read_bufsize=2**21,
         )
 
     async def close(self) -> None:
         await self._session.close()
-        await self._api.close()
 
-    async def _load_credentials(self) -> None:
-        given = self._kubeconfig or os.environ.get("KUBECONFIG")
-        try:
-            if not given and "KUBERNETES_SERVICE_HOST" in os.environ:
-                config.load_incluster_config(client_configuration=self._settings)
-            else:
-                await config.load_kube_config(
-                    given, self._context, self._settings, persist_config=False
-                )
-        except (config.ConfigException, OSError, TypeError) as error:
-            raise KubeError(f"cannot load the cluster's configuration: {error}") from error
+    def _must_sign_in(self) -> bool:
+        return self._is_refused or time.time() > self._identity.good_until
 
-    def default_namespace(self) -> str:
-        with contextlib.suppress(config.ConfigException, OSError, TypeError):
-            contexts, current = config.list_kube_config_contexts(
-                self._kubeconfig or os.environ.get("KUBECONFIG")
-            )
-            chosen = next((c for c in contexts if c["name"] == self._context), current)
-            return str(chosen["context"].get("namespace") or "default")
-        return "default"
+    async def _sign_in_again(self) -> None:
+        """The user may have signed in anew, but we stay with the cluster that we began with."""
+        async with self._signing_in:
+            if not self._must_sign_in():
+                return
+            with _configuring():
+                identity = await credentials.sign_in(kubeconfig.with_fresh_user(self.context))
+                if identity.certificate != self._identity.certificate:
+                    self._tls = credentials.tls_for(self.context.cluster, identity.certificate)
+            self._identity, self._is_refused = identity, False
 
     @contextlib.asynccontextmanager
     async def _call(
@@ -87,26 +90,26 @@ class Transport:
         headers: Mapping[str, str],
         timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._must_sign_in():
+            await self._sign_in_again()
+        identity, cluster = self._identity, self.context.cluster
+        headers = {**headers, "User-Agent": self._user_agent}
+        if identity.authorization:
+            headers["Authorization"] = identity.authorization
         try:
-            method, url, headers, _, _ = await self._api.param_serialize(
-                method,
-                path,
-                query_params=[(key, value) for key, value in query.items() if value],
-                header_params={**headers, "User-Agent": self._user_agent},
-                auth_settings=["BearerToken"],
-            )
             async with self._session.request(
                 method,
-                url,
+                cluster.server.rstrip("/") + path,
+                params={key: value for key, value in query.items() if value},
                 headers=headers,
                 data=_encoded(body),
                 timeout=timeout,
-                server_hostname=self._settings.tls_server_name,
+                ssl=self._tls,
+                server_hostname=cluster.tls_server_name,
             ) as response:
                 if response.status >= 400:
-                    if response.status == 401:
-                        # The loader runs a credential plugin once, and never again by itself.
-                        await self._load_credentials()
+                    if response.status == HTTPStatus.UNAUTHORIZED and identity is self._identity:
+                        self._is_refused = True
                     error = _error(response.status, await response.read())
                     # Here, so that no caller can come back sooner than the server has asked.
                     await anyio.sleep(
