@@ -29,6 +29,7 @@ from controller.reconcilers.team_status import TeamStatus
 from controller.reconcilers.templates import Templates
 from controller.reconcilers.writes import Writes
 from controller.report import bookings
+from controller.report.held_time import HeldTime
 from controller.scheduling.cycle import Scheduler
 from controller.scheduling.view import Tuning
 from controller.scheduling.workload import Rank, rank_of
@@ -49,6 +50,7 @@ log = structlog.get_logger()
 
 _POD_WORKERS = 16
 _HEAD_START_SECONDS = 1.0
+_COUNT_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Term:
         self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
         cluster = Cluster(watches, ledger, policy, tuning, clock)
         Budgets(watches, cluster)
+        self._held_time = HeldTime(cluster.view, clock)
         scheduler = Scheduler(cluster.view, clock.cpu)
         self._handle = handle = Handle(
             clock,
@@ -135,8 +138,15 @@ class Term:
         if not self.serving.is_set():
             return b""
         async with self._one_scrape:
-            steps = bookings.exposition(handle.cluster, handle.ledger, handle.pending)
+            steps = bookings.exposition(
+                handle.cluster, handle.ledger, handle.pending, self._held_time
+            )
             return await self._pacer.run(steps)
+
+    async def _count_held_time(self) -> None:
+        while True:
+            self._held_time.count()
+            await anyio.sleep(_COUNT_SECONDS)
 
     async def run(self) -> None:
         handle, routing = self._handle, self._routing
@@ -148,6 +158,7 @@ class Term:
                 await self._start_up_pacer.run(handle.cluster.refresh_pods())
                 await anyio.sleep(0.01)
             await self._start_up_pacer.run(handle.cluster.refresh())
+            tasks.start_soon(self._count_held_time)
             if self._allocates:
                 fencing = Fencing(handle)
                 tasks.start_soon(fencing.run)

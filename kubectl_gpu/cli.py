@@ -23,6 +23,13 @@ _ONLINE = {
     "doctor": "doctor:doctor",
     "selftest": "selftest:selftest",
     "inspect": "inspect_cgpu:inspect",
+    "ui": "console:ui",
+}
+# These connect by themselves, if they need a cluster at all.
+_STANDALONE = {
+    "simulate": "simulate:simulate",
+    "report": "hours:report",
+    "version": "version:version",
 }
 
 
@@ -69,7 +76,9 @@ def _run(flags: argparse.Namespace) -> None:
         if flags.command in _ONLINE:
             sys.exit(asyncio.run(_with_cluster(flags)))
         sys.exit(
-            _convert(flags) if flags.command == "convert" else _load("simulate:simulate")(flags)
+            _convert(flags)
+            if flags.command == "convert"
+            else _load(_STANDALONE[flags.command])(flags)
         )
     except (InputError, KubeError) as error:
         sys.exit(f"error: {printable(str(error))}")

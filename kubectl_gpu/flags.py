@@ -5,6 +5,8 @@ from pathlib import Path
 
 DEFAULTS = {"kubeconfig": None, "context": None, "namespace": None, "all_namespaces": False}
 DEFAULTS |= {"selector": None, "output": None}
+_MAX_REASON = 200
+_OUTPUTS = ("wide", "json", "yaml")
 _TARGET = "NODE, or NODE/GPU by index, name or UUID"
 
 
@@ -29,11 +31,23 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError("write a port from 1 to 65535, or 0 for any free one")
+    return int(text)
+
+
+def _reason(text: str) -> str:
+    if len(text) > _MAX_REASON:
+        raise argparse.ArgumentTypeError(f"write at most {_MAX_REASON} characters")
+    return text.strip()
+
+
 def _policy(text: str) -> str:
     return text.lower().replace("-", "").replace("fit", "-fit")
 
 
-def _common() -> argparse.ArgumentParser:
+def _common(outputs: tuple[str, ...] = _OUTPUTS) -> argparse.ArgumentParser:
     """kubectl's flags. They may stand before or after the command, so they have no defaults here."""
     parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
@@ -42,7 +56,7 @@ def _common() -> argparse.ArgumentParser:
     add("-n", "--namespace", metavar="NAME")
     add("-A", "--all-namespaces", action="store_true")
     add("-l", "--selector", metavar="LABELS", help="only nodes with these labels")
-    add("-o", "--output", choices=("wide", "json", "yaml"))
+    add("-o", "--output", choices=outputs)
     return parser
 
 
@@ -64,14 +78,51 @@ def _files(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _report(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--since", default="7d", metavar="TIME", help="such as 90m, 7d (the default) or 2026-03-01")
+    add("--until", default="now", metavar="TIME", help="in the same forms; by default now")
+    add(
+        "--by",
+        default="team",
+        metavar="KEYS",
+        help="any of team (the default), namespace and model",
+    )
+    add(
+        "--price",
+        action="append",
+        default=[],
+        metavar="[MODEL=]AMOUNT",
+        help="for one GPU-hour, such as h100=3.50; with no model, for all the others",
+    )
+    add(
+        "--prometheus",
+        metavar="URL|NAMESPACE/SERVICE:PORT",
+        help="by default $GPU_PROMETHEUS, or else the cluster's only Prometheus",
+    )
+    add(
+        "--match",
+        action="append",
+        default=[],
+        metavar="LABEL=VALUE",
+        help="only series with this label, where one Prometheus has several clusters",
+    )
+
+
 def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(
-        "kubectl gpu", description="See and steer a cluster's GPUs.", parents=[_common()]
+        "kubectl gpu",
+        description="See and steer a cluster's GPUs.",
+        parents=[_common((*_OUTPUTS, "csv"))],
     )
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
-        return subparsers.add_parser(name, help=summary, description=summary, parents=[_common()])
+    def command(
+        name: str, summary: str, outputs: tuple[str, ...] = _OUTPUTS
+    ) -> argparse.ArgumentParser:
+        return subparsers.add_parser(
+            name, help=summary, description=summary, parents=[_common(outputs)]
+        )
 
     command("list", "each GPU's strategy, what is booked and free, and its holders")
     command("describe", "one GPU in full").add_argument(
@@ -85,7 +136,11 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     command("budget", "each team's guarantee, use and borrowing")
     command("queue", "who waits for a GPU, in what order, and for what")
     command("top", "what each pod uses, against what it was granted")
-    _changes(command("cordon", "keep new claims off a GPU"))
+    add = command("ui", "serve a live, read-only console on this machine").add_argument
+    add("--port", type=_port, default=0, metavar="N", help="on 127.0.0.1; by default any free one")
+    add("--no-open", action="store_true", help="only print its address, and open no browser")
+    _report(command("report", "GPU-hours held, used and idle, from Prometheus", (*_OUTPUTS, "csv")))
+    _changes(cordon := command("cordon", "keep new claims off a GPU"))
     _changes(
         uncordon := command("uncordon", "let new claims onto a GPU again, and end maintenance")
     )
@@ -93,6 +148,10 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--clear-faults", action="store_true", help="also forget the node's recorded faults"
     )
     _changes(drain := command("drain", "cordon a GPU and evict its pods"))
+    for closing in (cordon, drain):
+        closing.add_argument(
+            "--reason", type=_reason, metavar="TEXT", help="a note that `list` and the console show"
+        )
     drain.add_argument("--force", action="store_true", help="also evict pods that have no owner")
     drain.add_argument(
         "--maintenance",
@@ -103,6 +162,9 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--timeout", type=_seconds, default="5m", help="give up after this long (5m)"
     )
     command("doctor", "check the cluster, before or after installing the driver")
+    command("version", "the versions of these plugins, the driver and Kubernetes").add_argument(
+        "--client", action="store_true", help="only that of the plugins, with no cluster"
+    )
     add = command("selftest", "run CUDA through real claims, and see that limits hold").add_argument
     add("target", metavar="NODE[/GPU]", help=_TARGET)
     add("--no-changes", action="store_true", help="try only what touches no setting of the GPU")
@@ -189,6 +251,8 @@ def inspect_cgpu() -> argparse.ArgumentParser:
 def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     kubectl_forms = ("--dry-run=client", "--dry-run=server", "--dry-run=true")
     flags = parser.parse_args(["--dry-run" if word in kubectl_forms else word for word in words])
+    if getattr(flags, "output", None) == "csv" and flags.command != "report":
+        parser.error("-o csv is only for report")
     return argparse.Namespace(**DEFAULTS | vars(flags))
 
 

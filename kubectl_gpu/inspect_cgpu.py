@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
+from controller.report.gpus import GpuView
+from controller.report.holders import Holder
 from dra_driver.api.booking import cgpu
 from dra_driver.api.model import InputError
 from dra_driver.api.share import Role
 from dra_driver.kube import resources
 from kubectl_gpu import text
 from kubectl_gpu.session import Session
-from kubectl_gpu.views import GpuView, Holder
 
 _TOTAL = "Allocated/Total GPU Memory In Cluster:"
 

@@ -1,21 +1,19 @@
 """`kubectl gpu list` and `describe`."""
 
-import re
 from collections.abc import Sequence
 
+from controller.report import totals
+from controller.report.gpus import GpuView, describe_unowned, short_model
+from controller.report.holders import Holder
 from dra_driver.api import booking, names, node_labels
 from dra_driver.api.quantity import format_mib
 from dra_driver.kube import resources
 from dra_driver.kube.errors import RefusedError
 from kubectl_gpu import text
 from kubectl_gpu.session import NoOverviewError, Session, select
-from kubectl_gpu.views import GpuView, Holder, describe_unowned
 
 _NODE_COLUMN = 8
-
-
-def _model(view: GpuView) -> str:
-    return re.sub(r"^(NVIDIA|Tesla) |-SXM[0-9]| HBM3e?", "", view.gpu.product_name)[:14]
+_MODEL_COLUMN = 14
 
 
 def _holder_line(holder: Holder, wide: bool) -> str:
@@ -28,9 +26,8 @@ def _holder_line(holder: Holder, wide: bool) -> str:
 def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
     wide = session.flags.output == "wide"
     # Cloud nodes have long names, which would push the figures off an 80-column screen.
-    headings = not wide and any(
-        len(view.node.key) > _NODE_COLUMN + text.width() - 80 for view in views
-    )
+    longest = max(len(view.node.key) for view in views)
+    headings = not wide and longest > _NODE_COLUMN + text.width() - 80
     rows: list[text.Row] = [
         [
             "GPU",
@@ -44,13 +41,14 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
     ]
     for index, view in enumerate(views):
         gpu = view.gpu
-        if headings and (index == 0 or views[index - 1].node is not view.node):
+        is_first = index == 0 or views[index - 1].node is not view.node
+        if headings and is_first:
             rows.append(f"{view.node.key}:")
         taken, total = -(-view.taken_mib // 1024), gpu.bookable_mib // 1024
         rows.append(
             [
-                f"  {gpu.index}" if headings else f"{view.node.key}/{gpu.index}",
-                _model(view),
+                f"  {gpu.index}" if headings else view.name,
+                short_model(gpu.product_name)[:_MODEL_COLUMN],
                 view.strategy,
                 f"{text.bar(view.taken_mib / max(1, gpu.bookable_mib))} {min(taken, total)}/{total}Gi",
                 f"{text.bar(view.booked_compute)} {view.booked_compute:.0%}",
@@ -58,11 +56,41 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
                 *([gpu.name, gpu.uuid] if wide else []),
             ]
         )
+        rows += [f"  ! {view.node_closure}"] if is_first and view.node_closure else []
         rows += [f"  ! {gpu.problem}"] if gpu.problem else []
+        rows += [
+            f"  ! MIG {f.profile} at {f.start} raised Xid {f.xid}" for f in gpu.instance_faults
+        ]
+        rows += [f"  ! cordoned: {view.cordon_reason}"] if view.cordon_reason else []
         rows += [f"  ! {describe_unowned(gpu)}"] if gpu.unowned_mib else []
         rows += [f"  ! tainted with {taint}" for taint in view.describe_taints()]
         rows += [_holder_line(h, wide) for h in view.holders if session.shows(h.share.namespace)]
     return rows
+
+
+def _total_row(name: str, sums: totals.Totals) -> list[str]:
+    counts = map(str, (sums.gpus, sums.in_use, sums.idle, sums.closed))
+    total = sums.memory_mib // 1024
+    memory = f"{min(total, -(-sums.booked_mib // 1024))}/{total}Gi"
+    return [name, *counts, f"{sums.booked_gpus:.2f} ({sums.booked_gpus / sums.gpus:.0%})", memory]
+
+
+def _show(session: Session, views: Sequence[GpuView]) -> None:
+    by_model, overall = totals.add_up(views)
+    if session.flags.output in ("json", "yaml"):
+        data: dict[str, object] = {"items": [_json(session, view) for view in views]}
+        if views:
+            models = [{"model": model, **sums.to_json()} for model, sums in by_model.items()]
+            data["totals"] = overall.to_json() | {"models": models}
+        text.structured(data, session.flags.output)
+    elif views:
+        text.table(_rows(session, views))
+        text.say()
+        rows = [_total_row(short_model(model), sums) for model, sums in by_model.items()]
+        heading = ["MODEL", "GPUS", "IN USE", "IDLE", "CLOSED", "BOOKED", "MEMORY"]
+        text.table([heading, *rows, _total_row("Total", overall)])
+    else:
+        text.warn("no GPUs found; try `kubectl gpu doctor`")
 
 
 async def list_own(session: Session) -> None:
@@ -77,16 +105,11 @@ async def list_own(session: Session) -> None:
 
 async def list_gpus(session: Session) -> int:
     try:
-        nodes, views = await session.overview(with_taints=True)
+        nodes, views = await session.overview(with_closures=True)
     except NoOverviewError:
         await list_own(session)
         return 0
-    if not text.structured(
-        {"items": [_json(session, view) for view in views]}, session.flags.output
-    ):
-        text.table(_rows(session, views)) if views else text.warn(
-            "no GPUs found; try `kubectl gpu doctor`"
-        )
+    _show(session, views)
     for node in nodes:
         if node.status.problem:
             text.warn(f"{node.key}: {node.status.problem}")
@@ -117,15 +140,23 @@ async def _gpu_types(session: Session, views: Sequence[GpuView]) -> dict[str, st
     return {view.gpu.name: node_labels.gpu_type(view.gpu, labels) + doubt for view in views}
 
 
+def _health(view: GpuView) -> str:
+    faults = "; ".join(view.describe_faults())
+    health = f"withdrawn: {faults}" if view.gpu.problem else faults or "healthy"
+    return f"{health}, cordoned" if view.cordoned else health
+
+
 def _facts(view: GpuView, gpu_type: str) -> dict[str, str | None]:
     gpu, status = view.gpu, view.node.status
     facts = {
-        "GPU": f"{view.node.key}/{gpu.index} ({gpu.name})",
+        "GPU": f"{view.name} ({gpu.name})",
         "UUID": gpu.uuid,
         "Model": f"{gpu.product_name}, type {gpu_type}",
         "Driver": status.driver_version,
-        "Health": (f"withdrawn: {gpu.problem}" if gpu.problem else "healthy")
-        + (", cordoned" if view.cordoned else ""),
+        "PCI": gpu.pci_bus_id or "unknown",
+        "Health": _health(view),
+        "Cordoned": view.cordon_reason,
+        "Closed": view.node_closure or status.problem,
         "Taints": "; ".join(view.describe_taints()),
         "Strategy": view.strategy,
         "Memory": f"{text.bar(view.taken_mib / max(1, gpu.bookable_mib))} "
@@ -155,7 +186,7 @@ def _facts(view: GpuView, gpu_type: str) -> dict[str, str | None]:
 
 async def describe(session: Session) -> int:
     try:
-        views = select((await session.overview(with_taints=True))[1], session.flags.target)
+        views = select((await session.overview(with_closures=True))[1], session.flags.target)
     except NoOverviewError:
         await list_own(session)
         return 0

@@ -2,22 +2,36 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
+from controller.report.gpus import GpuView
 from dra_driver.api import names
+from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
 from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
 from dra_driver.kube.errors import ConflictError, DisruptionBudgetError, ThrottledError
 from kubectl_gpu import text
 from kubectl_gpu.session import Session, select
-from kubectl_gpu.views import GpuView
 
 _POLL_SECONDS = 1
 
 
 def _report(session: Session, line: str) -> None:
     text.say(f"{line} (dry run)" if session.flags.dry_run else line)
+
+
+def _reasons_patch(node: GpuNode, uuids: Set[str], reason: str | None) -> dict[str, object]:
+    """A `reason` of None keeps those that the GPUs have, and an empty one removes them."""
+    stored = node.spec.cordon_reasons or {}
+    # Someone may have ended a cordon by editing the list, and its reason must not come back.
+    wanted = {uuid: stored[uuid] for uuid in stored.keys() & node.spec.cordoned_gpus}
+    if reason is not None:
+        wanted |= dict.fromkeys(uuids, reason)
+    wanted = {uuid: words for uuid, words in wanted.items() if words}
+    if wanted == stored:
+        return {}
+    return {"cordonReasons": dict.fromkeys(stored) | wanted if wanted else None}
 
 
 async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
@@ -35,18 +49,21 @@ async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
         }
         if not cordoned:
             spec["maintenance"] = None
+        spec |= _reasons_patch(node, uuids, session.flags.reason if cordoned else "")
         try:
-            await session.client.patch(
+            stored = await session.client.patch(
                 resources.GPU_NODES, name, {"metadata": metadata, "spec": spec}
             )
-            break
         except ConflictError:
             continue
+        if cordoned and session.flags.reason and not stored.spec.cordon_reasons:
+            text.warn("the reason was not kept, as the cluster's driver is older; upgrade it")
+        break
     for view in views:
         state = "cordoned" if cordoned else "uncordoned"
         if view.cordoned == cordoned:
             state = f"already {state}"
-        _report(session, f"{name}/{view.gpu.index} {state}")
+        _report(session, f"{view.name} {state}")
     if not cordoned and views[0].node.spec.maintenance:
         _report(session, f"{name} is out of maintenance")
     return views

@@ -10,6 +10,7 @@ import time
 from collections.abc import AsyncIterator
 from typing import Any
 
+from controller.report.gpus import GpuView
 from dra_driver.api import booking, names
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
@@ -22,7 +23,6 @@ from dra_driver.selftest.cases import Case, Result
 from dra_driver.selftest.client import Observation
 from kubectl_gpu import text
 from kubectl_gpu.session import Session, select
-from kubectl_gpu.views import GpuView
 
 Json = dict[str, Any]
 

@@ -2,24 +2,24 @@
 
 import argparse
 import contextlib
-import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 
 from controller.placement.device_taints import TaintRules
+from controller.report.gpus import GpuView, views_of, why_closed
+from controller.report.holders import Holder, holders_of, needs_pods
 from controller.state.ledger import holding_of
-from dra_driver.api import devices, names
+from dra_driver.api import names
 from dra_driver.api.budget import STANDING_NAME, Standing
-from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim, DeviceClass
+from dra_driver.api.objects import DeviceClass
 from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import NotFoundError, RefusedError
 from dra_driver.kube.resources import Resource, T
 from kubectl_gpu import text
-from kubectl_gpu.views import GpuView, Holder
 
 FORBIDDEN = 403
 _NOT_INSTALLED = "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"
@@ -74,30 +74,18 @@ class Session:
         claims, _ = await self.client.list(resources.CLAIMS, namespace=namespace)
         by_name = {node.key: node for node in nodes}
         held = [(claim, holding) for claim in claims if (holding := holding_of(claim, by_name))]
-        # Pods that joined a claim later are booked on top of its grant.
-        joined = {
-            c.metadata.namespace
-            for c, h in held
-            if _is_for_group(c) or (_has_joiners(c) and not h.grants[0].share.whole)
-        }
         users_of: dict[str, list[Pod]] = {}
-        for name in joined:
+        for name in {c.metadata.namespace for c, holding in held if needs_pods(c, holding)}:
             for pod in (await self.client.list(resources.PODS, namespace=name))[0]:
-                if not pod.gated and not pod.finished:
-                    for key in pod.used_claim_keys():
-                        users_of.setdefault(key, []).append(pod)
-        holders = []
-        for claim, holding in held:
-            users = users_of.get(claim.key, [])
-            for grant in holding.grants:
-                live = sum(pod.clients_of(claim.key, grant.request) for pod in users)
-                share = grant.share.with_clients(live)
-                if grant.node in by_name and _is_cooperative(claim, grant, by_name[grant.node]):
-                    share = dataclasses.replace(share, hard_limit=None)
-                holders.append(
-                    Holder(claim.key, _pod_names(claim, users), grant.node, grant.device, share)
-                )
-        return holders
+                for key in pod.used_claim_keys():
+                    users_of.setdefault(key, []).append(pod)
+        return [
+            holder
+            for claim, holding in held
+            for holder in holders_of(
+                claim, holding, users_of.get(claim.key, ()), by_name.get(holding.node)
+            )
+        ]
 
     async def gpu_nodes(self) -> list[GpuNode]:
         try:
@@ -126,7 +114,15 @@ class Session:
             return TaintRules()
         return TaintRules(rules, {device_class.key: device_class for device_class in classes})
 
-    async def overview(self, *, with_taints: bool = False) -> tuple[list[GpuNode], list[GpuView]]:
+    async def _closures(self) -> dict[str, str | None]:
+        with unless_forbidden():
+            nodes, _ = await self.client.list(resources.NODES, labels=self.flags.selector or "")
+            return {node.key: why_closed(node) for node in nodes}
+        text.warn("drained nodes are not marked: that needs `list` on nodes")
+        return {}
+
+    async def overview(self, *, with_closures: bool = False) -> tuple[list[GpuNode], list[GpuView]]:
+        """`with_closures` also reads what else keeps claims off a GPU: device taints, and its Node."""
         try:
             nodes = await self.gpu_nodes()
             holders = await self.holders(nodes=nodes)
@@ -136,38 +132,13 @@ class Session:
                     f"this needs to list GpuNodes and all ResourceClaims: {error}"
                 ) from error
             raise
-        by_gpu: dict[tuple[str, str], list[Holder]] = {}
+        by_node: dict[str, list[Holder]] = {}
         for holder in holders:
-            by_gpu.setdefault((holder.node, devices.gpu_name_of(holder.device)), []).append(holder)
-        rules = await self._taint_rules() if with_taints else TaintRules()
-        views = [
-            GpuView(n, gpu, by_gpu.get((n.key, gpu.name), ()), rules.on_gpu(n.key, n.status, gpu))
-            for n in nodes
-            for gpu in n.status.gpus
-        ]
-        return nodes, views
-
-
-def _is_cooperative(claim: Claim, grant: Grant, node: GpuNode) -> bool:
-    """The hard limit that the share would have liked is not in force, by its node's word."""
-    report = node.status.hard_limits
-    lacking = report is None or claim.key in report.cooperative_claims
-    return grant.share.hard_limit == "Preferred" and lacking
-
-
-def _is_for_group(claim: Claim) -> bool:
-    return not all(consumer.is_pod for consumer in claim.status.reserved_for)
-
-
-def _has_joiners(claim: Claim) -> bool:
-    several = len(claim.status.reserved_for) > 1 or _is_for_group(claim)
-    return several or not claim.metadata.owner_references
-
-
-def _pod_names(claim: Claim, pods: Sequence[Pod]) -> tuple[str, ...]:
-    if not _is_for_group(claim):
-        return tuple(consumer.name for consumer in claim.status.reserved_for)
-    return tuple(pod.metadata.name for pod in pods if pod.spec.node_name)
+            by_node.setdefault(holder.node, []).append(holder)
+        rules = await self._taint_rules() if with_closures else TaintRules()
+        closures = await self._closures() if with_closures else {}
+        views = (views_of(n, by_node.get(n.key, ()), rules, closures.get(n.key)) for n in nodes)
+        return nodes, list(itertools.chain.from_iterable(views))
 
 
 def select(views: Sequence[GpuView], target: str) -> list[GpuView]:

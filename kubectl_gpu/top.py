@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from controller.report.holders import Holder
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.quantity import format_mib
 from dra_driver.api.usage import GpuUsage, PodUsage, UsageReport
 from dra_driver.kube.errors import KubeError
 from kubectl_gpu import text
 from kubectl_gpu.session import NoOverviewError, Session
-from kubectl_gpu.views import Holder
 
 # The node names this path, and it is fetched with the user's rights.
 _USAGE_PATH = re.compile(
@@ -42,7 +42,7 @@ def _entries(
         usage = measured.get((namespace, name)) or PodUsage(
             namespace=namespace, name=name, granted_mib=share.memory_mib
         )
-        figures = usage.model_dump(by_alias=True)
+        figures = usage.model_dump(by_alias=True, exclude={"history"})
         yield {
             "gpu": where,
             **figures,

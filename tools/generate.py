@@ -26,6 +26,9 @@ FOREIGN_NAMES = CRDS.with_name("foreign-names.json")
 Schema = dict[str, Any]
 
 _KEPT = ("description", "type", "enum", "minimum", "maximum", "minItems", "required")
+# `kubectl explain` shows a field with no type as an Object. With the type integer, server-side apply
+# would refuse "2", which has always been read as 2. This is Kubernetes' own form of such a field.
+_INT_OR_STRING = {"type": "string", "format": "int-or-string", "x-kubernetes-int-or-string": True}
 _OPEN = {"x-kubernetes-preserve-unknown-fields": True}
 
 
@@ -67,8 +70,10 @@ def structural(
         del result["type"]
         result |= _OPEN
     elif result.get("type") == "integer" and by_people:
-        del result["type"]
-        result["x-kubernetes-int-or-string"] = True
+        result |= _INT_OR_STRING
+        if "maximum" in result:
+            kind = f"A whole number from {result['minimum']} to {result['maximum']}."
+            result["description"] = f"{kind} {result['description']}"
     if "properties" in schema:
         fields = schema["properties"].items()
         result["properties"] = {k: structural(v, definitions, by_people, within) for k, v in fields}
@@ -87,11 +92,12 @@ def schema_of(model: type[BaseModel], by_people: bool = False) -> Schema:
 
 
 def crd(kind: str, plural: str, scope: str, parts: Schema, columns: dict[str, str]) -> Schema:
+    root = {"description": (parts.get("spec") or parts["status"])["description"]}
     version = {
         "name": names.API_VERSION.partition("/")[2],
         "served": True,
         "storage": True,
-        "schema": {"openAPIV3Schema": {"type": "object", "properties": parts}},
+        "schema": {"openAPIV3Schema": {**root, "type": "object", "properties": parts}},
         "additionalPrinterColumns": [
             *({"name": n, "type": "string", "jsonPath": path} for n, path in columns.items()),
             {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},

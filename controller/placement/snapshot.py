@@ -45,8 +45,8 @@ class Snapshot:
         self.changes: deque[NodeChange | PlacedPod] = deque()
         """The nodes that have changed, and the pods that have come or gone, until taken from here."""
         self.version = 0
-        self.on_booking: Callable[[NodeState | None, NodeState | None], None] = lambda *_: None
-        """Hears of each node before and after a change, without the room that is held on it."""
+        self.booking_listeners: list[Callable[[NodeState | None, NodeState | None], None]] = []
+        """They hear of each node before and after a change, without the room that is held on it."""
         self.held: dict[str, dict[str, Sequence[Spot]]] = {}
         """By node, and then by the workload that it is held for."""
         self._without_holds: dict[str, NodeState] = {}
@@ -95,7 +95,8 @@ class Snapshot:
         if self._parent:
             self._forked_from.setdefault(name, before)
         else:
-            self.on_booking(self.booked(name), node)
+            for listener in self.booking_listeners:
+                listener(self.booked(name), node)
             self._without_holds.pop(name, None)
             if name in self.held:
                 self._without_holds[name], node = node, node.plus(self.held_on(name))
@@ -104,7 +105,8 @@ class Snapshot:
 
     def drop_node(self, name: str) -> None:
         if before := self._own.nodes.get(name):
-            self.on_booking(self.booked(name), None)
+            for listener in self.booking_listeners:
+                listener(self.booked(name), None)
             self._without_holds.pop(name, None)
             self._own.remove(name)
             self._note(NodeChange(name, before, None))

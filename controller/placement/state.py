@@ -20,6 +20,7 @@ from dra_driver.api.share import Role, Share
 
 _ANONYMOUS = {"name": "", "uuid": "", "index": 0, "minor": None, "pci_bus_id": None}
 _ANONYMOUS |= {"pcie_root": None, "numa_node": None, "nvlink_group": None}
+_ANONYMOUS |= {"problem_since": None}
 
 
 @dataclass(frozen=True)

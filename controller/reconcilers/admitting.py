@@ -208,8 +208,10 @@ class Admitting:
         if not booking.granted:
             return
         metrics.ALLOCATIONS.inc()
+        gpu_node = self._handle.watches.gpu_nodes.get(booking.node)
+        indexes = {gpu.uuid: gpu.index for gpu in gpu_node.status.gpus} if gpu_node else {}
         summary = "; ".join(
-            f"{grant.describe()} (enforcement: {grant.enforcement})"
+            f"{grant.describe(indexes.get(grant.gpu_uuid))} (enforcement: {grant.enforcement})"
             for _, grants in booking.granted
             for grant in grants
         )

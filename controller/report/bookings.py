@@ -1,14 +1,11 @@
 """The leader's gauges. They are read off the present state, so series end with their pods."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-
-import prometheus_client
-from prometheus_client.core import GaugeMetricFamily, Metric
+from collections.abc import Callable
 
 from controller.placement.state import NodeState
 from controller.report import teams
+from controller.report.held_time import HeldTime
+from controller.report.series import Family
 from controller.report.teams import Figures
 from controller.scheduling.queue import PendingQueue
 from controller.scheduling.view import View
@@ -18,39 +15,14 @@ from dra_driver.api import booking
 from dra_driver.api.booking import Target
 from dra_driver.api.quantity import MIB
 from dra_driver.api.share import Role
-from dra_driver.steps import Steps, batches
+from dra_driver.steps import Steps
 
-_OF_A_POD = ("node", "gpu", "namespace", "pod", "strategy")
-
-
-@dataclass
-class _Gauge:
-    name: str
-    text: str
-    labels: Sequence[str] = ()
-    series: defaultdict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
-
-    def collect(self) -> Iterator[Metric]:
-        family = GaugeMetricFamily(f"gpu_dra_{self.name}", self.text, labels=self.labels)
-        for values, amount in self.series.items():
-            family.add_metric(values, amount)
-        yield family
-
-    def _rendered(self, series: Mapping[tuple[str, ...], float]) -> bytes:
-        part = _Gauge(self.name, self.text, self.labels, defaultdict(float, series))
-        return prometheus_client.generate_latest(part)
-
-    def render(self) -> Steps[bytes]:
-        """In batches, as the library takes seconds over a large cluster's series."""
-        parts = [header := self._rendered({})]
-        for batch in batches(self.series):
-            parts.append(self._rendered({key: self.series[key] for key in batch})[len(header) :])
-            yield
-        return b"".join(parts)
+_OF_A_GPU = ("node", "gpu", "index")
+_OF_A_POD = (*_OF_A_GPU, "namespace", "pod", "strategy")
 
 
 def _add_pods(
-    node: NodeState, cluster: Cluster, ledger: Ledger, memory: _Gauge, part: _Gauge
+    node: NodeState, cluster: Cluster, ledger: Ledger, memory: Family, part: Family
 ) -> Steps[None]:
     gpus = {card.gpu.name: card.gpu for card in node.cards}
     for holding in ledger.on_node(node.name):
@@ -62,16 +34,16 @@ def _add_pods(
                 continue
             limit_mib = (share.memory_mib or 0) * share.clients
             mib = Target(gpu, share.mig).memory_mib if share.whole else limit_mib
-            load = booking.load(gpu, [share])
+            load, where = booking.load(gpu, [share]), (node.name, gpu_name, str(gpu.index))
             # Pods that share a claim share its booking, so that sums stay true.
             for name in names:
-                key = (node.name, gpu_name, share.namespace, name, booking.mode_of(share))
+                key = (*where, share.namespace, name, booking.mode_of(share))
                 memory.series[key] += mib * MIB // len(names)
                 part.series[key] += load / len(names)
             yield
 
 
-def _of_teams(pending: PendingQueue, view: View) -> Steps[list[_Gauge]]:
+def _of_teams(pending: PendingQueue, view: View) -> Steps[list[Family]]:
     found = yield from teams.report(pending, view)
     values: dict[tuple[str, str], Callable[[Figures], float | None]] = {
         ("used_bytes", "What the team's claims cost."): lambda f: f.used.memory,
@@ -86,36 +58,39 @@ def _of_teams(pending: PendingQueue, view: View) -> Steps[list[_Gauge]]:
     }
     gauges = []
     for (name, text), value_of in values.items():
-        gauges.append(gauge := _Gauge(f"team_{name}", text, ("team",)))
+        gauges.append(gauge := Family(f"team_{name}", text, ("team",)))
         for team, figures in found.figures.items():
             if team and (value := value_of(figures)) is not None:
                 gauge.series[(team,)] = value
-    holds = _Gauge("holds", "Workloads for which room is held.", ("purpose",))
+    holds = Family("holds", "Workloads for which room is held.", ("purpose",))
     for hold in view.holds.by_owner.values():
         holds.series[(hold.purpose.value,)] += 1
-    gangs = _Gauge("waiting_gangs", "Gangs that wait.", ("reason",))
+    gangs = Family("waiting_gangs", "Gangs that wait.", ("reason",))
     for waiter in found.waiters:
         if waiter.line.is_gang:
             gangs.series[(waiter.reason.value,)] += 1
     return [*gauges, holds, gangs]
 
 
-def exposition(cluster: Cluster, ledger: Ledger, pending: PendingQueue) -> Steps[bytes]:
-    capacity = _Gauge("capacity_memory_bytes", "Bookable memory.", ("node", "gpu", "model"))
-    load = _Gauge("booked_ratio", "The booked part of the GPU, 0 to 1.", ("node", "gpu"))
-    fragmentation = _Gauge(
+def exposition(
+    cluster: Cluster, ledger: Ledger, pending: PendingQueue, held: HeldTime
+) -> Steps[bytes]:
+    capacity = Family("capacity_memory_bytes", "Bookable memory.", (*_OF_A_GPU, "model"))
+    load = Family("booked_ratio", "The booked part of the GPU, 0 to 1.", _OF_A_GPU)
+    fragmentation = Family(
         "fragmentation_ratio", "The part of the free room that is on GPUs in use."
     )
-    waiting = _Gauge("waiting_pods", "Pods that wait for a GPU.", ("reason",))
-    pod_memory = _Gauge("pod_booked_memory_bytes", "Memory booked for the pod.", _OF_A_POD)
-    pod_part = _Gauge("pod_booked_ratio", "The part of the GPU booked for the pod.", _OF_A_POD)
+    waiting = Family("waiting_pods", "Pods that wait for a GPU.", ("reason",))
+    pod_memory = Family("pod_booked_memory_bytes", "Memory booked for the pod.", _OF_A_POD)
+    pod_part = Family("pod_booked_ratio", "The part of the GPU booked for the pod.", _OF_A_POD)
     yield from cluster.refresh()
     free = scattered = 0.0
     for node in filter(None, (cluster.snapshot.booked(n.name) for n in cluster.snapshot.nodes())):
         for card, usage in zip(node.cards, node.usages, strict=True):
             gpu = card.gpu
-            capacity.series[node.name, gpu.name, gpu.product_name] = gpu.bookable_mib * MIB
-            load.series[node.name, gpu.name] = usage.load
+            where = (node.name, gpu.name, str(gpu.index))
+            capacity.series[*where, gpu.product_name] = gpu.bookable_mib * MIB
+            load.series[where] = usage.load
             tainted = any(taint.covers(None) for taint in card.site.taints)
             if not (gpu.problem or card.site.cordoned or tainted):
                 free += 1 - usage.load
@@ -126,6 +101,8 @@ def exposition(cluster: Cluster, ledger: Ledger, pending: PendingQueue) -> Steps
     waiting.series.update({(reason.value,): count for reason, count in pending.reasons().items()})
     parts = []
     of_teams = yield from _of_teams(pending, cluster.view)
-    for gauge in (capacity, load, fragmentation, waiting, pod_memory, pod_part, *of_teams):
-        parts.append((yield from gauge.render()))
+    gauges = (capacity, load, fragmentation, waiting, pod_memory, pod_part, *of_teams)
+    held.count()
+    for family in (*gauges, *held.families()):
+        parts.append((yield from family.render()))
     return b"".join(parts)

@@ -15,9 +15,10 @@ from controller.placement import resolve
 from controller.placement.demand import Demand, Option, Request, Want
 from controller.placement.placer import Plan
 from controller.placement.state import Card
-from controller.scheduling import costs, prices
+from controller.scheduling import prices
 from dra_driver.api import names, precedence, resource_names
 from dra_driver.api.booking import Target
+from dra_driver.api.booking.parts import part_of
 from dra_driver.api.config import translated_amounts
 from dra_driver.api.inventory import Gpu
 from dra_driver.api.objects import Claim, DeviceClass
@@ -96,7 +97,7 @@ def of_pod(pod: Pod, claims: Iterable[Claim], classes: Iterable[DeviceClass]) ->
 
 def _measure(unit: Unit, gpu: Gpu, share: Share) -> Amount:
     """A share with no limit can use all of its device, and is charged for that."""
-    part = costs.part_of(gpu, share)
+    part = part_of(gpu, share)
     if unit is Unit.GPUS:
         return part
     if unit is Unit.PERCENT:

@@ -6,20 +6,14 @@ Fractions are rounded down, so shares that add up to a limit never pass it by a 
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 from controller.placement import state
 from controller.placement.placer import Plan
 from controller.placement.state import Booked, Card, NodeState, Usage
 from dra_driver.api import node_labels
-from dra_driver.api.booking import mig
+from dra_driver.api.booking import parts
 from dra_driver.api.budget import PARTS_PER_GPU
-from dra_driver.api.inventory import Gpu
-from dra_driver.api.quantity import GIB, MIB
-from dra_driver.api.share import Role, Share
-
-# A GPU that shares the host's memory reports no size, and must not be free of charge.
-_UNKNOWN_SIZE_GIB = 128
+from dra_driver.api.share import Share
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +25,8 @@ class Cost:
 
     def __add__(self, other: "Cost") -> "Cost":
         gpus = dict(self.gpus)
-        for name, parts in other.gpus.items():
-            gpus[name] = gpus.get(name, 0) + parts
+        for name, amount in other.gpus.items():
+            gpus[name] = gpus.get(name, 0) + amount
             if not gpus[name]:
                 del gpus[name]
         return Cost(self.memory + other.memory, gpus)
@@ -47,38 +41,16 @@ class Cost:
 FREE = Cost()
 
 
-def _size_of(gpu: Gpu) -> int:
-    return (-(-(gpu.memory_mib or 0) // 1024) or _UNKNOWN_SIZE_GIB) * GIB
-
-
 def size_of(card: Card) -> int:
-    """Its memory, rounded up to whole Gi."""
-    return _size_of(card.gpu)
-
-
-def _fraction(share: Share) -> Fraction:
-    """Of the threads or seats of its GPU or MIG instance."""
-    if share.whole:
-        return Fraction(1)
-    threads = Fraction(share.compute_percent or 0, 100)
-    seats = Fraction(1, share.max_clients) if share.max_clients else Fraction(0)
-    return max(threads, seats) * share.clients
-
-
-def part_of(gpu: Gpu, share: Share) -> Fraction:
-    """How much of the GPU the share takes, by its memory or its compute, whichever is more."""
-    device = Fraction(share.mig.size, mig.slice_count(gpu)) if share.mig else Fraction(1)
-    booked = Fraction((share.memory_mib or 0) * share.clients * MIB, _size_of(gpu))
-    return min(device, max(booked, device * _fraction(share)))
+    return parts.size_of(card.gpu)
 
 
 @functools.lru_cache(maxsize=32768)
 def of_share(model: Card, share: Share) -> Cost:
-    # A parent claim pays for the whole GPU, and so its MIG instances pay nothing.
-    if share.role is Role.ADMIN or (share.family and share.role is Role.USE):
+    if not parts.is_charged(share):
         return FREE
     size = size_of(model)
-    memory = int(size * part_of(model.gpu, share))
+    memory = int(size * parts.part_of(model.gpu, share))
     return Cost(memory, {node_labels.type_key(model.site.gpu_type): memory * PARTS_PER_GPU // size})
 
 
@@ -93,24 +65,26 @@ def of_plan(plan: Plan) -> Cost:
 
 
 @functools.lru_cache(maxsize=32768)
-def _by_namespace(usage: Usage) -> Mapping[str, Cost]:
+def by_namespace(usage: Usage) -> Mapping[str, Cost]:
     found: dict[str, Cost] = {}
     for share in usage.held:
         found[share.namespace] = found.get(share.namespace, FREE) + of_share(usage.model, share)
     return found
 
 
-def between(before: NodeState | None, after: NodeState | None) -> dict[str, Cost]:
-    """How much more each namespace pays in one state of a node than in another."""
+def changed_usages(before: NodeState | None, after: NodeState | None) -> list[tuple[Usage, int]]:
+    """What is booked on the GPUs that differ: with -1 as it was, and with 1 as it is."""
     old, new = before.usages if before else (), after.usages if after else ()
     if len(old) == len(new):
         changed = [(one, other) for one, other in zip(old, new, strict=True) if one is not other]
         old, new = tuple(one for one, _ in changed), tuple(other for _, other in changed)
+    return [*((usage, -1) for usage in old), *((usage, 1) for usage in new)]
+
+
+def between(before: NodeState | None, after: NodeState | None) -> dict[str, Cost]:
+    """How much more each namespace pays in one state of a node than in another."""
     change: dict[str, Cost] = {}
-    for usage in old:
-        for namespace, cost in _by_namespace(usage).items():
-            change[namespace] = change.get(namespace, FREE) - cost
-    for usage in new:
-        for namespace, cost in _by_namespace(usage).items():
-            change[namespace] = change.get(namespace, FREE) + cost
+    for usage, sign in changed_usages(before, after):
+        for namespace, cost in by_namespace(usage).items():
+            change[namespace] = change.get(namespace, FREE) + cost * sign
     return {namespace: cost for namespace, cost in change.items() if cost != FREE}

@@ -55,7 +55,7 @@ class View:
         """By UID, the pods whose eviction the API server has refused, and until when they are safe."""
         self.vacating: set[str] = set()
         """The claims of evicted pods. A replacement that joined one would keep it from being freed."""
-        snapshot.on_booking = self.teams.on_booking
+        snapshot.booking_listeners.append(self.teams.on_booking)
 
     @property
     def version(self) -> int:

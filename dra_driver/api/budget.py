@@ -70,9 +70,10 @@ def _namespace(name: str) -> str:
     return name
 
 
-_ANY = WithJsonSchema({"type": "any"})
-Bytes = Annotated[int, BeforeValidator(_memory), _ANY]
-GpuParts = Annotated[int, BeforeValidator(_gpus), _ANY]
+Bytes = Annotated[int, BeforeValidator(_memory)]
+# No type of a CRD takes both 0.5 and "0.5".
+GpuParts = Annotated[int, BeforeValidator(_gpus), WithJsonSchema({"type": "any"})]
+Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": "integer"})]
 GpuType = Annotated[str, AfterValidator(check_gpu_type)]
 
 
@@ -83,7 +84,8 @@ class Guarantee(Input):
 class Limit(Input):
     memory: Bytes | None = Field(None, description="GPU memory, such as 320Gi.")
     gpus: dict[GpuType, GpuParts] | None = Field(
-        None, description="GPUs by gpuType. Shares count as fractions."
+        None,
+        description="A number of GPUs, such as 2 or 0.5, for each gpuType. Shares count as fractions.",
     )
 
     @model_validator(mode="after")
@@ -94,6 +96,8 @@ class Limit(Input):
 
 
 class BudgetSpec(Input):
+    """What one team is guaranteed, and what it may borrow."""
+
     namespaces: tuple[Annotated[str, AfterValidator(_namespace)], ...] = Field(
         description="The team's namespaces. Each belongs to one budget at most."
     )
@@ -102,7 +106,7 @@ class BudgetSpec(Input):
     weight: Annotated[int, Field(ge=1, le=MAX_WEIGHT), BeforeValidator(whole_number)] | None = (
         Field(None, description="Its part of what is lent, against other borrowers. 1 if unset.")
     )
-    min_runtime: Annotated[float, BeforeValidator(_seconds), _ANY] | None = Field(
+    min_runtime: Duration | None = Field(
         None, description="How long other teams leave its pods alone, such as 10m."
     )
 
@@ -175,6 +179,8 @@ class WaitingWorkload(Record):
 
 
 class Standing(Record):
+    """The figures of one namespace's team, and its workloads that wait."""
+
     version: int = Field(1, description="The version of this status format.")
     team: TeamFigures | None = None
     waiting: tuple[WaitingWorkload, ...] = Field((), description="The first ones, in order.")

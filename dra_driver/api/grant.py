@@ -64,8 +64,10 @@ class Grant(Record):
             return data | {"share": {"hardLimit": "Preferred", **data["share"]}}
         return data
 
-    def describe(self) -> str:
-        return f"{self.node}/{self.device}: {booking.describe(self.share)}"
+    def describe(self, index: int | None = None) -> str:
+        """With its GPU's index, it begins as `kubectl gpu list` names that GPU."""
+        device = self.device if index is None else f"{index} ({self.device})"
+        return f"{self.node}/{device}: {booking.describe(self.share)}"
 
 
 def _stored_grants(claim: Claim) -> list[dict[str, Any]]:

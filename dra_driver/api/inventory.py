@@ -59,6 +59,15 @@ class GpuCgpu(Record):
     max_instances: int
 
 
+class InstanceFault(Record):
+    """A MIG instance has raised an Xid, and its place is out of use."""
+
+    profile: str
+    start: int
+    xid: int
+    since: datetime
+
+
 class Gpu(Record):
     name: str
     uuid: str
@@ -77,6 +86,8 @@ class Gpu(Record):
     mig: Shared[Mig] | None = None
     cgpu: GpuCgpu | None = None
     problem: str | None = Field(None, description="Why the GPU is withdrawn.")
+    problem_since: datetime | None = Field(None, description="When it was withdrawn.")
+    instance_faults: tuple[InstanceFault, ...] = ()
     mps_problem: str | None = Field(None, description="Why the GPU takes no new MPS claims.")
     fixed_time_slice: bool = Field(False, description="The GPU has refused to set a time slice.")
     hard_limits: bool = Field(False, description="Each container's memory can be limited here.")
@@ -144,7 +155,12 @@ class Inventory(Record):
 
 
 class GpuNodeSpec(Record):
+    """What an administrator has set for one node's GPUs."""
+
     cordoned_gpus: tuple[str, ...] = Field((), description="UUIDs of GPUs that take no new claims.")
+    cordon_reasons: dict[str, str] | None = Field(
+        None, description="Why GPUs are cordoned, by UUID. It is a note for people."
+    )
     allowed_strategies: tuple[Mode, ...] | None = Field(
         None, description="What new claims may use on this node. Unset allows everything."
     )

@@ -74,6 +74,8 @@ class Input(Record):
 
 def printable(text: str) -> str:
     """Escapes control characters, so that users' text cannot drive a terminal or forge a line."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

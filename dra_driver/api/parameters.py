@@ -97,7 +97,8 @@ class TimeSlicingConfig(Input):
         None, description="Share the GPU with other claims, up to this many clients."
     )
     memory: Memory | None = Field(
-        None, description="A hard limit on each container's GPU memory. Needs driver R615 or later."
+        None,
+        description="A hard limit on each container's GPU memory, such as 8Gi. Needs driver R615.",
     )
 
     def fields(self) -> dict[str, Any]:
@@ -179,7 +180,9 @@ class Sharing(Input):
 
 class MigRequest(Input):
     profile: Profile | None = Field(None, description="A profile, such as 1g.10gb.")
-    memory: Memory | None = Field(None, description="Take the smallest profile that holds this.")
+    memory: Memory | None = Field(
+        None, description="Take the smallest profile that holds this much, such as 10Gi."
+    )
 
     @model_validator(mode="after")
     def _one_of(self) -> Self:

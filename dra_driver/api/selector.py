@@ -81,7 +81,7 @@ class _Pattern:
 
 class MemoryComparison(Input):
     value: Annotated[str, BeforeValidator(_as_text), _checked(parse_quantity)] = Field(
-        json_schema_extra={"type": "any"}
+        description="A quantity, such as 40Gi.", json_schema_extra={"type": "integer"}
     )
     operator: Operator
 
@@ -96,7 +96,8 @@ class MemoryComparison(Input):
 
 class VersionComparison(Input):
     value: Annotated[str, BeforeValidator(_as_text), _checked(parse_version)] = Field(
-        json_schema_extra={"type": "any"}
+        description="A version, as a number or as text, such as 7.5 or 550.54.15.",
+        json_schema_extra={"type": "any"},
     )
     operator: Operator
 
@@ -112,7 +113,7 @@ class VersionComparison(Input):
 class Selector(Input):
     """Each node of the tree holds exactly one property, or one list of further nodes."""
 
-    index: WholeNumber | None = None
+    index: WholeNumber | None = Field(None, description="A whole number: its index on its node.")
     uuid: str | None = None
     mig_enabled: StrictBool | None = None
     product_name: str | None = None

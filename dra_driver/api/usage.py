@@ -12,12 +12,24 @@ def total(amounts: Iterable[int | None]) -> int | None:
     return None if None in listed else sum(amount or 0 for amount in listed)
 
 
+class History(Record):
+    """Of one pod on one GPU, since the pod or its node's plugin started."""
+
+    seconds: int
+    idle_seconds: int
+    """For how long it has computed nothing, up to now."""
+    peak_memory_mib: int | None = None
+    usual_compute_percent: int | None = None
+    """It has used no more than this for 95 % of the time."""
+
+
 class PodUsage(Record):
     namespace: str
     name: str
     memory_mib: int | None = None
     compute_percent: int | None = None
     granted_mib: int | None = None
+    history: History | None = None
 
     @property
     def over_limit(self) -> bool:

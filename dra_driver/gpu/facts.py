@@ -67,6 +67,8 @@ class Process:
     memory_mib: int | None
     compute_percent: int | None
     gpu_instance_id: int | None
+    is_sampled: bool = False
+    """The driver samples compute on this GPU. It has no sample of a process that has done nothing."""
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ _DRA = "resource.k8s.io/v1"
 PODS = Resource("v1", "pods", Pod)
 NODES = Resource("v1", "nodes", objects.Node)
 NAMESPACES = Resource("v1", "namespaces", KubeObject)
+SERVICES = Resource("v1", "services", Unparsed)
 EVENTS = Resource("v1", "events", objects.Event)
 QUOTAS = Resource("v1", "resourcequotas", Unparsed)
 LIMIT_RANGES = Resource("v1", "limitranges", Unparsed)

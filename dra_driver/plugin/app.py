@@ -180,6 +180,9 @@ class Plugin:
         checkpoint, stored = self._host.checkpoint, self._publisher.stored
         published = stored.status if stored else Inventory()
         self._discovery.known = {gpu.uuid: gpu for gpu in published.gpus}
+        self._monitor.withdrawn_since = {
+            gpu.uuid: gpu.problem_since for gpu in published.gpus if gpu.problem_since
+        }
         if checkpoint.damage:
             log.warning("rebuilding the checkpoint", cause=checkpoint.damage)
             node = KubeObject(
@@ -196,9 +199,7 @@ class Plugin:
                 await anyio.sleep(2)
 
     async def run(self) -> None:
-        collector = metrics.NodeCollector(
-            self._flags.node_name, self._inventory, lambda: self._meter.usage
-        )
+        collector = metrics.NodeCollector(self._flags.node_name, self._inventory, self._meter)
         metrics.REGISTRY.register(collector)
         app = http.status_app(
             alive=self._not_alive, ready=self._not_ready, registry=metrics.REGISTRY

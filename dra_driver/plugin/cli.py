@@ -7,6 +7,7 @@ strategy, and shows whether the limits hold. Neither needs a cluster.
 import argparse
 import json
 import os
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -68,6 +69,7 @@ def open_host(flags: argparse.Namespace, folder: Path) -> tuple[Host, Discovery]
     driver_root = DriverRoot(flags.driver_root, flags.host_driver_root or flags.driver_root)
     boot_id = read_or_none(flags.proc_root / "sys/kernel/random/boot_id") or ""
     host = Host(
+        node_name=flags.node_name or socket.gethostname(),
         nvml=Nvml(driver_root),
         driver_root=driver_root,
         root=Root(flags.host_root, Path("/")),

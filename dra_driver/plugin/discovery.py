@@ -106,6 +106,7 @@ class Discovery:
         # The handles of a GPU that was lost stay dead after its repair.
         host.nvml.refresh(needed=bool(self.lost) or any(map(_is_lost, errors.values())))
         gpus = sorted(self.known.values(), key=lambda gpu: (gpu.index, gpu.uuid))
+        host.indexes.update({gpu.uuid: gpu.index for gpu in gpus})
         serving = found or any(gpu.problem is None for gpu in gpus)
         return Inventory(
             driver_version=system.driver_version,

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Collection
+from datetime import UTC, datetime
 
 import anyio
 import structlog
 
-from dra_driver.api.inventory import Gpu, Inventory
+from dra_driver.api.inventory import Gpu, InstanceFault, Inventory
 from dra_driver.api.share import MigPlacement
 from dra_driver.checkpoint import Faults
 from dra_driver.errors import NodeError
@@ -30,6 +31,10 @@ _SCAN_SECONDS = 5
 _XID_WAIT_MS = 1000
 
 
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(int(seconds), UTC)
+
+
 class HealthMonitor:
     """Xids are kept in the checkpoint, so that a plugin's restart does not bring a GPU back."""
 
@@ -41,6 +46,8 @@ class HealthMonitor:
         self._node_pods = node_pods
         self._harmless_xids = harmless_xids
         self._uvm = uvm.Loader(host)
+        self.withdrawn_since: dict[str, datetime] = {}
+        """By UUID. A plugin that restarts fills it from what it had published."""
         self.inventory = Inventory(problem="the plugin is starting")
         self.scanned = asyncio.Event()
         self.scanned_at = time.monotonic()
@@ -95,7 +102,7 @@ class HealthMonitor:
         gpus = tuple(map(self._judged, inventory.gpus))
         for gpu in gpus:
             if gpu.problem:
-                message = f"{gpu.name} is withdrawn: {gpu.problem}"
+                message = f"{self._host.name_of(gpu.uuid)} is withdrawn: {gpu.problem}"
                 self._node_pods.warn_on(gpu.uuid, "GpuUnhealthy", message)
         problem = inventory.problem
         if problem is None and not await self._uvm.ensure_loaded():
@@ -118,14 +125,31 @@ class HealthMonitor:
 
     def _judged(self, gpu: Gpu) -> Gpu:
         faults = self._host.checkpoint.state.faults.xids
-        if fault := faults.get(gpu.uuid):
-            return gpu.model_copy(update={"problem": f"it raised Xid {fault.xid}"})
-        if self._discovery.needs_recovery.get(gpu.uuid):
-            return gpu.model_copy(update={"problem": "the driver asks for its recovery"})
-        closed = [
-            f.instance for k, f in faults.items() if f.instance and health.gpu_of(k) == gpu.uuid
-        ]
-        return gpu.model_copy(update={"mig": gpu.mig.closing(closed)}) if gpu.mig else gpu
+        problem, fault = gpu.problem, faults.get(gpu.uuid)
+        if fault:
+            problem = f"it raised Xid {fault.xid}"
+        elif self._discovery.needs_recovery.get(gpu.uuid):
+            problem = "the driver asks for its recovery"
+        elif gpu.mig:
+            closed = {
+                f.instance: f
+                for k, f in faults.items()
+                if f.instance and health.gpu_of(k) == gpu.uuid
+            }
+            noted = tuple(
+                InstanceFault(
+                    profile=place.profile, start=place.start, xid=f.xid, since=_moment(f.at)
+                )
+                for place, f in closed.items()
+            )
+            gpu = gpu.model_copy(update={"mig": gpu.mig.closing(closed), "instance_faults": noted})
+        if problem is None:
+            self.withdrawn_since.pop(gpu.uuid, None)
+            return gpu
+        since = self.withdrawn_since.setdefault(
+            gpu.uuid, _moment(fault.at if fault else time.time())
+        )
+        return gpu.model_copy(update={"problem": problem, "problem_since": since})
 
     async def watch_xids(self) -> None:
         await self.scanned.wait()
@@ -146,15 +170,16 @@ class HealthMonitor:
 
     async def _on_xid(self, xid: Xid) -> None:
         uuid, instance = xid.gpu_uuid, await self._blamed_instance(xid)
+        name = self._host.name_of(uuid)
         log.warning("Xid", gpu=uuid, xid=xid.number, instance=xid.gpu_instance_id)
         if xid.number in self._harmless_xids:
             message = (
-                f"{uuid} reported Xid {xid.number}, an application's fault; the GPU stays in use"
+                f"{name} reported Xid {xid.number}, an application's fault; the GPU stays in use"
             )
             self._node_pods.warn_on(uuid, "GpuApplicationError", message, instance)
             return
         if instance:
-            message = f"its MIG instance on {uuid} is withdrawn: it raised Xid {xid.number}"
+            message = f"its MIG instance on {name} is withdrawn: it raised Xid {xid.number}"
             self._node_pods.warn_on(uuid, "GpuUnhealthy", message, instance)
         checkpoint = self._host.checkpoint
         fault = XidFault(xid=xid.number, at=time.time(), instance=instance)

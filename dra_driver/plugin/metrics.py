@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from dra_driver.api.inventory import Inventory, gpu_name
 from dra_driver.api.quantity import MIB
-from dra_driver.api.usage import UsageReport
+from dra_driver.plugin.usage_meter import UsageMeter
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -21,16 +21,16 @@ MPS_RESTARTS = Counter("gpu_dra_mps_restarts", "Restarts of MPS daemons.", regis
 
 
 class NodeCollector(Collector):
-    def __init__(
-        self, node: str, inventory: Callable[[], Inventory], usage: Callable[[], UsageReport]
-    ) -> None:
+    def __init__(self, node: str, inventory: Callable[[], Inventory], meter: UsageMeter) -> None:
         self._node = node
         self._inventory = inventory
-        self._usage = usage
+        self._meter = meter
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"gpu_dra_{name}", text, labels=["node", "gpu", *labels])
+            return GaugeMetricFamily(
+                f"gpu_dra_{name}", text, labels=["node", "gpu", "index", *labels]
+            )
 
         healthy = gauge("gpu_healthy", "0 while the GPU is withdrawn.", "uuid")
         memory = gauge("used_memory_bytes", "GPU memory in use.", "namespace", "pod")
@@ -39,10 +39,12 @@ class NodeCollector(Collector):
             "over_budget", "1 while a pod uses more memory than granted.", "namespace", "pod"
         )
         unowned = gauge("unowned_processes", "GPU processes that no claim owns.")
+        indexes = {}
         for gpu in self._inventory().gpus:
-            healthy.add_metric([self._node, gpu.name, gpu.uuid], gpu.problem is None)
-        for report in self._usage().gpus:
-            where = [self._node, gpu_name(report.uuid)]
+            index = indexes[gpu.uuid] = str(gpu.index)
+            healthy.add_metric([self._node, gpu.name, index, gpu.uuid], gpu.problem is None)
+        for report in (report for report in self._meter.usage.gpus if report.uuid in indexes):
+            where = [self._node, gpu_name(report.uuid), indexes[report.uuid]]
             if report.known:
                 unowned.add_metric(where, len(report.unowned))
             for pod in report.pods:
@@ -52,4 +54,18 @@ class NodeCollector(Collector):
                     over.add_metric(labels, pod.over_limit)
                 if pod.compute_percent is not None:
                     compute.add_metric(labels, pod.compute_percent / 100)
-        yield from (healthy, memory, compute, over, unowned)
+        yield from (healthy, memory, compute, over, unowned, *self._gpu_seconds())
+
+    def _gpu_seconds(self) -> Iterator[Metric]:
+        for name, counters in {
+            "used": self._meter.history.used,
+            "idle": self._meter.history.idle,
+        }.items():
+            family = CounterMetricFamily(
+                f"gpu_dra_{name}_gpu_seconds",
+                f"The {name} part of the GPU time that pods have held.",
+                labels=["node", "namespace", "model", "since"],
+            )
+            for labels, seconds in counters.totals().items():
+                family.add_metric([self._node, *labels], seconds)
+            yield family

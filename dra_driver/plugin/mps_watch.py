@@ -68,11 +68,12 @@ class MpsWatch:
             return
         restarted = {key for key, now in daemons.items() if _was_restarted(before.get(key), now)}
         metrics.MPS_RESTARTS.inc(len(restarted))
-        for pod, _, _, key in self._clients():
+        for pod, _, grant, key in self._clients():
             if key in restarted and pod.started:
                 message = (
-                    f"the MPS daemon of {key} was restarted with the same limits (restart "
-                    f"{daemons[key].restarts}); processes that were attached must start again"
+                    f"the MPS daemon of {self._host.name_of(grant.gpu_uuid)} was restarted with the "
+                    f"same limits (restart {daemons[key].restarts}); processes that were attached "
+                    "must start again"
                 )
                 self._node_pods.events.warn(pod, "MpsRestarted", message)
 

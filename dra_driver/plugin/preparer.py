@@ -58,7 +58,7 @@ class Preparer:
         if gpu is None or inventory.problem:
             raise TransientError(inventory.problem or f"{grant.gpu_uuid} is not on this node")
         if gpu.problem and grant.share.role is not Role.ADMIN:
-            raise TransientError(f"{gpu.name} is withdrawn: {gpu.problem}")
+            raise TransientError(f"{self._host.name_of(gpu.uuid)} is withdrawn: {gpu.problem}")
         return gpu
 
     def _refuse_overbooking(self, uid: str, claim: PreparedClaim) -> None:
@@ -73,8 +73,8 @@ class Preparer:
             if refusal := booking.conflict(gpu, held, grant.share):
                 holders = sorted({state.claims[key].key for key, _ in others}) or ["no other claim"]
                 raise TransientError(
-                    f"{grant.device} would be overbooked ({refusal.text}); it is held by "
-                    f"{', '.join(holders[:5])}"
+                    f"{self._host.name_of(gpu.uuid)} would be overbooked ({refusal.text}); "
+                    f"it is held by {', '.join(holders[:5])}"
                 )
 
     async def prepare(self, uid: str, claim: PreparedClaim) -> None:

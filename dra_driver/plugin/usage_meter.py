@@ -2,20 +2,25 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from dra_driver.api.booking.parts import part_of
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.pod import Pod
 from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import MigPlacement
+from dra_driver.api.share import MigPlacement, Role
 from dra_driver.api.usage import GpuUsage, PodUsage, UsageReport, total
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.facts import Process
 from dra_driver.plugin.node_pods import NodePods
+from dra_driver.plugin.usage_history import Sample, UsageHistory
 from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
 
@@ -37,6 +42,21 @@ def _steadied(published_mib: int, measured_mib: int) -> int:
     return -(-measured_mib // _STEP_MIB) * _STEP_MIB
 
 
+def _parts(gpu: Gpu, holders: Iterable[tuple[Pod, list[_Held]]]) -> dict[str, float]:
+    """By UID, how much of the GPU each pod holds. Pods that share a claim split its booking."""
+    sharers: dict[tuple[str, Grant], list[Pod]] = {}
+    for pod, held in holders:
+        for claim, grant in held:
+            if grant.share.role is Role.USE:
+                sharers.setdefault((claim.key, grant), []).append(pod)
+    found: defaultdict[str, float] = defaultdict(float)
+    for (key, grant), pods in sharers.items():
+        live = sum(pod.clients_of(key, grant.request) for pod in pods)
+        for pod in pods:
+            found[pod.metadata.uid] += part_of(gpu, grant.share.with_clients(live)) / len(pods)
+    return found
+
+
 class UsageMeter:
     def __init__(
         self,
@@ -51,6 +71,7 @@ class UsageMeter:
         self._changed = changed
         self._unowned: dict[str, _Unowned] = {}
         self.usage = UsageReport()
+        self.history = UsageHistory()
 
     def annotate(self, inventory: Inventory) -> Inventory:
         return inventory.model_copy(update={"gpus": tuple(map(self._annotated, inventory.gpus))})
@@ -64,22 +85,43 @@ class UsageMeter:
         return gpu.model_copy(update={"unowned_mib": found.mib, "mig": closed})
 
     async def measure(self) -> None:
-        self.usage = UsageReport(
-            gpus=tuple(await asyncio.gather(*map(self._measure, self._inventory().gpus)))
+        measured = await asyncio.gather(*map(self._measure, self._inventory().gpus))
+        self.history.add(
+            {(uid, gpu.uuid): sample for gpu, pods in measured for uid, sample in pods.items()},
+            time.time(),
         )
+        reports = []
+        for gpu, pods in measured:
+            usages = (
+                sample.usage.model_copy(update={"history": self.history.of((uid, gpu.uuid))})
+                for uid, sample in pods.items()
+            )
+            reports.append(gpu.model_copy(update={"pods": tuple(usages)}) if gpu.known else gpu)
+        self.usage = UsageReport(gpus=tuple(reports))
 
-    async def _measure(self, gpu: Gpu) -> GpuUsage:
+    async def _measure(self, gpu: Gpu) -> tuple[GpuUsage, dict[str, Sample]]:
+        """The GPU's own figures, and those of its pods by their UIDs."""
         state, processes = self._host.checkpoint.state, None
         if not gpu.problem:
             with contextlib.suppress(NodeError):
                 processes = await self._host.nvml.read(device.processes, gpu.uuid)
-        if processes is None:
-            return GpuUsage(uuid=gpu.uuid, known=False)
-        owners = {p.pid: self._node_pods.pod_uid_of(p.pid) for p in processes}
         holders: dict[str, tuple[Pod, list[_Held]]] = {}
         for pod, claim, grant in self._node_pods.holdings():
             if grant.gpu_uuid == gpu.uuid:
                 holders.setdefault(pod.metadata.uid, (pod, []))[1].append((claim, grant))
+        parts = _parts(gpu, holders.values())
+
+        def samples(processes_of: Callable[[str], list[Process] | None]) -> dict[str, Sample]:
+            return {
+                uid: Sample(
+                    self._of_pod(pod, gpu, held, processes_of(uid)), gpu.product_name, parts[uid]
+                )
+                for uid, (pod, held) in holders.items()
+            }
+
+        if processes is None:
+            return GpuUsage(uuid=gpu.uuid, known=False), samples(lambda _: None)
+        owners = {p.pid: self._node_pods.pod_uid_of(p.pid) for p in processes}
         # A pod that is gone from the API may still be ending.
         claims = [state.claims[uid] for uid, _ in state.grants_on(gpu.uuid)]
         owning = holders.keys() | {uid for claim in claims for uid in claim.pod_uids}
@@ -90,13 +132,22 @@ class UsageMeter:
         ]
         # Where a process cannot be traced at all, it is most likely that of a claim.
         await self._note(gpu, [p for p in strays if not claims or self._node_pods.can_trace(p.pid)])
-        pods = (
-            self._of_pod(pod, gpu, held, [p for p in processes if owners[p.pid] == uid])
-            for uid, (pod, held) in holders.items()
-        )
-        return GpuUsage(
-            uuid=gpu.uuid, pods=tuple(pods), unowned={p.pid: p.memory_mib for p in strays}
-        )
+        by_pod: dict[str | None, list[Process]] = {}
+        for process in self._with_idle_ones(processes):
+            by_pod.setdefault(owners[process.pid], []).append(process)
+        # A pod with no process is idle, unless a process that cannot be traced may be its own.
+        is_traced = all(self._node_pods.can_trace(p.pid) for p in strays)
+        report = GpuUsage(uuid=gpu.uuid, unowned={p.pid: p.memory_mib for p in strays})
+        return report, samples(lambda uid: by_pod.get(uid, [] if is_traced else None))
+
+    def _with_idle_ones(self, processes: list[Process]) -> list[Process]:
+        """No sample means no work, unless the driver may have put that work down to MPS's server."""
+        if any(p.compute_percent and self._node_pods.is_mps_server(p.pid) for p in processes):
+            return processes
+        return [
+            dataclasses.replace(p, compute_percent=p.compute_percent or 0) if p.is_sampled else p
+            for p in processes
+        ]
 
     async def _note(self, gpu: Gpu, strays: Sequence[Process]) -> None:
         before = self._unowned.get(gpu.uuid, _Unowned())
@@ -110,8 +161,9 @@ class UsageMeter:
             self._changed()
 
     def _of_pod(
-        self, pod: Pod, gpu: Gpu, held: Sequence[_Held], own: Sequence[Process]
+        self, pod: Pod, gpu: Gpu, held: Sequence[_Held], own: Sequence[Process] | None
     ) -> PodUsage:
+        """`own` is None if the pod's processes are not known."""
         limits = [
             grant.share.memory_mib
             and claim.container_mib(grant) * max(1, pod.clients_of(claim.key, grant.request))
@@ -120,14 +172,15 @@ class UsageMeter:
         usage = PodUsage(
             namespace=pod.metadata.namespace,
             name=pod.metadata.name,
-            memory_mib=total(process.memory_mib for process in own),
-            compute_percent=total(process.compute_percent for process in own),
+            memory_mib=None if own is None else total(process.memory_mib for process in own),
+            compute_percent=None if own is None else total(p.compute_percent for p in own),
             granted_mib=total(limits),
         )
         if usage.over_limit:
             message = (
                 f"its processes together use more than the {format_mib(usage.granted_mib or 0)} "
-                f"granted on {gpu.uuid}; MPS limits are per process, so run fewer or raise clients"
+                f"granted on {self._host.name_of(gpu.uuid)}; MPS limits are per process, so run "
+                "fewer or raise clients"
             )
             self._node_pods.events.warn(pod, "OverBudget", message)
         return usage

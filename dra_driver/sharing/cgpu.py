@@ -14,7 +14,9 @@ async def apply(host: Host, units: Sequence[Unit]) -> Edits:
     for unit in units:
         module = host.cgpu.settings(unit.gpu.minor)
         if module is None:
-            raise NodeError(f"{unit.gpu.name} is not under the cGPU module; install the module")
+            raise NodeError(
+                f"{host.name_of(unit.gpu.uuid)} is not under the cGPU module; install the module"
+            )
         if share.compute_percent is not None and module.policy not in rules.WEIGHTED_POLICIES:
             raise NodeError(
                 f"cGPU policy {module.policy} cannot enforce computePercentage; use 2 or 3"

@@ -18,7 +18,9 @@ async def ensure(host: Host, gpu_uuid: str, mode: int) -> None:
     if host.keeps_compute_mode or current == mode or (current is None and mode == DEFAULT):
         return
     if current is None:
-        raise NodeError(f"{gpu_uuid} has no compute mode, so clients could bypass MPS")
+        raise NodeError(
+            f"{host.name_of(gpu_uuid)} has no compute mode, so clients could bypass MPS"
+        )
     if host.checkpoint.changes(gpu_uuid).compute_mode_before is None:
         host.checkpoint.note(gpu_uuid, compute_mode_before=current)
     try:
@@ -28,7 +30,7 @@ async def ensure(host: Host, gpu_uuid: str, mode: int) -> None:
             raise NodeError(f"the GPU refuses to change its compute mode: {error}") from error
         raise
     if await host.nvml.read(device.compute_mode, gpu_uuid) != mode:
-        raise NodeError(f"{gpu_uuid} did not take compute mode {mode}")
+        raise NodeError(f"{host.name_of(gpu_uuid)} did not take compute mode {mode}")
 
 
 async def restore(host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:

@@ -46,10 +46,10 @@ async def unit_for(host: Host, grant: Grant, gpu: Gpu) -> Unit:
     wanted, placement = _wanted_mode(grant), grant.share.mig
     if gpu.mig is None or wanted is None:
         if placement:
-            raise NodeError(f"{gpu.name} no longer supports MIG")
+            raise NodeError(f"{host.name_of(gpu.uuid)} no longer supports MIG")
         return Unit(grant, gpu)
     if not wanted and (cause := host.stuck_migs.get(gpu.uuid)):
-        raise TransientError(f"{gpu.name} cannot leave MIG mode yet: {cause}")
+        raise TransientError(f"{host.name_of(gpu.uuid)} cannot leave MIG mode yet: {cause}")
     state = await _state(host, gpu)
     # A GPU that is stuck in MIG mode is granted whole only to a claim that asked for just that.
     stuck = state.enabled and (not gpu.mig.switchable or bool(gpu.mig.instances))
@@ -65,14 +65,16 @@ async def unit_for(host: Host, grant: Grant, gpu: Gpu) -> Unit:
 async def _state(host: Host, gpu: Gpu) -> MigState:
     state = await host.nvml.read(calls.state, gpu.uuid)
     if state is None:
-        raise TransientError(f"{gpu.name} does not report its MIG mode")
+        raise TransientError(f"{host.name_of(gpu.uuid)} does not report its MIG mode")
     return state
 
 
 async def _switch(host: Host, gpu: Gpu, enabled: bool) -> None:
     # Merely trying can leave an A100 needing a reset.
     if gpu.mig is None or not gpu.mig.switchable:
-        raise NodeError(f"MIG mode is off on {gpu.name}, and only an administrator can switch it")
+        raise NodeError(
+            f"MIG mode is off on {host.name_of(gpu.uuid)}, and only an administrator can switch it"
+        )
     if host.checkpoint.changes(gpu.uuid).mig_mode_before is None:
         host.checkpoint.note(gpu.uuid, mig_mode_before=not enabled)
     try:
@@ -84,7 +86,9 @@ async def _switch(host: Host, gpu: Gpu, enabled: bool) -> None:
     with contextlib.suppress(NvmlError):
         await host.nvml.change(calls.set_mig_mode, gpu.uuid, not enabled)
     host.checkpoint.note_faults(unswitchable=(*host.checkpoint.state.faults.unswitchable, gpu.uuid))
-    raise NodeError(f"{gpu.name} did not change its MIG mode, and will not be switched again")
+    raise NodeError(
+        f"{host.name_of(gpu.uuid)} did not change its MIG mode, and will not be switched again"
+    )
 
 
 async def _instance(host: Host, gpu: Gpu, state: MigState, placement: MigPlacement) -> Instance:
@@ -96,14 +100,18 @@ async def _instance(host: Host, gpu: Gpu, state: MigState, placement: MigPlaceme
     ours = host.checkpoint.changes(gpu.uuid).instances
     if placement not in ours:
         if any(placement.overlaps(placement_of(other)) for other in state.instances):
-            raise TransientError(f"the place for {placement.profile} on {gpu.name} is taken")
+            raise TransientError(
+                f"the place for {placement.profile} on {host.name_of(gpu.uuid)} is taken"
+            )
         host.checkpoint.note(gpu.uuid, instances=(*ours, placement))
     if found is None or found.uuid is None:
         arguments = (gpu.uuid, placement.profile, placement.start, placement.size)
         await host.nvml.change(calls.create_instance, *arguments)
         found = _instance_at(await _state(host, gpu), placement)
     if found is None or found.uuid is None:
-        raise TransientError(f"the new {placement.profile} instance on {gpu.name} did not appear")
+        raise TransientError(
+            f"the new {placement.profile} instance on {host.name_of(gpu.uuid)} did not appear"
+        )
     return found
 
 

@@ -19,6 +19,7 @@ from dra_driver.mps_supervisor.client import SupervisorClient
 class Host:
     """The means to act on this node."""
 
+    node_name: str
     nvml: Nvml
     driver_root: DriverRoot
     root: Root
@@ -40,6 +41,13 @@ class Host:
     """By GPU UUID: why a daemon or a setting could not be undone. No claim can use such a GPU."""
     stuck_migs: dict[str, str] = field(default_factory=dict)
     """By GPU UUID: why an instance or MIG mode could not be undone. Its other places still serve."""
+    indexes: dict[str, int] = field(default_factory=dict)
+    """By GPU UUID: its index when it was last seen."""
+
+    def name_of(self, gpu_uuid: str) -> str:
+        """As `kubectl gpu list` names it, for messages."""
+        index = self.indexes.get(gpu_uuid)
+        return gpu_uuid if index is None else f"{self.node_name}/{index}"
 
 
 @dataclass(frozen=True)

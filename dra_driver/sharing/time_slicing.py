@@ -43,7 +43,8 @@ async def apply(host: Host, units: Sequence[Unit]) -> Edits:
                 host.checkpoint.note(unit.gpu.uuid, time_slice_set=True)
                 if not await _set(host, unit.gpu.uuid, level):
                     raise NodeError(
-                        f"{unit.gpu.name} cannot set a time slice ({_REFUSAL}); leave timeSlice out"
+                        f"{host.name_of(unit.gpu.uuid)} cannot set a time slice ({_REFUSAL}); "
+                        "leave timeSlice out"
                     )
     return Edits()
 

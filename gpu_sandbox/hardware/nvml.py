@@ -167,8 +167,9 @@ class _OnGpu:
         self._list([], count, array)
 
     def DeviceGetProcessUtilization(self, array: Any, count: Any, since: Any) -> None:
+        # nvml.h promises a sample only of a process that has been busy.
         samples = [
-            {"pid": p["pid"], "smUtil": p["busy"]} for p in self.gpu["processes"] if "busy" in p
+            {"pid": p["pid"], "smUtil": p["busy"]} for p in self.gpu["processes"] if p.get("busy")
         ]
         if not samples and "empty-samples" in self.state["faults"]:
             return  # as NVIDIA's own mock does; nvml.h says NOT_FOUND

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 
+from controller.report.gpus import describe_unowned
 from dra_driver.api import names, resource_names
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.model import InputError, some
@@ -15,7 +16,6 @@ from kubectl_gpu import text
 from kubectl_gpu.doctor import autoscalers, queues
 from kubectl_gpu.doctor.finding import Finding
 from kubectl_gpu.session import Session
-from kubectl_gpu.views import describe_unowned
 
 _BEFORE_INSTALL = ("Kubernetes version", "CDI", "rival drivers", autoscalers.CHECK)
 _AFTER_INSTALL = (

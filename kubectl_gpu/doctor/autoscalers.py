@@ -89,7 +89,7 @@ async def read(
     standings = await session.visible(resources.STANDINGS) if own_class else []
     return Facts(
         autoscaler.installed_with(own_class),
-        own_class.metadata.annotations.get(f"{names.GROUP}/allocator") if own_class else None,
+        own_class.metadata.annotations.get(names.ALLOCATOR) if own_class else None,
         nodes,
         gpu_nodes,
         found,

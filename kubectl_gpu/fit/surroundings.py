@@ -30,7 +30,7 @@ def installation_of(classes: dict[str, DeviceClass]) -> Installation:
     annotations = classes[names.GPU_CLASS].metadata.annotations
     values: dict[str, Any] = json.loads(annotations.get(names.INSTALLED_WITH, "{}"))
     sharing, scheduling = values.get("sharing") or {}, values.get("scheduling") or {}
-    is_scheduler = annotations.get(f"{names.GROUP}/allocator") == "scheduler"
+    is_scheduler = annotations.get(names.ALLOCATOR) == "scheduler"
     policy = Policy(
         sharing.get("defaultMpsScope", Policy.default_mps_scope),
         sharing.get("allowClusterScope", Policy.allow_cluster_scope),

@@ -1,6 +1,5 @@
 """Where a waiting pod stands in line, and who has the room that it needs."""
 
-from dra_driver.api import devices
 from dra_driver.api.budget import MAX_LISTED, WaitingWorkload
 from dra_driver.api.pod import Pod
 from kubectl_gpu import budgets
@@ -12,9 +11,7 @@ _MAX_HOLDERS = 16
 async def _holders(session: Session, entry: WaitingWorkload) -> list[str]:
     """The pods on the GPUs that it is nearest to getting. Only those who may see all claims get them."""
     holders = await session.holders()
-    there = (
-        h for h in holders if h.node == entry.node and devices.gpu_name_of(h.device) in entry.gpus
-    )
+    there = (h for h in holders if h.node == entry.node and h.gpu_name in entry.gpus)
     return list(dict.fromkeys(holder.label for holder in there))
 
 

@@ -80,6 +80,23 @@ def set_compute_mode(uuid: str, mode: int) -> None:
     nv.nvmlDeviceSetComputeMode(handle(uuid), mode)
 
 
+def _busy_percents(gpu: Any) -> dict[int, int] | None:
+    """By pid, for the processes that have computed lately. None where the driver does not tell."""
+
+    def samples() -> Any:
+        try:
+            return nv.nvmlDeviceGetProcessUtilization(gpu, 0)
+        except nv.NVMLError as error:
+            # pynvml raises even for success, when a query has no samples.
+            if error.value in (nv.NVML_ERROR_NOT_FOUND, nv.NVML_SUCCESS):
+                return []
+            raise
+
+    if (found := optional(samples)) is None:
+        return None
+    return {sample.pid: sample.smUtil for sample in sorted(found, key=lambda s: s.timeStamp)}
+
+
 def processes(uuid: str) -> list[Process] | None:
     """None where the driver does not tell. So is each figure that it does not report."""
     gpu = handle(uuid)
@@ -88,14 +105,14 @@ def processes(uuid: str) -> list[Process] | None:
         return None
     graphics = optional(nv.nvmlDeviceGetGraphicsRunningProcesses, gpu) or []
     clients = optional(nv.nvmlDeviceGetMPSComputeRunningProcesses, gpu) or []
-    samples = optional(nv.nvmlDeviceGetProcessUtilization, gpu, 0) or []
-    busy = {sample.pid: sample.smUtil for sample in sorted(samples, key=lambda s: s.timeStamp)}
+    busy = _busy_percents(gpu)
     return [
         Process(
             pid=process.pid,
             memory_mib=None if process.usedGpuMemory is None else process.usedGpuMemory // MIB,
-            compute_percent=busy.get(process.pid),
+            compute_percent=busy.get(process.pid) if busy else None,
             gpu_instance_id=library.instance_id(getattr(process, "gpuInstanceId", None)),
+            is_sampled=busy is not None,
         )
         for process in {process.pid: process for process in [*graphics, *native, *clients]}.values()
     ]

@@ -20,8 +20,6 @@ _ABSENT = (
     nv.NVML_ERROR_NOT_FOUND,
     nv.NVML_ERROR_NO_PERMISSION,
     nv.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
-    # pynvml raises even this, when a query for samples succeeds with none.
-    nv.NVML_SUCCESS,
 )
 
 handles: dict[str, Any] = {}

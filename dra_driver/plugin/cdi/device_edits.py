@@ -43,7 +43,9 @@ def _graphics_nodes(host: Host, bus_id: str | None) -> Iterator[Json]:
 def _device_nodes(host: Host, unit: Unit) -> list[Json]:
     uvm = device_numbers.of_uvm(host.proc_root)
     if unit.gpu.minor is None or not uvm:
-        raise TransientError(f"{unit.gpu.name} has no minor number, or nvidia-uvm is not loaded")
+        raise TransientError(
+            f"{host.name_of(unit.gpu.uuid)} has no minor number, or nvidia-uvm is not loaded"
+        )
     numbers = (*device_numbers.of_gpu(unit.gpu.minor), *uvm)
     nodes = [_existing(host, number.name) or _by_number(number) for number in numbers]
     if modeset := _existing(host, "nvidia-modeset"):

@@ -23,6 +23,7 @@ metadata:
   name: {{ . }}.nvidia.com
   annotations:
     gpu.resource.nvidia.com/allocator: {{ $.Values.allocator }}
+    gpu.resource.nvidia.com/version: {{ $.Chart.AppVersion | quote }}
     # For `kubectl gpu fit`, which has to decide as the controller does, and for `doctor`.
     gpu.resource.nvidia.com/installed-with: {{ pick $.Values "allocator" "tolerationKey" "sharing" "scheduling" "autoscaler" "translate" | toJson | quote }}
 spec:

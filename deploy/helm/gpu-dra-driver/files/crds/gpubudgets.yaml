@@ -18,9 +18,11 @@ spec:
     storage: true
     schema:
       openAPIV3Schema:
+        description: What one team is guaranteed, and what it may borrow.
         type: object
         properties:
           spec:
+            description: What one team is guaranteed, and what it may borrow.
             type: object
             required:
             - namespaces
@@ -36,7 +38,9 @@ spec:
                 properties:
                   memory:
                     description: GPU memory, such as 160Gi.
-                    x-kubernetes-preserve-unknown-fields: true
+                    type: string
+                    format: int-or-string
+                    x-kubernetes-int-or-string: true
                     nullable: true
                 x-kubernetes-preserve-unknown-fields: true
                 nullable: true
@@ -46,10 +50,12 @@ spec:
                 properties:
                   memory:
                     description: GPU memory, such as 320Gi.
-                    x-kubernetes-preserve-unknown-fields: true
+                    type: string
+                    format: int-or-string
+                    x-kubernetes-int-or-string: true
                     nullable: true
                   gpus:
-                    description: GPUs by gpuType. Shares count as fractions.
+                    description: A number of GPUs, such as 2 or 0.5, for each gpuType. Shares count as fractions.
                     type: object
                     additionalProperties:
                       x-kubernetes-preserve-unknown-fields: true
@@ -58,14 +64,18 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
                 nullable: true
               weight:
-                description: Its part of what is lent, against other borrowers. 1 if unset.
+                description: A whole number from 1 to 1000. Its part of what is lent, against other borrowers. 1 if unset.
+                type: string
                 minimum: 1
                 maximum: 1000
+                format: int-or-string
                 x-kubernetes-int-or-string: true
                 nullable: true
               minRuntime:
                 description: How long other teams leave its pods alone, such as 10m.
-                x-kubernetes-preserve-unknown-fields: true
+                type: string
+                format: int-or-string
+                x-kubernetes-int-or-string: true
                 nullable: true
             x-kubernetes-preserve-unknown-fields: true
           status:

@@ -18,6 +18,7 @@ spec:
     storage: true
     schema:
       openAPIV3Schema:
+        description: Which GPUs a claim wants, and how it shares them.
         type: object
         properties:
           spec:
@@ -25,9 +26,11 @@ spec:
             type: object
             properties:
               count:
-                description: Must agree with the request's count.
+                description: A whole number from 1 to 32. Must agree with the request's count.
+                type: string
                 minimum: 1
                 maximum: 32
+                format: int-or-string
                 x-kubernetes-int-or-string: true
                 nullable: true
               gpuType:
@@ -39,6 +42,9 @@ spec:
                 type: object
                 properties:
                   index:
+                    description: 'A whole number: its index on its node.'
+                    type: string
+                    format: int-or-string
                     x-kubernetes-int-or-string: true
                     nullable: true
                   uuid:
@@ -63,7 +69,10 @@ spec:
                     - operator
                     properties:
                       value:
-                        x-kubernetes-preserve-unknown-fields: true
+                        description: A quantity, such as 40Gi.
+                        type: string
+                        format: int-or-string
+                        x-kubernetes-int-or-string: true
                       operator:
                         type: string
                         enum:
@@ -81,6 +90,7 @@ spec:
                     - operator
                     properties:
                       value:
+                        description: A version, as a number or as text, such as 7.5 or 550.54.15.
                         x-kubernetes-preserve-unknown-fields: true
                       operator:
                         type: string
@@ -97,6 +107,7 @@ spec:
                     required: *id001
                     properties:
                       value:
+                        description: A version, as a number or as text, such as 7.5 or 550.54.15.
                         x-kubernetes-preserve-unknown-fields: true
                       operator:
                         type: string
@@ -108,6 +119,7 @@ spec:
                     required: *id001
                     properties:
                       value:
+                        description: A version, as a number or as text, such as 7.5 or 550.54.15.
                         x-kubernetes-preserve-unknown-fields: true
                       operator:
                         type: string
@@ -120,6 +132,7 @@ spec:
                     required: *id001
                     properties:
                       value:
+                        description: A version, as a number or as text, such as 7.5 or 550.54.15.
                         x-kubernetes-preserve-unknown-fields: true
                       operator:
                         type: string
@@ -151,7 +164,9 @@ spec:
                     type: string
                     nullable: true
                   memory:
-                    description: Take the smallest profile that holds this.
+                    description: Take the smallest profile that holds this much, such as 10Gi.
+                    type: string
+                    format: int-or-string
                     x-kubernetes-int-or-string: true
                     nullable: true
                 x-kubernetes-preserve-unknown-fields: true
@@ -190,26 +205,34 @@ spec:
                     type: object
                     properties:
                       defaultActiveThreadPercentage:
-                        description: The share of the GPU's threads that each client process may use.
+                        description: A whole number from 1 to 100. The share of the GPU's threads that each client process may use.
+                        type: string
                         minimum: 1
                         maximum: 100
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                       defaultPinnedDeviceMemoryLimit:
                         description: The GPU memory that each client process may use, such as 10Gi.
+                        type: string
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                       defaultPerDevicePinnedMemoryLimit:
                         description: Overrides the memory limit, by position among the claim's GPUs or UUID.
                         type: object
                         additionalProperties:
+                          type: string
+                          format: int-or-string
                           x-kubernetes-int-or-string: true
                           nullable: true
                         nullable: true
                       clients:
-                        description: Book the limits for at least this many clients.
+                        description: A whole number from 1 to 48. Book the limits for at least this many clients.
+                        type: string
                         minimum: 1
                         maximum: 48
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
@@ -225,13 +248,17 @@ spec:
                         - Medium
                         - Long
                       maxClients:
-                        description: Share the GPU with other claims, up to this many clients.
+                        description: A whole number from 1 to 1000. Share the GPU with other claims, up to this many clients.
+                        type: string
                         minimum: 1
                         maximum: 1000
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                       memory:
-                        description: A hard limit on each container's GPU memory. Needs driver R615 or later.
+                        description: A hard limit on each container's GPU memory, such as 8Gi. Needs driver R615.
+                        type: string
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                     x-kubernetes-preserve-unknown-fields: true
@@ -241,12 +268,16 @@ spec:
                     properties:
                       memory:
                         description: The memory of each container on each GPU, in whole Gi.
+                        type: string
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                       computePercentage:
-                        description: The compute share of each container. Needs cGPU policy 2 or 3.
+                        description: A whole number from 1 to 100. The compute share of each container. Needs cGPU policy 2 or 3.
+                        type: string
                         minimum: 1
                         maximum: 100
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                     x-kubernetes-preserve-unknown-fields: true

@@ -18,15 +18,22 @@ spec:
     storage: true
     schema:
       openAPIV3Schema:
+        description: What an administrator has set for one node's GPUs.
         type: object
         properties:
           spec:
+            description: What an administrator has set for one node's GPUs.
             type: object
             properties:
               cordonedGpus:
                 description: UUIDs of GPUs that take no new claims.
                 type: array
                 items:
+                  type: string
+              cordonReasons:
+                description: Why GPUs are cordoned, by UUID. It is a note for people.
+                type: object
+                additionalProperties:
                   type: string
               allowedStrategies:
                 description: What new claims may use on this node. Unset allows everything.
@@ -183,6 +190,28 @@ spec:
                     problem:
                       description: Why the GPU is withdrawn.
                       type: string
+                    problemSince:
+                      description: When it was withdrawn.
+                      type: string
+                    instanceFaults:
+                      type: array
+                      items:
+                        description: A MIG instance has raised an Xid, and its place is out of use.
+                        type: object
+                        required:
+                        - profile
+                        - start
+                        - xid
+                        - since
+                        properties:
+                          profile:
+                            type: string
+                          start:
+                            type: integer
+                          xid:
+                            type: integer
+                          since:
+                            type: string
                     mpsProblem:
                       description: Why the GPU takes no new MPS claims.
                       type: string

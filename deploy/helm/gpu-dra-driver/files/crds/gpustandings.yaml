@@ -18,9 +18,11 @@ spec:
     storage: true
     schema:
       openAPIV3Schema:
+        description: The figures of one namespace's team, and its workloads that wait.
         type: object
         properties:
           status:
+            description: The figures of one namespace's team, and its workloads that wait.
             type: object
             properties:
               version:

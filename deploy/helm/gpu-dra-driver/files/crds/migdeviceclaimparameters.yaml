@@ -18,6 +18,7 @@ spec:
     storage: true
     schema:
       openAPIV3Schema:
+        description: A MIG instance, in the classic form.
         type: object
         properties:
           spec:
@@ -60,26 +61,34 @@ spec:
                     type: object
                     properties:
                       defaultActiveThreadPercentage:
-                        description: The share of the GPU's threads that each client process may use.
+                        description: A whole number from 1 to 100. The share of the GPU's threads that each client process may use.
+                        type: string
                         minimum: 1
                         maximum: 100
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                       defaultPinnedDeviceMemoryLimit:
                         description: The GPU memory that each client process may use, such as 10Gi.
+                        type: string
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                       defaultPerDevicePinnedMemoryLimit:
                         description: Overrides the memory limit, by position among the claim's GPUs or UUID.
                         type: object
                         additionalProperties:
+                          type: string
+                          format: int-or-string
                           x-kubernetes-int-or-string: true
                           nullable: true
                         nullable: true
                       clients:
-                        description: Book the limits for at least this many clients.
+                        description: A whole number from 1 to 48. Book the limits for at least this many clients.
+                        type: string
                         minimum: 1
                         maximum: 48
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
@@ -95,13 +104,17 @@ spec:
                         - Medium
                         - Long
                       maxClients:
-                        description: Share the GPU with other claims, up to this many clients.
+                        description: A whole number from 1 to 1000. Share the GPU with other claims, up to this many clients.
+                        type: string
                         minimum: 1
                         maximum: 1000
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                       memory:
-                        description: A hard limit on each container's GPU memory. Needs driver R615 or later.
+                        description: A hard limit on each container's GPU memory, such as 8Gi. Needs driver R615.
+                        type: string
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                     x-kubernetes-preserve-unknown-fields: true
@@ -111,12 +124,16 @@ spec:
                     properties:
                       memory:
                         description: The memory of each container on each GPU, in whole Gi.
+                        type: string
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                       computePercentage:
-                        description: The compute share of each container. Needs cGPU policy 2 or 3.
+                        description: A whole number from 1 to 100. The compute share of each container. Needs cGPU policy 2 or 3.
+                        type: string
                         minimum: 1
                         maximum: 100
+                        format: int-or-string
                         x-kubernetes-int-or-string: true
                         nullable: true
                     x-kubernetes-preserve-unknown-fields: true

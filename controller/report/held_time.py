@@ -1,0 +1,70 @@
+"""Counts the GPU time that is held during one term.
+
+A term knows nothing of the one before. It tells for how long it has counted, and what was held when
+it began, and from these two a reader fills the gap that a failover leaves.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from controller.placement.state import NodeState
+from controller.report.series import Family
+from controller.scheduling import costs
+from controller.scheduling.view import View
+from dra_driver import gpu_seconds
+from dra_driver.api.budget import PARTS_PER_GPU
+from dra_driver.clock import Clock
+from dra_driver.gpu_seconds import GpuSeconds, Labels
+
+_LABELS = ("team", "namespace", "model", "since")
+
+
+class HeldTime:
+    """It follows the snapshot's bookings, so a step costs nothing for the nodes that are as before."""
+
+    def __init__(self, view: View, clock: Clock) -> None:
+        self._view = view
+        self._clock = clock
+        self._parts: defaultdict[tuple[str, str], int] = defaultdict(int)
+        """By namespace and model, in millionths of a GPU."""
+        self._held = GpuSeconds()
+        self._inherited: Mapping[Labels, float] = {}
+        self._since = ""
+        self._began = self._counted_until = 0.0
+        view.snapshot.booking_listeners.append(self._on_booking)
+
+    def _on_booking(self, before: NodeState | None, after: NodeState | None) -> None:
+        for usage, sign in costs.changed_usages(before, after):
+            for namespace, cost in costs.by_namespace(usage).items():
+                key = (namespace, usage.model.gpu.product_name)
+                self._parts[key] += sign * sum(cost.gpus.values())
+                if not self._parts[key]:
+                    del self._parts[key]
+
+    def _gpus(self) -> dict[Labels, float]:
+        return {
+            (self._view.teams.of(namespace).name, namespace, model): parts / PARTS_PER_GPU
+            for (namespace, model), parts in self._parts.items()
+        }
+
+    def count(self) -> None:
+        """Takes what is held now to have been held since the last call. The first begins the term."""
+        now, moment, gpus = self._clock.now(), self._clock.wall().timestamp(), self._gpus()
+        if not self._since:
+            self._since = gpu_seconds.stamp(moment)
+            self._inherited = {(*labels, self._since): amount for labels, amount in gpus.items()}
+            self._began = self._counted_until = now
+        self._held.add(gpus, now - self._counted_until, moment)
+        self._counted_until = now
+
+    def families(self) -> list[Family]:
+        counted: dict[Labels, float] = {(self._since,): self._counted_until - self._began}
+        return [
+            Family(
+                "held_gpu_seconds_total", "GPU time held by claims.", _LABELS, self._held.totals()
+            ),
+            Family(
+                "counted_seconds_total", "How long this leader has counted.", ("since",), counted
+            ),
+            Family("inherited_gpus", "What was held when it began.", _LABELS, self._inherited),
+        ]

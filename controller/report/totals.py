@@ -1,0 +1,53 @@
+"""Sums over GPUs, for `kubectl gpu list` and the console."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from controller.report.gpus import GpuView
+
+
+@dataclass
+class Totals:
+    """Each GPU counts as exactly one of in use, idle and closed."""
+
+    gpus: int = 0
+    in_use: int = 0
+    idle: int = 0
+    closed: int = 0
+    """Those that take no new claims, whether or not they still have some."""
+    booked_gpus: float = 0
+    memory_mib: int = 0
+    booked_mib: int = 0
+
+    def add(self, view: GpuView) -> None:
+        self.gpus += 1
+        if view.barred:
+            self.closed += 1
+        elif view.shares or view.strategy == "unowned":
+            self.in_use += 1
+        else:
+            self.idle += 1
+        self.booked_gpus += view.load
+        self.memory_mib += view.gpu.bookable_mib
+        self.booked_mib += view.booked_mib
+
+    def to_json(self) -> dict[str, float]:
+        return {
+            "gpus": self.gpus,
+            "inUse": self.in_use,
+            "idle": self.idle,
+            "closed": self.closed,
+            "bookedGpus": round(self.booked_gpus, 3),
+            "memoryMib": self.memory_mib,
+            "bookedMemoryMib": self.booked_mib,
+        }
+
+
+def add_up(views: Iterable[GpuView]) -> tuple[dict[str, Totals], Totals]:
+    """By product name, in order, and of them all."""
+    by_model, overall = defaultdict[str, Totals](Totals), Totals()
+    for view in views:
+        by_model[view.gpu.product_name].add(view)
+        overall.add(view)
+    return dict(sorted(by_model.items())), overall

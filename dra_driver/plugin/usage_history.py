@@ -1,0 +1,83 @@
+"""What the measurements of a node's pods come to over time."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from dra_driver.api.usage import History, PodUsage
+from dra_driver.gpu_seconds import GpuSeconds, Labels
+
+# One measurement says nothing of a longer time, as when the GPU has not answered in between.
+_MAX_STEP_SECONDS = 10
+_USUAL = 0.95
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One pod on one GPU, at one moment."""
+
+    usage: PodUsage
+    model: str
+    part: float
+    """How much of the GPU it holds."""
+
+
+@dataclass
+class _Record:
+    seconds: float = 0
+    idle_seconds: float = 0
+    peak_mib: int | None = None
+    seconds_at: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
+    """By percentage of the GPU's compute."""
+
+    def add(self, usage: PodUsage, seconds: float) -> None:
+        self.seconds += seconds
+        self.idle_seconds = self.idle_seconds + seconds if usage.compute_percent == 0 else 0
+        if usage.memory_mib is not None:
+            self.peak_mib = max(self.peak_mib or 0, usage.memory_mib)
+        if usage.compute_percent is not None:
+            self.seconds_at[usage.compute_percent] += seconds
+
+    def usual_percent(self) -> int | None:
+        """Time that was not measured counts as more than any other, so it can hide no load."""
+        percents = sorted(self.seconds_at)
+        so_far = itertools.accumulate(self.seconds_at[percent] for percent in percents)
+        reached = zip(percents, so_far, strict=True)
+        return next((p for p, seconds in reached if seconds >= _USUAL * self.seconds), None)
+
+
+class UsageHistory:
+    """It lives in memory only, so a pod's history begins again when the plugin restarts."""
+
+    def __init__(self) -> None:
+        self._records: dict[tuple[str, str], _Record] = {}
+        self._measured_at: float | None = None
+        self.used, self.idle = GpuSeconds(), GpuSeconds()
+        """By namespace and model."""
+
+    def add(self, samples: Mapping[tuple[str, str], Sample], now: float) -> None:
+        """`samples` has every pod that holds a GPU, by the UID of the one and UUID of the other."""
+        seconds = min(_MAX_STEP_SECONDS, max(0, now - (self._measured_at or now)))
+        self._measured_at = now
+        self._records = {key: self._records.get(key) or _Record() for key in samples}
+        used, idle = defaultdict[Labels, float](float), defaultdict[Labels, float](float)
+        for key, sample in samples.items():
+            self._records[key].add(sample.usage, seconds)
+            if (percent := sample.usage.compute_percent) is not None:
+                # A share can compute more than it holds while its neighbours rest.
+                busy = min(sample.part, percent / 100)
+                labels = (sample.usage.namespace, sample.model)
+                used[labels] += busy
+                idle[labels] += sample.part - busy
+        self.used.add(used, seconds, now)
+        self.idle.add(idle, seconds, now)
+
+    def of(self, key: tuple[str, str]) -> History:
+        record = self._records[key]
+        return History(
+            seconds=int(record.seconds),
+            idle_seconds=int(record.idle_seconds),
+            peak_memory_mib=record.peak_mib,
+            usual_compute_percent=record.usual_percent(),
+        )
