@@ -7,7 +7,7 @@ KUBERNETES ?= 1.37.2
 # Tests mostly wait for a kubelet, so two files run at once. A file's tests share a cluster, in order.
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
-.PHONY: setup demo lint test test-slow test-upstream soak bench generate lock
+.PHONY: setup demo demo-ui lint test test-slow test-upstream soak bench generate lock
 
 # Where Python may not write bytecode itself, each process would compile the source again.
 setup: .venv/.complete
@@ -23,6 +23,9 @@ setup: .venv/.complete
 
 demo: setup
 	$(BIN)/gpu-sandbox demo
+
+demo-ui: setup
+	$(BIN)/gpu-sandbox demo --ui
 
 lint: setup
 	$(BIN)/ruff format --check --quiet .

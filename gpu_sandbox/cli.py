@@ -83,7 +83,11 @@ def _parser() -> argparse.ArgumentParser:
     fault.add_argument("--gpu", type=int, default=0, help="its index")
     for on_node in (restart, reboot, fault):
         on_node.add_argument("--node", default="node-1")
-    command("demo", help="show two teams sharing one GPU, then clean up")
+    command("demo", help="show two teams sharing one GPU, then clean up").add_argument(
+        "--ui",
+        action="store_true",
+        help="leave three teams running instead, and print the console's address",
+    )
     command("down", help="stop everything and remove it")
     return parser
 
@@ -144,9 +148,10 @@ def main() -> None:
         elif flags.command == "down":
             lifecycle.down(folder)
         elif flags.command == "demo":
-            from gpu_sandbox import demo  # it brings in gRPC, which `exec` should not wait for
+            # They bring in gRPC and the API client, which `exec` should not wait for.
+            from gpu_sandbox.demo import fleet, two_teams
 
-            demo.run()
+            fleet.run(folder) if flags.ui else two_teams.run()
         else:
             _on_running(Sandbox.load(folder), flags)
     except SandboxError as error:

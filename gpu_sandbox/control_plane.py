@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpu_sandbox import credentials, programs
+from gpu_sandbox import credentials, programs, tunnel
 from gpu_sandbox.sandbox import Sandbox
 
 _REQUESTS_PER_SECOND = 500
@@ -130,6 +130,7 @@ def start(sandbox: Sandbox, api_server_flags: Sequence[str] = ()) -> None:
             "--allow-privileged",
             f"--runtime-config={_runtime_config(sandbox)}",
             _feature_gates(sandbox),
+            *([] if sandbox.isolated else [tunnel.launch(sandbox)]),
             *api_server_flags,
         ],
     )

@@ -141,7 +141,13 @@ def _open(
 
 def _start_stand_in(sandbox: Sandbox, node: str) -> None:
     paths = sandbox.node_paths(node)
-    arguments = [sandbox.kubeconfig, node, sandbox.address, paths["kubelet-root"], paths["cdi-dir"]]
+    arguments = [
+        sandbox.kubeconfig,
+        node,
+        isolation.NODE_ADDRESS,
+        paths["kubelet-root"],
+        paths["cdi-dir"],
+    ]
     arguments.append(sandbox.machine(node).proc_root)
     arguments += ["--adopt"] if node in sandbox.added_nodes else []
     sandbox.launch(

@@ -1,40 +1,25 @@
 """`kubectl gpu budget`: each team's guarantee, use and borrowing. A tenant sees only their own."""
 
-from controller.report import teams as team_reports
-from controller.scheduling import teams
-from dra_driver.api.budget import BudgetStatus, TeamFigures
+from controller.report import standings
+from controller.report.standings import KnownTeam, limit_of
 from dra_driver.kube import resources
 from dra_driver.kube.errors import NotFoundError, RefusedError
 from kubectl_gpu import text
 from kubectl_gpu.session import FORBIDDEN, Session
 
 
-async def _all_teams(session: Session) -> list[tuple[TeamFigures, tuple[str, ...]]]:
-    budgets = {item.key: item for item in (await session.client.list(resources.BUDGETS))[0]}
-    found = []
-    for team in sorted(teams.Reader().teams_of(budgets.values()), key=lambda team: team.name):
-        if not team.namespaces or any(map(session.shows, team.namespaces)):
-            status = BudgetStatus.model_validate(budgets[team.name].status or {})
-            found.append((team_reports.team_figures(team, status), team.namespaces))
-    return found
-
-
-async def _teams(session: Session) -> list[tuple[TeamFigures, tuple[str, ...]]]:
-    """Each with those of its namespaces that the user may know of."""
+async def _teams(session: Session) -> list[KnownTeam]:
     try:
-        return await _all_teams(session)
+        found = standings.teams_of_budgets((await session.client.list(resources.BUDGETS))[0])
+        return [t for t in found if not t.namespaces or any(map(session.shows, t.namespaces))]
     except NotFoundError:
         return []
     except RefusedError as error:
         if error.status != FORBIDDEN:
             raise
-    team = (await session.standing(session.namespace)).team
-    return [(team, (session.namespace,))] if team else []
-
-
-def limit_of(team: TeamFigures) -> str:
-    parts = [f"{count} {name}" for name, count in (team.limit.gpus or {}).items()]
-    return ", ".join(filter(None, (team.limit.memory, *parts))) or "none"
+    return standings.teams_of_standings(
+        {session.namespace: await session.standing(session.namespace)}
+    )
 
 
 async def budget(session: Session) -> int:

@@ -70,8 +70,7 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
 
 def _total_row(name: str, sums: totals.Totals) -> list[str]:
     counts = map(str, (sums.gpus, sums.in_use, sums.idle, sums.closed))
-    total = sums.memory_mib // 1024
-    memory = f"{min(total, -(-sums.booked_mib // 1024))}/{total}Gi"
+    memory = f"{sums.booked_gib}/{sums.memory_gib}Gi"
     return [name, *counts, f"{sums.booked_gpus:.2f} ({sums.booked_gpus / sums.gpus:.0%})", memory]
 
 
@@ -146,7 +145,7 @@ def _health(view: GpuView) -> str:
     return f"{health}, cordoned" if view.cordoned else health
 
 
-def _facts(view: GpuView, gpu_type: str) -> dict[str, str | None]:
+def facts_of(view: GpuView, gpu_type: str) -> dict[str, str | None]:
     gpu, status = view.gpu, view.node.status
     facts = {
         "GPU": f"{view.name} ({gpu.name})",
@@ -196,7 +195,7 @@ async def describe(session: Session) -> int:
     for number, view in enumerate(views):
         if number:
             text.say()
-        for name, value in _facts(view, types[view.gpu.name]).items():
+        for name, value in facts_of(view, types[view.gpu.name]).items():
             if value:
                 text.paragraph(value, f"{name}:".ljust(11))
         text.say("Holders:" if view.holders else "Holders:   none")

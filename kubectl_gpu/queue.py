@@ -3,6 +3,7 @@
 from collections import Counter
 from datetime import UTC, datetime
 
+from controller.report.standings import line_of, pods_left_out
 from dra_driver.api.budget import Standing, WaitingWorkload
 from dra_driver.kube import resources
 from dra_driver.kube.errors import RefusedError
@@ -21,14 +22,10 @@ async def _standings(session: Session) -> dict[str, Standing]:
     return {session.namespace: await session.standing(session.namespace)}
 
 
-def _age(since: str) -> str:
+def age(since: str) -> str:
     if not since:
         return "-"
-    seconds = max(0, int((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds()))
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds // size}{unit}"
-    return f"{seconds}s"
+    return text.duration((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds())
 
 
 def _row(namespace: str, team: str, entry: WaitingWorkload, *, is_wide: bool) -> list[str]:
@@ -39,7 +36,7 @@ def _row(namespace: str, team: str, entry: WaitingWorkload, *, is_wide: bool) ->
         str(entry.place or "-"),
         f"{namespace}/{entry.pod}{gang}",
         team or "-",
-        _age(entry.since),
+        age(entry.since),
     ]
     more = [str(entry.priority), entry.cost or "-", entry.node or "-"] if is_wide else []
     return [*row, *more, reason]
@@ -47,14 +44,7 @@ def _row(namespace: str, team: str, entry: WaitingWorkload, *, is_wide: bool) ->
 
 async def queue(session: Session) -> int:
     standings = await _standings(session)
-    entries = [
-        (namespace, standing.team.name if standing.team else "", entry)
-        for namespace, standing in standings.items()
-        for entry in standing.waiting
-    ]
-    entries.sort(key=lambda found: (not found[2].place, found[2].place, found[0], found[2].pod))
-    listed = sum(len(entry.gang) or 1 for _, _, entry in entries)
-    left_out = sum(standing.waiting_pods for standing in standings.values()) - listed
+    entries, left_out = line_of(standings), pods_left_out(standings.values())
     data = [{"namespace": name, "team": team, **entry.to_json()} for name, team, entry in entries]
     if text.structured({"waiting": data, "podsLeftOut": left_out}, session.flags.output):
         return 0

@@ -22,7 +22,7 @@ from dra_driver.kube.resources import Resource, T
 from kubectl_gpu import text
 
 FORBIDDEN = 403
-_NOT_INSTALLED = "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"
+NOT_INSTALLED = "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"
 
 
 @contextlib.contextmanager
@@ -62,7 +62,7 @@ class Session:
         """The chart lets every user list them."""
         found = {item.key: item for item in (await self.client.list(resources.CLASSES))[0]}
         if names.GPU_CLASS not in found:
-            raise InputError(_NOT_INSTALLED)
+            raise InputError(NOT_INSTALLED)
         return found
 
     async def standing(self, namespace: str) -> Standing:
@@ -91,7 +91,7 @@ class Session:
         try:
             nodes, _ = await self.client.list(resources.GPU_NODES)
         except NotFoundError as error:
-            raise InputError(_NOT_INSTALLED) from error
+            raise InputError(NOT_INSTALLED) from error
         if self.flags.selector:
             chosen = {
                 node.key
@@ -147,9 +147,7 @@ def select(views: Sequence[GpuView], target: str) -> list[GpuView]:
     on_node = [view for view in views if view.node.key == node]
     if not on_node:
         raise InputError(f"node {node} has no GPUs; `kubectl gpu list` shows those that do")
-    found = [
-        v for v in on_node if not slash or wanted in (str(v.gpu.index), v.gpu.name, v.gpu.uuid)
-    ]
+    found = [v for v in on_node if not slash or v.is_called(wanted)]
     if not found or (slash and len(found) > 1):
         listed = ", ".join(f"{view.gpu.index} ({view.gpu.name})" for view in on_node)
         raise InputError(f"{wanted!r} does not name one GPU of node {node}, which has {listed}")

@@ -35,8 +35,14 @@ def paragraph(text: str, prefix: str = "", colour: str = "") -> None:
         say(line, colour)
 
 
+def note(message: str) -> None:
+    """For the person, and not for a program that reads the output. It follows what was said so far."""
+    sys.stdout.flush()
+    print(printable(message), file=sys.stderr)
+
+
 def warn(message: str) -> None:
-    print(f"warning: {printable(message)}", file=sys.stderr)
+    note(f"warning: {message}")
 
 
 def columns(rows: Sequence[Row]) -> list[str]:
@@ -66,6 +72,14 @@ def bar(fraction: float) -> str:
         else min(_BAR_CELLS - 1, max(round(fraction * _BAR_CELLS), fraction > 0))
     )
     return "#" * filled + "." * (_BAR_CELLS - filled)
+
+
+def duration(seconds: float) -> str:
+    whole = max(0, int(seconds))
+    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
+        if whole >= 2 * size:
+            return f"{whole // size}{unit}"
+    return f"{whole}s"
 
 
 def structured(data: object, output: str | None) -> bool:

@@ -1,7 +1,6 @@
 """`kubectl gpu top`: used against granted."""
 
 import asyncio
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,24 +11,14 @@ from dra_driver.api.usage import GpuUsage, PodUsage, UsageReport
 from dra_driver.kube.errors import KubeError
 from kubectl_gpu import text
 from kubectl_gpu.session import NoOverviewError, Session
-
-# The node names this path, and it is fetched with the user's rights.
-_USAGE_PATH = re.compile(
-    r"/api/v1/(namespaces/[a-z0-9-]+/pods|nodes)/[a-z0-9][a-z0-9.-]*:[0-9]+/proxy/usage"
-)
-_AT_ONCE = 32
+from kubectl_gpu.usage import AT_ONCE, fetch
 
 
 async def _fetch(session: Session, node: GpuNode, slots: asyncio.Semaphore) -> UsageReport | str:
-    path = node.status.usage_path or ""
     try:
-        if not _USAGE_PATH.fullmatch(path):
-            raise KubeError("its plugin reports no usage")
         async with slots:
-            return UsageReport.model_validate_json(
-                await session.client.transport.request("GET", path)
-            )
-    except (KubeError, ValueError) as error:
+            return await fetch(session.client, node)
+    except KubeError as error:
         return f"{node.key}: {error}"
 
 
@@ -77,7 +66,7 @@ async def top(session: Session) -> int:
             e for h in await session.holders(session.namespace) for e in _entries(h.node, [h], None)
         ]
     else:
-        slots = asyncio.Semaphore(_AT_ONCE)
+        slots = asyncio.Semaphore(AT_ONCE)
         reports = await asyncio.gather(*(_fetch(session, node, slots) for node in nodes))
         by_uuid = {
             gpu.uuid: gpu
@@ -92,9 +81,7 @@ async def top(session: Session) -> int:
         entries = [
             entry
             for view in views
-            for entry in _entries(
-                f"{view.node.key}/{view.gpu.index}", list(view.holders), by_uuid.get(view.gpu.uuid)
-            )
+            for entry in _entries(view.name, list(view.holders), by_uuid.get(view.gpu.uuid))
             if session.shows(entry.get("namespace", ""))
         ]
     if not text.structured({"items": entries}, session.flags.output):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from controller.placement import state
 from controller.placement.device_taints import GpuTaint, TaintRules
@@ -50,6 +50,9 @@ class GpuView:
     def name(self) -> str:
         return f"{self.node.key}/{self.gpu.index}"
 
+    def is_called(self, word: str) -> bool:
+        return word in (str(self.gpu.index), self.gpu.name, self.gpu.uuid)
+
     @cached_property
     def shares(self) -> list[Share]:
         return [holder.share for holder in self.holders if holder.share.role is not Role.ADMIN]
@@ -72,6 +75,13 @@ class GpuView:
         if self.node_closure:
             return "closed"
         return "tainted" if any(taint.covers(None) for taint in self.taints) else None
+
+    @cached_property
+    def state(self) -> Literal["in use", "idle", "closed"]:
+        """A GPU that takes no new claims is closed, whether or not it still has some."""
+        if self.barred:
+            return "closed"
+        return "in use" if self.shares or self.strategy == "unowned" else "idle"
 
     def describe_faults(self) -> list[str]:
         """Each with the time at which it began, where the node's plugin tells that."""

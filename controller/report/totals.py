@@ -15,22 +15,30 @@ class Totals:
     in_use: int = 0
     idle: int = 0
     closed: int = 0
-    """Those that take no new claims, whether or not they still have some."""
     booked_gpus: float = 0
     memory_mib: int = 0
     booked_mib: int = 0
 
     def add(self, view: GpuView) -> None:
         self.gpus += 1
-        if view.barred:
+        if view.state == "closed":
             self.closed += 1
-        elif view.shares or view.strategy == "unowned":
+        elif view.state == "in use":
             self.in_use += 1
         else:
             self.idle += 1
         self.booked_gpus += view.load
         self.memory_mib += view.gpu.bookable_mib
         self.booked_mib += view.booked_mib
+
+    @property
+    def memory_gib(self) -> int:
+        return self.memory_mib // 1024
+
+    @property
+    def booked_gib(self) -> int:
+        """Rounded up, and the whole is rounded down, so that no room is promised that is not there."""
+        return min(self.memory_gib, -(-self.booked_mib // 1024))
 
     def to_json(self) -> dict[str, float]:
         return {

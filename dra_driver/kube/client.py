@@ -59,10 +59,14 @@ class Client:
             return None
         return decode(resource.model, body)
 
-    async def first_served(self, versions: Sequence[Resource[T]]) -> Resource[T] | None:
+    async def first_served(
+        self, versions: Sequence[Resource[T]], namespace: str = ""
+    ) -> Resource[T] | None:
         for resource in versions:
             with contextlib.suppress(NotFoundError):
-                await self.transport.request("GET", resource.collection(), query={"limit": "1"})
+                await self.transport.request(
+                    "GET", resource.collection(namespace), query={"limit": "1"}
+                )
                 return resource
         return None
 

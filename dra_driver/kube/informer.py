@@ -17,7 +17,7 @@ from dra_driver.steps import Steps, finish
 
 log = structlog.get_logger()
 
-_EXPIRED = 410
+EXPIRED = 410
 _LOOK_AGAIN_SECONDS = 10
 
 
@@ -122,10 +122,10 @@ class Informer(Store[T]):
             try:
                 if failures and self._version and await self._server_went_back():
                     self._version = ""
-                await self._follow()
+                await self.follow()
                 failures = 0
             except KubeError as error:
-                if isinstance(error, RefusedError) and error.status == _EXPIRED:
+                if isinstance(error, RefusedError) and error.status == EXPIRED:
                     self._version = ""
                 else:
                     log.warning("watch failed", resource=self._resource.plural, error=str(error))
@@ -148,7 +148,8 @@ class Informer(Store[T]):
         async with contextlib.aclosing(pages):
             return int((await anext(pages)).version) < int(self._version)
 
-    async def _follow(self) -> None:
+    async def follow(self) -> None:
+        """Takes in changes until the server ends the watch. Raises KubeError."""
         if not self._version:
             await self._list()
         events = self._client.watch(self._resource, self._version, **self._scope)
@@ -214,13 +215,13 @@ class OptionalInformer(Informer[T]):
         if await self._find_version():
             await super().load()
 
-    async def _follow(self) -> None:
+    async def follow(self) -> None:
         if not self._version and not await self._find_version():
             finish(self._keep_only(set()))
             self.synced.set()
             await anyio.sleep(_LOOK_AGAIN_SECONDS)
             return
         try:
-            await super()._follow()
+            await super().follow()
         except NotFoundError:
             self._version = ""

@@ -3,7 +3,7 @@
 import contextlib
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from . import driver_files, nvml
@@ -13,6 +13,7 @@ from .state import Json
 
 DRIVER_VERSION = "570.86.15"
 _CGPU_INSTANCES = 20
+_FIRST_PID = 3_000_000
 _APPLICATION_XIDS = (8, 13, 31, 43, 45, 68, 94, 109)
 _HEALTHY = {"lost": False, "hangs": False, "needs_recovery": False, "mig_stuck": False}
 _HEALTHY |= {"mps_server_exits": False, "mps_delay_seconds": False, "lookup_seconds": False}
@@ -174,14 +175,34 @@ class Machine:
             instance |= {"uuid": f"MIG-{uuid.uuid4()}", "by_hand": True}
             instance["compute_profile"] = max(offered, key=lambda kind: offered[kind])
 
+    def _new_process(self, pod_uid: str | None) -> int:
+        taken = (int(entry.name) for entry in self.proc_root.glob("[0-9]*"))
+        pid = 1 + max([_FIRST_PID, *taken])
+        (self.proc_root / str(pid)).mkdir()
+        slice_name = f"kubepods-pod{pod_uid.replace('-', '_')}" if pod_uid else "user"
+        (self.proc_root / f"{pid}/cgroup").write_text(f"0::/{slice_name}.slice\n")
+        return pid
+
+    def set_loads(self, loads: Mapping[str, Mapping[str, tuple[int, int]]]) -> None:
+        """By GPU UUID and pod UID: the MiB and percentage of compute of one process of that pod.
+
+        The processes of an earlier call end, unless they are named again.
+        """
+        with store.changing(self.folder) as state:
+            for gpu in state["gpus"]:
+                pids = {p["pod"]: p["pid"] for p in gpu["processes"] if "pod" in p}
+                gpu["processes"] = [p for p in gpu["processes"] if "pod" not in p]
+                for uid, (mib, busy) in loads.get(gpu["uuid"], {}).items():
+                    pid = pids.pop(uid, None) or self._new_process(uid)
+                    gpu["processes"].append({"pid": pid, "mib": mib, "busy": busy, "pod": uid})
+                for pid in pids.values():
+                    shutil.rmtree(self.proc_root / str(pid), ignore_errors=True)
+
     def add_process(
         self, index: int, mib: int, pod_uid: str | None, busy_percent: int = 0, **details: object
     ) -> int:
         """Returns its pid. `details` may have `device` (a MIG instance's UUID) and `graphics`."""
-        pid = 3_000_000 + len(list(self.proc_root.iterdir()))
-        (self.proc_root / str(pid)).mkdir()
-        slice_name = f"kubepods-pod{pod_uid.replace('-', '_')}" if pod_uid else "user"
-        (self.proc_root / f"{pid}/cgroup").write_text(f"0::/{slice_name}.slice\n")
+        pid = self._new_process(pod_uid)
         with self.changing_gpu(index) as gpu:
             process = {"pid": pid, "mib": mib, "busy": busy_percent, "stray": pod_uid is None}
             gpu["processes"].append(process | details)

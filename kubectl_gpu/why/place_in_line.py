@@ -1,8 +1,8 @@
 """Where a waiting pod stands in line, and who has the room that it needs."""
 
+from controller.report.standings import limit_of
 from dra_driver.api.budget import MAX_LISTED, WaitingWorkload
 from dra_driver.api.pod import Pod
-from kubectl_gpu import budgets
 from kubectl_gpu.session import Session, unless_forbidden
 
 _MAX_HOLDERS = 16
@@ -32,7 +32,7 @@ async def of_pod(session: Session, pod: Pod) -> tuple[dict[str, object], list[st
             data["team"] = team.to_json()
             lines.append(
                 f"team {team.name} uses {team.used.memory} (guaranteed: {team.guaranteed.memory}; "
-                f"limit: {budgets.limit_of(team)})"
+                f"limit: {limit_of(team)})"
             )
         if entry and entry.place and entry.node and (holders := await _holders(session, entry)):
             data["holders"] = holders

@@ -1,0 +1,172 @@
+"""What the pages are made from: each GPU with its holders, kept in step with the sources."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from controller.placement.device_taints import TaintRules
+from controller.report import gpus, standings
+from controller.report.gpus import GpuView
+from controller.report.holders import Holder, holders_of
+from controller.report.standings import KnownTeam
+from controller.scheduling.claims import Holding
+from controller.state.ledger import Ledger
+from controller.state.watches import Index
+from dra_driver.api import hold
+from dra_driver.api.booking import parts
+from dra_driver.api.budget import Standing
+from dra_driver.api.inventory import GpuNode
+from dra_driver.api.objects import Claim, Node
+from dra_driver.api.pod import Pod
+from dra_driver.steps import Steps
+from kubectl_gpu.console.sources import Sources
+
+NO_BUDGET = "-"
+"""Stands for the team of the namespaces that have none. No budget can have this name."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One GPU, with what filters and sums need of it worked out."""
+
+    view: GpuView
+    held_for: tuple[str, ...]
+    """The keys of the waiting pods for which room is held on it."""
+    namespaces: frozenset[str]
+    by_team: Mapping[str, float]
+    """How much of the GPU each team on it is charged for."""
+    text: str
+    """All that a search finds it by, in lower case."""
+
+
+def _node_of_hold(pod: Pod | None) -> str | None:
+    record = hold.read(pod) if pod else None
+    return record.node if record else None
+
+
+class Board:
+    """Handlers only note which nodes have gone stale, and `refresh` makes those again."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        self.by_node: dict[str, list[Entry]] = {}
+        self.nodes_in_use: dict[str, GpuNode] = {}
+        self.teams: list[KnownTeam] = []
+        self._team_names: dict[str, str] = {}
+        self._ledger = Ledger(sources.claims, sources.gpu_nodes)
+        self._pods_by_claim = Index(sources.pods, Pod.used_claim_keys)
+        self._pods_by_hold = Index(sources.pods, lambda pod: [_node_of_hold(pod)])
+        self._rules: TaintRules | None = None
+        self._stale: set[str] = set()
+        self._are_teams_stale = True
+        self._ledger.listeners.append(self._on_holding)
+        sources.claims.subscribe(self._on_claim)
+        sources.pods.subscribe(self._on_pod)
+        sources.gpu_nodes.subscribe(self._on_gpu_node)
+        sources.nodes.subscribe(self._on_node)
+        for store in (sources.taint_rules, sources.classes):
+            store.subscribe(self._on_taints)
+        for store_of_teams in (sources.budgets, sources.standings):
+            store_of_teams.subscribe(self._on_teams)
+
+    def _on_holding(self, before: Holding | None, after: Holding | None) -> None:
+        self._stale.update(holding.node for holding in (before, after) if holding)
+
+    def _on_claim(self, _: Claim | None, new: Claim | None) -> None:
+        self._on_holding(None, self._ledger.get(new) if new else None)
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        for pod in filter(None, (old, new)):
+            for key in pod.used_claim_keys():
+                self._on_claim(None, self.sources.claims.get(key))
+            if node := _node_of_hold(pod):
+                self._stale.add(node)
+
+    def _on_gpu_node(self, old: GpuNode | None, new: GpuNode | None) -> None:
+        self._stale.update(node.key for node in (old, new) if node)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if not (old and new) or gpus.why_closed(old) != gpus.why_closed(new):
+            self._stale.update(node.key for node in (old, new) if node)
+
+    def _on_taints(self, *_: object) -> None:
+        self._rules = None
+        self._stale.update(self.by_node)
+
+    def _on_teams(self, *_: object) -> None:
+        self._are_teams_stale = True
+
+    def team_of(self, namespace: str) -> str:
+        return self._team_names.get(namespace, NO_BUDGET)
+
+    def standings(self) -> dict[str, Standing]:
+        return {s.metadata.namespace: s.status for s in self.sources.standings.items.values()}
+
+    def holders_of(self, claim: Claim | None) -> list[Holder]:
+        holding = self._ledger.get(claim) if claim else None
+        if claim is None or holding is None:
+            return []
+        node = self.sources.gpu_nodes.get(holding.node)
+        return holders_of(claim, holding, self._pods_by_claim[claim.key], node)
+
+    def _refresh_teams(self) -> None:
+        self._are_teams_stale = False
+        self.teams = standings.teams_of_budgets(
+            self.sources.budgets.items.values()
+        ) or standings.teams_of_standings(self.standings())
+        names = {name: team.figures.name for team in self.teams for name in team.namespaces}
+        if names != self._team_names:
+            self._team_names = names
+            self._stale.update(self.by_node)
+
+    def _entry(self, view: GpuView, held_for: Sequence[str]) -> Entry:
+        gpu, by_team = view.gpu, dict[str, float]()
+        for share in (holder.share for holder in view.holders):
+            team = self.team_of(share.namespace)
+            part = float(parts.part_of(gpu, share)) if parts.is_charged(share) else 0
+            by_team[team] = by_team.get(team, 0) + part
+        words = [
+            view.name,
+            gpu.name,
+            gpu.uuid,
+            gpu.product_name,
+            gpus.short_model(gpu.product_name),
+        ]
+        words += [view.strategy, view.barred or "", gpu.problem or "", view.cordon_reason or ""]
+        words += [*by_team, *held_for, *(holder.claim for holder in view.holders)]
+        words += [f"{h.share.namespace}/{pod}" for h in view.holders for pod in h.pods]
+        namespaces = frozenset(holder.share.namespace for holder in view.holders)
+        return Entry(view, tuple(held_for), namespaces, by_team, " ".join(words).lower())
+
+    def _entries(self, name: str) -> list[Entry]:
+        sources = self.sources
+        gpu_node, node = sources.gpu_nodes.get(name), sources.nodes.get(name)
+        if gpu_node is None or (sources.selects_nodes and node is None):
+            return []
+        if self._rules is None:
+            self._rules = TaintRules(sources.taint_rules.items.values(), sources.classes.items)
+        claims = sorted(holding.claim_key for holding in self._ledger.on_node(name))
+        holders = (holder for key in claims for holder in self.holders_of(sources.claims.get(key)))
+        held_for: dict[str, dict[str, None]] = {}
+        for pod in self._pods_by_hold[name]:
+            if record := hold.read(pod):
+                for share in record.shares:
+                    held_for.setdefault(share.gpu, {})[pod.key] = None
+        views = gpus.views_of(
+            gpu_node, holders, self._rules, gpus.why_closed(node) if node else None
+        )
+        return [self._entry(view, sorted(held_for.get(view.gpu.name, ()))) for view in views]
+
+    def refresh(self) -> Steps[None]:
+        if self._are_teams_stale:
+            self._refresh_teams()
+        for _ in range(len(self._stale)):
+            if not self._stale:
+                break  # another caller has done the rest
+            name = self._stale.pop()
+            self.by_node.pop(name, None)
+            self.nodes_in_use.pop(name, None)
+            if entries := self._entries(name):
+                self.by_node[name] = entries
+                if any(entry.view.holders for entry in entries):
+                    self.nodes_in_use[name] = entries[0].view.node
+            yield

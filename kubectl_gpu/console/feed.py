@@ -1,0 +1,101 @@
+"""Keeps a board current, and knows when it is not."""
+
+import gc
+import time
+from typing import Any
+
+import anyio
+
+from dra_driver.api.model import InputError
+from dra_driver.kube.errors import KubeError, RefusedError, UnavailableError
+from dra_driver.kube.informer import EXPIRED, Informer
+from kubectl_gpu.console.board import Board
+from kubectl_gpu.console.meter import Meter
+from kubectl_gpu.console.sources import Sources, rights_of
+from kubectl_gpu.session import FORBIDDEN, Session
+
+_PULSE_SECONDS = 1
+_PATIENCE_SECONDS = 5
+_RETRY_SECONDS = 2
+_RELIST_SECONDS = 5
+
+
+def _first_of(group: BaseException) -> BaseException:
+    return _first_of(group.exceptions[0]) if isinstance(group, BaseExceptionGroup) else group
+
+
+class Feed:
+    """After any failure it starts again from new lists, and the last board stays until they are in.
+
+    So a board that is called live has missed nothing, whatever became of the cluster in between.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.context = session.client.transport.context.name
+        self.meter = Meter(session.client)
+        self.board: Board | None = None
+        self.problem: str | None = None
+        """Why the board is not current."""
+        self.heard_at = time.time()
+
+    async def _follow(self, informer: Informer[Any]) -> None:
+        while True:
+            try:
+                await informer.follow()
+                await anyio.sleep(0.1)
+            except RefusedError as error:
+                if error.status not in (EXPIRED, FORBIDDEN):
+                    raise
+                # A role may have `list` without `watch`.
+                await anyio.sleep(_RELIST_SECONDS if error.status == FORBIDDEN else 0.1)
+                await informer.load()
+
+    async def _feel_pulse(self) -> None:
+        """A watch says nothing when the network has gone, or the server hangs."""
+        while True:
+            with anyio.move_on_after(_PATIENCE_SECONDS) as waiting:
+                await self._session.client.transport.request("GET", "/version")
+            if waiting.cancelled_caught:
+                raise UnavailableError("the API server does not answer")
+            self.heard_at = time.time()
+            await anyio.sleep(_PULSE_SECONDS)
+
+    async def _load(self, board: Board) -> None:
+        async with anyio.create_task_group() as tasks:
+            for informer in board.sources.informers:
+                tasks.start_soon(informer.load)
+        await self._session.client.pacer.run(board.refresh())
+
+    async def _attend(self) -> None:
+        session = self._session
+        sources = Sources(session.client, await rights_of(session), session.flags.selector or "")
+        board = Board(sources)
+        # A large cluster is millions of objects, and each full collection would stall the page.
+        gc.unfreeze()
+        gc.collect()
+        gc.disable()
+        try:
+            await self._load(board)
+        finally:
+            gc.freeze()
+            gc.enable()
+        self.board, self.problem = board, None
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._feel_pulse)
+            tasks.start_soon(self.meter.run, board)
+            for informer in sources.informers:
+                tasks.start_soon(self._follow, informer)
+
+    async def catch_up(self) -> None:
+        """Brings the board up to the changes that have come in."""
+        if self.board:
+            await self._session.client.pacer.run(self.board.refresh())
+
+    async def run(self) -> None:
+        while True:
+            try:
+                await self._attend()
+            except* (KubeError, InputError) as errors:
+                self.problem = str(_first_of(errors))
+            await anyio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,89 @@
+"""The part of the address that says what is shown, so that a reload or a link keeps the view."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, TypeVar
+from urllib.parse import urlencode
+
+T = TypeVar("T")
+
+_MAX_LENGTH = 600
+_PAGE_SIZE = 96
+
+
+@dataclass(frozen=True)
+class Query:
+    view: str = ""
+    team: str = ""
+    namespace: str = ""
+    model: str = ""
+    node: str = ""
+    q: str = ""
+    state: str = ""
+    least: str = ""
+    """In the view of waste: for how many seconds something must have been so."""
+    page: str = ""
+    gpu: str = ""
+    pod: str = ""
+
+    @classmethod
+    def of(cls, given: Mapping[str, str]) -> "Query":
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: given.get(name, "").strip()[:_MAX_LENGTH] for name in names})
+
+    @cached_property
+    def _filters(self) -> dict[str, str]:
+        fields = dataclasses.asdict(self)
+        return {name: fields[name] for name in fields if name not in ("page", "gpu", "pod")}
+
+    def search(self, **changes: object) -> str:
+        """With the same view and filters, but for these changes. It is empty if there are none."""
+        kept = {name: value for name, value in (self._filters | changes).items() if value}
+        return f"?{urlencode(kept, safe='/')}" if kept else ""
+
+    def link(self, **changes: object) -> str:
+        return f"./{self.search(**changes)}"
+
+    @property
+    def is_narrowed(self) -> bool:
+        return any(value for name, value in self._filters.items() if name != "view")
+
+    @cached_property
+    def _words(self) -> list[str]:
+        return self.q.lower().split()
+
+    def finds(self, text: str) -> bool:
+        """`text` is in lower case."""
+        return all(word in text for word in self._words)
+
+    def takes_holder(self, team: str, namespace: str) -> bool:
+        return self.team in ("", team) and self.namespace in ("", namespace)
+
+    def nodes_among(self, names: Collection[str]) -> list[str]:
+        """A whole name means that node alone, so that node-1 does not bring node-10."""
+        if self.node in names:
+            return [self.node]
+        return sorted(name for name in names if self.node.lower() in name)
+
+
+def number(text: str, default: int) -> int:
+    return int(text) if text.isascii() and text.isdecimal() else default
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    """A part of a list that is short enough to draw at once."""
+
+    items: Sequence[T]
+    total: int
+    number: int
+    last: int
+
+    @classmethod
+    def of(cls, items: Sequence[T], query: Query) -> "Page[T]":
+        last = max(1, math.ceil(len(items) / _PAGE_SIZE))
+        wanted = min(last, max(1, number(query.page, 1)))
+        return cls(items[(wanted - 1) * _PAGE_SIZE : wanted * _PAGE_SIZE], len(items), wanted, last)

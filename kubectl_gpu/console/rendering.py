@@ -1,0 +1,118 @@
+"""Turns a query into a page. Every value that a template prints is escaped."""
+
+import time
+from collections.abc import Callable, Mapping
+
+import jinja2
+from markupsafe import Markup
+
+from controller.report import gpus, standings
+from dra_driver.api import booking
+from dra_driver.api.model import printable
+from dra_driver.api.quantity import MIB, format_mib, parse_quantity
+from kubectl_gpu import queue, text
+from kubectl_gpu.console.badges import Badge, badges_of
+from kubectl_gpu.console.board import Board
+from kubectl_gpu.console.feed import Feed
+from kubectl_gpu.console.pages import Pages, Values
+from kubectl_gpu.console.query import Query
+from kubectl_gpu.why import answers
+
+# The content policy allows no style attribute, so each width is a class.
+_WIDTH_STEPS = 1000
+WIDTHS_CSS = "".join(f".w{n}{{width:{100 * n / _WIDTH_STEPS:g}%}}" for n in range(_WIDTH_STEPS + 1))
+
+_VIEWS: dict[str, Callable[[Pages], Values]] = {
+    "teams": Pages.teams,
+    "queue": Pages.queue,
+    "waste": Pages.waste,
+}
+
+
+def _width(part: float) -> str:
+    return f"w{round(min(1, max(0, part)) * _WIDTH_STEPS)}"
+
+
+def _rounded(quantity: str) -> str:
+    mib = int(parse_quantity(quantity)) // MIB
+    return format_mib(mib) if mib else "0"
+
+
+def _as_text(value: object) -> object:
+    """Control characters are spelt out, or one that reverses the text could forge a name."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.filters |= {
+        "width": _width,
+        "model": gpus.short_model,
+        "mib": lambda mib: "unknown" if mib is None else format_mib(int(mib)),
+        "percent": lambda percent: "unknown" if percent is None else f"{percent:.0f}%",
+        "count": lambda count: f"{count:,}",
+        "gpus": lambda amount: f"{amount:,.2f}".rstrip("0").rstrip("."),
+        "duration": text.duration,
+        "age": queue.age,
+        "share": booking.describe,
+        "enforcement": booking.enforcement,
+        "quantity": lambda text: "unknown" if text is None else _rounded(text),
+        "limit": standings.limit_of,
+        "advice": lambda reason: answers.ADVICE.get(reason, ""),
+    }
+    return environment
+
+
+_TEMPLATES = _environment()
+
+
+def _chosen(query: Query, board: Board) -> tuple[str, Callable[[Pages], Values]]:
+    if query.pod:
+        return "pod", Pages.pod
+    if query.gpu:
+        return "gpu", Pages.gpu
+    if query.view in _VIEWS:
+        return query.view, _VIEWS[query.view]
+    return ("own", Pages.own_claims) if board.sources.rights.tenant_of else ("fleet", Pages.fleet)
+
+
+def _choices(board: Board, badges: Mapping[str, Badge]) -> Values:
+    """What the filters offer, as values with their labels."""
+    entries = [entry for on_node in board.by_node.values() for entry in on_node]
+    namespaces = set(board.standings()).union(*(entry.namespaces for entry in entries))
+    products = {entry.view.gpu.product_name for entry in entries}
+    return {
+        "team": [(name, badge.title) for name, badge in badges.items()],
+        "namespace": [(name, name) for name in sorted(namespaces)],
+        "model": [(name, gpus.short_model(name)) for name in sorted(products)],
+    }
+
+
+def render(feed: Feed, query: Query) -> str:
+    board = feed.board
+    common = {
+        "feed": feed,
+        "query": query,
+        "tab": query.view if query.view in _VIEWS else "",
+        "silent_seconds": time.time() - feed.heard_at,
+    }
+    if board is None:
+        return _TEMPLATES.get_template("base.html").render(common, board=None)
+    name, values_of = _chosen(query, board)
+    badges = badges_of(team.figures.name for team in board.teams)
+    return _TEMPLATES.get_template(f"{name}.html").render(
+        common | values_of(Pages(board, feed.meter, query)),
+        board=board,
+        badges=badges,
+        choices=_choices(board, badges),
+        tenant_of=board.sources.rights.tenant_of,
+        waiting=sum(standing.waiting_pods for standing in board.standings().values()),
+    )

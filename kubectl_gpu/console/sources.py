@@ -1,0 +1,115 @@
+"""The objects that the console follows, as far as the user's rights go."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from controller.state import trimming
+from dra_driver.api.model import InputError
+from dra_driver.api.objects import Metadata
+from dra_driver.api.pod import Pod
+from dra_driver.kube import resources
+from dra_driver.kube.client import Client
+from dra_driver.kube.errors import RefusedError
+from dra_driver.kube.informer import Informer, Store
+from dra_driver.kube.resources import Resource, T
+from kubectl_gpu.session import FORBIDDEN, NOT_INSTALLED, Session
+
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
+
+@dataclass(frozen=True)
+class Rights:
+    tenant_of: str
+    """The one namespace of a user who may not see the whole cluster, as in `kubectl gpu list`."""
+    readable: dict[str, tuple[Resource[Any], str]]
+    """By plural: the version that is served, and the namespace in which it may be listed, if one."""
+
+
+async def _readable(
+    client: Client, versions: Sequence[Resource[Any]], namespaces: Sequence[str] = ("",)
+) -> tuple[Resource[Any], str] | None:
+    for namespace in namespaces:
+        try:
+            served = await client.first_served(versions, namespace)
+        except RefusedError as error:
+            if error.status != FORBIDDEN:
+                raise
+        else:
+            if served is None and versions[0] is resources.GPU_NODES:
+                raise InputError(NOT_INSTALLED)
+            return (served, namespace) if served else None
+    return None
+
+
+async def rights_of(session: Session) -> Rights:
+    client, own = session.client, session.namespace
+    gpu_nodes = await _readable(client, [resources.GPU_NODES])
+    claims = await _readable(client, [resources.CLAIMS], ("", own) if gpu_nodes else (own,))
+    if claims is None:
+        raise InputError(f"you may not list ResourceClaims in {own}; choose a namespace with -n")
+    tenant_of = claims[1]
+    found = [
+        claims,
+        await _readable(client, [resources.PODS], (tenant_of,)),
+        await _readable(client, [resources.STANDINGS], ("", own)),
+        await _readable(client, [resources.BUDGETS]),
+    ]
+    if not tenant_of:
+        nodes = await _readable(client, [resources.NODES])
+        if session.flags.selector and not nodes:
+            raise InputError("-l needs the right to list nodes; leave it out")
+        found += [gpu_nodes, nodes, await _readable(client, resources.TAINT_RULES)]
+        found.append(await _readable(client, [resources.CLASSES]))
+    return Rights(tenant_of, {entry[0].plural: entry for entry in found if entry})
+
+
+def _trimmed(pod: Pod) -> Pod:
+    """Of a pod with no GPU, only what the watch itself needs is kept."""
+    if trimming.is_ours(pod):
+        return trimming.trim(pod)
+    meta = pod.metadata
+    return Pod(
+        metadata=Metadata(
+            name=meta.name,
+            namespace=meta.namespace,
+            uid=meta.uid,
+            resource_version=meta.resource_version,
+        )
+    )
+
+
+class Sources:
+    """The store of what the user may not list stays empty."""
+
+    def __init__(self, client: Client, rights: Rights, node_labels: str) -> None:
+        self.rights = rights
+        self.selects_nodes = bool(node_labels)
+        self.informers: list[Informer[Any]] = []
+        self._client = client
+        self.gpu_nodes = self._store(resources.GPU_NODES)
+        self.claims = self._store(resources.CLAIMS)
+        self.pods = self._store(resources.PODS, fields=_UNFINISHED, trim=_trimmed)
+        self.nodes = self._store(resources.NODES, labels=node_labels)
+        self.budgets = self._store(resources.BUDGETS)
+        self.standings = self._store(resources.STANDINGS)
+        self.taint_rules = self._store(resources.TAINT_RULES[0])
+        self.classes = self._store(resources.CLASSES)
+
+    def _store(self, resource: Resource[T], **options: Any) -> Store[T]:
+        if resource.plural not in self.rights.readable:
+            return Store()
+        served, namespace = self.rights.readable[resource.plural]
+        self.informers.append(Informer(self._client, served, namespace=namespace, **options))
+        return self.informers[-1]
+
+    def gaps(self) -> list[str]:
+        """What the pages leave out for lack of a right."""
+        needs = {"pods": "Holds and the details of pods", "gpustandings": "Waiting pods"}
+        if not self.rights.tenant_of:
+            needs["nodes"] = "Drained nodes"
+        return [
+            f"{what} are not shown, as you may not list {plural}."
+            for plural, what in needs.items()
+            if plural not in self.rights.readable
+        ]

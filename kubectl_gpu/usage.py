@@ -1,0 +1,23 @@
+"""Fetches what is really in use from a node's plugin, through the API server."""
+
+import re
+
+from dra_driver.api.inventory import GpuNode
+from dra_driver.api.usage import UsageReport
+from dra_driver.kube.client import Client
+from dra_driver.kube.decoding import decode
+from dra_driver.kube.errors import KubeError
+
+AT_ONCE = 32
+# The node names this path, and it is fetched with the user's rights.
+_PATH = re.compile(
+    r"/api/v1/(namespaces/[a-z0-9-]+/pods|nodes)/[a-z0-9][a-z0-9.-]*:[0-9]+/proxy/usage"
+)
+
+
+async def fetch(client: Client, node: GpuNode) -> UsageReport:
+    """Raises KubeError."""
+    path = node.status.usage_path or ""
+    if not _PATH.fullmatch(path):
+        raise KubeError("its plugin reports no usage")
+    return decode(UsageReport, await client.transport.request("GET", path))
