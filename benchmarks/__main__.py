@@ -5,7 +5,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
-from benchmarks import autoscaling, cluster, isolation, packing, plain_pods, prepare, teams
+from benchmarks import autoscaling, cluster, console, isolation, packing, plain_pods, prepare, teams
 
 Lines = Iterator[str] | AsyncIterator[str]
 
@@ -27,6 +27,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "full": lambda _: cluster.full_cluster(),
     "memory": lambda _: cluster.memory(),
     "apart": lambda _: cluster.kept_apart(),
+    "console": lambda _: console.console(),
     "prepare": lambda _: prepare.prepare(),
 }
 _NEED_THE_TRACE = ("packing", "deployed", "departures", "decision", "waits", "autoscaling")

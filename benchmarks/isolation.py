@@ -5,24 +5,18 @@ import contextlib
 import functools
 import gc
 import http.client
-import json
 import statistics
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 
 from benchmarks import hostile
+from benchmarks.holders import add_holder, naming
 from benchmarks.hostile import GPU
 from benchmarks.rig import Json, Rig, claim, control_plane, devices, each, mps, node_name, pod
 from dra_driver.api import names
-from dra_driver.api.grant import Grant, allocation_for
-from dra_driver.api.inventory import Gpu
-from dra_driver.api.objects import Claim
-from dra_driver.api.share import Share, Strategy
-from dra_driver.clock import Clock
 from dra_driver.kube import resources
-from dra_driver.kube.client import MERGE, Client, connect
-from dra_driver.kube.events import timestamp
+from dra_driver.kube.client import connect
 from gpu_sandbox.inventories import inventory
 
 _NODES = 1000
@@ -104,33 +98,6 @@ async def hostile_inputs() -> AsyncIterator[str]:
         yield f"longest stall {stall[0]:.3f} s; leases lost: {len(rig.logged('lost the lease'))}"
 
 
-def _naming(name: str, **spec: object) -> Json:
-    """A pod that names the claim of its own name."""
-    body = pod(name, name, **spec)
-    body["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
-    return body
-
-
-async def _add_holder(rig: Rig, as_controller: Client, node: str, gpu: Gpu, name: str) -> None:
-    """Writes a bound pod and its allocated claim directly, which is far quicker than scheduling."""
-    body = _naming(name, nodeName=node)
-    body["metadata"]["labels"] = {"holder": "true"}
-    made = await rig.client.write("POST", resources.PODS.collection("default"), body)
-    consumer = {"resource": "pods", "name": name, "uid": json.loads(made)["metadata"]["uid"]}
-    body = claim(name, devices(mps(25, "19Gi"))) | {"apiVersion": resources.CLAIMS.api_version}
-    body["metadata"]["finalizers"] = [names.CLAIM_FINALIZER]
-    await rig.client.write("POST", resources.CLAIMS.collection("default"), body)
-    share = Share("default", Strategy.MPS, whole=False, memory_mib=19456, compute_percent=25)
-    grant = Grant.of(
-        share, node=node, request="gpu", device=gpu.name, gpu_uuid=gpu.uuid, group="gpu"
-    )
-    allocation = allocation_for(Claim.model_validate(body), [grant], timestamp(Clock().wall()))
-    status = {"status": {"allocation": allocation, "reservedFor": [consumer]}}
-    await as_controller.write(
-        "PATCH", resources.CLAIMS.path(f"default/{name}", "status"), status, MERGE
-    )
-
-
 async def _add_waiting(rig: Rig, number: int) -> None:
     where = {
         "topologyKey": "kubernetes.io/hostname",
@@ -141,7 +108,7 @@ async def _add_waiting(rig: Rig, number: int) -> None:
     rules: dict[int, Json] = {0: {"topologySpreadConstraints": [spread]}, 1: {"affinity": apart}}
     name, wanted = f"w-{number}", devices(mps(25, f"{24_000 + number}Mi"))
     await rig.client.create(resources.CLAIMS, claim(name, wanted))
-    await rig.client.create(resources.PODS, _naming(name, **rules.get(number % 8, {})))
+    await rig.client.create(resources.PODS, naming(name, **rules.get(number % 8, {})))
 
 
 async def _delete(rig: Rig, name: str) -> None:
@@ -199,7 +166,7 @@ async def full_size() -> AsyncIterator[str]:
         ) as own:
             await each(
                 functools.partial(
-                    _add_holder, rig, own, node_name(n), gpu, f"h-{n}-{gpu.index}-{seat}"
+                    add_holder, rig, own, node_name(n), gpu, f"h-{n}-{gpu.index}-{seat}"
                 )
                 for n in range(_NODES)
                 for gpu in inventory(_GPUS, node_name(n)).gpus

@@ -19,7 +19,7 @@ from gpu_sandbox.sandbox import Sandbox
 
 LOAD = "gpu-sandbox/load"
 """A pod's annotation: the MiB that it uses and its usual percentage of compute, as 8000,25."""
-SCALED = "speech/synthesize"
+SCALED = "vision/thumbnails"
 _REPLICAS = (3, 4, 5, 6, 4, 2)
 
 

@@ -54,7 +54,7 @@ def _workload(key: str, replicas: int, size: str, load: str = "", **annotations:
 
 _TEAMS = [
     *_team("vision", guaranteed={"memory": "200Gi"}, weight=2),
-    *_team("speech", guaranteed={"memory": "80Gi"}, limit={"memory": "140Gi"}),
+    *_team("speech", guaranteed={"memory": "80Gi"}, limit={"memory": "120Gi"}),
     *_team("research", guaranteed={"memory": "120Gi"}, limit={"memory": "400Gi"}),
 ]
 # Each group runs before the next is applied, so that the large ones find room.

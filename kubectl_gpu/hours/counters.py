@@ -65,10 +65,12 @@ async def _gains(source: Prometheus, metric: str, period: Period) -> tuple[Value
         await _over(source, "max", metric, Period(period.start - _REACH_SECONDS, period.start))
     )
     last = dict(before)
+    # While others were being scraped, a new series that is missing has not had its first scrape yet.
+    horizon = period.start - _REACH_SECONDS if before else period.start
     for day in period.days():
         found = await _over(source, "max", metric, day)
         # Prometheus met these late. Nobody knows how much of their first value is of this period.
-        if late := [s for s in found if s.since < period.start and s not in before]:
+        if late := [s for s in found if s.since < horizon and s not in before]:
             first = await _over(source, "min", metric, day)
             before |= {series: first.get(series, found[series]) for series in late}
         last |= found

@@ -47,10 +47,12 @@ def test_a_serious_xid_keeps_a_gpu_out_until_it_is_repaired_and_a_harmless_one_d
     cluster.start("tenant", make.on_index(0))
     cluster.running("tenant")
     fault(cluster, "xid", "94")
-    assert "Xid 94" in cluster.event("tenant", "GpuApplicationError")
+    assert "node-1/0 reported Xid 94" in cluster.event("tenant", "GpuApplicationError")
     assert problems(cluster) == [None, None]
     fault(cluster, "xid", "79")
     eventually(lambda: problems(cluster) == ["it raised Xid 79", None])
+    assert "node-1/0 is withdrawn" in cluster.event("tenant", "GpuUnhealthy")
+    since = cluster.inventory()["gpus"][0]["problemSince"].replace("T", " ").removesuffix("Z")
     fault(cluster, "xid", "13")
     eventually(lambda: "Xid 13" in json.dumps(cluster.list("events")))
     cluster.sandbox.stop("plugin-node-1", signal.SIGKILL)
@@ -59,6 +61,8 @@ def test_a_serious_xid_keeps_a_gpu_out_until_it_is_repaired_and_a_harmless_one_d
     cluster.start("next", make.on_index(0))
     assert "Xid 79" in cluster.waiting("next", "Unhealthy")
     assert cluster.metric("gpu_dra_gpu_healthy", "plugin-node-1") == 1
+    described = " ".join(cluster.gpu("describe", "node-1/0").split())
+    assert f"PCI: 0000:10:00.0 Health: withdrawn: it raised Xid 79 (since {since} UTC)" in described
     fault(cluster, "repair")
     cluster.running("next")
 

@@ -1,6 +1,8 @@
 """Through real kubectl. Most need no kubelet: they read what the controller and plugin publish."""
 
+import itertools
 import json
+import re
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from dra_driver.api.inventory import Inventory
+from gpu_sandbox import sources
 from tests.support import hardware, make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node
@@ -37,7 +40,16 @@ def test_list_and_describe_show_strategy_bookings_holders_and_what_still_fits(ap
         "a/2 H100 80GB MIG ##... 40/79Gi ##... 50% 4g.40gb",
         f"- {api.namespace}/p2 MIG 3g.40gb",
         "a/3 T4 idle ..... 0/14Gi ..... 0% whole GPU",
+        "",
+        "MODEL GPUS IN USE IDLE CLOSED BOOKED MEMORY",
+        "A100-40GB 1 1 0 0 0.50 (50%) 10/39Gi",
+        "H100 80GB 1 1 0 0 0.50 (50%) 40/79Gi",
+        "L4 1 1 0 0 0.25 (25%) 0/22Gi",
+        "T4 1 0 1 0 0.00 (0%) 0/14Gi",
+        "Total 4 3 1 0 1.25 (31%) 50/155Gi",
     ]
+    assert api.event("p0", "Granted").startswith("a/0 (gpu-")
+    assert 'index="2",node="a"} 0.5' in api.fetch("controller", "/metrics")
     described = lines(api.gpu("describe", "a/2"))
     assert {
         "Health: healthy",
@@ -60,6 +72,84 @@ def test_what_fits_and_a_gpus_type_are_what_placement_goes_by(api):
         api.patch("gpunodes", "a", {"spec": {"allowedStrategies": [allowed]}})
         items = json.loads(api.gpu("list", "-o", "json"))["items"]
         assert [item["largestFit"] for item in items] == fits
+
+
+def test_the_gpus_of_a_node_that_takes_no_pods_are_closed(api):
+    for name in "abcd":
+        add_node(api, name, "t4")
+    api.run("kubectl", "drain", "a")
+    api.patch(
+        "nodes", "b/status", {"status": {"conditions": [{"type": "Ready", "status": "False"}]}}
+    )
+    taint = {"key": "karpenter.sh/disrupted", "effect": "NoSchedule"}
+    api.patch("nodes", "c", {"spec": {"taints": [taint]}})
+    data = json.loads(api.gpu("list", "-o", "json"))
+    assert [(item["largestFit"], item["closed"]) for item in data["items"]] == [
+        ("closed", "the node is cordoned or drained"),
+        ("closed", "the node is not ready"),
+        ("closed", "the node is being removed"),
+        ("whole GPU", None),
+    ]
+    assert [data["totals"][name] for name in ("gpus", "idle", "closed")] == [4, 1, 3]
+    assert lines(api.gpu("list"))[1:3] == [
+        "a/0 T4 idle ..... 0/14Gi ..... 0% closed",
+        "! the node is cordoned or drained",
+    ]
+
+
+def test_a_cordons_reason_lasts_as_long_as_the_cordon(api):
+    add_node(api, "a", "t4:2")
+
+    def reasons():
+        return [item["cordonReason"] for item in json.loads(api.gpu("list", "-ojson"))["items"]]
+
+    api.gpu("cordon", "a/0", "--reason", "fan \x1b[2J")
+    api.gpu("cordon", "a")
+    assert reasons() == ["fan \x1b[2J", None]
+    assert r"! cordoned: fan \x1b[2J" in lines(api.gpu("list"))
+    api.gpu("drain", "a/1", "--reason=upgrade")
+    api.gpu("uncordon", "a/0")
+    assert list(api.get("gpunodes", "a")["spec"]["cordonReasons"].values()) == ["upgrade"]
+    api.patch("gpunodes", "a", {"spec": {"cordonedGpus": None}})
+    api.gpu("cordon", "a/1")
+    assert "cordonReasons" not in api.get("gpunodes", "a")["spec"]
+
+
+def test_version_names_all_three_and_its_own_even_with_no_cluster(api):
+    chart = YAML(typ="safe").load(sources.CHART / "Chart.yaml")["appVersion"]
+    found = json.loads(api.gpu("version", "-o", "json"))
+    assert (found["client"], found["driver"]) == (chart, chart)
+    assert found["kubernetes"] == api.call("GET", "/version")["gitVersion"]
+    for flags, status in (([], 1), (["--client"], 0)):
+        done = api.attempt("kubectl", "gpu", "version", "--kubeconfig=/absent", *flags)
+        assert (done.returncode, done.stdout) == (status, f"Client: {chart}\n")
+
+
+def test_explain_calls_no_number_an_object_and_numbers_in_quotes_still_apply(api):
+    def objects_without_fields(kind):
+        found = re.findall(
+            r"(?m)^( +)(\w+)\t<(.*)>", api.run("kubectl", "explain", f"{kind}.spec", "--recursive")
+        )
+        pairs = itertools.pairwise([*found, ("", "", "")])
+        return {
+            name
+            for (depth, name, shown), (after, _, _) in pairs
+            if "Object" in shown and len(after) <= len(depth)
+        }
+
+    # These take fractions as well as text, or are the selector itself again.
+    assert objects_without_fields("gpuclaimparameters") == {
+        "value",
+        "andExpression",
+        "orExpression",
+    }
+    assert objects_without_fields("gpubudget") == {"gpus"}
+    assert "A whole number from 1 to 32." in api.run(
+        "kubectl", "explain", "gpuclaimparameters.spec.count"
+    )
+    for spec in (make.mps("50", 2**30), make.mps(50, "1Gi")):
+        text = json.dumps(make.parameters("half", spec))
+        api.run("kubectl", "apply", "--server-side", "-n", api.namespace, "-f-", stdin=text)
 
 
 def test_a_tenant_gets_an_answer_and_no_other_tenants_names(api):
@@ -273,7 +363,7 @@ def test_1000_nodes_with_long_names_read_well(api):
         add_node(api, f"gke-production-europe-west4-gpu-pool-1f2e3d4c-{number:04}", "l4:2")
         if number == 0:
             report_of_one = api.gpu("doctor")
-    assert len(lines(api.gpu("list"))) == 1 + 3 * 1000
+    assert len(lines(api.gpu("list"))) == 1 + 3 * 1000 + 4  # the last four are the totals
     api.start("it", make.mps(memory="30Gi"))
     api.waiting("it", "TooLarge")
     assert len(lines(api.gpu("why", "it", "-n", api.namespace))) < 6

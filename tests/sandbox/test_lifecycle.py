@@ -1,15 +1,20 @@
 import contextlib
 import json
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
+import kubectl_gpu
 from gpu_sandbox import isolation
 from gpu_sandbox.sandbox import started_at
+from tests.support import console
 from tests.support.cluster import ROOT, need_real_kubelet
 
 BIN = Path(sys.executable).parent
@@ -151,6 +156,17 @@ def test_without_privileges_the_demo_falls_back_to_the_stand_in_and_says_so():
     assert "ready, with the stand-in kubelet, which runs no containers" in done.stderr
 
 
+def assert_lively(page):
+    expect(page.locator("h1")).to_contain_text("12 GPUs")
+    expect(page.locator(".teams a")).to_have_text(["RE research", "SP speech", "VI vision"])
+    expect(page.locator(".meter:not(.unknown)").nth(20)).to_be_attached()
+    page.get_by_role("link", name="Queue").click()
+    expect(page.locator("main")).to_contain_text("BudgetLimit")
+    page.get_by_role("link", name="Waste").click()
+    expect(page.locator("#idle")).to_contain_text("research/notebook-a")
+    expect(page.locator("#oversized")).to_contain_text("vision/embed")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_the_commands_work_and_the_demo_runs(tmp_path, source):
@@ -162,6 +178,8 @@ def test_installed_outside_the_checkout_the_commands_work_and_the_demo_runs(tmp_
     if source == "wheel":
         run(BIN / "uv", "build", "--wheel", "--out-dir=dist", copy, check=True)
         (requirement,) = (tmp_path / "dist").glob("*.whl")
+        run(BIN / "uv", "build", "--wheel", "--out-dir=few", copy / "kubectl-plugins", check=True)
+        (light,) = (tmp_path / "few").glob("*.whl")
     else:
         for words in (
             ["init"],
@@ -178,8 +196,11 @@ def test_installed_outside_the_checkout_the_commands_work_and_the_demo_runs(tmp_
         ):
             run("git", "-C", copy, *words, check=True)
         requirement = f"git+file://{copy}"
+        light = f"{requirement}#subdirectory=kubectl-plugins"
     run(BIN / "uv", "venv", f"--python={sys.executable}", "env", check=True)
-    run(BIN / "uv", "pip", "install", "--python=env", requirement, check=True)
+    run(BIN / "uv", "pip", "install", "--python=env", "--compile-bytecode", requirement, check=True)
+    run(BIN / "uv", "venv", f"--python={sys.executable}", "light", check=True)
+    run(BIN / "uv", "pip", "install", "--python=light", "--compile-bytecode", light, check=True)
     shutil.rmtree(copy)
     for name in (
         "gpu-dra-controller",
@@ -190,3 +211,32 @@ def test_installed_outside_the_checkout_the_commands_work_and_the_demo_runs(tmp_
     ):
         assert run(tmp_path / "env/bin" / name, "--help").stdout.startswith("usage: ")
     assert_demo_worked(run(tmp_path / "env/bin/gpu-sandbox", "demo"))
+    assert sum(file.lstat().st_size for file in (tmp_path / "light").rglob("*")) < 119 * 10**6
+    environment = os.environ | {"GPU_SANDBOX_DIR": str(tmp_path / "state")}
+    try:
+        done = run(tmp_path / "env/bin/gpu-sandbox", "demo", "--ui", env=environment)
+        assert done.returncode == 0, done.stderr
+        plugins = [tmp_path / "light/bin/kubectl-gpu", f"--kubeconfig={tmp_path}/state/kubeconfig"]
+        with console.serving(*plugins, "ui", cwd=tmp_path) as own, console.chromium() as chromium:
+            for address in (done.stdout.strip(), own):
+                with console.opened(chromium, address) as page:
+                    assert_lively(page)
+        example = ROOT / "examples/recipes/vllm.yaml"
+        for words in (["list"], ["top"], ["doctor"], ["why", "-A"], ["fit", "-f", example]):
+            assert (used := run(*plugins, *words)).stdout, used.stderr
+    finally:
+        run(tmp_path / "env/bin/gpu-sandbox", "down", env=environment)
+    assert traces(tmp_path / "state") == []
+    modules = [found.name for found in pkgutil.walk_packages(kubectl_gpu.__path__, "kubectl_gpu.")]
+    run(tmp_path / "light/bin/python", "-c", f"import {', '.join(modules)}", check=True)
+
+
+def test_the_light_install_asks_for_the_same_versions_and_has_every_kubectl_plugin():
+    whole, light = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "kubectl-plugins")
+    )
+    assert set(light["dependencies"]) < set(whole["dependencies"])
+    assert light["scripts"] == {
+        k: v for k, v in whole["scripts"].items() if k.startswith("kubectl")
+    }

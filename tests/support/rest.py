@@ -9,7 +9,7 @@ from gpu_sandbox import keeper
 from tests.support import make
 
 _GROUPS = {
-    "api/v1": "pods nodes namespaces events resourcequotas secrets serviceaccounts "
+    "api/v1": "pods nodes namespaces events resourcequotas secrets services serviceaccounts "
     "limitranges persistentvolumes persistentvolumeclaims",
     "apis/apps/v1": "deployments daemonsets replicasets statefulsets",
     "apis/batch/v1": "jobs cronjobs",

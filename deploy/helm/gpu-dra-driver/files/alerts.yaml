@@ -6,7 +6,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.node }}/{{ $labels.gpu }} is withdrawn; see kubectl gpu describe"
+          summary: "{{ $labels.node }}/{{ or $labels.index $labels.gpu }} is withdrawn; see kubectl gpu describe"
       - alert: GpuControllerDown
         expr: absent(gpu_dra_fragmentation_ratio)
         for: 5m
@@ -17,7 +17,7 @@ groups:
         expr: increase(gpu_dra_prepare_seconds_count{result="failed"}[10m]) > 2
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot prepare claims; see kubectl gpu doctor"
+          summary: "{{ $labels.instance }} cannot prepare claims; see kubectl gpu why -A"
       - alert: GpuMpsRestarting
         expr: increase(gpu_dra_mps_restarts_total[30m]) > 2
         labels: {severity: warning}

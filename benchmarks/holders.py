@@ -1,0 +1,43 @@
+"""Fills a large cluster with pods that hold shares."""
+
+import json
+
+from benchmarks.rig import Json, Rig, claim, devices, mps, pod
+from dra_driver.api import names
+from dra_driver.api.grant import Grant, allocation_for
+from dra_driver.api.inventory import Gpu
+from dra_driver.api.objects import Claim
+from dra_driver.api.share import Share, Strategy
+from dra_driver.clock import Clock
+from dra_driver.kube import resources
+from dra_driver.kube.client import MERGE, Client
+from dra_driver.kube.events import timestamp
+
+
+def naming(name: str, **spec: object) -> Json:
+    """A pod that names the claim of its own name."""
+    body = pod(name, name, **spec)
+    body["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
+    return body
+
+
+async def add_holder(
+    rig: Rig, as_controller: Client, node: str, gpu: Gpu, name: str, namespace: str = "default"
+) -> None:
+    """Writes a bound pod and its allocated claim directly, which is far quicker than scheduling."""
+    body = naming(name, nodeName=node)
+    body["metadata"] |= {"namespace": namespace, "labels": {"holder": "true"}}
+    made = await rig.client.write("POST", resources.PODS.collection(namespace), body)
+    consumer = {"resource": "pods", "name": name, "uid": json.loads(made)["metadata"]["uid"]}
+    body = claim(name, devices(mps(25, "19Gi"))) | {"apiVersion": resources.CLAIMS.api_version}
+    body["metadata"] |= {"namespace": namespace, "finalizers": [names.CLAIM_FINALIZER]}
+    await rig.client.write("POST", resources.CLAIMS.collection(namespace), body)
+    share = Share(namespace, Strategy.MPS, whole=False, memory_mib=19456, compute_percent=25)
+    grant = Grant.of(
+        share, node=node, request="gpu", device=gpu.name, gpu_uuid=gpu.uuid, group="gpu"
+    )
+    allocation = allocation_for(Claim.model_validate(body), [grant], timestamp(Clock().wall()))
+    status = {"status": {"allocation": allocation, "reservedFor": [consumer]}}
+    await as_controller.write(
+        "PATCH", resources.CLAIMS.path(f"{namespace}/{name}", "status"), status, MERGE
+    )

@@ -1,0 +1,86 @@
+"""What each pod is measured to use, at a moment and over time."""
+
+import pytest
+
+from dra_driver.api.usage import History, PodUsage
+from dra_driver.gpu.health import XidFault
+from dra_driver.gpu_seconds import GpuSeconds
+from dra_driver.plugin.usage_history import Sample, UsageHistory
+from dra_driver.plugin.usage_meter import UsageMeter
+from tests.support import make
+
+
+async def percents(node):
+    meter = UsageMeter(node.host, node.node_pods, lambda: node.inventory, lambda: None)
+    await meter.measure()
+    return {pod.name: pod.compute_percent for pod in meter.usage.gpus[0].pods}
+
+
+async def test_a_process_with_no_sample_is_idle_unless_its_work_may_be_the_mps_servers(node):
+    await node.boot("t4")
+    await node.prepare("uid", node.claim(make.mps(20, clients=2)))
+    node.machine.add_process(0, 500, node.add_pod("quiet", "claim").metadata.uid)
+    node.add_pod("empty", "claim")
+    assert await percents(node) == {"quiet": 0, "empty": 0}
+    with node.machine.changing_gpu(0) as gpu:
+        next(process for process in gpu["processes"] if "daemon" in process)["busy"] = 30
+    assert await percents(node) == {"quiet": None, "empty": 0}
+
+
+async def test_compute_is_unknown_on_mig_and_beside_a_process_that_cannot_be_traced(node):
+    await node.boot("h100", mps=False)
+    await node.prepare("uid", node.claim(make.mig("1g.10gb")))
+    node.machine.add_process(0, 500, node.add_pod("working", "claim").metadata.uid, 50)
+    node.add_pod("empty", "claim")
+    assert await percents(node) == {"working": None, "empty": 0}
+    (node.machine.proc_root / f"{node.machine.add_process(0, 500, None)}/cgroup").unlink()
+    assert await percents(node) == {"working": None, "empty": None}
+
+
+def replay(steps, part=0.25):
+    """Each step is two seconds of one pod's MiB and percentage."""
+    history = UsageHistory()
+    for number, (mib, percent) in enumerate([steps[0], *steps]):
+        usage = PodUsage(namespace="team", name="pod", memory_mib=mib, compute_percent=percent)
+        history.add({("uid", "gpu"): Sample(usage, "T4", part)}, 1000 + 2 * number)
+    seconds = [sum(counter.totals().values()) for counter in (history.used, history.idle)]
+    return history.of(("uid", "gpu")), seconds
+
+
+def test_history_has_the_peak_the_usual_compute_and_the_time_since_any_work():
+    history, seconds = replay([(900, 100)] * 2 + [(400, 10)] * 88 + [(400, 0)] * 10)
+    assert history == History(
+        seconds=200, idle_seconds=20, peak_memory_mib=900, usual_compute_percent=10
+    )
+    used = 4 * 0.25 + 176 * 0.1  # a pod uses at most what it holds
+    assert seconds == pytest.approx([used, 200 * 0.25 - used])
+
+
+def test_time_that_was_not_measured_is_neither_used_nor_idle():
+    history, seconds = replay([(400, 0)] * 50 + [(None, None)] * 50)
+    assert (history.idle_seconds, history.usual_compute_percent) == (0, None)
+    assert seconds == pytest.approx([0, 100 * 0.25])
+
+
+def test_a_series_that_was_dropped_comes_back_as_another():
+    counters = GpuSeconds()
+    counters.add({("a",): 1}, 2, 1002)
+    assert counters.totals() == {("a", "1000.000"): 2}
+    counters.add({}, 2, 9000)
+    counters.add({("a",): 0.5}, 2, 9002)
+    assert counters.totals() == {("a", "9000.000"): 1}
+
+
+async def test_a_fault_keeps_its_time_across_scans_and_restarts(node):
+    await node.boot("t4", mps=False)
+    node.host.checkpoint.note_faults(xids={node.inventory.gpus[0].uuid: XidFault(xid=79, at=86400)})
+    node.machine.set(0, needs_recovery=True)
+    await node.restart()
+    for _ in range(2):
+        await node.monitor.scan()
+        assert (
+            node.monitor.inventory.gpus[0].problem_since.isoformat() == "1970-01-02T00:00:00+00:00"
+        )
+    node.machine.repair(0)
+    await node.monitor.scan()
+    assert node.monitor.inventory.gpus[0].problem_since is None

@@ -1,0 +1,26 @@
+"""Debian's Prometheus."""
+
+import json
+
+from gpu_sandbox import programs
+
+
+def program(name):
+    return programs.debian("prometheus-debian", ["prometheus", "promtool"]) / "usr/bin" / name
+
+
+def command(folder, address, targets=(), seconds=1):
+    job = {
+        "job_name": "gpu",
+        "scrape_interval": f"{seconds}s",
+        "honor_labels": True,
+        "static_configs": [{"targets": list(targets)}],
+    }
+    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    return [
+        program("prometheus"),
+        f"--config.file={folder}/prometheus.yml",
+        f"--storage.tsdb.path={folder}/data",
+        "--storage.tsdb.retention.time=100y",
+        f"--web.listen-address={address}",
+    ]
