@@ -17,7 +17,8 @@ def launch_options() -> dict[str, Any]:
     fonts = root / "fonts.conf"
     fonts.write_text(
         f"<fontconfig><dir>{root}/usr/share/fonts</dir><dir>/usr/share/fonts</dir>"
-        f"<cachedir>{root}/font-cache</cachedir></fontconfig>"
+        f"<cachedir>{root}/font-cache</cachedir><match><edit name='family' mode='append'>"
+        "<string>DejaVu Sans</string></edit></match></fontconfig>"
     )
     libraries = (*root.glob("**/lib/*-linux-gnu"), *root.glob("usr/lib/*-linux-gnu/pulseaudio"))
     variables = {"LD_LIBRARY_PATH": ":".join(map(str, libraries)), "FONTCONFIG_FILE": str(fonts)}

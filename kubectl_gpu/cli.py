@@ -1,6 +1,7 @@
 """The entry points of the kubectl plugins. Each command's code is imported only when it runs."""
 
 import argparse
+import gc
 import importlib
 import signal
 import sys
@@ -61,6 +62,8 @@ async def _with_cluster(flags: argparse.Namespace) -> int:
     from kubectl_gpu.session import Session
 
     logs.configure("error")
+    # A large cluster's lists are millions of objects, which the default would scan again and again.
+    gc.set_threshold(100_000, 50, 100)
     async with connect("kubectl-gpu", flags.kubeconfig, flags.context) as client:
         return int(await _load(_ONLINE[flags.command])(Session(client, flags)))
 

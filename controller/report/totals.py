@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from controller.report.gpus import GpuView
 
@@ -54,8 +54,8 @@ class Totals:
 
 def add_up(views: Iterable[GpuView]) -> tuple[dict[str, Totals], Totals]:
     """By product name, in order, and of them all."""
-    by_model, overall = defaultdict[str, Totals](Totals), Totals()
+    by_model: defaultdict[str, Totals] = defaultdict(Totals)
     for view in views:
         by_model[view.gpu.product_name].add(view)
-        overall.add(view)
-    return dict(sorted(by_model.items())), overall
+    columns = zip(*map(astuple, by_model.values()), strict=True)
+    return dict(sorted(by_model.items())), Totals(*map(sum, columns))

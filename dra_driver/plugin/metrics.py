@@ -1,5 +1,6 @@
 """The plugin's metrics. Gauges are read off the current state, so series end with their pods."""
 
+import time
 from collections.abc import Callable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
@@ -57,10 +58,9 @@ class NodeCollector(Collector):
         yield from (healthy, memory, compute, over, unowned, *self._gpu_seconds())
 
     def _gpu_seconds(self) -> Iterator[Metric]:
-        for name, counters in {
-            "used": self._meter.history.used,
-            "idle": self._meter.history.idle,
-        }.items():
+        history = self._meter.history
+        history.count(time.time())
+        for name, counters in {"used": history.used, "idle": history.idle}.items():
             family = CounterMetricFamily(
                 f"gpu_dra_{name}_gpu_seconds",
                 f"The {name} part of the GPU time that pods have held.",

@@ -52,12 +52,22 @@ class UsageHistory:
 
     def __init__(self) -> None:
         self._records: dict[tuple[str, str], _Record] = {}
-        self._measured_at: float | None = None
+        self._measured_at = self._counted_until = 0.0
+        self._used_gpus: Mapping[Labels, float] = {}
+        self._idle_gpus: Mapping[Labels, float] = {}
         self.used, self.idle = GpuSeconds(), GpuSeconds()
         """By namespace and model."""
 
+    def count(self, now: float) -> None:
+        """Brings the counters up to now, as if the last measurement still held."""
+        seconds = max(0, min(now, self._measured_at + _MAX_STEP_SECONDS) - self._counted_until)
+        self._counted_until = now
+        self.used.add(self._used_gpus, seconds, now)
+        self.idle.add(self._idle_gpus, seconds, now)
+
     def add(self, samples: Mapping[tuple[str, str], Sample], now: float) -> None:
         """`samples` has every pod that holds a GPU, by the UID of the one and UUID of the other."""
+        self.count(now)
         seconds = min(_MAX_STEP_SECONDS, max(0, now - (self._measured_at or now)))
         self._measured_at = now
         self._records = {key: self._records.get(key) or _Record() for key in samples}
@@ -70,8 +80,7 @@ class UsageHistory:
                 labels = (sample.usage.namespace, sample.model)
                 used[labels] += busy
                 idle[labels] += sample.part - busy
-        self.used.add(used, seconds, now)
-        self.idle.add(idle, seconds, now)
+        self._used_gpus, self._idle_gpus = used, idle
 
     def of(self, key: tuple[str, str]) -> History:
         record = self._records[key]

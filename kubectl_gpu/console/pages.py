@@ -22,6 +22,10 @@ from kubectl_gpu.why.answers import Answer
 
 Values = dict[str, Any]
 
+_WORST = 10
+# Nodes are asked at different moments, and rows that were ordered by the second would jump about.
+_COARSE_SECONDS = 600
+
 
 def _has_fault(view: GpuView) -> bool:
     return view.barred == "withdrawn" or bool(view.gpu.instance_faults)
@@ -235,13 +239,25 @@ class Pages:
         def worst_first(findings: Iterable[waste.Finding]) -> list[waste.Finding]:
             lasting = (finding for finding in findings if finding.seconds >= least)
             taken = (f for f in lasting if self._takes_use(f.view, f.usage.namespace, f.usage.name))
-            return sorted(taken, key=lambda f: (-f.spare, f.usage.namespace, f.usage.name))
+            return sorted(
+                taken,
+                key=lambda f: (
+                    -f.spare,
+                    -(f.seconds // _COARSE_SECONDS),
+                    f.usage.namespace,
+                    f.usage.name,
+                ),
+            )
 
         idle, oversized = worst_first(found.idle), worst_first(found.oversized)
+        alone = self.query.state if self.query.state in ("idle", "oversized") else ""
         self.meter.look_at(())
         return {
-            "idle": Page.of(idle, self.query),
-            "oversized": Page.of(oversized, self.query),
+            "alone": alone,
+            "idle": Page.of(idle, self.query) if alone else Page.of(idle, Query(), _WORST),
+            "oversized": Page.of(oversized, self.query)
+            if alone
+            else Page.of(oversized, Query(), _WORST),
             "idle_gpus": sum(finding.spare for finding in idle),
             "spare_gpus": sum(finding.spare for finding in oversized),
             "unknown": len(

@@ -83,7 +83,7 @@ class Page(Generic[T]):
     last: int
 
     @classmethod
-    def of(cls, items: Sequence[T], query: Query) -> "Page[T]":
-        last = max(1, math.ceil(len(items) / _PAGE_SIZE))
+    def of(cls, items: Sequence[T], query: Query, size: int = _PAGE_SIZE) -> "Page[T]":
+        last = max(1, math.ceil(len(items) / size))
         wanted = min(last, max(1, number(query.page, 1)))
-        return cls(items[(wanted - 1) * _PAGE_SIZE : wanted * _PAGE_SIZE], len(items), wanted, last)
+        return cls(items[(wanted - 1) * size : wanted * size], len(items), wanted, last)

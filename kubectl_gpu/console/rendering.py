@@ -1,5 +1,6 @@
 """Turns a query into a page. Every value that a template prints is escaped."""
 
+import re
 import time
 from collections.abc import Callable, Mapping
 
@@ -16,7 +17,6 @@ from kubectl_gpu.console.board import Board
 from kubectl_gpu.console.feed import Feed
 from kubectl_gpu.console.pages import Pages, Values
 from kubectl_gpu.console.query import Query
-from kubectl_gpu.why import answers
 
 # The content policy allows no style attribute, so each width is a class.
 _WIDTH_STEPS = 1000
@@ -33,9 +33,13 @@ def _width(part: float) -> str:
     return f"w{round(min(1, max(0, part)) * _WIDTH_STEPS)}"
 
 
+def _grouped(amounts: str) -> str:
+    return re.sub(r"[0-9]{4,}(?=(\.[0-9])?Gi)", lambda digits: f"{int(digits[0]):,}", amounts)
+
+
 def _rounded(quantity: str) -> str:
     mib = int(parse_quantity(quantity)) // MIB
-    return format_mib(mib) if mib else "0"
+    return _grouped(format_mib(mib)) if mib else "0"
 
 
 def _as_text(value: object) -> object:
@@ -65,8 +69,7 @@ def _environment() -> jinja2.Environment:
         "share": booking.describe,
         "enforcement": booking.enforcement,
         "quantity": lambda text: "unknown" if text is None else _rounded(text),
-        "limit": standings.limit_of,
-        "advice": lambda reason: answers.ADVICE.get(reason, ""),
+        "limit": lambda team: _grouped(standings.limit_of(team)),
     }
     return environment
 

@@ -23,20 +23,14 @@ def _show(subject: str, answer: Answer, more: Sequence[str] = ()) -> None:
     text.paragraph(f"{subject} {answer.headline} ({answer.reason}).", colour="bold")
     for detail in (*answer.details, *more):
         text.paragraph(detail, "  - ")
-    if answer.waiting_can_help is not None:
-        when = "the node has come" if answer.awaits_node else "others end"
-        outlook = (
-            f"Waiting can help: it starts when {when}."
-            if answer.waiting_can_help
-            else "Waiting alone will not help."
-        )
-        text.paragraph(f"{outlook} {answers.ADVICE.get(answer.reason, '')}")
+    if answer.outlook:
+        text.paragraph(answer.outlook)
 
 
 def _waiting(pods: Sequence[Pod], classes: Classes) -> list[tuple[Pod, Answer]]:
     """Oldest first, since the head of a line has the freshest figures."""
     pending = (p for p in pods if p.status.phase == "Pending" and not p.started and not p.finished)
-    oldest_first = sorted(pending, key=lambda pod: str(pod.metadata.creation_timestamp))
+    oldest_first = sorted(pending, key=lambda pod: pod.metadata.created_at)
     found = ((pod, answers.answer_for(pod, classes)) for pod in oldest_first)
     return [(pod, answer) for pod, answer in found if answer.reason != "Starting"]
 

@@ -54,6 +54,16 @@ class Answer:
     def awaits_node(self) -> bool:
         return self.reason in (Reason.NODE_REQUESTED, Reason.NODE_COMING)
 
+    @property
+    def outlook(self) -> str:
+        """Whether waiting helps, and what else would. It is empty if that is not known."""
+        if self.waiting_can_help is None:
+            return ""
+        when = "the node has come" if self.awaits_node else "others end"
+        helps = f"Waiting can help: it starts when {when}."
+        outlook = helps if self.waiting_can_help else "Waiting alone will not help."
+        return f"{outlook} {ADVICE.get(self.reason, '')}".strip()
+
     def as_data(self) -> dict[str, object]:
         data = asdict(self)
         data["waitingCanHelp"] = data.pop("waiting_can_help")

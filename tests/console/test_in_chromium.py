@@ -96,7 +96,7 @@ def test_the_fleet_has_totals_and_shares_with_their_real_use(cluster, page):
     assert part(busy, page.locator(".bar").first) == pytest.approx(0.25, abs=0.01)
     used = [part(meter.locator("i"), meter) for meter in busy.locator(".meter").all()]
     assert used == pytest.approx([6 / 8, 20 / 25], abs=0.02)
-    expect(page.locator("a.share b")).to_have_text(["SP", "VI", "VI", "SP"])
+    expect(page.locator("a.share b")).to_have_text(["VI", "VI", "SP", "SP"])
 
 
 def test_mig_has_its_layout_and_compute_that_is_unknown_is_not_zero(page):
@@ -124,7 +124,6 @@ def test_teams_the_queue_and_a_hold(cluster, page):
                 "1",
                 "/large",
                 "vision",
-                "80Gi",
                 "room is held on node-1",
                 "in use with MIG",
                 "can help",

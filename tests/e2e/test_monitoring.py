@@ -114,7 +114,7 @@ def test_the_report_has_a_scripted_runs_hours_with_a_failover_in_the_middle(clus
     sleep_until(5)
     cluster.start("whole", make.on_index(1), other)
     eventually(lambda: cluster.get("pods", "whole", other)["spec"].get("nodeName"))
-    allocated = time.time()
+    allocated = (began + 5 + time.time()) / 2
     sleep_until(40)
     sandbox.stop("controller", signal.SIGKILL)
     try:
@@ -135,7 +135,7 @@ def test_the_report_has_a_scripted_runs_hours_with_a_failover_in_the_middle(clus
         ]
         for row in report["items"]
     }
-    print(seconds, began + 120 - allocated)
+    print(f"GPU-seconds: {seconds}; the L4 was held for {began + 120 - allocated:.1f}")
     assert seconds.keys() == {("vision", "Tesla T4"), ("", "NVIDIA L4")}
     assert seconds["vision", "Tesla T4"] == pytest.approx([120, 0.6 * 120, 0.4 * 120], rel=0.02)
     assert seconds["", "NVIDIA L4"][:2] == pytest.approx([began + 120 - allocated, 0], rel=0.02)

@@ -40,9 +40,11 @@ async def test_compute_is_unknown_on_mig_and_beside_a_process_that_cannot_be_tra
 def replay(steps, part=0.25):
     """Each step is two seconds of one pod's MiB and percentage."""
     history = UsageHistory()
-    for number, (mib, percent) in enumerate([steps[0], *steps]):
+    history.add({}, 1000)
+    for number, (mib, percent) in enumerate(steps, 1):
         usage = PodUsage(namespace="team", name="pod", memory_mib=mib, compute_percent=percent)
         history.add({("uid", "gpu"): Sample(usage, "T4", part)}, 1000 + 2 * number)
+    history.count(1002 + 2 * len(steps))
     seconds = [sum(counter.totals().values()) for counter in (history.used, history.idle)]
     return history.of(("uid", "gpu")), seconds
 
@@ -60,6 +62,15 @@ def test_time_that_was_not_measured_is_neither_used_nor_idle():
     history, seconds = replay([(400, 0)] * 50 + [(None, None)] * 50)
     assert (history.idle_seconds, history.usual_compute_percent) == (0, None)
     assert seconds == pytest.approx([0, 100 * 0.25])
+
+
+def test_a_measurement_is_not_taken_to_hold_for_long():
+    history = UsageHistory()
+    usage = PodUsage(namespace="team", name="pod", compute_percent=100)
+    history.add({("uid", "gpu"): Sample(usage, "T4", 1)}, 1000)
+    for now in (1004, 1300, 1600):
+        history.count(now)
+    assert history.used.totals() == {("team", "T4", "1000.000"): 10}
 
 
 def test_a_series_that_was_dropped_comes_back_as_another():

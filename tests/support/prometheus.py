@@ -9,10 +9,10 @@ def program(name):
     return programs.debian("prometheus-debian", ["prometheus", "promtool"]) / "usr/bin" / name
 
 
-def command(folder, address, targets=(), seconds=1):
+def command(folder, address, targets=()):
     job = {
         "job_name": "gpu",
-        "scrape_interval": f"{seconds}s",
+        "scrape_interval": "500ms",
         "honor_labels": True,
         "static_configs": [{"targets": list(targets)}],
     }

@@ -1,5 +1,6 @@
 """How much of a GPU a share counts as. Budgets, quotas and GPU-hours all go by this."""
 
+import functools
 from fractions import Fraction
 
 from dra_driver.api.booking import mig
@@ -25,11 +26,16 @@ def _fraction(share: Share) -> Fraction:
     return max(threads, seats) * share.clients
 
 
+@functools.lru_cache(maxsize=32768)
+def _part(size: int, slices: int, share: Share) -> Fraction:
+    device = Fraction(share.mig.size, slices) if share.mig else Fraction(1)
+    booked = Fraction((share.memory_mib or 0) * share.clients * MIB, size)
+    return min(device, max(booked, device * _fraction(share)))
+
+
 def part_of(gpu: Gpu, share: Share) -> Fraction:
     """How much of the GPU the share takes, by its memory or its compute, whichever is more."""
-    device = Fraction(share.mig.size, mig.slice_count(gpu)) if share.mig else Fraction(1)
-    booked = Fraction((share.memory_mib or 0) * share.clients * MIB, size_of(gpu))
-    return min(device, max(booked, device * _fraction(share)))
+    return _part(size_of(gpu), mig.slice_count(gpu) if share.mig else 1, share)
 
 
 def is_charged(share: Share) -> bool:
