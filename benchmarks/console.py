@@ -15,8 +15,8 @@ from aiohttp import web
 from playwright.async_api import Page, async_playwright
 
 from benchmarks import browser
-from benchmarks.holders import add_holder
-from benchmarks.rig import Json, Rig, control_plane, each, node_name, resident_mib
+from benchmarks.holders import add_holder, naming
+from benchmarks.rig import Json, Rig, claim, control_plane, devices, each, node_name, resident_mib
 from dra_driver import http
 from dra_driver.api.usage import GpuUsage, History, PodUsage, UsageReport
 from dra_driver.kube import resources
@@ -156,7 +156,15 @@ async def _in_browser(rig: Rig, page: Page) -> AsyncIterator[str]:
         change = rig.client.patch(resources.NODES, name, {"spec": {"unschedulable": True}})
         times.append(await _seconds_until(page, change, f"#node-{name} h2 .mark"))
         await asyncio.sleep(0.37)
-    yield f"a change in the cluster shows: {_spread(times)}"
+    yield f"a cordoned node shows: {_spread(times)}"
+    await page.locator("header nav a", has_text="Queue").click()
+    times = []
+    for name in (f"waiting-{number}" for number in range(10)):
+        await rig.client.create(resources.CLAIMS, claim(name, devices({"gpuType": "absent"})))
+        arrival = rig.client.create(resources.PODS, naming(name))
+        times.append(await _seconds_until(page, arrival, f"tr:has-text('{name}')"))
+        await asyncio.sleep(0.37)
+    yield f"a new pod shows in the queue, by way of the controller: {_spread(times)}"
 
 
 @contextlib.asynccontextmanager

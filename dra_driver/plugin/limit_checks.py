@@ -151,7 +151,8 @@ class LimitChecks:
         else:
             if read_at is None:
                 amounts = (
-                    f"{format_mib(mib)} of {gpu}" for gpu, mib in limits.mib_by_gpu().items()
+                    f"{format_mib(mib)} of {self._host.name_of(uuid)}"
+                    for uuid, mib in limits.mib_by_gpu().items()
                 )
                 message = (
                     f"the driver holds container {container.status.name} to {', '.join(amounts)}"

@@ -1,8 +1,9 @@
 """Each team's colour, and the letters that say the same to a reader who cannot tell colours apart."""
 
+import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from kubectl_gpu.console.board import NO_BUDGET
@@ -26,7 +27,8 @@ def _candidates(name: str) -> Iterator[str]:
     yield from (f"{first}{number}" for number in itertools.count(1))
 
 
-def badges_of(teams: Iterable[str]) -> dict[str, Badge]:
+@functools.lru_cache(maxsize=1)
+def badges_of(teams: tuple[str, ...]) -> Mapping[str, Badge]:
     """Colours repeat from the eighth team on. Letters never do."""
     found, taken = {NO_BUDGET: Badge("\u2013", "none", "no budget")}, set[str]()
     for position, name in enumerate(teams):

@@ -110,7 +110,7 @@ def render(feed: Feed, query: Query) -> str:
     if board is None:
         return _TEMPLATES.get_template("base.html").render(common, board=None)
     name, values_of = _chosen(query, board)
-    badges = badges_of(team.figures.name for team in board.teams)
+    badges = badges_of(tuple(team.figures.name for team in board.teams))
     return _TEMPLATES.get_template(f"{name}.html").render(
         common | values_of(Pages(board, feed.meter, query)),
         board=board,

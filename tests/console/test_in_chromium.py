@@ -17,6 +17,8 @@ from gpu_sandbox import faults
 from tests.support import console, make
 from tests.support.cluster import Cluster, eventually
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = Path(sys.executable).with_name("kubectl-gpu")
 HOSTILE = '<img src=x onerror=alert(1)>"\u202e'
 
@@ -292,7 +294,6 @@ def test_a_page_whose_command_has_ended_says_so(cluster, chromium):
         expect(page.locator("#status")).to_be_hidden()
 
 
-@pytest.mark.slow
 def test_a_role_that_may_list_and_not_watch_still_sees_changes(cluster, chromium):
     rules = [f"--resource={name}" for name in ("gpunodes", "resourceclaims")]
     cluster.run("kubectl", "create", "clusterrole", "lister", "--verb=list", *rules)
@@ -309,7 +310,6 @@ def test_a_role_that_may_list_and_not_watch_still_sees_changes(cluster, chromium
         cluster.gpu("uncordon", "node-1/2")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["hangs", "ends"])
 def test_it_says_when_it_has_lost_the_cluster_and_recovers(cluster, page, how):
     if how == "hangs":

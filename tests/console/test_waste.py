@@ -88,5 +88,5 @@ def test_shares_that_book_different_things_never_overflow_their_bar():
 
 def test_no_two_teams_have_the_same_letters():
     teams = ["search", "sea", "se", "s", "team-a", "team-b", *(f"t{n}" for n in range(200))]
-    letters = [badge.letters for badge in badges.badges_of(teams).values()]
+    letters = [badge.letters for badge in badges.badges_of(tuple(teams)).values()]
     assert (len(set(letters)), letters[5:7]) == (len(teams) + 1, ["TA", "TB"])

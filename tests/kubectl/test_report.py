@@ -14,6 +14,8 @@ import pytest
 from tests.support import prometheus
 from tests.support.cluster import eventually
 
+pytestmark = pytest.mark.slow
+
 START = datetime(2026, 3, 1, tzinfo=UTC).timestamp()
 HOUR, STEP = 3600, 300
 H100, T4, ODD = "NVIDIA H100 80GB HBM3", "Tesla T4", "=cmd|' /C calc'!A0\x1b[2J"

@@ -1,0 +1,37 @@
+"""The leader's counters of held GPU time."""
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import make
+
+
+def scraped(stage, name):
+    """By team and namespace."""
+    text = stage.loop.run_until_complete(stage.term.scrape()).decode()
+    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
+    return {(s.labels["team"], s.labels["namespace"]): s.value for s in samples if s.name == name}
+
+
+def test_shares_count_as_their_parts_for_the_team_of_the_time_and_outlast_their_pods(stage):
+    stage.node("a", "h100:2")
+    stage.lead()
+    for number in range(4):
+        stage.start(f"quarter-{number}", make.mps(25))
+    stage.start("instance", make.mig("3g.40gb"), "other")
+    stage.run()
+    for number in range(4):
+        stage.bind(f"quarter-{number}")
+    stage.bind("instance", "other")
+    stage.run(1800)
+    stage.api.put("gpubudgets", make.budget("vision", ["team"]))
+    stage.end("instance", "other")
+    stage.run(1800)
+    assert scraped(stage, "gpu_dra_held_gpu_seconds_total") == pytest.approx(
+        {("", "team"): 1800, ("vision", "team"): 1800, ("", "other"): 900}, abs=2
+    )
+    assert scraped(stage, "gpu_dra_inherited_gpus") == {}
+    stage.lead(10)
+    assert scraped(stage, "gpu_dra_inherited_gpus") == {("vision", "team"): 1}
+    held = scraped(stage, "gpu_dra_held_gpu_seconds_total")
+    assert held == pytest.approx({("vision", "team"): 10}, abs=0.5)
