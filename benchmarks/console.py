@@ -158,13 +158,19 @@ async def _in_browser(rig: Rig, page: Page) -> AsyncIterator[str]:
         await asyncio.sleep(0.37)
     yield f"a cordoned node shows: {_spread(times)}"
     await page.locator("header nav a", has_text="Queue").click()
-    times = []
+    times, explained = [], []
     for name in (f"waiting-{number}" for number in range(10)):
         await rig.client.create(resources.CLAIMS, claim(name, devices({"gpuType": "absent"})))
         arrival = rig.client.create(resources.PODS, naming(name))
         times.append(await _seconds_until(page, arrival, f"tr:has-text('{name}')"))
+        explained.append(
+            times[-1]
+            + await _seconds_until(
+                page, asyncio.sleep(0), f"tr:has-text('{name}'):has-text('UnknownType')"
+            )
+        )
         await asyncio.sleep(0.37)
-    yield f"a new pod shows in the queue, by way of the controller: {_spread(times)}"
+    yield f"a new pod shows in the queue: {_spread(times)}; with its reason: {_spread(explained)}"
 
 
 @contextlib.asynccontextmanager

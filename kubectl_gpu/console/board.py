@@ -11,7 +11,7 @@ from controller.report.standings import KnownTeam
 from controller.scheduling.claims import Holding
 from controller.state.ledger import Ledger
 from controller.state.watches import Index
-from dra_driver.api import hold
+from dra_driver.api import hold, names
 from dra_driver.api.booking import parts
 from dra_driver.api.budget import Standing
 from dra_driver.api.inventory import GpuNode
@@ -43,6 +43,15 @@ def _node_of_hold(pod: Pod | None) -> str | None:
     return record.node if record else None
 
 
+def _waits(pod: Pod) -> bool:
+    if pod.spec.node_name or pod.finished:
+        return False
+    ours = pod.condition(names.POD_CONDITION)
+    if ours is None:
+        return pod.gated
+    return ours.status == "False" or ours.reason == "Delegated"
+
+
 class Board:
     """Handlers only note which nodes have gone stale, and `refresh` makes those again."""
 
@@ -55,6 +64,7 @@ class Board:
         self._ledger = Ledger(sources.claims, sources.gpu_nodes)
         self._pods_by_claim = Index(sources.pods, Pod.used_claim_keys)
         self._pods_by_hold = Index(sources.pods, lambda pod: [_node_of_hold(pod)])
+        self._pods_by_state = Index(sources.pods, lambda pod: ["waiting"] if _waits(pod) else [])
         self._rules: TaintRules | None = None
         self._stale: set[str] = set()
         self._are_teams_stale = True
@@ -101,6 +111,14 @@ class Board:
     def standings(self) -> dict[str, Standing]:
         return {s.metadata.namespace: s.status for s in self.sources.standings.items.values()}
 
+    def waiting_pods(self) -> list[Pod]:
+        return self._pods_by_state["waiting"]
+
+    def waiting_count(self) -> int:
+        if "pods" in self.sources.rights.readable:
+            return len(self.waiting_pods())
+        return sum(standing.waiting_pods for standing in self.standings().values())
+
     def holders_of(self, claim: Claim | None) -> list[Holder]:
         holding = self._ledger.get(claim) if claim else None
         if claim is None or holding is None:
@@ -113,9 +131,9 @@ class Board:
         self.teams = standings.teams_of_budgets(
             self.sources.budgets.items.values()
         ) or standings.teams_of_standings(self.standings())
-        names = {name: team.figures.name for team in self.teams for name in team.namespaces}
-        if names != self._team_names:
-            self._team_names = names
+        teams = {name: team.figures.name for team in self.teams for name in team.namespaces}
+        if teams != self._team_names:
+            self._team_names = teams
             self._stale.update(self.by_node)
 
     def _entry(self, view: GpuView, held_for: Sequence[str]) -> Entry:

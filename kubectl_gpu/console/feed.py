@@ -16,6 +16,7 @@ from kubectl_gpu.session import FORBIDDEN, Session
 
 _PULSE_SECONDS = 1
 _PATIENCE_SECONDS = 5
+_ASLEEP_SECONDS = 30
 _RETRY_SECONDS = 2
 _RELIST_SECONDS = 5
 
@@ -53,11 +54,15 @@ class Feed:
 
     async def _feel_pulse(self) -> None:
         """A watch says nothing when the network has gone, or the server hangs."""
+        self.heard_at = time.time()
         while True:
             with anyio.move_on_after(_PATIENCE_SECONDS) as waiting:
                 await self._session.client.transport.request("GET", "/version")
             if waiting.cancelled_caught:
                 raise UnavailableError("the API server does not answer")
+            # New requests work once a laptop has woken, but its old watches are dead.
+            if time.time() - self.heard_at > _ASLEEP_SECONDS:
+                raise UnavailableError("this machine has been asleep")
             self.heard_at = time.time()
             await anyio.sleep(_PULSE_SECONDS)
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from controller.report import standings, totals, waste
+from controller.report import totals, waste
 from controller.report.gpus import GpuView
 from controller.report.standings import InLine, KnownTeam
 from dra_driver.api import node_labels
 from dra_driver.api.budget import Amount
 from dra_driver.api.quantity import parse_quantity
 from kubectl_gpu import listing
-from kubectl_gpu.console import bars
+from kubectl_gpu.console import bars, line
 from kubectl_gpu.console.board import Board, Entry
 from kubectl_gpu.console.meter import Meter
 from kubectl_gpu.console.query import Page, Query, number
@@ -215,12 +215,13 @@ class Pages:
         return self._takes_pod(waiter.namespace, workload.reason, *names)
 
     def queue(self) -> Values:
-        published = self.board.standings()
-        page = Page.of(list(filter(self._takes_waiter, standings.line_of(published))), self.query)
+        entries = line.of(self.board)
+        listed = sum(len(entry.workload.gang) or 1 for entry in entries)
+        page = Page.of(list(filter(self._takes_waiter, entries)), self.query)
         return {
             "page": page,
             "rows": [(w, self._answer(f"{w.namespace}/{w.workload.pod}")) for w in page.items],
-            "left_out": standings.pods_left_out(published.values()),
+            "left_out": max(0, self.board.waiting_count() - listed),
         }
 
     def _takes_use(self, view: GpuView, namespace: str, pod: str) -> bool:

@@ -117,5 +117,5 @@ def render(feed: Feed, query: Query) -> str:
         badges=badges,
         choices=_choices(board, badges),
         tenant_of=board.sources.rights.tenant_of,
-        waiting=sum(standing.waiting_pods for standing in board.standings().values()),
+        waiting=board.waiting_count(),
     )

@@ -105,7 +105,7 @@ class Sources:
 
     def gaps(self) -> list[str]:
         """What the pages leave out for lack of a right."""
-        needs = {"pods": "Holds and the details of pods", "gpustandings": "Waiting pods"}
+        needs = {"pods": "Holds and the details of pods", "gpustandings": "Places in the queue"}
         if not self.rights.tenant_of:
             needs["nodes"] = "Drained nodes"
         return [

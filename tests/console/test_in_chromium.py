@@ -310,6 +310,19 @@ def test_a_role_that_may_list_and_not_watch_still_sees_changes(cluster, chromium
         cluster.gpu("uncordon", "node-1/2")
 
 
+def test_the_queue_has_pods_that_the_controller_has_not_looked_at(cluster, page):
+    page.get_by_role("link", name="Queue").click()
+    cluster.sandbox.stop("controller")
+    try:
+        cluster.start("early", schedulingGates=[{"name": f"{make.GROUP}/allocation"}])
+        expect(row(page, "/early")).to_have_text(words("no budget", "Unseen", "controller is down"))
+        cluster.remove("early")
+        expect(row(page, "/early")).to_have_count(0)
+    finally:
+        cluster.sandbox.start("controller")
+        cluster.wait_for_leader()
+
+
 @pytest.mark.parametrize("how", ["hangs", "ends"])
 def test_it_says_when_it_has_lost_the_cluster_and_recovers(cluster, page, how):
     if how == "hangs":
