@@ -96,9 +96,13 @@ async def _add_holders(rig: Rig, numbers: range) -> None:
 
 
 async def _cpu_of_list(rig: Rig) -> float:
-    before = sum(os.times()[2:4])
-    await asyncio.to_thread(rig.sandbox.run, _PROGRAM, "list")
-    return sum(os.times()[2:4]) - before
+    """The least of three runs."""
+    seconds = []
+    for _ in range(3):
+        before = sum(os.times()[2:4])
+        await asyncio.to_thread(rig.sandbox.run, _PROGRAM, "list")
+        seconds.append(sum(os.times()[2:4]) - before)
+    return min(seconds)
 
 
 class _Relay:

@@ -17,6 +17,7 @@ from kubectl_gpu.session import FORBIDDEN, Session
 _PULSE_SECONDS = 1
 _PATIENCE_SECONDS = 5
 _ASLEEP_SECONDS = 30
+_FIRST_WAIT_SECONDS = 2
 _RETRY_SECONDS = 2
 _RELIST_SECONDS = 5
 
@@ -36,6 +37,7 @@ class Feed:
         self.context = session.client.transport.context.name
         self.meter = Meter(session.client)
         self.board: Board | None = None
+        self._has_board = anyio.Event()
         self.problem: str | None = None
         """Why the board is not current."""
         self.heard_at = time.time()
@@ -86,6 +88,7 @@ class Feed:
             gc.freeze()
             gc.enable()
         self.board, self.problem = board, None
+        self._has_board.set()
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._feel_pulse)
             tasks.start_soon(self.meter.run, board)
@@ -93,7 +96,12 @@ class Feed:
                 tasks.start_soon(self._follow, informer)
 
     async def catch_up(self) -> None:
-        """Brings the board up to the changes that have come in."""
+        """Brings the board up to the changes that have come in.
+
+        It waits a little for the first board, so that the page shows that as soon as it is there.
+        """
+        with anyio.move_on_after(_FIRST_WAIT_SECONDS):
+            await self._has_board.wait()
         if self.board:
             await self._session.client.pacer.run(self.board.refresh())
 
