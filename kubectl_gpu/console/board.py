@@ -19,6 +19,8 @@ from dra_driver.api.objects import Claim, Node
 from dra_driver.api.pod import Pod
 from dra_driver.steps import Steps
 from kubectl_gpu.console.sources import Sources
+from kubectl_gpu.why import answers
+from kubectl_gpu.why.answers import Answer
 
 NO_BUDGET = "-"
 """Stands for the team of the namespaces that have none. No budget can have this name."""
@@ -110,6 +112,15 @@ class Board:
 
     def standings(self) -> dict[str, Standing]:
         return {s.metadata.namespace: s.status for s in self.sources.standings.items.values()}
+
+    def pod_with_gpus(self, key: str) -> Pod | None:
+        """Of any other pod, the store has only the name."""
+        pod = self.sources.pods.get(key)
+        return pod if pod and pod.spec.containers else None
+
+    def answer_for(self, key: str) -> Answer | None:
+        pod = self.pod_with_gpus(key)
+        return answers.answer_for(pod, self.sources.classes.items) if pod else None
 
     def waiting_pods(self) -> list[Pod]:
         return self._pods_by_state["waiting"]

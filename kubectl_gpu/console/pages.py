@@ -1,4 +1,4 @@
-"""What each view shows, as the values for its template."""
+"""What each of the four views shows, as the values for its template."""
 
 import itertools
 from collections import defaultdict
@@ -6,19 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from controller.report import totals, waste
+from controller.report import totals
 from controller.report.gpus import GpuView
 from controller.report.standings import InLine, KnownTeam
-from dra_driver.api import node_labels
+from controller.report.waste import Finding
 from dra_driver.api.budget import Amount
 from dra_driver.api.quantity import parse_quantity
-from kubectl_gpu import listing
 from kubectl_gpu.console import bars, line
 from kubectl_gpu.console.board import Board, Entry
 from kubectl_gpu.console.meter import Meter
 from kubectl_gpu.console.query import Page, Query, number
-from kubectl_gpu.why import answers
-from kubectl_gpu.why.answers import Answer
 
 Values = dict[str, Any]
 
@@ -45,6 +42,11 @@ def _bytes(amount: Amount) -> int | None:
     return None if amount.memory is None else int(parse_quantity(amount.memory))
 
 
+def _badness(finding: Finding) -> tuple[float, int, str, str]:
+    lasted = finding.seconds // _COARSE_SECONDS
+    return -finding.spare, -lasted, finding.usage.namespace, finding.usage.name
+
+
 def _by_team(entries: Iterable[Entry]) -> dict[str, float]:
     sums: defaultdict[str, float] = defaultdict(float)
     for entry in entries:
@@ -58,6 +60,9 @@ class Pages:
     board: Board
     meter: Meter
     query: Query
+
+    def bar(self, entry: Entry) -> tuple[Entry, list[bars.Segment]]:
+        return entry, bars.segments_of(entry.view, self.meter.of(entry.view.node.key))
 
     def _matching(self) -> list[Entry]:
         """The GPUs that pass every filter but that of their state."""
@@ -75,9 +80,6 @@ class Pages:
         team = self.board.team_of(namespace)
         text = " ".join((team, *words)).lower()
         return self.query.takes_holder(team, namespace) and self.query.finds(text)
-
-    def _bar(self, entry: Entry) -> tuple[Entry, list[bars.Segment]]:
-        return entry, bars.segments_of(entry.view, self.meter.of(entry.view.node.key))
 
     def own_claims(self) -> Values:
         claims = (claim for _, claim in sorted(self.board.sources.claims.items.items()))
@@ -100,7 +102,7 @@ class Pages:
             of_model[entry.view.gpu.product_name].append(entry)
         page = Page.of(entries, self.query)
         by_node = itertools.groupby(page.items, key=lambda entry: entry.view.node.key)
-        nodes = {name: list(map(self._bar, group)) for name, group in by_node}
+        nodes = {name: [self.bar(entry) for entry in group] for name, group in by_node}
         self.meter.look_at(nodes.keys())
         silent = (
             n for _, n in sorted(self.board.sources.gpu_nodes.items.items()) if not n.status.gpus
@@ -115,77 +117,6 @@ class Pages:
             "page": page,
             "nodes": nodes,
             "without_gpus": [node for node in silent if node.status.problem],
-        }
-
-    def gpu(self) -> Values:
-        node, _, wanted = self.query.gpu.partition("/")
-        entries = self.board.by_node.get(node, ())
-        entry = next((e for e in entries if e.view.is_called(wanted)), None)
-        if entry is None:
-            return {"entry": None}
-        self.meter.look_at([node])
-        view, stored = entry.view, self.board.sources.nodes.get(node)
-        gpu_type = node_labels.gpu_type(view.gpu, stored.metadata.labels) if stored else "unknown"
-        return {
-            "entry": entry,
-            "segments": self._bar(entry)[1],
-            "facts": listing.facts_of(view, gpu_type),
-            "holders": [(h, bars.use_of(view.gpu, h, self.meter.of(node))) for h in view.holders],
-        }
-
-    def _answer(self, key: str) -> Answer | None:
-        pod = self.board.sources.pods.get(key)
-        if pod is None or not (pod.spec.resource_claims or pod.spec.containers):
-            return None
-        return answers.answer_for(pod, self.board.sources.classes.items)
-
-    def pod(self) -> Values:
-        board, key = self.board, self.query.pod
-        namespace, _, name = key.partition("/")
-        answer = self._answer(key)
-        pod = board.sources.pods.get(key) if answer else None
-        if pod:
-            claims = [board.sources.claims.get(claim) for claim in sorted(pod.used_claim_keys())]
-        else:  # the user may not list pods, or it has ended
-            claims = [
-                claim
-                for claim in board.sources.claims.items.values()
-                if claim.metadata.namespace == namespace
-                and any(consumer.name == name for consumer in claim.status.reserved_for)
-            ]
-        holders = [holder for claim in claims for holder in board.holders_of(claim)]
-        node = holders[0].node if holders else ""
-        self.meter.look_at([node])
-        entries = {entry.view.gpu.name: entry for entry in board.by_node.get(node, ())}
-        measured = self.meter.of(node)
-        found = waste.on_node([entry.view for entry in entries.values()], measured)
-        waiting = board.standings().get(namespace)
-        return {
-            "namespace": namespace,
-            "pod": pod,
-            "answer": answer,
-            "holders": holders,
-            "bars": {
-                h.gpu_name: self._bar(entries[h.gpu_name]) for h in holders if h.gpu_name in entries
-            },
-            "usages": {
-                uuid: usage
-                for (uuid, *whose), usage in measured.items()
-                if whose == [namespace, name]
-            },
-            "findings": [
-                f
-                for f in (*found.idle, *found.oversized)
-                if (f.usage.namespace, f.usage.name) == (namespace, name)
-            ],
-            "workload": next(
-                (
-                    w
-                    for w in (waiting.waiting if waiting else ())
-                    if name == w.pod or name in w.gang
-                ),
-                None,
-            ),
         }
 
     def _takes_team(self, team: KnownTeam) -> bool:
@@ -220,7 +151,9 @@ class Pages:
         page = Page.of(list(filter(self._takes_waiter, entries)), self.query)
         return {
             "page": page,
-            "rows": [(w, self._answer(f"{w.namespace}/{w.workload.pod}")) for w in page.items],
+            "rows": [
+                (w, self.board.answer_for(f"{w.namespace}/{w.workload.pod}")) for w in page.items
+            ],
             "left_out": max(0, self.board.waiting_count() - listed),
         }
 
@@ -229,43 +162,36 @@ class Pages:
         is_model = self.query.model in ("", model)
         return is_model and self._takes_pod(namespace, f"{namespace}/{pod}", view.name, model)
 
+    def _worst_first(self, findings: Iterable[Finding]) -> list[Finding]:
+        least = number(self.query.least, 0)
+        lasting = (finding for finding in findings if finding.seconds >= least)
+        taken = (f for f in lasting if self._takes_use(f.view, f.usage.namespace, f.usage.name))
+        return sorted(taken, key=_badness)
+
     def waste(self) -> Values:
-        found, least = waste.Waste(), number(self.query.least, 0)
-        for name in filter(self.board.nodes_in_use.get, self.query.nodes_among(self.board.by_node)):
-            on_node = self.meter.waste_on(name, self.board.by_node[name])
-            found.idle += on_node.idle
-            found.oversized += on_node.oversized
-            found.unknown += on_node.unknown
-
-        def worst_first(findings: Iterable[waste.Finding]) -> list[waste.Finding]:
-            lasting = (finding for finding in findings if finding.seconds >= least)
-            taken = (f for f in lasting if self._takes_use(f.view, f.usage.namespace, f.usage.name))
-            return sorted(
-                taken,
-                key=lambda f: (
-                    -f.spare,
-                    -(f.seconds // _COARSE_SECONDS),
-                    f.usage.namespace,
-                    f.usage.name,
-                ),
-            )
-
-        idle, oversized = worst_first(found.idle), worst_first(found.oversized)
-        alone = self.query.state if self.query.state in ("idle", "oversized") else ""
+        query, by_node = self.query, self.board.by_node
         self.meter.look_at(())
+        in_use = filter(self.board.nodes_in_use.get, query.nodes_among(by_node))
+        found = [self.meter.waste_on(name, by_node[name]) for name in in_use]
+        idle = self._worst_first(finding for node in found for finding in node.idle)
+        oversized = self._worst_first(finding for node in found for finding in node.oversized)
+        unknown = {
+            (holder.share.namespace, pod)
+            for node in found
+            for view, holder, pod in node.unknown
+            if self._takes_use(view, holder.share.namespace, pod)
+        }
+        # Together, the two lists show only their worst. Each can be opened alone, in full.
+        alone = query.state if query.state in ("idle", "oversized") else ""
+
+        def page_of(findings: list[Finding]) -> Page[Finding]:
+            return Page.of(findings, query) if alone else Page.of(findings, Query(), _WORST)
+
         return {
             "alone": alone,
-            "idle": Page.of(idle, self.query) if alone else Page.of(idle, Query(), _WORST),
-            "oversized": Page.of(oversized, self.query)
-            if alone
-            else Page.of(oversized, Query(), _WORST),
+            "idle": page_of(idle),
+            "oversized": page_of(oversized),
             "idle_gpus": sum(finding.spare for finding in idle),
             "spare_gpus": sum(finding.spare for finding in oversized),
-            "unknown": len(
-                {
-                    (h.share.namespace, pod)
-                    for view, h, pod in found.unknown
-                    if self._takes_use(view, h.share.namespace, pod)
-                }
-            ),
+            "unknown": len(unknown),
         }

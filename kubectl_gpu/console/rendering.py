@@ -12,6 +12,7 @@ from dra_driver.api import booking
 from dra_driver.api.model import printable
 from dra_driver.api.quantity import MIB, format_mib, parse_quantity
 from kubectl_gpu import queue, text
+from kubectl_gpu.console import details
 from kubectl_gpu.console.badges import Badge, badges_of
 from kubectl_gpu.console.board import Board
 from kubectl_gpu.console.feed import Feed
@@ -79,9 +80,9 @@ _TEMPLATES = _environment()
 
 def _chosen(query: Query, board: Board) -> tuple[str, Callable[[Pages], Values]]:
     if query.pod:
-        return "pod", Pages.pod
+        return "pod", details.pod
     if query.gpu:
-        return "gpu", Pages.gpu
+        return "gpu", details.gpu
     if query.view in _VIEWS:
         return query.view, _VIEWS[query.view]
     return ("own", Pages.own_claims) if board.sources.rights.tenant_of else ("fleet", Pages.fleet)
