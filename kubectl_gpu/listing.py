@@ -58,9 +58,7 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
         )
         rows += [f"  ! {view.node_closure}"] if is_first and view.node_closure else []
         rows += [f"  ! {gpu.problem}"] if gpu.problem else []
-        rows += [
-            f"  ! MIG {f.profile} at {f.start} raised Xid {f.xid}" for f in gpu.instance_faults
-        ]
+        rows += [f"  ! {fault.describe()}" for fault in gpu.instance_faults]
         rows += [f"  ! cordoned: {view.cordon_reason}"] if view.cordon_reason else []
         rows += [f"  ! {describe_unowned(gpu)}"] if gpu.unowned_mib else []
         rows += [f"  ! tainted with {taint}" for taint in view.describe_taints()]

@@ -18,7 +18,9 @@ _RECHARGE_SECONDS = 30.0
 
 async def delegate(handle: Handle, pod: Pod) -> None:
     """Tells `kubectl gpu why` that the pod waits for kube-scheduler, and not for us."""
-    await handle.writes.set_condition(pod, True, "Delegated", "kube-scheduler allocates its claims")
+    await handle.writes.set_condition(
+        pod, True, names.DELEGATED, "kube-scheduler allocates its claims"
+    )
 
 
 def _warn_of_what_needs_the_controller(handle: Handle, pod: Pod) -> None:

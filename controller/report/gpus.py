@@ -87,10 +87,7 @@ class GpuView:
         """Each with the time at which it began, where the node's plugin tells that."""
         gpu = self.gpu
         faults = [(gpu.problem, gpu.problem_since)] if gpu.problem else []
-        faults += [
-            (f"MIG {fault.profile} at {fault.start} raised Xid {fault.xid}", fault.since)
-            for fault in gpu.instance_faults
-        ]
+        faults += [(fault.describe(), fault.since) for fault in gpu.instance_faults]
         return [
             f"{text} (since {since.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC)" if since else text
             for text, since in faults

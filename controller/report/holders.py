@@ -49,14 +49,10 @@ def _is_cooperative(claim: Claim, grant: Grant, node: GpuNode) -> bool:
     return grant.share.hard_limit == "Preferred" and lacking
 
 
-def _is_for_group(claim: Claim) -> bool:
-    return not all(consumer.is_pod for consumer in claim.status.reserved_for)
-
-
 def needs_pods(claim: Claim, holding: Holding) -> bool:
     """Whether its pods can add anything: those that join a claim are booked on top of its grant."""
     may_be_joined = len(claim.status.reserved_for) > 1 or not claim.metadata.owner_references
-    return _is_for_group(claim) or (may_be_joined and not holding.grants[0].share.whole)
+    return claim.is_for_a_group or (may_be_joined and not holding.grants[0].share.whole)
 
 
 def holders_of(
@@ -64,7 +60,7 @@ def holders_of(
 ) -> list[Holder]:
     """One for each of the claim's devices. `pods` are those that name the claim."""
     users = [pod for pod in pods if not pod.gated and not pod.finished]
-    if _is_for_group(claim):
+    if claim.is_for_a_group:
         names = tuple(pod.metadata.name for pod in users if pod.spec.node_name)
     else:
         names = tuple(consumer.name for consumer in claim.status.reserved_for)

@@ -59,4 +59,4 @@ def line_of(standings: Mapping[str, Standing]) -> list[InLine]:
 
 def pods_left_out(standings: Iterable[Standing]) -> int:
     """A standing lists only the first of its namespace's workloads."""
-    return sum(s.waiting_pods - sum(len(w.gang) or 1 for w in s.waiting) for s in standings)
+    return sum(s.waiting_pods - sum(len(w.pods) for w in s.waiting) for s in standings)

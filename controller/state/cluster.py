@@ -51,11 +51,6 @@ def _quota_inputs(quota: Unparsed | None) -> object:
     return quota.spec, {name: used[name] for name in used if "/" in name and "count/" not in name}
 
 
-def _is_for_a_group(claim: Claim | None) -> bool:
-    """Such a claim stays allocated for as long as its PodGroup exists, so no eviction frees it."""
-    return claim is not None and not all(user.is_pod for user in claim.status.reserved_for)
-
-
 def _left(allocatable: Mapping[str, int], pods: Iterable[PlacedPod]) -> dict[str, int]:
     requested: Counter[str] = Counter()
     for pod in pods:
@@ -257,7 +252,7 @@ class Cluster:
         if (
             old
             and new
-            and _is_for_a_group(old) != _is_for_a_group(new)
+            and old.is_for_a_group != new.is_for_a_group
             and (holding := self._ledger.get(new))
         ):
             self._stale_nodes.add(holding.node)
@@ -377,9 +372,9 @@ class Cluster:
             shares = tuple(Booked(gpu, self.booked_share(key, g)) for gpu, g in holding.on_gpus())
             for gpu_name, share in shares:
                 held.setdefault(gpu_name, []).append(share)
-            if not self._watches.pod_groups.items or not _is_for_a_group(
-                self._watches.claims.get(key)
-            ):
+            # No eviction frees a PodGroup's claim.
+            claim = self._watches.claims.get(key) if self._watches.pod_groups.items else None
+            if claim is None or not claim.is_for_a_group:
                 claims[key] = shares
         allocatable = {
             resource: pod_resources.amount_of(resource, text)

@@ -12,6 +12,8 @@ from dra_driver.kube.client import Client
 from dra_driver.kube.informer import Informer, OptionalInformer, Store
 from dra_driver.kube.resources import T
 
+UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
+
 
 class Index(Generic[T]):
     """Finds a store's objects by something other than their key."""
@@ -50,7 +52,7 @@ class Watches:
         self.pods = Informer(
             client,
             resources.PODS,
-            fields="status.phase!=Succeeded,status.phase!=Failed",
+            fields=UNFINISHED_PODS,
             trim=trimming.trim,
         )
         self.claims = Informer(client, resources.CLAIMS)

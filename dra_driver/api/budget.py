@@ -177,6 +177,10 @@ class WaitingWorkload(Record):
     gpus: tuple[str, ...] = ()
     new_node: str | None = Field(None, description="What has come of asking for a node for it.")
 
+    @property
+    def pods(self) -> tuple[str, ...]:
+        return self.gang or (self.pod,)
+
 
 class Standing(Record):
     """The figures of one namespace's team, and its workloads that wait."""
@@ -185,6 +189,9 @@ class Standing(Record):
     team: TeamFigures | None = None
     waiting: tuple[WaitingWorkload, ...] = Field((), description="The first ones, in order.")
     waiting_pods: int = 0
+
+    def workload_of(self, pod: str) -> WaitingWorkload | None:
+        return next((workload for workload in self.waiting if pod in workload.pods), None)
 
 
 class GpuStanding(KubeObject):

@@ -67,6 +67,9 @@ class InstanceFault(Record):
     xid: int
     since: datetime
 
+    def describe(self) -> str:
+        return f"MIG {self.profile} at {self.start} raised Xid {self.xid}"
+
 
 class Gpu(Record):
     name: str

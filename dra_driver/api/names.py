@@ -11,6 +11,7 @@ NVIDIA_API_VERSION = "resource.nvidia.com/v1beta1"
 
 SCHEDULING_GATE = f"{GROUP}/allocation"
 POD_CONDITION = f"{GROUP}/Allocated"
+DELEGATED = "Delegated"  # that condition's reason while kube-scheduler allocates
 HOLD_CONDITION = f"{GROUP}/Hold"
 EVICTING_CONDITION = f"{GROUP}/Evicting"
 GPU = f"{GROUP}/gpu"

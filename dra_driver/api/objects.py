@@ -267,6 +267,11 @@ class Claim(KubeObject):
         """It was made from a template for one pod. Any number of pods may name other claims."""
         return any(owner.kind == "Pod" for owner in self.metadata.owner_references)
 
+    @property
+    def is_for_a_group(self) -> bool:
+        """Such a claim stays allocated for as long as its PodGroup exists, and does not list its pods."""
+        return not all(consumer.is_pod for consumer in self.status.reserved_for)
+
     def options(self) -> dict[str, ExactRequest]:
         """All its requests and alternatives, by the names that their results would carry."""
         return dict(

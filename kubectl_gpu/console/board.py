@@ -40,8 +40,8 @@ class Entry:
     """All that a search finds it by, in lower case."""
 
 
-def _node_of_hold(pod: Pod | None) -> str | None:
-    record = hold.read(pod) if pod else None
+def _node_of_hold(pod: Pod) -> str | None:
+    record = hold.read(pod)
     return record.node if record else None
 
 
@@ -51,7 +51,7 @@ def _waits(pod: Pod) -> bool:
     ours = pod.condition(names.POD_CONDITION)
     if ours is None:
         return pod.gated
-    return ours.status == "False" or ours.reason == "Delegated"
+    return ours.status == "False" or ours.reason == names.DELEGATED
 
 
 class Board:
@@ -175,11 +175,11 @@ class Board:
             self._rules = TaintRules(sources.taint_rules.items.values(), sources.classes.items)
         claims = sorted(holding.claim_key for holding in self._ledger.on_node(name))
         holders = (holder for key in claims for holder in self.holders_of(sources.claims.get(key)))
-        held_for: dict[str, dict[str, None]] = {}
+        held_for: dict[str, set[str]] = {}
         for pod in self._pods_by_hold[name]:
             if record := hold.read(pod):
                 for share in record.shares:
-                    held_for.setdefault(share.gpu, {})[pod.key] = None
+                    held_for.setdefault(share.gpu, set()).add(pod.key)
         views = gpus.views_of(
             gpu_node, holders, self._rules, gpus.why_closed(node) if node else None
         )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from controller.report import waste
 from controller.report.holders import Holder
 from dra_driver.api import node_labels
-from dra_driver.api.budget import Standing, WaitingWorkload
+from dra_driver.api.budget import Standing
 from dra_driver.api.pod import Pod
 from kubectl_gpu import listing
 from kubectl_gpu.console import bars
@@ -42,11 +42,6 @@ def _holders(board: Board, pod: Pod | None, namespace: str, name: str) -> list[H
     return [holder for key in keys for holder in board.holders_of(claims.get(key))]
 
 
-def _workload(board: Board, namespace: str, name: str) -> WaitingWorkload | None:
-    waiting = board.standings().get(namespace, Standing()).waiting
-    return next((entry for entry in waiting if name == entry.pod or name in entry.gang), None)
-
-
 def _findings(entries: Sequence[Entry], measured: waste.Measured, key: str) -> list[waste.Finding]:
     found = waste.on_node([entry.view for entry in entries], measured)
     of_all = (*found.idle, *found.oversized)
@@ -66,7 +61,7 @@ def pod(pages: Pages) -> Values:
         "namespace": namespace,
         "pod": found,
         "answer": board.answer_for(key),
-        "workload": _workload(board, namespace, name),
+        "workload": board.standings().get(namespace, Standing()).workload_of(name),
         "holders": holders,
         "bars": {entry.view.gpu.name: pages.bar(entry) for entry in entries},
         "usages": {uuid: measured.get((uuid, namespace, name)) for uuid in uuids},

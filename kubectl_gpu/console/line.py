@@ -28,7 +28,7 @@ def _without_place(board: Board, pod: Pod) -> InLine:
 
 
 def _keys(entry: InLine) -> list[str]:
-    return [f"{entry.namespace}/{pod}" for pod in entry.workload.gang or [entry.workload.pod]]
+    return [f"{entry.namespace}/{pod}" for pod in entry.workload.pods]
 
 
 def of(board: Board) -> Sequence[InLine]:

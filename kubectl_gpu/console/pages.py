@@ -142,12 +142,12 @@ class Pages:
 
     def _takes_waiter(self, waiter: InLine) -> bool:
         workload = waiter.workload
-        names = (f"{waiter.namespace}/{pod}" for pod in (workload.pod, *workload.gang))
+        names = (f"{waiter.namespace}/{pod}" for pod in workload.pods)
         return self._takes_pod(waiter.namespace, workload.reason, *names)
 
     def queue(self) -> Values:
         entries = line.of(self.board)
-        listed = sum(len(entry.workload.gang) or 1 for entry in entries)
+        listed = sum(len(entry.workload.pods) for entry in entries)
         page = Page.of(list(filter(self._takes_waiter, entries)), self.query)
         return {
             "page": page,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from controller.state import trimming
+from controller.state.watches import UNFINISHED_PODS
 from dra_driver.api.model import InputError
 from dra_driver.api.objects import Metadata
 from dra_driver.api.pod import Pod
@@ -14,8 +15,6 @@ from dra_driver.kube.errors import RefusedError
 from dra_driver.kube.informer import Informer, Store
 from dra_driver.kube.resources import Resource, T
 from kubectl_gpu.session import FORBIDDEN, NOT_INSTALLED, Session
-
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 @dataclass(frozen=True)
@@ -89,7 +88,7 @@ class Sources:
         self._client = client
         self.gpu_nodes = self._store(resources.GPU_NODES)
         self.claims = self._store(resources.CLAIMS)
-        self.pods = self._store(resources.PODS, fields=_UNFINISHED, trim=_trimmed)
+        self.pods = self._store(resources.PODS, fields=UNFINISHED_PODS, trim=_trimmed)
         self.nodes = self._store(resources.NODES, labels=node_labels)
         self.budgets = self._store(resources.BUDGETS)
         self.standings = self._store(resources.STANDINGS)

@@ -77,7 +77,7 @@ async def _gains(source: Prometheus, metric: str, period: Period) -> tuple[Value
     return {series: value - before.get(series, 0) for series, value in last.items()}, last
 
 
-def gaps(counted: Values, period: Period) -> dict[float, float]:
+def _gaps(counted: Values, period: Period) -> dict[float, float]:
     """By the start of a term: how much of the period lies between it and the term before.
 
     Nothing is allocated without a leader, so what a term inherits was held throughout that gap.
@@ -102,7 +102,7 @@ async def read(source: Prometheus, period: Period) -> Count:
     counted, terms = await _gains(source, _COUNTED, period)
     # The period may end in a gap, which only the next term can fill.
     later = await _over(source, "max", _COUNTED, Period(period.end, period.end + _REACH_SECONDS))
-    unled = gaps({**terms, **later}, period)
+    unled = _gaps({**terms, **later}, period)
     filled: list[tuple[Series, float]] = []
     for began, seconds in unled.items():
         inherited = await _over(source, "max", _INHERITED, Period(began, began + _REACH_SECONDS))

@@ -101,7 +101,7 @@ def answer_for(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer:
     asked = resource_names.asked_by(pod, classes)
     if not asked and not pod.spec.resource_claims:
         asked = known_names.asking(pod.metadata.annotations)
-    delegated = ours is not None and ours.reason == "Delegated"
+    delegated = ours is not None and ours.reason == names.DELEGATED
     if asked and not delegated and not pod.spec.node_name:
         hint = resource_names.hint(asked[0], pod.metadata.namespace)
         return Answer("was not translated", "NotTranslated", (hint,), waiting_can_help=False)

@@ -21,7 +21,7 @@ async def of_pod(session: Session, pod: Pod) -> tuple[dict[str, object], list[st
     lines: list[str] = []
     with unless_forbidden():
         standing, name = await session.standing(pod.metadata.namespace), pod.metadata.name
-        entry = next((w for w in standing.waiting if name == w.pod or name in w.gang), None)
+        entry = standing.workload_of(name)
         if entry and entry.place:
             data |= {"place": entry.place, "placeInTeam": entry.place_in_team}
             of_team = f", and {entry.place_in_team} in its team's" if standing.team else ""
