@@ -1,8 +1,9 @@
 """Which config applies to a request. Every part of the driver asks here.
 
 A class's configs are defaults, a claim's beat them, and a later one beats an earlier. The winner
-applies whole. NVIDIA's kinds each apply to one type of device, so GPUs and MIG instances can have
-different winners. A size is no default: what comes after it may only lower its limits.
+applies whole, but keeps an earlier choice of GPU that it says nothing of. NVIDIA's kinds each apply
+to one type of device, so GPUs and MIG instances can have different winners. A size is no default:
+what comes after it may only lower its limits.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -97,6 +98,12 @@ def _lowered(size: Settings, config: Config) -> Settings:
     )
 
 
+def _after(earlier: Settings, own: Settings) -> Settings:
+    return replace(
+        own, gpu_type=own.gpu_type or earlier.gpu_type, selector=own.selector or earlier.selector
+    )
+
+
 def winners(configs: Iterable[Config], request: str) -> Winners:
     """`configs` has the class's first. `request` is `main` or `main/sub`. Raises InputError."""
     found = Winners()
@@ -106,10 +113,11 @@ def winners(configs: Iterable[Config], request: str) -> Winners:
         settings, is_named = config.settings, bool(config.given.requests)
         if found.on_gpu.is_size:
             settings = _lowered(found.on_gpu, config)
+        on_gpu, on_mig = _after(found.on_gpu, settings), _after(found.on_mig, settings)
         if settings.applies_to == "any":
-            found = Winners(settings, settings, None, config.where)
+            found = Winners(on_gpu, on_mig, None, config.where)
         elif settings.applies_to == "gpu":
-            found = Winners(settings, found.on_mig, "mig" if is_named else None, config.where)
+            found = Winners(on_gpu, found.on_mig, "mig" if is_named else None, config.where)
         else:
-            found = Winners(found.on_gpu, settings, "gpu" if is_named else None, config.where)
+            found = Winners(found.on_gpu, on_mig, "gpu" if is_named else None, config.where)
     return found

@@ -142,6 +142,19 @@ def test_claim_configs_beat_class_configs_and_the_later_wins_whole():
     assert (grant.share.compute_percent, grant.share.memory_mib) == (20, 2982)
 
 
+@pytest.mark.parametrize("choice", [{"gpuType": "nvidia-l4"}, make.on_index(1)])
+def test_a_classs_choice_of_gpu_holds_unless_the_claim_makes_its_own(choice):
+    def chosen(own):
+        world = World("t4:1,l4:1,h100:1")
+        world.classes["chosen"] = device_class("chosen", "gpu", [config(choice | seats(4))])
+        (grant,) = world.place_claims(claim(exactly("chosen"), config=[config(own)]))
+        return grant.share.memory_mib
+
+    halves = [World(model).share(mps(50)).memory_mib for model in ("l4", "h100")]
+    other = {"gpuType": "nvidia-h100-80gb"} if "gpuType" in choice else make.on_index(2)
+    assert [chosen(mps(50)), chosen(other | mps(50))] == halves
+
+
 def test_nvidias_configs_hold_the_device_whole_and_keep_to_their_type():
     sharing = {"strategy": "MPS", "mpsConfig": {"defaultActiveThreadPercentage": 50}}
     containers = [make.container(f"c{n}", [{"name": "gpu", "request": f"r{n}"}]) for n in range(2)]
