@@ -544,3 +544,16 @@ def test_in_a_backlog_all_get_a_reason_and_the_first_learn_who_has_the_room(
     life.add("later", spec=make.mps(70))
     life.run()
     assert "taken by holder" in life.condition("later")["message"]
+
+
+def test_a_victim_with_no_mps_neighbours_goes_first_though_it_has_a_little_more_to_lose(life):
+    life.stage.node("a", "h100:2")
+    life.stage.lead()
+    life.add("alone", spec=make.on_index(0) | make.mps(memory="50Gi"))
+    life.add("server", spec=make.on_index(1) | make.mps(memory="30Gi"), priority=100)
+    life.add("beside-it", spec=make.on_index(1) | make.mps(memory="45Gi"))
+    life.run()
+    life.run(6000, tick=100)
+    life.add("urgent", spec=make.mps(memory="40Gi"), priority=50)
+    life.run()
+    assert life.evicted == ["alone"]

@@ -20,6 +20,8 @@ from controller.scheduling.view import View
 from controller.scheduling.workload import Reach
 
 _LOWEST = -math.inf
+_BYSTANDERS_RISK = 0.5
+"""How much of the work of a victim's MPS neighbours counts as lost with its own."""
 
 
 class Harm(NamedTuple):
@@ -304,13 +306,18 @@ class Rights:
             old.pods + len(victim.pods),
             max(old.modesty, modesty),
             max(old.priority, victim.priority),
-            old.work_lost + max(1, memory) * max(1, self.now - victim.since),
+            old.work_lost + self._work_of(victim),
         )
         moved = (*tally.moved, victim) if means is Means.MOVE else tally.moved
         more = Tally(
             (*tally.victims, victim), moved, harm, own, starving, secured, losses, disrupted
         )
         return more if losses is tally.losses or self._is_fair(team, more, cost) else None
+
+    def _work_of(self, victim: Victim) -> float:
+        own = max(1, victim.cost.memory) * max(1, self.now - victim.since)
+        at_risk = sum(other.memory * max(1, self.now - other.since) for other in victim.bystanders)
+        return own + _BYSTANDERS_RISK * at_risk
 
     def tally_of(self, victims: Iterable[Victim], cost: Cost) -> Tally | None:
         tally: Tally | None = Tally()

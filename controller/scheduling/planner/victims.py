@@ -1,13 +1,26 @@
 """What can be taken away as one piece, and what that would free."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from controller.placement.neighbours import PlacedPod
 from controller.placement.snapshot import Snapshot
-from controller.placement.state import Spot
+from controller.placement.state import NodeState, Spot
 from controller.scheduling import costs
 from controller.scheduling.costs import FREE, Cost
 from controller.scheduling.holds import Hold, Purpose
+from dra_driver.api.share import MigPlacement, Strategy
+
+_Server = tuple[str, MigPlacement | None]
+"""An MPS server, by its GPU's name and its MIG instance."""
+
+
+class Client(NamedTuple):
+    """A claim on an MPS server."""
+
+    claim_key: str
+    memory: int
+    since: float
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -23,6 +36,8 @@ class Victim:
     spots: tuple[Spot, ...]
     pods: tuple[PlacedPod, ...] = ()
     hold: Hold | None = None
+    bystanders: tuple[Client, ...] = ()
+    """The other clients of its MPS servers, which its end can harm if it comes in mid-kernel."""
 
     @property
     def has_gpus(self) -> bool:
@@ -58,6 +73,7 @@ class Victims:
         self._snapshot = snapshot
         self._by_pod: dict[str, Victim | None] = {}
         self._by_hold: dict[Hold, Victim] = {}
+        self._clients_by_node: dict[str, dict[_Server, list[Client]]] = {}
 
     def of_hold(self, hold: Hold) -> Victim:
         if hold not in self._by_hold:
@@ -91,8 +107,21 @@ class Victims:
                     pods.append(other)
         return pods
 
+    def _clients_on(self, node: NodeState) -> dict[_Server, list[Client]]:
+        if node.name not in self._clients_by_node:
+            servers = self._clients_by_node[node.name] = {}
+            for key, shares in node.claims.items():
+                users = self._snapshot.neighbours.using_claim(key)
+                starts = [pod.since for pod in users if not pod.terminating]
+                for booked in shares:
+                    if starts and booked.share.strategy is Strategy.MPS:
+                        client = Client(key, costs.of_shares(node, [booked]).memory, max(starts))
+                        servers.setdefault((booked.gpu, booked.share.mig), []).append(client)
+        return self._clients_by_node[node.name]
+
     def _victim(self, pods: list[PlacedPod]) -> Victim:
         spots, cost, counted = [], FREE, set[str]()
+        clients: dict[Client, None] = {}
         for pod in pods:
             node, keys = self._snapshot.node(pod.node), set(pod.claim_keys) - counted
             counted |= keys
@@ -100,5 +129,11 @@ class Victims:
                 shares = tuple(share for key in keys for share in node.claims.get(key, ()))
                 spots.append(Spot(node.name, shares, pod.requests))
                 cost += costs.of_shares(node, shares)
+                for gpu, share in shares:
+                    if share.strategy is Strategy.MPS:
+                        clients |= dict.fromkeys(self._clients_on(node).get((gpu, share.mig), ()))
+        bystanders = tuple(client for client in clients if client.claim_key not in counted)
         priority, since = max(pod.priority for pod in pods), max(pod.since for pod in pods)
-        return Victim(pods[0].namespace, priority, since, cost, tuple(spots), tuple(pods))
+        return Victim(
+            pods[0].namespace, priority, since, cost, tuple(spots), tuple(pods), None, bystanders
+        )
