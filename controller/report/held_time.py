@@ -1,7 +1,8 @@
 """Counts the GPU time that is held during one term.
 
 A term knows nothing of the one before. It tells for how long it has counted, and what was held when
-it began, and from these two a reader fills the gap that a failover leaves.
+it began, and from these two a reader fills the gap that a failover leaves. Time on a dead GPU is
+counted apart, as lost.
 """
 
 from collections import defaultdict
@@ -12,11 +13,14 @@ from controller.report.series import Family
 from controller.scheduling import costs
 from controller.scheduling.view import View
 from dra_driver import gpu_seconds
+from dra_driver.api import healing
 from dra_driver.api.budget import PARTS_PER_GPU
 from dra_driver.clock import Clock
 from dra_driver.gpu_seconds import GpuSeconds, Labels
 
 _LABELS = ("team", "namespace", "model", "since")
+_Parts = defaultdict[tuple[str, str], int]
+"""By namespace and model, in millionths of a GPU."""
 
 
 class HeldTime:
@@ -25,9 +29,8 @@ class HeldTime:
     def __init__(self, view: View, clock: Clock) -> None:
         self._view = view
         self._clock = clock
-        self._parts: defaultdict[tuple[str, str], int] = defaultdict(int)
-        """By namespace and model, in millionths of a GPU."""
-        self._held = GpuSeconds()
+        self._live_parts, self._dead_parts = _Parts(int), _Parts(int)
+        self._held, self._lost = GpuSeconds(), GpuSeconds()
         self._inherited: Mapping[Labels, float] = {}
         self._since = ""
         self._began = self._counted_until = 0.0
@@ -35,26 +38,30 @@ class HeldTime:
 
     def _on_booking(self, before: NodeState | None, after: NodeState | None) -> None:
         for usage, sign in costs.changed_usages(before, after):
-            for namespace, cost in costs.by_namespace(usage).items():
-                key = (namespace, usage.model.gpu.product_name)
-                self._parts[key] += sign * sum(cost.gpus.values())
-                if not self._parts[key]:
-                    del self._parts[key]
+            gpu = usage.model.gpu
+            for share in usage.held:
+                parts = self._dead_parts if healing.death_of(gpu, share.mig) else self._live_parts
+                key = (share.namespace, gpu.product_name)
+                parts[key] += sign * sum(costs.of_share(usage.model, share).gpus.values())
+                if not parts[key]:
+                    del parts[key]
 
-    def _gpus(self) -> dict[Labels, float]:
+    def _gpus(self, parts_by_place: _Parts) -> dict[Labels, float]:
         return {
             (self._view.teams.of(namespace).name, namespace, model): parts / PARTS_PER_GPU
-            for (namespace, model), parts in self._parts.items()
+            for (namespace, model), parts in parts_by_place.items()
         }
 
     def count(self) -> None:
         """Takes what is held now to have been held since the last call. The first begins the term."""
-        now, moment, gpus = self._clock.now(), self._clock.wall().timestamp(), self._gpus()
+        now, moment = self._clock.now(), self._clock.wall().timestamp()
+        gpus = self._gpus(self._live_parts)
         if not self._since:
             self._since = gpu_seconds.stamp(moment)
             self._inherited = {(*labels, self._since): amount for labels, amount in gpus.items()}
             self._began = self._counted_until = now
         self._held.add(gpus, now - self._counted_until, moment)
+        self._lost.add(self._gpus(self._dead_parts), now - self._counted_until, moment)
         self._counted_until = now
 
     def families(self) -> list[Family]:
@@ -62,6 +69,9 @@ class HeldTime:
         return [
             Family(
                 "held_gpu_seconds_total", "GPU time held by claims.", _LABELS, self._held.totals()
+            ),
+            Family(
+                "lost_gpu_seconds_total", "The same on dead GPUs.", _LABELS, self._lost.totals()
             ),
             Family(
                 "counted_seconds_total", "How long this leader has counted.", ("since",), counted

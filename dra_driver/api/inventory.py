@@ -66,6 +66,7 @@ class InstanceFault(Record):
     start: int
     xid: int
     since: datetime
+    dead_since: datetime | None = Field(None, description="Set if running work cannot go on there.")
 
     def describe(self) -> str:
         return f"MIG {self.profile} at {self.start} raised Xid {self.xid}"
@@ -90,6 +91,7 @@ class Gpu(Record):
     cgpu: GpuCgpu | None = None
     problem: str | None = Field(None, description="Why the GPU is withdrawn.")
     problem_since: datetime | None = Field(None, description="When it was withdrawn.")
+    dead_since: datetime | None = Field(None, description="Set if running work cannot go on there.")
     instance_faults: tuple[InstanceFault, ...] = ()
     mps_problem: str | None = Field(None, description="Why the GPU takes no new MPS claims.")
     fixed_time_slice: bool = Field(False, description="The GPU has refused to set a time slice.")
@@ -131,6 +133,15 @@ class PrepareFailure(Record):
     since: datetime
 
 
+class PodFault(Record):
+    """What is wrong with a running pod, or with the MPS server that it is attached to."""
+
+    pod_uid: str
+    reason: str = Field(description="MpsFault or MemoryOverrun.")
+    message: str
+    since: datetime
+
+
 class Check(Record):
     """A finding about the node's set-up, shown by `kubectl gpu doctor`."""
 
@@ -144,6 +155,7 @@ class Inventory(Record):
     driver_version: str | None = None
     cuda_driver_version: str | None = None
     problem: str | None = Field(None, description="Why the node offers no GPUs.")
+    summary: str | None = Field(None, description="That problem, and those of its GPUs.")
     in_maintenance: bool = Field(False, description="The plugin has let go of the GPU driver.")
     strategy: Mode | None = Field(
         None, description="With kube-scheduler allocating: the one in force."
@@ -153,8 +165,10 @@ class Inventory(Record):
     cgpu: Cgpu | None = None
     hard_limits: HardLimits | None = None
     prepare_failures: tuple[PrepareFailure, ...] = ()
+    pod_faults: tuple[PodFault, ...] = ()
     failed_checks: tuple[Check, ...] = ()
     usage_path: str | None = Field(None, description="API path of the plugin's usage report.")
+    usage_token: str | None = Field(None, description="What a request for that report has to give.")
 
 
 class GpuNodeSpec(Record):
@@ -169,6 +183,9 @@ class GpuNodeSpec(Record):
     )
     maintenance: bool = Field(
         False, description="Let go of the GPU driver, so that it can be reset or upgraded."
+    )
+    maintenance_cordons: tuple[str, ...] | None = Field(
+        None, description="Those of cordonedGpus that end with the maintenance."
     )
 
 

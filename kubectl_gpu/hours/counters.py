@@ -16,7 +16,7 @@ from kubectl_gpu.hours.prometheus import Prometheus
 
 # How far a sample may lie outside the period, and the longest time with no leader that is filled.
 _REACH_SECONDS = 600
-_HELD, _USED, _IDLE = (f"gpu_dra_{name}_gpu_seconds_total" for name in ("held", "used", "idle"))
+_GPU_SECONDS = [f"gpu_dra_{name}_gpu_seconds_total" for name in ("held", "used", "idle", "lost")]
 _COUNTED, _INHERITED = "gpu_dra_counted_seconds_total", "gpu_dra_inherited_gpus"
 
 
@@ -40,6 +40,8 @@ class Count:
     held: Values
     used: Values
     idle: Values
+    lost: Values
+    """Time on dead GPUs, which is no part of `held`."""
     covered_seconds: float
     """How much of the period a leader's counters tell of."""
 
@@ -107,6 +109,6 @@ async def read(source: Prometheus, period: Period) -> Count:
     for began, seconds in unled.items():
         inherited = await _over(source, "max", _INHERITED, Period(began, began + _REACH_SECONDS))
         filled += [(s, gpus * seconds) for s, gpus in inherited.items() if s.since == began]
-    held, used, idle = [(await _gains(source, name, period))[0] for name in (_HELD, _USED, _IDLE)]
+    held, used, idle, lost = [(await _gains(source, name, period))[0] for name in _GPU_SECONDS]
     covered = sum(counted.values()) + sum(unled.values())
-    return Count(_sum([*held.items(), *filled]), used, idle, min(period.seconds, covered))
+    return Count(_sum([*held.items(), *filled]), used, idle, lost, min(period.seconds, covered))

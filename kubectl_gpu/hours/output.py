@@ -17,15 +17,18 @@ _HEADINGS = {
     "unmeasuredHours": "UNMEASURED",
     "cost": "COST",
     "idleCost": "IDLE COST",
+    "lostHours": "LOST",
 }
 _DIGITS = 6
 
 
 def _data(figures: Figures, table: Table) -> dict[str, float | None]:
-    amounts = [figures.held, figures.used, figures.idle, figures.unmeasured]
-    amounts += [figures.cost, figures.idle_cost] if table.has_prices else []
-    rounded = (None if amount is None else round(amount, _DIGITS) for amount in amounts)
-    return dict(zip(_HEADINGS, rounded, strict=False))
+    amounts = {"heldHours": figures.held, "usedHours": figures.used, "idleHours": figures.idle}
+    amounts["unmeasuredHours"] = figures.unmeasured
+    if table.has_prices:
+        amounts |= {"cost": figures.cost, "idleCost": figures.idle_cost}
+    amounts["lostHours"] = figures.lost
+    return {name: None if n is None else round(n, _DIGITS) for name, n in amounts.items()}
 
 
 def _stamp(moment: float) -> str:

@@ -17,9 +17,10 @@ class Entry:
     team: str
     namespace: str
     model: str
-    held: float
-    used: float
-    idle: float
+    held: float = 0
+    used: float = 0
+    idle: float = 0
+    lost: float = 0
 
 
 def _hours(values: Values) -> Mapping[tuple[str, str], float]:
@@ -39,11 +40,14 @@ def entries(count: Count) -> Iterator[Entry]:
             # Nodes are scraped at other moments than the leader, and may seem to have a bit more.
             part = hours / max(held[place], used[place] + idle[place])
             yield Entry(series.team, *place, hours, used[place] * part, idle[place] * part)
+    for series, seconds in count.lost.items():
+        if seconds > 0:
+            yield Entry(series.team, series.namespace, series.model, lost=seconds / 3600)
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Held is the sum of used, idle and unmeasured."""
+    """Held is the sum of used, idle and unmeasured. Lost is no part of it, and has no price."""
 
     held: float
     used: float | None
@@ -51,13 +55,15 @@ class Figures:
     unmeasured: float
     cost: float | None
     idle_cost: float | None
+    lost: float
 
     @classmethod
     def of(cls, entries: Sequence[Entry], prices: Mapping[str, float | None]) -> "Figures":
         held = sum(entry.held for entry in entries)
         used, idle = sum(entry.used for entry in entries), sum(entry.idle for entry in entries)
-        priced = [(entry, price) for entry in entries if (price := prices[entry.model]) is not None]
-        is_priced, is_measured = len(priced) == len(entries), used + idle > 0 or not held
+        charged = [entry for entry in entries if entry.held]
+        priced = [(entry, price) for entry in charged if (price := prices[entry.model]) is not None]
+        is_priced, is_measured = len(priced) == len(charged), used + idle > 0 or not held
         return cls(
             held,
             used if is_measured else None,
@@ -65,6 +71,7 @@ class Figures:
             max(0, held - used - idle),
             sum(entry.held * price for entry, price in priced) if is_priced else None,
             sum(e.idle * price for e, price in priced) if is_priced and is_measured else None,
+            sum(entry.lost for entry in entries),
         )
 
 
