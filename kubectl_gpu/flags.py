@@ -145,7 +145,7 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         uncordon := command("uncordon", "let new claims onto a GPU again, and end maintenance")
     )
     uncordon.add_argument(
-        "--clear-faults", action="store_true", help="also forget the node's recorded faults"
+        "--clear-faults", action="store_true", help="also forget its recorded faults"
     )
     _changes(drain := command("drain", "cordon a GPU and evict its pods"))
     for closing in (cordon, drain):

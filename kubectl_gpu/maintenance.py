@@ -6,12 +6,12 @@ from collections.abc import Sequence, Set
 
 from controller.report.gpus import GpuView
 from dra_driver.api import names
-from dra_driver.api.inventory import GpuNode
+from dra_driver.api.inventory import GpuNodeSpec
 from dra_driver.api.model import InputError
 from dra_driver.api.pod import Pod
 from dra_driver.kube import resources
 from dra_driver.kube.errors import ConflictError, DisruptionBudgetError, ThrottledError
-from kubectl_gpu import text
+from kubectl_gpu import cordons, text
 from kubectl_gpu.session import Session, select
 
 _POLL_SECONDS = 1
@@ -21,51 +21,62 @@ def _report(session: Session, line: str) -> None:
     text.say(f"{line} (dry run)" if session.flags.dry_run else line)
 
 
-def _reasons_patch(node: GpuNode, uuids: Set[str], reason: str | None) -> dict[str, object]:
-    """A `reason` of None keeps those that the GPUs have, and an empty one removes them."""
-    stored = node.spec.cordon_reasons or {}
-    # Someone may have ended a cordon by editing the list, and its reason must not come back.
-    wanted = {uuid: stored[uuid] for uuid in stored.keys() & node.spec.cordoned_gpus}
-    if reason is not None:
-        wanted |= dict.fromkeys(uuids, reason)
-    wanted = {uuid: words for uuid, words in wanted.items() if words}
-    if wanted == stored:
-        return {}
-    return {"cordonReasons": dict.fromkeys(stored) | wanted if wanted else None}
+def _spec_patch(old: GpuNodeSpec, new: GpuNodeSpec) -> dict[str, object]:
+    """A merge patch, in which null removes a field or one GPU's reason."""
+    removed = dict.fromkeys(old.cordon_reasons or ())
+    return {
+        "cordonedGpus": new.cordoned_gpus,
+        "cordonReasons": new.cordon_reasons and removed | new.cordon_reasons,
+        "maintenance": new.maintenance or None,
+        "maintenanceCordons": new.maintenance_cordons,
+    }
 
 
-async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
-    views = select((await session.overview())[1], session.flags.target)
-    name, uuids = views[0].node.key, {view.gpu.uuid for view in views}
-    while not session.flags.dry_run and (
-        node := await session.client.get(resources.GPU_NODES, name)
-    ):
-        listed = set(node.spec.cordoned_gpus)
-        metadata: dict[str, object] = {"resourceVersion": node.metadata.resource_version}
-        if not cordoned and session.flags.clear_faults:
-            metadata["annotations"] = {names.CLEAR_FAULTS: str(time.time_ns())}
-        spec: dict[str, object] = {
-            "cordonedGpus": sorted(listed | uuids if cordoned else listed - uuids)
-        }
-        if not cordoned:
-            spec["maintenance"] = None
-        spec |= _reasons_patch(node, uuids, session.flags.reason if cordoned else "")
-        try:
-            stored = await session.client.patch(
-                resources.GPU_NODES, name, {"metadata": metadata, "spec": spec}
-            )
-        except ConflictError:
-            continue
-        if cordoned and session.flags.reason and not stored.spec.cordon_reasons:
-            text.warn("the reason was not kept, as the cluster's driver is older; upgrade it")
-        break
+def _wanted(session: Session, spec: GpuNodeSpec, uuids: Set[str], cordoned: bool) -> GpuNodeSpec:
+    flags = session.flags
+    if not cordoned:
+        return cordons.opened(spec, uuids, whole_node="/" not in flags.target)
+    if flags.command == "drain" and flags.maintenance:
+        return cordons.closed_for_maintenance(spec, uuids, flags.reason)
+    return cordons.closed(spec, uuids, flags.reason)
+
+
+def _report_cordons(
+    session: Session, views: Sequence[GpuView], spec: GpuNodeSpec, cordoned: bool
+) -> None:
     for view in views:
         state = "cordoned" if cordoned else "uncordoned"
         if view.cordoned == cordoned:
             state = f"already {state}"
+        elif not cordoned and view.gpu.uuid in spec.cordoned_gpus:
+            note = f": {view.cordon_reason}" if view.cordon_reason else ""
+            state = f"stays cordoned, apart from the maintenance{note}"
         _report(session, f"{view.name} {state}")
     if not cordoned and views[0].node.spec.maintenance:
-        _report(session, f"{name} is out of maintenance")
+        _report(session, f"{views[0].node.key} is out of maintenance")
+
+
+async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
+    flags = session.flags
+    views = select((await session.overview())[1], flags.target)
+    name, uuids = views[0].node.key, {view.gpu.uuid for view in views}
+    spec = _wanted(session, views[0].node.spec, uuids, cordoned)
+    while not flags.dry_run and (node := await session.client.get(resources.GPU_NODES, name)):
+        spec = _wanted(session, node.spec, uuids, cordoned)
+        metadata: dict[str, object] = {"resourceVersion": node.metadata.resource_version}
+        if not cordoned and flags.clear_faults:
+            # The time makes each request a new one. With no GPU named, it is for the whole node.
+            words = [str(time.time_ns()), *(uuids if "/" in flags.target else ())]
+            metadata["annotations"] = {names.CLEAR_FAULTS: " ".join(words)}
+        body = {"metadata": metadata, "spec": _spec_patch(node.spec, spec)}
+        try:
+            stored = await session.client.patch(resources.GPU_NODES, name, body)
+        except ConflictError:
+            continue
+        if spec.cordon_reasons and not stored.spec.cordon_reasons:
+            text.warn("the reason was not kept, as the cluster's driver is older; upgrade it")
+        break
+    _report_cordons(session, views, spec, cordoned)
     return views
 
 
@@ -80,7 +91,9 @@ async def uncordon(session: Session) -> int:
     if node and node.spec.maintenance and not node.status.gpus:
         # A node that had no driver when its maintenance began lists no GPU to name.
         if not session.flags.dry_run:
-            await session.client.patch(resources.GPU_NODES, name, {"spec": {"maintenance": None}})
+            spec = cordons.opened(node.spec, set(), whole_node=True)
+            body = {"spec": _spec_patch(node.spec, spec)}
+            await session.client.patch(resources.GPU_NODES, name, body)
         _report(session, f"{name} is out of maintenance")
         return 0
     await _set_cordon(session, False)
