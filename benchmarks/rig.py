@@ -24,7 +24,7 @@ from dra_driver.kube import resources
 from dra_driver.kube.client import Client, connect
 from dra_driver.kube.informer import Informer
 from dra_driver.plugin.slices import ForScheduler, slice_specs
-from gpu_sandbox import lifecycle
+from gpu_sandbox import driver, lifecycle
 from gpu_sandbox.inventories import inventory
 from gpu_sandbox.sandbox import Sandbox
 
@@ -204,7 +204,8 @@ class Rig:
 
     async def metric(self, name: str) -> float:
         url = f"http://127.0.0.1:{self.sandbox.ports['controller']}/metrics"
-        async with aiohttp.ClientSession() as session, session.get(url) as response:
+        headers = {"Authorization": f"Bearer {driver.METRICS_TOKEN}"}
+        async with aiohttp.ClientSession(headers=headers) as session, session.get(url) as response:
             return sum(
                 float(line.split()[-1])
                 for line in (await response.text()).splitlines()

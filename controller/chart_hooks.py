@@ -1,5 +1,6 @@
 """The checks that the chart runs as pods: before removal, and for `helm test`."""
 
+import argparse
 import contextlib
 from pathlib import Path
 
@@ -9,15 +10,18 @@ from dra_driver.api import autoscaler, names
 from dra_driver.clock import Clock
 from dra_driver.kube import resources
 from dra_driver.kube.client import Client, connect
+from dra_driver.kube.errors import RefusedError
 
 
-async def _in_use(client: Client) -> str | None:
+async def _in_use(client: Client, flags: argparse.Namespace) -> str | None:
     claims, _ = await client.list(resources.CLAIMS)
     if held := [claim.key for claim in claims if claim.results_of(names.DRIVER)]:
         return (
             f"{len(held)} claims still hold GPUs ({', '.join(held[:5])}). Without the driver their pods "
             "could not end. Delete the pods that `kubectl gpu list` shows, then uninstall again; "
-            "or use --no-hooks to remove the driver regardless."
+            "or use --no-hooks to remove the driver regardless. To keep the driver, run "
+            f"`helm rollback {flags.rollback_to} --namespace {flags.namespace}`: until then Helm "
+            "counts the release as uninstalling, and refuses to upgrade it."
         )
     pods, _ = await client.list(resources.PODS, fields="status.phase=Pending")
     writes = Writes(client, Watches(client), Clock())
@@ -26,7 +30,7 @@ async def _in_use(client: Client) -> str | None:
     return None
 
 
-async def _not_serving(client: Client) -> str | None:
+async def _not_serving(client: Client, _: argparse.Namespace) -> str | None:
     nodes, _ = await client.list(resources.GPU_NODES)
     published = {
         item.spec.node_name
@@ -50,13 +54,40 @@ async def _not_serving(client: Client) -> str | None:
     return "\n".join(problems) or None
 
 
-HOOKS = {"check-unused": _in_use, "check-serving": _not_serving}
+async def _webhook_unreached(client: Client, flags: argparse.Namespace) -> str | None:
+    """Sends a mistake as a dry run. The API server lets it pass if it cannot reach the webhook."""
+    parameters = {"apiVersion": names.API_VERSION, "kind": "NoSuchParameters"}
+    devices = {"config": [{"opaque": {"driver": names.DRIVER, "parameters": parameters}}]}
+    template = {
+        "apiVersion": resources.TEMPLATES.api_version,
+        "kind": "ResourceClaimTemplate",
+        "metadata": {"generateName": "check-", "namespace": flags.namespace},
+        "spec": {"spec": {"devices": devices}},
+    }
+    try:
+        await client.try_creating(resources.TEMPLATES, template)
+    except RefusedError as error:
+        if parameters["kind"] not in str(error):
+            raise
+        print("the API server reaches the webhook")
+        return None
+    return (
+        "the API server does not reach the webhook; let it through to the controller's pods on the "
+        "port in the chart value webhook.port, or choose a port that is open"
+    )
 
 
-async def run(name: str, kubeconfig: str | None) -> str | None:
+HOOKS = {
+    "check-unused": _in_use,
+    "check-serving": _not_serving,
+    "check-webhook": _webhook_unreached,
+}
+
+
+async def run(flags: argparse.Namespace) -> str | None:
     """Returns what is wrong."""
-    async with connect("gpu-dra-controller", kubeconfig) as client:
-        problem = await HOOKS[name](client)
+    async with connect("gpu-dra-controller", flags.kubeconfig) as client:
+        problem = await HOOKS[flags.command](client, flags)
     if problem and (message_file := Path("/dev/termination-log")).exists():
         with contextlib.suppress(OSError):
             message_file.write_text(problem)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import anyio
 
-from controller import chart_hooks
+from controller import chart_hooks, chart_secrets
 from controller.reconcilers.placeholders import Home
 from controller.report import metrics
 from controller.scheduling.view import Tuning
@@ -27,7 +27,7 @@ from dra_driver.kube.errors import KubeError
 from dra_driver.kube.leader import Elector
 
 _NAME = "gpu-dra-controller"
-_CERTIFICATE_SECONDS = 10
+_CERTIFICATE_SECONDS = 1
 _SYNC_SECONDS = 300
 # The caches are millions of long-lived objects, which the default would rescan all the time.
 GC_THRESHOLDS = (20_000, 20, 50)
@@ -55,10 +55,13 @@ def _parse_flags() -> argparse.Namespace:
         default=os.environ.get("POD_NAMESPACE", "default"),
         help="where the Lease and the placeholders are",
     )
+    add("--release", default="", help="what the names of the chart's objects begin with")
+    add("--rollback-to", default="RELEASE REVISION", help="check-unused: what to tell of Helm")
     add("--identity", default=f"{socket.gethostname()}_{uuid.uuid4().hex[:8]}", help="in the Lease")
     add("--lease-seconds", type=int, default=15, help="how long a silent leader keeps the Lease")
     add("--webhook-address", type=service.address, help="serve the webhook here")
     add("--tls-dir", type=Path, default="/tls", help="holds tls.crt and tls.key for the webhook")
+    add("--certificate-secret", default="", help="keep a certificate there, and in --tls-dir")
     service.add_policy_flags(parser)
     add(
         "--release-after-seconds",
@@ -71,6 +74,12 @@ def _parse_flags() -> argparse.Namespace:
         type=float,
         default=Timing.evict_after_seconds,
         help="replace a pod whose claim fails to prepare for this long",
+    )
+    add(
+        "--heal-after-seconds",
+        type=service.seconds_or_never,
+        default=Timing.heal_after_seconds,
+        help="evict a pod that is on a dead GPU, or in others' memory, for this long; or never",
     )
     add("--preemption", type=service.boolean, default=True, help="false leaves only moves")
     add("--movable-by-default", type=service.boolean, default=False, help="for pods with an owner")
@@ -116,7 +125,9 @@ async def _spare_the_collector(term: Term) -> None:
 
 async def _serve(flags: argparse.Namespace) -> None:
     policy = service.policy_from(flags)
-    timing = Timing(flags.release_after_seconds, flags.evict_after_seconds)
+    timing = Timing(
+        flags.release_after_seconds, flags.evict_after_seconds, flags.heal_after_seconds
+    )
     tuning = Tuning(
         flags.preemption,
         flags.movable_by_default,
@@ -124,7 +135,7 @@ async def _serve(flags: argparse.Namespace) -> None:
         flags.hold_after_seconds,
         flags.autoscaler,
     )
-    home = Home(flags.namespace, flags.placeholder_class)
+    home = Home(flags.namespace, flags.placeholder_class, flags.release)
     term: tuple[Term, float] | None = None
 
     def stalled() -> str | None:
@@ -154,12 +165,22 @@ async def _serve(flags: argparse.Namespace) -> None:
                 term = None
 
         tasks = await stack.enter_async_context(anyio.create_task_group())
+        # This connection is for what a replica writes whether or not it leads.
+        replica_client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
+        if flags.release:
+            secrets = chart_secrets.ChartSecrets(
+                replica_client,
+                flags.namespace,
+                flags.release,
+                flags.certificate_secret,
+                flags.tls_dir,
+            )
+            await secrets.fill()
+            tasks.start_soon(service.Ticker(secrets.keep, chart_secrets.CHECK_SECONDS).run)
         if flags.webhook_address:
             certificate = server.Certificate(flags.tls_dir)
-            # It has its own connection too, as it writes whether or not this replica leads.
-            webhook_client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
             webhook = http.serving(
-                server.application(policy, webhook_client),
+                server.application(policy, replica_client),
                 flags.webhook_address,
                 certificate.context,
             )
@@ -170,6 +191,7 @@ async def _serve(flags: argparse.Namespace) -> None:
             ready=lambda: elector.problem,
             registry=metrics.REGISTRY,
             more_metrics=scrape,
+            token_file=flags.metrics_token_file,
         )
         await stack.enter_async_context(http.serving(status, flags.http_address))
         await elector.run(lead)
@@ -180,7 +202,7 @@ def main() -> None:
     gc.set_threshold(*GC_THRESHOLDS)
     try:
         if flags.command:
-            sys.exit(anyio.run(chart_hooks.run, flags.command, flags.kubeconfig))
+            sys.exit(anyio.run(chart_hooks.run, flags))
         service.run(lambda: _serve(flags), flags.log_level)
     except KubeError as error:
         sys.exit(f"{_NAME}: {error}")

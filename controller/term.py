@@ -16,7 +16,9 @@ from controller.reconcilers.evicting import Evicting
 from controller.reconcilers.fencing import Fencing
 from controller.reconcilers.gpu_node_settings import GpuNodeSettings
 from controller.reconcilers.handle import Handle
+from controller.reconcilers.node_conditions import NodeConditions
 from controller.reconcilers.orphaned_claims import OrphanedClaims
+from controller.reconcilers.own_pods import OwnPods
 from controller.reconcilers.pending_pods import PendingPods
 from controller.reconcilers.placeholders import Home, Placeholders
 from controller.reconcilers.pods import Pods
@@ -35,10 +37,12 @@ from controller.scheduling.view import Tuning
 from controller.scheduling.workload import Rank, rank_of
 from controller.state.budgets import Budgets
 from controller.state.cluster import Cluster
+from controller.state.dead_gpus import DeadGpus
 from controller.state.gang_book import GangBook
 from controller.state.ledger import Ledger
 from controller.state.pod_resolver import PodResolver
 from controller.state.watches import Watches
+from dra_driver.api import healing
 from dra_driver.api.policy import Policy
 from dra_driver.clock import Clock
 from dra_driver.kube.client import Client
@@ -59,6 +63,8 @@ class Timing:
     """How long an allocation is kept for a pod that its scheduler does not bind."""
     evict_after_seconds: float = 180
     """How long a pod's claim may fail to be prepared."""
+    heal_after_seconds: float | None = healing.EVICT_AFTER_SECONDS
+    """How long a pod may be on a dead GPU, or the like. None is for ever."""
     orphan_seconds: float = 2
 
 
@@ -92,6 +98,7 @@ class Term:
             WorkQueue(self._urgency),
             Writes(client, watches, clock),
             Recorder(client, "gpu-dra-controller", clock),
+            DeadGpus(watches.gpu_nodes, clock),
         )
         self._allocates = policy.allocator == "controller"
         admitting, evicting = Admitting(handle), Evicting(handle)
@@ -110,10 +117,12 @@ class Term:
             if self._allocates
             else DelegatedPods(handle, loop, templates, self._turns)
         )
-        stuck = StuckPods(handle, timing.evict_after_seconds)
+        stuck = StuckPods(handle, timing.evict_after_seconds, timing.heal_after_seconds)
         self._pods = Pods(handle, admitting, evicting, unstarted, stuck, self._routing.claim_keys)
         self._orphans = OrphanedClaims(handle, timing.orphan_seconds)
         self._gpu_nodes = GpuNodeSettings(client, handle)
+        self._node_conditions = NodeConditions(client, handle)
+        self._own_pods = OwnPods(client, handle, home) if home and home.release else None
         self._team_status = TeamStatus(client, handle, allocates=self._allocates)
         self._autoscaling: list[Placeholders | Consolidating] = []
         if self._allocates and tuning.autoscaler.kind != "none":
@@ -139,7 +148,7 @@ class Term:
             return b""
         async with self._one_scrape:
             steps = bookings.exposition(
-                handle.cluster, handle.ledger, handle.pending, self._held_time
+                handle.cluster, handle.ledger, handle.pending, self._held_time, handle.dead_gpus
             )
             return await self._pacer.run(steps)
 
@@ -180,6 +189,9 @@ class Term:
             tasks.start_soon(routing.gpu_node_keys.run, self._gpu_nodes.reconcile, 1)
             tasks.start_soon(self._team_status.run)
             tasks.start_soon(self._turns.run)
+            tasks.start_soon(self._node_conditions.run)
+            if self._own_pods:
+                tasks.start_soon(self._own_pods.run)
             for part in self._autoscaling:
                 tasks.start_soon(part.run)
             log.info("serving", nodes=handle.cluster.snapshot.node_count)

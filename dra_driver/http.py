@@ -1,15 +1,25 @@
 """Probes and metrics over HTTP."""
 
 import contextlib
+import hmac
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
 
 import anyio
 import prometheus_client
 from aiohttp import web
 
+from dra_driver.files import read_or_none
+
 Probe = Callable[[], str | None]
 """Returns what is wrong, or None."""
+
+
+def require_token(given: str, token: str | None, remedy: str) -> None:
+    """Refuses the request unless it gave the token. While there is none, every request is refused."""
+    if not token or not hmac.compare_digest(given.encode(errors="replace"), token.encode()):
+        raise web.HTTPUnauthorized(text=f"{remedy}\n")
 
 
 def status_app(
@@ -18,8 +28,13 @@ def status_app(
     ready: Probe,
     registry: prometheus_client.CollectorRegistry,
     more_metrics: Callable[[], Awaitable[bytes]] | None = None,
+    token_file: Path | None = None,
 ) -> web.Application:
-    """`more_metrics` is for those that take too long to collect without a pause."""
+    """Serves /healthz, /readyz and /metrics.
+
+    `more_metrics` is for those that take too long to collect without a pause. Any pod can reach
+    this port, so metrics that name tenants need a `token_file`, with the scraper's bearer token.
+    """
 
     def answer(probe: Probe) -> web.Response:
         problem = probe()
@@ -31,7 +46,11 @@ def status_app(
     async def readyz(_: web.Request) -> web.Response:
         return answer(ready)
 
-    async def metrics(_: web.Request) -> web.Response:
+    async def metrics(request: web.Request) -> web.Response:
+        if token_file:
+            given = request.headers.get("Authorization", "").removeprefix("Bearer ")
+            remedy = "send the token in the driver's metrics Secret as a bearer token"
+            require_token(given, read_or_none(token_file), remedy)
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         more = await more_metrics() if more_metrics else b""
         return web.Response(

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import signal
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 
 import anyio
 import structlog
@@ -20,6 +21,10 @@ def boolean(text: str) -> bool:
     return text == "true"
 
 
+def seconds_or_never(text: str) -> float | None:
+    return None if text == "never" else float(text)
+
+
 def address(text: str) -> tuple[str, int]:
     host, colon, port = text.rpartition(":")
     if not colon or not port.isdigit():
@@ -33,6 +38,7 @@ def parser(description: str) -> argparse.ArgumentParser:
     )
     flags.add_argument("--log-level", choices=logs.LEVELS, default="info", help="least level shown")
     flags.add_argument("--http-address", type=address, help="serve probes and metrics here")
+    flags.add_argument("--metrics-token-file", type=Path, help="serve metrics only to its bearer")
     return flags
 
 

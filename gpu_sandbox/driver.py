@@ -17,6 +17,9 @@ from gpu_sandbox.sandbox import Sandbox
 
 Json = dict[str, Any]
 
+METRICS_TOKEN = "gpu-sandbox"
+"""What a scraper sends to the driver's processes. Pods get theirs from the chart's Secret."""
+
 _COMPONENT = "app.kubernetes.io/component"
 _PROCESS_KINDS = ("Deployment", "DaemonSet")
 _NEEDS_PODS = (*_PROCESS_KINDS, "Service", "PodDisruptionBudget")
@@ -94,12 +97,17 @@ def _launch(sandbox: Sandbox, name: str, spec: Json, flags: Json, node: str | No
         flags = {**flags, "kubeconfig": control_plane.kubeconfig_for(sandbox, name, token)}
     host = sandbox.address if node else "127.0.0.1"
     flags = {**flags, "http-address": f"{host}:{control_plane.port(sandbox, name)}"}
+    flags["metrics-token-file"] = token_file = sandbox.folder / "tls/metrics-token"
+    if not token_file.exists():
+        token_file.write_text(METRICS_TOKEN)
     arguments = [*container["args"], *(f"--{flag}={value}" for flag, value in flags.items())]
     sandbox.launch(name, [program, *arguments], sandbox.machine(node).environment if node else None)
 
 
 def launch_controller(sandbox: Sandbox, documents: list[Json], name: str = "controller") -> None:
     flags: Json = {"namespace": sandbox.namespace, "identity": name}
+    # The hooks call this process by its address, which only the sandbox's certificate has.
+    flags["certificate-secret"] = ""
     if any(document["kind"] == "MutatingWebhookConfiguration" for document in documents):
         address = f"127.0.0.1:{control_plane.port(sandbox, f'{name}-webhook')}"
         flags |= {"webhook-address": address, "tls-dir": sandbox.folder / "tls"}

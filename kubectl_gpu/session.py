@@ -59,7 +59,7 @@ class Session:
         return []
 
     async def classes(self) -> dict[str, DeviceClass]:
-        """The chart lets every user list them."""
+        """By default, the chart lets every user list them."""
         found = {item.key: item for item in (await self.client.list(resources.CLASSES))[0]}
         if names.GPU_CLASS not in found:
             raise InputError(NOT_INSTALLED)

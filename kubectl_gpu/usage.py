@@ -20,4 +20,6 @@ async def fetch(client: Client, node: GpuNode) -> UsageReport:
     path = node.status.usage_path or ""
     if not _PATH.fullmatch(path):
         raise KubeError("its plugin reports no usage")
-    return decode(UsageReport, await client.transport.request("GET", path))
+    # The API server does not pass an Authorization header on to a pod.
+    query = {"token": node.status.usage_token or ""}
+    return decode(UsageReport, await client.transport.request("GET", path, query=query))

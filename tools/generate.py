@@ -1,10 +1,12 @@
 """Writes the generated files: gRPC stubs from proto/, and the chart's CRDs and foreign names.
+It also copies the release's number to wherever that has to be spelt out.
 
 With --check it writes nothing, and fails if a committed file is out of date.
 """
 
 import io
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from typing import Any
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
+from dra_driver import VERSION
 from dra_driver.api import names
 from dra_driver.api.budget import BudgetSpec, BudgetStatus, Standing
 from dra_driver.api.config import PARAMETER_KINDS
@@ -23,6 +26,7 @@ from dra_driver.api.inventory import GpuNodeSpec, Inventory
 ROOT = Path(__file__).resolve().parent.parent
 CRDS = Path("deploy/helm/gpu-dra-driver/files/crds")
 FOREIGN_NAMES = CRDS.with_name("foreign-names.json")
+NUMBERED = (CRDS.parent.with_name("Chart.yaml"), Path("README.md"), Path("docs/install.md"))
 Schema = dict[str, Any]
 
 _KEPT = ("description", "type", "enum", "minimum", "maximum", "minItems", "required")
@@ -127,7 +131,7 @@ def crds() -> dict[Path, str]:
         for kind, model in PARAMETER_KINDS.items()
     ]
     parts = {"spec": schema_of(GpuNodeSpec), "status": schema_of(Inventory)}
-    columns = {"Driver": ".status.driverVersion", "Problem": ".status.problem"}
+    columns = {"Driver": ".status.driverVersion", "Problem": ".status.summary"}
     documents.append(crd("GpuNode", "gpunodes", "Cluster", parts, columns))
     parts = {"spec": schema_of(BudgetSpec, by_people=True), "status": schema_of(BudgetStatus)}
     columns = {"Guaranteed": ".spec.guaranteed.memory", "Limit": ".spec.limit.memory"}
@@ -158,8 +162,13 @@ def foreign_names() -> dict[Path, str]:
     return {FOREIGN_NAMES: json.dumps(found, indent=2) + "\n"}
 
 
+def release_numbers() -> dict[Path, str]:
+    number = re.compile(r"(^version: |^appVersion: |/gpu-dra-driver:)[0-9.]+", re.MULTILINE)
+    return {path: number.sub(rf"\g<1>{VERSION}", (ROOT / path).read_text()) for path in NUMBERED}
+
+
 def main() -> None:
-    generated = stubs() | crds() | foreign_names()
+    generated = stubs() | crds() | foreign_names() | release_numbers()
     files = {ROOT / path: text for path, text in generated.items()}
     stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
     if stale and "--check" in sys.argv:

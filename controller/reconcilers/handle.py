@@ -6,6 +6,7 @@ from controller.reconcilers.attempts import AttemptBook
 from controller.reconcilers.writes import Writes
 from controller.scheduling.queue import PendingQueue
 from controller.state.cluster import Cluster
+from controller.state.dead_gpus import DeadGpus
 from controller.state.gang_book import GangBook
 from controller.state.ledger import Ledger
 from controller.state.pod_resolver import PodResolver
@@ -33,6 +34,7 @@ class Handle:
     """The pods that are due to be reconciled."""
     writes: Writes
     events: Recorder
+    dead_gpus: DeadGpus
 
     def requeue_pods_of(self, claim: Claim) -> None:
         for pod in self.watches.pods_by_claim[claim.key]:

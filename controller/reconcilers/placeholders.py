@@ -38,10 +38,13 @@ _RETRY_SECONDS = 5
 
 @dataclass(frozen=True)
 class Home:
-    """Where placeholders are made, and the PriorityClass that they have and belong to."""
+    """Where the driver is installed, which is also where placeholders are made."""
 
     namespace: str = "default"
     priority_class: str = "gpu-dra-driver-placeholder"
+    """The one that placeholders have and belong to."""
+    release: str = ""
+    """What the names of the chart's objects begin with. Empty where there are no such pods."""
 
 
 def _logged(error: KubeError) -> str:

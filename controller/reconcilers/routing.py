@@ -6,7 +6,7 @@ from controller.reconcilers.handle import Handle
 from controller.state import trimming
 from controller.state.cluster import placement_inputs
 from controller.state.watches import template_keys
-from dra_driver.api import gangs, names
+from dra_driver.api import gangs, healing, names
 from dra_driver.api.gangs import PodGroup
 from dra_driver.api.inventory import GpuNode, GpuNodeSpec
 from dra_driver.api.objects import Claim, KubeObject, Node
@@ -21,8 +21,8 @@ def _needs_attention(pod: Pod) -> bool:
         return trimming.is_ours(pod)
     if pod.condition(names.EVICTING_CONDITION) and not pod.metadata.deletion_timestamp:
         return True
-    condition = pod.condition(names.POD_CONDITION)
-    return condition is not None and condition.status == "False"
+    conditions = map(pod.condition, (names.POD_CONDITION, names.HEALTH_CONDITION))
+    return any(condition and condition.status == "False" for condition in conditions)
 
 
 def _troubles(gpu_node: GpuNode | None) -> list[object]:
@@ -32,6 +32,8 @@ def _troubles(gpu_node: GpuNode | None) -> list[object]:
     status = gpu_node.status
     return [
         *status.prepare_failures,
+        *status.pod_faults,
+        *((gpu.dead_since, gpu.instance_faults) for gpu in status.gpus if healing.is_dead(gpu)),
         *(status.cgpu.unconfined_pods if status.cgpu else ()),
         *(status.hard_limits.unconfined_pods if status.hard_limits else ()),
     ]
@@ -75,6 +77,7 @@ class Routing:
         watches.taint_rules.subscribe(self._on_taint_rule)
         watches.pod_groups.subscribe(self._on_pod_group)
         watches.classes.subscribe(self._on_parameters)
+        self._handle.dead_gpus.listeners.append(self._on_healing_pause)
         for store in watches.parameters.values():
             store.subscribe(self._on_parameters)
         yield from self._queue_pods(bound=False)
@@ -157,8 +160,16 @@ class Routing:
         if (old and old.status.gpus) != (new and new.status.gpus):
             self._requeue(handle.pending.foreign_keys())
         if _troubles(old) != _troubles(new):
-            for holding in handle.ledger.on_node(gpu_node.key):
-                self._requeue(pod.key for pod in handle.watches.pods_by_claim[holding.claim_key])
+            self._requeue_holders_on(gpu_node.key)
+
+    def _requeue_holders_on(self, node: str) -> None:
+        handle = self._handle
+        for holding in handle.ledger.on_node(node):
+            self._requeue(pod.key for pod in handle.watches.pods_by_claim[holding.claim_key])
+
+    def _on_healing_pause(self) -> None:
+        for node in self._handle.dead_gpus.by_node:
+            self._requeue_holders_on(node)
 
     def _on_pod_group(self, old: PodGroup | None, new: PodGroup | None) -> None:
         if (group := new or old) and (old and old.spec) != (new and new.spec):

@@ -1,11 +1,15 @@
-"""Bound pods that cannot start, or run without their limits: nothing stays stuck for good."""
+"""Bound pods that cannot start or work, or run without their limits: nothing stays stuck for good."""
 
 import bisect
+from collections.abc import Iterable, Mapping
 
 from controller.reconcilers.handle import Handle
-from dra_driver.api import names
+from controller.scheduling import departures
+from controller.scheduling.claims import Holding
+from dra_driver.api import healing, names
+from dra_driver.api.inventory import GpuNode
 from dra_driver.api.pod import Pod
-from dra_driver.api.reasons import Reason
+from dra_driver.api.reasons import SEPARATOR, Reason
 from dra_driver.kube.errors import DisruptionBudgetError
 
 _EVICTION_RETRY_SECONDS = 10.0
@@ -13,9 +17,13 @@ _REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
 
 
 class StuckPods:
-    """Evicts them, so that their owners make new ones. A bare pod goes only if it is unconfined."""
+    """Evicts them, so that their owners make new ones. A bare pod goes only if it harms others."""
 
-    def __init__(self, handle: Handle, evict_after_seconds: float) -> None:
+    def __init__(
+        self, handle: Handle, evict_after_seconds: float, heal_after_seconds: float | None
+    ) -> None:
+        self._dead_gpus = handle.dead_gpus
+        self._heal_after_seconds = heal_after_seconds
         self._watches = handle.watches
         self._ledger = handle.ledger
         self._writes = handle.writes
@@ -42,6 +50,36 @@ class StuckPods:
         hard_limits = gpu_node.status.hard_limits if gpu_node else None
         if hard_limits and pod.metadata.uid in hard_limits.unconfined_pods:
             return await self._evict(pod, "its node cannot give it the hard limit that it requires")
+        heal_in = await self._heal(pod, held.values(), gpu_node) if gpu_node else None
+        current = self._watches.pods.get(pod.key)
+        if current is None or current.metadata.deletion_timestamp:
+            return None
+        look_in = await self._see_to_start(current, held, gpu_node)
+        return min((delay for delay in (heal_in, look_in) if delay is not None), default=None)
+
+    async def _heal(self, pod: Pod, held: Iterable[Holding], gpu_node: GpuNode) -> float | None:
+        """Tells the pod of its trouble in a condition, which its tenant can read, and then evicts it."""
+        grants = (grant for holding in held for grant in holding.grants)
+        troubles = healing.troubles_of(pod.metadata.uid, grants, gpu_node.status)
+        departure = departures.first_departure(
+            pod, troubles, self._heal_after_seconds, self._dead_gpus.believed_since
+        )
+        if departure is None:
+            if pod.condition(names.HEALTH_CONDITION):
+                await self._writes.set_health(pod, True, "Recovered", "its trouble has ended")
+            return None
+        reason = departure.trouble.reason
+        cause = f"on node {gpu_node.key}, {departure.trouble.message}"
+        await self._writes.set_health(pod, False, reason, cause + SEPARATOR + departure.outcome)
+        self._events.warn(pod, reason, f"{cause}; {departure.outcome}")
+        if departure.at is None:
+            return None
+        left = departure.at - self._clock.wall().timestamp()
+        return left if left > 0 else await self._evict(pod, cause)
+
+    async def _see_to_start(
+        self, pod: Pod, held: Mapping[str, Holding], gpu_node: GpuNode | None
+    ) -> float | None:
         if not pod.started and (away := {h.node for h in held.values()} - {pod.spec.node_name}):
             return await self._replace(
                 pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {min(away)}"

@@ -118,16 +118,19 @@ class Writes:
             )
 
     async def set_condition(self, pod: Pod, allocated: bool, reason: str, message: str) -> None:
-        current, message = pod.condition(names.POD_CONDITION), printable(message)[:_MAX_MESSAGE]
+        await self._set_condition(pod, names.POD_CONDITION, allocated, reason, message)
+
+    async def set_health(self, pod: Pod, healthy: bool, reason: str, message: str) -> None:
+        await self._set_condition(pod, names.HEALTH_CONDITION, healthy, reason, message)
+
+    async def _set_condition(
+        self, pod: Pod, kind: str, holds: bool, reason: str, message: str
+    ) -> None:
+        current, message = pod.condition(kind), printable(message)[:_MAX_MESSAGE]
         if current and (current.reason, current.message) == (reason, message):
             return
-        condition = {
-            "type": names.POD_CONDITION,
-            "status": str(allocated),
-            "reason": reason,
-            "message": message,
-        }
-        if current is None or current.status != str(allocated):
+        condition = {"type": kind, "status": str(holds), "reason": reason, "message": message}
+        if current is None or current.status != str(holds):
             condition["lastTransitionTime"] = timestamp(self._clock.wall())
         await self._set_pod_status(pod, {"conditions": [condition]})
 

@@ -10,6 +10,7 @@ from controller.report.teams import Figures
 from controller.scheduling.queue import PendingQueue
 from controller.scheduling.view import View
 from controller.state.cluster import Cluster
+from controller.state.dead_gpus import DeadGpus
 from controller.state.ledger import Ledger
 from dra_driver.api import booking
 from dra_driver.api.booking import Target
@@ -73,7 +74,7 @@ def _of_teams(pending: PendingQueue, view: View) -> Steps[list[Family]]:
 
 
 def exposition(
-    cluster: Cluster, ledger: Ledger, pending: PendingQueue, held: HeldTime
+    cluster: Cluster, ledger: Ledger, pending: PendingQueue, held: HeldTime, dead: DeadGpus
 ) -> Steps[bytes]:
     capacity = Family("capacity_memory_bytes", "Bookable memory.", (*_OF_A_GPU, "model"))
     load = Family("booked_ratio", "The booked part of the GPU, 0 to 1.", _OF_A_GPU)
@@ -99,9 +100,11 @@ def exposition(
         yield
     fragmentation.series[()] = scattered / free if free else 0
     waiting.series.update({(reason.value,): count for reason, count in pending.reasons().items()})
+    paused = Family("healing_paused", "1 while too many GPUs are dead to believe it.")
+    paused.series[()] = dead.is_paused
     parts = []
     of_teams = yield from _of_teams(pending, cluster.view)
-    gauges = (capacity, load, fragmentation, waiting, pod_memory, pod_part, *of_teams)
+    gauges = (capacity, load, fragmentation, waiting, paused, pod_memory, pod_part, *of_teams)
     held.count()
     for family in (*gauges, *held.families()):
         parts.append((yield from family.render()))

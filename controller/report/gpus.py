@@ -169,6 +169,7 @@ class GpuView:
             "strategy": self.strategy,
             "problem": self.gpu.problem,
             "problemSince": since.isoformat() if (since := self.gpu.problem_since) else None,
+            "dead": self.gpu.dead_since is not None,
             "cordoned": self.cordoned,
             "cordonReason": self.cordon_reason,
             "closed": self.node_closure,

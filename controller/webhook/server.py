@@ -66,7 +66,7 @@ def application(policy: Policy, client: Client) -> web.Application:
 
 
 class Certificate:
-    """Follows the files, which cert-manager or an upgrade may replace at any time."""
+    """Follows the files, which cert-manager or `chart_secrets` may replace at any time."""
 
     def __init__(self, folder: Path) -> None:
         self._files = (folder / "tls.crt", folder / "tls.key")

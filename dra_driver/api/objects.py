@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from pydantic import Field
+from pydantic import Base64Str, Field
 
 from dra_driver.api.model import Record, Shared
 
@@ -310,6 +310,28 @@ class PriorityClass(KubeObject):
     value: int = 0
     global_default: bool = False
     preemption_policy: str = ""
+
+
+class Secret(KubeObject):
+    data: dict[str, Base64Str] = Field(default_factory=dict)
+
+
+class WebhookTarget(Record):
+    ca_bundle: Base64Str = ""
+
+
+class Webhook(Record):
+    client_config: WebhookTarget
+
+
+class WebhookConfiguration(KubeObject):
+    webhooks: tuple[Webhook, ...] = ()
+
+
+class Revision(KubeObject):
+    """One version of a DaemonSet's template. The present one has the highest number."""
+
+    revision: int = 0
 
 
 class Subject(Record):

@@ -13,13 +13,14 @@ from dra_driver.api.objects import Node, Slice, Unparsed
 from dra_driver.api.version import parse_version
 from dra_driver.kube import resources
 from kubectl_gpu import text
-from kubectl_gpu.doctor import autoscalers, queues
+from kubectl_gpu.doctor import autoscalers, own_pods, queues
 from kubectl_gpu.doctor.finding import Finding
 from kubectl_gpu.session import Session
 
 _BEFORE_INSTALL = ("Kubernetes version", "CDI", "rival drivers", autoscalers.CHECK)
 _AFTER_INSTALL = (
     "controller",
+    *own_pods.CHECKS,
     "kubelet root",
     "driver root",
     "GPU health",
@@ -191,6 +192,10 @@ async def _examine(session: Session) -> tuple[list[Finding], bool]:
         findings += (
             f for node in gpu_nodes for f in plugin_findings(node, published=node.key in by_node)
         )
+    if installed and leases:
+        # An earlier install may have left a Lease in another namespace.
+        newest = max(leases, key=lambda lease: (lease.spec or {}).get("renewTime") or "")
+        findings += await own_pods.examine(session, newest.metadata.namespace, gpu_nodes)
     scaling = await autoscalers.read(session, nodes, gpu_nodes, installed=installed)
     findings += autoscalers.findings(scaling, datetime.now(UTC))
     findings += await queues.examine(session) if installed else []

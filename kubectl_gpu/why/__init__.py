@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from controller.state.watches import UNFINISHED_PODS
 from dra_driver.api import resource_names
 from dra_driver.api.foreign import known_names
 from dra_driver.api.model import InputError
@@ -27,10 +28,17 @@ def _show(subject: str, answer: Answer, more: Sequence[str] = ()) -> None:
         text.paragraph(answer.outlook)
 
 
+def _is_pending(pod: Pod) -> bool:
+    return pod.status.phase == "Pending" and not pod.started and not pod.finished
+
+
 def _waiting(pods: Sequence[Pod], classes: Classes) -> list[tuple[Pod, Answer]]:
-    """Oldest first, since the head of a line has the freshest figures."""
-    pending = (p for p in pods if p.status.phase == "Pending" and not p.started and not p.finished)
-    oldest_first = sorted(pending, key=lambda pod: pod.metadata.created_at)
+    """The pods that wait, or are in trouble.
+
+    They are oldest first, since the head of a line has the freshest figures.
+    """
+    held_up = (pod for pod in pods if _is_pending(pod) or answers.trouble_of(pod))
+    oldest_first = sorted(held_up, key=lambda pod: pod.metadata.created_at)
     found = ((pod, answers.answer_for(pod, classes)) for pod in oldest_first)
     return [(pod, answer) for pod, answer in found if answer.reason != "Starting"]
 
@@ -77,7 +85,8 @@ async def _of_workload(session: Session, workload: Workload, classes: Classes) -
     own = await workloads.refusal(session, workload) or workload.rollout(waiting)
     if own is None and groups:
         first = groups[0][1]
-        answer = replace(first, headline=f"has {len(waiting)} of its {count} pods waiting")
+        state = "waiting" if all(_is_pending(pod) for pod, _ in waiting) else "in trouble"
+        answer = replace(first, headline=f"has {len(waiting)} of its {count} pods {state}")
     else:
         answer = own or Answer(f"has none of its {count} pods waiting", "NotWaiting")
     data = {"kind": workload.kind, "name": workload.item.key, **answer.as_data()}
@@ -90,12 +99,12 @@ async def _of_workload(session: Session, workload: Workload, classes: Classes) -
 
 async def _of_all(session: Session, classes: Classes) -> None:
     namespace = "" if session.flags.all_namespaces else session.namespace
-    fields = "status.phase=Pending"
-    pods, _ = await session.client.list(resources.PODS, namespace=namespace, fields=fields)
+    pods, _ = await session.client.list(resources.PODS, namespace=namespace, fields=UNFINISHED_PODS)
     with_gpus = [
         pod
         for pod in pods
         if pod.spec.resource_claims
+        or answers.trouble_of(pod)
         or resource_names.asked_by(pod, classes)
         or known_names.asking(pod.metadata.annotations)
     ]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from controller.state import scheduler_status
-from dra_driver.api import names, resource_names
+from dra_driver.api import healing, names, resource_names
 from dra_driver.api.foreign import known_names, options
 from dra_driver.api.objects import Condition, DeviceClass
 from dra_driver.api.pod import Pod
@@ -16,6 +16,11 @@ _HEADLINES = {
     Reason.PREPARE_FAILED: "has its GPU, but the node cannot set it up",
     Reason.NO_SCHEDULER: "is waiting for a scheduler",
     Reason.GANG_INCOMPLETE: "is waiting for the rest of its gang",
+}
+_TROUBLES = {
+    healing.GPU_DEAD: "is on a dead GPU",
+    healing.MPS_FAULT: "is attached to a faulted MPS server",
+    healing.MEMORY_OVERRUN: "uses GPU memory that is booked for others",
 }
 ADVICE: dict[str, str] = {
     Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
@@ -89,7 +94,20 @@ def _from_condition(pod: Pod, condition: Condition) -> Answer:
     return Answer(headline, reason.value, lines, NoFit(reason, lines).waiting_can_help)
 
 
+def trouble_of(pod: Pod) -> Answer | None:
+    """For a pod that has its GPU, and should not stay there."""
+    health = pod.condition(names.HEALTH_CONDITION)
+    if health is None or health.status != "False" or pod.finished:
+        return None
+    headline = _TROUBLES.get(health.reason, "has trouble with its GPU")
+    return Answer(headline, health.reason, tuple(health.message.split(SEPARATOR)))
+
+
 def answer_for(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer:
+    return trouble_of(pod) or _why_waiting(pod, classes)
+
+
+def _why_waiting(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer:
     ours = pod.condition(names.POD_CONDITION)
     if pod.status.phase != "Pending" or pod.started:
         return Answer(

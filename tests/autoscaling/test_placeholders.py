@@ -143,6 +143,8 @@ def test_placeholders_follow_karpenters_rules_and_are_all_that_the_controller_ma
     eventually(lambda: "may make only placeholders" in refusal(nodeName="full"))
     assert "may make only placeholders" in refusal(schedulerName="default-scheduler")
     assert refusal() == ""
+    assert refusal(container={"env": [{"name": "HTTP_PROXY", "value": "injected"}]}) == ""
+    secret = {"name": "any", "key": "any"}
     assert "forbidden" in refusal(where=api.namespace)
     for changes in (
         {"automountServiceAccountToken": True},
@@ -150,6 +152,7 @@ def test_placeholders_follow_karpenters_rules_and_are_all_that_the_controller_ma
         {"volumes": [{"name": "root", "hostPath": {"path": "/"}}]},
         {"container": {"securityContext": {"privileged": True}}},
         {"container": {"command": ["sh"]}},
+        {"container": {"env": [{"name": "A", "valueFrom": {"secretKeyRef": secret}}]}},
     ):
         assert "a placeholder may have no token" in refusal(**changes)
     api.create(make.pod("other", schedulerName="nobody"), namespace=namespace)

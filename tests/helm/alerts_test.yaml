@@ -5,6 +5,7 @@ tests:
     input_series:
       - {series: 'gpu_dra_gpu_healthy{node="n", gpu="g"}', values: 1x10 0x50}
       - {series: gpu_dra_fragmentation_ratio, values: 0x10}
+      - {series: gpu_dra_healing_paused, values: 0x10 1x50}
       - {series: 'gpu_dra_prepare_seconds_count{result="failed", instance="i"}', values: 0x10 1+1x50}
       - {series: 'gpu_dra_mps_restarts_total{instance="i"}', values: 0x10 1+1x50}
       - {series: 'gpu_dra_over_budget{namespace="a", pod="p"}', values: 0x10 1x50}
@@ -15,6 +16,7 @@ tests:
         eval_time: 45m
         exp_samples:
           - {labels: '{alertname="GpuWithdrawn"}', value: 1}
+          - {labels: '{alertname="GpuHealingPaused"}', value: 1}
           - {labels: '{alertname="GpuControllerDown"}', value: 1}
           - {labels: '{alertname="GpuPrepareFailing"}', value: 1}
           - {labels: '{alertname="GpuMpsRestarting"}', value: 1}

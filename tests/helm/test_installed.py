@@ -1,10 +1,14 @@
 """The chart's own pods and RBAC, under an odd release name, namespace and name override."""
 
+import base64
 import json
+import re
 import shutil
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from controller.webhook import renewal
 from gpu_sandbox import driver_image, faults, real_node, sources
 from tests.autoscaling import cloud
 from tests.support import checker, examples, make
@@ -80,15 +84,27 @@ def pods_of(cluster, component):
     return cluster.list("pods", NAMESPACE, f"labelSelector=app.kubernetes.io/component={component}")
 
 
+def findings(cluster):
+    found = json.loads(cluster.attempt("kubectl", "gpu", "doctor", "-o=json").stdout)["findings"]
+    return {finding["check"]: finding for finding in found}
+
+
+def secret(cluster, name):
+    data = cluster.get("secrets", f"{PREFIX}-{name}", NAMESPACE)["data"]
+    return {key: base64.b64decode(text).decode() for key, text in data.items()}
+
+
 def test_helm_test_passes(cluster):
     done = helm(cluster, "test", "--logs")
     assert (done.returncode, "4 GPUs on 1 nodes" in done.stdout) == (0, True), done
+    assert "the API server reaches the webhook" in done.stdout
+    assert not {"webhook", "usage", "upgrade"} & findings(cluster).keys()
 
 
 def test_the_chart_has_the_quota_without_which_this_server_refuses_critical_pods(cluster):
     with pytest.raises(ApiError, match="insufficient quota to match these scopes"):
         cluster.create(make.pod("critical", priorityClassName="system-node-critical"))
-    assert pods_of(cluster, "plugin")[0]["spec"]["priorityClassName"] == "system-node-critical"
+    assert pods_of(cluster, "mps")[0]["spec"]["priorityClassName"] == "system-node-critical"
 
 
 def selftest(cluster, *words):
@@ -302,6 +318,12 @@ def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster)
         )
         with pytest.raises(cluster.Error, match="failed calling webhook"):
             cluster.create(make.asking(make.pod("asking"), "8Gi"))
+        assert "webhook.port" in findings(cluster)["webhook"]["fix"]
+        done = helm(cluster, "test", "--filter", f"name={PREFIX}-check-webhook")
+        assert (done.returncode, "does not reach the webhook" in done.stdout + done.stderr) == (
+            1,
+            True,
+        )
         cluster.create(make.pod("ordinary"))
         cluster.start("claiming", make.mps(10))
         cluster.all_running(2)
@@ -324,9 +346,9 @@ def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(clus
         pods = [
             p["status"]["containerStatuses"] for p in cluster.list("pods") + pods_of(cluster, "mps")
         ]
-        secret = cluster.get("secrets", f"{PREFIX}-webhook", NAMESPACE)["data"]
+        secrets = [secret(cluster, name) for name in ("certificate", "metrics")]
         selectors = [d["spec"]["selector"] for d in cluster.list("daemonsets", NAMESPACE)]
-        return [s[0]["containerID"] for s in pods], cluster.machine().gpus(), secret, selectors
+        return [s[0]["containerID"] for s in pods], cluster.machine().gpus(), secrets, selectors
 
     before, plugin = untouched(), pods_of(cluster, "plugin")[0]["metadata"]["name"]
     chart = shutil.copytree(sources.CHART, tmp_path / "chart")
@@ -358,6 +380,122 @@ def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(clus
     done = helm(cluster, "rollback", "--wait")
     assert (done.returncode, untouched()) == (0, before), done.stderr
     assert before[3][0] != before[3][1]
+
+
+def test_a_change_to_the_mps_pod_ends_at_once_and_waits_for_its_clients(cluster):
+    def shm_sizes():
+        pods = [pod for pod in pods_of(cluster, "mps") if pod["status"]["phase"] == "Running"]
+        return [pod["spec"]["containers"][0]["args"][-1] for pod in pods]
+
+    cluster.start("client", make.mps(10))
+    cluster.running("client")
+    daemons = cluster.machine().mps_daemon_pids()
+    words = ("--reuse-values", "--set=mps.shmSize=2Gi", "--wait", "--timeout=90s")
+    done = helm(cluster, "upgrade", sources.CHART, *words)
+    assert done.returncode == 0, done.stderr
+    assert findings(cluster)["upgrade"]["node"] == "node-1"
+    assert (shm_sizes(), cluster.machine().mps_daemon_pids()) == (["--shm-size=50%"], daemons)
+    cluster.remove("client")
+    eventually(lambda: shm_sizes() == ["--shm-size=2Gi"])
+    assert "upgrade" not in findings(cluster)
+    cluster.start("next", make.mps(10))
+    cluster.running("next")
+    assert str(2 * 2**20) in cluster.shell("next", "df -k /dev/shm")
+
+
+def test_an_upgrade_on_a_full_node_ends_and_preempts_nothing(cluster):
+    def millicores(text):
+        return int(text[:-1]) if text.endswith("m") else 1000 * int(text)
+
+    free = millicores(cluster.get("nodes", "node-1")["status"]["allocatable"]["cpu"])
+    for pod in cluster.list("pods", "", "fieldSelector=status.phase=Running"):
+        for container in pod["spec"]["containers"]:
+            free -= millicores(container["resources"].get("requests", {}).get("cpu", "0"))
+    filler = make.pod("filler")
+    filler["spec"]["containers"][0]["resources"] = {"requests": {"cpu": f"{free}m"}}
+    cluster.create(filler)
+    before = cluster.running("filler")["status"]["containerStatuses"]
+    (old,) = pods_of(cluster, "plugin")
+    words = ("--reuse-values", "--set=logLevel=warning", "--wait", "--timeout=3m")
+    done = helm(cluster, "upgrade", sources.CHART, *words)
+    assert done.returncode == 0, done.stderr
+    assert "no room" in cluster.event(old["metadata"]["name"], "Replaced", NAMESPACE)
+    filler = cluster.get("pods", "filler")
+    assert filler["status"]["containerStatuses"] == before
+    assert "deletionTimestamp" not in filler["metadata"]
+
+
+def test_a_tenants_pod_learns_no_names_from_the_drivers_ports_and_a_scraper_does(cluster):
+    def fetched(component, path, token="guess"):
+        """By the tenant's pod, from each of these pods."""
+        script = ""
+        for pod in pods_of(cluster, component):
+            address = f"http://{pod['status']['podIP']}:8080{path}"
+            script += f"wget -qO- --header 'Authorization: Bearer {token}' '{address}' 2>&1; "
+        return cluster.shell("snoop", script + "true")
+
+    other = cluster.new_namespace()
+    cluster.start("secret-project", make.mps(10), other)
+    cluster.create(make.pod("snoop"))
+    cluster.running("secret-project", other)
+    cluster.running("snoop")
+    token = secret(cluster, "metrics")["token"]
+    for component in ("controller", "plugin"):
+        eventually(lambda c=component: "secret-project" in fetched(c, "/metrics", token), 120)
+    assert "secret-project" in cluster.gpu("top")
+    for where in (
+        ("controller", "/metrics"),
+        ("plugin", "/metrics"),
+        ("plugin", "/usage"),
+        ("plugin", "/usage?token="),
+    ):
+        assert all("401 Unauthorized" in line for line in fetched(*where).splitlines() or [""])
+
+
+def test_a_certificate_that_nears_its_end_is_renewed_with_no_pod_refused(cluster):
+    def is_served():
+        pod = make.asking(make.pod("asking"), "8Gi")
+        return cluster.call("POST", cluster.path("pods") + "?dryRun=All", pod)["spec"][
+            "resourceClaims"
+        ]
+
+    def store(data):
+        encoded = {key: base64.b64encode(text.encode()).decode() for key, text in data.items()}
+        cluster.patch("secrets", f"{PREFIX}-certificate", {"data": encoded}, NAMESPACE)
+
+    def bundles():
+        kinds = "mutatingwebhookconfiguration,validatingwebhookconfiguration"
+        listed = json.loads(cluster.run("kubectl", "get", kinds, f"{PREFIX}-webhook", "-o=json"))
+        hooks = (hook for item in listed["items"] for hook in item["webhooks"])
+        return {base64.b64decode(hook["clientConfig"]["caBundle"]).decode() for hook in hooks}
+
+    def served():
+        names = (pod["metadata"]["name"] for pod in pods_of(cluster, "controller"))
+        return {cluster.shell(name, "cat /tls/tls.crt", NAMESPACE) for name in names}
+
+    # As if the successor had been made long ago, so that it takes over and is at once due itself.
+    host, long_ago = f"{PREFIX}-webhook.{NAMESPACE}.svc", datetime.now(UTC) - timedelta(days=300)
+    aged = renewal.renewed({}, host, long_ago)
+    bundle = secret(cluster, "certificate")["ca.crt"] + aged["ca.crt"]
+    store({"ca.crt": bundle})
+    eventually(lambda: bundles() == {bundle})
+    store({"next.crt": aged["tls.crt"], "next.key": aged["tls.key"]})
+    for _ in range(200):
+        assert is_served()
+        successor = secret(cluster, "certificate").get("next.crt", aged["tls.crt"])
+        if served() == {aged["tls.crt"]} != {successor} and bundles() == {bundle + successor}:
+            return
+    pytest.fail("the certificate was not renewed")
+
+
+def test_the_controller_cannot_turn_its_webhook_on_other_objects(cluster):
+    steps = [{"op": "replace", "path": "/webhooks/0/rules/0/resources", "value": ["secrets"]}]
+    done = cluster.attempt(
+        *("kubectl", "patch", "mutatingwebhookconfiguration", f"{PREFIX}-webhook", "--type=json"),
+        *("-p", json.dumps(steps), "--dry-run=server"),
+        f"--as=system:serviceaccount:{NAMESPACE}:{PREFIX}-controller",
+    )
+    assert "may not change what its webhook is called for" in done.stderr
 
 
 def test_the_autoscaling_recipe_is_applied_by_an_upgrade_and_undone_by_a_rollback(cluster):
@@ -422,6 +560,11 @@ def test_removal_stops_while_claims_are_prepared_and_then_goes_through(installed
     done = helm(installed, "uninstall", "--wait")
     assert done.returncode != 0
     assert "Delete the pods that `kubectl gpu list` shows" in done.stdout + done.stderr
+    (way_back,) = set(re.findall(r"`(helm rollback [^`]*)`", done.stdout + done.stderr))
+    installed.run(*way_back.split())
+    done = helm(installed, "upgrade", sources.CHART, "--reuse-values", "--wait")
+    assert done.returncode == 0, done.stderr
+    installed.running("holder")
     installed.clear()
     done = helm(installed, "uninstall", "--wait")
     assert done.returncode == 0, done.stderr

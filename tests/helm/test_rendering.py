@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -6,6 +7,7 @@ from ruamel.yaml import YAML
 
 from controller.placement import node_filters
 from controller.placement.cel import compile_selector
+from dra_driver import VERSION
 from dra_driver.api import autoscaler
 from dra_driver.api.devices import Device
 from dra_driver.api.pod import PodSpec
@@ -77,7 +79,7 @@ def test_roots_and_policy_zero_reach_the_plugin():
         "--cgpu-policy=0",
     } <= set(spec["containers"][0]["args"])
     assert {"/data/kubelet/plugins_registry", "/run/nvidia"} <= {
-        v["hostPath"]["path"] for v in spec["volumes"]
+        v["hostPath"]["path"] for v in spec["volumes"] if "hostPath" in v
     }
     assert spec["imagePullSecrets"] == [{"name": "key"}]
 
@@ -135,7 +137,8 @@ def test_hard_limits_can_be_turned_off():
 
 def test_cert_manager_replaces_the_charts_own_certificate():
     found = render("webhook.certManager.enabled=true")
-    assert ("Secret", "webhook") not in found
+    assert [name for kind, name in found if kind == "Secret"] == ["metrics"]
+    assert "webhookconfigurations" not in json.dumps(found["ClusterRole", "controller"])
     assert found["Certificate", "webhook"]["spec"]["issuerRef"] == {
         "name": found["Issuer", "webhook"]["metadata"]["name"]
     }
@@ -289,3 +292,77 @@ def test_moves_need_the_controller_to_allocate():
 def test_the_plugin_surges_unless_told_not_to(value, surge):
     strategy = render(f"plugin.surge={value}")["DaemonSet", "plugin"]["spec"]["updateStrategy"]
     assert strategy["rollingUpdate"]["maxSurge"] == surge
+
+
+def pod_of(found, kind, component):
+    return found[kind, component]["spec"]["template"]["spec"]
+
+
+def test_two_renderings_are_the_same_bytes():
+    words = ("template", sources.CHART, "--kube-version=1.34.3", "--set=monitoring.podMonitor=true")
+    assert helm(*words).stdout == helm(*words).stdout != ""
+
+
+def test_the_image_has_the_releases_number_which_the_changelog_leads_with():
+    (container,) = pod_of(render(), "DaemonSet", "plugin")["containers"]
+    assert container["image"] == f"gpu-dra-driver:{VERSION}"
+    changes = (sources.ROOT / "CHANGELOG.md").read_text().splitlines()
+    assert next(line for line in changes if line.startswith("## ")) == f"## {VERSION}"
+
+
+def test_the_enforcer_of_aks_is_told_to_leave_the_hooks_alone():
+    found = render()
+    for kind in ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"):
+        notes = found[kind, "webhook"]["metadata"]["annotations"]
+        assert notes["admissions.enforcer/disabled"] == "true"
+
+
+def test_on_gke_outsiders_get_no_role_and_the_webhook_has_a_port_that_is_open():
+    found = render(recipe="gke")
+    assert "system:authenticated" in json.dumps(list(render().values()))
+    assert "system:authenticated" not in json.dumps(list(found.values()))
+    assert found["Service", "webhook"]["spec"]["ports"][0]["targetPort"] == 10250
+    (container,) = pod_of(found, "Deployment", "controller")["containers"]
+    assert "--webhook-address=:10250" in container["args"]
+
+
+def test_no_pod_that_starts_beside_an_old_one_may_preempt():
+    found = render()
+    own = found["PriorityClass", "driver"]
+    assert own["preemptionPolicy"] == "Never"
+    for workload in (("DaemonSet", "plugin"), ("Deployment", "controller")):
+        assert pod_of(found, *workload)["priorityClassName"] == own["metadata"]["name"]
+    alone = pod_of(render("plugin.surge=false"), "DaemonSet", "plugin")
+    assert alone["priorityClassName"] == "system-node-critical"
+
+
+def test_the_pod_monitor_sends_the_token_that_the_pods_ask_for():
+    found = render("monitoring.podMonitor=true")
+    (endpoint,) = found["PodMonitor", "metrics"]["spec"]["podMetricsEndpoints"]
+    sent = endpoint["authorization"]["credentials"]
+    assert sent["name"] == found["Secret", "metrics"]["metadata"]["name"]
+    for workload in (("DaemonSet", "plugin"), ("Deployment", "controller")):
+        spec = pod_of(found, *workload)
+        (container,) = spec["containers"]
+        volume = next(
+            v for v in spec["volumes"] if v.get("secret", {}).get("secretName") == sent["name"]
+        )
+        (folder,) = (
+            m["mountPath"] for m in container["volumeMounts"] if m["name"] == volume["name"]
+        )
+        assert f"--metrics-token-file={folder}/{sent['key']}" in container["args"]
+
+
+@pytest.mark.parametrize("has_defaults", [True, False])
+@pytest.mark.parametrize(("value", "flag"), [(None, "120"), ("0", "0"), ("null", "never")])
+def test_healing_is_off_only_for_null_even_with_an_earlier_releases_values(
+    tmp_path, has_defaults, value, flag
+):
+    chart = shutil.copytree(sources.CHART, tmp_path / "chart")
+    if not has_defaults:  # as under `helm upgrade --reuse-values`
+        values = YAML(typ="safe").load(chart / "values.yaml")
+        values["health"] = {"harmlessXids": [13]}
+        (chart / "values.yaml").write_text(json.dumps(values))
+    setting = [f"--set=health.evictAfterSeconds={value}"] if value else []
+    done = helm("template", chart, "--kube-version=1.34.3", *setting)
+    assert done.stdout.count(f"--heal-after-seconds={flag}\n") == 2, done.stderr

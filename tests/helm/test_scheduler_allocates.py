@@ -1,5 +1,6 @@
 """The chart with `allocator: scheduler`, on the real kubelet."""
 
+import base64
 import json
 from pathlib import Path
 
@@ -112,11 +113,10 @@ def test_the_tools_and_metrics_work_and_changes_wait_for_an_idle_node(cluster):
     controllers = cluster.list(
         "pods", "gpu-dra-driver", "labelSelector=app.kubernetes.io/component=controller"
     )
-    paths = [
-        cluster.path("pods", f"{pod['metadata']['name']}:8080/proxy/metrics", "gpu-dra-driver")
-        for pod in controllers
-    ]
-    assert 'pod="share",strategy="MPS"} 0.5' in "".join(cluster.call("GET", path) for path in paths)
+    stored = cluster.get("secrets", "gpu-dra-driver-metrics", "gpu-dra-driver")["data"]["token"]
+    wget = f"wget -qO- --header 'Authorization: Bearer {base64.b64decode(stored).decode()}'"
+    script = "; ".join(f"{wget} http://{p['status']['podIP']}:8080/metrics" for p in controllers)
+    eventually(lambda: 'pod="share",strategy="MPS"} 0.5' in cluster.shell("share", script), 120)
 
     cluster.patch("nodes", "node-1", {"metadata": {"labels": {LABEL: "TimeSlicing"}}})
     cluster.gpu("cordon", "node-1/3")

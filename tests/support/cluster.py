@@ -260,18 +260,19 @@ class Cluster(Rest):
     def inventory(self, node="node-1"):
         return self.get("gpunodes", node).get("status", {})
 
-    def fetch(self, process, path):
+    def fetch(self, process, path, token=driver.METRICS_TOKEN):
         """From the status port of a process that does not run as a pod."""
         host = self.sandbox.address if "node" in process else "127.0.0.1"
+        bearer = f"Bearer {token}"
         with contextlib.closing(
             http.client.HTTPConnection(host, self.sandbox.ports[process])
         ) as connection:
             if not self.sandbox.isolated:
-                connection.request("GET", path)
+                connection.request("GET", path, headers={"Authorization": bearer})
                 return connection.getresponse().read().decode()
-        script = 'printf "GET $0 HTTP/1.0\\r\\n\\r\\n" >&3; cat <&3'
+        script = 'printf "GET $0 HTTP/1.0\\r\\nAuthorization: $1\\r\\n\\r\\n" >&3; cat <&3'
         opening = f"exec 3<>/dev/tcp/{host}/{self.sandbox.ports[process]}; "
-        return self.run("bash", "-c", opening + script, path).partition("\n\n")[2]
+        return self.run("bash", "-c", opening + script, path, bearer).partition("\n\n")[2]
 
     def metric(self, name, process="controller"):
         lines = self.fetch(process, "/metrics").splitlines()

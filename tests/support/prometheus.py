@@ -2,7 +2,7 @@
 
 import json
 
-from gpu_sandbox import programs
+from gpu_sandbox import driver, programs
 
 
 def program(name):
@@ -14,6 +14,7 @@ def command(folder, address, targets=()):
         "job_name": "gpu",
         "scrape_interval": "500ms",
         "honor_labels": True,
+        "authorization": {"credentials": driver.METRICS_TOKEN},
         "static_configs": [{"targets": list(targets)}],
     }
     (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))

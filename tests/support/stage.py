@@ -44,6 +44,8 @@ class Stage:
         self.term = self._task = None
         self.policy = Policy()
         self.tuning = Tuning()
+        self.timing = Timing()
+        self.home = None
         self.step_seconds = STEP_SECONDS
         self.cpu_seconds = 0.0
         self._numbers = itertools.count()
@@ -61,7 +63,7 @@ class Stage:
         clock = Clock(
             self.loop.time, lambda: START + timedelta(seconds=self.loop.time()), self._cpu
         )
-        self.term = Term(Client(self.api), self.policy, Timing(), self.tuning, clock)
+        self.term = Term(Client(self.api), self.policy, self.timing, self.tuning, clock, self.home)
         self._task = self.loop.create_task(self.term.run())
         self.run(seconds)
 

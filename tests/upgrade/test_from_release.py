@@ -1,20 +1,23 @@
-"""The released version, from this repository's history, is upgraded in place and rolled back."""
+"""The last release, from this repository's history, is upgraded in place and rolled back."""
 
 import io
+import json
+import re
+import shlex
 import subprocess
 import sys
 import tarfile
 
 import pytest
 
-from dra_driver import checkpoint
-from gpu_sandbox import driver_image, real_node, sources
+from dra_driver import VERSION, checkpoint
+from gpu_sandbox import driver, driver_image, real_node
 from tests.placement.world import World
-from tests.support import hardware, make, release
+from tests.support import hardware, make
 from tests.support.cluster import ROOT, Cluster, eventually, need_real_kubelet
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # it may build two images
-RELEASED = "1ff4365"
+FIRST_RELEASE, LAST_RELEASE = "1ff4365", "2e9c2c0"
 DRIVER = "gpu-dra-driver"
 SPECS = {
     "whole": None,
@@ -25,27 +28,45 @@ SPECS = {
 }
 
 
-@pytest.fixture
-def released(tmp_path):
-    done = subprocess.run(["git", "-C", ROOT, "archive", RELEASED], capture_output=True)
-    assert done.returncode == 0, (
-        f"this test needs a clone that has commit {RELEASED}: {done.stderr}"
-    )
+def tree_of(commit, folder):
+    done = subprocess.run(["git", "-C", ROOT, "archive", commit], capture_output=True)
+    assert done.returncode == 0, f"this test needs a clone that has commit {commit}: {done.stderr}"
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
-        archive.extractall(tmp_path / "released", filter="data")
-    return tmp_path / "released"
+        archive.extractall(folder / commit, filter="data")
+    return folder / commit
+
+
+def follow_readme(sandbox, tree, verb, *more):
+    """Runs the README's `helm VERB`, with the image under the name that its block builds.
+
+    Only `docker` is replaced, as the sandbox has its own builder and no registry.
+    """
+    blocks = re.findall(r"```sh\n(.*?)```", (tree / "README.md").read_text(), re.DOTALL)
+    (block,) = (block.replace("\\\n", "") for block in blocks if f"\nhelm {verb} " in block)
+    (image,) = re.findall(r"^docker build -t (\S+)", block, re.MULTILINE)
+    real_node.ctr(sandbox, "images", "import", driver_image.build(tree))
+    real_node.ctr(sandbox, "images", "tag", driver_image.NAME, image)
+    (command,) = re.findall(rf"^helm {verb} .*", block, re.MULTILINE)
+    sandbox.run("sh", "-c", f'cd "$0" && {command} {shlex.join(more)}', tree)
 
 
 @pytest.fixture
-def cluster(tmp_path, released):
+def cluster(tmp_path, monkeypatch):
+    def install_by_readme(sandbox, chart, settings, archive):
+        values = json.loads(driver.values_file(sandbox).read_text())
+        del values["image"]
+        (file := tmp_path / "hardware.json").write_text(json.dumps(values))
+        more = (f"--values={file}", *(f"--set={setting}" for setting in settings))
+        follow_readme(sandbox, released, "install", *more)
+
     need_real_kubelet()
+    released = tree_of(LAST_RELEASE, tmp_path)
+    monkeypatch.setattr(driver, "helm_install", install_by_readme)
     options = {
         "tree": released,
         "gpus": "h100:5",
         "cgpu_policy": 2,
         "settings": ["cgpu.mixStrategies=true"],
-        # With binding conditions, no pod of the released version is ever bound.
-        "gates": ["DRADeviceBindingConditions=false"] if release.minor() >= 36 else [],
     }
     with (
         Cluster.up(tmp_path / "sandbox", helm=True, stock=True, **options) as cluster,
@@ -54,7 +75,11 @@ def cluster(tmp_path, released):
         yield cluster
 
 
-def test_the_release_reads_a_preferred_hard_limit_and_never_guesses_at_a_required_one(released):
+def test_the_first_release_reads_a_preferred_hard_limit_and_never_guesses_at_a_required_one(
+    tmp_path,
+):
+    released = tree_of(FIRST_RELEASE, tmp_path)
+
     def read_by_release(spec):
         node = hardware.inventory([hardware.gpu("l4", hard_limits=True)])
         claim = checkpoint.PreparedClaim(namespace="team", name="c", grants=World(node).ask(spec))
@@ -80,15 +105,16 @@ def driver_pods(cluster, components):
     )
 
 
-def move_to(cluster, tag, *helm_words):
+def tags(cluster, components):
+    images = (pod["spec"]["containers"][0]["image"] for pod in driver_pods(cluster, components))
+    return [image.rpartition(":")[2] for image in images]
+
+
+def wait_for(cluster, tag):
     """Returns once only pods of that image serve."""
-    cluster.run("helm", *helm_words, f"--namespace={DRIVER}", "--wait")
 
     def settled():
-        pods = driver_pods(cluster, "controller,plugin")
-        assert [pod["spec"]["containers"][0]["image"].rpartition(":")[2] for pod in pods] == [
-            tag
-        ] * 3
+        assert tags(cluster, "controller,plugin") == [tag] * 3
         (plugin,) = driver_pods(cluster, "plugin")
         return plugin["metadata"]["name"] in cluster.inventory()["usagePath"]
 
@@ -105,43 +131,47 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(c
             "daemons": cluster.machine().mps_daemon_pids(),
             "gpus": cluster.machine().gpus(),
             "grants": [cluster.grants(name) for name in SPECS],
+            "slices": [item["metadata"]["uid"] for item in cluster.list("resourceslices")],
+            "certificate": cluster.get("secrets", f"{DRIVER}-webhook", DRIVER)["data"],
         }
 
-    def slices():
-        return [item["metadata"]["uid"] for item in cluster.list("resourceslices")]
+    def used():
+        return cluster.get("gpubudgets", "team").get("status", {}).get("used", {}).get("memory")
 
+    cluster.add_for_test(make.budget("team", [cluster.namespace], "80Gi", "200Gi"))
     for name, spec in SPECS.items():
         cluster.start(name, spec)
     cluster.all_running(len(SPECS))
-    before, published = untouched(), slices()
+    eventually(lambda: used() == "174Gi")
+    before = untouched()
     assert len(before["daemons"]) == 1
 
-    current = driver_image.NAME.replace(":sandbox", ":current")
-    real_node.ctr(cluster.sandbox, "images", "tag", driver_image.NAME, f"{driver_image.NAME}-old")
-    real_node.ctr(cluster.sandbox, "images", "import", driver_image.build())
-    real_node.ctr(cluster.sandbox, "images", "tag", driver_image.NAME, current)
-    # Both archives use one name, which must mean the released image again for the rollback.
-    real_node.ctr(
-        cluster.sandbox, "images", "tag", "--force", f"{driver_image.NAME}-old", driver_image.NAME
-    )
-    upgrade = ("upgrade", DRIVER, sources.CHART, "--reuse-values", "--set=image.tag=current")
-
-    move_to(cluster, "current", *upgrade)
-    assert (untouched(), slices()) == (before, published)
-    cluster.start("newer", make.mps(20, "1Gi"))
+    follow_readme(cluster.sandbox, ROOT, "upgrade")
+    wait_for(cluster, VERSION)
+    assert untouched() == before
+    cluster.create(make.asking(make.pod("newer"), "1Gi"))
     cluster.running("newer")
+    eventually(lambda: used() == "175Gi")
+    cluster.start("past-the-limit")
+    cluster.waiting("past-the-limit", "BudgetLimit")
+    cluster.remove("past-the-limit")
+    assert "the MPS pod is outdated" in cluster.attempt("kubectl", "gpu", "doctor").stdout
 
-    move_to(cluster, "sandbox", "rollback", DRIVER)
-    (plugin,) = driver_pods(cluster, "plugin")
-    assert "handover.py" not in cluster.shell(
-        plugin["metadata"]["name"], "ls /opt/driver/lib/*/*/dra_driver/plugin", DRIVER
-    )
+    cluster.run("helm", "rollback", DRIVER, f"--namespace={DRIVER}", "--wait")
+    wait_for(cluster, "0.1.0")
     cluster.remove("newer")
     eventually(lambda: len(cluster.leftovers("node-1")["claims"]) == len(SPECS))
     assert untouched() == before
 
-    move_to(cluster, "current", *upgrade)
+    # This flag keeps the old chart's defaults too, and so lacks the values that are new.
+    chart = ROOT / "deploy/helm" / DRIVER
+    cluster.run(
+        "helm", "upgrade", DRIVER, chart, f"--namespace={DRIVER}", "--reuse-values", "--wait"
+    )
+    wait_for(cluster, VERSION)
     assert untouched() == before
     cluster.remove(*SPECS)
     eventually(lambda: not cluster.list("resourceclaims"))
-    cluster.assert_clean()
+    eventually(lambda: tags(cluster, "mps") == [VERSION])
+    cluster.start("last", make.mps(10))
+    cluster.running("last")

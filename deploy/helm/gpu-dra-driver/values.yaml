@@ -88,10 +88,18 @@ cgpu:
 health:
   # These give an event, and withdraw no GPU.
   harmlessXids: [8, 13, 31, 43, 45, 68, 94, 109]
+  # Evict a pod that has been on a dead GPU or a faulted MPS server, or in memory that is booked for
+  # another, for this long. null only tells the pod. See docs/healing.md.
+  evictAfterSeconds: 120
+  # What each process may use beyond its pod's share, for CUDA's own context.
+  contextMarginMib: 1024
 
 webhook:
   # Without it there is no scheduling gate, no check at apply time and no translation.
   enabled: true
+  # The controller pods' port, which the API server has to be able to reach.
+  port: 8443
+  # Without cert-manager, the controller makes the certificate and renews it.
   certManager:
     enabled: false
     issuerRef: {}  # a self-signed Issuer is made if this is empty
@@ -102,7 +110,8 @@ controller:
   releaseAfterSeconds: 30
   # Evict a pod that has an owner if its claim cannot be prepared for this long.
   evictAfterSeconds: 180
-  priorityClassName: system-cluster-critical
+  # Empty is the chart's own class, which goes first and preempts nothing.
+  priorityClassName: ""
   nodeSelector: {}
   affinity: {}
   tolerations: []
@@ -112,6 +121,7 @@ controller:
 
 # The plugin and the MPS supervisor.
 node:
+  # A plugin that surges has the chart's own class instead, which preempts nothing.
   priorityClassName: system-node-critical
   nodeSelector: {}
   # Unset, they run on nodes that have one of the usual GPU labels. {} means every node.
@@ -124,19 +134,23 @@ node:
 
 plugin:
   # An upgrade starts the new pod before it ends the old one, which keeps the node's ResourceSlices
-  # in place. On a node with no room for it, that pod would preempt another; false avoids that.
+  # in place. On a node with no room for both, the old pod ends first, as it always does with false.
   surge: true
   extraArgs: []
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
 mps:
-  # Move the MPS pods to the current image as they are deleted: see docs/install.md.
-  upgrade: false
   # Each daemon's /dev/shm, which replaces its clients' own: a quantity, or a share of the RAM.
   shmSize: 50%
   resources:
     requests: {cpu: 20m, memory: 64Mi}
+
+rbac:
+  # Who may list DeviceClasses, and so see the named sizes. On GKE, this group is anyone who has a
+  # Google account.
+  sizeReaders:
+    - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
 
 monitoring:
   # These two need the Prometheus Operator's CRDs.

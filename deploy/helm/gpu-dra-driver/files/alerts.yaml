@@ -7,6 +7,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.node }}/{{ or $labels.index $labels.gpu }} is withdrawn; see kubectl gpu describe"
+      - alert: GpuHealingPaused
+        expr: gpu_dra_healing_paused == 1
+        labels: {severity: critical}
+        annotations:
+          summary: So many GPUs seem dead that no pod is evicted from them; see kubectl get gpunodes
       - alert: GpuControllerDown
         expr: absent(gpu_dra_fragmentation_ratio)
         for: 5m

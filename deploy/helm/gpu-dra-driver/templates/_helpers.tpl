@@ -78,10 +78,8 @@ affinity: {{ toJson .Values.controller.affinity }}
 tolerations: {{ toJson .Values.controller.tolerations }}
 {{- end }}
 
-{{/* The helpers for node pods take `Values`, and `AsInFirstRelease`: see mps.yaml. */}}
 {{- define "gpu.nodePlacement" -}}
 imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
-priorityClassName: {{ .Values.node.priorityClassName | quote }}
 nodeSelector: {{ toJson .Values.node.nodeSelector }}
 tolerations: {{ toJson .Values.node.tolerations }}
 {{- if kindIs "map" .Values.node.affinity }}
@@ -94,11 +92,9 @@ affinity:
         {{- range list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" "cloud.google.com/gke-accelerator" "aliyun.accelerator/nvidia_name" }}
         - matchExpressions: [{key: {{ . }}, operator: Exists}]
         {{- end }}
-        {{- if not .AsInFirstRelease }}
         - matchExpressions: [{key: k8s.amazonaws.com/accelerator, operator: Exists}]
         {{- range list "kubernetes.azure.com/accelerator" "karpenter.k8s.aws/instance-gpu-manufacturer" "eks.amazonaws.com/instance-gpu-manufacturer" }}
         - matchExpressions: [{key: {{ . }}, operator: In, values: [nvidia]}]
-        {{- end }}
         {{- end }}
 {{- end }}
 {{- end }}
@@ -117,7 +113,7 @@ A driver container, such as the GPU Operator's, mounts a new tree under /run eac
 Only a pod that has the parent folder sees the new one.
 */}}
 {{- define "gpu.driverVolume" -}}
-{{- $replaced := and (hasPrefix "/run/" .Values.driverRoot) (not .AsInFirstRelease) }}
+{{- $replaced := hasPrefix "/run/" .Values.driverRoot }}
 {{- ternary (dir (clean .Values.driverRoot)) .Values.driverRoot $replaced }}
 {{- end }}
 
@@ -141,6 +137,44 @@ Only a pod that has the parent folder sees the new one.
 - --allocator={{ .Values.allocator }}
 - --default-mps-scope={{ .Values.sharing.defaultMpsScope }}
 - --allow-cluster-scope={{ .Values.sharing.allowClusterScope }}
+{{- end }}
+
+{{/*
+A number, or "never". Helm drops a value that is set to null, and `helm upgrade --reuse-values`
+leaves out those that the installed chart lacks. Only in the first case is the margin there.
+*/}}
+{{- define "gpu.healAfterSeconds" -}}
+{{- $health := .Values.health }}
+{{- if not (kindIs "invalid" $health.evictAfterSeconds) }}
+{{- int $health.evictAfterSeconds }}
+{{- else if or (hasKey $health "evictAfterSeconds") (hasKey $health "contextMarginMib") -}}
+never
+{{- else -}}
+120
+{{- end }}
+{{- end }}
+
+{{- define "gpu.webhookPort" -}}
+{{- int (default 8443 .Values.webhook.port) }}
+{{- end }}
+
+{{- define "gpu.ownsCertificate" -}}
+{{- ternary "true" "" (and .Values.webhook.enabled (not .Values.webhook.certManager.enabled)) }}
+{{- end }}
+
+{{/*
+The data of the Secret that release 0.1.0 made, as JSON. Where that is installed it stays in use, as
+the API server could not call the old replicas during an upgrade or a rollback with another.
+*/}}
+{{- define "gpu.storedCertificate" -}}
+{{- $secret := lookup "v1" "Secret" .Release.Namespace (print (include "gpu.fullname" .) "-webhook") }}
+{{- if eq (dig "metadata" "labels" "app.kubernetes.io/managed-by" "" $secret) "Helm" }}
+{{- toJson $secret.data }}
+{{- end }}
+{{- end }}
+
+{{- define "gpu.certificateSecret" -}}
+{{- include "gpu.fullname" . }}-{{ if include "gpu.storedCertificate" . }}webhook{{ else }}certificate{{ end }}
 {{- end }}
 
 {{/* Its kind, or nothing. `helm upgrade --reuse-values` from an earlier release has no such block. */}}

@@ -75,15 +75,17 @@ spec:
         request.operation != 'CREATE' ||
         (variables.after.spec.schedulerName == 'gpu-dra-placeholder' && !has(variables.after.spec.nodeName))
       message: the GPU controller may make only placeholders, which have the schedulerName gpu-dra-placeholder and no nodeName
-    # Even if somebody were to bind one by hand, it would get nothing of its node.
+    # Even if somebody were to bind one by hand, it would get nothing of its node. Other webhooks
+    # may add plain variables, as AKS does for a proxy.
     - expression: >-
         request.operation != 'CREATE' || [variables.after.spec].all(s,
         !s.?automountServiceAccountToken.orValue(true) &&
         !has(s.volumes) && !has(s.initContainers) && !has(s.resourceClaims) &&
         !s.?hostNetwork.orValue(false) && !s.?hostPID.orValue(false) && !s.?hostIPC.orValue(false) &&
-        s.containers.all(c, !has(c.command) && !has(c.args) && !has(c.env) && !has(c.envFrom) &&
+        s.containers.all(c, !has(c.command) && !has(c.args) && !has(c.envFrom) &&
+        c.?env.orValue([]).all(variable, !has(variable.valueFrom)) &&
         !c.?securityContext.?privileged.orValue(false) && !c.?securityContext.?capabilities.?add.hasValue()))
-      message: a placeholder may have no token, volume, claim, command, environment or privilege
+      message: a placeholder may have no token, volume, claim, command, privilege, or variable from another object
     - expression: request.operation != 'DELETE' || variables.before.spec.schedulerName == 'gpu-dra-placeholder'
       message: the GPU controller may delete only placeholders
     - expression: >-

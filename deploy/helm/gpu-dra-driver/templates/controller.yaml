@@ -4,6 +4,9 @@ metadata:
   {{- include "gpu.metadata" (list $ "controller") | nindent 2 }}
 spec:
   replicas: {{ .Values.controller.replicas }}
+  strategy:
+    # A new pod preempts nothing, so in a full cluster it needs the room of an old one.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: {{ ternary 1 0 (gt (int .Values.controller.replicas) 1) }}}
   selector:
     matchLabels:
       {{- include "gpu.selector" (list $ "controller") | nindent 6 }}
@@ -13,7 +16,7 @@ spec:
         {{- include "gpu.selector" (list $ "controller") | nindent 8 }}
     spec:
       serviceAccountName: {{ include "gpu.fullname" . }}-controller
-      priorityClassName: {{ .Values.controller.priorityClassName | quote }}
+      priorityClassName: {{ default (print (include "gpu.fullname" .) "-driver") .Values.controller.priorityClassName | quote }}
       {{- include "gpu.controllerPlacement" . | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
@@ -29,12 +32,15 @@ spec:
           args:
             - --log-level={{ .Values.logLevel }}
             - --http-address=:8080
+            - --metrics-token-file=/metrics/token
             - --namespace={{ .Release.Namespace }}
+            - --release={{ include "gpu.fullname" . }}
             {{- include "gpu.policyFlags" . | nindent 12 }}
             - {{ print "--toleration-key=" .Values.tolerationKey | quote }}
             - --default-strategy={{ default "MPS" .Values.sharing.defaultStrategy }}
             - --release-after-seconds={{ int .Values.controller.releaseAfterSeconds }}
             - --evict-after-seconds={{ int .Values.controller.evictAfterSeconds }}
+            - --heal-after-seconds={{ include "gpu.healAfterSeconds" . }}
             {{- /* `helm upgrade --reuse-values` from an earlier release has no such block. */}}
             {{- with .Values.scheduling }}
             - --preemption={{ dig "preemption" true . }}
@@ -47,7 +53,10 @@ spec:
             - --placeholder-class={{ include "gpu.fullname" . }}-placeholder
             {{- end }}
             {{- if .Values.webhook.enabled }}
-            - --webhook-address=:8443
+            - --webhook-address=:{{ include "gpu.webhookPort" . }}
+            {{- end }}
+            {{- if include "gpu.ownsCertificate" . }}
+            - --certificate-secret={{ include "gpu.certificateSecret" . }}
             {{- end }}
             {{- range .Values.controller.extraArgs }}
             - {{ quote . }}
@@ -60,11 +69,18 @@ spec:
           # The webhook keeps answering until the API server has stopped sending to this pod.
           lifecycle:
             preStop: {sleep: {seconds: 2}}
+          {{- end }}
           volumeMounts:
-            - {name: tls, mountPath: /tls, readOnly: true}
+            - {name: metrics, mountPath: /metrics, readOnly: true}
+            - {name: tls, mountPath: /tls}
       volumes:
+        - name: metrics
+          secret: {secretName: {{ include "gpu.fullname" . }}-metrics, optional: true}
         - name: tls
+          {{- if and .Values.webhook.enabled .Values.webhook.certManager.enabled }}
           secret: {secretName: {{ include "gpu.fullname" . }}-webhook}
+          {{- else }}
+          emptyDir: {medium: Memory}
           {{- end }}
 {{- if gt (int .Values.controller.replicas) 1 }}
 ---

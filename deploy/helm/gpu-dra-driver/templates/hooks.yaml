@@ -1,4 +1,8 @@
-{{- range $check, $hook := dict "check-unused" "pre-delete" "check-serving" "test" }}
+{{- $checks := dict "check-unused" "pre-delete" "check-serving" "test" }}
+{{- if .Values.webhook.enabled }}
+{{- $_ := set $checks "check-webhook" "test" }}
+{{- end }}
+{{- range $check, $hook := $checks }}
 ---
 apiVersion: v1
 kind: Pod
@@ -16,5 +20,8 @@ spec:
     - name: check
       {{- include "gpu.image" $ | nindent 6 }}
       command: [gpu-dra-controller, {{ $check }}]
+      args:
+        - --namespace={{ $.Release.Namespace }}
+        - --rollback-to={{ $.Release.Name }} {{ $.Release.Revision }}
       {{- include "gpu.unprivileged" $ | nindent 6 }}
 {{- end }}

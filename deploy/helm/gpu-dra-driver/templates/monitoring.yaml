@@ -4,6 +4,12 @@
 {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
+---
+# Metrics name tenants' pods, so a scraper has to send this Secret's token. The controller makes one.
+apiVersion: v1
+kind: Secret
+metadata:
+  {{- include "gpu.metadata" (list $ "metrics") | nindent 2 }}
 {{- if .Values.monitoring.podMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1
@@ -18,7 +24,10 @@ spec:
       - {key: app.kubernetes.io/component, operator: In, values: [controller, plugin]}
   podMetricsEndpoints:
     # The namespace and pod labels are the tenants', not our own pods'.
-    - {port: http, honorLabels: true}
+    - port: http
+      honorLabels: true
+      authorization:
+        credentials: {name: {{ include "gpu.fullname" . }}-metrics, key: token}
 {{- end }}
 {{- if .Values.monitoring.rules }}
 ---

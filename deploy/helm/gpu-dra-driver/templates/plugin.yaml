@@ -1,4 +1,6 @@
 {{- $kubelet := clean .Values.kubeletRoot }}
+{{- /* `helm upgrade --reuse-values` leaves out values that the installed chart lacks. */}}
+{{- $surge := dig "surge" true .Values.plugin }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -8,8 +10,7 @@ spec:
     matchLabels:
       {{- include "gpu.selector" (list $ "plugin") | nindent 6 }}
   updateStrategy:
-    {{- /* `helm upgrade --reuse-values` leaves out values that the installed chart lacks. */}}
-    {{- if dig "surge" true .Values.plugin }}
+    {{- if $surge }}
     # The new pod starts beside the old one, so the kubelet never misses the plugin for long.
     rollingUpdate: {maxSurge: 10%, maxUnavailable: 0}
     {{- else }}
@@ -22,6 +23,7 @@ spec:
     spec:
       serviceAccountName: {{ include "gpu.fullname" . }}-plugin
       hostPID: true  # NVML names processes by their pid on the host
+      priorityClassName: {{ ternary (print (include "gpu.fullname" .) "-driver") .Values.node.priorityClassName $surge | quote }}
       {{- include "gpu.nodePlacement" . | nindent 6 }}
       containers:
         - name: plugin
@@ -30,12 +32,15 @@ spec:
           args:
             - --log-level={{ .Values.logLevel }}
             - --http-address=:8080
+            - --metrics-token-file=/metrics/token
             - --usage-path=/api/v1/namespaces/{{ .Release.Namespace }}/pods/$(POD_NAME):8080/proxy/usage
             - {{ print "--kubelet-root=" $kubelet | quote }}
             {{- include "gpu.driverFlags" . | nindent 12 }}
             - --host-root=/host
             {{- include "gpu.policyFlags" . | nindent 12 }}
             - --harmless-xids={{ join "," .Values.health.harmlessXids }}
+            - --heal-after-seconds={{ include "gpu.healAfterSeconds" . }}
+            - --context-margin-mib={{ int (dig "contextMarginMib" 1024 .Values.health) }}
             - {{ print "--cgpu-hook=" .Values.cgpu.hook | quote }}
             - --cgpu-mix-strategies={{ .Values.cgpu.mixStrategies }}
             {{- if not (kindIs "invalid" .Values.cgpu.policy) }}
@@ -61,6 +66,7 @@ spec:
             - {name: plugin, mountPath: {{ print $kubelet "/plugins/gpu.nvidia.com" | quote }}}
             - {name: registry, mountPath: {{ print $kubelet "/plugins_registry" | quote }}}
             - {name: cdi, mountPath: /var/run/cdi}
+            - {name: metrics, mountPath: /metrics, readOnly: true}
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
             {{- include "gpu.nodeMounts" . | nindent 12 }}
       volumes:
@@ -70,6 +76,8 @@ spec:
           hostPath: {path: {{ print $kubelet "/plugins_registry" | quote }}, type: DirectoryOrCreate}
         - name: cdi
           hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
+        - name: metrics
+          secret: {secretName: {{ include "gpu.fullname" . }}-metrics, optional: true}
         - name: host
           hostPath: {path: /}
         {{- include "gpu.nodeVolumes" . | nindent 8 }}

@@ -1,4 +1,4 @@
-{{- $policies := list "own-node" }}
+{{- $policies := list "own-node" "own-condition" }}
 {{- if eq .Values.allocator "controller" }}
 {{- $policies = append $policies "one-allocator" }}
 apiVersion: admissionregistration.k8s.io/v1
@@ -42,6 +42,51 @@ spec:
         ? variables.target.metadata.name == variables.node
         : variables.target.spec.?nodeName.orValue('') == variables.node && variables.target.spec.driver == 'gpu.nvidia.com')
       message: a GPU plugin may write only its own node's objects
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "own-condition") | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes/status]}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == {{ include "gpu.account" (list $ "controller") | quote }}
+  validations:
+    - expression: >-
+        {{- range list "labels" "annotations" "ownerReferences" "finalizers" }}
+        object.metadata.?{{ . }} == oldObject.metadata.?{{ . }} &&
+        {{- end }}
+        object.status.all(field, field == 'conditions' || field in oldObject.status) &&
+        oldObject.status.all(field, field == 'conditions' || object.status[?field] == oldObject.status[?field]) &&
+        object.status.?conditions.orValue([]).filter(c, c.type != 'GpuUnhealthy') ==
+        oldObject.status.?conditions.orValue([]).filter(c, c.type != 'GpuUnhealthy')
+      message: the GPU controller may change nothing of a node's status but the condition GpuUnhealthy
+{{- if include "gpu.ownsCertificate" . }}
+{{- $policies = append $policies "own-authority" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "own-authority") | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [admissionregistration.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == {{ include "gpu.account" (list $ "controller") | quote }}
+  validations:
+    - expression: >-
+        object.webhooks.all(new, oldObject.webhooks.exists(old,
+        {{- range list "rules" "matchConditions" "namespaceSelector" "objectSelector" "matchPolicy" "failurePolicy" "clientConfig.?service" "clientConfig.?url" }}
+        new.?{{ . }} == old.?{{ . }} &&
+        {{- end }}
+        new.name == old.name))
+      message: the GPU controller may not change what its webhook is called for, or where
+{{- end }}
 {{- if not .Values.webhook.enabled }}
 {{- $policies = append $policies "no-annotation" }}
 ---

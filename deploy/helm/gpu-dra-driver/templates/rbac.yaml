@@ -61,6 +61,14 @@ rules:
   # Only autoscaling uses this, but Helm removes rights before it replaces pods. When autoscaling is
   # turned off, the old replicas find here that the class is gone, and make no more placeholders.
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], resourceNames: [{{ $name }}-placeholder], verbs: [get]}
+  # Admission policies narrow these two to one condition, and to the hooks' caBundle.
+  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  {{- if include "gpu.ownsCertificate" . }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [{{ $name }}-webhook]
+    verbs: [get, patch]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -71,6 +79,11 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-dra-controller], verbs: [get, patch]}
   # For an autoscaler's answers. It stays when autoscaling is turned off, as the old replicas still read them.
   - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+  - {apiGroups: [apps], resources: [daemonsets, controllerrevisions], verbs: [list, watch]}
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [{{ $name }}-metrics{{ if include "gpu.ownsCertificate" . }}, {{ include "gpu.certificateSecret" . }}{{ end }}]
+    verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -93,21 +106,24 @@ rules:
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes], verbs: [list, watch, create]}
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes/status], verbs: [patch]}
 ---
-# Lets every user list the named sizes, which are DeviceClasses.
+# For listing the named sizes, which are DeviceClasses.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   {{- include "gpu.clusterMetadata" (list $ "sizes") | nindent 2 }}
 rules:
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list]}
+{{- /* `helm upgrade --reuse-values` from an earlier release has no such block. */}}
+{{- $everyone := dict "apiGroup" "rbac.authorization.k8s.io" "kind" "Group" "name" "system:authenticated" }}
+{{- with ternary (.Values.rbac).sizeReaders (list $everyone) (hasKey .Values "rbac") }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   {{- include "gpu.clusterMetadata" (list $ "sizes") | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}-sizes}
-subjects:
-  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
+subjects: {{ toJson . }}
+{{- end }}
 {{- range $role, $verbs := dict "view" "get, list, watch" "edit" "create, update, patch, delete, deletecollection" }}
 ---
 # Lets those who may {{ $role }} a namespace do so for its parameters too.

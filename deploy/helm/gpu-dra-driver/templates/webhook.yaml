@@ -11,7 +11,7 @@ spec:
   selector:
     {{- include "gpu.selector" (list $ "controller") | nindent 4 }}
   ports:
-    - {name: https, port: 443, targetPort: 8443}
+    - {name: https, port: 443, targetPort: {{ include "gpu.webhookPort" . }}}
 {{- if $certManager.enabled }}
 {{- if not $certManager.issuerRef }}
 ---
@@ -32,23 +32,23 @@ spec:
   dnsNames: [{{ $host }}]
   issuerRef: {{ toJson (default (dict "name" $name) $certManager.issuerRef) }}
 {{- else }}
-{{- $data := (lookup "v1" "Secret" .Release.Namespace $name).data }}
-{{- if not $data }}
-{{- $ca := genCA "gpu-dra-driver" 3650 }}
-{{- $pair := genSignedCert "gpu-dra-driver-webhook" nil (list $host) 3650 $ca }}
-{{- $data = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $pair.Cert) "tls.key" (b64enc $pair.Key) }}
-{{- end }}
-{{- $authority = get $data "ca.crt" }}
 ---
 apiVersion: v1
 kind: Secret
+{{- with include "gpu.storedCertificate" . }}
+{{- $authority = get (fromJson .) "ca.crt" }}
 metadata:
   {{- include "gpu.metadata" (list $ "webhook") | nindent 2 }}
 type: kubernetes.io/tls
-data: {{ toJson $data }}
+data: {{ . }}
+{{- else }}
+# The controller fills it, and the hooks' caBundle. So the chart renders the same bytes each time.
+metadata:
+  {{- include "gpu.metadata" (list $ "certificate") | nindent 2 }}
+{{- end }}
 {{- end }}
 
-{{- /* The two configurations are here because they need the authority that is made above. */}}
+{{- /* The two configurations are here because they need the authority that is read above. */}}
 {{- $hook := dict "root" $ "service" $name "authority" $authority }}
 {{- range $kind, $hooks := dict "Mutating" "gpu.mutatingHooks" "Validating" "gpu.validatingHooks" }}
 ---
@@ -56,9 +56,12 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: {{ $kind }}WebhookConfiguration
 metadata:
   {{- include "gpu.clusterMetadata" (list $ "webhook") | nindent 2 }}
-  {{- if $certManager.enabled }}
-  annotations: {cert-manager.io/inject-ca-from: "{{ $.Release.Namespace }}/{{ $name }}"}
-  {{- end }}
+  annotations:
+    # AKS would rewrite each namespaceSelector, and the next upgrade would conflict with that.
+    admissions.enforcer/disabled: "true"
+    {{- if $certManager.enabled }}
+    cert-manager.io/inject-ca-from: "{{ $.Release.Namespace }}/{{ $name }}"
+    {{- end }}
 webhooks:
   {{- include $hooks $hook | nindent 2 }}
 {{- end }}

@@ -49,6 +49,11 @@ spec:
               maintenance:
                 description: Let go of the GPU driver, so that it can be reset or upgraded.
                 type: boolean
+              maintenanceCordons:
+                description: Those of cordonedGpus that end with the maintenance.
+                type: array
+                items:
+                  type: string
           status:
             type: object
             properties:
@@ -61,6 +66,9 @@ spec:
                 type: string
               problem:
                 description: Why the node offers no GPUs.
+                type: string
+              summary:
+                description: That problem, and those of its GPUs.
                 type: string
               inMaintenance:
                 description: The plugin has let go of the GPU driver.
@@ -193,6 +201,9 @@ spec:
                     problemSince:
                       description: When it was withdrawn.
                       type: string
+                    deadSince:
+                      description: Set if running work cannot go on there.
+                      type: string
                     instanceFaults:
                       type: array
                       items:
@@ -211,6 +222,9 @@ spec:
                           xid:
                             type: integer
                           since:
+                            type: string
+                          deadSince:
+                            description: Set if running work cannot go on there.
                             type: string
                     mpsProblem:
                       description: Why the GPU takes no new MPS claims.
@@ -286,6 +300,26 @@ spec:
                       type: string
                     since:
                       type: string
+              podFaults:
+                type: array
+                items:
+                  description: What is wrong with a running pod, or with the MPS server that it is attached to.
+                  type: object
+                  required:
+                  - podUid
+                  - reason
+                  - message
+                  - since
+                  properties:
+                    podUid:
+                      type: string
+                    reason:
+                      description: MpsFault or MemoryOverrun.
+                      type: string
+                    message:
+                      type: string
+                    since:
+                      type: string
               failedChecks:
                 type: array
                 items:
@@ -305,13 +339,16 @@ spec:
               usagePath:
                 description: API path of the plugin's usage report.
                 type: string
+              usageToken:
+                description: What a request for that report has to give.
+                type: string
     additionalPrinterColumns:
     - name: Driver
       type: string
       jsonPath: .status.driverVersion
     - name: Problem
       type: string
-      jsonPath: .status.problem
+      jsonPath: .status.summary
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp

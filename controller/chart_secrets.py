@@ -1,0 +1,114 @@
+"""Fills the Secrets that the chart leaves empty: the webhook's certificate and the metrics' token.
+
+Whatever the chart made up itself would differ in each rendering, which Argo CD and Flux take for
+drift. Every replica does this work, and a write loses the race if its input was stale.
+"""
+
+import base64
+import secrets
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+import anyio
+import structlog
+
+from controller.webhook import renewal
+from dra_driver.api.objects import WebhookConfiguration
+from dra_driver.files import read_or_none, write_atomically
+from dra_driver.kube import resources
+from dra_driver.kube.client import JSON_PATCH, Client
+from dra_driver.kube.errors import ConflictError, KubeError
+from dra_driver.kube.resources import Resource
+
+log = structlog.get_logger()
+
+CHECK_SECONDS = 5
+
+
+def _encoded(text: str) -> str:
+    return base64.b64encode(text.encode()).decode()
+
+
+class ChartSecrets:
+    """`release` is what the names of the chart's objects begin with."""
+
+    def __init__(
+        self, client: Client, namespace: str, release: str, certificate_secret: str, tls_dir: Path
+    ) -> None:
+        self._client = client
+        self._namespace = namespace
+        self._release = release
+        self._certificate_secret = certificate_secret
+        self._tls_dir = tls_dir
+
+    async def fill(self) -> None:
+        """Returns once this replica has a certificate to serve, which the API server trusts."""
+        while not await self._try_to_keep():
+            await anyio.sleep(1)
+
+    async def keep(self) -> None:
+        await self._try_to_keep()
+
+    async def _try_to_keep(self) -> bool:
+        try:
+            if self._certificate_secret:
+                await self._keep_certificate()
+            await self._update(f"{self._release}-metrics", _with_token)
+        except ConflictError:
+            return False  # another replica was first
+        except KubeError as error:
+            log.warning("the chart's Secrets were not checked", error=str(error))
+            return False
+        return True
+
+    async def _update(
+        self, name: str, change: Callable[[Mapping[str, str]], dict[str, str]]
+    ) -> dict[str, str]:
+        secret = await self._client.get(resources.SECRETS, f"{self._namespace}/{name}")
+        if secret is None:
+            raise KubeError(f"the Secret {name} is gone; run `helm upgrade` to make it again")
+        wanted = change(secret.data)
+        if wanted != secret.data:
+            data = dict.fromkeys(secret.data) | {k: _encoded(text) for k, text in wanted.items()}
+            metadata = {"resourceVersion": secret.metadata.resource_version}
+            body = {"metadata": metadata, "data": data}
+            await self._client.patch(resources.SECRETS, secret.key, body)
+            log.info("a Secret was filled", name=name, keys=sorted(wanted))
+        return wanted
+
+    async def _keep_certificate(self) -> None:
+        service = f"{self._release}-webhook"
+        # Read before the Secret, so that a slow replica cannot put an older bundle back.
+        configurations = {
+            resource: await self._client.get(resource, service)
+            for resource in resources.WEBHOOK_CONFIGURATIONS
+        }
+        host = f"{service}.{self._namespace}.svc"
+        data = await self._update(
+            self._certificate_secret, lambda old: renewal.renewed(old, host, datetime.now(UTC))
+        )
+        for resource, configuration in configurations.items():
+            if configuration:
+                await self._trust(resource, configuration, data[renewal.TRUSTED])
+        # The server loads both files when the certificate changes, so the key goes first.
+        for name in (renewal.KEY, renewal.CERTIFICATE):
+            if read_or_none(self._tls_dir / name) != data[name].strip():
+                write_atomically(self._tls_dir / name, data[name])
+
+    async def _trust(
+        self, resource: Resource[WebhookConfiguration], stored: WebhookConfiguration, bundle: str
+    ) -> None:
+        steps = [
+            {"op": "add", "path": f"/webhooks/{n}/clientConfig/caBundle", "value": _encoded(bundle)}
+            for n, webhook in enumerate(stored.webhooks)
+            if webhook.client_config.ca_bundle != bundle
+        ]
+        if steps:
+            version = stored.metadata.resource_version
+            steps.append({"op": "replace", "path": "/metadata/resourceVersion", "value": version})
+            await self._client.patch(resource, stored.key, steps, content_type=JSON_PATCH)
+
+
+def _with_token(stored: Mapping[str, str]) -> dict[str, str]:
+    return {**stored, "token": stored.get("token") or secrets.token_urlsafe(32)}
