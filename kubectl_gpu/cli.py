@@ -74,7 +74,8 @@ def _run(flags: argparse.Namespace) -> None:
     from dra_driver.api.model import InputError, printable
     from dra_driver.kube.errors import KubeError
 
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends us quietly
+    if hasattr(signal, "SIGPIPE"):  # Windows has none.
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends us quietly
     try:
         if flags.command in _ONLINE:
             sys.exit(asyncio.run(_with_cluster(flags)))
