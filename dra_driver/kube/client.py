@@ -165,7 +165,7 @@ class Client:
             await self.write("DELETE", resource.path(target.key), options)
 
     async def evict(self, pod: KubeObject, *, dry_run: bool = False) -> None:
-        """Raises DisruptionBudgetError while a disruption budget forbids it."""
+        """Raises DisruptionBudgetError while a disruption budget forbids it, or two cover the pod."""
         meta = pod.metadata
         body = {
             "apiVersion": "policy/v1",
@@ -176,8 +176,13 @@ class Client:
                 "dryRun": ["All"] if dry_run else [],
             },
         }
+        # Admission webhooks learn of a dry run only from the URL.
+        query = {"dryRun": "All"} if dry_run else {}
+        path = PODS.path(pod.key, "eviction")
         with contextlib.suppress(NotFoundError):
-            await self.write("POST", PODS.path(pod.key, "eviction"), body)
+            await self.transport.request(
+                "POST", path, query=query, body=body, before_send=self.before_write
+            )
 
 
 def _report(resource: Resource[T], item: KubeObject, error: UnreadableError) -> None:
