@@ -32,7 +32,7 @@ class ConflictError(RefusedError):
 
 
 class DisruptionBudgetError(RefusedError):
-    """A PodDisruptionBudget forbids the eviction for now."""
+    """A PodDisruptionBudget forbids the eviction for now, or the pod is under more than one."""
 
 
 class ThrottledError(KubeError):

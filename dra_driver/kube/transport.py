@@ -3,18 +3,19 @@
 import asyncio
 import contextlib
 import json
+import os
 import random
 import ssl
 import time
-import urllib.parse
-import urllib.request
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from http import HTTPStatus
 
 import aiohttp
 import anyio
+import anyio.to_thread
 
-from dra_driver.kube import credentials, kubeconfig
+from dra_driver.kube import keep_alive, proxy, tls
+from dra_driver.kube.access import Account, Context, Identity
 from dra_driver.kube.errors import (
     DisruptionBudgetError,
     KubeError,
@@ -26,6 +27,7 @@ from dra_driver.kube.errors import (
 _REQUEST_SECONDS = 15
 _THROTTLED_SECONDS = 10
 _MAX_PAUSE_SECONDS = 60
+_TWO_BUDGETS = "more than one PodDisruptionBudget"
 
 
 @contextlib.contextmanager
@@ -36,6 +38,11 @@ def _configuring() -> Iterator[None]:
         raise KubeError(f"cannot load the cluster's configuration: {error}") from error
 
 
+async def _in_thread(sign_in: Callable[[], Identity]) -> Identity:
+    """A credential plugin may wait for a person, so a caller that gives up does not wait for it."""
+    return await anyio.to_thread.run_sync(sign_in, abandon_on_cancel=True)
+
+
 class Transport:
     """One pool of connections. It raises KubeError for every failure, and knows no models."""
 
@@ -44,22 +51,27 @@ class Transport:
         self._wanted_context = context
         self._user_agent = user_agent
         self._signing_in = asyncio.Lock()
-        self._identity = credentials.Identity()
+        self._identity = Identity()
         self._is_refused = False
         self._tls: ssl.SSLContext
         self._session: aiohttp.ClientSession
-        self.context: kubeconfig.Context
+        self._account: Account
+        self.context: Context
 
     async def open(self) -> None:
+        # The kubernetes package is slow to import, and many commands need no cluster.
+        from dra_driver.kube import sign_in
+
         with _configuring():
-            self.context = kubeconfig.find(self._files, self._wanted_context)
-            self._identity = await credentials.sign_in(self.context)
-            self._tls = credentials.tls_for(self.context.cluster, self._identity.certificate)
-        # With trust_env, the session looks for a proxy and a .netrc in a thread for every request.
-        host = urllib.parse.urlsplit(self.context.cluster.server).netloc
+            self._account = sign_in.find(self._files, self._wanted_context)
+            self.context = self._account.context
+            proxy_url = proxy.choose(self.context.server, self.context.proxy_url, os.environ)
+            self._identity = await _in_thread(self._account.sign_in)
+            self._tls = tls.for_connection(self.context, self._identity.certificate)
         self._session = aiohttp.ClientSession(
-            trust_env=bool(urllib.request.getproxies()) and not urllib.request.proxy_bypass(host),
-            proxy=self.context.cluster.proxy_url,
+            connector=aiohttp.TCPConnector(socket_factory=keep_alive.new_socket),
+            trust_env=False,  # It would choose a proxy by Python's rules, and read ~/.netrc.
+            proxy=proxy_url,
             read_bufsize=2**21,
         )
 
@@ -75,9 +87,9 @@ class Transport:
             if not self._must_sign_in():
                 return
             with _configuring():
-                identity = await credentials.sign_in(kubeconfig.with_fresh_user(self.context))
+                identity = await _in_thread(lambda: self._account.reloaded().sign_in())
                 if identity.certificate != self._identity.certificate:
-                    self._tls = credentials.tls_for(self.context.cluster, identity.certificate)
+                    self._tls = tls.for_connection(self.context, identity.certificate)
             self._identity, self._is_refused = identity, False
 
     @contextlib.asynccontextmanager
@@ -92,20 +104,17 @@ class Transport:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         if self._must_sign_in():
             await self._sign_in_again()
-        identity, cluster = self._identity, self.context.cluster
-        headers = {**headers, "User-Agent": self._user_agent}
-        if identity.authorization:
-            headers["Authorization"] = identity.authorization
+        identity = self._identity
         try:
             async with self._session.request(
                 method,
-                cluster.server.rstrip("/") + path,
+                self.context.server.rstrip("/") + path,
                 params={key: value for key, value in query.items() if value},
-                headers=headers,
+                headers=[*headers.items(), ("User-Agent", self._user_agent), *identity.headers],
                 data=_encoded(body),
                 timeout=timeout,
                 ssl=self._tls,
-                server_hostname=cluster.tls_server_name,
+                server_hostname=self.context.tls_server_name,
             ) as response:
                 if response.status >= 400:
                     if response.status == HTTPStatus.UNAUTHORIZED and identity is self._identity:
@@ -117,6 +126,11 @@ class Transport:
                     )
                     raise error
                 yield response
+        except aiohttp.ClientHttpProxyError as error:
+            # Its own text holds the proxy's URL, with any password.
+            raise UnavailableError(
+                f"the proxy did not let us reach the API server: {error.status} {error.message}"
+            ) from None
         except (aiohttp.ClientError, OSError) as error:
             cause = str(error) or type(error).__name__
             raise UnavailableError(f"the API server did not answer: {cause}") from error
@@ -183,6 +197,9 @@ def _error(code: int, body: bytes) -> KubeError:
     # A budget and a busy server answer with the same code.
     by_budget = any(cause.get("reason") == "DisruptionBudget" for cause in causes)
     if by_budget and code == HTTPStatus.TOO_MANY_REQUESTS:
+        return DisruptionBudgetError(code, message)
+    # The server calls this refusal an internal error, and only its message tells the two apart.
+    if code == HTTPStatus.INTERNAL_SERVER_ERROR and _TWO_BUDGETS in message:
         return DisruptionBudgetError(code, message)
     return error_for(code, message)
 

@@ -3,14 +3,17 @@
 import base64
 import json
 import os
+import shutil
 import ssl
 import sys
+import tempfile
 import time
+import traceback
 
 import pytest
 from aiohttp import web
 
-from dra_driver.kube import kubeconfig
+from dra_driver.kube import sign_in, token_store
 from dra_driver.kube.client import connect
 from dra_driver.kube.errors import KubeError, RefusedError
 from gpu_sandbox import credentials
@@ -46,10 +49,11 @@ async def server(home):
 
     async def renew(request):
         assert (await request.post())["refresh_token"] == "refresh"
-        return web.json_response({"id_token": token_for(600) + "-renewed"})
+        return web.json_response({"id_token": token_for(600) + "-renewed", "access_token": "a"})
 
     app = web.Application()
     app.router.add_get("/prefix/who", who)
+    app.router.add_get("/who", who)
     app.router.add_get("/.well-known/openid-configuration", discover)
     app.router.add_post("/token", renew)
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=home / "tls.crt")
@@ -82,20 +86,47 @@ async def who(client=None):
 
 def test_inside_a_pod_a_context_or_a_kubeconfig_wins_over_the_pods_account(home, monkeypatch):
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setattr(kubeconfig, "ACCOUNT_FOLDER", home)
+    monkeypatch.setattr(sign_in, "ACCOUNT_FOLDER", home)
     (home / "namespace").write_text("notebooks")
-    assert kubeconfig.find(None, None).namespace == "notebooks"
+    (home / "token").write_text("of-the-pod")
+    shutil.copy(home / "tls.crt", home / "ca.crt")
+    assert sign_in.find(None, None).context.namespace == "notebooks"
     with pytest.raises(ValueError, match="does not exist"):
-        kubeconfig.find(None, "staging")
+        sign_in.find(None, "staging")
     write(home / "config", name="staging", current=False)
-    assert [kubeconfig.find(None, name).name for name in (None, "staging")] == [
+    assert [sign_in.find(None, name).context.name for name in (None, "staging")] == [
         "in-cluster",
         "staging",
     ]
     with pytest.raises(ValueError, match="no context 'stagin'; did you mean staging"):
-        kubeconfig.find(None, "stagin")
+        sign_in.find(None, "stagin")
     write(home / "config", name="staging")
-    assert kubeconfig.find(None, None).name == "staging"
+    assert sign_in.find(None, None).context.name == "staging"
+
+
+async def test_a_pod_with_no_home_or_temporary_folder_follows_its_rotating_token(
+    home, server, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(home / "absent"))
+    monkeypatch.setattr(tempfile, "tempdir", str(home / "absent"))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", server.rpartition(":")[2])
+    monkeypatch.setattr(sign_in, "ACCOUNT_FOLDER", home)
+    with pytest.raises(KubeError, match="automountServiceAccountToken"):
+        await who()
+    (home / "namespace").write_text("system")
+    (home / "token").write_text("revoked")
+    shutil.copy(home / "tls.crt", home / "ca.crt")
+    async with connect("test") as client:
+        with pytest.raises(RefusedError):
+            await who(client)
+        (home / "token").write_text("second\n")
+        assert await who(client) == ["Bearer second", False]
+        (home / "token").write_text("third")
+        assert await who(client) == ["Bearer second", False]
+        later = time.time() + 61
+        monkeypatch.setattr(time, "time", lambda: later)
+        assert await who(client) == ["Bearer third", False]
 
 
 def test_files_are_merged_and_the_first_to_name_something_wins(home, monkeypatch):
@@ -107,8 +138,8 @@ def test_files_are_merged_and_the_first_to_name_something_wins(home, monkeypatch
         "KUBECONFIG",
         os.pathsep.join(["~/.kube/absent", "", "~/.kube/empty", *(str(home / n) for n in "abc")]),
     )
-    assert kubeconfig.find(None, None).name == "other"
-    assert kubeconfig.find(None, "main").user.token == "first"
+    assert sign_in.find(None, None).context.name == "other"
+    assert sign_in.find(None, "main").sign_in().headers == (("Authorization", "Bearer first"),)
 
 
 async def test_tokens_passwords_and_certificates_by_path_or_in_place(home, server):
@@ -202,6 +233,48 @@ async def test_after_a_refusal_a_new_sign_in_counts_but_not_another_current_cont
 async def test_what_is_wrong_is_named(home, user, words):
     write(home / "config", user=user)
     with pytest.raises(KubeError, match=words):
+        await who()
+
+
+@pytest.mark.parametrize(
+    ("user", "words"),
+    [
+        ({"token": ["secret"]}, "context 'main': user.token: must be text"),
+        ({"token": "secret\nline"}, "Authorization must be one line"),
+        ({"token": "secret", "as": "a", "as-groups": "x"}, "user.as-groups: must be a list"),
+        ({"client-certificate": "tls.crt", "client-key-data": "secret"}, "client-key-data: is not"),
+        ({"client-certificate": "tls.crt", "client-key-data": "secret=="}, "its own key in PEM"),
+        ({"client-certificate": "absent", "client-key-data": "secret"}, "client-certificate: File"),
+        ({"exec": {"apiVersion": "v1", "command": "echo", "args": ["secret"]}}, "no credentials"),
+        ({"exec": {"apiVersion": "v1", "command": "x", "env": ["secret"]}}, "user.exec.env: must"),
+        ({"auth-provider": {"name": "oidc", "config": {"id-token": "secret"}}}, "idp-issuer-url"),
+    ],
+)
+async def test_a_broken_user_is_not_quoted_even_in_a_traceback(home, user, words):
+    write(home / "config", user=user)
+    with pytest.raises(KubeError, match=words) as refusal:
+        await who()
+    assert "secret" not in "".join(traceback.format_exception(refusal.value, limit=0))
+
+
+async def test_a_refresh_token_is_not_spent_if_its_successor_cannot_be_stored(home, monkeypatch):
+    config = {"client-id": "c", "refresh-token": "r", "idp-issuer-url": "https://127.0.0.1:1"}
+    write(home / "config", user={"auth-provider": {"name": "oidc", "config": config}})
+    monkeypatch.setattr(os, "access", lambda *_: False)  # No file's mode would stop root.
+    with pytest.raises(KubeError, match=r"cannot be stored in .*config; make it writable"):
+        await who()
+
+
+def test_renewed_tokens_do_not_replace_those_of_a_newer_sign_in():
+    file = b"users:\n- name: u\n  user: {auth-provider: {config: {refresh-token: newer}}}\n"
+    tokens = {"refresh-token": "renewed"}
+    assert token_store.with_tokens(file, "u", "older", tokens) == file
+    assert token_store.with_tokens(file, "u", "newer", tokens) == file.replace(b"newer", b"renewed")
+
+
+async def test_a_file_in_a_legacy_encoding_is_refused_by_name(home):
+    (home / "config").write_text("# café\nusers: []\n", "cp1252")
+    with pytest.raises(KubeError, match="save it as UTF-8"):
         await who()
 
 

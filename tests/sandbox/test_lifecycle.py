@@ -211,7 +211,7 @@ def test_installed_outside_the_checkout_the_commands_work_and_the_demo_runs(tmp_
     ):
         assert run(tmp_path / "env/bin" / name, "--help").stdout.startswith("usage: ")
     assert_demo_worked(run(tmp_path / "env/bin/gpu-sandbox", "demo"))
-    assert sum(file.lstat().st_size for file in (tmp_path / "light").rglob("*")) < 119 * 10**6
+    assert sum(file.lstat().st_size for file in (tmp_path / "light").rglob("*")) < 253 * 10**6
     environment = os.environ | {"GPU_SANDBOX_DIR": str(tmp_path / "state")}
     try:
         done = run(tmp_path / "env/bin/gpu-sandbox", "demo", "--ui", env=environment)
