@@ -30,7 +30,7 @@ async def _in_use(client: Client, flags: argparse.Namespace) -> str | None:
     return None
 
 
-async def _not_serving(client: Client, _: argparse.Namespace) -> str | None:
+async def _not_serving(client: Client, flags: argparse.Namespace) -> str | None:
     nodes, _ = await client.list(resources.GPU_NODES)
     published = {
         item.spec.node_name

@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 _CHECK_SECONDS = 2
 _PART_AT_ONCE = 0.1
-_COMPONENTS = "app.kubernetes.io/component in (mps,plugin)"
+_OURS = "app.kubernetes.io/component in (mps,plugin)"
 _REVISION_LABEL = "controller-revision-hash"
 _GENERATION_LABEL = "pod-template-generation"
 _GENERATION_ANNOTATION = "deprecated.daemonset.template.generation"
@@ -71,10 +71,10 @@ class OwnPods:
         self._client = client
         self._handle = handle
         self._home = home
-        where = {"namespace": home.namespace, "labels": _COMPONENTS}
-        self._pods = Informer(client, resources.PODS, **where)
-        self._daemon_sets = Informer(client, resources.DAEMON_SETS, **where)
-        self._revisions = Informer(client, resources.REVISIONS, **where)
+        here = home.namespace
+        self._pods = Informer(client, resources.PODS, namespace=here, labels=_OURS)
+        self._daemon_sets = Informer(client, resources.DAEMON_SETS, namespace=here, labels=_OURS)
+        self._revisions = Informer(client, resources.REVISIONS, namespace=here, labels=_OURS)
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:

@@ -50,7 +50,10 @@ class StuckPods:
         hard_limits = gpu_node.status.hard_limits if gpu_node else None
         if hard_limits and pod.metadata.uid in hard_limits.unconfined_pods:
             return await self._evict(pod, "its node cannot give it the hard limit that it requires")
-        heal_in = await self._heal(pod, held.values(), gpu_node) if gpu_node else None
+        heal_in = None
+        # A node that has no GPU driver says nothing of its GPUs, so the last word stands.
+        if gpu_node and gpu_node.status.gpus:
+            heal_in = await self._heal(pod, held.values(), gpu_node)
         current = self._watches.pods.get(pod.key)
         if current is None or current.metadata.deletion_timestamp:
             return None
