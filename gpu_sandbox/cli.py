@@ -7,6 +7,7 @@ import sys
 
 from gpu_sandbox import faults, lifecycle, real_node
 from gpu_sandbox.errors import SandboxError
+from gpu_sandbox.hardware import cgroups
 from gpu_sandbox.sandbox import Sandbox, default_folder
 
 
@@ -24,6 +25,12 @@ def _parser() -> argparse.ArgumentParser:
         default=lifecycle.Options.driver,
         metavar="VERSION",
         help="of the simulated GPU driver (%(default)s); from 615 it has hard memory limits",
+    )
+    add(
+        "--cgroup-backend",
+        choices=cgroups.BACKENDS,
+        default=lifecycle.Options.cgroup_backend,
+        help="how that driver keeps hard limits (%(default)s); misc is for kernels before 6.14",
     )
     add(
         "--kubernetes",
@@ -131,6 +138,7 @@ def main() -> None:
                 for name in (
                     "gpus",
                     "driver",
+                    "cgroup_backend",
                     "kubernetes",
                     "nodes",
                     "helm",

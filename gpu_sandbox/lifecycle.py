@@ -28,7 +28,7 @@ from gpu_sandbox import (
     sources,
 )
 from gpu_sandbox.errors import SandboxError
-from gpu_sandbox.hardware.machine import DRIVER_VERSION
+from gpu_sandbox.hardware.machine import CGROUP_BACKEND, DRIVER_VERSION
 from gpu_sandbox.hardware.models import parse_gpus
 from gpu_sandbox.programs import progress
 from gpu_sandbox.sandbox import Sandbox, started_at
@@ -50,6 +50,8 @@ class Options:
     gpus: str = "a100-40gb:2"
     driver: str = DRIVER_VERSION
     """The version of the simulated GPU driver."""
+    cgroup_backend: str = CGROUP_BACKEND
+    """How that driver keeps hard limits, if it has them."""
     nodes: int = 1
     cgpu_policy: int | None = None
     helm: bool = False
@@ -203,7 +205,10 @@ def _populate(sandbox: Sandbox, options: Options, archive: Path | None) -> None:
     sandbox.outside(sandbox.runtime).mkdir(exist_ok=True)
     for node in sandbox.nodes:
         sandbox.machine(node).build(
-            options.gpus, cgpu=options.cgpu_policy is not None, driver=options.driver
+            options.gpus,
+            cgpu=options.cgpu_policy is not None,
+            driver=options.driver,
+            cgroup_backend=options.cgroup_backend,
         )
     documents = driver.render(sandbox, options.chart_settings())
     real = bool(sandbox.nodes) and sandbox.isolated

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import state as store
+from .cgroups import Cgroup
 from .models import MODELS
 from .nvml import Refused, is_busy
 from .state import Json
@@ -75,9 +76,8 @@ def _mps_limit_mib(daemon: Json, device: _Device, visible: int) -> int | None:
 
 
 def _own_cgroup(machine: Path) -> str:
-    for members in machine.glob("sys/fs/cgroup/*/cgroup.procs"):
-        if str(os.getpid()) in members.read_text().split():
-            return f"/{members.parent.name}"
+    if cgroup := Cgroup.of_process(machine, os.getpid()):
+        return cgroup.name
     found = re.search(r"(?m)^0::(.*)$", Path("/proc/self/cgroup").read_text())
     return found[1] if found else "/"
 
@@ -128,7 +128,10 @@ class Library:
     def _container_limit(self) -> int | None:
         """What a cgroup limit or a cGPU instance leaves to all the container's processes."""
         gpu = self._device.gpu
-        limit = gpu["cgroup_limits"].get(self._cgroup)
+        limit = None
+        if gpu["cgroup_limits"] and "cgroup-v1" not in self._faults:
+            charged = Cgroup(self._machine, self._cgroup).charged(self._state["cgroup_backend"])
+            limit = charged.nearest_limit(gpu) if charged else None
         if limit and "cgroup-limit-ignored" not in self._faults:
             return int(limit["hard"])
         for size in self._machine.glob(f"proc/cgpu_km/{gpu['minor']}/*/memsize"):

@@ -5,9 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import state
+from . import cgroups, state
+from .cgroups import Cgroup
 
-_load, _open, _remove_folder, _read = ctypes.CDLL, os.open, os.rmdir, Path.read_text
+_load, _open, _make_folder, _remove_folder = ctypes.CDLL, os.open, os.mkdir, os.rmdir
+_read, _write = Path.read_text, Path.write_text
 
 
 def _first_line(name: str) -> str:
@@ -34,13 +36,15 @@ def _load_library(name: Any, *arguments: Any, **options: Any) -> Any:
     return _load(name, *arguments, **options)
 
 
+def _make_cgroup(path: Any, *arguments: Any, **options: Any) -> None:
+    _make_folder(path, *arguments, **options)
+    if isinstance(path, Path) and (cgroup := Cgroup.at(path)) and cgroup.parent:
+        cgroup.make()
+
+
 def _remove_cgroup(path: Any, **options: Any) -> None:
-    """A cgroup's own files do not keep it from being removed, and its limits go with it."""
-    if isinstance(path, Path) and path.match("sys/fs/cgroup/*") and len(path.parents) > 4:
-        (path / "cgroup.procs").unlink(missing_ok=True)
-        with state.changing(path.parents[3]) as current:
-            for gpu in current["gpus"]:
-                gpu["cgroup_limits"].pop(f"/{path.name}", None)
+    if isinstance(path, Path) and (cgroup := Cgroup.at(path)):
+        cgroup.empty_for_removal()
     _remove_folder(path, **options)
 
 
@@ -55,12 +59,43 @@ def _open_file(path: Any, flags: int, *arguments: Any, **options: Any) -> int:
 def _read_text(path: Path, *arguments: Any, **options: Any) -> str:
     """The simulated /proc also shows the cgroups of real processes, such as a container's."""
     if path.name == "cgroup" and path.match("proc/*/cgroup") and not path.exists():
+        if moved_to := Cgroup.of_process(path.parents[2], int(path.parent.name)):
+            return f"0::{moved_to.name}\n"
         path = Path("/proc", path.parent.name, "cgroup")
+    elif cgroup := Cgroup.at(path.parent):
+        listings = {
+            cgroups.CONTROLLERS: cgroup.controllers,
+            cgroups.SUBTREE_CONTROL: cgroup.subtree_control,
+            cgroups.PROCS: cgroup.processes,
+        }
+        if path.name in listings:
+            return " ".join(listings[path.name]())
     return _read(path, *arguments, **options)
+
+
+def _write_text(path: Path, data: str, *arguments: Any, **options: Any) -> int:
+    """What is written to a cgroup's file is a request to the kernel."""
+    cgroup = Cgroup.at(path.parent)
+    if cgroup and path.name == cgroups.PROCS:
+        cgroup.add_process(int(data))
+    elif cgroup and path.name == cgroups.SUBTREE_CONTROL and data.startswith("+"):
+        cgroup.enable(data[1:].strip())
+    else:
+        return _write(path, data, *arguments, **options)
+    return len(data)
+
+
+CGROUP_CALLS = (
+    (os, "mkdir", _make_cgroup),
+    (os, "rmdir", _remove_cgroup),
+    (Path, "read_text", _read_text),
+    (Path, "write_text", _write_text),
+)
+"""Each is an owner, a name and its replacement. Tests put them into their own process too."""
 
 
 def install() -> None:
     setattr(ctypes, "CDLL", _load_library)  # noqa: B010
     os.open = _open_file
-    os.rmdir = _remove_cgroup
-    setattr(Path, "read_text", _read_text)  # noqa: B010
+    for owner, name, replacement in CGROUP_CALLS:
+        setattr(owner, name, replacement)

@@ -6,12 +6,13 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from . import driver_files, nvml
+from . import cgroups, driver_files, nvml
 from . import state as store
 from .models import HOPPER, MODELS, parse_gpus
 from .state import Json
 
 DRIVER_VERSION = "570.86.15"
+CGROUP_BACKEND = "dmem"
 _CGPU_INSTANCES = 20
 _FIRST_PID = 3_000_000
 _APPLICATION_XIDS = (8, 13, 31, 43, 45, 68, 94, 109)
@@ -38,10 +39,12 @@ class Machine:
         cgpu: bool = False,
         mps_multi_user: bool = False,
         driver: str = DRIVER_VERSION,
+        cgroup_backend: str = CGROUP_BACKEND,
     ) -> "Machine":
         """Puts these GPUs in, in place of any that it had."""
         state = {
             "driver_version": driver,
+            "cgroup_backend": cgroup_backend,
             "mps_multi_user": mps_multi_user,
             "nvml_start_seconds": 0,
             "xids": [],
@@ -52,7 +55,7 @@ class Machine:
             shutil.rmtree(folder, ignore_errors=True)
         (self.proc_root / "sys/kernel/random").mkdir(parents=True)
         (self.sys_root / "fs/cgroup").mkdir(parents=True)
-        (self.sys_root / "fs/cgroup/cgroup.controllers").write_text("cpu memory dmem\n")
+        cgroups.mount(self.folder, state)
         (self.folder / "clients").mkdir(exist_ok=True)
         (self.folder / "clients").chmod(0o1777)  # containers of any user are clients
         self._new_boot()
@@ -155,9 +158,22 @@ class Machine:
     def set_fault(self, name: str, *, present: bool = True) -> None:
         with store.changing(self.folder) as state:
             state["faults"] = sorted({*state["faults"]} - {name} | ({name} if present else set()))
-        if name == "cgroup-v1":
-            controllers = self.sys_root / "fs/cgroup/cgroup.controllers"
-            controllers.unlink(missing_ok=True) if present else controllers.touch()
+            if name == "cgroup-v1" and present == self._has_cgroup_v2():
+                cgroups.mount(self.folder, state)
+
+    def _has_cgroup_v2(self) -> bool:
+        return (self.cgroup("/").folder / cgroups.CONTROLLERS).exists()
+
+    def set_cgroup_backend(self, backend: str) -> None:
+        """As if the node had another kernel. Any limits are lost."""
+        with store.changing(self.folder) as state:
+            state["cgroup_backend"] = backend
+            for gpu in state["gpus"]:
+                gpu["cgroup_limits"] = {}
+            cgroups.mount(self.folder, state)
+
+    def cgroup(self, name: str) -> cgroups.Cgroup:
+        return cgroups.Cgroup(self.folder, name)
 
     def hold_instances_open(self, index: int) -> None:
         """As DCGM sometimes does, until it is restarted."""

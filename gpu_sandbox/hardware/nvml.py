@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import state as store
+from .cgroups import Cgroup
 from .models import HOPPER, MODELS, Model, Profile
 from .state import Json
 
@@ -112,25 +113,36 @@ class _OnGpu:
             raise Refused(NOT_SUPPORTED)
         self.gpu["compute_mode"] = _value(mode)
 
-    def _cgroup(self, limits: Any) -> str:
+    def _cgroup(self, limits: Any) -> Cgroup:
+        """Neither backend has limits for the root."""
+        cgroup = Cgroup.at(limits._obj.nameSpace)
+        if cgroup is None or cgroup.parent is None:
+            raise Refused(NOT_SUPPORTED)
         if self.gpu["mig"] or "cgroup-v1" in self.state["faults"]:
             raise Refused(NOT_SUPPORTED)
-        path = str(limits._obj.nameSpace)
-        return path.partition("/sys/fs/cgroup")[2] or "/"
+        return cgroup
 
     def DeviceSetMemoryLimits_v1(self, limits: Any) -> None:
+        """The misc backend keeps a limit for any cgroup, even one that it will never charge."""
         cgroup, soft, hard = self._cgroup(limits), limits._obj.softLimit, limits._obj.hardLimit
-        if soft > hard or self.model.memory_mib * _MIB < hard < _NO_LIMIT:
+        if soft > hard or store.memory_bytes(self.gpu) < hard < _NO_LIMIT:
             raise Refused(INVALID_ARGUMENT)
+        if self.state["cgroup_backend"] == "dmem" and "dmem" not in cgroup.controllers():
+            raise Refused(NOT_FOUND)
         if hard == _NO_LIMIT:
-            self.gpu["cgroup_limits"].pop(cgroup, None)
+            self.gpu["cgroup_limits"].pop(cgroup.name, None)
         elif "cgroup-limit-not-kept" not in self.state["faults"]:
-            self.gpu["cgroup_limits"][cgroup] = {"soft": soft, "hard": hard}
+            self.gpu["cgroup_limits"][cgroup.name] = {"soft": soft, "hard": hard}
 
     def DeviceGetMemoryLimits_v1(self, limits: Any) -> None:
-        found = self.gpu["cgroup_limits"].get(self._cgroup(limits))
+        """Under misc the nearest limit answers. Under dmem the nearest dmem files do."""
+        cgroup, found = self._cgroup(limits), None
+        if self.state["cgroup_backend"] == "misc":
+            found = cgroup.nearest_limit(self.gpu)
+        elif with_files := cgroup.charged("dmem"):
+            found = self.gpu["cgroup_limits"].get(with_files.name, {"soft": 0, "hard": _NO_LIMIT})
         if found is None:
-            raise Refused(NOT_FOUND)
+            raise Refused(NOT_SUPPORTED)
         _fill(limits, softLimit=found["soft"], hardLimit=found["hard"])
 
     def DeviceRegisterEvents(self, kinds: Any, event_set: Any) -> None:
@@ -166,11 +178,20 @@ class _OnGpu:
     def DeviceGetMPSComputeRunningProcesses_v3(self, count: Any, array: Any) -> None:
         self._list([], count, array)
 
+    def _busy_percents(self) -> dict[int, int]:
+        """By pid. NVIDIA puts the work of all MPS clients down to their server."""
+        processes = list(filter(is_alive, self.gpu["processes"]))
+        server = next((p["pid"] for p in processes if "daemon" in p), None)
+        percents: dict[int, int] = {}
+        for process in processes:
+            is_client = server and not (process.get("stray") or process.get("graphics"))
+            pid = server if is_client else process["pid"]
+            percents[pid] = min(100, percents.get(pid, 0) + process.get("busy", 0))
+        return percents
+
     def DeviceGetProcessUtilization(self, array: Any, count: Any, since: Any) -> None:
         # nvml.h promises a sample only of a process that has been busy.
-        samples = [
-            {"pid": p["pid"], "smUtil": p["busy"]} for p in self.gpu["processes"] if p.get("busy")
-        ]
+        samples = [{"pid": p, "smUtil": busy} for p, busy in self._busy_percents().items() if busy]
         if not samples and "empty-samples" in self.state["faults"]:
             return  # as NVIDIA's own mock does; nvml.h says NOT_FOUND
         if self.gpu["mig"] or not samples:

@@ -27,6 +27,10 @@ def driver_series(state: Json) -> int:
     return int(state["driver_version"].partition(".")[0])
 
 
+def memory_bytes(gpu: Json) -> int:
+    return MODELS[gpu["model"]].memory_mib * 2**20
+
+
 def is_held(lock: Path) -> bool:
     """Whether any live process has this file locked."""
     with contextlib.suppress(FileNotFoundError), lock.open() as file:
