@@ -48,12 +48,16 @@ def _row(entry: dict[str, Any]) -> list[str]:
     if "pid" in entry:
         return [f"! process {entry['pid']}", entry["gpu"], used, "?", "no claim owns it"]
     busy = "?" if entry["computePercent"] is None else f"{entry['computePercent']}%"
+    notes = ["over its limit"] if entry["overLimit"] else []
+    if entry["computeEstimated"]:
+        busy = f"~{busy}"
+        notes.append("compute is an estimate")
     return [
         f"{'! ' if entry['overLimit'] else ''}{entry['namespace']}/{entry['name']}",
         entry["gpu"],
         f"{used}/{format_mib(entry['grantedMib']) if entry['grantedMib'] else '-'}",
         f"{busy}/{entry['grantedPercent']}%" if entry["grantedPercent"] else f"{busy}/-",
-        "over its limit" if entry["overLimit"] else "",
+        "; ".join(notes),
     ]
 
 

@@ -5,11 +5,22 @@ from collections.abc import Iterable
 from pydantic import Field
 
 from dra_driver.api.model import Record
+from dra_driver.api.share import Share, Strategy
 
 
 def total(amounts: Iterable[int | None]) -> int | None:
     listed = list(amounts)
     return None if None in listed else sum(amount or 0 for amount in listed)
+
+
+def thread_cap(share: Share) -> float | None:
+    """The part of the GPU's threads that the share's clients have together, if MPS caps them.
+
+    cGPU's percentage is no such cap. It is a part of the time, which the measurements show already.
+    """
+    if share.strategy is Strategy.MPS and share.compute_percent:
+        return share.compute_percent * share.clients / 100
+    return None
 
 
 class History(Record):
@@ -20,7 +31,7 @@ class History(Record):
     """For how long it has computed nothing, up to now."""
     peak_memory_mib: int | None = None
     usual_compute_percent: int | None = None
-    """It has used no more than this for 95 % of the time."""
+    """It has been no busier than this in 95 % of the measurements. No estimate goes into it."""
 
 
 class PodUsage(Record):
@@ -28,6 +39,9 @@ class PodUsage(Record):
     name: str
     memory_mib: int | None = None
     compute_percent: int | None = None
+    """The part of the time in which its kernels ran, however few of the GPU's threads they had."""
+    compute_estimated: bool = False
+    """The figure is an equal part of what the MPS server did for several clients."""
     granted_mib: int | None = None
     history: History | None = None
 

@@ -19,6 +19,11 @@ _PREPARE_SECONDS = Histogram(
 # Both series exist from the start, or rate() would miss the first prepare of each kind.
 PREPARED, PREPARE_FAILED = _PREPARE_SECONDS.labels("ok"), _PREPARE_SECONDS.labels("failed")
 MPS_RESTARTS = Counter("gpu_dra_mps_restarts", "Restarts of MPS daemons.", registry=REGISTRY)
+_GPU_SECONDS_HELP = {
+    "used": "The used part of the GPU time that pods have held: their busy time, multiplied by any "
+    "MPS thread cap. Where pods share an MPS server it is a low estimate.",
+    "idle": "The part of the GPU time that pods have held and are known not to have used.",
+}
 
 
 class NodeCollector(Collector):
@@ -35,7 +40,13 @@ class NodeCollector(Collector):
 
         healthy = gauge("gpu_healthy", "0 while the GPU is withdrawn.", "uuid")
         memory = gauge("used_memory_bytes", "GPU memory in use.", "namespace", "pod")
-        compute = gauge("used_compute_ratio", "SM activity, 0 to 1.", "namespace", "pod")
+        compute = gauge(
+            "used_compute_ratio",
+            "The part of the time in which the pod's kernels ran, 0 to 1. Where pods share an MPS "
+            "server it is an estimate: an equal part of the server's figure.",
+            "namespace",
+            "pod",
+        )
         over = gauge(
             "over_budget", "1 while a pod uses more memory than granted.", "namespace", "pod"
         )
@@ -63,7 +74,7 @@ class NodeCollector(Collector):
         for name, counters in {"used": history.used, "idle": history.idle}.items():
             family = CounterMetricFamily(
                 f"gpu_dra_{name}_gpu_seconds",
-                f"The {name} part of the GPU time that pods have held.",
+                _GPU_SECONDS_HELP[name],
                 labels=["node", "namespace", "model", "since"],
             )
             for labels, seconds in counters.totals().items():

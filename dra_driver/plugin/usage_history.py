@@ -21,6 +21,18 @@ class Sample:
     model: str
     part: float
     """How much of the GPU it holds."""
+    cap: float = 1
+    """How much of the GPU's threads its kernels can have."""
+    at_most_percent: int | None = None
+    """If its compute is an estimate: the most that the true figure can be."""
+
+    @property
+    def highest_percent(self) -> int | None:
+        return self.usage.compute_percent if self.at_most_percent is None else self.at_most_percent
+
+    def gpus_at(self, percent: int) -> float:
+        """A share can compute more than it holds while its neighbours rest, which does not count."""
+        return min(self.part, self.cap * percent / 100)
 
 
 @dataclass
@@ -29,15 +41,16 @@ class _Record:
     idle_seconds: float = 0
     peak_mib: int | None = None
     seconds_at: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
-    """By percentage of the GPU's compute."""
+    """By the highest percentage that it may have been busy, so that no guess makes it look small."""
 
-    def add(self, usage: PodUsage, seconds: float) -> None:
+    def add(self, sample: Sample, seconds: float) -> None:
+        usage, percent = sample.usage, sample.highest_percent
         self.seconds += seconds
-        self.idle_seconds = self.idle_seconds + seconds if usage.compute_percent == 0 else 0
+        self.idle_seconds = self.idle_seconds + seconds if percent == 0 else 0
         if usage.memory_mib is not None:
             self.peak_mib = max(self.peak_mib or 0, usage.memory_mib)
-        if usage.compute_percent is not None:
-            self.seconds_at[usage.compute_percent] += seconds
+        if percent is not None:
+            self.seconds_at[percent] += seconds
 
     def usual_percent(self) -> int | None:
         """Time that was not measured counts as more than any other, so it can hide no load."""
@@ -73,13 +86,13 @@ class UsageHistory:
         self._records = {key: self._records.get(key) or _Record() for key in samples}
         used, idle = defaultdict[Labels, float](float), defaultdict[Labels, float](float)
         for key, sample in samples.items():
-            self._records[key].add(sample.usage, seconds)
-            if (percent := sample.usage.compute_percent) is not None:
-                # A share can compute more than it holds while its neighbours rest.
-                busy = min(sample.part, percent / 100)
+            self._records[key].add(sample, seconds)
+            percent, highest = sample.usage.compute_percent, sample.highest_percent
+            if percent is not None and highest is not None:
                 labels = (sample.usage.namespace, sample.model)
-                used[labels] += busy
-                idle[labels] += sample.part - busy
+                used[labels] += sample.gpus_at(percent)
+                # What lies between an estimate and the most that it can be counts as neither.
+                idle[labels] += sample.part - sample.gpus_at(highest)
         self._used_gpus, self._idle_gpus = used, idle
 
     def of(self, key: tuple[str, str]) -> History:

@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_driver.api.booking.parts import part_of
@@ -13,12 +12,14 @@ from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.pod import Pod
 from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import MigPlacement, Role
-from dra_driver.api.usage import GpuUsage, PodUsage, UsageReport, total
+from dra_driver.api.share import MigPlacement, Role, Share, Strategy
+from dra_driver.api.usage import GpuUsage, PodUsage, UsageReport, thread_cap, total
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.facts import Process
+from dra_driver.plugin import compute_use
+from dra_driver.plugin.compute_use import Busy
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.usage_history import Sample, UsageHistory
 from dra_driver.sharing import mig
@@ -42,8 +43,10 @@ def _steadied(published_mib: int, measured_mib: int) -> int:
     return -(-measured_mib // _STEP_MIB) * _STEP_MIB
 
 
-def _parts(gpu: Gpu, holders: Iterable[tuple[Pod, list[_Held]]]) -> dict[str, float]:
-    """By UID, how much of the GPU each pod holds. Pods that share a claim split its booking."""
+def _per_pod(
+    holders: Iterable[tuple[Pod, list[_Held]]], amount_of: Callable[[Share], float]
+) -> dict[str, float]:
+    """By UID, the sum over each pod's shares. Pods that share a claim split its booking."""
     sharers: dict[tuple[str, Grant], list[Pod]] = {}
     for pod, held in holders:
         for claim, grant in held:
@@ -53,8 +56,12 @@ def _parts(gpu: Gpu, holders: Iterable[tuple[Pod, list[_Held]]]) -> dict[str, fl
     for (key, grant), pods in sharers.items():
         live = sum(pod.clients_of(key, grant.request) for pod in pods)
         for pod in pods:
-            found[pod.metadata.uid] += part_of(gpu, grant.share.with_clients(live)) / len(pods)
+            found[pod.metadata.uid] += amount_of(grant.share.with_clients(live)) / len(pods)
     return found
+
+
+def _uses_mps(held: Iterable[_Held]) -> bool:
+    return any(grant.share.strategy is Strategy.MPS for _, grant in held)
 
 
 class UsageMeter:
@@ -109,18 +116,8 @@ class UsageMeter:
         for pod, claim, grant in self._node_pods.holdings():
             if grant.gpu_uuid == gpu.uuid:
                 holders.setdefault(pod.metadata.uid, (pod, []))[1].append((claim, grant))
-        parts = _parts(gpu, holders.values())
-
-        def samples(processes_of: Callable[[str], list[Process] | None]) -> dict[str, Sample]:
-            return {
-                uid: Sample(
-                    self._of_pod(pod, gpu, held, processes_of(uid)), gpu.product_name, parts[uid]
-                )
-                for uid, (pod, held) in holders.items()
-            }
-
         if processes is None:
-            return GpuUsage(uuid=gpu.uuid, known=False), samples(lambda _: None)
+            return GpuUsage(uuid=gpu.uuid, known=False), self._samples(gpu, holders, {}, {})
         owners = {p.pid: self._node_pods.pod_uid_of(p.pid) for p in processes}
         # A pod that is gone from the API may still be ending.
         claims = [state.claims[uid] for uid, _ in state.grants_on(gpu.uuid)]
@@ -132,22 +129,41 @@ class UsageMeter:
         ]
         # Where a process cannot be traced at all, it is most likely that of a claim.
         await self._note(gpu, [p for p in strays if not claims or self._node_pods.can_trace(p.pid)])
-        by_pod: dict[str | None, list[Process]] = {}
-        for process in self._with_idle_ones(processes):
-            by_pod.setdefault(owners[process.pid], []).append(process)
-        # A pod with no process is idle, unless a process that cannot be traced may be its own.
-        is_traced = all(self._node_pods.can_trace(p.pid) for p in strays)
+        by_pod = {uid: [p for p in processes if owners[p.pid] == uid] for uid in holders}
+        untraced = [p for p in strays if not self._node_pods.can_trace(p.pid)]
+        if untraced:
+            # A pod with no process is idle, unless a process that cannot be traced may be its own.
+            by_pod = {uid: own for uid, own in by_pod.items() if own}
+        servers = (p for p in processes if self._node_pods.is_mps_server(p.pid))
+        busy = compute_use.of_pods(
+            by_pod,
+            mps_pods={uid for uid, (_, held) in holders.items() if _uses_mps(held)},
+            server_percent=sum(server.compute_percent or 0 for server in servers),
+            other_clients=len(untraced) + len((owning - holders.keys()) & set(owners.values())),
+        )
         report = GpuUsage(uuid=gpu.uuid, unowned={p.pid: p.memory_mib for p in strays})
-        return report, samples(lambda uid: by_pod.get(uid, [] if is_traced else None))
+        return report, self._samples(gpu, holders, by_pod, busy)
 
-    def _with_idle_ones(self, processes: list[Process]) -> list[Process]:
-        """No sample means no work, unless the driver may have put that work down to MPS's server."""
-        if any(p.compute_percent and self._node_pods.is_mps_server(p.pid) for p in processes):
-            return processes
-        return [
-            dataclasses.replace(p, compute_percent=p.compute_percent or 0) if p.is_sampled else p
-            for p in processes
-        ]
+    def _samples(
+        self,
+        gpu: Gpu,
+        holders: Mapping[str, tuple[Pod, list[_Held]]],
+        processes: Mapping[str, Sequence[Process]],
+        busy: Mapping[str, Busy],
+    ) -> dict[str, Sample]:
+        """All are by UID. `processes` and `busy` lack the pods for which they are not known."""
+        parts = _per_pod(holders.values(), lambda share: float(part_of(gpu, share)))
+        caps = _per_pod(holders.values(), lambda share: thread_cap(share) or 0)
+        return {
+            uid: Sample(
+                self._of_pod(pod, gpu, held, processes.get(uid), busy.get(uid)),
+                gpu.product_name,
+                parts[uid],
+                cap=min(1, caps[uid] or 1),
+                at_most_percent=busy[uid].at_most_percent if uid in busy else None,
+            )
+            for uid, (pod, held) in holders.items()
+        }
 
     async def _note(self, gpu: Gpu, strays: Sequence[Process]) -> None:
         before = self._unowned.get(gpu.uuid, _Unowned())
@@ -161,7 +177,12 @@ class UsageMeter:
             self._changed()
 
     def _of_pod(
-        self, pod: Pod, gpu: Gpu, held: Sequence[_Held], own: Sequence[Process] | None
+        self,
+        pod: Pod,
+        gpu: Gpu,
+        held: Sequence[_Held],
+        own: Sequence[Process] | None,
+        busy: Busy | None,
     ) -> PodUsage:
         """`own` is None if the pod's processes are not known."""
         limits = [
@@ -173,7 +194,8 @@ class UsageMeter:
             namespace=pod.metadata.namespace,
             name=pod.metadata.name,
             memory_mib=None if own is None else total(process.memory_mib for process in own),
-            compute_percent=None if own is None else total(p.compute_percent for p in own),
+            compute_percent=busy.percent if busy else None,
+            compute_estimated=busy is not None and busy.is_estimate,
             granted_mib=total(limits),
         )
         if usage.over_limit:

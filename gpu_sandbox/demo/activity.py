@@ -18,7 +18,7 @@ from dra_driver.kube.informer import Informer
 from gpu_sandbox.sandbox import Sandbox
 
 LOAD = "gpu-sandbox/load"
-"""A pod's annotation: the MiB that it uses and its usual percentage of compute, as 8000,25."""
+"""A pod's annotation: the MiB that it uses and how much of the time it is busy, as 8000,25."""
 SCALED = "vision/thumbnails"
 _REPLICAS = (3, 4, 5, 6, 4, 2)
 

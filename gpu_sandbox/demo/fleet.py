@@ -63,14 +63,15 @@ _RUNNING = [
     [_workload("vision/ocr", 3, "1g.10gb", "7000,10")],
     [
         _workload("vision/train", 2, "100%,70Gi", "62000,90"),
-        _workload("vision/embed", 1, "60%,48Gi", "5000,8"),
-        _workload("research/notebook-a", 1, "50%,40Gi", "9000,0"),
+        # These two have their GPUs to themselves, since a busy MPS neighbour would hide their waste.
+        _workload("vision/embed", 1, "100%,48Gi", "5000,8"),
+        _workload("research/notebook-a", 1, "100%,40Gi", "9000,0"),
     ],
     [
-        _workload("speech/transcribe", 4, "30%,10Gi", "8000,24"),
-        _workload("vision/detect", 3, "25%,8Gi", "6500,20"),
+        _workload("speech/transcribe", 4, "30%,10Gi", "8000,45"),
+        _workload("vision/detect", 3, "25%,8Gi", "6500,40"),
         _workload("research/notebook-b", 1, "40%,16Gi"),
-        _workload(activity.SCALED, 3, "20%,6Gi", "4500,16"),
+        _workload(activity.SCALED, 3, "20%,6Gi", "4500,30"),
     ],
 ]
 _WAITING = [

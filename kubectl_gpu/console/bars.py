@@ -9,7 +9,7 @@ from controller.report.waste import Measured
 from dra_driver.api.booking import Target, mig, parts
 from dra_driver.api.inventory import Gpu
 from dra_driver.api.share import Role
-from dra_driver.api.usage import total
+from dra_driver.api.usage import thread_cap, total
 
 # A share that books nothing but a seat among any number is still to be seen.
 _LEAST_PART = 0.02
@@ -23,6 +23,8 @@ class Use:
     compute_percent: int | None
     booked_mib: float
     booked_percent: float
+    """What `compute_percent` is when the booking is fully used."""
+    compute_estimated: bool
 
     @property
     def memory_part(self) -> float | None:
@@ -40,11 +42,15 @@ def use_of(gpu: Gpu, holder: Holder, measured: Measured) -> Use:
     part = max(_LEAST_PART, float(parts.part_of(gpu, share)))
     limit_mib = (share.memory_mib or 0) * share.clients
     unlimited_mib = Target(gpu, share.mig).memory_mib if share.whole else part * gpu.bookable_mib
+    booked_percent = (share.compute_percent or 0) * share.clients or 100 * part
+    if thread_cap(share):
+        booked_percent = 100 * len(found)  # each pod has its threads for all of the time
     return Use(
         total(usage.memory_mib if usage else None for usage in found),
         total(usage.compute_percent if usage else None for usage in found),
         unlimited_mib if share.whole or not limit_mib else limit_mib,
-        (share.compute_percent or 0) * share.clients or 100 * part,
+        booked_percent,
+        any(usage.compute_estimated for usage in found if usage),
     )
 
 

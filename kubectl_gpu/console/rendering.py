@@ -11,9 +11,11 @@ from controller.report import gpus, standings
 from dra_driver.api import booking
 from dra_driver.api.model import printable
 from dra_driver.api.quantity import MIB, format_mib, parse_quantity
+from dra_driver.api.usage import PodUsage
 from kubectl_gpu import queue, text
 from kubectl_gpu.console import details
 from kubectl_gpu.console.badges import Badge, badges_of
+from kubectl_gpu.console.bars import Use
 from kubectl_gpu.console.board import Board
 from kubectl_gpu.console.feed import Feed
 from kubectl_gpu.console.pages import Pages, Values
@@ -43,6 +45,14 @@ def _rounded(quantity: str) -> str:
     return _grouped(format_mib(mib)) if mib else "0"
 
 
+def _compute(use: Use | PodUsage | None) -> str:
+    if use is None or use.compute_percent is None:
+        return "unknown"
+    if use.compute_estimated:
+        return f"~{use.compute_percent}% (an estimate)"
+    return f"{use.compute_percent}%"
+
+
 def _as_text(value: object) -> object:
     """Control characters are spelt out, or one that reverses the text could forge a name."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
@@ -63,6 +73,7 @@ def _environment() -> jinja2.Environment:
         "model": gpus.short_model,
         "mib": lambda mib: "unknown" if mib is None else format_mib(int(mib)),
         "percent": lambda percent: "unknown" if percent is None else f"{percent:.0f}%",
+        "compute": _compute,
         "count": lambda count: f"{count:,}",
         "gpus": lambda amount: f"{amount:,.2f}".rstrip("0").rstrip("."),
         "duration": text.duration,

@@ -39,16 +39,17 @@ def cluster(tmp_path_factory):
             make.budget("speech", [cluster.speech], "40Gi"),
         )
         pods = {
-            "busy": (cluster.vision, 0, make.mps(25, "8Gi", "Cluster"), (6144, 20)),
+            "busy": (cluster.vision, 0, make.mps(25, "8Gi", "Cluster"), (6144, 16)),
             "roomy": (cluster.vision, 0, make.mps(50, "20Gi", "Cluster"), (2048, 4)),
-            "asleep": (cluster.speech, 0, make.mps(20, "4Gi", "Cluster"), (1024, 0)),
+            "asleep": (cluster.speech, 0, make.mps(20, "4Gi", "Cluster"), (0, 0)),
             "sliced": (cluster.speech, 1, make.mig("3g.40gb"), (30720, 30)),
         }
         for name, (namespace, index, spec, _) in pods.items():
             cluster.start(name, spec | make.on_index(index), namespace)
         for name, (namespace, index, _, (mib, busy)) in pods.items():
             uid = cluster.running(name, namespace)["metadata"]["uid"]
-            cluster.machine().add_process(index, mib, uid, busy)
+            if mib:
+                cluster.machine().add_process(index, mib, uid, busy)
         cluster.start("large", make.on_index(1), cluster.vision)
         cluster.start("hopeless", {"gpuType": "nvidia-b200"}, cluster.speech)
         cluster.namespace = cluster.new_namespace()
@@ -93,11 +94,12 @@ def test_the_fleet_has_totals_and_shares_with_their_real_use(cluster, page):
     )
     busy = page.locator("a.share", has_text="busy")
     expect(busy).to_have_accessible_name(
-        f"{cluster.vision}/busy, team vision: MPS 25% 8Gi. Uses memory: 6Gi, compute: 20%."
+        f"{cluster.vision}/busy, team vision: MPS 25% 8Gi. Uses memory: 6Gi, "
+        "compute: ~10% (an estimate)."
     )
     assert part(busy, page.locator(".bar").first) == pytest.approx(0.25, abs=0.01)
     used = [part(meter.locator("i"), meter) for meter in busy.locator(".meter").all()]
-    assert used == pytest.approx([6 / 8, 20 / 25], abs=0.02)
+    assert used == pytest.approx([6 / 8, 0.1], abs=0.02)
     expect(page.locator("a.share b")).to_have_text(["VI", "VI", "SP", "SP"])
 
 
@@ -202,9 +204,12 @@ def test_faults_cordons_and_a_drained_node_are_marked_and_text_stays_text(cluste
 
 def test_waste_names_the_idle_and_the_size_to_ask_for(cluster, page):
     page.get_by_role("link", name="Waste").click()
-    expect(page.locator("#idle tbody tr")).to_have_text([words("/asleep", "speech", "1Gi", "0.2")])
+    expect(page.locator("#idle tbody tr")).to_have_text(
+        [words("/asleep", "speech", "no process", "0.2")]
+    )
+    # All of the MPS server's 20 % may be this pod's, so the size has to allow for that.
     expect(page.locator("#oversized tbody tr")).to_have_text(
-        [words("/roomy", "MPS 50% 20Gi", "2Gi", "4%", "5%,3Gi")]
+        [words("/roomy", "MPS 50% 20Gi", "2Gi", "20%", "25%,3Gi")]
     )
     expect(page.locator("main .notice")).to_contain_text("The compute of 1 pod is unknown")
     page.locator("[name=least]").select_option("3600")

@@ -137,5 +137,6 @@ def test_the_report_has_a_scripted_runs_hours_with_a_failover_in_the_middle(clus
     }
     print(f"GPU-seconds: {seconds}; the L4 was held for {began + 120 - allocated:.1f}")
     assert seconds.keys() == {("vision", "Tesla T4"), ("", "NVIDIA L4")}
-    assert seconds["vision", "Tesla T4"] == pytest.approx([120, 0.6 * 120, 0.4 * 120], rel=0.02)
+    # Each pod has used its quarter for 15 % of the time. The server was idle for 40 %.
+    assert seconds["vision", "Tesla T4"] == pytest.approx([120, 0.15 * 120, 0.4 * 120], rel=0.02)
     assert seconds["", "NVIDIA L4"][:2] == pytest.approx([began + 120 - allocated, 0], rel=0.02)

@@ -1,5 +1,7 @@
 """What each pod is measured to use, at a moment and over time."""
 
+import time
+
 import pytest
 
 from dra_driver.api.usage import History, PodUsage
@@ -10,21 +12,78 @@ from dra_driver.plugin.usage_meter import UsageMeter
 from tests.support import make
 
 
-async def percents(node):
+async def measured(node):
     meter = UsageMeter(node.host, node.node_pods, lambda: node.inventory, lambda: None)
     await meter.measure()
-    return {pod.name: pod.compute_percent for pod in meter.usage.gpus[0].pods}
+    return meter
 
 
-async def test_a_process_with_no_sample_is_idle_unless_its_work_may_be_the_mps_servers(node):
+async def percents(node):
+    """An estimate is a string, such as "~15"."""
+    pods = (await measured(node)).usage.gpus[0].pods
+    return {
+        pod.name: f"~{pod.compute_percent}" if pod.compute_estimated else pod.compute_percent
+        for pod in pods
+    }
+
+
+async def used_and_idle(node):
+    """In GPUs, over the five seconds that follow a measurement."""
+    history = (await measured(node)).history
+    history.count(time.time() + 5)
+    return [sum(counter.totals().values()) / 5 for counter in (history.used, history.idle)]
+
+
+async def add_client(node, name, spec, busy_percent=None):
+    """A pod with a claim of its own. It has a process only if it has a `busy_percent`."""
+    await node.prepare(name, node.claim(spec, name=name))
+    uid = node.add_pod(name, name).metadata.uid
+    if busy_percent is not None:
+        node.machine.add_process(0, 500, uid, busy_percent)
+
+
+@pytest.mark.parametrize(
+    ("spec", "busy_percent", "used", "idle"),
+    [
+        (make.mps(25, "1Gi"), 80, 0.2, 0.05),
+        (make.mps(25, "1Gi"), 25, 0.25 / 4, 0.25 * 3 / 4),
+        (make.mps(25, "1Gi", clients=2), 50, 0.25, 0.25),
+        (make.seats(4), 20, 0.2, 0.05),
+    ],
+)
+async def test_a_pod_uses_its_busy_time_multiplied_by_any_thread_cap(
+    node, spec, busy_percent, used, idle
+):
     await node.boot("t4")
-    await node.prepare("uid", node.claim(make.mps(20, clients=2)))
-    node.machine.add_process(0, 500, node.add_pod("quiet", "claim").metadata.uid)
-    node.add_pod("empty", "claim")
+    await add_client(node, "pod", spec, busy_percent)
+    assert await used_and_idle(node) == pytest.approx([used, idle], rel=0.05)
+
+
+async def test_the_mps_servers_work_is_divided_among_the_pods_that_have_a_process(node):
+    await node.boot("t4")
+    await add_client(node, "quiet", make.mps(25, "1Gi"), 0)
+    await add_client(node, "empty", make.mps(25, "1Gi"))
     assert await percents(node) == {"quiet": 0, "empty": 0}
+    await add_client(node, "busy", make.mps(25, "1Gi"), 80)
+    assert await percents(node) == {"quiet": "~40", "busy": "~40", "empty": 0}
+    # Each of the two may have worked for all of the 80 %, so only the rest is known to be idle.
+    assert await used_and_idle(node) == pytest.approx([0.2, 0.25 + 2 * 0.05], rel=0.05)
+
+
+async def test_no_client_of_a_busy_server_is_rounded_down_to_idle(node):
+    await node.boot("t4")
+    for name, busy_percent in {"a": 1, "b": 0, "c": 0}.items():
+        await add_client(node, name, make.mps(25, "1Gi"), busy_percent)
+    assert await percents(node) == dict.fromkeys("abc", "~1")
+
+
+async def test_a_busy_server_whose_clients_are_not_listed_leaves_no_pod_idle(node):
+    await node.boot("t4")
+    for name in "ab":
+        await add_client(node, name, make.mps(25, "1Gi"))
     with node.machine.changing_gpu(0) as gpu:
         next(process for process in gpu["processes"] if "daemon" in process)["busy"] = 30
-    assert await percents(node) == {"quiet": None, "empty": 0}
+    assert await percents(node) == {"a": "~15", "b": "~15"}
 
 
 async def test_compute_is_unknown_on_mig_and_beside_a_process_that_cannot_be_traced(node):
@@ -56,6 +115,15 @@ def test_history_has_the_peak_the_usual_compute_and_the_time_since_any_work():
     )
     used = 4 * 0.25 + 176 * 0.1  # a pod uses at most what it holds
     assert seconds == pytest.approx([used, 200 * 0.25 - used])
+
+
+def test_an_estimate_never_makes_a_pod_look_smaller_than_it_may_be():
+    history = UsageHistory()
+    usage = PodUsage(namespace="team", name="pod", compute_percent=25, compute_estimated=True)
+    for now in (1000, 1002):
+        history.add({("uid", "gpu"): Sample(usage, "T4", 0.25, 0.25, at_most_percent=100)}, now)
+    assert history.of(("uid", "gpu")).usual_compute_percent == 100
+    assert sum(history.idle.totals().values()) == 0
 
 
 def test_time_that_was_not_measured_is_neither_used_nor_idle():
