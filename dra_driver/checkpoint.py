@@ -70,6 +70,8 @@ class Faults(Record):
     fixed_time_slice: tuple[str, ...] = ()
     cgpu: str | None = None
     hard_limits: str | None = None
+    hard_limits_proved_on: str | None = None
+    """The set-up on which their trial passed. It is here so that clearing faults repeats the trial."""
     cleared_by: str = ""
     """The last value seen of the annotation that clears faults."""
 

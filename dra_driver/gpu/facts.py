@@ -58,6 +58,7 @@ class GpuFacts:
     needs_recovery: bool | None
     is_vgpu: bool
     has_cgroup_limits: bool
+    """The driver has the calls for them. Only a trial shows whether they work."""
     mig: MigState | None
 
 

@@ -64,7 +64,7 @@ class Plugin:
         node_pods = NodePods(self._pods, host.checkpoint, self._events, host.proc_root)
         self._monitor = HealthMonitor(host, discovery, node_pods, flags.harmless_xids)
         self._meter = UsageMeter(host, node_pods, lambda: self._monitor.inventory, self._republish)
-        self._limiter = Limiter(host, self._inventory, self._look_again)
+        self._limiter = Limiter(host, node_pods, self._inventory, self._look_again)
         self._mps_watch = MpsWatch(host, node_pods)
         preparer = Preparer(host, self._specs, self._inventory)
         reader = ClaimReader(

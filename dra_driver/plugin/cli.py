@@ -24,7 +24,7 @@ from dra_driver.gpu.nvml import Nvml
 from dra_driver.kube.client import connect
 from dra_driver.kube.errors import KubeError
 from dra_driver.mps_supervisor.client import SupervisorClient
-from dra_driver.plugin import app, handover, selftest, server
+from dra_driver.plugin import app, handover, limit_offer, selftest, server
 from dra_driver.plugin.discovery import CgpuChoices, Discovery
 from dra_driver.sharing.setup import Host
 
@@ -83,7 +83,8 @@ def open_host(flags: argparse.Namespace, folder: Path) -> tuple[Host, Discovery]
         limits_folder=folder / "limits",
         offers_hard_limits=flags.hard_limits,
     )
-    return host, Discovery(host, CgpuChoices(flags.cgpu_policy, flags.cgpu_mix_strategies))
+    judge = limit_offer.untried if flags.command else limit_offer.LimitOffer(host).judge
+    return host, Discovery(host, CgpuChoices(flags.cgpu_policy, flags.cgpu_mix_strategies), judge)
 
 
 async def _probe(flags: argparse.Namespace) -> bool:

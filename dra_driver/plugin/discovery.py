@@ -25,6 +25,7 @@ from dra_driver.gpu import topology
 from dra_driver.gpu.calls import device, library
 from dra_driver.gpu.facts import GpuFacts, MigState
 from dra_driver.gpu.nvml import GPU_IS_LOST, NvmlError
+from dra_driver.plugin.limit_offer import Candidate, Judge
 from dra_driver.sharing import hard_limit, mig
 from dra_driver.sharing.setup import Host
 
@@ -61,9 +62,10 @@ def _without_name_clashes(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 class Discovery:
     """It remembers every GPU that it has seen, so that one which drops out can still be named."""
 
-    def __init__(self, host: Host, cgpu: CgpuChoices) -> None:
+    def __init__(self, host: Host, cgpu: CgpuChoices, judge_limits: Judge) -> None:
         self._host = host
         self._cgpu = cgpu
+        self._judge_limits = judge_limits
         self._misses: Counter[str] = Counter()
         self.known: dict[str, Gpu] = {}
         """Every GPU seen so far, since one that is lost cannot even tell its UUID."""
@@ -93,9 +95,7 @@ class Discovery:
         links = topology.nvlink_groups(
             {f.pci_bus_id: f.nvlink_peers for f in found if f.pci_bus_id}
         )
-        hard = None
-        if any(facts.has_cgroup_limits for facts in found):
-            hard = HardLimits(problem=hard_limit.obstacle(host))
+        hard = await self._hard_limits(system.driver_version, found)
         for facts in found:
             self.known[facts.uuid] = self._gpu(
                 facts, before.get(facts.uuid, Changes()), links, hard
@@ -117,6 +117,18 @@ class Discovery:
             cgpu=self._module(gpus),
             hard_limits=hard,
         )
+
+    async def _hard_limits(
+        self, driver_version: str | None, found: Sequence[GpuFacts]
+    ) -> HardLimits | None:
+        """The scan waits for any trial, so that no inventory shows an undecided node as lacking."""
+        if not any(facts.has_cgroup_limits for facts in found):
+            return None
+        was_offering = any(gpu.hard_limits for gpu in self.known.values())
+        problem = hard_limit.obstacle(self._host) or await self._judge_limits(
+            Candidate(driver_version, found, was_offering)
+        )
+        return HardLimits(problem=problem)
 
     def _withdraw_missing(self, errors: Mapping[int, NodeError]) -> None:
         """A GPU that is only slow keeps its last description for a few scans."""

@@ -143,7 +143,7 @@ class LimitChecks:
         if read_at is not None and time.monotonic() - read_at < _READ_BACK_SECONDS:
             return problem
         try:
-            await self._limiter.enforce(limits)
+            await self._limiter.keep(limits)
         except LimitRefusedError as error:
             problem = str(error)
         except NodeError as error:

@@ -1,11 +1,9 @@
 """Sets each container's hard limit when its hook asks, and keeps a record of what was set."""
 
-import asyncio
 import contextlib
-import os
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from pathlib import Path
 
 import structlog
@@ -13,25 +11,20 @@ from pydantic import Field, ValidationError
 
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import Inventory
-from dra_driver.api.model import Record, printable
+from dra_driver.api.model import Record
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.files import read_or_none, write_atomically
-from dra_driver.plugin.cdi import limit_hook, specs
-from dra_driver.service import Ticker
+from dra_driver.plugin.cdi import specs
+from dra_driver.plugin.hook_server import HookServer, RuntimeState, refusal
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing import hard_limit
 from dra_driver.sharing.hard_limit import LimitRefusedError
 from dra_driver.sharing.setup import Host
 
 log = structlog.get_logger()
 
-_LOOK_SECONDS = 5
 _KEEP_SECONDS = 300
-
-
-class _RuntimeState(Record):
-    id: str = Field(pattern=r"^[0-9A-Za-z][-_0-9A-Za-z]{0,127}$")
-    pid: int
 
 
 class Limits(Record):
@@ -48,12 +41,16 @@ class Limits(Record):
 
 class Limiter:
     def __init__(
-        self, host: Host, inventory: Callable[[], Inventory], changed: Callable[[], None]
+        self,
+        host: Host,
+        node_pods: NodePods,
+        inventory: Callable[[], Inventory],
+        changed: Callable[[], None],
     ) -> None:
         self._host = host
         self._inventory = inventory
         self._changed = changed
-        self._answering: set[asyncio.Task[None]] = set()
+        self._node_pods = node_pods
         self.refused_claims: set[str] = set()
         """The UIDs of claims that had a container turned away for good."""
 
@@ -83,15 +80,19 @@ class Limiter:
                     file.unlink()
         self.refused_claims &= self._host.checkpoint.state.claims.keys()
 
-    async def enforce(self, limits: Limits) -> None:
-        """Raises NodeError. A refusal also withdraws hard limits from the node."""
+    async def keep(self, limits: Limits) -> None:
+        """Reads a running container's limits, and sets any that is gone. Raises NodeError."""
+        await self._enforce(limits, hard_limit.keep)
+
+    async def _enforce(
+        self, limits: Limits, step: Callable[[Host, str, str, int], Awaitable[None]]
+    ) -> None:
+        """A refusal also withdraws hard limits from the node."""
         sizes = {gpu.uuid: gpu.bookable_mib for gpu in self._inventory().gpus}
         try:
             for uuid, mib in limits.mib_by_gpu().items():
                 # The clients of a claim that holds its GPU whole may add up to more than there is.
-                await hard_limit.ensure(
-                    self._host, uuid, limits.cgroup, min(mib, sizes.get(uuid) or mib)
-                )
+                await step(self._host, uuid, limits.cgroup, min(mib, sizes.get(uuid) or mib))
         except LimitRefusedError as error:
             if not self._is_running(limits):
                 raise NodeError("the container has ended") from error
@@ -111,7 +112,7 @@ class Limiter:
                     return uid, claim, group
         raise NodeError("its claim is not prepared on this node")
 
-    async def _limit(self, cdi_device: str, container: _RuntimeState) -> None:
+    async def _limit(self, cdi_device: str, container: RuntimeState) -> None:
         uid, claim, group = self._group_of(cdi_device)
         wanted = {g.gpu_uuid: claim.container_mib(g) for g in group if g.share.hard_limit}
         try:
@@ -121,7 +122,7 @@ class Limiter:
             earlier = self.limits_of(container.id)
             by_device = (earlier.mib_by_device if earlier else {}) | {cdi_device: wanted}
             limits = Limits(pid=container.pid, cgroup=cgroup, mib_by_device=by_device)
-            await self.enforce(limits)
+            await self._enforce(limits, hard_limit.apply)
         except LimitRefusedError as error:
             self.refused_claims.add(uid)
             self.withdraw(str(error))
@@ -129,44 +130,22 @@ class Limiter:
         self.refused_claims.discard(uid)
         write_atomically(self._record_file(container.id), limits.model_dump_json())
 
-    async def _answer(self, request: Path, reply: int) -> None:
-        answer = limit_hook.OK
+    def _warn_refused(self, cdi_device: str, pid: int, error: Exception) -> None:
+        """crun drops what a hook prints, so the kubelet's own event may give no cause."""
+        pods = self._node_pods.pods.items.values()
+        uid = self._node_pods.pod_uid_of(pid)
+        concerned = [pod for pod in pods if pod.metadata.uid == uid]
+        with contextlib.suppress(NodeError):
+            concerned = concerned or self._node_pods.pods_of(self._group_of(cdi_device)[1].key)
+        for pod in concerned:
+            self._node_pods.events.warn(pod, "HardLimitRefused", refusal(error))
+
+    async def _on_hook(self, cdi_device: str, container: RuntimeState) -> None:
         try:
-            state = request.with_suffix(limit_hook.STATE).read_bytes()
-            cdi_device = request.name.partition(".")[0]
-            await self._limit(cdi_device, _RuntimeState.model_validate_json(state))
-        except (NodeError, OSError, ValidationError) as error:
-            log.warning("a container is refused", error=str(error))
-            answer = printable(f"the container's GPU memory cannot be limited: {error}")[:500]
-        with contextlib.suppress(OSError):
-            os.write(reply, f"{answer}\n".encode())
-        os.close(reply)
+            await self._limit(cdi_device, container)
+        except (NodeError, OSError) as error:
+            self._warn_refused(cdi_device, container.pid, error)
+            raise
 
     async def serve(self) -> None:
-        """Requests are files, so those that came while no plugin ran are answered too."""
-        folder = self._host.limits_folder
-
-        async def take_requests() -> None:
-            for request in folder.glob(f"*{limit_hook.REPLY}"):
-                with contextlib.suppress(OSError):  # its hook has timed out
-                    reply = os.open(request, os.O_WRONLY | os.O_NONBLOCK)
-                    request.unlink()
-                    task = asyncio.create_task(self._answer(request, reply))
-                    self._answering.add(task)
-                    task.add_done_callback(self._answering.discard)
-
-        def on_ring() -> None:
-            os.read(doorbell, 4096)
-            ticker.poke()
-
-        ticker, loop = Ticker(take_requests, _LOOK_SECONDS), asyncio.get_running_loop()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError):
-            os.mkfifo(folder / limit_hook.DOORBELL, 0o600)
-        doorbell = os.open(folder / limit_hook.DOORBELL, os.O_RDWR | os.O_NONBLOCK)
-        loop.add_reader(doorbell, on_ring)
-        try:
-            await ticker.run()
-        finally:
-            loop.remove_reader(doorbell)
-            os.close(doorbell)
+        await HookServer(self._host.limits_folder, self._on_hook).serve()

@@ -17,7 +17,7 @@ from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.plugin.cdi import device_edits, driver_edits, limit_hook, specs
 from dra_driver.plugin.cdi.entries import Json
-from dra_driver.sharing import hard_limit, mig, mps
+from dra_driver.sharing import mig, mps
 from dra_driver.sharing.setup import Host, Unit
 
 log = structlog.get_logger()
@@ -108,7 +108,8 @@ class Preparer:
         limited = [unit for unit in units if unit.grant.share.hard_limit]
         lacking = [unit for unit in limited if not unit.gpu.hard_limits]
         if any(unit.grant.share.hard_limit == "Required" for unit in lacking):
-            cause = hard_limit.obstacle(self._host) or "they need driver R615 or later"
+            report = self._inventory().hard_limits
+            cause = (report and report.problem) or "they need driver R615 or later"
             raise NodeError(f"it requires a hard limit, and this node has none now: {cause}")
         return [limit_hook.hook(folder, cdi_device)] if limited and not lacking else []
 

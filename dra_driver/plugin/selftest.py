@@ -13,7 +13,7 @@ from dra_driver.errors import NodeError
 from dra_driver.mps_supervisor.client import SupervisorClient
 from dra_driver.mps_supervisor.server import Server
 from dra_driver.mps_supervisor.supervisor import Supervisor
-from dra_driver.plugin import server
+from dra_driver.plugin import limit_offer, server
 from dra_driver.plugin.discovery import CgpuChoices, Discovery
 from dra_driver.selftest import local, report
 from dra_driver.selftest.cases import Result
@@ -39,7 +39,7 @@ async def _test(flags: argparse.Namespace, host: Host, folder: Path) -> str | No
     results: list[Result] = []
     try:
         await supervisor.listen()
-        inventory = await Discovery(host, CgpuChoices()).scan()
+        inventory = await Discovery(host, CgpuChoices(), limit_offer.left_to_selftest).scan()
         if inventory.problem:
             return inventory.problem
         claimed = _claimed_gpus(flags.kubelet_root)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection
 from pathlib import Path
 
 import anyio
@@ -26,14 +26,19 @@ from dra_driver.sharing.setup import Edits, Host, Unit
 _CLAIM = "selftest"
 
 
-@contextlib.contextmanager
-def _own_cgroup(host: Host) -> Iterator[Path]:
-    cgroup = host.sys_root / f"fs/cgroup/gpu-dra-selftest-{os.getpid()}"
-    cgroup.mkdir()
+@contextlib.asynccontextmanager
+async def _limited_cgroup(host: Host, case: Case) -> AsyncIterator[Path | None]:
+    """A new cgroup with the case's hard limit, if it has one."""
+    if not case.share.hard_limit:
+        yield None
+        return
+    cgroup = f"/gpu-dra-selftest-{os.getpid()}"
+    host.cgroups.folder(cgroup).mkdir()
     try:
-        yield cgroup
+        await hard_limit.apply(host, case.gpu.uuid, cgroup, case.limit_mib)
+        yield host.cgroups.folder(cgroup)
     finally:
-        cgroup.rmdir()
+        await hard_limit.remove_cgroup(host, [case.gpu.uuid], cgroup)
 
 
 def _environment(host: Host, unit: Unit, edits: Edits) -> dict[str, str]:
@@ -51,9 +56,7 @@ async def _observe(host: Host, case: Case) -> Observation:
     host.checkpoint.set_claim(_CLAIM, PreparedClaim(namespace="", name=_CLAIM, grants=(grant,)))
     unit = await mig.unit_for(host, grant, case.gpu)
     edits = await sharing.SETUPS[case.share.strategy].apply(host, [unit])
-    with _own_cgroup(host) if case.share.hard_limit else contextlib.nullcontext() as cgroup:
-        if cgroup:
-            await hard_limit.ensure(host, case.gpu.uuid, f"/{cgroup.name}", case.limit_mib)
+    async with _limited_cgroup(host, case) as cgroup:
         environment = _environment(host, unit, edits)
         return await asyncio.to_thread(client.observe, case.limit_mib, environment, cgroup)
 
@@ -83,11 +86,15 @@ async def _run(host: Host, case: Case) -> Result:
     return cases.judge(case, Observation.failure(left) if left else seen)
 
 
-def _reason_to_skip(case: Case, *, no_changes: bool) -> str | None:
+def _reason_to_skip(host: Host, case: Case, *, no_changes: bool) -> str | None:
     if case.share.strategy is Strategy.CGPU:
         return "it needs a container; use `kubectl gpu selftest`"
     if no_changes and case.changes_mig:
         return "it would change the GPU's MIG set-up"
+    if no_changes and case.share.hard_limit:
+        controller = host.cgroups.gpu_controller()
+        if not host.cgroups.is_enabled_below("/", controller):
+            return f"it would enable the cgroup controller {controller}"
     return None
 
 
@@ -104,7 +111,7 @@ async def results(
             await anyio.lowlevel.checkpoint()
             if isinstance(case, Result):
                 yield case
-            elif reason := _reason_to_skip(case, no_changes=no_changes):
+            elif reason := _reason_to_skip(host, case, no_changes=no_changes):
                 yield Result.skipped(case, reason)
             else:
                 yield await _run(host, case)

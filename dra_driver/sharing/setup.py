@@ -13,6 +13,7 @@ from dra_driver.gpu.driver_root import DriverRoot, Root
 from dra_driver.gpu.facts import Instance
 from dra_driver.gpu.nvml import Nvml
 from dra_driver.mps_supervisor.client import SupervisorClient
+from dra_driver.sharing.cgroups import Cgroups
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Host:
     """By GPU UUID: why an instance or MIG mode could not be undone. Its other places still serve."""
     indexes: dict[str, int] = field(default_factory=dict)
     """By GPU UUID: its index when it was last seen."""
+
+    @property
+    def cgroups(self) -> Cgroups:
+        return Cgroups(self.sys_root)
 
     def name_of(self, gpu_uuid: str) -> str:
         """As `kubectl gpu list` names it, for messages."""

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from gpu_sandbox import real_node
+from gpu_sandbox.hardware.cgroups import BACKENDS
 from tests.support import make
 from tests.support.cluster import eventually
 
@@ -23,8 +24,11 @@ def limit_gib(cluster, name):
     return found["hard"] / GIB
 
 
-def test_containers_get_hard_limits_and_the_commands_say_so(cluster):
-    cluster.use_gpus("l4:2", driver_version="615.21.04")
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_containers_get_hard_limits_and_the_commands_say_so(cluster, backend):
+    cluster.use_gpus(
+        "l4:2", driver_version="615.21.04", prepare=lambda m: m.set_cgroup_backend(backend)
+    )
     cluster.start("mps", make.mps(20, "2Gi", clients=3))
     cluster.start("sliced", make.sliced("4Gi"))
     assert [limit_gib(cluster, name) for name in ("mps", "sliced")] == [6, 4]
@@ -50,6 +54,41 @@ def test_on_a_node_that_keeps_no_limit_a_container_that_requires_one_never_runs(
         assert "no hard memory limits" in cluster.waiting("later", "StrategyUnavailable")
     finally:
         cluster.gpu("uncordon", "node-1", "--clear-faults")
+
+
+# Like Bottlerocket's, it takes no script after -c. The sandbox's own one-line commands still run.
+STUB_SHELL = """#!/bin/bash
+if [ "$1" = -c ] && [[ $2 == *$'\\n'* ]]; then echo "only one program can be run" >&2; exit 1; fi
+exec /bin/bash --posix "$@"
+"""
+
+
+def test_a_host_whose_shell_is_a_stub_offers_no_hard_limits_and_runs_mps_shares(cluster, tmp_path):
+    (stub := tmp_path / "sh").write_text(STUB_SHELL)
+    stub.chmod(0o755)
+    assert cluster.sandbox.isolated  # so the mount is seen only inside it
+    cluster.run("mount", "--bind", stub, "/bin/sh")
+    try:
+        # Hardware with `prepare` is always new, so the trial is too.
+        cluster.use_gpus("l4:1", driver_version="615.21.04", prepare=lambda machine: None)
+        cluster.start("share", make.mps(20, "2Gi"))
+        cluster.running("share")
+        assert "cooperative" in cluster.event("share", "Granted")
+        cause = "/bin/sh cannot run the hook (only one program can be run)"
+        assert cause in " ".join(cluster.gpu("doctor").split())
+        cluster.start("insists", make.hard(make.mps(20, "2Gi")))
+        assert "no hard memory limits" in cluster.waiting("insists", "StrategyUnavailable")
+    finally:
+        cluster.run("umount", "--lazy", "/bin/sh")
+
+
+def test_top_marks_compute_that_is_an_estimate(cluster):
+    cluster.use_gpus("t4:1")
+    for name, busy_percent in {"busy": 80, "quiet": 0}.items():
+        uid = cluster.start(name, make.mps(25, "2Gi"))["metadata"]["uid"]
+        cluster.running(name)
+        cluster.tamper().add_process(0, 512, uid, busy_percent)
+    assert " ".join(cluster.gpu("top").split()).count("~40%/25% compute is an estimate") == 2
 
 
 def test_memory_that_no_claim_owns_is_taken_and_shown(cluster):

@@ -19,6 +19,7 @@ from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.health_monitor import HealthMonitor
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.preparer import Preparer, cdi_ids
+from gpu_sandbox.hardware import loader
 from gpu_sandbox.hardware.machine import Machine
 from gpu_sandbox.stand_in import resolve_cdi
 from tests.placement.world import World
@@ -74,7 +75,7 @@ class Node:
             await self.host.nvml.close()
         machine = self.machine
         flags = [
-            "probe",
+            "--node-name=node-0",
             f"--driver-root={machine.driver_root}",
             f"--mps-dir={self.folder}/mps",
             f"--cgpu-hook={machine.cgpu_hook}",
@@ -148,6 +149,8 @@ async def node(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for the sockets in it
         node = Node(Path(folder))
         monkeypatch.setenv("PYTHONPATH", node.machine.environment["PYTHONPATH"])
+        for call in loader.CGROUP_CALLS:
+            monkeypatch.setattr(*call)
         yield node
         if node.host:
             await node.host.nvml.close()

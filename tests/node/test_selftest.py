@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from gpu_sandbox.hardware.cgroups import BACKENDS
 from tests.support import make
 
 R615 = "615.21.04"
@@ -29,8 +30,9 @@ def selftest(node, *flags):
     return done.returncode, {(row[0], row[1]): row[2:] for row in rows}
 
 
-def test_it_passes_and_shows_each_limit(node):
-    node.machine.build("h100:1", driver=R615)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_it_passes_and_shows_each_limit(node, backend):
+    node.machine.build("h100:1", driver=R615, cgroup_backend=backend)
     assert selftest(node) == (
         0,
         {
@@ -70,6 +72,14 @@ def test_with_no_changes_it_calls_nothing_that_would_change_a_gpu(node):
     code, rows = selftest(node, "--no-changes")
     assert (code, rows["0", "MPS"][0], rows["0", "MIG 1g.10gb"][0]) == (0, "ok", "skipped")
     assert selftest(node)[1]["0", "MPS"][0] == "FAIL"
+
+
+def test_with_no_changes_it_enables_no_cgroup_controller(node):
+    root = node.machine.build("l4:1", driver=R615).cgroup("/")
+    root.make("cpu memory")
+    row = selftest(node, "--no-changes")[1]["0", "time slicing, hard"]
+    assert (row[0], row[-1]) == ("skipped", "it would enable the cgroup controller dmem")
+    assert root.subtree_control() == ["cpu", "memory"]
 
 
 async def test_it_leaves_gpus_in_use_alone(node):

@@ -4,16 +4,22 @@ import pynvml as nv
 
 from dra_driver.gpu.calls.library import handle
 
-_ROOT = "/sys/fs/cgroup"
+_SYMBOLS = ("nvmlDeviceGetMemoryLimits_v1", "nvmlDeviceSetMemoryLimits_v1")
+
+
+def are_in_library() -> bool:
+    """No query tells whether they work, since a cgroup with no limit may answer "not supported"."""
+    return all(hasattr(nv.nvmlLib, symbol) for symbol in _SYMBOLS)
 
 
 def limit_bytes(uuid: str, cgroup: str) -> int | None:
+    """None if there is no limit. A cgroup with none of its own may report an ancestor's."""
     limits = nv.c_nvmlGetMemoryLimits_v1_t(nameSpace=cgroup.encode())
     try:
         nv.nvmlDeviceGetMemoryLimits_v1(handle(uuid), limits)
-    except nv.NVMLError_NotFound:
+    except (nv.NVMLError_NotFound, nv.NVMLError_NotSupported):
         return None
-    return int(limits.hardLimit)
+    return None if limits.hardLimit == nv.NVML_DEVICE_MEMORY_LIMIT_MAX else int(limits.hardLimit)
 
 
 def set_limit(uuid: str, cgroup: str, hard_bytes: int) -> None:
@@ -24,13 +30,5 @@ def set_limit(uuid: str, cgroup: str, hard_bytes: int) -> None:
     nv.nvmlDeviceSetMemoryLimits_v1(handle(uuid), limits)
 
 
-def are_supported(uuid: str, *, in_mig_mode: bool) -> bool:
-    """Outside MIG mode, that is: in it, every GPU refuses them."""
-    try:
-        limit_bytes(uuid, _ROOT)
-    except nv.NVMLError as error:
-        if error.value == nv.NVML_ERROR_NOT_SUPPORTED:
-            return in_mig_mode
-        # A driver that objects only to the root cgroup does have the call.
-        return error.value not in (nv.NVML_ERROR_FUNCTION_NOT_FOUND, nv.NVML_ERROR_NO_PERMISSION)
-    return True
+def lift_limit(uuid: str, cgroup: str) -> None:
+    set_limit(uuid, cgroup, nv.NVML_DEVICE_MEMORY_LIMIT_MAX)

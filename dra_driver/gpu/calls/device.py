@@ -27,7 +27,6 @@ def describe(index: int) -> GpuFacts:
     capability = optional(nv.nvmlDeviceGetCudaComputeCapability, gpu)
     pci = optional(nv.nvmlDeviceGetPciInfo, gpu)
     virtualization = optional(nv.nvmlDeviceGetVirtualizationMode, gpu)
-    mig_state = mig.state(uuid)
     return GpuFacts(
         uuid=uuid,
         index=index,
@@ -42,10 +41,8 @@ def describe(index: int) -> GpuFacts:
         nvlink_peers=tuple(sorted(set(_nvlink_peers(gpu)))),
         needs_recovery=_needs_recovery(gpu),
         is_vgpu=virtualization == nv.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
-        has_cgroup_limits=cgroup_limits.are_supported(
-            uuid, in_mig_mode=bool(mig_state and mig_state.enabled)
-        ),
-        mig=mig_state,
+        has_cgroup_limits=cgroup_limits.are_in_library(),
+        mig=mig.state(uuid),
     )
 
 

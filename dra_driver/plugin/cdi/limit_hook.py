@@ -17,7 +17,7 @@ OK = "ok"
 TIMEOUT_SECONDS = 45
 
 # The reply gets its name last, so the plugin never finds one that nobody listens to yet.
-_SCRIPT = f"""set -e
+SCRIPT = f"""set -e
 cd "$1"
 name="$2.$$"
 trap 'rm -f "$name{STATE}" "$name{REPLY}"' EXIT
@@ -34,5 +34,5 @@ read -r answer <&3
 
 
 def hook(folder: Path, cdi_device: str) -> Json:
-    arguments = ("-c", _SCRIPT, "gpu-dra-limit", str(folder), cdi_device)
+    arguments = ("-c", SCRIPT, "gpu-dra-limit", str(folder), cdi_device)
     return entries.hook("createRuntime", SHELL, *arguments) | {"timeout": TIMEOUT_SECONDS}

@@ -1,0 +1,155 @@
+"""Tries a hard limit as a container would get it: through the hook, run by the host's own shell.
+
+The container is a throwaway process, alone in a new cgroup.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+import anyio
+
+from dra_driver.errors import NoAnswerError, NodeError
+from dra_driver.plugin.cdi import limit_hook
+from dra_driver.plugin.hook_server import HookServer, RuntimeState
+from dra_driver.sharing import hard_limit
+from dra_driver.sharing.hard_limit import LimitRefusedError
+from dra_driver.sharing.setup import Host
+
+_NAME = "gpu-dra-trial"
+_LIMIT_MIB = 1024
+_HOOK_SECONDS = 20
+_PR_SET_PDEATHSIG = 1
+_FIRST_PROCESS_ROOT = Path("/proc/1/root")
+
+
+def _hosts_root(host: Host) -> Path | None:
+    """Where a hook has to run. None if this process is there already."""
+    if host.root.path == Path("/"):
+        return None
+    # The pod's mount of the host is read-only, and the hook writes. Process 1 has the real one.
+    if not _FIRST_PROCESS_ROOT.samefile(host.root.path):
+        raise LimitRefusedError(
+            f"{host.root.path} is not process 1's root; the plugin needs hostPID"
+        )
+    return _FIRST_PROCESS_ROOT
+
+
+@contextlib.asynccontextmanager
+async def _process(
+    command: Sequence[str], path: str, environment: dict[str, str], root: Path | None = None
+) -> AsyncIterator[asyncio.subprocess.Process]:
+    """It ends with the block, or with the plugin if that is killed first."""
+    prctl = ctypes.CDLL(None).prctl
+
+    def before_exec() -> None:
+        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if root:
+            os.chroot(root)
+            os.chdir("/")
+
+    process = await asyncio.create_subprocess_exec(
+        *command,
+        executable=path,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        preexec_fn=before_exec,
+        start_new_session=True,
+    )
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        with anyio.move_on_after(_HOOK_SECONDS, shield=True):
+            await process.communicate()
+
+
+class _Trial:
+    def __init__(self, host: Host, gpu_uuids: Sequence[str]) -> None:
+        self._host = host
+        self._gpu_uuids = gpu_uuids
+        # Apart from the containers' requests, and on the same mount.
+        self._folder = host.limits_folder.with_name("limit-trial")
+        self._cgroup = f"/{_NAME}-{secrets.token_hex(4)}"
+        self._is_limited = False
+        self._failure: NodeError | None = None
+
+    async def _limit(self, _: str, container: RuntimeState) -> None:
+        host = self._host
+        try:
+            is_seen = hard_limit.cgroup_of(host, container.pid) == self._cgroup
+            if not is_seen or host.cgroups.processes(self._cgroup) != [container.pid]:
+                raise LimitRefusedError("its process is not seen alone in the cgroup made for it")
+            for uuid in self._gpu_uuids:
+                await hard_limit.apply(host, uuid, self._cgroup, _LIMIT_MIB)
+        except NodeError as error:
+            self._failure = error
+            raise
+        self._is_limited = True
+
+    async def _run_hook(self, pid: int) -> tuple[int | None, str]:
+        """Returns its exit code, which is None if it took too long, and what it complained of."""
+        hook = limit_hook.hook(self._folder, _NAME)
+        environment = dict(entry.split("=", 1) for entry in hook["env"])
+        state = RuntimeState(id=_NAME, pid=pid).model_dump_json().encode()
+        server, errors = HookServer(self._folder, self._limit), b""
+        server.make_doorbell()
+        async with (
+            _process(hook["args"], hook["path"], environment, _hosts_root(self._host)) as shell,
+            anyio.create_task_group() as tasks,
+        ):
+            tasks.start_soon(server.serve)
+            with anyio.move_on_after(_HOOK_SECONDS):
+                _, errors = await shell.communicate(state)
+            code = shell.returncode
+            tasks.cancel_scope.cancel()
+        return code, errors.decode(errors="replace").strip()[:200]
+
+    async def run(self) -> None:
+        cgroups = self._host.cgroups
+        waits = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
+        cgroups.folder(self._cgroup).mkdir()
+        async with _process(waits, sys.executable, dict(os.environ)) as container:
+            cgroups.add_process(self._cgroup, container.pid)
+            code, complaint = await self._run_hook(container.pid)
+        if self._failure:
+            raise self._failure
+        if code is None or code < 0:
+            raise NoAnswerError(f"the hook did not finish within {_HOOK_SECONDS} s, or was killed")
+        # A shell that runs nothing and reports success would start containers with no limit.
+        if code or not self._is_limited:
+            cause = complaint or f"it ended with {code}, and set no limit"
+            raise LimitRefusedError(f"the node's {hard_limit.SHELL} cannot run the hook ({cause})")
+
+    async def clean_up(self) -> None:
+        """Also after an earlier trial, if the plugin was killed in the middle of it."""
+        shutil.rmtree(self._folder, ignore_errors=True)
+        for cgroup in self._host.cgroups.starting_with(f"{_NAME}-"):
+            if not self._host.cgroups.processes(cgroup):
+                await hard_limit.remove_cgroup(self._host, self._gpu_uuids, cgroup)
+
+
+async def run(host: Host, gpu_uuids: Sequence[str]) -> None:
+    """Raises NodeError unless each of these GPUs took a limit and reported it back."""
+    trial = _Trial(host, gpu_uuids)
+    try:
+        await trial.clean_up()
+        try:
+            await trial.run()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await trial.clean_up()
+    except (OSError, subprocess.SubprocessError, ExceptionGroup) as error:
+        raise NoAnswerError(f"it could not be run ({error})") from error
