@@ -5,7 +5,7 @@ The container is a throwaway process, alone in a new cgroup.
 
 import asyncio
 import contextlib
-import ctypes
+import json
 import os
 import secrets
 import shutil
@@ -18,6 +18,7 @@ from pathlib import Path
 import anyio
 
 from dra_driver.errors import NoAnswerError, NodeError
+from dra_driver.plugin import hook_launcher
 from dra_driver.plugin.cdi import limit_hook
 from dra_driver.plugin.hook_server import HookServer, RuntimeState
 from dra_driver.sharing import hard_limit
@@ -27,14 +28,15 @@ from dra_driver.sharing.setup import Host
 _NAME = "gpu-dra-trial"
 _LIMIT_MIB = 1024
 _HOOK_SECONDS = 20
-_PR_SET_PDEATHSIG = 1
+# It ends when its input does, and so with the plugin at the latest.
+_CONTAINER = "import sys; sys.stdin.read()"
 _FIRST_PROCESS_ROOT = Path("/proc/1/root")
 
 
-def _hosts_root(host: Host) -> Path | None:
-    """Where a hook has to run. None if this process is there already."""
+def _hosts_root(host: Host) -> Path:
+    """Where a hook has to run, as this process sees it."""
     if host.root.path == Path("/"):
-        return None
+        return host.root.path
     # The pod's mount of the host is read-only, and the hook writes. Process 1 has the real one.
     if not _FIRST_PROCESS_ROOT.samefile(host.root.path):
         raise LimitRefusedError(
@@ -44,26 +46,13 @@ def _hosts_root(host: Host) -> Path | None:
 
 
 @contextlib.asynccontextmanager
-async def _process(
-    command: Sequence[str], path: str, environment: dict[str, str], root: Path | None = None
-) -> AsyncIterator[asyncio.subprocess.Process]:
-    """It ends with the block, or with the plugin if that is killed first."""
-    prctl = ctypes.CDLL(None).prctl
-
-    def before_exec() -> None:
-        prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        if root:
-            os.chroot(root)
-            os.chdir("/")
-
+async def _python(*arguments: str) -> AsyncIterator[asyncio.subprocess.Process]:
+    """A new interpreter. It ends with the block, and so does all that it has started."""
     process = await asyncio.create_subprocess_exec(
-        *command,
-        executable=path,
-        env=environment,
+        *(sys.executable, "-I", "-S", *arguments),
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.PIPE,
-        preexec_fn=before_exec,
         start_new_session=True,
     )
     try:
@@ -101,13 +90,12 @@ class _Trial:
 
     async def _run_hook(self, pid: int) -> tuple[int | None, str]:
         """Returns its exit code, which is None if it took too long, and what it complained of."""
-        hook = limit_hook.hook(self._folder, _NAME)
-        environment = dict(entry.split("=", 1) for entry in hook["env"])
+        root, hook = _hosts_root(self._host), limit_hook.hook(self._folder, _NAME)
         state = RuntimeState(id=_NAME, pid=pid).model_dump_json().encode()
         server, errors = HookServer(self._folder, self._limit), b""
         server.make_doorbell()
         async with (
-            _process(hook["args"], hook["path"], environment, _hosts_root(self._host)) as shell,
+            _python(hook_launcher.__file__, str(root), json.dumps(hook), str(os.getpid())) as shell,
             anyio.create_task_group() as tasks,
         ):
             tasks.start_soon(server.serve)
@@ -119,11 +107,12 @@ class _Trial:
 
     async def run(self) -> None:
         cgroups = self._host.cgroups
-        waits = [sys.executable, "-I", "-S", "-c", "import sys; sys.stdin.read()"]
         cgroups.folder(self._cgroup).mkdir()
-        async with _process(waits, sys.executable, dict(os.environ)) as container:
+        async with _python("-c", _CONTAINER) as container:
             cgroups.add_process(self._cgroup, container.pid)
             code, complaint = await self._run_hook(container.pid)
+            if container.returncode is not None:
+                raise NoAnswerError("its throwaway process ended too early")
         if self._failure:
             raise self._failure
         if code is None or code < 0:

@@ -184,8 +184,8 @@ class _OnGpu:
         server = next((p["pid"] for p in processes if "daemon" in p), None)
         percents: dict[int, int] = {}
         for process in processes:
-            is_client = server and not (process.get("stray") or process.get("graphics"))
-            pid = server if is_client else process["pid"]
+            is_client = not (process.get("stray") or process.get("graphics"))
+            pid = server if server and is_client else process["pid"]
             percents[pid] = min(100, percents.get(pid, 0) + process.get("busy", 0))
         return percents
 
