@@ -6,7 +6,7 @@ A change is recorded before it is made, so that whatever a crash interrupts can 
 import hashlib
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,11 @@ from pydantic import Field
 
 from dra_driver.api.grant import Grant
 from dra_driver.api.model import Record
+from dra_driver.api.pod import Pod
 from dra_driver.api.share import MigPlacement
 from dra_driver.errors import NodeError
 from dra_driver.files import write_atomically
-from dra_driver.gpu.health import XidFault
+from dra_driver.gpu.health import XidFault, gpu_of
 
 VERSION = 2
 FILE_NAME = "checkpoint.json"
@@ -45,6 +46,10 @@ class PreparedClaim(Record):
     def container_mib(self, grant: Grant) -> int:
         """The memory that is booked for one container, with all its clients."""
         return (grant.share.memory_mib or 0) * self.clients_per_container.get(grant.request, 1)
+
+    def pod_mib(self, pod: Pod, grant: Grant) -> int:
+        """The same for all of one pod's containers that run at once."""
+        return self.container_mib(grant) * max(1, pod.clients_of(self.key, grant.request))
 
     def groups(self) -> dict[str, list[Grant]]:
         groups: dict[str, list[Grant]] = {}
@@ -74,6 +79,15 @@ class Faults(Record):
     """The set-up on which their trial passed. It is here so that clearing faults repeats the trial."""
     cleared_by: str = ""
     """The last value seen of the annotation that clears faults."""
+
+    def without(self, gpu_uuids: Collection[str]) -> "Faults":
+        """Those of the node and of its other GPUs."""
+        kept = {
+            "xids": {key: f for key, f in self.xids.items() if gpu_of(key) not in gpu_uuids},
+            "unswitchable": tuple(u for u in self.unswitchable if u not in gpu_uuids),
+            "fixed_time_slice": tuple(u for u in self.fixed_time_slice if u not in gpu_uuids),
+        }
+        return self.model_copy(update=kept)
 
 
 class State(Record):

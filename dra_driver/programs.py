@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
-import functools
-import os
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dra_driver.errors import NoAnswerError, TransientError
+
+# In a process that serves gRPC, code that runs between fork and exec can abort the child.
+_IN_ROOT = "import os, sys; os.chroot(sys.argv[1]); os.execvp(sys.argv[2], sys.argv[2:])"
 
 
 async def run_program(
@@ -19,12 +21,13 @@ async def run_program(
     root: Path = Path("/"),
 ) -> str:
     """Returns its output. The program sees `root` as `/`, and is looked up there."""
-    change_root = None if root == Path("/") else functools.partial(os.chroot, root)
     name = Path(command[0]).name
+    if root != Path("/"):
+        command = [sys.executable, "-I", "-S", "-c", _IN_ROOT, root, *command]
     pipe = asyncio.subprocess.PIPE
     try:
         process = await asyncio.create_subprocess_exec(
-            *command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe, preexec_fn=change_root
+            *command, env=environment, stdin=pipe, stdout=pipe, stderr=pipe
         )
     except (OSError, subprocess.SubprocessError) as error:
         raise NoAnswerError(f"{name} cannot be run: {error}") from error
@@ -39,6 +42,6 @@ async def run_program(
                 process.kill()
     if process.returncode:
         raise TransientError(
-            f"{name} failed: {(errors or out).decode(errors='replace').strip()[:300]}"
+            f"{name} failed: {(errors or out).decode(errors='replace').strip()[-300:]}"
         )
     return out.decode(errors="replace")

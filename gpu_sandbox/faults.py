@@ -100,6 +100,7 @@ FAULTS: dict[str, tuple[str, Callable[[Machine, int, str], object]]] = {
     "mig-stuck": ("", lambda machine, gpu, value: machine.set(gpu, mig_stuck=True)),
     "mig-held-open": ("", lambda machine, gpu, value: machine.hold_instances_open(gpu)),
     "mps-server-exits": ("", lambda machine, gpu, value: machine.set(gpu, mps_server_exits=True)),
+    "mps-fault": ("", lambda machine, gpu, value: machine.fault_mps_server(gpu)),
     "mps-slow": (
         "SECONDS",
         lambda machine, gpu, value: machine.set(gpu, mps_delay_seconds=float(value)),

@@ -169,8 +169,14 @@ def peak(amounts: Iterable[tuple[Container, int]], init_containers: Collection[s
     return max(during_init, lasting)
 
 
+class Termination(Record):
+    container_id: str = Field("", alias="containerID")
+    exit_code: int = 0
+
+
 class ContainerState(Record):
     running: dict[str, Any] | None = None
+    terminated: Termination | None = None
 
 
 class ResourceStatus(Record):
@@ -184,6 +190,7 @@ class ContainerStatus(ResourceStatus):
     name: str
     container_id: str = Field("", alias="containerID")
     state: ContainerState = ContainerState()
+    last_state: ContainerState = ContainerState()
 
 
 class ExtendedResourceClaim(Record):

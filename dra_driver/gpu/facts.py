@@ -55,7 +55,8 @@ class GpuFacts:
     reserved_mib: int
     pci_bus_id: str | None
     nvlink_peers: tuple[str, ...]
-    needs_recovery: bool | None
+    recovery_action: int | None
+    """What the driver asks for, as NVML numbers it: 0 is nothing. None before R570."""
     is_vgpu: bool
     has_cgroup_limits: bool
     """The driver has the calls for them. Only a trial shows whether they work."""

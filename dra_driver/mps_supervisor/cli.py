@@ -13,6 +13,8 @@ from dra_driver.gpu.driver_root import DriverRoot
 from dra_driver.mps_supervisor.server import Server
 from dra_driver.mps_supervisor.supervisor import Supervisor
 
+_FAULT_SECONDS = 5
+
 
 def _shm_size(text: str) -> str:
     return text if re.fullmatch(r"[1-9][0-9]?%", text) else str(memory_bytes(text))
@@ -32,7 +34,8 @@ async def _serve(flags: argparse.Namespace) -> None:
     registry = prometheus_client.REGISTRY
     app = http.status_app(alive=lambda: None, ready=server.problem, registry=registry)
     try:
-        async with http.serving(app, flags.http_address):
+        async with http.serving(app, flags.http_address), anyio.create_task_group() as tasks:
+            tasks.start_soon(service.Ticker(supervisor.look_for_faults, _FAULT_SECONDS).run)
             await service.Ticker(keep_up, 0.5).run()
     finally:
         with anyio.CancelScope(shield=True):

@@ -63,6 +63,9 @@ class SupervisorClient:
     async def terminate(self, key: str, pids: Sequence[int]) -> None:
         await self._ask(Request(action="terminate", key=key, pids=tuple(pids)), 12)
 
+    async def recover(self, key: str) -> None:
+        await self._ask(Request(action="recover", key=key), 35)
+
     async def stop(self, key: str) -> None:
         try:
             await self._ask(Request(action="stop", key=key), 35)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from dra_driver.api.model import quoted
 from dra_driver.errors import NodeError
 from dra_driver.mps_supervisor.folders import Folders, die_with_parent
 from dra_driver.mps_supervisor.protocol import DaemonSpec
@@ -19,6 +20,9 @@ CONTROL = "nvidia-cuda-mps-control"
 _ANSWER_SECONDS = 5.0
 _START_SECONDS = 20.0
 _SERVER_SECONDS = 10.0
+# A tenant can put its own socket in the daemon's place, so answers are not taken on trust.
+_PID = re.compile(r"[0-9]{1,10}")
+_MAX_CLIENTS = 256
 _MIB_PER_UNIT = {"M": 1, "G": 1024}
 
 
@@ -120,7 +124,7 @@ class Daemon:
 
     async def ensure_server(self, *, fresh: bool = False) -> None:
         """Until a server holds the GPU, a client that misses the daemon would run unlimited."""
-        if not fresh and any(map(str.isdigit, await self.ask("get_server_list"))):
+        if not fresh and await self._server():
             return
         try:
             await self._start_server()
@@ -144,10 +148,25 @@ class Daemon:
             await asyncio.sleep(0.1)
             answer = await self.ask("get_server_list")
 
+    async def _server(self) -> str | None:
+        """Its pid. A daemon runs one at a time."""
+        return next(filter(_PID.fullmatch, await self.ask("get_server_list")), None)
+
+    async def faulted_clients(self) -> list[int] | None:
+        """The clients that keep the server in FAULT. None if it is in any other state."""
+        server = await self._server()
+        if not server or "FAULT" not in " ".join(await self.ask(f"get_server_status {server}")):
+            return None
+        clients = await self.ask(f"get_client_list {server}")
+        return [int(line) for line in clients[:_MAX_CLIENTS] if _PID.fullmatch(line)]
+
     async def terminate(self, client_pids: Sequence[int]) -> None:
         """Ends these clients' CUDA contexts, after which a signal to them harms no other client."""
-        for server in filter(str.isdigit, await self.ask("get_server_list")):
-            await self.ask(*(f"terminate_client {server} {pid}" for pid in client_pids))
+        if server := await self._server():
+            answers = await self.ask(*(f"terminate_client {server} {pid}" for pid in client_pids))
+            # Each answer is CUDA's result code.
+            if [answer.strip() for answer in answers] != ["0"] * len(client_pids):
+                raise NodeError(f"terminate_client answered {quoted(' '.join(answers))}, and not 0")
 
     async def stop(self, *, politely: bool = True) -> None:
         if self._process is None:

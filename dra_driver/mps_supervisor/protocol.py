@@ -26,17 +26,26 @@ class DaemonSpec(Record):
 
 class Request(Record):
     version: Literal[1] = 1
-    action: Literal["ensure", "stop", "status", "terminate"]
+    action: Literal["ensure", "stop", "status", "terminate", "recover"]
+    """`recover` restarts a daemon, if its server is still in FAULT."""
     spec: DaemonSpec | None = None
     key: str | None = Field(None, pattern=KEY_PATTERN)
     pids: tuple[int, ...] = ()
     """The clients to terminate."""
 
 
+class Fault(Record):
+    """The server is in FAULT, and takes no new client until those that it has have all exited."""
+
+    since: float
+    client_pids: tuple[int, ...] = ()
+
+
 class DaemonStatus(Record):
     restarts: int = 0
     started_at: float | None = None
     problem: str | None = None
+    fault: Fault | None = None
 
 
 class Reply(Record):

@@ -16,7 +16,7 @@ from dra_driver.gpu import device_numbers
 from dra_driver.gpu.driver_root import DriverRoot
 from dra_driver.mps_supervisor.daemon import CONTROL, Daemon, multi_user_flag
 from dra_driver.mps_supervisor.folders import Folders
-from dra_driver.mps_supervisor.protocol import DaemonSpec, DaemonStatus, Reply, Request
+from dra_driver.mps_supervisor.protocol import DaemonSpec, DaemonStatus, Fault, Reply, Request
 
 log = structlog.get_logger()
 
@@ -32,6 +32,7 @@ class _Entry:
     failed_checks: int = 0
     daemon: Daemon | None = None
     problem: str | None = None
+    fault: Fault | None = None
     failed_at: float = field(default=float("-inf"))
 
 
@@ -57,6 +58,8 @@ class Supervisor:
             elif request.action == "stop" and request.key:
                 async with self._locks[request.key]:
                     await self._stop(request.key)
+            elif request.action == "recover" and request.key:
+                await self._recover(request.key)
             elif request.action == "terminate":
                 entry = self._entries.get(request.key or "")
                 if entry and entry.daemon:
@@ -70,7 +73,10 @@ class Supervisor:
     def _status(self) -> Reply:
         daemons = {
             key: DaemonStatus(
-                restarts=entry.restarts, started_at=entry.started_at, problem=entry.problem
+                restarts=entry.restarts,
+                started_at=entry.started_at,
+                problem=entry.problem,
+                fault=entry.fault,
             )
             for key, entry in self._entries.items()
         }
@@ -88,6 +94,9 @@ class Supervisor:
                 await self._start(entry, "its settings have changed")
             elif entry.daemon and entry.daemon.running:
                 await self._check(entry, entry.daemon)
+                await self._look_for_fault(entry)
+                if entry.fault:
+                    raise TransientError("the MPS server is in FAULT, and takes no new client")
             else:
                 await self._start(entry, "it is not running")
 
@@ -104,7 +113,34 @@ class Supervisor:
             await self._start(entry, str(error))
         entry.failed_checks = 0
 
+    async def look_for_faults(self) -> None:
+        await asyncio.gather(*map(self._look_for_fault, list(self._entries.values())))
+
+    async def _look_for_fault(self, entry: _Entry) -> None:
+        """A daemon that does not answer says nothing, so the last word stands."""
+        daemon = entry.daemon
+        if daemon is None or not daemon.running:
+            return
+        try:
+            pids = await daemon.faulted_clients()
+        except NodeError:
+            return
+        if entry.daemon is not daemon:
+            return  # it was restarted while we asked
+        if (pids is None) != (entry.fault is None):
+            log.warning("a server's state changed", key=entry.spec.key, in_fault=pids is not None)
+        since = entry.fault.since if entry.fault else time.time()
+        entry.fault = None if pids is None else Fault(since=since, client_pids=tuple(pids))
+
+    async def _recover(self, key: str) -> None:
+        async with self._locks[key]:
+            if entry := self._entries.get(key):
+                await self._look_for_fault(entry)
+                if entry.fault:
+                    await self._start(entry, "its server has stayed in FAULT")
+
     async def _start(self, entry: _Entry, reason: str) -> None:
+        entry.fault = None
         if entry.daemon:
             log.warning("restarting a daemon", key=entry.spec.key, reason=reason)
             await entry.daemon.stop(politely=False)

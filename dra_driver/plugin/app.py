@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import secrets
 import time
 from typing import Any
 
@@ -10,7 +11,7 @@ import structlog
 from aiohttp import web
 
 from dra_driver import http, service
-from dra_driver.api import names
+from dra_driver.api import healing, names
 from dra_driver.api.inventory import Inventory
 from dra_driver.api.objects import KubeObject, Metadata
 from dra_driver.errors import TransientError
@@ -20,7 +21,7 @@ from dra_driver.kube.client import Client
 from dra_driver.kube.errors import KubeError
 from dra_driver.kube.events import Recorder
 from dra_driver.kube.informer import Informer
-from dra_driver.plugin import checks, metrics, mps_watch, server
+from dra_driver.plugin import checks, metrics, mps_endings, mps_watch, server
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
@@ -28,9 +29,11 @@ from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.health_monitor import HealthMonitor
 from dra_driver.plugin.limit_checks import LimitChecks
 from dra_driver.plugin.limiter import Limiter
+from dra_driver.plugin.mps_faults import MpsFaults
 from dra_driver.plugin.mps_watch import MpsWatch
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.node_strategy import NodeStrategy
+from dra_driver.plugin.overruns import Overruns
 from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
@@ -65,7 +68,11 @@ class Plugin:
         self._monitor = HealthMonitor(host, discovery, node_pods, flags.harmless_xids)
         self._meter = UsageMeter(host, node_pods, lambda: self._monitor.inventory, self._republish)
         self._limiter = Limiter(host, node_pods, self._inventory, self._look_again)
-        self._mps_watch = MpsWatch(host, node_pods)
+        self._mps_faults = MpsFaults(host, node_pods, flags.heal_after_seconds, self._republish)
+        self._mps_watch = MpsWatch(host, node_pods, self._mps_faults)
+        self._mps_endings = mps_endings.MpsEndings(host, node_pods, lambda: self._meter.processes)
+        self._overruns = Overruns(node_pods, flags.context_margin_mib, self._republish)
+        self._usage_token = secrets.token_urlsafe(32)
         preparer = Preparer(host, self._specs, self._inventory)
         reader = ClaimReader(
             node,
@@ -137,7 +144,8 @@ class Plugin:
             self._monitor.clear_faults(token)
 
     def _status(self) -> Inventory:
-        inventory, failures = self._limit_checks.annotate(self._inventory()), self._retrier.failures
+        inventory = self._mps_faults.annotate(self._limit_checks.annotate(self._inventory()))
+        failures = self._retrier.failures
         waited = time.monotonic() - self._created_at > _REGISTRATION_SECONDS
         registered = self._services.registered or not waited
         failed = checks.failed_checks(
@@ -148,12 +156,15 @@ class Plugin:
             "prepare_failures": tuple(failures[uid] for uid in sorted(failures)),
             "failed_checks": (*failed, *(self._strategy.failed_checks() if self._strategy else ())),
             "usage_path": self._flags.usage_path,
+            "usage_token": self._usage_token,
+            "pod_faults": (*self._mps_faults.pod_faults, *self._overruns.pod_faults),
         }
         if self._strategy:
             status["strategy"] = self._strategy.choose(stored.status.strategy if stored else None)
         if self._host.checkpoint.refusal:
             status |= {"problem": self._host.checkpoint.refusal, "gpus": ()}
-        return inventory.model_copy(update=status)
+        inventory = inventory.model_copy(update=status)
+        return inventory.model_copy(update={"summary": healing.summary(inventory)})
 
     def _not_ready(self) -> str | None:
         if not self._services.registered:
@@ -171,7 +182,13 @@ class Plugin:
             (f"{socket} has been removed" for socket in sockets if not socket.exists()), None
         )
 
-    async def _usage(self, _: web.Request) -> web.Response:
+    async def _measure(self) -> None:
+        await self._meter.measure()
+        self._overruns.judge(self._inventory().gpus, self._meter.processes, time.time())
+
+    async def _usage(self, request: web.Request) -> web.Response:
+        remedy = "this needs the token in the node's GpuNode; upgrade the kubectl plugins"
+        http.require_token(request.query.get("token", ""), self._usage_token, remedy)
         await self._meter.measure()
         return web.json_response(self._meter.usage.model_dump(mode="json", by_alias=True))
 
@@ -180,9 +197,9 @@ class Plugin:
         checkpoint, stored = self._host.checkpoint, self._publisher.stored
         published = stored.status if stored else Inventory()
         self._discovery.known = {gpu.uuid: gpu for gpu in published.gpus}
-        self._monitor.withdrawn_since = {
-            gpu.uuid: gpu.problem_since for gpu in published.gpus if gpu.problem_since
-        }
+        self._monitor.judged = {gpu.uuid: gpu for gpu in published.gpus}
+        self._overruns.remember(published)
+        self._usage_token = published.usage_token or self._usage_token
         if checkpoint.damage:
             log.warning("rebuilding the checkpoint", cause=checkpoint.damage)
             node = KubeObject(
@@ -202,7 +219,10 @@ class Plugin:
         collector = metrics.NodeCollector(self._flags.node_name, self._inventory, self._meter)
         metrics.REGISTRY.register(collector)
         app = http.status_app(
-            alive=self._not_alive, ready=self._not_ready, registry=metrics.REGISTRY
+            alive=self._not_alive,
+            ready=self._not_ready,
+            registry=metrics.REGISTRY,
+            token_file=self._flags.metrics_token_file,
         )
         app.add_routes([web.get("/usage", self._usage)])
         informers: list[Informer[Any]] = [
@@ -225,7 +245,8 @@ class Plugin:
             tasks.start_soon(self._monitor.ticker.run)
             await self._monitor.scanned.wait()
             self._follow_administrator()
-            await self._meter.measure()  # so that no GPU is ever published as emptier than it is
+            await self._measure()  # so that no GPU is ever published as emptier than it is
+            await self._mps_watch.check()  # nor as open to MPS while its server is shut
             if self._strategy:
                 self._strategy.nodes.subscribe(self._publisher.ticker.poke)
                 tasks.start_soon(Ticker(self._strategy.probe, _PROBE_SECONDS).run)
@@ -241,6 +262,7 @@ class Plugin:
                 self._claim_collector.repairs,
                 Ticker(self._limit_checks.check, _LIMIT_CHECK_SECONDS),
                 Ticker(self._mps_watch.check, mps_watch.CHECK_SECONDS),
-                Ticker(self._meter.measure, _MEASURE_SECONDS),
+                Ticker(self._mps_endings.check, mps_endings.CHECK_SECONDS),
+                Ticker(self._measure, _MEASURE_SECONDS),
             ):
                 tasks.start_soon(ticker.run)

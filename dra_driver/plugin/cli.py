@@ -15,6 +15,7 @@ from pathlib import Path
 import anyio
 
 from dra_driver import service
+from dra_driver.api import healing
 from dra_driver.checkpoint import FILE_NAME, Checkpoint
 from dra_driver.files import read_or_none
 from dra_driver.gpu.cgpu_module import CgpuModule
@@ -24,7 +25,7 @@ from dra_driver.gpu.nvml import Nvml
 from dra_driver.kube.client import connect
 from dra_driver.kube.errors import KubeError
 from dra_driver.mps_supervisor.client import SupervisorClient
-from dra_driver.plugin import app, handover, limit_offer, selftest, server
+from dra_driver.plugin import app, handover, limit_offer, overruns, selftest, server
 from dra_driver.plugin.discovery import CgpuChoices, Discovery
 from dra_driver.sharing.setup import Host
 
@@ -57,6 +58,18 @@ def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     add("--hard-limits", type=service.boolean, default=True, help="where the driver has them")
     add("--harmless-xids", type=_numbers, default=HARMLESS_XIDS, help="Xids that withdraw no GPU")
+    add(
+        "--heal-after-seconds",
+        type=service.seconds_or_never,
+        default=healing.EVICT_AFTER_SECONDS,
+        help="as the controller has it; a faulted MPS server is restarted a minute later",
+    )
+    add(
+        "--context-margin-mib",
+        type=int,
+        default=overruns.CONTEXT_MARGIN_MIB,
+        help="what each process may use beyond its pod's share",
+    )
     add("--usage-path", help="the API path at which kubectl reaches this plugin's /usage")
     service.add_policy_flags(parser)
     flags = parser.parse_args(arguments)

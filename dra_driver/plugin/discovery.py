@@ -4,7 +4,7 @@ import asyncio
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_driver.api import devices
@@ -69,7 +69,7 @@ class Discovery:
         self._misses: Counter[str] = Counter()
         self.known: dict[str, Gpu] = {}
         """Every GPU seen so far, since one that is lost cannot even tell its UUID."""
-        self.needs_recovery: dict[str, bool | None] = {}
+        self.recovery_actions: dict[str, int | None] = {}
         """Has an entry for each GPU that answered the last time."""
         self.lost: set[str] = set()
         """The GPUs that the driver has given up. One that is merely silent is not among them."""
@@ -86,7 +86,7 @@ class Discovery:
         try:
             system = await host.nvml.read(library.system)
         except NodeError as error:
-            self.needs_recovery, self.lost = {}, set()
+            self.recovery_actions, self.lost = {}, set()
             return Inventory(problem=str(error), mps=await self.mps())
         before = host.checkpoint.state.changes
         answers = await asyncio.gather(*map(self._describe, range(system.gpu_count)))
@@ -100,7 +100,7 @@ class Discovery:
             self.known[facts.uuid] = self._gpu(
                 facts, before.get(facts.uuid, Changes()), links, hard
             )
-        self.needs_recovery = {facts.uuid: facts.needs_recovery for facts in found}
+        self.recovery_actions = {facts.uuid: facts.recovery_action for facts in found}
         self._forget_replaced()
         self._withdraw_missing(errors)
         # The handles of a GPU that was lost stay dead after its repair.
@@ -132,7 +132,7 @@ class Discovery:
 
     def _withdraw_missing(self, errors: Mapping[int, NodeError]) -> None:
         """A GPU that is only slow keeps its last description for a few scans."""
-        missing = [gpu for uuid, gpu in self.known.items() if uuid not in self.needs_recovery]
+        missing = [gpu for uuid, gpu in self.known.items() if uuid not in self.recovery_actions]
         self._misses = Counter({gpu.uuid: self._misses[gpu.uuid] + 1 for gpu in missing})
         self.lost = set()
         for gpu in missing:
@@ -144,17 +144,25 @@ class Discovery:
             problem = f"it does not answer ({error})" if error else "NVML no longer lists it"
             self.known[gpu.uuid] = _with_problem(gpu, problem)
 
-    def forget_absent(self) -> None:
-        """Drops the GPUs that an administrator has declared gone for good."""
-        if self.needs_recovery:
-            self.known = {u: gpu for u, gpu in self.known.items() if u in self.needs_recovery}
+    def is_gone(self, gpu: Gpu) -> bool:
+        """Whether it is lost, or has been silent for too long, perhaps since before our restart."""
+        if gpu.uuid in self.recovery_actions:
+            return False
+        is_silent = self._misses[gpu.uuid] >= _MISSES_BEFORE_WITHDRAWAL
+        return gpu.uuid in self.lost or is_silent or gpu.dead_since is not None
+
+    def forget_absent(self, uuids: Iterable[str]) -> None:
+        """Drops those of these GPUs that do not answer. An administrator has declared them gone."""
+        if self.recovery_actions:
+            for uuid in set(uuids) - self.recovery_actions.keys():
+                self.known.pop(uuid, None)
 
     def _forget_replaced(self) -> None:
-        slots = {self.known[uuid].pci_bus_id for uuid in self.needs_recovery}
+        slots = {self.known[uuid].pci_bus_id for uuid in self.recovery_actions}
         self.known = {
             uuid: gpu
             for uuid, gpu in self.known.items()
-            if uuid in self.needs_recovery or gpu.pci_bus_id not in slots
+            if uuid in self.recovery_actions or gpu.pci_bus_id not in slots
         }
 
     def _problem(self, facts: GpuFacts) -> str | None:

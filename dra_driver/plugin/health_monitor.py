@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import anyio
 import structlog
 
-from dra_driver.api.inventory import Gpu, InstanceFault, Inventory
+from dra_driver.api.inventory import Gpu, InstanceFault, Inventory, Mig
 from dra_driver.api.share import MigPlacement
 from dra_driver.checkpoint import Faults
 from dra_driver.errors import NodeError
@@ -46,8 +46,11 @@ class HealthMonitor:
         self._node_pods = node_pods
         self._harmless_xids = harmless_xids
         self._uvm = uvm.Loader(host)
-        self.withdrawn_since: dict[str, datetime] = {}
-        """By UUID. A plugin that restarts fills it from what it had published."""
+        self.judged: dict[str, Gpu] = {}
+        """The last verdicts, by UUID, which say since when a GPU is withdrawn or dead.
+
+        A plugin that restarts fills it from what it had published.
+        """
         self.inventory = Inventory(problem="the plugin is starting")
         self.scanned = asyncio.Event()
         self.scanned_at = time.monotonic()
@@ -55,12 +58,17 @@ class HealthMonitor:
         self.listeners: list[Callable[[], None]] = []
 
     def clear_faults(self, token: str) -> None:
-        checkpoint = self._host.checkpoint
-        if token != checkpoint.state.faults.cleared_by and self.scanned.is_set():
-            checkpoint.note_faults(**dict(Faults(cleared_by=token)))
-            self._host.mps_failures.clear()
-            self._discovery.forget_absent()
-            self.ticker.poke()
+        """`token` is any word, and then the UUIDs of the GPUs. With none, it is for the whole node."""
+        checkpoint, named = self._host.checkpoint, token.split()[1:]
+        if token == checkpoint.state.faults.cleared_by or not self.scanned.is_set():
+            return
+        kept = checkpoint.state.faults.without(named) if named else Faults()
+        checkpoint.note_faults(**dict(kept) | {"cleared_by": token})
+        uuids = named or list(self._discovery.known)
+        for uuid in uuids:
+            self._host.mps_failures.pop(uuid, None)
+        self._discovery.forget_absent(uuids)
+        self.ticker.poke()
 
     def set_maintenance(self, wanted: bool) -> None:
         if wanted != self._host.nvml.in_maintenance:
@@ -79,7 +87,7 @@ class HealthMonitor:
             log.info("inventory changed", gpus=len(inventory.gpus), problem=inventory.problem)
             for listener in self.listeners:
                 listener()
-        watching = (nvml.read(device.watch_xids, uuid) for uuid in self._discovery.needs_recovery)
+        watching = (nvml.read(device.watch_xids, uuid) for uuid in self._discovery.recovery_actions)
         await asyncio.gather(*watching, return_exceptions=True)
 
     async def _let_go(self) -> Inventory:
@@ -111,51 +119,63 @@ class HealthMonitor:
 
     def _age_faults(self) -> None:
         """A GPU that is merely silent says nothing of a repair, so its fault stays as it is."""
-        checkpoint, answers = self._host.checkpoint, self._discovery.needs_recovery
+        checkpoint, answers = self._host.checkpoint, self._discovery.recovery_actions
         kept = {}
         for key, fault in checkpoint.state.faults.xids.items():
             uuid = health.gpu_of(key)
             lost = uuid in self._discovery.lost
             aged: XidFault | None = fault
             if lost or uuid in answers:
-                aged = fault.after(lost=lost, needs_recovery=answers.get(uuid), now=time.time())
+                aged = fault.after(lost=lost, recovery_action=answers.get(uuid), now=time.time())
             if aged:
                 kept[key] = aged
         checkpoint.note_faults(xids=kept)
 
     def _judged(self, gpu: Gpu) -> Gpu:
-        faults = self._host.checkpoint.state.faults.xids
-        problem, fault = gpu.problem, faults.get(gpu.uuid)
+        before = self.judged.get(gpu.uuid, gpu)
+        fault = self._host.checkpoint.state.faults.xids.get(gpu.uuid)
+        action, problem = self._discovery.recovery_actions.get(gpu.uuid), gpu.problem
         if fault:
             problem = f"it raised Xid {fault.xid}"
-        elif self._discovery.needs_recovery.get(gpu.uuid):
+        elif action:
             problem = "the driver asks for its recovery"
         elif gpu.mig:
-            closed = {
-                f.instance: f
-                for k, f in faults.items()
-                if f.instance and health.gpu_of(k) == gpu.uuid
-            }
-            noted = tuple(
-                InstanceFault(
-                    profile=place.profile, start=place.start, xid=f.xid, since=_moment(f.at)
-                )
-                for place, f in closed.items()
+            gpu = self._with_instance_faults(gpu, gpu.mig)
+        xid = fault.xid if fault else None
+        is_dead = self._discovery.is_gone(gpu) or health.is_fatal(xid, action)
+        began = _moment(fault.at if fault else time.time())
+        verdict = {
+            "problem": problem,
+            "problem_since": (before.problem_since or began) if problem else None,
+            "dead_since": (before.dead_since or _moment(time.time())) if is_dead else None,
+        }
+        self.judged[gpu.uuid] = gpu.model_copy(update=verdict)
+        return self.judged[gpu.uuid]
+
+    def _with_instance_faults(self, gpu: Gpu, state: Mig) -> Gpu:
+        faults = self._host.checkpoint.state.faults.xids
+        closed = {
+            fault.instance: fault
+            for key, fault in faults.items()
+            if fault.instance and health.gpu_of(key) == gpu.uuid
+        }
+        noted = tuple(
+            InstanceFault(
+                profile=place.profile,
+                start=place.start,
+                xid=fault.xid,
+                since=_moment(fault.at),
+                dead_since=_moment(fault.at) if health.is_fatal(fault.xid) else None,
             )
-            gpu = gpu.model_copy(update={"mig": gpu.mig.closing(closed), "instance_faults": noted})
-        if problem is None:
-            self.withdrawn_since.pop(gpu.uuid, None)
-            return gpu
-        since = self.withdrawn_since.setdefault(
-            gpu.uuid, _moment(fault.at if fault else time.time())
+            for place, fault in closed.items()
         )
-        return gpu.model_copy(update={"problem": problem, "problem_since": since})
+        return gpu.model_copy(update={"mig": state.closing(closed), "instance_faults": noted})
 
     async def watch_xids(self) -> None:
         await self.scanned.wait()
         while True:
             started, xid = time.monotonic(), None
-            if self._discovery.needs_recovery:
+            if self._discovery.recovery_actions:
                 with contextlib.suppress(NodeError):
                     xid = await self._host.nvml.read(device.next_xid, _XID_WAIT_MS)
             if xid:
@@ -183,7 +203,10 @@ class HealthMonitor:
             self._node_pods.warn_on(uuid, "GpuUnhealthy", message, instance)
         checkpoint = self._host.checkpoint
         fault = XidFault(xid=xid.number, at=time.time(), instance=instance)
-        checkpoint.note_faults(
-            xids={health.fault_key(uuid, instance): fault, **checkpoint.state.faults.xids}
-        )
+        key, known = health.fault_key(uuid, instance), checkpoint.state.faults.xids
+        # The first Xid is the telling one, unless a worse one follows it.
+        if key not in known or (
+            health.is_fatal(xid.number) and not health.is_fatal(known[key].xid)
+        ):
+            checkpoint.note_faults(xids=known | {key: fault})
         self.ticker.poke()

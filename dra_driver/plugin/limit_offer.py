@@ -81,7 +81,7 @@ class LimitOffer:
             return None
         if self._failed_under != (set_up, faults.cleared_by):
             self._failure, self._failed_under = None, (set_up, faults.cleared_by)
-        usable = [g.uuid for g in node.gpus if not (g.needs_recovery or (g.mig and g.mig.enabled))]
+        usable = [g.uuid for g in node.gpus if not (g.recovery_action or (g.mig and g.mig.enabled))]
         if not usable:
             return "they cannot be tried until a healthy GPU is out of MIG mode"
         if self._failure is None or self._failure.is_due(time.monotonic()):

@@ -3,16 +3,27 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from dra_driver.api.grant import Grant
 from dra_driver.api.pod import Pod
-from dra_driver.api.share import MigPlacement
+from dra_driver.api.share import MigPlacement, Strategy
 from dra_driver.checkpoint import Checkpoint, PreparedClaim
 from dra_driver.files import read_or_none
 from dra_driver.kube.events import Recorder
 from dra_driver.kube.informer import Store
+from dra_driver.sharing import mps
 
 _POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
+
+
+class MpsUser(NamedTuple):
+    """A pod with one of its MPS grants. It need not have a process on the GPU."""
+
+    pod: Pod
+    claim: PreparedClaim
+    grant: Grant
+    daemon_key: str
 
 
 class NodePods:
@@ -37,6 +48,11 @@ class NodePods:
             for key in pod.used_claim_keys():
                 if claim := claims.get(key):
                     yield from ((pod, claim, grant) for grant in claim.grants)
+
+    def mps_users(self) -> Iterator[MpsUser]:
+        for pod, claim, grant in self.holdings():
+            if grant.share.strategy is Strategy.MPS:
+                yield MpsUser(pod, claim, grant, mps.daemon_key(claim.groups()[grant.group]))
 
     def warn_on(
         self, gpu_uuid: str, reason: str, message: str, instance: MigPlacement | None = None

@@ -2,10 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dra_driver.api.usage import History, PodUsage
+from dra_driver.gpu.facts import Process
 from dra_driver.gpu_seconds import GpuSeconds, Labels
 
 # One measurement says nothing of a longer time, as when the GPU has not answered in between.
@@ -33,6 +34,8 @@ class Sample:
     def gpus_at(self, percent: int) -> float:
         """A share can compute more than it holds while its neighbours rest, which does not count."""
         return min(self.part, self.cap * percent / 100)
+
+    processes: Sequence[Process] = ()
 
 
 @dataclass

@@ -27,6 +27,8 @@ from dra_driver.sharing.setup import Host
 
 _STEP_MIB = 128
 _Held = tuple[PreparedClaim, Grant]
+Measured = Mapping[tuple[str, str], Sequence[Process]]
+"""The processes of each pod on each GPU, by the UID of the one and the UUID of the other."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class UsageMeter:
         self._changed = changed
         self._unowned: dict[str, _Unowned] = {}
         self.usage = UsageReport()
+        self.processes: Measured = {}
         self.history = UsageHistory()
 
     def annotate(self, inventory: Inventory) -> Inventory:
@@ -93,10 +96,11 @@ class UsageMeter:
 
     async def measure(self) -> None:
         measured = await asyncio.gather(*map(self._measure, self._inventory().gpus))
-        self.history.add(
-            {(uid, gpu.uuid): sample for gpu, pods in measured for uid, sample in pods.items()},
-            time.time(),
-        )
+        samples = {
+            (uid, gpu.uuid): sample for gpu, pods in measured for uid, sample in pods.items()
+        }
+        self.history.add(samples, time.time())
+        self.processes = {key: sample.processes for key, sample in samples.items()}
         reports = []
         for gpu, pods in measured:
             usages = (
@@ -109,7 +113,7 @@ class UsageMeter:
     async def _measure(self, gpu: Gpu) -> tuple[GpuUsage, dict[str, Sample]]:
         """The GPU's own figures, and those of its pods by their UIDs."""
         state, processes = self._host.checkpoint.state, None
-        if not gpu.problem:
+        if not gpu.dead_since:
             with contextlib.suppress(NodeError):
                 processes = await self._host.nvml.read(device.processes, gpu.uuid)
         holders: dict[str, tuple[Pod, list[_Held]]] = {}
@@ -159,6 +163,7 @@ class UsageMeter:
                 self._of_pod(pod, gpu, held, processes.get(uid), busy.get(uid)),
                 gpu.product_name,
                 parts[uid],
+                processes=processes.get(uid, ()),
                 cap=min(1, caps[uid] or 1),
                 at_most_percent=busy[uid].at_most_percent if uid in busy else None,
             )
@@ -185,11 +190,7 @@ class UsageMeter:
         busy: Busy | None,
     ) -> PodUsage:
         """`own` is None if the pod's processes are not known."""
-        limits = [
-            grant.share.memory_mib
-            and claim.container_mib(grant) * max(1, pod.clients_of(claim.key, grant.request))
-            for claim, grant in held
-        ]
+        limits = [grant.share.memory_mib and claim.pod_mib(pod, grant) for claim, grant in held]
         usage = PodUsage(
             namespace=pod.metadata.namespace,
             name=pod.metadata.name,

@@ -18,7 +18,9 @@ from .nvml import Refused, is_busy
 from .state import Json
 
 INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE, NO_DEVICE, NOT_FOUND = 1, 2, 46, 100, 500
+MPS_SERVER_NOT_READY = 807
 _ERROR_NAMES = {
+    MPS_SERVER_NOT_READY: b"CUDA_ERROR_MPS_SERVER_NOT_READY",
     INVALID_VALUE: b"CUDA_ERROR_INVALID_VALUE",
     OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY",
     DEVICE_UNAVAILABLE: b"CUDA_ERROR_DEVICE_UNAVAILABLE",
@@ -163,6 +165,8 @@ class Library:
         return address
 
     def Init(self, flags: int) -> None:
+        if self._daemon and self._daemon["status"] == "FAULT":
+            raise Refused(MPS_SERVER_NOT_READY)
         if not self._visible:
             raise Refused(NO_DEVICE)
 

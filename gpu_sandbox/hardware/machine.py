@@ -9,14 +9,21 @@ from pathlib import Path
 from . import cgroups, driver_files, nvml
 from . import state as store
 from .models import HOPPER, MODELS, parse_gpus
+from .mps_daemon import is_mps_client
 from .state import Json
 
 DRIVER_VERSION = "570.86.15"
 CGROUP_BACKEND = "dmem"
 _CGPU_INSTANCES = 20
 _FIRST_PID = 3_000_000
-_APPLICATION_XIDS = (8, 13, 31, 43, 45, 68, 94, 109)
-_HEALTHY = {"lost": False, "hangs": False, "needs_recovery": False, "mig_stuck": False}
+# The recovery action that the driver asks for after an Xid, as NVML numbers them. After those for
+# which NVIDIA's catalogue says to ignore them or to restart the application, it asks for none.
+_RESET, _REBOOT, _DRAIN_P2P, _DRAIN_AND_RESET = 1, 2, 3, 4
+_RECOVERY_ACTIONS = dict.fromkeys((46, 48, 62, 64, 95, 110, 119, 120, 136, 140, 143), _RESET)
+_RECOVERY_ACTIONS |= dict.fromkeys((155, 156, 158), _RESET)
+_RECOVERY_ACTIONS |= {79: _REBOOT, 74: _DRAIN_P2P, 63: _DRAIN_AND_RESET}
+_HEALTHY = {"lost": False, "hangs": False, "recovery_action": 0, "mig_stuck": False}
+_HEALTHY |= {"mps_terminate_fails": False}
 _HEALTHY |= {"mps_server_exits": False, "mps_delay_seconds": False, "lookup_seconds": False}
 
 
@@ -145,7 +152,8 @@ class Machine:
 
     def raise_xid(self, index: int, xid: int, instance_id: int | None = None) -> None:
         with self.changing_gpu(index) as gpu:
-            gpu["needs_recovery"] |= xid not in _APPLICATION_XIDS and instance_id is None
+            if instance_id is None and gpu["recovery_action"] not in (_RESET, _REBOOT):
+                gpu["recovery_action"] = _RECOVERY_ACTIONS.get(xid, gpu["recovery_action"])
         with store.changing(self.folder) as state:
             state["xids"].append({"minor": gpu["minor"], "xid": xid, "instance": instance_id})
 
@@ -223,6 +231,22 @@ class Machine:
             process = {"pid": pid, "mib": mib, "busy": busy_percent, "stray": pod_uid is None}
             gpu["processes"].append(process | details)
         return pid
+
+    def end_process(self, pid: int) -> None:
+        with store.changing(self.folder) as state:
+            for gpu in state["gpus"]:
+                gpu["processes"] = [p for p in gpu["processes"] if p["pid"] != pid]
+        shutil.rmtree(self.proc_root / str(pid))
+
+    def fault_mps_server(self, index: int) -> None:
+        """A client's bad address. The server stays in FAULT until each present client has ended."""
+        with self.changing_gpu(index) as gpu:
+            servers = [p for p in gpu["processes"] if "daemon" in p and nvml.is_alive(p)]
+            clients = [p["pid"] for p in gpu["processes"] if is_mps_client(p)]
+            if not servers or not clients:
+                raise ValueError(f"GPU {index} has no MPS server with a client")
+            servers[0]["affected"] = clients
+        self.raise_xid(index, 31)
 
     def mps_daemon_pids(self) -> list[int]:
         servers = (p for gpu in self.gpus() for p in gpu["processes"] if "daemon" in p)

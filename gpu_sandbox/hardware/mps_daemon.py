@@ -11,6 +11,13 @@ from pathlib import Path
 
 from . import state as store
 from .driver_files import multi_user_flag
+from .nvml import is_alive
+
+_SUCCESS, _UNKNOWN_ERROR = 0, 999
+
+
+def is_mps_client(process: store.Json) -> bool:
+    return "daemon" not in process and not process.get("stray") and is_alive(process)
 
 
 class Daemon:
@@ -37,21 +44,30 @@ class Daemon:
                 mib = self._limits_mib.get(device, 0)
                 amount = f"{mib // 1024}G" if mib >= 1024 else f"{mib}M"
                 return f"{amount}\n" if mib else ""
+            case words:
+                return self._answer_about_server(words)
+
+    def _answer_about_server(self, words: list[str]) -> str:
+        match words:
             case ["start_server", "-uid", _]:
                 return self._start_server()
             case ["get_server_list"]:
                 return f"{self._server}\n" if self._server else ""
             case ["get_server_status", pid]:
-                return "ACTIVE\n" if pid == str(self._server) else f"Server {pid} not found\n"
+                is_ours = pid == str(self._server)
+                return f"{self._status()}\n" if is_ours else f"Server {pid} not found\n"
+            case ["get_client_list", server] if server == str(self._server):
+                return "".join(f"{p['pid']}\n" for p in self._processes() if is_mps_client(p))
             case ["terminate_client", server, pid] if server == str(self._server):
                 return self._terminate(int(pid))
             case ["simulated_client"]:
                 # The simulated libcuda asks this, in place of the real ones' private protocol.
                 ceiling = {"percent": self._percent, "limits_mib": self._limits_mib}
+                ceiling["status"] = self._status()
                 return json.dumps({"devices": self._devices, **ceiling}) + "\n"
             case ["quit"]:
                 sys.exit(0)
-            case words:
+            case _:
                 return f'Unknown command "{words[0]}"\n' if words else ""
 
     def _start_server(self) -> str:
@@ -78,11 +94,24 @@ class Daemon:
                     gpu["processes"].append(server | {"daemon": os.getpid()})
         return ""
 
+    def _processes(self) -> list[store.Json]:
+        gpus = filter(self._device_on, store.read(self._machine)["gpus"])
+        return [process for gpu in gpus for process in gpu["processes"]]
+
+    def _status(self) -> str:
+        processes = self._processes()
+        server = next((p for p in processes if p["pid"] == self._server), {})
+        clients = {p["pid"] for p in processes if is_mps_client(p)}
+        return "FAULT" if clients & set(server.get("affected", ())) else "ACTIVE"
+
     def _terminate(self, pid: int) -> str:
+        """It answers with CUDA's result code."""
         with store.changing(self._machine) as state:
             for gpu in filter(self._device_on, state["gpus"]):
+                if gpu["mps_terminate_fails"]:
+                    return f"{_UNKNOWN_ERROR}\n"
                 gpu["processes"] = [p for p in gpu["processes"] if p["pid"] != pid]
-        return "0\n"
+        return f"{_SUCCESS}\n"
 
     def _device_on(self, gpu: store.Json) -> str | None:
         uuids = [i["uuid"] for i in gpu["instances"]] if gpu["mig"] else [gpu["uuid"]]

@@ -103,7 +103,7 @@ class _OnGpu:
         _fill(out, domain=0, bus=0xF0 + self.gpu["minor"] // 4, device=0)
 
     def DeviceGetFieldValues(self, count: Any, values: Any) -> None:
-        values._obj[0].value.uiVal = int(self.gpu["needs_recovery"])
+        values._obj[0].value.uiVal = int(self.gpu["recovery_action"])
 
     def DeviceGetComputeMode(self, out: Any) -> None:
         _fill(out, value=self.gpu["compute_mode"])

@@ -25,7 +25,7 @@ def _find(state: store.Json, name: str) -> store.Json:
 def _reset(machine: Path, gpu: store.Json) -> None:
     if is_busy(gpu) or store.nvml_clients(machine):
         sys.exit(f"{gpu['uuid']}: In use by another client")
-    gpu |= {"lost": False, "hangs": False, "needs_recovery": False, "instances": []}
+    gpu |= {"lost": False, "hangs": False, "recovery_action": 0, "instances": []}
     gpu["mig"] = gpu["mig_pending"]
 
 

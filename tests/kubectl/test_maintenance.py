@@ -24,6 +24,9 @@ def test_the_end_of_a_maintenance_leaves_all_other_cordons_and_their_notes(api):
     assert "a/2 stays cordoned, apart from the maintenance: fan" in api.gpu("uncordon", "a")
     assert cordons(api) == {2: "fan", 3: "found a burn"}
     assert api.get("gpunodes", "a")["spec"].keys() == {"cordonedGpus", "cordonReasons"}
+    api.gpu("uncordon", "a/2", "--clear-faults")
+    asked = api.get("gpunodes", "a")["metadata"]["annotations"][f"{make.GROUP}/clear-faults"]
+    assert asked.split()[1:] == [api.inventory("a")["gpus"][2]["uuid"]]
     api.gpu("uncordon", "a")
     assert cordons(api) == {}
 

@@ -64,6 +64,9 @@ def history():
             lines += counter(
                 f"{name}_gpu_seconds_total", labels | jobs[0], gpus, since, until, until
             )
+    # The T4 then lies dead for twelve hours, with that share still on it.
+    labels = {"team": "vision", "namespace": "vision-prod", "model": T4, **jobs[0]}
+    lines += counter("lost_gpu_seconds_total", labels, 0.25, 14 * HOUR, 26 * HOUR, 30 * HOUR)
     return "\n".join([*lines, "# EOF", ""])
 
 
@@ -116,11 +119,11 @@ def test_the_table_adds_up_across_a_failover_and_leaves_unknown_use_unknown(repo
     done = report("--by=team, Model", "--price=h100=3.50", "--price=0.5")
     assert [" ".join(line.split()) for line in done.stdout.splitlines()] == [
         "GPU-hours from 2026-03-01T00:00:00Z to 2026-03-03T00:00:00Z",
-        "TEAM MODEL HELD USED IDLE UNMEASURED COST IDLE COST",
-        "(no budget) =cmd|' /C calc'!A0\\x1b[2J 2.00 ? ? 2.00 1.00 ?",
-        "vision H100 80GB 48.00 28.80 19.20 0.00 168.00 67.20",
-        "vision T4 1.00 ? ? 1.00 0.50 ?",
-        "Total 51.00 28.80 19.20 3.00 169.50 67.20",
+        "TEAM MODEL HELD USED IDLE UNMEASURED COST IDLE COST LOST",
+        "(no budget) =cmd|' /C calc'!A0\\x1b[2J 2.00 ? ? 2.00 1.00 ? 0.00",
+        "vision H100 80GB 48.00 28.80 19.20 0.00 168.00 67.20 0.00",
+        "vision T4 1.00 ? ? 1.00 0.50 ? 3.00",
+        "Total 51.00 28.80 19.20 3.00 169.50 67.20 3.00",
     ]
     assert done.stderr == ""
 
@@ -142,10 +145,19 @@ def test_time_that_no_counter_covers_is_named_and_not_made_up(report):
 def test_csv_has_no_formula_no_total_and_empty_cells_for_the_unknown(report):
     done = report("-o", "csv", "--by=model", "--price=nvidia-tesla-t4=2", "--price=b200=9")
     assert list(csv.reader(done.stdout.splitlines())) == [
-        ["model", "heldHours", "usedHours", "idleHours", "unmeasuredHours", "cost", "idleCost"],
-        ["'=cmd|' /C calc'!A0\\x1b[2J", "2.000000", "", "", "2.000000", "", ""],
-        [H100, "48.000000", "28.800000", "19.200000", "0.000000", "", ""],
-        [T4, "1.000000", "", "", "1.000000", "2.000000", ""],
+        [
+            "model",
+            "heldHours",
+            "usedHours",
+            "idleHours",
+            "unmeasuredHours",
+            "cost",
+            "idleCost",
+            "lostHours",
+        ],
+        ["'=cmd|' /C calc'!A0\\x1b[2J", "2.000000", "", "", "2.000000", "", "", "0.000000"],
+        [H100, "48.000000", "28.800000", "19.200000", "0.000000", "", "", "0.000000"],
+        [T4, "1.000000", "", "", "1.000000", "2.000000", "", "3.000000"],
     ]
     assert "no GPU of the report is a 'b200'" in done.stderr
     assert f"{H100} has no price" in done.stderr

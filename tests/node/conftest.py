@@ -89,11 +89,12 @@ class Node:
         self.monitor = HealthMonitor(self.host, self.discovery, self.node_pods, HARMLESS_XIDS)
         await self.scan()
 
-    def add_pod(self, name, claim_name, *, uid=None, container_id="", **metadata):
+    def add_pod(self, name, claim_name, *, uid=None, container_id="", status=None, **metadata):
         """A running pod that names this claim."""
         pod = make.pod(name, claims=[claim_name], nodeName="node-0")
         pod["metadata"] |= {"namespace": "team", "uid": uid or str(uuid.uuid4()), **metadata}
-        status = {"name": "main", "containerID": f"test://{container_id}", "state": {"running": {}}}
+        running = {"containerID": f"test://{container_id}", "state": {"running": {}}}
+        status = {"name": "main", **running, **(status or {})}
         pod = Pod.model_validate(pod | {"status": {"containerStatuses": [status]}})
         self.pods.items[pod.key] = pod
         return pod

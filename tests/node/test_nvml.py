@@ -139,3 +139,36 @@ async def test_a_gpu_returns_ten_quiet_minutes_after_an_xid(node, minutes, probl
     fault = XidFault(xid=48, at=time.time() - 60 * minutes)
     node.host.checkpoint.note_faults(xids={node.inventory.gpus[0].uuid: fault})
     assert await problems(node) == [problem]
+
+
+@pytest.mark.parametrize("can_tell", [True, False], ids=["R570", "before R570"])
+async def test_a_gpu_is_dead_only_after_an_xid_that_running_work_does_not_survive(node, can_tell):
+    stories = [(79,), (119,), (48,), (63,), (92,), (74,), (63, 79)]
+    await node.boot(f"t4:{len(stories)}", mps=False)
+    await node.monitor.scan()
+    for index, xids in enumerate(stories):
+        if not can_tell:
+            node.machine.fail_call(index, "nvmlDeviceGetFieldValues", nvml.NOT_SUPPORTED)
+        for xid in xids:
+            node.machine.raise_xid(index, xid)
+    watching = asyncio.create_task(node.monitor.watch_xids())
+    async with asyncio.timeout(60):
+        while await problems(node) != [f"it raised Xid {xids[-1]}" for xids in stories]:
+            await asyncio.sleep(0.02)
+    watching.cancel()
+    gpus = node.monitor.inventory.gpus
+    dead = [xids for xids, gpu in zip(stories, gpus, strict=True) if gpu.dead_since]
+    assert dead == [(79,), (119,), (48,), (63, 79)]
+
+
+async def test_faults_are_cleared_only_for_the_gpu_that_is_named(node):
+    await node.boot("t4:2", mps=False)
+    uuids = [gpu.uuid for gpu in node.inventory.gpus]
+    xids = dict.fromkeys(uuids, XidFault(xid=79, at=time.time()))
+    node.host.checkpoint.note_faults(xids=xids, cgpu="the node's own")
+    await node.monitor.scan()
+    node.monitor.clear_faults(f"1 {uuids[0]}")
+    assert await problems(node) == [None, "it raised Xid 79"]
+    assert node.host.checkpoint.state.faults.cgpu == "the node's own"
+    node.monitor.clear_faults("2")
+    assert (await problems(node), node.host.checkpoint.state.faults.cgpu) == ([None, None], None)

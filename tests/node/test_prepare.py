@@ -122,7 +122,7 @@ async def test_a_mode_switch_that_stays_pending_is_undone_and_not_tried_again(no
     node.machine.repair(0)
     await node.monitor.scan()
     assert not node.monitor.inventory.gpus[0].mig.switchable
-    node.monitor.clear_faults("by an administrator")
+    node.monitor.clear_faults("1")
     await node.scan()
     await node.preparer.unprepare("uid")
     assert await node.prepare("again", node.claim(make.mig("1g.10gb")))

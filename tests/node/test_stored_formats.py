@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dra_driver import checkpoint
+from dra_driver.api import budget
 from dra_driver.api.grant import UnreadableGrantError, read_grants
 from dra_driver.api.inventory import GpuNode
 from dra_driver.api.objects import Claim
@@ -58,6 +59,23 @@ def test_each_version_of_the_grants_opens_whole(version, count):
 def test_a_version_1_gpu_node_opens_whole():
     stored = json.loads((FIXTURES / "gpunode-v1.json").read_text())
     assert holds(GpuNode.model_validate(stored).to_json(), stored)
+
+
+def test_a_v1alpha1_budget_opens_whole():
+    stored = json.loads((FIXTURES / "gpubudget-v1alpha1.json").read_text())
+    spec = budget.read_spec(stored["spec"], "the sample")
+    assert dict(spec.limit) == {
+        "memory": 400 * 2**30,
+        "gpus": {"nvidia-h100-80gb": 4.5 * budget.PARTS_PER_GPU},
+    }
+    assert (spec.namespaces, spec.guaranteed.memory) == (("vision", "vision-dev"), 80 * 2**30)
+    assert (spec.weight, spec.min_runtime) == (2, 600)
+    assert holds(budget.BudgetStatus.model_validate(stored["status"]).to_json(), stored["status"])
+
+
+def test_a_v1alpha1_standing_opens_whole():
+    stored = json.loads((FIXTURES / "gpustanding-v1alpha1.json").read_text())
+    assert holds(budget.GpuStanding.model_validate(stored).status.to_json(), stored["status"])
 
 
 @pytest.mark.parametrize("change", [{"version": 3}, {"bandwidthLimit": 5}])

@@ -153,7 +153,7 @@ def test_a_series_that_was_dropped_comes_back_as_another():
 async def test_a_fault_keeps_its_time_across_scans_and_restarts(node):
     await node.boot("t4", mps=False)
     node.host.checkpoint.note_faults(xids={node.inventory.gpus[0].uuid: XidFault(xid=79, at=86400)})
-    node.machine.set(0, needs_recovery=True)
+    node.machine.set(0, recovery_action=2)
     await node.restart()
     for _ in range(2):
         await node.monitor.scan()

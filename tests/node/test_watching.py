@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-from datetime import UTC, datetime, timedelta
 
 from dra_driver.api import devices
 from dra_driver.api.grant import allocation_for
@@ -12,6 +11,7 @@ from dra_driver.api.policy import Policy
 from dra_driver.errors import TransientError
 from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
+from dra_driver.plugin.mps_faults import MpsFaults
 from dra_driver.plugin.mps_watch import MpsWatch
 from dra_driver.plugin.slices import ForScheduler, slice_specs
 from dra_driver.plugin.usage_meter import UsageMeter
@@ -81,7 +81,9 @@ async def test_an_old_restart_is_not_reported_as_new(node, monkeypatch):
     await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
     node.add_pod("pod", "claim", container_id="a")
     await restart_daemon(node)
-    watch = MpsWatch(node.host, node.node_pods)
+    watch = MpsWatch(
+        node.host, node.node_pods, MpsFaults(node.host, node.node_pods, 120, lambda: None)
+    )
     await watch.check()
     with monkeypatch.context() as patch:
         patch.setattr(node.host.supervisor, "status", no_answer)
@@ -91,19 +93,6 @@ async def test_an_old_restart_is_not_reported_as_new(node, monkeypatch):
     await restart_daemon(node)
     await watch.check()
     assert node.events.reasons() == [("pod", "MpsRestarted")]
-
-
-async def test_clients_are_terminated_through_the_daemon_just_before_the_kubelet_kills_them(node):
-    await node.boot("l4:1")
-    await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
-    pids = {}
-    for name, seconds in {"staying": None, "leaving": 600, "about-to-be-killed": 3}.items():
-        kill_at = seconds and datetime.now(UTC) + timedelta(seconds=seconds)
-        pod = node.add_pod(name, "claim", deletionTimestamp=kill_at)
-        pids[name] = node.machine.add_process(0, 100, pod.metadata.uid)
-    await MpsWatch(node.host, node.node_pods).check()
-    left = {process.pid for process in await node.processes(0)}
-    assert [name for name, pid in pids.items() if pid in left] == ["staying", "leaving"]
 
 
 async def test_a_rebuild_keeps_a_claim_that_it_cannot_read_and_says_so(node):

@@ -9,7 +9,7 @@ def program(name):
     return programs.debian("prometheus-debian", ["prometheus", "promtool"]) / "usr/bin" / name
 
 
-def command(folder, address, targets=()):
+def command(folder, address, targets=(), rules=()):
     job = {
         "job_name": "gpu",
         "scrape_interval": "500ms",
@@ -17,7 +17,9 @@ def command(folder, address, targets=()):
         "authorization": {"credentials": driver.METRICS_TOKEN},
         "static_configs": [{"targets": list(targets)}],
     }
-    (folder / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    config = {"scrape_configs": [job], "rule_files": list(map(str, rules))}
+    config["global"] = {"evaluation_interval": "1s"}
+    (folder / "prometheus.yml").write_text(json.dumps(config))
     return [
         program("prometheus"),
         f"--config.file={folder}/prometheus.yml",

@@ -39,7 +39,7 @@ def describe(index: int) -> GpuFacts:
         reserved_mib=-(-getattr(memory, "reserved", 0) // MIB),
         pci_bus_id=_bus_id(pci) if pci else None,
         nvlink_peers=tuple(sorted(set(_nvlink_peers(gpu)))),
-        needs_recovery=_needs_recovery(gpu),
+        recovery_action=_recovery_action(gpu),
         is_vgpu=virtualization == nv.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
         has_cgroup_limits=cgroup_limits.are_in_library(),
         mig=mig.state(uuid),
@@ -60,9 +60,9 @@ def _nvlink_peers(gpu: Any) -> Iterator[str]:
             yield _bus_id(pci)
 
 
-def _needs_recovery(gpu: Any) -> bool | None:
+def _recovery_action(gpu: Any) -> int | None:
     fields = optional(nv.nvmlDeviceGetFieldValues, gpu, [nv.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
-    return None if fields is None or fields[0].nvmlReturn else bool(fields[0].value.uiVal)
+    return None if fields is None or fields[0].nvmlReturn else int(fields[0].value.uiVal)
 
 
 def minor(uuid: str) -> int | None:
