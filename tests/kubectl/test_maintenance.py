@@ -9,7 +9,7 @@ from tests.support.hardware import add_node
 
 
 def cordons(api):
-    gpus = json.loads(api.gpu("list", "-o=json"))["gpus"]
+    gpus = json.loads(api.gpu("list", "-o=json"))["items"]
     return {gpu["index"]: gpu["cordonReason"] for gpu in gpus if gpu["cordoned"]}
 
 
