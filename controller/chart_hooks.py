@@ -57,7 +57,10 @@ async def _not_serving(client: Client, flags: argparse.Namespace) -> str | None:
 async def _webhook_unreached(client: Client, flags: argparse.Namespace) -> str | None:
     """Sends a mistake as a dry run. The API server lets it pass if it cannot reach the webhook."""
     parameters = {"apiVersion": names.API_VERSION, "kind": "NoSuchParameters"}
-    devices = {"config": [{"opaque": {"driver": names.DRIVER, "parameters": parameters}}]}
+    devices = {
+        "requests": [{"name": "gpu", "exactly": {"deviceClassName": names.GPU_CLASS}}],
+        "config": [{"opaque": {"driver": names.DRIVER, "parameters": parameters}}],
+    }
     template = {
         "apiVersion": resources.TEMPLATES.api_version,
         "kind": "ResourceClaimTemplate",

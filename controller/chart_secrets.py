@@ -6,7 +6,7 @@ drift. Every replica does this work, and a write loses the race if its input was
 
 import base64
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -30,6 +30,17 @@ def _encoded(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
+async def _succeeds(step: Awaitable[object]) -> bool:
+    try:
+        await step
+    except ConflictError:
+        return False  # another replica was first
+    except KubeError as error:
+        log.warning("a Secret of the chart was not checked", error=str(error))
+        return False
+    return True
+
+
 class ChartSecrets:
     """`release` is what the names of the chart's objects begin with."""
 
@@ -44,23 +55,12 @@ class ChartSecrets:
 
     async def fill(self) -> None:
         """Returns once this replica has a certificate to serve, which the API server trusts."""
-        while not await self._try_to_keep():
+        while not await _succeeds(self._keep_certificate()):
             await anyio.sleep(1)
 
     async def keep(self) -> None:
-        await self._try_to_keep()
-
-    async def _try_to_keep(self) -> bool:
-        try:
-            if self._certificate_secret:
-                await self._keep_certificate()
-            await self._update(f"{self._release}-metrics", _with_token)
-        except ConflictError:
-            return False  # another replica was first
-        except KubeError as error:
-            log.warning("the chart's Secrets were not checked", error=str(error))
-            return False
-        return True
+        await _succeeds(self._keep_certificate())
+        await _succeeds(self._update(f"{self._release}-metrics", _with_token))
 
     async def _update(
         self, name: str, change: Callable[[Mapping[str, str]], dict[str, str]]
@@ -78,6 +78,8 @@ class ChartSecrets:
         return wanted
 
     async def _keep_certificate(self) -> None:
+        if not self._certificate_secret:
+            return
         service = f"{self._release}-webhook"
         # Read before the Secret, so that a slow replica cannot put an older bundle back.
         configurations = {

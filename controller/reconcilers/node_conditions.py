@@ -61,9 +61,10 @@ class NodeConditions:
         condition = wanted(gpu_node, is_paused=handle.dead_gpus.is_paused)
         if stored and (stored.status, stored.message) == (condition.status, condition.message):
             return
-        fields = condition.to_json()
+        now = timestamp(handle.clock.wall())
+        fields = condition.to_json() | {"lastHeartbeatTime": now}
         if stored is None or stored.status != condition.status:
-            fields["lastTransitionTime"] = timestamp(handle.clock.wall())
+            fields["lastTransitionTime"] = now
         body = {"status": {"conditions": [fields]}}
         handle.watches.nodes.refresh(
             await self._client.patch(

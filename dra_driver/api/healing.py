@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import NamedTuple
 
+from dra_driver.api.devices import gpu_name_of
 from dra_driver.api.grant import Grant
 from dra_driver.api.inventory import Gpu, Inventory
 from dra_driver.api.share import MigPlacement, Role
@@ -52,10 +53,10 @@ def dead_gpus(inventory: Inventory) -> list[str]:
 
 
 def troubles_of(pod_uid: str, grants: Iterable[Grant], inventory: Inventory) -> list[Trouble]:
-    gpus = {gpu.uuid: gpu for gpu in inventory.gpus}
+    gpus = {gpu.name: gpu for gpu in inventory.gpus}
     # Admin access is for those who look after a GPU, dead or not.
-    used = (grant for grant in grants if grant.share.role is Role.USE and grant.gpu_uuid in gpus)
-    deaths = (death_of(gpus[grant.gpu_uuid], grant.share.mig) for grant in used)
+    used = ((gpu_name_of(g.device), g.share) for g in grants if g.share.role is Role.USE)
+    deaths = (death_of(gpus[name], share.mig) for name, share in used if name in gpus)
     faults = (fault for fault in inventory.pod_faults if fault.pod_uid == pod_uid)
     return sorted([*filter(None, deaths), *(Trouble(f.since, f.reason, f.message) for f in faults)])
 

@@ -32,7 +32,12 @@ async def _serve(flags: argparse.Namespace) -> None:
         await supervisor.revive()
 
     registry = prometheus_client.REGISTRY
-    app = http.status_app(alive=lambda: None, ready=server.problem, registry=registry)
+    app = http.status_app(
+        alive=lambda: None,
+        ready=server.problem,
+        registry=registry,
+        token_file=flags.metrics_token_file,
+    )
     try:
         async with http.serving(app, flags.http_address), anyio.create_task_group() as tasks:
             tasks.start_soon(service.Ticker(supervisor.look_for_faults, _FAULT_SECONDS).run)

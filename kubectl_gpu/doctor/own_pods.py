@@ -12,7 +12,7 @@ from kubectl_gpu import usage
 from kubectl_gpu.doctor.finding import Finding
 from kubectl_gpu.session import FORBIDDEN, Session
 
-WEBHOOK, USAGE, UPGRADE = CHECKS = ("webhook", "usage", "upgrade")
+WEBHOOK, USAGE, ROOM = CHECKS = ("webhook", "usage", "room for plugins")
 _PLUGIN = ("app.kubernetes.io/component", "plugin")
 
 
@@ -59,15 +59,15 @@ async def _usage(session: Session, gpu_nodes: Sequence[GpuNode]) -> list[Finding
     return []
 
 
-def _upgrade(pod: Pod) -> Finding | None:
+def _waits(pod: Pod) -> Finding | None:
     if names.OUTDATED_LABEL in pod.metadata.labels:
         problem = "the MPS pod is outdated, and is replaced once no claim uses it"
         fix = "to hurry that, run `kubectl gpu drain NODE`, and then `kubectl gpu uncordon NODE`"
-        return Finding(UPGRADE, problem, fix, pod.spec.node_name, fatal=False)
+        return Finding("MPS", problem, fix, pod.spec.node_name, fatal=False)
     scheduled = pod.condition("PodScheduled")
     if _PLUGIN in pod.metadata.labels.items() and scheduled and scheduled.status == "False":
         problem = f"the plugin pod {pod.metadata.name} has no room, and preempts nothing"
-        return Finding(UPGRADE, problem, "end a pod on its node, or lower plugin.resources")
+        return Finding(ROOM, problem, "end a pod on its node, or lower plugin.resources")
     return None
 
 
@@ -77,5 +77,5 @@ async def examine(session: Session, namespace: str, gpu_nodes: Sequence[GpuNode]
     return [
         *await _webhook(session, namespace),
         *await _usage(session, gpu_nodes),
-        *filter(None, map(_upgrade, pods)),
+        *filter(None, map(_waits, pods)),
     ]

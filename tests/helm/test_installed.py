@@ -98,7 +98,7 @@ def test_helm_test_passes(cluster):
     done = helm(cluster, "test", "--logs")
     assert (done.returncode, "4 GPUs on 1 nodes" in done.stdout) == (0, True), done
     assert "the API server reaches the webhook" in done.stdout
-    assert not {"webhook", "usage", "upgrade"} & findings(cluster).keys()
+    assert not {"webhook", "usage", "MPS", "room for plugins"} & findings(cluster).keys()
 
 
 def test_the_chart_has_the_quota_without_which_this_server_refuses_critical_pods(cluster):
@@ -393,11 +393,11 @@ def test_a_change_to_the_mps_pod_ends_at_once_and_waits_for_its_clients(cluster)
     words = ("--reuse-values", "--set=mps.shmSize=2Gi", "--wait", "--timeout=90s")
     done = helm(cluster, "upgrade", sources.CHART, *words)
     assert done.returncode == 0, done.stderr
-    assert findings(cluster)["upgrade"]["node"] == "node-1"
+    assert findings(cluster)["MPS"]["node"] == "node-1"
     assert (shm_sizes(), cluster.machine().mps_daemon_pids()) == (["--shm-size=50%"], daemons)
     cluster.remove("client")
     eventually(lambda: shm_sizes() == ["--shm-size=2Gi"])
-    assert "upgrade" not in findings(cluster)
+    assert "MPS" not in findings(cluster)
     cluster.start("next", make.mps(10))
     cluster.running("next")
     assert str(2 * 2**20) in cluster.shell("next", "df -k /dev/shm")
@@ -550,6 +550,11 @@ def test_slices_stay_and_pods_start_while_an_upgrade_waits_for_its_image(cluster
     cluster.start("after", make.mps(10))
     cluster.running("after")
     assert uids() == before != []
+    # Helm would otherwise find the field in another's hands.
+    was = old["spec"]["containers"][0]["image"]
+    cluster.run(
+        "kubectl", "set", "image", "-n", NAMESPACE, f"daemonset/{PREFIX}-plugin", f"plugin={was}"
+    )
 
 
 def test_removal_stops_while_claims_are_prepared_and_then_goes_through(installed):

@@ -135,14 +135,16 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(c
             "certificate": cluster.get("secrets", f"{DRIVER}-webhook", DRIVER)["data"],
         }
 
-    def used():
-        return cluster.get("gpubudgets", "team").get("status", {}).get("used", {}).get("memory")
+    def uses(memory):
+        status = cluster.get("gpubudgets", "team").get("status", {})
+        assert status.get("used", {}).get("memory") == memory
+        return True
 
     cluster.add_for_test(make.budget("team", [cluster.namespace], "80Gi", "200Gi"))
     for name, spec in SPECS.items():
         cluster.start(name, spec)
     cluster.all_running(len(SPECS))
-    eventually(lambda: used() == "174Gi")
+    eventually(lambda: uses("174Gi"))
     before = untouched()
     assert len(before["daemons"]) == 1
 
@@ -151,7 +153,7 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(c
     assert untouched() == before
     cluster.create(make.asking(make.pod("newer"), "1Gi"))
     cluster.running("newer")
-    eventually(lambda: used() == "175Gi")
+    eventually(lambda: uses("175Gi"))
     cluster.start("past-the-limit")
     cluster.waiting("past-the-limit", "BudgetLimit")
     cluster.remove("past-the-limit")
