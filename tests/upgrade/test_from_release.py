@@ -144,7 +144,9 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(c
     for name, spec in SPECS.items():
         cluster.start(name, spec)
     cluster.all_running(len(SPECS))
-    eventually(lambda: uses("174Gi"))
+    # The whole GPU costs 80Gi, MPS and the seat 40Gi each, and MIG 10Gi. cGPU's real cap is 4130Mi.
+    used_mib = 170 * 1024 + 4130
+    eventually(lambda: uses(f"{used_mib}Mi"))
     before = untouched()
     assert len(before["daemons"]) == 1
 
@@ -153,7 +155,7 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(c
     assert untouched() == before
     cluster.create(make.asking(make.pod("newer"), "1Gi"))
     cluster.running("newer")
-    eventually(lambda: uses("175Gi"))
+    eventually(lambda: uses(f"{used_mib + 1024}Mi"))
     cluster.start("past-the-limit")
     cluster.waiting("past-the-limit", "BudgetLimit")
     cluster.remove("past-the-limit")
