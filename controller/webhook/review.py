@@ -38,7 +38,8 @@ def devices_of(item: Json) -> Json:
     """Of a claim or a template."""
     spec = item.get("spec") or {}
     spec = spec if item.get("kind") == "ResourceClaim" else spec.get("spec") or {}
-    return spec.get("devices") or {}
+    # The API server writes an empty list of requests as null.
+    return {field: value for field, value in (spec.get("devices") or {}).items() if value}
 
 
 def references(claim: Json) -> set[Reference]:

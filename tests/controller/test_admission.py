@@ -94,6 +94,12 @@ def test_bad_parameters_that_got_past_the_webhook_are_reported_on_the_pod(api, s
     bound(api, "good")
 
 
+def test_bad_parameters_are_refused_in_a_claim_with_no_requests_too(api):
+    devices = {"config": make.devices({"sharing": {"strategy": "mps"}})["config"]}
+    with pytest.raises(ApiError, match="did you mean MPS"):
+        api.create(make.claim("empty", devices))
+
+
 def test_a_misspelt_limit_in_a_parameters_object_is_not_pruned_into_no_limit(api):
     add_node(api, "a")
     api.sandbox.stop("controller")
