@@ -98,7 +98,7 @@ async def test_clearing_faults_repeats_the_trial_whatever_its_last_result(node):
     await node.monitor.scan()
     for present in (True, False):
         node.machine.set_fault("cgroup-limit-not-kept", present=present)
-        node.monitor.clear_faults(f"after {present}")
+        node.monitor.clear_faults(f"after-{present}")
         assert ("did not keep" in (await problem(node) or "")) == present
 
 
