@@ -397,7 +397,7 @@ def test_a_change_to_the_mps_pod_ends_at_once_and_waits_for_its_clients(cluster)
     assert (shm_sizes(), cluster.machine().mps_daemon_pids()) == (["--shm-size=50%"], daemons)
     cluster.remove("client")
     eventually(lambda: shm_sizes() == ["--shm-size=2Gi"])
-    assert "MPS" not in findings(cluster)
+    eventually(lambda: "MPS" not in findings(cluster))  # its supervisor has yet to start
     cluster.start("next", make.mps(10))
     cluster.running("next")
     assert str(2 * 2**20) in cluster.shell("next", "df -k /dev/shm")
