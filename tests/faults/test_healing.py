@@ -94,12 +94,15 @@ def test_a_pod_is_evicted_once_its_excess_reaches_into_its_neighbours_memory(clu
     cluster.event(*greedy, "OverBudget")
     assert not cluster.inventory().get("podFaults")
     honest = deploy(cluster, "honest", 1, make.mps(memory="30Gi"))
-    pids.append(cluster.machine().add_process(0, 30 * 1024 + 600, *honest.values()))
+    neighbour = cluster.machine().add_process(0, 30 * 1024 + 600, *honest.values())
     assert "16Gi" in cluster.event(*greedy, "MemoryOverrun")
-    replaced(cluster, "greedy", greedy)
-    assert running(cluster, "honest") == honest
+    cluster.event(*greedy, "Evicted")
+    # Simulated processes outlive their pod, and their memory would keep its replacement out.
     for pid in pids:
         cluster.machine().end_process(pid)
+    replaced(cluster, "greedy", greedy)
+    assert running(cluster, "honest") == honest
+    cluster.machine().end_process(neighbour)
 
 
 def test_with_half_of_several_nodes_gpus_dead_nobody_is_evicted_and_an_alert_fires(tmp_path):
