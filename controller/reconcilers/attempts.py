@@ -58,8 +58,6 @@ class Attempts:
     """The purpose of its hold, if it was admitted into room that evictions had made for it."""
     is_forbidden: bool = False
     """The API server has refused to store its allocation, so room would be made for it in vain."""
-    redone: bool = False
-    """Its claims have been allocated again for lack of a timestamp."""
     release: Release | None = None
     release_pause_seconds: float = 0
     timed_out_on: set[str] = field(default_factory=set)

@@ -3,7 +3,6 @@
 import structlog
 
 from controller.placement import node_filters
-from controller.reconcilers import releases
 from controller.reconcilers.attempts import Attempts
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.scheduler_progress import SchedulerProgress
@@ -19,21 +18,6 @@ from dra_driver.api.reasons import NoFit, Reason
 from dra_driver.pacing import Pacer
 
 log = structlog.get_logger()
-
-
-def _lacking_timestamp(pod: Pod, claims: PodClaims) -> list[Claim]:
-    """The claims that keep kube-scheduler from binding the pod, as it cannot add their timestamp.
-
-    A server without binding conditions drops the field, so its absence alone is no fault.
-    """
-    failure = scheduler_status.failure(pod)
-    if failure is None or failure.reason != "SchedulerError":
-        return []
-    return [
-        claim
-        for claim, _ in claims.held
-        if claim.status.allocation and claim.status.allocation.allocation_timestamp is None
-    ]
 
 
 class Binding:
@@ -81,8 +65,6 @@ class Binding:
             await handle.writes.set_condition(pod, True, "Granted", f"its GPUs are on node {node}")
         if pod.spec.node_name:
             return None
-        if await self._mend_timestamps(pod, claims, attempts):
-            return 0
         if (left := self._progress.seconds_left(pod, attempts, handle.clock.now())) > 0:
             return left
         await self._give_up(pod, node, attempts)
@@ -104,22 +86,6 @@ class Binding:
             overflows = any(node.free.get(name, 0) < 0 for name, _ in needs.resources)
             if overflows or node_filters.too_small(node, needs):
                 cluster.dismiss(pod)
-
-    async def _mend_timestamps(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> bool:
-        """For allocations from before an upgrade. Returns whether it has freed any to redo them."""
-        handle, lacking = self._handle, _lacking_timestamp(pod, claims)
-        unused = [claim for claim in lacking if releases.is_unused(handle, claim)]
-        if unused and not attempts.redone:
-            for claim in unused:
-                await releases.take_back(handle, claim)
-            attempts.redone = True
-            return True
-        for claim in lacking:
-            # One in use cannot be redone. kube-scheduler leaves it alone if the pod is listed.
-            consumers = {consumer.uid for consumer in claim.status.reserved_for}
-            if consumers and pod.metadata.uid not in consumers:
-                await handle.writes.reserve(claim, pod)
-        return False
 
     async def _give_up(self, pod: Pod, node: str, attempts: Attempts) -> None:
         handle, seconds = self._handle, self._release_after_seconds

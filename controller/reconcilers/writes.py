@@ -13,7 +13,7 @@ from dra_driver.api.model import printable
 from dra_driver.api.objects import Claim, Toleration
 from dra_driver.api.pod import Pod
 from dra_driver.clock import Clock
-from dra_driver.kube.client import JSON_PATCH, MERGE, STRATEGIC, Client
+from dra_driver.kube.client import JSON_PATCH, STRATEGIC, Client
 from dra_driver.kube.errors import (
     ConflictError,
     KubeError,
@@ -42,13 +42,9 @@ class Writes:
         self._claims.refresh(claim)
         return claim
 
-    async def _set_status(
-        self, claim: Claim, status: dict[str, Any], content_type: str = MERGE
-    ) -> Claim:
+    async def _set_status(self, claim: Claim, status: dict[str, Any]) -> Claim:
         body = {"metadata": {"resourceVersion": claim.metadata.resource_version}, "status": status}
-        claim = await self._client.patch(
-            CLAIMS, claim.key, body, subresource="status", content_type=content_type
-        )
+        claim = await self._client.patch(CLAIMS, claim.key, body, subresource="status")
         self._claims.refresh(claim)
         return claim
 
@@ -86,10 +82,6 @@ class Writes:
     async def deallocate(self, claim: Claim) -> None:
         status = {"allocation": None, "devices": None, "reservedFor": None}
         await self.drop_finalizer(await self._set_status(claim, status))
-
-    async def reserve(self, claim: Claim, pod: Pod) -> None:
-        consumer = {"resource": "pods", "name": pod.metadata.name, "uid": pod.metadata.uid}
-        await self._set_status(claim, {"reservedFor": [consumer]}, STRATEGIC)
 
     async def drop_finalizer(self, claim: Claim) -> None:
         kept = [name for name in claim.metadata.finalizers if name != names.CLAIM_FINALIZER]

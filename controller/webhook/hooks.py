@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,10 +12,9 @@ from controller.webhook import lookups, pods, review
 from controller.webhook.review import Json
 from dra_driver.api import budget, containers, names, translation
 from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim
 from dra_driver.api.pod import Pod
 from dra_driver.api.policy import Policy
-from dra_driver.api.scheduler_mode import requests, scopes
+from dra_driver.api.scheduler_mode import requests
 from dra_driver.api.share import Strategy
 from dra_driver.api.translation import one_line, templates, updates
 from dra_driver.api.translation.context import Context, Terms
@@ -190,9 +188,6 @@ class Hooks:
                 specs[reference] = found.spec
         classes = await lookups.classes_of_claim(self.client, claim)
         around = requests.ClaimContext(classes, asked.namespace, self.policy)
-        # A claim that an earlier release has rewritten has to come out as it did then.
-        if asked.old and not scopes.is_kept_apart(Claim.model_validate(asked.old)):
-            around = dataclasses.replace(around, namespace="")
         return _patched(review.claim_patch(claim, specs, around))
 
 

@@ -162,7 +162,7 @@ def test_pods_keep_their_gpus_while_a_slow_scheduler_works_through_those_ahead(a
     assert api.metric("gpu_dra_allocations_total") == 80
 
 
-def stage_old_allocation(api, inventory, **status):
+def stage_old_allocation(api, inventory):
     """Leaves the pod `stuck` on a claim that is allocated as the first release did it."""
     api.sandbox.stop("controller")
     claim = make.claim("old", make.devices())
@@ -183,7 +183,7 @@ def stage_old_allocation(api, inventory, **status):
             "--subresource=status",
             "--type=merge",
         ),
-        f"--patch={json.dumps({'status': {'allocation': allocation, **status}})}",
+        f"--patch={json.dumps({'status': {'allocation': allocation}})}",
     )
     api.create(make.pod("stuck", claims=["old"]))
     eventually(
@@ -192,20 +192,8 @@ def stage_old_allocation(api, inventory, **status):
     api.sandbox.start("controller")
 
 
-def test_an_unreserved_allocation_that_has_no_timestamp_is_redone(api):
-    inventory = add_node(api, "node-0", "t4:1")
-    stage_old_allocation(api, inventory)
+def test_an_allocation_that_the_scheduler_cannot_reserve_is_released_and_made_again(api):
+    api.set_controller(QUICKLY)
+    stage_old_allocation(api, add_node(api, "node-0", "t4:1"))
     bound(api, "stuck")
     assert allocated(api)[0]["allocationTimestamp"]
-    assert "Released" not in api.events("stuck")
-
-
-def test_a_claim_in_use_that_has_no_timestamp_takes_further_pods(api):
-    inventory = add_node(api, "node-0", "t4:1")
-    first = api.create(make.pod("first", nodeName="node-0"))["metadata"]
-    consumers = [{"resource": "pods", "name": "first", "uid": first["uid"]}]
-    stage_old_allocation(api, inventory, reservedFor=consumers)
-    bound(api, "stuck")
-    status = api.get("resourceclaims", "old")["status"]
-    assert "allocationTimestamp" not in status["allocation"]
-    assert {consumer["name"] for consumer in status["reservedFor"]} == {"first", "stuck"}

@@ -32,16 +32,8 @@ def selector(namespace: str, scope: Scope) -> str:
     return own if scope == "Namespace" else f"{own} || {cel_text.attribute_is(_SCOPE, 'Cluster')}"
 
 
-def _selects(claim: Claim, scope: Scope) -> bool:
-    wanted = selector(claim.metadata.namespace, scope)
-    selectors = (s for exact in claim.options().values() for s in exact.selectors)
-    return any(s.cel and s.cel.expression == wanted for s in selectors)
-
-
 def closes_a_gpu(claim: Claim) -> bool:
     """Whether the claim is for a share that other namespaces may not join."""
-    return _selects(claim, "Namespace")
-
-
-def is_kept_apart(claim: Claim) -> bool:
-    return closes_a_gpu(claim) or _selects(claim, "Cluster")
+    wanted = selector(claim.metadata.namespace, "Namespace")
+    selectors = (s for exact in claim.options().values() for s in exact.selectors)
+    return any(s.cel and s.cel.expression == wanted for s in selectors)
