@@ -152,7 +152,9 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         closing.add_argument(
             "--reason", type=_reason, metavar="TEXT", help="a note that `list` and the console show"
         )
-    drain.add_argument("--force", action="store_true", help="also evict pods that have no owner")
+    drain.add_argument(
+        "--force", action="store_true", help="also evict pods that nothing would recreate"
+    )
     drain.add_argument(
         "--maintenance",
         action="store_true",

@@ -154,9 +154,8 @@ async def drain(session: Session) -> int:
     views = await _set_cordon(session, True)
     while True:
         pods = await _pods_on(session)
-        if (
-            bare := [pod.key for pod in pods if not pod.metadata.owner_references]
-        ) and not flags.force:
+        bare = [pod.key for pod in pods if not pod.would_be_recreated]
+        if bare and not flags.force:
             raise InputError(
                 f"nothing would recreate {', '.join(bare)}; pass --force to evict them all the same"
             )

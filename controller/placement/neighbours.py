@@ -75,7 +75,7 @@ class PlacedPod:
 
 
 def _movable(pod: Pod) -> bool | None:
-    if not pod.spec.resource_claims or pod.metadata.owner is None:
+    if not pod.spec.resource_claims or not pod.would_be_recreated:
         return False
     text = pod.metadata.annotations.get(names.MOVABLE)
     return None if text is None else text.strip().lower() == "true"

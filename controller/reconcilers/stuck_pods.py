@@ -122,10 +122,12 @@ class StuckPods:
         return _REMINDER_SECONDS[due] - age if due < len(_REMINDER_SECONDS) else None
 
     async def _replace(self, pod: Pod, cause: str) -> float | None:
-        if pod.metadata.owner_references:
+        if pod.would_be_recreated:
             return await self._evict(pod, cause)
         self._events.warn(
-            pod, "CannotStart", f"{cause}; it has no owner, so delete it and create it again"
+            pod,
+            "CannotStart",
+            f"{cause}; nothing would recreate it, so delete it and create it again",
         )
         return None
 

@@ -26,7 +26,7 @@ def _departure(
     if after_seconds is None:
         return Departure(trouble, "it is not evicted, as health.evictAfterSeconds is null")
     # A pod in others' memory harms them by staying. The rest only suffer themselves.
-    if pod.metadata.owner is None and trouble.reason != healing.MEMORY_OVERRUN:
+    if not pod.would_be_recreated and trouble.reason != healing.MEMORY_OVERRUN:
         return Departure(trouble, "nothing would recreate it, so delete it and create it again")
     if trouble.reason == healing.GPU_DEAD:
         if believed_since is None:

@@ -226,6 +226,11 @@ class Pod(KubeObject):
         return any(gate.name == names.SCHEDULING_GATE for gate in self.spec.scheduling_gates)
 
     @property
+    def would_be_recreated(self) -> bool:
+        """Whether a controller replaces it. Its other owners only have it deleted with them."""
+        return self.metadata.owner is not None
+
+    @property
     def other_gates(self) -> list[str]:
         return [g.name for g in self.spec.scheduling_gates if g.name != names.SCHEDULING_GATE]
 

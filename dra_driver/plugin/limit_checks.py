@@ -186,7 +186,7 @@ class LimitChecks:
         return unconfined, cooperative
 
     def _turned_away(self) -> set[str]:
-        """Pods that can never start here. Those with an owner are evicted, to start elsewhere."""
+        """Pods that can never start here. Those that would be recreated are evicted."""
         claims = self._host.checkpoint.state.claims
         refused = {claims[uid].key for uid in self._limiter.refused_claims if uid in claims}
         return {
@@ -194,5 +194,5 @@ class LimitChecks:
             for pod, claim, grant in self._node_pods.holdings()
             if claim.key in refused
             and grant.share.hard_limit == "Required"
-            and pod.metadata.owner_references
+            and pod.would_be_recreated
         }

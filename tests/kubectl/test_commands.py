@@ -283,7 +283,7 @@ def test_why_tells_of_a_failed_prepare(api):
         "since": "2020-01-01T00:00:00Z",
     }
     api.patch("gpunodes", "a/status", {"status": {"prepareFailures": [failure]}})
-    assert "it has no owner" in api.event("it", "CannotStart")
+    assert "nothing would recreate it" in api.event("it", "CannotStart")
     answer = json.loads(api.gpu("why", "it", "-n", api.namespace, "-o", "json"))
     assert (answer["reason"], answer["details"]) == ("PrepareFailed", [r"no \x1b[2J node"])
 

@@ -48,6 +48,21 @@ def test_a_pod_under_two_disruption_budgets_is_named_and_the_others_are_evicted(
     assert f"pod {api.namespace}/free evicted" in said
 
 
+def test_only_a_forced_drain_evicts_a_pod_that_is_owned_just_for_garbage_collection(api):
+    add_node(api, "a", "t4:1")
+    launcher = api.create(make.pod("launcher"))
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": "launcher"}
+    api.start("worker")
+    owners = [owner | {"uid": launcher["metadata"]["uid"]}]
+    api.patch("pods", "worker", {"metadata": {"ownerReferences": owners}})
+    eventually(lambda: api.get("pods", "worker")["spec"].get("nodeName"))
+    done = api.attempt("kubectl", "gpu", "drain", "a", "--timeout=1s")
+    assert f"nothing would recreate {api.namespace}/worker" in " ".join(done.stderr.split())
+    assert "deletionTimestamp" not in api.get("pods", "worker")["metadata"]
+    done = api.attempt("kubectl", "gpu", "drain", "a", "--force", "--timeout=1s")
+    assert f"pod {api.namespace}/worker evicted" in done.stdout
+
+
 def test_the_controller_may_change_nothing_of_a_nodes_status_but_its_own_condition(api):
     def refusal(change):
         path = "/api/v1/nodes/a/status?dryRun=All"

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import uuid
 
 import pytest
 
@@ -45,6 +44,7 @@ class Runtime:
         return self.limit_checks.annotate(await self.node.scan()).hard_limits
 
 
+NOT_STARTED = {"state": {"waiting": {}}}
 on_both_backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
@@ -149,8 +149,7 @@ async def test_a_limit_that_is_not_kept_stops_the_container_and_withdraws_hard_l
     claim = node.claim(make.sliced("4Gi"))
     edits = await node.prepare("uid", claim)
     node.machine.set_fault("cgroup-limit-not-kept")
-    owner = {"kind": "ReplicaSet", "name": "web", "uid": str(uuid.uuid4())}
-    pod = node.add_pod("pod", "claim", ownerReferences=[owner])
+    pod = node.add_pod("pod", "claim", status=NOT_STARTED, ownerReferences=[make.owner()])
     with pytest.raises(PluginError, match="did not keep a memory limit of 4Gi"):
         await runtime.start("a", edits)
     ((_, reason, message),) = node.events
@@ -160,6 +159,18 @@ async def test_a_limit_that_is_not_kept_stops_the_container_and_withdraws_hard_l
     assert not node.inventory.gpus[0].hard_limits
     with pytest.raises(NodeError, match="requires a hard limit, and this node has none now"):
         await node.prepare("uid", claim)
+
+
+@pytest.mark.parametrize("owners", [[], [make.owner(controller=False)]])
+async def test_a_pod_that_cannot_get_its_limit_stays_if_nothing_would_recreate_it(
+    node, runtime, owners
+):
+    edits = await node.prepare("uid", node.claim(make.sliced("4Gi")))
+    node.machine.set_fault("cgroup-limit-not-kept")
+    node.add_pod("pod", "claim", status=NOT_STARTED, ownerReferences=owners)
+    with pytest.raises(PluginError, match="did not keep a memory limit of 4Gi"):
+        await runtime.start("a", edits)
+    assert (await runtime.audit()).unconfined_pods == ()
 
 
 async def test_a_share_that_only_prefers_the_limit_goes_on_under_mps_and_says_so(node, runtime):

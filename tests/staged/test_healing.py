@@ -77,6 +77,19 @@ def test_owned_pods_leave_a_dead_gpu_after_two_minutes_even_across_a_failover(li
     assert (health(life, "notebook")["status"], of_node(life, "a")["status"]) == ("True", "False")
 
 
+def test_a_pod_that_is_owned_just_for_garbage_collection_stays_on_a_dead_gpu(life):
+    start(life)
+    life.add("worker", owned=False)
+    (pod,) = life.pods("worker").values()
+    owners = {"ownerReferences": [make.owner(controller=False)]}
+    life.api.patch("pods", f"team/{pod['metadata']['name']}", {"metadata": owners})
+    life.run()
+    kill(life, "a", 0)
+    life.run(300)
+    assert life.evicted == []
+    assert "nothing would recreate it" in life.events("worker")["GpuDead"]
+
+
 def test_nobody_leaves_a_gpu_that_is_only_withdrawn_or_that_returns_in_time(life):
     start(life)
     life.add("work", replicas=2)

@@ -8,7 +8,8 @@ from dra_driver.kube.errors import DisruptionBudgetError
 from tests.support import make
 from tests.support.memory_api import START
 
-OWNED = {"metadata": {"ownerReferences": [{"kind": "ReplicaSet", "name": "r", "uid": "r"}]}}
+OWNED = {"metadata": {"ownerReferences": [make.owner()]}}
+ONLY_COLLECTED = {"metadata": {"ownerReferences": [make.owner(controller=False)]}}
 
 
 def test_a_pod_whose_scheduler_is_absent_keeps_its_gpu_for_half_a_minute(stage):
@@ -49,12 +50,14 @@ def test_a_toleration_that_runs_out_while_the_pod_waits_admits_it_no_longer(stag
     assert (stage.node_of("patient"), stage.reason("patient")) == (None, "DeviceTaint")
 
 
-@pytest.mark.parametrize("owned", [False, True])
-def test_a_pod_that_is_bound_away_from_its_gpus_is_replaced_if_it_has_an_owner(stage, owned):
+@pytest.mark.parametrize(("owners", "owned"), [({}, False), (ONLY_COLLECTED, False), (OWNED, True)])
+def test_a_pod_that_is_bound_away_from_its_gpus_is_replaced_if_it_has_an_owner(
+    stage, owners, owned
+):
     stage.node("a")
     stage.start("pod")
     stage.lead()
-    stage.api.patch("pods", "team/pod", {"spec": {"nodeName": "b"}} | (OWNED if owned else {}))
+    stage.api.patch("pods", "team/pod", {"spec": {"nodeName": "b"}} | owners)
     stage.run()
     assert "its GPUs are on a" in stage.events("pod")["Evicted" if owned else "CannotStart"]
     assert ("team/pod" in stage.api.objects["pods"]) != owned

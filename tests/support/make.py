@@ -103,6 +103,17 @@ def container(name="main", claims=(), **fields):
     return {"name": name, "image": "busybox:1.37", "resources": resources, **fields}
 
 
+def owner(controller=True):
+    """Without `controller`, the reference serves only garbage collection."""
+    return {
+        "apiVersion": "example.com/v1",
+        "kind": "Experiment",
+        "name": "owner",
+        "uid": "00000000-0000-0000-0000-000000000001",
+        "controller": controller,
+    }
+
+
 def pod(name, templates=(), claims=(), labels=None, cpu=None, limits=None, **spec):
     """One container that uses every claim, unless `containers` says otherwise."""
     entries = [{"name": t, "resourceClaimTemplateName": t} for t in templates]

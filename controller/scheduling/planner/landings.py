@@ -48,7 +48,7 @@ class Landings:
         if victim not in self._successors:
             pod, found = victim.pods[0], None
             # A pod with no owner is not replaced, and a gang cannot be promised its room pod by pod.
-            if len(victim.pods) == 1 and pod.pod.metadata.owner and not pod.gang:
+            if len(victim.pods) == 1 and pod.pod.would_be_recreated and not pod.gang:
                 found = yield from self._rights.view.successor(pod)
             self._successors[victim] = found
         return self._successors[victim]
