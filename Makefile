@@ -4,10 +4,15 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --generate-hashes --no-header 
 TRACE ?= trace
 # The newest release, for `make test-upstream` and the burst in `make bench`. Another version, or a folder, works too.
 KUBERNETES ?= 1.37.2
-# Tests mostly wait for a kubelet, so two files run at once. A file's tests share a cluster, in order.
-PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadfile
+# How many test files run at once. Many tests wait for a kubelet, so this suits two cores.
+WORKERS ?= 4
+# A file's tests share a cluster, in order. tests/conftest.py gives the order of the files.
+PYTEST = $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder --durations=30
+# Otherwise every worker would compile every test file again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo demo-ui lint test test-slow test-upstream soak bench generate lock
+.PHONY: setup demo demo-ui lint test test-main test-slow test-upstream test-nightly upstream-programs \
+	soak bench generate lock
 
 # Where Python may not write bytecode itself, each process would compile the source again.
 setup: .venv/.complete
@@ -34,24 +39,32 @@ lint: setup
 	$(BIN)/lint-imports
 	$(BIN)/python tools/generate.py --check
 
-test: lint
-	$(PYTEST) --no-loadscope-reorder -m "not slow and not upstream"
+test: setup
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going lint test-main
+
+test-main: setup
+	$(PYTEST) -m "not slow and not upstream and not nightly"
 
 test-slow: setup
-	$(PYTEST) -m "slow and not upstream"
+	$(PYTEST) -m "slow and not each_release and not upstream and not nightly"
 
-# The programs are installed first, so that progress shows and no test's time limit covers it.
-test-upstream: export TEST_KUBERNETES = $(KUBERNETES)
-test-upstream: setup
-	$(BIN)/python -m tests.support.release
+# These are installed first, so that progress shows and no test's time limit covers it.
+upstream-programs: setup
+	TEST_KUBERNETES=$(KUBERNETES) $(BIN)/python -m tests.support.release
 	$(BIN)/python -m tests.support.nvidia
 	$(BIN)/python -m tests.autoscaling.programs
-	$(PYTEST) --no-loadscope-reorder tests/autoscaling/test_real_autoscalers.py tests/autoscaling/test_kueue.py \
-		tests/helm/test_installed.py tests/helm/test_scheduler_allocates.py \
-		tests/kubernetes tests/nvidia tests/controller/test_like_the_scheduler.py
+
+test-upstream: upstream-programs
+	TEST_KUBERNETES=$(KUBERNETES) $(PYTEST) -m "(upstream or each_release) and not nightly"
+
+# What the three above leave out, and then more seeds and more pods than they use.
+test-nightly: upstream-programs
+	$(PYTEST) -m "(nightly or slow and each_release) and not upstream"
+	TEAM_SEEDS=1000 $(PYTEST) --dist=load -k test_team_properties
+	@$(MAKE) --no-print-directory soak
 
 soak: setup
-	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 tests/soak
+	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 -k test_soak
 
 bench: setup
 	$(BIN)/python -m benchmarks --trace $(TRACE) --kubernetes $(KUBERNETES) $(ONLY)

@@ -103,8 +103,9 @@ def start(sandbox: Sandbox, api_server_flags: Sequence[str] = ()) -> None:
             f"--advertise-client-urls={etcd}",
             f"--listen-peer-urls={peer}",
             "--unsafe-no-fsync",
-            "--heartbeat-interval=10",
-            "--election-timeout=100",
+            # It elects itself before the API server has started, and more beats would cost CPU.
+            "--heartbeat-interval=100",
+            "--election-timeout=500",
         ],
     )
     sandbox.launch(

@@ -167,13 +167,14 @@ class Sandbox:
 
     def wait_for(self, what: str, check: Callable[[], T], *, log: str, seconds: float = 90) -> T:
         deadline, last = time.monotonic() + seconds, ""
-        while time.monotonic() < deadline:
+        while (asked_at := time.monotonic()) < deadline:
             try:
                 if result := check():
                     return result
             except (SandboxError, OSError) as error:
                 last = f"{error}\n"
-            time.sleep(0.15)
+            # Most checks start kubectl, which takes the CPU from the process that is waited for.
+            time.sleep(min(0.15 + 2 * (time.monotonic() - asked_at), 1.5))
         file = self.folder / f"logs/{log}.log"
         tail = file.read_text(errors="replace")[-2500:] if file.exists() else ""
         raise SandboxError(f"gave up waiting for {what}\n{last}The end of {file}:\n{tail}")

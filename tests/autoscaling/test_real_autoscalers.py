@@ -8,7 +8,7 @@ import pytest
 
 from tests.autoscaling import cloud as clouds
 from tests.autoscaling import programs
-from tests.support import make
+from tests.support import make, skips
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 
 pytestmark = pytest.mark.upstream
@@ -21,9 +21,7 @@ REMOVAL_SECONDS = 45
 def cloud(request, tmp_path):
     kind = request.param
     if kind == "cluster-autoscaler" and not programs.CLUSTER_AUTOSCALER:
-        pytest.skip(
-            "no registry has cluster-autoscaler; name its program in TEST_CLUSTER_AUTOSCALER"
-        )
+        pytest.skip(skips.NO_CLUSTER_AUTOSCALER)
     need_real_kubelet()
     settings = [f"autoscaler={json.dumps(clouds.values(kind))}"]
     with Cluster.up(tmp_path, nodes=0, settings=settings) as cluster:

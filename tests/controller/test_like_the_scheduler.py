@@ -14,6 +14,8 @@ from tests.support import hardware, make, release
 from tests.support.cluster import Cluster, eventually
 from tests.support.rest import ApiError
 
+pytestmark = pytest.mark.each_release
+
 A = "device.attributes['gpu.nvidia.com']"
 C = "device.capacity['gpu.nvidia.com']"
 SELECTORS = [

@@ -15,7 +15,8 @@ from tests.support import checker, examples, make
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # the first may build the image
+# The first may build an image.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.each_release]
 RELEASE, NAMESPACE = "odd.release", "gpu-ops"
 # As GKE has it: outside kube-system, critical pods need a quota that covers them.
 CRITICAL = {

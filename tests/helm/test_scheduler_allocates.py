@@ -11,7 +11,8 @@ from tests.support import examples, make, release
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # the first may build the image
+# The first may build an image.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.each_release]
 LABEL = f"{make.GROUP}/strategy"
 STRATEGIES = {
     "mps-two-teams": "MPS",

@@ -14,6 +14,7 @@ from tests.support.hardware import add_node
 from tests.support.pods import allocated, bound, bound_pods
 from tests.support.rest import ApiError
 
+pytestmark = pytest.mark.each_release
 QUICKLY = "controller.releaseAfterSeconds=2"
 
 

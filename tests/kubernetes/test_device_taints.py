@@ -7,6 +7,7 @@ import pytest
 from tests.support import make
 from tests.support.cluster import eventually
 
+pytestmark = pytest.mark.each_release
 TAINT = "example.com/repair:NoExecute (DeviceTaintRule repair)"
 
 

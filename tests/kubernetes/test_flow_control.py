@@ -19,7 +19,7 @@ from tests.support.cluster import eventually
 from tests.support.hardware import add_node
 from tests.support.pods import bound
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.each_release]
 ACCOUNT = {"name": "gpu-dra-driver-controller", "namespace": "gpu-dra-driver"}
 
 

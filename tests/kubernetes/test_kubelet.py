@@ -11,6 +11,7 @@ from gpu_sandbox import driver, keeper
 from tests.support import make, release
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 
+pytestmark = pytest.mark.each_release
 KUBELET = Path("/var/lib/kubelet")
 CHECKPOINT = KUBELET / "plugins/gpu.nvidia.com/checkpoint.json"
 

@@ -3,10 +3,14 @@
 import asyncio
 import json
 
+import pytest
+
 from dra_driver.kube import informer, resources
 from dra_driver.kube.client import Client
 from dra_driver.kube.errors import NotFoundError
 from tests.support import make
+
+pytestmark = pytest.mark.each_release
 
 
 class Server:

@@ -17,7 +17,7 @@ from ruamel.yaml import YAML
 from gpu_sandbox import driver, isolation, lifecycle, sources
 from gpu_sandbox.hardware.machine import DRIVER_VERSION
 from gpu_sandbox.stand_in import ANNOTATION
-from tests.support import logs, make, release
+from tests.support import logs, make, release, skips
 from tests.support.rest import ApiError, Rest
 
 ROOT = Path(__file__).parents[2]
@@ -29,6 +29,7 @@ def eventually(check, seconds=60):
     """Polls until `check` returns something true. An assertion that fails counts as "not yet"."""
     deadline = time.monotonic() + seconds
     while True:
+        asked_at = time.monotonic()
         try:
             result = check()
             assert result, f"still {result!r}"
@@ -36,13 +37,14 @@ def eventually(check, seconds=60):
         except (AssertionError, ApiError, OSError):
             if time.monotonic() > deadline:
                 raise
-        time.sleep(0.1)
+        # A costly check, or a busy machine, leaves time to the processes that are waited for.
+        time.sleep(min(0.1 + 2 * (time.monotonic() - asked_at), 1))
 
 
 def shared_data(relative):
-    path = ROOT.parent / "shared/data" / relative
+    path = skips.SHARED / "data" / relative
     if not path.exists():
-        pytest.skip(f"the public data is not at {path}")
+        pytest.skip(f"{skips.NO_PUBLIC_DATA}: {relative}")
     return path
 
 
@@ -140,6 +142,13 @@ class Cluster(Rest):
         """Restarts the controller with these chart values, until the test ends."""
         driver.launch_controller(self.sandbox, driver.render(self.sandbox, settings))
         self._controller_changed = bool(settings)
+        self.wait_for_leader()
+
+    def reinstall(self):
+        """Puts back the chart's objects, and starts a controller that remembers nothing."""
+        documents = driver.render(self.sandbox, self.options.chart_settings())
+        driver.apply_without_pods(self.sandbox, documents)
+        driver.launch_controller(self.sandbox, documents)
         self.wait_for_leader()
 
     def tenant_kubeconfig(self, namespace=None, role="view"):
