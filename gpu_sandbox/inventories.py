@@ -51,6 +51,5 @@ def inventory(
         "cuda_driver_version": "12.8",
         "gpus": gpus,
         "cgpu": cgpu,
-        "mps": {"any_tag": True},
     }
     return Inventory.model_validate(facts | fields)

@@ -11,7 +11,7 @@ from controller.placement.state import NodeState
 from controller.scheduling import costs
 from dra_driver.api import autoscaler, names
 from dra_driver.api.autoscaler import DeclaredShape, ShapeGpus
-from dra_driver.api.inventory import Cgpu, Gpu, GpuCgpu, GpuNodeSpec, Inventory, Mps
+from dra_driver.api.inventory import Cgpu, Gpu, GpuCgpu, GpuNodeSpec, Inventory
 from dra_driver.api.objects import Taint
 from dra_driver.api.quantity import MIB
 from dra_driver.steps import Steps, batches
@@ -97,7 +97,6 @@ def _declared_inventory(gpus: ShapeGpus) -> Inventory:
     )
     return Inventory(
         gpus=tuple(_anonymous(model.model_copy(update={"index": n})) for n in range(gpus.count)),
-        mps=Mps(any_tag=True),
         cgpu=Cgpu(version="", mix_strategies=False) if module else None,
     )
 

@@ -106,7 +106,6 @@ class Gpu(Record):
 class Mps(Record):
     problem: str | None = Field(None, description="Why the node takes no MPS claims.")
     multi_user: bool = False
-    any_tag: bool = Field(False, description="The tags of one image count as one user.")
 
 
 class HardLimits(Record):

@@ -34,13 +34,9 @@ def follows_image(user: str | None) -> bool:
     return user is not None and user.startswith(f"{_IMAGE}:")
 
 
-def for_one_tag(user: str) -> str:
-    """The form for a plugin that tells tags apart, and compares users as plain text."""
-    return ":".join(user.split(":")[:2])
-
-
 def same(one: str | None, other: str | None) -> bool:
     if one and other and follows_image(one) and follows_image(other):
+        # A grant that the first release stored has the digest of the image alone.
         digests = zip(one.split(":")[1:], other.split(":")[1:], strict=False)
         return any(mine == theirs for mine, theirs in digests)
     return one == other

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dra_driver.errors import NodeError, TransientError
-from dra_driver.files import read_or_none
 from dra_driver.mps_supervisor.folders import Folders
 from dra_driver.mps_supervisor.protocol import SOCKET, DaemonSpec, Reply, Request
 
@@ -49,16 +48,7 @@ class SupervisorClient:
         return await self._ask(Request(action="status"), 3)
 
     async def ensure(self, spec: DaemonSpec) -> None:
-        if not await self._is_better_left_alone(spec):
-            await self._ask(Request(action="ensure", spec=spec), 35)
-
-    async def _is_better_left_alone(self, spec: DaemonSpec) -> bool:
-        """A supervisor that is not patient is never asked about a daemon that it already runs."""
-        if read_or_none(self.folders(spec.key).spec_file) != spec.model_dump_json():
-            return False
-        status = await self.status()
-        daemon = status.daemons.get(spec.key)
-        return not status.patient and daemon is not None and daemon.problem is None
+        await self._ask(Request(action="ensure", spec=spec), 35)
 
     async def terminate(self, key: str, pids: Sequence[int]) -> None:
         await self._ask(Request(action="terminate", key=key, pids=tuple(pids)), 12)

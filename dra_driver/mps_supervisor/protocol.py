@@ -55,6 +55,4 @@ class Reply(Record):
     problem: str | None = None
     """Why no daemon can be started on this node."""
     multi_user: bool = False
-    patient: bool = False
-    """False for release 0.1, whose `ensure` ends a running daemon that is slow to answer."""
     daemons: dict[str, DaemonStatus] = Field(default_factory=dict)

@@ -83,8 +83,8 @@ class Supervisor:
         try:
             multi_user = multi_user_flag(self._driver_root.require(CONTROL)) is not None
         except (NodeError, OSError) as error:
-            return Reply(problem=str(error), patient=True, daemons=daemons)
-        return Reply(multi_user=multi_user, patient=True, daemons=daemons)
+            return Reply(problem=str(error), daemons=daemons)
+        return Reply(multi_user=multi_user, daemons=daemons)
 
     async def _ensure(self, spec: DaemonSpec) -> None:
         async with self._locks[spec.key]:

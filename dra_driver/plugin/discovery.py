@@ -226,7 +226,7 @@ class Discovery:
             reply = await self._host.supervisor.status()
         except NodeError as error:
             return Mps(problem=str(error))
-        return Mps(problem=reply.problem, multi_user=reply.multi_user, any_tag=True)
+        return Mps(problem=reply.problem, multi_user=reply.multi_user)
 
     def _module(self, gpus: list[Gpu]) -> Cgpu | None:
         host, wanted = self._host, self._cgpu.policy

@@ -15,10 +15,7 @@ CHECK_SECONDS = 2
 
 
 def _was_restarted(before: DaemonStatus | None, now: DaemonStatus) -> bool:
-    before = before or DaemonStatus()
-    if now.started_at is None:  # the first release's supervisor only counts
-        return now.restarts > before.restarts
-    return now.restarts > 0 and now.started_at != before.started_at
+    return now.restarts > 0 and now.started_at != (before.started_at if before else None)
 
 
 class MpsWatch:

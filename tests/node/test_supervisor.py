@@ -11,7 +11,6 @@ import structlog
 from dra_driver.gpu import device_numbers
 from dra_driver.gpu.driver_root import DriverRoot
 from dra_driver.mps_supervisor import daemon
-from dra_driver.mps_supervisor.client import SupervisorClient
 from dra_driver.mps_supervisor.folders import Folders
 from dra_driver.mps_supervisor.protocol import DaemonSpec, Request
 from dra_driver.mps_supervisor.supervisor import Supervisor
@@ -68,22 +67,6 @@ async def test_a_daemon_that_no_client_can_reach_is_restarted_at_the_third_check
     assert len({*before, *node.machine.mps_daemon_pids()}) == 2
     (restart,) = (line for line in logged if line["event"] == "restarting a daemon")
     assert "socket is gone" in restart["reason"]
-
-
-async def test_a_supervisor_of_the_first_release_is_not_asked_about_a_daemon_that_it_runs(
-    node, monkeypatch
-):
-    await node.boot("t4")
-    await node.prepare("uid", node.claim(make.mps(10)))
-    ask, asked = SupervisorClient._ask, []
-
-    async def as_released(client, request, seconds):
-        asked.append(request.action)
-        return (await ask(client, request, seconds)).model_copy(update={"patient": False})
-
-    monkeypatch.setattr(SupervisorClient, "_ask", as_released)
-    await node.preparer.repair("uid")
-    assert asked == ["status"]
 
 
 async def test_a_socket_that_is_removed_comes_back_and_the_daemons_stay(node):

@@ -30,12 +30,10 @@ def test_tags_of_one_image_share_a_gpu(one, other, same):
     assert isinstance(ask(world, other), list) == same
 
 
-def test_a_released_plugin_gets_users_as_it_wrote_them_and_those_still_match():
-    world = World("l4:1", mps={})
-    (grant,) = ask(world, "web:1")
-    assert grant.share.user == f"image:{hashlib.sha256(b'web:1').hexdigest()[:16]}"
-    assert ask(world, "web:2").reason == "UserMismatch"
-    assert mps_users.same(grant.share.user, mps_users.of_image("web:1"))
+def test_a_user_that_the_first_release_stored_still_matches_its_image():
+    stored = f"image:{hashlib.sha256(b'web:1').hexdigest()[:16]}"
+    assert mps_users.same(stored, mps_users.of_image("web:1"))
+    assert not mps_users.same(stored, mps_users.of_image("api:1"))
 
 
 def test_two_images_on_one_gpu_get_a_reason_that_names_the_remedy():

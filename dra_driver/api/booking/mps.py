@@ -52,12 +52,6 @@ def _serves_all_users(target: Target, node: Inventory) -> bool:
     return node.mps.multi_user and not _before_volta(target)
 
 
-def _user(base: Share, target: Target, node: Inventory) -> str | None:
-    if base.user is None or _serves_all_users(target, node):
-        return None
-    return base.user if node.mps.any_tag else mps_users.for_one_tag(base.user)
-
-
 def _unavailable(base: Share, settings: Settings, target: Target, node: Inventory) -> str | None:
     if problem := node.mps.problem or target.gpu.mps_problem:
         return f"MPS is unavailable ({problem})"
@@ -88,7 +82,7 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
         base,
         compute_percent=percent,
         memory_mib=memory_mib,
-        user=_user(base, target, inventory),
+        user=None if _serves_all_users(target, inventory) else base.user,
         clients=max(base.clients, settings.clients),
         whole=False,
     )

@@ -246,9 +246,6 @@ spec:
                     type: string
                   multiUser:
                     type: boolean
-                  anyTag:
-                    description: The tags of one image count as one user.
-                    type: boolean
               cgpu:
                 type: object
                 required:
