@@ -114,10 +114,7 @@ def checksum(state: object) -> str:
 
 def encode(state: State) -> str:
     body = state.to_json()
-    # The version of its newest grant, so that a rollback finds a file that it can read.
-    grants = (grant for claim in state.claims.values() for grant in claim.grants)
-    version = max((grant.version for grant in grants), default=1)
-    return json.dumps({"version": version, "checksum": checksum(body), "state": body})
+    return json.dumps({"version": VERSION, "checksum": checksum(body), "state": body})
 
 
 def decode(text: bytes) -> State:

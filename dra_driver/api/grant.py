@@ -1,18 +1,19 @@
 """The controller's word on what a claim may use. It is all that the plugin trusts."""
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, ValidationError, field_serializer, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from dra_driver.api import booking, names, taints
 from dra_driver.api.model import Record
 from dra_driver.api.objects import Claim
-from dra_driver.api.share import HARD_PER_CONTAINER, Role, Share
+from dra_driver.api.share import Role, Share
 
 KIND = "GpuGrant"
 VERSIONS = (1, 2)
+# Releases up to 0.2.0 stored a preferred hard limit as nothing but these words in `enforcement`.
+_OLD_MARK_OF_A_HARD_LIMIT = "hard memory limit per container"
 
 
 class UnreadableGrantError(Exception):
@@ -24,7 +25,6 @@ class Grant(Record):
     model_config = ConfigDict(extra="forbid")
 
     version: Literal[1, 2] = 1
-    """2 only if a hard limit is required, which a plugin that reads 1 could not apply."""
     node: str
     request: str
     """As in the allocation result: `main` or `main/sub`."""
@@ -34,13 +34,14 @@ class Grant(Record):
     """Grants of one group share one MPS daemon or cGPU environment, in their listed order."""
     share: Share
     enforcement: str
+    """For people to read. What is enforced follows from `share`."""
 
     @classmethod
     def of(
         cls, share: Share, *, node: str, request: str, device: str, gpu_uuid: str, group: str
     ) -> Self:
         return cls(
-            version=2 if share.hard_limit == "Required" else 1,
+            version=VERSIONS[-1],
             node=node,
             request=request,
             device=device,
@@ -50,17 +51,12 @@ class Grant(Record):
             enforcement=booking.enforcement(share),
         )
 
-    @field_serializer("share")
-    def _store_preference(self, share: Share) -> Share:
-        """A preferred hard limit is stored in `enforcement` alone, so the grant stays version 1."""
-        preferred = share.hard_limit == "Preferred"
-        return dataclasses.replace(share, hard_limit=None) if preferred else share
-
     @model_validator(mode="before")
     @classmethod
-    def _restore_preference(cls, data: Any) -> Any:
+    def _read_old_preference(cls, data: Any) -> Any:
+        """For version 1, and for any grant that an old plugin has copied into its checkpoint."""
         is_stored = isinstance(data, dict) and isinstance(data.get("share"), dict)
-        if is_stored and data.get("enforcement") == HARD_PER_CONTAINER:
+        if is_stored and data.get("enforcement") == _OLD_MARK_OF_A_HARD_LIMIT:
             return data | {"share": {"hardLimit": "Preferred", **data["share"]}}
         return data
 

@@ -16,8 +16,6 @@ Scope = Literal["Namespace", "Cluster"]
 TimeSlice = Literal["Default", "Short", "Medium", "Long"]
 HardLimit = Literal["Required", "Preferred"]
 
-HARD_PER_CONTAINER = "hard memory limit per container"
-
 
 class Strategy(StrEnum):
     EXCLUSIVE = "Exclusive"

@@ -206,15 +206,11 @@ async def test_a_container_whose_runtime_skipped_the_hook_is_evicted(node, runti
     assert (await runtime.audit()).unconfined_pods == (pod.metadata.uid,)
 
 
-async def test_the_checkpoint_is_version_2_only_while_it_must_be(node, runtime):
-    def version():
-        return json.loads((node.folder / "plugin/checkpoint.json").read_text())["version"]
-
-    await node.prepare("uid", node.claim(make.sliced("4Gi")))
-    assert version() == 2
-    await node.preparer.unprepare("uid")
+async def test_the_checkpoint_stores_a_preferred_limit_in_its_own_field(node, runtime):
     await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
-    assert (version(), "hardLimit" in json.dumps(node.reality()["checkpoint"])) == (1, False)
+    stored = json.loads((node.folder / "plugin/checkpoint.json").read_text())
+    (grant,) = stored["state"]["claims"]["uid"]["grants"]
+    assert (stored["version"], grant["share"]["hardLimit"]) == (2, "Preferred")
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,14 @@ def test_each_version_of_the_grants_opens_whole(version, count):
         )
 
 
+def test_a_preferred_hard_limit_that_was_stored_as_words_is_still_one(tmp_path):
+    claims = map(Claim.model_validate, json.loads((FIXTURES / "claims-v2.json").read_text()))
+    granted = [grant for claim in claims for grant in read_grants(claim)]
+    prepared = opened(tmp_path, (FIXTURES / "checkpoint-v2.json").read_text()).state.claims
+    for grants in (granted, [grant for claim in prepared.values() for grant in claim.grants]):
+        assert [grant.share.hard_limit for grant in grants] == ["Preferred", "Required", "Required"]
+
+
 def test_a_version_1_gpu_node_opens_whole():
     stored = json.loads((FIXTURES / "gpunode-v1.json").read_text())
     assert holds(GpuNode.model_validate(stored).to_json(), stored)

@@ -16,12 +16,16 @@ def r615(model="l4", node="new"):
     return hardware.inventory([hardware.gpu(model, node=node, hard_limits=True)])
 
 
-def test_an_mps_share_is_hard_where_it_can_be_and_its_grant_stays_version_1():
+def test_an_mps_share_is_hard_where_it_can_be_and_its_grant_says_so_in_a_field():
     (new,), (old,) = (World(node).ask(make.mps(50, "4Gi")) for node in (r615(), "l4:1"))
     assert (new.enforcement, old.enforcement) == (HARD, "per process, cooperative")
     stored = new.to_json()
-    assert (stored["version"], stored["share"]) == (1, old.to_json()["share"])
+    assert (stored["version"], stored["share"]) == (
+        2,
+        old.to_json()["share"] | {"hardLimit": "Preferred"},
+    )
     assert Grant.model_validate(stored) == new
+    assert Grant.model_validate(stored | {"enforcement": "other words"}).share == new.share
 
 
 @pytest.mark.parametrize("spec", [make.hard(make.mps(50, "4Gi")), make.sliced("4Gi")])
@@ -33,12 +37,12 @@ def test_a_required_limit_goes_only_to_nodes_that_have_it(spec):
     assert (refused.reason, "R615" in refused.message) == ("StrategyUnavailable", True)
 
 
-def test_cgpu_and_mig_serve_a_claim_that_insists_with_grants_of_version_1():
+def test_cgpu_and_mig_serve_a_claim_that_insists_by_their_own_means():
     (quota,) = World("l4:1", cgpu_policy=2).ask(make.hard(make.cgpu("4Gi")))
     (instance,) = World("h100:1").ask(make.hard(make.mig("1g.10gb") | make.seats(4)))
-    assert [(g.version, g.enforcement) for g in (quota, instance)] == [
-        (1, "kernel"),
-        (1, "hardware"),
+    assert [(g.share.hard_limit, g.enforcement) for g in (quota, instance)] == [
+        (None, "kernel"),
+        (None, "hardware"),
     ]
     assert instance.share.whole
 

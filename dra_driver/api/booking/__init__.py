@@ -7,7 +7,7 @@ from dra_driver.api.booking.rules import Refusal, Rules, Target, booked_memory_m
 from dra_driver.api.inventory import Gpu, Inventory, Mode
 from dra_driver.api.reasons import Reason
 from dra_driver.api.settings import Settings
-from dra_driver.api.share import HARD_PER_CONTAINER, Role, Share, Strategy
+from dra_driver.api.share import Role, Share, Strategy
 
 __all__ = ["Refusal", "Target"]
 
@@ -108,10 +108,10 @@ def booked_mib(gpu: Gpu, held: Sequence[Share]) -> int:
 
 
 def enforcement(share: Share) -> str:
-    """What holds the share to its limits. Grants store these words, so they must not change."""
+    """What holds the share to its limits, in words for people."""
     own = RULES[share.strategy].enforcement(share)
     if share.hard_limit:
-        return HARD_PER_CONTAINER
+        return "hard memory limit per container"
     if share.mig and share.whole:
         return "hardware, and per process inside it" if own else "hardware"
     return own or "none"
