@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 
 import pytest
@@ -128,11 +127,7 @@ def test_hard_limits_can_be_turned_off():
     def is_off(*settings):
         return "--hard-limits=false" in json.dumps(render(*settings)["DaemonSet", "plugin"])
 
-    assert [is_off(f"sharing.hardLimits={v}") for v in ("true", "null", "false")] == [
-        False,
-        False,
-        True,
-    ]
+    assert (is_off(), is_off("sharing.hardLimits=false")) == (False, True)
 
 
 def test_cert_manager_replaces_the_charts_own_certificate():
@@ -288,9 +283,9 @@ def test_moves_need_the_controller_to_allocate():
     assert "scheduling.movableByDefault needs allocator=controller" in refused.stderr
 
 
-@pytest.mark.parametrize(("value", "surge"), [("true", "10%"), ("null", "10%"), ("false", 0)])
-def test_the_plugin_surges_unless_told_not_to(value, surge):
-    strategy = render(f"plugin.surge={value}")["DaemonSet", "plugin"]["spec"]["updateStrategy"]
+@pytest.mark.parametrize(("settings", "surge"), [([], "10%"), (["plugin.surge=false"], 0)])
+def test_the_plugin_surges_unless_told_not_to(settings, surge):
+    strategy = render(*settings)["DaemonSet", "plugin"]["spec"]["updateStrategy"]
     assert strategy["rollingUpdate"]["maxSurge"] == surge
 
 
@@ -353,16 +348,17 @@ def test_the_pod_monitor_sends_the_token_that_the_pods_ask_for():
         assert f"--metrics-token-file={folder}/{sent['key']}" in container["args"]
 
 
-@pytest.mark.parametrize("has_defaults", [True, False])
+@pytest.mark.parametrize(
+    "missing",
+    ["rbac", "health.contextMarginMib", "webhook.port", "plugin.surge", "sharing.hardLimits"],
+)
+def test_values_that_lack_one_of_the_charts_defaults_are_refused_by_its_name(missing):
+    done = helm("template", sources.CHART, "--kube-version=1.34.3", f"--set={missing}=null")
+    assert f"missing property '{missing.rpartition('.')[2]}'" in done.stderr
+
+
 @pytest.mark.parametrize(("value", "flag"), [(None, "120"), ("0", "0"), ("null", "never")])
-def test_healing_is_off_only_for_null_even_with_an_earlier_releases_values(
-    tmp_path, has_defaults, value, flag
-):
-    chart = shutil.copytree(sources.CHART, tmp_path / "chart")
-    if not has_defaults:  # as under `helm upgrade --reuse-values`
-        values = YAML(typ="safe").load(chart / "values.yaml")
-        values["health"] = {"harmlessXids": [13]}
-        (chart / "values.yaml").write_text(json.dumps(values))
+def test_healing_is_off_only_for_null(value, flag):
     setting = [f"--set=health.evictAfterSeconds={value}"] if value else []
-    done = helm("template", chart, "--kube-version=1.34.3", *setting)
+    done = helm("template", sources.CHART, "--kube-version=1.34.3", *setting)
     assert done.stdout.count(f"--heal-after-seconds={flag}\n") == 2, done.stderr

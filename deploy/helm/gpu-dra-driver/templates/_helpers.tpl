@@ -139,23 +139,10 @@ Only a pod that has the parent folder sees the new one.
 - --allow-cluster-scope={{ .Values.sharing.allowClusterScope }}
 {{- end }}
 
-{{/*
-A number, or "never". Helm drops a value that is set to null, and `helm upgrade --reuse-values`
-leaves out those that the installed chart lacks. Only in the first case is the margin there.
-*/}}
+{{/* A number, or "never" for null. */}}
 {{- define "gpu.healAfterSeconds" -}}
-{{- $health := .Values.health }}
-{{- if not (kindIs "invalid" $health.evictAfterSeconds) }}
-{{- int $health.evictAfterSeconds }}
-{{- else if or (hasKey $health "evictAfterSeconds") (hasKey $health "contextMarginMib") -}}
-never
-{{- else -}}
-120
-{{- end }}
-{{- end }}
-
-{{- define "gpu.webhookPort" -}}
-{{- int (default 8443 .Values.webhook.port) }}
+{{- $seconds := .Values.health.evictAfterSeconds }}
+{{- ternary "never" (int $seconds) (kindIs "invalid" $seconds) }}
 {{- end }}
 
 {{- define "gpu.ownsCertificate" -}}
@@ -177,7 +164,7 @@ the API server could not call the old replicas during an upgrade or a rollback w
 {{- include "gpu.fullname" . }}-{{ if include "gpu.storedCertificate" . }}webhook{{ else }}certificate{{ end }}
 {{- end }}
 
-{{/* Its kind, or nothing. `helm upgrade --reuse-values` from an earlier release has no such block. */}}
+{{/* Its kind, or nothing. The whole block may be set to null. */}}
 {{- define "gpu.autoscaler" -}}
 {{- $kind := default "none" (.Values.autoscaler).kind }}
 {{- ternary "" $kind (eq $kind "none") }}

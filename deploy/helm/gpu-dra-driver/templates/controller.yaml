@@ -37,23 +37,20 @@ spec:
             - --release={{ include "gpu.fullname" . }}
             {{- include "gpu.policyFlags" . | nindent 12 }}
             - {{ print "--toleration-key=" .Values.tolerationKey | quote }}
-            - --default-strategy={{ default "MPS" .Values.sharing.defaultStrategy }}
+            - --default-strategy={{ .Values.sharing.defaultStrategy }}
             - --release-after-seconds={{ int .Values.controller.releaseAfterSeconds }}
             - --evict-after-seconds={{ int .Values.controller.evictAfterSeconds }}
             - --heal-after-seconds={{ include "gpu.healAfterSeconds" . }}
-            {{- /* `helm upgrade --reuse-values` from an earlier release has no such block. */}}
-            {{- with .Values.scheduling }}
-            - --preemption={{ dig "preemption" true . }}
-            - --movable-by-default={{ dig "movableByDefault" false . }}
-            - --rebalance-after-seconds={{ int (dig "rebalanceAfterSeconds" 600 .) }}
-            - --hold-after-seconds={{ int (dig "holdAfterSeconds" 600 .) }}
-            {{- end }}
+            - --preemption={{ .Values.scheduling.preemption }}
+            - --movable-by-default={{ .Values.scheduling.movableByDefault }}
+            - --rebalance-after-seconds={{ int .Values.scheduling.rebalanceAfterSeconds }}
+            - --hold-after-seconds={{ int .Values.scheduling.holdAfterSeconds }}
             {{- if include "gpu.autoscaler" . }}
             - {{ print "--autoscaler=" (toJson .Values.autoscaler) | quote }}
             - --placeholder-class={{ include "gpu.fullname" . }}-placeholder
             {{- end }}
             {{- if .Values.webhook.enabled }}
-            - --webhook-address=:{{ include "gpu.webhookPort" . }}
+            - --webhook-address=:{{ int .Values.webhook.port }}
             {{- end }}
             {{- if include "gpu.ownsCertificate" . }}
             - --certificate-secret={{ include "gpu.certificateSecret" . }}

@@ -12,7 +12,7 @@
 {{- if and .Values.extendedResourceName (ne .Values.allocator "scheduler") }}
 {{- fail "extendedResourceName needs allocator=scheduler; with the controller allocating, use translate.everywhere" }}
 {{- end }}
-{{- if and (.Values.scheduling).movableByDefault (eq .Values.allocator "scheduler") }}
+{{- if and .Values.scheduling.movableByDefault (eq .Values.allocator "scheduler") }}
 {{- fail "scheduling.movableByDefault needs allocator=controller" }}
 {{- end }}
 {{- range list "gpu" "mig" }}

@@ -1,6 +1,5 @@
 {{- $kubelet := clean .Values.kubeletRoot }}
-{{- /* `helm upgrade --reuse-values` leaves out values that the installed chart lacks. */}}
-{{- $surge := dig "surge" true .Values.plugin }}
+{{- $surge := .Values.plugin.surge }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -40,13 +39,13 @@ spec:
             {{- include "gpu.policyFlags" . | nindent 12 }}
             - --harmless-xids={{ join "," .Values.health.harmlessXids }}
             - --heal-after-seconds={{ include "gpu.healAfterSeconds" . }}
-            - --context-margin-mib={{ int (dig "contextMarginMib" 1024 .Values.health) }}
+            - --context-margin-mib={{ int .Values.health.contextMarginMib }}
             - {{ print "--cgpu-hook=" .Values.cgpu.hook | quote }}
             - --cgpu-mix-strategies={{ .Values.cgpu.mixStrategies }}
             {{- if not (kindIs "invalid" .Values.cgpu.policy) }}
             - --cgpu-policy={{ .Values.cgpu.policy }}
             {{- end }}
-            {{- if not (dig "hardLimits" true .Values.sharing) }}
+            {{- if not .Values.sharing.hardLimits }}
             - --hard-limits=false
             {{- end }}
             {{- range .Values.plugin.extraArgs }}

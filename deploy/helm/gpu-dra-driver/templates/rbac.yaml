@@ -113,9 +113,7 @@ metadata:
   {{- include "gpu.clusterMetadata" (list $ "sizes") | nindent 2 }}
 rules:
   - {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get, list]}
-{{- /* `helm upgrade --reuse-values` from an earlier release has no such block. */}}
-{{- $everyone := dict "apiGroup" "rbac.authorization.k8s.io" "kind" "Group" "name" "system:authenticated" }}
-{{- with ternary (.Values.rbac).sizeReaders (list $everyone) (hasKey .Values "rbac") }}
+{{- with .Values.rbac.sizeReaders }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -11,7 +11,7 @@ spec:
   selector:
     {{- include "gpu.selector" (list $ "controller") | nindent 4 }}
   ports:
-    - {name: https, port: 443, targetPort: {{ include "gpu.webhookPort" . }}}
+    - {name: https, port: 443, targetPort: {{ int .Values.webhook.port }}}
 {{- if $certManager.enabled }}
 {{- if not $certManager.issuerRef }}
 ---
