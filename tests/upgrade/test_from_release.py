@@ -1,4 +1,4 @@
-"""The last release, from this repository's history, is upgraded in place and rolled back."""
+"""Releases from this repository's history are upgraded in place and rolled back."""
 
 import io
 import json
@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import tarfile
+from typing import NamedTuple
 
 import pytest
 
@@ -17,8 +18,8 @@ from tests.support import hardware, make
 from tests.support.cluster import ROOT, Cluster, eventually, need_real_kubelet
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # it may build two images
-FIRST_RELEASE, LAST_RELEASE = "1ff4365", "2e9c2c0"
 DRIVER = "gpu-dra-driver"
+CHANGELOG_STEP = "--set=mps.upgrade=null"
 SPECS = {
     "whole": None,
     "mps": make.mps(50, "4Gi"),
@@ -26,6 +27,21 @@ SPECS = {
     "seat": make.seats(2, "Long"),
     "cgpu": make.cgpu("4Gi"),
 }
+
+
+class Release(NamedTuple):
+    version: str
+    commit: str
+    certificate_secret: str
+
+
+# Those from which CHANGELOG.md promises a direct upgrade.
+RELEASES = [Release("0.1.0", "2e9c2c0", "webhook"), Release("0.2.0", "7068bdb", "certificate")]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda release: release.version)
+def release(request):
+    return request.param
 
 
 def tree_of(commit, folder):
@@ -51,7 +67,7 @@ def follow_readme(sandbox, tree, verb, *more):
 
 
 @pytest.fixture
-def cluster(tmp_path, monkeypatch):
+def cluster(release, tmp_path, monkeypatch):
     def install_by_readme(sandbox, chart, settings, archive):
         values = json.loads(driver.values_file(sandbox).read_text())
         del values["image"]
@@ -60,13 +76,13 @@ def cluster(tmp_path, monkeypatch):
         follow_readme(sandbox, released, "install", *more)
 
     need_real_kubelet()
-    released = tree_of(LAST_RELEASE, tmp_path)
+    released = tree_of(release.commit, tmp_path)
     monkeypatch.setattr(driver, "helm_install", install_by_readme)
     options = {
         "tree": released,
         "gpus": "h100:5",
         "cgpu_policy": 2,
-        "settings": ["cgpu.mixStrategies=true"],
+        "settings": ["cgpu.mixStrategies=true", "mps.upgrade=true"],
     }
     with (
         Cluster.up(tmp_path / "sandbox", helm=True, stock=True, **options) as cluster,
@@ -75,26 +91,30 @@ def cluster(tmp_path, monkeypatch):
         yield cluster
 
 
-def test_the_first_release_reads_a_preferred_hard_limit_and_never_guesses_at_a_required_one(
-    tmp_path,
+@pytest.mark.parametrize(
+    ("spec", "limit"), [(make.mps(50, "4Gi"), "Preferred"), (make.sliced("4Gi"), "Required")]
+)
+def test_a_hard_limit_outlasts_a_checkpoint_that_the_release_reads_and_writes_again(
+    release, tmp_path, spec, limit
 ):
-    released = tree_of(FIRST_RELEASE, tmp_path)
-
-    def read_by_release(spec):
-        node = hardware.inventory([hardware.gpu("l4", hard_limits=True)])
-        claim = checkpoint.PreparedClaim(namespace="team", name="c", grants=World(node).ask(spec))
-        assert claim.grants[0].share.hard_limit
-        code = (
-            "import sys; from dra_driver.checkpoint import decode;"
-            "print(decode(sys.stdin.buffer.read()).claims['uid'].grants[0].describe())"
-        )
-        stored = checkpoint.encode(checkpoint.State(claims={"uid": claim}))
-        command = [sys.executable, "-c", code]
-        done = subprocess.run(command, cwd=released, input=stored, capture_output=True, text=True)
-        return done.stdout + done.stderr
-
-    assert read_by_release(make.mps(50, "4Gi")).endswith("MPS 50% 4Gi\n")
-    assert "from a later release" in read_by_release(make.sliced("4Gi"))
+    node = hardware.inventory([hardware.gpu("l4", hard_limits=True)])
+    claim = checkpoint.PreparedClaim(namespace="team", name="c", grants=World(node).ask(spec))
+    state = checkpoint.State(claims={"uid": claim})
+    code = (
+        "import sys; from dra_driver.checkpoint import decode, encode;"
+        "state = decode(sys.stdin.buffer.read());"
+        "print(state.claims['uid'].grants[0].share.hard_limit, encode(state))"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code],
+        cwd=tree_of(release.commit, tmp_path),
+        input=checkpoint.encode(state),
+        capture_output=True,
+        text=True,
+    )
+    read_as, _, written = done.stdout.partition(" ")
+    assert read_as == limit, done.stderr
+    assert checkpoint.decode(written.encode()) == state
 
 
 def driver_pods(cluster, components):
@@ -121,7 +141,9 @@ def wait_for(cluster, tag):
     eventually(settled, 120)
 
 
-def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(cluster):
+def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(release, cluster):
+    secret = f"{DRIVER}-{release.certificate_secret}"
+
     def untouched():
         pods = [cluster.get("pods", name) for name in SPECS] + driver_pods(cluster, "mps")
         statuses = [pod["status"]["containerStatuses"][0] for pod in pods]
@@ -132,7 +154,7 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(c
             "gpus": cluster.machine().gpus(),
             "grants": [cluster.grants(name) for name in SPECS],
             "slices": [item["metadata"]["uid"] for item in cluster.list("resourceslices")],
-            "certificate": cluster.get("secrets", f"{DRIVER}-webhook", DRIVER)["data"],
+            "certificate": cluster.get("secrets", secret, DRIVER)["data"],
         }
 
     def uses(memory):
@@ -150,7 +172,7 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(c
     before = untouched()
     assert len(before["daemons"]) == 1
 
-    follow_readme(cluster.sandbox, ROOT, "upgrade")
+    follow_readme(cluster.sandbox, ROOT, "upgrade", CHANGELOG_STEP)
     wait_for(cluster, VERSION)
     assert untouched() == before
     cluster.create(make.asking(make.pod("newer"), "1Gi"))
@@ -162,16 +184,17 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(c
     assert "the MPS pod is outdated" in cluster.attempt("kubectl", "gpu", "doctor").stdout
 
     cluster.run("helm", "rollback", DRIVER, f"--namespace={DRIVER}", "--wait")
-    wait_for(cluster, "0.1.0")
+    wait_for(cluster, release.version)
     cluster.remove("newer")
     eventually(lambda: len(cluster.leftovers("node-1")["claims"]) == len(SPECS))
     assert untouched() == before
 
-    # This flag keeps the old chart's defaults too, and so lacks the values that are new.
     chart = ROOT / "deploy/helm" / DRIVER
-    cluster.run(
-        "helm", "upgrade", DRIVER, chart, f"--namespace={DRIVER}", "--reuse-values", "--wait"
-    )
+    again = ("helm", "upgrade", DRIVER, chart, f"--namespace={DRIVER}", CHANGELOG_STEP, "--wait")
+    if release.version == "0.1.0":
+        # This flag keeps the old chart's defaults too, and so lacks the values that are new.
+        assert "missing property" in cluster.attempt(*again, "--reuse-values").stderr
+    cluster.run(*again, "--reset-then-reuse-values")
     wait_for(cluster, VERSION)
     assert untouched() == before
     cluster.remove(*SPECS)
