@@ -21,6 +21,7 @@ RUN site=$(/opt/driver/bin/python -c 'import site; print(site.getsitepackages()[
 
 FROM ${BASE}
 COPY --from=build /opt/driver /opt/driver
+COPY LICENSE /licenses/LICENSE
 # `void` keeps NVIDIA's runtime, where it is the default, from injecting GPUs into our own pods.
 ENV PATH=/opt/driver/bin:/usr/local/bin:/usr/bin:/bin NVIDIA_VISIBLE_DEVICES=void
 USER 65532:65532

@@ -13,7 +13,7 @@ NAME = "localhost/gpu-dra-driver:sandbox"
 _BASE = "localhost/gpu-sandbox-base"
 _SUITE = "bookworm"
 _PACKAGES = ("dra_driver", "controller")
-_FILES = ("Dockerfile", "requirements/image.txt")
+_FILES = ("Dockerfile", "LICENSE", "requirements/image.txt")
 
 
 def _context_files(tree: Path | None) -> dict[Path, Path]:

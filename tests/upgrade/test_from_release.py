@@ -36,7 +36,10 @@ class Release(NamedTuple):
 
 
 # Those from which CHANGELOG.md promises a direct upgrade.
-RELEASES = [Release("0.1.0", "2e9c2c0", "webhook"), Release("0.2.0", "7068bdb", "certificate")]
+RELEASES = [
+    pytest.param(Release("0.1.0", "2e9c2c0", "webhook"), marks=pytest.mark.nightly),
+    Release("0.2.0", "7068bdb", "certificate"),
+]
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.version)
