@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Where Python may not write bytecode itself, each process would compile the source again.
 setup: .venv/.complete
-	@$(BIN)/python -m compileall -q controller dra_driver gpu_sandbox kubectl_gpu
+	@$(BIN)/python -m compileall -q gpu_core controller dra_driver gpu_sandbox kubectl_gpu
 
 .venv/.complete: pyproject.toml requirements/dev.txt
 	@echo "Setting up .venv (about a minute)"
@@ -52,7 +52,7 @@ test-slow: setup
 upstream-programs: setup
 	TEST_KUBERNETES=$(KUBERNETES) $(BIN)/python -m tests.support.release
 	$(BIN)/python -m tests.support.nvidia
-	$(BIN)/python -m tests.autoscaling.programs
+	$(BIN)/python -m tests.controller.provisioning.programs
 
 test-upstream: upstream-programs
 	TEST_KUBERNETES=$(KUBERNETES) $(PYTEST) -m "(upstream or each_release) and not nightly"

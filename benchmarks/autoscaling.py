@@ -12,22 +12,22 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from controller.autoscaling import shapes
-from controller.autoscaling.consolidation import Consolidation
-from controller.autoscaling.placeholders import Placeholder
-from controller.autoscaling.scale_up import ScaleUp
-from controller.placement.fragmentation import Fragmentation
-from controller.placement.state import Tenure
-from controller.scheduling.planner.claimant import Means
-from controller.scheduling.view import Tuning
-from dra_driver.api import autoscaler
-from dra_driver.api.objects import Metadata, Node
-from dra_driver.api.quantity import MIB
-from dra_driver.api.settings import Settings
-from dra_driver.steps import finish
-from kubectl_gpu.simulate import trace
-from kubectl_gpu.simulate.timed import GRACE_SECONDS, Method, Replay
-from kubectl_gpu.simulate.trace import TimedPod, TracePod
+from controller.scheduler.placement.fragmentation import Fragmentation
+from controller.scheduler.placement.state import Tenure
+from controller.scheduler.preemption.preemptor import Means
+from controller.scheduler.provisioning import shapes
+from controller.scheduler.provisioning.consolidation import Consolidation
+from controller.scheduler.provisioning.placeholders import Placeholder
+from controller.scheduler.provisioning.scale_up import ScaleUp
+from controller.scheduler.state import Tuning
+from gpu_core.api import autoscaler
+from gpu_core.api.settings import Settings
+from gpu_core.k8s.objects import Metadata, Node
+from gpu_core.k8s.quantity import MIB
+from gpu_core.runtime.steps import finish
+from kubectl_gpu.commands.simulate import trace
+from kubectl_gpu.commands.simulate.timed import GRACE_SECONDS, Method, Replay
+from kubectl_gpu.commands.simulate.trace import TimedPod, TracePod
 
 _HOUR = 3600
 _BOOT_SECONDS = 300

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 
 from benchmarks.rig import Json, Rig, control_plane, devices, mps, pod, resident_mib, template
-from dra_driver.kube import resources
+from gpu_core.client import resources
 
 _NODES = 1000
 _BURST = 2000

@@ -17,10 +17,10 @@ from playwright.async_api import Page, async_playwright
 from benchmarks import browser
 from benchmarks.holders import add_holder, naming
 from benchmarks.rig import Json, Rig, claim, control_plane, devices, each, node_name, resident_mib
-from dra_driver import http
-from dra_driver.api.usage import GpuUsage, History, PodUsage, UsageReport
-from dra_driver.kube import resources
-from dra_driver.kube.client import connect
+from gpu_core.api.usage import GpuUsage, History, PodUsage, UsageReport
+from gpu_core.client import resources
+from gpu_core.client.client import connect
+from gpu_core.runtime import http
 from gpu_sandbox import control_plane as ports
 from gpu_sandbox.inventories import inventory
 from gpu_sandbox.isolation import NODE_ADDRESS

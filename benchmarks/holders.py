@@ -3,15 +3,15 @@
 import json
 
 from benchmarks.rig import Json, Rig, claim, devices, mps, pod
-from dra_driver.api import names
-from dra_driver.api.grant import Grant, allocation_for
-from dra_driver.api.inventory import Gpu
-from dra_driver.api.objects import Claim
-from dra_driver.api.share import Share, Strategy
-from dra_driver.clock import Clock
-from dra_driver.kube import resources
-from dra_driver.kube.client import MERGE, Client
-from dra_driver.kube.events import timestamp
+from gpu_core import names
+from gpu_core.api.grant import Grant, allocation_for
+from gpu_core.api.inventory import Gpu
+from gpu_core.api.share import Share, Strategy
+from gpu_core.client import resources
+from gpu_core.client.client import MERGE, Client
+from gpu_core.client.events import timestamp
+from gpu_core.k8s.objects import Claim
+from gpu_core.runtime.clock import Clock
 
 
 def naming(name: str, **spec: object) -> Json:

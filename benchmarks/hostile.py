@@ -1,7 +1,7 @@
 """Inputs that the API server accepts, and that once stopped the controller for everyone."""
 
 from benchmarks.rig import Json, devices
-from dra_driver.api import names
+from gpu_core import names
 
 GPU = f"device.attributes['{names.DRIVER}']"
 NIC_CLASS = {

@@ -14,9 +14,9 @@ from benchmarks import hostile
 from benchmarks.holders import add_holder, naming
 from benchmarks.hostile import GPU
 from benchmarks.rig import Json, Rig, claim, control_plane, devices, each, mps, node_name, pod
-from dra_driver.api import names
-from dra_driver.kube import resources
-from dra_driver.kube.client import connect
+from gpu_core import names
+from gpu_core.client import resources
+from gpu_core.client.client import connect
 from gpu_sandbox.inventories import inventory
 
 _NODES = 1000

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from controller.placement.placer import Plan
-from controller.placement.state import NodeState
-from dra_driver.api.settings import Settings
+from controller.scheduler.placement.placer import Plan
+from controller.scheduler.placement.state import NodeState
+from gpu_core.api.settings import Settings
 from gpu_sandbox.inventories import inventory
-from kubectl_gpu.simulate import replay, trace
-from kubectl_gpu.simulate.replay import Method, OfflineCluster
-from kubectl_gpu.simulate.trace import TracePod
+from kubectl_gpu.commands.simulate import replay, trace
+from kubectl_gpu.commands.simulate.replay import Method, OfflineCluster
+from kubectl_gpu.commands.simulate.trace import TracePod
 
 NODES = "openb_node_list_gpu_node.csv"
 SEEDS = range(42, 52)

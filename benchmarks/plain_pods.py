@@ -5,8 +5,8 @@ import hashlib
 from collections.abc import AsyncIterator
 
 from benchmarks.rig import Json, Rig, control_plane, each, node_name, resident_mib
-from dra_driver.kube import resources
-from dra_driver.kube.client import MERGE
+from gpu_core.client import resources
+from gpu_core.client.client import MERGE
 
 _PODS = 5000
 _TIME = "2026-01-01T00:00:00Z"

@@ -17,13 +17,13 @@ from typing import Any
 import aiohttp
 import anyio
 
-from dra_driver.api import names
-from dra_driver.api.pod import Pod
-from dra_driver.api.scheduler_mode import requests
-from dra_driver.kube import resources
-from dra_driver.kube.client import Client, connect
-from dra_driver.kube.informer import Informer
 from dra_driver.plugin.slices import ForScheduler, slice_specs
+from gpu_core import names
+from gpu_core.client import resources
+from gpu_core.client.client import Client, connect
+from gpu_core.client.informer import Informer
+from gpu_core.k8s.pod import Pod
+from gpu_core.scheduler_mode import requests
 from gpu_sandbox import driver, lifecycle
 from gpu_sandbox.inventories import inventory
 from gpu_sandbox.sandbox import Sandbox

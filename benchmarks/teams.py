@@ -12,24 +12,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from controller.cli import GC_THRESHOLDS
-from controller.placement import offers
-from controller.placement.fragmentation import Fragmentation
-from controller.placement.placer import Plan
-from controller.placement.search import Fit, Pick
-from controller.placement.state import NodeState
-from controller.scheduling.cycle import Scheduler
-from controller.scheduling.planner.claimant import MakeRoom, Means
-from controller.scheduling.teams import Team
-from controller.scheduling.view import Tuning
-from controller.scheduling.workload import Membership
-from dra_driver.api.booking import Refusal
-from dra_driver.api.inventory import Gpu
-from dra_driver.api.quantity import GIB
-from dra_driver.api.settings import Settings
-from dra_driver.api.share import Strategy
-from kubectl_gpu.simulate import timed, trace
-from kubectl_gpu.simulate.timed import Job, Method, Replay
-from kubectl_gpu.simulate.trace import TimedPod, TracePod
+from controller.scheduler.cycle import Scheduler
+from controller.scheduler.placement import offers
+from controller.scheduler.placement.fragmentation import Fragmentation
+from controller.scheduler.placement.placer import Plan
+from controller.scheduler.placement.search import Fit, Pick
+from controller.scheduler.placement.state import NodeState
+from controller.scheduler.preemption.preemptor import MakeRoom, Means
+from controller.scheduler.quota.teams import Team
+from controller.scheduler.state import Tuning
+from controller.scheduler.workload import Membership
+from gpu_core.api.inventory import Gpu
+from gpu_core.api.settings import Settings
+from gpu_core.api.share import Strategy
+from gpu_core.booking import Refusal
+from gpu_core.k8s.quantity import GIB
+from kubectl_gpu.commands.simulate import timed, trace
+from kubectl_gpu.commands.simulate.timed import Job, Method, Replay
+from kubectl_gpu.commands.simulate.trace import TimedPod, TracePod
 
 _HOUR = 3600
 _CARD = 32 * GIB

@@ -4,13 +4,14 @@ import argparse
 import contextlib
 from pathlib import Path
 
+from controller.cache.watches import Watches
 from controller.reconcilers.writes import Writes
-from controller.state.watches import Watches
-from dra_driver.api import autoscaler, names
-from dra_driver.clock import Clock
-from dra_driver.kube import resources
-from dra_driver.kube.client import Client, connect
-from dra_driver.kube.errors import RefusedError
+from gpu_core import names
+from gpu_core.api import autoscaler
+from gpu_core.client import resources
+from gpu_core.client.client import Client, connect
+from gpu_core.client.errors import RefusedError
+from gpu_core.runtime.clock import Clock
 
 
 async def _in_use(client: Client, flags: argparse.Namespace) -> str | None:

@@ -13,13 +13,13 @@ from pathlib import Path
 import anyio
 import structlog
 
-from controller.webhook import renewal
-from dra_driver.api.objects import WebhookConfiguration
-from dra_driver.files import read_or_none, write_atomically
-from dra_driver.kube import resources
-from dra_driver.kube.client import JSON_PATCH, Client
-from dra_driver.kube.errors import ConflictError, KubeError
-from dra_driver.kube.resources import Resource
+from controller.admission import renewal
+from gpu_core.client import resources
+from gpu_core.client.client import JSON_PATCH, Client
+from gpu_core.client.errors import ConflictError, KubeError
+from gpu_core.client.resources import Resource
+from gpu_core.k8s.objects import WebhookConfiguration
+from gpu_core.runtime.files import read_or_none, write_atomically
 
 log = structlog.get_logger()
 

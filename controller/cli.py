@@ -14,17 +14,17 @@ from pathlib import Path
 import anyio
 
 from controller import chart_hooks, chart_secrets
-from controller.reconcilers.placeholders import Home
-from controller.report import metrics
-from controller.scheduling.view import Tuning
-from controller.term import Term, Timing
-from controller.webhook import server
-from dra_driver import http, service
-from dra_driver.api import autoscaler
-from dra_driver.clock import Clock
-from dra_driver.kube.client import connect
-from dra_driver.kube.errors import KubeError
-from dra_driver.kube.leader import Elector
+from controller.admission import server
+from controller.leader import Term, Timing
+from controller.reconcilers import metrics
+from controller.reconcilers.provisioning.placeholders import Home
+from controller.scheduler.state import Tuning
+from gpu_core.api import autoscaler
+from gpu_core.client.client import connect
+from gpu_core.client.errors import KubeError
+from gpu_core.client.leader import Elector
+from gpu_core.runtime import http, service
+from gpu_core.runtime.clock import Clock
 
 _NAME = "gpu-dra-controller"
 _CERTIFICATE_SECONDS = 1

@@ -12,13 +12,13 @@ from typing import Any
 
 from pydantic import Field
 
-from dra_driver.api.grant import Grant
-from dra_driver.api.model import Record
-from dra_driver.api.pod import Pod
-from dra_driver.api.share import MigPlacement
 from dra_driver.errors import NodeError
-from dra_driver.files import write_atomically
 from dra_driver.gpu.health import XidFault, gpu_of
+from gpu_core.api.grant import Grant
+from gpu_core.api.share import MigPlacement
+from gpu_core.k8s.model import Record
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.files import write_atomically
 
 VERSION = 2
 FILE_NAME = "checkpoint.json"

@@ -12,7 +12,7 @@ from gpu_sandbox import programs, sources
 NAME = "localhost/gpu-dra-driver:sandbox"
 _BASE = "localhost/gpu-sandbox-base"
 _SUITE = "bookworm"
-_PACKAGES = ("dra_driver", "controller")
+_PACKAGES = ("gpu_core", "dra_driver", "controller")
 _FILES = ("Dockerfile", "LICENSE", "requirements/image.txt")
 
 

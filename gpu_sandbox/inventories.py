@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
-from dra_driver.api.inventory import Gpu, Inventory, gpu_name
+from gpu_core.api.inventory import Gpu, Inventory, gpu_name
 from gpu_sandbox.hardware.models import HOPPER, MODELS, parse_gpus
 
 

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from dra_driver.api import names
-from dra_driver.api.scheduler_mode import offer
+from gpu_core import names
+from gpu_core.scheduler_mode import offer
 from gpu_sandbox import (
     control_plane,
     driver,

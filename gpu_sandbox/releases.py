@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from dra_driver.api.version import parse_version
+from gpu_core.k8s.version import parse_version
 from gpu_sandbox import go_modules, programs
 from gpu_sandbox.errors import SandboxError
 

@@ -18,18 +18,18 @@ from typing import Any
 import anyio
 import grpc
 
-from dra_driver import service
-from dra_driver.api import names
-from dra_driver.api.objects import Consumer
-from dra_driver.api.pod import Pod
-from dra_driver.clock import Clock
-from dra_driver.kube import resources
-from dra_driver.kube.client import STRATEGIC, Client, connect
-from dra_driver.kube.errors import ConflictError, NotFoundError
-from dra_driver.kube.events import Recorder, timestamp
-from dra_driver.kube.informer import Informer
-from dra_driver.kube.queue import WorkQueue
 from dra_driver.plugin.stubs import dra_pb2, dra_pb2_grpc, registration_pb2, registration_pb2_grpc
+from gpu_core import names
+from gpu_core.client import resources
+from gpu_core.client.client import STRATEGIC, Client, connect
+from gpu_core.client.errors import ConflictError, NotFoundError
+from gpu_core.client.events import Recorder, timestamp
+from gpu_core.client.informer import Informer
+from gpu_core.client.queue import WorkQueue
+from gpu_core.k8s.objects import Consumer
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime import service
+from gpu_core.runtime.clock import Clock
 
 Json = dict[str, Any]
 

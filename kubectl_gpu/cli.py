@@ -10,27 +10,27 @@ from typing import Any
 from kubectl_gpu import flags as flag_parsing
 
 _ONLINE = {
-    "list": "listing:list_gpus",
-    "describe": "listing:describe",
-    "why": "why:why",
-    "sizes": "sizes:sizes",
-    "fit": "fit:fit",
-    "budget": "budgets:budget",
-    "queue": "queue:queue",
-    "top": "top:top",
-    "cordon": "maintenance:cordon",
-    "uncordon": "maintenance:uncordon",
-    "drain": "maintenance:drain",
-    "doctor": "doctor:doctor",
-    "selftest": "selftest:selftest",
-    "inspect": "inspect_cgpu:inspect",
+    "list": "commands.listing:list_gpus",
+    "describe": "commands.listing:describe",
+    "why": "commands.why:why",
+    "sizes": "commands.sizes:sizes",
+    "fit": "commands.fit:fit",
+    "budget": "commands.budgets:budget",
+    "queue": "commands.queue:queue",
+    "top": "commands.top:top",
+    "cordon": "commands.maintenance:cordon",
+    "uncordon": "commands.maintenance:uncordon",
+    "drain": "commands.maintenance:drain",
+    "doctor": "commands.doctor:doctor",
+    "selftest": "commands.selftest:selftest",
+    "inspect": "commands.inspect_cgpu:inspect",
     "ui": "console:ui",
 }
 # These connect by themselves, if they need a cluster at all.
 _STANDALONE = {
-    "simulate": "simulate:simulate",
-    "report": "hours:report",
-    "version": "version:version",
+    "simulate": "commands.simulate:simulate",
+    "report": "commands.hours:report",
+    "version": "commands.version:version",
 }
 
 
@@ -40,8 +40,9 @@ def _load(name: str) -> Any:
 
 
 def _convert(flags: argparse.Namespace) -> int:
-    from kubectl_gpu import convert, text
-    from kubectl_gpu.convert import documents
+    from kubectl_gpu import text
+    from kubectl_gpu.commands import convert
+    from kubectl_gpu.commands.convert import documents
 
     files = documents.files_named(flags.filename)
     sys.stdout.buffer.write(
@@ -57,8 +58,8 @@ def _convert(flags: argparse.Namespace) -> int:
 
 
 async def _with_cluster(flags: argparse.Namespace) -> int:
-    from dra_driver import logs
-    from dra_driver.kube.client import connect
+    from gpu_core.client.client import connect
+    from gpu_core.runtime import logs
     from kubectl_gpu.session import Session
 
     logs.configure("error")
@@ -71,8 +72,8 @@ async def _with_cluster(flags: argparse.Namespace) -> int:
 def _run(flags: argparse.Namespace) -> None:
     import asyncio
 
-    from dra_driver.api.model import InputError, printable
-    from dra_driver.kube.errors import KubeError
+    from gpu_core.client.errors import KubeError
+    from gpu_core.k8s.model import InputError, printable
 
     if hasattr(signal, "SIGPIPE"):  # Windows has none.
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends us quietly

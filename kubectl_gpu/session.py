@@ -5,21 +5,21 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from controller.placement.device_taints import TaintRules
-from controller.report.gpus import GpuView, views_of, why_closed
-from controller.report.holders import Holder, holders_of, needs_pods
-from controller.state.ledger import holding_of
-from dra_driver.api import names
-from dra_driver.api.budget import STANDING_NAME, Standing
-from dra_driver.api.inventory import GpuNode
-from dra_driver.api.model import InputError
-from dra_driver.api.objects import DeviceClass
-from dra_driver.api.pod import Pod
-from dra_driver.kube import resources
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import NotFoundError, RefusedError
-from dra_driver.kube.resources import Resource, T
+from controller.cache.ledger import holding_of
+from gpu_core import names
+from gpu_core.api.budget import STANDING_NAME, Standing
+from gpu_core.api.inventory import GpuNode
+from gpu_core.cel.device_taints import TaintRules
+from gpu_core.client import resources
+from gpu_core.client.client import Client
+from gpu_core.client.errors import NotFoundError, RefusedError
+from gpu_core.client.resources import Resource, T
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import DeviceClass
+from gpu_core.k8s.pod import Pod
 from kubectl_gpu import text
+from kubectl_gpu.views.gpus import GpuView, views_of, why_closed
+from kubectl_gpu.views.holders import Holder, holders_of, needs_pods
 
 FORBIDDEN = 403
 NOT_INSTALLED = "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"

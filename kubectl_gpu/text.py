@@ -8,7 +8,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from dra_driver.api.model import printable
+from gpu_core.k8s.model import printable
 
 Row = Sequence[str] | str
 """Cells, or a line that stands outside the columns."""

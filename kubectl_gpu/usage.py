@@ -2,11 +2,11 @@
 
 import re
 
-from dra_driver.api.inventory import GpuNode
-from dra_driver.api.usage import UsageReport
-from dra_driver.kube.client import Client
-from dra_driver.kube.decoding import decode
-from dra_driver.kube.errors import KubeError
+from gpu_core.api.inventory import GpuNode
+from gpu_core.api.usage import UsageReport
+from gpu_core.client.client import Client
+from gpu_core.client.decoding import decode
+from gpu_core.client.errors import KubeError
 
 AT_ONCE = 32
 # The node names this path, and it is fetched with the user's rights.

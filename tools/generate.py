@@ -16,12 +16,11 @@ from typing import Any
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
-from dra_driver import VERSION
-from dra_driver.api import names
-from dra_driver.api.budget import BudgetSpec, BudgetStatus, Standing
-from dra_driver.api.config import PARAMETER_KINDS
-from dra_driver.api.foreign import known_names
-from dra_driver.api.inventory import GpuNodeSpec, Inventory
+from gpu_core import VERSION, names
+from gpu_core.api.budget import BudgetSpec, BudgetStatus, Standing
+from gpu_core.api.config import PARAMETER_KINDS
+from gpu_core.api.foreign import known_names
+from gpu_core.api.inventory import GpuNodeSpec, Inventory
 
 ROOT = Path(__file__).resolve().parent.parent
 CRDS = Path("deploy/helm/gpu-dra-driver/files/crds")

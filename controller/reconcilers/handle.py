@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass
 
-from controller.reconcilers.attempts import AttemptBook
+from controller.cache.cluster import Cluster
+from controller.cache.dead_gpus import DeadGpus
+from controller.cache.gang_book import GangBook
+from controller.cache.ledger import Ledger
+from controller.cache.pod_resolver import PodResolver
+from controller.cache.pod_states import AttemptBook
+from controller.cache.watches import Watches
 from controller.reconcilers.writes import Writes
-from controller.scheduling.queue import PendingQueue
-from controller.state.cluster import Cluster
-from controller.state.dead_gpus import DeadGpus
-from controller.state.gang_book import GangBook
-from controller.state.ledger import Ledger
-from controller.state.pod_resolver import PodResolver
-from controller.state.watches import Watches
-from dra_driver.api import names
-from dra_driver.api.objects import Claim
-from dra_driver.api.pod import Pod
-from dra_driver.api.reasons import NoFit, Reason
-from dra_driver.clock import Clock
-from dra_driver.kube.events import Recorder
-from dra_driver.kube.queue import WorkQueue
+from controller.scheduler.queue.pending import PendingQueue
+from gpu_core import names
+from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.client.events import Recorder
+from gpu_core.client.queue import WorkQueue
+from gpu_core.k8s.objects import Claim
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.clock import Clock
 
 
 @dataclass(frozen=True)

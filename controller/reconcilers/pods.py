@@ -1,14 +1,15 @@
 """All the work for one pod. Only one worker has a pod at a time, so its writes never cross."""
 
-from controller.reconcilers import claim_statuses, stored_holds
-from controller.reconcilers.admitting import Admitting
-from controller.reconcilers.delegated_pods import DelegatedPods
-from controller.reconcilers.evicting import Evicting
+from controller.reconcilers.allocation import claim_statuses
+from controller.reconcilers.allocation.allocator import Admitting
+from controller.reconcilers.allocation.delegated_pods import DelegatedPods
+from controller.reconcilers.allocation.pending_pods import PendingPods
+from controller.reconcilers.allocation.translation_hints import hint_at_translation
+from controller.reconcilers.disruption.disruptor import Evicting
+from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.handle import Handle
-from controller.reconcilers.pending_pods import PendingPods
-from controller.reconcilers.stuck_pods import StuckPods
-from controller.reconcilers.translation_hints import hint_at_translation
-from dra_driver.kube.queue import WorkQueue
+from controller.reconcilers.status import stored_holds
+from gpu_core.client.queue import WorkQueue
 
 
 class Pods:

@@ -2,23 +2,23 @@
 
 from collections.abc import Callable, Iterable
 
+from controller.cache.cluster import placement_inputs
+from controller.cache.watches import template_keys
 from controller.reconcilers.handle import Handle
-from controller.state import trimming
-from controller.state.cluster import placement_inputs
-from controller.state.watches import template_keys
-from dra_driver.api import gangs, healing, names
-from dra_driver.api.gangs import PodGroup
-from dra_driver.api.inventory import GpuNode, GpuNodeSpec
-from dra_driver.api.objects import Claim, KubeObject, Node
-from dra_driver.api.pod import Pod
-from dra_driver.api.taints import DeviceTaintRule
-from dra_driver.kube.queue import WorkQueue
-from dra_driver.steps import Steps, batches
+from gpu_core import names
+from gpu_core.api import gangs, healing, pod_trimming
+from gpu_core.api.gangs import PodGroup
+from gpu_core.api.inventory import GpuNode, GpuNodeSpec
+from gpu_core.client.queue import WorkQueue
+from gpu_core.k8s.objects import Claim, KubeObject, Node
+from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.taints import DeviceTaintRule
+from gpu_core.runtime.steps import Steps, batches
 
 
 def _needs_attention(pod: Pod) -> bool:
     if not pod.started:
-        return trimming.is_ours(pod)
+        return pod_trimming.is_ours(pod)
     if pod.condition(names.EVICTING_CONDITION) and not pod.metadata.deletion_timestamp:
         return True
     conditions = map(pod.condition, (names.POD_CONDITION, names.HEALTH_CONDITION))
@@ -118,7 +118,7 @@ class Routing:
         if old is None:
             return
         has_ended = new is None or new.finished
-        if (has_ended or (new and new.started)) and trimming.is_ours(old):
+        if (has_ended or (new and new.started)) and pod_trimming.is_ours(old):
             self._handle.attempts.forget(old)
             self._handle.pending.remove(old.key)
             if not old.started:

@@ -6,15 +6,15 @@ import math
 import anyio
 import structlog
 
-from controller.reconcilers.admitting import Admitting
-from controller.reconcilers.evicting import Evicting
+from controller.reconcilers import metrics
+from controller.reconcilers.allocation.allocator import Admitting
+from controller.reconcilers.disruption.disruptor import Evicting
 from controller.reconcilers.handle import Handle
-from controller.report import metrics
-from controller.scheduling import cycle
-from controller.scheduling.cycle import Scheduler
-from controller.scheduling.planner.claimant import MakeRoom
-from controller.scheduling.workload import Admit, Workload
-from dra_driver.pacing import Pacer
+from controller.scheduler import cycle
+from controller.scheduler.cycle import Scheduler
+from controller.scheduler.preemption.preemptor import MakeRoom
+from controller.scheduler.workload import Admit, Workload
+from gpu_core.runtime.pacing import Pacer
 
 log = structlog.get_logger()
 

@@ -6,24 +6,24 @@ from typing import Any
 
 import anyio
 
-from controller.state.watches import Watches
-from dra_driver.api import names
-from dra_driver.api.grant import Grant, allocation_for
-from dra_driver.api.model import printable
-from dra_driver.api.objects import Claim, Toleration
-from dra_driver.api.pod import Pod
-from dra_driver.clock import Clock
-from dra_driver.kube.client import JSON_PATCH, STRATEGIC, Client
-from dra_driver.kube.errors import (
+from controller.cache.watches import Watches
+from gpu_core import names
+from gpu_core.api.grant import Grant, allocation_for
+from gpu_core.client.client import JSON_PATCH, STRATEGIC, Client
+from gpu_core.client.errors import (
     ConflictError,
     KubeError,
     NotFoundError,
     RefusedError,
     UnavailableError,
 )
-from dra_driver.kube.events import timestamp
-from dra_driver.kube.finalizers import set_finalizers
-from dra_driver.kube.resources import CLAIMS, PODS
+from gpu_core.client.events import timestamp
+from gpu_core.client.finalizers import set_finalizers
+from gpu_core.client.resources import CLAIMS, PODS
+from gpu_core.k8s.model import printable
+from gpu_core.k8s.objects import Claim, Toleration
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.clock import Clock
 
 _MAX_MESSAGE = 2048
 

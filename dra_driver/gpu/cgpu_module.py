@@ -4,8 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-from dra_driver.api.inventory import GpuCgpu
-from dra_driver.files import read_or_none
+from gpu_core.api.inventory import GpuCgpu
+from gpu_core.runtime.files import read_or_none
 
 _INSTANCE_NAME_LENGTH = 12
 

@@ -7,7 +7,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
-from dra_driver.files import read_or_none
+from gpu_core.runtime.files import read_or_none
 
 UVM = "nvidia-uvm"
 CAPABILITIES = "driver/nvidia/capabilities"

@@ -1,7 +1,7 @@
 """Whether running work survives a GPU's fault, and when the GPU may be offered again."""
 
-from dra_driver.api.model import Record
-from dra_driver.api.share import MigPlacement
+from gpu_core.api.share import MigPlacement
+from gpu_core.k8s.model import Record
 
 HARMLESS_XIDS = (8, 13, 31, 43, 45, 68, 94, 109)
 """Faults of one application, or contained to it."""

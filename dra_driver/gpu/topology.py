@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from dra_driver.files import read_or_none
+from gpu_core.runtime.files import read_or_none
 
 
 class PciPosition(NamedTuple):

@@ -7,11 +7,11 @@ from pathlib import Path
 import anyio
 import prometheus_client
 
-from dra_driver import http, service
-from dra_driver.api.quantity import memory_bytes
 from dra_driver.gpu.driver_root import DriverRoot
 from dra_driver.mps_supervisor.server import Server
 from dra_driver.mps_supervisor.supervisor import Supervisor
+from gpu_core.k8s.quantity import memory_bytes
+from gpu_core.runtime import http, service
 
 _FAULT_SECONDS = 5
 

@@ -10,11 +10,11 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from dra_driver.api.model import quoted
 from dra_driver.errors import NodeError
 from dra_driver.mps_supervisor.folders import Folders, die_with_parent
 from dra_driver.mps_supervisor.protocol import DaemonSpec
 from dra_driver.programs import run_program
+from gpu_core.k8s.model import quoted
 
 CONTROL = "nvidia-cuda-mps-control"
 _ANSWER_SECONDS = 5.0

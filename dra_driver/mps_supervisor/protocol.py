@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from dra_driver.api.model import Record
+from gpu_core.k8s.model import Record
 
 SOCKET = "supervisor.sock"
 KEY_PATTERN = r"^gpu-[a-z0-9-]{1,60}$"

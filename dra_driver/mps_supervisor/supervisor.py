@@ -11,12 +11,12 @@ import structlog
 from pydantic import ValidationError
 
 from dra_driver.errors import NoAnswerError, NodeError, TransientError
-from dra_driver.files import write_atomically
 from dra_driver.gpu import device_numbers
 from dra_driver.gpu.driver_root import DriverRoot
 from dra_driver.mps_supervisor.daemon import CONTROL, Daemon, multi_user_flag
 from dra_driver.mps_supervisor.folders import Folders
 from dra_driver.mps_supervisor.protocol import DaemonSpec, DaemonStatus, Fault, Reply, Request
+from gpu_core.runtime.files import write_atomically
 
 log = structlog.get_logger()
 

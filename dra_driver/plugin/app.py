@@ -10,17 +10,8 @@ import anyio
 import structlog
 from aiohttp import web
 
-from dra_driver import http, service
-from dra_driver.api import healing, names
-from dra_driver.api.inventory import Inventory
-from dra_driver.api.objects import KubeObject, Metadata
 from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
-from dra_driver.kube import resources
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import KubeError
-from dra_driver.kube.events import Recorder
-from dra_driver.kube.informer import Informer
 from dra_driver.plugin import checks, metrics, mps_endings, mps_watch, server
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claim_collector import ClaimCollector
@@ -39,8 +30,18 @@ from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
 from dra_driver.plugin.slices import ForScheduler
 from dra_driver.plugin.usage_meter import UsageMeter
-from dra_driver.service import Ticker
 from dra_driver.sharing.setup import Host
+from gpu_core import names
+from gpu_core.api import healing
+from gpu_core.api.inventory import Inventory
+from gpu_core.client import resources
+from gpu_core.client.client import Client
+from gpu_core.client.errors import KubeError
+from gpu_core.client.events import Recorder
+from gpu_core.client.informer import Informer
+from gpu_core.k8s.objects import KubeObject, Metadata
+from gpu_core.runtime import http, service
+from gpu_core.runtime.service import Ticker
 
 log = structlog.get_logger()
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from dra_driver.api.inventory import Check, Inventory
-from dra_driver.files import read_or_none
 from dra_driver.plugin import uvm
 from dra_driver.sharing.setup import Host
+from gpu_core.api.inventory import Check, Inventory
+from gpu_core.runtime.files import read_or_none
 
 
 def _read(host: Host, path: str | Path) -> str:

@@ -5,24 +5,25 @@ import dataclasses
 
 import structlog
 
-from dra_driver.api import devices, names
-from dra_driver.api.grant import assumed_grants
-from dra_driver.api.inventory import Inventory
-from dra_driver.api.objects import Claim
-from dra_driver.api.pod import Pod
-from dra_driver.api.share import Strategy
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.gpu.calls import device
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import KubeError
-from dra_driver.kube.resources import CLAIMS
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.preparer import Preparer
-from dra_driver.service import Ticker
 from dra_driver.sharing.setup import Host
+from gpu_core import names
+from gpu_core.api import devices
+from gpu_core.api.grant import assumed_grants
+from gpu_core.api.inventory import Inventory
+from gpu_core.api.share import Strategy
+from gpu_core.client.client import Client
+from gpu_core.client.errors import KubeError
+from gpu_core.client.resources import CLAIMS
+from gpu_core.k8s.objects import Claim
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.service import Ticker
 
 log = structlog.get_logger()
 

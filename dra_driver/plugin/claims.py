@@ -4,18 +4,19 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-from dra_driver.api import containers, names
-from dra_driver.api.grant import Grant, UnreadableGrantError, has_grants, read_grants
-from dra_driver.api.inventory import Inventory
-from dra_driver.api.model import InputError
-from dra_driver.api.objects import Claim
-from dra_driver.api.pod import Pod
-from dra_driver.api.policy import Policy
-from dra_driver.api.scheduler_mode.results import grants_from
 from dra_driver.checkpoint import Checkpoint, PreparedClaim
 from dra_driver.errors import NodeError, TransientError
-from dra_driver.kube.client import Client
-from dra_driver.kube.resources import CLAIMS
+from gpu_core import names
+from gpu_core.api import containers
+from gpu_core.api.grant import Grant, UnreadableGrantError, has_grants, read_grants
+from gpu_core.api.inventory import Inventory
+from gpu_core.api.policy import Policy
+from gpu_core.client.client import Client
+from gpu_core.client.resources import CLAIMS
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim
+from gpu_core.k8s.pod import Pod
+from gpu_core.scheduler_mode.results import grants_from
 
 
 def granted_here(

@@ -14,20 +14,20 @@ from pathlib import Path
 
 import anyio
 
-from dra_driver import service
-from dra_driver.api import healing
 from dra_driver.checkpoint import FILE_NAME, Checkpoint
-from dra_driver.files import read_or_none
 from dra_driver.gpu.cgpu_module import CgpuModule
 from dra_driver.gpu.driver_root import DriverRoot, Root
 from dra_driver.gpu.health import HARMLESS_XIDS
 from dra_driver.gpu.nvml import Nvml
-from dra_driver.kube.client import connect
-from dra_driver.kube.errors import KubeError
 from dra_driver.mps_supervisor.client import SupervisorClient
 from dra_driver.plugin import app, handover, limit_offer, overruns, selftest, server
 from dra_driver.plugin.discovery import CgpuChoices, Discovery
 from dra_driver.sharing.setup import Host
+from gpu_core.api import healing
+from gpu_core.client.client import connect
+from gpu_core.client.errors import KubeError
+from gpu_core.runtime import service
+from gpu_core.runtime.files import read_or_none
 
 
 def _numbers(text: str) -> tuple[int, ...]:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from dra_driver.api.usage import total
 from dra_driver.gpu.facts import Process
+from gpu_core.api.usage import total
 
 
 @dataclass(frozen=True)

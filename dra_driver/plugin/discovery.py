@@ -7,18 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dra_driver.api import devices
-from dra_driver.api.inventory import (
-    Cgpu,
-    Gpu,
-    HardLimits,
-    Inventory,
-    Mig,
-    MigProfile,
-    Mps,
-    gpu_name,
-)
-from dra_driver.api.version import parse_version
 from dra_driver.checkpoint import Changes
 from dra_driver.errors import NodeError
 from dra_driver.gpu import topology
@@ -28,6 +16,9 @@ from dra_driver.gpu.nvml import GPU_IS_LOST, NvmlError
 from dra_driver.plugin.limit_offer import Candidate, Judge
 from dra_driver.sharing import hard_limit, mig
 from dra_driver.sharing.setup import Host
+from gpu_core.api import devices
+from gpu_core.api.inventory import Cgpu, Gpu, HardLimits, Inventory, Mig, MigProfile, Mps, gpu_name
+from gpu_core.k8s.version import parse_version
 
 _HOPPER = (9, 0, 0)
 _MPS_PAUSE_SECONDS = 120

@@ -16,13 +16,14 @@ import anyio
 import prometheus_client
 import structlog
 
-from dra_driver import checkpoint, http
+from dra_driver import checkpoint
 from dra_driver.errors import NodeError
-from dra_driver.kube import resources
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import KubeError
 from dra_driver.plugin import server
-from dra_driver.service import Ticker
+from gpu_core.client import resources
+from gpu_core.client.client import Client
+from gpu_core.client.errors import KubeError
+from gpu_core.runtime import http
+from gpu_core.runtime.service import Ticker
 
 log = structlog.get_logger()
 

@@ -9,8 +9,6 @@ from datetime import UTC, datetime
 import anyio
 import structlog
 
-from dra_driver.api.inventory import Gpu, InstanceFault, Inventory, Mig
-from dra_driver.api.share import MigPlacement
 from dra_driver.checkpoint import Faults
 from dra_driver.errors import NodeError
 from dra_driver.gpu import health
@@ -21,9 +19,11 @@ from dra_driver.gpu.nvml import IN_MAINTENANCE
 from dra_driver.plugin import uvm
 from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.node_pods import NodePods
-from dra_driver.service import Ticker
 from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
+from gpu_core.api.inventory import Gpu, InstanceFault, Inventory, Mig
+from gpu_core.api.share import MigPlacement
+from gpu_core.runtime.service import Ticker
 
 log = structlog.get_logger()
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import structlog
 from pydantic import Field, ValidationError
 
-from dra_driver.api.model import Record, printable
 from dra_driver.errors import NodeError
 from dra_driver.plugin.cdi import limit_hook
-from dra_driver.service import Ticker
+from gpu_core.k8s.model import Record, printable
+from gpu_core.runtime.service import Ticker
 
 log = structlog.get_logger()
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import structlog
 
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Gpu, HardLimits, Inventory
-from dra_driver.api.pod import ContainerStatus, Pod
-from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import Strategy
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
-from dra_driver.kube.client import Client
-from dra_driver.kube.resources import PODS
 from dra_driver.plugin.limiter import Limiter
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing.hard_limit import LimitRefusedError
 from dra_driver.sharing.setup import Host
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Gpu, HardLimits, Inventory
+from gpu_core.api.share import Strategy
+from gpu_core.client.client import Client
+from gpu_core.client.resources import PODS
+from gpu_core.k8s.pod import ContainerStatus, Pod
+from gpu_core.k8s.quantity import format_mib
 
 log = structlog.get_logger()
 

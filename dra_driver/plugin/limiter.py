@@ -9,18 +9,18 @@ from pathlib import Path
 import structlog
 from pydantic import Field, ValidationError
 
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Inventory
-from dra_driver.api.model import Record
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
-from dra_driver.files import read_or_none, write_atomically
 from dra_driver.plugin.cdi import specs
 from dra_driver.plugin.hook_server import HookServer, RuntimeState, refusal
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing import hard_limit
 from dra_driver.sharing.hard_limit import LimitRefusedError
 from dra_driver.sharing.setup import Host
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Inventory
+from gpu_core.k8s.model import Record
+from gpu_core.runtime.files import read_or_none, write_atomically
 
 log = structlog.get_logger()
 

@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from dra_driver.api.inventory import Inventory, gpu_name
-from dra_driver.api.quantity import MIB
 from dra_driver.plugin.usage_meter import UsageMeter
+from gpu_core.api.inventory import Inventory, gpu_name
+from gpu_core.k8s.quantity import MIB
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)

@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-from dra_driver.api import names
-from dra_driver.api.model import quoted
-from dra_driver.api.pod import Pod
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.plugin.node_pods import MpsUser, NodePods
 from dra_driver.plugin.usage_meter import Measured
 from dra_driver.sharing.setup import Host
+from gpu_core import names
+from gpu_core.k8s.model import quoted
+from gpu_core.k8s.pod import Pod
 
 CHECK_SECONDS = 0.5
 _BEFORE_THE_KILL_SECONDS = 5

@@ -6,14 +6,14 @@ from datetime import UTC, datetime
 
 import structlog
 
-from dra_driver.api import healing
-from dra_driver.api.inventory import Inventory, PodFault
-from dra_driver.api.model import some
-from dra_driver.api.pod import Pod
 from dra_driver.errors import NodeError
 from dra_driver.mps_supervisor.protocol import DaemonStatus, Fault
 from dra_driver.plugin.node_pods import MpsUser, NodePods
 from dra_driver.sharing.setup import Host
+from gpu_core.api import healing
+from gpu_core.api.inventory import Inventory, PodFault
+from gpu_core.k8s.model import some
+from gpu_core.k8s.pod import Pod
 
 log = structlog.get_logger()
 

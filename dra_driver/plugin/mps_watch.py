@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from dra_driver.api import containers
 from dra_driver.errors import NodeError
 from dra_driver.mps_supervisor.client import SupervisorDownError
 from dra_driver.mps_supervisor.protocol import DaemonStatus
@@ -10,6 +9,7 @@ from dra_driver.plugin import metrics
 from dra_driver.plugin.mps_faults import MpsFaults
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing.setup import Host
+from gpu_core.api import containers
 
 CHECK_SECONDS = 2
 

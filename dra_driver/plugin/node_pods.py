@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from dra_driver.api.grant import Grant
-from dra_driver.api.pod import Pod
-from dra_driver.api.share import MigPlacement, Strategy
 from dra_driver.checkpoint import Checkpoint, PreparedClaim
-from dra_driver.files import read_or_none
-from dra_driver.kube.events import Recorder
-from dra_driver.kube.informer import Store
 from dra_driver.sharing import mps
+from gpu_core.api.grant import Grant
+from gpu_core.api.share import MigPlacement, Strategy
+from gpu_core.client.events import Recorder
+from gpu_core.client.informer import Store
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.files import read_or_none
 
 _POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 

@@ -4,16 +4,17 @@ import asyncio
 import json
 from collections.abc import Callable, Iterable, Iterator
 
-from dra_driver.api import names, node_labels
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Check, Mode
-from dra_driver.api.scheduler_mode import offer
-from dra_driver.api.share import Role, Share
-from dra_driver.api.version import parse_version
-from dra_driver.kube import resources
-from dra_driver.kube.client import Client
-from dra_driver.kube.informer import Informer
 from dra_driver.plugin.slices import ForScheduler
+from gpu_core import names
+from gpu_core.api import node_labels
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Check, Mode
+from gpu_core.api.share import Role, Share
+from gpu_core.client import resources
+from gpu_core.client.client import Client
+from gpu_core.client.informer import Informer
+from gpu_core.k8s.version import parse_version
+from gpu_core.scheduler_mode import offer
 
 
 class NodeStrategy:

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from dra_driver.api import healing
-from dra_driver.api.booking import Target
-from dra_driver.api.booking.rules import booked_memory_mib
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Gpu, Inventory, PodFault
-from dra_driver.api.pod import Pod
-from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import MigPlacement, Role
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.gpu.facts import Process
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.usage_meter import Measured
+from gpu_core.api import healing
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Gpu, Inventory, PodFault
+from gpu_core.api.share import MigPlacement, Role
+from gpu_core.booking import Target
+from gpu_core.booking.rules import booked_memory_mib
+from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.quantity import format_mib
 
 CONTEXT_MARGIN_MIB = 1024
 # With no bound, a pod could take any amount by spreading it over enough processes.

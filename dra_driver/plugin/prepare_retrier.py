@@ -9,16 +9,16 @@ from datetime import UTC, datetime
 
 import structlog
 
-from dra_driver.api import names
-from dra_driver.api.inventory import PrepareFailure
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import KubeError
-from dra_driver.kube.resources import CLAIMS
 from dra_driver.plugin import metrics
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.preparer import Preparer
+from gpu_core import names
+from gpu_core.api.inventory import PrepareFailure
+from gpu_core.client.client import Client
+from gpu_core.client.errors import KubeError
+from gpu_core.client.resources import CLAIMS
 
 log = structlog.get_logger()
 

@@ -8,17 +8,17 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 import structlog
 
 from dra_driver import sharing
-from dra_driver.api import booking
-from dra_driver.api.booking import unowned
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.share import Role
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.plugin.cdi import device_edits, driver_edits, limit_hook, specs
 from dra_driver.plugin.cdi.entries import Json
 from dra_driver.sharing import mig, mps
 from dra_driver.sharing.setup import Host, Unit
+from gpu_core import booking
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Gpu, Inventory
+from gpu_core.api.share import Role
+from gpu_core.booking import unowned
 
 log = structlog.get_logger()
 

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from dra_driver.api import names
-from dra_driver.api.inventory import GpuNode, Inventory
-from dra_driver.kube import resources
-from dra_driver.kube.client import JSON_PATCH, Client
-from dra_driver.kube.errors import ConflictError, KubeError, NotFoundError
-from dra_driver.kube.informer import Informer
 from dra_driver.plugin import slices
-from dra_driver.service import Ticker
+from gpu_core import names
+from gpu_core.api.inventory import GpuNode, Inventory
+from gpu_core.client import resources
+from gpu_core.client.client import JSON_PATCH, Client
+from gpu_core.client.errors import ConflictError, KubeError, NotFoundError
+from gpu_core.client.informer import Informer
+from gpu_core.runtime.service import Ticker
 
 _RESYNC_SECONDS = 5
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import anyio
 
-from dra_driver import checkpoint, service
+from dra_driver import checkpoint
 from dra_driver.errors import NodeError
 from dra_driver.mps_supervisor.client import SupervisorClient
 from dra_driver.mps_supervisor.server import Server
@@ -18,6 +18,7 @@ from dra_driver.plugin.discovery import CgpuChoices, Discovery
 from dra_driver.selftest import local, report
 from dra_driver.selftest.cases import Result
 from dra_driver.sharing.setup import Host
+from gpu_core.runtime import service
 
 
 def _claimed_gpus(kubelet_root: Path) -> set[str]:

@@ -11,8 +11,6 @@ import anyio
 import grpc
 import structlog
 
-from dra_driver.api import devices, names
-from dra_driver.api.inventory import Inventory
 from dra_driver.errors import NodeError
 from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import cdi_ids
@@ -25,6 +23,9 @@ from dra_driver.plugin.stubs import (
     registration_pb2,
     registration_pb2_grpc,
 )
+from gpu_core import names
+from gpu_core.api import devices
+from gpu_core.api.inventory import Inventory
 
 log = structlog.get_logger()
 

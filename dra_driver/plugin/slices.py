@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dra_driver.api import devices, names
-from dra_driver.api.booking import unowned
-from dra_driver.api.devices import Attribute, Version
-from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.scheduler_mode import offer, scopes
-from dra_driver.api.scheduler_mode.offer import Offer
-from dra_driver.api.share import Share
+from gpu_core import names
+from gpu_core.api import devices
+from gpu_core.api.devices import Attribute, Version
+from gpu_core.api.inventory import Gpu, Inventory
+from gpu_core.api.share import Share
+from gpu_core.booking import unowned
+from gpu_core.scheduler_mode import offer, scopes
+from gpu_core.scheduler_mode.offer import Offer
 
 Json = dict[str, Any]
 

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from dra_driver.api.usage import History, PodUsage
 from dra_driver.gpu.facts import Process
-from dra_driver.gpu_seconds import GpuSeconds, Labels
+from gpu_core.api.usage import History, PodUsage
+from gpu_core.runtime.gpu_seconds import GpuSeconds, Labels
 
 # One measurement says nothing of a longer time, as when the GPU has not answered in between.
 _MAX_STEP_SECONDS = 10

@@ -7,13 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dra_driver.api.booking.parts import part_of
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.pod import Pod
-from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import MigPlacement, Role, Share, Strategy
-from dra_driver.api.usage import GpuUsage, PodUsage, UsageReport, thread_cap, total
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
@@ -24,6 +17,13 @@ from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.usage_history import Sample, UsageHistory
 from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Gpu, Inventory
+from gpu_core.api.share import MigPlacement, Role, Share, Strategy
+from gpu_core.api.usage import GpuUsage, PodUsage, UsageReport, thread_cap, total
+from gpu_core.booking.parts import part_of
+from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.quantity import format_mib
 
 _STEP_MIB = 128
 _Held = tuple[PreparedClaim, Grant]

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dra_driver.api import booking, devices
-from dra_driver.api.booking import Refusal, Target
-from dra_driver.api.config import read_spec
-from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.quantity import format_mib
-from dra_driver.api.share import MigPlacement, Share, Strategy
 from dra_driver.selftest.client import Attempt, Observation
+from gpu_core import booking
+from gpu_core.api import devices
+from gpu_core.api.config import read_spec
+from gpu_core.api.inventory import Gpu, Inventory
+from gpu_core.api.share import MigPlacement, Share, Strategy
+from gpu_core.booking import Refusal, Target
+from gpu_core.k8s.quantity import format_mib
 
 _MEMORY = "2Gi"
 _PERCENT = 25

@@ -10,10 +10,6 @@ import anyio
 import anyio.lowlevel
 
 from dra_driver import sharing
-from dra_driver.api import devices
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Gpu, Inventory
-from dra_driver.api.share import Strategy
 from dra_driver.checkpoint import Changes, PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
@@ -22,6 +18,10 @@ from dra_driver.selftest.cases import Case, Result
 from dra_driver.selftest.client import Observation
 from dra_driver.sharing import hard_limit, mig, mps
 from dra_driver.sharing.setup import Edits, Host, Unit
+from gpu_core.api import devices
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Gpu, Inventory
+from gpu_core.api.share import Strategy
 
 _CLAIM = "selftest"
 

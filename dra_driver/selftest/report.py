@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from dra_driver.api.model import printable
 from dra_driver.selftest.cases import Result
+from gpu_core.k8s.model import printable
 
 _WIDTHS = (3, 18, 7, 18, 14)
 

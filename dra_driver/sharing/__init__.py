@@ -1,9 +1,9 @@
 """Sets each strategy up on the hardware, and takes it down again."""
 
-from dra_driver.api.share import Strategy
 from dra_driver.errors import NodeError
 from dra_driver.sharing import cgpu, exclusive, mig, mps, time_slicing
 from dra_driver.sharing.setup import Host, Setup
+from gpu_core.api.share import Strategy
 
 
 def _setup_of(strategy: Strategy) -> Setup:

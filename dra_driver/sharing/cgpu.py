@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from dra_driver.api.booking import cgpu as rules
-from dra_driver.api.grant import Grant
 from dra_driver.errors import NodeError
 from dra_driver.sharing import compute_mode
 from dra_driver.sharing.setup import Edits, Host, Unit
+from gpu_core.api.grant import Grant
+from gpu_core.booking import cgpu as rules
 
 
 async def apply(host: Host, units: Sequence[Unit]) -> Edits:

@@ -2,7 +2,7 @@
 
 from pathlib import Path, PurePosixPath
 
-from dra_driver.files import read_or_none
+from gpu_core.runtime.files import read_or_none
 
 
 def _words(file: Path) -> list[str]:

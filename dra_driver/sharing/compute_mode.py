@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from dra_driver.api.grant import Grant
-from dra_driver.api.share import Strategy
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.nvml import NO_PERMISSION, NOT_SUPPORTED, NvmlError
 from dra_driver.sharing.setup import Host
+from gpu_core.api.grant import Grant
+from gpu_core.api.share import Strategy
 
 DEFAULT = 0
 EXCLUSIVE_PROCESS = 3

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from dra_driver.api.grant import Grant
 from dra_driver.sharing.setup import Edits, Host, Unit
+from gpu_core.api.grant import Grant
 
 
 async def apply(host: Host, units: Sequence[Unit]) -> Edits:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 
-from dra_driver.api.quantity import MIB, format_mib
 from dra_driver.errors import NodeError
-from dra_driver.files import read_or_none
 from dra_driver.gpu.calls import cgroup_limits
 from dra_driver.gpu.nvml import GPU_IS_LOST, TIMEOUT, UNKNOWN, NvmlError
 from dra_driver.sharing.setup import Host
+from gpu_core.k8s.quantity import MIB, format_mib
+from gpu_core.runtime.files import read_or_none
 
 SHELL = "/bin/sh"
 _REMEDIES = {

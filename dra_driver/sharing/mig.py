@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Sequence
 
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Gpu
-from dra_driver.api.share import MigPlacement, Role
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.calls import mig as calls
 from dra_driver.gpu.facts import Instance, MigState
 from dra_driver.gpu.nvml import IN_USE, NvmlError
 from dra_driver.sharing.setup import Host, Unit
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Gpu
+from gpu_core.api.share import MigPlacement, Role
 
 
 def placement_of(instance: Instance) -> MigPlacement:

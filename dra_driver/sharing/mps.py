@@ -3,14 +3,14 @@
 import time
 from collections.abc import Sequence
 
-from dra_driver.api.containers import SHM
-from dra_driver.api.grant import Grant
-from dra_driver.api.share import Strategy
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.mps_supervisor.client import DaemonTroubleError
 from dra_driver.mps_supervisor.protocol import DaemonSpec
 from dra_driver.sharing import compute_mode
 from dra_driver.sharing.setup import Edits, Host, Unit
+from gpu_core.api.containers import SHM
+from gpu_core.api.grant import Grant
+from gpu_core.api.share import Strategy
 
 PIPE_IN_CONTAINER = "/tmp/nvidia-mps"
 

@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from dra_driver.api.grant import Grant
-from dra_driver.api.inventory import Gpu
 from dra_driver.checkpoint import Checkpoint
 from dra_driver.gpu.cgpu_module import CgpuModule
 from dra_driver.gpu.driver_root import DriverRoot, Root
@@ -14,6 +12,8 @@ from dra_driver.gpu.facts import Instance
 from dra_driver.gpu.nvml import Nvml
 from dra_driver.mps_supervisor.client import SupervisorClient
 from dra_driver.sharing.cgroups import Cgroups
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Gpu
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from dra_driver.api.grant import Grant
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.gpu.nvml import CALL_SECONDS
 from dra_driver.programs import run_program
 from dra_driver.sharing import compute_mode
 from dra_driver.sharing.setup import Edits, Host, Unit
+from gpu_core.api.grant import Grant
 
 _LEVELS = {"Default": 0, "Short": 1, "Medium": 2, "Long": 3}
 _REFUSAL = "Not Supported"

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import anyio
 
-from dra_driver import service
-from dra_driver.api.grant import read_grants
-from dra_driver.api.pod import Pod
-from dra_driver.kube import resources
-from dra_driver.kube.client import Client, connect
-from dra_driver.kube.errors import NotFoundError
-from dra_driver.kube.informer import Informer
+from gpu_core.api.grant import read_grants
+from gpu_core.client import resources
+from gpu_core.client.client import Client, connect
+from gpu_core.client.errors import NotFoundError
+from gpu_core.client.informer import Informer
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime import service
 from gpu_sandbox.sandbox import Sandbox
 
 LOAD = "gpu-sandbox/load"

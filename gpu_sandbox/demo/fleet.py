@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from dra_driver.api import names
+from gpu_core import names
 from gpu_sandbox import faults, lifecycle
 from gpu_sandbox.demo import activity
 from gpu_sandbox.programs import progress

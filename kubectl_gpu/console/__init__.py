@@ -9,7 +9,7 @@ import webbrowser
 import anyio
 from aiohttp import web
 
-from dra_driver.api.model import InputError
+from gpu_core.k8s.model import InputError
 from kubectl_gpu import text
 from kubectl_gpu.console import server, sources
 from kubectl_gpu.console.feed import Feed

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from controller.report.gpus import GpuView
-from controller.report.holders import Holder
-from controller.report.waste import Measured
-from dra_driver.api.booking import Target, mig, parts
-from dra_driver.api.inventory import Gpu
-from dra_driver.api.share import Role
-from dra_driver.api.usage import thread_cap, total
+from gpu_core.api.inventory import Gpu
+from gpu_core.api.share import Role
+from gpu_core.api.usage import thread_cap, total
+from gpu_core.booking import Target, mig, parts
+from kubectl_gpu.views.gpus import GpuView
+from kubectl_gpu.views.holders import Holder
+from kubectl_gpu.views.waste import Measured
 
 # A share that books nothing but a seat among any number is still to be seen.
 _LEAST_PART = 0.02

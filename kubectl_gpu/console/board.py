@@ -3,24 +3,25 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from controller.placement.device_taints import TaintRules
-from controller.report import gpus, standings
-from controller.report.gpus import GpuView
-from controller.report.holders import Holder, holders_of
-from controller.report.standings import KnownTeam
-from controller.scheduling.claims import Holding
-from controller.state.ledger import Ledger
-from controller.state.watches import Index
-from dra_driver.api import hold, names
-from dra_driver.api.booking import parts
-from dra_driver.api.budget import Standing
-from dra_driver.api.inventory import GpuNode
-from dra_driver.api.objects import Claim, Node
-from dra_driver.api.pod import Pod
-from dra_driver.steps import Steps
+from controller.cache.ledger import Ledger
+from controller.cache.watches import Index
+from controller.scheduler.claims import Holding
+from gpu_core import names
+from gpu_core.api import hold
+from gpu_core.api.budget import Standing
+from gpu_core.api.inventory import GpuNode
+from gpu_core.booking import parts
+from gpu_core.cel.device_taints import TaintRules
+from gpu_core.k8s.objects import Claim, Node
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.steps import Steps
+from kubectl_gpu.commands.why import answers
+from kubectl_gpu.commands.why.answers import Answer
 from kubectl_gpu.console.sources import Sources
-from kubectl_gpu.why import answers
-from kubectl_gpu.why.answers import Answer
+from kubectl_gpu.views import gpus, standings
+from kubectl_gpu.views.gpus import GpuView
+from kubectl_gpu.views.holders import Holder, holders_of
+from kubectl_gpu.views.standings import KnownTeam
 
 NO_BUDGET = "-"
 """Stands for the team of the namespaces that have none. No budget can have this name."""

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from controller.report import waste
-from controller.report.holders import Holder
-from dra_driver.api import node_labels
-from dra_driver.api.budget import Standing
-from dra_driver.api.pod import Pod
-from kubectl_gpu import listing
+from gpu_core.api import node_labels
+from gpu_core.api.budget import Standing
+from gpu_core.k8s.pod import Pod
+from kubectl_gpu.commands import listing
 from kubectl_gpu.console import bars
 from kubectl_gpu.console.board import Board, Entry
 from kubectl_gpu.console.pages import Pages, Values
+from kubectl_gpu.views import waste
+from kubectl_gpu.views.holders import Holder
 
 
 def gpu(pages: Pages) -> Values:

@@ -6,9 +6,9 @@ from typing import Any
 
 import anyio
 
-from dra_driver.api.model import InputError
-from dra_driver.kube.errors import KubeError, RefusedError, UnavailableError
-from dra_driver.kube.informer import EXPIRED, Informer
+from gpu_core.client.errors import KubeError, RefusedError, UnavailableError
+from gpu_core.client.informer import EXPIRED, Informer
+from gpu_core.k8s.model import InputError
 from kubectl_gpu.console.board import Board
 from kubectl_gpu.console.meter import Meter
 from kubectl_gpu.console.sources import Sources, rights_of

@@ -6,12 +6,12 @@ at all while the controller is down.
 
 from collections.abc import Sequence
 
-from controller.report import standings
-from controller.report.standings import InLine
-from dra_driver.api.budget import WaitingWorkload
-from dra_driver.api.pod import Pod
+from gpu_core.api.budget import WaitingWorkload
+from gpu_core.k8s.pod import Pod
+from kubectl_gpu.commands.why import answers
 from kubectl_gpu.console.board import Board
-from kubectl_gpu.why import answers
+from kubectl_gpu.views import standings
+from kubectl_gpu.views.standings import InLine
 
 
 def _without_place(board: Board, pod: Pod) -> InLine:

@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 import anyio
 
-from controller.report.waste import Measured, Waste, on_node
-from dra_driver.api.inventory import GpuNode
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import KubeError, RefusedError
+from gpu_core.api.inventory import GpuNode
+from gpu_core.client.client import Client
+from gpu_core.client.errors import KubeError, RefusedError
 from kubectl_gpu import usage
 from kubectl_gpu.console.board import Board, Entry
 from kubectl_gpu.session import FORBIDDEN
+from kubectl_gpu.views.waste import Measured, Waste, on_node
 
 # Each request passes through the API server.
 _PER_SECOND = 20

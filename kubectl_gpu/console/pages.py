@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from controller.report import totals
-from controller.report.gpus import GpuView
-from controller.report.standings import InLine, KnownTeam
-from controller.report.waste import Finding
-from dra_driver.api.budget import Amount
-from dra_driver.api.quantity import parse_quantity
+from gpu_core.api.budget import Amount
+from gpu_core.k8s.quantity import parse_quantity
 from kubectl_gpu.console import bars, line
 from kubectl_gpu.console.board import Board, Entry
 from kubectl_gpu.console.meter import Meter
 from kubectl_gpu.console.query import Page, Query, number
+from kubectl_gpu.views import totals
+from kubectl_gpu.views.gpus import GpuView
+from kubectl_gpu.views.standings import InLine, KnownTeam
+from kubectl_gpu.views.waste import Finding
 
 Values = dict[str, Any]
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping
 import jinja2
 from markupsafe import Markup
 
-from controller.report import gpus, standings
-from dra_driver.api import booking
-from dra_driver.api.model import printable
-from dra_driver.api.quantity import MIB, format_mib, parse_quantity
-from dra_driver.api.usage import PodUsage
-from kubectl_gpu import queue, text
+from gpu_core import booking
+from gpu_core.api.usage import PodUsage
+from gpu_core.k8s.model import printable
+from gpu_core.k8s.quantity import MIB, format_mib, parse_quantity
+from kubectl_gpu import text
+from kubectl_gpu.commands import queue
 from kubectl_gpu.console import details
 from kubectl_gpu.console.badges import Badge, badges_of
 from kubectl_gpu.console.bars import Use
@@ -20,6 +20,7 @@ from kubectl_gpu.console.board import Board
 from kubectl_gpu.console.feed import Feed
 from kubectl_gpu.console.pages import Pages, Values
 from kubectl_gpu.console.query import Query
+from kubectl_gpu.views import gpus, standings
 
 # The content policy allows no style attribute, so each width is a class.
 _WIDTH_STEPS = 1000

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from controller.state import trimming
-from controller.state.watches import UNFINISHED_PODS
-from dra_driver.api.model import InputError
-from dra_driver.api.objects import Metadata
-from dra_driver.api.pod import Pod
-from dra_driver.kube import resources
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import RefusedError
-from dra_driver.kube.informer import Informer, Store
-from dra_driver.kube.resources import Resource, T
+from controller.cache.watches import UNFINISHED_PODS
+from gpu_core.api import pod_trimming
+from gpu_core.client import resources
+from gpu_core.client.client import Client
+from gpu_core.client.errors import RefusedError
+from gpu_core.client.informer import Informer, Store
+from gpu_core.client.resources import Resource, T
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Metadata
+from gpu_core.k8s.pod import Pod
 from kubectl_gpu.session import FORBIDDEN, NOT_INSTALLED, Session
 
 
@@ -65,8 +65,8 @@ async def rights_of(session: Session) -> Rights:
 
 def _trimmed(pod: Pod) -> Pod:
     """Of a pod with no GPU, only what the watch itself needs is kept."""
-    if trimming.is_ours(pod):
-        return trimming.trim(pod)
+    if pod_trimming.is_ours(pod):
+        return pod_trimming.trim(pod)
     meta = pod.metadata
     return Pod(
         metadata=Metadata(

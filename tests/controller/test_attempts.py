@@ -2,8 +2,8 @@
 
 import pytest
 
-from controller.reconcilers.attempts import Attempts
-from dra_driver.api.objects import Condition
+from controller.cache.pod_states import Attempts
+from gpu_core.k8s.objects import Condition
 
 
 def said(reason, message):

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from cryptography import x509
 
-from controller.webhook import renewal
-from controller.webhook.server import Certificate
+from controller.admission import renewal
+from controller.admission.server import Certificate
 from gpu_sandbox.credentials import write_certificate
 
 

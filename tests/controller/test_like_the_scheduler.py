@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from dra_driver.api import devices
-from dra_driver.api.model import InputError
-from dra_driver.api.scheduler_mode import requests
 from dra_driver.plugin.slices import ForScheduler
-from tests.placement.world import World
+from gpu_core.api import devices
+from gpu_core.k8s.model import InputError
+from gpu_core.scheduler_mode import requests
+from tests.controller.placement.world import World
 from tests.support import hardware, make, release
 from tests.support.cluster import Cluster, eventually
 from tests.support.rest import ApiError

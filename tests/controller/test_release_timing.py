@@ -2,9 +2,9 @@
 
 import pytest
 
-from controller.reconcilers.attempts import Attempts
-from controller.reconcilers.scheduler_progress import SchedulerProgress
-from dra_driver.api.pod import Pod
+from controller.cache.pod_states import Attempts
+from controller.reconcilers.allocation.scheduler_progress import SchedulerProgress
+from gpu_core.k8s.pod import Pod
 from tests.support import make
 
 RELEASE_AFTER = 30

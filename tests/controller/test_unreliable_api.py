@@ -9,13 +9,13 @@ import random
 
 import pytest
 
-from controller.scheduling.view import Tuning
-from controller.term import Term, Timing
-from dra_driver.api.policy import Policy
-from dra_driver.clock import Clock
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import ConflictError, KubeError, RefusedError, UnavailableError
-from dra_driver.kube.transport import Transport
+from controller.leader import Term, Timing
+from controller.scheduler.state import Tuning
+from gpu_core.api.policy import Policy
+from gpu_core.client.client import Client
+from gpu_core.client.errors import ConflictError, KubeError, RefusedError, UnavailableError
+from gpu_core.client.transport import Transport
+from gpu_core.runtime.clock import Clock
 from tests.support import checker, make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node

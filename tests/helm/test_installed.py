@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from controller.webhook import renewal
+from controller.admission import renewal
 from gpu_sandbox import driver_image, faults, real_node, sources
-from tests.autoscaling import cloud
+from tests.controller.provisioning import cloud
 from tests.support import checker, examples, make
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError

@@ -4,12 +4,12 @@ import subprocess
 import pytest
 from ruamel.yaml import YAML
 
-from controller.placement import node_filters
-from controller.placement.cel import compile_selector
-from dra_driver import VERSION
-from dra_driver.api import autoscaler
-from dra_driver.api.devices import Device
-from dra_driver.api.pod import PodSpec
+from controller.scheduler.placement import node_filters
+from gpu_core import VERSION
+from gpu_core.api import autoscaler
+from gpu_core.api.devices import Device
+from gpu_core.cel import compile_selector
+from gpu_core.k8s.pod import PodSpec
 from gpu_sandbox import programs, sources
 
 RECIPES = sources.ROOT / "docs/values"

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from dra_driver.api.grant import allocation_for
-from dra_driver.api.objects import Claim
+from gpu_core.api.grant import allocation_for
+from gpu_core.k8s.objects import Claim
 from gpu_sandbox.control_plane import launch_scheduler
-from tests.placement.world import World
+from tests.controller.placement.world import World
 from tests.support import make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node

@@ -10,10 +10,10 @@ from unittest import mock
 
 import pytest
 
-from dra_driver.kube import resources
-from dra_driver.kube.client import connect
-from dra_driver.kube.errors import DisruptionBudgetError, ThrottledError
-from dra_driver.kube.leader import NotLeaderError
+from gpu_core.client import resources
+from gpu_core.client.client import connect
+from gpu_core.client.errors import DisruptionBudgetError, ThrottledError
+from gpu_core.client.leader import NotLeaderError
 from tests.support import make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node

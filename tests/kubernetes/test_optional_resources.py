@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from dra_driver.kube import informer, resources
-from dra_driver.kube.client import Client
-from dra_driver.kube.errors import NotFoundError
+from gpu_core.client import informer, resources
+from gpu_core.client.client import Client
+from gpu_core.client.errors import NotFoundError
 from tests.support import make
 
 pytestmark = pytest.mark.each_release

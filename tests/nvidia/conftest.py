@@ -1,3 +1,3 @@
-from tests.node.conftest import node
+from tests.dra_driver.conftest import node
 
 __all__ = ["node"]

@@ -13,7 +13,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
-from dra_driver.kube.errors import UnavailableError, error_for
+from gpu_core.client.errors import UnavailableError, error_for
 
 _PATH = re.compile(
     r"/apis?(?:/[^/]+)?/v1\w*(?:/namespaces/([^/]+)(?=/))?/([^/]+)(?:/([^/]+))?(?:/(\w+))?"

@@ -5,12 +5,12 @@ import itertools
 import selectors
 from datetime import timedelta
 
-from controller.report import metrics
-from controller.scheduling.view import Tuning
-from controller.term import Term, Timing
-from dra_driver.api.policy import Policy
-from dra_driver.clock import Clock
-from dra_driver.kube.client import Client
+from controller.leader import Term, Timing
+from controller.reconcilers import metrics
+from controller.scheduler.state import Tuning
+from gpu_core.api.policy import Policy
+from gpu_core.client.client import Client
+from gpu_core.runtime.clock import Clock
 from tests.support import hardware, make
 from tests.support.memory_api import START, MemoryApi
 

@@ -3,10 +3,11 @@
 import itertools
 from collections import Counter
 
-from controller.placement import node_filters
-from controller.scheduling.view import Tuning
-from dra_driver.api import autoscaler, names
-from dra_driver.api.pod import Pod
+from controller.scheduler.placement import node_filters
+from controller.scheduler.state import Tuning
+from gpu_core import names
+from gpu_core.api import autoscaler
+from gpu_core.k8s.pod import Pod
 from tests.support import make
 
 TYPE = "node.kubernetes.io/instance-type"

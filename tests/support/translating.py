@@ -1,9 +1,9 @@
 """Translation on its own: a pod in, and the claims of each of its containers out."""
 
-from controller.webhook import pods
-from dra_driver.api import booking, translation
-from dra_driver.api.translation import templates
-from dra_driver.api.translation.context import Context
+from controller.admission import pods, translation
+from controller.admission.translation import templates
+from controller.admission.translation.context import Context
+from gpu_core import booking
 
 
 def translated(pod, context=None):

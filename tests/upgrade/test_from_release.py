@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import pytest
 
-from dra_driver import VERSION, checkpoint
+from dra_driver import checkpoint
+from gpu_core import VERSION
 from gpu_sandbox import driver, driver_image, real_node
-from tests.placement.world import World
+from tests.controller.placement.world import World
 from tests.support import hardware, make
 from tests.support.cluster import ROOT, Cluster, eventually, need_real_kubelet
 

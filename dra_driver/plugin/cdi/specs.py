@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from dra_driver.files import read_or_none, write_atomically
 from dra_driver.plugin.cdi.entries import Json
+from gpu_core.runtime.files import read_or_none, write_atomically
 
 KIND = "k8s.gpu.nvidia.com/claim"
 _FILE_PREFIX = "k8s.gpu.nvidia.com-claim_"

@@ -1,0 +1,114 @@
+"""What the webhook reads from the API server. It keeps no caches, as every replica serves it."""
+
+import contextlib
+from collections.abc import AsyncIterator, Iterable, Sequence
+from typing import NamedTuple
+
+import anyio
+from pydantic import ValidationError
+
+from controller.admission import review, translation
+from controller.admission.review import Json
+from controller.admission.translation import one_line, templates
+from controller.admission.translation.context import Context
+from gpu_core import names
+from gpu_core.api import containers, precedence, resource_names
+from gpu_core.api.config import Reference, read_spec
+from gpu_core.api.policy import Policy
+from gpu_core.api.settings import Settings
+from gpu_core.client import resources
+from gpu_core.client.client import Client
+from gpu_core.client.errors import KubeError
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim, DeviceClass, DeviceConfig
+from gpu_core.k8s.pod import Pod, PodClaim
+from gpu_core.scheduler_mode import requests
+
+# A warning is not worth holding a request up for, however many claims it names.
+_PATIENCE_SECONDS = 2
+
+
+class Requested(NamedTuple):
+    alias: str
+    request: str
+    settings: Settings
+
+
+async def classes(client: Client) -> dict[str, DeviceClass]:
+    return {found.key: found for found in (await client.list(resources.CLASSES))[0]}
+
+
+async def classes_of_claim(client: Client, item: Json) -> dict[str, DeviceClass]:
+    """None are read for a claim that names only the chart's two, which have no config."""
+    named = {o.get("deviceClassName") for o in requests.options_in(review.devices_of(item))}
+    return {} if named <= names.OWN_CLASSES else await classes(client)
+
+
+async def classes_for(client: Client, pod: Json) -> dict[str, DeviceClass]:
+    """All of them if the pod may name one, and else none."""
+    each = (translation.resources_of(c) for c, _ in translation.containers_of(pod["spec"]))
+    by_resource = any(name.startswith(resource_names.CLASS_PREFIX) for r in each for name in r)
+    value = translation.annotations_of(pod).get(names.GPU)
+    by_name = value is not None and not one_line.is_literal(value.strip())
+    return await classes(client) if by_resource or by_name else {}
+
+
+async def context_for(client: Client, policy: Policy, namespace: str, pod: Json) -> Context:
+    known, kind = await classes_for(client, pod), resources.PARAMETERS[one_line.PARAMETERS]
+    name = one_line.name_in(translation.annotations_of(pod).get(names.GPU, ""))
+    if name and (found := await client.get(kind, f"{namespace}/{name}")):
+        parameters = [found]
+    elif known and name not in known:
+        parameters, _ = await client.list(kind, namespace=namespace)  # to suggest one of them
+    else:
+        parameters = []
+    ranges, _ = await client.list(resources.LIMIT_RANGES, namespace=namespace)
+    return Context(policy, {item.metadata.name: item.spec for item in parameters}, known, ranges)
+
+
+async def _claim(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> Claim | None:
+    if entry.resource_claim_name:
+        return await client.get(resources.CLAIMS, f"{namespace}/{entry.resource_claim_name}")
+    if terms := templates.read_annotation(pod.metadata.annotations, "").get(entry.name):
+        return Claim.model_validate(templates.template_for(terms)["spec"])
+    key = f"{namespace}/{entry.resource_claim_template_name}"
+    template = await client.get(resources.WHOLE_TEMPLATES, key)
+    return Claim.model_validate(template.spec) if template else None
+
+
+async def _read(
+    client: Client, namespace: str, configs: Sequence[DeviceConfig]
+) -> list[precedence.Config]:
+    named: dict[Reference, Settings] = {}
+    for reference in precedence.references(configs, ""):
+        resource, key = resources.PARAMETERS[reference.kind], f"{namespace}/{reference.name}"
+        found = await client.get(resource, key)
+        named[reference] = read_spec(reference.kind, found and found.spec, "")
+    return list(precedence.read(configs, "", named.__getitem__))
+
+
+async def _requests(client: Client, namespace: str, pod: Pod) -> AsyncIterator[Requested]:
+    for entry in pod.spec.resource_claims[: containers.MAX_USERS]:
+        if (claim := await _claim(client, namespace, pod, entry)) is None:
+            continue
+        own = await _read(client, namespace, claim.spec.devices.config)
+        for name, exact in claim.options().items():
+            found = None
+            if exact.device_class_name not in names.OWN_CLASSES:
+                found = await client.get(resources.CLASSES, exact.device_class_name)
+            defaults = await _read(client, namespace, found.spec.config if found else ())
+            winners = precedence.winners([*defaults, *own], name)
+            settings = winners.on(mig=exact.device_class_name == names.MIG_CLASS)
+            yield Requested(entry.name, name.partition("/")[0], settings)
+
+
+async def requests_of(client: Client, namespace: str, pod: Pod) -> Iterable[Requested]:
+    """As many of the pod's requests as can be told in a moment."""
+    found = []
+    with (
+        anyio.move_on_after(_PATIENCE_SECONDS),
+        contextlib.suppress(InputError, KubeError, ValidationError),
+    ):
+        async for requested in _requests(client, namespace, pod):
+            found.append(requested)
+    return found

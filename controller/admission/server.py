@@ -1,0 +1,80 @@
+"""Serves AdmissionReviews over TLS."""
+
+import ssl
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from aiohttp import web
+
+from controller.admission.hooks import Asked, Hooks
+from controller.admission.review import Json
+from gpu_core.api.policy import Policy
+from gpu_core.client import decoding
+from gpu_core.client.client import Client
+from gpu_core.client.errors import KubeError
+from gpu_core.k8s.model import InputError
+
+_MAX_BODY = 8 * 2**20
+_MAX_MESSAGE = 4096
+
+
+def _refusal(code: int, message: str) -> Json:
+    return {"allowed": False, "status": {"code": code, "message": message[:_MAX_MESSAGE]}}
+
+
+def _handler(
+    decide: Callable[[Asked], Awaitable[Json]],
+) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            given = decoding.loads(await request.read())["request"]
+            response = {"uid": given["uid"], "allowed": True}
+            asked = Asked(given["object"], given.get("oldObject"), bool(given.get("dryRun")))
+        except (ValueError, KeyError, TypeError) as error:
+            raise web.HTTPBadRequest(text="expected an AdmissionReview") from error
+        try:
+            response |= await decide(asked)
+        except InputError as error:
+            response |= _refusal(400, str(error))
+        except KubeError as error:
+            # If it went through as it is, it would stay so. Whoever sent it can try again.
+            response |= _refusal(503, f"{asked.where}: try again, as a look-up failed: {error}")
+        return web.json_response(
+            {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+        )
+
+    return handle
+
+
+def application(policy: Policy, client: Client) -> web.Application:
+    hooks = Hooks(policy, client)
+    routes = {
+        "/gate-pods": hooks.gate,
+        "/serve-pods": hooks.serve_annotation,
+        "/translate-pods": hooks.translate,
+        "/keep-pods": hooks.keep,
+        "/warn-pods": hooks.warn,
+        "/check-annotation": hooks.check_annotation,
+        "/check-translation": hooks.check_translation,
+        "/check-capacity": hooks.check_capacity,
+        "/validate": hooks.validate,
+        "/rewrite-claims": hooks.rewrite_claim,
+    }
+    app = web.Application(client_max_size=_MAX_BODY)
+    app.add_routes([web.post(path, _handler(decide)) for path, decide in routes.items()])
+    return app
+
+
+class Certificate:
+    """Follows the files, which cert-manager or `chart_secrets` may replace at any time."""
+
+    def __init__(self, folder: Path) -> None:
+        self._files = (folder / "tls.crt", folder / "tls.key")
+        self._loaded = self._files[0].read_bytes()
+        self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self.context.load_cert_chain(*self._files)
+
+    async def reload(self) -> None:
+        if (current := self._files[0].read_bytes()) != self._loaded:
+            self.context.load_cert_chain(*self._files)
+            self._loaded = current

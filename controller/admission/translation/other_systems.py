@@ -1,0 +1,94 @@
+"""Turns other systems' resources and annotations into claims."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+
+from controller.admission.translation import limit_ranges, one_line, reuse, templates, trees
+from controller.admission.translation.context import Context, Terms, Tree
+from controller.admission.translation.reuse import Asker
+from gpu_core.api import containers, resource_names
+from gpu_core.api.foreign import kai, known_names, options
+from gpu_core.k8s.model import InputError, printable
+
+
+def _check_count_of_class(amounts: Mapping[str, int], context: Context, where: str) -> None:
+    for resource, amount in amounts.items():
+        if (name := resource.removeprefix(resource_names.CLASS_PREFIX)) in context.classes:
+            count = one_line.named_settings(one_line.CLASS, name, context).count
+            if count not in (None, amount):
+                raise InputError(f"{where}: {resource}: the size {name} is of {count}; write that")
+
+
+class _Shaping:
+    """Adds to what a container asks all that the rest of its pod says about that."""
+
+    def __init__(self, pod: Tree, context: Context) -> None:
+        annotations, for_scheduler = (
+            trees.annotations_of(pod),
+            context.policy.allocator == "scheduler",
+        )
+        self._context = context
+        self._options = {k: str(annotations[k]) for k in options.ANNOTATIONS if k in annotations}
+        self._of_nodes = functools.cache(
+            lambda whose: options.of_nodes(pod["spec"], whose, for_scheduler=for_scheduler)
+        )
+
+    def asker(self, container: Tree, runs_alone: bool, asked: Terms, where: str) -> Asker:
+        terms = asked | self._options
+        whose = templates.settings_of(terms, where).node_labels
+        try:
+            terms |= self._of_nodes(whose)
+        except ValueError as error:
+            raise InputError(f"{where}: {error}") from error
+        templates.template_for(terms, where)
+        _check_count_of_class(templates.amounts_in(terms), self._context, where)
+        return Asker(container, terms, templates.settings_of(terms, where), runs_alone)
+
+
+def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, Terms]:
+    try:
+        name, share = kai.read({str(k): str(v) for k, v in trees.annotations_of(pod).items()})
+    except ValueError as error:
+        raise InputError(f"{where}: {printable(str(error))}") from error
+    if not share:
+        return None, {}
+    container, _ = trees.chosen(pod["spec"], name, kai.CONTAINER, where)
+    trees.forget(pod, lambda recorded: not recorded.keys().isdisjoint(kai.OPTIONS), where)
+    trees.refuse_resources(pod, container, min(share), context, where)
+    return container, dict(share)
+
+
+def _askers(pod: Tree, context: Context, where: str) -> Iterator[Asker]:
+    sharer, share = _kai_share(pod, context, where)
+    shaping = _Shaping(pod, context)
+    for container, runs_alone in trees.containers_of(pod["spec"]):
+        known_names.check_resources(trees.resources_of(container), trees.inside(where, container))
+        amounts = trees.amounts_of(pod, container, context, trees.inside(where, container))
+        terms: Terms = share if container is sharer else {**amounts}
+        if terms:
+            trees.take_out(container, amounts, context)
+            yield shaping.asker(container, runs_alone, terms, trees.inside(where, container))
+
+
+def translate(pod: Tree, context: Context, where: str) -> dict[str, Terms]:
+    metadata, spec = pod.get("metadata") or {}, pod["spec"]
+    askers = list(itertools.islice(_askers(pod, context, where), containers.MAX_USERS + 1))
+    if askers or known_names.asking(trees.annotations_of(pod)):
+        known_names.check_pod(metadata, spec, (asker.container for asker in askers), where)
+    if not askers:
+        return {}
+    is_counted = any(resource_names.ACK_COUNT in asker.terms for asker in askers)
+    label = (metadata.get("labels") or {}).get(resource_names.ACK_COUNT, "1")
+    if str(label) != "1" and not is_counted:
+        raise InputError(
+            f"{where}: the label {resource_names.ACK_COUNT} splits {resource_names.ACK_MEMORY} over "
+            "GPUs, and no container asks for that; remove the label"
+        )
+    limit_ranges.check(context.limit_ranges, askers, where)
+    claims = reuse.claims_for(askers)
+    if max(len(askers), len(claims)) > containers.MAX_USERS:
+        raise InputError(
+            f"{where}: more than {containers.MAX_USERS} containers ask for GPUs; split the pod"
+        )
+    return trees.attach(spec, claims)

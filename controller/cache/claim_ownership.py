@@ -1,0 +1,92 @@
+"""Whether an unallocated claim is for this driver's devices. Claims do not name their driver."""
+
+from collections.abc import Iterable
+
+from controller.cache.cluster import Cluster, placement_inputs
+from controller.cache.watches import Watches
+from controller.scheduler.placement import offers, resolve
+from controller.scheduler.placement.state import Card
+from gpu_core import names
+from gpu_core.api import devices
+from gpu_core.api.share import MigPlacement
+from gpu_core.cel import CelSelector
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim, DeviceSelector, ExactRequest, Node, name_driver
+from gpu_core.runtime.steps import Steps
+
+_MAX_REMEMBERED = 256
+
+
+class ClaimOwnership:
+    """A request is ours if its class names our driver, or if it selects one of our devices."""
+
+    def __init__(self, watches: Watches, cluster: Cluster) -> None:
+        self._watches = watches
+        self._cluster = cluster
+        self._verdicts: dict[tuple[CelSelector, ...], bool] = {}
+        watches.nodes.subscribe(self._on_node)
+        watches.gpu_nodes.subscribe(self._forget)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if placement_inputs(old) != placement_inputs(new):
+            self._forget()
+
+    def _forget(self, *_: object) -> None:
+        # A new dict, so that a search which is under way notes its verdict in the old one.
+        self._verdicts = {}
+
+    def _search(self, selectors: tuple[CelSelector, ...]) -> Steps[bool]:
+        """Asks each model first, which settles it for nearly every other driver's class."""
+        yield from self._cluster.refresh()
+        snapshot, by_model = self._cluster.snapshot, dict[Card, list[MigPlacement | None]]()
+        of_model = [selector for selector in selectors if not selector.reads_identity]
+        for model in snapshot.models():
+            for placement in (None, *devices.placements(model.gpu)):
+                if all(s.verdict(offers.device_of(model, placement)) is True for s in of_model):
+                    by_model.setdefault(model, []).append(placement)
+                yield
+        if not by_model:
+            return False
+        for card in (card for node in snapshot.nodes() for card in node.cards):
+            for placement in by_model.get(card.model, ()):
+                if all(s.verdict(offers.device_of(card, placement)) is True for s in selectors):
+                    return True
+                yield
+        return False
+
+    def _select_a_device(self, given: Iterable[DeviceSelector]) -> Steps[bool]:
+        selectors = yield from resolve.compiled(given)
+        if len(self._verdicts) > _MAX_REMEMBERED:
+            self._forget()
+        verdicts = self._verdicts
+        if selectors not in verdicts:
+            verdicts[selectors] = yield from self._search(selectors)
+        return verdicts[selectors]
+
+    def _request_is_ours(self, exact: ExactRequest) -> Steps[bool]:
+        device_class = self._watches.classes.get(exact.device_class_name)
+        if device_class is None:
+            return exact.device_class_name in names.OWN_CLASSES
+        of_class = device_class.spec.selectors
+        if name_driver(of_class, names.DRIVER):
+            return True
+        try:
+            # The class alone first, so that what a tenant wrote for other devices is never run.
+            if not (yield from self._select_a_device(of_class)):
+                return False
+            return (yield from self._select_a_device((*of_class, *exact.selectors)))
+        except InputError:
+            return name_driver(exact.selectors, names.DRIVER)
+
+    def is_ours(self, claim: Claim) -> Steps[bool]:
+        """Raises InputError for a claim that mixes drivers."""
+        verdicts = {}
+        for name, exact in claim.options().items():
+            verdicts[name] = yield from self._request_is_ours(exact)
+        if any(verdicts.values()) and not all(verdicts.values()):
+            other = next(name for name, ours in verdicts.items() if not ours)
+            raise InputError(
+                f"claim {claim.key}: request {other} is not for {names.DRIVER}, and one claim cannot "
+                "mix drivers; move it to a claim of its own"
+            )
+        return any(verdicts.values())

@@ -1,0 +1,108 @@
+"""Who holds what. It has no state of its own: all follows from claims and writes under way."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+
+import structlog
+
+from controller.scheduler.claims import Holding
+from gpu_core import names
+from gpu_core.api.grant import Grant, UnreadableGrantError, assumed_grants, read_grants
+from gpu_core.api.inventory import GpuNode
+from gpu_core.api.policy import Policy
+from gpu_core.client.informer import Store
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim
+from gpu_core.scheduler_mode.results import grants_from
+
+log = structlog.get_logger()
+
+
+def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None:
+    """A device that was allocated without a grant that we can read counts as its whole GPU."""
+    results = claim.results_of(names.DRIVER)
+    if not results:
+        return None
+    try:
+        gpu_node = gpu_nodes.get(results[0].pool)
+        grants = read_grants(claim) or (
+            grants_from(claim, gpu_node.status, Policy()) if gpu_node else ()
+        )
+    except (UnreadableGrantError, InputError) as error:
+        log.warning("counting a claim as whole GPUs", error=str(error))
+        grants = ()
+    return Holding(claim.key, grants if len(grants) == len(results) else assumed_grants(claim))
+
+
+class Ledger:
+    """A claim holds what its stored allocation says, or else what is being written to it."""
+
+    def __init__(self, claims: Store[Claim], gpu_nodes: Store[GpuNode]) -> None:
+        self._claims = claims
+        self._gpu_nodes = gpu_nodes
+        self._stored: dict[str, Holding] = {}
+        self._assumed: dict[str, Holding] = {}
+        self._releasing: set[str] = set()
+        self._by_node: dict[str, dict[str, Holding]] = {}
+        self.listeners: list[Callable[[Holding | None, Holding | None], None]] = []
+        claims.subscribe(self._on_claim)
+        gpu_nodes.subscribe(self._on_inventory)
+
+    def get(self, claim: Claim) -> Holding | None:
+        uid = claim.metadata.uid
+        return self._stored.get(uid) or self._assumed.get(uid)
+
+    def is_being_written(self, claim: Claim) -> bool:
+        return claim.metadata.uid in self._assumed or claim.metadata.uid in self._releasing
+
+    @contextlib.contextmanager
+    def releasing(self, claim: Claim) -> Iterator[None]:
+        """While its allocation is being erased. It stays booked, and takes no further pods."""
+        self._releasing.add(claim.metadata.uid)
+        try:
+            yield
+        finally:
+            self._releasing.discard(claim.metadata.uid)
+
+    def on_node(self, name: str) -> list[Holding]:
+        return list(self._by_node.get(name, {}).values())
+
+    def assume(self, claim: Claim, grants: tuple[Grant, ...]) -> None:
+        self._set(self._assumed, claim.metadata.uid, Holding(claim.key, grants))
+
+    def settle(self, claim: Claim) -> None:
+        """The write's outcome is in the store, or the write can no longer happen."""
+        self._set(self._assumed, claim.metadata.uid, None)
+
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        claim = new or old
+        if claim and (old and old.status.allocation) != (new and new.status.allocation):
+            self._set(
+                self._stored,
+                claim.metadata.uid,
+                holding_of(new, self._gpu_nodes.items) if new else None,
+            )
+
+    def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
+        """kube-scheduler's results can be read only beside the inventory, which may come later."""
+        if new is None:
+            return
+        for holding in self.on_node(new.key):
+            if not holding.grants[0].gpu_uuid:
+                self._on_claim(None, self._claims.get(holding.claim_key))
+
+    def _set(self, book: dict[str, Holding], uid: str, holding: Holding | None) -> None:
+        before = self._stored.get(uid) or self._assumed.get(uid)
+        book.pop(uid, None)
+        if holding:
+            book[uid] = holding
+        after = self._stored.get(uid) or self._assumed.get(uid)
+        if before:
+            del self._by_node[before.node][uid]
+            if not self._by_node[before.node]:
+                del self._by_node[before.node]
+        if after:
+            self._by_node.setdefault(after.node, {})[uid] = after
+        if before != after:
+            for listener in self.listeners:
+                listener(before, after)

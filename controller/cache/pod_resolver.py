@@ -1,0 +1,253 @@
+"""Looks up all that a pod refers to, and says what it asks for."""
+
+from collections.abc import Sequence
+
+from controller.cache.claim_ownership import ClaimOwnership
+from controller.cache.cluster import Cluster
+from controller.cache.ledger import Ledger
+from controller.cache.watches import Watches
+from controller.scheduler import cycle
+from controller.scheduler.claims import PodClaims
+from controller.scheduler.placement import node_filters, pod_rules, resolve
+from controller.scheduler.placement.demand import Demand, NodeNeeds
+from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.pod_rules import PodRules
+from controller.scheduler.quota import charges
+from controller.scheduler.shared_claims import Join
+from controller.scheduler.workload import Ask, Membership, NodeHistory, Reach, Workload, rank_of
+from gpu_core import names
+from gpu_core.api import containers, hold, resource_names
+from gpu_core.api.config import Reference, read_spec
+from gpu_core.api.policy import Policy
+from gpu_core.api.reasons import Reason, ReasonError
+from gpu_core.api.settings import Settings
+from gpu_core.k8s import pod_resources
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim, DeviceToleration, NodeSelector, Toleration
+from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.taints import DeviceTaint
+from gpu_core.runtime.clock import Clock
+from gpu_core.runtime.pacing import OverLimitError, Pacer
+from gpu_core.runtime.steps import Steps, T
+
+_MIX_SAMPLE = 300
+_SELECTED_NODE = "volume.kubernetes.io/selected-node"
+
+
+class PodResolver:
+    """Its methods raise InputError for what a user has to mend.
+
+    They may let other work run meanwhile, so what they return can be a moment out of date.
+    """
+
+    def __init__(
+        self, watches: Watches, ledger: Ledger, cluster: Cluster, policy: Policy, clock: Clock
+    ) -> None:
+        self._watches = watches
+        self._ledger = ledger
+        self._cluster = cluster
+        self._policy = policy
+        self._clock = clock
+        self._pacer = Pacer(clock.cpu)
+        self._ownership = ClaimOwnership(watches, cluster)
+        cluster.view.successor = self.successor_of
+        self._context = resolve.Context(
+            watches.classes.items,
+            self._parameters,
+            lambda claim: watches.pods_by_claim[claim.key],
+            policy,
+            self._tolerated,
+        )
+
+    async def claims_of(self, pod: Pod) -> PodClaims | None:
+        """None while Kubernetes is still making the pod's claims from their templates."""
+        return await self._run(self._claims_of(pod))
+
+    async def is_ours(self, claim: Claim) -> bool:
+        return await self._run(self._ownership.is_ours(claim))
+
+    async def tolerations_to_add(self, pod: Pod, claims: PodClaims) -> tuple[Toleration, ...]:
+        return await self._run(self._tolerations_to_add(pod, claims))
+
+    async def workload_of(
+        self, pod: Pod, claims: PodClaims, history: NodeHistory, membership: Membership | None
+    ) -> Workload:
+        return await self._run(self._workload_of(pod, claims, history, membership))
+
+    def successor_of(self, placed: PlacedPod) -> Steps[Workload | None]:
+        """What a placed pod's replacement would ask for, if that can be told."""
+        pod = placed.pod
+        try:
+            claims = yield from self._claims_of(pod)
+            # Another driver's devices may not be had anywhere else.
+            if claims is None or claims.foreign or not claims.held:
+                return None
+            anew = PodClaims(claims.by_alias, [claim for claim, _ in claims.held])
+            unbound = pod.model_copy(update={"spec": pod.spec.model_copy(update={"node_name": ""})})
+            return (yield from self._workload_of(unbound, anew, NodeHistory(), None))
+        except InputError:
+            return None
+
+    async def joins_of(self, pod: Pod, claims: PodClaims) -> tuple[Join, ...]:
+        """For a pod that does not pass through the cycle. It is checked as if it did."""
+        resolve.check_size(pod, claims.by_alias)
+        containers.check_containers(pod, claims.granted_uses())
+        return await self._run(self._joins_of(pod, claims))
+
+    async def learn_the_mix(self) -> None:
+        """Shows the scorer what a sample of the placed pods asked for."""
+        pods = [pod for pod in self._watches.pods.items.values() if pod.spec.resource_claims]
+        for pod in pods[:: len(pods) // _MIX_SAMPLE + 1]:
+            if demand := await self._past_demand(pod):
+                self._cluster.snapshot.scorer.observe(demand)
+            await self._pacer.breathe()
+
+    async def _past_demand(self, pod: Pod) -> Demand | None:
+        """What a pod that is placed already once asked for, if that can still be told."""
+        try:
+            claims = await self.claims_of(pod)
+            if not claims or not claims.held:
+                return None
+            placed = [claim for claim, _ in claims.held]
+            steps = resolve.resolve(pod, placed, claims.by_alias, [], self._context)
+            requests, _ = await self._run(steps)
+        except InputError:
+            return None
+        return Demand(requests, node=NodeNeeds(pod_resources.requests_of(pod)))
+
+    def seconds_until_tolerations_lapse(self, claims: PodClaims) -> float | None:
+        """When the pod has to be resolved again though nothing has changed."""
+        options = (o for claim in claims.by_alias.values() for o in claim.options().values())
+        tolerations = [toleration for option in options for toleration in option.tolerations]
+        return self._cluster.taint_rules.seconds_until_lapse(tolerations, self._clock.wall())
+
+    def needs_of(
+        self, pod: Pod, claims: PodClaims, added: tuple[Toleration, ...] = ()
+    ) -> NodeNeeds:
+        """What the pod asks of a node besides GPUs, once we have `added` these tolerations."""
+        allocations = [claim.status.allocation for claim in claims.foreign]
+        elsewhere = [a.node_selector for a in allocations if a and a.node_selector]
+        of_volumes = filter(
+            None, map(self._volume_selector, dict.fromkeys(pod.volume_claim_keys()))
+        )
+        resources, classes = pod_resources.requests_of(pod), self._watches.classes.items.values()
+        return NodeNeeds(
+            resources=resources,
+            selectors=(*node_filters.selectors_of(pod), *elsewhere, *of_volumes),
+            tolerations=pod.spec.tolerations + added,
+            pinned_to=pod.spec.node_name or next((held.node for _, held in claims.held), ""),
+            bound=bool(pod.spec.node_name),
+            features=node_filters.features_of(pod),
+            by_class=resource_names.backed_by_classes(dict(resources), classes),
+        )
+
+    async def _run(self, steps: Steps[T]) -> T:
+        try:
+            return await self._pacer.run(steps, cycle.LIMIT_SECONDS)
+        except OverLimitError as error:
+            message = (
+                f"reading its claims takes more than {cycle.LIMIT_SECONDS:g} s of work; "
+                "use fewer claims and simpler selectors"
+            )
+            raise ReasonError(Reason.TOO_COSTLY, message) from error
+
+    def _tolerated(self, tolerations: Sequence[DeviceToleration]) -> frozenset[DeviceTaint]:
+        return self._cluster.taint_rules.tolerated(tolerations, self._clock.wall())
+
+    def _parameters(self, namespace: str, reference: Reference) -> Settings:
+        where = f"{reference.kind} {namespace}/{reference.name}"
+        found = self._watches.parameters[reference.kind].get(f"{namespace}/{reference.name}")
+        if found is None:
+            message = f"{where} does not exist; create it, or correct the name"
+            raise ReasonError(Reason.MISSING_PARAMETERS, message)
+        return read_spec(reference.kind, found.spec, where)
+
+    def _claims_of(self, pod: Pod) -> Steps[PodClaims | None]:
+        keys, found, ours = pod.claim_keys(), PodClaims(), dict[str | None, Claim]()
+        if None in keys.values():
+            return None
+        for key in dict.fromkeys(keys.values()):
+            claim = self._watches.claims.get(key or "")
+            holding = claim and self._ledger.get(claim)
+            if claim is None or (claim.metadata.deletion_timestamp and not holding):
+                message = f"ResourceClaim {key} does not exist; create it"
+                raise ReasonError(Reason.MISSING_CLAIM, message)
+            if holding:
+                ours[key] = claim
+                found.held.append((claim, holding))
+            elif not claim.status.allocation and (yield from self._ownership.is_ours(claim)):
+                ours[key] = claim
+                found.unallocated.append(claim)
+            else:
+                found.foreign.append(claim)
+            yield
+        found.by_alias = {alias: ours[key] for alias, key in keys.items() if key in ours}
+        return found
+
+    def _tolerations_to_add(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Toleration, ...]]:
+        if pod.spec.node_name:
+            return ()
+        wanted = [Toleration(key=names.GPU_TAINT, operator="Exists", effect="NoSchedule")]
+        if key := self._policy.toleration_key:
+            types = yield from resolve.gpu_types(claims.by_alias.values(), self._context)
+            wanted += [Toleration(key=key, value=t, effect="NoSchedule") for t in sorted(types)]
+        present = set(pod.spec.tolerations)
+        return tuple(toleration for toleration in wanted if toleration not in present)
+
+    def _volume_selector(self, key: str) -> NodeSelector | None:
+        volume_claim = self._watches.volume_claims.get(key)
+        if volume_claim is None:
+            return None
+        if not (name := volume_claim.spec.get("volumeName")):
+            node = volume_claim.metadata.annotations.get(_SELECTED_NODE)
+            return node_filters.only_node(node) if node else None  # its volume is being made there
+        volume = self._watches.volumes.get(name)
+        required = volume and volume.spec.get("nodeAffinity", {}).get("required")
+        return NodeSelector.model_validate(required) if required else None
+
+    def _joins_of(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Join, ...]]:
+        joins = []
+        for claim, holding in claims.held:
+            tolerations = {r.request: r.tolerations for r in claim.results_of(names.DRIVER)}
+            for grant in holding.grants:
+                clients = pod.clients_of(claim.key, grant.request)
+                user = containers.user_of(pod, claim.key, grant.request)
+                tolerated = self._tolerated(tolerations.get(grant.request, ()))
+                joins.append(Join(claim.key, grant, clients, user, tolerated))
+                yield
+        return tuple(joins)
+
+    def _reach_of(self, pod: Pod) -> Reach:
+        # Pods were evicted for it once, and it was not bound. They would be again, without end.
+        if hold.has_evicted(pod) and not pod.gated:
+            return Reach.WAIT
+        if not all(map(self._watches.volume_claims.get, pod.volume_claim_keys())):
+            return Reach.WAIT
+        return Reach.HOLD if pod.spec.preemption_policy == "Never" else Reach.EVICT
+
+    def _workload_of(
+        self, pod: Pod, claims: PodClaims, history: NodeHistory, membership: Membership | None
+    ) -> Steps[Workload]:
+        requests, constraints = yield from resolve.resolve(
+            pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context
+        )
+        added = yield from self._tolerations_to_add(pod, claims)
+        cluster, is_bound = self._cluster, bool(pod.spec.node_name)
+        labels_of, classes = (
+            cluster.snapshot.neighbours.labels_of,
+            self._watches.classes.items.values(),
+        )
+        ask = Ask(
+            pod.metadata.namespace,
+            Demand(requests, constraints, self.needs_of(pod, claims, added)),
+            # A bound pod is counted on its node and in its claims already, and cannot be moved.
+            PodRules() if is_bound else pod_rules.rules_of(pod, labels_of),
+            () if is_bound else (yield from self._joins_of(pod, claims)),
+            # A pod that holds a GPU has passed its quota.
+            None if claims.held else charges.of_pod(pod, claims.unallocated, classes),
+            history,
+            reach=self._reach_of(pod),
+        )
+        is_urgent = membership is not None and membership.is_short
+        rank = (-pod.spec.priority, 0) if is_urgent else rank_of(pod)
+        return Workload(pod.key, rank, ask, pod, claims, added, membership)

@@ -1,0 +1,1 @@
+"""Takes a pod from its scheduling gate to its allocation, and takes unused allocations back."""

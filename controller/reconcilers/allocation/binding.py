@@ -1,0 +1,106 @@
+"""Pods that have all their GPUs, and wait for a scheduler to bind them."""
+
+import structlog
+
+from controller.cache.pod_states import Attempts
+from controller.reconcilers import metrics
+from controller.reconcilers.allocation.scheduler_progress import SchedulerProgress
+from controller.reconcilers.handle import Handle
+from controller.scheduler import shared_claims
+from controller.scheduler.claims import PodClaims
+from controller.scheduler.placement import node_filters
+from gpu_core import names
+from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.k8s import scheduler_status
+from gpu_core.k8s.objects import Claim
+from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.scheduler_status import SchedulerStep
+from gpu_core.runtime.pacing import Pacer
+
+log = structlog.get_logger()
+
+
+class Binding:
+    """Gives up on a pod that is not bound in time. Claims that no pod then expects are freed."""
+
+    def __init__(self, handle: Handle, release_after_seconds: float) -> None:
+        self._handle = handle
+        self._release_after_seconds = release_after_seconds
+        self._progress = SchedulerProgress(release_after_seconds)
+        self._pacer = Pacer(handle.clock.cpu)
+        handle.watches.pods.subscribe(self._on_pod)
+        handle.watches.claims.subscribe(self._on_claim)
+
+    def _note_step(self, pod: Pod, step: SchedulerStep) -> None:
+        if attempts := self._handle.attempts.get(pod):
+            self._progress.note_step(pod, step, attempts, self._handle.clock.now())
+
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        if old and new:
+            for consumer in set(new.status.reserved_for) - set(old.status.reserved_for):
+                pod = self._handle.watches.pods.get(f"{new.metadata.namespace}/{consumer.name}")
+                if pod and pod.metadata.uid == consumer.uid:
+                    self._note_step(pod, "reserved")
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        if old and new:
+            if new.status.nominated_node_name and not old.status.nominated_node_name:
+                self._note_step(new, "nominated")
+            if new.spec.node_name and not old.spec.node_name:
+                self._note_step(new, "bound")
+
+    async def reconcile(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> float | None:
+        """For a pod that the cycle has admitted, or that has no gate to hold it back."""
+        handle, node = self._handle, claims.held[0][1].node
+        is_newcomer = attempts.node is None
+        if is_newcomer:
+            await self._take_in(pod, claims, node)
+            attempts.expect_on(node, scheduler_status.failure(pod), handle.clock.now())
+        if is_newcomer or pod.gated:
+            await handle.writes.let_through(
+                pod, await handle.resolver.tolerations_to_add(pod, claims)
+            )
+        condition = pod.condition(names.POD_CONDITION)
+        if condition and condition.status == "False" and condition.reason != Reason.PREPARE_FAILED:
+            await handle.writes.set_condition(pod, True, "Granted", f"its GPUs are on node {node}")
+        if pod.spec.node_name:
+            return None
+        if (left := self._progress.seconds_left(pod, attempts, handle.clock.now())) > 0:
+            return left
+        await self._give_up(pod, node, attempts)
+        return 0
+
+    async def _take_in(self, pod: Pod, claims: PodClaims, node_name: str) -> None:
+        """For a pod that skipped the gate, or that an earlier leader let through."""
+        handle, cluster = self._handle, self._handle.cluster
+        joins = await handle.resolver.joins_of(pod, claims)
+        cluster.admit(pod)
+        await self._pacer.run(cluster.refresh())
+        if problem := shared_claims.overbooking(joins, cluster.snapshot):
+            message = f"it skipped the scheduling gate, and {problem.message}"
+            handle.events.warn(pod, "Overbooked", message)
+        # A pod that the node cannot hold will not be bound, and must keep no room from others.
+        node = cluster.snapshot.booked(node_name)
+        if node and not pod.spec.node_name:
+            needs = handle.resolver.needs_of(pod, claims)
+            overflows = any(node.free.get(name, 0) < 0 for name, _ in needs.resources)
+            if overflows or node_filters.too_small(node, needs):
+                cluster.dismiss(pod)
+
+    async def _give_up(self, pod: Pod, node: str, attempts: Attempts) -> None:
+        handle, seconds = self._handle, self._release_after_seconds
+        failure = scheduler_status.failure(pod)
+        no_fit = NoFit(
+            Reason.NOT_BOUND if failure else Reason.NO_SCHEDULER,
+            (
+                scheduler_status.quote(pod),
+                f"it was not bound to {node} within {seconds:g} s, so no GPU is kept for it",
+            ),
+        )
+        # First, because the reply shows whether the pod has been bound since we last heard.
+        await handle.writes.set_condition(pod, False, no_fit.reason, no_fit.message)
+        attempts.time_out(node, failure, seconds, handle.clock.now())
+        handle.cluster.dismiss(pod)
+        metrics.REFUSALS.inc()
+        log.info("the pod was not bound in time", pod=pod.key, node=node)
+        handle.events.warn(pod, "Released", no_fit.message)

@@ -1,0 +1,67 @@
+"""Voids any allocation that an earlier leader has sent, or is about to, and we have not seen.
+
+Such a write follows the finalizer and carries the claim's version. So changing each of our claims
+that has the finalizer and no allocation makes that write fail.
+"""
+
+import contextlib
+
+import anyio
+import structlog
+
+from controller.reconcilers.handle import Handle
+from gpu_core import names
+from gpu_core.client.errors import ConflictError, RefusedError
+from gpu_core.client.queue import WorkQueue
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim
+
+log = structlog.get_logger()
+
+_WORKERS = 8
+# Tenants can set the finalizer themselves, so the term does not wait for all such claims for ever.
+_PATIENCE_SECONDS = 10
+
+
+def _is_half_written(claim: Claim) -> bool:
+    return names.CLAIM_FINALIZER in claim.metadata.finalizers and not claim.status.allocation
+
+
+class Fencing:
+    """It covers the claims that are half-written when it is made."""
+
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._keys = WorkQueue()
+        self._left = {key for key, c in handle.watches.claims.items.items() if _is_half_written(c)}
+        for key in self._left:
+            self._keys.add(key)
+
+    async def run(self) -> None:
+        await self._keys.run(self._reconcile, _WORKERS)
+
+    async def wait(self) -> None:
+        with anyio.move_on_after(_PATIENCE_SECONDS):
+            while self._left:
+                await anyio.sleep(0.01)
+        if self._left:
+            log.warning("serving before all claims are fenced", left=len(self._left))
+
+    async def _reconcile(self, key: str) -> None:
+        handle = self._handle
+        claim = handle.watches.claims.get(key)
+        if claim and _is_half_written(claim) and await self._needs_fence(claim):
+            try:
+                await handle.writes.drop_finalizer(claim)
+            except ConflictError:
+                raise
+            except RefusedError as error:
+                log.warning("a claim cannot be fenced", key=key, error=str(error))
+        self._left.discard(key)
+
+    async def _needs_fence(self, claim: Claim) -> bool:
+        # A claim that cannot be resolved was never allocated.
+        with contextlib.suppress(InputError):
+            is_ours = await self._handle.resolver.is_ours(claim)
+            return is_ours and not self._handle.ledger.is_being_written(claim)
+        return False

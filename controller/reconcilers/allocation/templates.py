@@ -1,0 +1,61 @@
+"""Makes the claim templates that the webhook has not, and removes those that no pod names."""
+
+import contextlib
+from typing import Any
+
+from controller.admission.translation import templates
+from controller.reconcilers.handle import Handle
+from gpu_core import names
+from gpu_core.api.reasons import Reason, ReasonError
+from gpu_core.client.client import Client
+from gpu_core.client.errors import ConflictError, RefusedError
+from gpu_core.client.resources import TEMPLATES
+from gpu_core.k8s.pod import Pod
+
+RETRY_SECONDS = 5.0
+"""How long Kubernetes may take to make a claim from a template before the pod is looked at again."""
+_UNUSED_SECONDS = 20.0
+
+
+class Templates:
+    """A template's name follows from what it asks for, so like pods share one."""
+
+    def __init__(self, client: Client, handle: Handle) -> None:
+        self._client = client
+        self._watches = handle.watches
+        self._writes = handle.writes
+        self._clock = handle.clock
+        self._unused_since: dict[str, float] = {}
+
+    async def _nudge(self, pod: Pod) -> None:
+        """Kubernetes does not watch templates: it backs off until the pod changes."""
+        await self._writes.annotate(pod, names.TEMPLATES_READY, self._clock.wall().isoformat())
+
+    async def _create(self, template: dict[str, Any]) -> None:
+        try:
+            with contextlib.suppress(ConflictError):
+                await self._client.create(TEMPLATES, template)
+        except RefusedError as error:
+            message = f"its ResourceClaimTemplate cannot be made: {error}"
+            raise ReasonError(Reason.MISSING_CLAIM, message) from error
+
+    async def provide(self, pod: Pod) -> None:
+        """Raises InputError."""
+        namespace = pod.metadata.namespace
+        for terms in templates.read_annotation(pod.metadata.annotations, f"pod {pod.key}").values():
+            if not self._watches.templates.get(f"{namespace}/{templates.template_name(terms)}"):
+                await self._create(templates.owned_template(terms, namespace))
+                await self._nudge(pod)
+        if names.TEMPLATES_READY not in pod.metadata.annotations:
+            await self._nudge(pod)
+
+    async def reconcile(self, key: str) -> float | None:
+        template = self._watches.templates.get(key)
+        if template is None or self._watches.pods_by_template[key]:
+            self._unused_since.pop(key, None)
+            return None
+        now = self._clock.now()
+        if (left := self._unused_since.setdefault(key, now) + _UNUSED_SECONDS - now) > 0:
+            return left
+        await self._client.delete(TEMPLATES, template)
+        return None

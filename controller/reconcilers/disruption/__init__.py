@@ -1,0 +1,1 @@
+"""Evicts running pods. Every eviction goes through `disruptor`."""

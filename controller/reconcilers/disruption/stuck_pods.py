@@ -1,0 +1,142 @@
+"""Bound pods that cannot start or work, or run without their limits: nothing stays stuck for good."""
+
+import bisect
+from collections.abc import Iterable, Mapping
+
+from controller.reconcilers.disruption import departures
+from controller.reconcilers.handle import Handle
+from controller.scheduler.claims import Holding
+from gpu_core import names
+from gpu_core.api import healing
+from gpu_core.api.inventory import GpuNode
+from gpu_core.api.reasons import SEPARATOR, Reason
+from gpu_core.client.errors import DisruptionBudgetError
+from gpu_core.k8s.pod import Pod
+
+_EVICTION_RETRY_SECONDS = 10.0
+_REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
+
+
+class StuckPods:
+    """Evicts them, so that their owners make new ones. A bare pod goes only if it harms others."""
+
+    def __init__(
+        self, handle: Handle, evict_after_seconds: float, heal_after_seconds: float | None
+    ) -> None:
+        self._dead_gpus = handle.dead_gpus
+        self._heal_after_seconds = heal_after_seconds
+        self._watches = handle.watches
+        self._ledger = handle.ledger
+        self._writes = handle.writes
+        self._events = handle.events
+        self._clock = handle.clock
+        self._evict_after_seconds = evict_after_seconds
+
+    async def reconcile(self, pod: Pod) -> float | None:
+        gpu_node = self._watches.gpu_nodes.get(pod.spec.node_name)
+        held = {
+            c.metadata.uid: h
+            for c in self._watches.claims_of(pod)
+            if c and (h := self._ledger.get(c))
+        }
+        if not held or pod.metadata.deletion_timestamp:
+            return None
+        # A plugin can only accuse pods of its own node that hold our claims.
+        if (
+            gpu_node
+            and gpu_node.status.cgpu
+            and pod.metadata.uid in gpu_node.status.cgpu.unconfined_pods
+        ):
+            return await self._evict(pod, "it runs without its cGPU quota")
+        hard_limits = gpu_node.status.hard_limits if gpu_node else None
+        if hard_limits and pod.metadata.uid in hard_limits.unconfined_pods:
+            return await self._evict(pod, "its node cannot give it the hard limit that it requires")
+        heal_in = None
+        # A node that has no GPU driver says nothing of its GPUs, so the last word stands.
+        if gpu_node and gpu_node.status.gpus:
+            heal_in = await self._heal(pod, held.values(), gpu_node)
+        current = self._watches.pods.get(pod.key)
+        if current is None or current.metadata.deletion_timestamp:
+            return None
+        look_in = await self._see_to_start(current, held, gpu_node)
+        return min((delay for delay in (heal_in, look_in) if delay is not None), default=None)
+
+    async def _heal(self, pod: Pod, held: Iterable[Holding], gpu_node: GpuNode) -> float | None:
+        """Tells the pod of its trouble in a condition, which its tenant can read, and then evicts it."""
+        grants = (grant for holding in held for grant in holding.grants)
+        troubles = healing.troubles_of(pod.metadata.uid, grants, gpu_node.status)
+        departure = departures.first_departure(
+            pod, troubles, self._heal_after_seconds, self._dead_gpus.believed_since
+        )
+        if departure is None:
+            if pod.condition(names.HEALTH_CONDITION):
+                await self._writes.set_health(pod, True, "Recovered", "its trouble has ended")
+            return None
+        reason = departure.trouble.reason
+        cause = f"on node {gpu_node.key}, {departure.trouble.message}"
+        await self._writes.set_health(pod, False, reason, cause + SEPARATOR + departure.outcome)
+        self._events.warn(pod, reason, f"{cause}; {departure.outcome}")
+        if departure.at is None:
+            return None
+        left = departure.at - self._clock.wall().timestamp()
+        return left if left > 0 else await self._evict(pod, cause)
+
+    async def _see_to_start(
+        self, pod: Pod, held: Mapping[str, Holding], gpu_node: GpuNode | None
+    ) -> float | None:
+        if not pod.started and (away := {h.node for h in held.values()} - {pod.spec.node_name}):
+            return await self._replace(
+                pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {min(away)}"
+            )
+        failures = [
+            f for f in (gpu_node.status.prepare_failures if gpu_node else ()) if f.claim_uid in held
+        ]
+        if failures and not pod.started:
+            await self._writes.set_condition(pod, False, Reason.PREPARE_FAILED, failures[0].message)
+            left = (
+                failures[0].since.timestamp()
+                + self._evict_after_seconds
+                - self._clock.wall().timestamp()
+            )
+            if left <= 0:
+                return await self._replace(pod, failures[0].message)
+            return min(left, await self._remind(pod) or left)
+        if (condition := pod.condition(names.POD_CONDITION)) and condition.status == "False":
+            await self._writes.set_condition(
+                pod, True, "Granted", f"its GPUs are on node {pod.spec.node_name}"
+            )
+        return await self._remind(pod)
+
+    async def _remind(self, pod: Pod) -> float | None:
+        """The kubelet waits over a minute after a failed prepare, unless the pod changes.
+
+        A pod that arrives while the plugin restarts fails so, and only the kubelet knows.
+        """
+        bound, sandbox = pod.condition("PodScheduled"), pod.condition("PodReadyToStartContainers")
+        if pod.started or not sandbox or sandbox.status == "True":
+            return None
+        if not bound or not bound.last_transition_time:
+            return None
+        age = self._clock.wall().timestamp() - bound.last_transition_time.timestamp()
+        if due := bisect.bisect(_REMINDER_SECONDS, age):
+            await self._writes.annotate(pod, names.REMINDED, str(due))
+        return _REMINDER_SECONDS[due] - age if due < len(_REMINDER_SECONDS) else None
+
+    async def _replace(self, pod: Pod, cause: str) -> float | None:
+        if pod.would_be_recreated:
+            return await self._evict(pod, cause)
+        self._events.warn(
+            pod,
+            "CannotStart",
+            f"{cause}; nothing would recreate it, so delete it and create it again",
+        )
+        return None
+
+    async def _evict(self, pod: Pod, cause: str) -> float | None:
+        try:
+            await self._writes.evict(pod)
+        except DisruptionBudgetError:
+            self._events.warn(pod, "EvictionBlocked", f"{cause}, but a disruption budget keeps it")
+            return _EVICTION_RETRY_SECONDS
+        self._events.warn(pod, "Evicted", cause)
+        return None

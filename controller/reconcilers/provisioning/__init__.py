@@ -1,0 +1,1 @@
+"""Asks the autoscaler for nodes, and empties nodes for it."""

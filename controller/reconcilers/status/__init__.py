@@ -1,0 +1,1 @@
+"""Publishes what the leader knows, in objects' status and in gauges."""

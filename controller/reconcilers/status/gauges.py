@@ -1,0 +1,111 @@
+"""The leader's gauges. They are read off the present state, so series end with their pods."""
+
+from collections.abc import Callable
+
+from controller.cache.cluster import Cluster
+from controller.cache.dead_gpus import DeadGpus
+from controller.cache.ledger import Ledger
+from controller.reconcilers.status import team_figures
+from controller.reconcilers.status.held_time import HeldTime
+from controller.reconcilers.status.series import Family
+from controller.reconcilers.status.team_figures import Figures
+from controller.scheduler.placement.state import NodeState
+from controller.scheduler.queue.pending import PendingQueue
+from controller.scheduler.state import View
+from gpu_core import booking
+from gpu_core.api.share import Role
+from gpu_core.booking import Target
+from gpu_core.k8s.quantity import MIB
+from gpu_core.runtime.steps import Steps
+
+_OF_A_GPU = ("node", "gpu", "index")
+_OF_A_POD = (*_OF_A_GPU, "namespace", "pod", "strategy")
+
+
+def _add_pods(
+    node: NodeState, cluster: Cluster, ledger: Ledger, memory: Family, part: Family
+) -> Steps[None]:
+    gpus = {card.gpu.name: card.gpu for card in node.cards}
+    for holding in ledger.on_node(node.name):
+        users = cluster.snapshot.neighbours.using_claim(holding.claim_key)
+        names = [user.pod.metadata.name for user in users] or [""]
+        for gpu_name, grant in holding.on_gpus():
+            share, gpu = cluster.booked_share(holding.claim_key, grant), gpus.get(gpu_name)
+            if gpu is None or share.role is not Role.USE:
+                continue
+            limit_mib = (share.memory_mib or 0) * share.clients
+            mib = Target(gpu, share.mig).memory_mib if share.whole else limit_mib
+            load, where = booking.load(gpu, [share]), (node.name, gpu_name, str(gpu.index))
+            # Pods that share a claim share its booking, so that sums stay true.
+            for name in names:
+                key = (*where, share.namespace, name, booking.mode_of(share))
+                memory.series[key] += mib * MIB // len(names)
+                part.series[key] += load / len(names)
+            yield
+
+
+def _of_teams(pending: PendingQueue, view: View) -> Steps[list[Family]]:
+    found = yield from team_figures.report(pending, view)
+    values: dict[tuple[str, str], Callable[[Figures], float | None]] = {
+        ("used_bytes", "What the team's claims cost."): lambda f: f.used.memory,
+        ("guaranteed_bytes", "Its guarantee."): lambda f: f.team.guaranteed,
+        ("limit_bytes", "Its limit on memory."): lambda f: f.team.limit,
+        ("borrowed_bytes", "Its use beyond its guarantee."): lambda f: f.team.borrowed(
+            f.used.memory
+        ),
+        ("waiting_pods", "Its pods that wait."): lambda f: f.waiting_pods,
+        ("guarantee_met", "0 while it cannot have its guarantee."): lambda f: f.is_guarantee_met,
+        ("budget_valid", "0 for a budget that is wrong, or overlaps."): lambda f: f.is_valid,
+    }
+    gauges = []
+    for (name, text), value_of in values.items():
+        gauges.append(gauge := Family(f"team_{name}", text, ("team",)))
+        for team, figures in found.figures.items():
+            if team and (value := value_of(figures)) is not None:
+                gauge.series[(team,)] = value
+    holds = Family("holds", "Workloads for which room is held.", ("purpose",))
+    for hold in view.holds.by_owner.values():
+        holds.series[(hold.purpose.value,)] += 1
+    gangs = Family("waiting_gangs", "Gangs that wait.", ("reason",))
+    for waiter in found.waiters:
+        if waiter.line.is_gang:
+            gangs.series[(waiter.reason.value,)] += 1
+    return [*gauges, holds, gangs]
+
+
+def exposition(
+    cluster: Cluster, ledger: Ledger, pending: PendingQueue, held: HeldTime, dead: DeadGpus
+) -> Steps[bytes]:
+    capacity = Family("capacity_memory_bytes", "Bookable memory.", (*_OF_A_GPU, "model"))
+    load = Family("booked_ratio", "The booked part of the GPU, 0 to 1.", _OF_A_GPU)
+    fragmentation = Family(
+        "fragmentation_ratio", "The part of the free room that is on GPUs in use."
+    )
+    waiting = Family("waiting_pods", "Pods that wait for a GPU.", ("reason",))
+    pod_memory = Family("pod_booked_memory_bytes", "Memory booked for the pod.", _OF_A_POD)
+    pod_part = Family("pod_booked_ratio", "The part of the GPU booked for the pod.", _OF_A_POD)
+    yield from cluster.refresh()
+    free = scattered = 0.0
+    for node in filter(None, (cluster.snapshot.booked(n.name) for n in cluster.snapshot.nodes())):
+        for card, usage in zip(node.cards, node.usages, strict=True):
+            gpu = card.gpu
+            where = (node.name, gpu.name, str(gpu.index))
+            capacity.series[*where, gpu.product_name] = gpu.bookable_mib * MIB
+            load.series[where] = usage.load
+            tainted = any(taint.covers(None) for taint in card.site.taints)
+            if not (gpu.problem or card.site.cordoned or tainted):
+                free += 1 - usage.load
+                scattered += 1 - usage.load if usage.held else 0
+        yield from _add_pods(node, cluster, ledger, pod_memory, pod_part)
+        yield
+    fragmentation.series[()] = scattered / free if free else 0
+    waiting.series.update({(reason.value,): count for reason, count in pending.reasons().items()})
+    paused = Family("healing_paused", "1 while too many GPUs are dead to believe it.")
+    paused.series[()] = dead.is_paused
+    parts = []
+    of_teams = yield from _of_teams(pending, cluster.view)
+    gauges = (capacity, load, fragmentation, waiting, paused, pod_memory, pod_part, *of_teams)
+    held.count()
+    for family in (*gauges, *held.families()):
+        parts.append((yield from family.render()))
+    return b"".join(parts)

@@ -1,0 +1,80 @@
+"""Counts the GPU time that is held during one term.
+
+A term knows nothing of the one before. It tells for how long it has counted, and what was held when
+it began, and from these two a reader fills the gap that a failover leaves. Time on a dead GPU is
+counted apart, as lost.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from controller.reconcilers.status.series import Family
+from controller.scheduler.placement.state import NodeState
+from controller.scheduler.quota import costs
+from controller.scheduler.state import View
+from gpu_core.api import healing
+from gpu_core.api.budget import PARTS_PER_GPU
+from gpu_core.runtime import gpu_seconds
+from gpu_core.runtime.clock import Clock
+from gpu_core.runtime.gpu_seconds import GpuSeconds, Labels
+
+_LABELS = ("team", "namespace", "model", "since")
+_Parts = defaultdict[tuple[str, str], int]
+"""By namespace and model, in millionths of a GPU."""
+
+
+class HeldTime:
+    """It follows the snapshot's bookings, so a step costs nothing for the nodes that are as before."""
+
+    def __init__(self, view: View, clock: Clock) -> None:
+        self._view = view
+        self._clock = clock
+        self._live_parts, self._dead_parts = _Parts(int), _Parts(int)
+        self._held, self._lost = GpuSeconds(), GpuSeconds()
+        self._inherited: Mapping[Labels, float] = {}
+        self._since = ""
+        self._began = self._counted_until = 0.0
+        view.snapshot.booking_listeners.append(self._on_booking)
+
+    def _on_booking(self, before: NodeState | None, after: NodeState | None) -> None:
+        for usage, sign in costs.changed_usages(before, after):
+            gpu = usage.model.gpu
+            for share in usage.held:
+                parts = self._dead_parts if healing.death_of(gpu, share.mig) else self._live_parts
+                key = (share.namespace, gpu.product_name)
+                parts[key] += sign * sum(costs.of_share(usage.model, share).gpus.values())
+                if not parts[key]:
+                    del parts[key]
+
+    def _gpus(self, parts_by_place: _Parts) -> dict[Labels, float]:
+        return {
+            (self._view.teams.of(namespace).name, namespace, model): parts / PARTS_PER_GPU
+            for (namespace, model), parts in parts_by_place.items()
+        }
+
+    def count(self) -> None:
+        """Takes what is held now to have been held since the last call. The first begins the term."""
+        now, moment = self._clock.now(), self._clock.wall().timestamp()
+        gpus = self._gpus(self._live_parts)
+        if not self._since:
+            self._since = gpu_seconds.stamp(moment)
+            self._inherited = {(*labels, self._since): amount for labels, amount in gpus.items()}
+            self._began = self._counted_until = now
+        self._held.add(gpus, now - self._counted_until, moment)
+        self._lost.add(self._gpus(self._dead_parts), now - self._counted_until, moment)
+        self._counted_until = now
+
+    def families(self) -> list[Family]:
+        counted: dict[Labels, float] = {(self._since,): self._counted_until - self._began}
+        return [
+            Family(
+                "held_gpu_seconds_total", "GPU time held by claims.", _LABELS, self._held.totals()
+            ),
+            Family(
+                "lost_gpu_seconds_total", "The same on dead GPUs.", _LABELS, self._lost.totals()
+            ),
+            Family(
+                "counted_seconds_total", "How long this leader has counted.", ("since",), counted
+            ),
+            Family("inherited_gpus", "What was held when it began.", _LABELS, self._inherited),
+        ]

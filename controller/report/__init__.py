@@ -1,1 +1,0 @@
-"""Views of the state, for kubectl and the metrics."""

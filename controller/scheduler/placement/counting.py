@@ -1,0 +1,177 @@
+"""Shows by counting that a demand cannot fit on a node, which a search would take very long to.
+
+Each count is an upper bound, so nothing that can fit is refused here.
+"""
+
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from controller.scheduler.placement import likeness, offers
+from controller.scheduler.placement.demand import Constraint, Demand, Option, Request, Want
+from controller.scheduler.placement.likeness import Views
+from controller.scheduler.placement.state import NodeState
+from gpu_core.api.reasons import Reason
+from gpu_core.api.share import MigPlacement, Role, Share
+from gpu_core.booking import Refusal
+from gpu_core.runtime.steps import Steps
+
+
+class _Device(NamedTuple):
+    gpu: int
+    placement: MigPlacement | None
+
+
+class Room:
+    """What each of a demand's wants could take of one node, if it were the only one."""
+
+    def __init__(self, demand: Demand, node: NodeState, views: Views) -> None:
+        self._demand = demand
+        self._node = node
+        self._views = views
+        self._fitting: dict[Want, dict[_Device, Share]] = {}
+        self._offered: dict[Want, int] = {}
+        self.refusals: dict[Want, list[Refusal]] = {}
+        """Those of the GPUs that can give the want nothing."""
+
+    def measure(self) -> Steps[None]:
+        for want in self._demand.wants:
+            self._fitting[want], self._offered[want], self.refusals[want] = {}, 0, []
+            cards = likeness.cards_for(want, self._node, self._views)
+            for gpu, (card, usage) in enumerate(zip(cards, self._node.usages, strict=True)):
+                offered, moves = offers.offers(want, card, 0), offers.moves(want, card, usage)
+                if not isinstance(offered, Refusal):
+                    self._offered[want] += len(offered)
+                if isinstance(moves, Refusal):
+                    self.refusals[want].append(moves)
+                else:
+                    self._fitting[want] |= {_Device(gpu, s.mig): s for s, _ in moves}
+                yield
+
+    def needed(self, option: Option) -> int:
+        """For `All`, every device that matches, whether or not it is free."""
+        return option.count or self._offered[option.want] or 1
+
+    def is_countable(self, request: Request) -> bool:
+        """False where what fits depends on the picks before, in a way that can make more fit."""
+        if self._demand.single:
+            return True
+        has_parent_here = any(want.role is Role.MIG_PARENT for want in self._demand.wants)
+        for want in (option.want for option in request.options):
+            is_child = want.family and want.role is Role.USE and self._offered[want]
+            if want.by_device or (is_child and has_parent_here):
+                return False
+        return True
+
+    def _devices(self, request: Request) -> dict[_Device, bool]:
+        """Those that any option could take, and whether it would surely take each alone."""
+        found: dict[_Device, bool] = {}
+        for option in request.options:
+            for device, share in self._fitting[option.want].items():
+                is_alone = share.whole and share.role is Role.USE
+                found[device] = found.get(device, True) and is_alone
+        return found
+
+    def _least(self, request: Request) -> int:
+        return min(map(self.needed, request.options))
+
+    def _most(self, requests: Sequence[Request], among: Iterable[_Device] | None = None) -> int:
+        """The most picks that these requests could make together."""
+        allowed, alone, shared = None if among is None else set(among), set(), 0
+        for request in requests:
+            usable = {
+                d: a for d, a in self._devices(request).items() if not allowed or d in allowed
+            }
+            alone |= {device for device, is_alone in usable.items() if is_alone}
+            shared += min(self._least(request), sum(not is_alone for is_alone in usable.values()))
+        return _side_by_side(alone) + shared
+
+    def rules_out(self, request: Request, option: Option, gpus: Collection[int]) -> bool:
+        """Whether too few of these GPUs' devices fit the option, even one by one."""
+        fitting = sum(device.gpu in gpus for device in self._fitting[option.want])
+        return fitting < self.needed(option) and self.is_countable(request)
+
+    def too_few(self, option: Option) -> Refusal | None:
+        """For one option by itself."""
+        return self._too_few([Request(0, (option,))])
+
+    def _too_few(self, requests: Sequence[Request]) -> Refusal | None:
+        needed, most = sum(map(self._least, requests)), self._most(requests)
+        if needed > most:
+            return Refusal(Reason.NO_ROOM, "too few free devices", "devices", needed, most)
+        return None
+
+    def _too_few_slices(self, requests: Sequence[Request]) -> Refusal | None:
+        needed, covered = 0, set[tuple[int, int]]()
+        for request in requests:
+            usable = self._devices(request)
+            places = [(gpu, place) for gpu, place in usable if place]
+            if places and len(places) == len(usable) and all(usable.values()):
+                needed += self._least(request) * min(place.size for _, place in places)
+                covered |= {(gpu, p.start + n) for gpu, p in places for n in range(p.size)}
+        if needed > len(covered):
+            return Refusal(
+                Reason.NO_ROOM, "too few free MIG slices", "slices", needed, len(covered)
+            )
+        return None
+
+    def _against(self, rule: Constraint, requests: Sequence[Request]) -> Refusal | None:
+        bound = [
+            request
+            for request in requests
+            if request.claim == rule.claim and all(o.name in rule.options for o in request.options)
+        ]
+        by_value: dict[Hashable, set[_Device]] = {}
+        for device in {device for request in bound for device in self._devices(request)}:
+            described = offers.device_of(self._node.cards[device.gpu], device.placement)
+            if (value := described.attribute(rule.attribute)) is not None:
+                by_value.setdefault(value, set()).add(device)
+        needed, name = sum(map(self._least, bound)), rule.attribute.rpartition("/")[2]
+        if rule.distinct:
+            most, text = len(by_value), f"no {needed} of its devices differ in {name}"
+        else:
+            most = max((self._most(bound, among) for among in by_value.values()), default=0)
+            text = f"no {needed} of its devices have the same {name}"
+            if name in ("parentUUID", "parentIndex"):
+                text = f"no GPU holds {needed} instances"
+        return Refusal(Reason.NO_ROOM, f"{text} (at most {most})") if needed > most else None
+
+    def short_request(self) -> Request | None:
+        """The first request that does not fit even by itself."""
+        countable = filter(self.is_countable, self._demand.requests)
+        return next((r for r in countable if all(map(self.too_few, r.options))), None)
+
+    def _joint_refusals(self) -> Iterator[Refusal | None]:
+        requests = list(filter(self.is_countable, self._demand.requests))
+        for rule in self._demand.constraints:
+            yield self._against(rule, requests)
+        # Requests for the same devices compete, whatever else there is.
+        rivals: dict[frozenset[_Device], list[Request]] = {}
+        for request in requests:
+            rivals.setdefault(frozenset(self._devices(request)), []).append(request)
+        for group in (*rivals.values(), requests):
+            yield self._too_few(group) or self._too_few_slices(group)
+
+    def joint_shortage(self) -> Steps[Refusal | None]:
+        """Why requests that each fit alone cannot all fit."""
+        for refusal in self._joint_refusals():
+            if refusal:
+                return refusal
+            yield
+        return None
+
+
+def _side_by_side(devices: Iterable[_Device]) -> int:
+    """The most of these that do not overlap. A GPU with no instance among them counts once."""
+    places: dict[int, list[MigPlacement]] = {}
+    for gpu, placement in devices:
+        places.setdefault(gpu, []).extend([placement] if placement else [])
+    return sum(_most_instances(on_gpu) or 1 for on_gpu in places.values())
+
+
+def _most_instances(places: Iterable[MigPlacement]) -> int:
+    """Taking each one that ends first is the best way."""
+    count = end = 0
+    for place in sorted(places, key=lambda place: place.start + place.size):
+        if place.start >= end:
+            count, end = count + 1, place.start + place.size
+    return count

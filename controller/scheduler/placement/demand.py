@@ -1,0 +1,152 @@
+"""What a pod asks for. Pods that ask for the same have equal demands, and share cached work."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from controller.scheduler.placement.keys import hash_once
+from controller.scheduler.placement.state import Card
+from gpu_core.api.policy import Policy
+from gpu_core.api.selector import Selector
+from gpu_core.api.settings import Settings
+from gpu_core.api.share import Role
+from gpu_core.cel import CelSelector
+from gpu_core.k8s.objects import NodeSelector, Toleration
+from gpu_core.k8s.taints import DeviceTaint
+
+
+@dataclass(frozen=True)
+class Want:
+    """What a request asks of each single device."""
+
+    namespace: str
+    selectors: tuple[CelSelector, ...] = ()
+    on_gpu: Settings = field(default_factory=Settings)
+    on_mig: Settings = field(default_factory=Settings)
+    """The config that wins depends on the type of the device that the selectors match."""
+    wrong_type: Literal["gpu", "mig"] | None = None
+    """A config names this request, and cannot apply to devices of this type."""
+    role: Role = Role.USE
+    family: str | None = None
+    clients: int = 1
+    own_clients: int = 1
+    """Those of the pod being placed. Other pods of a named claim can be kept waiting."""
+    user: str = ""
+    several: bool = False
+    """Its containers use more than one device of this group."""
+    policy: Policy = field(default_factory=Policy)
+    tolerated: frozenset[DeviceTaint] = frozenset()
+    """Those of the cluster's device taints that the request tolerates at present."""
+    barred: frozenset[Card] = frozenset()
+    """The models that its team cannot afford."""
+
+    __hash__ = hash_once
+
+    @cached_property
+    def selector_cost(self) -> int:
+        return sum(selector.cost for selector in self.selectors)
+
+    @cached_property
+    def trees(self) -> tuple[Selector, ...]:
+        return tuple(dict.fromkeys(filter(None, (self.on_gpu.selector, self.on_mig.selector))))
+
+    @cached_property
+    def by_device(self) -> bool:
+        return bool(self.on_gpu.memory_mib_by_device or self.on_mig.memory_mib_by_device)
+
+    @cached_property
+    def reads_identity(self) -> bool:
+        """Whether two GPUs of one model can differ in its eyes."""
+        by_tree = any({"index", "uuid"}.intersection(tree.properties()) for tree in self.trees)
+        return by_tree or self.by_device or any(s.reads_identity for s in self.selectors)
+
+
+@dataclass(frozen=True)
+class Option:
+    """An exact request, or one alternative of `firstAvailable`."""
+
+    name: str
+    want: Want
+    count: int | None = 1
+    """None for every matching device of the node."""
+    group: str = ""
+
+
+@dataclass(frozen=True)
+class Request:
+    claim: int
+    """The claim's position among those being placed."""
+    options: tuple[Option, ...]
+
+
+@dataclass(frozen=True)
+class Constraint:
+    claim: int
+    attribute: str
+    options: frozenset[str]
+    distinct: bool = False
+
+
+@dataclass(frozen=True)
+class NodeNeeds:
+    resources: tuple[tuple[str, int], ...] = ()
+    """CPU in millicores, the rest in their own units."""
+    selectors: tuple[NodeSelector, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    pinned_to: str = ""
+    """The node of the pod's claims that are allocated already, or its nodeName."""
+    bound: bool = False
+    """kube-scheduler is not involved, and the node's accounts include the pod."""
+    features: frozenset[str] = frozenset()
+    by_class: frozenset[str] = frozenset()
+    """Resources that come from a DeviceClass wherever no device plugin offers them."""
+
+    @cached_property
+    def amounts(self) -> dict[str, int]:
+        return dict(self.resources)
+
+    @cached_property
+    def cpu_milli(self) -> int:
+        return self.amounts.get("cpu", 0)
+
+    @cached_property
+    def ram_bytes(self) -> int:
+        return self.amounts.get("memory", 0)
+
+
+@dataclass(frozen=True)
+class Demand:
+    """All that one pod asks of one node."""
+
+    requests: tuple[Request, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
+    node: NodeNeeds = NodeNeeds()
+
+    __hash__ = hash_once
+
+    @cached_property
+    def wants(self) -> tuple[Want, ...]:
+        """Each different one once."""
+        return tuple(dict.fromkeys(o.want for request in self.requests for o in request.options))
+
+    @cached_property
+    def spread(self) -> bool:
+        return any("Spread" in (w.on_gpu.placement, w.on_mig.placement) for w in self.wants)
+
+    @cached_property
+    def single(self) -> Option | None:
+        """Set for the common case: one device, with no alternative and no constraint."""
+        options = [option for request in self.requests for option in request.options]
+        is_simple = len(options) == 1 and options[0].count == 1 and not self.constraints
+        return options[0] if is_simple else None
+
+    def with_wants(self, want_for: Callable[[Request, Option], Want]) -> "Demand":
+        requests = (
+            Request(r.claim, tuple(replace(o, want=want_for(r, o)) for o in r.options))
+            for r in self.requests
+        )
+        return replace(self, requests=tuple(requests))
+
+    def pinned_to(self, node: str) -> "Demand":
+        return replace(self, node=replace(self.node, pinned_to=node))

@@ -1,0 +1,91 @@
+"""Which GPUs, and which nodes, a demand cannot tell apart. What holds for one holds for all.
+
+A selector on `index` or `uuid` has to be put to every GPU. Even then its answers sort the GPUs of a
+model into a few kinds, and all further work is done once for each kind.
+"""
+
+import functools
+import itertools
+from collections.abc import Hashable, Mapping
+
+from controller.scheduler.placement import offers
+from controller.scheduler.placement.demand import Demand, Want
+from controller.scheduler.placement.state import Card, NodeState
+from gpu_core import names
+from gpu_core.api import devices
+from gpu_core.api.share import MigPlacement
+from gpu_core.cel import CelSelector
+from gpu_core.runtime.steps import Steps
+
+Views = Mapping[Want, tuple[Card, ...]]
+"""For each want that reads identity: a node's cards, each replaced by the first of its kind."""
+
+
+class _Kinds:
+    """The kinds of GPU in the eyes of one want."""
+
+    def __init__(self, want: Want) -> None:
+        self._want = want
+        self._uuids = dict(want.on_gpu.memory_mib_by_device + want.on_mig.memory_mib_by_device)
+        self._questions: dict[Card, list[tuple[CelSelector, MigPlacement | None]]] = {}
+        self._first_seen: dict[Hashable, Card] = {}
+
+    def _questions_for(self, model: Card) -> list[tuple[CelSelector, MigPlacement | None]]:
+        """The selectors that read identity, each with the devices that can differ in its eyes."""
+        selectors = self._want.selectors
+        leading = list(itertools.takewhile(lambda s: not s.reads_identity, selectors))
+        questions = {}
+        for placement in (None, *offers.judged_placements(model.gpu)):
+            device = offers.device_of(model, placement)
+            if all(selector.verdict(device) is True for selector in leading):
+                for selector in filter(lambda s: s.reads_identity, selectors):
+                    question = (selector, placement is None, selector.reading(device))
+                    questions[question] = (selector, placement)
+        return list(questions.values())
+
+    def first_like(self, card: Card) -> Card:
+        model = card.model
+        if model not in self._questions:
+            self._questions[model] = self._questions_for(model)
+        answers: list[Hashable] = [model, card.gpu.uuid in self._uuids and card.gpu.uuid]
+        for selector, placement in self._questions[model]:
+            answers.append(selector.verdict(offers.device_of(card, placement)))
+        for tree in self._want.trees:
+            gpu = offers.device_of(card, None)
+            answers += (tree.matches(gpu, mig_enabled=mode) for mode in (False, True))
+        return self._first_seen.setdefault(tuple(answers), card)
+
+
+_kinds_of = functools.lru_cache(maxsize=512)(_Kinds)
+
+
+def views_of(demand: Demand, node: NodeState) -> Steps[Views]:
+    views = {}
+    for want in demand.wants:
+        if want.reads_identity:
+            kinds, cards = _kinds_of(want), []
+            for card in node.cards:
+                cards.append(kinds.first_like(card))
+                yield
+            views[want] = tuple(cards)
+    return views
+
+
+def cards_for(want: Want, node: NodeState, views: Views) -> tuple[Card, ...]:
+    return views[want] if want.reads_identity else tuple(usage.model for usage in node.usages)
+
+
+@functools.lru_cache(maxsize=32768)
+def _pattern(cards: tuple[Card, ...], attribute: str) -> tuple[int | None, ...]:
+    """Which GPUs have the same value of an attribute of identity, whatever the values are."""
+    name, numbers = attribute.removeprefix(f"{names.DRIVER}/"), dict[object, int]()
+    values = (devices.identity_of(card.gpu, None).get(name) for card in cards)
+    return tuple(None if v is None else numbers.setdefault(v, len(numbers)) for v in values)
+
+
+def of_gpus(demand: Demand, node: NodeState, views: Views) -> Hashable:
+    """Equal for nodes of which the demand's requests either fit on both, or on neither."""
+    if not views and not demand.constraints:
+        return node.usages
+    attributes = dict.fromkeys(constraint.attribute for constraint in demand.constraints)
+    return node.usages, *views.values(), *(_pattern(node.cards, name) for name in attributes)

@@ -1,0 +1,238 @@
+"""Where every pod is, GPU or not, indexed for the questions that placement asks."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from controller.scheduler.placement import pod_rules
+from controller.scheduler.placement.pod_rules import HostPort, Labels, NamespaceLabels, Term
+from gpu_core import names
+from gpu_core.api import hold
+from gpu_core.k8s import pod_resources
+from gpu_core.k8s.objects import Node
+from gpu_core.k8s.pod import Pod
+
+K = TypeVar("K")
+_ANY_NAMESPACE = "*"
+_NO_PORTS: frozenset[HostPort] = frozenset()
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedPod:
+    """A pod that is bound to a node, or that we expect to be. Equal ones count the same."""
+
+    key: str
+    node: str
+    namespace: str
+    labels: Labels
+    requests: tuple[tuple[str, int], ...]
+    ends_by: float | None
+    """Set once it is being deleted, or we have decided to evict it."""
+    permanent: bool
+    """It belongs to the node, as a DaemonSet's does, so waiting will not free its room."""
+    ports: frozenset[HostPort]
+    repels: tuple[Term, ...]
+    claim_keys: tuple[str, ...]
+    priority: int
+    gang: str | None
+    movable: bool | None
+    """None leaves it to the chart's default."""
+    won_by: str | None
+    """The purpose of its hold, if evictions made its room."""
+    since: float = field(compare=False)
+    pod: Pod = field(compare=False)
+    is_held_for: bool = False
+    """It still waits, and is here only so that other pods' affinity and ports take it into account."""
+
+    @classmethod
+    def of(cls, pod: Pod, node: str, since: float = 0, gang: str | None = None) -> "PlacedPod":
+        meta = pod.metadata
+        return cls(
+            pod.key,
+            node,
+            meta.namespace,
+            meta.labels,
+            pod_resources.requests_of(pod),
+            ends_by=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
+            permanent=any(owner.keeps_pod_on_node for owner in meta.owner_references),
+            ports=pod_rules.host_ports(pod) or _NO_PORTS,
+            repels=pod_rules.repelled_by(pod),
+            claim_keys=tuple(sorted(pod.used_claim_keys())),
+            priority=pod.spec.priority,
+            gang=gang,
+            movable=_movable(pod),
+            won_by=hold.won_by(pod),
+            since=since,
+            pod=pod,
+        )
+
+    @property
+    def has_reclaimed(self) -> bool:
+        return self.won_by == hold.RECLAIM
+
+    @property
+    def terminating(self) -> bool:
+        return self.ends_by is not None
+
+
+def _movable(pod: Pod) -> bool | None:
+    if not pod.spec.resource_claims or not pod.would_be_recreated:
+        return False
+    text = pod.metadata.annotations.get(names.MOVABLE)
+    return None if text is None else text.strip().lower() == "true"
+
+
+class _Groups(dict[K, dict[str, PlacedPod]]):
+    """Pods by something that they have in common, and then by key. No group is ever empty."""
+
+    def put(self, group: K, key: str, placed: PlacedPod | None) -> None:
+        if placed:
+            self.setdefault(group, {})[key] = placed
+        elif group in self:
+            self[group].pop(key, None)
+            if not self[group]:
+                del self[group]
+
+    def members(self, group: K) -> list[PlacedPod]:
+        return list(self.get(group, {}).values())
+
+
+class Neighbours:
+    """It also knows the labels of all nodes and namespaces, since pods' rules refer to them."""
+
+    def __init__(
+        self, nodes: Mapping[str, Node] | None = None, labels_of: NamespaceLabels = lambda _: {}
+    ) -> None:
+        self.nodes = {} if nodes is None else nodes
+        self.labels_of = labels_of
+        self._placed: dict[str, PlacedPod] = {}
+        self._by_namespace = _Groups[str]()
+        self._by_node = _Groups[str]()
+        self._by_claim = _Groups[str]()
+        self._by_port = _Groups[tuple[int, str]]()
+        self._repelling: dict[str, _Groups[Term]] = {}
+        """By the namespace that a term applies to."""
+        self._by_gang = _Groups[str]()
+        self.reclaimed_in = _Groups[str]()
+        """By namespace."""
+        self.terminating_on = _Groups[str]()
+        self.priorities: dict[int, Counter[str]] = {}
+        """How many pods of each priority there are in each namespace, nodes' own pods apart."""
+        self.movables: Counter[bool | None] = Counter()
+
+    def get(self, key: str) -> PlacedPod | None:
+        return self._placed.get(key)
+
+    def put(self, key: str, placed: PlacedPod | None) -> None:
+        """None takes the pod off its node."""
+        if before := self._placed.pop(key, None):
+            self._index(key, before, None)
+        if placed:
+            self._placed[key] = placed
+            self._index(key, placed, placed)
+
+    def _index(self, key: str, pod: PlacedPod, entry: PlacedPod | None) -> None:
+        self._by_namespace.put(pod.namespace, key, entry)
+        self._by_node.put(pod.node, key, entry)
+        if pod.gang:
+            self._by_gang.put(pod.gang, key, entry)
+        if pod.has_reclaimed and not pod.terminating:
+            self.reclaimed_in.put(pod.namespace, key, entry)
+        if pod.terminating:
+            self.terminating_on.put(pod.node, key, entry)
+        elif not pod.permanent and not pod.is_held_for:
+            self._count(pod, 1 if entry else -1)
+        for claim_key in pod.claim_keys:
+            self._by_claim.put(claim_key, key, entry)
+        for port in pod.ports:
+            self._by_port.put((port.number, port.protocol), key, entry)
+        for term in pod.repels:
+            # A list of many namespaces is checked when it is asked about, and not indexed.
+            is_plain = len(term.namespaces) == 1 and term.namespace_labels is None
+            scope = min(term.namespaces) if is_plain else _ANY_NAMESPACE
+            terms = self._repelling.setdefault(scope, _Groups())
+            terms.put(term, key, entry)
+            if not terms:
+                del self._repelling[scope]
+
+    def _count(self, pod: PlacedPod, change: int) -> None:
+        self.movables[pod.movable] += change
+        counts = self.priorities.setdefault(pod.priority, Counter())
+        counts[pod.namespace] += change
+        if not counts[pod.namespace]:
+            del counts[pod.namespace]
+        if not counts:
+            del self.priorities[pod.priority]
+
+    def domain(self, node: str, topology_key: str) -> str | None:
+        found = self.nodes.get(node)
+        return found.metadata.labels.get(topology_key) if found else None
+
+    def on_node(self, name: str) -> list[PlacedPod]:
+        return self._by_node.members(name)
+
+    def in_namespace(self, name: str) -> list[PlacedPod]:
+        return self._by_namespace.members(name)
+
+    def is_used(self, claim_key: str) -> bool:
+        return claim_key in self._by_claim
+
+    def in_gang(self, key: str) -> list[PlacedPod]:
+        return self._by_gang.members(key)
+
+    def using_claim(self, claim_key: str) -> list[PlacedPod]:
+        return self._by_claim.members(claim_key)
+
+    def using_port(self, port: HostPort) -> list[PlacedPod]:
+        """On any address."""
+        return self._by_port.members((port.number, port.protocol))
+
+    def in_scope_of(self, term: Term) -> list[PlacedPod]:
+        named = term.namespaces if term.namespace_labels is None else self._by_namespace
+        covered = [name for name in named if term.covers(name, self.labels_of)]
+        return [pod for name in covered for pod in self._by_namespace.members(name)]
+
+    def repelling(self, namespace: str) -> list[tuple[Term, Mapping[str, PlacedPod]]]:
+        """The anti-affinity terms that may apply to a namespace, each with the pods that have it."""
+        groups = filter(None, map(self._repelling.get, (namespace, _ANY_NAMESPACE)))
+        return [entry for terms in groups for entry in terms.items()]
+
+    def clients(self, claim_key: str, request: str) -> int:
+        """The containers that use a request at once, in all the placed pods."""
+        return sum(user.pod.clients_of(claim_key, request) for user in self.using_claim(claim_key))
+
+
+class ChangedNeighbours(Neighbours):
+    """Other neighbours, with some pods added and some taken away. Those others never change by it.
+
+    It answers the questions that placement asks. The planner's own indexes are not carried over.
+    """
+
+    def __init__(self, base: Neighbours, without: Iterable[str] = ()) -> None:
+        super().__init__(base.nodes, base.labels_of)
+        self._base = base
+        self._hidden = set(without)
+
+    def put(self, key: str, placed: PlacedPod | None) -> None:
+        self._hidden.add(key)
+        super().put(key, placed)
+
+    def _shown(self, pods: Iterable[PlacedPod]) -> list[PlacedPod]:
+        return [pod for pod in pods if pod.key not in self._hidden]
+
+    def using_claim(self, claim_key: str) -> list[PlacedPod]:
+        return super().using_claim(claim_key) + self._shown(self._base.using_claim(claim_key))
+
+    def using_port(self, port: HostPort) -> list[PlacedPod]:
+        return super().using_port(port) + self._shown(self._base.using_port(port))
+
+    def in_scope_of(self, term: Term) -> list[PlacedPod]:
+        return super().in_scope_of(term) + self._shown(self._base.in_scope_of(term))
+
+    def repelling(self, namespace: str) -> list[tuple[Term, Mapping[str, PlacedPod]]]:
+        inherited = (
+            (term, {pod.key: pod for pod in self._shown(pods.values())})
+            for term, pods in self._base.repelling(namespace)
+        )
+        return [*super().repelling(namespace), *inherited]

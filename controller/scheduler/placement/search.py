@@ -1,0 +1,286 @@
+"""Fits all of a pod's requests on one node."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from controller.scheduler.placement import likeness, offers
+from controller.scheduler.placement.counting import Room
+from controller.scheduler.placement.demand import Demand, Option, Want
+from controller.scheduler.placement.likeness import Views
+from controller.scheduler.placement.scoring import Score, Scorer, spread_score
+from controller.scheduler.placement.state import Card, NodeState, Usage
+from gpu_core.api import node_labels
+from gpu_core.api.parameters import MAX_DEVICES
+from gpu_core.api.share import MigPlacement, Share, Strategy
+from gpu_core.booking import Refusal, cgpu
+from gpu_core.runtime.steps import Steps
+
+MAX_STEPS = 3000
+# Each GPU has its own value of these, so they make no two unused GPUs differ.
+_UNIQUE = ("uuid", "parentUUID", "index", "parentIndex", "pciBusID")
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    claim: int
+    option: Option
+    gpu: int
+    """The index into the node's cards."""
+    share: Share
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    score: Score
+    picks: tuple[Pick, ...]
+    usages: tuple[Usage, ...]
+
+
+class _Position(NamedTuple):
+    """How far a search has got: the request and option being filled, and the devices it lacks."""
+
+    request: int
+    option: Option | None
+    missing: int
+
+
+class _Branch(NamedTuple):
+    pick: Pick
+    usage: Usage
+    """Of the pick's GPU, with the pick made."""
+    position: _Position
+
+
+class GaveUpError(Exception):
+    """The bound on the search was reached."""
+
+
+def _score(
+    scorer: Scorer, node: NodeState, demand: Demand, after: Sequence[Usage], gpu: int
+) -> Score:
+    return (
+        spread_score(node, after, gpu) if demand.spread else scorer.score(node, demand, after, gpu)
+    )
+
+
+def spreads_within(node: NodeState, demand: Demand) -> bool:
+    return any(node_labels.spreads(want.on_gpu, node.labels) for want in demand.wants)
+
+
+def _fit_single(
+    scorer: Scorer, node: NodeState, demand: Demand, option: Option, views: Views
+) -> Fit | None:
+    """The search, unrolled for one device: most decisions are of this kind."""
+    want, usages, tried = option.want, node.usages, set()
+    best: Fit | None = None
+    for gpu, usage in enumerate(usages):
+        card = views[want][gpu] if views else usage.model
+        if (card, usage) in tried:
+            continue
+        tried.add((card, usage))
+        if not isinstance(moves := offers.moves(want, card, usage), Refusal):
+            share, used = moves[0]
+            after = (*usages[:gpu], used, *usages[gpu + 1 :])
+            score = _score(scorer, node, demand, after, gpu)
+            if best is None or score < best.score:
+                best = Fit(score, (Pick(0, option, gpu, share),), after)
+    return best
+
+
+class _Search:
+    """A depth-first search that picks one device at a time, the best-scoring first.
+
+    At a dead end it takes back the last pick and tries the next. Two things keep that short: of
+    the GPUs that it cannot tell apart it tries only one, and it remembers the states that failed.
+    """
+
+    def __init__(
+        self,
+        scorer: Scorer,
+        node: NodeState,
+        demand: Demand,
+        views: Views,
+        room: Room,
+        gpus: Sequence[int],
+    ) -> None:
+        self._scorer = scorer
+        self._node = node
+        self._demand = demand
+        self._views = views
+        self._room = room
+        self._gpus = gpus
+        self._usages = list(node.usages)
+        self._picks: list[Pick] = []
+        self._dead_ends: set[object] = set()
+        self._attributes: dict[tuple[int, object, str], object] = {}
+        self._spread = demand.spread or spreads_within(node, demand)
+        constrained = dict.fromkeys(rule.attribute for rule in demand.constraints)
+        self._shared_attributes = [name for name in constrained if not name.endswith(_UNIQUE)]
+
+    def run(self, max_picks: int) -> Steps[Fit | None]:
+        """Raises GaveUpError after `max_picks`."""
+        untried, undo = [self._branches(_Position(-1, None, 0))], list[Usage]()
+        while untried:
+            for branch in untried[-1]:
+                yield
+                if branch:
+                    break
+            else:
+                untried.pop()
+                if self._picks:
+                    self._usages[self._picks.pop().gpu] = undo.pop()
+                continue
+            if (max_picks := max_picks - 1) < 0:
+                raise GaveUpError
+            pick, usage, position = branch
+            undo.append(self._usages[pick.gpu])
+            self._usages[pick.gpu] = usage
+            self._picks.append(pick)
+            if not position.missing and position.request == len(self._demand.requests) - 1:
+                score = _score(self._scorer, self._node, self._demand, self._usages, pick.gpu)
+                return Fit(score, tuple(self._picks), tuple(self._usages))
+            untried.append(self._branches(position))
+        return None
+
+    def _branches(self, position: _Position) -> Iterator[_Branch | None]:
+        """The picks that can come next. None stands for one that was looked at and ruled out."""
+        if position.option and position.missing:
+            yield from self._fill(position.request, position.option, position.missing)
+            return
+        request = self._demand.requests[position.request + 1]
+        left = MAX_DEVICES - sum(pick.claim == request.claim for pick in self._picks)
+        for option in request.options:
+            count = self._room.needed(option)
+            if count <= left and not self._room.rules_out(request, option, self._gpus):
+                yield from self._fill(position.request + 1, option, count)
+
+    def _fill(self, index: int, option: Option, missing: int) -> Iterator[_Branch | None]:
+        # Picks made in another order lead to the same place, and need not be tried again.
+        bound = frozenset(
+            (pick.claim, pick.option.group, pick.gpu, pick.share.mig)
+            for pick in self._picks
+            if self._demand.constraints or pick.option.group == option.group
+        )
+        here = (index, option.name, missing, tuple(self._usages), bound)
+        if here in self._dead_ends:
+            return
+        claim = self._demand.requests[index].claim
+        group = [p for p in self._picks if p.claim == claim and p.option.group == option.group]
+        ranked = []
+        for gpu in {self._likeness(gpu): gpu for gpu in reversed(self._gpus)}.values():
+            if moves := self._moves(option.want, gpu, len(group)):
+                ranked.append((self._rank(gpu, moves[0][1]), gpu, moves))
+            yield None
+        for _, gpu, moves in sorted(ranked):
+            for share, usage in moves:
+                pick = Pick(claim, option, gpu, share)
+                is_allowed = self._suits_group(pick, group) and self._meets_constraints(pick)
+                after = _Position(index, option, missing - 1)
+                yield _Branch(pick, usage, after) if is_allowed else None
+        self._dead_ends.add(here)
+
+    def _moves(self, want: Want, gpu: int, position: int) -> Sequence[offers.Move]:
+        card = likeness.cards_for(want, self._node, self._views)[gpu]
+        moves = offers.moves(want, card, self._usages[gpu], position if want.by_device else 0)
+        return () if isinstance(moves, Refusal) else moves
+
+    def _rank(self, gpu: int, used: Usage) -> Score:
+        usages = self._usages
+        if self._spread:
+            return usages[gpu].load, len(usages[gpu].held)
+        after = [*usages[:gpu], used, *usages[gpu + 1 :]]
+        return self._scorer.score(self._node, self._demand, after, gpu)
+
+    def _likeness(self, gpu: int) -> object:
+        """Equal for GPUs that nothing in this search can tell apart."""
+        if any(pick.gpu == gpu for pick in self._picks):
+            return gpu
+        kinds = (cards[gpu] for cards in self._views.values())
+        values = (self._attribute(gpu, None, name) for name in self._shared_attributes)
+        return self._usages[gpu], *kinds, *values
+
+    def _suits_group(self, pick: Pick, group: Sequence[Pick]) -> bool:
+        if any(other.gpu == pick.gpu and other.share.mig == pick.share.mig for other in group):
+            return False
+        if group and pick.share.strategy is Strategy.CGPU:
+            # One pair of variables sets the quota on all of a container's GPUs.
+            first, this = (self._node.cards[p.gpu].gpu for p in (group[0], pick))
+            return cgpu.card_gib(first) == cgpu.card_gib(this)
+        return True
+
+    def _attribute(self, gpu: int, placement: MigPlacement | None, name: str) -> object:
+        """With its type, as 1 and true are different values to Kubernetes."""
+        key = (gpu, placement, name)
+        if key not in self._attributes:
+            value = offers.device_of(self._node.cards[gpu], placement).attribute(name)
+            self._attributes[key] = None if value is None else (type(value), value)
+        return self._attributes[key]
+
+    def _meets_constraints(self, pick: Pick) -> bool:
+        for rule in self._demand.constraints:
+            if rule.claim != pick.claim or pick.option.name not in rule.options:
+                continue
+            value = self._attribute(pick.gpu, pick.share.mig, rule.attribute)
+            taken = {
+                self._attribute(peer.gpu, peer.share.mig, rule.attribute)
+                for peer in self._picks
+                if peer.claim == rule.claim and peer.option.name in rule.options
+            }
+            clashes = value in taken if rule.distinct else taken - {value}
+            if value is None or clashes:
+                return False
+        return True
+
+
+class Layout(NamedTuple):
+    """A node's GPUs in groups, the closest kind of group first."""
+
+    by_nvlink: tuple[tuple[int, ...], ...]
+    by_numa_node: tuple[tuple[int, ...], ...]
+
+
+@functools.lru_cache(maxsize=32768)
+def layout(cards: tuple[Card, ...]) -> Layout:
+    tiers = []
+    for name in ("nvlink_group", "numa_node"):
+        groups: dict[object, list[int]] = {}
+        for index, card in enumerate(cards):
+            groups.setdefault(getattr(card.gpu, name), []).append(index)
+        tiers.append(tuple(tuple(gpus) for key, gpus in groups.items() if key is not None))
+    return Layout(*tiers)
+
+
+def fit(
+    scorer: Scorer, node: NodeState, demand: Demand, views: Views, max_picks: int = MAX_STEPS
+) -> Steps[Fit | None]:
+    """The best fit. Raises GaveUpError after `max_picks`, and InputError if a selector fails."""
+    if demand.single and not spreads_within(node, demand):
+        return _fit_single(scorer, node, demand, demand.single, views)
+    if not demand.requests:  # a pod that only joins claims, or one with no GPU in a replay
+        return Fit(scorer.score(node, demand, node.usages, 0), (), node.usages)
+    room = Room(demand, node, views)
+    yield from room.measure()
+    if room.short_request() or (yield from room.joint_shortage()):
+        return None
+    search_among = functools.partial(_Search, scorer, node, demand, views, room)
+    anywhere = yield from search_among(range(len(node.cards))).run(max_picks)
+    if anywhere is None or demand.single:
+        return anywhere
+    if demand.spread or len({pick.gpu for pick in anywhere.picks}) == 1:
+        return Fit((0, *anywhere.score), anywhere.picks, anywhere.usages)
+    chosen, tiers = [pick.option for pick in anywhere.picks], layout(node.cards)
+    for distance, groups in enumerate(tiers):
+        close = []
+        for gpus in groups:
+            with contextlib.suppress(GaveUpError):
+                found = yield from search_among(gpus).run(max_picks // 10)
+                # Closeness never outweighs the order of firstAvailable.
+                if found and [pick.option for pick in found.picks] == chosen:
+                    close.append(found)
+        if close:
+            best = min(close, key=lambda found: found.score)
+            return Fit((distance, *best.score), best.picks, best.usages)
+    return Fit((len(tiers), *anywhere.score), anywhere.picks, anywhere.usages)

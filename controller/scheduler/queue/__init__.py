@@ -1,0 +1,1 @@
+"""Who waits, who goes next, and whom a change could help."""

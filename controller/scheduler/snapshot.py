@@ -1,0 +1,187 @@
+"""The cluster as a decision sees it, and copies of it in which to try things out."""
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from controller.scheduler.placement.demand import Demand
+from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbours, PlacedPod
+from controller.scheduler.placement.placer import Placer, Plan
+from controller.scheduler.placement.pod_filters import Veto
+from controller.scheduler.placement.scoring import Scorer
+from controller.scheduler.placement.state import Card, NodeState, Spot
+from gpu_core.api.reasons import Reason
+from gpu_core.booking import Refusal
+from gpu_core.runtime.steps import Steps
+
+_CHANGED_IN_THE_FORK = Refusal(Reason.NO_ROOM, "changed in a fork")
+
+
+class NodeChange(NamedTuple):
+    name: str
+    before: NodeState | None
+    after: NodeState | None
+
+
+class Snapshot:
+    """The nodes, with what is booked on them, and on top of that the room that is held.
+
+    Held room may overlap what is booked, until that has left. Nothing else then fits there.
+
+    A fork holds only the nodes that were changed in it, and sees the rest as they are in its
+    parent, which it never changes. So forking is free.
+    """
+
+    def __init__(
+        self, scorer: Scorer, neighbours: Neighbours | None = None, parent: "Snapshot | None" = None
+    ) -> None:
+        self.scorer = scorer
+        self.neighbours = neighbours or Neighbours()
+        self._parent = parent
+        self._shares_neighbours = parent is not None
+        self._own = Placer(scorer)
+        self._forked_from: dict[str, NodeState | None] = {}
+        self.changes: deque[NodeChange | PlacedPod] = deque()
+        """The nodes that have changed, and the pods that have come or gone, until taken from here."""
+        self.version = 0
+        self.booking_listeners: list[Callable[[NodeState | None, NodeState | None], None]] = []
+        """They hear of each node before and after a change, without the room that is held on it."""
+        self.held: dict[str, dict[str, Sequence[Spot]]] = {}
+        """By node, and then by the workload that it is held for."""
+        self._without_holds: dict[str, NodeState] = {}
+
+    @property
+    def node_count(self) -> int:
+        return self._parent.node_count if self._parent else len(self._own.nodes)
+
+    def fork(self) -> "Snapshot":
+        return Snapshot(self.scorer, self.neighbours, self)
+
+    def is_current(self) -> bool:
+        """False for a fork once its parent has changed a node that the fork has changed too."""
+        parent = self._parent
+        return parent is None or all(parent.node(n) is was for n, was in self._forked_from.items())
+
+    def node(self, name: str) -> NodeState | None:
+        own = self._own.nodes.get(name)
+        return own if own or self._parent is None else self._parent.node(name)
+
+    def nodes(self) -> list[NodeState]:
+        inherited = self._parent.nodes() if self._parent else ()
+        return list(({node.name: node for node in inherited} | self._own.nodes).values())
+
+    def named_nodes(self) -> list[tuple[str, NodeState]]:
+        """Not for forks."""
+        return list(self._own.nodes.items())
+
+    def models(self) -> list[Card]:
+        return self._parent.models() if self._parent else list(self._own.models)
+
+    def model_counts(self) -> dict[Card, int]:
+        """How many GPUs there are of each model. Not for forks."""
+        return dict(self._own.models)
+
+    def booked(self, name: str) -> NodeState | None:
+        """The node without the room that is held on it. Not for forks."""
+        return self._without_holds.get(name) or self._own.nodes.get(name)
+
+    def held_on(self, name: str) -> list[Spot]:
+        return [spot for spots in self.held.get(name, {}).values() for spot in spots]
+
+    def put_node(self, node: NodeState) -> None:
+        """Takes what is booked. A fork takes the node as it is to be seen."""
+        name, before = node.name, self.node(node.name)
+        if self._parent:
+            self._forked_from.setdefault(name, before)
+        else:
+            for listener in self.booking_listeners:
+                listener(self.booked(name), node)
+            self._without_holds.pop(name, None)
+            if name in self.held:
+                self._without_holds[name], node = node, node.plus(self.held_on(name))
+        self._own.update(node)
+        self._note(NodeChange(name, before, node))
+
+    def drop_node(self, name: str) -> None:
+        if before := self._own.nodes.get(name):
+            for listener in self.booking_listeners:
+                listener(self.booked(name), None)
+            self._without_holds.pop(name, None)
+            self._own.remove(name)
+            self._note(NodeChange(name, before, None))
+
+    def _note(self, change: NodeChange | PlacedPod) -> None:
+        self.version += 1
+        if self._parent is None:
+            self.changes.append(change)
+
+    def hold(self, name: str, owner: str, spots: Sequence[Spot]) -> None:
+        """Sets the room that is held for one workload on one node."""
+        others = {key: held for key, held in self.held.pop(name, {}).items() if key != owner}
+        if others or spots:
+            self.held[name] = others | ({owner: spots} if spots else {})
+        self.renew(name)
+
+    def renew(self, name: str) -> None:
+        """Gives the node a new state, so that nothing remembered of its old one is used."""
+        if node := self.booked(name):
+            self.put_node(dataclasses.replace(node))
+
+    def put_pod(self, key: str, placed: PlacedPod | None) -> None:
+        """Notes where a pod is. Its room is not booked by this."""
+        if self._shares_neighbours:
+            self.neighbours, self._shares_neighbours = ChangedNeighbours(self.neighbours), False
+        before = self.neighbours.get(key)
+        self.neighbours.put(key, placed)
+        if before != placed:
+            for pod in filter(None, (before, placed)):
+                self._note(pod)
+
+    def take(self, spots: Iterable[Spot]) -> None:
+        """Books spots in a fork, whether or not they fit."""
+        for node, here in self._by_node(spots):
+            self.put_node(node.plus(here))
+
+    def free(self, spots: Iterable[Spot]) -> None:
+        """Frees spots in a fork."""
+        for node, here in self._by_node(spots):
+            self.put_node(node.minus(here))
+
+    def _by_node(self, spots: Iterable[Spot]) -> list[tuple[NodeState, list[Spot]]]:
+        groups: dict[str, list[Spot]] = {}
+        for spot in spots:
+            groups.setdefault(spot.node, []).append(spot)
+        return [(node, here) for name, here in groups.items() if (node := self.node(name))]
+
+    def place(
+        self, demand: Demand, vetoes: Sequence[Veto] = (), among: Collection[str] | None = None
+    ) -> Steps[Plan | None]:
+        """The best plan for the demand, which is not booked until it is added."""
+        if self._parent is None:
+            return (yield from self._own.place(demand, vetoes, among))
+        if not self._own.nodes:
+            return (yield from self._parent.place(demand, vetoes, among))
+        own = yield from self._own.place(demand, vetoes, among)
+        inherited = yield from self._parent.place(demand, [self._hide_changed, *vetoes], among)
+        return min(filter(None, (own, inherited)), key=lambda plan: plan.fit.score, default=None)
+
+    def _hide_changed(self, name: str) -> Refusal | None:
+        return _CHANGED_IN_THE_FORK if name in self._own.nodes else None
+
+    def add(self, plan: Plan, claim_keys: Sequence[str] = ()) -> None:
+        """Books a plan that has just been made, here or in a fork of this snapshot."""
+        needs, name = plan.demand.node, plan.node.name
+        node = plan.node.after(plan.fit.usages, () if needs.bound else needs.resources)
+        if name in self.held:
+            node = node.minus(self.held_on(name))
+        if claim_keys and (known := self.node(name)):
+            own = {key: shares for n, key in enumerate(claim_keys) if (shares := plan.booked(n))}
+            node = dataclasses.replace(node, claims={**known.claims, **own})
+        self.put_node(node)
+
+    def remove(self, plan: Plan, claim_keys: Collection[str] = ()) -> None:
+        """Takes back a plan that was added at any time before."""
+        if node := self.booked(plan.node.name):
+            claims = {key: shares for key, shares in node.claims.items() if key not in claim_keys}
+            self.put_node(dataclasses.replace(node.minus([plan.spot]), claims=claims))

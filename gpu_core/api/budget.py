@@ -1,0 +1,200 @@
+"""GpuBudget: what a team may use (spec, by an administrator) and does use (status, by the controller).
+
+The CRD schemas are generated from these models, descriptions included.
+"""
+
+import re
+from fractions import Fraction
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+
+from gpu_core.api import node_labels
+from gpu_core.api.parameters import check_gpu_type
+from gpu_core.k8s.model import FieldError, Input, Record, parse, quoted, whole_number
+from gpu_core.k8s.objects import Condition, KubeObject
+from gpu_core.k8s.quantity import GIB, MIB, parse_quantity
+
+KIND = "GpuBudget"
+PARTS_PER_GPU = 10**6
+MAX_NAMESPACES = 1000
+MAX_WEIGHT = 1000
+STANDING_NAME = "gpu"
+MAX_LISTED = 200
+"""Of one namespace's waiting workloads, in its GpuStanding."""
+
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([hms])")
+_UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, str | int | float) and not isinstance(value, bool)
+
+
+def _memory(value: object) -> int:
+    if not _is_scalar(value):
+        raise ValueError(f"{quoted(value)} is not a quantity; write it as 160Gi")
+    amount = parse_quantity(str(value))
+    if amount < 0:
+        raise ValueError(f"{quoted(value)} is negative; write it as 160Gi, or 0")
+    if 0 < amount < MIB:
+        digits = re.match(r"[1-9][0-9]*", str(value))
+        hint = f"did you mean {digits[0]}Gi?" if digits else "write it as 160Gi, or 0"
+        raise ValueError(f"{quoted(value)} is less than 1Mi; {hint}")
+    if amount > 2**60:
+        raise ValueError(f"{quoted(value)} is more than any cluster has; write it as 160Gi")
+    return int(amount)
+
+
+def _gpus(value: object) -> int:
+    if not _is_scalar(value) or not re.fullmatch(r"[0-9]{1,7}(\.[0-9]{1,6})?", str(value)):
+        raise ValueError(f"{quoted(value)} is not a number of GPUs; write it as 2 or 0.5")
+    return int(Fraction(str(value)) * PARTS_PER_GPU)
+
+
+def _seconds(value: object) -> float:
+    text = str(value)
+    if text != "0" and (not text or len(text) > 64 or _DURATION.sub("", text)):
+        raise ValueError(f"{quoted(value)} is not a duration; write it as 90s, 10m or 1h30m")
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION.findall(text))
+
+
+def is_namespace(name: str) -> bool:
+    return _NAMESPACE.fullmatch(name) is not None
+
+
+def _namespace(name: str) -> str:
+    if not is_namespace(name):
+        raise ValueError(f"{quoted(name)} is not a namespace's name; list each one in full")
+    return name
+
+
+Bytes = Annotated[int, BeforeValidator(_memory)]
+# No type of a CRD takes both 0.5 and "0.5".
+GpuParts = Annotated[int, BeforeValidator(_gpus), WithJsonSchema({"type": "any"})]
+Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": "integer"})]
+GpuType = Annotated[str, AfterValidator(check_gpu_type)]
+
+
+class Guarantee(Input):
+    memory: Bytes | None = Field(None, description="GPU memory, such as 160Gi.")
+
+
+class Limit(Input):
+    memory: Bytes | None = Field(None, description="GPU memory, such as 320Gi.")
+    gpus: dict[GpuType, GpuParts] | None = Field(
+        None,
+        description="A number of GPUs, such as 2 or 0.5, for each gpuType. Shares count as fractions.",
+    )
+
+    @model_validator(mode="after")
+    def _each_type_once(self) -> Self:
+        if len({node_labels.type_key(name) for name in self.gpus or ()}) < len(self.gpus or ()):
+            raise FieldError("gpus", "names a type twice; case does not matter, so keep one")
+        return self
+
+
+class BudgetSpec(Input):
+    """What one team is guaranteed, and what it may borrow."""
+
+    namespaces: tuple[Annotated[str, AfterValidator(_namespace)], ...] = Field(
+        description="The team's namespaces. Each belongs to one budget at most."
+    )
+    guaranteed: Guarantee | None = Field(None, description="What the team can always take back.")
+    limit: Limit | None = Field(None, description="What it never passes, borrowing included.")
+    weight: Annotated[int, Field(ge=1, le=MAX_WEIGHT), BeforeValidator(whole_number)] | None = (
+        Field(None, description="Its part of what is lent, against other borrowers. 1 if unset.")
+    )
+    min_runtime: Duration | None = Field(
+        None, description="How long other teams leave its pods alone, such as 10m."
+    )
+
+    @property
+    def guaranteed_bytes(self) -> int:
+        return (self.guaranteed and self.guaranteed.memory) or 0
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not 1 <= len(self.namespaces) <= MAX_NAMESPACES:
+            raise FieldError("namespaces", f"list from 1 to {MAX_NAMESPACES} namespaces")
+        most = self.limit.memory if self.limit else None
+        if most is not None and most < self.guaranteed_bytes:
+            raise FieldError("limit.memory", "is below guaranteed.memory; raise it, or lower that")
+        return self
+
+
+def read_spec(spec: object, where: str) -> BudgetSpec:
+    return parse(BudgetSpec, {} if spec is None else spec, where, "spec")
+
+
+def namespaces_in(spec: object) -> tuple[str, ...]:
+    """Those of a spec that may be wrong in any way."""
+    listed = spec.get("namespaces") if isinstance(spec, dict) else None
+    names = listed if isinstance(listed, list) else [listed]
+    return tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def quantity_of(size_bytes: int) -> str:
+    """Rounded up to Mi, so that three thirds of a card read as the card."""
+    mib = -(-size_bytes // MIB)
+    if not mib:
+        return "0"
+    return f"{mib}Mi" if mib % (GIB // MIB) else f"{mib // (GIB // MIB)}Gi"
+
+
+class Amount(Record):
+    memory: str | None = None
+    gpus: dict[str, str] | None = Field(None, description="By gpuType.")
+
+
+class BudgetStatus(Record):
+    used: Amount = Field(Amount(), description="What the team's allocated claims cost.")
+    borrowed: Amount = Field(Amount(), description="The part of that beyond its guarantee.")
+    waiting_pods: int = 0
+    conditions: tuple[Condition, ...] = ()
+
+
+class TeamFigures(BudgetStatus):
+    name: str = Field(description="Of the GpuBudget.")
+    guaranteed: Amount = Amount()
+    limit: Amount = Amount()
+    weight: int = 1
+
+
+class WaitingWorkload(Record):
+    pod: str = Field(description="For a gang, its first member.")
+    gang: tuple[str, ...] = Field((), description="All the gang's waiting members.")
+    place: int = Field(description="In the whole cluster's order, from 1.")
+    place_in_team: int
+    within_guarantee: bool = False
+    priority: int = 0
+    since: str = ""
+    reason: str = ""
+    cost: str | None = Field(None, description="The least that it would be charged.")
+    holds: bool = False
+    node: str | None = Field(None, description="Where it holds room, or room is nearest to free.")
+    gpus: tuple[str, ...] = ()
+    new_node: str | None = Field(None, description="What has come of asking for a node for it.")
+
+    @property
+    def pods(self) -> tuple[str, ...]:
+        return self.gang or (self.pod,)
+
+
+class Standing(Record):
+    """The figures of one namespace's team, and its workloads that wait."""
+
+    version: int = Field(1, description="The version of this status format.")
+    team: TeamFigures | None = None
+    waiting: tuple[WaitingWorkload, ...] = Field((), description="The first ones, in order.")
+    waiting_pods: int = 0
+
+    def workload_of(self, pod: str) -> WaitingWorkload | None:
+        return next((workload for workload in self.waiting if pod in workload.pods), None)
+
+
+class GpuStanding(KubeObject):
+    """All that one namespace may know of the budgets and the queue. It names no other team."""
+
+    status: Standing = Standing()

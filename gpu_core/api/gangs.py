@@ -1,0 +1,96 @@
+"""How pods say that they start together."""
+
+import re
+from collections.abc import Mapping
+
+from gpu_core import names
+from gpu_core.k8s.model import InputError, Record, quoted
+from gpu_core.k8s.objects import KubeObject, Metadata
+from gpu_core.k8s.pod import Pod
+
+MAX_SIZE = 1024
+
+LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
+_JOBSET = ("jobset.sigs.k8s.io/jobset-uid", "jobset.sigs.k8s.io/jobset-name")
+_JOBSET_ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
+_JOB = "batch.kubernetes.io/controller-uid"
+
+
+class GangPolicy(Record):
+    min_count: int = 1
+
+
+class SchedulingPolicy(Record):
+    gang: GangPolicy | None = None
+
+
+class PodGroupSpec(Record):
+    scheduling_policy: SchedulingPolicy = SchedulingPolicy()
+
+
+class PodGroup(KubeObject):
+    spec: PodGroupSpec = PodGroupSpec()
+
+
+def _jobset_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    found = next((name for name in _JOBSET if name in labels), None)
+    return (
+        {found: labels[found], _JOBSET_ATTEMPT: labels.get(_JOBSET_ATTEMPT, "0")} if found else {}
+    )
+
+
+def _annotated_gang(meta: Metadata) -> str | None:
+    labels = meta.labels
+    if name := labels.get(names.GANG):
+        return f"label:{name}"
+    if group := labels.get(LWS_GROUP):
+        return f"lws:{group}"
+    if jobset := _jobset_labels(labels):
+        return f"jobset:{':'.join(jobset.values())}"
+    return f"owner:{meta.owner.uid}" if meta.owner else None
+
+
+def pod_group_key(pod: Pod) -> str | None:
+    group = pod.spec.scheduling_group
+    return f"{pod.metadata.namespace}/{group.pod_group_name}" if group else None
+
+
+def key_of_group(group_key: str) -> str:
+    return f"{group_key}:podgroup"
+
+
+def key_of(pod: Pod) -> str | None:
+    """Equal for the pods of one gang, or of one PodGroup. Its colon keeps it apart from pods' keys."""
+    meta = pod.metadata
+    if names.GANG_SIZE in meta.annotations:
+        name = _annotated_gang(meta)
+        return name and f"{meta.namespace}/{name}"
+    group_key = pod_group_key(pod)
+    return group_key and key_of_group(group_key)
+
+
+def annotated_size(meta: Metadata, where: str) -> int | None:
+    """Raises InputError for a size that is none, or for a pod that no other could be matched with."""
+    text = meta.annotations.get(names.GANG_SIZE)
+    if text is None:
+        return None
+    if not re.fullmatch(r"[0-9]{1,4}", text.strip()) or not 1 <= int(text) <= MAX_SIZE:
+        raise InputError(
+            f"{where}: annotation {names.GANG_SIZE}: {quoted(text)} is not a whole number from 1 "
+            f'to {MAX_SIZE}; write the number of pods with GPUs, as "4"'
+        )
+    if int(text) > 1 and _annotated_gang(meta) is None:
+        raise InputError(
+            f"{where}: it has the annotation {names.GANG_SIZE} and no owner; give all the gang's "
+            f"pods the same label {names.GANG}"
+        )
+    return int(text)
+
+
+def run_selector(pod: Pod) -> dict[str, str]:
+    """The labels of all the pods of this run of a Job or JobSet. Empty for other pods."""
+    labels = pod.metadata.labels
+    jobset = _jobset_labels(labels)
+    if _JOBSET[0] in jobset:
+        return jobset
+    return {_JOB: labels[_JOB]} if _JOB in labels else {}

@@ -1,0 +1,59 @@
+"""A hold as it is stored in a pod's status, which tenants cannot write. It names no other pod."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field, ValidationError
+
+from gpu_core import names
+from gpu_core.api.share import Share
+from gpu_core.k8s.model import Record
+from gpu_core.k8s.pod import Pod
+
+RECLAIM, EVICTION = "Reclaim", "Eviction"
+"""Purposes that stay as the condition's reason once the pod has got its GPUs by them."""
+ENDED = "Ended"
+
+
+class HeldShare(Record):
+    gpu: str
+    share: Share
+
+
+class HoldRecord(Record):
+    """One pod's part of a hold. It is the message of the pod's condition."""
+
+    version: Literal[1] = 1
+    owner: str
+    purpose: Literal["Reclaim", "Eviction", "Departure", "Starvation", "Landing"]
+    until: datetime
+    lapses: int = 0
+    node: str | None = None
+    shares: tuple[HeldShare, ...] = ()
+    nominates: bool = False
+    memory: int = 0
+    """With `gpus`: what the whole hold costs."""
+    gpus: dict[str, int] = Field(default_factory=dict)
+
+
+def read(pod: Pod) -> HoldRecord | None:
+    """One that cannot be read counts as none, since the planner can always make another."""
+    condition = pod.condition(names.HOLD_CONDITION)
+    if condition is None or condition.status != "True":
+        return None
+    try:
+        return HoldRecord.model_validate_json(condition.message)
+    except ValidationError:
+        return None
+
+
+def has_evicted(pod: Pod) -> bool:
+    """Whether pods were evicted for it, and it then got its GPUs."""
+    condition = pod.condition(names.HOLD_CONDITION)
+    return condition is not None and condition.status == "False" and condition.reason != ENDED
+
+
+def won_by(pod: Pod) -> str | None:
+    """For a pod that has its GPUs: the purpose of its hold, if pods were evicted for it."""
+    condition = pod.condition(names.HOLD_CONDITION)
+    return condition.reason if condition and condition.reason in (RECLAIM, EVICTION) else None

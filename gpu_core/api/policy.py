@@ -1,0 +1,26 @@
+"""The administrator's choices, from the chart's values."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from gpu_core.api.settings import Settings
+from gpu_core.api.share import Scope, Strategy
+
+Allocator = Literal["controller", "scheduler"]
+SHARE_STRATEGIES = ("MPS", "TimeSlicing", "CGPU")
+
+
+@dataclass(frozen=True)
+class Policy:
+    default_mps_scope: Scope = "Namespace"
+    allow_cluster_scope: bool = True
+    toleration_key: str = "accelerator"
+    allocator: Allocator = "controller"
+    default_strategy: str = Strategy.MPS.value
+    """For a share that is asked for in the annotation."""
+
+    def scope_for(self, settings: Settings) -> Scope:
+        if not self.allow_cluster_scope:
+            return "Namespace"
+        is_mps = settings.strategy is Strategy.MPS
+        return settings.scope or (self.default_mps_scope if is_mps else "Cluster")

@@ -1,0 +1,123 @@
+"""The interface that each strategy's booking rules follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from gpu_core.api.inventory import Gpu, Inventory
+from gpu_core.api.reasons import Reason
+from gpu_core.api.settings import Settings
+from gpu_core.api.share import MigPlacement, Share
+from gpu_core.booking.capacity import Capacity, Consumed
+from gpu_core.k8s.quantity import format_mib
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """Why a device cannot take a share. Refusals with one `text` are counted together."""
+
+    reason: Reason
+    text: str
+    """Completes "2 GPUs: ..."."""
+    unit: str = ""
+    needed: int = 0
+    free: int = 0
+    """For a shortage: the amounts, in `unit` (Mi, %, seats or clients)."""
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A GPU, or a MIG instance on it."""
+
+    gpu: Gpu
+    placement: MigPlacement | None = None
+
+    @property
+    def memory_mib(self) -> int:
+        if self.placement is None:
+            return self.gpu.bookable_mib
+        profile = self.gpu.mig.profile(self.placement.profile) if self.gpu.mig else None
+        return profile.memory_mib if profile else 0
+
+
+class Rules(Protocol):
+    """All that the controller, the plugin's checks and kubectl know of a strategy."""
+
+    CAPACITIES: frozenset[str]
+    """The names in its `capacity`, by which kube-scheduler's results are known to be its own."""
+
+    def size(
+        self, base: Share, settings: Settings, target: Target, inventory: Inventory
+    ) -> Share | Refusal:
+        """Fills in the limits of `base` for this device, or says why it can never hold them."""
+
+    def conflict(self, target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
+        """Whether `new` fits beside `peers`, which all have this strategy."""
+
+    def load(self, target: Target, shares: Sequence[Share]) -> float:
+        """The booked fraction of the scarcest resource."""
+
+    def compute_load(self, target: Target, shares: Sequence[Share]) -> float:
+        """The booked fraction of the device's compute."""
+
+    def enforcement(self, share: Share) -> str | None:
+        """What holds the share to its limits. None if the strategy itself holds it to nothing."""
+
+    def describe(self, share: Share) -> list[str]:
+        """The strategy and the share's limits, in a few words."""
+
+    def free_room(self, target: Target, peers: Sequence[Share], free_mib: int) -> str | None:
+        """The largest share that fits beside `peers`, in a few words. None if none does."""
+
+    def capacity(self, gpu: Gpu, inventory: Inventory) -> Capacity | None:
+        """What the GPU offers kube-scheduler under this strategy. None to offer it whole."""
+
+    def capacity_request(self, settings: Settings, count: int | None) -> dict[str, str]:
+        """What to ask kube-scheduler for, or nothing for a whole device. Raises InputError."""
+
+    def settings_within(self, settings: Settings, consumed: Consumed, gpu: Gpu) -> Settings | None:
+        """The reverse: limits that keep to what was consumed. None if that is the whole device."""
+
+
+def has_limits(share: Share) -> bool:
+    return share.memory_mib is not None or share.compute_percent is not None
+
+
+def describe_limits(share: Share, memory: str | None = None) -> list[str]:
+    """`memory` replaces the amount, where the user wrote another than the one that is booked."""
+    parts = [share.strategy.value]
+    if share.compute_percent is not None:
+        parts.append(f"{share.compute_percent}%")
+    if share.memory_mib is not None:
+        parts.append(memory or format_mib(share.memory_mib))
+    if share.max_clients is not None:
+        parts.append(f"{share.clients} of {share.max_clients} seats")
+    elif share.clients > 1:
+        parts.append(f"x {share.clients} clients")
+    return parts
+
+
+def booked_memory_mib(shares: Sequence[Share]) -> int:
+    return sum((share.memory_mib or 0) * share.clients for share in shares)
+
+
+def booked_percent(shares: Sequence[Share]) -> int:
+    return sum((share.compute_percent or 0) * share.clients for share in shares)
+
+
+def booked_clients(shares: Sequence[Share]) -> int:
+    return sum(share.clients for share in shares)
+
+
+def shortage(what: str, unit: str, needed: int, free: int) -> Refusal | None:
+    if needed <= free or not needed:
+        return None
+    return Refusal(Reason.NO_ROOM, f"not enough {what}", unit, needed, max(0, free))
+
+
+def too_small(needed_mib: int, target: Target) -> Refusal | None:
+    if needed_mib <= target.memory_mib:
+        return None
+    return Refusal(
+        Reason.TOO_LARGE, "too little memory even when idle", "Mi", needed_mib, target.memory_mib
+    )

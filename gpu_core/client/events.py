@@ -1,0 +1,79 @@
+"""Kubernetes events, sent in the background so that they never delay the work they report."""
+
+import asyncio
+import contextlib
+import time
+from datetime import datetime
+from typing import Any
+
+import structlog
+
+from gpu_core.client.client import Client
+from gpu_core.client.errors import KubeError
+from gpu_core.client.resources import EVENTS
+from gpu_core.k8s.model import printable
+from gpu_core.k8s.objects import KubeObject
+from gpu_core.runtime.clock import Clock
+
+log = structlog.get_logger()
+
+_REPEAT_SECONDS = 600
+_LIMIT = 10_000
+_MAX_MESSAGE = 1024
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Recorder:
+    """It sends no event twice within ten minutes, and drops those that it cannot keep up with."""
+
+    def __init__(self, client: Client, component: str, clock: Clock | None = None) -> None:
+        self._client = client
+        self._component = component
+        self._clock = clock or Clock()
+        self._queue: asyncio.Queue[dict[str, Any]] = asyncio.Queue(_LIMIT)
+        self._sent_at: dict[int, float] = {}
+
+    def note(self, target: KubeObject, reason: str, message: str) -> None:
+        self._record("Normal", target, reason, message)
+
+    def warn(self, target: KubeObject, reason: str, message: str) -> None:
+        self._record("Warning", target, reason, message)
+
+    def _record(self, level: str, target: KubeObject, reason: str, message: str) -> None:
+        """`target` is a pod, or a node if it has no namespace."""
+        meta, now = target.metadata, self._clock.now()
+        identity = hash((meta.uid, target.key, reason, message))
+        if now - self._sent_at.get(identity, -_REPEAT_SECONDS) < _REPEAT_SECONDS:
+            return
+        self._sent_at[identity] = now
+        if len(self._sent_at) > _LIMIT:
+            del self._sent_at[next(iter(self._sent_at))]
+        involved = {"apiVersion": "v1", "kind": "Pod" if meta.namespace else "Node"}
+        involved |= {"name": meta.name, "namespace": meta.namespace, "uid": meta.uid}
+        name = f"{meta.name[:200].rstrip('.-')}.{time.time_ns():x}"
+        event = {
+            "kind": "Event",
+            "metadata": {"name": name, "namespace": meta.namespace or "default"},
+            "involvedObject": involved,
+            "type": level,
+            "reason": reason,
+            "message": printable(message)[:_MAX_MESSAGE],
+            "source": {"component": self._component},
+            "firstTimestamp": timestamp(self._clock.wall()),
+            "lastTimestamp": timestamp(self._clock.wall()),
+            "count": 1,
+        }
+        with contextlib.suppress(asyncio.QueueFull):
+            self._queue.put_nowait(event)
+
+    async def run(self) -> None:
+        while True:
+            event = await self._queue.get()
+            try:
+                await self._client.create(EVENTS, event)
+            except KubeError as error:
+                if "being terminated" not in str(error):
+                    log.warning("event was not recorded", reason=event["reason"], error=str(error))

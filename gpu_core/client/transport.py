@@ -1,0 +1,214 @@
+"""Authenticated HTTP to the API server."""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from http import HTTPStatus
+
+import aiohttp
+import anyio
+import anyio.to_thread
+
+from gpu_core.client import keep_alive, proxy, tls
+from gpu_core.client.access import Account, Context, Identity
+from gpu_core.client.errors import (
+    DisruptionBudgetError,
+    KubeError,
+    ThrottledError,
+    UnavailableError,
+    error_for,
+)
+
+_REQUEST_SECONDS = 15
+_THROTTLED_SECONDS = 10
+_MAX_PAUSE_SECONDS = 60
+_TWO_BUDGETS = "more than one PodDisruptionBudget"
+
+
+@contextlib.contextmanager
+def _configuring() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise KubeError(f"cannot load the cluster's configuration: {error}") from error
+
+
+async def _in_thread(sign_in: Callable[[], Identity]) -> Identity:
+    """A credential plugin may wait for a person, so a caller that gives up does not wait for it."""
+    return await anyio.to_thread.run_sync(sign_in, abandon_on_cancel=True)
+
+
+class Transport:
+    """One pool of connections. It raises KubeError for every failure, and knows no models."""
+
+    def __init__(self, files: str | None, context: str | None, user_agent: str) -> None:
+        self._files = files
+        self._wanted_context = context
+        self._user_agent = user_agent
+        self._signing_in = asyncio.Lock()
+        self._identity = Identity()
+        self._is_refused = False
+        self._tls: ssl.SSLContext
+        self._session: aiohttp.ClientSession
+        self._account: Account
+        self.context: Context
+
+    async def open(self) -> None:
+        # The kubernetes package is slow to import, and many commands need no cluster.
+        from gpu_core.client import sign_in
+
+        with _configuring():
+            self._account = sign_in.find(self._files, self._wanted_context)
+            self.context = self._account.context
+            proxy_url = proxy.choose(self.context.server, self.context.proxy_url, os.environ)
+            self._identity = await _in_thread(self._account.sign_in)
+            self._tls = tls.for_connection(self.context, self._identity.certificate)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(socket_factory=keep_alive.new_socket),
+            trust_env=False,  # It would choose a proxy by Python's rules, and read ~/.netrc.
+            proxy=proxy_url,
+            read_bufsize=2**21,
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def _must_sign_in(self) -> bool:
+        return self._is_refused or time.time() > self._identity.good_until
+
+    async def _sign_in_again(self) -> None:
+        """The user may have signed in anew, but we stay with the cluster that we began with."""
+        async with self._signing_in:
+            if not self._must_sign_in():
+                return
+            with _configuring():
+                identity = await _in_thread(lambda: self._account.reloaded().sign_in())
+                if identity.certificate != self._identity.certificate:
+                    self._tls = tls.for_connection(self.context, identity.certificate)
+            self._identity, self._is_refused = identity, False
+
+    @contextlib.asynccontextmanager
+    async def _call(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str],
+        body: object,
+        headers: Mapping[str, str],
+        timeout: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        if self._must_sign_in():
+            await self._sign_in_again()
+        identity = self._identity
+        try:
+            async with self._session.request(
+                method,
+                self.context.server.rstrip("/") + path,
+                params={key: value for key, value in query.items() if value},
+                headers=[*headers.items(), ("User-Agent", self._user_agent), *identity.headers],
+                data=_encoded(body),
+                timeout=timeout,
+                ssl=self._tls,
+                server_hostname=self.context.tls_server_name,
+            ) as response:
+                if response.status >= 400:
+                    if response.status == HTTPStatus.UNAUTHORIZED and identity is self._identity:
+                        self._is_refused = True
+                    error = _error(response.status, await response.read())
+                    # Here, so that no caller can come back sooner than the server has asked.
+                    await anyio.sleep(
+                        _pause_seconds(error, response.headers.get("Retry-After", ""))
+                    )
+                    raise error
+                yield response
+        except aiohttp.ClientHttpProxyError as error:
+            # Its own text holds the proxy's URL, with any password.
+            raise UnavailableError(
+                f"the proxy did not let us reach the API server: {error.status} {error.message}"
+            ) from None
+        except (aiohttp.ClientError, OSError) as error:
+            cause = str(error) or type(error).__name__
+            raise UnavailableError(f"the API server did not answer: {cause}") from error
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, str] | None = None,
+        body: object = None,
+        content_type: str = "application/json",
+        accept: str = "application/json",
+        before_send: Callable[[], None] = lambda: None,
+    ) -> bytes:
+        """Sends a throttled request again for a while. `before_send` may raise to stop each try."""
+        headers = {"Content-Type": content_type, "Accept": accept}
+        timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
+        deadline = anyio.current_time() + _THROTTLED_SECONDS
+        while True:
+            before_send()
+            try:
+                async with self._call(
+                    method, path, query or {}, body, headers, timeout
+                ) as response:
+                    return await response.read()
+            except ThrottledError:
+                if anyio.current_time() > deadline:
+                    raise
+
+    async def lines(
+        self, path: str, query: Mapping[str, str], silence_seconds: float
+    ) -> AsyncIterator[bytes]:
+        timeout = aiohttp.ClientTimeout(
+            total=None, connect=_REQUEST_SECONDS, sock_read=silence_seconds
+        )
+        async with self._call(
+            "GET", path, query, None, {"Accept": "application/json"}, timeout
+        ) as response:
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *complete, rest = (rest + chunk).split(b"\n")
+                for line in complete:
+                    yield line
+
+
+def _encoded(body: object) -> bytes | None:
+    """As the server itself writes JSON. A claim's parameters in any other form make it refuse
+    every patch of the claim, and each finalizer then costs three requests (see `finalizers`)."""
+    if body is None or isinstance(body, bytes):
+        return body
+    return json.dumps(body, separators=(",", ":"), sort_keys=True).encode()
+
+
+def _error(code: int, body: bytes) -> KubeError:
+    try:
+        status = json.loads(body)
+        causes = status.get("details", {}).get("causes", ())
+        # An eviction's refusal names the disruption budget only among its causes.
+        more = [cause["message"] for cause in causes if cause["message"] not in status["message"]]
+        message = " ".join([status["message"], *more])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return error_for(code, body[:300].decode(errors="replace").strip())
+    # A budget and a busy server answer with the same code.
+    by_budget = any(cause.get("reason") == "DisruptionBudget" for cause in causes)
+    if by_budget and code == HTTPStatus.TOO_MANY_REQUESTS:
+        return DisruptionBudgetError(code, message)
+    # The server calls this refusal an internal error, and only its message tells the two apart.
+    if code == HTTPStatus.INTERNAL_SERVER_ERROR and _TWO_BUDGETS in message:
+        return DisruptionBudgetError(code, message)
+    return error_for(code, message)
+
+
+def _pause_seconds(error: KubeError, retry_after: str) -> float:
+    """Spread a little, so that workers who were turned away together do not return together."""
+    asked = float(retry_after) if retry_after.isdecimal() else 0
+    if isinstance(error, ThrottledError):
+        asked = max(1, asked)
+    elif not isinstance(error, UnavailableError):
+        return 0
+    return min(_MAX_PAUSE_SECONDS, asked) * random.uniform(1, 1.2)

@@ -1,0 +1,122 @@
+"""Turns kube-scheduler's results into the grants that the controller would have written.
+
+The tenant's config chooses the strategy. The limits come from what was really consumed.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from gpu_core import booking, names
+from gpu_core.api import devices, precedence
+from gpu_core.api.config import Reference
+from gpu_core.api.grant import Grant
+from gpu_core.api.inventory import Gpu, Inventory
+from gpu_core.api.policy import Policy
+from gpu_core.api.settings import Settings
+from gpu_core.api.share import Role, Share, Strategy
+from gpu_core.booking import Refusal, Target
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim, Result
+from gpu_core.k8s.quantity import stored_quantity
+
+
+def _target(inventory: Inventory, device: str) -> Target:
+    for gpu in inventory.gpus:
+        if device.startswith(gpu.name):
+            for placement in (None, *devices.placements(gpu)):
+                if devices.device_name(gpu, placement) == device:
+                    return Target(gpu, placement)
+    raise InputError(f"the device {device} is not in the node's inventory")
+
+
+def _unresolved(reference: Reference) -> Settings:
+    raise InputError(
+        f"its config names {reference.name}, which the webhook did not resolve; put the spec in place"
+    )
+
+
+def _within(settings: Settings, result: Result, gpu: Gpu) -> Settings | None:
+    """The settings with no limit above, or absent from, what was consumed. None for a whole GPU."""
+    consumed = {
+        name.removeprefix(f"{names.DRIVER}/"): stored_quantity(text)
+        for name, text in (result.consumed_capacity or {}).items()
+    }
+    rules = next((r for r in booking.RULES.values() if consumed.keys() == r.CAPACITIES), None)
+    if rules is None:
+        raise InputError(f"it consumes {', '.join(consumed)}, which no strategy offers together")
+    within = rules.settings_within(settings, consumed, gpu)
+    if within is None:
+        return None
+    if settings.strategy not in (within.strategy, Strategy.EXCLUSIVE):
+        raise InputError(
+            f"it holds a part of a GPU that is shared by {within.strategy}, but asks for "
+            f"{settings.strategy}"
+        )
+    return dataclasses.replace(within, scope=settings.scope, enforcement=settings.enforcement)
+
+
+def _share(
+    result: Result, settings: Settings, target: Target, inventory: Inventory, base: Share
+) -> Share:
+    within = _within(settings, result, target.gpu)
+    settings = within or settings
+    base = dataclasses.replace(
+        base,
+        strategy=settings.strategy,
+        user=base.user if settings.strategy is Strategy.MPS else None,
+    )
+    share = booking.size(base, settings, target, inventory)
+    if isinstance(share, Refusal):
+        raise InputError(f"{result.device} cannot serve request {result.request}: {share.text}")
+    return dataclasses.replace(share, whole=within is None)
+
+
+def grants_from(
+    claim: Claim, inventory: Inventory, policy: Policy, user_of: Callable[[str], str] = lambda _: ""
+) -> tuple[Grant, ...]:
+    """`user_of` gives what the user id of a request's containers follows from. Raises InputError."""
+    grants: list[Grant] = []
+    given = claim.status.allocation.devices.config if claim.status.allocation else ()
+    results = claim.results_of(names.DRIVER)
+    configs = list(precedence.read(given, "", _unresolved)) if results else []
+    for result in results:
+        target = _target(inventory, result.device)
+        settings = precedence.winners(configs, result.request).on(mig=bool(target.placement))
+        if not claim.belongs_to_a_pod:
+            settings = settings.for_named_claim()
+        siblings = [grant.device for grant in grants if grant.request == result.request]
+        if result.device in siblings:
+            raise InputError(
+                f"request {result.request} was given {result.device} twice; add distinctAttribute"
+            )
+        settings = dataclasses.replace(
+            settings,
+            memory_mib=settings.memory_mib_on(len(siblings), target.gpu.uuid),
+            memory_mib_by_device=(),
+        )
+        share = Share(claim.metadata.namespace, role=Role.ADMIN, mig=target.placement)
+        if not result.admin_access:
+            share = _share(
+                result,
+                settings,
+                target,
+                inventory,
+                dataclasses.replace(share, role=Role.USE, user=user_of(result.request)),
+            )
+            scope = policy.scope_for(dataclasses.replace(settings, strategy=share.strategy))
+            share = dataclasses.replace(share, scope=scope)
+        if siblings and share.strategy is Strategy.MPS and not share.whole:
+            raise InputError(
+                f"request {result.request}: MPS over several GPUs needs them whole; remove capacity.requests"
+            )
+        grants.append(
+            Grant.of(
+                share,
+                node=result.pool,
+                request=result.request,
+                device=result.device,
+                gpu_uuid=target.gpu.uuid,
+                group=result.request,
+            )
+        )
+    return tuple(grants)

@@ -1,0 +1,136 @@
+"""`kubectl gpu convert`: classic manifests in, v1 manifests out. It needs no cluster."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from controller.admission import review, translation
+from gpu_core import names
+from gpu_core.api import budget, resource_names
+from gpu_core.api.config import PARAMETER_KINDS, Reference
+from gpu_core.api.foreign import known_names
+from gpu_core.api.policy import Allocator, Policy
+from gpu_core.k8s.model import InputError, printable
+from gpu_core.scheduler_mode import requests
+from kubectl_gpu.commands.convert import asks, classic, documents, nos
+from kubectl_gpu.commands.convert.documents import Document, as_tree
+from kubectl_gpu.commands.convert.edits import maps_in, replace_keys
+
+Note = Callable[[str], None]
+
+
+def _is_list(item: Any) -> bool:
+    return str(item.get("kind")).endswith("List") and isinstance(item.get("items"), list)
+
+
+def objects_in(tree: Any, where: str) -> Iterator[tuple[Any, str]]:
+    if not isinstance(tree, Mapping) or not isinstance(tree.get("kind"), str):
+        raise InputError(f"{where}: not a Kubernetes object: it has no kind")
+    if _is_list(tree):
+        for item in list(tree["items"]):
+            yield from objects_in(item, where)
+    else:
+        metadata = classic.require_map(tree.get("metadata", {}), f"{where}: metadata")
+        yield tree, printable(f"{where}: {tree['kind']} {metadata.get('name', '')}".strip())
+
+
+def _untranslated(item: Any) -> bool:
+    limits = (part["limits"] for part in maps_in(item) if isinstance(part.get("limits"), Mapping))
+    by_name = any(resource_names.is_gpu_resource(str(name)) for found in limits for name in found)
+    annotations = map(translation.annotations_of, asks.pods_in(item))
+    return by_name or any(map(known_names.asking, annotations))
+
+
+def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
+    def spec_of(reference: Reference) -> Any:
+        found = context.find(
+            str(item.get("metadata", {}).get("namespace", "")), reference.kind, reference.name
+        )
+        if found is None:
+            raise InputError(
+                f"{where}: {reference.kind} {reference.name} is not in the input; add its file with -f"
+            )
+        return found
+
+    if item["kind"] in ("ResourceClaim", "ResourceClaimTemplate"):
+        spec = item["spec"].get("spec", item["spec"])
+        before = classic.plain(spec["devices"])
+        if (
+            after := requests.rewritten(
+                before, spec_of, where, requests.ClaimContext(context.classes)
+            )
+        ) != before:
+            replace_keys(spec, ["devices"], {"devices": after})
+
+
+def _leave_out(tree: Any, unwanted: list[int]) -> None:
+    if _is_list(tree):
+        for index in reversed(range(len(tree["items"]))):
+            _leave_out(tree["items"][index], unwanted)
+            if id(tree["items"][index]) in unwanted:
+                del tree["items"][index]
+
+
+def _convert_object(
+    item: Any, where: str, context: classic.Context, translate: bool
+) -> list[Any] | None:
+    """Returns the templates that it now needs, or None if it is to be left out."""
+    try:
+        if not classic.convert(item, context, where):
+            return None
+        if item.get("apiVersion") == classic.V1:
+            review.validate(classic.plain(item), where=where)
+        elif item["kind"] == budget.KIND and item.get("apiVersion") == names.API_VERSION:
+            review.validate(classic.plain(item), context.policy, where)
+        if not translate and _untranslated(item):
+            context.note(
+                f"{where} asks for GPUs in another system's words; --translate turns those into claims"
+            )
+        templates = list(map(as_tree, asks.to_claims(item, context, where, translate=translate)))
+        if context.for_scheduler:
+            for target in (item, *templates):
+                _for_scheduler(target, context, where)
+        return templates
+    except InputError:
+        raise
+    except (AttributeError, TypeError, KeyError, ValueError) as error:
+        raise InputError(f"{where}: {classic.WRONG_TYPE}") from error
+
+
+def convert(
+    files: Iterable[tuple[str, bytes]],
+    note: Note,
+    *,
+    translate: bool = False,
+    allocator: Allocator = "controller",
+    default_strategy: str = Policy.default_strategy,
+) -> str:
+    """Raises InputError, and then gives no output at all: half a manifest must not be applied."""
+    read = [document for name, data in files for document in documents.read(data, name)]
+    before = [repr(classic.plain(document.tree)) for document in read]
+    objects = [[] if d.tree is None else list(objects_in(d.tree, d.where)) for d in read]
+    if not any(objects):
+        note("the input holds no objects")
+    nos.convert([entry for found in objects for entry in found], note)
+    specs = {}
+    for item, where in (entry for found in objects for entry in found):
+        if item["kind"] in PARAMETER_KINDS and item.get("apiVersion") == names.API_VERSION:
+            meta = item.get("metadata", {})
+            key = (str(meta.get("namespace", "")), item["kind"], str(meta.get("name")))
+            specs[key] = classic.tidy_parameters(item, where)
+    policy = Policy(allocator=allocator, default_strategy=default_strategy)
+    classes = asks.classes_in(entry for found in objects for entry in found)
+    context, output, made = classic.Context(specs, note, policy, classes), [], []
+    for document, found, original in zip(read, objects, before, strict=True):
+        outcomes = [
+            (item, _convert_object(item, where, context, translate)) for item, where in found
+        ]
+        for template in (t for _, templates in outcomes for t in templates or () if t not in made):
+            made.append(template)
+            output.append(Document("", None, template))
+        if unwanted := [id(item) for item, templates in outcomes if templates is None]:
+            _leave_out(document.tree, unwanted)
+        if repr(classic.plain(document.tree)) != original:
+            document.text = None
+        if id(document.tree) not in unwanted:
+            output.append(document)
+    return "---\n".join(document.render() for document in output)

@@ -1,0 +1,205 @@
+"""Reads manifests as people write them, and writes them back with as little change as can be."""
+
+import codecs
+import io
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from gpu_core.k8s.model import InputError, printable
+
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 64
+MAX_NODES = 1_000_000
+"""In one document, with every alias expanded."""
+
+_BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+# kubectl reads YAML 1.1, in which these are not text.
+_KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
+
+
+@dataclass
+class Document:
+    where: str
+    text: str | None
+    """As it was written, for as long as that is still right."""
+    tree: Any
+    dash_offset: int = 0
+
+    def render(self) -> str:
+        if self.text is not None:
+            return self.text
+        writer, output = _yaml(), io.StringIO()
+        writer.indent(mapping=2, sequence=2 + self.dash_offset, offset=self.dash_offset)
+        writer.dump(self.tree, output)
+        return output.getvalue()
+
+
+def _yaml() -> YAML:
+    yaml = YAML()
+    yaml.preserve_quotes = True
+    yaml.width = 2**20
+    return yaml
+
+
+def as_tree(value: Any) -> Any:
+    """Plain data as YAML nodes, with every string quoted that kubectl could take for another type."""
+    if isinstance(value, CommentedMap | CommentedSeq):
+        return value
+    if isinstance(value, Mapping):
+        return CommentedMap((as_tree(key), as_tree(item)) for key, item in value.items())
+    if isinstance(value, list):
+        return CommentedSeq(map(as_tree, value))
+    if type(value) is str and (
+        value.lower() in _KEYWORDS or not re.fullmatch(r"[A-Za-z][\w./-]*", value)
+    ):
+        return DoubleQuotedScalarString(value)
+    return value
+
+
+def files_named(given: Iterable[str]) -> list[tuple[str, bytes]]:
+    """The name and content of each file that the -f flags stand for."""
+    files = []
+    for name in given:
+        if name == "-":
+            files.append(("standard input", sys.stdin.buffer.read(MAX_BYTES + 1)))
+            continue
+        paths = [Path(name)]
+        if paths[0].is_dir():
+            paths = sorted(p for p in paths[0].iterdir() if p.suffix in (".yaml", ".yml", ".json"))
+        for path in paths:
+            with path.open("rb") as file:
+                files.append((str(path), file.read(MAX_BYTES + 1)))
+    return files
+
+
+def decode(data: bytes, name: str, max_bytes: int = MAX_BYTES) -> str:
+    if len(data) > max_bytes:
+        raise InputError(f"{name} is larger than {max_bytes // 2**20} MiB; split it")
+    encoding = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8")
+    if encoding == "utf-8" and b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{name}: byte {error.start} is not {encoding.upper()}; save the file as UTF-8"
+        ) from error
+    # Files that were joined with `cat` have their BOMs in the middle.
+    return re.sub(r"(?m)^\ufeff", "", re.sub(r"\r\n?", "\n", text))
+
+
+def _check_size(text: str, where: str) -> None:
+    """Before any tree is built, since aliases can multiply without end."""
+    anchored: dict[str, tuple[int, int]] = {}
+    open_nodes: list[tuple[str | None, int]] = []
+    deepest: list[int] = [0]
+    count = 0
+    for event in _yaml().parse(text):
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in anchored:
+                raise InputError(
+                    f"{where}: the alias *{printable(event.anchor)} has no finished anchor before it"
+                )
+            size, height = anchored[event.anchor]
+            count, deepest[-1] = count + size, max(deepest[-1], height)
+        elif isinstance(event, events.CollectionStartEvent):
+            open_nodes.append((event.anchor, count))
+            anchored.pop(event.anchor, None)
+            deepest.append(0)
+            count += 1
+        elif isinstance(event, events.CollectionEndEvent):
+            (anchor, before), height = open_nodes.pop(), deepest.pop() + 1
+            anchored[anchor or ""], deepest[-1] = (count - before, height), max(deepest[-1], height)
+        elif isinstance(event, events.ScalarEvent):
+            anchored[event.anchor or ""] = (1, 0)
+            count += 1
+        if len(open_nodes) + deepest[-1] > MAX_DEPTH:
+            raise InputError(f"{where} is nested more than {MAX_DEPTH} levels deep")
+        if count > MAX_NODES:
+            raise InputError(
+                f"{where} has more than {MAX_NODES:,} values once its aliases are expanded"
+            )
+
+
+def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) != len(pairs):
+        raise ValueError("a key is given twice")
+    return found
+
+
+def _depth(value: Any) -> int:
+    inner = (
+        value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    )
+    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
+
+
+def _json_values(text: str) -> list[Any] | None:
+    """None unless the text is one or more JSON values; YAML's reader then has its say."""
+    decoder, values, rest = json.JSONDecoder(object_pairs_hook=_no_duplicates), [], text.strip()
+    position = 0
+    try:
+        while rest[position : position + 1] in ("{", "["):
+            value, position = decoder.raw_decode(rest, position)
+            values += value if isinstance(value, list) else [value]
+            while rest[position : position + 1].isspace():
+                position += 1
+        return values if values and position == len(rest) and _depth(values) <= MAX_DEPTH else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _load(text: str, name: str, first_line: int) -> Document:
+    where = f"{name}:{first_line}"
+    try:
+        _check_size(text, where)
+        tree = _yaml().load(text)
+    except InputError:
+        raise
+    except MarkedYAMLError as error:
+        line = first_line + (error.problem_mark.line if error.problem_mark else 0)
+        odd = re.search(r"(?m)^ *\t|:\xa0|^ *\xa0", text)
+        hint = "; write plain spaces, not tabs or no-break spaces" if odd else ""
+        raise InputError(
+            f"{name}:{line}: not valid YAML: {printable(str(error.problem))[:200]}{hint}"
+        ) from error
+    except (
+        YAMLError,
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        AssertionError,
+        IndexError,
+    ) as error:
+        raise InputError(f"{where}: not valid YAML: {printable(str(error))[:200]}") from error
+    indented = re.search(r"(?m)^( *)[^\s#-][^\n]*:\n\1( *)- ", text)
+    return Document(where, text, tree, 2 if indented and indented[2] else 0)
+
+
+def read(data: bytes, name: str) -> Iterator[Document]:
+    text, name, line = decode(data, printable(name)), printable(name), 1
+    # At the start of a line these are markers wherever they stand, even inside a block of text.
+    for chunk in re.split(r"(?m)^(?:---|\.\.\.)(?=\s|$) *", text):
+        body = re.sub(r"(?m)\A((?:#.*\n|\n)*)%YAML .*\n", r"\1", chunk).lstrip("\n")
+        if (values := _json_values(body)) is not None:
+            yield from (Document(f"{name}:{line}", None, as_tree(value)) for value in values)
+        elif body.strip():
+            skipped = chunk.count("\n") - body.count("\n")
+            yield _load(body if body.endswith("\n") else f"{body}\n", name, line + skipped)
+        line += chunk.count("\n")

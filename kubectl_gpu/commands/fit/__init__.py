@@ -1,0 +1,116 @@
+"""`kubectl gpu fit -f FILE`: how many pods would start now, where, and what is wrong with them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from controller.admission import review
+from gpu_core import names
+from gpu_core.api import budget
+from gpu_core.api.config import PARAMETER_KINDS
+from gpu_core.client.errors import RefusedError
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import DeviceClass
+from gpu_core.runtime.clock import Clock
+from kubectl_gpu import text
+from kubectl_gpu.commands.convert import classic, documents
+from kubectl_gpu.commands.fit import admission, manifest, surroundings, traps, verdicts
+from kubectl_gpu.commands.fit.admission import Admitted
+from kubectl_gpu.commands.fit.counting import Counting
+from kubectl_gpu.commands.fit.manifest import Item, PodSet
+from kubectl_gpu.commands.fit.rehearsal import Rehearsal
+from kubectl_gpu.commands.fit.surroundings import Installation, Surroundings
+from kubectl_gpu.commands.fit.verdicts import Verdict
+from kubectl_gpu.session import FORBIDDEN, Session
+
+_OWN_KINDS = (*PARAMETER_KINDS, budget.KIND)
+_DRA_KINDS = ("DeviceClass", "ResourceClaim", "ResourceClaimTemplate")
+
+
+def _check(item: Item, installation: Installation, classes: Mapping[str, DeviceClass]) -> None:
+    """Raises InputError for an object beside the workloads that would be refused."""
+    version = names.API_VERSION if item.kind in _OWN_KINDS else classic.V1
+    if item.kind not in (*_OWN_KINDS, *_DRA_KINDS):
+        return
+    if item.tree.get("apiVersion") != version:
+        raise InputError(f"{item.where} is not of {version}; pass it through `kubectl gpu convert`")
+    review.validate(item.tree, installation.policy, item.where, classes)
+    review.capacity_patch(item.tree, classes, installation.policy)
+
+
+def _has_gpus(admitted: Admitted, around: Surroundings) -> bool:
+    """A claim or a class that is missing may be for GPUs."""
+    claims, classes = traps.claims_of(admitted, around), around.context.classes
+    named = {o.device_class_name for claim in claims.values() for o in claim.options().values()}
+    is_ours = any(name not in classes or classes[name].names_driver(names.DRIVER) for name in named)
+    return is_ours or len(claims) < len(admitted.pod.spec.resource_claims)
+
+
+def _judge(pod_sets: Sequence[PodSet], around: Surroundings) -> Iterator[Verdict]:
+    """All that can be said of one workload without a look at the GPUs."""
+    found = []
+    for pod_set in pod_sets:
+        try:
+            admitted = admission.admit(pod_set, around)
+        except InputError as error:
+            yield Verdict(pod_set, error=str(error))
+            continue
+        if _has_gpus(admitted, around):
+            own = list(traps.of_pods(pod_set, admitted, around))
+            found.append((Verdict(pod_set, admitted, traps=own), admitted))
+    if found:
+        found[-1][0].traps += traps.of_workload([(v.pod_set, admitted) for v, admitted in found])
+    yield from (verdict for verdict, _ in found)
+
+
+async def _checked(
+    session: Session,
+    items: Sequence[Item],
+    classes: dict[str, DeviceClass],
+    installation: Installation,
+) -> tuple[list[Verdict], dict[str, Surroundings]]:
+    found: list[Verdict] = []
+    by_namespace: dict[str, Surroundings] = {}
+    for item in items:
+        try:
+            _check(item, installation, classes)
+            if pod_sets := manifest.pod_sets(item):
+                if item.namespace not in by_namespace:
+                    around = await surroundings.read(
+                        session, items, item.namespace, classes, installation
+                    )
+                    by_namespace[item.namespace] = around
+                found += _judge(pod_sets, by_namespace[item.namespace])
+        except InputError:
+            raise
+        except (AttributeError, TypeError, KeyError, ValueError) as error:
+            raise InputError(f"{item.where}: {classic.WRONG_TYPE}") from error
+    if sum(verdict.pod_set.replicas for verdict in found) > manifest.MAX_PODS:
+        raise InputError(f"the input has more than {manifest.MAX_PODS:,} pods with GPUs; split it")
+    return found, by_namespace
+
+
+async def fit(session: Session) -> int:
+    files = documents.files_named(session.flags.filename)
+    items, classes = manifest.items_in(files, session.namespace), await session.classes()
+    installation, clock, note = surroundings.installation_of(classes), Clock(), None
+    found, by_namespace = await _checked(session, items, classes, installation)
+    if not found:
+        note = "The input has no pods that ask for a GPU."
+    elif installation.policy.allocator == "scheduler":
+        note = "How many would start is not known, as kube-scheduler allocates in this cluster."
+    else:
+        rehearsal = Rehearsal(session.client, installation, clock)
+        try:
+            await rehearsal.load()
+            await Counting(rehearsal, by_namespace, clock).run(items, found)
+        except RefusedError as error:
+            if error.status != FORBIDDEN:
+                raise
+            note = (
+                f"How many would start is not known, as you may not see the whole cluster: {error}"
+            )
+    data = {"workloads": list(map(verdicts.as_data, found)), "note": note}
+    if not text.structured(data, session.flags.output):
+        for verdict in found:
+            verdicts.show(verdict)
+        text.paragraph(note or "")
+    return int(any(verdict.error for verdict in found))

@@ -1,0 +1,139 @@
+"""Plays a manifest's pods through a rehearsal, and notes in each verdict what became of them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.client import resources
+from gpu_core.k8s.objects import Claim, Owner
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.clock import Clock
+from kubectl_gpu.commands.fit import admission, surroundings, traps
+from kubectl_gpu.commands.fit.admission import Admitted
+from kubectl_gpu.commands.fit.allowance import Allowance
+from kubectl_gpu.commands.fit.manifest import Item, PodSet
+from kubectl_gpu.commands.fit.rehearsal import Rehearsal, replace_in
+from kubectl_gpu.commands.fit.surroundings import Surroundings
+from kubectl_gpu.commands.fit.verdicts import Verdict
+from kubectl_gpu.views import rollouts
+
+
+def _is_of(pod: Pod, item: Item) -> bool:
+    meta = pod.metadata
+    owner = meta.owner or Owner(kind="Pod", name=meta.name, uid="")
+    if item.kind == "Deployment":
+        of_revision = f"{item.name}-{meta.labels.get('pod-template-hash')}"
+        return (owner.kind, owner.name) == ("ReplicaSet", of_revision)
+    return (owner.kind, owner.name) == (item.kind, item.name)
+
+
+class Counting:
+    def __init__(
+        self, rehearsal: Rehearsal, by_namespace: Mapping[str, Surroundings], clock: Clock
+    ) -> None:
+        self._rehearsal = rehearsal
+        self._by_namespace = by_namespace
+        self._allowances = {name: Allowance(found.quotas) for name, found in by_namespace.items()}
+        self._now = clock.wall()
+        self._made = Counter[str]()
+        self._keys: dict[Verdict, list[str]] = {}
+        """The pods that were made for each."""
+
+    def _apply(self, items: Sequence[Item]) -> None:
+        """Puts in the objects that the manifest would make or change."""
+        watches = self._rehearsal.watches
+        replace_in(watches.budgets, surroundings.given(items, "GpuBudget", resources.BUDGETS))
+        replace_in(watches.classes, surroundings.given(items, "DeviceClass", resources.CLASSES))
+        replace_in(watches.namespaces, surroundings.given(items, "Namespace", resources.NAMESPACES))
+        for namespace, around in self._by_namespace.items():
+            replace_in(watches.quotas, around.quotas.values())
+            replace_in(
+                watches.claims, (c for c in around.claims.values() if not watches.claims.get(c.key))
+            )
+            for kind, found in around.parameters.items():
+                replace_in(watches.parameters[kind], found.values())
+            groups = surroundings.given(items, "PodGroup", resources.POD_GROUPS[0], namespace)
+            replace_in(watches.pod_groups, groups)
+            volumes = surroundings.given(
+                items, "PersistentVolumeClaim", resources.VOLUME_CLAIMS, namespace
+            )
+            replace_in(
+                watches.volume_claims, (v for v in volumes if not watches.volume_claims.get(v.key))
+            )
+
+    def _take_out_its_pods(self, verdict: Verdict, admitted: Admitted, pods: Sequence[Pod]) -> None:
+        owner, rehearsal = verdict.pod_set.owner, self._rehearsal
+        own = [pod for pod in pods if _is_of(pod, owner) and rehearsal.watches.pods.get(pod.key)]
+        for pod in own:
+            rehearsal.remove(pod)
+        verdict.replaces = len(own)
+        self._allowances[owner.namespace].count(admitted, -len(own))
+
+    def _replica(self, pod_set: PodSet, admitted: Admitted, number: int) -> tuple[Pod, list[Claim]]:
+        name = pod_set.owner.name
+        self._made[name] += 1
+        # No real pod has such a name.
+        return admission.replica(pod_set, admitted, number, f"{name}#{self._made[name]}", self._now)
+
+    async def _add(self, verdict: Verdict, admitted: Admitted) -> None:
+        rehearsal, pod_set = self._rehearsal, verdict.pod_set
+        allowance, keys = self._allowances[pod_set.owner.namespace], []
+        for number in range(pod_set.replicas):
+            if refusal := allowance.refusal(admitted):
+                verdict.no_fit = NoFit(Reason.QUOTA_EXCEEDED, (refusal,))
+                break
+            allowance.count(admitted, 1)
+            pod, claims = self._replica(pod_set, admitted, number)
+            await rehearsal.add(pod, claims)
+            keys.append(pod.key)
+        self._keys[verdict] = keys
+
+    def _conclude(self, verdict: Verdict) -> None:
+        rehearsal, keys = self._rehearsal, self._keys[verdict]
+        verdict.places = [rehearsal.places[key] for key in keys if key in rehearsal.places]
+        later = [rehearsal.evictions[key] for key in keys if key in rehearsal.evictions]
+        verdict.later, verdict.evicts = (
+            len(later),
+            sorted({key for found in later for key in found}),
+        )
+        waiting = (k for k in keys if k not in rehearsal.places and k not in rehearsal.evictions)
+        if first := next(waiting, None):
+            verdict.no_fit = rehearsal.why_not(first)
+
+    async def _has_room_to_surge(self, verdict: Verdict, admitted: Admitted) -> bool:
+        pod_set = verdict.pod_set
+        if verdict.no_fit or self._allowances[pod_set.owner.namespace].refusal(admitted):
+            return False
+        pod, claims = self._replica(pod_set, admitted, pod_set.replicas)
+        await self._rehearsal.add(pod, claims, may_evict=False)
+        self._rehearsal.remove(pod)
+        return pod.key in self._rehearsal.places
+
+    async def run(self, items: Sequence[Item], verdicts: Sequence[Verdict]) -> None:
+        rehearsal, by_namespace = self._rehearsal, dict[str, list[Pod]]()
+        valid = [(verdict, verdict.admitted) for verdict in verdicts if verdict.admitted]
+        self._apply(items)
+        for pod in rehearsal.watches.pods.items.values():
+            by_namespace.setdefault(pod.metadata.namespace, []).append(pod)
+        for verdict, admitted in valid:
+            pods = by_namespace.get(verdict.pod_set.owner.namespace, ())
+            self._take_out_its_pods(verdict, admitted, pods)
+        await rehearsal.begin()
+        # Higher priorities first, as they would take the room of the others.
+        for verdict, admitted in sorted(valid, key=lambda entry: -entry[1].pod.spec.priority):
+            if verdict.pod_set.owner.kind == "DaemonSet":
+                nodes = rehearsal.nodes_for(admitted.pod)
+                verdict.pod_set = replace(verdict.pod_set, replicas=len(nodes), nodes=nodes)
+            verdict.team = team = rehearsal.team_of(verdict.pod_set.owner.namespace)
+            before = rehearsal.used_by(team)
+            await self._add(verdict, admitted)
+            verdict.team_uses = rehearsal.used_by(team)
+            verdict.cost = verdict.team_uses - before
+        for verdict, _ in valid:
+            self._conclude(verdict)
+        for verdict, admitted in valid:
+            owner, running = verdict.pod_set.owner, len(verdict.places or ()) + verdict.later
+            surges = owner.kind == "Deployment" and rollouts.must_surge(owner.tree["spec"], running)
+            if surges and not await self._has_room_to_surge(verdict, admitted):
+                verdict.traps.append(traps.NO_ROOM_TO_SURGE)

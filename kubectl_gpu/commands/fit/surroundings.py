@@ -1,0 +1,121 @@
+"""The objects that decide what becomes of a namespace's pods: the cluster's, and the manifest's."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from controller.admission.translation import one_line
+from controller.admission.translation.context import Context
+from controller.scheduler.state import Tuning
+from gpu_core import names
+from gpu_core.api import autoscaler
+from gpu_core.api.policy import Policy
+from gpu_core.client import resources
+from gpu_core.client.resources import Resource, T
+from gpu_core.k8s.model import parse
+from gpu_core.k8s.objects import Claim, DeviceClass, KubeObject, PriorityClass, Unparsed
+from kubectl_gpu.commands.fit.manifest import Item
+from kubectl_gpu.session import Session, unless_forbidden
+
+
+@dataclass(frozen=True)
+class Installation:
+    policy: Policy
+    tuning: Tuning
+    translates_everywhere: bool
+
+
+def installation_of(classes: dict[str, DeviceClass]) -> Installation:
+    """The chart notes its values on its class."""
+    annotations = classes[names.GPU_CLASS].metadata.annotations
+    values: dict[str, Any] = json.loads(annotations.get(names.INSTALLED_WITH, "{}"))
+    sharing, scheduling = values.get("sharing") or {}, values.get("scheduling") or {}
+    is_scheduler = annotations.get(names.ALLOCATOR) == "scheduler"
+    policy = Policy(
+        sharing.get("defaultMpsScope", Policy.default_mps_scope),
+        sharing.get("allowClusterScope", Policy.allow_cluster_scope),
+        values.get("tolerationKey", Policy.toleration_key),
+        "scheduler" if is_scheduler else "controller",
+        sharing.get("defaultStrategy", Policy.default_strategy),
+    )
+    tuning = Tuning(
+        scheduling.get("preemption", Tuning.preemption),
+        scheduling.get("movableByDefault", Tuning.movable_by_default),
+        scheduling.get("rebalanceAfterSeconds", Tuning.rebalance_after_seconds),
+        scheduling.get("holdAfterSeconds", Tuning.hold_after_seconds),
+        autoscaler.installed_with(classes[names.GPU_CLASS]),
+    )
+    return Installation(policy, tuning, bool((values.get("translate") or {}).get("everywhere")))
+
+
+def given(items: Sequence[Item], kind: str, resource: Resource[T], namespace: str = "") -> list[T]:
+    """The manifest's objects of one kind. With no namespace, the kind is cluster-scoped."""
+    found = []
+    for item in items:
+        if item.kind == kind and namespace in ("", item.namespace):
+            meta = item.tree["metadata"] | {
+                "namespace": namespace,
+                "uid": f"{namespace}/{item.where}",
+            }
+            found.append(parse(resource.model, item.tree | {"metadata": meta}, item.where))
+    return found
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """Of one namespace. Each map is by name."""
+
+    context: Context
+    is_translated: bool
+    templates: dict[str, Unparsed]
+    claims: dict[str, Claim]
+    parameters: dict[str, dict[str, Unparsed]]
+    """By kind."""
+    quotas: dict[str, Unparsed]
+    priority_classes: dict[str, PriorityClass]
+
+
+async def _namespace(session: Session, items: Sequence[Item], name: str) -> KubeObject:
+    for found in given(items, "Namespace", resources.NAMESPACES):
+        if found.key == name:
+            return found
+    with unless_forbidden():
+        return await session.client.get(resources.NAMESPACES, name) or KubeObject()
+    return KubeObject()
+
+
+async def read(
+    session: Session,
+    items: Sequence[Item],
+    namespace: str,
+    classes: dict[str, DeviceClass],
+    installation: Installation,
+) -> Surroundings:
+    async def merged(kind: str, resource: Resource[T], where: str = namespace) -> dict[str, T]:
+        found = [*await session.visible(resource, where), *given(items, kind, resource, where)]
+        return {item.metadata.name: item for item in found}
+
+    label = (await _namespace(session, items, namespace)).metadata.labels.get(names.TRANSLATE_LABEL)
+    parameters = {kind: await merged(kind, found) for kind, found in resources.PARAMETERS.items()}
+    quotas = {q.metadata.name: q for q in await session.visible(resources.QUOTAS, namespace)}
+    for quota in given(items, "ResourceQuota", resources.QUOTAS, namespace):
+        status = quotas.get(quota.metadata.name, quota).status
+        quotas[quota.metadata.name] = quota.model_copy(update={"status": status})
+    # A claim cannot be changed, so one that exists counts as it is.
+    claims = [*given(items, "ResourceClaim", resources.CLAIMS, namespace)]
+    claims += await session.visible(resources.CLAIMS, namespace)
+    return Surroundings(
+        Context(
+            installation.policy,
+            {name: item.spec for name, item in parameters[one_line.PARAMETERS].items()},
+            classes | {c.key: c for c in given(items, "DeviceClass", resources.CLASSES)},
+            list((await merged("LimitRange", resources.LIMIT_RANGES)).values()),
+        ),
+        label != "false" if installation.translates_everywhere else label == "true",
+        await merged("ResourceClaimTemplate", resources.WHOLE_TEMPLATES),
+        {claim.metadata.name: claim for claim in claims},
+        parameters,
+        quotas,
+        await merged("PriorityClass", resources.PRIORITY_CLASSES, ""),
+    )

@@ -1,0 +1,97 @@
+"""Mistakes that let a workload start, and then go wrong."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from controller.admission import translation
+from gpu_core import names
+from gpu_core.api import containers, precedence
+from gpu_core.api.config import Reference, read_spec
+from gpu_core.api.settings import Settings
+from gpu_core.api.share import Strategy
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim, DeviceClass
+from kubectl_gpu.commands.fit.admission import Admitted
+from kubectl_gpu.commands.fit.manifest import PodSet
+from kubectl_gpu.commands.fit.surroundings import Surroundings
+from kubectl_gpu.views import kueue, rollouts
+
+# The pods of these kinds do their work each by itself.
+_SERVICES = ("Pod", "Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet")
+
+
+class Trap(NamedTuple):
+    reason: str
+    message: str
+
+
+NO_ROOM_TO_SURGE = Trap(
+    "NoRoomToSurge",
+    "a rolling update starts a new pod before it ends an old one, and there would be no room for "
+    f"that pod; {rollouts.REMEDY}",
+)
+
+
+def claims_of(admitted: Admitted, around: Surroundings) -> dict[str, Claim]:
+    """By their names in the pod, those that are known."""
+    entries = admitted.pod.spec.resource_claims
+    named = {e.name: around.claims.get(e.resource_claim_name or "") for e in entries}
+    return admitted.templates | {alias: claim for alias, claim in named.items() if claim}
+
+
+def _under_mps(claim: Claim, around: Surroundings) -> Iterator[str]:
+    def look_up(found: Reference) -> Settings:
+        item = around.parameters[found.kind].get(found.name)
+        return read_spec(found.kind, item and item.spec, "")
+
+    with contextlib.suppress(InputError):
+        own = list(precedence.read(claim.spec.devices.config, "", look_up))
+        for name, exact in claim.options().items():
+            found = around.context.classes.get(exact.device_class_name, DeviceClass())
+            winners = precedence.winners([*precedence.of_class(found, look_up), *own], name)
+            if winners.on(mig=exact.device_class_name == names.MIG_CLASS).strategy is Strategy.MPS:
+                yield name.partition("/")[0]
+
+
+def of_pods(pod_set: PodSet, admitted: Admitted, around: Surroundings) -> Iterator[Trap]:
+    pod, claims = admitted.pod, claims_of(admitted, around)
+    for entry in pod.spec.resource_claims if pod_set.replicas > 1 else ():
+        if entry.resource_claim_name:
+            yield Trap(
+                "SharedClaim",
+                f"all {pod_set.replicas} pods use the one claim {entry.resource_claim_name}, so they "
+                "share its GPUs on one node; for GPUs of their own, name a resourceClaimTemplateName",
+            )
+    uses = ((alias, r) for alias, claim in claims.items() for r in _under_mps(claim, around))
+    for warning in containers.shm_warnings(pod, uses):
+        yield Trap("ShmReplaced", warning)
+    if kueue.is_queued(pod_set.owner.tree["metadata"]):
+        yield from _under_kueue(pod_set, admitted)
+
+
+def _under_kueue(pod_set: PodSet, admitted: Admitted) -> Iterator[Trap]:
+    """Kueue reads the workload as it is written, so what the webhook adds to its pods is no matter."""
+    if names.GPU in translation.annotations_of(pod_set.template):
+        yield Trap("KueueCannotCount", f"{kueue.UNCOUNTED}; {kueue.REMEDY}")
+    for entry in pod_set.template["spec"].get("resourceClaims") or ():
+        template = admitted.templates.get(entry.get("name"))
+        if what := kueue.obstacle(template.spec.devices) if template else "a named claim":
+            text = f"Kueue 0.17 does not admit it, as {entry.get('name')} has {what}"
+            yield Trap("KueueCannotCount", f"{text}; {kueue.REMEDY}")
+
+
+def of_workload(parts: Sequence[tuple[PodSet, Admitted]]) -> Iterator[Trap]:
+    """`parts` are all of one workload's pods that have GPUs."""
+    first = parts[0][0]
+    workers = sum(pod_set.per_group or pod_set.replicas for pod_set, _ in parts)
+    pods = (admitted.pod for _, admitted in parts)
+    is_gang = all(
+        names.GANG_SIZE in p.metadata.annotations or p.spec.scheduling_group for p in pods
+    )
+    if workers > 1 and first.owner.kind not in _SERVICES and not is_gang:
+        yield Trap(
+            "NoGang",
+            f"its {workers} workers start one by one, so some may hold GPUs while the rest wait; if "
+            f'they need each other, give its pods the annotation {names.GANG_SIZE}: "{workers}"',
+        )

@@ -1,0 +1,94 @@
+"""From the counters' gains to the rows of a report. None always means unknown."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from kubectl_gpu.commands.hours.counters import Count, Values
+from kubectl_gpu.commands.hours.prices import Prices
+
+KEYS = ("team", "namespace", "model")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """In GPU-hours."""
+
+    team: str
+    namespace: str
+    model: str
+    held: float = 0
+    used: float = 0
+    idle: float = 0
+    lost: float = 0
+
+
+def _hours(values: Values) -> Mapping[tuple[str, str], float]:
+    """By namespace and model."""
+    sums: defaultdict[tuple[str, str], float] = defaultdict(float)
+    for series, seconds in values.items():
+        sums[series.namespace, series.model] += seconds / 3600
+    return sums
+
+
+def entries(count: Count) -> Iterator[Entry]:
+    """A namespace that has changed teams has its use divided between them as its held time is."""
+    held, used, idle = map(_hours, (count.held, count.used, count.idle))
+    for series, seconds in count.held.items():
+        if seconds > 0:
+            place, hours = (series.namespace, series.model), seconds / 3600
+            # Nodes are scraped at other moments than the leader, and may seem to have a bit more.
+            part = hours / max(held[place], used[place] + idle[place])
+            yield Entry(series.team, *place, hours, used[place] * part, idle[place] * part)
+    for series, seconds in count.lost.items():
+        if seconds > 0:
+            yield Entry(series.team, series.namespace, series.model, lost=seconds / 3600)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Held is the sum of used, idle and unmeasured. Lost is no part of it, and has no price."""
+
+    held: float
+    used: float | None
+    idle: float | None
+    unmeasured: float
+    cost: float | None
+    idle_cost: float | None
+    lost: float
+
+    @classmethod
+    def of(cls, entries: Sequence[Entry], prices: Mapping[str, float | None]) -> "Figures":
+        held = sum(entry.held for entry in entries)
+        used, idle = sum(entry.used for entry in entries), sum(entry.idle for entry in entries)
+        charged = [entry for entry in entries if entry.held]
+        priced = [(entry, price) for entry in charged if (price := prices[entry.model]) is not None]
+        is_priced, is_measured = len(priced) == len(charged), used + idle > 0 or not held
+        return cls(
+            held,
+            used if is_measured else None,
+            idle if is_measured else None,
+            max(0, held - used - idle),
+            sum(entry.held * price for entry, price in priced) if is_priced else None,
+            sum(e.idle * price for e, price in priced) if is_priced and is_measured else None,
+            sum(entry.lost for entry in entries),
+        )
+
+
+@dataclass(frozen=True)
+class Table:
+    keys: Sequence[str]
+    rows: Mapping[tuple[str, ...], Figures]
+    """By the values of the keys, in order."""
+    total: Figures
+    has_prices: bool
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry], keys: Sequence[str], prices: Prices) -> "Table":
+        listed = list(entries)
+        by_model = {model: prices.of(model) for model in {entry.model for entry in listed}}
+        groups: dict[tuple[str, ...], list[Entry]] = {}
+        for entry in listed:
+            groups.setdefault(tuple(getattr(entry, key) for key in keys), []).append(entry)
+        rows = {names: Figures.of(groups[names], by_model) for names in sorted(groups)}
+        return cls(keys, rows, Figures.of(listed, by_model), bool(prices.by_name))

@@ -1,0 +1,62 @@
+"""`kubectl gpu queue`: who waits, in what order, and for what."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+from gpu_core.api.budget import Standing, WaitingWorkload
+from gpu_core.client import resources
+from gpu_core.client.errors import RefusedError
+from kubectl_gpu import text
+from kubectl_gpu.session import FORBIDDEN, Session
+from kubectl_gpu.views.standings import line_of, pods_left_out
+
+
+async def _standings(session: Session) -> dict[str, Standing]:
+    if session.flags.all_namespaces or session.flags.namespace is None:
+        try:
+            listed, _ = await session.client.list(resources.STANDINGS)
+            return {item.metadata.namespace: item.status for item in listed}
+        except RefusedError as error:
+            if error.status != FORBIDDEN:
+                raise
+    return {session.namespace: await session.standing(session.namespace)}
+
+
+def age(since: str) -> str:
+    if not since:
+        return "-"
+    return text.duration((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds())
+
+
+def _row(namespace: str, team: str, entry: WaitingWorkload, *, is_wide: bool) -> list[str]:
+    gang = f" +{len(entry.gang) - 1}" if len(entry.gang) > 1 else ""
+    notes = (("guaranteed", entry.within_guarantee), ("holds", entry.holds))
+    reason = ", ".join([entry.reason, *(note for note, applies in notes if applies)])
+    row = [
+        str(entry.place or "-"),
+        f"{namespace}/{entry.pod}{gang}",
+        team or "-",
+        age(entry.since),
+    ]
+    more = [str(entry.priority), entry.cost or "-", entry.node or "-"] if is_wide else []
+    return [*row, *more, reason]
+
+
+async def queue(session: Session) -> int:
+    standings = await _standings(session)
+    entries, left_out = line_of(standings), pods_left_out(standings.values())
+    data = [{"namespace": name, "team": team, **entry.to_json()} for name, team, entry in entries]
+    if text.structured({"waiting": data, "podsLeftOut": left_out}, session.flags.output):
+        return 0
+    if not entries:
+        text.say("Nothing is waiting for a GPU.")
+        return 0
+    is_wide = session.flags.output == "wide"
+    more = ["PRIORITY", "COST", "NEAREST"] if is_wide else []
+    heading = ["PLACE", "POD", "TEAM", "WAITED", *more, "REASON"]
+    text.table([heading, *(_row(*found, is_wide=is_wide) for found in entries)])
+    if left_out:
+        text.say(f"... and {left_out} more pods behind these")
+    for note, count in Counter(e.new_node for _, _, e in entries if e.new_node).items():
+        text.paragraph(f"For {count} of these: {note}")
+    return 0

@@ -1,0 +1,35 @@
+"""Places the pods that have no GPU as kube-scheduler's default profile does."""
+
+from collections.abc import Sequence
+
+from controller.scheduler.placement.demand import Demand
+from controller.scheduler.placement.scoring import Score, Scorer
+from controller.scheduler.placement.state import NodeState, Usage
+
+
+def _used_fraction(node: NodeState, demand: Demand, resource: str) -> float:
+    whole = (node.capacity or node.free).get(resource, 0)
+    left = node.free.get(resource, 0) - demand.node.amounts.get(resource, 0)
+    return 1 - left / whole if whole else 0
+
+
+class WithKubeScheduler:
+    """Leaves the pods with GPUs to another scorer, which never hears of the rest."""
+
+    def __init__(self, for_gpu_pods: Scorer) -> None:
+        self._for_gpu_pods = for_gpu_pods
+        self.epoch = for_gpu_pods.epoch
+
+    def observe(self, demand: Demand) -> None:
+        if demand.requests:
+            self._for_gpu_pods.observe(demand)
+            self.epoch = self._for_gpu_pods.epoch
+
+    def score(self, node: NodeState, demand: Demand, after: Sequence[Usage], touched: int) -> Score:
+        """The sum of its scores LeastAllocated and BalancedAllocation, each from 0 to 100."""
+        if demand.requests:
+            return self._for_gpu_pods.score(node, demand, after, touched)
+        cpu, ram = (_used_fraction(node, demand, name) for name in ("cpu", "memory"))
+        least_allocated = int(100 * (1 - (cpu + ram) / 2))
+        balanced = int(100 * (1 - abs(cpu - ram) / 2))
+        return (-(least_allocated + balanced),)

@@ -1,0 +1,214 @@
+"""Replays a trace with its arrival times and durations, through the controller's own cycle.
+
+Pods start the moment that they are admitted. An evicted pod takes its grace period to end, and its
+owner makes another at once.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+
+from controller.scheduler.claims import PodClaims
+from controller.scheduler.cycle import Scheduler
+from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.placer import Plan
+from controller.scheduler.placement.scoring import Scorer
+from controller.scheduler.placement.state import NodeState
+from controller.scheduler.preemption.preemptor import MakeRoom, Means
+from controller.scheduler.quota.teams import Team
+from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.state import Tuning, View
+from controller.scheduler.workload import Admit, Ask, Workload, rank_of
+from gpu_core.k8s.objects import Claim, Metadata, Owner
+from gpu_core.k8s.pod import Container, Pod, PodClaim, PodSpec, Resources
+from gpu_core.runtime.steps import Steps
+from kubectl_gpu.commands.simulate import trace
+from kubectl_gpu.commands.simulate.trace import TimedPod
+
+GRACE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Method:
+    tuning: Tuning = field(default_factory=Tuning)
+    teams: Sequence[Team] = ()
+    restarts: bool = False
+    """An evicted pod begins again. Otherwise it goes on from where it was, as from a checkpoint."""
+    until: float = math.inf
+
+
+@dataclass
+class Job:
+    """One row of the trace, through all the pods that it has."""
+
+    row: TimedPod
+    name: str
+    seconds_left: float
+    queued_at: float = 0
+    waited_seconds: float = 0
+    """Before each of its starts, added up."""
+    started_at: float | None = None
+    is_done: bool = False
+
+    @property
+    def gpus(self) -> float:
+        return self.row.pod.gpu_milli / 1000
+
+
+@dataclass
+class Outcome:
+    jobs: list[Job] = field(default_factory=list)
+    evictions: Counter[Means] = field(default_factory=Counter)
+    holds: int = 0
+    busy_gpu_seconds: float = 0
+    lost_gpu_seconds: float = 0
+    """What the evicted pods had run for since their last start."""
+    seconds: float = 0
+
+
+class Replay:
+    def __init__(self, nodes: Iterable[NodeState], scorer: Scorer, method: Method) -> None:
+        self.view = View(Snapshot(scorer), method.tuning)
+        self.view.teams.set_budgets(method.teams)
+        self.view.successor = self._successor
+        # A clock that stands still gives the cycle all the time that it needs.
+        self.scheduler = Scheduler(self.view, lambda: 0)
+        for node in nodes:
+            self.view.snapshot.put_node(node)
+        self.now = 0.0
+        self.outcome = Outcome()
+        self.jobs: dict[str, Job] = {}
+        """By the key of the pod that each has now."""
+        self._method = method
+        self._placed: dict[str, tuple[Workload, Plan]] = {}
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._serials = itertools.count()
+
+    def _at(self, moment: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (moment, next(self._serials), action))
+
+    def add(self, row: TimedPod) -> None:
+        job = Job(row, f"job-{len(self.outcome.jobs)}", row.seconds)
+        self.outcome.jobs.append(job)
+        self._at(row.arrives_at, lambda: self._submit(job))
+
+    def _successor(self, placed: PlacedPod) -> Steps[Workload | None]:
+        yield
+        return self._placed[placed.key][0]
+
+    def workload_for(self, job: Job) -> Workload:
+        """Makes the job's next pod."""
+        name, namespace = f"{job.name}-{next(self._serials):09}", job.row.namespace
+        demand = trace.in_namespace(job.row.pod.demand, namespace)
+        requests = {"cpu": f"{demand.node.cpu_milli}m", "memory": str(demand.node.ram_bytes)}
+        metadata = Metadata(
+            name=name,
+            namespace=namespace,
+            uid=name,
+            creation_timestamp=datetime.fromtimestamp(self.now, UTC),
+            owner_references=(Owner(kind="Job", name=job.name, uid=job.name, controller=True),),
+        )
+        spec = PodSpec(
+            priority=job.row.priority,
+            termination_grace_period_seconds=GRACE_SECONDS,
+            containers=(Container(name="main", resources=Resources(requests=requests)),),
+            resource_claims=(PodClaim(name="gpu", resource_claim_name=name),),
+        )
+        pod, claims = (
+            Pod(metadata=metadata, spec=spec),
+            PodClaims(unallocated=[Claim(metadata=metadata)]),
+        )
+        self.jobs[pod.key], job.queued_at, job.started_at = job, self.now, None
+        return Workload(pod.key, rank_of(pod), Ask(namespace, demand), pod, claims)
+
+    def _submit(self, job: Job) -> None:
+        workload = self.workload_for(job)
+        if demand := workload.ask.demand:
+            self.view.snapshot.scorer.observe(demand)
+        self.scheduler.queue.add(workload)
+
+    def _start(self, workload: Workload, plan: Plan) -> None:
+        key, job = workload.key, self.jobs[workload.key]
+        self._placed[key] = workload, plan
+        job.started_at = self.now
+        job.waited_seconds += self.now - job.queued_at
+        self._at(self.now + job.seconds_left, lambda: self._finish(key))
+
+    def _stop_the_clock(self, key: str) -> tuple[Job, float]:
+        job = self.jobs.pop(key)
+        ran_seconds = self.now - (job.started_at or 0)
+        self.outcome.busy_gpu_seconds += job.gpus * ran_seconds
+        return job, ran_seconds
+
+    def _finish(self, key: str) -> None:
+        if key in self.jobs:
+            self._stop_the_clock(key)[0].is_done = True
+            self._remove(key)
+
+    def _remove(self, key: str) -> None:
+        self.view.snapshot.put_pod(key, None)
+        self.view.snapshot.remove(self._placed.pop(key)[1], [key])
+        self.view.vacating.discard(key)
+
+    def _evict(self, key: str, means: Means) -> None:
+        job, ran_seconds = self._stop_the_clock(key)
+        self.outcome.evictions[means] += 1
+        self.outcome.lost_gpu_seconds += job.gpus * ran_seconds
+        if not self._method.restarts:
+            job.seconds_left -= ran_seconds
+        self._at(self.now, lambda: self._submit(job))
+        self._at(self.now + GRACE_SECONDS, lambda: self._remove(key))
+
+    def _decide(self) -> None:
+        for decision in self.scheduler.cycle(self.now):
+            if isinstance(decision, Admit):
+                for workload, plan in decision.starts:
+                    if plan:
+                        self._start(workload, plan)
+            elif isinstance(decision, MakeRoom):
+                self.outcome.holds += not decision.evictions
+                for eviction in decision.evictions:
+                    for pod in eviction.pods:
+                        self._evict(pod.key, eviction.means)
+        self.view.holds.changed.clear()
+
+    def step(self) -> bool:
+        """Goes on to the next moment at which anything happens. Returns False at the end."""
+        if not self._events and not self.view.holds.by_owner and self.scheduler.queue.is_empty():
+            return False
+        moment = min(
+            self._events[0][0] if self._events else math.inf, self.scheduler.revisits.due_at()
+        )
+        if moment == math.inf or moment > self._method.until:
+            return False
+        self.now = max(self.now, moment)
+        while self._events and self._events[0][0] <= self.now:
+            heapq.heappop(self._events)[2]()
+        self._decide()
+        return True
+
+    def close(self) -> Outcome:
+        if self._method.until < math.inf:
+            self.now = self._method.until
+        for key, job in list(self.jobs.items()):
+            if job.started_at is None:
+                job.waited_seconds += self.now - job.queued_at
+            else:
+                self._stop_the_clock(key)
+        first = min(job.row.arrives_at for job in self.outcome.jobs)
+        return replace(self.outcome, seconds=self.now - first)
+
+
+def replay(
+    nodes: Iterable[NodeState], rows: Iterable[TimedPod], scorer: Scorer, method: Method
+) -> Outcome:
+    running = Replay(nodes, scorer, method)
+    for row in rows:
+        running.add(row)
+    while running.step():
+        pass
+    return running.close()

@@ -1,0 +1,191 @@
+"""Reads node and pod lists in the format of Alibaba's cluster-trace-gpu-v2023."""
+
+import csv
+import functools
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from pathlib import Path
+
+from controller.scheduler.placement import state
+from controller.scheduler.placement.demand import Demand, NodeNeeds, Option, Request, Want
+from controller.scheduler.placement.keys import one_copy
+from controller.scheduler.placement.state import NodeState
+from gpu_core import names
+from gpu_core.api import budget
+from gpu_core.api.inventory import Gpu, GpuNodeSpec, Inventory
+from gpu_core.api.parameters import MAX_DEVICES
+from gpu_core.api.settings import Settings
+from gpu_core.api.share import Strategy
+from gpu_core.cel import compile_selector
+from gpu_core.k8s.model import InputError, printable, quoted
+from gpu_core.k8s.quantity import MIB
+from kubectl_gpu.commands.convert.documents import decode
+
+# The trace gives no memory sizes. With this one, a percentage of a GPU is a whole number of MiB.
+_GPU_MIB = 32000
+_MAX_BYTES = 256 * 2**20
+_MAX_SECONDS = 2**33
+
+
+@dataclass(frozen=True)
+class TracePod:
+    demand: Demand
+    gpu_milli: int
+    """Over all its GPUs."""
+
+
+@dataclass(frozen=True)
+class TimedPod:
+    pod: TracePod
+    arrives_at: float
+    seconds: float
+    namespace: str = "default"
+    priority: int = 0
+
+
+@dataclass(frozen=True)
+class _Row:
+    where: str
+    cells: dict[str, str]
+
+    def text(self, column: str) -> str:
+        return (self.cells.get(column) or "").strip()
+
+    def number(self, column: str, most: int = 2**50) -> int:
+        text = self.text(column)
+        # A dot before exactly three digits may be a thousands separator, so it is not guessed at.
+        plain = re.fullmatch(
+            r"[0-9]{1,18}(\.0{0,2}|\.0{4,9}|(\.[0-9]{1,18})?[eE]\+?[0-9]{1,2})?", text
+        )
+        if not plain or (value := Fraction(text)).denominator != 1:
+            raise InputError(
+                f"{self.where}: {column}: {quoted(text)} is not a whole number in plain digits"
+            )
+        if value > most:
+            raise InputError(f"{self.where}: {column}: {quoted(text)} is more than {most}")
+        return int(value)
+
+
+def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
+    name = printable(str(path))
+    with path.open("rb") as file:
+        text = decode(file.read(_MAX_BYTES + 1), name, _MAX_BYTES)
+    try:
+        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+        reader = csv.DictReader(
+            io.StringIO(text.lstrip()), delimiter=delimiter, skipinitialspace=True
+        )
+        reader.fieldnames = [column.strip().lower() for column in reader.fieldnames or ()]
+        if missing := [column for column in required if column not in reader.fieldnames]:
+            raise InputError(
+                f"{name} has no column {missing[0]}; its first line must name {', '.join(required)}"
+            )
+        for cells in reader:
+            if any(str(cell or "").strip() for cell in cells.values()):
+                yield _Row(f"{name}:{reader.line_num}", cells)
+    except csv.Error as error:
+        raise InputError(f"{name}: not valid CSV: {error}") from error
+
+
+def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -> NodeState:
+    cards = state.cards_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
+    usages = tuple(state.usage_of(card.model, ()) for card in cards)
+    resources = {"cpu": cpu_milli, "memory": memory_mib * MIB}
+    return NodeState(name, cards, usages, resources, capacity=resources)
+
+
+def read_nodes(path: Path) -> list[NodeState]:
+    nodes = []
+    for number, row in enumerate(_rows(path, ("cpu_milli", "memory_mib", "gpu"))):
+        model = {
+            "product_name": row.text("model"),
+            "memory_mib": _GPU_MIB,
+            "compute_capability": "8.0",
+        }
+        gpus = [
+            Gpu.model_validate(
+                {"name": f"gpu-{i}", "uuid": f"GPU-{number}-{i}", "index": i, **model}
+            )
+            for i in range(row.number("gpu", 64))
+        ]
+        nodes.append(
+            idle_node(str(number), gpus, row.number("cpu_milli"), row.number("memory_mib"))
+        )
+    if not any(node.cards for node in nodes):
+        raise InputError(f"{printable(str(path))} lists no node with a GPU")
+    return nodes
+
+
+def demand_for(
+    settings: Settings, count: int, cpu_milli: int, memory_mib: int, models: Sequence[str] = ()
+) -> Demand:
+    rule = f"device.attributes['{names.DRIVER}'].productName in {json.dumps(sorted(set(models)))}"
+    want = Want(
+        "trace", (compile_selector(rule),) if models else (), settings, settings, several=count > 1
+    )
+    requests = (Request(0, (Option("gpu", want, count, "gpu"),)),) if count else ()
+    return Demand(requests, node=NodeNeeds((("cpu", cpu_milli), ("memory", memory_mib * MIB))))
+
+
+@functools.lru_cache(maxsize=65536)
+def in_namespace(demand: Demand, namespace: str) -> Demand:
+    if not demand.requests:
+        return demand
+    (option,) = demand.requests[0].options
+    moved = replace(option, want=one_copy(replace(option.want, namespace=namespace)))
+    return replace(demand, requests=(Request(0, (moved,)),))
+
+
+def _pods(path: Path, more_columns: Sequence[str] = ()) -> list[tuple[TracePod, _Row]]:
+    pods, known = [], dict[object, TracePod]()
+    for row in _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli", *more_columns)):
+        count, milli = row.number("num_gpu", MAX_DEVICES), row.number("gpu_milli", 1000)
+        if count and not milli:
+            raise InputError(
+                f"{row.where}: gpu_milli is 0 for a pod with GPUs; write 1000 for whole ones"
+            )
+        models = tuple(filter(None, row.text("gpu_spec").split("|")))
+        shape = (count, row.number("cpu_milli"), row.number("memory_mib"), models)
+        if (milli, shape) not in known:
+            share = Settings(strategy=Strategy.MPS, compute_percent=-(-milli // 10))
+            known[milli, shape] = TracePod(
+                demand_for(share if milli < 1000 else Settings(), *shape), count * milli
+            )
+        pods.append((known[milli, shape], row))
+    if not any(pod.gpu_milli for pod, _ in pods):
+        raise InputError(f"{printable(str(path))} lists no pod that asks for a GPU")
+    return pods
+
+
+def read_pods(path: Path) -> list[TracePod]:
+    return [pod for pod, _ in _pods(path)]
+
+
+def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
+    """None for a pod that never ran, since nobody knows how long it would have."""
+    has_start = "scheduled_time" in row.cells
+    if not pod.gpu_milli or (has_start and not row.text("scheduled_time")):
+        return None
+    created = row.number("creation_time", _MAX_SECONDS)
+    started = row.number("scheduled_time", _MAX_SECONDS) if has_start else created
+    if (ended := row.number("deletion_time", _MAX_SECONDS)) < started:
+        raise InputError(f"{row.where}: deletion_time is before the pod's start; write seconds")
+    priority = row.number("priority", 10**9) if row.text("priority") else 0
+    if not budget.is_namespace(namespace := row.text("namespace") or "default"):
+        raise InputError(
+            f"{row.where}: namespace: {quoted(namespace)} is not a namespace's name; "
+            "write lower-case letters, digits and hyphens"
+        )
+    return TimedPod(pod, created, ended - started, namespace, priority)
+
+
+def read_timed_pods(path: Path) -> list[TimedPod]:
+    """Those with GPUs, in the order of their arrival."""
+    found = (_timed(pod, row) for pod, row in _pods(path, ("creation_time", "deletion_time")))
+    if not (pods := sorted(filter(None, found), key=lambda pod: pod.arrives_at)):
+        raise InputError(f"{printable(str(path))} lists no pod with a GPU and a scheduled_time")
+    return pods

@@ -1,0 +1,149 @@
+"""`kubectl gpu why`: for a pod, for a workload, or for all that wait."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from controller.cache.watches import UNFINISHED_PODS
+from gpu_core.api import resource_names
+from gpu_core.api.foreign import known_names
+from gpu_core.client import resources
+from gpu_core.client.resources import Resource, T
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import DeviceClass
+from gpu_core.k8s.pod import Pod
+from kubectl_gpu import text
+from kubectl_gpu.commands.why import answers, place_in_line, workloads
+from kubectl_gpu.commands.why.answers import Answer
+from kubectl_gpu.commands.why.workloads import Workload
+from kubectl_gpu.session import Session
+
+Classes = Mapping[str, DeviceClass]
+
+
+def _show(subject: str, answer: Answer, more: Sequence[str] = ()) -> None:
+    text.paragraph(f"{subject} {answer.headline} ({answer.reason}).", colour="bold")
+    for detail in (*answer.details, *more):
+        text.paragraph(detail, "  - ")
+    if answer.outlook:
+        text.paragraph(answer.outlook)
+
+
+def _is_pending(pod: Pod) -> bool:
+    return pod.status.phase == "Pending" and not pod.started and not pod.finished
+
+
+def _waiting(pods: Sequence[Pod], classes: Classes) -> list[tuple[Pod, Answer]]:
+    """The pods that wait, or are in trouble.
+
+    They are oldest first, since the head of a line has the freshest figures.
+    """
+    held_up = (pod for pod in pods if _is_pending(pod) or answers.trouble_of(pod))
+    oldest_first = sorted(held_up, key=lambda pod: pod.metadata.created_at)
+    found = ((pod, answers.answer_for(pod, classes)) for pod in oldest_first)
+    return [(pod, answer) for pod, answer in found if answer.reason != "Starting"]
+
+
+def _groups(waiting: Sequence[tuple[Pod, Answer]]) -> list[tuple[list[Pod], Answer]]:
+    """The pods of one owner that wait for one reason, with the answer for the first."""
+    groups: dict[tuple[str, str], tuple[list[Pod], Answer]] = {}
+    for pod, answer in waiting:
+        owner = pod.metadata.owner.uid if pod.metadata.owner else pod.key
+        groups.setdefault((owner, answer.reason), ([], answer))[0].append(pod)
+    return list(groups.values())
+
+
+def _groups_as_data(groups: Sequence[tuple[list[Pod], Answer]]) -> list[dict[str, object]]:
+    return [{"pods": [pod.key for pod in pods], **answer.as_data()} for pods, answer in groups]
+
+
+def _show_groups(groups: Sequence[tuple[list[Pod], Answer]]) -> None:
+    for pods, answer in groups:
+        others = f", like {len(pods) - 1} more," if len(pods) > 1 else ""
+        _show(f"Pod {pods[0].key}{others}", answer)
+
+
+async def _in_rollout(session: Session, pod: Pod, answer: Answer) -> Answer:
+    """The answer, with what the pod's Deployment adds to it."""
+    deployment = await workloads.deployment_of(session, pod) if answer.lacks_room else None
+    if deployment and (rollout := deployment.rollout([(pod, answer)])):
+        blocked = f"Deployment {deployment.item.key} {rollout.headline} ({rollout.reason})"
+        details = (*answer.details, f"{blocked}: {'; '.join(rollout.details)}")
+        return replace(answer, details=details, waiting_can_help=False)
+    return answer
+
+
+async def _of_pod(session: Session, pod: Pod, classes: Classes) -> None:
+    answer = await _in_rollout(session, pod, answers.answer_for(pod, classes))
+    data, lines = await place_in_line.of_pod(session, pod) if answer.waiting_can_help else ({}, [])
+    if not text.structured({"pod": pod.key, **answer.as_data(), **data}, session.flags.output):
+        _show(f"Pod {pod.key}", answer, lines)
+
+
+async def _of_workload(session: Session, workload: Workload, classes: Classes) -> None:
+    waiting, count = _waiting(workload.pods, classes), len(workload.pods)
+    groups = _groups(waiting)
+    own = await workloads.refusal(session, workload) or workload.rollout(waiting)
+    if own is None and groups:
+        first = groups[0][1]
+        state = "waiting" if all(_is_pending(pod) for pod, _ in waiting) else "in trouble"
+        answer = replace(first, headline=f"has {len(waiting)} of its {count} pods {state}")
+    else:
+        answer = own or Answer(f"has none of its {count} pods waiting", "NotWaiting")
+    data = {"kind": workload.kind, "name": workload.item.key, **answer.as_data()}
+    if not text.structured(data | {"waiting": _groups_as_data(groups)}, session.flags.output):
+        summary = own or replace(answer, details=(), waiting_can_help=None)
+        _show(f"{workload.kind} {workload.item.key}", summary)
+        # A workload's own reason says whether waiting helps, for its pods too.
+        _show_groups([(p, replace(a, waiting_can_help=None) if own else a) for p, a in groups])
+
+
+async def _of_all(session: Session, classes: Classes) -> None:
+    namespace = "" if session.flags.all_namespaces else session.namespace
+    pods, _ = await session.client.list(resources.PODS, namespace=namespace, fields=UNFINISHED_PODS)
+    with_gpus = [
+        pod
+        for pod in pods
+        if pod.spec.resource_claims
+        or answers.trouble_of(pod)
+        or resource_names.asked_by(pod, classes)
+        or known_names.asking(pod.metadata.annotations)
+    ]
+    groups = [
+        (found, await _in_rollout(session, found[0], answer))
+        for found, answer in _groups(_waiting(with_gpus, classes))
+    ]
+    if not text.structured({"waiting": _groups_as_data(groups)}, session.flags.output):
+        _show_groups(groups)
+        if not groups:
+            text.say(f"No pod {f'in {namespace} ' if namespace else ''}is waiting for a GPU.")
+
+
+async def _find(session: Session, resource: Resource[T], kind: str, name: str) -> T:
+    if not session.flags.all_namespaces:
+        key = f"{session.namespace}/{name}"
+        if found := await session.client.get(resource, key):
+            return found
+        raise InputError(f"there is no {kind.lower()} {key}; give its namespace with -n, or use -A")
+    items, _ = await session.client.list(resource, fields=f"metadata.name={name}")
+    if len(items) == 1:
+        return items[0]
+    if not items:
+        raise InputError(f"there is no {kind.lower()} {name} in any namespace")
+    namespaces = ", ".join(item.metadata.namespace for item in items)
+    raise InputError(f"there is a {kind.lower()} {name} in {namespaces}; choose one with -n")
+
+
+async def why(session: Session) -> int:
+    classes = {found.key: found for found in await session.visible(resources.CLASSES)}
+    if session.flags.pod is None:
+        await _of_all(session, classes)
+        return 0
+    kind, name = workloads.kind_and_name(session.flags.pod)
+    if not name:
+        raise InputError(f"give the {kind.lower()}'s name after the slash")
+    if kind == "Pod":
+        await _of_pod(session, await _find(session, resources.PODS, kind, name), classes)
+    else:
+        item = await _find(session, workloads.KINDS[kind], kind, name)
+        await _of_workload(session, await workloads.read(session, kind, item), classes)
+    return 0

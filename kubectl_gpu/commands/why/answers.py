@@ -1,0 +1,139 @@
+"""Why one pod waits: the controller's own reasons, or word that the cause lies elsewhere."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+
+from gpu_core import names
+from gpu_core.api import healing, resource_names
+from gpu_core.api.foreign import known_names, options
+from gpu_core.api.reasons import SEPARATOR, NoFit, Reason
+from gpu_core.k8s import scheduler_status
+from gpu_core.k8s.objects import Condition, DeviceClass
+from gpu_core.k8s.pod import Pod
+
+_HEADLINES = {
+    Reason.NODE_REQUESTED: "is waiting for a new node",
+    Reason.NODE_COMING: "is waiting for a new node",
+    Reason.PREPARE_FAILED: "has its GPU, but the node cannot set it up",
+    Reason.NO_SCHEDULER: "is waiting for a scheduler",
+    Reason.GANG_INCOMPLETE: "is waiting for the rest of its gang",
+}
+_TROUBLES = {
+    healing.GPU_DEAD: "is on a dead GPU",
+    healing.MPS_FAULT: "is attached to a faulted MPS server",
+    healing.MEMORY_OVERRUN: "uses GPU memory that is booked for others",
+}
+ADVICE: dict[str, str] = {
+    Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
+    Reason.SCOPE_CONFLICT: "Or set sharing.scope: Cluster on both claims, if the teams trust each other.",
+    Reason.USER_MISMATCH: "Or give the containers the same runAsUser.",
+    Reason.BUDGET_LIMIT: "They have to be its own team's, unless an administrator raises the limit.",
+    Reason.EVICTION_BLOCKED: "The disruption budget's owner can also relax it.",
+    Reason.NODE_REQUESTED: "If this lasts, an administrator can run `kubectl gpu doctor`.",
+    Reason.TAINT: "Add the toleration, or a gpuType that brings it.",
+    Reason.DEVICE_TAINT: (
+        "An administrator has to delete the rule, or the claim's request has to tolerate it."
+    ),
+    Reason.NO_PEER: "It starts once a pod that its affinity names runs near a GPU with room.",
+    Reason.NO_SCHEDULER: "It gets a GPU again once a scheduler looks at it.",
+    Reason.CORDONED: "An administrator has to uncordon the GPU or node.",
+    Reason.UNHEALTHY: "The GPU returns by itself once it is repaired.",
+    Reason.PREPARE_FAILED: "The node keeps trying, and a pod that has an owner is replaced in the end.",
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    headline: str
+    reason: str
+    details: tuple[str, ...] = ()
+    waiting_can_help: bool | None = None
+
+    @property
+    def lacks_room(self) -> bool:
+        """And none is being made for it."""
+        by_scheduler = any("cannot allocate all claims" in detail for detail in self.details)
+        is_coming = self.reason == Reason.MAKING_ROOM or self.awaits_node
+        return not is_coming and bool(self.waiting_can_help or by_scheduler)
+
+    @property
+    def awaits_node(self) -> bool:
+        return self.reason in (Reason.NODE_REQUESTED, Reason.NODE_COMING)
+
+    @property
+    def outlook(self) -> str:
+        """Whether waiting helps, and what else would. It is empty if that is not known."""
+        if self.waiting_can_help is None:
+            return ""
+        when = "the node has come" if self.awaits_node else "others end"
+        helps = f"Waiting can help: it starts when {when}."
+        outlook = helps if self.waiting_can_help else "Waiting alone will not help."
+        return f"{outlook} {ADVICE.get(self.reason, '')}".strip()
+
+    def as_data(self) -> dict[str, object]:
+        data = asdict(self)
+        data["waitingCanHelp"] = data.pop("waiting_can_help")
+        return data
+
+
+def _from_condition(pod: Pod, condition: Condition) -> Answer:
+    lines = tuple(condition.message.split(SEPARATOR))
+    try:
+        reason = Reason(condition.reason)
+    except ValueError:  # the controller is newer than this command
+        return Answer("is waiting for a GPU", condition.reason, lines)
+    if reason is Reason.NOT_BOUND:
+        lines += ("it is tried again within five minutes",)
+        return Answer("is held up by its scheduler", reason.value, lines)
+    if reason is Reason.NO_MATCH and names.TRANSLATED in (notes := pod.metadata.annotations):
+        lines += tuple(
+            f"it has the annotation {k}: {notes[k]}" for k in options.SELECTING if k in notes
+        )
+    if reason is Reason.SCHEDULER_REFUSED:
+        lines += (scheduler_status.quote(pod),)
+    headline = _HEADLINES.get(reason, "is waiting for a GPU")
+    return Answer(headline, reason.value, lines, NoFit(reason, lines).waiting_can_help)
+
+
+def trouble_of(pod: Pod) -> Answer | None:
+    """For a pod that has its GPU, and should not stay there."""
+    health = pod.condition(names.HEALTH_CONDITION)
+    if health is None or health.status != "False" or pod.finished:
+        return None
+    headline = _TROUBLES.get(health.reason, "has trouble with its GPU")
+    return Answer(headline, health.reason, tuple(health.message.split(SEPARATOR)))
+
+
+def answer_for(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer:
+    return trouble_of(pod) or _why_waiting(pod, classes)
+
+
+def _why_waiting(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer:
+    ours = pod.condition(names.POD_CONDITION)
+    if pod.status.phase != "Pending" or pod.started:
+        return Answer(
+            f"is not waiting for a GPU: it is {pod.status.phase} on {pod.spec.node_name}",
+            "NotWaiting",
+        )
+    if ours and ours.status == "False":
+        return _from_condition(pod, ours)
+    asked = resource_names.asked_by(pod, classes)
+    if not asked and not pod.spec.resource_claims:
+        asked = known_names.asking(pod.metadata.annotations)
+    delegated = ours is not None and ours.reason == names.DELEGATED
+    if asked and not delegated and not pod.spec.node_name:
+        hint = resource_names.hint(asked[0], pod.metadata.namespace)
+        return Answer("was not translated", "NotTranslated", (hint,), waiting_can_help=False)
+    if pod.other_gates:
+        detail = f"it is behind the scheduling gate {pod.other_gates[0]}"
+        return Answer("is not held up by a GPU", "OtherGate", (detail,))
+    if pod.gated:
+        detail = "if this lasts, the controller is down: run `kubectl gpu doctor`"
+        return Answer("has not been looked at by the GPU controller yet", "Unseen", (detail,))
+    if pod.spec.node_name:
+        detail = (
+            f"it is starting on {pod.spec.node_name}; `kubectl describe pod` shows how far it is"
+        )
+        return Answer("is not held up by a GPU", "Starting", (detail,))
+    what = "is waiting for its scheduler" if delegated else "is not held up by a GPU"
+    return Answer(what, "Scheduler", (scheduler_status.quote(pod),))

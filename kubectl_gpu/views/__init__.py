@@ -1,0 +1,1 @@
+"""What the commands and the console both show, worked out once."""

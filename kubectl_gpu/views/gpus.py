@@ -1,0 +1,204 @@
+"""What the commands and the console show of a GPU, worked out by the controller's own booking rules."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC
+from functools import cached_property
+from typing import Any, Literal
+
+from controller.scheduler.placement import free_room, state
+from gpu_core import booking
+from gpu_core.api import autoscaler, devices
+from gpu_core.api.inventory import Gpu, GpuNode
+from gpu_core.api.share import MigPlacement, Role, Share
+from gpu_core.booking import Target, mig, unowned
+from gpu_core.cel.device_taints import GpuTaint, TaintRules
+from gpu_core.k8s.objects import Node
+from gpu_core.k8s.quantity import format_mib
+from gpu_core.k8s.taints import DeviceTaint
+from kubectl_gpu.views.holders import Holder
+
+
+def describe_unowned(gpu: Gpu) -> str:
+    return f"{format_mib(gpu.unowned_mib)} is in use by processes that no claim owns"
+
+
+def short_model(product_name: str) -> str:
+    return re.sub(r"^(NVIDIA|Tesla) |-SXM[0-9]| HBM3e?", "", product_name)
+
+
+def why_closed(node: Node) -> str | None:
+    """Why no new pod goes to the node, whatever room its GPUs have."""
+    if any(taint.key in autoscaler.BEING_REMOVED for taint in node.spec.taints):
+        return "the node is being removed"
+    if node.spec.unschedulable:
+        return "the node is cordoned or drained"
+    return None if node.ready else "the node is not ready"
+
+
+@dataclass(frozen=True)
+class GpuView:
+    node: GpuNode
+    gpu: Gpu
+    holders: Sequence[Holder]
+    taints: Sequence[GpuTaint] = ()
+    node_closure: str | None = None
+    """See `why_closed`."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.node.key}/{self.gpu.index}"
+
+    def is_called(self, word: str) -> bool:
+        return word in (str(self.gpu.index), self.gpu.name, self.gpu.uuid)
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        return [holder.share for holder in self.holders if holder.share.role is not Role.ADMIN]
+
+    @property
+    def cordoned(self) -> bool:
+        return self.gpu.uuid in self.node.spec.cordoned_gpus
+
+    @property
+    def cordon_reason(self) -> str | None:
+        return (self.node.spec.cordon_reasons or {}).get(self.gpu.uuid) if self.cordoned else None
+
+    @cached_property
+    def barred(self) -> str | None:
+        """In one word, why it takes no new claims."""
+        if self.gpu.problem or self.cordoned:
+            return "withdrawn" if self.gpu.problem else "cordoned"
+        if self.node.status.problem:
+            return "maintenance" if self.node.spec.maintenance else "withdrawn"
+        if self.node_closure:
+            return "closed"
+        return "tainted" if any(taint.covers(None) for taint in self.taints) else None
+
+    @cached_property
+    def state(self) -> Literal["in use", "idle", "closed"]:
+        """A GPU that takes no new claims is closed, whether or not it still has some."""
+        if self.barred:
+            return "closed"
+        return "in use" if self.shares or self.strategy == "unowned" else "idle"
+
+    def describe_faults(self) -> list[str]:
+        """Each with the time at which it began, where the node's plugin tells that."""
+        gpu = self.gpu
+        faults = [(gpu.problem, gpu.problem_since)] if gpu.problem else []
+        faults += [(fault.describe(), fault.since) for fault in gpu.instance_faults]
+        return [
+            f"{text} (since {since.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC)" if since else text
+            for text, since in faults
+        ]
+
+    def describe_taints(self) -> list[str]:
+        """One line for each rule."""
+        instances: dict[DeviceTaint, list[str]] = {}
+        for found in self.taints:
+            named = instances.setdefault(found.taint, [])
+            if found.placement:
+                named.append(f"{found.placement.profile} at {found.placement.start}")
+        return [
+            f"{taint.describe()} on MIG {', '.join(named)}" if named else taint.describe()
+            for taint, named in instances.items()
+        ]
+
+    @property
+    def strategy(self) -> str:
+        if self.shares:
+            return booking.mode_of(self.shares[0])
+        if not devices.can_run_whole(self.gpu):
+            return "MIG"
+        return "unowned" if unowned.is_substantial(self.gpu) else "idle"
+
+    @cached_property
+    def load(self) -> float:
+        """The booked part of its scarcest resource."""
+        return booking.load(self.gpu, self.shares)
+
+    @cached_property
+    def booked_mib(self) -> int:
+        return booking.booked_mib(self.gpu, self.shares)
+
+    @property
+    def taken_mib(self) -> int:
+        return min(self.gpu.bookable_mib, self.booked_mib + self.gpu.unowned_mib)
+
+    @property
+    def booked_compute(self) -> float:
+        shares = self.shares
+        if shares and all(share.mig for share in shares):
+            return sum(p.size for p in mig.instances(shares)) / mig.slice_count(self.gpu)
+        if shares and not any(share.whole for share in shares):
+            return booking.RULES[shares[0].strategy].compute_load(Target(self.gpu), shares)
+        return self.load
+
+    @property
+    def largest_fit(self) -> str:
+        if self.barred:
+            return self.barred
+        alone = self.node.status.model_copy(update={"gpus": (self.gpu,)})
+        (card,) = state.cards_of(alone, self.node.spec, {}, lambda _: tuple(self.taints))
+        return free_room.largest_fit(card.model, state.usage_of(card.model, self.shares)) or "-"
+
+    def mig_layout(self) -> list[MigPlacement | None]:
+        """In the order of its memory slices: each instance, and None for each free slice."""
+        standing = mig.instances(self.shares) | set(self.gpu.mig.instances if self.gpu.mig else ())
+        starts, layout, position = {p.start: p for p in standing}, [], 0
+        while position < mig.slice_count(self.gpu):
+            layout.append(placement := starts.get(position))
+            position += placement.size if placement else 1
+        return layout
+
+    def mig_map(self) -> str:
+        cells = (
+            place.profile.partition("+")[0].center(8 * place.size - 1) if place else ".".center(7)
+            for place in self.mig_layout()
+        )
+        return f"[{'|'.join(cells)}]"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "node": self.node.key,
+            "index": self.gpu.index,
+            "name": self.gpu.name,
+            "uuid": self.gpu.uuid,
+            "model": self.gpu.product_name,
+            "strategy": self.strategy,
+            "problem": self.gpu.problem,
+            "problemSince": since.isoformat() if (since := self.gpu.problem_since) else None,
+            "dead": self.gpu.dead_since is not None,
+            "cordoned": self.cordoned,
+            "cordonReason": self.cordon_reason,
+            "closed": self.node_closure,
+            "pciBusId": self.gpu.pci_bus_id,
+            "taints": [
+                {"rule": found.taint.rule, "device": devices.device_name(self.gpu, found.placement)}
+                | found.taint.taint.to_json()
+                for found in self.taints
+            ],
+            "memoryMib": self.gpu.bookable_mib,
+            "bookedMemoryMib": self.booked_mib,
+            "unownedMemoryMib": self.gpu.unowned_mib,
+            "hardLimits": self.gpu.hard_limits,
+            "bookedComputePercent": round(self.booked_compute * 100),
+            "largestFit": self.largest_fit,
+            "holders": [holder.to_json() for holder in self.holders],
+        }
+
+
+def views_of(
+    node: GpuNode, holders: Iterable[Holder], rules: TaintRules, closure: str | None
+) -> list[GpuView]:
+    """`holders` are those on this node."""
+    by_gpu: dict[str, list[Holder]] = {}
+    for holder in holders:
+        by_gpu.setdefault(holder.gpu_name, []).append(holder)
+    return [
+        GpuView(
+            node, gpu, by_gpu.get(gpu.name, ()), rules.on_gpu(node.key, node.status, gpu), closure
+        )
+        for gpu in node.status.gpus
+    ]

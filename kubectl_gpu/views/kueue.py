@@ -1,0 +1,32 @@
+"""The ways of asking for a GPU that Kueue cannot count, for `doctor` and `fit`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from gpu_core import names
+from gpu_core.k8s.objects import DeviceClaim
+
+QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+REMEDY = (
+    "ask for nvidia.com/gpu, or name a size's DeviceClass in a template with nothing else in it"
+)
+UNCOUNTED = (
+    f"Kueue cannot count the annotation {names.GPU}, so the pods pass its GPU quota for free"
+)
+
+
+def is_queued(metadata: Mapping[str, Any]) -> bool:
+    return QUEUE_LABEL in (metadata.get("labels") or {})
+
+
+def obstacle(devices: DeviceClaim) -> str | None:
+    """What in a claim's template keeps Kueue from admitting the workload."""
+    exact = [request.exactly for request in devices.requests if request.exactly]
+    found = {
+        "firstAvailable": len(exact) < len(devices.requests),
+        "selectors": any(request.selectors for request in exact),
+        "allocationMode: All": any(request.allocation_mode == "All" for request in exact),
+        "constraints": bool(devices.constraints),
+        "config": bool(devices.config),
+    }
+    return next((name for name, is_there in found.items() if is_there), None)

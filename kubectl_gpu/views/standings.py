@@ -1,0 +1,62 @@
+"""The teams and the queue, for a reader that has only what the controller has published."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from controller.reconcilers.status import team_figures as team_reports
+from controller.scheduler.quota import teams
+from gpu_core.api.budget import BudgetStatus, Standing, TeamFigures, WaitingWorkload
+from gpu_core.k8s.objects import Unparsed
+
+
+class KnownTeam(NamedTuple):
+    figures: TeamFigures
+    namespaces: tuple[str, ...]
+    """Those that the reader may know of."""
+
+
+class InLine(NamedTuple):
+    namespace: str
+    team: str
+    workload: WaitingWorkload
+
+
+def teams_of_budgets(budgets: Iterable[Unparsed]) -> list[KnownTeam]:
+    by_name = {item.key: item for item in budgets}
+    found = []
+    for team in sorted(teams.Reader().teams_of(by_name.values()), key=lambda team: team.name):
+        status = BudgetStatus.model_validate(by_name[team.name].status or {})
+        found.append(KnownTeam(team_reports.team_figures(team, status), team.namespaces))
+    return found
+
+
+def teams_of_standings(standings: Mapping[str, Standing]) -> list[KnownTeam]:
+    """For a reader who may not list the budgets. `standings` is by namespace."""
+    found: dict[str, KnownTeam] = {}
+    for namespace, standing in sorted(standings.items()):
+        if team := standing.team:
+            others = found[team.name].namespaces if team.name in found else ()
+            found[team.name] = KnownTeam(team, (*others, namespace))
+    return [found[name] for name in sorted(found)]
+
+
+def limit_of(team: TeamFigures) -> str:
+    parts = [f"{count} {name}" for name, count in (team.limit.gpus or {}).items()]
+    return ", ".join(filter(None, (team.limit.memory, *parts))) or "none"
+
+
+def line_of(standings: Mapping[str, Standing]) -> list[InLine]:
+    """In order. Those that waiting alone cannot help have no place, and come last."""
+    entries = (
+        InLine(namespace, standing.team.name if standing.team else "", workload)
+        for namespace, standing in standings.items()
+        for workload in standing.waiting
+    )
+    return sorted(
+        entries, key=lambda e: (not e.workload.place, e.workload.place, e.namespace, e.workload.pod)
+    )
+
+
+def pods_left_out(standings: Iterable[Standing]) -> int:
+    """A standing lists only the first of its namespace's workloads."""
+    return sum(s.waiting_pods - sum(len(w.pods) for w in s.waiting) for s in standings)

@@ -1,0 +1,61 @@
+"""Sums over GPUs, for `kubectl gpu list` and the console."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass
+
+from kubectl_gpu.views.gpus import GpuView
+
+
+@dataclass
+class Totals:
+    """Each GPU counts as exactly one of in use, idle and closed."""
+
+    gpus: int = 0
+    in_use: int = 0
+    idle: int = 0
+    closed: int = 0
+    booked_gpus: float = 0
+    memory_mib: int = 0
+    booked_mib: int = 0
+
+    def add(self, view: GpuView) -> None:
+        self.gpus += 1
+        if view.state == "closed":
+            self.closed += 1
+        elif view.state == "in use":
+            self.in_use += 1
+        else:
+            self.idle += 1
+        self.booked_gpus += view.load
+        self.memory_mib += view.gpu.bookable_mib
+        self.booked_mib += view.booked_mib
+
+    @property
+    def memory_gib(self) -> int:
+        return self.memory_mib // 1024
+
+    @property
+    def booked_gib(self) -> int:
+        """Rounded up, and the whole is rounded down, so that no room is promised that is not there."""
+        return min(self.memory_gib, -(-self.booked_mib // 1024))
+
+    def to_json(self) -> dict[str, float]:
+        return {
+            "gpus": self.gpus,
+            "inUse": self.in_use,
+            "idle": self.idle,
+            "closed": self.closed,
+            "bookedGpus": round(self.booked_gpus, 3),
+            "memoryMib": self.memory_mib,
+            "bookedMemoryMib": self.booked_mib,
+        }
+
+
+def add_up(views: Iterable[GpuView]) -> tuple[dict[str, Totals], Totals]:
+    """By product name, in order, and of them all."""
+    by_model: defaultdict[str, Totals] = defaultdict(Totals)
+    for view in views:
+        by_model[view.gpu.product_name].add(view)
+    columns = zip(*map(astuple, by_model.values()), strict=True)
+    return dict(sorted(by_model.items())), Totals(*map(sum, columns))

@@ -1,0 +1,92 @@
+"""Which pods count as waste, and what a GPU's bar is made of."""
+
+import pytest
+
+from controller.admission.translation import one_line
+from gpu_core.api.inventory import GpuNode
+from gpu_core.api.usage import History, PodUsage
+from kubectl_gpu.console import badges, bars
+from kubectl_gpu.views import waste
+from kubectl_gpu.views.gpus import GpuView
+from kubectl_gpu.views.holders import Holder
+from tests.controller.placement.world import World
+from tests.support import hardware, make
+
+NODE = GpuNode(status=hardware.inventory("h100:2", "node-0"))
+
+
+def holder(spec, pods=("pod",), index=0):
+    (grant,) = World(NODE.status).ask((spec or {}) | make.on_index(index))
+    return Holder("team/claim", pods, "node-0", grant.device, grant.share)
+
+
+def judged(holders, peak_mib, percent, seconds=600, idle_seconds=0):
+    history = History(
+        seconds=seconds,
+        idle_seconds=idle_seconds,
+        peak_memory_mib=peak_mib,
+        usual_compute_percent=percent,
+    )
+    views, measured = [], {}
+    for gpu, held in zip(NODE.status.gpus, holders, strict=False):
+        views.append(GpuView(NODE, gpu, [held]))
+        for pod in held.pods:
+            namespace = held.share.namespace
+            usage = PodUsage(
+                namespace=namespace, name=pod, compute_percent=percent, history=history
+            )
+            measured[gpu.uuid, namespace, pod] = usage
+    return waste.on_node(views, measured)
+
+
+@pytest.mark.parametrize(
+    ("spec", "peak_mib", "percent", "ask"),
+    [
+        (None, 6000, 18, "25%,8Gi"),
+        (None, 6000, 60, None),
+        (None, 40000, 5, None),
+        (None, 6000, None, "8Gi"),
+        (make.mps(50, "40Gi"), 4096, 8, "10%,5Gi"),
+        (make.mps(50, "40Gi"), 4096, None, None),
+        (make.mps(10, "40Gi"), 4096, None, "10%,5Gi"),
+        (make.mps(memory="40Gi"), 4096, 90, "5Gi"),
+        (make.seats(2), 1024, 0, "5%,2Gi"),
+        (make.mig("3g.40gb"), 7000, None, "1g.10gb"),
+        (make.mig("3g.40gb"), 9000, None, "1g.20gb"),
+        (make.mig("1g.10gb"), 100, None, None),
+        (None, None, 5, None),
+    ],
+)
+def test_the_size_holds_the_peak_with_a_quarter_to_spare_and_is_at_most_half(
+    spec, peak_mib, percent, ask
+):
+    found = judged([holder(spec)], peak_mib, percent)
+    assert [finding.ask for finding in found.oversized] == ([ask] if ask else [])
+    assert ask is None or one_line.is_literal(ask)
+    assert (found.idle, len(found.unknown)) == ([], percent is None)
+
+
+def test_a_pause_is_no_waste_and_a_pod_that_was_not_measured_is_not_idle():
+    assert judged([holder(None)], 100, 0, seconds=5, idle_seconds=5) == waste.Waste()
+    found = waste.on_node([GpuView(NODE, NODE.status.gpus[0], [holder(None)])], {})
+    assert (found.idle, len(found.unknown)) == ([], 1)
+
+
+def test_pods_with_several_gpus_or_one_claim_can_be_idle_and_get_no_size():
+    for holders in ([holder(None), holder(None, index=1)], [holder(None, ("a", "b"))]):
+        assert judged(holders, 1000, 1).oversized == []
+        idle = judged(holders, 1000, 0, idle_seconds=60).idle
+        assert (len(idle), sum(finding.spare for finding in idle)) == (2, len(holders))
+
+
+def test_shares_that_book_different_things_never_overflow_their_bar():
+    holders = [holder(make.mps(80, "1Gi")), holder(make.mps(10, "64Gi"))]
+    segments = bars.segments_of(GpuView(NODE, NODE.status.gpus[0], holders), {})
+    assert [segment.width for segment in segments] == pytest.approx([0.45, 0.45])
+    assert {segment.use.memory_part for segment in segments} == {None}
+
+
+def test_no_two_teams_have_the_same_letters():
+    teams = ["search", "sea", "se", "s", "team-a", "team-b", *(f"t{n}" for n in range(200))]
+    letters = [badge.letters for badge in badges.badges_of(tuple(teams)).values()]
+    assert (len(set(letters)), letters[5:7]) == (len(teams) + 1, ["TA", "TB"])
