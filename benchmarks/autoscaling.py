@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from controller.scheduler.placement.fragmentation import Fragmentation
-from controller.scheduler.placement.state import Tenure
+from controller.scheduler.placement.node_state import Tenure
 from controller.scheduler.preemption.preemptor import Means
 from controller.scheduler.provisioning import shapes
 from controller.scheduler.provisioning.consolidation import Consolidation

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
-from controller.scheduler.placement.state import NodeState
 from gpu_core.api.settings import Settings
 from gpu_sandbox.inventories import inventory
 from kubectl_gpu.commands.simulate import replay, trace

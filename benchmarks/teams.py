@@ -15,9 +15,9 @@ from controller.cli import GC_THRESHOLDS
 from controller.scheduler.cycle import Scheduler
 from controller.scheduler.placement import offers
 from controller.scheduler.placement.fragmentation import Fragmentation
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.search import Fit, Pick
-from controller.scheduler.placement.state import NodeState
 from controller.scheduler.preemption.preemptor import MakeRoom, Means
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.state import Tuning

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import anyio
 import structlog
 
-from controller.cache.budgets import Budgets
-from controller.cache.cluster import Cluster
+from controller.cache.cluster import Budgets, Cluster
 from controller.cache.dead_gpus import DeadGpus
 from controller.cache.gang_book import GangBook
 from controller.cache.ledger import Ledger

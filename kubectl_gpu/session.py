@@ -5,7 +5,6 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from controller.cache.ledger import holding_of
 from gpu_core import names
 from gpu_core.api.budget import STANDING_NAME, Standing
 from gpu_core.api.inventory import GpuNode
@@ -17,6 +16,7 @@ from gpu_core.client.resources import Resource, T
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import DeviceClass
 from gpu_core.k8s.pod import Pod
+from gpu_core.scheduler_mode.results import holding_of
 from kubectl_gpu import text
 from kubectl_gpu.views.gpus import GpuView, views_of, why_closed
 from kubectl_gpu.views.holders import Holder, holders_of, needs_pods

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from controller.cache.cluster import Cluster, placement_inputs
 from controller.cache.watches import Watches
 from controller.scheduler.placement import offers, resolve
-from controller.scheduler.placement.state import Card
+from controller.scheduler.placement.node_state import Card
 from gpu_core import names
 from gpu_core.api import devices
 from gpu_core.api.share import MigPlacement

@@ -1,37 +1,40 @@
 """Keeps the snapshot, and the use of quotas, in step with the watched objects."""
 
+import contextlib
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import structlog
 
 from controller.cache.ledger import Ledger
-from controller.cache.pod_charges import PodCharges
 from controller.cache.watches import Watches
-from controller.scheduler.claims import Holding
-from controller.scheduler.placement import node_filters, state
+from controller.scheduler.placement import node_filters, node_state
 from controller.scheduler.placement.fragmentation import Fragmentation
 from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
-from controller.scheduler.placement.state import Booked, Card, NodeState, Tenure
-from controller.scheduler.quota.resource_quotas import Quotas
+from controller.scheduler.placement.node_state import Booked, Card, NodeState, Tenure
+from controller.scheduler.quota import resource_quotas, teams
+from controller.scheduler.quota.resource_quotas import Charge, Quotas
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import Tuning, View
 from gpu_core.api import autoscaler
+from gpu_core.api.allocated import Holding
 from gpu_core.api.grant import Grant
-from gpu_core.api.inventory import GpuNode
+from gpu_core.api.inventory import Gpu, GpuNode
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason
 from gpu_core.api.share import Share
 from gpu_core.booking import Refusal
 from gpu_core.cel.device_taints import TaintRules
 from gpu_core.k8s import pod_resources
+from gpu_core.k8s.disruption import DisruptionBudget
+from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim, Node, Slice, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaintRule
 from gpu_core.runtime.clock import Clock
-from gpu_core.runtime.steps import Steps
+from gpu_core.runtime.steps import Steps, finish
 
 log = structlog.get_logger()
 
@@ -338,7 +341,7 @@ class Cluster:
         name, inventory = node.key, gpu_node.status
         if name not in self._cards:
             taints_on = functools.partial(self.taint_rules.on_gpu, name, inventory)
-            cards = state.cards_of(inventory, gpu_node.spec, node.metadata.labels, taints_on)
+            cards = node_state.cards_of(inventory, gpu_node.spec, node.metadata.labels, taints_on)
             known = self.snapshot.node(name)
             if known and [(c.gpu, c.model) for c in known.cards] == [
                 (c.gpu, c.model) for c in cards
@@ -386,7 +389,7 @@ class Cluster:
         return NodeState(
             name=node.key,
             cards=cards,
-            usages=tuple(state.usage_of(c.model, held.get(c.gpu.name, ())) for c in cards),
+            usages=tuple(node_state.usage_of(c.model, held.get(c.gpu.name, ())) for c in cards),
             free=_left(allocatable, pods),
             labels=node.metadata.labels,
             taints=node.spec.taints + cordon,
@@ -396,3 +399,61 @@ class Cluster:
             claims=claims,
             tenure=self._tenure(node),
         )
+
+
+class PodCharges:
+    def __init__(self, watches: Watches, ledger: Ledger, view: View, policy: Policy) -> None:
+        self._watches = watches
+        self._ledger = ledger
+        self._view = view
+        self._scheduler_allocates = policy.allocator == "scheduler"
+
+    def of(self, pod: Pod) -> Charge | None:
+        """By what it holds. Until kube-scheduler has allocated, by the most that it could get."""
+        claims, classes = list(filter(None, self._watches.claims_of(pod))), self._watches.classes
+        charge = resource_quotas.of_pod(pod, claims, classes.items.values())
+        if charge is None or not charge.metered:
+            return charge
+        if any(map(self._ledger.get, claims)):
+            return resource_quotas.granted(charge, self._shares_of(claims))
+        if self._scheduler_allocates and self._view.quotas.meter(charge):
+            with contextlib.suppress(InputError):
+                demand = resource_quotas.demand_for_scheduler(claims, classes.items)
+                return finish(
+                    resource_quotas.bound(charge, demand, self._view.snapshot.models(), max)
+                )
+        return charge
+
+    def _shares_of(self, claims: Sequence[Claim]) -> Iterator[tuple[int, Gpu, Share]]:
+        for position, holding in enumerate(map(self._ledger.get, claims)):
+            if holding and (gpu_node := self._watches.gpu_nodes.get(holding.node)):
+                gpus = {gpu.name: gpu for gpu in gpu_node.status.gpus}
+                known = ((name, grant) for name, grant in holding.on_gpus() if name in gpus)
+                yield from ((position, gpus[name], grant.share) for name, grant in known)
+
+
+class Budgets:
+    def __init__(self, watches: Watches, cluster: Cluster) -> None:
+        self._watches = watches
+        self._cluster = cluster
+        self._reader = teams.Reader()
+        cluster.view.disruption_budgets = watches.disruption_budgets_by_namespace.__getitem__
+        watches.budgets.subscribe(self._on_budget)
+        watches.disruption_budgets.subscribe(self._on_disruption_budget)
+
+    def _on_budget(self, old: Unparsed | None, new: Unparsed | None) -> None:
+        if not (old and new) or old.spec != new.spec:
+            self._cluster.view.teams.set_budgets(
+                self._reader.teams_of(self._watches.budgets.items.values())
+            )
+            self._note_change()
+
+    def _on_disruption_budget(
+        self, old: DisruptionBudget | None, new: DisruptionBudget | None
+    ) -> None:
+        if not (old and new) or (old.spec, old.status) != (new.spec, new.status):
+            self._note_change()
+
+    def _note_change(self) -> None:
+        self._cluster.view.note_change()
+        self._cluster.on_change()

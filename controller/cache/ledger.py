@@ -1,37 +1,18 @@
 """Who holds what. It has no state of its own: all follows from claims and writes under way."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import structlog
 
-from controller.scheduler.claims import Holding
-from gpu_core import names
-from gpu_core.api.grant import Grant, UnreadableGrantError, assumed_grants, read_grants
+from gpu_core.api.allocated import Holding
+from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import GpuNode
-from gpu_core.api.policy import Policy
 from gpu_core.client.informer import Store
-from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim
-from gpu_core.scheduler_mode.results import grants_from
+from gpu_core.scheduler_mode.results import holding_of
 
 log = structlog.get_logger()
-
-
-def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None:
-    """A device that was allocated without a grant that we can read counts as its whole GPU."""
-    results = claim.results_of(names.DRIVER)
-    if not results:
-        return None
-    try:
-        gpu_node = gpu_nodes.get(results[0].pool)
-        grants = read_grants(claim) or (
-            grants_from(claim, gpu_node.status, Policy()) if gpu_node else ()
-        )
-    except (UnreadableGrantError, InputError) as error:
-        log.warning("counting a claim as whole GPUs", error=str(error))
-        grants = ()
-    return Holding(claim.key, grants if len(grants) == len(results) else assumed_grants(claim))
 
 
 class Ledger:

@@ -7,21 +7,28 @@ from controller.cache.cluster import Cluster
 from controller.cache.ledger import Ledger
 from controller.cache.watches import Watches
 from controller.scheduler import cycle
-from controller.scheduler.claims import PodClaims
 from controller.scheduler.placement import node_filters, pod_rules, resolve
 from controller.scheduler.placement.demand import Demand, NodeNeeds
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.pod_rules import PodRules
-from controller.scheduler.quota import charges
+from controller.scheduler.quota import resource_quotas
 from controller.scheduler.shared_claims import Join
-from controller.scheduler.workload import Ask, Membership, NodeHistory, Reach, Workload, rank_of
+from controller.scheduler.workload import (
+    Ask,
+    Membership,
+    NodeHistory,
+    PodClaims,
+    Reach,
+    Workload,
+    rank_of,
+)
 from gpu_core import names
 from gpu_core.api import containers, hold, resource_names
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.api.settings import Settings
-from gpu_core.k8s import pod_resources
+from gpu_core.k8s import node_selection, pod_resources
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim, DeviceToleration, NodeSelector, Toleration
 from gpu_core.k8s.pod import Pod
@@ -133,7 +140,7 @@ class PodResolver:
         resources, classes = pod_resources.requests_of(pod), self._watches.classes.items.values()
         return NodeNeeds(
             resources=resources,
-            selectors=(*node_filters.selectors_of(pod), *elsewhere, *of_volumes),
+            selectors=(*node_selection.selectors_of(pod), *elsewhere, *of_volumes),
             tolerations=pod.spec.tolerations + added,
             pinned_to=pod.spec.node_name or next((held.node for _, held in claims.held), ""),
             bound=bool(pod.spec.node_name),
@@ -200,7 +207,9 @@ class PodResolver:
             return None
         if not (name := volume_claim.spec.get("volumeName")):
             node = volume_claim.metadata.annotations.get(_SELECTED_NODE)
-            return node_filters.only_node(node) if node else None  # its volume is being made there
+            return (
+                node_selection.only_node(node) if node else None
+            )  # its volume is being made there
         volume = self._watches.volumes.get(name)
         required = volume and volume.spec.get("nodeAffinity", {}).get("required")
         return NodeSelector.model_validate(required) if required else None
@@ -244,7 +253,7 @@ class PodResolver:
             PodRules() if is_bound else pod_rules.rules_of(pod, labels_of),
             () if is_bound else (yield from self._joins_of(pod, claims)),
             # A pod that holds a GPU has passed its quota.
-            None if claims.held else charges.of_pod(pod, claims.unallocated, classes),
+            None if claims.held else resource_quotas.of_pod(pod, claims.unallocated, classes),
             history,
             reach=self._reach_of(pod),
         )

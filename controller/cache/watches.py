@@ -1,40 +1,15 @@
 """The objects that the controller follows."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Generic
+from typing import Any
 
 from gpu_core import names
 from gpu_core.api import gangs, pod_trimming
 from gpu_core.client import resources
 from gpu_core.client.client import Client
-from gpu_core.client.informer import Informer, OptionalInformer, Store
-from gpu_core.client.resources import T
+from gpu_core.client.informer import Index, Informer, OptionalInformer
+from gpu_core.client.resources import UNFINISHED_PODS
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
-
-UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
-
-
-class Index(Generic[T]):
-    """Finds a store's objects by something other than their key."""
-
-    def __init__(self, store: Store[T], values: Callable[[T], Iterable[str | None]]) -> None:
-        self._values = values
-        self._found: dict[str, dict[str, T]] = {}
-        store.subscribe(self._on_change)
-
-    def _on_change(self, old: T | None, new: T | None) -> None:
-        if old:
-            for value in filter(None, set(self._values(old))):
-                del self._found[value][old.key]
-                if not self._found[value]:
-                    del self._found[value]
-        if new:
-            for value in filter(None, self._values(new)):
-                self._found.setdefault(value, {})[new.key] = new
-
-    def __getitem__(self, value: str) -> list[T]:
-        return list(self._found.get(value, {}).values())
 
 
 def template_keys(pod: Pod) -> list[str]:

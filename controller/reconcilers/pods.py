@@ -1,15 +1,34 @@
 """All the work for one pod. Only one worker has a pod at a time, so its writes never cross."""
 
-from controller.reconcilers.allocation import claim_statuses
+from collections.abc import Iterable
+
 from controller.reconcilers.allocation.allocator import Admitting
-from controller.reconcilers.allocation.delegated_pods import DelegatedPods
+from controller.reconcilers.allocation.delegated_pods import DelegatedPods, hint_at_translation
 from controller.reconcilers.allocation.pending_pods import PendingPods
-from controller.reconcilers.allocation.translation_hints import hint_at_translation
 from controller.reconcilers.disruption.disruptor import Evicting
 from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.status import stored_holds
 from gpu_core.client.queue import WorkQueue
+from gpu_core.k8s.objects import Claim
+from gpu_core.k8s.pod import Pod
+
+_ALIAS = "resource.kubernetes.io/pod-claim-name"
+
+
+def completed(pod: Pod, owned: Iterable[Claim]) -> dict[str, str] | None:
+    """The whole list, from alias to claim name, if the pod's lacks one of the claims that it owns."""
+    listed = {s.name: s.resource_claim_name or "" for s in pod.status.resource_claim_statuses}
+    missing = {alias for alias, key in pod.claim_keys().items() if key is None}
+    if not listed or not missing:
+        return None
+    owned = [claim for claim in owned if claim.metadata.namespace == pod.metadata.namespace]
+    found = {
+        alias: claim.metadata.name
+        for claim in sorted(owned, key=lambda claim: bool(claim.status.allocation))
+        if (alias := claim.metadata.annotations.get(_ALIAS)) in missing and alias
+    }
+    return {alias: name for alias, name in (listed | found).items() if name} if found else None
 
 
 class Pods:
@@ -45,9 +64,7 @@ class Pods:
         await stored_holds.store(handle, pod)
         if (pod := pods.get(key)) is None:
             return None
-        if claims := claim_statuses.completed(
-            pod, handle.watches.claims_by_owner[pod.metadata.uid]
-        ):
+        if claims := completed(pod, handle.watches.claims_by_owner[pod.metadata.uid]):
             await handle.writes.list_claims(pod, claims)
             return 0
         if not pod.spec.node_name:

@@ -11,10 +11,9 @@ from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.queue.classes import Hit, Line, Miss, Until
-from controller.scheduler.quota import charges, costs, prices
-from controller.scheduler.quota.charges import Amount, Charge
-from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.quota.prices import Price
+from controller.scheduler.quota import costs, resource_quotas
+from controller.scheduler.quota.costs import FREE, Cost, Price
+from controller.scheduler.quota.resource_quotas import Amount, Charge
 from controller.scheduler.reservations import Purpose
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import View
@@ -32,7 +31,7 @@ _MAX_DOMAINS = 16
 def price_of(line: Line, view: View) -> Steps[Price]:
     if (price := line.price) is None:
         demands = [member.demand for member in line.front()]
-        price = line.price = yield from prices.price_of(demands, view.snapshot.models())
+        price = line.price = yield from costs.price_of(demands, view.snapshot.models())
     return price
 
 
@@ -121,7 +120,7 @@ class Trial:
             if self._team.has_limit:
                 self._cost += costs.of_plan(plan)
             if workload.ask.charge:
-                self._charges.append(charges.under(workload.ask.charge, plan))
+                self._charges.append(resource_quotas.under(workload.ask.charge, plan))
             if len(members) > 1:
                 self.snapshot.add(plan)
                 self.snapshot.put_pod(workload.key, workload.placed_on(plan.node.name))
@@ -152,13 +151,13 @@ class Trial:
         if charge is None or not self._view.quotas.meter(charge):
             return (yield from self._place_within_budget(workload, demand, among))
         while plan := (yield from self._place_within_budget(workload, demand, among)):
-            if (refusal := self.over_quota(charges.under(charge, plan))) is None:
+            if (refusal := self.over_quota(resource_quotas.under(charge, plan))) is None:
                 return plan
             if not plan.fit.picks:
                 break
             # A smaller GPU may cost less.
             cards = (plan.node.cards[pick.gpu] for pick in plan.fit.picks)
-            demand = prices.without_model(demand, max(cards, key=costs.size_of).model)
+            demand = costs.without_model(demand, max(cards, key=costs.size_of).model)
         if refusal:
             text = "the GPUs that the quota would allow have no room for it"
             self._miss = Miss(no_fit=NoFit(Reason.QUOTA_EXCEEDED, (refusal.lines[0], text)))
@@ -170,7 +169,7 @@ class Trial:
         self._miss = Miss()
         if not self._team.has_limit:
             return (yield from self._place_freely(workload, demand, among))
-        found = yield from prices.place_within(
+        found = yield from costs.place_within(
             demand,
             lambda variant: self._place_freely(workload, variant, among),
             lambda cost: not self.over_budget(cost),
@@ -213,7 +212,9 @@ def _quota_refusal(
     bounds = []
     for workload, demand, _ in members:
         if (charge := workload.ask.charge) and view.quotas.meter(charge):
-            charge = yield from charges.bound(charge, demand, view.snapshot.models(), extreme)
+            charge = yield from resource_quotas.bound(
+                charge, demand, view.snapshot.models(), extreme
+            )
         bounds.append(charge)
     return view.quotas.refusal_of_all(bounds)
 

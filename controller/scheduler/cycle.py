@@ -15,7 +15,7 @@ from controller.scheduler.queue.classes import Hit, Line, Miss, Outcome, Plannin
 from controller.scheduler.queue.order import is_slow
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.queue.revisits import Revisits
-from controller.scheduler.quota import charges
+from controller.scheduler.quota import resource_quotas
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import View
 from controller.scheduler.workload import Admit, Start, Wait
@@ -175,7 +175,7 @@ class Scheduler:
         view.holds.backoffs.pop(owner, None)
         for workload, found in starts:
             if workload.ask.charge:
-                view.quotas.put(workload.key, charges.under(workload.ask.charge, found))
+                view.quotas.put(workload.key, resource_quotas.under(workload.ask.charge, found))
             if found:
                 view.snapshot.add(found, [claim.key for claim in workload.claims.unallocated])
                 if placed := workload.placed_on(found.node.name, now):

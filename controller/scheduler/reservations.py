@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.placement.state import Spot
+from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.teams import Team, Teams
 from controller.scheduler.snapshot import Snapshot

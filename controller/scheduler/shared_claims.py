@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from controller.scheduler.placement import explain
-from controller.scheduler.placement.state import Card, NodeState, Usage
+from controller.scheduler.placement.node_state import Card, NodeState, Usage
 from controller.scheduler.snapshot import Snapshot
 from gpu_core import booking
 from gpu_core.api import devices, mps_users

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbours, PlacedPod
+from controller.scheduler.placement.node_state import Card, NodeState, Spot
 from controller.scheduler.placement.placer import Placer, Plan
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import Scorer
-from controller.scheduler.placement.state import Card, NodeState, Spot
 from gpu_core.api.reasons import Reason
 from gpu_core.booking import Refusal
 from gpu_core.runtime.steps import Steps

@@ -4,17 +4,35 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from controller.scheduler.claims import PodClaims
-from controller.scheduler.placement.demand import Demand
-from controller.scheduler.placement.keys import hash_once
+from controller.scheduler.placement.demand import Demand, hash_once
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.pod_rules import Labels, PodRules
-from controller.scheduler.quota.charges import Charge
+from controller.scheduler.quota.resource_quotas import Charge
 from controller.scheduler.reservations import Purpose
 from controller.scheduler.shared_claims import Join
-from gpu_core.k8s.objects import Toleration
+from gpu_core.api import containers
+from gpu_core.api.allocated import Holding
+from gpu_core.api.containers import Use
+from gpu_core.k8s.objects import Claim, Toleration
 from gpu_core.k8s.pod import Pod
+
+
+@dataclass
+class PodClaims:
+    """One pod's claims, as they were when it was resolved."""
+
+    by_alias: dict[str, Claim] = field(default_factory=dict)
+    """Ours, by their names in the pod's resourceClaims."""
+    unallocated: list[Claim] = field(default_factory=list)
+    held: list[tuple[Claim, Holding]] = field(default_factory=list)
+    foreign: list[Claim] = field(default_factory=list)
+
+    def granted_uses(self) -> list[Use]:
+        return [
+            use for claim, held in self.held for use in containers.uses_of(claim.key, held.grants)
+        ]
+
 
 Rank = tuple[float, ...]
 """The lowest goes first."""

@@ -225,3 +225,25 @@ class OptionalInformer(Informer[T]):
             await super().follow()
         except NotFoundError:
             self._version = ""
+
+
+class Index(Generic[T]):
+    """Finds a store's objects by something other than their key."""
+
+    def __init__(self, store: Store[T], values: Callable[[T], Iterable[str | None]]) -> None:
+        self._values = values
+        self._found: dict[str, dict[str, T]] = {}
+        store.subscribe(self._on_change)
+
+    def _on_change(self, old: T | None, new: T | None) -> None:
+        if old:
+            for value in filter(None, set(self._values(old))):
+                del self._found[value][old.key]
+                if not self._found[value]:
+                    del self._found[value]
+        if new:
+            for value in filter(None, self._values(new)):
+                self._found.setdefault(value, {})[new.key] = new
+
+    def __getitem__(self, value: str) -> list[T]:
+        return list(self._found.get(value, {}).values())

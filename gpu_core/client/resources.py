@@ -83,3 +83,5 @@ PARAMETERS = {
     "GpuClaimParameters": Resource(names.API_VERSION, "gpuclaimparameters", Unparsed),
     "MigDeviceClaimParameters": Resource(names.API_VERSION, "migdeviceclaimparameters", Unparsed),
 }
+
+UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"

@@ -4,13 +4,16 @@ The tenant's config chooses the strategy. The limits come from what was really c
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+
+import structlog
 
 from gpu_core import booking, names
 from gpu_core.api import devices, precedence
+from gpu_core.api.allocated import Holding
 from gpu_core.api.config import Reference
-from gpu_core.api.grant import Grant
-from gpu_core.api.inventory import Gpu, Inventory
+from gpu_core.api.grant import Grant, UnreadableGrantError, assumed_grants, read_grants
+from gpu_core.api.inventory import Gpu, GpuNode, Inventory
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Role, Share, Strategy
@@ -120,3 +123,22 @@ def grants_from(
             )
         )
     return tuple(grants)
+
+
+log = structlog.get_logger()
+
+
+def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None:
+    """A device that was allocated without a grant that we can read counts as its whole GPU."""
+    results = claim.results_of(names.DRIVER)
+    if not results:
+        return None
+    try:
+        gpu_node = gpu_nodes.get(results[0].pool)
+        grants = read_grants(claim) or (
+            grants_from(claim, gpu_node.status, Policy()) if gpu_node else ()
+        )
+    except (UnreadableGrantError, InputError) as error:
+        log.warning("counting a claim as whole GPUs", error=str(error))
+        grants = ()
+    return Holding(claim.key, grants if len(grants) == len(results) else assumed_grants(claim))

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from controller.cache.ledger import Ledger
-from controller.cache.watches import Index
-from controller.scheduler.claims import Holding
 from gpu_core import names
 from gpu_core.api import hold
+from gpu_core.api.allocated import Holding
 from gpu_core.api.budget import Standing
 from gpu_core.api.inventory import GpuNode
 from gpu_core.booking import parts
 from gpu_core.cel.device_taints import TaintRules
+from gpu_core.client.informer import Index
 from gpu_core.k8s.objects import Claim, Node
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from controller.cache.watches import UNFINISHED_PODS
 from gpu_core.api import pod_trimming
 from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.errors import RefusedError
 from gpu_core.client.informer import Informer, Store
-from gpu_core.client.resources import Resource, T
+from gpu_core.client.resources import UNFINISHED_PODS, Resource, T
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Metadata
 from gpu_core.k8s.pod import Pod

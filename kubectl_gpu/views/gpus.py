@@ -7,7 +7,7 @@ from datetime import UTC
 from functools import cached_property
 from typing import Any, Literal
 
-from controller.scheduler.placement import free_room, state
+from controller.scheduler.placement import free_room, node_state
 from gpu_core import booking
 from gpu_core.api import autoscaler, devices
 from gpu_core.api.inventory import Gpu, GpuNode
@@ -140,8 +140,10 @@ class GpuView:
         if self.barred:
             return self.barred
         alone = self.node.status.model_copy(update={"gpus": (self.gpu,)})
-        (card,) = state.cards_of(alone, self.node.spec, {}, lambda _: tuple(self.taints))
-        return free_room.largest_fit(card.model, state.usage_of(card.model, self.shares)) or "-"
+        (card,) = node_state.cards_of(alone, self.node.spec, {}, lambda _: tuple(self.taints))
+        return (
+            free_room.largest_fit(card.model, node_state.usage_of(card.model, self.shares)) or "-"
+        )
 
     def mig_layout(self) -> list[MigPlacement | None]:
         """In the order of its memory slices: each instance, and None for each free slice."""

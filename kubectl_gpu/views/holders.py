@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from controller.scheduler.claims import Holding
 from gpu_core import booking
 from gpu_core.api import devices
+from gpu_core.api.allocated import Holding
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import GpuNode
 from gpu_core.api.share import Share

@@ -3,7 +3,7 @@
 import pytest
 
 from controller.cache.pod_states import Attempts
-from controller.reconcilers.allocation.scheduler_progress import SchedulerProgress
+from controller.reconcilers.allocation.binding import SchedulerProgress
 from gpu_core.k8s.pod import Pod
 from tests.support import make
 

@@ -4,11 +4,11 @@ import subprocess
 import pytest
 from ruamel.yaml import YAML
 
-from controller.scheduler.placement import node_filters
 from gpu_core import VERSION
 from gpu_core.api import autoscaler
 from gpu_core.api.devices import Device
 from gpu_core.cel import compile_selector
+from gpu_core.k8s import node_selection
 from gpu_core.k8s.pod import PodSpec
 from gpu_sandbox import programs, sources
 
@@ -96,7 +96,7 @@ def test_by_default_node_pods_go_to_labelled_gpu_nodes_only():
 def runs_on(daemon_set, labels):
     spec = PodSpec.model_validate(daemon_set["spec"]["template"]["spec"])
     required = spec.affinity.node_affinity.required
-    by_affinity = required is None or node_filters.selects(required, "node", labels)
+    by_affinity = required is None or node_selection.selects(required, "node", labels)
     return by_affinity and spec.node_selector.items() <= labels.items()
 
 

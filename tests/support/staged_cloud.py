@@ -3,10 +3,10 @@
 import itertools
 from collections import Counter
 
-from controller.scheduler.placement import node_filters
 from controller.scheduler.state import Tuning
 from gpu_core import names
 from gpu_core.api import autoscaler
+from gpu_core.k8s import node_selection
 from gpu_core.k8s.pod import Pod
 from tests.support import make
 
@@ -82,10 +82,10 @@ class StagedCloud:
                         self.api.delete(plural, name)
 
     def _consider(self, found, taken):
-        selectors = node_filters.selectors_of(Pod.model_validate(found))
+        selectors = node_selection.selectors_of(Pod.model_validate(found))
 
         def fits(labels):
-            return all(node_filters.selects(selector, "", labels) for selector in selectors)
+            return all(node_selection.selects(selector, "", labels) for selector in selectors)
 
         for name, node in self.api.objects["nodes"].items():
             if name not in taken and fits(node["metadata"]["labels"]):

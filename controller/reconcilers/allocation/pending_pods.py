@@ -12,8 +12,7 @@ from controller.reconcilers.allocation.succeeded_members import SucceededMembers
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.scheduling_loop import SchedulingLoop
-from controller.scheduler.claims import PodClaims
-from controller.scheduler.workload import Reach
+from controller.scheduler.workload import PodClaims, Reach
 from gpu_core import names
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.k8s import scheduler_status

@@ -1,7 +1,7 @@
 """Takes allocations back. A claim is never freed under a pod that is expected to use it."""
 
 from controller.reconcilers.handle import Handle
-from controller.scheduler.claims import PodClaims
+from controller.scheduler.workload import PodClaims
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
 

@@ -1,17 +1,58 @@
 """Bound pods that cannot start or work, or run without their limits: nothing stays stuck for good."""
 
 import bisect
+import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
 
-from controller.reconcilers.disruption import departures
 from controller.reconcilers.handle import Handle
-from controller.scheduler.claims import Holding
 from gpu_core import names
 from gpu_core.api import healing
+from gpu_core.api.allocated import Holding
+from gpu_core.api.healing import Trouble
 from gpu_core.api.inventory import GpuNode
 from gpu_core.api.reasons import SEPARATOR, Reason
 from gpu_core.client.errors import DisruptionBudgetError
 from gpu_core.k8s.pod import Pod
+
+
+@dataclass(frozen=True)
+class Departure:
+    trouble: Trouble
+    outcome: str
+    """What the pod is told of it."""
+    at: float | None = None
+    """When it is evicted, in seconds since the epoch. None if it stays."""
+
+
+def _departure(
+    pod: Pod, trouble: Trouble, after_seconds: float | None, believed_since: float | None
+) -> Departure:
+    since = trouble.since.timestamp()
+    if after_seconds is None:
+        return Departure(trouble, "it is not evicted, as health.evictAfterSeconds is null")
+    # A pod in others' memory harms them by staying. The rest only suffer themselves.
+    if not pod.would_be_recreated and trouble.reason != healing.MEMORY_OVERRUN:
+        return Departure(trouble, "nothing would recreate it, so delete it and create it again")
+    if trouble.reason == healing.GPU_DEAD:
+        if believed_since is None:
+            outcome = "it is not evicted, as so many GPUs seem dead that the driver may be wrong"
+            return Departure(trouble, outcome)
+        # A false alarm ends node by node, and the last ones need their time too.
+        since = max(since, believed_since)
+    at = since + after_seconds
+    moment = f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return Departure(trouble, f"unless that ends, it is evicted at {moment}", at)
+
+
+def first_departure(
+    pod: Pod, troubles: Iterable[Trouble], after_seconds: float | None, believed_since: float | None
+) -> Departure | None:
+    """`believed_since` is when dead GPUs last came to be believed, and None while they are not."""
+    found = [_departure(pod, trouble, after_seconds, believed_since) for trouble in troubles]
+    return min(found, key=lambda departure: departure.at or math.inf, default=None)
+
 
 _EVICTION_RETRY_SECONDS = 10.0
 _REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
@@ -65,7 +106,7 @@ class StuckPods:
         """Tells the pod of its trouble in a condition, which its tenant can read, and then evicts it."""
         grants = (grant for holding in held for grant in holding.grants)
         troubles = healing.troubles_of(pod.metadata.uid, grants, gpu_node.status)
-        departure = departures.first_departure(
+        departure = first_departure(
             pod, troubles, self._heal_after_seconds, self._dead_gpus.believed_since
         )
         if departure is None:

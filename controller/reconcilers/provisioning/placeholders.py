@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import anyio
 import structlog
 
-from controller.cache.watches import Index
 from controller.reconcilers import metrics
 from controller.reconcilers.handle import Handle
 from controller.scheduler.cycle import Scheduler
@@ -19,7 +18,7 @@ from gpu_core.client import resources
 from gpu_core.client.client import STRATEGIC, Client
 from gpu_core.client.errors import KubeError, NotFoundError, RefusedError
 from gpu_core.client.events import timestamp
-from gpu_core.client.informer import Informer
+from gpu_core.client.informer import Index, Informer
 from gpu_core.k8s.model import printable
 from gpu_core.k8s.objects import Node
 from gpu_core.k8s.pod import Pod

@@ -9,7 +9,7 @@ from controller.reconcilers.status import team_figures
 from controller.reconcilers.status.held_time import HeldTime
 from controller.reconcilers.status.series import Family
 from controller.reconcilers.status.team_figures import Figures
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.state import View
 from gpu_core import booking

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from controller.reconcilers.status.series import Family
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.quota import costs
 from controller.scheduler.state import View
 from gpu_core.api import healing

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from controller.cache.cluster import Cluster
 from controller.cache.watches import Watches
 from controller.reconcilers.handle import Handle
-from controller.scheduler.placement.state import Booked, Spot
+from controller.scheduler.placement.node_state import Booked, Spot
 from controller.scheduler.quota.costs import Cost
 from controller.scheduler.reservations import Hold, Place, Purpose
 from gpu_core import names

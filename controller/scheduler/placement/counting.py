@@ -9,7 +9,7 @@ from typing import NamedTuple
 from controller.scheduler.placement import likeness, offers
 from controller.scheduler.placement.demand import Constraint, Demand, Option, Request, Want
 from controller.scheduler.placement.likeness import Views
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement.node_state import NodeState
 from gpu_core.api.reasons import Reason
 from gpu_core.api.share import MigPlacement, Role, Share
 from gpu_core.booking import Refusal

@@ -1,12 +1,13 @@
 """What a pod asks for. Pods that ask for the same have equal demands, and share cached work."""
 
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
-from controller.scheduler.placement.keys import hash_once
-from controller.scheduler.placement.state import Card
+from controller.scheduler.placement.node_state import Card
 from gpu_core.api.policy import Policy
 from gpu_core.api.selector import Selector
 from gpu_core.api.settings import Settings
@@ -14,6 +15,27 @@ from gpu_core.api.share import Role
 from gpu_core.cel import CelSelector
 from gpu_core.k8s.objects import NodeSelector, Toleration
 from gpu_core.k8s.taints import DeviceTaint
+
+H = TypeVar("H", bound=Hashable)
+
+
+@functools.lru_cache(maxsize=8192)
+def _first_seen(value: Hashable) -> Any:
+    return value
+
+
+def one_copy(value: H) -> H:
+    """The same object for equal values, which are then compared by identity alone."""
+    found: H = _first_seen(value)
+    return found
+
+
+def hash_once(value: Any) -> int:
+    """A frozen dataclass's `__hash__`, for one whose fields take long to hash."""
+    known: dict[str, int] = value.__dict__
+    if "_hash" not in known:
+        known["_hash"] = hash(tuple(getattr(value, f.name) for f in dataclasses.fields(value)))
+    return known["_hash"]
 
 
 @dataclass(frozen=True)

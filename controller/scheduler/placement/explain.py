@@ -13,9 +13,9 @@ from controller.scheduler.placement import likeness, node_filters, offers, searc
 from controller.scheduler.placement.counting import Room
 from controller.scheduler.placement.demand import Demand, Option
 from controller.scheduler.placement.likeness import Views
+from controller.scheduler.placement.node_state import Card, NodeState, usage_of
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import FirstFit
-from controller.scheduler.placement.state import Card, NodeState, usage_of
 from gpu_core.api import mps_users
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.api.share import Share

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 from controller.scheduler.placement import offers
 from controller.scheduler.placement.demand import Demand, Want
+from controller.scheduler.placement.node_state import Card, NodeState, Usage, usage_of
 from controller.scheduler.placement.scoring import Score
-from controller.scheduler.placement.state import Card, NodeState, Usage, usage_of
 from gpu_core.api.share import MigPlacement, Role
 from gpu_core.booking import Refusal, mig
 from gpu_core.k8s.model import InputError

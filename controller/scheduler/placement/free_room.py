@@ -2,7 +2,7 @@
 
 from controller.scheduler.placement import offers
 from controller.scheduler.placement.demand import Want
-from controller.scheduler.placement.state import Card, Usage
+from controller.scheduler.placement.node_state import Card, Usage
 from gpu_core import booking
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Role, Strategy

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 
 from controller.scheduler.placement import offers
 from controller.scheduler.placement.demand import Demand, Want
-from controller.scheduler.placement.state import Card, NodeState
+from controller.scheduler.placement.node_state import Card, NodeState
 from gpu_core import names
 from gpu_core.api import devices
 from gpu_core.api.share import MigPlacement

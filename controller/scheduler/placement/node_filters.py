@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Mapping
 
 from controller.scheduler.placement.demand import NodeNeeds
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement.node_state import NodeState
 from gpu_core.api.reasons import Reason
 from gpu_core.booking import Refusal
-from gpu_core.k8s.objects import NodeSelector, NodeTerm, Requirement, Taint, Toleration
+from gpu_core.k8s.node_selection import selects, untolerated
+from gpu_core.k8s.objects import Taint
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.quantity import MIB
 
@@ -26,49 +27,6 @@ def features_of(pod: Pod) -> frozenset[str]:
     if spec.host_network and not spec.host_users:
         needed.add("UserNamespacesHostNetworkSupport")
     return frozenset(needed)
-
-
-def holds(rule: Requirement, labels: Mapping[str, str]) -> bool:
-    value = labels.get(rule.key)
-    if rule.operator in ("In", "NotIn"):
-        return (value in rule.values) == (rule.operator == "In")
-    if rule.operator in ("Exists", "DoesNotExist"):
-        return (value is not None) == (rule.operator == "Exists")
-    try:
-        difference = int(value or "") - int(rule.values[0])
-    except (ValueError, IndexError):
-        return False
-    return difference > 0 if rule.operator == "Gt" else difference < 0
-
-
-def selects(selector: NodeSelector, name: str, labels: Mapping[str, str]) -> bool:
-    return any(
-        (term.match_expressions or term.match_fields)
-        and all(holds(rule, labels) for rule in term.match_expressions)
-        and all(holds(rule, {"metadata.name": name}) for rule in term.match_fields)
-        for term in selector.node_selector_terms
-    )
-
-
-def only_node(name: str) -> NodeSelector:
-    rule = Requirement(key="metadata.name", operator="In", values=(name,))
-    return NodeSelector(node_selector_terms=(NodeTerm(match_fields=(rule,)),))
-
-
-def selectors_of(pod: Pod) -> tuple[NodeSelector, ...]:
-    pairs = sorted(pod.spec.node_selector.items())
-    rules = tuple(Requirement(key=key, operator="In", values=(value,)) for key, value in pairs)
-    plain = (
-        NodeSelector(node_selector_terms=(NodeTerm(match_expressions=rules),)) if rules else None
-    )
-    return tuple(filter(None, (plain, pod.spec.affinity.node_affinity.required)))
-
-
-def untolerated(taints: tuple[Taint, ...], tolerations: tuple[Toleration, ...]) -> Taint | None:
-    for taint in taints:
-        if taint.effect != "PreferNoSchedule" and not any(t.tolerates(taint) for t in tolerations):
-            return taint
-    return None
 
 
 def refusal(node: NodeState, needs: NodeNeeds) -> Refusal | None:

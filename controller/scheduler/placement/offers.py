@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from controller.scheduler.placement.demand import Want
-from controller.scheduler.placement.state import Card, Usage
+from controller.scheduler.placement.node_state import Card, Usage
 from gpu_core import booking
 from gpu_core.api import devices, node_labels
 from gpu_core.api.devices import Device

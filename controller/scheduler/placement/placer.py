@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from controller.scheduler.placement import likeness, node_filters, offers, search
 from controller.scheduler.placement.demand import Demand
+from controller.scheduler.placement.node_state import Booked, Card, NodeState, Spot
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import Score, Scorer
 from controller.scheduler.placement.search import Fit
-from controller.scheduler.placement.state import Booked, Card, NodeState, Spot
 from gpu_core.api import devices
 from gpu_core.api.grant import Grant
 from gpu_core.runtime.steps import Steps

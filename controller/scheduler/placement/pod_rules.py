@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from controller.scheduler.placement import node_filters
-from controller.scheduler.placement.keys import one_copy
+from controller.scheduler.placement.demand import one_copy
 from gpu_core.api.reasons import Reason, ReasonError
+from gpu_core.k8s import node_selection
 from gpu_core.k8s.objects import NodeSelector, Requirement, Toleration
 from gpu_core.k8s.pod import LabelSelector, Pod, PodTerm, SpreadConstraint
 
@@ -25,7 +25,7 @@ class LabelMatch:
 
     def holds(self, labels: Labels) -> bool:
         return labels.items() >= self.pairs and all(
-            node_filters.holds(rule, labels) for rule in self.expressions
+            node_selection.holds(rule, labels) for rule in self.expressions
         )
 
 
@@ -103,7 +103,7 @@ def _spread(rule: SpreadConstraint, pod: Pod) -> Spread:
         rule.max_skew,
         max(1, rule.min_domains),
         counts_itself=match is not None and match.holds(labels),
-        selectors=node_filters.selectors_of(pod) if rule.node_affinity_policy == "Honor" else (),
+        selectors=node_selection.selectors_of(pod) if rule.node_affinity_policy == "Honor" else (),
         tolerations=pod.spec.tolerations if rule.node_taints_policy == "Honor" else None,
     )
 

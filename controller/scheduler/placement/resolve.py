@@ -6,8 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from controller.scheduler.placement.demand import Constraint, Option, Request, Want
-from controller.scheduler.placement.keys import one_copy
+from controller.scheduler.placement.demand import Constraint, Option, Request, Want, one_copy
 from gpu_core import cel
 from gpu_core.api import containers, mps_users, precedence
 from gpu_core.api.config import Reference

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from controller.scheduler.placement.demand import Demand
-from controller.scheduler.placement.state import NodeState, Usage
+from controller.scheduler.placement.node_state import NodeState, Usage
 
 Score = tuple[float, ...]
 

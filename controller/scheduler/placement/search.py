@@ -10,8 +10,8 @@ from controller.scheduler.placement import likeness, offers
 from controller.scheduler.placement.counting import Room
 from controller.scheduler.placement.demand import Demand, Option, Want
 from controller.scheduler.placement.likeness import Views
+from controller.scheduler.placement.node_state import Card, NodeState, Usage
 from controller.scheduler.placement.scoring import Score, Scorer, spread_score
-from controller.scheduler.placement.state import Card, NodeState, Usage
 from gpu_core.api import node_labels
 from gpu_core.api.parameters import MAX_DEVICES
 from gpu_core.api.share import MigPlacement, Share, Strategy

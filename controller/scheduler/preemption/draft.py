@@ -11,7 +11,7 @@ from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.preemption.policy import Rights, Tally
 from controller.scheduler.preemption.victims import Victim
-from controller.scheduler.quota import costs, prices
+from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
@@ -72,7 +72,7 @@ def place_member(
 ) -> Steps[Plan | None]:
     """In room that is free in the trial. `others` is what the rest of the claimant costs."""
     barred = (yield from vetoes.all_for(workload, trial.neighbours)) + vetoes.avoiding(avoid)
-    found = yield from prices.place_within(
+    found = yield from costs.place_within(
         demand, lambda d: trial.place(d, barred, among), lambda cost: rights.affords(others + cost)
     )
     return found if isinstance(found, Plan) else None

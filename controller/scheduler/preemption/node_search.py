@@ -9,20 +9,19 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from controller.scheduler import vetoes
-from controller.scheduler.placement import node_filters, placer, state
+from controller.scheduler.placement import node_filters, node_state, placer
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.neighbours import ChangedNeighbours, PlacedPod
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import FirstFit, Scorer
-from controller.scheduler.placement.state import NodeState
 from controller.scheduler.preemption.draft import Arrival, Draft
+from controller.scheduler.preemption.forecast import Residents
 from controller.scheduler.preemption.policy import Harm, Rights, Tally
 from controller.scheduler.preemption.replacements import Landings
-from controller.scheduler.preemption.residents import Residents
 from controller.scheduler.preemption.victims import Victim, Victims
-from controller.scheduler.quota import prices
-from controller.scheduler.quota.costs import Cost
-from controller.scheduler.quota.prices import Shape
+from controller.scheduler.quota import costs
+from controller.scheduler.quota.costs import Cost, Shape
 from controller.scheduler.workload import Workload
 from gpu_core.api.reasons import Reason
 from gpu_core.runtime.steps import Steps
@@ -182,7 +181,7 @@ class NodeSearch:
     def _dearness(self, victim: Victim, alone: Tally | None) -> tuple[object, ...]:
         """Pods of one GPU stay together, so that the GPU which is easiest to free is left for last."""
         harm = alone.harm if alone else Harm()
-        place_of, residents = state.positions(self._node.cards), self._residents
+        place_of, residents = node_state.positions(self._node.cards), self._residents
         gpus = (
             place_of[name]
             for spot in victim.on(self._node.name)
@@ -242,7 +241,7 @@ class NodeSearch:
             return rights.affords(total) and (tally is None or rights.allows(tally, total))
 
         place = functools.partial(placer.place_on, scorer, node)
-        found = yield from prices.place_within(task.demand, place, affords)
+        found = yield from costs.place_within(task.demand, place, affords)
         return found if isinstance(found, Plan) else None
 
     def _fits(self, node: NodeState, gone: Collection[Victim]) -> Steps[bool]:

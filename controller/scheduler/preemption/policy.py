@@ -7,14 +7,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.preemption import disruption_budgets
-from controller.scheduler.preemption.forecast import Forecast
+from controller.scheduler.preemption import victims as disruption_budgets
+from controller.scheduler.preemption.forecast import Forecast, Residents
 from controller.scheduler.preemption.preemptor import Claimant, Means, Obstacles
-from controller.scheduler.preemption.residents import Residents
 from controller.scheduler.preemption.victims import Victim
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.quota.prices import Shape
+from controller.scheduler.quota.costs import FREE, Cost, Shape
 from controller.scheduler.quota.teams import NO_BUDGET, Team
 from controller.scheduler.reservations import Hold, Purpose
 from controller.scheduler.state import View

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.placer import Plan
-from controller.scheduler.quota.prices import Price
+from controller.scheduler.quota.costs import Price
 from controller.scheduler.reservations import Hold, Place
 from controller.scheduler.workload import Reach
 

@@ -9,7 +9,7 @@ from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.preemption.draft import Arrival
 from controller.scheduler.preemption.policy import Rights, Tally
 from controller.scheduler.preemption.victims import Victim
-from controller.scheduler.quota import costs, prices
+from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import Cost
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.snapshot import Snapshot
@@ -25,7 +25,7 @@ def book(
 ) -> Steps[Arrival | None]:
     """Books a replacement in the trial, if it fits and its team can afford it on top of `used`."""
     barred = [*also_barred, *(yield from vetoes.all_for(successor, trial.neighbours))]
-    found = yield from prices.place_within(
+    found = yield from costs.place_within(
         successor.ask.demand or Demand(),
         lambda demand: trial.place(demand, barred),
         lambda cost: team.affords(used, cost),

@@ -11,14 +11,14 @@ from controller.scheduler import vetoes
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.preemption import draft as drafts
 from controller.scheduler.preemption.draft import Arrival, Draft
+from controller.scheduler.preemption.forecast import Residents
 from controller.scheduler.preemption.node_search import NodeSearch, Option, Task
 from controller.scheduler.preemption.policy import Outlook, Rights
 from controller.scheduler.preemption.preemptor import Means
 from controller.scheduler.preemption.replacements import Landings
-from controller.scheduler.preemption.residents import Residents
 from controller.scheduler.preemption.victims import Victims
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.prices import Shape
+from controller.scheduler.quota.costs import Shape
 from gpu_core.runtime.steps import Steps, batches
 
 # Efforts are in checks of one node's state, and are shared among a gang's members. A large cluster

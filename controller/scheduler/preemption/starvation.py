@@ -3,16 +3,15 @@
 from collections.abc import Collection
 
 from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.placement.state import positions
+from controller.scheduler.placement.node_state import positions
 from controller.scheduler.preemption.draft import Draft
+from controller.scheduler.preemption.forecast import Residents
 from controller.scheduler.preemption.policy import Harm, Outlook, Rights, Scope, Tally
 from controller.scheduler.preemption.preemptor import MakeRoom
 from controller.scheduler.preemption.replacements import Landings
-from controller.scheduler.preemption.residents import Residents
 from controller.scheduler.preemption.search import Search
 from controller.scheduler.preemption.victims import Victim, Victims
-from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.quota.prices import Shape
+from controller.scheduler.quota.costs import FREE, Cost, Shape
 from controller.scheduler.reservations import Backoff, Hold, Place, Purpose
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import View

@@ -1,14 +1,18 @@
 """What can be taken away as one piece, and what that would free."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from controller.scheduler.placement import pod_rules
 from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.placement.state import NodeState, Spot
+from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.reservations import Hold, Purpose
 from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.state import View
 from gpu_core.api.share import MigPlacement, Strategy
 
 _Server = tuple[str, MigPlacement | None]
@@ -137,3 +141,29 @@ class Victims:
         return Victim(
             pods[0].namespace, priority, since, cost, tuple(spots), tuple(pods), None, bystanders
         )
+
+
+def taken_by(pods: Iterable[PlacedPod], view: View) -> Counter[str]:
+    """By the budget's key."""
+    taken: Counter[str] = Counter()
+    for placed in pods:
+        # A pod's readiness changes without a new state of its node.
+        pod = (view.snapshot.neighbours.get(placed.key) or placed).pod
+        if pod.status.phase == "Pending":
+            continue
+        selecting = [
+            budget
+            for budget in view.disruption_budgets(placed.namespace)
+            if (match := pod_rules.match_of(budget.spec.selector)) and match.holds(placed.labels)
+        ]
+        # The API server evicts no pod that two budgets select, and no budget has this key.
+        taken.update([""] if len(selecting) > 1 else [b.key for b in selecting if b.counts(pod)])
+    return taken
+
+
+def allow(pod: PlacedPod, view: View) -> bool:
+    """Whether this one pod could be evicted now."""
+    allowing = {
+        b.key for b in view.disruption_budgets(pod.namespace) if b.status.disruptions_allowed
+    }
+    return taken_by([pod], view).keys() <= allowing

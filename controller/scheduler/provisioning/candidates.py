@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.provisioning import requirements, simulation
 from controller.scheduler.provisioning.groups import Bundle, Need
 from controller.scheduler.provisioning.requirements import Order

@@ -8,8 +8,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.placement.state import NodeState
-from controller.scheduler.preemption import disruption_budgets, evictions, replacements
+from controller.scheduler.placement.node_state import NodeState
+from controller.scheduler.preemption import plan, replacements
+from controller.scheduler.preemption import victims as disruption_budgets
 from controller.scheduler.preemption.draft import Arrival
 from controller.scheduler.preemption.victims import Victim, Victims
 from controller.scheduler.provisioning import shapes
@@ -163,7 +164,7 @@ class Consolidation:
                 return ()
             grace_seconds = victim.pods[0].pod.spec.termination_grace_period_seconds
             until = now + grace_seconds + SLACK_SECONDS
-            if landing := evictions.landing_for(victim, arrival, now, until):
+            if landing := plan.landing_for(victim, arrival, now, until):
                 moves.append(Move(victim.pods[0], landing))
         return moves if self._is_unchanged(trial, moves) else ()
 

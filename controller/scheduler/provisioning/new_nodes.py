@@ -8,11 +8,11 @@ when its time is up.
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from controller.scheduler.placement import node_filters
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.provisioning.shapes import NodeShape
 from gpu_core import names
 from gpu_core.api import autoscaler
+from gpu_core.k8s import node_selection
 from gpu_core.k8s.objects import Node, Toleration
 from gpu_core.runtime.steps import Steps, batches
 
@@ -28,7 +28,7 @@ def _has_other_taints(node: Node, shape: NodeShape) -> bool:
     """Such as the one that a network plugin takes off when it is up."""
     keys = (names.GPU_TAINT, *(taint.key for taint in shape.empty.taints))
     expected = tuple(Toleration(key=key, operator="Exists") for key in keys)
-    return node_filters.untolerated(node.spec.taints, expected) is not None
+    return node_selection.untolerated(node.spec.taints, expected) is not None
 
 
 @dataclass

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from controller.scheduler.gangs import Member
-from controller.scheduler.placement import node_filters
 from controller.scheduler.provisioning.shapes import Labels, NodeShape
 from gpu_core import names
+from gpu_core.k8s import node_selection
 from gpu_core.k8s.objects import NodeSelector, NodeTerm, Requirement
 
 Rules = frozenset[Requirement]
@@ -28,7 +28,7 @@ class Order(NamedTuple):
     rules: Rules = frozenset()
 
     def is_met_by(self, labels: Labels, shape: NodeShape) -> bool:
-        return shape.selects(labels) and all(node_filters.holds(r, labels) for r in self.rules)
+        return shape.selects(labels) and all(node_selection.holds(r, labels) for r in self.rules)
 
     def serves(self, other: "Order") -> bool:
         """Whether pods that need the other order may wait for a node of this one.
@@ -52,8 +52,10 @@ def _open_rules(term: NodeTerm, shape: NodeShape) -> Rules | None:
     judged = [rule for rule in term.match_expressions if rule.key in known]
     may_hold = (
         bool(term.match_expressions or term.match_fields)
-        and all(node_filters.holds(rule, known) for rule in judged)
-        and all(node_filters.holds(rule, {"metadata.name": UNKNOWN}) for rule in term.match_fields)
+        and all(node_selection.holds(rule, known) for rule in judged)
+        and all(
+            node_selection.holds(rule, {"metadata.name": UNKNOWN}) for rule in term.match_fields
+        )
     )
     return frozenset(r for r in term.match_expressions if r.key not in known) if may_hold else None
 
@@ -74,7 +76,7 @@ def _by_selectors(selectors: Iterable[NodeSelector], shape: NodeShape) -> list[R
 def _by_domain(rules: Rules, key: str, domains: Sequence[str]) -> list[Rules]:
     """One alternative for each value of a topology key that is in use, and one for any other."""
     on_key = [rule for rule in rules if rule.key == key]
-    allowed = [v for v in domains if all(node_filters.holds(r, {key: v}) for r in on_key)]
+    allowed = [v for v in domains if all(node_selection.holds(r, {key: v}) for r in on_key)]
     known = [rules | {Requirement(key=key, operator="In", values=(v,))} for v in allowed]
     elsewhere = {Requirement(key=key, operator="Exists")}
     if domains:

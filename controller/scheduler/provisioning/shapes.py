@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from controller.scheduler.placement import state
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement import node_state
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.quota import costs
 from gpu_core import names
 from gpu_core.api import autoscaler
@@ -78,8 +78,8 @@ def _anonymous(gpu: Gpu) -> Gpu:
 def _empty_node(
     inventory: Inventory, labels: Labels, taints: tuple[Taint, ...], resources: Mapping[str, int]
 ) -> NodeState:
-    cards = state.cards_of(inventory, GpuNodeSpec(), labels)
-    usages = tuple(state.usage_of(card.model, ()) for card in cards)
+    cards = node_state.cards_of(inventory, GpuNodeSpec(), labels)
+    usages = tuple(node_state.usage_of(card.model, ()) for card in cards)
     return NodeState("", cards, usages, resources, labels, taints, capacity=resources)
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from controller.scheduler.preemption.draft import Arrival
-from controller.scheduler.quota import charges, costs
-from controller.scheduler.quota.charges import Charge, Scope
+from controller.scheduler.quota import costs, resource_quotas
 from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.resource_quotas import Charge, Scope
 from controller.scheduler.reservations import Purpose
 from controller.scheduler.state import View
 
@@ -50,7 +50,7 @@ class Spending:
     def _within_quotas(self, arrival: Arrival) -> "Spending | None":
         if (charge := arrival.workload.ask.charge) is None:
             return self
-        charge, key = charges.under(charge, arrival.plan), (charge.namespace, charge.scope)
+        charge, key = resource_quotas.under(charge, arrival.plan), (charge.namespace, charge.scope)
         if before := self.by_scope.get(key):
             charge = charge.plus(before.amounts)
         if self.view.quotas.refusal_of_all([charge]):

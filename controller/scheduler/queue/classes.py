@@ -11,7 +11,7 @@ from typing import NamedTuple
 from controller.scheduler import gangs
 from controller.scheduler.gangs import Member
 from controller.scheduler.preemption.preemptor import MakeRoom, Obstacles
-from controller.scheduler.quota.prices import Price
+from controller.scheduler.quota.costs import Price
 from controller.scheduler.workload import Ask, Rank, Start, Workload
 from gpu_core.api.reasons import NoFit
 from gpu_core.runtime.steps import Job

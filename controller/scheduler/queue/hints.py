@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple
 
 from controller.scheduler.placement import offers
 from controller.scheduler.placement.demand import Demand, Want
-from controller.scheduler.placement.state import Card, NodeState
+from controller.scheduler.placement.node_state import Card, NodeState
 from gpu_core.api.share import Role
 from gpu_core.k8s.model import InputError
 from gpu_core.runtime.steps import Steps, T

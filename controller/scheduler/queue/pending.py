@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from controller.scheduler.placement import pod_filters
 from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.queue import hints
 from controller.scheduler.queue.classes import Line, Miss, Planning, Until
 from controller.scheduler.queue.hints import Footprint, Gain, NeedsIndex

@@ -3,17 +3,22 @@
 Fractions are rounded down, so shares that add up to a limit never pass it by a rounding error.
 """
 
+import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from controller.scheduler.placement import state
+from controller.scheduler.placement import node_state, offers
+from controller.scheduler.placement.demand import Demand, Request, Want
+from controller.scheduler.placement.node_state import Booked, Card, NodeState, Usage
 from controller.scheduler.placement.placer import Plan
-from controller.scheduler.placement.state import Booked, Card, NodeState, Usage
 from gpu_core.api import node_labels
 from gpu_core.api.budget import PARTS_PER_GPU
-from gpu_core.api.share import Share
-from gpu_core.booking import parts
+from gpu_core.api.share import Role, Share
+from gpu_core.booking import Refusal, parts
+from gpu_core.k8s.model import InputError
+from gpu_core.runtime.steps import Steps
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +60,7 @@ def of_share(model: Card, share: Share) -> Cost:
 
 
 def of_shares(node: NodeState, shares: Iterable[Booked]) -> Cost:
-    place_of = state.positions(node.cards)
+    place_of = node_state.positions(node.cards)
     known = ((node.cards[place_of[gpu]], share) for gpu, share in shares if gpu in place_of)
     return sum((of_share(card.model, share) for card, share in known), FREE)
 
@@ -88,3 +93,135 @@ def between(before: NodeState | None, after: NodeState | None) -> dict[str, Cost
         for namespace, cost in by_namespace(usage).items():
             change[namespace] = change.get(namespace, FREE) + cost * sign
     return {namespace: cost for namespace, cost in change.items() if cost != FREE}
+
+
+_MAX_VARIANTS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """The least that one pod takes."""
+
+    cost: Cost
+    devices: int
+    part: float
+    """Of one GPU, for its largest device."""
+    whole_gpus: int
+    """That it must have to itself."""
+    varies: bool
+    """It costs more on some GPUs than on others."""
+    models: frozenset[Card] | None = None
+    """Its node must have one of these. None if that cannot be told."""
+
+
+@dataclass(frozen=True)
+class Price:
+    least: Cost
+    shapes: dict[Demand, Shape]
+
+
+def offers_on(want: Want, models: Sequence[Card]) -> Steps[list[tuple[Card, Share]]]:
+    """Empty where they cannot be told. Models have no identity, so selectors on it are left out."""
+    if want.by_device:
+        return []
+    if want.reads_identity:
+        want = dataclasses.replace(
+            want,
+            selectors=tuple(s for s in want.selectors if not s.reads_identity),
+            on_gpu=dataclasses.replace(want.on_gpu, selector=None),
+            on_mig=dataclasses.replace(want.on_mig, selector=None),
+        )
+    found = []
+    for model in models:
+        try:
+            offered = offers.offers(want, model, 0)
+        except InputError:
+            return []
+        if not isinstance(offered, Refusal):
+            found += [(model, share) for share in offered]
+        yield
+    return found
+
+
+def _cheapest(choices: Sequence[Cost]) -> Cost:
+    """A type counts only if every choice is of it."""
+    types = set.intersection(*(set(cost.gpus) for cost in choices))
+    gpus = {name: min(cost.gpus[name] for cost in choices) for name in types}
+    return Cost(min(cost.memory for cost in choices), gpus)
+
+
+def _shape_of_request(request: Request, models: Sequence[Card]) -> Steps[Shape]:
+    choices, parts, is_whole, usable = [], [], True, set()
+    for option in request.options:
+        offered = yield from offers_on(option.want, models)
+        if not offered and len(request.options) > 1 and not option.want.by_device:
+            continue
+        if not offered:
+            return Shape(FREE, 1, 0, 0, varies=True)
+        for model, share in offered:
+            cost = of_share(model, share)
+            usable.add(model)
+            choices.append(cost * (option.count or 1))
+            parts.append(cost.memory / size_of(model))
+            is_whole &= share.whole and not share.mig and share.role is not Role.ADMIN
+    if not choices:
+        return Shape(FREE, 1, 0, 0, varies=True)
+    least, count = _cheapest(choices), min(option.count or 1 for option in request.options)
+    varies = any(choice != least for choice in choices)
+    return Shape(least, count, min(parts), count if is_whole else 0, varies, frozenset(usable))
+
+
+def price_of(demands: Iterable[Demand], models: Sequence[Card]) -> Steps[Price]:
+    shapes, least = {}, FREE
+    for demand, count in Counter(demands).items():
+        each = []
+        for request in demand.requests:
+            each.append((yield from _shape_of_request(request, models)))
+        shapes[demand] = Shape(
+            sum((shape.cost for shape in each), FREE),
+            max((shape.devices for shape in each), default=0),
+            max((shape.part for shape in each), default=0),
+            sum(shape.whole_gpus for shape in each),
+            any(shape.varies for shape in each),
+            each[0].models if each else None,
+        )
+        least += shapes[demand].cost * count
+    return Price(least, shapes)
+
+
+def without_model(demand: Demand, model: Card) -> Demand:
+    return demand.with_wants(
+        lambda _, o: dataclasses.replace(o.want, barred=o.want.barred | {model})
+    )
+
+
+def _cheaper_variants(demand: Demand, plan: Plan) -> Iterator[Demand]:
+    """The demand without each model that the plan uses, and then without each alternative."""
+    for model in dict.fromkeys(plan.node.cards[pick.gpu].model for pick in plan.fit.picks):
+        yield without_model(demand, model)
+    chosen = {(pick.claim, pick.option.name) for pick in plan.fit.picks}
+    for position, request in enumerate(demand.requests):
+        others = tuple(o for o in request.options if (request.claim, o.name) not in chosen)
+        if others:
+            requests = list(demand.requests)
+            requests[position] = Request(request.claim, others)
+            yield dataclasses.replace(demand, requests=tuple(requests))
+
+
+def place_within(
+    demand: Demand, place: Callable[[Demand], Steps[Plan | None]], affords: Callable[[Cost], bool]
+) -> Steps[Plan | Cost | None]:
+    """The best plan that is affordable. If there are only others, it returns what the best costs."""
+    untried, seen, refused = [demand], {demand}, None
+    while untried:
+        variant = untried.pop(0)
+        if (plan := (yield from place(variant))) is None:
+            continue
+        if affords(cost := of_plan(plan)):
+            return plan
+        refused = refused or cost
+        for cheaper in _cheaper_variants(variant, plan):
+            if cheaper not in seen and len(seen) < _MAX_VARIANTS:
+                seen.add(cheaper)
+                untried.append(cheaper)
+    return refused

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
 from gpu_core.api import budget, node_labels

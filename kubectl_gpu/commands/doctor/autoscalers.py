@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from controller.scheduler.placement import node_filters
 from gpu_core import names
 from gpu_core.api import autoscaler
 from gpu_core.api.autoscaler import Autoscaler
@@ -15,6 +14,7 @@ from gpu_core.api.inventory import GpuNode
 from gpu_core.api.reasons import Reason
 from gpu_core.client import resources
 from gpu_core.client.resources import Resource
+from gpu_core.k8s import node_selection
 from gpu_core.k8s.objects import KubeObject, Node, Unparsed
 from gpu_core.k8s.pod import Pod, PodSpec
 from kubectl_gpu.commands.doctor.finding import Finding, others_objects
@@ -195,8 +195,8 @@ def _of_values(facts: Facts) -> Iterator[Finding]:
 
 
 def _plugin_would_run(plugin: PodSpec, labels: Mapping[str, str]) -> bool:
-    selectors = node_filters.selectors_of(Pod(spec=plugin))
-    return all(node_filters.selects(selector, "", labels) for selector in selectors)
+    selectors = node_selection.selectors_of(Pod(spec=plugin))
+    return all(node_selection.selects(selector, "", labels) for selector in selectors)
 
 
 def _of_shapes(facts: Facts, now: datetime) -> Iterator[Finding]:

@@ -10,11 +10,10 @@ from typing import Any
 
 from controller.admission import pods, translation
 from controller.admission.translation import templates
-from controller.scheduler.placement import node_filters
 from gpu_core import names
 from gpu_core.api import gangs, resource_names
 from gpu_core.api.foreign import known_names
-from gpu_core.k8s import pod_resources
+from gpu_core.k8s import node_selection, pod_resources
 from gpu_core.k8s.model import InputError, parse
 from gpu_core.k8s.objects import Claim, Metadata, Owner, Unparsed
 from gpu_core.k8s.pod import Named, NodeAffinity, Pod, PodClaim, PodStatus, peak
@@ -172,7 +171,7 @@ def replica(
         statuses.append(PodClaim(name=alias, resource_claim_name=of_claim.name))
     changes: dict[str, Any] = {"scheduling_gates": (Named(name=names.SCHEDULING_GATE),)}
     if node := pod_set.nodes[number] if number < len(pod_set.nodes) else pod.spec.node_name:
-        pinned = NodeAffinity(required=node_filters.only_node(node))
+        pinned = NodeAffinity(required=node_selection.only_node(node))
         affinity = pod.spec.affinity.model_copy(update={"node_affinity": pinned})
         changes |= {"node_name": "", "affinity": affinity}
     status = PodStatus(resource_claim_statuses=tuple(statuses))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from controller.scheduler.quota import resource_quotas
-from controller.scheduler.quota.charges import Scope
+from controller.scheduler.quota.resource_quotas import Scope
 from gpu_core.k8s.objects import Unparsed
 from gpu_core.k8s.quantity import stored_quantity
 from kubectl_gpu.commands.fit.admission import Admitted

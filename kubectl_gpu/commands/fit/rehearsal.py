@@ -4,15 +4,13 @@ import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from controller.cache.budgets import Budgets
-from controller.cache.cluster import Cluster
+from controller.cache.cluster import Budgets, Cluster
 from controller.cache.gang_book import GangBook
 from controller.cache.ledger import Ledger
 from controller.cache.pod_resolver import PodResolver
 from controller.cache.watches import Watches
 from controller.reconcilers.status import stored_holds
 from controller.scheduler.cycle import Scheduler
-from controller.scheduler.placement import node_filters
 from controller.scheduler.preemption.preemptor import MakeRoom
 from controller.scheduler.quota.costs import Cost
 from controller.scheduler.quota.teams import Team
@@ -21,6 +19,7 @@ from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client.client import Client
 from gpu_core.client.informer import Store
 from gpu_core.client.resources import T
+from gpu_core.k8s import node_selection
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
@@ -93,12 +92,12 @@ class Rehearsal:
 
     def nodes_for(self, pod: Pod) -> list[str]:
         """Those on which a DaemonSet would put it."""
-        selectors = node_filters.selectors_of(pod)
+        selectors = node_selection.selectors_of(pod)
         return [
             name
             for name, node in self.watches.nodes.items.items()
-            if all(node_filters.selects(s, name, node.metadata.labels) for s in selectors)
-            and not node_filters.untolerated(node.spec.taints, pod.spec.tolerations)
+            if all(node_selection.selects(s, name, node.metadata.labels) for s in selectors)
+            and not node_selection.untolerated(node.spec.taints, pod.spec.tolerations)
         ]
 
     def remove(self, pod: Pod) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from controller.scheduler.placement.demand import Demand
+from controller.scheduler.placement.node_state import NodeState, Usage
 from controller.scheduler.placement.scoring import Score, Scorer
-from controller.scheduler.placement.state import NodeState, Usage
 
 
 def _used_fraction(node: NodeState, demand: Demand, resource: str) -> float:

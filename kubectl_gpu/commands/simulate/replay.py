@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from controller.scheduler.cycle import Scheduler
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.fragmentation import Fragmentation
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import BestFit, FirstFit, Scorer
-from controller.scheduler.placement.state import NodeState
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import View
 from controller.scheduler.workload import Admit, Ask, Reach, Workload

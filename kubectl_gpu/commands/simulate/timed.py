@@ -12,17 +12,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from controller.scheduler.claims import PodClaims
 from controller.scheduler.cycle import Scheduler
 from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import Scorer
-from controller.scheduler.placement.state import NodeState
 from controller.scheduler.preemption.preemptor import MakeRoom, Means
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import Tuning, View
-from controller.scheduler.workload import Admit, Ask, Workload, rank_of
+from controller.scheduler.workload import Admit, Ask, PodClaims, Workload, rank_of
 from gpu_core.k8s.objects import Claim, Metadata, Owner
 from gpu_core.k8s.pod import Container, Pod, PodClaim, PodSpec, Resources
 from gpu_core.runtime.steps import Steps

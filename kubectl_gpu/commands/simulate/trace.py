@@ -10,10 +10,9 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from controller.scheduler.placement import state
-from controller.scheduler.placement.demand import Demand, NodeNeeds, Option, Request, Want
-from controller.scheduler.placement.keys import one_copy
-from controller.scheduler.placement.state import NodeState
+from controller.scheduler.placement import node_state
+from controller.scheduler.placement.demand import Demand, NodeNeeds, Option, Request, Want, one_copy
+from controller.scheduler.placement.node_state import NodeState
 from gpu_core import names
 from gpu_core.api import budget
 from gpu_core.api.inventory import Gpu, GpuNodeSpec, Inventory
@@ -92,8 +91,8 @@ def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
 
 
 def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -> NodeState:
-    cards = state.cards_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
-    usages = tuple(state.usage_of(card.model, ()) for card in cards)
+    cards = node_state.cards_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
+    usages = tuple(node_state.usage_of(card.model, ()) for card in cards)
     resources = {"cpu": cpu_milli, "memory": memory_mib * MIB}
     return NodeState(name, cards, usages, resources, capacity=resources)
 

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from controller.cache.watches import UNFINISHED_PODS
 from gpu_core.api import resource_names
 from gpu_core.api.foreign import known_names
 from gpu_core.client import resources
-from gpu_core.client.resources import Resource, T
+from gpu_core.client.resources import UNFINISHED_PODS, Resource, T
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import DeviceClass
 from gpu_core.k8s.pod import Pod

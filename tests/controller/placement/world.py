@@ -4,7 +4,7 @@ import functools
 import itertools
 from datetime import UTC, datetime
 
-from controller.scheduler.placement import resolve, state
+from controller.scheduler.placement import node_state, resolve
 from controller.scheduler.placement.demand import Demand, NodeNeeds
 from controller.scheduler.placement.explain import explain
 from controller.scheduler.placement.fragmentation import Fragmentation
@@ -56,12 +56,12 @@ class World:
             )
             self.gpus |= {gpu.uuid: gpu for gpu in found.gpus}
             taints_on = functools.partial(rules.on_gpu, f"node-{number}", found)
-            cards = state.cards_of(
+            cards = node_state.cards_of(
                 found, GpuNodeSpec.model_validate(spec or {}), labels or {}, taints_on
             )
-            usages = tuple(state.usage_of(card.model, ()) for card in cards)
+            usages = tuple(node_state.usage_of(card.model, ()) for card in cards)
             self.snapshot.put_node(
-                state.NodeState(
+                node_state.NodeState(
                     f"node-{number}", cards, usages, {"cpu": 64000, "pods": 500}, labels or {}
                 )
             )

@@ -9,8 +9,8 @@ import json
 
 import pytest
 
-from controller.scheduler.placement import node_filters
 from gpu_core import names
+from gpu_core.k8s import node_selection
 from gpu_core.k8s.pod import Pod
 from gpu_sandbox import driver
 from tests.controller.provisioning import cloud
@@ -49,8 +49,8 @@ def settled(api, count, check=lambda pod: True):
 
 
 def fits(placeholder, labels):
-    selectors = node_filters.selectors_of(Pod.model_validate(placeholder))
-    return all(node_filters.selects(selector, "any", labels) for selector in selectors)
+    selectors = node_selection.selectors_of(Pod.model_validate(placeholder))
+    return all(node_selection.selects(selector, "any", labels) for selector in selectors)
 
 
 def terms(placeholder):
