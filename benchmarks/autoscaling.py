@@ -14,7 +14,7 @@ from pathlib import Path
 
 from controller.scheduler.placement.fragmentation import Fragmentation
 from controller.scheduler.placement.node_state import Tenure
-from controller.scheduler.preemption.preemptor import Means
+from controller.scheduler.preemption.preemptor import PreemptionReason
 from controller.scheduler.provisioning import shapes
 from controller.scheduler.provisioning.consolidation import Consolidation
 from controller.scheduler.provisioning.placeholders import Placeholder
@@ -86,9 +86,11 @@ class ElasticReplay(Replay):
     def _ask(self) -> None:
         changes = finish(self._scale_up.round(self._placeholders, self.now))
         self._placeholders = [p for p in self._placeholders if p not in changes.delete]
-        self._judged.update(node.key for node in changes.judged)
+        self._judged.update(node.key for node in changes.initialized)
         for wish in changes.create:
-            self._placeholders.append(Placeholder(str(next(self._numbers)), wish.order, self.now))
+            self._placeholders.append(
+                Placeholder(str(next(self._numbers)), wish.required, self.now)
+            )
         for _ in range(len(self._placeholders) - len(self._nodes.keys() - self._judged)):
             self._buy()
         if self._scale_up.is_watching_the_clock:
@@ -111,10 +113,10 @@ class ElasticReplay(Replay):
         if snapshot.version != self._seen_version:
             self._look_in(self._settings.consolidate_after_seconds)
         if move := finish(self._consolidation.next_move(self.now)):
-            self.view.holds.put(move.landing)
+            self.view.reservations.put(move.replacement)
             leaving = dataclasses.replace(move.pod, ends_by=self.now + GRACE_SECONDS)
             snapshot.put_pod(move.pod.key, leaving)
-            self._evict(move.pod.key, Means.MOVE)
+            self._evict(move.pod.key, PreemptionReason.MOVE)
         if self._consolidation.node != before:
             self._set_tenure(before, Tenure.WHILE_USED)
             self._set_tenure(self._consolidation.node, Tenure.ENDING)
@@ -185,6 +187,7 @@ def autoscaling(folder: Path) -> Iterator[str]:
             f"{name}: {hours[-1]:.0f} node-hours ({hours[-1] / hours[0]:.3f} times) on {replay.bought} "
             f"nodes; {len(waits)} pods wait {statistics.fmean(waits):.1f} s on average and "
             f"{waits[-1]:.0f} s at most, and {100 * sum(map(bool, waits)) / len(waits):.1f} % wait at all; "
-            f"{outcome.evictions[Means.MOVE]} moves; {outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours run"
+            f"{outcome.evictions[PreemptionReason.MOVE]} moves; "
+            f"{outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours run"
         )
     yield f"the least that is possible: {_least_node_hours(shares):.0f} node-hours"

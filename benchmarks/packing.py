@@ -127,7 +127,7 @@ def decision(folder: Path) -> Iterator[str]:
     small = replay.replay(nodes, pods, Method()).decision_seconds
     yield f"{len(nodes)} nodes: median {small * 1000:.2f} ms"
     copies = [
-        NodeState(f"{n.name}-{copy}", n.cards, n.usages, n.free)
+        NodeState(f"{n.name}-{copy}", n.gpus, n.occupancies, n.free)
         for n in nodes
         for copy in range(10)
     ]

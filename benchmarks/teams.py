@@ -18,7 +18,7 @@ from controller.scheduler.placement.fragmentation import Fragmentation
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.search import Fit, Pick
-from controller.scheduler.preemption.preemptor import MakeRoom, Means
+from controller.scheduler.preemption.preemptor import MakeRoom, PreemptionReason
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.state import Tuning
 from controller.scheduler.workload import Membership
@@ -74,7 +74,8 @@ def waits(folder: Path) -> Iterator[str]:
             yield (
                 f"{8 * count} GPUs, {name}: 8-GPU pods wait {means[-1]:.2f} h "
                 f"({means[-1] / means[0]:.2f} times), the others "
-                f"{_mean_hours(outcome.jobs, large=False):.2f} h; {outcome.evictions[Means.MOVE]} moves "
+                f"{_mean_hours(outcome.jobs, large=False):.2f} h; "
+                f"{outcome.evictions[PreemptionReason.MOVE]} moves "
                 f"lose {outcome.lost_gpu_seconds / _HOUR:.0f} "
                 f"of {outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours"
             )
@@ -121,7 +122,7 @@ class _GuaranteeWatch:
             team = teams.of(job.row.namespace)
             taken = teams.used(team) + teams.held(team)
             if job.started_at is None:
-                own = hold.cost.memory if (hold := replay.view.holds.get(key)) else 0
+                own = hold.cost.memory if (hold := replay.view.reservations.get(key)) else 0
                 if taken.memory - own + job.gpus * _CARD <= team.guaranteed:
                     within.add(key)
         self.waits += [
@@ -164,14 +165,14 @@ _GPU_FILLS = (*[(100,)] * 4, *[(50, 50)] * 4, *[(50, 25, 25)] * 4, *[(25, 25, 25
 def _put(replay: Replay, row: TimedPod, name: str, gpu: int) -> None:
     """Books a pod on exactly this GPU."""
     snapshot, workload = replay.view.snapshot, replay.workload_for(Job(row, "holder", math.inf))
-    node, demand = snapshot.node(name), workload.ask.demand
+    node, demand = snapshot.node(name), workload.scheduling_key.demand
     assert node
     assert demand
     assert demand.single
-    moves = offers.moves(demand.single.want, node.cards[gpu].model, node.usages[gpu])
+    moves = offers.moves(demand.single.needs, node.gpus[gpu].model, node.occupancies[gpu])
     assert not isinstance(moves, Refusal)
     share, usage = moves[0]
-    usages = (*node.usages[:gpu], usage, *node.usages[gpu + 1 :])
+    usages = (*node.occupancies[:gpu], usage, *node.occupancies[gpu + 1 :])
     fit = Fit((), (Pick(0, demand.single, gpu, share),), usages)
     snapshot.add(Plan(demand, node, fit), [workload.key])
     snapshot.put_pod(workload.key, workload.placed_on(name, replay.now))

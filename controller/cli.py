@@ -15,9 +15,9 @@ import anyio
 
 from controller import chart_hooks, chart_secrets
 from controller.admission import server
-from controller.leader import Term, Timing
+from controller.leader import Leader, Timing
 from controller.reconcilers import metrics
-from controller.reconcilers.provisioning.placeholders import Home
+from controller.reconcilers.provisioning.placeholders import Release
 from controller.scheduler.state import Tuning
 from gpu_core.api import autoscaler
 from gpu_core.client.client import connect
@@ -103,18 +103,18 @@ def _parse_flags() -> argparse.Namespace:
     )
     add(
         "--placeholder-class",
-        default=Home.priority_class,
+        default=Release.priority_class,
         help="the PriorityClass that placeholders have, and are deleted with",
     )
     return parser.parse_args()
 
 
-async def _spare_the_collector(term: Term) -> None:
+async def _spare_the_collector(leader: Leader) -> None:
     """A term's first lists are millions of objects, and one full collection would scan them all."""
     gc.collect()  # what the last term has left
     gc.disable()
     try:
-        await term.serving.wait()
+        await leader.serving.wait()
         gc.freeze()
         gc.enable()
         await anyio.sleep_forever()
@@ -135,15 +135,19 @@ async def _serve(flags: argparse.Namespace) -> None:
         flags.hold_after_seconds,
         flags.autoscaler,
     )
-    home = Home(flags.namespace, flags.placeholder_class, flags.release)
-    term: tuple[Term, float] | None = None
+    home = Release(flags.namespace, flags.placeholder_class, flags.release)
+    leader: tuple[Leader, float] | None = None
 
     def stalled() -> str | None:
-        late = term and not term[0].serving.is_set() and time.monotonic() - term[1] > _SYNC_SECONDS
+        late = (
+            leader
+            and not leader[0].serving.is_set()
+            and time.monotonic() - leader[1] > _SYNC_SECONDS
+        )
         return "this replica leads, but its caches do not fill" if late else None
 
     async def scrape() -> bytes:
-        return await term[0].scrape() if term else b""
+        return await leader[0].scrape() if leader else b""
 
     async with contextlib.AsyncExitStack() as stack:
         # The lease has its own connection, so that a burst of work cannot delay its renewal.
@@ -155,14 +159,14 @@ async def _serve(flags: argparse.Namespace) -> None:
         client.before_write = elector.check
 
         async def lead() -> None:
-            nonlocal term
-            term = Term(client, policy, timing, tuning, Clock(), home), time.monotonic()
+            nonlocal leader
+            leader = Leader(client, policy, timing, tuning, Clock(), home), time.monotonic()
             try:
                 async with anyio.create_task_group() as group:
-                    group.start_soon(_spare_the_collector, term[0])
-                    await term[0].run()
+                    group.start_soon(_spare_the_collector, leader[0])
+                    await leader[0].run()
             finally:
-                term = None
+                leader = None
 
         tasks = await stack.enter_async_context(anyio.create_task_group())
         # This connection is for what a replica writes whether or not it leads.

@@ -13,7 +13,7 @@ from controller.cache.ledger import Ledger
 from controller.cache.pod_resolver import PodResolver
 from controller.cache.pod_states import AttemptBook
 from controller.cache.watches import Watches
-from controller.reconcilers.allocation.allocator import Admitting
+from controller.reconcilers.allocation.allocator import Allocator
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.delegated_pods import DelegatedPods
 from controller.reconcilers.allocation.fencing import Fencing
@@ -22,13 +22,13 @@ from controller.reconcilers.allocation.pending_pods import PendingPods
 from controller.reconcilers.allocation.scope_turns import ScopeTurns
 from controller.reconcilers.allocation.succeeded_members import SucceededMembers
 from controller.reconcilers.allocation.templates import Templates
-from controller.reconcilers.disruption.disruptor import Evicting
+from controller.reconcilers.disruption.disruptor import Disruptor
 from controller.reconcilers.disruption.own_pods import OwnPods
 from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.pods import Pods
 from controller.reconcilers.provisioning.consolidating import Consolidating
-from controller.reconcilers.provisioning.placeholders import Home, Placeholders
+from controller.reconcilers.provisioning.placeholders import Placeholders, Release
 from controller.reconcilers.routing import Routing
 from controller.reconcilers.scheduling_loop import SchedulingLoop
 from controller.reconcilers.status import gauges, stored_holds
@@ -66,7 +66,7 @@ class Timing:
     orphan_seconds: float = 2
 
 
-class Term:
+class Leader:
     """It starts from fresh lists, and keeps nothing for the next one."""
 
     def __init__(
@@ -76,14 +76,14 @@ class Term:
         timing: Timing,
         tuning: Tuning,
         clock: Clock,
-        home: Home | None = None,
+        home: Release | None = None,
     ) -> None:
         self.watches = watches = Watches(client)
         self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
         cluster = Cluster(watches, ledger, policy, tuning, clock)
         Budgets(watches, cluster)
-        self._held_time = HeldTime(cluster.view, clock)
-        scheduler = Scheduler(cluster.view, clock.cpu)
+        self._held_time = HeldTime(cluster.state, clock)
+        scheduler = Scheduler(cluster.state, clock.cpu)
         self._handle = handle = Handle(
             clock,
             watches,
@@ -99,7 +99,7 @@ class Term:
             DeadGpus(watches.gpu_nodes, clock),
         )
         self._allocates = policy.allocator == "controller"
-        admitting, evicting = Admitting(handle), Evicting(handle)
+        admitting, evicting = Allocator(handle), Disruptor(handle)
         self._loop = loop = SchedulingLoop(handle, scheduler, admitting, evicting)
         self._routing = Routing(handle, loop.poke)
         self._templates = templates = Templates(client, handle)
@@ -125,7 +125,7 @@ class Term:
         self._autoscaling: list[Placeholders | Consolidating] = []
         if self._allocates and tuning.autoscaler.kind != "none":
             self._autoscaling.append(
-                asking := Placeholders(client, handle, scheduler, home or Home())
+                asking := Placeholders(client, handle, scheduler, home or Release())
             )
             if tuning.autoscaler.consolidate:
                 self._autoscaling.append(Consolidating(handle, scheduler, asking.scale_up))

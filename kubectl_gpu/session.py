@@ -16,7 +16,7 @@ from gpu_core.client.resources import Resource, T
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import DeviceClass
 from gpu_core.k8s.pod import Pod
-from gpu_core.scheduler_mode.results import holding_of
+from gpu_core.scheduler_mode.results import allocated_claim_of
 from kubectl_gpu import text
 from kubectl_gpu.views.gpus import GpuView, views_of, why_closed
 from kubectl_gpu.views.holders import Holder, holders_of, needs_pods
@@ -73,17 +73,21 @@ class Session:
     async def holders(self, namespace: str = "", nodes: Sequence[GpuNode] = ()) -> list[Holder]:
         claims, _ = await self.client.list(resources.CLAIMS, namespace=namespace)
         by_name = {node.key: node for node in nodes}
-        held = [(claim, holding) for claim in claims if (holding := holding_of(claim, by_name))]
+        held = [
+            (claim, allocated)
+            for claim in claims
+            if (allocated := allocated_claim_of(claim, by_name))
+        ]
         users_of: dict[str, list[Pod]] = {}
-        for name in {c.metadata.namespace for c, holding in held if needs_pods(c, holding)}:
+        for name in {c.metadata.namespace for c, allocated in held if needs_pods(c, allocated)}:
             for pod in (await self.client.list(resources.PODS, namespace=name))[0]:
                 for key in pod.used_claim_keys():
                     users_of.setdefault(key, []).append(pod)
         return [
             holder
-            for claim, holding in held
+            for claim, allocated in held
             for holder in holders_of(
-                claim, holding, users_of.get(claim.key, ()), by_name.get(holding.node)
+                claim, allocated, users_of.get(claim.key, ()), by_name.get(allocated.node)
             )
         ]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from controller.cache.cluster import Cluster, placement_inputs
 from controller.cache.watches import Watches
 from controller.scheduler.placement import offers, resolve
-from controller.scheduler.placement.node_state import Card
+from controller.scheduler.placement.node_state import GpuInfo
 from gpu_core import names
 from gpu_core.api import devices
 from gpu_core.api.share import MigPlacement
@@ -38,7 +38,7 @@ class ClaimOwnership:
     def _search(self, selectors: tuple[CelSelector, ...]) -> Steps[bool]:
         """Asks each model first, which settles it for nearly every other driver's class."""
         yield from self._cluster.refresh()
-        snapshot, by_model = self._cluster.snapshot, dict[Card, list[MigPlacement | None]]()
+        snapshot, by_model = self._cluster.snapshot, dict[GpuInfo, list[MigPlacement | None]]()
         of_model = [selector for selector in selectors if not selector.reads_identity]
         for model in snapshot.models():
             for placement in (None, *devices.placements(model.gpu)):
@@ -47,9 +47,9 @@ class ClaimOwnership:
                 yield
         if not by_model:
             return False
-        for card in (card for node in snapshot.nodes() for card in node.cards):
-            for placement in by_model.get(card.model, ()):
-                if all(s.verdict(offers.device_of(card, placement)) is True for s in selectors):
+        for info in (info for node in snapshot.nodes() for info in node.gpus):
+            for placement in by_model.get(info.model, ()):
+                if all(s.verdict(offers.device_of(info, placement)) is True for s in selectors):
                     return True
                 yield
         return False

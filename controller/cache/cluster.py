@@ -13,13 +13,13 @@ from controller.cache.watches import Watches
 from controller.scheduler.placement import node_filters, node_state
 from controller.scheduler.placement.fragmentation import Fragmentation
 from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
-from controller.scheduler.placement.node_state import Booked, Card, NodeState, Tenure
+from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Tenure
 from controller.scheduler.quota import resource_quotas, teams
 from controller.scheduler.quota.resource_quotas import Charge, Quotas
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import Tuning, View
+from controller.scheduler.state import ClusterState, Tuning
 from gpu_core.api import autoscaler
-from gpu_core.api.allocated import Holding
+from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu, GpuNode
 from gpu_core.api.policy import Policy
@@ -78,14 +78,14 @@ class Cluster:
         self._scheduler_allocates = policy.allocator == "scheduler"
         self.snapshot = Snapshot(Fragmentation(), Neighbours(watches.nodes.items, self._labels_of))
         self.quotas = Quotas(watches.quotas_by_namespace.__getitem__)
-        self.view = View(self.snapshot, tuning, self.quotas)
-        self.charges = PodCharges(watches, ledger, self.view, policy)
+        self.state = ClusterState(self.snapshot, tuning, self.quotas)
+        self.charges = PodCharges(watches, ledger, self.state, policy)
         self._being_emptied = ""
         self._evicted: dict[str, float] = {}
         """By UID, when the pods that we have decided to evict are due to have ended."""
         self._admitted: dict[str, bool] = {}
         """By UID, for unbound pods that we have let through, or given up on."""
-        self._cards: dict[str, tuple[Card, ...]] = {}
+        self._cards: dict[str, tuple[GpuInfo, ...]] = {}
         self._rules: TaintRules | None = None
         self._stale_pods: set[str] = set()
         self._stale_nodes: set[str] = set()
@@ -153,7 +153,7 @@ class Cluster:
 
     def expect_to_stay(self, pod: Pod) -> None:
         self._evicted.pop(pod.metadata.uid, None)
-        self.view.vacating -= pod.used_claim_keys()
+        self.state.vacating -= pod.used_claim_keys()
         self.recheck(pod.key)
 
     def is_leaving(self, pod: Pod) -> bool:
@@ -193,14 +193,14 @@ class Cluster:
         if pod.spec.node_name or not pod.spec.resource_claims or not self.is_admitted(pod):
             return pod.spec.node_name or None
         claims = self._watches.claims_of(pod)
-        holdings = [self._ledger.get(claim) if claim else None for claim in claims]
+        allocated_claims = [self._ledger.get(claim) if claim else None for claim in claims]
         # A pod that still waits for a claim is going nowhere yet, and must not count against itself.
         if pod.metadata.uid not in self._admitted and not all(
-            holding or (claim and claim.status.allocation)
-            for claim, holding in zip(claims, holdings, strict=True)
+            allocated or (claim and claim.status.allocation)
+            for claim, allocated in zip(claims, allocated_claims, strict=True)
         ):
             return None
-        return next((holding.node for holding in holdings if holding), None)
+        return next((allocated.node for allocated in allocated_claims if allocated), None)
 
     def _uses_quota(self, pod: Pod) -> bool:
         if self._scheduler_allocates:
@@ -257,17 +257,17 @@ class Cluster:
             old
             and new
             and old.is_for_a_group != new.is_for_a_group
-            and (holding := self._ledger.get(new))
+            and (allocated := self._ledger.get(new))
         ):
-            self._stale_nodes.add(holding.node)
+            self._stale_nodes.add(allocated.node)
             self.on_change()
 
-    def _on_holding(self, before: Holding | None, after: Holding | None) -> None:
+    def _on_holding(self, before: AllocatedClaim | None, after: AllocatedClaim | None) -> None:
         if before and not after:
-            self.view.vacating.discard(before.claim_key)
-        for holding in filter(None, (before, after)):
-            self._stale_nodes.add(holding.node)
-            for pod in self._watches.pods_by_claim[holding.claim_key]:
+            self.state.vacating.discard(before.claim_key)
+        for allocated in filter(None, (before, after)):
+            self._stale_nodes.add(allocated.node)
+            for pod in self._watches.pods_by_claim[allocated.claim_key]:
                 if after is None and self._admitted.get(pod.metadata.uid):
                     del self._admitted[pod.metadata.uid]
                 self._stale_pods.add(pod.key)
@@ -293,8 +293,8 @@ class Cluster:
             self._hardware_changed(gpu_node.key)
         # What a whole GPU counts for in a quota is known only once its node has listed it.
         if new and len(new.status.gpus) != (len(old.status.gpus) if old else 0):
-            for holding in self._ledger.on_node(new.key):
-                pods = self._watches.pods_by_claim[holding.claim_key]
+            for allocated in self._ledger.on_node(new.key):
+                pods = self._watches.pods_by_claim[allocated.claim_key]
                 self._stale_pods.update(pod.key for pod in pods)
 
     def _on_slice(self, old: Slice | None, new: Slice | None) -> None:
@@ -330,24 +330,24 @@ class Cluster:
         return None
 
     def _tenure(self, node: Node) -> Tenure:
-        if self.view.tuning.autoscaler.kind == "none":
+        if self.state.tuning.autoscaler.kind == "none":
             return Tenure.FIXED
         is_candidate = any(t.key == autoscaler.DELETION_CANDIDATE for t in node.spec.taints)
         is_ending = is_candidate or node.key == self._being_emptied
         return Tenure.ENDING if is_ending else Tenure.WHILE_USED
 
-    def _cards_of(self, node: Node, gpu_node: GpuNode) -> tuple[Card, ...]:
+    def _cards_of(self, node: Node, gpu_node: GpuNode) -> tuple[GpuInfo, ...]:
         """The same objects as before if nothing about the GPUs has changed, so that no pod wakes."""
         name, inventory = node.key, gpu_node.status
         if name not in self._cards:
             taints_on = functools.partial(self.taint_rules.on_gpu, name, inventory)
-            cards = node_state.cards_of(inventory, gpu_node.spec, node.metadata.labels, taints_on)
+            gpus = node_state.gpu_infos_of(
+                inventory, gpu_node.spec, node.metadata.labels, taints_on
+            )
             known = self.snapshot.node(name)
-            if known and [(c.gpu, c.model) for c in known.cards] == [
-                (c.gpu, c.model) for c in cards
-            ]:
-                cards = known.cards
-            self._cards[name] = cards
+            if known and [(c.gpu, c.model) for c in known.gpus] == [(c.gpu, c.model) for c in gpus]:
+                gpus = known.gpus
+            self._cards[name] = gpus
         return self._cards[name]
 
     def _refresh_node(self, name: str) -> None:
@@ -358,7 +358,7 @@ class Cluster:
             # Its last state may lack a booking, so the node must not stay on offer.
             self.snapshot.drop_node(name)
             raise
-        unused = self.view.forecaster.with_unused_claims
+        unused = self.state.forecaster.with_unused_claims
         unused.discard(name)
         if built:
             self.snapshot.put_node(built)
@@ -368,12 +368,12 @@ class Cluster:
             self.snapshot.drop_node(name)
 
     def _build(self, node: Node, gpu_node: GpuNode) -> NodeState:
-        cards, pods = self._cards_of(node, gpu_node), self.snapshot.neighbours.on_node(node.key)
+        gpus, pods = self._cards_of(node, gpu_node), self.snapshot.neighbours.on_node(node.key)
         held: dict[str, list[Share]] = {}
         claims = {}
-        for holding in self._ledger.on_node(node.key):
-            key = holding.claim_key
-            shares = tuple(Booked(gpu, self.booked_share(key, g)) for gpu, g in holding.on_gpus())
+        for allocated in self._ledger.on_node(node.key):
+            key = allocated.claim_key
+            shares = tuple(Booked(gpu, self.booked_share(key, g)) for gpu, g in allocated.on_gpus())
             for gpu_name, share in shares:
                 held.setdefault(gpu_name, []).append(share)
             # No eviction frees a PodGroup's claim.
@@ -388,8 +388,10 @@ class Cluster:
         cordon = (node_filters.UNSCHEDULABLE,) if node.spec.unschedulable else ()
         return NodeState(
             name=node.key,
-            cards=cards,
-            usages=tuple(node_state.usage_of(c.model, held.get(c.gpu.name, ())) for c in cards),
+            gpus=gpus,
+            occupancies=tuple(
+                node_state.occupancy_of(c.model, held.get(c.gpu.name, ())) for c in gpus
+            ),
             free=_left(allocatable, pods),
             labels=node.metadata.labels,
             taints=node.spec.taints + cordon,
@@ -402,10 +404,12 @@ class Cluster:
 
 
 class PodCharges:
-    def __init__(self, watches: Watches, ledger: Ledger, view: View, policy: Policy) -> None:
+    def __init__(
+        self, watches: Watches, ledger: Ledger, state: ClusterState, policy: Policy
+    ) -> None:
         self._watches = watches
         self._ledger = ledger
-        self._view = view
+        self._state = state
         self._scheduler_allocates = policy.allocator == "scheduler"
 
     def of(self, pod: Pod) -> Charge | None:
@@ -416,19 +420,19 @@ class PodCharges:
             return charge
         if any(map(self._ledger.get, claims)):
             return resource_quotas.granted(charge, self._shares_of(claims))
-        if self._scheduler_allocates and self._view.quotas.meter(charge):
+        if self._scheduler_allocates and self._state.quotas.meter(charge):
             with contextlib.suppress(InputError):
                 demand = resource_quotas.demand_for_scheduler(claims, classes.items)
                 return finish(
-                    resource_quotas.bound(charge, demand, self._view.snapshot.models(), max)
+                    resource_quotas.bound(charge, demand, self._state.snapshot.models(), max)
                 )
         return charge
 
     def _shares_of(self, claims: Sequence[Claim]) -> Iterator[tuple[int, Gpu, Share]]:
-        for position, holding in enumerate(map(self._ledger.get, claims)):
-            if holding and (gpu_node := self._watches.gpu_nodes.get(holding.node)):
+        for position, allocated in enumerate(map(self._ledger.get, claims)):
+            if allocated and (gpu_node := self._watches.gpu_nodes.get(allocated.node)):
                 gpus = {gpu.name: gpu for gpu in gpu_node.status.gpus}
-                known = ((name, grant) for name, grant in holding.on_gpus() if name in gpus)
+                known = ((name, grant) for name, grant in allocated.on_gpus() if name in gpus)
                 yield from ((position, gpus[name], grant.share) for name, grant in known)
 
 
@@ -437,13 +441,13 @@ class Budgets:
         self._watches = watches
         self._cluster = cluster
         self._reader = teams.Reader()
-        cluster.view.disruption_budgets = watches.disruption_budgets_by_namespace.__getitem__
+        cluster.state.disruption_budgets = watches.disruption_budgets_by_namespace.__getitem__
         watches.budgets.subscribe(self._on_budget)
         watches.disruption_budgets.subscribe(self._on_disruption_budget)
 
     def _on_budget(self, old: Unparsed | None, new: Unparsed | None) -> None:
         if not (old and new) or old.spec != new.spec:
-            self._cluster.view.teams.set_budgets(
+            self._cluster.state.teams.set_budgets(
                 self._reader.teams_of(self._watches.budgets.items.values())
             )
             self._note_change()
@@ -455,5 +459,5 @@ class Budgets:
             self._note_change()
 
     def _note_change(self) -> None:
-        self._cluster.view.note_change()
+        self._cluster.state.note_change()
         self._cluster.on_change()

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 
 import structlog
 
-from gpu_core.api.allocated import Holding
+from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import GpuNode
 from gpu_core.client.informer import Store
 from gpu_core.k8s.objects import Claim
-from gpu_core.scheduler_mode.results import holding_of
+from gpu_core.scheduler_mode.results import allocated_claim_of
 
 log = structlog.get_logger()
 
@@ -21,15 +21,15 @@ class Ledger:
     def __init__(self, claims: Store[Claim], gpu_nodes: Store[GpuNode]) -> None:
         self._claims = claims
         self._gpu_nodes = gpu_nodes
-        self._stored: dict[str, Holding] = {}
-        self._assumed: dict[str, Holding] = {}
+        self._stored: dict[str, AllocatedClaim] = {}
+        self._assumed: dict[str, AllocatedClaim] = {}
         self._releasing: set[str] = set()
-        self._by_node: dict[str, dict[str, Holding]] = {}
-        self.listeners: list[Callable[[Holding | None, Holding | None], None]] = []
+        self._by_node: dict[str, dict[str, AllocatedClaim]] = {}
+        self.listeners: list[Callable[[AllocatedClaim | None, AllocatedClaim | None], None]] = []
         claims.subscribe(self._on_claim)
         gpu_nodes.subscribe(self._on_inventory)
 
-    def get(self, claim: Claim) -> Holding | None:
+    def get(self, claim: Claim) -> AllocatedClaim | None:
         uid = claim.metadata.uid
         return self._stored.get(uid) or self._assumed.get(uid)
 
@@ -45,11 +45,11 @@ class Ledger:
         finally:
             self._releasing.discard(claim.metadata.uid)
 
-    def on_node(self, name: str) -> list[Holding]:
+    def on_node(self, name: str) -> list[AllocatedClaim]:
         return list(self._by_node.get(name, {}).values())
 
     def assume(self, claim: Claim, grants: tuple[Grant, ...]) -> None:
-        self._set(self._assumed, claim.metadata.uid, Holding(claim.key, grants))
+        self._set(self._assumed, claim.metadata.uid, AllocatedClaim(claim.key, grants))
 
     def settle(self, claim: Claim) -> None:
         """The write's outcome is in the store, or the write can no longer happen."""
@@ -61,22 +61,24 @@ class Ledger:
             self._set(
                 self._stored,
                 claim.metadata.uid,
-                holding_of(new, self._gpu_nodes.items) if new else None,
+                allocated_claim_of(new, self._gpu_nodes.items) if new else None,
             )
 
     def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
         """kube-scheduler's results can be read only beside the inventory, which may come later."""
         if new is None:
             return
-        for holding in self.on_node(new.key):
-            if not holding.grants[0].gpu_uuid:
-                self._on_claim(None, self._claims.get(holding.claim_key))
+        for allocated in self.on_node(new.key):
+            if not allocated.grants[0].gpu_uuid:
+                self._on_claim(None, self._claims.get(allocated.claim_key))
 
-    def _set(self, book: dict[str, Holding], uid: str, holding: Holding | None) -> None:
+    def _set(
+        self, book: dict[str, AllocatedClaim], uid: str, allocated: AllocatedClaim | None
+    ) -> None:
         before = self._stored.get(uid) or self._assumed.get(uid)
         book.pop(uid, None)
-        if holding:
-            book[uid] = holding
+        if allocated:
+            book[uid] = allocated
         after = self._stored.get(uid) or self._assumed.get(uid)
         if before:
             del self._by_node[before.node][uid]

@@ -14,11 +14,11 @@ from controller.scheduler.placement.pod_rules import PodRules
 from controller.scheduler.quota import resource_quotas
 from controller.scheduler.shared_claims import Join
 from controller.scheduler.workload import (
-    Ask,
     Membership,
     NodeHistory,
     PodClaims,
     Reach,
+    SchedulingKey,
     Workload,
     rank_of,
 )
@@ -57,7 +57,7 @@ class PodResolver:
         self._clock = clock
         self._pacer = Pacer(clock.cpu)
         self._ownership = ClaimOwnership(watches, cluster)
-        cluster.view.successor = self.successor_of
+        cluster.state.successor = self.successor_of
         self._context = resolve.Context(
             watches.classes.items,
             self._parameters,
@@ -87,9 +87,9 @@ class PodResolver:
         try:
             claims = yield from self._claims_of(pod)
             # Another driver's devices may not be had anywhere else.
-            if claims is None or claims.foreign or not claims.held:
+            if claims is None or claims.foreign or not claims.allocated:
                 return None
-            anew = PodClaims(claims.by_alias, [claim for claim, _ in claims.held])
+            anew = PodClaims(claims.by_alias, [claim for claim, _ in claims.allocated])
             unbound = pod.model_copy(update={"spec": pod.spec.model_copy(update={"node_name": ""})})
             return (yield from self._workload_of(unbound, anew, NodeHistory(), None))
         except InputError:
@@ -113,9 +113,9 @@ class PodResolver:
         """What a pod that is placed already once asked for, if that can still be told."""
         try:
             claims = await self.claims_of(pod)
-            if not claims or not claims.held:
+            if not claims or not claims.allocated:
                 return None
-            placed = [claim for claim, _ in claims.held]
+            placed = [claim for claim, _ in claims.allocated]
             steps = resolve.resolve(pod, placed, claims.by_alias, [], self._context)
             requests, _ = await self._run(steps)
         except InputError:
@@ -142,7 +142,7 @@ class PodResolver:
             resources=resources,
             selectors=(*node_selection.selectors_of(pod), *elsewhere, *of_volumes),
             tolerations=pod.spec.tolerations + added,
-            pinned_to=pod.spec.node_name or next((held.node for _, held in claims.held), ""),
+            pinned_to=pod.spec.node_name or next((held.node for _, held in claims.allocated), ""),
             bound=bool(pod.spec.node_name),
             features=node_filters.features_of(pod),
             by_class=resource_names.backed_by_classes(dict(resources), classes),
@@ -175,13 +175,13 @@ class PodResolver:
             return None
         for key in dict.fromkeys(keys.values()):
             claim = self._watches.claims.get(key or "")
-            holding = claim and self._ledger.get(claim)
-            if claim is None or (claim.metadata.deletion_timestamp and not holding):
+            allocated = claim and self._ledger.get(claim)
+            if claim is None or (claim.metadata.deletion_timestamp and not allocated):
                 message = f"ResourceClaim {key} does not exist; create it"
                 raise ReasonError(Reason.MISSING_CLAIM, message)
-            if holding:
+            if allocated:
                 ours[key] = claim
-                found.held.append((claim, holding))
+                found.allocated.append((claim, allocated))
             elif not claim.status.allocation and (yield from self._ownership.is_ours(claim)):
                 ours[key] = claim
                 found.unallocated.append(claim)
@@ -216,9 +216,9 @@ class PodResolver:
 
     def _joins_of(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Join, ...]]:
         joins = []
-        for claim, holding in claims.held:
+        for claim, allocated in claims.allocated:
             tolerations = {r.request: r.tolerations for r in claim.results_of(names.DRIVER)}
-            for grant in holding.grants:
+            for grant in allocated.grants:
                 clients = pod.clients_of(claim.key, grant.request)
                 user = containers.user_of(pod, claim.key, grant.request)
                 tolerated = self._tolerated(tolerations.get(grant.request, ()))
@@ -246,17 +246,17 @@ class PodResolver:
             cluster.snapshot.neighbours.labels_of,
             self._watches.classes.items.values(),
         )
-        ask = Ask(
+        scheduling_key = SchedulingKey(
             pod.metadata.namespace,
             Demand(requests, constraints, self.needs_of(pod, claims, added)),
             # A bound pod is counted on its node and in its claims already, and cannot be moved.
             PodRules() if is_bound else pod_rules.rules_of(pod, labels_of),
             () if is_bound else (yield from self._joins_of(pod, claims)),
             # A pod that holds a GPU has passed its quota.
-            None if claims.held else resource_quotas.of_pod(pod, claims.unallocated, classes),
+            None if claims.allocated else resource_quotas.of_pod(pod, claims.unallocated, classes),
             history,
             reach=self._reach_of(pod),
         )
         is_urgent = membership is not None and membership.is_short
         rank = (-pod.spec.priority, 0) if is_urgent else rank_of(pod)
-        return Workload(pod.key, rank, ask, pod, claims, added, membership)
+        return Workload(pod.key, rank, scheduling_key, pod, claims, added, membership)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from controller.reconcilers.allocation.allocator import Admitting
+from controller.reconcilers.allocation.allocator import Allocator
 from controller.reconcilers.allocation.delegated_pods import DelegatedPods, hint_at_translation
 from controller.reconcilers.allocation.pending_pods import PendingPods
-from controller.reconcilers.disruption.disruptor import Evicting
+from controller.reconcilers.disruption.disruptor import Disruptor
 from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.status import stored_holds
@@ -37,8 +37,8 @@ class Pods:
     def __init__(
         self,
         handle: Handle,
-        admitting: Admitting,
-        evicting: Evicting,
+        admitting: Allocator,
+        evicting: Disruptor,
         unstarted: PendingPods | DelegatedPods,
         stuck: StuckPods,
         claim_keys: WorkQueue,

@@ -164,8 +164,8 @@ class Routing:
 
     def _requeue_holders_on(self, node: str) -> None:
         handle = self._handle
-        for holding in handle.ledger.on_node(node):
-            self._requeue(pod.key for pod in handle.watches.pods_by_claim[holding.claim_key])
+        for allocated in handle.ledger.on_node(node):
+            self._requeue(pod.key for pod in handle.watches.pods_by_claim[allocated.claim_key])
 
     def _on_healing_pause(self) -> None:
         for node in self._handle.dead_gpus.by_node:

@@ -7,8 +7,8 @@ import anyio
 import structlog
 
 from controller.reconcilers import metrics
-from controller.reconcilers.allocation.allocator import Admitting
-from controller.reconcilers.disruption.disruptor import Evicting
+from controller.reconcilers.allocation.allocator import Allocator
+from controller.reconcilers.disruption.disruptor import Disruptor
 from controller.reconcilers.handle import Handle
 from controller.scheduler import cycle
 from controller.scheduler.cycle import Scheduler
@@ -30,7 +30,7 @@ class SchedulingLoop:
     """The only task that decides, so decisions never race each other."""
 
     def __init__(
-        self, handle: Handle, scheduler: Scheduler, admitting: Admitting, evicting: Evicting
+        self, handle: Handle, scheduler: Scheduler, admitting: Allocator, evicting: Disruptor
     ) -> None:
         self._scheduler = scheduler
         self._evicting = evicting
@@ -88,7 +88,7 @@ class SchedulingLoop:
                 self._admitting.book(decision)
             elif isinstance(decision, MakeRoom):
                 self._evicting.book(decision)
-        changed = self._scheduler.view.holds.changed
+        changed = self._scheduler.state.reservations.changed
         while changed:
             self._handle.pod_keys.add(changed.pop())
 

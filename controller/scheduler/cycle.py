@@ -9,15 +9,22 @@ from collections.abc import Callable, Iterator
 
 from controller.scheduler import attempts, explaining
 from controller.scheduler.preemption import plan, starvation
-from controller.scheduler.preemption.preemptor import Claimant, MakeRoom, Obstacles
+from controller.scheduler.preemption.preemptor import MakeRoom, Obstacles, Preemptor
 from controller.scheduler.queue import revisits
-from controller.scheduler.queue.classes import Hit, Line, Miss, Outcome, Planning, Until
+from controller.scheduler.queue.classes import (
+    EquivalenceClass,
+    Hit,
+    Outcome,
+    Planning,
+    RequeueOn,
+    Unschedulable,
+)
 from controller.scheduler.queue.order import is_slow
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.queue.revisits import Revisits
 from controller.scheduler.quota import resource_quotas
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import View
+from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Admit, Start, Wait
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.runtime.steps import Job, Steps
@@ -37,10 +44,10 @@ _MAX_WITH_HOLDERS = 100
 class Scheduler:
     """`now` is always in seconds of the wall clock, as the times in objects are."""
 
-    def __init__(self, view: View, cpu: CpuClock) -> None:
-        self.view = view
-        self.queue = PendingQueue(view)
-        self.revisits = Revisits(self.queue, view)
+    def __init__(self, state: ClusterState, cpu: CpuClock) -> None:
+        self.state = state
+        self.queue = PendingQueue(state)
+        self.revisits = Revisits(self.queue, state)
         self._cpu = cpu
         self._explained = 0
         """The lines that have been taken up since all were last explained."""
@@ -53,42 +60,42 @@ class Scheduler:
             if not self._wake(now):
                 return
             # 2. Take the first of them, in the order of teams, priority and age.
-            if (line := queue.to_try.first()) is None:
+            if (eq_class := queue.to_try.first()) is None:
                 return
             # 3. Place its head, or its gang, in a fork. If it does not fit, look for room to make.
-            outcome, seconds = self._try(line, now)
+            outcome, seconds = self._try(eq_class, now)
             # 4. Book the decision before anything else is decided. The caller sees to the writes.
             match outcome:
                 case Hit(starts):
-                    yield self._admit(line, starts, now, seconds)
+                    yield self._admit(eq_class, starts, now, seconds)
                 case MakeRoom():
-                    self._make_room(line, outcome, now)
+                    self._make_room(eq_class, outcome, now)
                     yield dataclasses.replace(outcome, seconds=seconds)
-                case Miss():
+                case Unschedulable():
                     # 5. Or park the line. The reason is worked out later, by `explain`.
-                    queue.park(line, outcome)
+                    queue.park(eq_class, outcome)
                     yield Wait(seconds)
 
     def explain(self, now: float) -> Iterator[str]:
         """Works out for one budget why lines wait. Yields each pod that has something to be told."""
         queue = self.queue
         for _ in self._rounds():
-            if (line := queue.to_explain.first()) is None:
+            if (eq_class := queue.to_explain.first()) is None:
                 return
-            if line.explaining is None:
+            if eq_class.explaining is None:
                 self._explained += 1
                 names_holders = self._explained <= _MAX_WITH_HOLDERS
-                steps = explaining.explain_miss(line, queue, self.view, now, names_holders)
-                line.explaining = Job(steps, self._cpu)
-            job = line.explaining
-            queue.to_explain.charge(line, job.advance(BUDGET_SECONDS))
-            no_fit = job.result if job.done else _over_limit(job.seconds, self.view.snapshot)
+                steps = explaining.explain_miss(eq_class, queue, self.state, now, names_holders)
+                eq_class.explaining = Job(steps, self._cpu)
+            job = eq_class.explaining
+            queue.to_explain.charge(eq_class, job.advance(BUDGET_SECONDS))
+            no_fit = job.result if job.done else _over_limit(job.seconds, self.state.snapshot)
             if job.done or no_fit:
-                line.explaining = None
-                queue.to_explain.discard(line)
+                eq_class.explaining = None
+                queue.to_explain.discard(eq_class)
                 self._explained = self._explained if queue.to_explain else 0
             if no_fit:
-                yield from queue.tell(line, no_fit)
+                yield from queue.tell(eq_class, no_fit)
 
     def is_busy(self) -> bool:
         """Whether the next cycle has work to do already."""
@@ -116,93 +123,107 @@ class Scheduler:
                 return False
             queue.waking = None
 
-    def _try(self, line: Line, now: float) -> tuple[Outcome | None, float]:
+    def _try(self, eq_class: EquivalenceClass, now: float) -> tuple[Outcome | None, float]:
         """Gives the line's try one slice. Returns its outcome if it has one yet, and its time so far."""
         queue = self.queue
-        if line.trying is None:
-            line.trying = Job(self._steps_of_try(line, now), self._cpu)
-        job = line.trying
+        if eq_class.trying is None:
+            eq_class.trying = Job(self._steps_of_try(eq_class, now), self._cpu)
+        job = eq_class.trying
         seconds = job.advance(BUDGET_SECONDS)
         outcome = job.result if job.done else None
         if job.done and outcome is None:
-            line.trying = None
-        elif outcome is None and (no_fit := _over_limit(job.seconds, self.view.snapshot)):
+            eq_class.trying = None
+        elif outcome is None and (no_fit := _over_limit(job.seconds, self.state.snapshot)):
             # A pod is not to blame for a planning that takes too long, and may yet find free room.
-            outcome = line.missed_before_planning or Miss(Until.NEVER, no_fit)
-        if isinstance(outcome, Miss) and line.missed_before_planning:
-            line.planning.seconds = job.seconds
-            line.planning.not_before = now + max(revisits.EVERY_SECONDS, _REST_FACTOR * job.seconds)
+            outcome = eq_class.missed_before_planning or Unschedulable(RequeueOn.NEVER, no_fit)
+        if isinstance(outcome, Unschedulable) and eq_class.missed_before_planning:
+            eq_class.planning.seconds = job.seconds
+            eq_class.planning.not_before = now + max(
+                revisits.EVERY_SECONDS, _REST_FACTOR * job.seconds
+            )
         # A namespace pays for slow tries and failed ones, and never for quick ones that start a pod.
         if is_slow(job):
-            queue.to_try.charge(line, seconds)
-        elif isinstance(outcome, Miss):
-            queue.to_try.charge(line, job.seconds)
+            queue.to_try.charge(eq_class, seconds)
+        elif isinstance(outcome, Unschedulable):
+            queue.to_try.charge(eq_class, job.seconds)
         return outcome, job.seconds
 
-    def _steps_of_try(self, line: Line, now: float) -> Steps[Outcome | None]:
+    def _steps_of_try(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome | None]:
         """None if it has only priced the line, whose turn may not have come after all."""
-        view, line.missed_before_planning = self.view, None
+        state, eq_class.missed_before_planning = self.state, None
         try:
-            is_whole = len(line.members) >= line.needed
-            if line.price is None and is_whole and view.teams.of(line.ask.namespace).guaranteed:
-                yield from attempts.price_of(line, view)
+            is_whole = len(eq_class.members) >= eq_class.needed
+            if (
+                eq_class.price is None
+                and is_whole
+                and state.teams.of(eq_class.scheduling_key.namespace).guaranteed
+            ):
+                yield from attempts.price_of(eq_class, state)
                 return None
-            self.queue.begin_try(line)
-            outcome = yield from attempts.place_front(line, view)
+            self.queue.begin_try(eq_class)
+            outcome = yield from attempts.place_front(eq_class, state)
             if isinstance(outcome, Hit) or not outcome.calls_for_room or outcome.by_quota:
                 return outcome
-            if now < line.planning.not_before or not revisits.has_prospects(line, view, now):
+            if now < eq_class.planning.not_before or not revisits.has_prospects(
+                eq_class, state, now
+            ):
                 return outcome
-            line.missed_before_planning = outcome
-            return (yield from self._plan(line, now)) or outcome
+            eq_class.missed_before_planning = outcome
+            return (yield from self._plan(eq_class, now)) or outcome
         except Exception as error:  # whatever it is, the other lines must go on
-            return Miss(Until.HARDWARE, attempts.failure(line, error))
+            return Unschedulable(RequeueOn.HARDWARE, attempts.failure(eq_class, error))
 
-    def _plan(self, line: Line, now: float) -> Steps[MakeRoom | None]:
-        view, obstacles = self.view, Obstacles()
-        price = yield from attempts.price_of(line, view)
-        claimant, version = Claimant.of(line.claimant_key, line.front(), price), view.version
-        decision = yield from plan.make_room(view, claimant, now, obstacles)
-        line.planning = Planning(version, obstacles=obstacles)
+    def _plan(self, eq_class: EquivalenceClass, now: float) -> Steps[MakeRoom | None]:
+        state, obstacles = self.state, Obstacles()
+        price = yield from attempts.price_of(eq_class, state)
+        preemptor, version = Preemptor.of(eq_class.head_key, eq_class.front(), price), state.version
+        decision = yield from plan.make_room(state, preemptor, now, obstacles)
+        eq_class.planning = Planning(version, obstacles=obstacles)
         self.revisits.remind(obstacles.retry_at)
         # The head may have gone while the planning was paused.
-        return decision if line.claimant_key == claimant.key else None
+        return decision if eq_class.head_key == preemptor.key else None
 
-    def _admit(self, line: Line, starts: tuple[Start, ...], now: float, seconds: float) -> Admit:
-        view, queue, owner = self.view, self.queue, line.claimant_key
-        hold = view.holds.release(owner)
-        purpose = hold.purpose if hold else None
-        view.holds.backoffs.pop(owner, None)
+    def _admit(
+        self, eq_class: EquivalenceClass, starts: tuple[Start, ...], now: float, seconds: float
+    ) -> Admit:
+        state, queue, owner = self.state, self.queue, eq_class.head_key
+        reservation = state.reservations.release(owner)
+        purpose = reservation.purpose if reservation else None
+        state.reservations.backoffs.pop(owner, None)
         for workload, found in starts:
-            if workload.ask.charge:
-                view.quotas.put(workload.key, resource_quotas.under(workload.ask.charge, found))
+            if workload.scheduling_key.charge:
+                state.quotas.put(
+                    workload.key, resource_quotas.under(workload.scheduling_key.charge, found)
+                )
             if found:
-                view.snapshot.add(found, [claim.key for claim in workload.claims.unallocated])
+                state.snapshot.add(found, [claim.key for claim in workload.claims.unallocated])
                 if placed := workload.placed_on(found.node.name, now):
                     if purpose and purpose.evicts:
                         placed = dataclasses.replace(placed, won_by=purpose.value)
-                    view.snapshot.put_pod(workload.key, placed)
-        queue.let_go(line, [workload.key for workload, _ in starts])
+                    state.snapshot.put_pod(workload.key, placed)
+        queue.let_go(eq_class, [workload.key for workload, _ in starts])
         return Admit(starts, seconds, purpose)
 
-    def _make_room(self, line: Line, decision: MakeRoom, now: float) -> None:
-        view, snapshot = self.view, self.view.snapshot
-        for hold in decision.yielded:
-            view.holds.release(hold.owner)
-            if loser := self.queue.line_for(hold.owner):
+    def _make_room(self, eq_class: EquivalenceClass, decision: MakeRoom, now: float) -> None:
+        state, snapshot = self.state, self.state.snapshot
+        for reservation in decision.yielded:
+            state.reservations.release(reservation.owner)
+            if loser := self.queue.line_for(reservation.owner):
                 self.queue.wake(loser, None)
-        load = starvation.load_under(decision.hold, snapshot)
-        view.holds.put(dataclasses.replace(decision.hold, load_at_start=load))
+        load = starvation.load_under(decision.reservation, snapshot)
+        state.reservations.put(dataclasses.replace(decision.reservation, load_at_start=load))
         for eviction in decision.evictions:
-            if eviction.landing:
-                view.holds.put(eviction.landing)
+            if eviction.replacement:
+                state.reservations.put(eviction.replacement)
             for pod in eviction.pods:
                 ends_by = now + pod.pod.spec.termination_grace_period_seconds
                 snapshot.put_pod(pod.key, dataclasses.replace(pod, ends_by=ends_by))
-                view.vacating.update(pod.claim_keys)
+                state.vacating.update(pod.claim_keys)
         for name in {pod.node for eviction in decision.evictions for pod in eviction.pods}:
             snapshot.renew(name)
-        self.queue.set_head_apart(line).planning = Planning(not_before=now + revisits.EVERY_SECONDS)
+        self.queue.set_head_apart(eq_class).planning = Planning(
+            not_before=now + revisits.EVERY_SECONDS
+        )
 
 
 def _over_limit(seconds: float, snapshot: Snapshot) -> NoFit | None:

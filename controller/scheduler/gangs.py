@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from controller.scheduler.placement.demand import Demand, Option, Request, Want
+from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, Request
 from controller.scheduler.workload import Workload
 from gpu_core import names
 from gpu_core.api import mps_users
@@ -39,23 +39,23 @@ def obstacle(workloads: Collection[Workload], needed: int) -> NoFit | None:
 
 def _largest_first(workload: Workload) -> tuple[int, ...]:
     """Those that can go anywhere come last, and take what is left."""
-    demand = workload.ask.demand or Demand()
+    demand = workload.scheduling_key.demand or Demand()
     devices = sum(request.options[0].count or 1 for request in demand.requests)
-    is_narrow = bool(demand.node.selectors) or any(w.on_gpu.gpu_type for w in demand.wants)
+    is_narrow = bool(demand.node.selectors) or any(w.on_gpu.gpu_type for w in demand.device_needs)
     return not demand.node.pinned_to, not is_narrow, -devices, -demand.node.cpu_milli
 
 
 def members_of(workloads: Sequence[Workload]) -> list[Member]:
     """A claim that several pods name is placed once, with the clients of them all."""
     if len(workloads) == 1:
-        return [Member(workloads[0], workloads[0].ask.demand or Demand())]
+        return [Member(workloads[0], workloads[0].scheduling_key.demand or Demand())]
     ordered = sorted(workloads, key=_largest_first)
-    wants: dict[tuple[str, str], list[Want]] = {}
+    device_needs: dict[tuple[str, str], list[DeviceNeeds]] = {}
     for workload in ordered:
-        for request in (workload.ask.demand or Demand()).requests:
+        for request in (workload.scheduling_key.demand or Demand()).requests:
             for option in request.options:
                 key = workload.claims.unallocated[request.claim].key
-                wants.setdefault((key, option.name), []).append(option.want)
+                device_needs.setdefault((key, option.name), []).append(option.needs)
     brought_by: dict[str, int] = {}
     members = []
     for position, workload in enumerate(ordered):
@@ -63,25 +63,28 @@ def members_of(workloads: Sequence[Workload]) -> list[Member]:
         bringers = [brought_by.setdefault(key, position) for key in keys]
         own = {number for number, bringer in enumerate(bringers) if bringer == position}
         follows = next((bringer for bringer in bringers if bringer != position), None)
-        demand = _for_all(workload.ask.demand or Demand(), own, keys, wants)
+        demand = _for_all(workload.scheduling_key.demand or Demand(), own, keys, device_needs)
         members.append(Member(workload, demand, follows))
     return members
 
 
 def _for_all(
-    demand: Demand, own: set[int], keys: Sequence[str], wants: dict[tuple[str, str], list[Want]]
+    demand: Demand,
+    own: set[int],
+    keys: Sequence[str],
+    device_needs: dict[tuple[str, str], list[DeviceNeeds]],
 ) -> Demand:
-    def want_for(request: Request, option: Option) -> Want:
-        same = wants[keys[request.claim], option.name]
+    def needs_for(request: Request, option: Option) -> DeviceNeeds:
+        same = device_needs[keys[request.claim], option.name]
         if len(same) == 1:
-            return option.want
-        clients = sum(want.own_clients for want in same)
-        user = mps_users.of_all({want.user for want in same}) if option.want.user else ""
-        most = max(clients, option.want.clients)
-        return dataclasses.replace(option.want, own_clients=clients, clients=most, user=user)
+            return option.needs
+        clients = sum(needs.own_clients for needs in same)
+        user = mps_users.of_all({needs.user for needs in same}) if option.needs.user else ""
+        most = max(clients, option.needs.clients)
+        return dataclasses.replace(option.needs, own_clients=clients, clients=most, user=user)
 
     return dataclasses.replace(
         demand,
         requests=tuple(request for request in demand.requests if request.claim in own),
         constraints=tuple(rule for rule in demand.constraints if rule.claim in own),
-    ).with_wants(want_for)
+    ).with_device_needs(needs_for)

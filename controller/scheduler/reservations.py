@@ -35,7 +35,7 @@ class Purpose(StrEnum):
         return self in (Purpose.RECLAIM, Purpose.EVICTION)
 
 
-class Place(NamedTuple):
+class ReservedSpot(NamedTuple):
     pod: Pod | None
     """None while the pod is not there yet."""
     spot: Spot | None
@@ -43,13 +43,13 @@ class Place(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Hold:
+class Reservation:
     owner: str
     """The key of the pod or gang. A landing that no pod has taken up yet has the moved pod's UID."""
     namespace: str
     priority: int
     purpose: Purpose
-    places: tuple[Place, ...]
+    places: tuple[ReservedSpot, ...]
     cost: Cost
     since: float
     until: float
@@ -82,7 +82,7 @@ class Hold:
                     claim_keys=(),
                     movable=False,
                     won_by=None,
-                    is_held_for=True,
+                    is_reserved=True,
                 )
 
     def lift_in(self, trial: Snapshot) -> None:
@@ -99,83 +99,89 @@ class Backoff(NamedTuple):
     """The nodes of its expired holds, which come last from now on."""
 
 
-class Holds:
+class Reservations:
     """Each hold is booked in the snapshot and charged to its team for as long as it is here."""
 
     def __init__(self, snapshot: Snapshot, teams: Teams) -> None:
         self._snapshot = snapshot
         self._teams = teams
-        self.by_owner: dict[str, Hold] = {}
-        self.starving: dict[str, Hold] = {}
+        self.by_owner: dict[str, Reservation] = {}
+        self.starving: dict[str, Reservation] = {}
         self.starving_on_gpus: Counter[str] = Counter()
         """How many of those hold GPUs, and not only budget, by namespace."""
-        self._by_pod: dict[str, Hold] = {}
-        self._landings: dict[str, dict[str, Hold]] = {}
+        self._by_pod: dict[str, Reservation] = {}
+        self._replacements: dict[str, dict[str, Reservation]] = {}
         self.backoffs: dict[str, Backoff] = {}
         self.changed: set[str] = set()
         """The pods whose hold has changed, until taken from here."""
 
-    def get(self, owner: str) -> Hold | None:
+    def get(self, owner: str) -> Reservation | None:
         return self.by_owner.get(owner)
 
-    def of_pod(self, key: str) -> Hold | None:
+    def of_pod(self, key: str) -> Reservation | None:
         return self._by_pod.get(key)
 
     def starving_cost(self, team: Team) -> Cost:
         """What the team holds against starvation."""
-        holds = (hold for hold in self.starving.values() if self._teams.of(hold.namespace) is team)
-        return sum((hold.cost for hold in holds), FREE)
+        reservations = (
+            reservation
+            for reservation in self.starving.values()
+            if self._teams.of(reservation.namespace) is team
+        )
+        return sum((reservation.cost for reservation in reservations), FREE)
 
-    def put(self, hold: Hold) -> None:
-        self.release(hold.owner)
-        self.by_owner[hold.owner] = hold
-        if hold.purpose is Purpose.STARVATION:
-            self.starving[hold.owner] = hold
-        if hold.parent_uid:
-            self._landings.setdefault(hold.parent_uid, {})[hold.owner] = hold
-        self._by_pod |= dict.fromkeys(hold.pod_keys, hold)
-        self._book(hold, is_held=True)
+    def put(self, reservation: Reservation) -> None:
+        self.release(reservation.owner)
+        self.by_owner[reservation.owner] = reservation
+        if reservation.purpose is Purpose.STARVATION:
+            self.starving[reservation.owner] = reservation
+        if reservation.parent_uid:
+            self._replacements.setdefault(reservation.parent_uid, {})[reservation.owner] = (
+                reservation
+            )
+        self._by_pod |= dict.fromkeys(reservation.pod_keys, reservation)
+        self._book(reservation, is_held=True)
 
-    def release(self, owner: str) -> Hold | None:
-        if (hold := self.by_owner.pop(owner, None)) is None:
+    def release(self, owner: str) -> Reservation | None:
+        if (reservation := self.by_owner.pop(owner, None)) is None:
             return None
         self.starving.pop(owner, None)
-        if hold.parent_uid:
-            del self._landings[hold.parent_uid][owner]
-            if not self._landings[hold.parent_uid]:
-                del self._landings[hold.parent_uid]
-        for key in hold.pod_keys:
-            if self._by_pod.get(key) is hold:
+        if reservation.parent_uid:
+            del self._replacements[reservation.parent_uid][owner]
+            if not self._replacements[reservation.parent_uid]:
+                del self._replacements[reservation.parent_uid]
+        for key in reservation.pod_keys:
+            if self._by_pod.get(key) is reservation:
                 del self._by_pod[key]
-        self._book(hold, is_held=False)
-        return hold
+        self._book(reservation, is_held=False)
+        return reservation
 
-    def _book(self, hold: Hold, *, is_held: bool) -> None:
+    def _book(self, reservation: Reservation, *, is_held: bool) -> None:
         by_node: dict[str, list[Spot]] = {}
-        for spot in hold.spots:
+        for spot in reservation.spots:
             by_node.setdefault(spot.node, []).append(spot)
         for name, spots in by_node.items():
-            self._snapshot.hold(name, hold.owner, spots if is_held else ())
-        for marker in hold.markers():
+            self._snapshot.reservation(name, reservation.owner, spots if is_held else ())
+        for marker in reservation.markers():
             self._snapshot.put_pod(marker.key, marker if is_held else None)
-        self._teams.add_held(hold.namespace, hold.cost * (1 if is_held else -1))
-        if hold.purpose is Purpose.STARVATION and hold.spots:
-            self.starving_on_gpus += Counter({hold.namespace: 1 if is_held else -1})
+        self._teams.add_held(reservation.namespace, reservation.cost * (1 if is_held else -1))
+        if reservation.purpose is Purpose.STARVATION and reservation.spots:
+            self.starving_on_gpus += Counter({reservation.namespace: 1 if is_held else -1})
         self._snapshot.version += 1
-        self.changed.update(hold.pod_keys)
+        self.changed.update(reservation.pod_keys)
 
-    def beside(self, hold: Hold) -> list[Spot]:
+    def beside(self, reservation: Reservation) -> list[Spot]:
         """What others hold of a holder's own GPUs and nodes, and need not keep it waiting for their victims.
 
         All those holds will fit together. A MIG instance is left in, as it has a place of its own.
         """
-        if hold.purpose is Purpose.STARVATION:
+        if reservation.purpose is Purpose.STARVATION:
             return []
-        gpus = {(spot.node, gpu) for spot in hold.spots for gpu, _ in spot.shares}
+        gpus = {(spot.node, gpu) for spot in reservation.spots for gpu, _ in spot.shares}
         found = []
-        for name in dict.fromkeys(spot.node for spot in hold.spots):
-            for owner, spots in self._snapshot.held.get(name, {}).items():
-                for spot in spots if owner != hold.owner else ():
+        for name in dict.fromkeys(spot.node for spot in reservation.spots):
+            for owner, spots in self._snapshot.reserved.get(name, {}).items():
+                for spot in spots if owner != reservation.owner else ():
                     shares = (b for b in spot.shares if (name, b.gpu) in gpus and not b.share.mig)
                     found.append(Spot(name, tuple(shares), spot.resources))
         return found
@@ -183,15 +189,15 @@ class Holds:
     def take_landing(self, pod: Pod) -> None:
         """Gives a pod the room that was kept for the replacement of one of its owner's pods."""
         owner = pod.metadata.owner
-        if owner and owner.uid in self._landings and pod.key not in self.by_owner:
-            landing = next(iter(self._landings[owner.uid].values()))
-            self.release(landing.owner)
-            places = (Place(pod, landing.spots[0]),)
-            self.put(dataclasses.replace(landing, owner=pod.key, places=places, parent_uid=""))
+        if owner and owner.uid in self._replacements and pod.key not in self.by_owner:
+            replacement = next(iter(self._replacements[owner.uid].values()))
+            self.release(replacement.owner)
+            places = (ReservedSpot(pod, replacement.spots[0]),)
+            self.put(dataclasses.replace(replacement, owner=pod.key, places=places, parent_uid=""))
 
-    def back_off(self, hold: Hold, not_before: float) -> None:
+    def back_off(self, reservation: Reservation, not_before: float) -> None:
         """Ends a hold that has not led to a start."""
-        self.release(hold.owner)
-        before = self.backoffs.get(hold.owner, Backoff()).failed_on
-        nodes = before | {spot.node for spot in hold.spots}
-        self.backoffs[hold.owner] = Backoff(hold.lapses + 1, not_before, nodes)
+        self.release(reservation.owner)
+        before = self.backoffs.get(reservation.owner, Backoff()).failed_on
+        nodes = before | {spot.node for spot in reservation.spots}
+        self.backoffs[reservation.owner] = Backoff(reservation.lapses + 1, not_before, nodes)

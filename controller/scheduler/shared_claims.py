@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from controller.scheduler.placement import explain
-from controller.scheduler.placement.node_state import Card, NodeState, Usage
+from controller.scheduler.placement.node_state import GpuInfo, NodeState, Occupancy
 from controller.scheduler.snapshot import Snapshot
 from gpu_core import booking
 from gpu_core.api import devices, mps_users
@@ -31,18 +31,18 @@ def _no_fit(reason: Reason, text: str) -> NoFit:
     return NoFit(reason, (text,))
 
 
-def _out_of_use(join: Join, card: Card) -> NoFit | None:
+def _out_of_use(join: Join, info: GpuInfo) -> NoFit | None:
     """Why no further pod may come to the GPU.
 
     Each replacement of an evicted pod would keep the claim on its GPU for the next one, without
     end. Held back, they let the claim be freed and allocated elsewhere.
     """
     subject = f"the GPU of claim {join.claim_key}"
-    if card.gpu.problem:
-        return _no_fit(Reason.UNHEALTHY, f"{subject} is withdrawn, as {card.gpu.problem}")
-    if card.site.cordoned:
+    if info.gpu.problem:
+        return _no_fit(Reason.UNHEALTHY, f"{subject} is withdrawn, as {info.gpu.problem}")
+    if info.settings.cordoned:
         return _no_fit(Reason.CORDONED, f"{subject} is cordoned")
-    for found in card.site.taints:
+    for found in info.settings.taints:
         taint = found.taint
         if taint.evicts and found.covers(join.grant.share.mig) and taint not in join.tolerated:
             return _no_fit(Reason.DEVICE_TAINT, f"{subject} is tainted with {taint.describe()}")
@@ -55,7 +55,9 @@ def _serves(share: Share, user: str) -> bool:
     return share.user is None or mps_users.same(share.user, user) or (share.whole and by_images)
 
 
-def _grown(join: Join, card: Card, usage: Usage, booked: int, clients: int) -> Usage | NoFit:
+def _grown(
+    join: Join, info: GpuInfo, occupancy: Occupancy, booked: int, clients: int
+) -> Occupancy | NoFit:
     """The GPU with `clients` in place of the claim's `booked` ones, or why it cannot take them."""
     share = join.grant.share
     if join.clients and not _serves(share, join.user):
@@ -65,13 +67,13 @@ def _grown(join: Join, card: Card, usage: Usage, booked: int, clients: int) -> U
             "use one runAsUser",
         )
     if not join.clients or clients <= share.clients or share.role is not Role.USE:
-        return usage
+        return occupancy
     before = share.with_clients(booked)
-    others = usage.minus(before) if before in usage.held else usage
+    others = occupancy.minus(before) if before in occupancy.shares else occupancy
     # A claim that books no more memory than it did is not put off by memory that nobody owns.
     books_more = not share.whole and share.memory_mib is not None
-    gpu = card.gpu if books_more else unowned.ignored_on(card.gpu)
-    if refusal := booking.conflict(gpu, others.held, dataclasses.replace(share, clients=clients)):
+    gpu = info.gpu if books_more else unowned.ignored_on(info.gpu)
+    if refusal := booking.conflict(gpu, others.shares, dataclasses.replace(share, clients=clients)):
         text = f"claim {join.claim_key} cannot grow to {clients} clients"
         return _no_fit(refusal.reason, f"{text}: {explain.describe(refusal)}")
     return others.plus(share.with_clients(clients))
@@ -80,7 +82,7 @@ def _grown(join: Join, card: Card, usage: Usage, booked: int, clients: int) -> U
 def _locate(join: Join, snapshot: Snapshot) -> tuple[NodeState, int] | None:
     """The grant's node, and its GPU's place among the node's cards."""
     node, gpu_name = snapshot.node(join.grant.node), devices.gpu_name_of(join.grant.device)
-    names = [card.gpu.name for card in node.cards] if node else []
+    names = [info.gpu.name for info in node.gpus] if node else []
     return (node, names.index(gpu_name)) if node and gpu_name in names else None
 
 
@@ -91,14 +93,14 @@ def join_all(joins: Iterable[Join], trial: Snapshot) -> NoFit | None:
             text = f"the GPU of claim {join.claim_key} is not in its node's inventory"
             return _no_fit(Reason.NODE_NOT_READY, text)
         node, gpu = found
-        card, usages = node.cards[gpu], list(node.usages)
+        info, occupancies = node.gpus[gpu], list(node.occupancies)
         booked = trial.neighbours.clients(join.claim_key, join.grant.request)
         clients = booked + join.clients
-        outcome = _out_of_use(join, card) or _grown(join, card, usages[gpu], booked, clients)
+        outcome = _out_of_use(join, info) or _grown(join, info, occupancies[gpu], booked, clients)
         if isinstance(outcome, NoFit):
             return outcome
-        usages[gpu] = outcome
-        trial.put_node(node.after(tuple(usages), ()))
+        occupancies[gpu] = outcome
+        trial.put_node(node.after(tuple(occupancies), ()))
     return None
 
 
@@ -108,7 +110,7 @@ def overbooking(joins: Iterable[Join], snapshot: Snapshot) -> NoFit | None:
         if (found := _locate(join, snapshot)) and (node := snapshot.booked(join.grant.node)):
             gpu = found[1]
             booked = snapshot.neighbours.clients(join.claim_key, join.grant.request)
-            outcome = _grown(join, node.cards[gpu], node.usages[gpu], booked, booked)
+            outcome = _grown(join, node.gpus[gpu], node.occupancies[gpu], booked, booked)
             if isinstance(outcome, NoFit):
                 return outcome
     return None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbours, PlacedPod
-from controller.scheduler.placement.node_state import Card, NodeState, Spot
+from controller.scheduler.placement.node_state import GpuInfo, NodeState, Spot
 from controller.scheduler.placement.placer import Placer, Plan
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import Scorer
@@ -47,9 +47,9 @@ class Snapshot:
         self.version = 0
         self.booking_listeners: list[Callable[[NodeState | None, NodeState | None], None]] = []
         """They hear of each node before and after a change, without the room that is held on it."""
-        self.held: dict[str, dict[str, Sequence[Spot]]] = {}
+        self.reserved: dict[str, dict[str, Sequence[Spot]]] = {}
         """By node, and then by the workload that it is held for."""
-        self._without_holds: dict[str, NodeState] = {}
+        self._without_reservations: dict[str, NodeState] = {}
 
     @property
     def node_count(self) -> int:
@@ -75,19 +75,19 @@ class Snapshot:
         """Not for forks."""
         return list(self._own.nodes.items())
 
-    def models(self) -> list[Card]:
+    def models(self) -> list[GpuInfo]:
         return self._parent.models() if self._parent else list(self._own.models)
 
-    def model_counts(self) -> dict[Card, int]:
+    def model_counts(self) -> dict[GpuInfo, int]:
         """How many GPUs there are of each model. Not for forks."""
         return dict(self._own.models)
 
     def booked(self, name: str) -> NodeState | None:
         """The node without the room that is held on it. Not for forks."""
-        return self._without_holds.get(name) or self._own.nodes.get(name)
+        return self._without_reservations.get(name) or self._own.nodes.get(name)
 
-    def held_on(self, name: str) -> list[Spot]:
-        return [spot for spots in self.held.get(name, {}).values() for spot in spots]
+    def reserved_on(self, name: str) -> list[Spot]:
+        return [spot for spots in self.reserved.get(name, {}).values() for spot in spots]
 
     def put_node(self, node: NodeState) -> None:
         """Takes what is booked. A fork takes the node as it is to be seen."""
@@ -97,9 +97,9 @@ class Snapshot:
         else:
             for listener in self.booking_listeners:
                 listener(self.booked(name), node)
-            self._without_holds.pop(name, None)
-            if name in self.held:
-                self._without_holds[name], node = node, node.plus(self.held_on(name))
+            self._without_reservations.pop(name, None)
+            if name in self.reserved:
+                self._without_reservations[name], node = node, node.plus(self.reserved_on(name))
         self._own.update(node)
         self._note(NodeChange(name, before, node))
 
@@ -107,7 +107,7 @@ class Snapshot:
         if before := self._own.nodes.get(name):
             for listener in self.booking_listeners:
                 listener(self.booked(name), None)
-            self._without_holds.pop(name, None)
+            self._without_reservations.pop(name, None)
             self._own.remove(name)
             self._note(NodeChange(name, before, None))
 
@@ -116,11 +116,11 @@ class Snapshot:
         if self._parent is None:
             self.changes.append(change)
 
-    def hold(self, name: str, owner: str, spots: Sequence[Spot]) -> None:
+    def reservation(self, name: str, owner: str, spots: Sequence[Spot]) -> None:
         """Sets the room that is held for one workload on one node."""
-        others = {key: held for key, held in self.held.pop(name, {}).items() if key != owner}
+        others = {key: held for key, held in self.reserved.pop(name, {}).items() if key != owner}
         if others or spots:
-            self.held[name] = others | ({owner: spots} if spots else {})
+            self.reserved[name] = others | ({owner: spots} if spots else {})
         self.renew(name)
 
     def renew(self, name: str) -> None:
@@ -172,9 +172,9 @@ class Snapshot:
     def add(self, plan: Plan, claim_keys: Sequence[str] = ()) -> None:
         """Books a plan that has just been made, here or in a fork of this snapshot."""
         needs, name = plan.demand.node, plan.node.name
-        node = plan.node.after(plan.fit.usages, () if needs.bound else needs.resources)
-        if name in self.held:
-            node = node.minus(self.held_on(name))
+        node = plan.node.after(plan.fit.occupancies, () if needs.bound else needs.resources)
+        if name in self.reserved:
+            node = node.minus(self.reserved_on(name))
         if claim_keys and (known := self.node(name)):
             own = {key: shares for n, key in enumerate(claim_keys) if (shares := plan.booked(n))}
             node = dataclasses.replace(node, claims={**known.claims, **own})

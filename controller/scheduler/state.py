@@ -8,7 +8,7 @@ from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.preemption.forecast import Forecaster
 from controller.scheduler.quota.resource_quotas import Quotas
 from controller.scheduler.quota.teams import Teams
-from controller.scheduler.reservations import Holds
+from controller.scheduler.reservations import Reservations
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
 from gpu_core.api.autoscaler import Autoscaler
@@ -38,7 +38,7 @@ def _unknown(_: PlacedPod) -> Steps[Workload | None]:
     return None
 
 
-class View:
+class ClusterState:
     def __init__(
         self, snapshot: Snapshot, tuning: Tuning | None = None, quotas: Quotas | None = None
     ) -> None:
@@ -46,7 +46,7 @@ class View:
         self.tuning = tuning or Tuning()
         self.quotas = quotas or Quotas()
         self.teams = Teams()
-        self.holds = Holds(snapshot, self.teams)
+        self.reservations = Reservations(snapshot, self.teams)
         self.forecaster = Forecaster(snapshot, self.teams)
         self.disruption_budgets: Callable[[str], Sequence[DisruptionBudget]] = lambda _: ()
         """Those of a namespace."""
@@ -68,7 +68,7 @@ class View:
 
     def is_contested_by(self, priority: int) -> bool:
         """False where no workload of this priority could take room from anyone, whoever it is."""
-        held = (hold.priority for hold in self.holds.by_owner.values())
+        held = (reservation.priority for reservation in self.holds.by_owner.values())
         has_lower = any(
             other < priority for other in chain(self.snapshot.neighbours.priorities, held)
         )

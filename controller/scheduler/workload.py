@@ -12,7 +12,7 @@ from controller.scheduler.quota.resource_quotas import Charge
 from controller.scheduler.reservations import Purpose
 from controller.scheduler.shared_claims import Join
 from gpu_core.api import containers
-from gpu_core.api.allocated import Holding
+from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.containers import Use
 from gpu_core.k8s.objects import Claim, Toleration
 from gpu_core.k8s.pod import Pod
@@ -25,12 +25,14 @@ class PodClaims:
     by_alias: dict[str, Claim] = field(default_factory=dict)
     """Ours, by their names in the pod's resourceClaims."""
     unallocated: list[Claim] = field(default_factory=list)
-    held: list[tuple[Claim, Holding]] = field(default_factory=list)
+    allocated: list[tuple[Claim, AllocatedClaim]] = field(default_factory=list)
     foreign: list[Claim] = field(default_factory=list)
 
     def granted_uses(self) -> list[Use]:
         return [
-            use for claim, held in self.held for use in containers.uses_of(claim.key, held.grants)
+            use
+            for claim, held in self.allocated
+            for use in containers.uses_of(claim.key, held.grants)
         ]
 
 
@@ -74,7 +76,7 @@ class Membership:
 
 
 @dataclass(frozen=True)
-class Ask:
+class SchedulingKey:
     """All that decides whether a workload can start. Workloads with equal asks stand in one line."""
 
     namespace: str
@@ -97,7 +99,7 @@ class Workload:
 
     key: str
     rank: Rank
-    ask: Ask
+    scheduling_key: SchedulingKey
     pod: Pod | None = None
     """None in a replay in which nothing leaves, as is all that follows."""
     claims: PodClaims = field(default_factory=PodClaims)

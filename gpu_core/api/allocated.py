@@ -8,7 +8,7 @@ from gpu_core.api.grant import Grant
 
 
 @dataclass(frozen=True, slots=True)
-class Holding:
+class AllocatedClaim:
     """The grants of one allocated claim, which are all on one node."""
 
     claim_key: str

@@ -6,7 +6,7 @@ from gpu_core.k8s.objects import NodeSelector, NodeTerm, Requirement, Taint, Tol
 from gpu_core.k8s.pod import Pod
 
 
-def holds(rule: Requirement, labels: Mapping[str, str]) -> bool:
+def matches(rule: Requirement, labels: Mapping[str, str]) -> bool:
     value = labels.get(rule.key)
     if rule.operator in ("In", "NotIn"):
         return (value in rule.values) == (rule.operator == "In")
@@ -22,8 +22,8 @@ def holds(rule: Requirement, labels: Mapping[str, str]) -> bool:
 def selects(selector: NodeSelector, name: str, labels: Mapping[str, str]) -> bool:
     return any(
         (term.match_expressions or term.match_fields)
-        and all(holds(rule, labels) for rule in term.match_expressions)
-        and all(holds(rule, {"metadata.name": name}) for rule in term.match_fields)
+        and all(matches(rule, labels) for rule in term.match_expressions)
+        and all(matches(rule, {"metadata.name": name}) for rule in term.match_fields)
         for term in selector.node_selector_terms
     )
 

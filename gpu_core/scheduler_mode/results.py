@@ -10,7 +10,7 @@ import structlog
 
 from gpu_core import booking, names
 from gpu_core.api import devices, precedence
-from gpu_core.api.allocated import Holding
+from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.config import Reference
 from gpu_core.api.grant import Grant, UnreadableGrantError, assumed_grants, read_grants
 from gpu_core.api.inventory import Gpu, GpuNode, Inventory
@@ -128,7 +128,7 @@ def grants_from(
 log = structlog.get_logger()
 
 
-def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None:
+def allocated_claim_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> AllocatedClaim | None:
     """A device that was allocated without a grant that we can read counts as its whole GPU."""
     results = claim.results_of(names.DRIVER)
     if not results:
@@ -141,4 +141,6 @@ def holding_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> Holding | None
     except (UnreadableGrantError, InputError) as error:
         log.warning("counting a claim as whole GPUs", error=str(error))
         grants = ()
-    return Holding(claim.key, grants if len(grants) == len(results) else assumed_grants(claim))
+    return AllocatedClaim(
+        claim.key, grants if len(grants) == len(results) else assumed_grants(claim)
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from controller.cache.ledger import Ledger
 from gpu_core import names
 from gpu_core.api import hold
-from gpu_core.api.allocated import Holding
+from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.budget import Standing
 from gpu_core.api.inventory import GpuNode
 from gpu_core.booking import parts
@@ -81,8 +81,8 @@ class Board:
         for store_of_teams in (sources.budgets, sources.standings):
             store_of_teams.subscribe(self._on_teams)
 
-    def _on_holding(self, before: Holding | None, after: Holding | None) -> None:
-        self._stale.update(holding.node for holding in (before, after) if holding)
+    def _on_holding(self, before: AllocatedClaim | None, after: AllocatedClaim | None) -> None:
+        self._stale.update(allocated.node for allocated in (before, after) if allocated)
 
     def _on_claim(self, _: Claim | None, new: Claim | None) -> None:
         self._on_holding(None, self._ledger.get(new) if new else None)
@@ -132,11 +132,11 @@ class Board:
         return sum(standing.waiting_pods for standing in self.standings().values())
 
     def holders_of(self, claim: Claim | None) -> list[Holder]:
-        holding = self._ledger.get(claim) if claim else None
-        if claim is None or holding is None:
+        allocated = self._ledger.get(claim) if claim else None
+        if claim is None or allocated is None:
             return []
-        node = self.sources.gpu_nodes.get(holding.node)
-        return holders_of(claim, holding, self._pods_by_claim[claim.key], node)
+        node = self.sources.gpu_nodes.get(allocated.node)
+        return holders_of(claim, allocated, self._pods_by_claim[claim.key], node)
 
     def _refresh_teams(self) -> None:
         self._are_teams_stale = False
@@ -174,7 +174,7 @@ class Board:
             return []
         if self._rules is None:
             self._rules = TaintRules(sources.taint_rules.items.values(), sources.classes.items)
-        claims = sorted(holding.claim_key for holding in self._ledger.on_node(name))
+        claims = sorted(allocated.claim_key for allocated in self._ledger.on_node(name))
         holders = (holder for key in claims for holder in self.holders_of(sources.claims.get(key)))
         held_for: dict[str, set[str]] = {}
         for pod in self._pods_by_hold[name]:

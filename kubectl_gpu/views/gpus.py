@@ -140,9 +140,10 @@ class GpuView:
         if self.barred:
             return self.barred
         alone = self.node.status.model_copy(update={"gpus": (self.gpu,)})
-        (card,) = node_state.cards_of(alone, self.node.spec, {}, lambda _: tuple(self.taints))
+        (card,) = node_state.gpu_infos_of(alone, self.node.spec, {}, lambda _: tuple(self.taints))
         return (
-            free_room.largest_fit(card.model, node_state.usage_of(card.model, self.shares)) or "-"
+            free_room.largest_fit(card.model, node_state.occupancy_of(card.model, self.shares))
+            or "-"
         )
 
     def mig_layout(self) -> list[MigPlacement | None]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpu_core import booking
 from gpu_core.api import devices
-from gpu_core.api.allocated import Holding
+from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import GpuNode
 from gpu_core.api.share import Share
@@ -50,14 +50,14 @@ def _is_cooperative(claim: Claim, grant: Grant, node: GpuNode) -> bool:
     return grant.share.hard_limit == "Preferred" and lacking
 
 
-def needs_pods(claim: Claim, holding: Holding) -> bool:
+def needs_pods(claim: Claim, allocated: AllocatedClaim) -> bool:
     """Whether its pods can add anything: those that join a claim are booked on top of its grant."""
     may_be_joined = len(claim.status.reserved_for) > 1 or not claim.metadata.owner_references
-    return claim.is_for_a_group or (may_be_joined and not holding.grants[0].share.whole)
+    return claim.is_for_a_group or (may_be_joined and not allocated.grants[0].share.whole)
 
 
 def holders_of(
-    claim: Claim, holding: Holding, pods: Sequence[Pod], node: GpuNode | None
+    claim: Claim, allocated: AllocatedClaim, pods: Sequence[Pod], node: GpuNode | None
 ) -> list[Holder]:
     """One for each of the claim's devices. `pods` are those that name the claim."""
     users = [pod for pod in pods if not pod.gated and not pod.finished]
@@ -66,7 +66,7 @@ def holders_of(
     else:
         names = tuple(consumer.name for consumer in claim.status.reserved_for)
     holders = []
-    for grant in holding.grants:
+    for grant in allocated.grants:
         share = grant.share.with_clients(sum(p.clients_of(claim.key, grant.request) for p in users))
         if node and _is_cooperative(claim, grant, node):
             share = dataclasses.replace(share, hard_limit=None)

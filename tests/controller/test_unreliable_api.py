@@ -9,7 +9,7 @@ import random
 
 import pytest
 
-from controller.leader import Term, Timing
+from controller.leader import Leader, Timing
 from controller.scheduler.state import Tuning
 from gpu_core.api.policy import Policy
 from gpu_core.client.client import Client
@@ -74,7 +74,7 @@ class Machine:
     async def restart(self):
         await self.stop()
         timing = Timing(orphan_seconds=0.2)
-        self.term = Term(Client(self.transport), Policy(), timing, Tuning(), Clock())
+        self.term = Leader(Client(self.transport), Policy(), timing, Tuning(), Clock())
         self.task = asyncio.create_task(self.term.run())
 
     async def stop(self):

@@ -5,7 +5,7 @@ import itertools
 import selectors
 from datetime import timedelta
 
-from controller.leader import Term, Timing
+from controller.leader import Leader, Timing
 from controller.reconcilers import metrics
 from controller.scheduler.state import Tuning
 from gpu_core.api.policy import Policy
@@ -63,7 +63,9 @@ class Stage:
         clock = Clock(
             self.loop.time, lambda: START + timedelta(seconds=self.loop.time()), self._cpu
         )
-        self.term = Term(Client(self.api), self.policy, self.timing, self.tuning, clock, self.home)
+        self.term = Leader(
+            Client(self.api), self.policy, self.timing, self.tuning, clock, self.home
+        )
         self._task = self.loop.create_task(self.term.run())
         self.run(seconds)
 

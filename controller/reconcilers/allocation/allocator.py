@@ -53,7 +53,7 @@ class _Admission:
     is_written: bool = False
 
 
-class Admitting:
+class Allocator:
     """A decision is booked at once, and stays booked until its writes have ended one way or another.
 
     A gang's allocations are all written before any gate is lifted, and all undone if one fails.
@@ -102,8 +102,11 @@ class Admitting:
                 if (now := self._handle.gangs.membership(pod)) and now.needed:
                     return None
         claims = workload.claims
-        for claim, holding in (*claims.held, *((claim, None) for claim in claims.unallocated)):
-            if ledger.is_being_written(claim) or ledger.get(claim) != holding:
+        for claim, allocated in (
+            *claims.allocated,
+            *((claim, None) for claim in claims.unallocated),
+        ):
+            if ledger.is_being_written(claim) or ledger.get(claim) != allocated:
                 return None
         return pod if all(map(self._still_unallocated, claims.unallocated)) else None
 

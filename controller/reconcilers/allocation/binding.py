@@ -96,7 +96,7 @@ class Binding:
 
     async def reconcile(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> float | None:
         """For a pod that the cycle has admitted, or that has no gate to hold it back."""
-        handle, node = self._handle, claims.held[0][1].node
+        handle, node = self._handle, claims.allocated[0][1].node
         is_newcomer = attempts.node is None
         if is_newcomer:
             await self._take_in(pod, claims, node)

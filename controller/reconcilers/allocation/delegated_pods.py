@@ -6,7 +6,7 @@ from controller.reconcilers.allocation.scope_turns import ScopeTurns
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.scheduling_loop import SchedulingLoop
-from controller.scheduler.workload import Ask, Workload, rank_of
+from controller.scheduler.workload import SchedulingKey, Workload, rank_of
 from gpu_core import names
 from gpu_core.api import resource_names
 from gpu_core.api.reasons import NoFit
@@ -53,8 +53,8 @@ class DelegatedPods:
                 await handle.report(pod, NoFit.of(error))
             return RETRY_SECONDS
         if not handle.cluster.is_admitted(pod) and (charge := handle.cluster.charges.of(pod)):
-            ask = Ask(pod.metadata.namespace, None, charge=charge)
-            self._loop.submit(Workload(pod.key, rank_of(pod), ask, pod))
+            scheduling_key = SchedulingKey(pod.metadata.namespace, None, charge=charge)
+            self._loop.submit(Workload(pod.key, rank_of(pod), scheduling_key, pod))
             if no_fit := handle.pending.no_fit(pod.key):
                 await handle.writes.set_condition(pod, False, no_fit.reason, no_fit.message)
             # The most that it could be granted changes with the cluster's GPUs.

@@ -81,7 +81,7 @@ class PendingPods:
             # The pod is reconciled again when that has changed.
             handle.pending.remove(pod.key)
             return None
-        if len({holding.node for _, holding in claims.held}) > 1:
+        if len({allocated.node for _, allocated in claims.allocated}) > 1:
             if await releases.release_own(handle, pod, claims):
                 return 0
             raise InputError(
@@ -106,11 +106,13 @@ class PendingPods:
         next_chance = attempts.forget_old_refusals(now)
         workload = await handle.resolver.workload_of(pod, claims, attempts.history(pod), membership)
         if attempts.is_forbidden:
-            workload = replace(workload, ask=replace(workload.ask, reach=Reach.WAIT))
+            workload = replace(
+                workload, scheduling_key=replace(workload.scheduling_key, reach=Reach.WAIT)
+            )
         if not attempts.observed:
             attempts.observed = True
-            if claims.unallocated and workload.ask.demand:
-                handle.cluster.snapshot.scorer.observe(workload.ask.demand)
+            if claims.unallocated and workload.scheduling_key.demand:
+                handle.cluster.snapshot.scorer.observe(workload.scheduling_key.demand)
         self._loop.submit(workload)
         if no_fit := handle.pending.no_fit(pod.key):
             if no_fit.reason is Reason.TOO_COSTLY:

@@ -27,7 +27,7 @@ async def take_back(handle: Handle, claim: Claim) -> None:
 async def release_own(handle: Handle, pod: Pod, claims: PodClaims) -> bool:
     """Frees those of a pod's claims that no other pod expects. Returns whether there were any."""
     released = False
-    for claim, _ in claims.held:
+    for claim, _ in claims.allocated:
         others = (p for p in handle.watches.pods_by_claim[claim.key] if p.key != pod.key)
         if is_unused(handle, claim) and not any(map(handle.attempts.expects, others)):
             await take_back(handle, claim)

@@ -9,8 +9,8 @@ import structlog
 from controller.reconcilers import metrics
 from controller.reconcilers.handle import Handle
 from controller.reconcilers.status import stored_holds
-from controller.scheduler.preemption.preemptor import Eviction, MakeRoom, Means
-from controller.scheduler.reservations import Hold
+from controller.scheduler.preemption.preemptor import Eviction, MakeRoom, PreemptionReason
+from controller.scheduler.reservations import Reservation
 from gpu_core import names
 from gpu_core.client.errors import KubeError, ThrottledError
 from gpu_core.k8s.pod import Pod
@@ -22,29 +22,33 @@ _AT_ONCE = 16
 _SPARE_SECONDS = 30
 _RETRY_SECONDS = 10.0
 _REASONS = {
-    Means.MOVE: "Moved",
-    Means.RECLAIM: "Reclaimed",
-    Means.REBALANCE: "Rebalanced",
-    Means.PREEMPT: "Preempted",
+    PreemptionReason.MOVE: "Moved",
+    PreemptionReason.RECLAIM: "Reclaimed",
+    PreemptionReason.REBALANCE: "Rebalanced",
+    PreemptionReason.PREEMPT: "Preempted",
 }
 _CAUSES = {
-    Means.MOVE: "it is movable and fits elsewhere, and {claimant} needs its room",
-    Means.RECLAIM: "its team is borrowing, and another team is taking back what it is guaranteed",
-    Means.REBALANCE: "its team has borrowed more, for its weight, than another team that waits",
-    Means.PREEMPT: "{claimant} has a higher priority, and needs its room or its part of the budget",
+    PreemptionReason.MOVE: "it is movable and fits elsewhere, and {preemptor} needs its room",
+    PreemptionReason.RECLAIM: "its team is borrowing, and another team is taking back what it is guaranteed",
+    PreemptionReason.REBALANCE: "its team has borrowed more, for its weight, than another team that waits",
+    PreemptionReason.PREEMPT: (
+        "{preemptor} has a higher priority, and needs its room or its part of the budget"
+    ),
 }
-_FOR_THE_CLAIMANT = {
-    Means.MOVE: "to run elsewhere",
-    Means.RECLAIM: "from teams that borrow, as this is within its team's guarantee",
-    Means.REBALANCE: "from teams that have borrowed more",
-    Means.PREEMPT: "of lower priority",
+_FOR_THE_PREEMPTOR = {
+    PreemptionReason.MOVE: "to run elsewhere",
+    PreemptionReason.RECLAIM: "from teams that borrow, as this is within its team's guarantee",
+    PreemptionReason.REBALANCE: "from teams that have borrowed more",
+    PreemptionReason.PREEMPT: "of lower priority",
 }
 
 
-def _cause(eviction: Eviction, hold: Hold) -> str:
-    is_neighbour = hold.namespace == eviction.pods[0].namespace
-    claimant = f"pod {hold.pod_keys[0]}" if is_neighbour else "a workload of another namespace"
-    cause = _CAUSES[eviction.means].format(claimant=claimant)
+def _cause(eviction: Eviction, reservation: Reservation) -> str:
+    is_neighbour = reservation.namespace == eviction.pods[0].namespace
+    preemptor = (
+        f"pod {reservation.pod_keys[0]}" if is_neighbour else "a workload of another namespace"
+    )
+    cause = _CAUSES[eviction.means].format(preemptor=preemptor)
     return f"{cause}; pods of one gang or claim go together" if len(eviction.pods) > 1 else cause
 
 
@@ -67,7 +71,7 @@ def _pods_of(evictions: Iterable[Eviction]) -> list[Pod]:
     return [placed.pod for eviction in evictions for placed in eviction.pods]
 
 
-class Evicting:
+class Disruptor:
     """Victims count as leaving from the moment of the decision, until it is carried out or dropped."""
 
     def __init__(self, handle: Handle) -> None:
@@ -82,7 +86,7 @@ class Evicting:
             handle.cluster.expect_gone(pod)
             self._under_way.add(pod.key)
         if decision.evictions:
-            key = decision.hold.pod_keys[0]
+            key = decision.reservation.pod_keys[0]
             self._unsent.setdefault(key, []).append(decision)
             handle.pod_keys.add(key)
 
@@ -99,8 +103,10 @@ class Evicting:
     async def _prepare(self, decision: MakeRoom) -> bool:
         """Returns whether the hold is stored and every victim may go, as some alone would not help."""
         handle = self._handle
-        claimants = list(filter(None, map(handle.watches.pods.get, decision.hold.pod_keys)))
-        if len(claimants) < len(decision.hold.pod_keys) or any(pod.finished for pod in claimants):
+        claimants = list(filter(None, map(handle.watches.pods.get, decision.reservation.pod_keys)))
+        if len(claimants) < len(decision.reservation.pod_keys) or any(
+            pod.finished for pod in claimants
+        ):
             return False
         dry_run = functools.partial(handle.writes.evict, dry_run=True)
         if refusals := await _failures(dry_run, _pods_of(decision.evictions)):
@@ -108,31 +114,33 @@ class Evicting:
             return False
         if await _failures(functools.partial(stored_holds.store, handle), claimants):
             return False
-        return handle.cluster.view.holds.get(decision.hold.owner) is not None
+        return handle.cluster.state.reservations.get(decision.reservation.owner) is not None
 
     async def _evict(self, decision: MakeRoom) -> tuple[Eviction, ...]:
         """Returns the evictions that did not happen."""
-        handle, hold, staying = self._handle, decision.hold, []
+        handle, reservation, staying = self._handle, decision.reservation, []
         for eviction in decision.evictions:
             # With the mark stored, a group is finished off even if this leader is not.
             if len(eviction.pods) > 1:
-                reason, cause = _REASONS[eviction.means], _cause(eviction, hold)
+                reason, cause = _REASONS[eviction.means], _cause(eviction, reservation)
                 mark = functools.partial(handle.writes.mark_evicting, reason=reason, message=cause)
                 await _failures(mark, _pods_of([eviction]))
         refusals = await _failures(handle.writes.evict, _pods_of(decision.evictions))
         self._spare(decision, refusals)
-        counts = dict.fromkeys(Means, 0)
+        counts = dict.fromkeys(PreemptionReason, 0)
         for eviction in decision.evictions:
             if self._is_all_there(eviction, refusals):
                 staying.append(eviction)
                 continue
             counts[eviction.means] += len(eviction.pods)
             for pod in _pods_of([eviction]):
-                log.info("evicted", pod=pod.key, means=eviction.means.name, claimant=hold.owner)
-                handle.events.warn(pod, _REASONS[eviction.means], _cause(eviction, hold))
+                log.info(
+                    "evicted", pod=pod.key, means=eviction.means.name, preemptor=reservation.owner
+                )
+                handle.events.warn(pod, _REASONS[eviction.means], _cause(eviction, reservation))
                 if pod.key in refusals:
                     handle.pod_keys.add(pod.key)
-        self._announce(hold, {means: count for means, count in counts.items() if count})
+        self._announce(reservation, {means: count for means, count in counts.items() if count})
         return tuple(staying)
 
     def _is_all_there(self, eviction: Eviction, refusals: dict[str, KubeError]) -> bool:
@@ -141,12 +149,12 @@ class Evicting:
         is_marked = any(pod.condition(names.EVICTING_CONDITION) for pod in current)
         return not is_marked and all(pod.key in refusals for pod in eviction.pods)
 
-    def _announce(self, hold: Hold, counts: dict[Means, int]) -> None:
+    def _announce(self, reservation: Reservation, counts: dict[PreemptionReason, int]) -> None:
         for means, count in counts.items():
             metrics.EVICTIONS.labels(_REASONS[means]).inc(count)
-        parts = (f"{count} {_FOR_THE_CLAIMANT[means]}" for means, count in counts.items())
+        parts = (f"{count} {_FOR_THE_PREEMPTOR[means]}" for means, count in counts.items())
         message = f"pods were evicted for it: {'; '.join(parts)}"
-        for pod, _ in hold.places if counts else ():
+        for pod, _ in reservation.places if counts else ():
             if pod:
                 self._handle.events.note(pod, "MadeRoom", message)
 
@@ -158,21 +166,21 @@ class Evicting:
             if (error := refusals.get(pod.key)) and not isinstance(error, ThrottledError):
                 log.warning("an eviction was refused", pod=pod.key, error=str(error))
                 metrics.EVICTIONS_REFUSED.inc()
-                handle.cluster.view.spared[pod.metadata.uid] = until
+                handle.cluster.state.spared[pod.metadata.uid] = until
 
     def _drop(self, decision: MakeRoom, staying: Sequence[Eviction]) -> None:
-        handle, holds = self._handle, self._handle.cluster.view.holds
+        handle, reservations = self._handle, self._handle.cluster.state.reservations
         self._under_way -= {pod.key for pod in _pods_of(decision.evictions)}
         for eviction in staying:
-            if eviction.landing:
-                holds.release(eviction.landing.owner)
+            if eviction.replacement:
+                reservations.release(eviction.replacement.owner)
             for pod in _pods_of([eviction]):
                 handle.cluster.expect_to_stay(pod)
         # If some have gone, the hold keeps their room while the planner finds the rest.
         if len(staying) == len(decision.evictions):
-            holds.release(decision.hold.owner)
-            if line := handle.pending.line_for(decision.hold.owner):
-                handle.pending.wake(line, None)
+            reservations.release(decision.reservation.owner)
+            if eq_class := handle.pending.line_for(decision.reservation.owner):
+                handle.pending.wake(eq_class, None)
 
     async def finish(self, pod: Pod) -> float | None:
         """For a pod that has to follow the rest of its gang, and is still there."""

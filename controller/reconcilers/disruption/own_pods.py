@@ -12,7 +12,7 @@ import anyio
 import structlog
 
 from controller.reconcilers.handle import Handle
-from controller.reconcilers.provisioning.placeholders import Home
+from controller.reconcilers.provisioning.placeholders import Release
 from gpu_core import names
 from gpu_core.api.share import Strategy
 from gpu_core.client import resources
@@ -67,7 +67,7 @@ def in_turn(due: Iterable[Pod], pods: Sequence[Pod], is_up: Callable[[str], bool
 class OwnPods:
     """It follows the DaemonSets itself, since the controller keeps little of pods with no GPU."""
 
-    def __init__(self, client: Client, handle: Handle, home: Home) -> None:
+    def __init__(self, client: Client, handle: Handle, home: Release) -> None:
         self._client = client
         self._handle = handle
         self._home = home
@@ -102,8 +102,8 @@ class OwnPods:
 
     def _is_in_use(self, pod: Pod) -> bool:
         """A grant that could not be read has no UUID, and may be one of MPS."""
-        holdings = self._handle.ledger.on_node(pod.spec.node_name)
-        grants = (grant for holding in holdings for grant in holding.grants)
+        allocated_claims = self._handle.ledger.on_node(pod.spec.node_name)
+        grants = (grant for allocated in allocated_claims for grant in allocated.grants)
         has_clients = any(g.share.strategy is Strategy.MPS or not g.gpu_uuid for g in grants)
         return has_clients and pod.status.phase == "Running"
 

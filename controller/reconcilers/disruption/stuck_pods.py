@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from controller.reconcilers.handle import Handle
 from gpu_core import names
 from gpu_core.api import healing
-from gpu_core.api.allocated import Holding
+from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.healing import Trouble
 from gpu_core.api.inventory import GpuNode
 from gpu_core.api.reasons import SEPARATOR, Reason
@@ -102,9 +102,11 @@ class StuckPods:
         look_in = await self._see_to_start(current, held, gpu_node)
         return min((delay for delay in (heal_in, look_in) if delay is not None), default=None)
 
-    async def _heal(self, pod: Pod, held: Iterable[Holding], gpu_node: GpuNode) -> float | None:
+    async def _heal(
+        self, pod: Pod, held: Iterable[AllocatedClaim], gpu_node: GpuNode
+    ) -> float | None:
         """Tells the pod of its trouble in a condition, which its tenant can read, and then evicts it."""
-        grants = (grant for holding in held for grant in holding.grants)
+        grants = (grant for allocated in held for grant in allocated.grants)
         troubles = healing.troubles_of(pod.metadata.uid, grants, gpu_node.status)
         departure = first_departure(
             pod, troubles, self._heal_after_seconds, self._dead_gpus.believed_since
@@ -123,7 +125,7 @@ class StuckPods:
         return left if left > 0 else await self._evict(pod, cause)
 
     async def _see_to_start(
-        self, pod: Pod, held: Mapping[str, Holding], gpu_node: GpuNode | None
+        self, pod: Pod, held: Mapping[str, AllocatedClaim], gpu_node: GpuNode | None
     ) -> float | None:
         if not pod.started and (away := {h.node for h in held.values()} - {pod.spec.node_name}):
             return await self._replace(

@@ -25,7 +25,7 @@ class Consolidating:
         self._handle = handle
         self._scheduler = scheduler
         self._scale_up = scale_up
-        self._consolidation = Consolidation(handle.cluster.view)
+        self._consolidation = Consolidation(handle.cluster.state)
         self._pacer = Pacer(handle.clock.cpu)
 
     def _now(self) -> float:
@@ -46,16 +46,16 @@ class Consolidating:
             self._handle.cluster.set_being_emptied(consolidation.node)
 
     async def _carry_out(self, move: Move) -> None:
-        handle, view, (placed, landing) = self._handle, self._handle.cluster.view, move
-        view.holds.put(landing)
-        view.vacating.update(placed.claim_keys)
+        handle, state, (placed, replacement) = self._handle, self._handle.cluster.state, move
+        state.reservations.put(replacement)
+        state.vacating.update(placed.claim_keys)
         handle.cluster.on_change()
         try:
             await handle.writes.evict(placed.pod)
         except KubeError as error:
             log.warning("an eviction was refused", pod=placed.key, error=str(error))
             metrics.EVICTIONS_REFUSED.inc()
-            view.holds.release(landing.owner)
+            state.reservations.release(replacement.owner)
             handle.cluster.expect_to_stay(placed.pod)
             self._consolidation.give_up(self._now())
             return

@@ -10,7 +10,7 @@ from controller.reconcilers import metrics
 from controller.reconcilers.handle import Handle
 from controller.scheduler.cycle import Scheduler
 from controller.scheduler.provisioning import answers, placeholders
-from controller.scheduler.provisioning.placeholders import Placeholder, Wish
+from controller.scheduler.provisioning.placeholders import NewPlaceholder, Placeholder
 from controller.scheduler.provisioning.scale_up import Changes, ScaleUp
 from gpu_core import names
 from gpu_core.api.reasons import Reason
@@ -36,7 +36,7 @@ _RETRY_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Home:
+class Release:
     """Where the driver is installed, which is also where placeholders are made."""
 
     namespace: str = "default"
@@ -53,13 +53,13 @@ def _logged(error: KubeError) -> str:
 
 
 class Placeholders:
-    def __init__(self, client: Client, handle: Handle, scheduler: Scheduler, home: Home) -> None:
+    def __init__(self, client: Client, handle: Handle, scheduler: Scheduler, home: Release) -> None:
         self._client = client
         self._handle = handle
         self._scheduler = scheduler
         self._home = home
-        self._kind = handle.cluster.view.tuning.autoscaler.kind
-        self.scale_up = ScaleUp(handle.cluster.view, handle.pending)
+        self._kind = handle.cluster.state.tuning.autoscaler.kind
+        self.scale_up = ScaleUp(handle.cluster.state, handle.pending)
         self._pacer = Pacer(handle.clock.cpu)
         namespace, label = home.namespace, names.PLACEHOLDER_LABEL
         self._pods = Informer(client, resources.PODS, namespace=namespace, labels=label)
@@ -120,7 +120,7 @@ class Placeholders:
                 or handle.pending.node_news
                 or not handle.pending.is_empty()
             )
-            versions = (handle.cluster.view.version, handle.pending.version)
+            versions = (handle.cluster.state.version, handle.pending.version)
             if has_work and (is_timed or versions != self._seen or waited >= _LONGEST_REST_SECONDS):
                 break
         with anyio.move_on_after(_LONGEST_WAIT_SECONDS):
@@ -134,7 +134,7 @@ class Placeholders:
 
     async def _round(self) -> None:
         handle, pods = self._handle, {pod.metadata.name: pod for pod in self._own_pods()}
-        self._seen = (handle.cluster.view.version, handle.pending.version)
+        self._seen = (handle.cluster.state.version, handle.pending.version)
         existing, now = list(map(self._read, pods.values())), handle.clock.wall().timestamp()
         changes = await self._pacer.run(self.scale_up.round(existing, now))
         try:
@@ -160,7 +160,7 @@ class Placeholders:
         for placeholder in changes.delete:
             await self._client.delete(resources.PODS, pod := pods[placeholder.name])
             self._pods.remove(pod)
-        for node in changes.judged if self._kind == "karpenter" else ():
+        for node in changes.initialized if self._kind == "karpenter" else ():
             await self._mark_judged(node)
         if changes.create:
             await self._create(changes.create)
@@ -175,25 +175,28 @@ class Placeholders:
             with contextlib.suppress(NotFoundError):
                 nodes.refresh(await self._client.patch(resources.NODES, node.key, body))
 
-    async def _create(self, wishes: list[Wish]) -> None:
+    async def _create(self, to_create: list[NewPlaceholder]) -> None:
         namespace, name = self._home.namespace, self._home.priority_class
         if (owner := await self._client.get(resources.PRIORITY_CLASSES, name)) is None:
             raise KubeError(
                 f"PriorityClass {name} is gone; unless autoscaling is being turned off, "
                 "run `helm upgrade` to make it again"
             )
-        for wish in wishes:
-            body = placeholders.manifest(wish, self._kind, namespace, name, owner.metadata.uid)
+        for wanted in to_create:
+            body = placeholders.manifest(wanted, self._kind, namespace, name, owner.metadata.uid)
             try:
                 pod = await self._client.create(resources.PODS, body)
             except RefusedError as error:
                 # A policy may object to one tenant's rules, and the others' nodes must still come.
                 now = self._handle.clock.wall().timestamp()
-                self.scale_up.note_unmade(wish.order, _logged(error), now)
+                self.scale_up.note_unmade(wanted.required, _logged(error), now)
                 continue
             self._pods.put(pod)
             log.info(
-                "placeholder made", pod=pod.key, shape=wish.order.shape, pods=len(wish.arrivals)
+                "placeholder made",
+                pod=pod.key,
+                shape=wanted.required.shape,
+                pods=len(wanted.assignments),
             )
             metrics.PLACEHOLDERS.inc()
 

@@ -11,7 +11,7 @@ from controller.reconcilers.status.series import Family
 from controller.reconcilers.status.team_figures import Figures
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.queue.pending import PendingQueue
-from controller.scheduler.state import View
+from controller.scheduler.state import ClusterState
 from gpu_core import booking
 from gpu_core.api.share import Role
 from gpu_core.booking import Target
@@ -25,12 +25,12 @@ _OF_A_POD = (*_OF_A_GPU, "namespace", "pod", "strategy")
 def _add_pods(
     node: NodeState, cluster: Cluster, ledger: Ledger, memory: Family, part: Family
 ) -> Steps[None]:
-    gpus = {card.gpu.name: card.gpu for card in node.cards}
-    for holding in ledger.on_node(node.name):
-        users = cluster.snapshot.neighbours.using_claim(holding.claim_key)
+    gpus = {info.gpu.name: info.gpu for info in node.gpus}
+    for allocated in ledger.on_node(node.name):
+        users = cluster.snapshot.neighbours.using_claim(allocated.claim_key)
         names = [user.pod.metadata.name for user in users] or [""]
-        for gpu_name, grant in holding.on_gpus():
-            share, gpu = cluster.booked_share(holding.claim_key, grant), gpus.get(gpu_name)
+        for gpu_name, grant in allocated.on_gpus():
+            share, gpu = cluster.booked_share(allocated.claim_key, grant), gpus.get(gpu_name)
             if gpu is None or share.role is not Role.USE:
                 continue
             limit_mib = (share.memory_mib or 0) * share.clients
@@ -44,8 +44,8 @@ def _add_pods(
             yield
 
 
-def _of_teams(pending: PendingQueue, view: View) -> Steps[list[Family]]:
-    found = yield from team_figures.report(pending, view)
+def _of_teams(pending: PendingQueue, state: ClusterState) -> Steps[list[Family]]:
+    found = yield from team_figures.report(pending, state)
     values: dict[tuple[str, str], Callable[[Figures], float | None]] = {
         ("used_bytes", "What the team's claims cost."): lambda f: f.used.memory,
         ("guaranteed_bytes", "Its guarantee."): lambda f: f.team.guaranteed,
@@ -63,14 +63,14 @@ def _of_teams(pending: PendingQueue, view: View) -> Steps[list[Family]]:
         for team, figures in found.figures.items():
             if team and (value := value_of(figures)) is not None:
                 gauge.series[(team,)] = value
-    holds = Family("holds", "Workloads for which room is held.", ("purpose",))
-    for hold in view.holds.by_owner.values():
-        holds.series[(hold.purpose.value,)] += 1
+    reservations = Family("holds", "Workloads for which room is held.", ("purpose",))
+    for reservation in state.reservations.by_owner.values():
+        reservations.series[(reservation.purpose.value,)] += 1
     gangs = Family("waiting_gangs", "Gangs that wait.", ("reason",))
     for waiter in found.waiters:
-        if waiter.line.is_gang:
+        if waiter.eq_class.is_gang:
             gangs.series[(waiter.reason.value,)] += 1
-    return [*gauges, holds, gangs]
+    return [*gauges, reservations, gangs]
 
 
 def exposition(
@@ -87,15 +87,15 @@ def exposition(
     yield from cluster.refresh()
     free = scattered = 0.0
     for node in filter(None, (cluster.snapshot.booked(n.name) for n in cluster.snapshot.nodes())):
-        for card, usage in zip(node.cards, node.usages, strict=True):
-            gpu = card.gpu
+        for info, occupancy in zip(node.gpus, node.occupancies, strict=True):
+            gpu = info.gpu
             where = (node.name, gpu.name, str(gpu.index))
             capacity.series[*where, gpu.product_name] = gpu.bookable_mib * MIB
-            load.series[where] = usage.load
-            tainted = any(taint.covers(None) for taint in card.site.taints)
-            if not (gpu.problem or card.site.cordoned or tainted):
-                free += 1 - usage.load
-                scattered += 1 - usage.load if usage.held else 0
+            load.series[where] = occupancy.load
+            tainted = any(taint.covers(None) for taint in info.settings.taints)
+            if not (gpu.problem or info.settings.cordoned or tainted):
+                free += 1 - occupancy.load
+                scattered += 1 - occupancy.load if occupancy.shares else 0
         yield from _add_pods(node, cluster, ledger, pod_memory, pod_part)
         yield
     fragmentation.series[()] = scattered / free if free else 0
@@ -103,7 +103,7 @@ def exposition(
     paused = Family("healing_paused", "1 while too many GPUs are dead to believe it.")
     paused.series[()] = dead.is_paused
     parts = []
-    of_teams = yield from _of_teams(pending, cluster.view)
+    of_teams = yield from _of_teams(pending, cluster.state)
     gauges = (capacity, load, fragmentation, waiting, paused, pod_memory, pod_part, *of_teams)
     held.count()
     for family in (*gauges, *held.families()):

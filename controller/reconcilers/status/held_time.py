@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from controller.reconcilers.status.series import Family
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.quota import costs
-from controller.scheduler.state import View
+from controller.scheduler.state import ClusterState
 from gpu_core.api import healing
 from gpu_core.api.budget import PARTS_PER_GPU
 from gpu_core.runtime import gpu_seconds
@@ -26,29 +26,29 @@ _Parts = defaultdict[tuple[str, str], int]
 class HeldTime:
     """It follows the snapshot's bookings, so a step costs nothing for the nodes that are as before."""
 
-    def __init__(self, view: View, clock: Clock) -> None:
-        self._view = view
+    def __init__(self, state: ClusterState, clock: Clock) -> None:
+        self._state = state
         self._clock = clock
         self._live_parts, self._dead_parts = _Parts(int), _Parts(int)
         self._held, self._lost = GpuSeconds(), GpuSeconds()
         self._inherited: Mapping[Labels, float] = {}
         self._since = ""
         self._began = self._counted_until = 0.0
-        view.snapshot.booking_listeners.append(self._on_booking)
+        state.snapshot.booking_listeners.append(self._on_booking)
 
     def _on_booking(self, before: NodeState | None, after: NodeState | None) -> None:
-        for usage, sign in costs.changed_usages(before, after):
-            gpu = usage.model.gpu
-            for share in usage.held:
+        for occupancy, sign in costs.changed_occupancies(before, after):
+            gpu = occupancy.model.gpu
+            for share in occupancy.shares:
                 parts = self._dead_parts if healing.death_of(gpu, share.mig) else self._live_parts
                 key = (share.namespace, gpu.product_name)
-                parts[key] += sign * sum(costs.of_share(usage.model, share).gpus.values())
+                parts[key] += sign * sum(costs.of_share(occupancy.model, share).gpus.values())
                 if not parts[key]:
                     del parts[key]
 
     def _gpus(self, parts_by_place: _Parts) -> dict[Labels, float]:
         return {
-            (self._view.teams.of(namespace).name, namespace, model): parts / PARTS_PER_GPU
+            (self._state.teams.of(namespace).name, namespace, model): parts / PARTS_PER_GPU
             for (namespace, model), parts in parts_by_place.items()
         }
 

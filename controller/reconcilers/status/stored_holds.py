@@ -8,7 +8,7 @@ from controller.cache.watches import Watches
 from controller.reconcilers.handle import Handle
 from controller.scheduler.placement.node_state import Booked, Spot
 from controller.scheduler.quota.costs import Cost
-from controller.scheduler.reservations import Hold, Place, Purpose
+from controller.scheduler.reservations import Purpose, Reservation, ReservedSpot
 from gpu_core import names
 from gpu_core.api import hold as records
 from gpu_core.api.hold import HeldShare, HoldRecord
@@ -19,29 +19,31 @@ from gpu_core.runtime.steps import Steps, batches
 _LATEST_SECONDS = 2**35
 
 
-def _record(hold: Hold, spot: Spot | None) -> HoldRecord:
+def _record(reservation: Reservation, spot: Spot | None) -> HoldRecord:
     return HoldRecord(
-        owner=hold.owner,
-        purpose=hold.purpose.value,
-        until=datetime.fromtimestamp(math.ceil(min(hold.until, _LATEST_SECONDS)), UTC),
-        lapses=hold.lapses,
+        owner=reservation.owner,
+        purpose=reservation.purpose.value,
+        until=datetime.fromtimestamp(math.ceil(min(reservation.until, _LATEST_SECONDS)), UTC),
+        lapses=reservation.lapses,
         node=spot.node if spot else None,
         shares=tuple(
             HeldShare(gpu=gpu, share=share) for gpu, share in (spot.shares if spot else ())
         ),
-        nominates=hold.nominates,
-        memory=hold.cost.memory,
-        gpus=dict(hold.cost.gpus),
+        nominates=reservation.nominates,
+        memory=reservation.cost.memory,
+        gpus=dict(reservation.cost.gpus),
     )
 
 
 async def store(handle: Handle, pod: Pod) -> None:
     """Makes the pod's condition say what is held for it now."""
-    if hold := handle.cluster.view.holds.of_pod(pod.key):
-        spot = next(place.spot for place in hold.places if place.pod and place.pod.key == pod.key)
-        text = _record(hold, spot).model_dump_json(by_alias=True, exclude_none=True)
-        nominate = spot.node if spot and hold.nominates else None
-        await handle.writes.set_hold(pod, hold.purpose.value, text, nominate)
+    if reservation := handle.cluster.state.reservations.of_pod(pod.key):
+        spot = next(
+            place.spot for place in reservation.places if place.pod and place.pod.key == pod.key
+        )
+        text = _record(reservation, spot).model_dump_json(by_alias=True, exclude_none=True)
+        nominate = spot.node if spot and reservation.nominates else None
+        await handle.writes.set_hold(pod, reservation.purpose.value, text, nominate)
     elif (condition := pod.condition(names.HOLD_CONDITION)) and condition.status == "True":
         attempts, before = handle.attempts.get(pod), records.read(pod)
         if attempts and attempts.evicted_for:
@@ -52,10 +54,10 @@ async def store(handle: Handle, pod: Pod) -> None:
             )
 
 
-def _place(pod: Pod, record: HoldRecord) -> Place:
+def _place(pod: Pod, record: HoldRecord) -> ReservedSpot:
     shares = tuple(Booked(held.gpu, held.share) for held in record.shares)
     resources = () if pod.spec.node_name else pod_resources.requests_of(pod)
-    return Place(pod, Spot(record.node, shares, resources) if record.node else None)
+    return ReservedSpot(pod, Spot(record.node, shares, resources) if record.node else None)
 
 
 def restore(watches: Watches, cluster: Cluster, now: float) -> Steps[None]:
@@ -69,7 +71,7 @@ def restore(watches: Watches, cluster: Cluster, now: float) -> Steps[None]:
         yield
     for owner, parts in found.items():
         pod, record = parts[0]
-        hold = Hold(
+        reservation = Reservation(
             owner,
             pod.metadata.namespace,
             min(member.spec.priority for member, _ in parts),
@@ -81,5 +83,5 @@ def restore(watches: Watches, cluster: Cluster, now: float) -> Steps[None]:
             record.lapses,
             record.nominates,
         )
-        cluster.view.holds.put(hold)
+        cluster.state.reservations.put(reservation)
         yield

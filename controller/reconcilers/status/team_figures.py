@@ -10,7 +10,7 @@ from controller.scheduler.queue.order import Waiter
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.teams import Team, gpus_text
-from controller.scheduler.state import View
+from controller.scheduler.state import ClusterState
 from gpu_core.api import node_labels
 from gpu_core.api.budget import (
     MAX_LISTED,
@@ -56,8 +56,8 @@ class Report:
     types: Collection[str]
 
 
-def report(queue: PendingQueue, view: View) -> Steps[Report]:
-    waiters, aside, teams = (yield from order.in_order(queue, view)), queue.aside(), view.teams
+def report(queue: PendingQueue, state: ClusterState) -> Steps[Report]:
+    waiters, aside, teams = (yield from order.in_order(queue, state)), queue.aside(), state.teams
     pods = Counter(teams.of(key.partition("/")[0]).name for key in aside)
     kept: Counter[str] = Counter()
     for waiter in waiters:
@@ -68,8 +68,8 @@ def report(queue: PendingQueue, view: View) -> Steps[Report]:
             Reason.QUOTA_EXCEEDED,
         ):
             kept[waiter.team.name] += 1
-    models = view.snapshot.model_counts()
-    usable = (model for model in models if not model.gpu.problem and not model.site.cordoned)
+    models = state.snapshot.model_counts()
+    usable = (model for model in models if not model.gpu.problem and not model.settings.cordoned)
     capacity = sum(costs.size_of(model) * models[model] for model in usable)
     is_short = sum(team.guaranteed for team in teams.all()) > capacity
     figures = {
@@ -82,7 +82,9 @@ def report(queue: PendingQueue, view: View) -> Steps[Report]:
         )
         for team in teams.all()
     }
-    return Report(figures, waiters, aside, {node_labels.type_key(m.site.gpu_type) for m in models})
+    return Report(
+        figures, waiters, aside, {node_labels.type_key(m.settings.gpu_type) for m in models}
+    )
 
 
 def _condition(kind: str, reason: str = "", message: str = "") -> Condition:
@@ -172,13 +174,13 @@ def team_figures(team: Team, status: BudgetStatus) -> TeamFigures:
 
 def _entry(waiter: Waiter) -> WaitingWorkload:
     names, first = [key.partition("/")[2] for key in waiter.keys], waiter.first
-    node, gpus = waiter.line.nearest or (None, ())
-    if waiter.hold and (spots := waiter.hold.spots):
+    node, gpus = waiter.eq_class.nearest or (None, ())
+    if waiter.reservation and (spots := waiter.reservation.spots):
         node, gpus = spots[0].node, tuple(dict.fromkeys(gpu for gpu, _ in spots[0].shares))
     created = first.pod.metadata.creation_timestamp if first.pod else None
     return WaitingWorkload(
         pod=names[0],
-        gang=tuple(names) if waiter.line.is_gang else (),
+        gang=tuple(names) if waiter.eq_class.is_gang else (),
         place=waiter.place,
         place_in_team=waiter.place_in_team,
         within_guarantee=waiter.is_guaranteed,
@@ -186,7 +188,7 @@ def _entry(waiter: Waiter) -> WaitingWorkload:
         since=(created or datetime.fromtimestamp(0, UTC)).isoformat(),
         reason=waiter.reason,
         cost=quantity_of(waiter.memory) if waiter.memory else None,
-        holds=waiter.hold is not None,
+        reservations=waiter.reservation is not None,
         node=node,
         gpus=gpus,
         new_node=printable(waiter.news.text) if waiter.news else None,
@@ -198,7 +200,7 @@ def standings(found: Report, namespaces: Collection[str]) -> Steps[dict[str, Sta
     entries: dict[str, list[WaitingWorkload]] = {}
     pods: Counter[str] = Counter()
     for waiter in found.waiters:
-        namespace = waiter.line.ask.namespace
+        namespace = waiter.eq_class.scheduling_key.namespace
         pods[namespace] += len(waiter.keys)
         if len(listed := entries.setdefault(namespace, [])) < MAX_LISTED:
             listed.append(_entry(waiter))

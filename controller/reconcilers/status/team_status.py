@@ -52,7 +52,7 @@ class TeamStatus:
         while True:
             await anyio.sleep(_EVERY_SECONDS)
             # Without budgets, only who waits is reported.
-            view_version = handle.cluster.view.version if watches.budgets.items else 0
+            view_version = handle.cluster.state.version if watches.budgets.items else 0
             versions = (view_version, handle.pending.version)
             has_work = (
                 watches.budgets.items or watches.standings.items or handle.pending.has_reasons()
@@ -69,7 +69,7 @@ class TeamStatus:
 
     async def _write_all(self) -> None:
         handle, has_failed = self._handle, False
-        found = await self._pacer.run(team_figures.report(handle.pending, handle.cluster.view))
+        found = await self._pacer.run(team_figures.report(handle.pending, handle.cluster.state))
         standings = await self._pacer.run(
             team_figures.standings(found, handle.watches.namespaces.items)
         )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from controller.scheduler.placement import likeness, offers
-from controller.scheduler.placement.demand import Constraint, Demand, Option, Request, Want
+from controller.scheduler.placement.demand import Constraint, Demand, DeviceNeeds, Option, Request
 from controller.scheduler.placement.likeness import Views
 from controller.scheduler.placement.node_state import NodeState
 from gpu_core.api.reasons import Reason
@@ -28,37 +28,37 @@ class Room:
         self._demand = demand
         self._node = node
         self._views = views
-        self._fitting: dict[Want, dict[_Device, Share]] = {}
-        self._offered: dict[Want, int] = {}
-        self.refusals: dict[Want, list[Refusal]] = {}
+        self._fitting: dict[DeviceNeeds, dict[_Device, Share]] = {}
+        self._offered: dict[DeviceNeeds, int] = {}
+        self.refusals: dict[DeviceNeeds, list[Refusal]] = {}
         """Those of the GPUs that can give the want nothing."""
 
     def measure(self) -> Steps[None]:
-        for want in self._demand.wants:
-            self._fitting[want], self._offered[want], self.refusals[want] = {}, 0, []
-            cards = likeness.cards_for(want, self._node, self._views)
-            for gpu, (card, usage) in enumerate(zip(cards, self._node.usages, strict=True)):
-                offered, moves = offers.offers(want, card, 0), offers.moves(want, card, usage)
+        for needs in self._demand.device_needs:
+            self._fitting[needs], self._offered[needs], self.refusals[needs] = {}, 0, []
+            gpus = likeness.cards_for(needs, self._node, self._views)
+            for gpu, (info, occupancy) in enumerate(zip(gpus, self._node.occupancies, strict=True)):
+                offered, moves = offers.offers(needs, info, 0), offers.moves(needs, info, occupancy)
                 if not isinstance(offered, Refusal):
-                    self._offered[want] += len(offered)
+                    self._offered[needs] += len(offered)
                 if isinstance(moves, Refusal):
-                    self.refusals[want].append(moves)
+                    self.refusals[needs].append(moves)
                 else:
-                    self._fitting[want] |= {_Device(gpu, s.mig): s for s, _ in moves}
+                    self._fitting[needs] |= {_Device(gpu, s.mig): s for s, _ in moves}
                 yield
 
     def needed(self, option: Option) -> int:
         """For `All`, every device that matches, whether or not it is free."""
-        return option.count or self._offered[option.want] or 1
+        return option.count or self._offered[option.needs] or 1
 
     def is_countable(self, request: Request) -> bool:
         """False where what fits depends on the picks before, in a way that can make more fit."""
         if self._demand.single:
             return True
-        has_parent_here = any(want.role is Role.MIG_PARENT for want in self._demand.wants)
-        for want in (option.want for option in request.options):
-            is_child = want.family and want.role is Role.USE and self._offered[want]
-            if want.by_device or (is_child and has_parent_here):
+        has_parent_here = any(needs.role is Role.MIG_PARENT for needs in self._demand.device_needs)
+        for needs in (option.needs for option in request.options):
+            is_child = needs.family and needs.role is Role.USE and self._offered[needs]
+            if needs.by_device or (is_child and has_parent_here):
                 return False
         return True
 
@@ -66,7 +66,7 @@ class Room:
         """Those that any option could take, and whether it would surely take each alone."""
         found: dict[_Device, bool] = {}
         for option in request.options:
-            for device, share in self._fitting[option.want].items():
+            for device, share in self._fitting[option.needs].items():
                 is_alone = share.whole and share.role is Role.USE
                 found[device] = found.get(device, True) and is_alone
         return found
@@ -87,7 +87,7 @@ class Room:
 
     def rules_out(self, request: Request, option: Option, gpus: Collection[int]) -> bool:
         """Whether too few of these GPUs' devices fit the option, even one by one."""
-        fitting = sum(device.gpu in gpus for device in self._fitting[option.want])
+        fitting = sum(device.gpu in gpus for device in self._fitting[option.needs])
         return fitting < self.needed(option) and self.is_countable(request)
 
     def too_few(self, option: Option) -> Refusal | None:
@@ -122,7 +122,7 @@ class Room:
         ]
         by_value: dict[Hashable, set[_Device]] = {}
         for device in {device for request in bound for device in self._devices(request)}:
-            described = offers.device_of(self._node.cards[device.gpu], device.placement)
+            described = offers.device_of(self._node.gpus[device.gpu], device.placement)
             if (value := described.attribute(rule.attribute)) is not None:
                 by_value.setdefault(value, set()).add(device)
         needed, name = sum(map(self._least, bound)), rule.attribute.rpartition("/")[2]

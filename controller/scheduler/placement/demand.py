@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
-from controller.scheduler.placement.node_state import Card
+from controller.scheduler.placement.node_state import GpuInfo
 from gpu_core.api.policy import Policy
 from gpu_core.api.selector import Selector
 from gpu_core.api.settings import Settings
@@ -39,7 +39,7 @@ def hash_once(value: Any) -> int:
 
 
 @dataclass(frozen=True)
-class Want:
+class DeviceNeeds:
     """What a request asks of each single device."""
 
     namespace: str
@@ -60,7 +60,7 @@ class Want:
     policy: Policy = field(default_factory=Policy)
     tolerated: frozenset[DeviceTaint] = frozenset()
     """Those of the cluster's device taints that the request tolerates at present."""
-    barred: frozenset[Card] = frozenset()
+    barred: frozenset[GpuInfo] = frozenset()
     """The models that its team cannot afford."""
 
     __hash__ = hash_once
@@ -89,7 +89,7 @@ class Option:
     """An exact request, or one alternative of `firstAvailable`."""
 
     name: str
-    want: Want
+    needs: DeviceNeeds
     count: int | None = 1
     """None for every matching device of the node."""
     group: str = ""
@@ -148,13 +148,13 @@ class Demand:
     __hash__ = hash_once
 
     @cached_property
-    def wants(self) -> tuple[Want, ...]:
+    def device_needs(self) -> tuple[DeviceNeeds, ...]:
         """Each different one once."""
-        return tuple(dict.fromkeys(o.want for request in self.requests for o in request.options))
+        return tuple(dict.fromkeys(o.needs for request in self.requests for o in request.options))
 
     @cached_property
     def spread(self) -> bool:
-        return any("Spread" in (w.on_gpu.placement, w.on_mig.placement) for w in self.wants)
+        return any("Spread" in (w.on_gpu.placement, w.on_mig.placement) for w in self.device_needs)
 
     @cached_property
     def single(self) -> Option | None:
@@ -163,9 +163,9 @@ class Demand:
         is_simple = len(options) == 1 and options[0].count == 1 and not self.constraints
         return options[0] if is_simple else None
 
-    def with_wants(self, want_for: Callable[[Request, Option], Want]) -> "Demand":
+    def with_device_needs(self, needs_for: Callable[[Request, Option], DeviceNeeds]) -> "Demand":
         requests = (
-            Request(r.claim, tuple(replace(o, want=want_for(r, o)) for o in r.options))
+            Request(r.claim, tuple(replace(o, needs=needs_for(r, o)) for o in r.options))
             for r in self.requests
         )
         return replace(self, requests=tuple(requests))

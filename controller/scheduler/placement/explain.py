@@ -13,7 +13,7 @@ from controller.scheduler.placement import likeness, node_filters, offers, searc
 from controller.scheduler.placement.counting import Room
 from controller.scheduler.placement.demand import Demand, Option
 from controller.scheduler.placement.likeness import Views
-from controller.scheduler.placement.node_state import Card, NodeState, usage_of
+from controller.scheduler.placement.node_state import GpuInfo, NodeState, occupancy_of
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import FirstFit
 from gpu_core.api import mps_users
@@ -70,25 +70,27 @@ def _for_good(refusal: Refusal) -> Refusal:
 
 def _emptied(node: NodeState, demand: Demand) -> NodeState:
     """The node with no claims on it but the parents of the demand's MIG instances."""
-    families = {want.family for want in demand.wants} - {None}
-    usages = tuple(
-        usage_of(usage.model, (share for share in usage.held if share.family in families))
-        for usage in node.usages
+    families = {needs.family for needs in demand.device_needs} - {None}
+    occupancies = tuple(
+        occupancy_of(
+            occupancy.model, (share for share in occupancy.shares if share.family in families)
+        )
+        for occupancy in node.occupancies
     )
-    return dataclasses.replace(node, usages=usages)
+    return dataclasses.replace(node, occupancies=occupancies)
 
 
-def _shares_on_offer(option: Option, node: NodeState, views: Views) -> list[tuple[Card, Share]]:
-    cards = likeness.cards_for(option.want, node, views)
-    offered = ((card, offers.offers(option.want, card, 0)) for card in cards)
+def _shares_on_offer(option: Option, node: NodeState, views: Views) -> list[tuple[GpuInfo, Share]]:
+    gpus = likeness.cards_for(option.needs, node, views)
+    offered = ((info, offers.offers(option.needs, info, 0)) for info in gpus)
     return [
-        (card, s) for card, shares in offered if not isinstance(shares, Refusal) for s in shares
+        (info, s) for info, shares in offered if not isinstance(shares, Refusal) for s in shares
     ]
 
 
 def _too_few_for_good(short: Refusal, option: Option, node: NodeState, views: Views) -> Refusal:
     shares = _shares_on_offer(option, node, views)
-    taint = next(filter(None, (offers.taint_against(option.want, *s) for s in shares)), None)
+    taint = next(filter(None, (offers.taint_against(option.needs, *s) for s in shares)), None)
     if taint is None or len(shares) < short.needed:
         return _for_good(short)
     text = f"too few devices besides those {taint.text}"
@@ -98,7 +100,7 @@ def _too_few_for_good(short: Refusal, option: Option, node: NodeState, views: Vi
 def _has_several_users(demand: Demand, node: NodeState, views: Views) -> bool:
     """Whether the pod's MPS shares need more than one daemon on this node."""
     options = (option for request in demand.requests for option in request.options)
-    by_user = {option.want.user: option for option in options}
+    by_user = {option.needs.user: option for option in options}
     shares = itertools.chain(*(_shares_on_offer(o, node, views) for o in by_user.values()))
     return mps_users.of_all({share.user for _, share in shares if share.user}) == mps_users.MIXED
 
@@ -109,10 +111,10 @@ def _by_counting(
     room = Room(demand, node, views)
     yield from room.measure()
     if request := room.short_request():
-        refusals = [r for option in request.options for r in room.refusals[option.want]]
+        refusals = [r for option in request.options for r in room.refusals[option.needs]]
         findings = [_Finding("GPU", refusal) for refusal in refusals]
         last = request.options[-1]
-        if len(refusals) < len(node.cards) * len(request.options) and (short := room.too_few(last)):
+        if len(refusals) < len(node.gpus) * len(request.options) and (short := room.too_few(last)):
             short = _too_few_for_good(short, last, node, views) if is_idle else short
             findings.append(_Finding("node", short))
         return findings
@@ -181,12 +183,12 @@ class _Explainer:
 
 
 def _unknown_type(demand: Demand, nodes: Sequence[NodeState]) -> NoFit | None:
-    types: dict[str, Card] = {}
+    types: dict[str, GpuInfo] = {}
     for request in demand.requests:
-        asked = list(filter(None, (option.want.on_gpu.gpu_type for option in request.options)))
+        asked = list(filter(None, (option.needs.on_gpu.gpu_type for option in request.options)))
         if len(asked) == len(request.options) and not demand.node.pinned_to:
-            types = types or {card.site.gpu_type: card for node in nodes for card in node.cards}
-            if not any(offers.is_of_type(card, name) for card in types.values() for name in asked):
+            types = types or {info.settings.gpu_type: info for node in nodes for info in node.gpus}
+            if not any(offers.is_of_type(info, name) for info in types.values() for name in asked):
                 there = ", ".join(sorted(types)[:20])
                 text = f"no GPU has gpuType {asked[0]}; the types here are {there}"
                 return NoFit(Reason.UNKNOWN_TYPE, (text,))
@@ -212,5 +214,5 @@ def explain(
             groups.setdefault((noun, refusal.reason, refusal.text), []).append(refusal)
         yield
     lines = [_line(group, noun) for (noun, _, _), group in groups.items()]
-    lines.sort(key=lambda line: _ORDER.index(line[0]))
+    lines.sort(key=lambda eq_class: _ORDER.index(eq_class[0]))
     return NoFit(lines[0][0], tuple(text for _, text in lines[:_MAX_LINES])) if lines else None

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from controller.scheduler.placement import offers
-from controller.scheduler.placement.demand import Demand, Want
-from controller.scheduler.placement.node_state import Card, NodeState, Usage, usage_of
+from controller.scheduler.placement.demand import Demand, DeviceNeeds
+from controller.scheduler.placement.node_state import GpuInfo, NodeState, Occupancy, occupancy_of
 from controller.scheduler.placement.scoring import Score
 from gpu_core.api.share import MigPlacement, Role
 from gpu_core.booking import Refusal, mig
@@ -33,9 +33,9 @@ _MAX_CACHED = 50_000
 
 @dataclass(frozen=True)
 class _Kind:
-    """Requests that the mix counts together. `want` is None for a pod with no GPU."""
+    """Requests that the mix counts together. `needs` is None for a pod with no GPU."""
 
-    want: Want | None
+    needs: DeviceNeeds | None
     count: int
     cpu_milli: int
 
@@ -51,21 +51,23 @@ class _Worth:
     """The positions of the kinds of several devices that could take one of theirs here."""
 
 
-def _usable(want: Want, usage: Usage) -> float:
+def _usable(needs: DeviceNeeds, occupancy: Occupancy) -> float:
     """The part of a GPU that pods of one kind could still use."""
     try:
-        moves = offers.moves(want, usage.model, usage)
+        moves = offers.moves(needs, occupancy.model, occupancy)
     except InputError:
         return 0.0
     if isinstance(moves, Refusal):
         return 0.0
     if moves[0][0].mig is None:
-        return 1 - usage.load
+        return 1 - occupancy.load
     apart: list[MigPlacement] = []
     for share, _ in moves:
         if share.mig and not any(map(share.mig.overlaps, apart)):
             apart.append(share.mig)
-    return min(1 - usage.load, sum(p.size for p in apart) / mig.slice_count(usage.model.gpu))
+    return min(
+        1 - occupancy.load, sum(p.size for p in apart) / mig.slice_count(occupancy.model.gpu)
+    )
 
 
 class _Stranding:
@@ -93,34 +95,34 @@ class _Mix:
                 common.append((kind, count))
                 covered += count
         weighted = sorted(
-            ((k, n / covered) for k, n in common if k.want), key=lambda e: e[0].cpu_milli
+            ((k, n / covered) for k, n in common if k.needs), key=lambda e: e[0].cpu_milli
         )
         self._cpu_levels = sorted({kind.cpu_milli for kind, _ in weighted})
         self._singles = [(kind, weight) for kind, weight in weighted if kind.count == 1]
         self._multiples = [(kind, weight) for kind, weight in weighted if kind.count > 1]
         self._weighted = weighted
-        self._worths: dict[Usage, _Worth] = {}
+        self._worths: dict[Occupancy, _Worth] = {}
         self._multiple_worths: dict[tuple[int, tuple[frozenset[int], ...]], float] = {}
         self._ram = {kind: ram[kind] / counts[kind] for kind, _ in weighted}
-        self._by_model: dict[Card, tuple[_Stranding, _Stranding]] = {}
+        self._by_model: dict[GpuInfo, tuple[_Stranding, _Stranding]] = {}
 
-    def _worth(self, usage: Usage) -> _Worth:
+    def _worth(self, occupancy: Occupancy) -> _Worth:
         if len(self._worths) + len(self._multiple_worths) > _MAX_CACHED:
             self._worths.clear()
             self._multiple_worths.clear()
         by_level = [0.0] * (len(self._cpu_levels) + 1)
         for kind, weight in self._singles:
-            assert kind.want
+            assert kind.needs
             by_level[bisect.bisect(self._cpu_levels, kind.cpu_milli)] += weight * _usable(
-                kind.want, usage
+                kind.needs, occupancy
             )
         fits = frozenset(
             position
             for position, (kind, _) in enumerate(self._multiples)
-            if kind.want and _usable(kind.want, usage)
+            if kind.needs and _usable(kind.needs, occupancy)
         )
-        worth = self._worths[usage] = _Worth(
-            1 - usage.load, list(itertools.accumulate(by_level)), fits
+        worth = self._worths[occupancy] = _Worth(
+            1 - occupancy.load, list(itertools.accumulate(by_level)), fits
         )
         return worth
 
@@ -133,13 +135,13 @@ class _Mix:
         self._multiple_worths[level, fits] = total
         return total
 
-    def _strandings(self, model: Card) -> tuple[_Stranding, _Stranding]:
+    def _strandings(self, model: GpuInfo) -> tuple[_Stranding, _Stranding]:
         """For CPU and for RAM, on this model of GPU."""
-        idle, takes = usage_of(model, ()), []
+        idle, takes = occupancy_of(model, ()), []
         total = sum(weight for _, weight in self._weighted)
         for kind, weight in self._weighted:
-            if kind.want and _usable(kind.want, idle):
-                moves = offers.moves(kind.want, model, idle)
+            if kind.needs and _usable(kind.needs, idle):
+                moves = offers.moves(kind.needs, model, idle)
                 assert not isinstance(moves, Refusal)
                 takes.append((kind, moves[0][1].load * kind.count, weight / total))
         found = self._by_model[model] = (
@@ -157,30 +159,32 @@ class _Mix:
         return found
 
     def fragments(
-        self, usages: Sequence[Usage], free_cpu: int, free_ram: int
+        self, occupancies: Sequence[Occupancy], free_cpu: int, free_ram: int
     ) -> tuple[float, float]:
         """The node's free room that the mix cannot use, and all its free room, in GPUs."""
-        if not usages:
+        if not occupancies:
             return 0.0, 0.0
         level, known = bisect.bisect(self._cpu_levels, free_cpu), self._worths
         free = usable = 0.0
         fits = []
-        for usage in usages:
-            worth = known.get(usage) or self._worth(usage)
+        for occupancy in occupancies:
+            worth = known.get(occupancy) or self._worth(occupancy)
             free += worth.free
             usable += worth.to_singles[level]
             fits.append(worth.to_multiples)
         key = (level, tuple(fits))
         multiples = self._multiple_worths.get(key)
         usable += self._worth_to_multiples(*key) if multiples is None else multiples
-        cpu, ram = self._by_model.get(usages[0].model) or self._strandings(usages[0].model)
+        cpu, ram = self._by_model.get(occupancies[0].model) or self._strandings(
+            occupancies[0].model
+        )
         stranded = max(cpu.stranded(free, free_cpu), ram.stranded(free, free_ram))
         return free - usable + _STRANDED_WEIGHT * stranded, free
 
 
-def _belongs_in_the_mix(want: Want) -> bool:
-    is_cheap = want.selector_cost <= _MAX_SELECTOR_COST
-    return is_cheap and want.role is Role.USE and not want.reads_identity
+def _belongs_in_the_mix(needs: DeviceNeeds) -> bool:
+    is_cheap = needs.selector_cost <= _MAX_SELECTOR_COST
+    return is_cheap and needs.role is Role.USE and not needs.reads_identity
 
 
 class Fragmentation:
@@ -198,13 +202,13 @@ class Fragmentation:
     def observe(self, demand: Demand) -> None:
         options = [request.options[0] for request in demand.requests]
         for option in options:
-            if _belongs_in_the_mix(option.want):
-                want = (
-                    dataclasses.replace(option.want, family=None)
-                    if option.want.family
-                    else option.want
+            if _belongs_in_the_mix(option.needs):
+                needs = (
+                    dataclasses.replace(option.needs, family=None)
+                    if option.needs.family
+                    else option.needs
                 )
-                kind = _Kind(want, option.count or 1, demand.node.cpu_milli)
+                kind = _Kind(needs, option.count or 1, demand.node.cpu_milli)
                 self._counts[kind] += 1
                 self._ram[kind] += demand.node.ram_bytes
         if not options:
@@ -224,14 +228,16 @@ class Fragmentation:
         self._before = (None, 0.0)
         self.epoch += 1
 
-    def score(self, node: NodeState, demand: Demand, after: Sequence[Usage], touched: int) -> Score:
+    def score(
+        self, node: NodeState, demand: Demand, after: Sequence[Occupancy], touched: int
+    ) -> Score:
         cpu, ram, needs = node.free.get("cpu", 0), node.free.get("memory", 0), demand.node
         if self._before[0] is not node:
-            self._before = (node, self._mix.fragments(node.usages, cpu, ram)[0])
+            self._before = (node, self._mix.fragments(node.occupancies, cpu, ram)[0])
         fragments, free = self._mix.fragments(after, cpu - needs.cpu_milli, ram - needs.ram_bytes)
         gain = (self._before[1] - fragments) * _STEPS_PER_GPU + 1e-6
         if not demand.requests:
             return -(gain // 1), round(free, 6)
-        used, opens_a_gpu = after[touched], not node.usages[touched].held
+        used, opens_a_gpu = after[touched], not node.occupancies[touched].shares
         tie_breaks = (-round(used.load, 6), used.model.gpu.memory_mib or 0, round(free, 6))
         return opens_a_gpu, -(gain // 1), *tie_breaks

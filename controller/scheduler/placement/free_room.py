@@ -1,40 +1,40 @@
 """The largest request that still fits on a GPU, found by putting requests to placement itself."""
 
 from controller.scheduler.placement import offers
-from controller.scheduler.placement.demand import Want
-from controller.scheduler.placement.node_state import Card, Usage
+from controller.scheduler.placement.demand import DeviceNeeds
+from controller.scheduler.placement.node_state import GpuInfo, Occupancy
 from gpu_core import booking
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Role, Strategy
 from gpu_core.booking import Refusal, Target
 
 
-def _largest_instance(card: Card, usage: Usage) -> str | None:
-    moves = offers.moves(Want(""), card, usage)
+def _largest_instance(info: GpuInfo, occupancy: Occupancy) -> str | None:
+    moves = offers.moves(DeviceNeeds(""), info, occupancy)
     places = [] if isinstance(moves, Refusal) else [share.mig for share, _ in moves if share.mig]
     best = max(places, key=lambda p: (p.size, int(p.profile.partition("g")[0])), default=None)
     return best.profile if best else None
 
 
-def _serves(card: Card, strategy: Strategy) -> bool:
+def _serves(info: GpuInfo, strategy: Strategy) -> bool:
     """Whether the GPU, if it were idle, would take a claim with this strategy."""
     settings = Settings(strategy=strategy)
-    offered = offers.offers(Want("", on_gpu=settings, on_mig=settings), card, 0)
+    offered = offers.offers(DeviceNeeds("", on_gpu=settings, on_mig=settings), info, 0)
     return not isinstance(offered, Refusal) and any(share.mig is None for share in offered)
 
 
-def largest_fit(card: Card, usage: Usage) -> str | None:
+def largest_fit(info: GpuInfo, occupancy: Occupancy) -> str | None:
     """In a few words, such as `whole GPU`, `60% 20Gi` or `3g.40gb`. None if nothing fits."""
-    gpu = card.gpu
-    if any(share.mig or share.role is Role.MIG_PARENT for share in usage.held):
-        return _largest_instance(card, usage)
-    peers = [share for share in usage.held if share.role is Role.USE]
+    gpu = info.gpu
+    if any(share.mig or share.role is Role.MIG_PARENT for share in occupancy.shares):
+        return _largest_instance(info, occupancy)
+    peers = [share for share in occupancy.shares if share.role is Role.USE]
     if any(share.whole for share in peers):
         return None
     free_mib = max(0, gpu.bookable_mib - gpu.unowned_mib - booking.booked_mib(gpu, peers))
     strategies = [peers[0].strategy] if peers else list(Strategy)
     for strategy in strategies:
         room = booking.RULES[strategy].free_room(Target(gpu), peers, free_mib)
-        if room and _serves(card, strategy):
+        if room and _serves(info, strategy):
             return room
-    return _largest_instance(card, usage)
+    return _largest_instance(info, occupancy)

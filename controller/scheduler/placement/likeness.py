@@ -9,28 +9,28 @@ import itertools
 from collections.abc import Hashable, Mapping
 
 from controller.scheduler.placement import offers
-from controller.scheduler.placement.demand import Demand, Want
-from controller.scheduler.placement.node_state import Card, NodeState
+from controller.scheduler.placement.demand import Demand, DeviceNeeds
+from controller.scheduler.placement.node_state import GpuInfo, NodeState
 from gpu_core import names
 from gpu_core.api import devices
 from gpu_core.api.share import MigPlacement
 from gpu_core.cel import CelSelector
 from gpu_core.runtime.steps import Steps
 
-Views = Mapping[Want, tuple[Card, ...]]
+Views = Mapping[DeviceNeeds, tuple[GpuInfo, ...]]
 """For each want that reads identity: a node's cards, each replaced by the first of its kind."""
 
 
 class _Kinds:
     """The kinds of GPU in the eyes of one want."""
 
-    def __init__(self, want: Want) -> None:
-        self._want = want
-        self._uuids = dict(want.on_gpu.memory_mib_by_device + want.on_mig.memory_mib_by_device)
-        self._questions: dict[Card, list[tuple[CelSelector, MigPlacement | None]]] = {}
-        self._first_seen: dict[Hashable, Card] = {}
+    def __init__(self, needs: DeviceNeeds) -> None:
+        self._want = needs
+        self._uuids = dict(needs.on_gpu.memory_mib_by_device + needs.on_mig.memory_mib_by_device)
+        self._questions: dict[GpuInfo, list[tuple[CelSelector, MigPlacement | None]]] = {}
+        self._first_seen: dict[Hashable, GpuInfo] = {}
 
-    def _questions_for(self, model: Card) -> list[tuple[CelSelector, MigPlacement | None]]:
+    def _questions_for(self, model: GpuInfo) -> list[tuple[CelSelector, MigPlacement | None]]:
         """The selectors that read identity, each with the devices that can differ in its eyes."""
         selectors = self._want.selectors
         leading = list(itertools.takewhile(lambda s: not s.reads_identity, selectors))
@@ -43,17 +43,17 @@ class _Kinds:
                     questions[question] = (selector, placement)
         return list(questions.values())
 
-    def first_like(self, card: Card) -> Card:
-        model = card.model
+    def first_like(self, info: GpuInfo) -> GpuInfo:
+        model = info.model
         if model not in self._questions:
             self._questions[model] = self._questions_for(model)
-        answers: list[Hashable] = [model, card.gpu.uuid in self._uuids and card.gpu.uuid]
+        answers: list[Hashable] = [model, info.gpu.uuid in self._uuids and info.gpu.uuid]
         for selector, placement in self._questions[model]:
-            answers.append(selector.verdict(offers.device_of(card, placement)))
+            answers.append(selector.verdict(offers.device_of(info, placement)))
         for tree in self._want.trees:
-            gpu = offers.device_of(card, None)
+            gpu = offers.device_of(info, None)
             answers += (tree.matches(gpu, mig_enabled=mode) for mode in (False, True))
-        return self._first_seen.setdefault(tuple(answers), card)
+        return self._first_seen.setdefault(tuple(answers), info)
 
 
 _kinds_of = functools.lru_cache(maxsize=512)(_Kinds)
@@ -61,31 +61,35 @@ _kinds_of = functools.lru_cache(maxsize=512)(_Kinds)
 
 def views_of(demand: Demand, node: NodeState) -> Steps[Views]:
     views = {}
-    for want in demand.wants:
-        if want.reads_identity:
-            kinds, cards = _kinds_of(want), []
-            for card in node.cards:
-                cards.append(kinds.first_like(card))
+    for needs in demand.device_needs:
+        if needs.reads_identity:
+            kinds, gpus = _kinds_of(needs), []
+            for info in node.gpus:
+                gpus.append(kinds.first_like(info))
                 yield
-            views[want] = tuple(cards)
+            views[needs] = tuple(gpus)
     return views
 
 
-def cards_for(want: Want, node: NodeState, views: Views) -> tuple[Card, ...]:
-    return views[want] if want.reads_identity else tuple(usage.model for usage in node.usages)
+def cards_for(needs: DeviceNeeds, node: NodeState, views: Views) -> tuple[GpuInfo, ...]:
+    return (
+        views[needs]
+        if needs.reads_identity
+        else tuple(occupancy.model for occupancy in node.occupancies)
+    )
 
 
 @functools.lru_cache(maxsize=32768)
-def _pattern(cards: tuple[Card, ...], attribute: str) -> tuple[int | None, ...]:
+def _pattern(gpus: tuple[GpuInfo, ...], attribute: str) -> tuple[int | None, ...]:
     """Which GPUs have the same value of an attribute of identity, whatever the values are."""
     name, numbers = attribute.removeprefix(f"{names.DRIVER}/"), dict[object, int]()
-    values = (devices.identity_of(card.gpu, None).get(name) for card in cards)
+    values = (devices.identity_of(info.gpu, None).get(name) for info in gpus)
     return tuple(None if v is None else numbers.setdefault(v, len(numbers)) for v in values)
 
 
 def of_gpus(demand: Demand, node: NodeState, views: Views) -> Hashable:
     """Equal for nodes of which the demand's requests either fit on both, or on neither."""
     if not views and not demand.constraints:
-        return node.usages
+        return node.occupancies
     attributes = dict.fromkeys(constraint.attribute for constraint in demand.constraints)
-    return node.usages, *views.values(), *(_pattern(node.cards, name) for name in attributes)
+    return node.occupancies, *views.values(), *(_pattern(node.gpus, name) for name in attributes)

@@ -42,7 +42,7 @@ class PlacedPod:
     """The purpose of its hold, if evictions made its room."""
     since: float = field(compare=False)
     pod: Pod = field(compare=False)
-    is_held_for: bool = False
+    is_reserved: bool = False
     """It still waits, and is here only so that other pods' affinity and ports take it into account."""
 
     @classmethod
@@ -141,7 +141,7 @@ class Neighbours:
             self.reclaimed_in.put(pod.namespace, key, entry)
         if pod.terminating:
             self.terminating_on.put(pod.node, key, entry)
-        elif not pod.permanent and not pod.is_held_for:
+        elif not pod.permanent and not pod.is_reserved:
             self._count(pod, 1 if entry else -1)
         for claim_key in pod.claim_keys:
             self._by_claim.put(claim_key, key, entry)

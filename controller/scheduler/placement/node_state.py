@@ -1,7 +1,7 @@
 """The cluster as placement sees it.
 
 Everything here is immutable and compared by identity. GPUs that are alike and hold alike shares
-have one Usage object, so what is worked out for one is known for all.
+have one Occupancy object, so what is worked out for one is known for all.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ _ANONYMOUS |= {"problem_since": None}
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeSettings:
     """What the node means for requests to one of its GPUs."""
 
     inventory: Inventory
@@ -37,58 +37,58 @@ class Site:
 
 
 @dataclass(frozen=True, eq=False)
-class Card:
+class GpuInfo:
     """One GPU, together with what its node means for it."""
 
     gpu: Gpu
-    site: Site
-    alike: "Card | None" = None
+    settings: NodeSettings
+    alike: "GpuInfo | None" = None
 
     @property
-    def model(self) -> "Card":
+    def model(self) -> "GpuInfo":
         """A nameless card that stands for all those that differ from this one only in identity."""
         return self.alike or self
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Usage:
+class Occupancy:
     """What is booked on a GPU of some model."""
 
-    model: Card
-    held: tuple[Share, ...]
+    model: GpuInfo
+    shares: tuple[Share, ...]
     load: float
     free_mib: int
 
-    def plus(self, share: Share) -> "Usage":
-        return usage_of(self.model, (*self.held, share))
+    def plus(self, share: Share) -> "Occupancy":
+        return occupancy_of(self.model, (*self.shares, share))
 
-    def minus(self, share: Share) -> "Usage":
-        held = list(self.held)
+    def minus(self, share: Share) -> "Occupancy":
+        held = list(self.shares)
         held.remove(share)
-        return usage_of(self.model, held)
+        return occupancy_of(self.model, held)
 
 
 @functools.lru_cache(maxsize=4096)
-def _model(gpu: Gpu, site: Site) -> Card:
-    return Card(gpu, site)
+def _model(gpu: Gpu, settings: NodeSettings) -> GpuInfo:
+    return GpuInfo(gpu, settings)
 
 
 @functools.lru_cache(maxsize=32768)
-def _usage(model: Card, held: tuple[Share, ...]) -> Usage:
+def _usage(model: GpuInfo, held: tuple[Share, ...]) -> Occupancy:
     free_mib = max(0, model.gpu.bookable_mib - booking.booked_mib(model.gpu, held))
-    return Usage(model, held, booking.load(model.gpu, held), free_mib)
+    return Occupancy(model, held, booking.load(model.gpu, held), free_mib)
 
 
-def usage_of(model: Card, held: Iterable[Share]) -> Usage:
+def occupancy_of(model: GpuInfo, held: Iterable[Share]) -> Occupancy:
     return _usage(model, tuple(sorted(held, key=hash)))
 
 
-def cards_of(
+def gpu_infos_of(
     inventory: Inventory,
     spec: GpuNodeSpec,
     labels: Mapping[str, str],
     taints_on: Callable[[Gpu], tuple[GpuTaint, ...]] = lambda _: (),
-) -> tuple[Card, ...]:
+) -> tuple[GpuInfo, ...]:
     abilities = Inventory(
         driver_version=inventory.driver_version,
         cuda_driver_version=inventory.cuda_driver_version,
@@ -96,9 +96,9 @@ def cards_of(
         cgpu=inventory.cgpu,
     )
     sharing = node_labels.about_sharing(labels)
-    cards = []
+    gpus = []
     for gpu in inventory.gpus:
-        site = Site(
+        settings = NodeSettings(
             abilities,
             node_labels.gpu_type(gpu, labels),
             sharing,
@@ -106,9 +106,9 @@ def cards_of(
             gpu.uuid in spec.cordoned_gpus,
             taints_on(gpu),
         )
-        model = _model(gpu.model_copy(update=_ANONYMOUS), site)
-        cards.append(Card(gpu, model.site, model))
-    return tuple(cards)
+        model = _model(gpu.model_copy(update=_ANONYMOUS), settings)
+        gpus.append(GpuInfo(gpu, model.settings, model))
+    return tuple(gpus)
 
 
 class Booked(NamedTuple):
@@ -127,9 +127,9 @@ class Spot:
 
 
 @functools.lru_cache(maxsize=32768)
-def positions(cards: tuple[Card, ...]) -> Mapping[str, int]:
+def positions(gpus: tuple[GpuInfo, ...]) -> Mapping[str, int]:
     """From each GPU's name to its place among the cards."""
-    return {card.gpu.name: position for position, card in enumerate(cards)}
+    return {info.gpu.name: position for position, info in enumerate(gpus)}
 
 
 class Tenure(enum.IntEnum):
@@ -144,11 +144,11 @@ class Tenure(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class NodeState:
-    """One node at one moment. `usages` goes with `cards`, place by place."""
+    """One node at one moment. `occupancies` goes with `gpus`, place by place."""
 
     name: str
-    cards: tuple[Card, ...]
-    usages: tuple[Usage, ...]
+    gpus: tuple[GpuInfo, ...]
+    occupancies: tuple[Occupancy, ...]
     free: Mapping[str, int]
     """What pods may still request: CPU in millicores, memory in bytes, pods, and so on."""
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -165,12 +165,14 @@ class NodeState:
     @property
     def load(self) -> float:
         """The mean of its GPUs' loads."""
-        return sum(usage.load for usage in self.usages) / len(self.usages)
+        return sum(occupancy.load for occupancy in self.occupancies) / len(self.occupancies)
 
     @property
     def is_idle(self) -> bool:
         """Whether nothing is booked or held on its GPUs, monitoring apart."""
-        return all(share.role is Role.ADMIN for usage in self.usages for share in usage.held)
+        return all(
+            share.role is Role.ADMIN for occupancy in self.occupancies for share in occupancy.shares
+        )
 
     @property
     def reluctance(self) -> int:
@@ -179,9 +181,11 @@ class NodeState:
             return 0
         return 2 if self.tenure is Tenure.ENDING else int(self.is_idle)
 
-    def after(self, usages: tuple[Usage, ...], used: Iterable[tuple[str, int]]) -> "NodeState":
+    def after(
+        self, occupancies: tuple[Occupancy, ...], used: Iterable[tuple[str, int]]
+    ) -> "NodeState":
         free = {**self.free, **{name: self.free.get(name, 0) - amount for name, amount in used}}
-        return dataclasses.replace(self, usages=usages, free=free)
+        return dataclasses.replace(self, occupancies=occupancies, free=free)
 
     def plus(self, spots: Iterable[Spot]) -> "NodeState":
         """With these spots booked too, whether or not they fit."""
@@ -192,31 +196,35 @@ class NodeState:
 
     def _changed(self, spots: Iterable[Spot], sign: int) -> "NodeState":
         """Shares that are not there to take away, and GPUs that have gone, are passed over."""
-        place_of, free, held = positions(self.cards), dict(self.free), dict[int, list[Share]]()
+        place_of, free, held = positions(self.gpus), dict(self.free), dict[int, list[Share]]()
         for spot in spots:
             for name, amount in spot.resources:
                 if name in free:
                     free[name] -= sign * amount
             for name, share in spot.shares:
                 if (gpu := place_of.get(name)) is not None:
-                    shares = held.setdefault(gpu, list(self.usages[gpu].held))
+                    shares = held.setdefault(gpu, list(self.occupancies[gpu].shares))
                     if sign > 0:
                         shares.append(share)
                     elif share in shares:
                         shares.remove(share)
-        usages = list(self.usages)
+        occupancies = list(self.occupancies)
         for gpu, shares in held.items():
-            usages[gpu] = usage_of(usages[gpu].model, shares)
-        return dataclasses.replace(self, usages=tuple(usages), free=free)
+            occupancies[gpu] = occupancy_of(occupancies[gpu].model, shares)
+        return dataclasses.replace(self, occupancies=tuple(occupancies), free=free)
 
     def has_room_for(self, spot: Spot) -> bool:
         """Whether exactly these shares fit on exactly these GPUs."""
-        place_of, added = positions(self.cards), dict[int, list[Share]]()
+        place_of, added = positions(self.gpus), dict[int, list[Share]]()
         for name, share in spot.shares:
             if (gpu := place_of.get(name)) is None:
                 return False
-            card, held = self.cards[gpu], added.setdefault(gpu, list(self.usages[gpu].held))
-            if card.gpu.problem or card.site.cordoned or booking.conflict(card.gpu, held, share):
+            info, held = self.gpus[gpu], added.setdefault(gpu, list(self.occupancies[gpu].shares))
+            if (
+                info.gpu.problem
+                or info.settings.cordoned
+                or booking.conflict(info.gpu, held, share)
+            ):
                 return False
             held.append(share)
         fits = all(amount <= self.free.get(name, amount) for name, amount in spot.resources)

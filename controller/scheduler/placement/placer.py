@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from controller.scheduler.placement import likeness, node_filters, offers, search
 from controller.scheduler.placement.demand import Demand
-from controller.scheduler.placement.node_state import Booked, Card, NodeState, Spot
+from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Spot
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import Score, Scorer
 from controller.scheduler.placement.search import Fit
@@ -37,7 +37,7 @@ class Plan:
     def booked(self, claim: int | None = None) -> tuple[Booked, ...]:
         """The shares of one claim, or of all."""
         picks = (pick for pick in self.fit.picks if claim in (None, pick.claim))
-        return tuple(Booked(self.node.cards[pick.gpu].gpu.name, pick.share) for pick in picks)
+        return tuple(Booked(self.node.gpus[pick.gpu].gpu.name, pick.share) for pick in picks)
 
     @property
     def spot(self) -> Spot:
@@ -50,8 +50,8 @@ class Plan:
                 pick.share,
                 node=self.node.name,
                 request=pick.option.name,
-                device=devices.device_name(self.node.cards[pick.gpu].gpu, pick.share.mig),
-                gpu_uuid=self.node.cards[pick.gpu].gpu.uuid,
+                device=devices.device_name(self.node.gpus[pick.gpu].gpu, pick.share.mig),
+                gpu_uuid=self.node.gpus[pick.gpu].gpu.uuid,
                 group=pick.option.group,
             )
             for pick in self.fit.picks
@@ -108,20 +108,20 @@ class _Judge:
         self._hopeless: set[Hashable] = set()
         self._given_up = 0
         options = demand.requests[0].options if demand.requests else ()
-        is_plain = len(options) == 1 and not options[0].want.reads_identity
-        self._first_want = options[0].want if is_plain else None
+        is_plain = len(options) == 1 and not options[0].needs.reads_identity
+        self._first_needs = options[0].needs if is_plain else None
         self._gpus_needed = (options[0].count or 1) if is_plain else 0
-        self._least_mib: dict[Card, float] = {}
+        self._least_mib: dict[GpuInfo, float] = {}
 
     def _lacks_memory(self, node: NodeState) -> bool:
         """The quickest way to rule a node out, which on a full cluster rules out nearly all."""
-        if (want := self._first_want) is None:
+        if (needs := self._first_needs) is None:
             return False
         roomy, least_mib = 0, self._least_mib
-        for usage in node.usages:
-            if usage.model not in least_mib:
-                least_mib[usage.model] = offers.least_mib(want, usage.model)
-            if usage.free_mib >= least_mib[usage.model]:
+        for occupancy in node.occupancies:
+            if occupancy.model not in least_mib:
+                least_mib[occupancy.model] = offers.least_mib(needs, occupancy.model)
+            if occupancy.free_mib >= least_mib[occupancy.model]:
                 roomy += 1
         # Where no memory is needed, one GPU may hold several MIG instances.
         return roomy < self._gpus_needed and 0 not in least_mib.values()
@@ -137,7 +137,7 @@ class _Judge:
         if gpus in self._hopeless:
             return None
         # These change which fit is the best, and not whether there is one.
-        layout = None if demand.single else search.layout(node.cards)
+        layout = None if demand.single else search.layout(node.gpus)
         spreads = search.spreads_within(node, demand)
         free, whole = node.free, node.capacity or node.free
         sizes = (free.get("cpu"), free.get("memory"), whole.get("cpu"), whole.get("memory"))
@@ -152,7 +152,7 @@ class _Judge:
         if fit is None:
             self._hopeless.add(gpus)
         else:
-            fit = self._fits[alike] = Fit((node.reluctance, *fit.score), fit.picks, fit.usages)
+            fit = self._fits[alike] = Fit((node.reluctance, *fit.score), fit.picks, fit.occupancies)
         return fit
 
 
@@ -170,7 +170,7 @@ class Placer:
     def __init__(self, scorer: Scorer) -> None:
         self.scorer = scorer
         self.nodes: dict[str, NodeState] = {}
-        self.models: Counter[Card] = Counter()
+        self.models: Counter[GpuInfo] = Counter()
         self._rank: dict[str, int] = {}
         self._changed_at: OrderedDict[str, int] = OrderedDict()
         # Every change must come later than `_now`, or verdicts as of `_now` would miss it.
@@ -180,23 +180,23 @@ class Placer:
 
     def update(self, node: NodeState) -> None:
         before, self.nodes[node.name] = self.nodes.get(node.name), node
-        if before is None or before.cards is not node.cards:
-            self._count_models(before.cards if before else (), node.cards)
+        if before is None or before.gpus is not node.gpus:
+            self._count_models(before.gpus if before else (), node.gpus)
         self._now = self._changed_at[node.name] = next(self._ticks)
         self._changed_at.move_to_end(node.name)
         self._rank.setdefault(node.name, self._now)
 
     def remove(self, name: str) -> None:
         if node := self.nodes.pop(name, None):
-            self._count_models(node.cards, ())
+            self._count_models(node.gpus, ())
             del self._rank[name], self._changed_at[name]
 
-    def _count_models(self, gone: Iterable[Card], come: Iterable[Card]) -> None:
-        self.models.update(card.model for card in come)
-        for card in gone:
-            self.models[card.model] -= 1
-            if not self.models[card.model]:
-                del self.models[card.model]
+    def _count_models(self, gone: Iterable[GpuInfo], come: Iterable[GpuInfo]) -> None:
+        self.models.update(info.model for info in come)
+        for info in gone:
+            self.models[info.model] -= 1
+            if not self.models[info.model]:
+                del self.models[info.model]
 
     def place(
         self, demand: Demand, vetoes: Sequence[Veto] = (), among: Collection[str] | None = None
@@ -218,7 +218,7 @@ class Placer:
             if best is None or self._changed_at[best.node] <= verdicts.as_of:
                 break
         # A family is a claim's UID, and such entries would only push useful ones out.
-        if among is None and not any(want.family for want in demand.wants):
+        if among is None and not any(needs.family for needs in demand.device_needs):
             self._verdicts[demand] = verdicts
             if len(self._verdicts) > _MAX_DEMANDS:
                 self._verdicts.popitem(last=False)

@@ -25,7 +25,7 @@ class LabelMatch:
 
     def holds(self, labels: Labels) -> bool:
         return labels.items() >= self.pairs and all(
-            node_selection.holds(rule, labels) for rule in self.expressions
+            node_selection.matches(rule, labels) for rule in self.expressions
         )
 
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from controller.scheduler.placement.demand import Constraint, Option, Request, Want, one_copy
+from controller.scheduler.placement.demand import Constraint, DeviceNeeds, Option, Request, one_copy
 from gpu_core import cel
 from gpu_core.api import containers, mps_users, precedence
 from gpu_core.api.config import Reference
@@ -117,7 +117,7 @@ def gpu_types(claims: Iterable[Claim], context: Context) -> Steps[set[str]]:
 
 def _want(
     claim: Claim, name: str, exact: ExactRequest, winners: Winners, context: Context
-) -> Steps[Want]:
+) -> Steps[DeviceNeeds]:
     where = f"claim {claim.key}: request {name}"
     if exact.capacity and exact.capacity.requests:
         raise InputError(f"{where}: capacity.requests is not supported; use GpuClaimParameters")
@@ -133,7 +133,7 @@ def _want(
         selectors = yield from compiled((*of_class, *exact.selectors))
     except InputError as error:
         raise ReasonError(NoFit.of(error).reason, f"{where}: {error}") from error
-    return Want(
+    return DeviceNeeds(
         claim.metadata.namespace,
         selectors,
         winners.on_gpu,
@@ -145,20 +145,22 @@ def _want(
     )
 
 
-def _strategies(want: Want) -> set[Strategy]:
+def _strategies(needs: DeviceNeeds) -> set[Strategy]:
     return (
-        {want.on_gpu.strategy, want.on_mig.strategy}
-        if want.role is Role.USE
+        {needs.on_gpu.strategy, needs.on_mig.strategy}
+        if needs.role is Role.USE
         else {Strategy.EXCLUSIVE}
     )
 
 
 def _groups(
-    pod: Pod, claim: Claim, wants: Mapping[str, Want], winners: Mapping[str, Winners]
+    pod: Pod, claim: Claim, device_needs: Mapping[str, DeviceNeeds], winners: Mapping[str, Winners]
 ) -> Steps[dict[str, str]]:
     """Requests under one MPS or cGPU config that a container uses together form one group."""
-    groups = {name: name for name in wants}
-    joinable = [n for n, w in wants.items() if _strategies(w) & {Strategy.MPS, Strategy.CGPU}]
+    groups = {name: name for name in device_needs}
+    joinable = [
+        n for n, w in device_needs.items() if _strategies(w) & {Strategy.MPS, Strategy.CGPU}
+    ]
     users = {name: {c.name for c in pod.users_of(claim.key, name)} for name in joinable}
     for index, name in enumerate(joinable):
         for other in joinable[:index]:
@@ -172,8 +174,10 @@ def _groups(
     return groups
 
 
-def _with_clients(want: Want, pod: Pod, claim: Claim, name: str, context: Context) -> Steps[Want]:
-    is_mps = Strategy.MPS in _strategies(want) or want.on_gpu.node_labels is not None
+def _with_clients(
+    needs: DeviceNeeds, pod: Pod, claim: Claim, name: str, context: Context
+) -> Steps[DeviceNeeds]:
+    is_mps = Strategy.MPS in _strategies(needs) or needs.on_gpu.node_labels is not None
     user = user_of(pod, claim.key, name) if is_mps else ""
     own = clients = max(1, pod.clients_of(claim.key, name))
     for other in list(itertools.islice(context.pods_naming(claim), _MAX_CONSUMERS)):
@@ -181,27 +185,27 @@ def _with_clients(want: Want, pod: Pod, claim: Claim, name: str, context: Contex
             if not is_mps or mps_users.same(user_of(other, claim.key, name), user):
                 clients += other.clients_of(claim.key, name)
             yield
-    return replace(want, user=user, own_clients=own, clients=clients)
+    return replace(needs, user=user, own_clients=own, clients=clients)
 
 
 def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> Steps[list[Request]]:
-    exacts, wants, options = claim.options(), {}, {}
+    exacts, device_needs, options = claim.options(), {}, {}
     winners = yield from _winners(claim, context)
     for name, exact in exacts.items():
-        wants[name] = yield from _want(claim, name, exact, winners[name], context)
-    groups = yield from _groups(pod, claim, wants, winners)
-    for name, want in wants.items():
+        device_needs[name] = yield from _want(claim, name, exact, winners[name], context)
+    groups = yield from _groups(pod, claim, device_needs, winners)
+    for name, needs in device_needs.items():
         count = None if exacts[name].allocation_mode == "All" else exacts[name].count
-        size = sum(exacts[other].count for other in wants if groups[other] == groups[name])
-        for key, _ in want.on_gpu.memory_mib_by_device + want.on_mig.memory_mib_by_device:
+        size = sum(exacts[other].count for other in device_needs if groups[other] == groups[name])
+        for key, _ in needs.on_gpu.memory_mib_by_device + needs.on_mig.memory_mib_by_device:
             if isinstance(key, int) and key >= size and count is not None:
                 raise InputError(
                     f"claim {claim.key}: request {name}: defaultPerDevicePinnedMemoryLimit: {key} is "
                     f"not a position among its {size} devices; count from 0"
                 )
-        want = replace(want, several=size > 1 or count is None)
-        want = yield from _with_clients(want, pod, claim, name, context)
-        options[name] = Option(name, one_copy(want), count, groups[name])
+        needs = replace(needs, several=size > 1 or count is None)
+        needs = yield from _with_clients(needs, pod, claim, name, context)
+        options[name] = Option(name, one_copy(needs), count, groups[name])
         yield
     return [
         Request(position, tuple(options[name] for name, _ in request.options()))
@@ -232,7 +236,7 @@ def _with_families(
     """Ties MIG claims to the claim that their gpuClaimName names, and puts parents first."""
 
     def parent_of(option: Option, claim: Claim) -> str | None:
-        if (alias := option.want.on_gpu.parent_claim) is None:
+        if (alias := option.needs.on_gpu.parent_claim) is None:
             return None
         named = by_alias.get(alias) or next(
             (c for c in by_alias.values() if c.metadata.name == alias), None
@@ -250,14 +254,14 @@ def _with_families(
 
     def tied(option: Option, claim: Claim) -> Option:
         if claim.metadata.uid in parents:
-            want = replace(option.want, role=Role.MIG_PARENT, family=claim.metadata.uid)
-            return replace(option, want=want)
-        return replace(option, want=replace(option.want, family=parent_of(option, claim)))
+            needs = replace(option.needs, role=Role.MIG_PARENT, family=claim.metadata.uid)
+            return replace(option, needs=needs)
+        return replace(option, needs=replace(option.needs, family=parent_of(option, claim)))
 
     linked = [
         Request(r.claim, tuple(tied(o, placing[r.claim]) for o in r.options)) for r in requests
     ]
-    return sorted(linked, key=lambda request: request.options[0].want.role is not Role.MIG_PARENT)
+    return sorted(linked, key=lambda request: request.options[0].needs.role is not Role.MIG_PARENT)
 
 
 def resolve(
@@ -279,12 +283,12 @@ def resolve(
             option.name,
             option.group,
             strategy,
-            is_admin=option.want.role is Role.ADMIN,
+            is_admin=option.needs.role is Role.ADMIN,
         )
         for request in requests
         for option in request.options
-        for strategy in _strategies(option.want)
-        if option.want.role is not Role.MIG_PARENT
+        for strategy in _strategies(option.needs)
+        if option.needs.role is not Role.MIG_PARENT
     ]
     check_containers(pod, [*granted, *uses])
     return tuple(requests), tuple(

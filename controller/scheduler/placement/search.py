@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from controller.scheduler.placement import likeness, offers
 from controller.scheduler.placement.counting import Room
-from controller.scheduler.placement.demand import Demand, Option, Want
+from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option
 from controller.scheduler.placement.likeness import Views
-from controller.scheduler.placement.node_state import Card, NodeState, Usage
+from controller.scheduler.placement.node_state import GpuInfo, NodeState, Occupancy
 from controller.scheduler.placement.scoring import Score, Scorer, spread_score
 from gpu_core.api import node_labels
 from gpu_core.api.parameters import MAX_DEVICES
@@ -36,7 +36,7 @@ class Pick:
 class Fit:
     score: Score
     picks: tuple[Pick, ...]
-    usages: tuple[Usage, ...]
+    occupancies: tuple[Occupancy, ...]
 
 
 class _Position(NamedTuple):
@@ -49,7 +49,7 @@ class _Position(NamedTuple):
 
 class _Branch(NamedTuple):
     pick: Pick
-    usage: Usage
+    occupancy: Occupancy
     """Of the pick's GPU, with the pick made."""
     position: _Position
 
@@ -59,7 +59,7 @@ class GaveUpError(Exception):
 
 
 def _score(
-    scorer: Scorer, node: NodeState, demand: Demand, after: Sequence[Usage], gpu: int
+    scorer: Scorer, node: NodeState, demand: Demand, after: Sequence[Occupancy], gpu: int
 ) -> Score:
     return (
         spread_score(node, after, gpu) if demand.spread else scorer.score(node, demand, after, gpu)
@@ -67,23 +67,23 @@ def _score(
 
 
 def spreads_within(node: NodeState, demand: Demand) -> bool:
-    return any(node_labels.spreads(want.on_gpu, node.labels) for want in demand.wants)
+    return any(node_labels.spreads(needs.on_gpu, node.labels) for needs in demand.device_needs)
 
 
 def _fit_single(
     scorer: Scorer, node: NodeState, demand: Demand, option: Option, views: Views
 ) -> Fit | None:
     """The search, unrolled for one device: most decisions are of this kind."""
-    want, usages, tried = option.want, node.usages, set()
+    needs, occupancies, tried = option.needs, node.occupancies, set()
     best: Fit | None = None
-    for gpu, usage in enumerate(usages):
-        card = views[want][gpu] if views else usage.model
-        if (card, usage) in tried:
+    for gpu, occupancy in enumerate(occupancies):
+        info = views[needs][gpu] if views else occupancy.model
+        if (info, occupancy) in tried:
             continue
-        tried.add((card, usage))
-        if not isinstance(moves := offers.moves(want, card, usage), Refusal):
+        tried.add((info, occupancy))
+        if not isinstance(moves := offers.moves(needs, info, occupancy), Refusal):
             share, used = moves[0]
-            after = (*usages[:gpu], used, *usages[gpu + 1 :])
+            after = (*occupancies[:gpu], used, *occupancies[gpu + 1 :])
             score = _score(scorer, node, demand, after, gpu)
             if best is None or score < best.score:
                 best = Fit(score, (Pick(0, option, gpu, share),), after)
@@ -112,7 +112,7 @@ class _Search:
         self._views = views
         self._room = room
         self._gpus = gpus
-        self._usages = list(node.usages)
+        self._usages = list(node.occupancies)
         self._picks: list[Pick] = []
         self._dead_ends: set[object] = set()
         self._attributes: dict[tuple[int, object, str], object] = {}
@@ -122,7 +122,7 @@ class _Search:
 
     def run(self, max_picks: int) -> Steps[Fit | None]:
         """Raises GaveUpError after `max_picks`."""
-        untried, undo = [self._branches(_Position(-1, None, 0))], list[Usage]()
+        untried, undo = [self._branches(_Position(-1, None, 0))], list[Occupancy]()
         while untried:
             for branch in untried[-1]:
                 yield
@@ -135,9 +135,9 @@ class _Search:
                 continue
             if (max_picks := max_picks - 1) < 0:
                 raise GaveUpError
-            pick, usage, position = branch
+            pick, occupancy, position = branch
             undo.append(self._usages[pick.gpu])
-            self._usages[pick.gpu] = usage
+            self._usages[pick.gpu] = occupancy
             self._picks.append(pick)
             if not position.missing and position.request == len(self._demand.requests) - 1:
                 score = _score(self._scorer, self._node, self._demand, self._usages, pick.gpu)
@@ -171,34 +171,34 @@ class _Search:
         group = [p for p in self._picks if p.claim == claim and p.option.group == option.group]
         ranked = []
         for gpu in {self._likeness(gpu): gpu for gpu in reversed(self._gpus)}.values():
-            if moves := self._moves(option.want, gpu, len(group)):
+            if moves := self._moves(option.needs, gpu, len(group)):
                 ranked.append((self._rank(gpu, moves[0][1]), gpu, moves))
             yield None
         for _, gpu, moves in sorted(ranked):
-            for share, usage in moves:
+            for share, occupancy in moves:
                 pick = Pick(claim, option, gpu, share)
                 is_allowed = self._suits_group(pick, group) and self._meets_constraints(pick)
                 after = _Position(index, option, missing - 1)
-                yield _Branch(pick, usage, after) if is_allowed else None
+                yield _Branch(pick, occupancy, after) if is_allowed else None
         self._dead_ends.add(here)
 
-    def _moves(self, want: Want, gpu: int, position: int) -> Sequence[offers.Move]:
-        card = likeness.cards_for(want, self._node, self._views)[gpu]
-        moves = offers.moves(want, card, self._usages[gpu], position if want.by_device else 0)
+    def _moves(self, needs: DeviceNeeds, gpu: int, position: int) -> Sequence[offers.Move]:
+        info = likeness.cards_for(needs, self._node, self._views)[gpu]
+        moves = offers.moves(needs, info, self._usages[gpu], position if needs.by_device else 0)
         return () if isinstance(moves, Refusal) else moves
 
-    def _rank(self, gpu: int, used: Usage) -> Score:
-        usages = self._usages
+    def _rank(self, gpu: int, used: Occupancy) -> Score:
+        occupancies = self._usages
         if self._spread:
-            return usages[gpu].load, len(usages[gpu].held)
-        after = [*usages[:gpu], used, *usages[gpu + 1 :]]
+            return occupancies[gpu].load, len(occupancies[gpu].shares)
+        after = [*occupancies[:gpu], used, *occupancies[gpu + 1 :]]
         return self._scorer.score(self._node, self._demand, after, gpu)
 
     def _likeness(self, gpu: int) -> object:
         """Equal for GPUs that nothing in this search can tell apart."""
         if any(pick.gpu == gpu for pick in self._picks):
             return gpu
-        kinds = (cards[gpu] for cards in self._views.values())
+        kinds = (gpus[gpu] for gpus in self._views.values())
         values = (self._attribute(gpu, None, name) for name in self._shared_attributes)
         return self._usages[gpu], *kinds, *values
 
@@ -207,7 +207,7 @@ class _Search:
             return False
         if group and pick.share.strategy is Strategy.CGPU:
             # One pair of variables sets the quota on all of a container's GPUs.
-            first, this = (self._node.cards[p.gpu].gpu for p in (group[0], pick))
+            first, this = (self._node.gpus[p.gpu].gpu for p in (group[0], pick))
             return cgpu.card_gib(first) == cgpu.card_gib(this)
         return True
 
@@ -215,7 +215,7 @@ class _Search:
         """With its type, as 1 and true are different values to Kubernetes."""
         key = (gpu, placement, name)
         if key not in self._attributes:
-            value = offers.device_of(self._node.cards[gpu], placement).attribute(name)
+            value = offers.device_of(self._node.gpus[gpu], placement).attribute(name)
             self._attributes[key] = None if value is None else (type(value), value)
         return self._attributes[key]
 
@@ -243,13 +243,13 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32768)
-def layout(cards: tuple[Card, ...]) -> Layout:
+def layout(gpus: tuple[GpuInfo, ...]) -> Layout:
     tiers = []
     for name in ("nvlink_group", "numa_node"):
         groups: dict[object, list[int]] = {}
-        for index, card in enumerate(cards):
-            groups.setdefault(getattr(card.gpu, name), []).append(index)
-        tiers.append(tuple(tuple(gpus) for key, gpus in groups.items() if key is not None))
+        for index, info in enumerate(gpus):
+            groups.setdefault(getattr(info.gpu, name), []).append(index)
+        tiers.append(tuple(tuple(group) for key, group in groups.items() if key is not None))
     return Layout(*tiers)
 
 
@@ -260,18 +260,18 @@ def fit(
     if demand.single and not spreads_within(node, demand):
         return _fit_single(scorer, node, demand, demand.single, views)
     if not demand.requests:  # a pod that only joins claims, or one with no GPU in a replay
-        return Fit(scorer.score(node, demand, node.usages, 0), (), node.usages)
+        return Fit(scorer.score(node, demand, node.occupancies, 0), (), node.occupancies)
     room = Room(demand, node, views)
     yield from room.measure()
     if room.short_request() or (yield from room.joint_shortage()):
         return None
     search_among = functools.partial(_Search, scorer, node, demand, views, room)
-    anywhere = yield from search_among(range(len(node.cards))).run(max_picks)
+    anywhere = yield from search_among(range(len(node.gpus))).run(max_picks)
     if anywhere is None or demand.single:
         return anywhere
     if demand.spread or len({pick.gpu for pick in anywhere.picks}) == 1:
-        return Fit((0, *anywhere.score), anywhere.picks, anywhere.usages)
-    chosen, tiers = [pick.option for pick in anywhere.picks], layout(node.cards)
+        return Fit((0, *anywhere.score), anywhere.picks, anywhere.occupancies)
+    chosen, tiers = [pick.option for pick in anywhere.picks], layout(node.gpus)
     for distance, groups in enumerate(tiers):
         close = []
         for gpus in groups:
@@ -282,5 +282,5 @@ def fit(
                     close.append(found)
         if close:
             best = min(close, key=lambda found: found.score)
-            return Fit((distance, *best.score), best.picks, best.usages)
-    return Fit((len(tiers), *anywhere.score), anywhere.picks, anywhere.usages)
+            return Fit((distance, *best.score), best.picks, best.occupancies)
+    return Fit((len(tiers), *anywhere.score), anywhere.picks, anywhere.occupancies)

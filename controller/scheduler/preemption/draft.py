@@ -9,7 +9,7 @@ from controller.scheduler import vetoes
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.placer import Plan
-from controller.scheduler.preemption.policy import Rights, Tally
+from controller.scheduler.preemption.policy import PreemptionPolicy, VictimSet
 from controller.scheduler.preemption.victims import Victim
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
@@ -18,7 +18,7 @@ from controller.scheduler.workload import Workload
 from gpu_core.runtime.steps import Steps
 
 
-class Arrival(NamedTuple):
+class Assignment(NamedTuple):
     workload: Workload
     plan: Plan
 
@@ -41,28 +41,28 @@ class Arrival(NamedTuple):
 class Draft:
     trial: Snapshot
     """The forecast, with all of the draft done in it."""
-    tally: Tally = field(default_factory=Tally)
-    arrivals: tuple[Arrival, ...] = ()
+    victim_set: VictimSet = field(default_factory=VictimSet)
+    assignments: tuple[Assignment, ...] = ()
     """For the members that are placed so far, in their order."""
-    landings: Mapping[Victim, Arrival] = field(default_factory=dict)
+    replacements: Mapping[Victim, Assignment] = field(default_factory=dict)
     cost: Cost = FREE
     """Of the whole claimant: the real one for the members that are placed, the least for the rest."""
 
     @classmethod
-    def begin(cls, rights: Rights) -> "Draft":
-        trial = rights.forecast.snapshot.fork()
-        if own_hold := rights.view.holds.get(rights.claimant.key):
-            own_hold.lift_in(trial)
-        return cls(trial, cost=rights.claimant.price.least)
+    def begin(cls, policy: PreemptionPolicy) -> "Draft":
+        trial = policy.forecast.snapshot.fork()
+        if own_reservation := policy.state.reservations.get(policy.preemptor.key):
+            own_reservation.lift_in(trial)
+        return cls(trial, cost=policy.preemptor.price.least)
 
     def demand_of(self, member: Member) -> Demand:
         if member.follows is None:
             return member.demand
-        return member.demand.pinned_to(self.arrivals[member.follows].plan.node.name)
+        return member.demand.pinned_to(self.assignments[member.follows].plan.node.name)
 
 
 def place_member(
-    rights: Rights,
+    policy: PreemptionPolicy,
     trial: Snapshot,
     workload: Workload,
     demand: Demand,
@@ -73,10 +73,10 @@ def place_member(
     """In room that is free in the trial. `others` is what the rest of the claimant costs."""
     barred = (yield from vetoes.all_for(workload, trial.neighbours)) + vetoes.avoiding(avoid)
     found = yield from costs.place_within(
-        demand, lambda d: trial.place(d, barred, among), lambda cost: rights.affords(others + cost)
+        demand, lambda d: trial.place(d, barred, among), lambda cost: policy.affords(others + cost)
     )
     return found if isinstance(found, Plan) else None
 
 
-def cost_of(arrivals: Collection[Arrival]) -> Cost:
-    return sum((costs.of_plan(arrival.plan) for arrival in arrivals), FREE)
+def cost_of(assignments: Collection[Assignment]) -> Cost:
+    return sum((costs.of_plan(assignment.plan) for assignment in assignments), FREE)

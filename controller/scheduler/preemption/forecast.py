@@ -14,7 +14,7 @@ from controller.scheduler.placement import node_state
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import FREE, Cost, Shape
+from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.quota.teams import Team, Teams
 from controller.scheduler.reservations import SLACK_SECONDS
 from controller.scheduler.snapshot import Snapshot
@@ -26,10 +26,10 @@ _HELD_GPU_PODS = 1000
 
 def _held_parts(node: NodeState, held: Iterable[Spot]) -> list[float]:
     """Of each GPU."""
-    parts, place_of = [0.0] * len(node.cards), node_state.positions(node.cards)
+    parts, place_of = [0.0] * len(node.gpus), node_state.positions(node.gpus)
     for name, share in (booked for spot in held for booked in spot.shares):
         if (gpu := place_of.get(name)) is not None:
-            model = node.cards[gpu].model
+            model = node.gpus[gpu].model
             parts[gpu] += costs.of_share(model, share).memory / costs.size_of(model)
     return parts
 
@@ -52,19 +52,19 @@ class Residents:
 
     def __init__(self, node: NodeState, pods: Iterable[PlacedPod], held: Iterable[Spot]) -> None:
         self.node = node
-        live = (p for p in pods if not (p.terminating or p.permanent or p.is_held_for))
+        live = (p for p in pods if not (p.terminating or p.permanent or p.is_reserved))
         self.pods = sorted(live, key=lambda pod: (pod.priority, -pod.since))
         """Those with the least to lose first, as in all the lists here."""
-        self.on_gpu: list[list[PlacedPod]] = [[] for _ in node.cards]
+        self.on_gpu: list[list[PlacedPod]] = [[] for _ in node.gpus]
         self.cheapest_of: dict[str, tuple[int, float]] = {}
         """By namespace: the priority, and minus the start, of its first pod with a GPU."""
-        parts: list[list[float]] = [[] for _ in node.cards]
-        place_of = node_state.positions(node.cards)
+        parts: list[list[float]] = [[] for _ in node.gpus]
+        place_of = node_state.positions(node.gpus)
         for pod in self.pods:
             shares = (booked for key in pod.claim_keys for booked in node.claims.get(key, ()))
             for name, share in shares:
                 if (gpu := place_of.get(name)) is not None:
-                    model = node.cards[gpu].model
+                    model = node.gpus[gpu].model
                     if memory := costs.of_share(model, share).memory:
                         self.on_gpu[gpu].append(pod)
                         parts[gpu].append(memory / costs.size_of(model))
@@ -94,14 +94,14 @@ class Residents:
         )
         self._pods_on_emptiest = list(itertools.accumulate(counts, initial=0))
 
-    def enough_alone(self, shape: Shape) -> list[PlacedPod] | None:
+    def enough_alone(self, shape: PodSize) -> list[PlacedPod] | None:
         """The pods that would each leave enough of a GPU free. None if any of them would."""
         if shape.devices > 1:
             return []
         start = bisect.bisect_left(self._freed_alone, shape.part - 1e-6)
         return self._by_freed[start:] if start else None
 
-    def evictions_for(self, shape: Shape) -> int:
+    def evictions_for(self, shape: PodSize) -> int:
         """An estimate, which knows nothing of strategies or of who may be evicted.
 
         It is never 0, because room that looks free here has been tried, and did not do.
@@ -110,7 +110,7 @@ class Residents:
             return self._pods_on_emptiest[min(shape.devices, len(self.on_gpu))] or 1
         return bisect.bisect_left(self._most_free, shape.part - 1e-6) or 1
 
-    def evictions_on(self, gpu: int, shape: Shape) -> int:
+    def evictions_on(self, gpu: int, shape: PodSize) -> int:
         free, needed = self._free_parts[gpu], shape.part - 1e-6
         return bisect.bisect_left(free, needed) if free[-1] >= needed else _HELD_GPU_PODS
 
@@ -202,6 +202,6 @@ class Forecaster:
         """`node` is of the snapshot itself."""
         known = self._residents.get(name)
         if known is None or known.node is not node:
-            pods, held = self._snapshot.neighbours.on_node(name), self._snapshot.held_on(name)
+            pods, held = self._snapshot.neighbours.on_node(name), self._snapshot.reserved_on(name)
             known = self._residents[name] = Residents(node, pods, held)
         return known

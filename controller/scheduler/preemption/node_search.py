@@ -15,13 +15,13 @@ from controller.scheduler.placement.neighbours import ChangedNeighbours, PlacedP
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import FirstFit, Scorer
-from controller.scheduler.preemption.draft import Arrival, Draft
+from controller.scheduler.preemption.draft import Assignment, Draft
 from controller.scheduler.preemption.forecast import Residents
-from controller.scheduler.preemption.policy import Harm, Rights, Tally
-from controller.scheduler.preemption.replacements import Landings
+from controller.scheduler.preemption.policy import Harm, PreemptionPolicy, VictimSet
+from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Victim, Victims
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import Cost, Shape
+from controller.scheduler.quota.costs import Cost, PodSize
 from controller.scheduler.workload import Workload
 from gpu_core.api.reasons import Reason
 from gpu_core.runtime.steps import Steps
@@ -36,22 +36,22 @@ _ANY_FIT = FirstFit()
 class Option(NamedTuple):
     """One way to place the next member."""
 
-    tally: Tally
-    arrival: Arrival
-    landings: dict[Victim, Arrival]
+    victim_set: VictimSet
+    assignment: Assignment
+    replacements: dict[Victim, Assignment]
 
 
 @dataclass
 class Task:
     """The placing of one member, and how far it has got."""
 
-    rights: Rights
+    policy: PreemptionPolicy
     victims: Victims
-    landings: Landings
+    replacements: Replacements
     draft: Draft
     workload: Workload
     demand: Demand
-    shape: Shape
+    shape: PodSize
     effort: int
     """The checks that may be spent on finding a better set than the first."""
     keeps_all: bool
@@ -68,12 +68,12 @@ class Task:
         return bool(self.options) and self.spent > self.effort
 
     def is_worthwhile(self, harm: Harm) -> bool:
-        return self.keeps_all or not self.options or harm < self.options[-1].tally.harm
+        return self.keeps_all or not self.options or harm < self.options[-1].victim_set.harm
 
 
 class _Branch(NamedTuple):
     position: int
-    tally: Tally
+    victim_set: VictimSet
     node: NodeState
     """Without the victims that are taken, and without all those from `position` on."""
 
@@ -86,8 +86,8 @@ class NodeSearch:
         self._residents = residents
         self._node = node
         self._is_vetoed = is_vetoed
-        self._rights = task.rights
-        self._taken_before = set(task.draft.tally.victims)
+        self._policy = task.policy
+        self._taken_before = set(task.draft.victim_set.victims)
 
     def run(self) -> Steps[bool]:
         """Adds to the task's options. Returns False if no set of victims here could ever do."""
@@ -96,17 +96,21 @@ class NodeSearch:
         if candidates is None:
             return False
         is_complete = not task.options or task.keeps_all
-        alone = {v: self._rights.plus(task.draft.tally, v, task.draft.cost) for v in candidates}
+        alone = {
+            v: self._policy.plus(task.draft.victim_set, v, task.draft.cost) for v in candidates
+        }
         candidates = self._promising(candidates, alone)
         if not (yield from self._fits(self._without(candidates), candidates)):
             return not is_complete
         if self._residents.evictions_for(task.shape) <= 1 and not task.keeps_all:
-            for tally in sorted(filter(None, alone.values()), key=lambda tally: tally.harm):
-                victim = tally.victims[-1]
-                if not task.is_worthwhile(tally.harm):
+            for victim_set in sorted(
+                filter(None, alone.values()), key=lambda victim_set: victim_set.harm
+            ):
+                victim = victim_set.victims[-1]
+                if not task.is_worthwhile(victim_set.harm):
                     break
                 if (yield from self._fits(left := node.minus(victim.on(node.name)), [victim])):
-                    yield from self._offer(tally, left)
+                    yield from self._offer(victim_set, left)
             candidates = self._promising(candidates, alone)
             if not (yield from self._fits(self._without(candidates), candidates)):
                 return True
@@ -118,33 +122,39 @@ class NodeSearch:
         return self._node.minus(spot for victim in victims for spot in victim.on(self._node.name))
 
     def _promising(
-        self, candidates: list[Victim], alone: dict[Victim, Tally | None]
+        self, candidates: list[Victim], alone: dict[Victim, VictimSet | None]
     ) -> list[Victim]:
         """One that may not go alone stays if the claimant's own victims could make it fair."""
-        team_of, team = self._rights.view.teams.of, self._rights.team
+        team_of, team = self._policy.state.teams.of, self._policy.team
         has_own = any(team_of(victim.namespace) is team for victim in candidates)
         return [
             victim
             for victim in candidates
-            if (self._task.is_worthwhile(tally.harm) if (tally := alone[victim]) else has_own)
+            if (
+                self._task.is_worthwhile(victim_set.harm)
+                if (victim_set := alone[victim])
+                else has_own
+            )
         ]
 
     def _candidates(self) -> Steps[list[Victim] | None]:
-        task, rights, node = self._task, self._rights, self._node
+        task, policy, node = self._task, self._policy, self._node
         task.spent += 1
         refusal = node_filters.refusal(node, task.demand.node)
         if (refusal and refusal.reason is not Reason.NODE_RESOURCES) or not self._could_be_enough():
             return None
-        found = [hold for hold in rights.beaten if hold.owner in self._held_for()]
-        candidates = dict.fromkeys(map(task.victims.of_hold, found))
+        found = [
+            reservation for reservation in policy.beaten if reservation.owner in self._held_for()
+        ]
+        candidates = dict.fromkeys(map(task.victims.of_reservation, found))
         for pod in self._residents.pods:
             # A pod with no GPU is of use only where CPU, RAM or the like is short.
-            if (pod.claim_keys or refusal) and rights.may_take(pod):
+            if (pod.claim_keys or refusal) and policy.may_take(pod):
                 task.spent += 1
                 victim = task.victims.of_pod(pod)
                 if victim and not any(map(self._is_needed, victim.pods)):
-                    is_stuck = rights.must_move(victim) and not (
-                        yield from task.landings.is_possible(victim)
+                    is_stuck = policy.must_move(victim) and not (
+                        yield from task.replacements.is_possible(victim)
                     )
                     if not is_stuck and (victim.has_gpus or not pod.claim_keys):
                         candidates[victim] = None
@@ -152,15 +162,15 @@ class NodeSearch:
         return [victim for victim in candidates if victim not in self._taken_before]
 
     def _held_for(self) -> Collection[str]:
-        return self._rights.view.snapshot.held.get(self._node.name, ())
+        return self._policy.state.snapshot.reserved.get(self._node.name, ())
 
     def _could_be_enough(self) -> bool:
-        shape, cards = self._task.shape, self._node.cards
-        if shape.models is not None and not any(card.model in shape.models for card in cards):
+        shape, gpus = self._task.shape, self._node.gpus
+        if shape.models is not None and not any(info.model in shape.models for info in gpus):
             return False
         if not shape.whole_gpus:
             return True
-        clear = (all(map(self._rights.may_take, pods)) for pods in self._residents.on_gpu)
+        clear = (all(map(self._policy.may_take, pods)) for pods in self._residents.on_gpu)
         return sum(clear) >= shape.whole_gpus
 
     def _is_needed(self, pod: PlacedPod) -> bool:
@@ -170,18 +180,18 @@ class NodeSearch:
             workload.membership and pod.gang == workload.membership.gang
         ):
             return True
-        if any(join.claim_key in pod.claim_keys for join in workload.ask.joins):
+        if any(join.claim_key in pod.claim_keys for join in workload.scheduling_key.joins):
             return True
         terms, labels_of = (
-            workload.ask.rules.attracted_by,
+            workload.scheduling_key.rules.attracted_by,
             self._task.draft.trial.neighbours.labels_of,
         )
         return bool(terms) and all(t.picks(pod.namespace, pod.labels, labels_of) for t in terms)
 
-    def _dearness(self, victim: Victim, alone: Tally | None) -> tuple[object, ...]:
+    def _dearness(self, victim: Victim, alone: VictimSet | None) -> tuple[object, ...]:
         """Pods of one GPU stay together, so that the GPU which is easiest to free is left for last."""
         harm = alone.harm if alone else Harm()
-        place_of, residents = node_state.positions(self._node.cards), self._residents
+        place_of, residents = node_state.positions(self._node.gpus), self._residents
         gpus = (
             place_of[name]
             for spot in victim.on(self._node.name)
@@ -200,45 +210,48 @@ class NodeSearch:
             ),
             default=(),
         )
-        is_own = self._rights.view.teams.of(victim.namespace) is self._rights.team
+        is_own = self._policy.state.teams.of(victim.namespace) is self._policy.team
         return harm.means, harm.own_priority, is_own, of_gpu, -victim.cost.memory, harm
 
     def _branch_and_bound(self, candidates: list[Victim]) -> Steps[None]:
         task, name = self._task, self._node.name
-        branches = [_Branch(0, task.draft.tally, self._without(candidates))]
+        branches = [_Branch(0, task.draft.victim_set, self._without(candidates))]
         give_up_at = task.spent + (
-            _MAX_CHECKS if self._rights.scope.evicts else len(candidates) + _MAX_MOVE_CHECKS
+            _MAX_CHECKS if self._policy.scope.evicts else len(candidates) + _MAX_MOVE_CHECKS
         )
         # The first way down is always finished, since it is the likeliest to be good.
         stop_at = task.spent + 2 * len(candidates) + task.effort // 4
         while branches and task.spent < give_up_at:
             if task.spent > stop_at and task.options and not task.keeps_all:
                 return
-            position, tally, node = branches.pop()
-            if not task.is_worthwhile(tally.harm):
+            position, victim_set, node = branches.pop()
+            if not task.is_worthwhile(victim_set.harm):
                 continue
             if position == len(candidates):
-                yield from self._offer(tally, node)
+                yield from self._offer(victim_set, node)
                 continue
             victim = candidates[position]
-            if more := self._rights.plus(tally, victim, task.draft.cost):
+            if more := self._policy.plus(victim_set, victim, task.draft.cost):
                 branches.append(_Branch(position + 1, more, node))
             spared = node.plus(victim.on(name))
             if (
                 yield from self._fits(
-                    spared, [*tally.victims, *candidates[position + 1 :]] if self._is_vetoed else ()
+                    spared,
+                    [*victim_set.victims, *candidates[position + 1 :]] if self._is_vetoed else (),
                 )
             ):
-                branches.append(_Branch(position + 1, tally, spared))
+                branches.append(_Branch(position + 1, victim_set, spared))
 
     def _place(
-        self, scorer: Scorer, node: NodeState, tally: Tally | None = None
+        self, scorer: Scorer, node: NodeState, victim_set: VictimSet | None = None
     ) -> Steps[Plan | None]:
-        task, rights = self._task, self._rights
+        task, policy = self._task, self._policy
 
         def affords(cost: Cost) -> bool:
             total = task.others + cost
-            return rights.affords(total) and (tally is None or rights.allows(tally, total))
+            return policy.affords(total) and (
+                victim_set is None or policy.allows(victim_set, total)
+            )
 
         place = functools.partial(placer.place_on, scorer, node)
         found = yield from costs.place_within(task.demand, place, affords)
@@ -259,21 +272,23 @@ class NodeSearch:
             veto(node.name) for veto in (yield from vetoes.all_for(task.workload, around))
         )
 
-    def _offer(self, tally: Tally, node: NodeState) -> Steps[None]:
+    def _offer(self, victim_set: VictimSet, node: NodeState) -> Steps[None]:
         task = self._task
         task.spent += 1
-        if (plan := (yield from self._place(task.draft.trial.scorer, node, tally))) is None:
+        if (plan := (yield from self._place(task.draft.trial.scorer, node, victim_set))) is None:
             return
-        arrival, landings = Arrival(task.workload, plan), dict[Victim, Arrival]()
-        if len(tally.moved) > len(task.draft.tally.moved) or self._rights.scope.refills:
+        assignment, replacements = Assignment(task.workload, plan), dict[Victim, Assignment]()
+        if len(victim_set.moved) > len(task.draft.victim_set.moved) or self._policy.scope.refills:
             probe = task.draft.trial.fork()
-            for victim in tally.victims[len(task.draft.tally.victims) :]:
+            for victim in victim_set.victims[len(task.draft.victim_set.victims) :]:
                 victim.leave(probe)
-            arrival.come(probe)
-            task.spent += 4 * len(tally.victims)
+            assignment.come(probe)
+            task.spent += 4 * len(victim_set.victims)
             if (
-                found := (yield from task.landings.find(probe, tally, task.draft.landings))
+                found := (
+                    yield from task.replacements.find(probe, victim_set, task.draft.replacements)
+                )
             ) is None:
                 return
-            landings = found
-        task.options.append(Option(tally, arrival, landings))
+            replacements = found
+        task.options.append(Option(victim_set, assignment, replacements))

@@ -5,94 +5,102 @@ from collections.abc import Iterator
 from controller.scheduler import vetoes
 from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.preemption import fill_back, starvation
-from controller.scheduler.preemption.draft import Arrival, Draft
-from controller.scheduler.preemption.policy import Rights, Scope, Tally
-from controller.scheduler.preemption.preemptor import Claimant, Eviction, MakeRoom, Obstacles
-from controller.scheduler.preemption.replacements import Landings
+from controller.scheduler.preemption.draft import Assignment, Draft
+from controller.scheduler.preemption.policy import PreemptionPolicy, Scope, VictimSet
+from controller.scheduler.preemption.preemptor import Eviction, MakeRoom, Obstacles, Preemptor
+from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.search import Search
 from controller.scheduler.preemption.victims import Victim, Victims
 from controller.scheduler.quota import costs
-from controller.scheduler.reservations import SLACK_SECONDS, Backoff, Hold, Place, Purpose
-from controller.scheduler.state import View
+from controller.scheduler.reservations import (
+    SLACK_SECONDS,
+    Backoff,
+    Purpose,
+    Reservation,
+    ReservedSpot,
+)
+from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach
 from gpu_core.runtime.steps import Steps, finish
 
 
-def _will_come_true(rights: Rights, hold: Hold) -> Steps[bool]:
+def _will_come_true(policy: PreemptionPolicy, reservation: Reservation) -> Steps[bool]:
     """Whether the held room is free once the pods that are leaving have gone."""
-    draft = Draft.begin(rights)
-    workloads = {member.workload.key: member.workload for member in rights.claimant.members}
-    if set(hold.pod_keys) != workloads.keys():
+    draft = Draft.begin(policy)
+    workloads = {member.workload.key: member.workload for member in policy.preemptor.members}
+    if set(reservation.pod_keys) != workloads.keys():
         return False
-    for pod, spot in hold.places:
-        if pod and spot and not workloads[pod.key].ask.rules.attracted_by:
+    for pod, spot in reservation.places:
+        if pod and spot and not workloads[pod.key].scheduling_key.rules.attracted_by:
             barred = yield from vetoes.all_for(workloads[pod.key], draft.trial.neighbours)
             if any(veto(spot.node) for veto in barred):
                 return False
     # Holds against starvation may have come on top since, and wait their turn.
-    for other in rights.view.holds.starving.values():
+    for other in policy.state.reservations.starving.values():
         other.lift_in(draft.trial)
-    return take_all(hold.spots, draft)
+    return take_all(reservation.spots, draft)
 
 
 def make_room(
-    view: View, claimant: Claimant, now: float, obstacles: Obstacles
+    state: ClusterState, preemptor: Preemptor, now: float, obstacles: Obstacles
 ) -> Steps[MakeRoom | None]:
     """None leaves the claimant waiting, with any hold that it has. `obstacles` is filled in."""
-    not_before = view.holds.backoffs.get(claimant.key, Backoff()).not_before
-    if claimant.reach is Reach.WAIT or now < not_before:
+    not_before = state.reservations.backoffs.get(preemptor.key, Backoff()).not_before
+    if preemptor.reach is Reach.WAIT or now < not_before:
         obstacles.note_retry(not_before if now < not_before else obstacles.retry_at)
         return None
-    rights = Rights(view, (yield from view.forecaster.forecast(now)), claimant, now, obstacles)
-    obstacles.note_retry(rights.forecast.valid_until)
-    hold = view.holds.get(claimant.key)
-    is_starving = hold is not None and hold.purpose is Purpose.STARVATION
-    if hold and not is_starving and (yield from _will_come_true(rights, hold)):
+    policy = PreemptionPolicy(
+        state, (yield from state.forecaster.forecast(now)), preemptor, now, obstacles
+    )
+    obstacles.note_retry(policy.forecast.valid_until)
+    reservation = state.reservations.get(preemptor.key)
+    is_starving = reservation is not None and reservation.purpose is Purpose.STARVATION
+    if reservation and not is_starving and (yield from _will_come_true(policy, reservation)):
         return None
-    if decision := (yield from plan(rights)):
+    if decision := (yield from plan(policy)):
         return decision
-    starves_at = claimant.waiting_since + view.tuning.hold_after_seconds
+    starves_at = preemptor.waiting_since + state.tuning.hold_after_seconds
     if now < starves_at:
         obstacles.note_retry(starves_at)
         return None
-    return None if hold and not is_starving else (yield from starvation.plan(rights))
+    return None if reservation and not is_starving else (yield from starvation.plan(policy))
 
 
-def _scopes(rights: Rights) -> Iterator[Scope]:
+def _scopes(policy: PreemptionPolicy) -> Iterator[Scope]:
     """The passes, the mildest first."""
-    moves = rights.may_move
-    if moves or (rights.beaten and not rights.may_evict):
+    moves = policy.may_move
+    if moves or (policy.beaten and not policy.may_evict):
         yield Scope(moves=moves)
-    if rights.may_evict or rights.beaten:
-        varies = any(shape.varies for shape in rights.claimant.price.shapes.values())
-        is_thrifty = varies and (rights.is_guaranteed or rights.team.has_limit)
+    if policy.may_evict or policy.beaten:
+        varies = any(shape.varies for shape in policy.preemptor.price.shapes.values())
+        is_thrifty = varies and (policy.is_guaranteed or policy.team.has_limit)
         if is_thrifty:
             yield Scope(moves, evicts=True, thrifty=True)
         yield Scope(moves, evicts=True)
-        if rights.is_guaranteed and rights.obstacles.guarantee:
+        if policy.is_guaranteed and policy.obstacles.guarantee:
             yield Scope(moves, evicts=True, thrifty=is_thrifty, refills=True)
 
 
-def plan(rights: Rights) -> Steps[MakeRoom | None]:
+def plan(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
     """The decision holds at the moment that it is returned."""
-    view, claimant, version = rights.view, rights.claimant, rights.view.version
-    victims, landings = Victims(view.snapshot), Landings(rights)
-    is_over_limit = not rights.team.affords(rights.committed, claimant.price.least)
-    if is_over_limit and not (yield from fill_back.own_victims(rights, victims)):
+    state, preemptor, version = policy.state, policy.preemptor, policy.state.version
+    victims, replacements = Victims(state.snapshot), Replacements(policy)
+    is_over_limit = not policy.team.affords(policy.committed, preemptor.price.least)
+    if is_over_limit and not (yield from fill_back.own_victims(policy, victims)):
         return None
-    failed_on = view.holds.backoffs.get(claimant.key, Backoff()).failed_on
+    failed_on = state.reservations.backoffs.get(preemptor.key, Backoff()).failed_on
     for avoid in dict.fromkeys((failed_on, frozenset[str]())):
-        for scope in _scopes(rights):
-            rights.scope = scope
-            draft = yield from Search(rights, victims, landings, avoid).run()
-            if draft and (draft := (yield from fill_back.within_limit(rights, victims, draft))):
-                draft = yield from fill_back.trimmed(rights, draft)
-                if view.version != version and not _still_holds(rights, draft):
-                    rights.obstacles.note_retry(rights.now)
+        for scope in _scopes(policy):
+            policy.scope = scope
+            draft = yield from Search(policy, victims, replacements, avoid).run()
+            if draft and (draft := (yield from fill_back.within_limit(policy, victims, draft))):
+                draft = yield from fill_back.trimmed(policy, draft)
+                if state.version != version and not _still_holds(policy, draft):
+                    policy.obstacles.note_retry(policy.now)
                     return None
                 # Room that is on its way goes by the usual order, unless the claimant could evict.
-                is_entitled = draft.tally.victims or rights.may_evict
-                return _decision(rights, draft) if is_entitled else None
+                is_entitled = draft.victim_set.victims or policy.may_evict
+                return _decision(policy, draft) if is_entitled else None
     return None
 
 
@@ -106,46 +114,50 @@ def take_all(spots: list[Spot], draft: Draft) -> bool:
     return True
 
 
-def _current(victim: Victim, victims: Victims, rights: Rights) -> Victim | None:
-    if victim.hold:
+def _current(victim: Victim, victims: Victims, policy: PreemptionPolicy) -> Victim | None:
+    if victim.reservation:
         return victim
-    first = rights.view.snapshot.neighbours.get(victim.pods[0].key)
+    first = policy.state.snapshot.neighbours.get(victim.pods[0].key)
     found = victims.of_pod(first) if first and not first.terminating else None
     uids = [{pod.pod.metadata.uid for pod in v.pods} for v in (victim, found) if v]
     return found if found and uids[0] == uids[1] and found.cost == victim.cost else None
 
 
-def _still_holds(old: Rights, draft: Draft) -> bool:
+def _still_holds(old: PreemptionPolicy, draft: Draft) -> bool:
     """The cluster has changed while the search was paused, so all is checked again, in one step."""
-    view = old.view
-    rights = Rights(
-        view, finish(view.forecaster.forecast(old.now)), old.claimant, old.now, old.obstacles
+    state = old.state
+    policy = PreemptionPolicy(
+        state, finish(state.forecaster.forecast(old.now)), old.preemptor, old.now, old.obstacles
     )
-    rights.scope, victims = old.scope, Victims(view.snapshot)
-    current = list(filter(None, (_current(v, victims, rights) for v in draft.tally.victims)))
-    tally = rights.tally_of(current, draft.cost)
-    if tally is None or len(current) < len(draft.tally.victims):
+    policy.scope, victims = old.scope, Victims(state.snapshot)
+    current = list(filter(None, (_current(v, victims, policy) for v in draft.victim_set.victims)))
+    victim_set = policy.victim_set_of(current, draft.cost)
+    if victim_set is None or len(current) < len(draft.victim_set.victims):
         return False
-    if len(tally.moved) != len(draft.tally.moved):
+    if len(victim_set.moved) != len(draft.victim_set.moved):
         return False
-    fresh = Draft.begin(rights)
+    fresh = Draft.begin(policy)
     for victim in current:
         victim.leave(fresh.trial)
-    spots = [arrival.plan.spot for arrival in (*draft.arrivals, *draft.landings.values())]
-    return fill_back.is_lawful(rights, tally, draft) and take_all(spots, fresh)
+    spots = [
+        assignment.plan.spot for assignment in (*draft.assignments, *draft.replacements.values())
+    ]
+    return fill_back.is_lawful(policy, victim_set, draft) and take_all(spots, fresh)
 
 
 def _grace_seconds(victim: Victim) -> int:
     return max((pod.pod.spec.termination_grace_period_seconds for pod in victim.pods), default=0)
 
 
-def landing_for(victim: Victim, arrival: Arrival, now: float, until: float) -> Hold | None:
+def landing_for(
+    victim: Victim, assignment: Assignment, now: float, until: float
+) -> Reservation | None:
     """The hold that keeps a moved pod's new room for its replacement."""
     meta = victim.pods[0].pod.metadata
     if meta.owner is None:
         return None
-    places, cost = (Place(None, arrival.plan.spot),), costs.of_plan(arrival.plan)
-    return Hold(
+    places, cost = (ReservedSpot(None, assignment.plan.spot),), costs.of_plan(assignment.plan)
+    return Reservation(
         meta.uid,
         meta.namespace,
         victim.priority,
@@ -158,48 +170,56 @@ def landing_for(victim: Victim, arrival: Arrival, now: float, until: float) -> H
     )
 
 
-def _purpose(rights: Rights, tally: Tally) -> Purpose:
+def _purpose(policy: PreemptionPolicy, victim_set: VictimSet) -> Purpose:
     """A claimant that is planned for again is still the cause of its earlier evictions."""
-    before = rights.view.holds.get(rights.claimant.key)
-    if tally.own_secured or (before and before.purpose is Purpose.RECLAIM):
+    before = policy.state.reservations.get(policy.preemptor.key)
+    if victim_set.own_secured or (before and before.purpose is Purpose.RECLAIM):
         return Purpose.RECLAIM
-    if tally.losses and rights.is_within_guarantee(tally, rights.claimant.price.least):
+    if victim_set.losses and policy.is_within_guarantee(victim_set, policy.preemptor.price.least):
         return Purpose.RECLAIM
-    has_evicted = any(victim.pods for victim in tally.victims) or (before and before.purpose.evicts)
+    has_evicted = any(victim.pods for victim in victim_set.victims) or (
+        before and before.purpose.evicts
+    )
     return Purpose.EVICTION if has_evicted else Purpose.DEPARTURE
 
 
-def _decision(rights: Rights, draft: Draft) -> MakeRoom:
-    view, claimant, now, tally = rights.view, rights.claimant, rights.now, draft.tally
-    nodes = {arrival.plan.node.name for arrival in draft.arrivals}
+def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
+    state, preemptor, now, victim_set = policy.state, policy.preemptor, policy.now, draft.victim_set
+    nodes = {assignment.plan.node.name for assignment in draft.assignments}
     awaited = (
         pod.ends_by or now
-        for pod in rights.forecast.leaving
+        for pod in policy.forecast.leaving
         if pod.node in nodes
-        or (rights.team.has_limit and view.teams.of(pod.namespace) is rights.team)
+        or (policy.team.has_limit and state.teams.of(pod.namespace) is policy.team)
     )
-    until = SLACK_SECONDS + max([now, *awaited, *(now + _grace_seconds(v) for v in tally.victims)])
+    until = SLACK_SECONDS + max(
+        [now, *awaited, *(now + _grace_seconds(v) for v in victim_set.victims)]
+    )
     evictions = tuple(
         Eviction(
             victim.pods,
-            rights.means_for(victim, tally, draft.cost),
-            landing_for(victim, draft.landings[victim], now, until)
-            if victim in draft.landings
+            policy.means_for(victim, victim_set, draft.cost),
+            landing_for(victim, draft.replacements[victim], now, until)
+            if victim in draft.replacements
             else None,
         )
-        for victim in tally.victims
+        for victim in victim_set.victims
         if victim.pods
     )
-    hold = Hold(
-        claimant.key,
-        claimant.namespace,
-        claimant.priority,
-        _purpose(rights, tally),
-        claimant.places([arrival.plan for arrival in draft.arrivals]),
+    reservation = Reservation(
+        preemptor.key,
+        preemptor.namespace,
+        preemptor.priority,
+        _purpose(policy, victim_set),
+        preemptor.places([assignment.plan for assignment in draft.assignments]),
         draft.cost,
         now,
         until,
-        view.holds.backoffs.get(claimant.key, Backoff()).lapses,
-        nominates=any(not victim.has_gpus and victim.pods for victim in tally.victims),
+        state.reservations.backoffs.get(preemptor.key, Backoff()).lapses,
+        nominates=any(not victim.has_gpus and victim.pods for victim in victim_set.victims),
     )
-    return MakeRoom(hold, evictions, tuple(victim.hold for victim in tally.victims if victim.hold))
+    return MakeRoom(
+        reservation,
+        evictions,
+        tuple(victim.reservation for victim in victim_set.victims if victim.reservation),
+    )

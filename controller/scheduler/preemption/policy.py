@@ -9,13 +9,13 @@ from typing import NamedTuple
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.preemption import victims as disruption_budgets
 from controller.scheduler.preemption.forecast import Forecast, Residents
-from controller.scheduler.preemption.preemptor import Claimant, Means, Obstacles
+from controller.scheduler.preemption.preemptor import Obstacles, PreemptionReason, Preemptor
 from controller.scheduler.preemption.victims import Victim
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import FREE, Cost, Shape
+from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.quota.teams import NO_BUDGET, Team
-from controller.scheduler.reservations import Hold, Purpose
-from controller.scheduler.state import View
+from controller.scheduler.reservations import Purpose, Reservation
+from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach
 
 _LOWEST = -math.inf
@@ -31,7 +31,7 @@ class Harm(NamedTuple):
     """The highest that is preempted. As in Kubernetes, it counts for more than the number of pods."""
     breaks_a_guarantee: bool = False
     pods: int = 0
-    modesty: float = _LOWEST
+    minus_share: float = _LOWEST
     """Higher for a team that has borrowed less. It comes first, so that priority buys nothing."""
     priority: float = _LOWEST
     work_lost: float = 0
@@ -55,7 +55,7 @@ class _Loss(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class VictimSet:
     """A set of victims, added up."""
 
     victims: tuple[Victim, ...] = ()
@@ -82,30 +82,39 @@ class Scope(NamedTuple):
     """A team may lose more than it has borrowed, if what is guaranteed to it fits elsewhere."""
 
 
-class Rights:
+class PreemptionPolicy:
     """The rules for one claimant at one moment."""
 
     def __init__(
-        self, view: View, forecast: Forecast, claimant: Claimant, now: float, obstacles: Obstacles
+        self,
+        state: ClusterState,
+        forecast: Forecast,
+        preemptor: Preemptor,
+        now: float,
+        obstacles: Obstacles,
     ) -> None:
-        self.view = view
+        self.state = state
         self.forecast = forecast
-        self.claimant = claimant
+        self.preemptor = preemptor
         self.now = now
         self.obstacles = obstacles
         self.scope = Scope()
-        self.team = team = view.teams.of(claimant.namespace)
-        own_hold = view.holds.get(claimant.key)
-        held = view.teams.held(team) - (own_hold.cost if own_hold else FREE)
+        self.team = team = state.teams.of(preemptor.namespace)
+        own_reservation = state.reservations.get(preemptor.key)
+        held = state.teams.held(team) - (own_reservation.cost if own_reservation else FREE)
         self.committed = forecast.used_by(team) + held
         """What counts against its team's limit."""
         self._standing = self.committed.memory - self._starving_memory(team)
-        self.is_guaranteed = team.covers(self._standing + claimant.price.least.memory)
-        self.may_move = claimant.reach is Reach.EVICT and view.has_movable_pods()
-        self._may_evict = claimant.reach is Reach.EVICT and view.tuning.preemption
+        self.is_guaranteed = team.covers(self._standing + preemptor.price.least.memory)
+        self.may_move = preemptor.reach is Reach.EVICT and state.has_movable_pods()
+        self._may_evict = preemptor.reach is Reach.EVICT and state.tuning.preemption
         self._may_preempt = self._may_evict and self._has_lower_priorities()
         self._lenders = self._find_borrowers() if self._may_evict else {}
-        self.beaten = [hold for hold in view.holds.by_owner.values() if self._beats(hold)]
+        self.beaten = [
+            reservation
+            for reservation in state.reservations.by_owner.values()
+            if self._beats(reservation)
+        ]
         self._reclaimed: dict[Team, int] = {}
         self._in_flight: dict[str, Counter[str]] = {}
 
@@ -115,43 +124,49 @@ class Rights:
 
     def _starving_memory(self, team: Team) -> int:
         """Such holds give way to the team's guaranteed workloads, so they use none of its guarantee."""
-        holds = (h for h in self.view.holds.starving.values() if h.owner != self.claimant.key)
-        return sum(hold.cost.memory for hold in holds if self.view.teams.of(hold.namespace) is team)
+        reservations = (
+            h for h in self.state.reservations.starving.values() if h.owner != self.preemptor.key
+        )
+        return sum(
+            reservation.cost.memory
+            for reservation in reservations
+            if self.state.teams.of(reservation.namespace) is team
+        )
 
     def _has_lower_priorities(self) -> bool:
-        priorities, team_of = self.view.snapshot.neighbours.priorities, self.view.teams.of
-        lower = (names for value, names in priorities.items() if value < self.claimant.priority)
+        priorities, team_of = self.state.snapshot.neighbours.priorities, self.state.teams.of
+        lower = (names for value, names in priorities.items() if value < self.preemptor.priority)
         return any(team_of(name) in (self.team, NO_BUDGET) for names in lower for name in names)
 
     def _find_borrowers(self) -> dict[str, float]:
         """The namespaces of the teams that may have to give some back, each with its modesty."""
-        teams, found = self.view.teams, dict[str, float]()
-        own_part = self.team.lent_part(self._standing + self.claimant.price.least.memory)
+        teams, found = self.state.teams, dict[str, float]()
+        own_part = self.team.weighted_share(self._standing + self.preemptor.price.least.memory)
         for team in teams.all():
-            part = team.lent_part(self.forecast.used_by(team).memory)
+            part = team.weighted_share(self.forecast.used_by(team).memory)
             # Preempting its own pods as well would lower the claimant's part.
             is_ahead = part > own_part or (self._may_preempt and part > 0) or self.is_guaranteed
             if team is not self.team and part > 0 and is_ahead and not team.problem:
                 found |= dict.fromkeys(teams.in_use(team), -part)
         return found
 
-    def _beats(self, hold: Hold) -> bool:
-        if hold.owner == self.claimant.key or hold.purpose is Purpose.LANDING:
+    def _beats(self, reservation: Reservation) -> bool:
+        if reservation.owner == self.preemptor.key or reservation.purpose is Purpose.LANDING:
             return False
-        team = self.view.teams.of(hold.namespace)
+        team = self.state.teams.of(reservation.namespace)
         if team is self.team:
-            return hold.priority < self.claimant.priority
+            return reservation.priority < self.preemptor.priority
         if not self.is_guaranteed:
             return False
-        memory = self.forecast.used_by(team).memory + self.view.teams.held(team).memory
-        if hold.purpose is not Purpose.STARVATION:
+        memory = self.forecast.used_by(team).memory + self.state.teams.held(team).memory
+        if reservation.purpose is not Purpose.STARVATION:
             memory -= self._starving_memory(team)
         return not team.covers(memory)
 
     def may_preempt(self, pod: PlacedPod) -> bool:
-        if not self._may_preempt or pod.priority >= self.claimant.priority:
+        if not self._may_preempt or pod.priority >= self.preemptor.priority:
             return False
-        team = self.view.teams.of(pod.namespace)
+        team = self.state.teams.of(pod.namespace)
         return team is self.team or (team is NO_BUDGET and not pod.claim_keys)
 
     def _may_evict_pod(self, pod: PlacedPod) -> bool:
@@ -160,14 +175,14 @@ class Rights:
 
     def may_take(self, pod: PlacedPod) -> bool:
         """A quick first look. `plus` has the last word."""
-        is_movable = self.scope.moves and self.view.tuning.lets_move(pod.movable)
+        is_movable = self.scope.moves and self.state.tuning.lets_move(pod.movable)
         return is_movable or self._may_evict_pod(pod)
 
     def must_move(self, victim: Victim) -> bool:
         """Whether the only way to take it is to move it."""
         return bool(victim.pods) and not all(map(self._may_evict_pod, victim.pods))
 
-    def outlook(self, residents: Residents, shape: Shape) -> Outlook | None:
+    def outlook(self, residents: Residents, shape: PodSize) -> Outlook | None:
         """None if the node has no victim."""
         alone, lenders = residents.enough_alone(shape), self._lenders if self.scope.evicts else {}
         lent_alone = [
@@ -176,16 +191,20 @@ class Rights:
             if pod.namespace in lenders
         ]
         if lent_alone:
-            return Means.RECLAIM, _LOWEST, 1, *min(lent_alone)
+            return PreemptionReason.RECLAIM, _LOWEST, 1, *min(lent_alone)
         count = 1 if alone is None else max(2, residents.evictions_for(shape))
         if lent := lenders.keys() & residents.cheapest_of.keys():
             namespace = min(lent, key=lenders.__getitem__)
             priority, age = residents.cheapest_of[namespace]
-            return Means.RECLAIM, _LOWEST, count, lenders[namespace], priority, age
+            return PreemptionReason.RECLAIM, _LOWEST, count, lenders[namespace], priority, age
         if (first := self._first_to_take(residents)) is None:
             return None
         preempts = self._may_evict_pod(first)
-        means, own = (Means.PREEMPT, first.priority) if preempts else (Means.MOVE, _LOWEST)
+        means, own = (
+            (PreemptionReason.PREEMPT, first.priority)
+            if preempts
+            else (PreemptionReason.MOVE, _LOWEST)
+        )
         starts = [p.since for p in alone or () if p.priority == first.priority and self.may_take(p)]
         count, since = (1, max(starts)) if starts else (count, first.since)
         return means, own, count, _LOWEST, first.priority, -since
@@ -194,45 +213,48 @@ class Rights:
         for pod in residents.pods:
             if self.may_take(pod):
                 return pod
-            if pod.priority >= self.claimant.priority and not self.scope.moves:
+            if pod.priority >= self.preemptor.priority and not self.scope.moves:
                 break
         return None
 
-    def is_within_guarantee(self, tally: Tally, cost: Cost) -> bool:
-        return self.team.covers(self._memory_after(tally, cost))
+    def is_within_guarantee(self, victim_set: VictimSet, cost: Cost) -> bool:
+        return self.team.covers(self._memory_after(victim_set, cost))
 
-    def _memory_after(self, tally: Tally, cost: Cost) -> int:
-        return self._standing - tally.own.memory + tally.own_starving + cost.memory
+    def _memory_after(self, victim_set: VictimSet, cost: Cost) -> int:
+        return self._standing - victim_set.own.memory + victim_set.own_starving + cost.memory
 
     def affords(self, cost: Cost) -> bool:
         """Whether GPUs of this cost are worth making room on."""
         if not self.scope.thrifty and self.scope.evicts:
             return self.team.affords(FREE, cost)
-        leaves_guarantee = self.is_guaranteed and not self.is_within_guarantee(Tally(), cost)
+        leaves_guarantee = self.is_guaranteed and not self.is_within_guarantee(VictimSet(), cost)
         is_too_dear = self.scope.thrifty and leaves_guarantee
         return not is_too_dear and self.team.affords(self.committed, cost)
 
-    def allows(self, tally: Tally, cost: Cost) -> bool:
+    def allows(self, victim_set: VictimSet, cost: Cost) -> bool:
         """Whether these victims may go for a claimant of this cost."""
-        teams = self.view.teams
-        if tally.own_secured:
-            secured = self._reclaimed_by(self.team) - tally.own_secured + cost.memory
+        teams = self.state.teams
+        if victim_set.own_secured:
+            secured = self._reclaimed_by(self.team) - victim_set.own_secured + cost.memory
             if not self.team.covers(secured):
                 return False
-        return all(self._is_fair(teams.named(name), tally, cost) for name in tally.losses)
+        return all(self._is_fair(teams.named(name), victim_set, cost) for name in victim_set.losses)
 
     def _reclaimed_by(self, team: Team) -> int:
         """The memory that the team's guarantee has won it, and that it still has."""
         if team not in self._reclaimed:
-            snapshot, memory = self.view.snapshot, 0
+            snapshot, memory = self.state.snapshot, 0
             pods = (p for n in team.namespaces for p in snapshot.neighbours.reclaimed_in.members(n))
             for name, key in {(pod.node, key) for pod in pods for key in pod.claim_keys}:
                 if node := snapshot.node(name):
                     memory += costs.of_shares(node, node.claims.get(key, ())).memory
-            for hold in self.view.holds.by_owner.values():
-                is_other = hold.purpose is Purpose.RECLAIM and hold.owner != self.claimant.key
-                if is_other and self.view.teams.of(hold.namespace) is team:
-                    memory += hold.cost.memory
+            for reservation in self.state.reservations.by_owner.values():
+                is_other = (
+                    reservation.purpose is Purpose.RECLAIM
+                    and reservation.owner != self.preemptor.key
+                )
+                if is_other and self.state.teams.of(reservation.namespace) is team:
+                    memory += reservation.cost.memory
             self._reclaimed[team] = memory
         return self._reclaimed[team]
 
@@ -242,47 +264,54 @@ class Rights:
         No other team takes it, and its own only for a workload that it can cover in its place.
         Otherwise two teams could take one GPU from each other in turn, for ever.
         """
-        team = self.view.teams.of(victim.namespace)
+        team = self.state.teams.of(victim.namespace)
         return victim.has_reclaimed and team.covers(self._reclaimed_by(team))
 
-    def _is_fair(self, team: Team, tally: Tally, cost: Cost) -> bool:
-        loss = tally.losses[team.name]
+    def _is_fair(self, team: Team, victim_set: VictimSet, cost: Cost) -> bool:
+        loss = victim_set.losses[team.name]
         left = self.forecast.used_by(team).memory - loss.memory
-        if self.is_within_guarantee(tally, cost):
+        if self.is_within_guarantee(victim_set, cost):
             # With any one of its victims back, the team would still be borrowing.
             is_all_lent = left + loss.smallest > team.guaranteed
             self.obstacles.guarantee |= not is_all_lent
             return is_all_lent or self.scope.refills
         # The claimant's own victims may find room again. Counting them as gone must not undo an
         # earlier eviction, which could then be made a second time.
-        counted = Tally() if loss.has_winners else tally
-        if self.team.lent_part(self._memory_after(counted, cost)) > team.lent_part(left):
+        counted = VictimSet() if loss.has_winners else victim_set
+        if self.team.weighted_share(self._memory_after(counted, cost)) > team.weighted_share(left):
             return False
-        settled_at = loss.last_started + self.view.tuning.rebalance_after_seconds
+        settled_at = loss.last_started + self.state.tuning.rebalance_after_seconds
         if settled_at > self.now:
             self.obstacles.note_too_new(settled_at)
         return settled_at <= self.now and left >= team.guaranteed
 
-    def means_for(self, victim: Victim, tally: Tally, cost: Cost) -> Means:
-        if victim.hold:
-            return Means.YIELD
+    def means_for(self, victim: Victim, victim_set: VictimSet, cost: Cost) -> PreemptionReason:
+        if victim.reservation:
+            return PreemptionReason.YIELD
         if self.must_move(victim):
-            return Means.MOVE
-        if self.view.teams.of(victim.namespace) is self.team or not victim.has_gpus:
-            return Means.PREEMPT
-        return Means.RECLAIM if self.is_within_guarantee(tally, cost) else Means.REBALANCE
+            return PreemptionReason.MOVE
+        if self.state.teams.of(victim.namespace) is self.team or not victim.has_gpus:
+            return PreemptionReason.PREEMPT
+        return (
+            PreemptionReason.RECLAIM
+            if self.is_within_guarantee(victim_set, cost)
+            else PreemptionReason.REBALANCE
+        )
 
-    def plus(self, tally: Tally, victim: Victim, cost: Cost) -> Tally | None:
+    def plus(self, victim_set: VictimSet, victim: Victim, cost: Cost) -> VictimSet | None:
         """None if the victim may not be added. Add those of the claimant's own team first."""
-        team, means = self.view.teams.of(victim.namespace), self.means_for(victim, tally, cost)
+        team, means = (
+            self.state.teams.of(victim.namespace),
+            self.means_for(victim, victim_set, cost),
+        )
         if not self._is_open_to(victim, team, means):
             return None
-        if (disrupted := self._disruptions(victim, tally.disruptions)) is None:
+        if (disrupted := self._disruptions(victim, victim_set.disruptions)) is None:
             return None
-        own, starving, losses = tally.own, tally.own_starving, tally.losses
-        secured = tally.own_secured
-        modesty, breaks, memory = _LOWEST, False, victim.cost.memory
-        if means in (Means.RECLAIM, Means.REBALANCE):
+        own, starving, losses = victim_set.own, victim_set.own_starving, victim_set.losses
+        secured = victim_set.own_secured
+        minus_share, breaks, memory = _LOWEST, False, victim.cost.memory
+        if means in (PreemptionReason.RECLAIM, PreemptionReason.REBALANCE):
             before = losses.get(team.name, _Loss(0, memory, victim.since))
             loss = _Loss(
                 before.memory + memory,
@@ -290,47 +319,51 @@ class Rights:
                 max(before.last_started, victim.since),
                 before.has_winners or any(pod.won_by for pod in victim.pods),
             )
-            losses, modesty = {**losses, team.name: loss}, self._lenders[victim.namespace]
+            losses, minus_share = {**losses, team.name: loss}, self._lenders[victim.namespace]
             breaks = self.forecast.used_by(team).memory - loss.memory < team.guaranteed
-        elif team is self.team and means is not Means.MOVE:
+        elif team is self.team and means is not PreemptionReason.MOVE:
             own += victim.cost
             secured += memory if self.is_secured(victim) else 0
-            if victim.hold and victim.hold.purpose is Purpose.STARVATION:
+            if victim.reservation and victim.reservation.purpose is Purpose.STARVATION:
                 starving += memory
-        old = tally.harm
+        old = victim_set.harm
         harm = Harm(
             max(old.means, means),
-            max(old.own_priority, victim.priority if means is Means.PREEMPT else _LOWEST),
+            max(
+                old.own_priority, victim.priority if means is PreemptionReason.PREEMPT else _LOWEST
+            ),
             old.breaks_a_guarantee or breaks,
             old.pods + len(victim.pods),
-            max(old.modesty, modesty),
+            max(old.minus_share, minus_share),
             max(old.priority, victim.priority),
             old.work_lost + self._work_of(victim),
         )
-        moved = (*tally.moved, victim) if means is Means.MOVE else tally.moved
-        more = Tally(
-            (*tally.victims, victim), moved, harm, own, starving, secured, losses, disrupted
+        moved = (*victim_set.moved, victim) if means is PreemptionReason.MOVE else victim_set.moved
+        more = VictimSet(
+            (*victim_set.victims, victim), moved, harm, own, starving, secured, losses, disrupted
         )
-        return more if losses is tally.losses or self._is_fair(team, more, cost) else None
+        return more if losses is victim_set.losses or self._is_fair(team, more, cost) else None
 
     def _work_of(self, victim: Victim) -> float:
         own = max(1, victim.cost.memory) * max(1, self.now - victim.since)
         at_risk = sum(other.memory * max(1, self.now - other.since) for other in victim.bystanders)
         return own + _BYSTANDERS_RISK * at_risk
 
-    def tally_of(self, victims: Iterable[Victim], cost: Cost) -> Tally | None:
-        tally: Tally | None = Tally()
-        team_of = self.view.teams.of
+    def victim_set_of(self, victims: Iterable[Victim], cost: Cost) -> VictimSet | None:
+        victim_set: VictimSet | None = VictimSet()
+        team_of = self.state.teams.of
         for victim in sorted(victims, key=lambda v: team_of(v.namespace) is not self.team):
-            tally = tally and self.plus(tally, victim, cost)
-        return tally
+            victim_set = victim_set and self.plus(victim_set, victim, cost)
+        return victim_set
 
-    def _is_open_to(self, victim: Victim, team: Team, means: Means) -> bool:
-        if team is not self.team and means is not Means.MOVE and self.is_secured(victim):
+    def _is_open_to(self, victim: Victim, team: Team, means: PreemptionReason) -> bool:
+        if team is not self.team and means is not PreemptionReason.MOVE and self.is_secured(victim):
             return False
-        if victim.hold:
-            return victim.hold in self.beaten
-        if means is Means.MOVE and not (len(victim.pods) == 1 and self.may_take(victim.pods[0])):
+        if victim.reservation:
+            return victim.reservation in self.beaten
+        if means is PreemptionReason.MOVE and not (
+            len(victim.pods) == 1 and self.may_take(victim.pods[0])
+        ):
             return False
         if team is not self.team:
             if team.problem:
@@ -341,7 +374,7 @@ class Rights:
             ):
                 self.obstacles.note_too_new(until)
                 return False
-        spared = (self.view.spared.get(pod.pod.metadata.uid, 0) for pod in victim.pods)
+        spared = (self.state.spared.get(pod.pod.metadata.uid, 0) for pod in victim.pods)
         if (until := max(spared)) > self.now:
             self.obstacles.disruption_budget = True
             self.obstacles.note_retry(until)
@@ -349,15 +382,15 @@ class Rights:
 
     def _disruptions(self, victim: Victim, before: Mapping[str, int]) -> Mapping[str, int] | None:
         """What the set takes of each disruption budget with this victim, or None if that is too much."""
-        budgets = self.view.disruption_budgets(victim.namespace) if victim.pods else ()
+        budgets = self.state.disruption_budgets(victim.namespace) if victim.pods else ()
         if not budgets:
             return before
         if victim.namespace not in self._in_flight:
             leaving = (p for p in self.forecast.leaving if p.namespace == victim.namespace)
             unsent = (pod for pod in leaving if not pod.pod.metadata.deletion_timestamp)
-            self._in_flight[victim.namespace] = disruption_budgets.taken_by(unsent, self.view)
+            self._in_flight[victim.namespace] = disruption_budgets.taken_by(unsent, self.state)
         in_flight = self._in_flight[victim.namespace]
-        taken = disruption_budgets.taken_by(victim.pods, self.view)
+        taken = disruption_budgets.taken_by(victim.pods, self.state)
         after = {key: before.get(key, 0) + count for key, count in taken.items()}
         allowed = {budget.key: budget.status.disruptions_allowed for budget in budgets}
         if any(count + in_flight[key] > allowed.get(key, 0) for key, count in after.items()):

@@ -10,12 +10,12 @@ from controller.scheduler.gangs import Member
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.quota.costs import Price
-from controller.scheduler.reservations import Hold, Place
+from controller.scheduler.reservations import Reservation, ReservedSpot
 from controller.scheduler.workload import Reach
 
 
 @dataclass(frozen=True)
-class Claimant:
+class Preemptor:
     """A lone pod, or the members of a gang. A gang has only the rights that all its members have."""
 
     key: str
@@ -27,25 +27,25 @@ class Claimant:
     waiting_since: float
 
     @classmethod
-    def of(cls, key: str, members: Sequence[Member], price: Price) -> "Claimant":
+    def of(cls, key: str, members: Sequence[Member], price: Price) -> "Preemptor":
         workloads = [member.workload for member in members]
         is_urgent = any(workload.is_urgent for workload in workloads)
         return cls(
             key,
-            workloads[0].ask.namespace,
+            workloads[0].scheduling_key.namespace,
             members,
             price,
             min(workload.priority for workload in workloads),
-            min(workload.ask.reach for workload in workloads),
+            min(workload.scheduling_key.reach for workload in workloads),
             -math.inf if is_urgent else max(workload.waiting_since for workload in workloads),
         )
 
-    def places(self, plans: Sequence[Plan]) -> tuple[Place, ...]:
+    def places(self, plans: Sequence[Plan]) -> tuple[ReservedSpot, ...]:
         pairs = zip(self.members, plans, strict=True)
-        return tuple(Place(member.workload.pod, plan.spot) for member, plan in pairs)
+        return tuple(ReservedSpot(member.workload.pod, plan.spot) for member, plan in pairs)
 
 
-class Means(enum.IntEnum):
+class PreemptionReason(enum.IntEnum):
     """The ways to make room, the mildest first."""
 
     YIELD = enum.auto()
@@ -59,17 +59,17 @@ class Means(enum.IntEnum):
 class Eviction(NamedTuple):
     pods: tuple[PlacedPod, ...]
     """They go together: they are a gang, or share a claim."""
-    means: Means
-    landing: Hold | None = None
+    means: PreemptionReason
+    replacement: Reservation | None = None
 
 
 @dataclass(frozen=True)
 class MakeRoom:
     """The hold is booked before anything is evicted."""
 
-    hold: Hold
+    reservation: Reservation
     evictions: tuple[Eviction, ...] = ()
-    yielded: tuple[Hold, ...] = ()
+    yielded: tuple[Reservation, ...] = ()
     seconds: float = 0
 
 

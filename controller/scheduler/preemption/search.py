@@ -10,15 +10,15 @@ from collections.abc import Collection
 from controller.scheduler import vetoes
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.preemption import draft as drafts
-from controller.scheduler.preemption.draft import Arrival, Draft
+from controller.scheduler.preemption.draft import Assignment, Draft
 from controller.scheduler.preemption.forecast import Residents
 from controller.scheduler.preemption.node_search import NodeSearch, Option, Task
-from controller.scheduler.preemption.policy import Outlook, Rights
-from controller.scheduler.preemption.preemptor import Means
-from controller.scheduler.preemption.replacements import Landings
+from controller.scheduler.preemption.policy import Outlook, PreemptionPolicy
+from controller.scheduler.preemption.preemptor import PreemptionReason
+from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Victims
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import Shape
+from controller.scheduler.quota.costs import PodSize
 from gpu_core.runtime.steps import Steps, batches
 
 # Efforts are in checks of one node's state, and are shared among a gang's members. A large cluster
@@ -40,39 +40,41 @@ class Search:
 
     def __init__(
         self,
-        rights: Rights,
+        policy: PreemptionPolicy,
         victims: Victims,
-        landings: Landings,
+        replacements: Replacements,
         avoid: Collection[str] = (),
         effort: int | None = None,
     ) -> None:
-        self._rights = rights
+        self._policy = policy
         self._victims = victims
-        self._landings = landings
+        self._replacements = replacements
         self._avoid = avoid
-        self._members = rights.claimant.members
+        self._members = policy.preemptor.members
         if effort is None:
-            effort = _EFFORT_IF_LARGE if rights.view.snapshot.node_count > _LARGE_NODES else _EFFORT
+            effort = (
+                _EFFORT_IF_LARGE if policy.state.snapshot.node_count > _LARGE_NODES else _EFFORT
+            )
         self._effort = max(_LEAST_EFFORT, effort // len(self._members))
-        self._ranked: dict[Shape, list[_Ranked]] = {}
+        self._ranked: dict[PodSize, list[_Ranked]] = {}
         self._hopeless: dict[Demand, set[str]] = {}
         self._spent = 0
 
     def run(self) -> Steps[Draft | None]:
-        draft = Draft.begin(self._rights)
+        draft = Draft.begin(self._policy)
         for _ in self._members:
             if not (options := (yield from self._options(draft, keeps_all=False))):
                 break
-            if len(options[-1].tally.victims) > len(draft.tally.victims):
-                self._demote(options[-1].arrival.plan.node.name)
+            if len(options[-1].victim_set.victims) > len(draft.victim_set.victims):
+                self._demote(options[-1].assignment.plan.node.name)
             draft = self._with(draft, options[-1])
         else:
             return draft
-        if not draft.arrivals or len(self._members) > _BACKTRACKED_MEMBERS:
+        if not draft.assignments or len(self._members) > _BACKTRACKED_MEMBERS:
             return None
         # The best victims for one member may leave no lawful ones for the next.
         self._spent = 0
-        return (yield from self._backtrack(Draft.begin(self._rights)))
+        return (yield from self._backtrack(Draft.begin(self._policy)))
 
     def _demote(self, name: str) -> None:
         """The node has lost its cheapest victims, so the next member will need more of them there."""
@@ -83,10 +85,10 @@ class Search:
                 bisect.insort(ranked, ((means, own_priority, count + 1, *rest), name, residents))
 
     def _backtrack(self, draft: Draft) -> Steps[Draft | None]:
-        if len(draft.arrivals) == len(self._members):
+        if len(draft.assignments) == len(self._members):
             return draft
         options = yield from self._options(draft, keeps_all=True)
-        for option in sorted(options, key=lambda option: option.tally.harm):
+        for option in sorted(options, key=lambda option: option.victim_set.harm):
             if self._spent > _MAX_BACKTRACK_CHECKS:
                 break
             self._spent += 1
@@ -96,29 +98,31 @@ class Search:
 
     def _with(self, draft: Draft, option: Option, *, in_a_fork: bool = False) -> Draft:
         trial = draft.trial.fork() if in_a_fork else draft.trial
-        for victim in option.tally.victims[len(draft.tally.victims) :]:
+        for victim in option.victim_set.victims[len(draft.victim_set.victims) :]:
             victim.leave(trial)
-        for arrival in (option.arrival, *option.landings.values()):
-            arrival.come(trial)
-        least = self._rights.claimant.price.shapes[self._members[len(draft.arrivals)].demand].cost
+        for assignment in (option.assignment, *option.replacements.values()):
+            assignment.come(trial)
+        least = self._policy.preemptor.price.shapes[
+            self._members[len(draft.assignments)].demand
+        ].cost
         return Draft(
             trial,
-            option.tally,
-            (*draft.arrivals, option.arrival),
-            {**draft.landings, **option.landings},
-            draft.cost - least + costs.of_plan(option.arrival.plan),
+            option.victim_set,
+            (*draft.assignments, option.assignment),
+            {**draft.replacements, **option.replacements},
+            draft.cost - least + costs.of_plan(option.assignment.plan),
         )
 
     def _options(self, draft: Draft, *, keeps_all: bool) -> Steps[list[Option]]:
         """For the next member."""
-        rights, member = self._rights, self._members[len(draft.arrivals)]
+        policy, member = self._policy, self._members[len(draft.assignments)]
         workload, demand = member.workload, draft.demand_of(member)
-        shape = rights.claimant.price.shapes[member.demand]
+        shape = policy.preemptor.price.shapes[member.demand]
         effort = _MAX_BACKTRACK_CHECKS // 10 if keeps_all else self._effort
         task = Task(
-            rights,
+            policy,
             self._victims,
-            self._landings,
+            self._replacements,
             draft,
             workload,
             demand,
@@ -128,10 +132,10 @@ class Search:
             [],
         )
         plan = yield from drafts.place_member(
-            rights, draft.trial, workload, demand, task.others, avoid=self._avoid
+            policy, draft.trial, workload, demand, task.others, avoid=self._avoid
         )
-        if plan and rights.allows(draft.tally, task.others + costs.of_plan(plan)):
-            task.options.append(Option(draft.tally, Arrival(workload, plan), {}))
+        if plan and policy.allows(draft.victim_set, task.others + costs.of_plan(plan)):
+            task.options.append(Option(draft.victim_set, Assignment(workload, plan), {}))
             if not keeps_all:
                 return task.options
         barred = yield from vetoes.all_for(workload, draft.trial.neighbours)
@@ -145,34 +149,34 @@ class Search:
                 if not (yield from NodeSearch(task, residents, node, is_vetoed).run()):
                     hopeless.add(name)
             yield
-            if task.is_done or (not rights.scope.evicts and task.spent > _MAX_MOVE_CHECKS):
+            if task.is_done or (not policy.scope.evicts and task.spent > _MAX_MOVE_CHECKS):
                 break
         self._spent += task.spent
         return task.options
 
-    def _rank(self, shape: Shape) -> Steps[list[_Ranked]]:
+    def _rank(self, shape: PodSize) -> Steps[list[_Ranked]]:
         if shape in self._ranked:
             return self._ranked[shape]
-        rights, view = self._rights, self._rights.view
+        policy, state = self._policy, self._policy.state
         # The estimates count all held room as taken, and the claimant can have that of these holds.
-        holds = filter(None, (view.holds.get(rights.claimant.key), *rights.beaten))
-        yielding = {spot.node for hold in holds for spot in hold.spots}
+        reservations = filter(None, (state.reservations.get(policy.preemptor.key), *policy.beaten))
+        yielding = {spot.node for reservation in reservations for spot in reservation.spots}
         ranked: list[_Ranked] = []
         free_gpus = 0.0
-        for batch in batches(view.snapshot.named_nodes(), 16):
+        for batch in batches(state.snapshot.named_nodes(), 16):
             for name, node in batch:
-                residents = view.forecaster.residents(name, node)
-                if not rights.scope.evicts:
+                residents = state.forecaster.residents(name, node)
+                if not policy.scope.evicts:
                     free_gpus += residents.free_gpus
                 if name in self._avoid:
                     continue
                 if name in yielding:
-                    ranked.append(((Means.YIELD, 0, 0), name, residents))
-                elif outlook := rights.outlook(residents, shape):
+                    ranked.append(((PreemptionReason.YIELD, 0, 0), name, residents))
+                elif outlook := policy.outlook(residents, shape):
                     ranked.append((outlook, name, residents))
             yield
         # Moves only rearrange, so they cannot help a cluster that is simply full.
-        if not rights.scope.evicts and free_gpus < shape.devices * shape.part - 1e-6:
+        if not policy.scope.evicts and free_gpus < shape.devices * shape.part - 1e-6:
             ranked = [entry for entry in ranked if entry[1] in yielding]
         ranked.sort()
         self._ranked[shape] = ranked

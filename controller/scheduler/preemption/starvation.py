@@ -6,15 +6,15 @@ from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import positions
 from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.forecast import Residents
-from controller.scheduler.preemption.policy import Harm, Outlook, Rights, Scope, Tally
+from controller.scheduler.preemption.policy import Harm, Outlook, PreemptionPolicy, Scope, VictimSet
 from controller.scheduler.preemption.preemptor import MakeRoom
-from controller.scheduler.preemption.replacements import Landings
+from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.search import Search
 from controller.scheduler.preemption.victims import Victim, Victims
-from controller.scheduler.quota.costs import FREE, Cost, Shape
-from controller.scheduler.reservations import Backoff, Hold, Place, Purpose
+from controller.scheduler.quota.costs import FREE, Cost, PodSize
+from controller.scheduler.reservations import Backoff, Purpose, Reservation, ReservedSpot
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import View
+from controller.scheduler.state import ClusterState
 from gpu_core.runtime.steps import Steps
 
 _NODES_PER_HOLD = 8
@@ -24,7 +24,7 @@ _LONGEST_HOLD_SECONDS = 24 * 3600
 _YOUNG_SECONDS = 600
 
 
-class Patience(Rights):
+class NaturalEnds(PreemptionPolicy):
     """Rights under which every pod is a victim, since it only has to end by itself."""
 
     def may_take(self, pod: PlacedPod) -> bool:
@@ -33,35 +33,40 @@ class Patience(Rights):
     def must_move(self, victim: Victim) -> bool:
         return False
 
-    def outlook(self, residents: Residents, shape: Shape) -> Outlook | None:
+    def outlook(self, residents: Residents, shape: PodSize) -> Outlook | None:
         return 0, 0, residents.evictions_for(shape), -residents.free_gpus
 
     def affords(self, cost: Cost) -> bool:
         return self.team.affords(FREE, cost)
 
-    def plus(self, tally: Tally, victim: Victim, cost: Cost) -> Tally | None:
+    def plus(self, victim_set: VictimSet, victim: Victim, cost: Cost) -> VictimSet | None:
         age = max(_YOUNG_SECONDS, self.now - victim.since)
-        work = tally.harm.work_lost + max(1, victim.cost.memory) * age
-        return Tally((*tally.victims, victim), harm=Harm(work_lost=work))
+        work = victim_set.harm.work_lost + max(1, victim.cost.memory) * age
+        return VictimSet((*victim_set.victims, victim), harm=Harm(work_lost=work))
 
 
 def nearest(
-    rights: Rights, holds: list[Hold], avoid: Collection[str] = (), effort: int | None = None
+    policy: PreemptionPolicy,
+    reservations: list[Reservation],
+    avoid: Collection[str] = (),
+    effort: int | None = None,
 ) -> Steps[Draft | None]:
-    """Where the fewest pods, and the youngest, have to end. Only `holds` may be counted on to go."""
-    view = rights.view
-    patience = Patience(view, rights.forecast, rights.claimant, rights.now, rights.obstacles)
-    patience.scope, patience.beaten = Scope(evicts=True), holds
-    return Search(patience, Victims(view.snapshot), Landings(patience), avoid, effort).run()
+    """Where the fewest pods, and the youngest, have to end. Only `reservations` may be counted on to go."""
+    state = policy.state
+    patience = NaturalEnds(state, policy.forecast, policy.preemptor, policy.now, policy.obstacles)
+    patience.scope, patience.beaten = Scope(evicts=True), reservations
+    return Search(patience, Victims(state.snapshot), Replacements(patience), avoid, effort).run()
 
 
-def load_under(hold: Hold, snapshot: Snapshot) -> float:
+def load_under(reservation: Reservation, snapshot: Snapshot) -> float:
     """How much is still booked on the GPUs that are held."""
     load = 0.0
-    for spot in hold.spots:
+    for spot in reservation.spots:
         if node := snapshot.booked(spot.node):
-            gpus = {positions(node.cards).get(name) for name, _ in spot.shares} - {None}
-            load += sum(usage.load for gpu, usage in enumerate(node.usages) if gpu in gpus)
+            gpus = {positions(node.gpus).get(name) for name, _ in spot.shares} - {None}
+            load += sum(
+                occupancy.load for gpu, occupancy in enumerate(node.occupancies) if gpu in gpus
+            )
     return load
 
 
@@ -70,51 +75,59 @@ def hold_seconds(lapses: int) -> float:
     return min(_LONGEST_HOLD_SECONDS, _FIRST_HOLD_SECONDS * 2.0 ** min(lapses, 10))
 
 
-def has_vacancy(view: View, namespace: str) -> bool:
+def has_vacancy(state: ClusterState, namespace: str) -> bool:
     """Holds leave GPUs idle, so there are few: one for every eight nodes, or one for each team."""
-    holds, nodes, team_of = view.holds.starving_on_gpus, view.snapshot.node_count, view.teams.of
-    if (count := holds.total()) < max(1, nodes // _NODES_PER_HOLD):
+    reservations, nodes, team_of = (
+        state.reservations.starving_on_gpus,
+        state.snapshot.node_count,
+        state.teams.of,
+    )
+    if (count := reservations.total()) < max(1, nodes // _NODES_PER_HOLD):
         return True
-    return count < nodes // 2 and team_of(namespace) not in map(team_of, holds)
+    return count < nodes // 2 and team_of(namespace) not in map(team_of, reservations)
 
 
-def plan(rights: Rights) -> Steps[MakeRoom | None]:
-    view, claimant, least = rights.view, rights.claimant, rights.claimant.price.least
-    before = view.holds.get(claimant.key)
-    weaker = [hold for hold in rights.beaten if hold.purpose is Purpose.STARVATION]
-    if not rights.team.affords(rights.committed, least):
+def plan(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
+    state, preemptor, least = policy.state, policy.preemptor, policy.preemptor.price.least
+    before = state.reservations.get(preemptor.key)
+    weaker = [
+        reservation for reservation in policy.beaten if reservation.purpose is Purpose.STARVATION
+    ]
+    if not policy.team.affords(policy.committed, least):
         # Its own team's smaller workloads starve it. GPUs would only idle, so it holds budget alone.
-        holds = view.holds.starving.values()
-        rivals = [h for h in holds if not h.spots and view.teams.of(h.namespace) is rights.team]
-        if before or any(hold not in weaker for hold in rivals):
+        reservations = state.reservations.starving.values()
+        rivals = [
+            h for h in reservations if not h.spots and state.teams.of(h.namespace) is policy.team
+        ]
+        if before or any(reservation not in weaker for reservation in rivals):
             return None
-        places = tuple(Place(member.workload.pod, None) for member in claimant.members)
-        return MakeRoom(_hold(rights, places, least), yielded=tuple(rivals))
-    weaker = [hold for hold in weaker if hold.spots]
-    if (before and before.spots) or not (weaker or has_vacancy(view, claimant.namespace)):
+        places = tuple(ReservedSpot(member.workload.pod, None) for member in preemptor.members)
+        return MakeRoom(_hold(policy, places, least), yielded=tuple(rivals))
+    weaker = [reservation for reservation in weaker if reservation.spots]
+    if (before and before.spots) or not (weaker or has_vacancy(state, preemptor.namespace)):
         return None
-    failed_on = view.holds.backoffs.get(claimant.key, Backoff()).failed_on
-    draft = yield from nearest(rights, weaker, failed_on)
+    failed_on = state.reservations.backoffs.get(preemptor.key, Backoff()).failed_on
+    draft = yield from nearest(policy, weaker, failed_on)
     if draft is None and failed_on:
-        draft = yield from nearest(rights, weaker)
+        draft = yield from nearest(policy, weaker)
     if draft is None:
         return None
-    yielded = [victim.hold for victim in draft.tally.victims if victim.hold]
-    if not yielded and not has_vacancy(view, claimant.namespace):
+    yielded = [victim.reservation for victim in draft.victim_set.victims if victim.reservation]
+    if not yielded and not has_vacancy(state, preemptor.namespace):
         if not weaker:
             return None
         yielded = weaker[:1]
-    places = claimant.places([arrival.plan for arrival in draft.arrivals])
-    return MakeRoom(_hold(rights, places, draft.cost), yielded=tuple(yielded))
+    places = preemptor.places([assignment.plan for assignment in draft.assignments])
+    return MakeRoom(_hold(policy, places, draft.cost), yielded=tuple(yielded))
 
 
-def _hold(rights: Rights, places: tuple[Place, ...], cost: Cost) -> Hold:
-    claimant, now = rights.claimant, rights.now
-    lapses = rights.view.holds.backoffs.get(claimant.key, Backoff()).lapses
-    return Hold(
-        claimant.key,
-        claimant.namespace,
-        claimant.priority,
+def _hold(policy: PreemptionPolicy, places: tuple[ReservedSpot, ...], cost: Cost) -> Reservation:
+    preemptor, now = policy.preemptor, policy.now
+    lapses = policy.state.reservations.backoffs.get(preemptor.key, Backoff()).lapses
+    return Reservation(
+        preemptor.key,
+        preemptor.namespace,
+        preemptor.priority,
         Purpose.STARVATION,
         places,
         cost,

@@ -10,9 +10,9 @@ from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.reservations import Hold, Purpose
+from controller.scheduler.reservations import Purpose, Reservation
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import View
+from controller.scheduler.state import ClusterState
 from gpu_core.api.share import MigPlacement, Strategy
 
 _Server = tuple[str, MigPlacement | None]
@@ -39,7 +39,7 @@ class Victim:
     cost: Cost
     spots: tuple[Spot, ...]
     pods: tuple[PlacedPod, ...] = ()
-    hold: Hold | None = None
+    reservation: Reservation | None = None
     bystanders: tuple[Client, ...] = ()
     """The other clients of its MPS servers, which its end can harm if it comes in mid-kernel."""
 
@@ -49,15 +49,15 @@ class Victim:
 
     @property
     def has_reclaimed(self) -> bool:
-        if self.hold:
-            return self.hold.purpose is Purpose.RECLAIM
+        if self.reservation:
+            return self.reservation.purpose is Purpose.RECLAIM
         return any(pod.has_reclaimed for pod in self.pods)
 
     def on(self, node: str) -> list[Spot]:
         return [spot for spot in self.spots if spot.node == node]
 
     def as_neighbours(self) -> list[PlacedPod]:
-        return list(self.hold.markers() if self.hold else self.pods)
+        return list(self.reservation.markers() if self.reservation else self.pods)
 
     def leave(self, trial: Snapshot) -> None:
         trial.free(self.spots)
@@ -76,15 +76,22 @@ class Victims:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._by_pod: dict[str, Victim | None] = {}
-        self._by_hold: dict[Hold, Victim] = {}
+        self._by_reservation: dict[Reservation, Victim] = {}
         self._clients_by_node: dict[str, dict[_Server, list[Client]]] = {}
 
-    def of_hold(self, hold: Hold) -> Victim:
-        if hold not in self._by_hold:
-            spots = tuple(hold.spots)
-            victim = Victim(hold.namespace, hold.priority, hold.since, hold.cost, spots, hold=hold)
-            self._by_hold[hold] = victim
-        return self._by_hold[hold]
+    def of_reservation(self, reservation: Reservation) -> Victim:
+        if reservation not in self._by_reservation:
+            spots = tuple(reservation.spots)
+            victim = Victim(
+                reservation.namespace,
+                reservation.priority,
+                reservation.since,
+                reservation.cost,
+                spots,
+                reservation=reservation,
+            )
+            self._by_reservation[reservation] = victim
+        return self._by_reservation[reservation]
 
     def of_pod(self, pod: PlacedPod) -> Victim | None:
         """None if it is tied to a pod that would come straight back, as a DaemonSet's does."""
@@ -143,17 +150,17 @@ class Victims:
         )
 
 
-def taken_by(pods: Iterable[PlacedPod], view: View) -> Counter[str]:
+def taken_by(pods: Iterable[PlacedPod], state: ClusterState) -> Counter[str]:
     """By the budget's key."""
     taken: Counter[str] = Counter()
     for placed in pods:
         # A pod's readiness changes without a new state of its node.
-        pod = (view.snapshot.neighbours.get(placed.key) or placed).pod
+        pod = (state.snapshot.neighbours.get(placed.key) or placed).pod
         if pod.status.phase == "Pending":
             continue
         selecting = [
             budget
-            for budget in view.disruption_budgets(placed.namespace)
+            for budget in state.disruption_budgets(placed.namespace)
             if (match := pod_rules.match_of(budget.spec.selector)) and match.holds(placed.labels)
         ]
         # The API server evicts no pod that two budgets select, and no budget has this key.
@@ -161,9 +168,9 @@ def taken_by(pods: Iterable[PlacedPod], view: View) -> Counter[str]:
     return taken
 
 
-def allow(pod: PlacedPod, view: View) -> bool:
+def allow(pod: PlacedPod, state: ClusterState) -> bool:
     """Whether this one pod could be evicted now."""
     allowing = {
-        b.key for b in view.disruption_budgets(pod.namespace) if b.status.disruptions_allowed
+        b.key for b in state.disruption_budgets(pod.namespace) if b.status.disruptions_allowed
     }
-    return taken_by([pod], view).keys() <= allowing
+    return taken_by([pod], state).keys() <= allowing

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from controller.scheduler.provisioning.placeholders import Placeholder, Verdict
-from controller.scheduler.provisioning.requirements import Order
+from controller.scheduler.provisioning.requirements import NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
 from gpu_core.api.reasons import NodeNews, Reason
 from gpu_core.k8s.objects import Node
@@ -28,7 +28,7 @@ def matched(
     found = []
     for node in nodes:
         meeting = (
-            p for p in left if p.order.is_met_by(node.metadata.labels, shapes[p.order.shape])
+            p for p in left if p.required.is_met_by(node.metadata.labels, shapes[p.required.shape])
         )
         if placeholder := next(meeting, None):
             left.remove(placeholder)
@@ -40,7 +40,7 @@ class Answers:
     def __init__(self, start_seconds: float) -> None:
         self._start_seconds = start_seconds
         self._by_name: dict[str, NodeNews] = {}
-        self.refusals: dict[Order, _Refusal] = {}
+        self.refusals: dict[NodeRequirements, _Refusal] = {}
 
     def update(
         self,
@@ -52,29 +52,29 @@ class Answers:
         """`with_nodes` are those whose nodes are starting. `last_node_at` is by shape."""
         self._by_name = {}
         for placeholder in placeholders:
-            name, order = placeholder.name, placeholder.order
-            since = max(placeholder.created_at, last_node_at.get(order.shape, 0))
+            name, required = placeholder.name, placeholder.required
+            since = max(placeholder.created_at, last_node_at.get(required.shape, 0))
             if placeholder in with_nodes:
-                self._by_name[name] = _coming(order)
+                self._by_name[name] = _coming(required)
             elif news := self._without_node(placeholder, now - since):
                 self._by_name[name] = news
         coming = {n for n, news in self._by_name.items() if news.reason is Reason.NODE_COMING}
-        made = {placeholder.order for placeholder in placeholders}
+        made = {placeholder.required for placeholder in placeholders}
         self.refusals = {
-            order: refusal
-            for order, refusal in self.refusals.items()
+            required: refusal
+            for required, refusal in self.refusals.items()
             if now < refusal.seen_at + _REFUSAL_SECONDS
-            and (refusal.placeholder not in coming if refusal.placeholder else order not in made)
+            and (refusal.placeholder not in coming if refusal.placeholder else required not in made)
         }
         for placeholder in placeholders:
             if (news := self._by_name.get(placeholder.name)) and placeholder.name not in coming:
-                self.refusals[placeholder.order] = _Refusal(news, placeholder.name, now)
+                self.refusals[placeholder.required] = _Refusal(news, placeholder.name, now)
 
-    def note_unmade(self, order: Order, cause: str, now: float) -> None:
-        self.refusals[order] = _Refusal(not_asked(cause), None, now)
+    def note_unmade(self, required: NodeRequirements, cause: str, now: float) -> None:
+        self.refusals[required] = _Refusal(not_asked(cause), None, now)
 
     def _without_node(self, placeholder: Placeholder, waited_seconds: float) -> NodeNews | None:
-        shape = placeholder.order.shape
+        shape = placeholder.required.shape
         if placeholder.verdict is Verdict.REFUSED:
             text = f"the autoscaler adds no node of shape {shape}: {placeholder.message}"
             return NodeNews(text, Reason.NODE_REFUSED)
@@ -83,16 +83,14 @@ class Answers:
             return NodeNews(
                 f"{text}; an administrator can run `kubectl gpu doctor`", Reason.NODE_REFUSED
             )
-        return _coming(placeholder.order) if placeholder.verdict else None
+        return _coming(placeholder.required) if placeholder.verdict else None
 
-    def news_of(self, order: Order, placeholder: Placeholder | None) -> NodeNews:
+    def news_of(self, required: NodeRequirements, placeholder: Placeholder | None) -> NodeNews:
         if placeholder and placeholder.name in self._by_name:
             return self._by_name[placeholder.name]
-        if order in self.refusals:
-            return self.refusals[order].news
-        text = (
-            f"a node of shape {order.shape} is asked for, and the autoscaler has not answered yet"
-        )
+        if required in self.refusals:
+            return self.refusals[required].news
+        text = f"a node of shape {required.shape} is asked for, and the autoscaler has not answered yet"
         return NodeNews(text, Reason.NODE_REQUESTED)
 
 
@@ -100,5 +98,5 @@ def not_asked(cause: str) -> NodeNews:
     return NodeNews(f"no node could be asked for: {cause}", Reason.NODE_REFUSED)
 
 
-def _coming(order: Order) -> NodeNews:
-    return NodeNews(f"a node of shape {order.shape} is on its way", Reason.NODE_COMING)
+def _coming(required: NodeRequirements) -> NodeNews:
+    return NodeNews(f"a node of shape {required.shape} is on its way", Reason.NODE_COMING)

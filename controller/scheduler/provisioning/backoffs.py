@@ -8,22 +8,22 @@ _GROWTH = 4
 _LONGEST_PAUSE_SECONDS = 24 * 3600
 
 
-class Setback(NamedTuple):
+class ProvisioningBackoff(NamedTuple):
     cause: str
     until: float
     pause_seconds: float
 
 
-class Setbacks:
+class ProvisioningBackoffs:
     """By subject: a shape's name, a gang, or a need together with a shape's name.
 
     After its pause a subject is on probation, until it succeeds or a day has passed.
     """
 
     def __init__(self) -> None:
-        self._by_subject: dict[Hashable, Setback] = {}
+        self._by_subject: dict[Hashable, ProvisioningBackoff] = {}
 
-    def get(self, subject: Hashable) -> Setback | None:
+    def get(self, subject: Hashable) -> ProvisioningBackoff | None:
         return self._by_subject.get(subject)
 
     def note(self, subject: Hashable, cause: str, now: float) -> None:
@@ -32,14 +32,14 @@ class Setbacks:
         if before is None or before.until <= now:
             seconds = before.pause_seconds * _GROWTH if before else _FIRST_PAUSE_SECONDS
             seconds = min(seconds, _LONGEST_PAUSE_SECONDS)
-            self._by_subject[subject] = Setback(cause, now + seconds, seconds)
+            self._by_subject[subject] = ProvisioningBackoff(cause, now + seconds, seconds)
 
     def clear(self, subject: Hashable) -> None:
         self._by_subject.pop(subject, None)
 
     def forget_old(self, now: float) -> None:
         self._by_subject = {
-            subject: setback
-            for subject, setback in self._by_subject.items()
-            if now < setback.until + _LONGEST_PAUSE_SECONDS
+            subject: backoff
+            for subject, backoff in self._by_subject.items()
+            if now < backoff.until + _LONGEST_PAUSE_SECONDS
         }

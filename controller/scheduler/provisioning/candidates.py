@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.provisioning import requirements, simulation
-from controller.scheduler.provisioning.groups import Bundle, Need
-from controller.scheduler.provisioning.requirements import Order
+from controller.scheduler.provisioning.groups import ColocatedPods, PendingGroup
+from controller.scheduler.provisioning.requirements import NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
-from controller.scheduler.provisioning.simulation import Placings
+from controller.scheduler.provisioning.simulation import Simulator
 from controller.scheduler.snapshot import Snapshot
 from gpu_core.runtime.steps import Steps
 
@@ -20,22 +20,26 @@ _LEAST_PART = 0.001
 class Candidate:
     """Those of a need's bundles that ask for the same."""
 
-    need: Need
-    bundles: Sequence[Bundle]
-    all_orders: Sequence[Order]
+    group: PendingGroup
+    colocated_sets: Sequence[ColocatedPods]
+    all_requirement_sets: Sequence[NodeRequirements]
     """On each of these, one of the bundles would fit."""
     worth: float
     """The least that one bundle's part of a node can cost."""
-    refused: Collection[Order] = ()
+    refused: Collection[NodeRequirements] = ()
 
     @property
     def is_refused(self) -> bool:
-        return bool(self.all_orders) and all(order in self.refused for order in self.all_orders)
+        return bool(self.all_requirement_sets) and all(
+            required in self.refused for required in self.all_requirement_sets
+        )
 
     @property
-    def orders(self) -> Sequence[Order]:
+    def requirement_sets(self) -> Sequence[NodeRequirements]:
         """Those to ask for. A refused one stays as a last resort, as the autoscaler keeps trying."""
-        return [order for order in self.all_orders if order not in self.refused] or self.all_orders
+        return [
+            required for required in self.all_requirement_sets if required not in self.refused
+        ] or self.all_requirement_sets
 
 
 def _part_taken(empty: NodeState, after: NodeState) -> float:
@@ -45,13 +49,13 @@ def _part_taken(empty: NodeState, after: NodeState) -> float:
     return max(_LEAST_PART, after.load, *of_others)
 
 
-def _alike(need: Need) -> list[Sequence[Bundle]]:
-    if not need.is_gang:
-        return [need.bundles]
-    groups: dict[object, list[Bundle]] = {}
-    for bundle in need.bundles:
-        asks = tuple((member.demand, member.workload.ask.rules) for member in bundle)
-        groups.setdefault(asks, []).append(bundle)
+def _alike(group: PendingGroup) -> list[Sequence[ColocatedPods]]:
+    if not group.is_gang:
+        return [group.colocated_sets]
+    groups: dict[object, list[ColocatedPods]] = {}
+    for colocated in group.colocated_sets:
+        asks = tuple((member.demand, member.workload.scheduling_key.rules) for member in colocated)
+        groups.setdefault(asks, []).append(colocated)
     return list(groups.values())
 
 
@@ -59,19 +63,21 @@ class Candidates:
     """For one round."""
 
     def __init__(
-        self, snapshot: Snapshot, shapes: Mapping[str, NodeShape], placings: Placings
+        self, snapshot: Snapshot, shapes: Mapping[str, NodeShape], simulator: Simulator
     ) -> None:
         self._snapshot = snapshot
         self._shapes = shapes
-        self._placings = placings
+        self._simulator = simulator
         self._domains: dict[str, list[str]] = {}
-        self.with_too_many_terms: set[Need] = set()
+        self.with_too_many_terms: set[PendingGroup] = set()
 
-    def of(self, need: Need) -> Steps[list[Candidate]]:
+    def of(self, group: PendingGroup) -> Steps[list[Candidate]]:
         found = []
-        for bundles in _alike(need):
-            worths = yield from self._worths(need, bundles[0])
-            found.append(Candidate(need, bundles, list(worths), min(worths.values(), default=0)))
+        for colocated_sets in _alike(group):
+            worths = yield from self._worths(group, colocated_sets[0])
+            found.append(
+                Candidate(group, colocated_sets, list(worths), min(worths.values(), default=0))
+            )
         return found
 
     def _domains_of(self, key: str) -> list[str]:
@@ -80,23 +86,25 @@ class Candidates:
             self._domains[key] = sorted({each[key] for each in labels if key in each})
         return self._domains[key]
 
-    def _worths(self, need: Need, bundle: Bundle) -> Steps[dict[Order, float]]:
-        if requirements.has_too_many_terms(bundle):
-            self.with_too_many_terms.add(need)
+    def _worths(
+        self, group: PendingGroup, colocated: ColocatedPods
+    ) -> Steps[dict[NodeRequirements, float]]:
+        if requirements.has_too_many_terms(colocated):
+            self.with_too_many_terms.add(group)
             yield
             return {}
         domains, name = {}, simulation.name_of(0)
-        for key in requirements.topology_keys(bundle):
+        for key in requirements.topology_keys(colocated):
             domains[key] = self._domains_of(key)
             yield
         worths = {}
         for shape in self._shapes.values():
-            for order in requirements.orders_for(bundle, shape, domains):
+            for required in requirements.requirements_for(colocated, shape, domains):
                 scratch = simulation.fork_of(self._snapshot)
-                simulation.add_node(scratch, name, order, shape)
-                fits = yield from self._placings.on_imagined(scratch, need, bundle, name)
+                simulation.add_node(scratch, name, required, shape)
+                fits = yield from self._simulator.on_simulated(scratch, group, colocated, name)
                 if fits and (after := scratch.node(name)):
-                    worths[order] = (shape.price or 0) * _part_taken(shape.empty, after)
+                    worths[required] = (shape.price or 0) * _part_taken(shape.empty, after)
                 yield
             yield
         return worths

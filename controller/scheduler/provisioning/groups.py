@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from controller.scheduler import gangs
 from controller.scheduler.gangs import Member
-from controller.scheduler.queue.classes import Line, Until
-from controller.scheduler.reservations import Hold, Purpose
-from controller.scheduler.state import View
+from controller.scheduler.queue.classes import EquivalenceClass, RequeueOn
+from controller.scheduler.reservations import Purpose, Reservation
+from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach, Workload
 from gpu_core.runtime.steps import Steps
 
-Bundle = tuple[Member, ...]
+ColocatedPods = tuple[Member, ...]
 """Pods that have to share a node, as they share a claim. Nearly always it is one pod."""
 
 # One round looks at this much. The rest get their turn as those before them start.
@@ -23,7 +23,7 @@ _MAX_PODS_OF_A_LINE = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Need:
+class PendingGroup:
     """A gang, or the pods of one line."""
 
     subject: Hashable
@@ -31,74 +31,106 @@ class Need:
     team: str
     """The namespace, where that has no budget."""
     is_gang: bool
-    bundles: Sequence[Bundle]
+    colocated_sets: Sequence[ColocatedPods]
     pod_keys: Sequence[str]
-    hold: Hold | None
+    reservation: Reservation | None
 
 
-def _lacks_only_room(line: Line, view: View) -> bool:
+def _lacks_only_room(eq_class: EquivalenceClass, state: ClusterState) -> bool:
     """Limits are left out here, since what a pod costs depends on the GPU that it gets."""
-    ask, hold = line.ask, view.holds.get(line.claimant_key)
-    if ask.demand is None or ask.demand.node.pinned_to or not ask.demand.requests:
+    scheduling_key, reservation = eq_class.scheduling_key, state.reservations.get(eq_class.head_key)
+    if (
+        scheduling_key.demand is None
+        or scheduling_key.demand.node.pinned_to
+        or not scheduling_key.demand.requests
+    ):
         return False
-    if line.miss.until in (Until.NEVER, Until.HARDWARE) or len(line.members) < line.needed:
+    if (
+        eq_class.miss.until in (RequeueOn.NEVER, RequeueOn.HARDWARE)
+        or len(eq_class.members) < eq_class.needed
+    ):
         return False
     is_held_up = (
-        ask.reach is Reach.WAIT or ask.history.refused or view.teams.of(ask.namespace).problem
+        scheduling_key.reach is Reach.WAIT
+        or scheduling_key.history.refused
+        or state.teams.of(scheduling_key.namespace).problem
     )
     # Any other hold is for room that is on its way already.
-    return not is_held_up and (hold is None or hold.purpose is Purpose.STARVATION)
+    return not is_held_up and (reservation is None or reservation.purpose is Purpose.STARVATION)
 
 
-def _gang_bundles(members: Sequence[Member]) -> list[Bundle]:
-    bundles: dict[int, list[Member]] = {}
+def _gang_bundles(members: Sequence[Member]) -> list[ColocatedPods]:
+    colocated_sets: dict[int, list[Member]] = {}
     for position, member in enumerate(members):
         leader = position
         while (follows := members[leader].follows) is not None:
             leader = follows
-        bundles.setdefault(leader, []).append(member)
-    return [tuple(bundle) for bundle in bundles.values()]
+        colocated_sets.setdefault(leader, []).append(member)
+    return [tuple(colocated) for colocated in colocated_sets.values()]
 
 
-def _lone_bundles(workloads: Iterable[Workload], brought: set[str]) -> list[Bundle]:
+def _lone_bundles(workloads: Iterable[Workload], brought: set[str]) -> list[ColocatedPods]:
     """A claim that several pods name needs its GPUs only once."""
-    bundles = []
+    colocated_sets = []
     for workload in heapq.nsmallest(_MAX_PODS_OF_A_LINE, workloads, lambda w: (w.rank, w.key)):
         keys = [claim.key for claim in workload.claims.unallocated]
         if brought.isdisjoint(keys):
             brought.update(keys)
-            bundles.append(tuple(gangs.members_of([workload])))
-    return bundles
+            colocated_sets.append(tuple(gangs.members_of([workload])))
+    return colocated_sets
 
 
-def _team_of(line: Line, view: View) -> str:
-    return view.teams.of(line.ask.namespace).name or f"namespace/{line.ask.namespace}"
+def _team_of(eq_class: EquivalenceClass, state: ClusterState) -> str:
+    return (
+        state.teams.of(eq_class.scheduling_key.namespace).name
+        or f"namespace/{eq_class.scheduling_key.namespace}"
+    )
 
 
-def needs_of(lines: Iterable[Line], view: View) -> Steps[list[Need]]:
+def needs_of(lines: Iterable[EquivalenceClass], state: ClusterState) -> Steps[list[PendingGroup]]:
     """Teams take turns, and each team's are in its own order."""
-    by_team: dict[str, list[Line]] = {}
-    for line in lines:
-        if line.members and (line.is_parked or line.told) and _lacks_only_room(line, view):
-            by_team.setdefault(_team_of(line, view), []).append(line)
+    by_team: dict[str, list[EquivalenceClass]] = {}
+    for eq_class in lines:
+        if (
+            eq_class.members
+            and (eq_class.is_parked or eq_class.told)
+            and _lacks_only_room(eq_class, state)
+        ):
+            by_team.setdefault(_team_of(eq_class, state), []).append(eq_class)
     firsts = [
-        heapq.nsmallest(_MAX_LINES_OF_A_TEAM, own, lambda line: line.head.rank)
+        heapq.nsmallest(_MAX_LINES_OF_A_TEAM, own, lambda eq_class: eq_class.head.rank)
         for own in by_team.values()
     ]
-    firsts.sort(key=lambda own: min(line.head.waiting_since for line in own))
+    firsts.sort(key=lambda own: min(eq_class.head.waiting_since for eq_class in own))
     in_turns = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*firsts)))
-    needs, brought = [], set[str]()
-    for line in itertools.islice(in_turns, _MAX_LINES):
+    groups, brought = [], set[str]()
+    for eq_class in itertools.islice(in_turns, _MAX_LINES):
         yield
-        if not line.members or len(line.members) < line.needed:
+        if not eq_class.members or len(eq_class.members) < eq_class.needed:
             continue
-        ask, hold = line.ask, view.holds.get(line.claimant_key)
-        subject = line.owner if line.is_gang else (ask.namespace, ask.demand, ask.rules)
-        if line.is_gang:
-            bundles = _gang_bundles(line.front())
+        scheduling_key, reservation = (
+            eq_class.scheduling_key,
+            state.reservations.get(eq_class.head_key),
+        )
+        subject = (
+            eq_class.owner
+            if eq_class.is_gang
+            else (scheduling_key.namespace, scheduling_key.demand, scheduling_key.rules)
+        )
+        if eq_class.is_gang:
+            colocated_sets = _gang_bundles(eq_class.front())
         else:
-            bundles = _lone_bundles(line.members.values(), brought)
-        if bundles:
-            team = _team_of(line, view)
-            needs.append(Need(subject, team, line.is_gang, bundles, list(line.members), hold))
-    return needs
+            colocated_sets = _lone_bundles(eq_class.members.values(), brought)
+        if colocated_sets:
+            team = _team_of(eq_class, state)
+            groups.append(
+                PendingGroup(
+                    subject,
+                    team,
+                    eq_class.is_gang,
+                    colocated_sets,
+                    list(eq_class.members),
+                    reservation,
+                )
+            )
+    return groups

@@ -40,10 +40,10 @@ class _Start:
 
 
 @dataclass
-class Look:
+class NodeSurvey:
     """The nodes that the shapes select, at one moment."""
 
-    judged: dict[str, list[Node]] = field(default_factory=dict)
+    initialized: dict[str, list[Node]] = field(default_factory=dict)
     """By the shape's name."""
     starting: list[Node] = field(default_factory=list)
     """Their plugins do not serve yet."""
@@ -62,7 +62,7 @@ class NewNodes:
         self._start_seconds = start_seconds
         self._starts: dict[str, _Start] = {}
         """By UID."""
-        self._judged: set[str] = set()
+        self._initialized: set[str] = set()
         self._served_at: dict[str, float] = {}
         """By shape, when a node last began to serve."""
         self.created_at: dict[str, float] = {}
@@ -74,39 +74,42 @@ class NewNodes:
 
     def judge(self, node: Node) -> None:
         self._starts.pop(node.metadata.uid, None)
-        self._judged.add(node.metadata.uid)
+        self._initialized.add(node.metadata.uid)
 
-    def look(
+    def survey(
         self,
         nodes: Collection[Node],
         states: Mapping[str, NodeState],
         shapes: Mapping[str, NodeShape],
         now: float,
-    ) -> Steps[Look]:
-        look, present = Look({name: [] for name in shapes}), {node.metadata.uid for node in nodes}
-        self._judged &= present
+    ) -> Steps[NodeSurvey]:
+        survey, present = (
+            NodeSurvey({name: [] for name in shapes}),
+            {node.metadata.uid for node in nodes},
+        )
+        self._initialized &= present
         gone = [self._starts.pop(uid) for uid in self._starts.keys() - present]
         failed = [start for start in gone if start.open_since is None]
         for batch in batches(nodes, 32):
             for node in batch:
                 selecting = [s for s in shapes.values() if s.selects(node.metadata.labels)]
-                if selecting and node.metadata.uid not in self._judged:
-                    failed += self._follow(node, states.get(node.key), selecting[0], look, now)
+                if selecting and node.metadata.uid not in self._initialized:
+                    failed += self._follow(node, states.get(node.key), selecting[0], survey, now)
                 for shape in selecting:
                     newest = max(self.created_at.get(shape.name, 0), node.metadata.created_at)
                     self.created_at[shape.name] = newest
-                    if node.metadata.uid in self._judged:
-                        look.judged[shape.name].append(node)
+                    if node.metadata.uid in self._initialized:
+                        survey.initialized[shape.name].append(node)
             yield
-        look.dead = [
+        survey.dead = [
             (start.node.key, start.shape)
             for start in failed
             if self._served_at.get(start.shape.name, -1) < start.node.metadata.created_at
         ]
-        return look
+        return survey
 
     def _follow(
-        self, node: Node, state: NodeState | None, shape: NodeShape, look: Look, now: float
+        self, node: Node, state: NodeState | None, shape: NodeShape, survey: NodeSurvey, now: float
     ) -> list[_Start]:
         """Returns its start if that has failed."""
         is_known = node.metadata.uid in self._starts
@@ -118,7 +121,7 @@ class NewNodes:
             if is_late:
                 self.judge(node)
                 return [start]
-            look.starting.append(node)
+            survey.starting.append(node)
         else:
             if start.open_since is None:
                 start.open_since = now
@@ -128,7 +131,7 @@ class NewNodes:
                 self.judge(node)
             else:
                 has_settled = now >= start.open_since + _SETTLE_SECONDS
-                self._follow_open(start, node, state, look, has_settled, is_late)
+                self._follow_open(start, node, state, survey, has_settled, is_late)
         return []
 
     def _follow_open(
@@ -136,22 +139,22 @@ class NewNodes:
         start: _Start,
         node: Node,
         state: NodeState,
-        look: Look,
+        survey: NodeSurvey,
         has_settled: bool,
         is_late: bool,
     ) -> None:
         is_tainted = state.is_idle and _has_other_taints(node, start.shape)
         if (_lacks_mps(state) and not has_settled) or (is_tainted and not is_late):
-            look.starting.append(node)
+            survey.starting.append(node)
             return
         if not start.has_arrived:
             start.has_arrived = True
-            look.arrived.append(node)
+            survey.arrived.append(node)
         if has_settled or not state.is_idle:
             self.judge(node)
-            (look.unused if state.is_idle else look.used).append(node)
+            (survey.unused if state.is_idle else survey.used).append(node)
 
 
 def _lacks_mps(state: NodeState) -> bool:
     """The MPS pod may start a moment after the plugin."""
-    return any(card.site.inventory.mps.problem for card in state.cards)
+    return any(info.settings.inventory.mps.problem for info in state.gpus)

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from controller.scheduler.preemption.draft import Arrival
-from controller.scheduler.provisioning.requirements import Order
+from controller.scheduler.preemption.draft import Assignment
+from controller.scheduler.provisioning.requirements import NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
 from gpu_core import names
 from gpu_core.api.autoscaler import Kind
@@ -54,7 +54,7 @@ VERDICTS = {
 @dataclass(frozen=True, eq=False)
 class Placeholder:
     name: str
-    order: Order
+    required: NodeRequirements
     created_at: float
     verdict: Verdict | None = None
     message: str = ""
@@ -66,13 +66,13 @@ class Placeholder:
 
 
 @dataclass(frozen=True)
-class Wish:
+class NewPlaceholder:
     """A placeholder to be made."""
 
-    order: Order
+    required: NodeRequirements
     shape: NodeShape
-    arrivals: Sequence[Arrival] = ()
-    judged: Collection[Node] = ()
+    assignments: Sequence[Assignment] = ()
+    initialized: Collection[Node] = ()
     """Those that the shape selects."""
     keeps: Node | None = None
 
@@ -91,7 +91,7 @@ def read(pod: Pod, event: Event | None) -> Placeholder:
     own = frozenset(r for r in rules if r.key not in (names.HOSTNAME, names.JUDGED_LABEL))
     return Placeholder(
         meta.name,
-        Order(meta.labels[names.PLACEHOLDER_LABEL], own),
+        NodeRequirements(meta.labels[names.PLACEHOLDER_LABEL], own),
         meta.created_at,
         VERDICTS[event.reason] if event else None,
         printable(event.message[:_MAX_REFUSAL]).replace(SEPARATOR, "; ") if event else "",
@@ -100,46 +100,48 @@ def read(pod: Pod, event: Event | None) -> Placeholder:
     )
 
 
-def _own_rules(wish: Wish, kind: Kind) -> list[Requirement]:
+def _own_rules(wanted: NewPlaceholder, kind: Kind) -> list[Requirement]:
     """Karpenter refuses rules on host names. cluster-autoscaler copies our label to the nodes it imagines."""
-    if kind == "karpenter" and wish.keeps:
+    if kind == "karpenter" and wanted.keeps:
         return [
-            Requirement(key=names.JUDGED_LABEL, operator="In", values=(wish.keeps.metadata.uid,))
+            Requirement(key=names.JUDGED_LABEL, operator="In", values=(wanted.keeps.metadata.uid,))
         ]
     if kind == "karpenter":
         return [Requirement(key=names.JUDGED_LABEL, operator="DoesNotExist")]
-    if wish.keeps:
-        return [Requirement(key=names.HOSTNAME, operator="In", values=(hostname(wish.keeps),))]
-    hosts = tuple(sorted(map(hostname, wish.judged)))
+    if wanted.keeps:
+        return [Requirement(key=names.HOSTNAME, operator="In", values=(hostname(wanted.keeps),))]
+    hosts = tuple(sorted(map(hostname, wanted.initialized)))
     return [Requirement(key=names.HOSTNAME, operator="NotIn", values=hosts)] if hosts else []
 
 
-def _tolerations(wish: Wish) -> list[Toleration]:
+def _tolerations(wanted: NewPlaceholder) -> list[Toleration]:
     """The shape's taints, and whatever else all the pods tolerate."""
-    if wish.keeps:
+    if wanted.keeps:
         return [Toleration(operator="Exists")]
-    each = [arrival.plan.demand.node.tolerations for arrival in wish.arrivals]
+    each = [assignment.plan.demand.node.tolerations for assignment in wanted.assignments]
     common = set(each[0]).intersection(*each)
-    taints = wish.shape.empty.taints
+    taints = wanted.shape.empty.taints
     of_shape = (Toleration(key=t.key, value=t.value, effect=t.effect) for t in taints)
     return list(dict.fromkeys((*of_shape, *(t for t in each[0] if t in common))))
 
 
-def _requests(arrivals: Iterable[Arrival]) -> dict[str, str]:
+def _requests(assignments: Iterable[Assignment]) -> dict[str, str]:
     """Never a GPU resource: no node of ours has one, so the autoscaler would wait for it for ever."""
     totals: Counter[str] = Counter()
-    for arrival in arrivals:
-        totals.update(arrival.plan.demand.node.amounts)
+    for assignment in assignments:
+        totals.update(assignment.plan.demand.node.amounts)
     units = {"cpu": "m", "memory": "", "ephemeral-storage": ""}
     return {name: f"{totals[name]}{unit}" for name, unit in units.items() if totals[name]}
 
 
-def manifest(wish: Wish, kind: Kind, namespace: str, priority_class: str, class_uid: str) -> Json:
+def manifest(
+    wanted: NewPlaceholder, kind: Kind, namespace: str, priority_class: str, class_uid: str
+) -> Json:
     """The PriorityClass owns it, so that it goes when the chart stops asking for nodes.
 
     The owner is not marked as its controller, or cluster-autoscaler would think that it can be moved.
     """
-    rules = [*sorted(wish.order.rules, key=repr), *_own_rules(wish, kind)]
+    rules = [*sorted(wanted.required.rules, key=repr), *_own_rules(wanted, kind)]
     terms = {"nodeSelectorTerms": [{"matchExpressions": [rule.to_json() for rule in rules]}]}
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
     owner = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "name": priority_class}
@@ -147,24 +149,24 @@ def manifest(wish: Wish, kind: Kind, namespace: str, priority_class: str, class_
         "name": "none",
         "image": IMAGE,
         "ports": [{"containerPort": 1, "hostPort": HOST_PORT}],
-        "resources": {"requests": _requests(wish.arrivals)},
+        "resources": {"requests": _requests(wanted.assignments)},
     }
     return {
         "kind": "Pod",
         "metadata": {
-            "generateName": "gpu-node-kept-" if wish.keeps else "gpu-node-wanted-",
+            "generateName": "gpu-node-kept-" if wanted.keeps else "gpu-node-wanted-",
             "namespace": namespace,
-            "labels": {names.PLACEHOLDER_LABEL: wish.order.shape},
-            "annotations": {_KEEPS: wish.keeps.key} if wish.keeps else {},
+            "labels": {names.PLACEHOLDER_LABEL: wanted.required.shape},
+            "annotations": {_KEEPS: wanted.keeps.key} if wanted.keeps else {},
             "ownerReferences": [owner | {"uid": class_uid}],
         },
         "spec": {
             "schedulerName": names.PLACEHOLDER_SCHEDULER,
             "priorityClassName": priority_class,
             "automountServiceAccountToken": False,
-            "nodeSelector": dict(wish.shape.selector),
+            "nodeSelector": dict(wanted.shape.selector),
             "affinity": affinity if rules else {},
-            "tolerations": [toleration.to_json() for toleration in _tolerations(wish)],
+            "tolerations": [toleration.to_json() for toleration in _tolerations(wanted)],
             "containers": [container],
         },
     }

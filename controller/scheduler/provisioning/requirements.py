@@ -23,14 +23,14 @@ MAX_TERMS = 1024
 _MAX_ALTERNATIVES = 8
 
 
-class Order(NamedTuple):
+class NodeRequirements(NamedTuple):
     shape: str
     rules: Rules = frozenset()
 
     def is_met_by(self, labels: Labels, shape: NodeShape) -> bool:
-        return shape.selects(labels) and all(node_selection.holds(r, labels) for r in self.rules)
+        return shape.selects(labels) and all(node_selection.matches(r, labels) for r in self.rules)
 
-    def serves(self, other: "Order") -> bool:
+    def serves(self, other: "NodeRequirements") -> bool:
         """Whether pods that need the other order may wait for a node of this one.
 
         Karpenter ignores without a word a pod that rules out its label, so that kind of rule is
@@ -49,12 +49,12 @@ class Order(NamedTuple):
 def _open_rules(term: NodeTerm, shape: NodeShape) -> Rules | None:
     """None if no new node of the shape can meet the term."""
     known = {**shape.empty.labels, names.HOSTNAME: UNKNOWN}
-    judged = [rule for rule in term.match_expressions if rule.key in known]
+    initialized = [rule for rule in term.match_expressions if rule.key in known]
     may_hold = (
         bool(term.match_expressions or term.match_fields)
-        and all(node_selection.holds(rule, known) for rule in judged)
+        and all(node_selection.matches(rule, known) for rule in initialized)
         and all(
-            node_selection.holds(rule, {"metadata.name": UNKNOWN}) for rule in term.match_fields
+            node_selection.matches(rule, {"metadata.name": UNKNOWN}) for rule in term.match_fields
         )
     )
     return frozenset(r for r in term.match_expressions if r.key not in known) if may_hold else None
@@ -76,7 +76,7 @@ def _by_selectors(selectors: Iterable[NodeSelector], shape: NodeShape) -> list[R
 def _by_domain(rules: Rules, key: str, domains: Sequence[str]) -> list[Rules]:
     """One alternative for each value of a topology key that is in use, and one for any other."""
     on_key = [rule for rule in rules if rule.key == key]
-    allowed = [v for v in domains if all(node_selection.holds(r, {key: v}) for r in on_key)]
+    allowed = [v for v in domains if all(node_selection.matches(r, {key: v}) for r in on_key)]
     known = [rules | {Requirement(key=key, operator="In", values=(v,))} for v in allowed]
     elsewhere = {Requirement(key=key, operator="Exists")}
     if domains:
@@ -86,23 +86,23 @@ def _by_domain(rules: Rules, key: str, domains: Sequence[str]) -> list[Rules]:
 
 def has_too_many_terms(members: Iterable[Member]) -> bool:
     count = 0
-    for needs in (member.demand.node for member in members):
-        terms = (term for selector in needs.selectors for term in selector.node_selector_terms)
+    for groups in (member.demand.node for member in members):
+        terms = (term for selector in groups.selectors for term in selector.node_selector_terms)
         rules = (rule for term in terms for rule in term.match_expressions)
-        count += len(needs.tolerations) + sum(1 + len(rule.values) for rule in rules)
+        count += len(groups.tolerations) + sum(1 + len(rule.values) for rule in rules)
         if count > MAX_TERMS:
             return True
     return False
 
 
 def topology_keys(members: Iterable[Member]) -> set[str]:
-    terms = (term for member in members for term in member.workload.ask.rules.terms())
+    terms = (term for member in members for term in member.workload.scheduling_key.rules.terms())
     return {term.topology_key for term in terms} - {names.HOSTNAME}
 
 
-def orders_for(
+def requirements_for(
     members: Sequence[Member], shape: NodeShape, domains: Mapping[str, Sequence[str]]
-) -> list[Order]:
+) -> list[NodeRequirements]:
     """Those that would suit pods which share a node. `domains` has their topology keys' values."""
     selectors = (selector for member in members for selector in member.demand.node.selectors)
     alternatives = _by_selectors(selectors, shape)
@@ -110,4 +110,4 @@ def orders_for(
         alternatives = _first(
             r for rules in alternatives for r in _by_domain(rules, key, domains[key])
         )
-    return [Order(shape.name, rules) for rules in alternatives]
+    return [NodeRequirements(shape.name, rules) for rules in alternatives]

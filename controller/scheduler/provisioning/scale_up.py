@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from controller.scheduler.explaining import clock_time
 from controller.scheduler.provisioning import answers, groups, placeholders, shapes
 from controller.scheduler.provisioning.answers import Answers
-from controller.scheduler.provisioning.backoffs import Setbacks
+from controller.scheduler.provisioning.backoffs import ProvisioningBackoffs
 from controller.scheduler.provisioning.candidates import Candidate, Candidates
-from controller.scheduler.provisioning.groups import Need
-from controller.scheduler.provisioning.new_nodes import Look, NewNodes
-from controller.scheduler.provisioning.packing import Packing, Slot
-from controller.scheduler.provisioning.placeholders import Placeholder, Wish
-from controller.scheduler.provisioning.requirements import MAX_TERMS, Order
+from controller.scheduler.provisioning.groups import PendingGroup
+from controller.scheduler.provisioning.new_nodes import NewNodes, NodeSurvey
+from controller.scheduler.provisioning.packing import Offering, Packing
+from controller.scheduler.provisioning.placeholders import NewPlaceholder, Placeholder
+from controller.scheduler.provisioning.requirements import MAX_TERMS, NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
-from controller.scheduler.provisioning.simulation import Placings
+from controller.scheduler.provisioning.simulation import Simulator
 from controller.scheduler.queue.pending import PendingQueue
-from controller.scheduler.state import View
+from controller.scheduler.state import ClusterState
 from gpu_core.api.reasons import NodeNews, Reason
 from gpu_core.k8s.objects import Node
 from gpu_core.runtime.steps import Steps
@@ -41,9 +41,9 @@ class Changes:
     """To be made in this order, so that the autoscaler never sees more than is needed."""
 
     delete: list[Placeholder] = field(default_factory=list)
-    judged: list[Node] = field(default_factory=list)
+    initialized: list[Node] = field(default_factory=list)
     """All that placeholders must not fit on, if there are to be any."""
-    create: list[Wish] = field(default_factory=list)
+    create: list[NewPlaceholder] = field(default_factory=list)
     news: dict[str, NodeNews] = field(default_factory=dict)
     """By the key of a waiting pod."""
 
@@ -51,13 +51,13 @@ class Changes:
 class ScaleUp:
     """The placeholders are its only stored state. Setbacks and refusals are lost with a leader."""
 
-    def __init__(self, view: View, queue: PendingQueue) -> None:
-        self._view = view
+    def __init__(self, state: ClusterState, queue: PendingQueue) -> None:
+        self._state = state
         self._queue = queue
-        self._settings = view.tuning.autoscaler
+        self._settings = state.tuning.autoscaler
         self._new_nodes = NewNodes(self._settings.node_start_seconds)
         self._answers = Answers(self._settings.node_start_seconds)
-        self._setbacks = Setbacks()
+        self._backoffs = ProvisioningBackoffs()
         self._on_probation: dict[Hashable, str] = {}
         """The needs that are trying a shape again, each with the shape's name."""
         self._keeping_since: dict[Hashable, float] = {}
@@ -74,156 +74,173 @@ class ScaleUp:
 
     def round(self, existing: Sequence[Placeholder], now: float) -> Steps[Changes]:
         """Begin it when the cycle has nothing to do, so that no pod counts which a new node can take."""
-        view, lines = self._view, self._queue.lines()
-        states, nodes = dict(view.snapshot.named_nodes()), dict(view.snapshot.neighbours.nodes)
+        state, lines = self._state, self._queue.lines()
+        states, nodes = dict(state.snapshot.named_nodes()), dict(state.snapshot.neighbours.nodes)
         known = yield from shapes.shapes_of(self._settings.node_shapes, states.values())
-        look = yield from self._new_nodes.look(nodes.values(), states, known, now)
-        self._learn_from(look, known, bool(existing), now)
+        survey = yield from self._new_nodes.survey(nodes.values(), states, known, now)
+        self._learn_from(survey, known, bool(existing), now)
 
-        asking = [p for p in existing if p.order.shape in known and not p.keeps]
-        served = answers.matched(asking, look.arrived, known)
+        asking = [p for p in existing if p.required.shape in known and not p.keeps]
+        served = answers.matched(asking, survey.arrived, known)
         asking = [placeholder for placeholder in asking if placeholder not in served]
-        with_nodes = answers.matched(asking, look.starting, known)
+        with_nodes = answers.matched(asking, survey.starting, known)
         self._answers.update(asking, with_nodes, self._new_nodes.created_at, now)
 
-        waiting = yield from groups.needs_of(lines, view)
+        waiting = yield from groups.needs_of(lines, state)
         packing, notes = yield from self._pack(waiting, asking, known, now)
-        if self._find_setbacks(packing, look, now):
+        if self._find_setbacks(packing, survey, now):
             packing, notes = yield from self._pack(waiting, asking, known, now)
 
         changes = Changes(news=self._news(packing, notes))
-        staying = self._keep(packing, nodes, look, existing, changes)
-        staying += self._ask(packing, look, changes, now)
+        staying = self._keep(packing, nodes, survey, existing, changes)
+        staying += self._ask(packing, survey, changes, now)
         changes.delete = [placeholder for placeholder in existing if placeholder not in staying]
         if staying or changes.create:
-            changes.judged = [node for judged in look.judged.values() for node in judged]
-        self.awaits_nodes = any(not node.slot.is_refused for node in packing.nodes)
+            changes.initialized = [
+                node for initialized in survey.initialized.values() for node in initialized
+            ]
+        self.awaits_nodes = any(not node.offering.is_refused for node in packing.nodes)
         return changes
 
-    def note_unmade(self, order: Order, cause: str, now: float) -> None:
+    def note_unmade(self, required: NodeRequirements, cause: str, now: float) -> None:
         """The API server has refused a placeholder. That counts as the autoscaler's refusal would."""
-        self._answers.note_unmade(order, cause, now)
+        self._answers.note_unmade(required, cause, now)
 
     def _learn_from(
-        self, look: Look, known: Mapping[str, NodeShape], is_asking: bool, now: float
+        self, survey: NodeSurvey, known: Mapping[str, NodeShape], is_asking: bool, now: float
     ) -> None:
-        setbacks = self._setbacks
-        setbacks.forget_old(now)
-        for node in look.used:
+        backoffs = self._backoffs
+        backoffs.forget_old(now)
+        for node in survey.used:
             working = {s.name for s in known.values() if s.selects(node.metadata.labels)}
             for name in working:
-                setbacks.clear(name)
+                backoffs.clear(name)
             for subject, name in self._on_probation.items():
                 if name in working:
-                    setbacks.clear(subject)
-        for node_name, shape in look.dead:
+                    backoffs.clear(subject)
+        for node_name, shape in survey.dead:
             # A node that went away after we had stopped asking for it has done no wrong.
-            if is_asking or node_name in self._view.snapshot.neighbours.nodes:
-                setbacks.note(shape.name, f"the GPU plugin never served on node {node_name}", now)
+            if is_asking or node_name in self._state.snapshot.neighbours.nodes:
+                backoffs.note(shape.name, f"the GPU plugin never served on node {node_name}", now)
 
     def _pack(
         self,
-        waiting: Sequence[Need],
+        waiting: Sequence[PendingGroup],
         asking: Sequence[Placeholder],
         known: Mapping[str, NodeShape],
         now: float,
-    ) -> Steps[tuple[Packing, dict[Need, NodeNews]]]:
+    ) -> Steps[tuple[Packing, dict[PendingGroup, NodeNews]]]:
         """Also returns what to tell the needs that get no node."""
-        placings, notes = Placings(), dict[Need, NodeNews]()
-        finder, found = Candidates(self._view.snapshot, known, placings), []
+        simulator, notes = Simulator(), dict[PendingGroup, NodeNews]()
+        finder, found = Candidates(self._state.snapshot, known, simulator), []
         self._on_probation = {}
-        for need in waiting:
-            candidates = yield from finder.of(need)
-            if need in finder.with_too_many_terms:
-                notes[need] = _TOO_MANY_TERMS
-            elif not any(candidate.all_orders for candidate in candidates):
-                notes[need] = _TOO_COSTLY if placings.is_worn_out(need) else _NO_SHAPE
+        for group in waiting:
+            candidates = yield from finder.of(group)
+            if group in finder.with_too_many_terms:
+                notes[group] = _TOO_MANY_TERMS
+            elif not any(candidate.all_requirement_sets for candidate in candidates):
+                notes[group] = _TOO_COSTLY if simulator.is_over_limit(group) else _NO_SHAPE
             found.append([self._allowed(candidate, notes, now) for candidate in candidates])
-        spare = (Slot(p.order, self._is_refused(p), p) for p in asking)
-        packing = Packing.begin(self._view, known, placings, spare)
+        spare = (Offering(p.required, self._is_refused(p), p) for p in asking)
+        packing = Packing.begin(self._state, known, simulator, spare)
         # Refused orders come last, or one team's could use up the cap for good.
         for refused in (False, True):
             now_due = [own for own in found if any(c.is_refused for c in own) == refused]
-            for own in (own for own in now_due if own[0].need.is_gang):
-                yield from packing.add_gang(own[0].need, own)
-            yield from packing.add([own[0] for own in now_due if not own[0].need.is_gang])
+            for own in (own for own in now_due if own[0].group.is_gang):
+                yield from packing.add_gang(own[0].group, own)
+            yield from packing.add([own[0] for own in now_due if not own[0].group.is_gang])
         most = self._settings.max_placeholders
         at_cap = f"no node is asked for yet, as autoscaler.maxPlaceholders allows {most} at a time"
         return packing, notes | dict.fromkeys(packing.over_cap, NodeNews(at_cap))
 
     def _is_refused(self, placeholder: Placeholder) -> bool:
-        return self._answers.news_of(placeholder.order, placeholder).reason is Reason.NODE_REFUSED
+        return (
+            self._answers.news_of(placeholder.required, placeholder).reason is Reason.NODE_REFUSED
+        )
 
-    def _allowed(self, candidate: Candidate, notes: dict[Need, NodeNews], now: float) -> Candidate:
+    def _allowed(
+        self, candidate: Candidate, notes: dict[PendingGroup, NodeNews], now: float
+    ) -> Candidate:
         """Without the shapes that are paused. One on probation is for one pod, or one gang."""
-        need, allowed, bundles = candidate.need, list[Order](), candidate.bundles
-        on_probation: dict[Order, list[Hashable]] = {}
-        for order in candidate.all_orders:
-            subjects = (order.shape, need.subject, (need.subject, order.shape))
-            found = {s: setback for s in subjects if (setback := self._setbacks.get(s))}
+        group, allowed, colocated_sets = (
+            candidate.group,
+            list[NodeRequirements](),
+            candidate.colocated_sets,
+        )
+        on_probation: dict[NodeRequirements, list[Hashable]] = {}
+        for required in candidate.all_requirement_sets:
+            subjects = (required.shape, group.subject, (group.subject, required.shape))
+            found = {s: backoff for s in subjects if (backoff := self._backoffs.get(s))}
             if not found:
-                allowed.append(order)
+                allowed.append(required)
                 continue
-            last = max(found.values(), key=lambda setback: setback.until)
+            last = max(found.values(), key=lambda backoff: backoff.until)
             if now < last.until:
-                text = f"{last.cause}, so no node of shape {order.shape} is asked for until"
-                notes[need] = NodeNews(f"{text} {clock_time(last.until)}")
-            elif order.shape in self._on_probation and not need.is_gang:
-                notes[need] = NodeNews(f"{last.cause}, so only one node is asked for at first")
+                text = f"{last.cause}, so no node of shape {required.shape} is asked for until"
+                notes[group] = NodeNews(f"{text} {clock_time(last.until)}")
+            elif required.shape in self._on_probation and not group.is_gang:
+                notes[group] = NodeNews(f"{last.cause}, so only one node is asked for at first")
             else:
-                on_probation[order] = list(found)
+                on_probation[required] = list(found)
         if not allowed and on_probation:
-            allowed, bundles = list(on_probation), bundles if need.is_gang else bundles[:1]
-            for order, subjects_tried in on_probation.items():
-                self._on_probation |= dict.fromkeys(subjects_tried, order.shape)
+            allowed, colocated_sets = (
+                list(on_probation),
+                colocated_sets if group.is_gang else colocated_sets[:1],
+            )
+            for required, subjects_tried in on_probation.items():
+                self._on_probation |= dict.fromkeys(subjects_tried, required.shape)
             notes.setdefault(
-                need, NodeNews("new nodes have failed, so only one is asked for at first")
+                group, NodeNews("new nodes have failed, so only one is asked for at first")
             )
         refused = self._answers.refusals
-        return dataclasses.replace(candidate, bundles=bundles, all_orders=allowed, refused=refused)
+        return dataclasses.replace(
+            candidate, colocated_sets=colocated_sets, all_requirement_sets=allowed, refused=refused
+        )
 
-    def _find_setbacks(self, packing: Packing, look: Look, now: float) -> bool:
+    def _find_setbacks(self, packing: Packing, survey: NodeSurvey, now: float) -> bool:
         """Returns whether it has noted any."""
         noted: dict[Hashable, str] = {}
-        for node in (node for node in look.unused if node.key not in packing.kept):
+        for node in (node for node in survey.unused if node.key not in packing.kept):
             for wanted in packing.nodes:
-                order = wanted.slot.order
-                if order.is_met_by(node.metadata.labels, packing.shapes[order.shape]):
+                required = wanted.offering.required
+                if required.is_met_by(node.metadata.labels, packing.shapes[required.shape]):
                     cause = f"it does not fit on the new node {node.key}"
-                    noted |= {(need.subject, order.shape): cause for need in wanted.needs}
+                    noted |= {(group.subject, required.shape): cause for group in wanted.groups}
         # Idle nodes cost money while a gang waits for the rest.
-        idle = {need.subject for name, need in packing.kept.items() if self._is_idle(name)}
+        idle = {group.subject for name, group in packing.kept.items() if self._is_idle(name)}
         self._keeping_since = {gang: self._keeping_since.get(gang, now) for gang in idle}
         for gang, since in self._keeping_since.items():
             if now >= since + 2 * self._settings.node_start_seconds:
                 noted[gang] = "the rest of its gang's nodes did not come"
         for subject, cause in noted.items():
-            self._setbacks.note(subject, cause, now)
+            self._backoffs.note(subject, cause, now)
         return bool(noted)
 
     def _is_idle(self, name: str) -> bool:
-        node = self._view.snapshot.booked(name)
+        node = self._state.snapshot.booked(name)
         return node is not None and node.is_idle
 
-    def _news(self, packing: Packing, notes: Mapping[Need, NodeNews]) -> dict[str, NodeNews]:
-        news = {key: note for need, note in notes.items() for key in need.pod_keys}
-        of_gangs: dict[Need, list[NodeNews]] = {}
+    def _news(
+        self, packing: Packing, notes: Mapping[PendingGroup, NodeNews]
+    ) -> dict[str, NodeNews]:
+        news = {key: note for group, note in notes.items() for key in group.pod_keys}
+        of_gangs: dict[PendingGroup, list[NodeNews]] = {}
         for node in packing.nodes:
-            answer = self._answers.news_of(node.slot.order, node.slot.placeholder)
-            news |= {arrival.workload.key: answer for arrival in node.arrivals}
-            for need in (need for need in node.needs if need.is_gang):
-                of_gangs.setdefault(need, []).append(answer)
-        for need, each in of_gangs.items():
+            answer = self._answers.news_of(node.offering.required, node.offering.placeholder)
+            news |= {assignment.workload.key: answer for assignment in node.assignments}
+            for group in (group for group in node.groups if group.is_gang):
+                of_gangs.setdefault(group, []).append(answer)
+        for group, each in of_gangs.items():
             worst = min(each, key=lambda answer: _WORST_FIRST.index(answer.reason))
             text = f"its gang needs {len(each)} more {'node' if len(each) == 1 else 'nodes'}"
-            news |= dict.fromkeys(need.pod_keys, NodeNews(f"{text}: {worst.text}", worst.reason))
+            news |= dict.fromkeys(group.pod_keys, NodeNews(f"{text}: {worst.text}", worst.reason))
         return news
 
     def _keep(
         self,
         packing: Packing,
         nodes: Mapping[str, Node],
-        look: Look,
+        survey: NodeSurvey,
         existing: Sequence[Placeholder],
         changes: Changes,
     ) -> list[Placeholder]:
@@ -232,39 +249,45 @@ class ScaleUp:
         idle = [nodes[name] for name in packing.kept if name in nodes and self._is_idle(name)]
         for node in idle[: self._settings.max_placeholders]:
             selecting = [s for s in packing.shapes.values() if s.selects(node.metadata.labels)]
-            if not selecting or node in look.starting:
+            if not selecting or node in survey.starting:
                 continue
             self._new_nodes.judge(node)
             for shape in selecting:
-                if node not in look.judged[shape.name]:
-                    look.judged[shape.name].append(node)
+                if node not in survey.initialized[shape.name]:
+                    survey.initialized[shape.name].append(node)
             if node.key in keeping:
                 staying.append(keeping[node.key])
             else:
-                changes.create.append(Wish(Order(selecting[0].name), selecting[0], keeps=node))
-        return staying
-
-    def _ask(self, packing: Packing, look: Look, changes: Changes, now: float) -> list[Placeholder]:
-        """Returns the placeholders that stay as they are."""
-        new = [node for node in packing.nodes if node.slot.placeholder is None]
-        is_due = self._is_batch_due({a.workload.key for node in new for a in node.arrivals}, now)
-        staying = []
-        for node in packing.nodes:
-            order, placeholder = node.slot.order, node.slot.placeholder
-            judged = look.judged[order.shape]
-            if placeholder and self._rules_out(placeholder, judged):
-                staying.append(placeholder)
-            elif placeholder or is_due:
                 changes.create.append(
-                    Wish(order, packing.shapes[order.shape], node.arrivals, judged)
+                    NewPlaceholder(NodeRequirements(selecting[0].name), selecting[0], keeps=node)
                 )
         return staying
 
-    def _rules_out(self, placeholder: Placeholder, judged: Sequence[Node]) -> bool:
+    def _ask(
+        self, packing: Packing, survey: NodeSurvey, changes: Changes, now: float
+    ) -> list[Placeholder]:
+        """Returns the placeholders that stay as they are."""
+        new = [node for node in packing.nodes if node.offering.placeholder is None]
+        is_due = self._is_batch_due({a.workload.key for node in new for a in node.assignments}, now)
+        staying = []
+        for node in packing.nodes:
+            required, placeholder = node.offering.required, node.offering.placeholder
+            initialized = survey.initialized[required.shape]
+            if placeholder and self._rules_out(placeholder, initialized):
+                staying.append(placeholder)
+            elif placeholder or is_due:
+                changes.create.append(
+                    NewPlaceholder(
+                        required, packing.shapes[required.shape], node.assignments, initialized
+                    )
+                )
+        return staying
+
+    def _rules_out(self, placeholder: Placeholder, initialized: Sequence[Node]) -> bool:
         """A pod's affinity cannot be changed, so one whose list is out of date is replaced."""
         if placeholder.ruled_out is None:
             return self._settings.kind == "karpenter"
-        is_current = placeholder.ruled_out.issuperset(map(placeholders.hostname, judged))
+        is_current = placeholder.ruled_out.issuperset(map(placeholders.hostname, initialized))
         return is_current and self._settings.kind == "cluster-autoscaler"
 
     def _is_batch_due(self, keys: set[str], now: float) -> bool:

@@ -65,7 +65,7 @@ class NodeShape:
 
     @property
     def gpu_bytes(self) -> int:
-        return sum(map(costs.size_of, self.empty.cards))
+        return sum(map(costs.size_of, self.empty.gpus))
 
 
 @functools.lru_cache(maxsize=256)
@@ -78,9 +78,9 @@ def _anonymous(gpu: Gpu) -> Gpu:
 def _empty_node(
     inventory: Inventory, labels: Labels, taints: tuple[Taint, ...], resources: Mapping[str, int]
 ) -> NodeState:
-    cards = node_state.cards_of(inventory, GpuNodeSpec(), labels)
-    usages = tuple(node_state.usage_of(card.model, ()) for card in cards)
-    return NodeState("", cards, usages, resources, labels, taints, capacity=resources)
+    gpus = node_state.gpu_infos_of(inventory, GpuNodeSpec(), labels)
+    occupancies = tuple(node_state.occupancy_of(info.model, ()) for info in gpus)
+    return NodeState("", gpus, occupancies, resources, labels, taints, capacity=resources)
 
 
 def _declared_inventory(gpus: ShapeGpus) -> Inventory:
@@ -104,15 +104,15 @@ def _declared_inventory(gpus: ShapeGpus) -> Inventory:
 
 
 def _inventory_like(node: NodeState) -> Inventory:
-    gpus = tuple(_anonymous(card.gpu) for card in node.cards)
-    return node.cards[0].site.inventory.model_copy(update={"gpus": gpus})
+    gpus = tuple(_anonymous(info.gpu) for info in node.gpus)
+    return node.gpus[0].settings.inventory.model_copy(update={"gpus": gpus})
 
 
 def _is_sound(node: NodeState) -> bool:
     """Whether a new node would be like this one."""
-    if node.closed or not node.cards or node.cards[0].site.inventory.mps.problem:
+    if node.closed or not node.gpus or node.gpus[0].settings.inventory.mps.problem:
         return False
-    return not any(card.gpu.problem or card.gpu.mps_problem for card in node.cards)
+    return not any(info.gpu.problem or info.gpu.mps_problem for info in node.gpus)
 
 
 def _declared(name: str, declared: DeclaredShape, live: Sequence[NodeState]) -> NodeShape:
@@ -125,7 +125,7 @@ def _declared(name: str, declared: DeclaredShape, live: Sequence[NodeState]) -> 
 
 
 def _learnt(selector: Labels, live: Sequence[NodeState]) -> NodeShape | None:
-    serving = [node for node in live if node.cards and not node.closed]
+    serving = [node for node in live if node.gpus and not node.closed]
     if (sample := next(filter(_is_sound, serving), next(iter(serving), None))) is None:
         return None
     common = set(sample.labels.items()).intersection(*(n.labels.items() for n in serving))

@@ -11,9 +11,9 @@ from controller.scheduler.placement import placer
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.neighbours import ChangedNeighbours
 from controller.scheduler.placement.placer import Plan
-from controller.scheduler.preemption.draft import Arrival
-from controller.scheduler.provisioning.groups import Bundle, Need
-from controller.scheduler.provisioning.requirements import UNKNOWN, Order
+from controller.scheduler.preemption.draft import Assignment
+from controller.scheduler.provisioning.groups import ColocatedPods, PendingGroup
+from controller.scheduler.provisioning.requirements import UNKNOWN, NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
 from controller.scheduler.snapshot import Snapshot
 from gpu_core import names
@@ -26,7 +26,7 @@ from gpu_core.runtime.steps import Steps
 # A team whose placings take more steps than this, over what any may take, waits for the next round.
 _FREE_STEPS = 100
 _MAX_STEPS = 30_000
-_IMAGINED = Refusal(Reason.NO_ROOM, "not a live node")
+_SIMULATED = Refusal(Reason.NO_ROOM, "not a live node")
 
 
 def fork_of(snapshot: Snapshot) -> Snapshot:
@@ -40,9 +40,9 @@ def name_of(number: int) -> str:
     return f"{UNKNOWN}:{number}"
 
 
-def add_node(trial: Snapshot, name: str, order: Order, shape: NodeShape) -> None:
+def add_node(trial: Snapshot, name: str, required: NodeRequirements, shape: NodeShape) -> None:
     """Adds an empty node to a fork that `fork_of` has made."""
-    labels = {**order.labels(), **shape.empty.labels, names.HOSTNAME: name}
+    labels = {**required.labels(), **shape.empty.labels, names.HOSTNAME: name}
     node = Node(
         metadata=Metadata(name=name, labels=labels), spec=NodeSpec(taints=shape.empty.taints)
     )
@@ -53,15 +53,15 @@ def add_node(trial: Snapshot, name: str, order: Order, shape: NodeShape) -> None
 @functools.lru_cache(maxsize=1024)
 def _on_any_labels(demand: Demand) -> Demand:
     """The order stands for the selectors, and nothing tells which features a new kubelet has."""
-    needs = dataclasses.replace(demand.node, selectors=(), features=frozenset())
-    return dataclasses.replace(demand, node=needs)
+    groups = dataclasses.replace(demand.node, selectors=(), features=frozenset())
+    return dataclasses.replace(demand, node=groups)
 
 
 def _only_live(name: str) -> Refusal | None:
-    return _IMAGINED if name.startswith(UNKNOWN) else None
+    return _SIMULATED if name.startswith(UNKNOWN) else None
 
 
-def _on_imagined(trial: Snapshot, member: Member, name: str) -> Steps[Plan | None]:
+def _on_simulated(trial: Snapshot, member: Member, name: str) -> Steps[Plan | None]:
     node = trial.node(name)
     assert node
     plan = yield from placer.place_on(trial.scorer, node, _on_any_labels(member.demand))
@@ -76,43 +76,45 @@ def _on_live(trial: Snapshot, member: Member, name: str) -> Steps[Plan | None]:
     return (yield from trial.place(member.demand, [_only_live, *barred], [name] if name else None))
 
 
-class Placings:
+class Simulator:
     """For one round. It bounds the work that one team's selectors and constraints can cause."""
 
     def __init__(self) -> None:
         self._steps: Counter[str] = Counter()
 
-    def on_imagined(
-        self, trial: Snapshot, need: Need, bundle: Bundle, name: str
-    ) -> Steps[list[Arrival]]:
+    def on_simulated(
+        self, trial: Snapshot, group: PendingGroup, colocated: ColocatedPods, name: str
+    ) -> Steps[list[Assignment]]:
         """Books the bundle in the trial. Empty if it does not fit."""
-        return self._place(trial, need, bundle, name, _on_imagined)
+        return self._place(trial, group, colocated, name, _on_simulated)
 
-    def on_live(self, trial: Snapshot, need: Need, bundle: Bundle) -> Steps[list[Arrival]]:
-        return self._place(trial, need, bundle, "", _on_live)
+    def on_live(
+        self, trial: Snapshot, group: PendingGroup, colocated: ColocatedPods
+    ) -> Steps[list[Assignment]]:
+        return self._place(trial, group, colocated, "", _on_live)
 
     def _place(
         self,
         trial: Snapshot,
-        need: Need,
-        bundle: Bundle,
+        group: PendingGroup,
+        colocated: ColocatedPods,
         name: str,
         place: Callable[[Snapshot, Member, str], Steps[Plan | None]],
-    ) -> Steps[list[Arrival]]:
-        arrivals: list[Arrival] = []
-        for member in bundle:
-            plan = yield from self._counted(place(trial, member, name), need.team)
+    ) -> Steps[list[Assignment]]:
+        assignments: list[Assignment] = []
+        for member in colocated:
+            plan = yield from self._counted(place(trial, member, name), group.team)
             if plan is None:
-                for arrival in arrivals:
-                    arrival.leave(trial)
+                for assignment in assignments:
+                    assignment.leave(trial)
                 return []
-            arrivals.append(Arrival(member.workload, plan))
-            arrivals[-1].come(trial)
+            assignments.append(Assignment(member.workload, plan))
+            assignments[-1].come(trial)
             name = plan.node.name
-        return arrivals
+        return assignments
 
-    def is_worn_out(self, need: Need) -> bool:
-        return self._steps[need.team] > _MAX_STEPS
+    def is_over_limit(self, group: PendingGroup) -> bool:
+        return self._steps[group.team] > _MAX_STEPS
 
     def _counted(self, steps: Steps[Plan | None], team: str) -> Steps[Plan | None]:
         taken = 0

@@ -12,7 +12,7 @@ from controller.scheduler import gangs
 from controller.scheduler.gangs import Member
 from controller.scheduler.preemption.preemptor import MakeRoom, Obstacles
 from controller.scheduler.quota.costs import Price
-from controller.scheduler.workload import Ask, Rank, Start, Workload
+from controller.scheduler.workload import Rank, SchedulingKey, Start, Workload
 from gpu_core.api.reasons import NoFit
 from gpu_core.runtime.steps import Job
 
@@ -20,7 +20,7 @@ from gpu_core.runtime.steps import Job
 _MAX_RETRY_NODES = 32
 
 
-class Until(enum.Enum):
+class RequeueOn(enum.Enum):
     """What a line that could not start waits for. Each includes new hardware, but for NEVER."""
 
     ROOM = enum.auto()
@@ -31,10 +31,10 @@ class Until(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Miss:
+class Unschedulable:
     """How a try failed."""
 
-    until: Until = Until.ROOM
+    until: RequeueOn = RequeueOn.ROOM
     no_fit: NoFit | None = None
     """Set if the try ended before it had judged the nodes, for this reason."""
     vetoed: bool = False
@@ -49,7 +49,9 @@ class Miss:
     @property
     def calls_for_room(self) -> bool:
         """Whether the planner could do anything about it."""
-        return self.until in (Until.ROOM, Until.BUDGET) and (self.by_budget or not self.no_fit)
+        return self.until in (RequeueOn.ROOM, RequeueOn.BUDGET) and (
+            self.by_budget or not self.no_fit
+        )
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Hit:
     starts: tuple[Start, ...]
 
 
-Outcome = Hit | Miss | MakeRoom
+Outcome = Hit | Unschedulable | MakeRoom
 
 
 @dataclass
@@ -76,18 +78,20 @@ class Nearest(NamedTuple):
     gpus: tuple[str, ...]
 
 
-class Line:
+class EquivalenceClass:
     """It is never empty. While it is parked, its head fits on no node outside `retry_on`."""
 
-    def __init__(self, ask: Ask, owner: str = "", *, is_gang: bool = False) -> None:
-        self.ask = ask
+    def __init__(
+        self, scheduling_key: SchedulingKey, owner: str = "", *, is_gang: bool = False
+    ) -> None:
+        self.scheduling_key = scheduling_key
         """For a gang, that of one of its members."""
         self.owner = owner
         """The key of the gang, or of the pod that has the line to itself."""
         self.is_gang = is_gang
         self.price: Price | None = None
         self.planning = Planning()
-        self.missed_before_planning: Miss | None = None
+        self.missed_before_planning: Unschedulable | None = None
         """Set once the try that is under way has gone on to the planner."""
         self.nearest: Nearest | None = None
         """Where room for it is nearest to being free."""
@@ -96,7 +100,7 @@ class Line:
         self.retry_on: set[str] | None = None
         """The nodes that are worth a look in the next try. None for all."""
         self.is_parked = False
-        self.miss = Miss()
+        self.miss = Unschedulable()
         """How the last try failed."""
         self.vetoed = False
         self.trying: Job[Outcome | None] | None = None
@@ -116,7 +120,7 @@ class Line:
             heapq.heappop(self._heap)
 
     @property
-    def claimant_key(self) -> str:
+    def head_key(self) -> str:
         return self.owner or self.head.key
 
     @property

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 from controller.scheduler.placement import offers
-from controller.scheduler.placement.demand import Demand, Want
-from controller.scheduler.placement.node_state import Card, NodeState
+from controller.scheduler.placement.demand import Demand, DeviceNeeds
+from controller.scheduler.placement.node_state import GpuInfo, NodeState
 from gpu_core.api.share import Role
 from gpu_core.k8s.model import InputError
 from gpu_core.runtime.steps import Steps, T
@@ -25,33 +25,33 @@ class Footprint(NamedTuple):
     total_mib: float = 0
 
 
-def _least_mib(want: Want, models: Sequence[Card]) -> Steps[float]:
-    if want.reads_identity or want.role is not Role.USE:
+def _least_mib(needs: DeviceNeeds, models: Sequence[GpuInfo]) -> Steps[float]:
+    if needs.reads_identity or needs.role is not Role.USE:
         return 0
     least = math.inf
     for model in models:
         try:
-            least = min(least, offers.least_mib(want, model))
+            least = min(least, offers.least_mib(needs, model))
         except InputError:
             return 0
         yield
     return least
 
 
-def footprint(demand: Demand, models: Sequence[Card]) -> Steps[Footprint]:
+def footprint(demand: Demand, models: Sequence[GpuInfo]) -> Steps[Footprint]:
     least = {}
-    for want in demand.wants:
-        least[want] = yield from _least_mib(want, models)
+    for needs in demand.device_needs:
+        least[needs] = yield from _least_mib(needs, models)
     choices = [request.options for request in demand.requests]
     return Footprint(
-        max((min(least[option.want] for option in options) for options in choices), default=0),
-        sum(min(least[o.want] * (o.count or 1) for o in options) for options in choices),
+        max((min(least[option.needs] for option in options) for options in choices), default=0),
+        sum(min(least[o.needs] * (o.count or 1) for o in options) for options in choices),
     )
 
 
 def is_other_hardware(before: NodeState, after: NodeState) -> bool:
     """Whether more has changed than what is booked."""
-    return before.cards is not after.cards or any(
+    return before.gpus is not after.gpus or any(
         getattr(before, name) != getattr(after, name)
         for name in ("labels", "taints", "closed", "features")
     )
@@ -74,12 +74,12 @@ class Gain:
         amounts = {name: (before.free.get(name, 0), free) for name, free in after.free.items()}
         resources = {name: (old, new) for name, (old, new) in amounts.items() if new > old}
         frees_a_share = any(
-            old is not new and Counter(old.held) - Counter(new.held)
-            for old, new in zip(before.usages, after.usages, strict=True)
+            old is not new and Counter(old.shares) - Counter(new.shares)
+            for old, new in zip(before.occupancies, after.occupancies, strict=True)
         )
         if not resources and not frees_a_share:
             return None
-        free = [usage.free_mib for usage in after.usages]
+        free = [occupancy.free_mib for occupancy in after.occupancies]
         return cls(after.name, resources, frees_a_share, max(free, default=0), sum(free))
 
     def has_room_for(self, demand: Demand, least: Footprint) -> bool:

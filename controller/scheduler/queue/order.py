@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from controller.scheduler.queue.classes import Line
+from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota.teams import Team, Teams
-from controller.scheduler.reservations import Hold
-from controller.scheduler.state import View
+from controller.scheduler.reservations import Reservation
+from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Rank, Workload
 from gpu_core.api.reasons import NodeNews, NoFit, Reason
 from gpu_core.runtime.steps import Job, Steps, batches
@@ -31,10 +31,10 @@ def is_slow(job: Job[Any] | None) -> bool:
     return job is not None and job.seconds > _SLOW_SECONDS
 
 
-def is_guaranteed(line: Line, teams: Teams) -> bool:
+def is_guaranteed(eq_class: EquivalenceClass, teams: Teams) -> bool:
     """A line that has no price yet is given the benefit of the doubt."""
-    team = teams.of(line.ask.namespace)
-    cost = line.price.least.memory if line.price else 0
+    team = teams.of(eq_class.scheduling_key.namespace)
+    cost = eq_class.price.least.memory if eq_class.price else 0
     return team.covers(teams.used(team).memory + cost)
 
 
@@ -53,14 +53,14 @@ class _Place(NamedTuple):
     group: _Group
 
 
-class Turns:
+class ActiveQueue:
     """A set of lines, in order. Within a level, those for which `goes_last` is true come last."""
 
-    def __init__(self, teams: Teams, goes_last: Callable[[Line], bool]) -> None:
+    def __init__(self, teams: Teams, goes_last: Callable[[EquivalenceClass], bool]) -> None:
         self._teams = teams
         self._goes_last = goes_last
-        self._places: dict[Line, _Place] = {}
-        self._heaps: dict[_Group, list[tuple[_Place, int, Line]]] = {}
+        self._places: dict[EquivalenceClass, _Place] = {}
+        self._heaps: dict[_Group, list[tuple[_Place, int, EquivalenceClass]]] = {}
         self._serials = itertools.count()
         self._lines_in: Counter[str] = Counter()
         self._spent: dict[str, float] = {}
@@ -69,28 +69,28 @@ class Turns:
     def __bool__(self) -> bool:
         return bool(self._places)
 
-    def _place_of(self, line: Line) -> _Place:
-        namespace, head = line.ask.namespace, line.head
-        group = _Group(self._teams.of(namespace).name, not is_guaranteed(line, self._teams))
+    def _place_of(self, eq_class: EquivalenceClass) -> _Place:
+        namespace, head = eq_class.scheduling_key.namespace, eq_class.head
+        group = _Group(self._teams.of(namespace).name, not is_guaranteed(eq_class, self._teams))
         return _Place(
-            int(self._spent[namespace]), self._goes_last(line), head.rank, head.key, group
+            int(self._spent[namespace]), self._goes_last(eq_class), head.rank, head.key, group
         )
 
-    def add(self, line: Line) -> None:
+    def add(self, eq_class: EquivalenceClass) -> None:
         """Also for a line that is here already, and may now deserve a better place."""
-        namespace = line.ask.namespace
-        if line not in self._places:
+        namespace = eq_class.scheduling_key.namespace
+        if eq_class not in self._places:
             self._lines_in[namespace] += 1
             self._spent.setdefault(namespace, max(0, self._level_served - 1))
-        if self._places.get(line) != (place := self._place_of(line)):
-            self._places[line] = place
+        if self._places.get(eq_class) != (place := self._place_of(eq_class)):
+            self._places[eq_class] = place
             heap = self._heaps.setdefault(place.group, [])
-            heapq.heappush(heap, (place, next(self._serials), line))
+            heapq.heappush(heap, (place, next(self._serials), eq_class))
 
-    def discard(self, line: Line) -> None:
-        if self._places.pop(line, None) is None:
+    def discard(self, eq_class: EquivalenceClass) -> None:
+        if self._places.pop(eq_class, None) is None:
             return
-        namespace = line.ask.namespace
+        namespace = eq_class.scheduling_key.namespace
         self._lines_in[namespace] -= 1
         if not self._lines_in[namespace]:
             del self._lines_in[namespace], self._spent[namespace]
@@ -99,49 +99,49 @@ class Turns:
 
     def promote(self, team: str) -> None:
         """For a team that uses less than it did, so that more of its lines may be guaranteed."""
-        for _, _, line in list(self._heaps.get(_Group(team, borrows=True), ())):
-            if line in self._places:
-                self.add(line)
+        for _, _, eq_class in list(self._heaps.get(_Group(team, borrows=True), ())):
+            if eq_class in self._places:
+                self.add(eq_class)
 
-    def _top(self, group: _Group) -> Line | None:
+    def _top(self, group: _Group) -> EquivalenceClass | None:
         """A place that has got worse since `add` is corrected when it comes to the top."""
         heap = self._heaps[group]
         while heap:
-            place, _, line = heap[0]
-            if self._places.get(line) != place:
+            place, _, eq_class = heap[0]
+            if self._places.get(eq_class) != place:
                 heapq.heappop(heap)
-            elif self._place_of(line) != place:
-                self.add(line)
+            elif self._place_of(eq_class) != place:
+                self.add(eq_class)
             else:
-                return line
+                return eq_class
         del self._heaps[group]
         return None
 
-    def _between_teams(self, line: Line) -> tuple[object, ...]:
+    def _between_teams(self, eq_class: EquivalenceClass) -> tuple[object, ...]:
         """Priority is left out, since it means nothing to another team."""
-        place = self._places[line]
+        place = self._places[eq_class]
         team = self._teams.named(place.group.team)
-        part = team.lent_part(self._teams.used(team).memory)
+        part = team.weighted_share(self._teams.used(team).memory)
         return place.level, place.goes_last, place.group.borrows, part, place.rank[1:], place.key
 
-    def first(self) -> Line | None:
+    def first(self) -> EquivalenceClass | None:
         # Guaranteed groups come first, as a line that drops out of one joins the other.
         tops = [self._top(group) for group in list(self._heaps) if not group.borrows]
         tops += [self._top(group) for group in list(self._heaps) if group.borrows]
-        line = min(filter(None, tops), key=self._between_teams, default=None)
-        if line:
-            self._level_served = max(self._level_served, self._places[line].level)
-        return line or (self.first() if self._places else None)
+        eq_class = min(filter(None, tops), key=self._between_teams, default=None)
+        if eq_class:
+            self._level_served = max(self._level_served, self._places[eq_class].level)
+        return eq_class or (self.first() if self._places else None)
 
-    def charge(self, line: Line, seconds: float) -> None:
-        self._spent[line.ask.namespace] += seconds / _QUANTUM_SECONDS
+    def charge(self, eq_class: EquivalenceClass, seconds: float) -> None:
+        self._spent[eq_class.scheduling_key.namespace] += seconds / _QUANTUM_SECONDS
 
 
 @dataclass(slots=True)
 class Waiter:
     """A lone pod or a gang."""
 
-    line: Line
+    eq_class: EquivalenceClass
     first: Workload
     keys: Sequence[str]
     no_fit: NoFit
@@ -149,9 +149,9 @@ class Waiter:
     team: Team
     memory: int
     """The least that it would be charged, or 0 if that is not worked out."""
-    hold: Hold | None
+    reservation: Reservation | None
     is_guaranteed: bool = False
-    lent_part: float = 0
+    weighted_share: float = 0
     place: int = 0
     """0 for one that waiting alone cannot help."""
     place_in_team: int = 0
@@ -161,26 +161,31 @@ class Waiter:
         return self.no_fit.reason
 
 
-def _waiters(line: Line, queue: PendingQueue, view: View) -> Iterator[Waiter]:
-    if line.told is None or not line.members:
+def _waiters(
+    eq_class: EquivalenceClass, queue: PendingQueue, state: ClusterState
+) -> Iterator[Waiter]:
+    if eq_class.told is None or not eq_class.members:
         return
-    team, memory = view.teams.of(line.ask.namespace), line.price.least.memory if line.price else 0
+    team, memory = (
+        state.teams.of(eq_class.scheduling_key.namespace),
+        eq_class.price.least.memory if eq_class.price else 0,
+    )
     groups = (
-        [(line.head, sorted(line.members))]
-        if line.is_gang
-        else [(w, [key]) for key, w in line.members.items()]
+        [(eq_class.head, sorted(eq_class.members))]
+        if eq_class.is_gang
+        else [(w, [key]) for key, w in eq_class.members.items()]
     )
     for first, keys in groups:
-        hold, news = view.holds.get(line.owner), queue.node_news.get(first.key)
-        no_fit = news.added_to(line.told) if news else line.told
-        yield Waiter(line, first, keys, no_fit, news, team, memory, hold)
+        reservation, news = state.reservations.get(eq_class.owner), queue.node_news.get(first.key)
+        no_fit = news.added_to(eq_class.told) if news else eq_class.told
+        yield Waiter(eq_class, first, keys, no_fit, news, team, memory, reservation)
 
 
-def _in_team_order(waiters: list[Waiter], view: View) -> list[Waiter]:
+def _in_team_order(waiters: list[Waiter], state: ClusterState) -> list[Waiter]:
     """Each is judged as if those before it had started."""
     team = waiters[0].team
     waiters.sort(key=lambda waiter: (waiter.first.rank, waiter.first.key))
-    memory = view.teams.used(team).memory
+    memory = state.teams.used(team).memory
     for waiter in waiters:
         waiter.is_guaranteed = team.covers(memory + waiter.memory)
         memory += waiter.memory if waiter.is_guaranteed else 0
@@ -188,16 +193,16 @@ def _in_team_order(waiters: list[Waiter], view: View) -> list[Waiter]:
     for place, waiter in enumerate(waiters, 1):
         waiter.place_in_team = place
         if not waiter.is_guaranteed:
-            waiter.lent_part = team.lent_part(memory)
+            waiter.weighted_share = team.weighted_share(memory)
             memory += waiter.memory
     return waiters
 
 
-def in_order(queue: PendingQueue, view: View) -> Steps[list[Waiter]]:
+def in_order(queue: PendingQueue, state: ClusterState) -> Steps[list[Waiter]]:
     by_team: dict[Team, list[Waiter]] = {}
     stuck = []
-    for line in queue.lines():
-        for batch in batches(_waiters(line, queue, view), 512):
+    for eq_class in queue.lines():
+        for batch in batches(_waiters(eq_class, queue, state), 512):
             for waiter in batch:
                 if waiter.no_fit.waiting_can_help is False:
                     stuck.append(waiter)
@@ -207,10 +212,10 @@ def in_order(queue: PendingQueue, view: View) -> Steps[list[Waiter]]:
                 yield
     teams = []
     for waiters in by_team.values():
-        teams.append(_in_team_order(waiters, view))
+        teams.append(_in_team_order(waiters, state))
         yield
     ordered = list(
-        heapq.merge(*teams, key=lambda w: (not w.is_guaranteed, w.lent_part, w.first.rank[1:]))
+        heapq.merge(*teams, key=lambda w: (not w.is_guaranteed, w.weighted_share, w.first.rank[1:]))
     )
     for place, waiter in enumerate(ordered, 1):
         waiter.place = place

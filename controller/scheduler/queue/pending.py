@@ -8,12 +8,12 @@ from controller.scheduler.placement import pod_filters
 from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.queue import hints
-from controller.scheduler.queue.classes import Line, Miss, Planning, Until
+from controller.scheduler.queue.classes import EquivalenceClass, Planning, RequeueOn, Unschedulable
 from controller.scheduler.queue.hints import Footprint, Gain, NeedsIndex
-from controller.scheduler.queue.order import Turns, is_slow
+from controller.scheduler.queue.order import ActiveQueue, is_slow
 from controller.scheduler.snapshot import NodeChange
-from controller.scheduler.state import View
-from controller.scheduler.workload import Ask, Workload
+from controller.scheduler.state import ClusterState
+from controller.scheduler.workload import SchedulingKey, Workload
 from gpu_core.api.reasons import NodeNews, NoFit, Reason
 from gpu_core.runtime.steps import Job, Steps, batches
 
@@ -31,7 +31,7 @@ def _is_news(old: NoFit | None, new: NoFit) -> bool:
 
 
 def _standing(workload: Workload) -> tuple[object, ...]:
-    return workload.rank, workload.ask, workload.labels, workload.membership
+    return workload.rank, workload.scheduling_key, workload.labels, workload.membership
 
 
 class PendingQueue:
@@ -40,21 +40,21 @@ class PendingQueue:
     A line is either due for a try, or parked until something changes that could help it.
     """
 
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._lines: dict[Ask | str, Line] = {}
-        self._line_of: dict[str, Line] = {}
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+        self._lines: dict[SchedulingKey | str, EquivalenceClass] = {}
+        self._line_of: dict[str, EquivalenceClass] = {}
         self._no_fits: dict[str, NoFit] = {}
         self.node_news: dict[str, NodeNews] = {}
         self._set_aside: dict[str, Reason | None] = {}
-        self._minding_neighbours: set[Line] = set()
-        self._minding_budget: dict[str, dict[Line, None]] = {}
+        self._minding_neighbours: set[EquivalenceClass] = set()
+        self._minding_budget: dict[str, dict[EquivalenceClass, None]] = {}
         """By team."""
-        self._gangs: dict[Line, None] = {}
-        self._needs = NeedsIndex[Line]()
-        self.to_try = Turns(view.teams, lambda line: is_slow(line.trying))
-        self.to_explain = Turns(
-            view.teams, lambda line: is_slow(line.explaining) or not line.untold
+        self._gangs: dict[EquivalenceClass, None] = {}
+        self._needs = NeedsIndex[EquivalenceClass]()
+        self.to_try = ActiveQueue(state.teams, lambda eq_class: is_slow(eq_class.trying))
+        self.to_explain = ActiveQueue(
+            state.teams, lambda eq_class: is_slow(eq_class.explaining) or not eq_class.untold
         )
         self.waking: Job[None] | None = None
         self.version = 0
@@ -62,61 +62,70 @@ class PendingQueue:
 
     def add(self, workload: Workload) -> None:
         """A workload that is here already, and asks the same as it did, keeps its place."""
-        key, line = workload.key, self._line_of.get(workload.key)
-        if line and _standing(line.members[key]) == _standing(workload):
-            line.members[key] = workload
+        key, eq_class = workload.key, self._line_of.get(workload.key)
+        if eq_class and _standing(eq_class.members[key]) == _standing(workload):
+            eq_class.members[key] = workload
             return
         self.remove(key)
-        holds, gang = self._view.holds, workload.unstarted_gang
+        reservations, gang = self._state.reservations, workload.unstarted_gang
         if gang:
-            holds.release(key)  # from when the gang ran without it
+            reservations.release(key)  # from when the gang ran without it
         elif workload.pod:
-            holds.take_landing(workload.pod)
-        self._put_in_line(workload.ask, workload, gang or (key if holds.get(key) else ""))
+            reservations.take_landing(workload.pod)
+        self._put_in_line(
+            workload.scheduling_key, workload, gang or (key if reservations.get(key) else "")
+        )
 
-    def _put_in_line(self, ask: Ask, workload: Workload, owner: str = "") -> Line:
-        if (line := self._lines.get(owner or ask)) is None:
-            line = self._lines[owner or ask] = Line(
-                ask, owner, is_gang=bool(workload.unstarted_gang)
+    def _put_in_line(
+        self, scheduling_key: SchedulingKey, workload: Workload, owner: str = ""
+    ) -> EquivalenceClass:
+        if (eq_class := self._lines.get(owner or scheduling_key)) is None:
+            eq_class = self._lines[owner or scheduling_key] = EquivalenceClass(
+                scheduling_key, owner, is_gang=bool(workload.unstarted_gang)
             )
-            self.set_footprint(line, Footprint())
-        line.add(workload)
-        self._line_of[workload.key] = line
-        if line.is_gang:
-            self._regroup(line)
-        elif line.is_parked and line.head is workload:
+            self.set_footprint(eq_class, Footprint())
+        eq_class.add(workload)
+        self._line_of[workload.key] = eq_class
+        if eq_class.is_gang:
+            self._regroup(eq_class)
+        elif eq_class.is_parked and eq_class.head is workload:
             # Its priority may give it rights that the others lack.
-            line.planning = Planning()
-            self.wake(line, set())
-        (self.to_explain if line.is_parked else self.to_try).add(line)
-        return line
+            eq_class.planning = Planning()
+            self.wake(eq_class, set())
+        (self.to_explain if eq_class.is_parked else self.to_try).add(eq_class)
+        return eq_class
 
-    def _regroup(self, line: Line) -> None:
+    def _regroup(self, eq_class: EquivalenceClass) -> None:
         """Nothing that was worked out for a gang holds once a member has come or gone."""
-        self._gangs[line] = None
-        line.trying, line.explaining, line.price, line.planning = None, None, None, Planning()
-        self.wake(line, None)
+        self._gangs[eq_class] = None
+        eq_class.trying, eq_class.explaining, eq_class.price, eq_class.planning = (
+            None,
+            None,
+            None,
+            Planning(),
+        )
+        self.wake(eq_class, None)
 
     def remove(self, key: str) -> None:
         if any((self._set_aside.pop(key, None), self._no_fits.pop(key, None))):
             self.version += 1
-        if (line := self._line_of.pop(key, None)) is None:
+        if (eq_class := self._line_of.pop(key, None)) is None:
             return
-        line.remove(key)
-        if line.members and line.is_gang:
-            self._regroup(line)
-        elif not line.members:
-            del self._lines[line.owner or line.ask]
-            self._needs.remove(line)
-            self._gangs.pop(line, None)
-            self._minding_neighbours.discard(line)
-            self._minding_budget.get(self._view.teams.of(line.ask.namespace).name, {}).pop(
-                line, None
-            )
-            self.to_try.discard(line)
-            self.to_explain.discard(line)
+        eq_class.remove(key)
+        if eq_class.members and eq_class.is_gang:
+            self._regroup(eq_class)
+        elif not eq_class.members:
+            del self._lines[eq_class.owner or eq_class.scheduling_key]
+            self._needs.remove(eq_class)
+            self._gangs.pop(eq_class, None)
+            self._minding_neighbours.discard(eq_class)
+            self._minding_budget.get(
+                self._state.teams.of(eq_class.scheduling_key.namespace).name, {}
+            ).pop(eq_class, None)
+            self.to_try.discard(eq_class)
+            self.to_explain.discard(eq_class)
 
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[EquivalenceClass]:
         return list(self._lines.values())
 
     def has_reasons(self) -> bool:
@@ -126,7 +135,7 @@ class PendingQueue:
     def is_empty(self) -> bool:
         return not self._lines
 
-    def line_for(self, owner: str) -> Line | None:
+    def line_for(self, owner: str) -> EquivalenceClass | None:
         """The line of a pod or a gang."""
         return self._lines.get(owner) or self._line_of.get(owner)
 
@@ -166,100 +175,108 @@ class PendingQueue:
         )
         return in_lines + Counter(filter(None, self._set_aside.values()))
 
-    def set_footprint(self, line: Line, least: Footprint) -> None:
-        if line.ask.demand and not line.is_gang:
-            self._needs.put(line, line.ask.demand, least)
+    def set_footprint(self, eq_class: EquivalenceClass, least: Footprint) -> None:
+        if eq_class.scheduling_key.demand and not eq_class.is_gang:
+            self._needs.put(eq_class, eq_class.scheduling_key.demand, least)
 
-    def begin_try(self, line: Line) -> None:
+    def begin_try(self, eq_class: EquivalenceClass) -> None:
         """Changes from now on count towards the next try."""
-        line.trying_on, line.retry_on, line.woken_meanwhile = line.retry_on, set(), False
-        self._minding_neighbours.add(line)
+        eq_class.trying_on, eq_class.retry_on, eq_class.woken_meanwhile = (
+            eq_class.retry_on,
+            set(),
+            False,
+        )
+        self._minding_neighbours.add(eq_class)
 
-    def _end_try(self, line: Line) -> None:
-        line.trying = None
-        self.to_try.add(line)
+    def _end_try(self, eq_class: EquivalenceClass) -> None:
+        eq_class.trying = None
+        self.to_try.add(eq_class)
         # A peer's coming or going changes what a pod with affinity is told, even with no room.
-        if not line.vetoed and not line.ask.rules.attracted_by:
-            self._minding_neighbours.discard(line)
+        if not eq_class.vetoed and not eq_class.scheduling_key.rules.attracted_by:
+            self._minding_neighbours.discard(eq_class)
 
-    def let_go(self, line: Line, keys: Iterable[str]) -> None:
+    def let_go(self, eq_class: EquivalenceClass, keys: Iterable[str]) -> None:
         """The next in line is tried on the same nodes, since they may have room for it too."""
-        self._end_try(line)
-        line.also_retry_on(line.trying_on)
-        line.planning = Planning()
+        self._end_try(eq_class)
+        eq_class.also_retry_on(eq_class.trying_on)
+        eq_class.planning = Planning()
         for key in keys:
             self.remove(key)
 
-    def set_head_apart(self, line: Line) -> Line:
+    def set_head_apart(self, eq_class: EquivalenceClass) -> EquivalenceClass:
         """For a head that has just got a hold. It is tried again, as the room may be free already."""
-        if line.owner:
-            self._end_try(line)
-            line.retry_on = None
-            return line
-        head = line.head
-        self.let_go(line, [head.key])
-        return self._put_in_line(head.ask, head, head.key)
+        if eq_class.owner:
+            self._end_try(eq_class)
+            eq_class.retry_on = None
+            return eq_class
+        head = eq_class.head
+        self.let_go(eq_class, [head.key])
+        return self._put_in_line(head.scheduling_key, head, head.key)
 
-    def park(self, line: Line, miss: Miss) -> None:
-        woken = line.woken_meanwhile
+    def park(self, eq_class: EquivalenceClass, miss: Unschedulable) -> None:
+        woken = eq_class.woken_meanwhile
         self.version += 1
-        if miss.by_labels and line.owner:
-            line.ask = dataclasses.replace(line.ask, labels=frozenset(line.head.labels.items()))
-        elif miss.by_labels and line.ask.labels is None:
-            head = line.head
-            self.let_go(line, [head.key])
+        if miss.by_labels and eq_class.owner:
+            eq_class.scheduling_key = dataclasses.replace(
+                eq_class.scheduling_key, labels=frozenset(eq_class.head.labels.items())
+            )
+        elif miss.by_labels and eq_class.scheduling_key.labels is None:
+            head = eq_class.head
+            self.let_go(eq_class, [head.key])
             labels = frozenset(head.labels.items())
-            line = self._put_in_line(dataclasses.replace(line.ask, labels=labels), head)
-            if len(line.members) > 1:
+            eq_class = self._put_in_line(
+                dataclasses.replace(eq_class.scheduling_key, labels=labels), head
+            )
+            if len(eq_class.members) > 1:
                 return
-            line.retry_on = None if woken else set()
-        judged_all = line.trying_on is None and miss.no_fit is None
-        line.vetoed = miss.vetoed or (line.vetoed and not judged_all)
-        self._minding_neighbours.add(line)
-        self._end_try(line)
-        if miss.no_fit or line.owner:
-            line.retry_on = None
+            eq_class.retry_on = None if woken else set()
+        judged_all = eq_class.trying_on is None and miss.no_fit is None
+        eq_class.vetoed = miss.vetoed or (eq_class.vetoed and not judged_all)
+        self._minding_neighbours.add(eq_class)
+        self._end_try(eq_class)
+        if miss.no_fit or eq_class.owner:
+            eq_class.retry_on = None
         if miss.by_budget:
-            team = self._view.teams.of(line.ask.namespace)
-            self._minding_budget.setdefault(team.name, {})[line] = None
-        self.to_explain.add(line)
-        if miss != line.miss:
-            line.miss, line.explaining = miss, None
-        if not woken or miss.until is Until.NEVER:
-            line.is_parked = True
-            self.to_try.discard(line)
+            team = self._state.teams.of(eq_class.scheduling_key.namespace)
+            self._minding_budget.setdefault(team.name, {})[eq_class] = None
+        self.to_explain.add(eq_class)
+        if miss != eq_class.miss:
+            eq_class.miss, eq_class.explaining = miss, None
+        if not woken or miss.until is RequeueOn.NEVER:
+            eq_class.is_parked = True
+            self.to_try.discard(eq_class)
 
-    def tell(self, line: Line, no_fit: NoFit) -> list[str]:
+    def tell(self, eq_class: EquivalenceClass, no_fit: NoFit) -> list[str]:
         """Notes why the line waits. Returns the pods that should now be told so."""
-        is_small_gang = line.is_gang and len(line.members) <= _SMALL_GANG
-        tells_all = _is_news(line.told, no_fit) or (is_small_gang and no_fit != line.told)
-        keys = list(line.members if tells_all else {line.head.key, *line.untold})
+        is_small_gang = eq_class.is_gang and len(eq_class.members) <= _SMALL_GANG
+        tells_all = _is_news(eq_class.told, no_fit) or (is_small_gang and no_fit != eq_class.told)
+        keys = list(eq_class.members if tells_all else {eq_class.head.key, *eq_class.untold})
         self.version += 1
-        line.told, line.untold = no_fit, set()
+        eq_class.told, eq_class.untold = no_fit, set()
         self._no_fits |= dict.fromkeys(keys, no_fit)
         return keys
 
-    def wake(self, line: Line, nodes: set[str] | None) -> None:
-        line.also_retry_on(nodes)
-        line.woken_meanwhile = True
-        if line.is_parked:
-            line.is_parked = False
-            self.to_try.add(line)
+    def wake(self, eq_class: EquivalenceClass, nodes: set[str] | None) -> None:
+        eq_class.also_retry_on(nodes)
+        eq_class.woken_meanwhile = True
+        if eq_class.is_parked:
+            eq_class.is_parked = False
+            self.to_try.add(eq_class)
 
     def wake_vetoed(self) -> None:
         """For a change to the labels that pods' rules refer to."""
-        for line in self._waiting_for(self._minding_neighbours, Until.ROOM):
-            self.wake(line, None)
+        for eq_class in self._waiting_for(self._minding_neighbours, RequeueOn.ROOM):
+            self.wake(eq_class, None)
 
     def has_changes(self) -> bool:
-        view = self._view
+        state = self._state
         return bool(
-            view.snapshot.changes or view.quotas.eased or view.teams.eased or view.teams.redrawn
+            state.snapshot.changes or state.quotas.eased or state.teams.eased or state.teams.redrawn
         )
 
     def wake_for_changes(self) -> Steps[None]:
         """Makes those lines due whose inputs have changed."""
-        snapshot, quotas, teams = self._view.snapshot, self._view.quotas, self._view.teams
+        snapshot, quotas, teams = self._state.snapshot, self._state.quotas, self._state.teams
         while snapshot.changes:
             change = snapshot.changes.popleft()
             if isinstance(change, PlacedPod):
@@ -269,78 +286,90 @@ class PendingQueue:
         if eased := set(quotas.eased):
             quotas.eased.clear()
             for batch in batches(self._lines.values()):
-                affected = [line for line in batch if line.ask.namespace in eased]
-                for line in self._waiting_for(affected, Until.QUOTA):
-                    self.wake(line, set())
-                for line in self._waiting_for(affected, Until.ROOM, Until.BUDGET):
-                    if line.miss.by_quota:
-                        self.wake(line, None)
+                affected = [
+                    eq_class for eq_class in batch if eq_class.scheduling_key.namespace in eased
+                ]
+                for eq_class in self._waiting_for(affected, RequeueOn.QUOTA):
+                    self.wake(eq_class, set())
+                for eq_class in self._waiting_for(affected, RequeueOn.ROOM, RequeueOn.BUDGET):
+                    if eq_class.miss.by_quota:
+                        self.wake(eq_class, None)
                 yield
         if teams.redrawn:
             teams.redrawn, self._minding_budget = False, {}
             for batch in batches(self._lines.values()):
-                for line in self._waiting_for(batch, Until.ROOM, Until.BUDGET):
-                    line.planning = Planning()
-                    self.wake(line, set())
-                    self.to_try.add(line)
+                for eq_class in self._waiting_for(batch, RequeueOn.ROOM, RequeueOn.BUDGET):
+                    eq_class.planning = Planning()
+                    self.wake(eq_class, set())
+                    self.to_try.add(eq_class)
                 yield
         while teams.eased:
             yield from self._on_budget(teams.eased.pop())
 
     def _on_budget(self, name: str) -> Steps[None]:
-        teams = self._view.teams
+        teams = self._state.teams
         team, minding = teams.named(name), self._minding_budget.get(name, {})
         if team.covers(teams.used(team).memory):
             self.to_try.promote(name)
         for batch in batches(minding):
-            for line in self._waiting_for(batch, Until.ROOM, Until.BUDGET):
-                if line.price is None or team.affords(teams.used(team), line.price.least):
-                    minding.pop(line, None)
-                    self.wake(line, None)
+            for eq_class in self._waiting_for(batch, RequeueOn.ROOM, RequeueOn.BUDGET):
+                if eq_class.price is None or team.affords(teams.used(team), eq_class.price.least):
+                    minding.pop(eq_class, None)
+                    self.wake(eq_class, None)
             yield
 
-    def _waiting_for(self, lines: Iterable[Line], *causes: Until) -> list[Line]:
+    def _waiting_for(
+        self, lines: Iterable[EquivalenceClass], *causes: RequeueOn
+    ) -> list[EquivalenceClass]:
         """The lines that are parked until one of these causes, and those that are not parked."""
-        live = (line for line in lines if line.members)
-        return [line for line in live if not line.is_parked or line.miss.until in causes]
+        live = (eq_class for eq_class in lines if eq_class.members)
+        return [
+            eq_class for eq_class in live if not eq_class.is_parked or eq_class.miss.until in causes
+        ]
 
     def _on_move(self, moved: PlacedPod, around: Neighbours) -> Steps[None]:
         for batch in batches(self._minding_neighbours, 32):
-            for line in self._waiting_for(batch, Until.ROOM):
-                ask = line.ask
-                labels = line.head.labels if ask.labels is not None or line.trying else None
-                rules, namespace = ask.rules, ask.namespace
-                if line.is_gang or pod_filters.may_change_vetoes(
+            for eq_class in self._waiting_for(batch, RequeueOn.ROOM):
+                scheduling_key = eq_class.scheduling_key
+                labels = (
+                    eq_class.head.labels
+                    if scheduling_key.labels is not None or eq_class.trying
+                    else None
+                )
+                rules, namespace = scheduling_key.rules, scheduling_key.namespace
+                if eq_class.is_gang or pod_filters.may_change_vetoes(
                     moved, rules, namespace, labels, around
                 ):
-                    self.wake(line, None)
+                    self.wake(eq_class, None)
             yield
 
     def _on_node(self, change: NodeChange) -> Steps[None]:
         name, before, after = change
         if before is None or after is None or hints.is_other_hardware(before, after):
             for batch in batches(self._lines.values()):
-                causes = (Until.ROOM, Until.QUOTA, Until.BUDGET, Until.HARDWARE)
-                for line in self._waiting_for(batch, *causes):
+                causes = (RequeueOn.ROOM, RequeueOn.QUOTA, RequeueOn.BUDGET, RequeueOn.HARDWARE)
+                for eq_class in self._waiting_for(batch, *causes):
                     # What was worked out for the old hardware no longer holds.
-                    line.explaining, line.price = None, None
-                    self.set_footprint(line, Footprint())
-                    self.wake(line, {name})
+                    eq_class.explaining, eq_class.price = None, None
+                    self.set_footprint(eq_class, Footprint())
+                    self.wake(eq_class, {name})
                 yield
         elif self._lines and (gain := Gain.between(before, after)):
             self._explain_held_room(before)
             # A holder's own room hides its gain, and a gang's members may each need something else.
-            holders = filter(None, map(self._lines.get, self._view.snapshot.held.get(name, ())))
+            holders = filter(
+                None, map(self._lines.get, self._state.snapshot.reserved.get(name, ()))
+            )
             for batch in batches([*self._needs.helped_by(gain), *holders, *self._gangs]):
-                for line in self._waiting_for(batch, Until.ROOM):
-                    self.wake(line, {name})
+                for eq_class in self._waiting_for(batch, RequeueOn.ROOM):
+                    self.wake(eq_class, {name})
                 yield
 
     def _explain_held_room(self, before: NodeState) -> None:
         """Room that comes free under a hold wakes nobody, but changes why the others wait."""
-        snapshot = self._view.snapshot
-        booked = snapshot.booked(before.name) if before.name in snapshot.held else None
+        snapshot = self._state.snapshot
+        booked = snapshot.booked(before.name) if before.name in snapshot.reserved else None
         if booked and (gain := Gain.between(before, booked)):
-            for line in self._needs.helped_by(gain):
-                if line.is_parked and line.told and line.told.reason is not Reason.HELD:
-                    self.to_explain.add(line)
+            for eq_class in self._needs.helped_by(gain):
+                if eq_class.is_parked and eq_class.told and eq_class.told.reason is not Reason.HELD:
+                    self.to_explain.add(eq_class)

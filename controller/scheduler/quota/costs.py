@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from controller.scheduler.placement import node_state, offers
-from controller.scheduler.placement.demand import Demand, Request, Want
-from controller.scheduler.placement.node_state import Booked, Card, NodeState, Usage
+from controller.scheduler.placement.demand import Demand, DeviceNeeds, Request
+from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Occupancy
 from controller.scheduler.placement.placer import Plan
 from gpu_core.api import node_labels
 from gpu_core.api.budget import PARTS_PER_GPU
@@ -46,23 +46,25 @@ class Cost:
 FREE = Cost()
 
 
-def size_of(card: Card) -> int:
-    return parts.size_of(card.gpu)
+def size_of(info: GpuInfo) -> int:
+    return parts.size_of(info.gpu)
 
 
 @functools.lru_cache(maxsize=32768)
-def of_share(model: Card, share: Share) -> Cost:
+def of_share(model: GpuInfo, share: Share) -> Cost:
     if not parts.is_charged(share):
         return FREE
     size = size_of(model)
     memory = int(size * parts.part_of(model.gpu, share))
-    return Cost(memory, {node_labels.type_key(model.site.gpu_type): memory * PARTS_PER_GPU // size})
+    return Cost(
+        memory, {node_labels.type_key(model.settings.gpu_type): memory * PARTS_PER_GPU // size}
+    )
 
 
 def of_shares(node: NodeState, shares: Iterable[Booked]) -> Cost:
-    place_of = node_state.positions(node.cards)
-    known = ((node.cards[place_of[gpu]], share) for gpu, share in shares if gpu in place_of)
-    return sum((of_share(card.model, share) for card, share in known), FREE)
+    place_of = node_state.positions(node.gpus)
+    known = ((node.gpus[place_of[gpu]], share) for gpu, share in shares if gpu in place_of)
+    return sum((of_share(info.model, share) for info, share in known), FREE)
 
 
 def of_plan(plan: Plan) -> Cost:
@@ -70,27 +72,29 @@ def of_plan(plan: Plan) -> Cost:
 
 
 @functools.lru_cache(maxsize=32768)
-def by_namespace(usage: Usage) -> Mapping[str, Cost]:
+def by_namespace(occupancy: Occupancy) -> Mapping[str, Cost]:
     found: dict[str, Cost] = {}
-    for share in usage.held:
-        found[share.namespace] = found.get(share.namespace, FREE) + of_share(usage.model, share)
+    for share in occupancy.shares:
+        found[share.namespace] = found.get(share.namespace, FREE) + of_share(occupancy.model, share)
     return found
 
 
-def changed_usages(before: NodeState | None, after: NodeState | None) -> list[tuple[Usage, int]]:
+def changed_occupancies(
+    before: NodeState | None, after: NodeState | None
+) -> list[tuple[Occupancy, int]]:
     """What is booked on the GPUs that differ: with -1 as it was, and with 1 as it is."""
-    old, new = before.usages if before else (), after.usages if after else ()
+    old, new = before.occupancies if before else (), after.occupancies if after else ()
     if len(old) == len(new):
         changed = [(one, other) for one, other in zip(old, new, strict=True) if one is not other]
         old, new = tuple(one for one, _ in changed), tuple(other for _, other in changed)
-    return [*((usage, -1) for usage in old), *((usage, 1) for usage in new)]
+    return [*((occupancy, -1) for occupancy in old), *((occupancy, 1) for occupancy in new)]
 
 
 def between(before: NodeState | None, after: NodeState | None) -> dict[str, Cost]:
     """How much more each namespace pays in one state of a node than in another."""
     change: dict[str, Cost] = {}
-    for usage, sign in changed_usages(before, after):
-        for namespace, cost in by_namespace(usage).items():
+    for occupancy, sign in changed_occupancies(before, after):
+        for namespace, cost in by_namespace(occupancy).items():
             change[namespace] = change.get(namespace, FREE) + cost * sign
     return {namespace: cost for namespace, cost in change.items() if cost != FREE}
 
@@ -99,7 +103,7 @@ _MAX_VARIANTS = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
+class PodSize:
     """The least that one pod takes."""
 
     cost: Cost
@@ -110,31 +114,31 @@ class Shape:
     """That it must have to itself."""
     varies: bool
     """It costs more on some GPUs than on others."""
-    models: frozenset[Card] | None = None
+    models: frozenset[GpuInfo] | None = None
     """Its node must have one of these. None if that cannot be told."""
 
 
 @dataclass(frozen=True)
 class Price:
     least: Cost
-    shapes: dict[Demand, Shape]
+    shapes: dict[Demand, PodSize]
 
 
-def offers_on(want: Want, models: Sequence[Card]) -> Steps[list[tuple[Card, Share]]]:
+def offers_on(needs: DeviceNeeds, models: Sequence[GpuInfo]) -> Steps[list[tuple[GpuInfo, Share]]]:
     """Empty where they cannot be told. Models have no identity, so selectors on it are left out."""
-    if want.by_device:
+    if needs.by_device:
         return []
-    if want.reads_identity:
-        want = dataclasses.replace(
-            want,
-            selectors=tuple(s for s in want.selectors if not s.reads_identity),
-            on_gpu=dataclasses.replace(want.on_gpu, selector=None),
-            on_mig=dataclasses.replace(want.on_mig, selector=None),
+    if needs.reads_identity:
+        needs = dataclasses.replace(
+            needs,
+            selectors=tuple(s for s in needs.selectors if not s.reads_identity),
+            on_gpu=dataclasses.replace(needs.on_gpu, selector=None),
+            on_mig=dataclasses.replace(needs.on_mig, selector=None),
         )
     found = []
     for model in models:
         try:
-            offered = offers.offers(want, model, 0)
+            offered = offers.offers(needs, model, 0)
         except InputError:
             return []
         if not isinstance(offered, Refusal):
@@ -150,14 +154,14 @@ def _cheapest(choices: Sequence[Cost]) -> Cost:
     return Cost(min(cost.memory for cost in choices), gpus)
 
 
-def _shape_of_request(request: Request, models: Sequence[Card]) -> Steps[Shape]:
+def _shape_of_request(request: Request, models: Sequence[GpuInfo]) -> Steps[PodSize]:
     choices, parts, is_whole, usable = [], [], True, set()
     for option in request.options:
-        offered = yield from offers_on(option.want, models)
-        if not offered and len(request.options) > 1 and not option.want.by_device:
+        offered = yield from offers_on(option.needs, models)
+        if not offered and len(request.options) > 1 and not option.needs.by_device:
             continue
         if not offered:
-            return Shape(FREE, 1, 0, 0, varies=True)
+            return PodSize(FREE, 1, 0, 0, varies=True)
         for model, share in offered:
             cost = of_share(model, share)
             usable.add(model)
@@ -165,19 +169,19 @@ def _shape_of_request(request: Request, models: Sequence[Card]) -> Steps[Shape]:
             parts.append(cost.memory / size_of(model))
             is_whole &= share.whole and not share.mig and share.role is not Role.ADMIN
     if not choices:
-        return Shape(FREE, 1, 0, 0, varies=True)
+        return PodSize(FREE, 1, 0, 0, varies=True)
     least, count = _cheapest(choices), min(option.count or 1 for option in request.options)
     varies = any(choice != least for choice in choices)
-    return Shape(least, count, min(parts), count if is_whole else 0, varies, frozenset(usable))
+    return PodSize(least, count, min(parts), count if is_whole else 0, varies, frozenset(usable))
 
 
-def price_of(demands: Iterable[Demand], models: Sequence[Card]) -> Steps[Price]:
+def price_of(demands: Iterable[Demand], models: Sequence[GpuInfo]) -> Steps[Price]:
     shapes, least = {}, FREE
     for demand, count in Counter(demands).items():
         each = []
         for request in demand.requests:
             each.append((yield from _shape_of_request(request, models)))
-        shapes[demand] = Shape(
+        shapes[demand] = PodSize(
             sum((shape.cost for shape in each), FREE),
             max((shape.devices for shape in each), default=0),
             max((shape.part for shape in each), default=0),
@@ -189,15 +193,15 @@ def price_of(demands: Iterable[Demand], models: Sequence[Card]) -> Steps[Price]:
     return Price(least, shapes)
 
 
-def without_model(demand: Demand, model: Card) -> Demand:
-    return demand.with_wants(
-        lambda _, o: dataclasses.replace(o.want, barred=o.want.barred | {model})
+def without_model(demand: Demand, model: GpuInfo) -> Demand:
+    return demand.with_device_needs(
+        lambda _, o: dataclasses.replace(o.needs, barred=o.needs.barred | {model})
     )
 
 
 def _cheaper_variants(demand: Demand, plan: Plan) -> Iterator[Demand]:
     """The demand without each model that the plan uses, and then without each alternative."""
-    for model in dict.fromkeys(plan.node.cards[pick.gpu].model for pick in plan.fit.picks):
+    for model in dict.fromkeys(plan.node.gpus[pick.gpu].model for pick in plan.fit.picks):
         yield without_model(demand, model)
     chosen = {(pick.claim, pick.option.name) for pick in plan.fit.picks}
     for position, request in enumerate(demand.requests):

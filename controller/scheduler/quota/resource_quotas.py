@@ -8,8 +8,8 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from controller.scheduler.placement import resolve
-from controller.scheduler.placement.demand import Demand, Option, Request, Want
-from controller.scheduler.placement.node_state import Card
+from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, Request
+from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.quota import costs
 from gpu_core import names
@@ -121,8 +121,8 @@ def granted(charge: Charge, shares: Iterable[tuple[int, Gpu, Share]]) -> Charge:
 def under(charge: Charge, plan: Plan | None) -> Charge:
     if plan is None or not charge.metered:
         return charge
-    cards = plan.node.cards
-    return granted(charge, ((p.claim, cards[p.gpu].gpu, p.share) for p in plan.fit.picks))
+    gpus = plan.node.gpus
+    return granted(charge, ((p.claim, gpus[p.gpu].gpu, p.share) for p in plan.fit.picks))
 
 
 def _on_any_gpu(unit: Unit, settings: Settings) -> Amount:
@@ -138,7 +138,7 @@ def _on_any_gpu(unit: Unit, settings: Settings) -> Amount:
 def bound(
     charge: Charge,
     demand: Demand,
-    models: Sequence[Card],
+    models: Sequence[GpuInfo],
     extreme: Callable[[list[Amount]], Amount],
 ) -> Steps[Charge]:
     """The least (with `min`) or the most (with `max`) that any of these models would make it."""
@@ -146,11 +146,11 @@ def bound(
         if not (metered := charge.meters[request.claim]):
             continue
         option = request.options[0]
-        offered = yield from costs.offers_on(option.want, models)
+        offered = yield from costs.offers_on(option.needs, models)
         for name in metered:
             unit = resource_names.UNITS[name]
-            each = [_measure(unit, card.gpu, share) for card, share in offered]
-            each = each or [0, _on_any_gpu(unit, option.want.on_gpu)]
+            each = [_measure(unit, info.gpu, share) for info, share in offered]
+            each = each or [0, _on_any_gpu(unit, option.needs.on_gpu)]
             charge = charge.plus([(name, extreme(each) * (option.count or 1))])
     return charge
 
@@ -164,8 +164,8 @@ def demand_for_scheduler(claims: Sequence[Claim], classes: Mapping[str, DeviceCl
             given = (*found.spec.config, *claim.spec.devices.config)
             winners = precedence.winners(precedence.read(given, "", lambda _: Settings()), name)
             selectors = finish(resolve.compiled(found.spec.selectors))
-            want = Want(claim.metadata.namespace, selectors, winners.on_gpu, winners.on_mig)
-            requests.append(Request(position, (Option(name, want, exact.count),)))
+            needs = DeviceNeeds(claim.metadata.namespace, selectors, winners.on_gpu, winners.on_mig)
+            requests.append(Request(position, (Option(name, needs, exact.count),)))
     return Demand(tuple(requests))
 
 
@@ -177,7 +177,9 @@ def covers(spec: Mapping[str, Any], scope: Scope) -> bool:
     if scope.priority_class:
         facts["PriorityClass"] = scope.priority_class
     return all(
-        node_selection.holds(Requirement.model_validate({**rule, "key": rule["scopeName"]}), facts)
+        node_selection.matches(
+            Requirement.model_validate({**rule, "key": rule["scopeName"]}), facts
+        )
         for rule in rules
         if rule["scopeName"] in ("Terminating", "NotTerminating", "PriorityClass")
     )

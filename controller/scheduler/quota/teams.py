@@ -40,7 +40,7 @@ class Team:
     def borrowed(self, memory: int) -> int:
         return max(0, memory - self.guaranteed)
 
-    def lent_part(self, memory: int) -> float:
+    def weighted_share(self, memory: int) -> float:
         """What it would have borrowed, over its weight. Lending keeps this level between teams."""
         return self.borrowed(memory) / self.weight
 

@@ -58,7 +58,7 @@ class Rehearsal:
         policy = installation.policy
         self._cluster = cluster = Cluster(watches, ledger, policy, installation.tuning, clock)
         Budgets(watches, cluster)
-        self._scheduler = Scheduler(cluster.view, clock.cpu)
+        self._scheduler = Scheduler(cluster.state, clock.cpu)
         self._resolver = PodResolver(watches, ledger, cluster, policy, clock)
         self._gangs = GangBook(watches, ledger, cluster, self._scheduler.queue.is_foreign)
         self.places: dict[str, Place] = {}
@@ -84,11 +84,11 @@ class Rehearsal:
         finish(stored_holds.restore(self.watches, self._cluster, self._clock.wall().timestamp()))
 
     def team_of(self, namespace: str) -> Team:
-        return self._cluster.view.teams.of(namespace)
+        return self._cluster.state.teams.of(namespace)
 
     def used_by(self, team: Team) -> Cost:
         finish(self._cluster.refresh())
-        return self._cluster.view.teams.used(team)
+        return self._cluster.state.teams.used(team)
 
     def nodes_for(self, pod: Pod) -> list[str]:
         """Those on which a DaemonSet would put it."""
@@ -118,8 +118,8 @@ class Rehearsal:
         return await self._resolver.workload_of(pod, found, NodeHistory(), membership)
 
     def _observe(self, workload: Workload) -> None:
-        if workload.claims.unallocated and workload.ask.demand:
-            self._cluster.snapshot.scorer.observe(workload.ask.demand)
+        if workload.claims.unallocated and workload.scheduling_key.demand:
+            self._cluster.snapshot.scorer.observe(workload.scheduling_key.demand)
 
     async def add(self, pod: Pod, claims: Sequence[Claim], *, may_evict: bool = True) -> None:
         for claim in claims:
@@ -133,7 +133,9 @@ class Rehearsal:
         if may_evict:
             self._observe(workload)
         else:
-            workload = replace(workload, ask=replace(workload.ask, reach=Reach.WAIT))
+            workload = replace(
+                workload, scheduling_key=replace(workload.scheduling_key, reach=Reach.WAIT)
+            )
         self._scheduler.queue.add(workload)
         self._decide()
 
@@ -159,7 +161,7 @@ class Rehearsal:
             self.watches.pods.put(workload.pod.model_copy(update={"spec": spec, "metadata": meta}))
             self._cluster.admit(workload.pod)
             self._cluster.recheck(workload.key, plan.node.name)
-            indexes = sorted({plan.node.cards[pick.gpu].gpu.index for pick in plan.fit.picks})
+            indexes = sorted({plan.node.gpus[pick.gpu].gpu.index for pick in plan.fit.picks})
             gpus = tuple(f"{plan.node.name}/{index}" for index in indexes)
             self.places[workload.key] = Place(plan.node.name, gpus)
             self.evictions.pop(workload.key, None)
@@ -168,7 +170,7 @@ class Rehearsal:
         victims = [pod for eviction in decision.evictions for pod in eviction.pods]
         for victim in victims:
             self._cluster.expect_gone(victim.pod)
-        for place in decision.hold.places:
+        for place in decision.reservation.places:
             if place.pod:
                 self.evictions.setdefault(place.pod.key, []).extend(pod.key for pod in victims)
 

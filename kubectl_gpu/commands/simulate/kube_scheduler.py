@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from controller.scheduler.placement.demand import Demand
-from controller.scheduler.placement.node_state import NodeState, Usage
+from controller.scheduler.placement.node_state import NodeState, Occupancy
 from controller.scheduler.placement.scoring import Score, Scorer
 
 
@@ -25,7 +25,9 @@ class WithKubeScheduler:
             self._for_gpu_pods.observe(demand)
             self.epoch = self._for_gpu_pods.epoch
 
-    def score(self, node: NodeState, demand: Demand, after: Sequence[Usage], touched: int) -> Score:
+    def score(
+        self, node: NodeState, demand: Demand, after: Sequence[Occupancy], touched: int
+    ) -> Score:
         """The sum of its scores LeastAllocated and BalancedAllocation, each from 0 to 100."""
         if demand.requests:
             return self._for_gpu_pods.score(node, demand, after, touched)

@@ -13,8 +13,8 @@ from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import BestFit, FirstFit, Scorer
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import View
-from controller.scheduler.workload import Admit, Ask, Reach, Workload
+from controller.scheduler.state import ClusterState
+from controller.scheduler.workload import Admit, Reach, SchedulingKey, Workload
 from kubectl_gpu.commands.simulate import trace
 from kubectl_gpu.commands.simulate.kube_scheduler import WithKubeScheduler
 from kubectl_gpu.commands.simulate.trace import TracePod
@@ -57,20 +57,20 @@ class OfflineCluster:
     def __init__(self, scorer: Scorer, nodes: Iterable[NodeState]) -> None:
         self.snapshot = Snapshot(scorer)
         # A clock that stands still gives the cycle all the time that it needs.
-        self._scheduler = Scheduler(View(self.snapshot), lambda: 0)
+        self._scheduler = Scheduler(ClusterState(self.snapshot), lambda: 0)
         for node in nodes:
             self.snapshot.put_node(node)
 
     def offer(self, demand: Demand) -> Plan | None:
         self.snapshot.scorer.observe(demand)
-        self._scheduler.queue.add(Workload("pod", (), Ask("", demand, reach=Reach.WAIT)))
+        self._scheduler.queue.add(Workload("pod", (), SchedulingKey("", demand, reach=Reach.WAIT)))
         (decision,) = self._scheduler.cycle(now=0)
         self._scheduler.queue.remove("pod")
         return decision.starts[0].plan if isinstance(decision, Admit) else None
 
 
 def capacity_milli(nodes: Sequence[NodeState]) -> int:
-    return 1000 * sum(len(node.cards) for node in nodes)
+    return 1000 * sum(len(node.gpus) for node in nodes)
 
 
 def arrivals(pods: Sequence[TracePod], capacity: int, chance: random.Random) -> list[TracePod]:
@@ -107,7 +107,9 @@ def replay(nodes: Sequence[NodeState], pods: Sequence[TracePod], method: Method)
         if plan:
             allocated, placed = allocated + pod.gpu_milli, placed + 1
         steps.setdefault(round(100 * arrived / capacity), []).append(100 * allocated / capacity)
-    used = sum(bool(usage.held) for node in cluster.snapshot.nodes() for usage in node.usages)
+    used = sum(
+        bool(usage.shares) for node in cluster.snapshot.nodes() for usage in node.occupancies
+    )
     curve = {percent: statistics.fmean(values) for percent, values in steps.items()}
     if method.as_listed:
         curve[max(curve)] = 100 * allocated / capacity

@@ -17,11 +17,11 @@ from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import Scorer
-from controller.scheduler.preemption.preemptor import MakeRoom, Means
+from controller.scheduler.preemption.preemptor import MakeRoom, PreemptionReason
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import Tuning, View
-from controller.scheduler.workload import Admit, Ask, PodClaims, Workload, rank_of
+from controller.scheduler.state import ClusterState, Tuning
+from controller.scheduler.workload import Admit, PodClaims, SchedulingKey, Workload, rank_of
 from gpu_core.k8s.objects import Claim, Metadata, Owner
 from gpu_core.k8s.pod import Container, Pod, PodClaim, PodSpec, Resources
 from gpu_core.runtime.steps import Steps
@@ -61,7 +61,7 @@ class Job:
 @dataclass
 class Outcome:
     jobs: list[Job] = field(default_factory=list)
-    evictions: Counter[Means] = field(default_factory=Counter)
+    evictions: Counter[PreemptionReason] = field(default_factory=Counter)
     holds: int = 0
     busy_gpu_seconds: float = 0
     lost_gpu_seconds: float = 0
@@ -71,7 +71,7 @@ class Outcome:
 
 class Replay:
     def __init__(self, nodes: Iterable[NodeState], scorer: Scorer, method: Method) -> None:
-        self.view = View(Snapshot(scorer), method.tuning)
+        self.view = ClusterState(Snapshot(scorer), method.tuning)
         self.view.teams.set_budgets(method.teams)
         self.view.successor = self._successor
         # A clock that stands still gives the cycle all the time that it needs.
@@ -122,11 +122,11 @@ class Replay:
             PodClaims(unallocated=[Claim(metadata=metadata)]),
         )
         self.jobs[pod.key], job.queued_at, job.started_at = job, self.now, None
-        return Workload(pod.key, rank_of(pod), Ask(namespace, demand), pod, claims)
+        return Workload(pod.key, rank_of(pod), SchedulingKey(namespace, demand), pod, claims)
 
     def _submit(self, job: Job) -> None:
         workload = self.workload_for(job)
-        if demand := workload.ask.demand:
+        if demand := workload.scheduling_key.demand:
             self.view.snapshot.scorer.observe(demand)
         self.scheduler.queue.add(workload)
 
@@ -153,7 +153,7 @@ class Replay:
         self.view.snapshot.remove(self._placed.pop(key)[1], [key])
         self.view.vacating.discard(key)
 
-    def _evict(self, key: str, means: Means) -> None:
+    def _evict(self, key: str, means: PreemptionReason) -> None:
         job, ran_seconds = self._stop_the_clock(key)
         self.outcome.evictions[means] += 1
         self.outcome.lost_gpu_seconds += job.gpus * ran_seconds
@@ -173,11 +173,15 @@ class Replay:
                 for eviction in decision.evictions:
                     for pod in eviction.pods:
                         self._evict(pod.key, eviction.means)
-        self.view.holds.changed.clear()
+        self.view.reservations.changed.clear()
 
     def step(self) -> bool:
         """Goes on to the next moment at which anything happens. Returns False at the end."""
-        if not self._events and not self.view.holds.by_owner and self.scheduler.queue.is_empty():
+        if (
+            not self._events
+            and not self.view.reservations.by_owner
+            and self.scheduler.queue.is_empty()
+        ):
             return False
         moment = min(
             self._events[0][0] if self._events else math.inf, self.scheduler.revisits.due_at()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from controller.scheduler.preemption.preemptor import Means
+from controller.scheduler.preemption.preemptor import PreemptionReason
 from controller.scheduler.quota import teams
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.state import Tuning
@@ -74,7 +74,11 @@ def figures(outcome: Outcome, gpus: int) -> dict[str, Any]:
         "utilization_percent": round(
             100 * outcome.busy_gpu_seconds / (gpus * outcome.seconds or 1), 1
         ),
-        "evictions": {m.name.lower(): outcome.evictions[m] for m in Means if m is not Means.YIELD},
+        "evictions": {
+            m.name.lower(): outcome.evictions[m]
+            for m in PreemptionReason
+            if m is not PreemptionReason.YIELD
+        },
         "gpu_hours_lost": round(outcome.lost_gpu_seconds / _HOUR, 1),
         "waits_by_size": {size: _waits(jobs) for size, jobs in by_size.items()},
         "waits_by_namespace": {name: _waits(by_namespace[name]) for name in sorted(by_namespace)},

@@ -11,7 +11,14 @@ from fractions import Fraction
 from pathlib import Path
 
 from controller.scheduler.placement import node_state
-from controller.scheduler.placement.demand import Demand, NodeNeeds, Option, Request, Want, one_copy
+from controller.scheduler.placement.demand import (
+    Demand,
+    DeviceNeeds,
+    NodeNeeds,
+    Option,
+    Request,
+    one_copy,
+)
 from controller.scheduler.placement.node_state import NodeState
 from gpu_core import names
 from gpu_core.api import budget
@@ -91,8 +98,8 @@ def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
 
 
 def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -> NodeState:
-    cards = node_state.cards_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
-    usages = tuple(node_state.usage_of(card.model, ()) for card in cards)
+    cards = node_state.gpu_infos_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
+    usages = tuple(node_state.occupancy_of(card.model, ()) for card in cards)
     resources = {"cpu": cpu_milli, "memory": memory_mib * MIB}
     return NodeState(name, cards, usages, resources, capacity=resources)
 
@@ -114,7 +121,7 @@ def read_nodes(path: Path) -> list[NodeState]:
         nodes.append(
             idle_node(str(number), gpus, row.number("cpu_milli"), row.number("memory_mib"))
         )
-    if not any(node.cards for node in nodes):
+    if not any(node.gpus for node in nodes):
         raise InputError(f"{printable(str(path))} lists no node with a GPU")
     return nodes
 
@@ -123,7 +130,7 @@ def demand_for(
     settings: Settings, count: int, cpu_milli: int, memory_mib: int, models: Sequence[str] = ()
 ) -> Demand:
     rule = f"device.attributes['{names.DRIVER}'].productName in {json.dumps(sorted(set(models)))}"
-    want = Want(
+    want = DeviceNeeds(
         "trace", (compile_selector(rule),) if models else (), settings, settings, several=count > 1
     )
     requests = (Request(0, (Option("gpu", want, count, "gpu"),)),) if count else ()
@@ -135,7 +142,7 @@ def in_namespace(demand: Demand, namespace: str) -> Demand:
     if not demand.requests:
         return demand
     (option,) = demand.requests[0].options
-    moved = replace(option, want=one_copy(replace(option.want, namespace=namespace)))
+    moved = replace(option, needs=one_copy(replace(option.needs, namespace=namespace)))
     return replace(demand, requests=(Request(0, (moved,)),))
 
 

@@ -84,7 +84,7 @@ def brute_force_fits(world, gpus, held, namespace, asks):
         for grant in held
     ]
     for node in world.snapshot.nodes():
-        uuids = [card.gpu.uuid for card in node.cards]
+        uuids = [card.gpu.uuid for card in node.gpus]
         choices = [
             [{"gpuUUID": u, "share": s} for u in uuids for s in ways(gpus[u], namespace, *ask)]
             for ask in asks

@@ -56,10 +56,10 @@ class World:
             )
             self.gpus |= {gpu.uuid: gpu for gpu in found.gpus}
             taints_on = functools.partial(rules.on_gpu, f"node-{number}", found)
-            cards = node_state.cards_of(
+            cards = node_state.gpu_infos_of(
                 found, GpuNodeSpec.model_validate(spec or {}), labels or {}, taints_on
             )
-            usages = tuple(node_state.usage_of(card.model, ()) for card in cards)
+            usages = tuple(node_state.occupancy_of(card.model, ()) for card in cards)
             self.snapshot.put_node(
                 node_state.NodeState(
                     f"node-{number}", cards, usages, {"cpu": 64000, "pods": 500}, labels or {}
