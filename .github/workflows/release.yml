@@ -24,7 +24,7 @@ jobs:
       - name: Check the tag against the version
         id: check
         run: |
-          version=$(python3 -c 'import dra_driver; print(dra_driver.VERSION)')
+          version=$(python3 -c 'import gpu_core; print(gpu_core.VERSION)')
           if [ "$GITHUB_REF_NAME" != "v$version" ]; then
             echo "::error::the tag is $GITHUB_REF_NAME, but the source has version $version"
             exit 1

@@ -68,7 +68,7 @@ class ClusterState:
 
     def is_contested_by(self, priority: int) -> bool:
         """False where no workload of this priority could take room from anyone, whoever it is."""
-        held = (reservation.priority for reservation in self.holds.by_owner.values())
+        held = (reservation.priority for reservation in self.reservations.by_owner.values())
         has_lower = any(
             other < priority for other in chain(self.snapshot.neighbours.priorities, held)
         )

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from controller.scheduler.queue import order
-from controller.scheduler.queue.order import Waiter
+from controller.scheduler.queue import waiting
 from controller.scheduler.queue.pending import PendingQueue
+from controller.scheduler.queue.waiting import Waiter
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.teams import Team, gpus_text
 from controller.scheduler.state import ClusterState
@@ -57,7 +57,7 @@ class Report:
 
 
 def report(queue: PendingQueue, state: ClusterState) -> Steps[Report]:
-    waiters, aside, teams = (yield from order.in_order(queue, state)), queue.aside(), state.teams
+    waiters, aside, teams = (yield from waiting.in_order(queue, state)), queue.aside(), state.teams
     pods = Counter(teams.of(key.partition("/")[0]).name for key in aside)
     kept: Counter[str] = Counter()
     for waiter in waiters:
