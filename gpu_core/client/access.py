@@ -23,7 +23,7 @@ class Identity:
     """Pairs, because a name may come several times."""
     certificate: bytes = field(default=b"", repr=False)
     """A client certificate and its key, in PEM."""
-    good_until: float = math.inf
+    good_until: float = field(default=math.inf, compare=False)
     """In seconds since the epoch. It is then asked for again."""
 
 

@@ -1,6 +1,5 @@
 """Authenticated HTTP to the API server."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -44,15 +43,14 @@ async def _in_thread(sign_in: Callable[[], Identity]) -> Identity:
 
 
 class Transport:
-    """One pool of connections. It raises KubeError for every failure, and knows no models."""
+    """Sends requests over one pool of connections. It raises KubeError for every failure."""
 
     def __init__(self, files: str | None, context: str | None, user_agent: str) -> None:
         self._files = files
         self._wanted_context = context
         self._user_agent = user_agent
-        self._signing_in = asyncio.Lock()
+        self._signing_in = anyio.Lock()
         self._identity = Identity()
-        self._is_refused = False
         self._tls: ssl.SSLContext
         self._session: aiohttp.ClientSession
         self._account: Account
@@ -78,19 +76,19 @@ class Transport:
     async def close(self) -> None:
         await self._session.close()
 
-    def _must_sign_in(self) -> bool:
-        return self._is_refused or time.time() > self._identity.good_until
+    async def _replace(self, stale: Identity) -> bool:
+        """Signs in again, and returns whether that gave other credentials.
 
-    async def _sign_in_again(self) -> None:
-        """The user may have signed in anew, but we stay with the cluster that we began with."""
+        The user may have signed in anew, but we stay with the cluster that we began with.
+        """
         async with self._signing_in:
-            if not self._must_sign_in():
-                return
-            with _configuring():
-                identity = await _in_thread(lambda: self._account.reloaded().sign_in())
-                if identity.certificate != self._identity.certificate:
-                    self._tls = tls.for_connection(self.context, identity.certificate)
-            self._identity, self._is_refused = identity, False
+            if self._identity is stale:
+                with _configuring():
+                    fresh = await _in_thread(lambda: self._account.reloaded().sign_in())
+                    if fresh.certificate != stale.certificate:
+                        self._tls = tls.for_connection(self.context, fresh.certificate)
+                self._identity = fresh
+        return self._identity != stale
 
     @contextlib.asynccontextmanager
     async def _call(
@@ -101,31 +99,35 @@ class Transport:
         body: object,
         headers: Mapping[str, str],
         timeout: aiohttp.ClientTimeout,
+        before_send: Callable[[], None] = lambda: None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        if self._must_sign_in():
-            await self._sign_in_again()
-        identity = self._identity
+        """After a 401 it sends once more, if signing in again gives other credentials."""
+        if time.time() > self._identity.good_until:
+            await self._replace(self._identity)
         try:
-            async with self._session.request(
-                method,
-                self.context.server.rstrip("/") + path,
-                params={key: value for key, value in query.items() if value},
-                headers=[*headers.items(), ("User-Agent", self._user_agent), *identity.headers],
-                data=_encoded(body),
-                timeout=timeout,
-                ssl=self._tls,
-                server_hostname=self.context.tls_server_name,
-            ) as response:
-                if response.status >= 400:
-                    if response.status == HTTPStatus.UNAUTHORIZED and identity is self._identity:
-                        self._is_refused = True
-                    error = _error(response.status, await response.read())
-                    # Here, so that no caller can come back sooner than the server has asked.
-                    await anyio.sleep(
-                        _pause_seconds(error, response.headers.get("Retry-After", ""))
-                    )
-                    raise error
-                yield response
+            for may_repeat in (True, False):
+                before_send()
+                identity = self._identity
+                async with self._session.request(
+                    method,
+                    self.context.server.rstrip("/") + path,
+                    params={key: value for key, value in query.items() if value},
+                    headers=[*headers.items(), ("User-Agent", self._user_agent), *identity.headers],
+                    data=_encoded(body),
+                    timeout=timeout,
+                    ssl=self._tls,
+                    server_hostname=self.context.tls_server_name,
+                ) as response:
+                    if response.status < 400:
+                        yield response
+                        return
+                    failure = _error(response.status, await response.read())
+                is_unauthorized = response.status == HTTPStatus.UNAUTHORIZED
+                if not (is_unauthorized and may_repeat and await self._replace(identity)):
+                    break
+            # Here, so that no caller can come back sooner than the server has asked.
+            await anyio.sleep(_pause_seconds(failure, response.headers.get("Retry-After", "")))
+            raise failure
         except aiohttp.ClientHttpProxyError as error:
             # Its own text holds the proxy's URL, with any password.
             raise UnavailableError(
@@ -151,10 +153,9 @@ class Transport:
         timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
         deadline = anyio.current_time() + _THROTTLED_SECONDS
         while True:
-            before_send()
             try:
                 async with self._call(
-                    method, path, query or {}, body, headers, timeout
+                    method, path, query or {}, body, headers, timeout, before_send
                 ) as response:
                     return await response.read()
             except ThrottledError:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
+from unittest import mock
 
 import pytest
 from aiohttp import web
@@ -39,7 +40,7 @@ async def server(home):
     """An API server and an OpenID provider in one."""
 
     async def who(request):
-        if request.headers.get("Authorization") == "Bearer revoked":
+        if request.headers.get("Authorization", "").startswith("Bearer revoked"):
             raise web.HTTPUnauthorized
         has_certificate = bool(request.transport.get_extra_info("peercert"))
         return web.json_response([request.headers.get("Authorization"), has_certificate])
@@ -203,6 +204,30 @@ async def test_an_oidc_token_is_renewed_once_it_has_expired(home, server):
         provider = {"name": "oidc", "config": config | {"id-token": token_for(seconds)}}
         write(home / "config", server, {"auth-provider": provider})
         assert (await who())[0].endswith("-renewed") == (seconds < 0)
+
+
+@pytest.mark.parametrize(("renewed", "tries"), [("revoked", 1), ("new", 2), ("revoked-too", 2)])
+async def test_a_refused_request_is_sent_once_more_if_there_are_other_credentials(
+    home, server, renewed, tries
+):
+    write(home / "config", server, {"token": "revoked"})
+    async with connect("test") as client:
+        write(home / "config", server, {"token": renewed})
+        before_send = mock.Mock()
+        request = client.transport.request("GET", "/who", before_send=before_send)
+        if renewed == "new":
+            assert json.loads(await request) == ["Bearer new", False]
+        else:
+            with pytest.raises(RefusedError):
+                await request
+        assert before_send.call_count == tries
+
+
+async def test_a_refused_watch_is_opened_again_with_other_credentials(home, server):
+    write(home / "config", server, {"token": "revoked"})
+    async with connect("test") as client:
+        write(home / "config", server, {"token": "new"})
+        assert [line async for line in client.transport.lines("/who", {}, 5)] == []
 
 
 async def test_after_a_refusal_a_new_sign_in_counts_but_not_another_current_context(home, server):
