@@ -152,11 +152,12 @@ async def _serve(flags: argparse.Namespace) -> None:
     async with contextlib.AsyncExitStack() as stack:
         # The lease has its own connection, so that a burst of work cannot delay its renewal.
         lease_client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
-        client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
         elector = Elector(
             lease_client, f"{flags.namespace}/{_NAME}", flags.identity, flags.lease_seconds
         )
-        client.before_write = elector.check
+        client = await stack.enter_async_context(
+            connect(_NAME, flags.kubeconfig, before_write=elector.check)
+        )
 
         async def lead() -> None:
             nonlocal leader

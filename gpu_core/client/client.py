@@ -46,10 +46,12 @@ class Page(Generic[T]):
 class Client:
     """Calls the API server. Long answers are decoded in slices, between which other work runs."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(
+        self, transport: Transport, before_write: Callable[[], None] = lambda: None
+    ) -> None:
         self.transport = transport
         self.pacer = Pacer(Clock().cpu, _SLICE_SECONDS)
-        self.before_write: Callable[[], None] = lambda: None
+        self._before_write = before_write
         """May raise to stop a write; a leader checks its lease here."""
 
     async def get(self, resource: Resource[T], key: str) -> T | None:
@@ -134,7 +136,7 @@ class Client:
         self, method: str, path: str, body: object, content_type: str = "application/json"
     ) -> bytes:
         return await self.transport.request(
-            method, path, body=body, content_type=content_type, before_send=self.before_write
+            method, path, body=body, content_type=content_type, before_send=self._before_write
         )
 
     async def create(self, resource: Resource[T], body: dict[str, Any]) -> T:
@@ -181,7 +183,7 @@ class Client:
         path = PODS.path(pod.key, "eviction")
         with contextlib.suppress(NotFoundError):
             await self.transport.request(
-                "POST", path, query=query, body=body, before_send=self.before_write
+                "POST", path, query=query, body=body, before_send=self._before_write
             )
 
 
@@ -205,12 +207,15 @@ def _read_page(resource: Resource[T], listed: ListPage, trim: Callable[[T], T]) 
 
 @contextlib.asynccontextmanager
 async def connect(
-    user_agent: str, kubeconfig: str | None = None, context: str | None = None
+    user_agent: str,
+    kubeconfig: str | None = None,
+    context: str | None = None,
+    before_write: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[Client]:
     transport = Transport(kubeconfig, context, user_agent)
     await transport.open()
     try:
-        yield Client(transport)
+        yield Client(transport, before_write)
     finally:
         with anyio.CancelScope(shield=True):
             await transport.close()

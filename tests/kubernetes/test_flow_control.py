@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from gpu_core.client import resources
-from gpu_core.client.client import connect
+from gpu_core.client.client import Client, connect
 from gpu_core.client.errors import DisruptionBudgetError, ThrottledError
 from gpu_core.client.leader import NotLeaderError
 from tests.support import make
@@ -118,6 +118,6 @@ async def test_a_busy_server_is_told_from_a_disruption_budget(api):
             with pytest.raises(ThrottledError):
                 await client.evict(pod)
             # A write that is sent again must be stopped if the lease has passed on meanwhile.
-            client.before_write = mock.Mock(side_effect=[None, NotLeaderError])
+            leader = Client(client.transport, mock.Mock(side_effect=[None, NotLeaderError]))
             with pytest.raises(NotLeaderError):
-                await client.evict(pod)
+                await leader.evict(pod)
