@@ -1,8 +1,7 @@
 """Kubernetes events, sent in the background so that they never delay the work they report."""
 
-import asyncio
-import contextlib
 import time
+from collections import deque
 from datetime import datetime
 from typing import Any
 
@@ -14,6 +13,7 @@ from gpu_core.client.resources import EVENTS
 from gpu_core.k8s.model import printable
 from gpu_core.k8s.objects import KubeObject
 from gpu_core.runtime.clock import Clock
+from gpu_core.runtime.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -33,7 +33,8 @@ class Recorder:
         self._client = client
         self._component = component
         self._clock = clock or Clock()
-        self._queue: asyncio.Queue[dict[str, Any]] = asyncio.Queue(_LIMIT)
+        self._unsent: deque[dict[str, Any]] = deque()
+        self._recorded = Wakeup()
         self._sent_at: dict[int, float] = {}
 
     def note(self, target: KubeObject, reason: str, message: str) -> None:
@@ -66,12 +67,16 @@ class Recorder:
             "lastTimestamp": timestamp(self._clock.wall()),
             "count": 1,
         }
-        with contextlib.suppress(asyncio.QueueFull):
-            self._queue.put_nowait(event)
+        if len(self._unsent) < _LIMIT:
+            self._unsent.append(event)
+            self._recorded.set()
 
     async def run(self) -> None:
         while True:
-            event = await self._queue.get()
+            if not self._unsent:
+                self._recorded.clear()
+                await self._recorded.wait()
+            event = self._unsent.popleft()
             try:
                 await self._client.create(EVENTS, event)
             except KubeError as error:

@@ -1,6 +1,5 @@
 """A local copy of one resource, kept current by list and watch."""
 
-import asyncio
 import contextlib
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -9,11 +8,13 @@ from typing import Generic, TypedDict
 import anyio
 import structlog
 
-from gpu_core.client.client import Client
+from gpu_core.client.client import Client, Page
 from gpu_core.client.errors import KubeError, NotFoundError, RefusedError
 from gpu_core.client.resources import Resource, T
 from gpu_core.k8s.objects import KubeObject
 from gpu_core.runtime.steps import Steps, finish
+from gpu_core.runtime.tasks import gather
+from gpu_core.runtime.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -106,7 +107,7 @@ class Informer(Store[T]):
         self._trim = trim
         self._version = ""
         self._written_while_listing: set[str] | None = None
-        self.synced = asyncio.Event()
+        self.synced = Wakeup()
 
     def put(self, new: T) -> None:
         super().put(self._trim(new))
@@ -165,18 +166,16 @@ class Informer(Store[T]):
         client, listed, written = self._client, set[str](), set[str]()
         pages = client.pages(self._resource, **self._scope, trim=self._trim)
         self._written_while_listing = written
-        coming = asyncio.ensure_future(anext(pages, None))
         try:
-            while page := await coming:
-                # The server makes the next page while the handlers take this one.
-                coming = asyncio.ensure_future(anext(pages, None))
-                await asyncio.sleep(0)
+            page: Page[T] | None = await anext(pages)
+            while page:
+                version = page.version
                 listed.update(item.key for item in page.items)
                 listed.update(item.key for item in page.unreadable)
-                await client.pacer.run(self._take_listed(page.items, written))
-                version = page.version
+                taking = client.pacer.run(self._take_listed(page.items, written))
+                # The server makes the next page while the handlers take this one.
+                page, _ = await gather(anext(pages, None), taking)
         finally:
-            coming.cancel()
             self._written_while_listing = None
         await client.pacer.run(self._keep_only(listed))
         self._version = version

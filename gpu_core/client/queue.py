@@ -1,6 +1,5 @@
 """A queue of keys to reconcile."""
 
-import asyncio
 import heapq
 import random
 from collections import Counter
@@ -10,8 +9,11 @@ import anyio
 import structlog
 
 from gpu_core.client.errors import ConflictError, KubeError, NotFoundError
+from gpu_core.runtime.wakeup import Wakeup
 
 log = structlog.get_logger()
+
+_SPARE_TIMERS = 1000
 
 Rank = tuple[float, ...]
 Reconcile = Callable[[str], Awaitable[float | None]]
@@ -20,6 +22,39 @@ Reconcile = Callable[[str], Awaitable[float | None]]
 
 def _namespace(key: str) -> str:
     return key.rpartition("/")[0]
+
+
+class _Timers:
+    """Calls `on_due` with each key at its time. One task serves them all, as there are thousands."""
+
+    def __init__(self, on_due: Callable[[str], None]) -> None:
+        self._on_due = on_due
+        self._due_at: dict[str, float] = {}
+        self._heap: list[tuple[float, str]] = []
+        """It also holds cancelled timers, which `_due_at` does not."""
+        self._sooner = Wakeup()
+
+    def start(self, key: str, seconds: float) -> None:
+        if len(self._heap) > 2 * len(self._due_at) + _SPARE_TIMERS:
+            self._heap = sorted((at, waiting) for waiting, at in self._due_at.items())
+        at = self._due_at[key] = anyio.current_time() + seconds
+        if not self._heap or at < self._heap[0][0]:
+            self._sooner.set()
+        heapq.heappush(self._heap, (at, key))
+
+    def cancel(self, key: str) -> None:
+        self._due_at.pop(key, None)
+
+    async def run(self) -> None:
+        while True:
+            self._sooner.clear()
+            while self._heap and self._heap[0][0] <= anyio.current_time():
+                at, key = heapq.heappop(self._heap)
+                if self._due_at.get(key) == at:
+                    del self._due_at[key]
+                    self._on_due(key)
+            with anyio.move_on_at(self._heap[0][0] if self._heap else None):
+                await self._sooner.wait()
 
 
 class WorkQueue:
@@ -36,9 +71,9 @@ class WorkQueue:
         self._queued: set[str] = set()
         self._active: set[str] = set()
         self._workers: Counter[str] = Counter()
-        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._timers = _Timers(self.add)
         self._failures: dict[str, int] = {}
-        self._changed = asyncio.Event()
+        self._changed = Wakeup()
 
     @property
     def idle(self) -> bool:
@@ -69,20 +104,16 @@ class WorkQueue:
 
     async def run(self, reconcile: Reconcile, workers: int) -> None:
         """One namespace gets up to `workers` at a time, and all together twice as many."""
-        try:
-            async with anyio.create_task_group() as tasks:
-                while True:
-                    self._changed.clear()
-                    while len(self._active) < 2 * workers and (key := self._take(workers)):
-                        tasks.start_soon(self._work, reconcile, key)
-                    await self._changed.wait()
-        finally:
-            for timer in self._timers.values():
-                timer.cancel()
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._timers.run)
+            while True:
+                self._changed.clear()
+                while len(self._active) < 2 * workers and (key := self._take(workers)):
+                    tasks.start_soon(self._work, reconcile, key)
+                await self._changed.wait()
 
     async def _work(self, reconcile: Reconcile, key: str) -> None:
-        if timer := self._timers.pop(key, None):
-            timer.cancel()
+        self._timers.cancel(key)
         delay = await self._attempt(reconcile, key)
         self._active.remove(key)
         self._workers -= Counter([_namespace(key)])
@@ -90,7 +121,7 @@ class WorkQueue:
         if key in self._queued:
             self._push(key)
         elif delay is not None:
-            self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)
+            self._timers.start(key, delay)
 
     async def _attempt(self, reconcile: Reconcile, key: str) -> float | None:
         try:

@@ -1,8 +1,10 @@
 """Runs long work on the event loop without holding the loop up."""
 
-import asyncio
 import math
 from collections.abc import Callable
+
+import anyio
+import anyio.lowlevel
 
 from gpu_core.runtime.steps import Job, Steps, T
 
@@ -23,13 +25,13 @@ class Pacer:
     def __init__(self, clock: Callable[[], float], slice_seconds: float = 0.005) -> None:
         self._clock = clock
         self._slice_seconds = slice_seconds
-        self._turn = asyncio.Lock()
+        self._turn = anyio.Lock(fast_acquire=True)
         self._rested_at = clock()
 
     async def breathe(self) -> None:
         """For a loop that may never have to wait, such as one over a backlog of watch events."""
         if self._clock() - self._rested_at > self._slice_seconds:
-            await asyncio.sleep(0)
+            await anyio.lowlevel.checkpoint()
             self._rested_at = self._clock()
 
     async def run(self, steps: Steps[T], limit_seconds: float = math.inf) -> T:
@@ -39,6 +41,6 @@ class Pacer:
             if job.seconds > limit_seconds:
                 raise OverLimitError
             async with self._turn:
-                await asyncio.sleep(_REST_SECONDS)
+                await anyio.sleep(_REST_SECONDS)
                 job.advance(self._slice_seconds)
         return job.result

@@ -1,9 +1,8 @@
 """What the three long-running processes have in common: flags, shutdown and periodic work."""
 
 import argparse
-import asyncio
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 import anyio
@@ -11,6 +10,7 @@ import structlog
 
 from gpu_core.api.policy import SHARE_STRATEGIES, Policy
 from gpu_core.runtime import logs
+from gpu_core.runtime.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -83,14 +83,23 @@ def policy_from(flags: argparse.Namespace) -> Policy:
 def run(main: Callable[[], Awaitable[None]], log_level: str) -> None:
     """Runs `main` until it ends or a signal asks the process to stop."""
 
+    async def cancel_on(signals: AsyncIterator[int], scope: anyio.CancelScope) -> None:
+        await anext(signals)
+        scope.cancel()
+
     async def until_signalled() -> None:
-        with anyio.CancelScope() as scope:
-            for number in (signal.SIGTERM, signal.SIGINT):
-                asyncio.get_running_loop().add_signal_handler(number, scope.cancel)
-            await main()
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(cancel_on, signals, tasks.cancel_scope)
+                await main()
+                tasks.cancel_scope.cancel()
 
     logs.configure(log_level)
-    anyio.run(until_signalled)
+    try:
+        anyio.run(until_signalled)
+    except BaseExceptionGroup as group:
+        (error,) = group.exceptions  # Only `main` can fail, and callers catch its errors by type.
+        raise error from error.__cause__
 
 
 class Ticker:
@@ -99,7 +108,7 @@ class Ticker:
     def __init__(self, job: Callable[[], Awaitable[None]], interval_seconds: float) -> None:
         self._job = job
         self._interval_seconds = interval_seconds
-        self._poked = asyncio.Event()
+        self._poked = Wakeup()
 
     def poke(self, *_: object) -> None:
         self._poked.set()
