@@ -71,11 +71,9 @@ async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
             metadata["annotations"] = {names.CLEAR_FAULTS: " ".join(words)}
         body = {"metadata": metadata, "spec": _spec_patch(node.spec, spec)}
         try:
-            stored = await session.client.patch(resources.GPU_NODES, name, body)
+            await session.client.patch(resources.GPU_NODES, name, body)
         except ConflictError:
             continue
-        if spec.cordon_reasons and not stored.spec.cordon_reasons:
-            text.warn("the reason was not kept, as the cluster's driver is older; upgrade it")
         break
     _report_cordons(session, views, spec, cordoned)
     return views
