@@ -77,7 +77,7 @@ def cluster(release, tmp_path, monkeypatch):
         del values["image"]
         (file := tmp_path / "hardware.json").write_text(json.dumps(values))
         more = (f"--values={file}", *(f"--set={setting}" for setting in settings))
-        follow_readme(sandbox, released, "install", *more)
+        follow_readme(sandbox, released, "install", "--set=mps.upgrade=true", *more)
 
     need_real_kubelet()
     released = tree_of(release.commit, tmp_path)
@@ -86,7 +86,7 @@ def cluster(release, tmp_path, monkeypatch):
         "tree": released,
         "gpus": "h100:5",
         "cgpu_policy": 2,
-        "settings": ["cgpu.mixStrategies=true", "mps.upgrade=true"],
+        "settings": ["cgpu.mixStrategies=true"],
     }
     with (
         Cluster.up(tmp_path / "sandbox", helm=True, stock=True, **options) as cluster,
