@@ -20,7 +20,6 @@ from tests.support.cluster import ROOT, Cluster, eventually, need_real_kubelet
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]  # it may build two images
 DRIVER = "gpu-dra-driver"
-CHANGELOG_STEP = "--set=mps.upgrade=null"
 SPECS = {
     "whole": None,
     "mps": make.mps(50, "4Gi"),
@@ -77,6 +76,7 @@ def cluster(release, tmp_path, monkeypatch):
         del values["image"]
         (file := tmp_path / "hardware.json").write_text(json.dumps(values))
         more = (f"--values={file}", *(f"--set={setting}" for setting in settings))
+        # The manual of 0.1.0 has users set this value, and Helm carries it into every upgrade.
         follow_readme(sandbox, released, "install", "--set=mps.upgrade=true", *more)
 
     need_real_kubelet()
@@ -176,7 +176,7 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(r
     before = untouched()
     assert len(before["daemons"]) == 1
 
-    follow_readme(cluster.sandbox, ROOT, "upgrade", CHANGELOG_STEP)
+    follow_readme(cluster.sandbox, ROOT, "upgrade")
     wait_for(cluster, VERSION)
     assert untouched() == before
     cluster.create(make.asking(make.pod("newer"), "1Gi"))
@@ -194,7 +194,7 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(r
     assert untouched() == before
 
     chart = ROOT / "deploy/helm" / DRIVER
-    again = ("helm", "upgrade", DRIVER, chart, f"--namespace={DRIVER}", CHANGELOG_STEP, "--wait")
+    again = ("helm", "upgrade", DRIVER, chart, f"--namespace={DRIVER}", "--wait")
     if release.version == "0.1.0":
         # This flag keeps the old chart's defaults too, and so lacks the values that are new.
         assert "missing property" in cluster.attempt(*again, "--reuse-values").stderr
