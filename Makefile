@@ -4,8 +4,8 @@ LOCK := $(BIN)/uv pip compile --quiet --universal --generate-hashes --no-header 
 TRACE ?= trace
 # The newest release, for `make test-upstream` and the burst in `make bench`. Another version, or a folder, works too.
 KUBERNETES ?= 1.37.2
-# How many test files run at once. Many tests wait for a kubelet, so this suits two cores.
-WORKERS ?= 4
+# How many test files run at once. Three keep two cores busy, and a fourth cluster only adds to their load.
+WORKERS ?= 3
 # A file's tests share a cluster, in order. tests/conftest.py gives the order of the files.
 PYTEST = $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder --durations=30
 # Otherwise every worker would compile every test file again.

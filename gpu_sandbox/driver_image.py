@@ -142,6 +142,6 @@ def build(tree: Path | None = None) -> Path:
         for old in sorted(programs.cache_root().glob("driver-image-*/"), key=os.path.getmtime)[:-3]:
             shutil.rmtree(old)
 
-    return (
-        programs.cached(name, "the driver's dependencies, to build its image", fill) / "image.tar"
-    )
+    folder = programs.cached(name, "the driver's dependencies, to build its image", fill)
+    folder.touch()  # the images that are kept are those last used, such as an earlier release's
+    return folder / "image.tar"

@@ -17,7 +17,7 @@ from ruamel.yaml import YAML
 from gpu_sandbox import driver, isolation, lifecycle, sources
 from gpu_sandbox.hardware.machine import DRIVER_VERSION
 from gpu_sandbox.stand_in import ANNOTATION
-from tests.support import logs, make, release, skips
+from tests.support import forked, logs, make, release, skips
 from tests.support.rest import ApiError, Rest
 
 ROOT = Path(__file__).parents[2]
@@ -62,6 +62,7 @@ class Cluster(Rest):
         self._cluster_wide = []
         self._controller_changed = False
         self._api_starts = []
+        self._rendered = {}
         self._hardware = (options.gpus, options.cgpu_policy is not None, False, options.driver)
         proxy = ["kubectl", "proxy", "--unix-socket=api.sock", f"--kubeconfig={sandbox.kubeconfig}"]
         script = 'cd "$0" && rm -f api.sock && exec "$@"'
@@ -86,6 +87,9 @@ class Cluster(Rest):
 
     def attempt(self, *command, stdin=""):
         environment = self.sandbox.environment() | {"COLUMNS": "80"}
+        if command[:2] == ("kubectl", "gpu"):
+            network = f"/proc/{self.sandbox.pid}/ns/net" if self.sandbox.isolated else None
+            return forked.run(command[2:], environment, stdin, network)
         return subprocess.run(
             self.sandbox.inside(command),
             input=stdin,
@@ -138,15 +142,21 @@ class Cluster(Rest):
         """Moves the test to a namespace whose pods are translated."""
         self.namespace = self.new_namespace({f"{make.GROUP}/translate": "true"})
 
+    def _chart(self, *settings):
+        """The chart's objects with these values."""
+        if settings not in self._rendered:
+            self._rendered[settings] = driver.render(self.sandbox, settings)
+        return self._rendered[settings]
+
     def set_controller(self, *settings):
         """Restarts the controller with these chart values, until the test ends."""
-        driver.launch_controller(self.sandbox, driver.render(self.sandbox, settings))
+        driver.launch_controller(self.sandbox, self._chart(*settings))
         self._controller_changed = bool(settings)
         self.wait_for_leader()
 
     def reinstall(self):
         """Puts back the chart's objects, and starts a controller that remembers nothing."""
-        documents = driver.render(self.sandbox, self.options.chart_settings())
+        documents = self._chart(*self.options.chart_settings())
         driver.apply_without_pods(self.sandbox, documents)
         driver.launch_controller(self.sandbox, documents)
         self.wait_for_leader()
@@ -188,11 +198,15 @@ class Cluster(Rest):
         def check():
             pod = self.get("pods", name, namespace)
             ready = [status["ready"] for status in pod["status"].get("containerStatuses", ())]
-            assert ready, (pod["status"].get("conditions"), self.events(name, namespace))
-            assert all(ready), self.events(name, namespace)
+            assert ready, pod["status"].get("conditions")
+            assert all(ready), pod["status"]["containerStatuses"]
             return pod
 
-        return eventually(check, seconds)
+        try:
+            return eventually(check, seconds)
+        except AssertionError as error:
+            error.add_note(f"events of {name}: {self.events(name, namespace)}")
+            raise
 
     def all_running(self, count, namespace=None):
         eventually(lambda: len(self.list("pods", namespace)) == count)
@@ -316,7 +330,7 @@ class Cluster(Rest):
         if wanted == self._hardware and not settings and not prepare:
             return
         sandbox = self.sandbox
-        documents = driver.render(sandbox, self.options.chart_settings() + (settings or []))
+        documents = self._chart(*self.options.chart_settings(), *settings or ())
         for node in sandbox.nodes:
             sandbox.stop(f"plugin-{node}")
             machine = sandbox.machine(node).build(
@@ -331,7 +345,7 @@ class Cluster(Rest):
         self._hardware = None if settings or prepare else wanted
 
     def relaunch_plugin(self, flags=None):
-        driver.launch_on_node(self.sandbox, driver.render(self.sandbox, []), "node-1", flags)
+        driver.launch_on_node(self.sandbox, self._chart(), "node-1", flags)
 
     def tamper(self):
         """For a test that changes the hardware: the next one gets a fresh set."""
