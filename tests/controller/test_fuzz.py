@@ -57,7 +57,7 @@ def feed(api, chance):
     return stored
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(s, marks=pytest.mark.slow) for s in (2, 3))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(s, marks=pytest.mark.nightly) for s in (2, 3))])
 def test_the_controller_never_exits_and_never_loses_a_booking(api, seed):
     def assert_serving(namespace):
         api.start("rival", namespace=namespace, **ON_HELD)

@@ -124,7 +124,7 @@ class Machine:
 
 
 @pytest.mark.parametrize(
-    "seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3))]
+    "seed", [1, *(pytest.param(seed, marks=pytest.mark.nightly) for seed in (2, 3))]
 )
 async def test_nothing_is_overbooked_lost_or_stuck(api, seed):
     api.sandbox.stop("controller")

@@ -6,6 +6,8 @@ from tests.support import examples, make
 from tests.support.cluster import Cluster, need_real_kubelet
 from tests.support.rest import ApiError
 
+pytestmark = pytest.mark.nightly
+
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):

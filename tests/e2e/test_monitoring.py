@@ -11,7 +11,7 @@ from gpu_sandbox import control_plane, driver, sources
 from tests.support import make, prometheus
 from tests.support.cluster import ROOT, eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.minutes(3)]
 PORT = 9090
 
 

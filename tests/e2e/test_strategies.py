@@ -4,6 +4,8 @@ from tests.support import make
 from tests.support.cluster import eventually
 from tests.support.rest import ApiError
 
+pytestmark = pytest.mark.minutes(2)
+
 
 def test_three_mps_shares_run_together_and_a_fourth_waits_its_turn(cluster):
     cluster.use_gpus("a100-40gb:1")

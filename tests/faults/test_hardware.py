@@ -10,7 +10,7 @@ from gpu_sandbox import driver, faults
 from tests.support import make
 from tests.support.cluster import eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.minutes(4)]
 
 
 def fault(cluster, *words):

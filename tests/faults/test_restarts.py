@@ -10,7 +10,7 @@ from gpu_sandbox import faults, real_node
 from tests.support import make
 from tests.support.cluster import eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.minutes(3)]
 CHECKPOINT = Path("/var/lib/kubelet/plugins/gpu.nvidia.com/checkpoint.json")
 KINDS = {"mps": make.mps(50, "4Gi"), "mig": make.mig("2g.20gb"), "seat": make.seats(2, "Long")}
 

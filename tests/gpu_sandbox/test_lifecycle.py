@@ -17,6 +17,7 @@ from gpu_sandbox.sandbox import started_at
 from tests.support import console
 from tests.support.cluster import ROOT, need_real_kubelet
 
+pytestmark = pytest.mark.minutes(2)
 BIN = Path(sys.executable).parent
 
 
@@ -168,7 +169,7 @@ def assert_lively(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.nightly)])
 def test_installed_outside_the_checkout_the_commands_work_and_the_demo_runs(tmp_path, source):
     def run(*command, **options):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, **options)

@@ -16,7 +16,12 @@ from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError
 
 # The first may build an image.
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.each_release]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1200),
+    pytest.mark.each_release,
+    pytest.mark.minutes(6),
+]
 RELEASE, NAMESPACE = "odd.release", "gpu-ops"
 # As GKE has it: outside kube-system, critical pods need a quota that covers them.
 CRITICAL = {

@@ -12,7 +12,12 @@ from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError
 
 # The first may build an image.
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200), pytest.mark.each_release]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1200),
+    pytest.mark.each_release,
+    pytest.mark.minutes(5),
+]
 LABEL = f"{make.GROUP}/strategy"
 STRATEGIES = {
     "mps-two-teams": "MPS",

@@ -215,7 +215,9 @@ def used_by_team(api):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(s, marks=() if s in (0, 27) else pytest.mark.nightly) for s in SEEDS]
+)
 def test_it_agrees_with_what_then_happens(api, seed):
     chance = random.Random(seed)
     api.translating()

@@ -130,7 +130,7 @@ class Soak:
             time.sleep(0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_nothing_is_overbooked_stuck_or_left(tmp_path):
     options = {
         "nodes": 3,

@@ -11,7 +11,7 @@ from tests.controller.provisioning import programs
 from tests.support import make, skips
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 
-pytestmark = pytest.mark.upstream
+pytestmark = [pytest.mark.upstream, pytest.mark.minutes(4)]
 
 # Longer than either autoscaler, as it is set up here, takes to remove an empty node.
 REMOVAL_SECONDS = 45

@@ -17,7 +17,7 @@ from gpu_sandbox import faults
 from tests.support import console, make
 from tests.support.cluster import Cluster, eventually
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.minutes(2)]
 
 PROGRAM = Path(sys.executable).with_name("kubectl-gpu")
 HOSTILE = '<img src=x onerror=alert(1)>"\u202e'
