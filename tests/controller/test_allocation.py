@@ -253,7 +253,7 @@ def test_a_pod_whose_list_of_claims_flaps_is_mended_and_bound(api):
     assert len(api.grants("two")) == len(api.list("resourceclaims")) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_1000_claims_on_100_nodes_are_allocated_and_then_nothing_is_written(api):
     for number in range(100):
         add_node(api, f"n{number}", "a100-40gb:8")

@@ -13,6 +13,7 @@ from tests.support.memory_api import encode
 from tests.support.odd_objects import OddObjects
 from tests.support.pods import bound
 
+pytestmark = pytest.mark.slow
 ROUNDS = 150
 NODES = ["odd-1", "odd-2"]
 ON_HELD = {"nodeSelector": {"kubernetes.io/hostname": "held"}}

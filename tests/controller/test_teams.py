@@ -12,7 +12,7 @@ from tests.support.hardware import add_node
 from tests.support.kubelets import Kubelets
 from tests.support.rest import ApiError
 
-pytestmark = pytest.mark.minutes(2)
+pytestmark = [pytest.mark.minutes(2), pytest.mark.slow]
 T4_GIB = 15
 
 

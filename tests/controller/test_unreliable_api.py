@@ -20,6 +20,7 @@ from tests.support import checker, make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node
 
+pytestmark = pytest.mark.slow
 SPECS = [None, make.mps(60), make.mps(30), make.seats(2), make.mig("3g.40gb"), make.mig("4g.40gb")]
 
 

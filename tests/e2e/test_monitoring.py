@@ -11,7 +11,7 @@ from gpu_sandbox import control_plane, driver, sources
 from tests.support import make, prometheus
 from tests.support.cluster import ROOT, eventually
 
-pytestmark = [pytest.mark.slow, pytest.mark.minutes(3)]
+pytestmark = pytest.mark.slow
 PORT = 9090
 
 
@@ -91,6 +91,7 @@ def as_service(cluster):
     cluster.running("prometheus")
 
 
+@pytest.mark.nightly
 def test_the_report_has_a_scripted_runs_hours_with_a_failover_in_the_middle(cluster, values):
     cluster.use_gpus("t4:1,l4:1")
     sandbox, other = cluster.sandbox, cluster.new_namespace()

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.cluster import shared_data
 
-pytestmark = pytest.mark.parametrize("dialect", ["classic", "current"])
+pytestmark = [pytest.mark.parametrize("dialect", ["classic", "current"]), pytest.mark.slow]
 
 
 def apply(cluster, dialect, name, pods, gpus="a100-40gb:8"):
@@ -41,25 +41,24 @@ def test_mps_gives_each_container_its_limits_and_a_live_daemon(cluster, dialect)
     ] == [3]
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_two_pods_get_two_gpus(cluster, dialect):
     (first,), (second,) = gpus_seen(apply(cluster, dialect, "gpu-test1", 2)[1])
     assert first != second
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_two_containers_share_one_gpu(cluster, dialect):
     (first,), (second,) = gpus_seen(apply(cluster, dialect, "gpu-test2", 1)[1])
     assert first == second
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_two_pods_share_one_named_claim(cluster, dialect):
     (first,), (second,) = gpus_seen(apply(cluster, dialect, "gpu-test3", 2)[1])
     assert first == second
 
 
-@pytest.mark.slow
 def test_selected_gpus_get_a_long_time_slice(cluster, dialect):
     seen = "".join(line for (line,) in gpus_seen(apply(cluster, dialect, "gpu-test6", 4)[1]))
     gpus = cluster.machine().gpus()
@@ -67,7 +66,6 @@ def test_selected_gpus_get_a_long_time_slice(cluster, dialect):
     assert [gpu["time_slice"] for gpu in gpus] == [3, 0] * 4
 
 
-@pytest.mark.slow
 def test_each_replica_fills_one_gpu_with_mig_instances(cluster, dialect):
     _, pods = apply(cluster, dialect, "gpu-test4", 4, "a100-40gb+mig:4")
     for views in pods.values():

@@ -37,6 +37,7 @@ def test_three_mps_shares_run_together_and_a_fourth_waits_its_turn(cluster):
     assert cluster.condition("d")["status"] == "True"
 
 
+@pytest.mark.slow
 def test_a_deployment_spills_to_the_next_gpu_only_when_the_first_is_full(cluster):
     cluster.use_gpus("a100-40gb:2")
     cluster.create(
@@ -55,6 +56,7 @@ def test_a_deployment_spills_to_the_next_gpu_only_when_the_first_is_full(cluster
     assert len(gpus(3)) == 2
 
 
+@pytest.mark.slow
 def test_several_gpus_under_mps_are_held_whole_by_one_daemon(cluster):
     cluster.use_gpus("a100-40gb:2")
     cluster.start(
@@ -79,6 +81,7 @@ def test_several_gpus_under_mps_are_held_whole_by_one_daemon(cluster):
     assert "2 GPUs: held whole" in cluster.waiting("small", "NoRoom")
 
 
+@pytest.mark.slow
 def test_bad_parameters_are_named_and_other_claims_go_on(cluster):
     cluster.use_gpus("a100-40gb:2")
     with pytest.raises(ApiError, match=r"defaultActiveThreadPercentage.*less than or equal to 100"):
@@ -104,6 +107,7 @@ def test_bad_parameters_are_named_and_other_claims_go_on(cluster):
     assert cluster.seen_by("early")[0]["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"] == "0=4044M"
 
 
+@pytest.mark.slow
 def test_four_pods_take_turns_on_an_l4_and_a_fifth_waits(cluster):
     cluster.use_gpus("l4:1")
     cluster.create(make.template("seat", make.devices(make.seats(4, "Short"))))
@@ -118,6 +122,7 @@ def test_four_pods_take_turns_on_an_l4_and_a_fifth_waits(cluster):
     ]
 
 
+@pytest.mark.slow
 def test_one_h100_follows_demand_through_every_strategy(cluster):
     cluster.use_gpus("h100:1")
     processes = cluster.sandbox.pids()
@@ -141,6 +146,7 @@ def test_one_h100_follows_demand_through_every_strategy(cluster):
     assert cluster.sandbox.pids() == processes
 
 
+@pytest.mark.slow
 def test_mps_and_time_slicing_work_inside_mig_instances(cluster):
     cluster.use_gpus("h100:1")
     for name in ("a", "b"):
@@ -153,6 +159,7 @@ def test_mps_and_time_slicing_work_inside_mig_instances(cluster):
     assert (len(gpu["instances"]), gpu["compute_mode"]) == (2, 0)
 
 
+@pytest.mark.slow
 def test_a_cgpu_claim_gets_the_vendors_variables_and_an_instance_of_its_size(cluster):
     cluster.use_gpus("v100:2", cgpu=True)
     cluster.start("quota", make.cgpu("4Gi"), request={"count": 2})
@@ -187,6 +194,7 @@ def test_one_node_serves_every_strategy_at_once(cluster):
     assert len({cluster.seen_by(name)[1][0] for name in specs}) == 5
 
 
+@pytest.mark.slow
 def test_a_pod_that_joins_a_named_claim_stays_gated_until_it_fits(cluster):
     cluster.use_gpus("a100-40gb:1")
     cluster.create(
@@ -211,6 +219,7 @@ def test_a_pod_that_joins_a_named_claim_stays_gated_until_it_fits(cluster):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [None, make.mig("3g.40gb")], ids=["whole", "mig"])
 def test_a_guarantee_takes_a_gpu_back_from_mps(cluster, spec):
     cluster.use_gpus("h100:1")

@@ -22,7 +22,7 @@ def problems(cluster):
     return [gpu.get("problem") for gpu in cluster.inventory()["gpus"]]
 
 
-@pytest.mark.parametrize("how", ["lost", "hang"])
+@pytest.mark.parametrize("how", ["lost", pytest.param("hang", marks=pytest.mark.nightly)])
 def test_one_dead_gpu_is_withdrawn_and_the_other_three_go_on(cluster, how):
     cluster.use_gpus("t4:4")
     cluster.start("victim", make.on_index(1) | make.mps(10))

@@ -105,6 +105,7 @@ def test_a_pod_is_evicted_once_its_excess_reaches_into_its_neighbours_memory(clu
     cluster.machine().end_process(neighbour)
 
 
+@pytest.mark.nightly
 def test_with_half_of_several_nodes_gpus_dead_nobody_is_evicted_and_an_alert_fires(tmp_path):
     def firing():
         with urllib.request.urlopen(f"http://{address}/api/v1/alerts") as answer:

@@ -139,6 +139,7 @@ def test_without_a_gpu_driver_the_plugin_registers_says_why_and_lets_pods_end(cl
     cluster.running("next")
 
 
+@pytest.mark.nightly
 def test_a_claim_that_the_kubelet_forgot_is_swept_but_not_while_the_api_server_is_away(cluster):
     cluster.use_gpus("t4:1")
     sandbox, machine = cluster.sandbox, cluster.tamper()
@@ -188,6 +189,7 @@ def test_a_plugin_killed_in_teardown_still_restores_the_compute_mode(cluster):
     assert machine.gpus()[0]["compute_mode"] == 0
 
 
+@pytest.mark.nightly
 def test_a_wrong_kubelet_root_is_named_and_one_value_fixes_it(cluster):
     cluster.use_gpus("t4:1")
     sandbox, moved = cluster.sandbox, Path("/var/lib/moved-kubelet")

@@ -44,7 +44,7 @@ def members_of(namespace):
                 yield int(link.parts[2])
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_two_sandboxes_run_side_by_side_and_leave_nothing_behind(tmp_path):
     need_real_kubelet()
     full, plain = tmp_path / "with a kubelet", tmp_path / ("long" * 30)

@@ -7,7 +7,7 @@ import pytest
 from tests.support import make
 from tests.support.cluster import eventually
 
-pytestmark = pytest.mark.each_release
+pytestmark = [pytest.mark.each_release, pytest.mark.slow]
 TAINT = "example.com/repair:NoExecute (DeviceTaintRule repair)"
 
 
@@ -36,7 +36,7 @@ def replacement_of(cluster, name):
     return found
 
 
-@pytest.mark.parametrize("named_claim", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("named_claim", [False, True])
 def test_a_deployment_moves_to_the_other_gpu_with_one_eviction(cluster, named_claim):
     cluster.use_gpus("t4:2")
     first, device = deploy(cluster, named_claim)
@@ -67,7 +67,6 @@ def test_with_only_the_tainted_gpu_free_the_pod_waits_and_a_tolerant_one_stays(c
     assert "deletionTimestamp" not in cluster.running("tolerant")["metadata"]
 
 
-@pytest.mark.slow
 def test_a_toleration_that_runs_out_costs_one_eviction(cluster):
     cluster.use_gpus("t4:2")
     request = make.tolerating(effect="NoExecute", tolerationSeconds=2)

@@ -9,7 +9,7 @@ from tests.support.cluster import Cluster, eventually
 from tests.support.hardware import add_node
 from tests.support.pods import bound
 
-pytestmark = pytest.mark.each_release
+pytestmark = [pytest.mark.each_release, pytest.mark.slow]
 BY_CLASS = "deviceclass.resource.kubernetes.io/"
 
 

@@ -11,7 +11,7 @@ from gpu_sandbox import driver, keeper
 from tests.support import make, release
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 
-pytestmark = pytest.mark.each_release
+pytestmark = [pytest.mark.each_release, pytest.mark.slow]
 KUBELET = Path("/var/lib/kubelet")
 CHECKPOINT = KUBELET / "plugins/gpu.nvidia.com/checkpoint.json"
 
@@ -43,7 +43,6 @@ def test_a_pods_status_shows_its_gpu_failing(cluster):
     cluster.gpu("uncordon", "node-1", "--clear-faults")
 
 
-@pytest.mark.slow
 def test_a_waiting_plugin_is_ready_only_if_it_could_take_over(cluster):
     cluster.use_gpus("t4:1")
     sandbox, file = cluster.sandbox, cluster.sandbox.outside(CHECKPOINT)

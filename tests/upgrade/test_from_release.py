@@ -18,7 +18,7 @@ from tests.controller.placement.world import World
 from tests.support import hardware, make
 from tests.support.cluster import ROOT, Cluster, eventually, need_real_kubelet
 
-# The first may build an image.
+# It may build two images.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.minutes(3)]
 DRIVER = "gpu-dra-driver"
 SPECS = {

@@ -18,6 +18,7 @@ from tests.support import make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node, inventory, serve
 
+pytestmark = pytest.mark.slow
 HOSTNAME, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 JUDGED = f"{make.GROUP}/judged"
 
