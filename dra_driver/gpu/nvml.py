@@ -5,7 +5,6 @@ left waiting, or ended. It is ended seldom, since without persistence mode that 
 start from cold.
 """
 
-import asyncio
 import contextlib
 import itertools
 import pickle
@@ -16,11 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
+import anyio
+from anyio.abc import Process, TaskGroup
+from anyio.streams.buffered import BufferedByteReceiveStream
+
 from dra_driver.errors import TransientError
 from dra_driver.gpu.calls import library
 from dra_driver.gpu.driver_root import DriverRoot
 from dra_driver.gpu.facts import Failure
 from dra_driver.gpu.nvml_worker import LENGTH
+from gpu_core.runtime.tasks import gather
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -70,14 +74,14 @@ class _Library:
 
 
 class _Worker:
-    def __init__(self, process: asyncio.subprocess.Process) -> None:
+    def __init__(self, process: Process, tasks: TaskGroup) -> None:
         self.retired = False
         self._process = process
         self._numbers = itertools.count()
-        self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._waiting: dict[int, anyio.Future[Any]] = {}
         self._overdue: dict[int, tuple[object, ...]] = {}
         """The calls that timed out and still run, each with the GPU that it is about."""
-        self._reader = asyncio.create_task(self._read())
+        self._reader = tasks.start_soon(self._read)
 
     @property
     def alive(self) -> bool:
@@ -86,17 +90,20 @@ class _Worker:
 
     async def _read(self) -> None:
         assert self._process.stdout
-        with contextlib.suppress(asyncio.IncompleteReadError):
+        replies = BufferedByteReceiveStream(self._process.stdout)
+        with contextlib.suppress(anyio.IncompleteRead):
             while True:
-                (length,) = LENGTH.unpack(await self._process.stdout.readexactly(LENGTH.size))
-                number, result = pickle.loads(await self._process.stdout.readexactly(length))
+                (length,) = LENGTH.unpack(await replies.receive_exactly(LENGTH.size))
+                number, result = pickle.loads(await replies.receive_exactly(length))
                 self._overdue.pop(number, None)
-                if (future := self._waiting.get(number)) and not future.done():
-                    future.set_result(result)
+                self._answer(number, result)
         self.retired = True
-        for future in self._waiting.values():
-            if not future.done():
-                future.set_result(Failure("the NVML process ended"))
+        for number in self._waiting:
+            self._answer(number, Failure("the NVML process ended"))
+
+    def _answer(self, number: int, result: object) -> None:
+        if (future := self._waiting.get(number)) and future.status is future.Status.PENDING:
+            future.return_value = result
 
     async def call(
         self, function: Callable[..., T], arguments: tuple[object, ...], seconds: float
@@ -118,11 +125,13 @@ class _Worker:
     ) -> T | Failure:
         assert self._process.stdin
         number = next(self._numbers)
-        future: asyncio.Future[T | Failure] = asyncio.get_running_loop().create_future()
-        self._waiting[number] = future
-        self._process.stdin.write(pickle.dumps((number, function, arguments)))
+        future = self._waiting[number] = anyio.Future[T | Failure]()
         try:
-            async with asyncio.timeout(seconds):
+            with anyio.fail_after(seconds):
+                with contextlib.suppress(
+                    anyio.BrokenResourceError, ConnectionError
+                ):  # it has ended
+                    await self._process.stdin.send(pickle.dumps((number, function, arguments)))
                 return await future
         except TimeoutError:
             self._overdue[number] = arguments[:1]
@@ -145,19 +154,20 @@ class _Worker:
     async def close(self) -> None:
         self.retired = True
         self._kill()
-        await asyncio.wait([self._reader], timeout=1)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._process.wait(), 1)
+        with anyio.move_on_after(2):
+            await self._reader.wait()
+            await self._process.wait()
 
 
 class Nvml:
     """Starts a worker when one is needed. At most one of them is not retired."""
 
-    def __init__(self, root: DriverRoot) -> None:
+    def __init__(self, root: DriverRoot, tasks: TaskGroup) -> None:
         self._root = root
+        self._tasks = tasks
         self._workers: list[_Worker] = []
         self._library: _Library | None = None
-        self._starting = asyncio.Lock()
+        self._starting = anyio.Lock()
         self._failed_start = NvmlError("NVML has not started")
         self._starts = _Backoff(longest_seconds=30)
         self._refreshes = _Backoff(longest_seconds=300)
@@ -194,14 +204,12 @@ class Nvml:
         self._workers = [worker for worker in self._workers if worker.alive]
         if len(self._workers) >= _MAX_WORKERS:
             raise NvmlError("earlier NVML processes are stuck in the driver; reboot the node")
-        pipe = asyncio.subprocess.PIPE
         try:
-            process = await asyncio.create_subprocess_exec(
-                sys.executable, "-m", "dra_driver.gpu.nvml_worker", stdin=pipe, stdout=pipe
-            )
+            command = [sys.executable, "-m", "dra_driver.gpu.nvml_worker"]
+            process = await anyio.open_process(command, stderr=None)
         except OSError as error:
             raise NvmlError(f"the NVML process cannot be started: {error.strerror}") from error
-        self._workers.append(worker := _Worker(process))
+        self._workers.append(worker := _Worker(process, self._tasks))
         try:
             self.refuse_in_maintenance()
             await worker.call(library.start, (str(path),), START_SECONDS)
@@ -243,4 +251,4 @@ class Nvml:
         return await self.read(function, *arguments)
 
     async def close(self) -> None:
-        await asyncio.gather(*(worker.close() for worker in self._workers))
+        await gather(*(worker.close() for worker in self._workers))

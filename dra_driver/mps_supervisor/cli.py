@@ -4,16 +4,17 @@ import argparse
 import re
 from pathlib import Path
 
-import anyio
 import prometheus_client
 
 from dra_driver.gpu.driver_root import DriverRoot
-from dra_driver.mps_supervisor.server import Server
+from dra_driver.mps_supervisor import protocol, server
 from dra_driver.mps_supervisor.supervisor import Supervisor
 from gpu_core.k8s.quantity import memory_bytes
 from gpu_core.runtime import http, service
+from gpu_core.runtime.tasks import gather
 
 _FAULT_SECONDS = 5
+_REVIVE_SECONDS = 0.5
 
 
 def _shm_size(text: str) -> str:
@@ -23,28 +24,18 @@ def _shm_size(text: str) -> str:
 async def _serve(flags: argparse.Namespace) -> None:
     root = DriverRoot(flags.driver_root, flags.host_driver_root or flags.driver_root)
     supervisor = Supervisor(flags.mps_dir, root, flags.shm_size if flags.private_shm else None)
-
-    server = Server(supervisor, flags.mps_dir)
-    await server.listen()
-
-    async def keep_up() -> None:
-        await server.listen()
-        await supervisor.revive()
-
-    registry = prometheus_client.REGISTRY
+    socket = flags.mps_dir / protocol.SOCKET
     app = http.status_app(
         alive=lambda: None,
-        ready=server.problem,
-        registry=registry,
+        ready=lambda: None if socket.exists() else f"{socket} has been removed",
+        registry=prometheus_client.REGISTRY,
         token_file=flags.metrics_token_file,
     )
-    try:
-        async with http.serving(app, flags.http_address), anyio.create_task_group() as tasks:
-            tasks.start_soon(service.Ticker(supervisor.look_for_faults, _FAULT_SECONDS).run)
-            await service.Ticker(keep_up, 0.5).run()
-    finally:
-        with anyio.CancelScope(shield=True):
-            await server.close()
+    async with server.serving(supervisor, socket), http.serving(app, flags.http_address):
+        await gather(
+            service.Ticker(supervisor.look_for_faults, _FAULT_SECONDS).run(),
+            service.Ticker(supervisor.revive, _REVIVE_SECONDS).run(),
+        )
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
 """The plugin's side of the supervisor's socket."""
 
-import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
+import anyio
+
 from dra_driver.errors import NodeError, TransientError
+from dra_driver.mps_supervisor import protocol
 from dra_driver.mps_supervisor.folders import Folders
 from dra_driver.mps_supervisor.protocol import SOCKET, DaemonSpec, Reply, Request
 
@@ -29,17 +31,16 @@ class SupervisorClient:
 
     async def _ask(self, request: Request, seconds: float) -> Reply:
         try:
-            reader, writer = await asyncio.open_unix_connection(self._folder / SOCKET)
+            stream = await anyio.connect_unix(self._folder / SOCKET)
         except (FileNotFoundError, ConnectionRefusedError) as error:
             raise SupervisorDownError("the MPS supervisor is not running; check its pod") from error
         try:
-            async with asyncio.timeout(seconds):
-                writer.write(request.model_dump_json().encode() + b"\n")
-                reply = Reply.model_validate_json(await reader.readline())
-        except (OSError, ValueError) as error:
+            with anyio.fail_after(seconds):
+                async with stream:
+                    await protocol.send(stream, request)
+                    reply = Reply.model_validate_json(await protocol.receive(stream))
+        except (ValueError, *protocol.BROKEN_OFF) as error:
             raise TransientError("the MPS supervisor did not answer; check its pod") from error
-        finally:
-            writer.close()
         if reply.error:
             raise DaemonTroubleError(reply.error) if reply.transient else NodeError(reply.error)
         return reply

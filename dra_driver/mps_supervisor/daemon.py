@@ -10,6 +10,8 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import anyio
+
 from dra_driver.errors import NodeError
 from dra_driver.mps_supervisor.folders import Folders, die_with_parent
 from dra_driver.mps_supervisor.protocol import DaemonSpec
@@ -92,6 +94,7 @@ class Daemon:
         output = self._folders.log / "output.log"
         output.unlink(missing_ok=True)
         with output.open("xb") as log:
+            # anyio cannot run code between fork and exec, so this one process is asyncio's.
             self._process = await asyncio.create_subprocess_exec(
                 self._program,
                 *flags,
@@ -106,7 +109,7 @@ class Daemon:
         while not self._has_socket():
             if not self.running or time.monotonic() > deadline:
                 raise NodeError(f"the MPS control daemon did not start: {self._folders.log_tail()}")
-            await asyncio.sleep(0.002)
+            await anyio.sleep(0.002)
         await self._set_limits()
 
     async def _set_limits(self) -> None:
@@ -145,7 +148,7 @@ class Daemon:
                 raise NodeError("the server exited")
             if time.monotonic() > deadline:
                 raise NodeError("no server became active")
-            await asyncio.sleep(0.1)
+            await anyio.sleep(0.1)
             answer = await self.ask("get_server_list")
 
     async def _server(self) -> str | None:
@@ -172,9 +175,10 @@ class Daemon:
         if self._process is None:
             return
         if politely and self.running:
-            with contextlib.suppress(NodeError, TimeoutError):
+            with contextlib.suppress(NodeError):
                 await self.ask("quit")
-                await asyncio.wait_for(self._process.wait(), 5)
+                with anyio.move_on_after(5):
+                    await self._process.wait()
         # The group also holds the server. The pid file is the tenants' to forge, and never read.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)

@@ -6,12 +6,17 @@ fields may be added here, and none may change its meaning.
 
 from typing import Literal
 
+import anyio
+from anyio.abc import ByteStream
+from anyio.streams.buffered import BufferedByteReceiveStream
 from pydantic import Field
 
 from gpu_core.k8s.model import Record
 
 SOCKET = "supervisor.sock"
 KEY_PATTERN = r"^gpu-[a-z0-9-]{1,60}$"
+BROKEN_OFF = (anyio.BrokenResourceError, anyio.IncompleteRead, anyio.DelimiterNotFound, OSError)
+_MAX_LINE = 2**20
 
 
 class DaemonSpec(Record):
@@ -56,3 +61,11 @@ class Reply(Record):
     """Why no daemon can be started on this node."""
     multi_user: bool = False
     daemons: dict[str, DaemonStatus] = Field(default_factory=dict)
+
+
+async def send(stream: ByteStream, message: Request | Reply) -> None:
+    await stream.send(message.model_dump_json().encode() + b"\n")
+
+
+async def receive(stream: ByteStream) -> bytes:
+    return await BufferedByteReceiveStream(stream).receive_until(b"\n", _MAX_LINE)

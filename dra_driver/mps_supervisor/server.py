@@ -1,44 +1,64 @@
 """The supervisor's side of its socket."""
 
-import asyncio
 import contextlib
+from collections.abc import AsyncIterator
 from pathlib import Path
 
+import anyio
+import structlog
+from anyio.abc import SocketListener, SocketStream
 from pydantic import ValidationError
 
-from dra_driver.mps_supervisor.protocol import SOCKET, Reply, Request
+from dra_driver.mps_supervisor import protocol
+from dra_driver.mps_supervisor.protocol import Reply, Request
 from dra_driver.mps_supervisor.supervisor import Supervisor
+from gpu_core.runtime.service import Ticker
+from gpu_core.runtime.tasks import background
+
+log = structlog.get_logger()
+
+_LOOK_SECONDS = 0.5
 
 
-class Server:
-    def __init__(self, supervisor: Supervisor, folder: Path) -> None:
-        self._supervisor = supervisor
-        self._socket = folder / SOCKET
-        self._listener: asyncio.Server | None = None
+async def _listen(socket: Path) -> SocketListener:
+    socket.parent.mkdir(parents=True, exist_ok=True)
+    return await anyio.create_unix_listener(socket, mode=0o600)
 
-    async def _talk(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
+
+async def _talk(supervisor: Supervisor, stream: SocketStream) -> None:
+    async with stream:
+        try:
             try:
-                request = Request.model_validate_json(await reader.readline())
-                reply = await self._supervisor.answer(request)
+                request = Request.model_validate_json(await protocol.receive(stream))
+                reply = await supervisor.answer(request)
             except ValidationError:
                 reply = Reply(error="the MPS supervisor is too old for this plugin; delete its pod")
-            writer.write(reply.model_dump_json().encode() + b"\n")
+            await protocol.send(stream, reply)
+        except protocol.BROKEN_OFF:
+            pass  # the plugin has given up, and asks again
+        except Exception:
+            log.exception("a request failed")
 
-    def problem(self) -> str | None:
-        return None if self._socket.exists() else f"{self._socket} has been removed"
 
-    async def listen(self) -> None:
+@contextlib.asynccontextmanager
+async def serving(supervisor: Supervisor, socket: Path) -> AsyncIterator[None]:
+    """Answers until the block ends, and then stops the daemons."""
+    listener = await _listen(socket)
+
+    async def accept() -> None:
         """Also puts back a socket that was removed, since a restart would end every daemon."""
-        if self._listener and self._socket.exists():
-            return
-        if self._listener:
-            self._listener.close()
-        self._socket.parent.mkdir(parents=True, exist_ok=True)
-        self._listener = await asyncio.start_unix_server(self._talk, self._socket)
-        self._socket.chmod(0o600)
+        nonlocal listener
+        if not socket.exists():
+            await listener.aclose()
+            listener = await _listen(socket)
+        with anyio.move_on_after(_LOOK_SECONDS):
+            await listener.serve(lambda stream: _talk(supervisor, stream), tasks)
 
-    async def close(self) -> None:
-        if self._listener:
-            self._listener.close()
-        await self._supervisor.close()
+    try:
+        async with background() as tasks:
+            tasks.start_soon(Ticker(accept, 0).run)
+            yield
+    finally:
+        with anyio.CancelScope(shield=True):
+            await listener.aclose()
+            await supervisor.close()

@@ -1,12 +1,12 @@
 """Keeps the wanted daemons running. What is wanted is on disk, so it outlives this process."""
 
-import asyncio
 import contextlib
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import anyio
 import structlog
 from pydantic import ValidationError
 
@@ -17,6 +17,7 @@ from dra_driver.mps_supervisor.daemon import CONTROL, Daemon, multi_user_flag
 from dra_driver.mps_supervisor.folders import Folders
 from dra_driver.mps_supervisor.protocol import DaemonSpec, DaemonStatus, Fault, Reply, Request
 from gpu_core.runtime.files import write_atomically
+from gpu_core.runtime.tasks import gather
 
 log = structlog.get_logger()
 
@@ -45,7 +46,7 @@ class Supervisor:
         self._driver_root = driver_root
         self._shm_size = shm_size
         self._entries: dict[str, _Entry] = {}
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
         for file in folder.glob("*/daemon.json"):
             with contextlib.suppress(ValidationError):
                 spec = DaemonSpec.model_validate_json(file.read_bytes())
@@ -114,7 +115,7 @@ class Supervisor:
         entry.failed_checks = 0
 
     async def look_for_faults(self) -> None:
-        await asyncio.gather(*map(self._look_for_fault, list(self._entries.values())))
+        await gather(*map(self._look_for_fault, list(self._entries.values())))
 
     async def _look_for_fault(self, entry: _Entry) -> None:
         """A daemon that does not answer says nothing, so the last word stands."""
@@ -172,7 +173,7 @@ class Supervisor:
         Folders(self._folder / key).remove()
 
     async def revive(self) -> None:
-        await asyncio.gather(*map(self._revive, list(self._entries)))
+        await gather(*map(self._revive, list(self._entries)))
 
     async def _revive(self, key: str) -> None:
         if self._locks[key].locked():
@@ -190,4 +191,4 @@ class Supervisor:
     async def close(self) -> None:
         """Stops the processes and keeps the folders, for the next supervisor to take over."""
         daemons = [entry.daemon for entry in self._entries.values() if entry.daemon]
-        await asyncio.gather(*(daemon.stop(politely=False) for daemon in daemons))
+        await gather(*(daemon.stop(politely=False) for daemon in daemons))

@@ -1,7 +1,6 @@
 """Puts the plugin's parts together and runs them."""
 
 import argparse
-import asyncio
 import secrets
 import time
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import anyio
 import structlog
 from aiohttp import web
+from anyio.abc import TaskGroup
 
 from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
@@ -42,6 +42,7 @@ from gpu_core.client.informer import Informer
 from gpu_core.k8s.objects import KubeObject, Metadata
 from gpu_core.runtime import http, service
 from gpu_core.runtime.service import Ticker
+from gpu_core.runtime.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -54,14 +55,19 @@ _PROBE_SECONDS = 600
 
 class Plugin:
     def __init__(
-        self, flags: argparse.Namespace, host: Host, discovery: Discovery, client: Client
+        self,
+        flags: argparse.Namespace,
+        host: Host,
+        discovery: Discovery,
+        client: Client,
+        tasks: TaskGroup,
     ) -> None:
         node = flags.node_name
         self._flags = flags
         self._host = host
         self._discovery = discovery
         self._created_at = time.monotonic()
-        self._started = asyncio.Event()
+        self._started = Wakeup()
         self._events = Recorder(client, "gpu-dra-plugin")
         self._pods = Informer(client, resources.PODS, fields=f"spec.nodeName={node}")
         self._specs = SpecFolder(flags.cdi_dir)
@@ -91,7 +97,7 @@ class Plugin:
             host, client, node_pods, self._limiter, self._inventory, self._look_again
         )
         self._retrier = PrepareRetrier(
-            reader, client, preparer, self._started, self._look_again, self._on_claims
+            reader, client, preparer, tasks, self._started, self._look_again, self._on_claims
         )
         self._publisher = Publisher(
             client,

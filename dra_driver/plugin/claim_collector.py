@@ -1,6 +1,5 @@
 """Brings the node back to what the grants say, whatever the kubelet or a crash has missed."""
 
-import asyncio
 import dataclasses
 
 import structlog
@@ -24,6 +23,7 @@ from gpu_core.client.resources import CLAIMS
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.service import Ticker
+from gpu_core.runtime.tasks import gather
 
 log = structlog.get_logger()
 
@@ -141,4 +141,4 @@ class ClaimCollector:
                 log.warning("a prepared claim could not be checked", uid=uid, error=str(error))
 
         if not self._host.nvml.in_maintenance:
-            await asyncio.gather(*map(repair_one, list(self._host.checkpoint.state.claims)))
+            await gather(*map(repair_one, list(self._host.checkpoint.state.claims)))

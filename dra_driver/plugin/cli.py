@@ -5,14 +5,17 @@ strategy, and shows whether the limits hold. Neither needs a cluster.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import socket
 import sys
 import tempfile
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 import anyio
+from anyio.abc import TaskGroup
 
 from dra_driver.checkpoint import FILE_NAME, Checkpoint
 from dra_driver.gpu.cgpu_module import CgpuModule
@@ -28,6 +31,7 @@ from gpu_core.client.client import connect
 from gpu_core.client.errors import KubeError
 from gpu_core.runtime import service
 from gpu_core.runtime.files import read_or_none
+from gpu_core.runtime.tasks import background
 
 
 def _numbers(text: str) -> tuple[int, ...]:
@@ -78,12 +82,12 @@ def parse_flags(arguments: list[str] | None = None) -> argparse.Namespace:
     return flags
 
 
-def open_host(flags: argparse.Namespace, folder: Path) -> tuple[Host, Discovery]:
+def open_host(flags: argparse.Namespace, folder: Path, tasks: TaskGroup) -> tuple[Host, Discovery]:
     driver_root = DriverRoot(flags.driver_root, flags.host_driver_root or flags.driver_root)
     boot_id = read_or_none(flags.proc_root / "sys/kernel/random/boot_id") or ""
     host = Host(
         node_name=flags.node_name or socket.gethostname(),
-        nvml=Nvml(driver_root),
+        nvml=Nvml(driver_root, tasks),
         driver_root=driver_root,
         root=Root(flags.host_root, Path("/")),
         proc_root=flags.proc_root,
@@ -100,26 +104,47 @@ def open_host(flags: argparse.Namespace, folder: Path) -> tuple[Host, Discovery]
     return host, Discovery(host, CgpuChoices(flags.cgpu_policy, flags.cgpu_mix_strategies), judge)
 
 
+@contextlib.asynccontextmanager
+async def _opened(
+    flags: argparse.Namespace, folder: Path
+) -> AsyncIterator[tuple[Host, Discovery, TaskGroup]]:
+    async with background() as tasks:
+        host, discovery = open_host(flags, folder, tasks)
+        try:
+            yield host, discovery, tasks
+        finally:
+            with anyio.CancelScope(shield=True):
+                await host.nvml.close()
+
+
 async def _probe(flags: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        host, discovery = open_host(flags, Path(folder))
-        inventory = await discovery.scan()
-        await host.nvml.close()
+        async with _opened(flags, Path(folder)) as (_, discovery, _):
+            inventory = await discovery.scan()
     print(json.dumps(inventory.to_json(), indent=2))
     return inventory.problem is None
+
+
+def _selftest(flags: argparse.Namespace) -> str | None:
+    verdict: str | None = "interrupted"
+
+    async def test() -> None:
+        nonlocal verdict
+        with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for the sockets in it
+            async with _opened(flags, Path(folder)) as (host, _, _):
+                verdict = await selftest.run(flags, host, Path(folder, "mps"))
+
+    service.run(test, "error")
+    return verdict
 
 
 async def _serve(flags: argparse.Namespace) -> None:
     async with (
         connect("gpu-dra-plugin", flags.kubeconfig) as client,
         handover.sole_plugin(flags, client),
+        _opened(flags, server.plugin_folder(flags.kubelet_root)) as (host, discovery, tasks),
     ):
-        host, discovery = open_host(flags, server.plugin_folder(flags.kubelet_root))
-        try:
-            await app.Plugin(flags, host, discovery, client).run()
-        finally:
-            with anyio.CancelScope(shield=True):
-                await host.nvml.close()
+        await app.Plugin(flags, host, discovery, client, tasks).run()
 
 
 def main() -> None:
@@ -127,7 +152,7 @@ def main() -> None:
     if flags.command == "probe":
         sys.exit(0 if anyio.run(_probe, flags) else 1)
     if flags.command == "selftest":
-        verdict = selftest.run(flags, lambda folder: open_host(flags, folder)[0])
+        verdict = _selftest(flags)
         sys.exit(verdict and f"selftest: {verdict}")
     try:
         service.run(lambda: _serve(flags), flags.log_level)

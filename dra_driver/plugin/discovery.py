@@ -1,6 +1,5 @@
 """Builds the node's inventory. One GPU that fails or hangs is withdrawn; the others go on."""
 
-import asyncio
 import dataclasses
 import time
 from collections import Counter
@@ -19,6 +18,7 @@ from dra_driver.sharing.setup import Host
 from gpu_core.api import devices
 from gpu_core.api.inventory import Cgpu, Gpu, HardLimits, Inventory, Mig, MigProfile, Mps, gpu_name
 from gpu_core.k8s.version import parse_version
+from gpu_core.runtime.tasks import gather
 
 _HOPPER = (9, 0, 0)
 _MPS_PAUSE_SECONDS = 120
@@ -80,7 +80,7 @@ class Discovery:
             self.recovery_actions, self.lost = {}, set()
             return Inventory(problem=str(error), mps=await self.mps())
         before = host.checkpoint.state.changes
-        answers = await asyncio.gather(*map(self._describe, range(system.gpu_count)))
+        answers = await gather(*map(self._describe, range(system.gpu_count)))
         found = [answer for answer in answers if isinstance(answer, GpuFacts)]
         errors = {index: a for index, a in enumerate(answers) if isinstance(a, NodeError)}
         links = topology.nvlink_groups(

@@ -1,6 +1,5 @@
 """Keeps the inventory current, withdraws faulty GPUs, and tells the pods on them."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Collection
@@ -24,6 +23,8 @@ from dra_driver.sharing.setup import Host
 from gpu_core.api.inventory import Gpu, InstanceFault, Inventory, Mig
 from gpu_core.api.share import MigPlacement
 from gpu_core.runtime.service import Ticker
+from gpu_core.runtime.tasks import gather
+from gpu_core.runtime.wakeup import Wakeup
 
 log = structlog.get_logger()
 
@@ -52,7 +53,7 @@ class HealthMonitor:
         A plugin that restarts fills it from what it had published.
         """
         self.inventory = Inventory(problem="the plugin is starting")
-        self.scanned = asyncio.Event()
+        self.scanned = Wakeup()
         self.scanned_at = time.monotonic()
         self.ticker = Ticker(self.scan, _SCAN_SECONDS)
         self.listeners: list[Callable[[], None]] = []
@@ -88,7 +89,8 @@ class HealthMonitor:
             for listener in self.listeners:
                 listener()
         watching = (nvml.read(device.watch_xids, uuid) for uuid in self._discovery.recovery_actions)
-        await asyncio.gather(*watching, return_exceptions=True)
+        with contextlib.suppress(NodeError):
+            await gather(*watching)
 
     async def _let_go(self) -> Inventory:
         """The GPUs stay listed as they were last seen, so that commands can still name them."""

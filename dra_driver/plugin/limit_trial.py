@@ -3,7 +3,6 @@
 The container is a throwaway process, alone in a new cgroup.
 """
 
-import asyncio
 import contextlib
 import json
 import os
@@ -16,11 +15,13 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 import anyio
+from anyio.abc import Process
 
 from dra_driver.errors import NoAnswerError, NodeError
-from dra_driver.plugin import hook_launcher
+from dra_driver.plugin import hook_launcher, hook_server
 from dra_driver.plugin.cdi import limit_hook
-from dra_driver.plugin.hook_server import HookServer, RuntimeState
+from dra_driver.plugin.hook_server import RuntimeState
+from dra_driver.programs import communicate
 from dra_driver.sharing import hard_limit
 from dra_driver.sharing.hard_limit import LimitRefusedError
 from dra_driver.sharing.setup import Host
@@ -46,15 +47,10 @@ def _hosts_root(host: Host) -> Path:
 
 
 @contextlib.asynccontextmanager
-async def _python(*arguments: str) -> AsyncIterator[asyncio.subprocess.Process]:
+async def _python(*arguments: str) -> AsyncIterator[Process]:
     """A new interpreter. It ends with the block, and so does all that it has started."""
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-S", *arguments),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        start_new_session=True,
-    )
+    command = (sys.executable, "-I", "-S", *arguments)
+    process = await anyio.open_process(command, stdout=subprocess.DEVNULL, start_new_session=True)
     try:
         yield process
     finally:
@@ -62,7 +58,7 @@ async def _python(*arguments: str) -> AsyncIterator[asyncio.subprocess.Process]:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         with anyio.move_on_after(_HOOK_SECONDS, shield=True):
-            await process.communicate()
+            await process.wait()
 
 
 class _Trial:
@@ -92,15 +88,15 @@ class _Trial:
         """Returns its exit code, which is None if it took too long, and what it complained of."""
         root, hook = _hosts_root(self._host), limit_hook.hook(self._folder, _NAME)
         state = RuntimeState(id=_NAME, pid=pid).model_dump_json().encode()
-        server, errors = HookServer(self._folder, self._limit), b""
-        server.make_doorbell()
+        errors = b""
+        hook_server.make_doorbell(self._folder)
         async with (
             _python(hook_launcher.__file__, str(root), json.dumps(hook), str(os.getpid())) as shell,
             anyio.create_task_group() as tasks,
         ):
-            tasks.start_soon(server.serve)
+            tasks.start_soon(hook_server.serve, self._folder, self._limit)
             with anyio.move_on_after(_HOOK_SECONDS):
-                _, errors = await shell.communicate(state)
+                _, errors = await communicate(shell, state)
             code = shell.returncode
             tasks.cancel_scope.cancel()
         return code, errors.decode(errors="replace").strip()[:200]

@@ -11,8 +11,9 @@ from pydantic import Field, ValidationError
 
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
+from dra_driver.plugin import hook_server
 from dra_driver.plugin.cdi import specs
-from dra_driver.plugin.hook_server import HookServer, RuntimeState, refusal
+from dra_driver.plugin.hook_server import RuntimeState, refusal
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing import hard_limit
 from dra_driver.sharing.hard_limit import LimitRefusedError
@@ -148,4 +149,4 @@ class Limiter:
             raise
 
     async def serve(self) -> None:
-        await HookServer(self._host.limits_folder, self._on_hook).serve()
+        await hook_server.serve(self._host.limits_folder, self._on_hook)

@@ -4,7 +4,6 @@ A client that a signal ends in mid-kernel can hang or corrupt the server's other
 safe only once the daemon has ended the client's CUDA context.
 """
 
-import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from dra_driver.sharing.setup import Host
 from gpu_core import names
 from gpu_core.k8s.model import quoted
 from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.tasks import gather
 
 CHECK_SECONDS = 0.5
 _BEFORE_THE_KILL_SECONDS = 5
@@ -74,7 +74,7 @@ class MpsEndings:
         self._tried_at = {k: at for k, at in self._tried_at.items() if now - at < _RETRY_SECONDS}
         untried = due.keys() - self._tried_at.keys()
         self._tried_at |= dict.fromkeys(untried, now)
-        await asyncio.gather(*(self._terminate(due[key]) for key in untried))
+        await gather(*(self._terminate(due[key]) for key in untried))
 
     def _check_annotation(self, pod: Pod) -> None:
         given = pod.metadata.annotations.get(names.MPS_TERMINATION, _LATE)

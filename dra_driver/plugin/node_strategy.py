@@ -1,6 +1,5 @@
 """With kube-scheduler allocating: which one strategy this node offers, and whether it can."""
 
-import asyncio
 import json
 from collections.abc import Callable, Iterable, Iterator
 
@@ -14,6 +13,7 @@ from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.informer import Informer
 from gpu_core.k8s.version import parse_version
+from gpu_core.runtime.wakeup import Wakeup
 from gpu_core.scheduler_mode import offer
 
 
@@ -25,7 +25,7 @@ class NodeStrategy:
         self.nodes = Informer(client, resources.NODES, fields=f"metadata.name={node_name}")
         self._gates_on: set[str] = set()
         self._separate_counters = False
-        self.probed = asyncio.Event()
+        self.probed = Wakeup()
 
     @property
     def _labels(self) -> dict[str, str]:

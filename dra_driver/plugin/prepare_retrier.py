@@ -1,13 +1,15 @@
 """Answers the kubelet's calls about one claim, within the time that the kubelet allows."""
 
-import asyncio
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import TypeVar
 
+import anyio
 import structlog
+from anyio.abc import TaskGroup
 
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
@@ -19,8 +21,11 @@ from gpu_core.api.inventory import PrepareFailure
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
 from gpu_core.client.resources import CLAIMS
+from gpu_core.runtime.wakeup import Wakeup
 
 log = structlog.get_logger()
+
+T = TypeVar("T")
 
 # The kubelet waits 45 s, and after a failure lets over a minute pass before it asks again.
 PATIENCE_SECONDS = 35.0
@@ -33,13 +38,33 @@ class Prepared:
     """By request and device. kube-scheduler gives one to each share that it allocates."""
 
 
+async def _outcome(work: Awaitable[T]) -> T | Exception:
+    """A failure is for the kubelet to see, and must not end the task group."""
+    try:
+        return await work
+    except Exception as error:
+        return error
+
+
+async def _result(task: anyio.TaskHandle[T | Exception]) -> T:
+    if isinstance(outcome := await task, Exception):
+        raise outcome
+    return outcome
+
+
 class PrepareRetrier:
+    """Prepares and unprepares claims for the kubelet, and tries again what may pass.
+
+    The work runs in `tasks`, because a caller's deadline cancels its handler through any shield.
+    """
+
     def __init__(
         self,
         reader: ClaimReader,
         client: Client,
         preparer: Preparer,
-        started: asyncio.Event,
+        tasks: TaskGroup,
+        started: Wakeup,
         on_trouble: Callable[[], None],
         on_change: Callable[[], None],
     ) -> None:
@@ -47,17 +72,16 @@ class PrepareRetrier:
         self._reader = reader
         self._client = client
         self._preparer = preparer
+        self._tasks = tasks
         self._started = started
         self._on_trouble = on_trouble
-        self._running: dict[str, asyncio.Task[Prepared]] = {}
+        self._running: dict[str, anyio.TaskHandle[Prepared | Exception]] = {}
         self.failures: dict[str, PrepareFailure] = {}
 
     async def prepare(self, uid: str, key: str) -> Prepared:
-        # In a task of our own, because the caller's deadline cancels the handler mid-change.
         if uid not in self._running:
-            self._running[uid] = asyncio.create_task(self._prepare(_checked(uid), key))
-            self._running[uid].add_done_callback(lambda _: self._running.pop(uid))
-        return await asyncio.shield(self._running[uid])
+            self._running[uid] = self._tasks.start_soon(_outcome, self._prepare(_checked(uid), key))
+        return await _result(self._running[uid])
 
     async def _prepare(self, uid: str, key: str) -> Prepared:
         started = time.monotonic()
@@ -71,6 +95,8 @@ class PrepareRetrier:
             log.warning("prepare failed", claim=key, error=str(error))
             self._on_trouble()
             raise NodeError(message) from error
+        finally:
+            del self._running[uid]
         seconds = round(time.monotonic() - started, 4)
         metrics.PREPARED.observe(seconds)
         log.info(
@@ -92,7 +118,7 @@ class PrepareRetrier:
                 if time.monotonic() + pause > deadline:
                     raise
                 self._on_trouble()
-            await asyncio.sleep(pause)
+            await anyio.sleep(pause)
             pause = min(2.0, pause * 2)
 
     async def _attempt(self, uid: str, key: str) -> Prepared:
@@ -109,11 +135,11 @@ class PrepareRetrier:
     async def unprepare(self, uid: str, key: str) -> None:
         async def after_prepare() -> None:
             if running := self._running.get(uid):
-                await asyncio.wait([running])
+                await running.wait()
             await self._preparer.unprepare(_checked(uid))
 
         try:
-            await asyncio.shield(asyncio.create_task(after_prepare()))
+            await _result(self._tasks.start_soon(_outcome, after_prepare()))
         except OSError as error:
             raise NodeError(f"claim {key}: {error}") from error
         log.info("unprepared", claim=key)

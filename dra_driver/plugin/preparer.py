@@ -1,10 +1,10 @@
 """Prepare and unprepare: makes the node match the grants of the claims in its checkpoint."""
 
-import asyncio
 import contextlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
+import anyio
 import structlog
 
 from dra_driver import sharing
@@ -19,6 +19,7 @@ from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu, Inventory
 from gpu_core.api.share import Role
 from gpu_core.booking import unowned
+from gpu_core.runtime.tasks import gather
 
 log = structlog.get_logger()
 
@@ -43,7 +44,7 @@ class Preparer:
         self._checkpoint = host.checkpoint
         self._specs = spec_folder
         self._inventory = inventory
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
     @contextlib.asynccontextmanager
     async def _holding(self, gpu_uuids: Iterable[str]) -> AsyncIterator[None]:
@@ -122,7 +123,7 @@ class Preparer:
         async with self._holding(gpu_uuids):
             self._specs.remove(uid)
             self._checkpoint.set_claim(uid, None)
-            await asyncio.gather(*map(self._try_release, gpu_uuids))
+            await gather(*map(self._try_release, gpu_uuids))
 
     async def _try_release(self, gpu_uuid: str) -> None:
         try:
@@ -149,7 +150,7 @@ class Preparer:
             async with self._holding([gpu_uuid]):
                 await self._try_release(gpu_uuid)
 
-        await asyncio.gather(*map(tidy_gpu, {*state.changes, *self._host.stuck_settings}))
+        await gather(*map(tidy_gpu, {*state.changes, *self._host.stuck_settings}))
 
     async def repair(self, uid: str) -> None:
         """Puts back what a driver reload or an outside hand has taken from a prepared claim."""

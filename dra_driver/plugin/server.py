@@ -1,6 +1,5 @@
 """The gRPC services that the kubelet calls. The only module that imports grpc."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
@@ -26,6 +25,7 @@ from dra_driver.plugin.stubs import (
 from gpu_core import names
 from gpu_core.api import devices
 from gpu_core.api.inventory import Inventory
+from gpu_core.runtime.tasks import gather
 
 log = structlog.get_logger()
 
@@ -81,7 +81,7 @@ class KubeletServices(
     async def NodePrepareResources(
         self, request: dra_pb2.NodePrepareResourcesRequest, context: Any
     ) -> dra_pb2.NodePrepareResourcesResponse:
-        answers = await asyncio.gather(*map(self._prepare, request.claims))
+        answers = await gather(*map(self._prepare, request.claims))
         uids = (claim.uid for claim in request.claims)
         return dra_pb2.NodePrepareResourcesResponse(claims=dict(zip(uids, answers, strict=True)))
 
@@ -107,7 +107,7 @@ class KubeletServices(
     async def NodeUnprepareResources(
         self, request: dra_pb2.NodeUnprepareResourcesRequest, context: Any
     ) -> dra_pb2.NodeUnprepareResourcesResponse:
-        answers = await asyncio.gather(*map(self._unprepare, request.claims))
+        answers = await gather(*map(self._unprepare, request.claims))
         uids = (claim.uid for claim in request.claims)
         return dra_pb2.NodeUnprepareResourcesResponse(claims=dict(zip(uids, answers, strict=True)))
 
@@ -125,7 +125,7 @@ class KubeletServices(
             inventory = self._inventory()
             yield self._health(inventory)
             for _ in range(_HEALTH_RESEND_SECONDS):
-                await asyncio.sleep(1)
+                await anyio.sleep(1)
                 if self._inventory() != inventory:
                     break
 

@@ -1,6 +1,5 @@
 """Measures what is really in use on each GPU: by each pod, and by processes that no claim owns."""
 
-import asyncio
 import contextlib
 import time
 from collections import defaultdict
@@ -24,6 +23,7 @@ from gpu_core.api.usage import GpuUsage, PodUsage, UsageReport, thread_cap, tota
 from gpu_core.booking.parts import part_of
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.quantity import format_mib
+from gpu_core.runtime.tasks import gather
 
 _STEP_MIB = 128
 _Held = tuple[PreparedClaim, Grant]
@@ -95,7 +95,7 @@ class UsageMeter:
         return gpu.model_copy(update={"unowned_mib": found.mib, "mig": closed})
 
     async def measure(self) -> None:
-        measured = await asyncio.gather(*map(self._measure, self._inventory().gpus))
+        measured = await gather(*map(self._measure, self._inventory().gpus))
         samples = {
             (uid, gpu.uuid): sample for gpu, pods in measured for uid, sample in pods.items()
         }

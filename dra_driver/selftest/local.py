@@ -1,6 +1,5 @@
 """Runs the cases on this machine, with the code that prepares claims but with no container."""
 
-import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Collection
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import anyio
 import anyio.lowlevel
+import anyio.to_thread
 
 from dra_driver import sharing
 from dra_driver.checkpoint import Changes, PreparedClaim
@@ -58,7 +58,7 @@ async def _observe(host: Host, case: Case) -> Observation:
     edits = await sharing.SETUPS[case.share.strategy].apply(host, [unit])
     async with _limited_cgroup(host, case) as cgroup:
         environment = _environment(host, unit, edits)
-        return await asyncio.to_thread(client.observe, case.limit_mib, environment, cgroup)
+        return await anyio.to_thread.run_sync(client.observe, case.limit_mib, environment, cgroup)
 
 
 async def _undo(host: Host, gpu: Gpu) -> str | None:

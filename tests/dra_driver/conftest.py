@@ -1,5 +1,7 @@
 """The plugin's own parts on simulated hardware, with a real supervisor process and no cluster."""
 
+import asyncio
+import contextlib
 import json
 import subprocess
 import sys
@@ -7,6 +9,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import anyio
 import pytest
 
 from dra_driver.checkpoint import PreparedClaim
@@ -44,8 +47,8 @@ class Events(list):
 
 
 class Node:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, tasks):
+        self.folder, self.tasks = folder, tasks
         self.machine = Machine(folder / "machine")
         self.host = self.supervisor = None
         self.flags = []
@@ -81,7 +84,9 @@ class Node:
             f"--cgpu-hook={machine.cgpu_hook}",
         ]
         flags += ["--cgpu-mix-strategies=true", *machine.plugin_flags(), *self.flags]
-        self.host, self.discovery = cli.open_host(cli.parse_flags(flags), self.folder / "plugin")
+        self.host, self.discovery = cli.open_host(
+            cli.parse_flags(flags), self.folder / "plugin", self.tasks
+        )
         self.specs = SpecFolder(self.folder / "cdi")
         self.preparer = Preparer(self.host, self.specs, lambda: self.inventory)
         self.pods, self.events = Store(), Events()
@@ -145,16 +150,33 @@ class Node:
         }
 
 
+@contextlib.asynccontextmanager
+async def task_group():
+    """A task of its own holds the group, as a fixture begins in one task and ends in another."""
+    started = asyncio.Future()
+
+    async def hold():
+        async with anyio.create_task_group() as group:
+            started.set_result(group)
+            await anyio.sleep_forever()
+
+    holder = asyncio.create_task(hold())
+    yield await started
+    started.result().cancel_scope.cancel()
+    await holder
+
+
 @pytest.fixture
 async def node(monkeypatch):
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for the sockets in it
-        node = Node(Path(folder))
-        monkeypatch.setenv("PYTHONPATH", node.machine.environment["PYTHONPATH"])
-        for call in loader.CGROUP_CALLS:
-            monkeypatch.setattr(*call)
-        yield node
-        if node.host:
-            await node.host.nvml.close()
-        if node.supervisor:
-            node.supervisor.terminate()
-            node.supervisor.wait()
+        async with task_group() as tasks:
+            node = Node(Path(folder), tasks)
+            monkeypatch.setenv("PYTHONPATH", node.machine.environment["PYTHONPATH"])
+            for call in loader.CGROUP_CALLS:
+                monkeypatch.setattr(*call)
+            yield node
+            if node.host:
+                await node.host.nvml.close()
+            if node.supervisor:
+                node.supervisor.terminate()
+                node.supervisor.wait()

@@ -67,7 +67,7 @@ class Saboteur:
         self.steps_left, self.struck = after_steps, False
         try:
             await work
-        except (Killed, OSError):
+        except* (Killed, OSError):
             assert self.struck
         self.steps_left = None
         if self.struck and self._fault == "kill":

@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 
+import anyio
 import pytest
 import structlog
 
@@ -51,6 +52,7 @@ async def test_a_fork_that_fails_never_ends_a_live_daemon(node, ensure, monkeypa
 
     before = node.machine.mps_daemon_pids()
     monkeypatch.setattr(asyncio, "create_subprocess_exec", no_fork)
+    monkeypatch.setattr(anyio, "open_process", no_fork)
     for _ in range(5):
         await ensure()
     assert node.machine.mps_daemon_pids() == before
