@@ -13,7 +13,7 @@ from dra_driver.errors import NodeError, TransientError
 from dra_driver.plugin.cdi import device_edits, driver_edits, limit_hook, specs
 from dra_driver.plugin.cdi.entries import Json
 from dra_driver.sharing import mig, mps
-from dra_driver.sharing.setup import Host, Unit
+from dra_driver.sharing.setup import GrantedDevice, Host
 from gpu_core import booking
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu, Inventory
@@ -94,21 +94,21 @@ class Preparer:
     async def _apply(self, uid: str, claim: PreparedClaim) -> None:
         host, devices, hooks = self._host, {}, set[str]()
         for position, group in enumerate(claim.groups().values()):
-            units = [await mig.unit_for(host, grant, self._gpu(grant)) for grant in group]
+            granted = [await mig.provide(host, grant, self._gpu(grant)) for grant in group]
             if group[0].share.role is not Role.MIG_PARENT:
                 name = specs.device_name(uid, position)
-                limiting = self._limit_hooks(name, units)
-                edits = await sharing.SETUPS[group[0].share.strategy].apply(host, units)
-                devices[name] = device_edits.group_edits(host, units, edits, limiting)
+                limiting = self._limit_hooks(name, granted)
+                edits = await sharing.SETUPS[group[0].share.strategy].apply(host, granted)
+                devices[name] = device_edits.group_edits(host, granted, edits, limiting)
                 hooks |= {edits.prestart_hook} if edits.prestart_hook else set()
         if devices:
             self._specs.write(uid, driver_edits.common_edits(host, hooks), devices)
 
-    def _limit_hooks(self, cdi_device: str, units: Sequence[Unit]) -> list[Json]:
+    def _limit_hooks(self, cdi_device: str, granted: Sequence[GrantedDevice]) -> list[Json]:
         folder = self._host.limits_folder
-        limited = [unit for unit in units if unit.grant.share.hard_limit]
-        lacking = [unit for unit in limited if not unit.gpu.hard_limits]
-        if any(unit.grant.share.hard_limit == "Required" for unit in lacking):
+        limited = [device for device in granted if device.grant.share.hard_limit]
+        lacking = [device for device in limited if not device.gpu.hard_limits]
+        if any(device.grant.share.hard_limit == "Required" for device in lacking):
             report = self._inventory().hard_limits
             cause = (report and report.problem) or "they need driver R615 or later"
             raise NodeError(f"it requires a hard limit, and this node has none now: {cause}")

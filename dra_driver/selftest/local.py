@@ -17,7 +17,7 @@ from dra_driver.selftest import cases, client
 from dra_driver.selftest.cases import Case, Result
 from dra_driver.selftest.client import Observation
 from dra_driver.sharing import hard_limit, mig, mps
-from dra_driver.sharing.setup import Edits, Host, Unit
+from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 from gpu_core.api import devices
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu, Inventory
@@ -41,23 +41,26 @@ async def _limited_cgroup(host: Host, case: Case) -> AsyncIterator[Path | None]:
         await hard_limit.remove_cgroup(host, [case.gpu.uuid], cgroup)
 
 
-def _environment(host: Host, unit: Unit, edits: Edits) -> dict[str, str]:
+def _environment(host: Host, granted: GrantedDevice, edits: Edits) -> dict[str, str]:
     inherited = host.driver_root.environment(host.scratch)
     own = {name: value for name, value in inherited.items() if not name.startswith("CUDA_")}
     if pipe := edits.mounts.get(mps.PIPE_IN_CONTAINER):
         return own | edits.env | {"CUDA_MPS_PIPE_DIRECTORY": str(pipe)}
     # No daemon listens in this folder, which keeps the client from an MPS daemon that someone else runs.
-    return own | {"CUDA_VISIBLE_DEVICES": unit.uuid, "CUDA_MPS_PIPE_DIRECTORY": str(host.scratch)}
+    return own | {
+        "CUDA_VISIBLE_DEVICES": granted.uuid,
+        "CUDA_MPS_PIPE_DIRECTORY": str(host.scratch),
+    }
 
 
 async def _observe(host: Host, case: Case) -> Observation:
     name = devices.device_name(case.gpu, case.share.mig)
     grant = Grant.of(case.share, node="", request="", device=name, gpu_uuid=case.gpu.uuid, group="")
     host.checkpoint.set_claim(_CLAIM, PreparedClaim(namespace="", name=_CLAIM, grants=(grant,)))
-    unit = await mig.unit_for(host, grant, case.gpu)
-    edits = await sharing.SETUPS[case.share.strategy].apply(host, [unit])
+    granted = await mig.provide(host, grant, case.gpu)
+    edits = await sharing.SETUPS[case.share.strategy].apply(host, [granted])
     async with _limited_cgroup(host, case) as cgroup:
-        environment = _environment(host, unit, edits)
+        environment = _environment(host, granted, edits)
         return await anyio.to_thread.run_sync(client.observe, case.limit_mib, environment, cgroup)
 
 

@@ -4,30 +4,30 @@ from collections.abc import Sequence
 
 from dra_driver.errors import NodeError
 from dra_driver.sharing import compute_mode
-from dra_driver.sharing.setup import Edits, Host, Unit
+from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 from gpu_core.api.grant import Grant
 from gpu_core.booking import cgpu as rules
 
 
-async def apply(host: Host, units: Sequence[Unit]) -> Edits:
-    share = units[0].grant.share
-    for unit in units:
-        module = host.cgpu.settings(unit.gpu.minor)
+async def apply(host: Host, devices: Sequence[GrantedDevice]) -> Edits:
+    share = devices[0].grant.share
+    for device in devices:
+        module = host.cgpu.settings(device.gpu.minor)
         if module is None:
             raise NodeError(
-                f"{host.name_of(unit.gpu.uuid)} is not under the cGPU module; install the module"
+                f"{host.name_of(device.gpu.uuid)} is not under the cGPU module; install the module"
             )
         if share.compute_percent is not None and module.policy not in rules.WEIGHTED_POLICIES:
             raise NodeError(
                 f"cGPU policy {module.policy} cannot enforce computePercentage; use 2 or 3"
             )
-        await compute_mode.ensure(host, unit.gpu.uuid, compute_mode.DEFAULT)
+        await compute_mode.ensure(host, device.gpu.uuid, compute_mode.DEFAULT)
     if host.root.resolve(host.cgpu_hook) is None:
         raise NodeError(f"the cGPU hook {host.cgpu_hook} is not on this node; set cgpu.hook")
-    uuids = ",".join(unit.uuid for unit in units)
+    uuids = ",".join(device.uuid for device in devices)
     # Every variable is always set: one left out would be the image's to choose.
     env = {
-        "ALIYUN_COM_GPU_MEM_DEV": str(rules.card_gib(units[0].gpu)),
+        "ALIYUN_COM_GPU_MEM_DEV": str(rules.card_gib(devices[0].gpu)),
         "ALIYUN_COM_GPU_MEM_CONTAINER": str(share.cgpu_memory_gib),
         "ALIYUN_COM_GPU_SCHD_WEIGHT": str(share.cgpu_weight),
         "ALIYUN_COM_GPU_HIGH_PRIO": "0",

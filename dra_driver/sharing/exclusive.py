@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from dra_driver.sharing.setup import Edits, Host, Unit
+from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 from gpu_core.api.grant import Grant
 
 
-async def apply(host: Host, units: Sequence[Unit]) -> Edits:
+async def apply(host: Host, devices: Sequence[GrantedDevice]) -> Edits:
     return Edits()
 
 

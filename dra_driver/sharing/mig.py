@@ -8,7 +8,7 @@ from dra_driver.gpu.calls import device
 from dra_driver.gpu.calls import mig as calls
 from dra_driver.gpu.facts import Instance, MigState
 from dra_driver.gpu.nvml import IN_USE, NvmlError
-from dra_driver.sharing.setup import Host, Unit
+from dra_driver.sharing.setup import GrantedDevice, Host
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu
 from gpu_core.api.share import MigPlacement, Role
@@ -41,13 +41,13 @@ def _wanted_mode(grant: Grant) -> bool | None:
     return grant.share.mig is not None or grant.share.role is Role.MIG_PARENT
 
 
-async def unit_for(host: Host, grant: Grant, gpu: Gpu) -> Unit:
+async def provide(host: Host, grant: Grant, gpu: Gpu) -> GrantedDevice:
     """Brings the granted device into being."""
     wanted, placement = _wanted_mode(grant), grant.share.mig
     if gpu.mig is None or wanted is None:
         if placement:
             raise NodeError(f"{host.name_of(gpu.uuid)} no longer supports MIG")
-        return Unit(grant, gpu)
+        return GrantedDevice(grant, gpu)
     if not wanted and (cause := host.stuck_migs.get(gpu.uuid)):
         raise TransientError(f"{host.name_of(gpu.uuid)} cannot leave MIG mode yet: {cause}")
     state = await _state(host, gpu)
@@ -59,7 +59,9 @@ async def unit_for(host: Host, grant: Grant, gpu: Gpu) -> Unit:
     if host.checkpoint.changes(gpu.uuid).mig_mode_before is not None:
         # A change of mode can give the GPU another minor.
         gpu = gpu.model_copy(update={"minor": await host.nvml.read(device.minor, gpu.uuid)})
-    return Unit(grant, gpu, await _instance(host, gpu, state, placement) if placement else None)
+    return GrantedDevice(
+        grant, gpu, await _instance(host, gpu, state, placement) if placement else None
+    )
 
 
 async def _state(host: Host, gpu: Gpu) -> MigState:

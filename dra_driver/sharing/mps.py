@@ -7,7 +7,7 @@ from dra_driver.errors import NodeError, TransientError
 from dra_driver.mps_supervisor.client import DaemonTroubleError
 from dra_driver.mps_supervisor.protocol import DaemonSpec
 from dra_driver.sharing import compute_mode
-from dra_driver.sharing.setup import Edits, Host, Unit
+from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 from gpu_core.api.containers import SHM
 from gpu_core.api.grant import Grant
 from gpu_core.api.share import Strategy
@@ -26,14 +26,14 @@ def _record(host: Host, group: Sequence[Grant]) -> None:
         host.checkpoint.note(grant.gpu_uuid, daemons=tuple(sorted(daemons)))
 
 
-async def apply(host: Host, units: Sequence[Unit]) -> Edits:
-    group = [unit.grant for unit in units]
+async def apply(host: Host, devices: Sequence[GrantedDevice]) -> Edits:
+    group = [device.grant for device in devices]
     share, limits = group[0].share, tuple(grant.share.memory_mib for grant in group)
     _record(host, group)
     kind, _, user = (share.user or "").partition(":")
     spec = DaemonSpec(
         key=daemon_key(group),
-        devices=tuple(unit.uuid for unit in units),
+        devices=tuple(device.uuid for device in devices),
         uid=int(user) if kind == "uid" else 0,
         multi_user=share.user is None,
         # A daemon has one ceiling for all its clients, so only a sole holder's limits go there.
@@ -41,16 +41,16 @@ async def apply(host: Host, units: Sequence[Unit]) -> Edits:
         memory_mib=limits if share.whole else (),
     )
     try:
-        for unit in units:
-            if unit.instance is None:
-                await compute_mode.ensure(host, unit.gpu.uuid, compute_mode.EXCLUSIVE_PROCESS)
+        for device in devices:
+            if device.instance is None:
+                await compute_mode.ensure(host, device.gpu.uuid, compute_mode.EXCLUSIVE_PROCESS)
         await host.supervisor.ensure(spec)
     except NodeError as error:
         if isinstance(error, DaemonTroubleError) or not isinstance(error, TransientError):
-            host.mps_failures.update({u.gpu.uuid: (str(error), time.monotonic()) for u in units})
+            host.mps_failures.update({d.gpu.uuid: (str(error), time.monotonic()) for d in devices})
         raise
-    for unit in units:
-        host.mps_failures.pop(unit.gpu.uuid, None)
+    for device in devices:
+        host.mps_failures.pop(device.gpu.uuid, None)
 
     env = {"CUDA_MPS_PIPE_DIRECTORY": PIPE_IN_CONTAINER}
     if share.compute_percent is not None:

@@ -56,7 +56,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Unit:
+class GrantedDevice:
     """A granted device that exists now: a GPU, or a MIG instance on it."""
 
     grant: Grant
@@ -80,7 +80,7 @@ class Edits:
 
 
 class Setup(Protocol):
-    async def apply(self, host: Host, units: Sequence[Unit]) -> Edits:
+    async def apply(self, host: Host, devices: Sequence[GrantedDevice]) -> Edits:
         """Makes the hardware match one group of grants, judging by its real state."""
 
     async def release(self, host: Host, gpu_uuid: str, remaining: Sequence[Grant]) -> None:

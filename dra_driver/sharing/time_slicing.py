@@ -6,7 +6,7 @@ from dra_driver.errors import NodeError, TransientError
 from dra_driver.gpu.nvml import CALL_SECONDS
 from dra_driver.programs import run_program
 from dra_driver.sharing import compute_mode
-from dra_driver.sharing.setup import Edits, Host, Unit
+from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 from gpu_core.api.grant import Grant
 
 _LEVELS = {"Default": 0, "Short": 1, "Medium": 2, "Long": 3}
@@ -35,15 +35,15 @@ async def _set(host: Host, gpu_uuid: str, level: int) -> bool:
     return True
 
 
-async def apply(host: Host, units: Sequence[Unit]) -> Edits:
-    for unit in units:
-        if unit.instance is None:
-            await compute_mode.ensure(host, unit.gpu.uuid, compute_mode.DEFAULT)
-            if level := _level(unit.grant):
-                host.checkpoint.note(unit.gpu.uuid, time_slice_set=True)
-                if not await _set(host, unit.gpu.uuid, level):
+async def apply(host: Host, devices: Sequence[GrantedDevice]) -> Edits:
+    for device in devices:
+        if device.instance is None:
+            await compute_mode.ensure(host, device.gpu.uuid, compute_mode.DEFAULT)
+            if level := _level(device.grant):
+                host.checkpoint.note(device.gpu.uuid, time_slice_set=True)
+                if not await _set(host, device.gpu.uuid, level):
                     raise NodeError(
-                        f"{host.name_of(unit.gpu.uuid)} cannot set a time slice ({_REFUSAL}); "
+                        f"{host.name_of(device.gpu.uuid)} cannot set a time slice ({_REFUSAL}); "
                         "leave timeSlice out"
                     )
     return Edits()

@@ -8,7 +8,7 @@ from dra_driver.gpu.device_numbers import DeviceNumber
 from dra_driver.gpu.driver_root import Root
 from dra_driver.plugin.cdi import entries
 from dra_driver.plugin.cdi.entries import Json
-from dra_driver.sharing.setup import Edits, Host, Unit
+from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 
 _FOR_EVERYONE = {"fileMode": 0o666}
 
@@ -40,27 +40,31 @@ def _graphics_nodes(host: Host, bus_id: str | None) -> Iterator[Json]:
             yield node | _FOR_EVERYONE
 
 
-def _device_nodes(host: Host, unit: Unit) -> list[Json]:
+def _device_nodes(host: Host, device: GrantedDevice) -> list[Json]:
     uvm = device_numbers.of_uvm(host.proc_root)
-    if unit.gpu.minor is None or not uvm:
+    if device.gpu.minor is None or not uvm:
         raise TransientError(
-            f"{host.name_of(unit.gpu.uuid)} has no minor number, or nvidia-uvm is not loaded"
+            f"{host.name_of(device.gpu.uuid)} has no minor number, or nvidia-uvm is not loaded"
         )
-    numbers = (*device_numbers.of_gpu(unit.gpu.minor), *uvm)
+    numbers = (*device_numbers.of_gpu(device.gpu.minor), *uvm)
     nodes = [_existing(host, number.name) or _by_number(number) for number in numbers]
     if modeset := _existing(host, "nvidia-modeset"):
         nodes.append(modeset)
-    if unit.instance is None:
-        return [*nodes, *_graphics_nodes(host, unit.gpu.pci_bus_id)]
-    path = f"gpu{unit.gpu.minor}/mig/gi{unit.instance.gpu_instance_id}"
-    compute_path = f"{path}/ci{unit.instance.compute_instance_id}"
+    if device.instance is None:
+        return [*nodes, *_graphics_nodes(host, device.gpu.pci_bus_id)]
+    path = f"gpu{device.gpu.minor}/mig/gi{device.instance.gpu_instance_id}"
+    compute_path = f"{path}/ci{device.instance.compute_instance_id}"
     return [*nodes, _capability(host, path), _capability(host, compute_path)]
 
 
-def group_edits(host: Host, units: Sequence[Unit], edits: Edits, hooks: Sequence[Json]) -> Json:
+def group_edits(
+    host: Host, devices: Sequence[GrantedDevice], edits: Edits, hooks: Sequence[Json]
+) -> Json:
     # `void` keeps NVIDIA's legacy runtime from injecting the GPUs that the image asks for.
     env = {"NVIDIA_VISIBLE_DEVICES": "void", **edits.env}
-    nodes = {n["path"]: n for unit in units if edits.raw_devices for n in _device_nodes(host, unit)}
+    nodes = {
+        n["path"]: n for device in devices if edits.raw_devices for n in _device_nodes(host, device)
+    }
     mounts = [entries.mount(path, at, entries.WRITABLE) for at, path in edits.mounts.items()]
     return entries.without_empty_parts(
         {
