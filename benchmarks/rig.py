@@ -17,7 +17,8 @@ from typing import Any
 import aiohttp
 import anyio
 
-from dra_driver.plugin.slices import ForScheduler, slice_specs
+from dra_driver.plugin.scheduler_allocator import ForScheduler
+from dra_driver.plugin.slices import every_device, slice_specs
 from gpu_core import names
 from gpu_core.client import resources
 from gpu_core.client.client import Client, connect
@@ -120,7 +121,7 @@ class Rig:
 
     async def _add_node(self, name: str) -> None:
         client = self.client
-        found = inventory(self.gpus, name, strategy="MPS" if self.for_scheduler else None)
+        found = inventory(self.gpus, name, strategy="MPS" if self.for_scheduler else every_device)
         # The controller reads the inventory. MIG devices would make the slices 26 times as large.
         gpus = tuple(gpu.model_copy(update={"mig": None}) for gpu in found.gpus)
         status = {
@@ -142,7 +143,7 @@ class Rig:
             found.model_copy(update={"gpus": gpus}),
             (),
             1,
-            ForScheduler() if self.for_scheduler else None,
+            ForScheduler() if self.for_scheduler else every_device,
         ).items():
             await client.create(
                 resources.SLICES, {"kind": "ResourceSlice", "metadata": {"name": key}, "spec": spec}

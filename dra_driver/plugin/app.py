@@ -3,7 +3,6 @@
 import argparse
 import secrets
 import time
-from typing import Any
 
 import anyio
 import structlog
@@ -13,6 +12,7 @@ from anyio.abc import TaskGroup
 from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
 from dra_driver.plugin import checks, metrics, mps_endings, mps_watch, server
+from dra_driver.plugin.allocator import Allocator
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
@@ -23,12 +23,11 @@ from dra_driver.plugin.limiter import Limiter
 from dra_driver.plugin.mps_faults import MpsFaults
 from dra_driver.plugin.mps_watch import MpsWatch
 from dra_driver.plugin.node_pods import NodePods
-from dra_driver.plugin.node_strategy import NodeStrategy
 from dra_driver.plugin.overruns import Overruns
 from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
-from dra_driver.plugin.slices import ForScheduler
+from dra_driver.plugin.scheduler_allocator import SchedulerAllocator
 from dra_driver.plugin.usage_meter import UsageMeter
 from dra_driver.sharing.setup import Host
 from gpu_core import names
@@ -50,7 +49,6 @@ _LIMIT_CHECK_SECONDS = 2
 _MEASURE_SECONDS = 2
 _REGISTRATION_SECONDS = 10
 _STALL_SECONDS = 2 * nvml.START_SECONDS
-_PROBE_SECONDS = 600
 
 
 class Plugin:
@@ -81,36 +79,38 @@ class Plugin:
         self._overruns = Overruns(node_pods, flags.context_margin_mib, self._republish)
         self._usage_token = secrets.token_urlsafe(32)
         preparer = Preparer(host, self._specs, self._inventory)
-        reader = ClaimReader(
-            node,
-            client,
-            node_pods.pods_of,
-            self._last_inventory,
-            service.policy_from(flags),
-            host.checkpoint,
-        )
-        self._strategy = (
-            NodeStrategy(client, node, self._is_idle) if flags.allocator == "scheduler" else None
-        )
+        self._allocator = self._chosen_allocator(client)
+        reader = ClaimReader(node, node_pods.pods_of, self._allocator)
         self._claim_collector = ClaimCollector(reader, host, client, node_pods, preparer)
         self._limit_checks = LimitChecks(
             host, client, node_pods, self._limiter, self._inventory, self._look_again
         )
         self._retrier = PrepareRetrier(
-            reader, client, preparer, tasks, self._started, self._look_again, self._on_claims
+            reader,
+            client,
+            preparer,
+            tasks,
+            self._started,
+            self._look_again,
+            self._allocator.claims_changed,
         )
         self._publisher = Publisher(
-            client,
-            node,
-            self._status,
-            lambda: self._services.registered,
-            self._layout,
+            client, node, self._status, lambda: self._services.registered, self._allocator.layout
         )
         self._services: server.KubeletServices = server.KubeletServices(
             node, flags.kubelet_root, self._retrier, self._inventory, self._publisher.ticker.poke
         )
         self._monitor.listeners += [self._publisher.ticker.poke, self._claim_collector.repairs.poke]
         self._publisher.gpu_nodes.subscribe(self._follow_administrator)
+
+    def _chosen_allocator(self, client: Client) -> Allocator:
+        node, policy = self._flags.node_name, service.policy_from(self._flags)
+        if policy.allocator == "controller":
+            return Allocator()
+        checkpoint, inventory = self._host.checkpoint, self._last_inventory
+        return SchedulerAllocator(
+            client, node, policy, checkpoint, self._pods, inventory, self._republish
+        )
 
     def _inventory(self) -> Inventory:
         return self._meter.annotate(self._monitor.inventory)
@@ -119,23 +119,6 @@ class Plugin:
         """While a lost checkpoint is rebuilt there has been no scan, only what was published."""
         stored = self._publisher.stored
         return stored.status if stored and not self._monitor.scanned.is_set() else self._inventory()
-
-    def _is_idle(self) -> bool:
-        starting = (
-            p for p in self._pods.items.values() if p.status.phase == "Pending" and not p.started
-        )
-        return not self._host.checkpoint.state.claims and not any(
-            p.spec.resource_claims or p.used_claim_keys() for p in starting
-        )
-
-    def _layout(self) -> ForScheduler | None:
-        claims = self._host.checkpoint.state.claims.values()
-        grants = (grant for claim in claims for grant in claim.grants)
-        return self._strategy.layout(grants) if self._strategy else None
-
-    def _on_claims(self) -> None:
-        if self._strategy:
-            self._republish()  # kube-scheduler is told whose shares each GPU holds
 
     def _republish(self) -> None:
         self._publisher.ticker.poke()
@@ -158,19 +141,18 @@ class Plugin:
         failed = checks.failed_checks(
             self._host, inventory, self._flags.kubelet_root, registered=registered
         )
-        stored = self._publisher.stored
         status: dict[str, object] = {
             "prepare_failures": tuple(failures[uid] for uid in sorted(failures)),
-            "failed_checks": (*failed, *(self._strategy.failed_checks() if self._strategy else ())),
+            "failed_checks": tuple(failed),
             "usage_path": self._flags.usage_path,
             "usage_token": self._usage_token,
             "pod_faults": (*self._mps_faults.pod_faults, *self._overruns.pod_faults),
         }
-        if self._strategy:
-            status["strategy"] = self._strategy.choose(stored.status.strategy if stored else None)
         if self._host.checkpoint.refusal:
             status |= {"problem": self._host.checkpoint.refusal, "gpus": ()}
-        inventory = inventory.model_copy(update=status)
+        inventory = self._allocator.annotate(
+            inventory.model_copy(update=status), self._publisher.published
+        )
         return inventory.model_copy(update={"summary": healing.summary(inventory)})
 
     def _not_ready(self) -> str | None:
@@ -201,8 +183,7 @@ class Plugin:
 
     async def _recover(self) -> None:
         """Until the checkpoint is whole, our own MIG instances would pass for an administrator's."""
-        checkpoint, stored = self._host.checkpoint, self._publisher.stored
-        published = stored.status if stored else Inventory()
+        checkpoint, published = self._host.checkpoint, self._publisher.published
         self._discovery.known = {gpu.uuid: gpu for gpu in published.gpus}
         self._monitor.judged = {gpu.uuid: gpu for gpu in published.gpus}
         self._overruns.remember(published)
@@ -232,12 +213,7 @@ class Plugin:
             token_file=self._flags.metrics_token_file,
         )
         app.add_routes([web.get("/usage", self._usage)])
-        informers: list[Informer[Any]] = [
-            self._pods,
-            self._publisher.gpu_nodes,
-            self._publisher.slices,
-        ]
-        informers += [self._strategy.nodes] if self._strategy else []
+        informers = (self._pods, self._publisher.gpu_nodes, self._publisher.slices)
         async with (
             server.serving(self._services),
             http.serving(app, self._flags.http_address),
@@ -254,10 +230,7 @@ class Plugin:
             self._follow_administrator()
             await self._measure()  # so that no GPU is ever published as emptier than it is
             await self._mps_watch.check()  # nor as open to MPS while its server is shut
-            if self._strategy:
-                self._strategy.nodes.subscribe(self._publisher.ticker.poke)
-                tasks.start_soon(Ticker(self._strategy.probe, _PROBE_SECONDS).run)
-                await self._strategy.probed.wait()
+            await self._allocator.start(tasks)
             tasks.start_soon(self._publisher.ticker.run)
             if self._host.checkpoint.refusal:
                 return

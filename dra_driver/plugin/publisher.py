@@ -24,7 +24,7 @@ class Publisher:
         node_name: str,
         inventory: Callable[[], Inventory],
         serving: Callable[[], bool],
-        layout: Callable[[], slices.ForScheduler | None],
+        layout: slices.Layout,
     ) -> None:
         self._client = client
         self._node_name = node_name
@@ -47,6 +47,10 @@ class Publisher:
     @property
     def stored(self) -> GpuNode | None:
         return self.gpu_nodes.get(self._node_name)
+
+    @property
+    def published(self) -> Inventory:
+        return self.stored.status if self.stored else Inventory()
 
     async def publish(self) -> None:
         inventory = self._inventory()
@@ -97,9 +101,9 @@ class Publisher:
 
     async def _publish_slices(self, inventory: Inventory, gpu_node: GpuNode) -> None:
         def wanted(generation: int) -> dict[str, slices.Json]:
-            how = self._layout()
+            cordoned = gpu_node.spec.cordoned_gpus
             return slices.slice_specs(
-                self._node_name, inventory, gpu_node.spec.cordoned_gpus, generation, how
+                self._node_name, inventory, cordoned, generation, self._layout
             )
 
         client, resource, stored = self._client, resources.WHOLE_SLICES, dict(self.slices.items)

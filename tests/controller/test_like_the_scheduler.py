@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from dra_driver.plugin.slices import ForScheduler
+from dra_driver.plugin.scheduler_allocator import ForScheduler
 from gpu_core.api import devices
 from gpu_core.k8s.model import InputError
 from gpu_core.scheduler_mode import requests

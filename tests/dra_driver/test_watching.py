@@ -5,15 +5,16 @@ import os
 import signal
 
 from dra_driver.errors import TransientError
+from dra_driver.plugin.allocator import Allocator
 from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.mps_faults import MpsFaults
 from dra_driver.plugin.mps_watch import MpsWatch
-from dra_driver.plugin.slices import ForScheduler, slice_specs
+from dra_driver.plugin.scheduler_allocator import ForScheduler
+from dra_driver.plugin.slices import slice_specs
 from dra_driver.plugin.usage_meter import UsageMeter
 from gpu_core.api import devices
 from gpu_core.api.grant import allocation_for
-from gpu_core.api.policy import Policy
 from gpu_core.k8s.objects import Claim
 from tests.support import make
 
@@ -115,7 +116,7 @@ async def test_a_rebuild_keeps_a_claim_that_it_cannot_read_and_says_so(node):
     await node.restart()
     node.add_pod("pod", "claim", container_id="a")
     checkpoint = node.host.checkpoint
-    reader = ClaimReader("node-0", Api(), node.node_pods.pods_of, None, Policy(), checkpoint)
+    reader = ClaimReader("node-0", node.node_pods.pods_of, Allocator())
     claim_collector = ClaimCollector(reader, node.host, Api(), node.node_pods, node.preparer)
     await claim_collector.rebuild(node.specs, node.inventory)
     await claim_collector.sweep()

@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from dra_driver.plugin.slices import ForScheduler, slice_specs
+from dra_driver.plugin.scheduler_allocator import ForScheduler
+from dra_driver.plugin.slices import slice_specs
 from gpu_core.api.policy import Policy
 from gpu_core.cel import compile_selector
 from gpu_core.k8s.model import InputError

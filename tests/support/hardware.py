@@ -1,13 +1,15 @@
 """Nodes that exist only in the API."""
 
-from dra_driver.plugin.slices import slice_specs
+from dra_driver.plugin.slices import every_device, slice_specs
 from gpu_sandbox.inventories import gpu, inventory
 from tests.support import make
 
 __all__ = ["add_node", "gpu", "inventory"]
 
 
-def add_node(cluster, name, gpus="a100-40gb:1", labels=None, cpu="64", found=None, how=None):
+def add_node(
+    cluster, name, gpus="a100-40gb:1", labels=None, cpu="64", found=None, how=every_device
+):
     """A node with no kubelet: its pods are bound, and never start."""
     found = found or inventory(gpus, name)
     resources = {"cpu": cpu, "memory": "512Gi", "pods": "110"}
@@ -25,7 +27,7 @@ def add_node(cluster, name, gpus="a100-40gb:1", labels=None, cpu="64", found=Non
     return found
 
 
-def serve(cluster, name, found, how=None):
+def serve(cluster, name, found, how=every_device):
     """Publishes what the node's plugin would."""
     cluster.create({"apiVersion": make.API, "kind": "GpuNode", "metadata": {"name": name}})
     cluster.patch("gpunodes", f"{name}/status", {"status": found.to_json()})
