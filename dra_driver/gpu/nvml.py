@@ -178,6 +178,9 @@ class Nvml:
     def attached(self) -> bool:
         return any(worker.alive for worker in self._workers)
 
+    def set_maintenance(self, wanted: bool) -> None:
+        self.in_maintenance = wanted
+
     def refuse_in_maintenance(self) -> None:
         if self.in_maintenance:
             raise NvmlError(IN_MAINTENANCE)

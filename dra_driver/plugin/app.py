@@ -63,14 +63,15 @@ class Plugin:
         node = flags.node_name
         self._flags = flags
         self._host = host
-        self._discovery = discovery
         self._created_at = time.monotonic()
         self._started = Wakeup()
         self._events = Recorder(client, "gpu-dra-plugin")
         self._pods = Informer(client, resources.PODS, fields=f"spec.nodeName={node}")
         self._specs = SpecFolder(flags.cdi_dir)
         node_pods = NodePods(self._pods, host.checkpoint, self._events, host.proc_root)
-        self._monitor = HealthMonitor(host, discovery, node_pods, flags.harmless_xids)
+        self._monitor = HealthMonitor(
+            host, discovery, node_pods, flags.harmless_xids, self._on_inventory
+        )
         self._meter = UsageMeter(host, node_pods, lambda: self._monitor.inventory, self._republish)
         self._limiter = Limiter(host, node_pods, self._inventory, self._look_again)
         self._mps_faults = MpsFaults(host, node_pods, flags.heal_after_seconds, self._republish)
@@ -100,7 +101,6 @@ class Plugin:
         self._services: server.KubeletServices = server.KubeletServices(
             node, flags.kubelet_root, self._retrier, self._inventory, self._publisher.ticker.poke
         )
-        self._monitor.listeners += [self._publisher.ticker.poke, self._claim_collector.repairs.poke]
         self._publisher.gpu_nodes.subscribe(self._follow_administrator)
 
     def _chosen_allocator(self, client: Client) -> Allocator:
@@ -122,6 +122,10 @@ class Plugin:
 
     def _republish(self) -> None:
         self._publisher.ticker.poke()
+
+    def _on_inventory(self) -> None:
+        self._republish()
+        self._claim_collector.repairs.poke()
 
     def _look_again(self) -> None:
         for ticker in (self._monitor.ticker, self._claim_collector.sweeps, self._publisher.ticker):
@@ -184,8 +188,7 @@ class Plugin:
     async def _recover(self) -> None:
         """Until the checkpoint is whole, our own MIG instances would pass for an administrator's."""
         checkpoint, published = self._host.checkpoint, self._publisher.published
-        self._discovery.known = {gpu.uuid: gpu for gpu in published.gpus}
-        self._monitor.judged = {gpu.uuid: gpu for gpu in published.gpus}
+        self._monitor.remember(published)
         self._overruns.remember(published)
         self._usage_token = published.usage_token or self._usage_token
         if checkpoint.damage:

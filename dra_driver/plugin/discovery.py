@@ -1,7 +1,6 @@
 """Builds the node's inventory. One GPU that fails or hangs is withdrawn; the others go on."""
 
 import dataclasses
-import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -65,6 +64,9 @@ class Discovery:
         self.lost: set[str] = set()
         """The GPUs that the driver has given up. One that is merely silent is not among them."""
 
+    def remember(self, published: Inventory) -> None:
+        self.known = {gpu.uuid: gpu for gpu in published.gpus}
+
     async def _describe(self, index: int) -> GpuFacts | NodeError:
         try:
             return await self._host.nvml.read(device.describe, index)
@@ -97,7 +99,7 @@ class Discovery:
         # The handles of a GPU that was lost stay dead after its repair.
         host.nvml.refresh(needed=bool(self.lost) or any(map(_is_lost, errors.values())))
         gpus = sorted(self.known.values(), key=lambda gpu: (gpu.index, gpu.uuid))
-        host.indexes.update({gpu.uuid: gpu.index for gpu in gpus})
+        host.note_indexes(gpus)
         serving = found or any(gpu.problem is None for gpu in gpus)
         return Inventory(
             driver_version=system.driver_version,
@@ -167,7 +169,6 @@ class Discovery:
         self, facts: GpuFacts, before: Changes, links: Mapping[str, str], hard: HardLimits | None
     ) -> Gpu:
         host = self._host
-        mps_failure, failed_at = host.mps_failures.get(facts.uuid, (None, 0))
         position = topology.pci_position(host.sys_root, facts.pci_bus_id)
         return Gpu(
             name=gpu_name(facts.uuid),
@@ -187,7 +188,7 @@ class Discovery:
             mig=self._mig(facts, facts.mig, before) if facts.mig else None,
             cgpu=host.cgpu.settings(facts.minor),
             problem=self._problem(facts),
-            mps_problem=mps_failure if time.monotonic() - failed_at < _MPS_PAUSE_SECONDS else None,
+            mps_problem=host.mps_failures.get(facts.uuid, _MPS_PAUSE_SECONDS),
             fixed_time_slice=facts.uuid in host.checkpoint.state.faults.fixed_time_slice,
             hard_limits=facts.has_cgroup_limits and hard is not None and hard.problem is None,
         )
@@ -207,7 +208,7 @@ class Discovery:
             profiles=tuple(MigProfile(**dataclasses.asdict(p)) for p in state.profiles),
             instances=tuple(map(mig.placement_of, theirs)),
         )
-        if facts.uuid in host.stuck_migs:
+        if host.stuck_migs.get(facts.uuid) is not None:
             as_it_is = found.model_copy(update={"enabled": state.enabled, "switchable": False})
             return as_it_is.closing(mig.leftovers(host, facts.uuid))
         return found

@@ -40,23 +40,30 @@ class HealthMonitor:
     """Xids are kept in the checkpoint, so that a plugin's restart does not bring a GPU back."""
 
     def __init__(
-        self, host: Host, discovery: Discovery, node_pods: NodePods, harmless_xids: Collection[int]
+        self,
+        host: Host,
+        discovery: Discovery,
+        node_pods: NodePods,
+        harmless_xids: Collection[int],
+        changed: Callable[[], None],
     ) -> None:
         self._host = host
         self._discovery = discovery
         self._node_pods = node_pods
         self._harmless_xids = harmless_xids
+        self._changed = changed
         self._uvm = uvm.Loader(host)
-        self.judged: dict[str, Gpu] = {}
-        """The last verdicts, by UUID, which say since when a GPU is withdrawn or dead.
-
-        A plugin that restarts fills it from what it had published.
-        """
+        self._verdicts: dict[str, Gpu] = {}
+        """The last ones, by UUID, which say since when a GPU is withdrawn or dead."""
         self.inventory = Inventory(problem="the plugin is starting")
         self.scanned = Wakeup()
         self.scanned_at = time.monotonic()
         self.ticker = Ticker(self.scan, _SCAN_SECONDS)
-        self.listeners: list[Callable[[], None]] = []
+
+    def remember(self, published: Inventory) -> None:
+        """Goes on from what the plugin had published before it restarted."""
+        self._verdicts = {gpu.uuid: gpu for gpu in published.gpus}
+        self._discovery.remember(published)
 
     def clear_faults(self, token: str) -> None:
         """`token` is any word, and then the UUIDs of the GPUs. With none, it is for the whole node."""
@@ -66,14 +73,13 @@ class HealthMonitor:
         kept = checkpoint.state.faults.without(named) if named else Faults()
         checkpoint.note_faults(**dict(kept) | {"cleared_by": token})
         uuids = named or list(self._discovery.known)
-        for uuid in uuids:
-            self._host.mps_failures.pop(uuid, None)
+        self._host.mps_failures.clear(uuids)
         self._discovery.forget_absent(uuids)
         self.ticker.poke()
 
     def set_maintenance(self, wanted: bool) -> None:
         if wanted != self._host.nvml.in_maintenance:
-            self._host.nvml.in_maintenance = wanted
+            self._host.nvml.set_maintenance(wanted)
             self.ticker.poke()
 
     async def scan(self) -> None:
@@ -86,8 +92,7 @@ class HealthMonitor:
         self.scanned.set()
         if self.inventory != previous:
             log.info("inventory changed", gpus=len(inventory.gpus), problem=inventory.problem)
-            for listener in self.listeners:
-                listener()
+            self._changed()
         watching = (nvml.read(device.watch_xids, uuid) for uuid in self._discovery.recovery_actions)
         with contextlib.suppress(NodeError):
             await gather(*watching)
@@ -134,7 +139,7 @@ class HealthMonitor:
         checkpoint.note_faults(xids=kept)
 
     def _judged(self, gpu: Gpu) -> Gpu:
-        before = self.judged.get(gpu.uuid, gpu)
+        before = self._verdicts.get(gpu.uuid, gpu)
         fault = self._host.checkpoint.state.faults.xids.get(gpu.uuid)
         action, problem = self._discovery.recovery_actions.get(gpu.uuid), gpu.problem
         if fault:
@@ -151,8 +156,8 @@ class HealthMonitor:
             "problem_since": (before.problem_since or began) if problem else None,
             "dead_since": (before.dead_since or _moment(time.time())) if is_dead else None,
         }
-        self.judged[gpu.uuid] = gpu.model_copy(update=verdict)
-        return self.judged[gpu.uuid]
+        self._verdicts[gpu.uuid] = gpu.model_copy(update=verdict)
+        return self._verdicts[gpu.uuid]
 
     def _with_instance_faults(self, gpu: Gpu, state: Mig) -> Gpu:
         faults = self._host.checkpoint.state.faults.xids

@@ -150,7 +150,7 @@ class Preparer:
             async with self._holding([gpu_uuid]):
                 await self._try_release(gpu_uuid)
 
-        await gather(*map(tidy_gpu, {*state.changes, *self._host.stuck_settings}))
+        await gather(*map(tidy_gpu, {*state.changes, *self._host.stuck_settings.gpu_uuids()}))
 
     async def repair(self, uid: str) -> None:
         """Puts back what a driver reload or an outside hand has taken from a prepared claim."""

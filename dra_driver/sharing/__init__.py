@@ -32,13 +32,13 @@ async def release(host: Host, gpu_uuid: str) -> None:
         for strategy in SETUPS.values():
             await strategy.release(host, gpu_uuid, remaining)
     except NodeError as error:
-        host.stuck_settings[gpu_uuid] = str(error)
+        host.stuck_settings.note([gpu_uuid], error)
         raise
-    host.stuck_settings.pop(gpu_uuid, None)
+    host.stuck_settings.clear([gpu_uuid])
     # Last, because a daemon must stop before the instance under it can go.
     try:
         await mig.release(host, gpu_uuid, remaining)
     except NodeError as error:
-        host.stuck_migs[gpu_uuid] = str(error)
+        host.stuck_migs.note([gpu_uuid], error)
     else:
-        host.stuck_migs.pop(gpu_uuid, None)
+        host.stuck_migs.clear([gpu_uuid])

@@ -1,6 +1,5 @@
 """MPS: a control daemon for each device, and each claim's limits in its clients' environment."""
 
-import time
 from collections.abc import Sequence
 
 from dra_driver.errors import NodeError, TransientError
@@ -40,6 +39,7 @@ async def apply(host: Host, devices: Sequence[GrantedDevice]) -> Edits:
         thread_percent=share.compute_percent if share.whole else None,
         memory_mib=limits if share.whole else (),
     )
+    gpu_uuids = [device.gpu.uuid for device in devices]
     try:
         for device in devices:
             if device.instance is None:
@@ -47,10 +47,9 @@ async def apply(host: Host, devices: Sequence[GrantedDevice]) -> Edits:
         await host.supervisor.ensure(spec)
     except NodeError as error:
         if isinstance(error, DaemonTroubleError) or not isinstance(error, TransientError):
-            host.mps_failures.update({d.gpu.uuid: (str(error), time.monotonic()) for d in devices})
+            host.mps_failures.note(gpu_uuids, error)
         raise
-    for device in devices:
-        host.mps_failures.pop(device.gpu.uuid, None)
+    host.mps_failures.clear(gpu_uuids)
 
     env = {"CUDA_MPS_PIPE_DIRECTORY": PIPE_IN_CONTAINER}
     if share.compute_percent is not None:

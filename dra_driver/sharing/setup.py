@@ -1,6 +1,8 @@
 """The interface that each strategy follows on the node."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -14,6 +16,29 @@ from dra_driver.mps_supervisor.client import SupervisorClient
 from dra_driver.sharing.cgroups import Cgroups
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu
+
+
+class Failures:
+    """Why one kind of work last failed on each GPU, by the GPU's UUID."""
+
+    def __init__(self) -> None:
+        self._causes: dict[str, str] = {}
+        self._noted_at: dict[str, float] = {}
+
+    def note(self, gpu_uuids: Iterable[str], error: Exception) -> None:
+        for uuid in gpu_uuids:
+            self._causes[uuid], self._noted_at[uuid] = str(error), time.monotonic()
+
+    def clear(self, gpu_uuids: Iterable[str]) -> None:
+        for uuid in gpu_uuids:
+            self._causes.pop(uuid, None)
+
+    def get(self, gpu_uuid: str, within_seconds: float = math.inf) -> str | None:
+        is_recent = time.monotonic() - self._noted_at.get(gpu_uuid, 0) < within_seconds
+        return self._causes.get(gpu_uuid) if is_recent else None
+
+    def gpu_uuids(self) -> list[str]:
+        return list(self._causes)
 
 
 @dataclass(frozen=True)
@@ -36,22 +61,25 @@ class Host:
     offers_hard_limits: bool
     keeps_compute_mode: bool = False
     """For a selftest that may change no setting. Clients could then bypass MPS."""
-    mps_failures: dict[str, tuple[str, float]] = field(default_factory=dict)
-    """By GPU UUID: why its daemon last failed to start, and when."""
-    stuck_settings: dict[str, str] = field(default_factory=dict)
-    """By GPU UUID: why a daemon or a setting could not be undone. No claim can use such a GPU."""
-    stuck_migs: dict[str, str] = field(default_factory=dict)
-    """By GPU UUID: why an instance or MIG mode could not be undone. Its other places still serve."""
-    indexes: dict[str, int] = field(default_factory=dict)
+    mps_failures: Failures = field(default_factory=Failures)
+    """Daemons that failed to start."""
+    stuck_settings: Failures = field(default_factory=Failures)
+    """Daemons or settings that could not be undone. No claim can use such a GPU."""
+    stuck_migs: Failures = field(default_factory=Failures)
+    """Instances or MIG modes that could not be undone. The GPU's other places still serve."""
+    _indexes: dict[str, int] = field(default_factory=dict)
     """By GPU UUID: its index when it was last seen."""
 
     @property
     def cgroups(self) -> Cgroups:
         return Cgroups(self.sys_root)
 
+    def note_indexes(self, gpus: Iterable[Gpu]) -> None:
+        self._indexes.update({gpu.uuid: gpu.index for gpu in gpus})
+
     def name_of(self, gpu_uuid: str) -> str:
         """As `kubectl gpu list` names it, for messages."""
-        index = self.indexes.get(gpu_uuid)
+        index = self._indexes.get(gpu_uuid)
         return gpu_uuid if index is None else f"{self.node_name}/{index}"
 
 

@@ -91,7 +91,9 @@ class Node:
         self.preparer = Preparer(self.host, self.specs, lambda: self.inventory)
         self.pods, self.events = Store(), Events()
         self.node_pods = NodePods(self.pods, self.host.checkpoint, self.events, self.host.proc_root)
-        self.monitor = HealthMonitor(self.host, self.discovery, self.node_pods, HARMLESS_XIDS)
+        self.monitor = HealthMonitor(
+            self.host, self.discovery, self.node_pods, HARMLESS_XIDS, lambda: None
+        )
         await self.scan()
 
     def add_pod(self, name, claim_name, *, uid=None, container_id="", status=None, **metadata):
