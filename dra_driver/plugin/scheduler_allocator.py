@@ -43,7 +43,7 @@ def _counters(amounts: dict[str, int]) -> Json:
 
 def _entry(gpu: Gpu, offered: Offer, shares: Sequence[Share]) -> Json:
     attributes = offered.device.attributes | scopes.attributes(shares if offered.shared else ())
-    entry = slices.entry(dataclasses.replace(offered.device, attributes=attributes))
+    entry = slices.entry(offered.device._replace(attributes=attributes))
     for name, allowed in offered.ranges.items():
         valid = {"min": slices.quantity(allowed.least), "step": slices.quantity(allowed.step)}
         policy = {"default": slices.quantity(allowed.default), "validRange": valid}
@@ -176,20 +176,12 @@ class SchedulerAllocator(Allocator):
                     shares.setdefault(grant.device, []).append(grant.share)
         return ForScheduler(self._labels, self._separate_counters, shares)(inventory, gpus)
 
-    async def _keeps(self, text: str, content: dict[str, object]) -> bool:
+    async def _keeps(self, text: str, content: Json) -> bool:
         """A dry run, because slices stripped of their counters would overlap while they stood."""
         pool = {"name": self._node_name, "generation": 1, "resourceSliceCount": 1}
         spec = {"driver": names.DRIVER, "nodeName": self._node_name, "pool": pool, **content}
-        body = {
-            "apiVersion": resources.SLICES.api_version,
-            "kind": "ResourceSlice",
-            "metadata": {"generateName": "probe-"},
-            "spec": spec,
-        }
-        path = resources.SLICES.collection()
-        return text.encode() in await self._client.transport.request(
-            "POST", path, query={"dryRun": "All"}, body=body
-        )
+        body = {"kind": "ResourceSlice", "metadata": {"generateName": "probe-"}, "spec": spec}
+        return text.encode() in await self._client.try_creating(resources.SLICES, body)
 
     async def _probe(self) -> None:
         version = json.loads(await self._client.transport.request("GET", "/version"))["gitVersion"]
@@ -197,8 +189,8 @@ class SchedulerAllocator(Allocator):
         shared = {"devices": [{"name": "probe", "allowMultipleAllocations": True}]}
         counted = {"sharedCounters": [{"name": "probe", "counters": {"probe": {"value": "1"}}}]}
         kept = {
-            offer.GATES["MPS"]: await self._keeps('"allowMultipleAllocations":true', dict(shared)),
-            offer.GATES["MIG"]: await self._keeps('"sharedCounters":[', dict(counted)),
+            offer.GATES["MPS"]: await self._keeps('"allowMultipleAllocations":true', shared),
+            offer.GATES["MIG"]: await self._keeps('"sharedCounters":[', counted),
         }
         self._gates_on = {gate for gate, on in kept.items() if on}
         self._probed.set()

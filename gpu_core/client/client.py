@@ -144,10 +144,11 @@ class Client:
         answer = await self.write("POST", path, {"apiVersion": resource.api_version, **body})
         return decode(resource.model, answer)
 
-    async def try_creating(self, resource: Resource[T], body: dict[str, Any]) -> None:
-        """A dry run, which raises what `create` would."""
+    async def try_creating(self, resource: Resource[T], body: dict[str, Any]) -> bytes:
+        """A dry run, which raises what `create` would, or returns what it would store."""
         path = resource.collection(body["metadata"].get("namespace", ""))
-        await self.transport.request("POST", path, query={"dryRun": "All"}, body=body)
+        body = {"apiVersion": resource.api_version, **body}
+        return await self.transport.request("POST", path, query={"dryRun": "All"}, body=body)
 
     async def patch(
         self,
