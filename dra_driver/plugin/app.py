@@ -20,7 +20,6 @@ from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.health_monitor import HealthMonitor
 from dra_driver.plugin.limit_checks import LimitChecks
 from dra_driver.plugin.limiter import Limiter
-from dra_driver.plugin.mps_faults import MpsFaults
 from dra_driver.plugin.mps_watch import MpsWatch
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.overruns import Overruns
@@ -74,8 +73,7 @@ class Plugin:
         )
         self._meter = UsageMeter(host, node_pods, lambda: self._monitor.inventory, self._republish)
         self._limiter = Limiter(host, node_pods, self._inventory, self._look_again)
-        self._mps_faults = MpsFaults(host, node_pods, flags.heal_after_seconds, self._republish)
-        self._mps_watch = MpsWatch(host, node_pods, self._mps_faults)
+        self._mps_watch = MpsWatch(host, node_pods, flags.heal_after_seconds, self._republish)
         self._mps_endings = mps_endings.MpsEndings(host, node_pods, lambda: self._meter.processes)
         self._overruns = Overruns(node_pods, flags.context_margin_mib, self._republish)
         self._usage_token = secrets.token_urlsafe(32)
@@ -138,7 +136,7 @@ class Plugin:
             self._monitor.clear_faults(token)
 
     def _status(self) -> Inventory:
-        inventory = self._mps_faults.annotate(self._limit_checks.annotate(self._inventory()))
+        inventory = self._mps_watch.annotate(self._limit_checks.annotate(self._inventory()))
         failures = self._retrier.failures
         waited = time.monotonic() - self._created_at > _REGISTRATION_SECONDS
         registered = self._services.registered or not waited
@@ -150,7 +148,7 @@ class Plugin:
             "failed_checks": tuple(failed),
             "usage_path": self._flags.usage_path,
             "usage_token": self._usage_token,
-            "pod_faults": (*self._mps_faults.pod_faults, *self._overruns.pod_faults),
+            "pod_faults": (*self._mps_watch.pod_faults, *self._overruns.pod_faults),
         }
         if self._host.checkpoint.refusal:
             status |= {"problem": self._host.checkpoint.refusal, "gpus": ()}

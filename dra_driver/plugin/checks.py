@@ -1,13 +1,49 @@
 """Looks over the node's set-up for mistakes that would otherwise show only as stuck pods."""
 
+import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from dra_driver.plugin import uvm
+import structlog
+
+from dra_driver.errors import NodeError
+from dra_driver.gpu import device_numbers
+from dra_driver.programs import run_program
 from dra_driver.sharing.setup import Host
 from gpu_core.api.inventory import Check, Inventory
 from gpu_core.runtime.files import read_or_none
+
+log = structlog.get_logger()
+NO_UVM = "the nvidia-uvm module is not loaded"
+_UVM_FIX = "run `nvidia-modprobe -u -c 0` on the node, and have that done at each boot"
+_RETRY_SECONDS = 60
+
+
+def _has_uvm(host: Host) -> bool:
+    return bool(device_numbers.of_uvm(host.proc_root))
+
+
+class UvmLoader:
+    """Loads the nvidia-uvm module. CUDA needs it, and on some hosts nothing loads it at boot."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._tried_at = float("-inf")
+
+    async def ensure_loaded(self) -> bool:
+        host = self._host
+        if not _has_uvm(host) and time.monotonic() - self._tried_at > _RETRY_SECONDS:
+            self._tried_at = time.monotonic()
+            try:
+                program = host.driver_root.host_path(host.driver_root.require("nvidia-modprobe"))
+                # In the host's root, where modprobe and the kernel's modules are.
+                command = [program, "-u", "-c", "0"]
+                await run_program(command, {"PATH": os.defpath}, root=host.root.path)
+            except NodeError as error:
+                log.warning("nvidia-modprobe did not succeed", error=str(error))
+        return _has_uvm(host)
 
 
 def _read(host: Host, path: str | Path) -> str:
@@ -24,8 +60,8 @@ def failed_checks(
             problem=f"the kubelet has not registered the plugin under {kubelet_root}",
             fix="set the chart value kubeletRoot to the kubelet's --root-dir",
         )
-    if inventory.problem == uvm.PROBLEM:
-        yield Check(name="driver root", problem=uvm.PROBLEM, fix=uvm.FIX)
+    if inventory.problem == NO_UVM:
+        yield Check(name="driver root", problem=NO_UVM, fix=_UVM_FIX)
     if re.search(r"(?m)^\s*enable_cdi\s*=\s*false", _read(host, "etc/containerd/config.toml")):
         yield Check(
             name="CDI",

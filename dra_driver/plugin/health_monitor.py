@@ -15,7 +15,7 @@ from dra_driver.gpu.calls import device
 from dra_driver.gpu.facts import Xid
 from dra_driver.gpu.health import XidFault
 from dra_driver.gpu.nvml import IN_MAINTENANCE
-from dra_driver.plugin import uvm
+from dra_driver.plugin import checks
 from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing import mig
@@ -52,7 +52,7 @@ class HealthMonitor:
         self._node_pods = node_pods
         self._harmless_xids = harmless_xids
         self._changed = changed
-        self._uvm = uvm.Loader(host)
+        self._uvm = checks.UvmLoader(host)
         self._verdicts: dict[str, Gpu] = {}
         """The last ones, by UUID, which say since when a GPU is withdrawn or dead."""
         self.inventory = Inventory(problem="the plugin is starting")
@@ -121,7 +121,7 @@ class HealthMonitor:
                 self._node_pods.warn_on(gpu.uuid, "GpuUnhealthy", message)
         problem = inventory.problem
         if problem is None and not await self._uvm.ensure_loaded():
-            problem = uvm.PROBLEM
+            problem = checks.NO_UVM
         return inventory.model_copy(update={"gpus": gpus, "problem": problem})
 
     def _age_faults(self) -> None:

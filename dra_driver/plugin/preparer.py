@@ -11,7 +11,7 @@ from dra_driver import sharing
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.plugin.cdi import device_edits, driver_edits, limit_hook, specs
-from dra_driver.plugin.cdi.entries import Json
+from dra_driver.plugin.cdi.specs import Json
 from dra_driver.sharing import mig, mps
 from dra_driver.sharing.setup import GrantedDevice, Host
 from gpu_core import booking

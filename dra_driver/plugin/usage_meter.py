@@ -1,17 +1,16 @@
 """Measures what is really in use on each GPU: by each pod, and by processes that no claim owns."""
 
 import contextlib
+import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.facts import Process
-from dra_driver.plugin import compute_use
-from dra_driver.plugin.compute_use import Busy
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.usage_history import Sample, UsageHistory
 from dra_driver.sharing import mig
@@ -29,6 +28,50 @@ _STEP_MIB = 128
 _Held = tuple[PreparedClaim, Grant]
 Measured = Mapping[tuple[str, str], Sequence[Process]]
 """The processes of each pod on each GPU, by the UID of the one and the UUID of the other."""
+
+
+@dataclass(frozen=True)
+class _Busy:
+    """Percentages of the time in which a pod's kernels ran, however few threads they had."""
+
+    percent: int
+    at_most_percent: int
+    is_estimate: bool = False
+
+
+def _own_percent(processes: Sequence[Process]) -> int | None:
+    """Where the driver takes samples, a process with none has done nothing under its own name."""
+    percent = total(p.compute_percent or (0 if p.is_sampled else None) for p in processes)
+    return None if percent is None else min(100, percent)
+
+
+def _compute_of_pods(
+    processes_by_pod: Mapping[str, Sequence[Process]],
+    mps_pods: Collection[str],
+    server_percent: int,
+    other_clients: int,
+) -> dict[str, _Busy]:
+    """By UID, where it is known. The driver's samples give all MPS work to the server.
+
+    `other_clients` counts the processes that may be the server's clients and are none of these pods'.
+    """
+    own = {uid: _own_percent(processes) for uid, processes in processes_by_pod.items()}
+    found = {uid: _Busy(percent, percent) for uid, percent in own.items() if percent is not None}
+    if not server_percent:
+        return found
+    possible = [uid for uid in found if uid in mps_pods]
+    # Before Volta the driver lists only the server, and then any of its pods may be at work.
+    listed = [uid for uid in possible if processes_by_pod[uid]]
+    clients = listed if listed or other_clients else possible
+    count = len(clients) + other_clients
+    for uid in clients:
+        # Rounded up, since 0 would say that the pod is idle.
+        part = math.ceil(server_percent / count)
+        percent = found[uid].percent
+        found[uid] = _Busy(
+            min(100, percent + part), min(100, percent + server_percent), is_estimate=count > 1
+        )
+    return found
 
 
 @dataclass(frozen=True)
@@ -139,7 +182,7 @@ class UsageMeter:
             # A pod with no process is idle, unless a process that cannot be traced may be its own.
             by_pod = {uid: own for uid, own in by_pod.items() if own}
         servers = (p for p in processes if self._node_pods.is_mps_server(p.pid))
-        busy = compute_use.of_pods(
+        busy = _compute_of_pods(
             by_pod,
             mps_pods={uid for uid, (_, held) in holders.items() if _uses_mps(held)},
             server_percent=sum(server.compute_percent or 0 for server in servers),
@@ -153,7 +196,7 @@ class UsageMeter:
         gpu: Gpu,
         holders: Mapping[str, tuple[Pod, list[_Held]]],
         processes: Mapping[str, Sequence[Process]],
-        busy: Mapping[str, Busy],
+        busy: Mapping[str, _Busy],
     ) -> dict[str, Sample]:
         """All are by UID. `processes` and `busy` lack the pods for which they are not known."""
         parts = _per_pod(holders.values(), lambda share: float(part_of(gpu, share)))
@@ -187,7 +230,7 @@ class UsageMeter:
         gpu: Gpu,
         held: Sequence[_Held],
         own: Sequence[Process] | None,
-        busy: Busy | None,
+        busy: _Busy | None,
     ) -> PodUsage:
         """`own` is None if the pod's processes are not known."""
         limits = [grant.share.memory_mib and claim.pod_mib(pod, grant) for claim, grant in held]

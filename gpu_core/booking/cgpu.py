@@ -8,16 +8,7 @@ from gpu_core.api.reasons import Reason
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Share, Strategy
 from gpu_core.booking import rules
-from gpu_core.booking.capacity import (
-    COMPUTE,
-    ENFORCES_COMPUTE,
-    MEMORY,
-    Capacity,
-    Consumed,
-    Range,
-    limits_within,
-)
-from gpu_core.booking.rules import Refusal, Target
+from gpu_core.booking.rules import COMPUTE, MEMORY, Capacity, Range, Refusal, Target
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.quantity import GIB
 
@@ -138,7 +129,7 @@ def capacity(gpu: Gpu, inventory: Inventory) -> Capacity | None:
     return Capacity(
         {MEMORY: memory, COMPUTE: 100},
         {MEMORY: Range(memory, GIB, GIB), COMPUTE: Range(step, step, step)},
-        {ENFORCES_COMPUTE: gpu.cgpu.policy in WEIGHTED_POLICIES},
+        {rules.ENFORCES_COMPUTE: gpu.cgpu.policy in WEIGHTED_POLICIES},
     )
 
 
@@ -150,10 +141,10 @@ def capacity_request(settings: Settings, count: int | None) -> dict[str, str]:
     return amounts | ({COMPUTE: str(percent)} if percent else {})
 
 
-def settings_within(settings: Settings, consumed: Consumed, gpu: Gpu) -> Settings | None:
+def settings_within(settings: Settings, consumed: rules.Consumed, gpu: Gpu) -> Settings | None:
     if consumed[MEMORY] >= _offered_bytes(gpu):
         return None
-    mib, percent = limits_within(settings, consumed, clients=1)
+    mib, percent = rules.limits_within(settings, consumed, clients=1)
     # Under the other policies, compute is consumed only to count the instances.
     weighted = gpu.cgpu is not None and gpu.cgpu.policy in WEIGHTED_POLICIES
     return Settings(

@@ -7,8 +7,7 @@ from gpu_core.api.reasons import Reason
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Share
 from gpu_core.booking import unowned
-from gpu_core.booking.capacity import Capacity, Consumed
-from gpu_core.booking.rules import Refusal, Target
+from gpu_core.booking.rules import Capacity, Consumed, Refusal, Target
 
 CAPACITIES: frozenset[str] = frozenset()
 

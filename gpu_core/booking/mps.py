@@ -11,16 +11,7 @@ from gpu_core.api.reasons import Reason
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Share, Strategy
 from gpu_core.booking import rules
-from gpu_core.booking.capacity import (
-    CLIENTS,
-    COMPUTE,
-    MEMORY,
-    Capacity,
-    Consumed,
-    Range,
-    limits_within,
-)
-from gpu_core.booking.rules import Refusal, Target
+from gpu_core.booking.rules import CLIENTS, COMPUTE, MEMORY, Capacity, Range, Refusal, Target
 from gpu_core.k8s.quantity import MIB, format_mib
 from gpu_core.k8s.version import parse_version
 
@@ -155,11 +146,11 @@ def capacity_request(settings: Settings, count: int | None) -> dict[str, str]:
     return amounts | ({COMPUTE: str(percent * clients)} if percent else {})
 
 
-def settings_within(settings: Settings, consumed: Consumed, gpu: Gpu) -> Settings | None:
+def settings_within(settings: Settings, consumed: rules.Consumed, gpu: Gpu) -> Settings | None:
     if consumed[MEMORY] >= gpu.bookable_mib * MIB:
         return None
     clients = int(consumed[CLIENTS])
-    mib, percent = limits_within(settings, consumed, clients)
+    mib, percent = rules.limits_within(settings, consumed, clients)
     is_token = percent is not None and consumed[MEMORY] < 2 * MIB * clients
     return Settings(
         strategy=Strategy.MPS,

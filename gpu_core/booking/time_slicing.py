@@ -8,8 +8,7 @@ from gpu_core.api.reasons import Reason
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Share, Strategy
 from gpu_core.booking import rules, unowned
-from gpu_core.booking.capacity import TIME, Capacity, Consumed
-from gpu_core.booking.rules import Refusal, Target
+from gpu_core.booking.rules import TIME, Capacity, Consumed, Refusal, Target
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.quantity import format_mib
 

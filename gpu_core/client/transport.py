@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import socket
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -13,7 +14,7 @@ import aiohttp
 import anyio
 import anyio.to_thread
 
-from gpu_core.client import keep_alive, proxy, tls
+from gpu_core.client import proxy, tls
 from gpu_core.client.access import Account, Context, Identity
 from gpu_core.client.errors import (
     DisruptionBudgetError,
@@ -27,6 +28,29 @@ _REQUEST_SECONDS = 15
 _THROTTLED_SECONDS = 10
 _MAX_PAUSE_SECONDS = 60
 _TWO_BUDGETS = "more than one PodDisruptionBudget"
+_IDLE_SECONDS = 30
+_KEEP_ALIVE_OPTIONS = {
+    "TCP_KEEPIDLE": _IDLE_SECONDS,
+    "TCP_KEEPALIVE": _IDLE_SECONDS,  # This is what macOS calls the same option.
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 3,
+}
+
+
+def _kept_alive_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """Has the kernel notice a server that vanished, as a quiet watch looks like a dead one.
+
+    Like Kubernetes' own client, it asks after 30 seconds of silence and gives up 15 seconds later.
+    Where a system lacks one of the options, its own default stands.
+    """
+    family, kind, protocol, _, _ = address
+    link = socket.socket(family, kind, protocol)
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEP_ALIVE_OPTIONS.items():
+        if hasattr(socket, name):
+            with contextlib.suppress(OSError):
+                link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return link
 
 
 @contextlib.contextmanager
@@ -67,7 +91,7 @@ class Transport:
             self._identity = await _in_thread(self._account.sign_in)
             self._tls = tls.for_connection(self.context, self._identity.certificate)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(socket_factory=keep_alive.new_socket),
+            connector=aiohttp.TCPConnector(socket_factory=_kept_alive_socket),
             trust_env=False,  # It would choose a proxy by Python's rules, and read ~/.netrc.
             proxy=proxy_url,
             read_bufsize=2**21,

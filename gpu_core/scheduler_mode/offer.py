@@ -9,7 +9,7 @@ from gpu_core.api.devices import Device
 from gpu_core.api.inventory import Gpu, Inventory, Mode
 from gpu_core.api.share import MigPlacement, Strategy
 from gpu_core.booking import mig
-from gpu_core.booking.capacity import Range
+from gpu_core.booking.rules import Range
 
 # Attributes that claims select on.
 STRATEGY, GPU_TYPE = "strategy", "gpuType"

@@ -8,7 +8,6 @@ import pytest
 
 from dra_driver.errors import TransientError
 from dra_driver.plugin.mps_endings import MpsEndings
-from dra_driver.plugin.mps_faults import MpsFaults
 from dra_driver.plugin.mps_watch import MpsWatch
 from dra_driver.plugin.usage_meter import UsageMeter
 from tests.support import make
@@ -52,32 +51,31 @@ def endings_of(node):
 async def test_a_faulted_server_takes_no_claim_and_is_restarted_if_its_client_stays(
     node, monkeypatch
 ):
-    faults = MpsFaults(node.host, node.node_pods, 120, lambda: None)
-    watch = MpsWatch(node.host, node.node_pods, faults)
+    watch = MpsWatch(node.host, node.node_pods, 120, lambda: None)
     client(node, "notebook", ownerReferences=[])
     node.add_pod("unattached", "claim", container_id="other")
     node.machine.fault_mps_server(0)
     daemons = node.machine.mps_daemon_pids()
     async with asyncio.timeout(60):
-        while not faults.pod_faults:
+        while not watch.pod_faults:
             await asyncio.sleep(0.1)
             await watch.check()
-    assert [fault.pod_uid for fault in faults.pod_faults] == [uid_of("notebook")]
-    assert "FAULT" in faults.annotate(node.inventory).gpus[0].mps_problem
+    assert [fault.pod_uid for fault in watch.pod_faults] == [uid_of("notebook")]
+    assert "FAULT" in watch.annotate(node.inventory).gpus[0].mps_problem
     told = {name: message for name, reason, message in node.events if reason == "MpsFault"}
     assert told["unattached"].endswith("have exited: notebook")
     for _ in range(4):  # more checks than it takes to restart a daemon that is broken
         with pytest.raises(TransientError, match="in FAULT"):
             await node.prepare("second", node.claim(make.mps(10, "1Gi"), name="second"))
 
-    since = faults.pod_faults[0].since.timestamp()
+    since = watch.pod_faults[0].since.timestamp()
     for seconds, is_restarted in ((175, False), (185, True)):
         with monkeypatch.context() as patch:
             patch.setattr(time, "time", lambda seconds=seconds: since + seconds)
             await watch.check()
         assert (node.machine.mps_daemon_pids() != daemons) == is_restarted
     await watch.check()
-    assert (faults.pod_faults, faults.annotate(node.inventory)) == ([], node.inventory)
+    assert (watch.pod_faults, watch.annotate(node.inventory)) == ([], node.inventory)
     assert ("notebook", "MpsRestarted") in node.events.reasons()
     await node.prepare("second", node.claim(make.mps(10, "1Gi"), name="second"))
 

@@ -8,7 +8,6 @@ from dra_driver.errors import TransientError
 from dra_driver.plugin.allocator import Allocator
 from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
-from dra_driver.plugin.mps_faults import MpsFaults
 from dra_driver.plugin.mps_watch import MpsWatch
 from dra_driver.plugin.scheduler_allocator import ForScheduler
 from dra_driver.plugin.slices import slice_specs
@@ -82,9 +81,7 @@ async def test_an_old_restart_is_not_reported_as_new(node, monkeypatch):
     await node.prepare("uid", node.claim(make.mps(50, "4Gi")))
     node.add_pod("pod", "claim", container_id="a")
     await restart_daemon(node)
-    watch = MpsWatch(
-        node.host, node.node_pods, MpsFaults(node.host, node.node_pods, 120, lambda: None)
-    )
+    watch = MpsWatch(node.host, node.node_pods, 120, lambda: None)
     await watch.check()
     with monkeypatch.context() as patch:
         patch.setattr(node.host.supervisor, "status", no_answer)

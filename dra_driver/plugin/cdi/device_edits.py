@@ -6,8 +6,8 @@ from dra_driver.errors import TransientError
 from dra_driver.gpu import device_numbers
 from dra_driver.gpu.device_numbers import DeviceNumber
 from dra_driver.gpu.driver_root import Root
-from dra_driver.plugin.cdi import entries
-from dra_driver.plugin.cdi.entries import Json
+from dra_driver.plugin.cdi import specs
+from dra_driver.plugin.cdi.specs import Json
 from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 
 _FOR_EVERYONE = {"fileMode": 0o666}
@@ -65,8 +65,8 @@ def group_edits(
     nodes = {
         n["path"]: n for device in devices if edits.raw_devices for n in _device_nodes(host, device)
     }
-    mounts = [entries.mount(path, at, entries.WRITABLE) for at, path in edits.mounts.items()]
-    return entries.without_empty_parts(
+    mounts = [specs.mount(path, at, specs.WRITABLE) for at, path in edits.mounts.items()]
+    return specs.without_empty_parts(
         {
             "env": [f"{name}={value}" for name, value in env.items()],
             "deviceNodes": list(nodes.values()),

@@ -1,11 +1,13 @@
 """What every container gets of the driver: libraries, programs, and the files that name them."""
 
+import functools
 from collections.abc import Iterable, Iterator
-from pathlib import PurePosixPath
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
-from dra_driver.gpu.driver_root import TRIPLET, DriverRoot, Library
-from dra_driver.plugin.cdi import entries, toolkit
-from dra_driver.plugin.cdi.entries import Json, mount
+from dra_driver.gpu.driver_root import TRIPLET, DriverRoot, Library, Root
+from dra_driver.plugin.cdi import specs
+from dra_driver.plugin.cdi.specs import Json, mount
 from dra_driver.sharing.setup import Host
 
 # glibc searches one of these with no cache and no variable: Debian's family, and Red Hat's.
@@ -37,6 +39,42 @@ _CONFIGS = {
 }
 _CONFIG_ROOTS = ("etc", "usr/local/share", "usr/share", "share", "")
 _OPTIX_WEIGHTS = "nvidia/nvoptix.bin"
+_FORWARD_COMPATIBILITY = "enable-cuda-compat"
+_TOOLKIT_HOOK = "nvidia-cdi-hook"
+_TOOLKIT_FOLDERS = (
+    "usr/bin",
+    "usr/local/bin",
+    "usr/local/nvidia/toolkit",
+    "home/kubernetes/bin/nvidia/toolkit",
+)
+
+
+@dataclass(frozen=True)
+class _Toolkit:
+    """NVIDIA's nvidia-cdi-hook, which a host has if the container toolkit is installed."""
+
+    path_on_host: str
+    has_forward_compatibility: bool
+
+    def hook(self, *arguments: str) -> Json:
+        return specs.hook("createContainer", self.path_on_host, *arguments)
+
+
+@functools.lru_cache(maxsize=8)
+def _mentions(program: Path, changed_ns: int, word: str) -> bool:
+    """The program is read and not run, because it may need the host's libc."""
+    return word.encode() in program.read_bytes()
+
+
+def _find_toolkit(root: Root) -> _Toolkit | None:
+    for folder in _TOOLKIT_FOLDERS:
+        if path := root.resolve(f"{folder}/{_TOOLKIT_HOOK}"):
+            # The GPU Operator installs a wrapper, with the program beside it.
+            real = path.with_name(f"{path.name}.real")
+            program = real if real.exists() else path
+            knows = _mentions(program, program.stat().st_ctime_ns, _FORWARD_COMPATIBILITY)
+            return _Toolkit(root.host_path(path), knows)
+    return None
 
 
 def _in_folder(library: Library, name: str) -> str:
@@ -49,7 +87,7 @@ def _other_names(library: Library) -> list[str]:
     return sorted({_in_folder(library, name) for name in (*library.aliases, *more)})
 
 
-def _libraries_with_toolkit(root: DriverRoot, hooks: toolkit.Toolkit) -> Json:
+def _libraries_with_toolkit(root: DriverRoot, hooks: _Toolkit) -> Json:
     folder, mounts, links = _LOADER_FOLDERS[0], [], []
     for library in root.libraries():
         target = f"{folder}/{_in_folder(library, library.path.name)}"
@@ -60,7 +98,7 @@ def _libraries_with_toolkit(root: DriverRoot, hooks: toolkit.Toolkit) -> Json:
     steps = [hooks.hook("create-symlinks", *links)]
     if hooks.has_forward_compatibility:
         version = f"--host-driver-version={root.version()}"
-        steps.append(hooks.hook(toolkit.FORWARD_COMPATIBILITY, version))
+        steps.append(hooks.hook(_FORWARD_COMPATIBILITY, version))
     steps.append(hooks.hook("update-ldcache", "--folder", folder))
     return {"mounts": mounts, "hooks": steps, "env": []}
 
@@ -100,9 +138,9 @@ def _other_files(root: DriverRoot) -> dict[str, str]:
 
 def common_edits(host: Host, prestart_hooks: Iterable[str]) -> Json:
     """A runtime applies these once, and a device's edits as often as the device is named."""
-    root, hooks = host.driver_root, toolkit.find(host.root)
+    root, hooks = host.driver_root, _find_toolkit(host.root)
     edits = _libraries_with_toolkit(root, hooks) if hooks else _libraries_by_mounts(root)
-    edits["hooks"] += [entries.hook("prestart", path, "prestart") for path in prestart_hooks]
+    edits["hooks"] += [specs.hook("prestart", path, "prestart") for path in prestart_hooks]
     for name in (f"nvidia-{suffix}" for suffix in _PROGRAMS):
         if found := root.program(name):
             edits["mounts"].append(mount(root.host_path(found), f"/usr/bin/{name}"))
@@ -111,6 +149,6 @@ def common_edits(host: Host, prestart_hooks: Iterable[str]) -> Json:
             edits["mounts"].append(mount(root.host_path(found), target))
     for socket in _SOCKETS:
         if found := root.resolve(socket):
-            options = (*entries.READ_ONLY, "noexec")
+            options = (*specs.READ_ONLY, "noexec")
             edits["mounts"].append(mount(root.host_path(found), f"/{socket}", options))
-    return entries.without_empty_parts(edits)
+    return specs.without_empty_parts(edits)

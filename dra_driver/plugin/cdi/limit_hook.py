@@ -7,8 +7,8 @@ description of the container to the plugin, and waits for the answer. With no an
 
 from pathlib import Path
 
-from dra_driver.plugin.cdi import entries
-from dra_driver.plugin.cdi.entries import Json
+from dra_driver.plugin.cdi import specs
+from dra_driver.plugin.cdi.specs import Json
 from dra_driver.sharing.hard_limit import SHELL
 
 DOORBELL = "doorbell"
@@ -35,4 +35,4 @@ read -r answer <&3
 
 def hook(folder: Path, cdi_device: str) -> Json:
     arguments = ("-c", SCRIPT, "gpu-dra-limit", str(folder), cdi_device)
-    return entries.hook("createRuntime", SHELL, *arguments) | {"timeout": TIMEOUT_SECONDS}
+    return specs.hook("createRuntime", SHELL, *arguments) | {"timeout": TIMEOUT_SECONDS}

@@ -1,13 +1,37 @@
-"""The spec files, and the names by which the kubelet asks for their devices."""
+"""The spec files, their entries, and the names by which the kubelet asks for their devices."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from dra_driver.plugin.cdi.entries import Json
 from gpu_core.runtime.files import read_or_none, write_atomically
 
 KIND = "k8s.gpu.nvidia.com/claim"
 _FILE_PREFIX = "k8s.gpu.nvidia.com-claim_"
+Json = dict[str, Any]
+
+READ_ONLY = ("ro", "nosuid", "nodev", "rbind", "rprivate")
+WRITABLE = ("rw", "nosuid", "nodev", "rbind", "rprivate")
+_HOOK_ENVIRONMENT = ("PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",)
+
+
+def mount(source: str | Path, target: str, options: Sequence[str] = READ_ONLY) -> Json:
+    return {"hostPath": str(source), "containerPath": target, "options": list(options)}
+
+
+def hook(stage: str, path: str, *arguments: str) -> Json:
+    """Every hook is made here, so that each has an environment of its own.
+
+    Before 1.3, runc gives a hook that has none the container's. An image's LD_PRELOAD would then
+    reach a root process on the host (CVE-2025-23266).
+    """
+    command = [Path(path).name, *arguments]
+    return {"hookName": stage, "path": path, "args": command, "env": list(_HOOK_ENVIRONMENT)}
+
+
+def without_empty_parts(edits: Json) -> Json:
+    return {name: part for name, part in edits.items() if part}
 
 
 def device_name(claim_uid: str, position: int) -> str:
