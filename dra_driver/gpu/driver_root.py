@@ -69,6 +69,12 @@ class Root:
         return next((path for path in found if path and path.is_file()), None)
 
 
+def _point(link: Path, target: Path) -> None:
+    if not link.is_symlink() or link.readlink() != target:
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)
+
+
 class DriverRoot(Root):
     def nvml(self) -> Path:
         for folder in _LIBRARY_FOLDERS:
@@ -113,17 +119,12 @@ class DriverRoot(Root):
         links.mkdir(parents=True, exist_ok=True)
         for library in self.libraries():
             for name in (library.path.name, *library.aliases):
-                link = links / name
-                if not link.is_symlink() or link.readlink() != library.path:
-                    link.unlink(missing_ok=True)
-                    link.symlink_to(library.path)
+                _point(links / name, library.path)
         # The control daemon finds its server through PATH, which must offer nothing else of theirs.
         programs = scratch / "programs"
         programs.mkdir(exist_ok=True)
-        server, link = self.program("nvidia-cuda-mps-server"), programs / "nvidia-cuda-mps-server"
-        if server and (not link.is_symlink() or link.readlink() != server):
-            link.unlink(missing_ok=True)
-            link.symlink_to(server)
+        if server := self.program("nvidia-cuda-mps-server"):
+            _point(programs / "nvidia-cuda-mps-server", server)
         path = f"{programs}:{os.environ.get('PATH', os.defpath)}"
         return {**os.environ, "LD_LIBRARY_PATH": str(links), "PATH": path}
 

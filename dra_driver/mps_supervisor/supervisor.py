@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import anyio
@@ -34,7 +34,7 @@ class _Entry:
     daemon: Daemon | None = None
     problem: str | None = None
     fault: Fault | None = None
-    failed_at: float = field(default=float("-inf"))
+    failed_at: float = float("-inf")
 
 
 class Supervisor:
@@ -73,12 +73,7 @@ class Supervisor:
 
     def _status(self) -> Reply:
         daemons = {
-            key: DaemonStatus(
-                restarts=entry.restarts,
-                started_at=entry.started_at,
-                problem=entry.problem,
-                fault=entry.fault,
-            )
+            key: DaemonStatus.model_validate(entry, from_attributes=True)
             for key, entry in self._entries.items()
         }
         try:

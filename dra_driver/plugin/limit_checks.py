@@ -1,8 +1,9 @@
 """Checks that running containers are under their limits: cGPU quotas, and hard limits."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import structlog
 
@@ -40,9 +41,14 @@ class _Running:
 
 @dataclass(frozen=True)
 class _Findings:
-    without_quota: tuple[str, ...] = ()
-    without_hard_limit: tuple[str, ...] = ()
-    cooperative_claims: tuple[str, ...] = ()
+    without_quota: Set[str] = frozenset()
+    without_hard_limit: Set[str] = frozenset()
+    cooperative_claims: Set[str] = frozenset()
+
+
+class _ReadBack(NamedTuple):
+    at: float | None = None
+    problem: str | None = None
 
 
 class LimitChecks:
@@ -64,8 +70,8 @@ class LimitChecks:
         self._inventory = inventory
         self._changed = changed
         self._suspected_at: dict[str, float] = {}
-        self._read_back: dict[str, tuple[float, str | None]] = {}
-        """By container id: when its limits were last read, and what was wrong then."""
+        self._read_back: dict[str, _ReadBack] = {}
+        """By container id."""
         self._findings = _Findings()
 
     def annotate(self, inventory: Inventory) -> Inventory:
@@ -73,12 +79,13 @@ class LimitChecks:
         if found.without_hard_limit:
             hard = hard or HardLimits(problem="the GPU driver no longer has them")
         of_hard_limits = {
-            "unconfined_pods": found.without_hard_limit,
-            "cooperative_claims": found.cooperative_claims,
+            "unconfined_pods": tuple(sorted(found.without_hard_limit)),
+            "cooperative_claims": tuple(sorted(found.cooperative_claims)),
         }
         return inventory.model_copy(
             update={
-                "cgpu": cgpu and cgpu.model_copy(update={"unconfined_pods": found.without_quota}),
+                "cgpu": cgpu
+                and cgpu.model_copy(update={"unconfined_pods": tuple(sorted(found.without_quota))}),
                 "hard_limits": hard and hard.model_copy(update=of_hard_limits),
             }
         )
@@ -101,8 +108,7 @@ class LimitChecks:
         self._read_back = {key: read for key, read in self._read_back.items() if key in known}
         without_quota = await self._check_quotas(running)
         unconfined, cooperative = await self._check_hard_limits(running)
-        sets = (without_quota, unconfined | self._turned_away(), cooperative)
-        findings = _Findings(*(tuple(sorted(found)) for found in sets))
+        findings = _Findings(without_quota, unconfined | self._turned_away(), cooperative)
         if findings != self._findings:
             self._findings = findings
             self._changed()
@@ -139,7 +145,7 @@ class LimitChecks:
         limits = self._limiter.limits_of(key)
         if limits is None or container.grant.gpu_uuid not in limits.mib_by_gpu():
             return "it was started with no limit set"
-        read_at, problem = self._read_back.get(key, (None, None))
+        read_at, problem = self._read_back.get(key, _ReadBack())
         if read_at is not None and time.monotonic() - read_at < _READ_BACK_SECONDS:
             return problem
         try:
@@ -159,7 +165,7 @@ class LimitChecks:
                 )
                 self._node_pods.events.note(container.pod, "HardLimitSet", message)
             problem = None
-        self._read_back[key] = (time.monotonic(), problem)
+        self._read_back[key] = _ReadBack(time.monotonic(), problem)
         return problem
 
     async def _check_hard_limits(self, running: list[_Running]) -> tuple[set[str], set[str]]:

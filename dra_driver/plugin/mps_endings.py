@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
-from dra_driver.plugin.node_pods import MpsUser, NodePods
+from dra_driver.plugin.node_pods import Holding, NodePods
 from dra_driver.plugin.usage_meter import Measured
 from dra_driver.sharing.setup import Host
 from gpu_core import names
@@ -49,7 +49,7 @@ def _was_killed(pod: Pod, container_ids: Collection[str]) -> bool:
 class _Client:
     """A process that is attached to an MPS server, as it was last seen."""
 
-    user: MpsUser
+    user: Holding
     container_ids: frozenset[str]
     """Its pod's containers that were running when it was first seen."""
     seen_at: float
@@ -66,7 +66,7 @@ class MpsEndings:
         self._tried_at: dict[tuple[str, str], float] = {}
 
     async def check(self) -> None:
-        now, users = time.time(), list(self._node_pods.mps_users())
+        now, users = time.time(), self._node_pods.mps_users()
         for user in users:
             self._check_annotation(user.pod)
         self._follow_clients(users, now)
@@ -85,7 +85,7 @@ class MpsEndings:
             )
             self._node_pods.events.warn(pod, "InvalidAnnotation", message)
 
-    async def _terminate(self, user: MpsUser) -> None:
+    async def _terminate(self, user: Holding) -> None:
         pod, node_pods = user.pod, self._node_pods
         try:
             processes = await self._host.nvml.read(device.processes, user.grant.gpu_uuid) or ()
@@ -101,7 +101,7 @@ class MpsEndings:
             else:
                 self._terminated.update(pids)
 
-    def _follow_clients(self, users: Sequence[MpsUser], now: float) -> None:
+    def _follow_clients(self, users: Sequence[Holding], now: float) -> None:
         before, measured, self._clients = self._clients, self._measured(), {}
         for user in users:
             statuses = user.pod.status.all_containers()

@@ -10,7 +10,7 @@ from dra_driver.errors import NodeError
 from dra_driver.mps_supervisor.client import SupervisorDownError
 from dra_driver.mps_supervisor.protocol import DaemonStatus, Fault
 from dra_driver.plugin import metrics
-from dra_driver.plugin.node_pods import MpsUser, NodePods
+from dra_driver.plugin.node_pods import Holding, NodePods
 from dra_driver.sharing.setup import Host
 from gpu_core.api import containers, healing
 from gpu_core.api.inventory import Inventory, PodFault
@@ -70,7 +70,7 @@ class MpsWatch:
         return inventory.model_copy(update={"gpus": tuple(gpus)})
 
     async def check(self) -> None:
-        for pod, claim, grant, _ in self._node_pods.mps_users():
+        for pod, claim, grant in self._node_pods.mps_users():
             for container in pod.users_of(claim.key, grant.request):
                 if warning := containers.shm_warning(container, host_ipc=pod.spec.host_ipc):
                     self._node_pods.events.warn(pod, "ShmReplaced", warning)
@@ -90,8 +90,9 @@ class MpsWatch:
     ) -> None:
         restarted = {key for key, now in daemons.items() if _was_restarted(before.get(key), now)}
         metrics.MPS_RESTARTS.inc(len(restarted))
-        for pod, _, grant, key in self._node_pods.mps_users():
-            if key in restarted and pod.started:
+        for user in self._node_pods.mps_users():
+            pod, _, grant = user
+            if (key := user.daemon_key) in restarted and pod.started:
                 message = (
                     f"the MPS daemon of {self._host.name_of(grant.gpu_uuid)} was restarted with the "
                     f"same limits (restart {daemons[key].restarts}); processes that were attached "
@@ -118,12 +119,12 @@ class MpsWatch:
                 except NodeError as error:
                     log.warning("a faulted MPS server was not restarted", key=key, error=str(error))
 
-    def _report(self, fault: Fault, users: Sequence[MpsUser]) -> list[PodFault]:
+    def _report(self, fault: Fault, users: Sequence[Holding]) -> list[PodFault]:
         """Warns all the server's pods. Returns a fault for each that is still attached."""
         uids = set(map(self._node_pods.pod_uid_of, fault.client_pids))
         # A tenant can forge the daemon's answers, so only this server's own pods are accused.
         attached = {u.pod.metadata.uid: u.pod for u in users if u.pod.metadata.uid in uids}
-        for pod, _, grant, _ in users:
+        for pod, _, grant in users:
             message = (
                 f"after a client's fault, the MPS server of {self._host.name_of(grant.gpu_uuid)} takes "
                 f"no new process until those of these pods have exited: {_named_for(pod, attached.values())}"

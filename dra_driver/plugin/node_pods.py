@@ -1,7 +1,7 @@
 """The pods on this node, and which prepared claims and GPU processes are theirs."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,13 +17,23 @@ from gpu_core.runtime.files import read_or_none
 _POD_IN_CGROUP = re.compile(r"pod([0-9a-f]{8}(?:[-_][0-9a-f]{4}){3}[-_][0-9a-f]{12})")
 
 
-class MpsUser(NamedTuple):
-    """A pod with one of its MPS grants. It need not have a process on the GPU."""
+class Holding(NamedTuple):
+    """A pod with one grant of one of its claims. It need not have a process on the GPU."""
 
     pod: Pod
     claim: PreparedClaim
     grant: Grant
-    daemon_key: str
+
+    @property
+    def daemon_key(self) -> str:
+        return mps.daemon_key(self.claim.groups()[self.grant.group])
+
+
+def by_pod(holdings: Iterable[Holding]) -> dict[str, list[Holding]]:
+    found: dict[str, list[Holding]] = {}
+    for holding in holdings:
+        found.setdefault(holding.pod.metadata.uid, []).append(holding)
+    return found
 
 
 class NodePods:
@@ -40,19 +50,17 @@ class NodePods:
         pods = self.pods.items.values()
         return [pod for pod in pods if not pod.finished and claim_key in pod.used_claim_keys()]
 
-    def holdings(self) -> Iterator[tuple[Pod, PreparedClaim, Grant]]:
+    def holdings(self) -> Iterator[Holding]:
         claims = {claim.key: claim for claim in self._checkpoint.state.claims.values()}
         for pod in self.pods.items.values():
             if pod.finished:
                 continue
             for key in pod.used_claim_keys():
                 if claim := claims.get(key):
-                    yield from ((pod, claim, grant) for grant in claim.grants)
+                    yield from (Holding(pod, claim, grant) for grant in claim.grants)
 
-    def mps_users(self) -> Iterator[MpsUser]:
-        for pod, claim, grant in self.holdings():
-            if grant.share.strategy is Strategy.MPS:
-                yield MpsUser(pod, claim, grant, mps.daemon_key(claim.groups()[grant.group]))
+    def mps_users(self) -> list[Holding]:
+        return [held for held in self.holdings() if held.grant.share.strategy is Strategy.MPS]
 
     def warn_on(
         self, gpu_uuid: str, reason: str, message: str, instance: MigPlacement | None = None

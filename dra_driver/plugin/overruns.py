@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import NamedTuple
 
-from dra_driver.checkpoint import PreparedClaim
 from dra_driver.gpu.facts import Process
-from dra_driver.plugin.node_pods import NodePods
+from dra_driver.plugin.node_pods import Holding, NodePods, by_pod
 from dra_driver.plugin.usage_meter import Measured
 from gpu_core.api import healing
 from gpu_core.api.grant import Grant
@@ -16,14 +16,12 @@ from gpu_core.api.inventory import Gpu, Inventory, PodFault
 from gpu_core.api.share import MigPlacement, Role
 from gpu_core.booking import Target
 from gpu_core.booking.rules import booked_memory_mib
-from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.quantity import format_mib
 
 CONTEXT_MARGIN_MIB = 1024
 # With no bound, a pod could take any amount by spreading it over enough processes.
 _PROCESSES_WITH_A_MARGIN = 4
 _FORGIVE_SECONDS = 60
-_Holding = tuple[Pod, PreparedClaim, Grant]
 
 
 @dataclass(frozen=True)
@@ -55,14 +53,7 @@ def offenders(uses: Iterable[Use], unbooked_mib: int, margin_mib: int) -> list[U
     return found
 
 
-def _by_pod(holdings: Iterable[_Holding]) -> dict[str, list[_Holding]]:
-    found: dict[str, list[_Holding]] = {}
-    for pod, claim, grant in holdings:
-        found.setdefault(pod.metadata.uid, []).append((pod, claim, grant))
-    return found
-
-
-def _use(pod_uid: str, held: Sequence[_Holding], processes: Sequence[Process]) -> Use:
+def _use(pod_uid: str, held: Sequence[Holding], processes: Sequence[Process]) -> Use:
     return Use(
         pod_uid,
         used_mib=sum(process.memory_mib or 0 for process in processes),
@@ -72,7 +63,7 @@ def _use(pod_uid: str, held: Sequence[_Holding], processes: Sequence[Process]) -
     )
 
 
-def _booked_mib(holdings: Iterable[_Holding]) -> int:
+def _booked_mib(holdings: Iterable[Holding]) -> int:
     """A claim has booked its clients' memory, or more if more pods than that have joined it."""
     granted: Counter[tuple[str, Grant]] = Counter()
     for pod, claim, grant in holdings:
@@ -92,6 +83,11 @@ def _accusation(gpu: Gpu, use: Use, now: float) -> PodFault:
     )
 
 
+class _Sighting(NamedTuple):
+    fault: PodFault
+    at: float
+
+
 class Overruns:
     """It only reports, in the inventory. The controller does the evicting."""
 
@@ -99,43 +95,43 @@ class Overruns:
         self._node_pods = node_pods
         self._margin_mib = margin_mib
         self._changed = changed
-        self._recent: dict[str, tuple[PodFault, float]] = {}
-        """By UID, each with when it was last seen. A short dip does not set a pod's clock back."""
+        self._recent: dict[str, _Sighting] = {}
+        """By UID. A short dip does not set a pod's clock back."""
         self.pod_faults: list[PodFault] = []
 
     def remember(self, published: Inventory) -> None:
         """So that a restart of the plugin sets no clock back either."""
         ours = (fault for fault in published.pod_faults if fault.reason == healing.MEMORY_OVERRUN)
-        self._recent = {fault.pod_uid: (fault, time.time()) for fault in ours}
+        self._recent = {fault.pod_uid: _Sighting(fault, time.time()) for fault in ours}
 
     def judge(self, gpus: Sequence[Gpu], measured: Measured, now: float) -> None:
-        recent = {uid: e for uid, e in self._recent.items() if now - e[1] < _FORGIVE_SECONDS}
+        recent = {uid: e for uid, e in self._recent.items() if now - e.at < _FORGIVE_SECONDS}
         accused = {}
         for gpu in gpus:
             for use in self._offenders_on(gpu, measured):
                 # The first words are kept, since each change would be a write to the API.
                 known = recent.get(use.pod_uid)
-                accused[use.pod_uid] = known[0] if known else _accusation(gpu, use, now)
-        self._recent = recent | {uid: (fault, now) for uid, fault in accused.items()}
+                accused[use.pod_uid] = known.fault if known else _accusation(gpu, use, now)
+        self._recent = recent | {uid: _Sighting(fault, now) for uid, fault in accused.items()}
         pod_faults = [accused[uid] for uid in sorted(accused)]
         if pod_faults != self.pod_faults:
             self.pod_faults = pod_faults
             self._changed()
 
     def _offenders_on(self, gpu: Gpu, measured: Measured) -> Iterator[Use]:
-        by_instance: defaultdict[MigPlacement | None, list[_Holding]] = defaultdict(list)
-        for pod, claim, grant in self._node_pods.holdings():
-            if grant.gpu_uuid == gpu.uuid and grant.share.role is Role.USE:
-                by_instance[grant.share.mig].append((pod, claim, grant))
+        by_instance: defaultdict[MigPlacement | None, list[Holding]] = defaultdict(list)
+        for held in self._node_pods.holdings():
+            if held.grant.gpu_uuid == gpu.uuid and held.grant.share.role is Role.USE:
+                by_instance[held.grant.share.mig].append(held)
         # Memory is measured for a pod on a whole GPU, so one with two MIG instances is not judged.
-        counts = Counter(uid for held in by_instance.values() for uid in _by_pod(held))
+        counts = Counter(uid for some in by_instance.values() for uid in by_pod(some))
         for instance, holdings in by_instance.items():
-            by_pod = _by_pod(holdings)
-            if len(by_pod) < 2:
+            pods = by_pod(holdings)
+            if len(pods) < 2:
                 continue  # a pod that is alone takes nothing from anyone
             uses = (
                 _use(uid, held, measured.get((uid, gpu.uuid), ()))
-                for uid, held in by_pod.items()
+                for uid, held in pods.items()
                 if counts[uid] == 1 and all(grant.share.memory_mib for _, _, grant in held)
             )
             unbooked = Target(gpu, instance).memory_mib - _booked_mib(holdings)

@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.facts import Process
-from dra_driver.plugin.node_pods import NodePods
+from dra_driver.plugin.node_pods import Holding, NodePods, by_pod
 from dra_driver.plugin.usage_history import Sample, UsageHistory
 from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
@@ -25,7 +24,6 @@ from gpu_core.k8s.quantity import format_mib
 from gpu_core.runtime.tasks import gather
 
 _STEP_MIB = 128
-_Held = tuple[PreparedClaim, Grant]
 Measured = Mapping[tuple[str, str], Sequence[Process]]
 """The processes of each pod on each GPU, by the UID of the one and the UUID of the other."""
 
@@ -89,12 +87,12 @@ def _steadied(published_mib: int, measured_mib: int) -> int:
 
 
 def _per_pod(
-    holders: Iterable[tuple[Pod, list[_Held]]], amount_of: Callable[[Share], float]
+    holders: Iterable[list[Holding]], amount_of: Callable[[Share], float]
 ) -> dict[str, float]:
     """By UID, the sum over each pod's shares. Pods that share a claim split its booking."""
     sharers: dict[tuple[str, Grant], list[Pod]] = {}
-    for pod, held in holders:
-        for claim, grant in held:
+    for held in holders:
+        for pod, claim, grant in held:
             if grant.share.role is Role.USE:
                 sharers.setdefault((claim.key, grant), []).append(pod)
     found: defaultdict[str, float] = defaultdict(float)
@@ -105,8 +103,8 @@ def _per_pod(
     return found
 
 
-def _uses_mps(held: Iterable[_Held]) -> bool:
-    return any(grant.share.strategy is Strategy.MPS for _, grant in held)
+def _uses_mps(held: Iterable[Holding]) -> bool:
+    return any(grant.share.strategy is Strategy.MPS for _, _, grant in held)
 
 
 class UsageMeter:
@@ -159,10 +157,7 @@ class UsageMeter:
         if not gpu.dead_since:
             with contextlib.suppress(NodeError):
                 processes = await self._host.nvml.read(device.processes, gpu.uuid)
-        holders: dict[str, tuple[Pod, list[_Held]]] = {}
-        for pod, claim, grant in self._node_pods.holdings():
-            if grant.gpu_uuid == gpu.uuid:
-                holders.setdefault(pod.metadata.uid, (pod, []))[1].append((claim, grant))
+        holders = by_pod(h for h in self._node_pods.holdings() if h.grant.gpu_uuid == gpu.uuid)
         if processes is None:
             return GpuUsage(uuid=gpu.uuid, known=False), self._samples(gpu, holders, {}, {})
         owners = {p.pid: self._node_pods.pod_uid_of(p.pid) for p in processes}
@@ -176,25 +171,25 @@ class UsageMeter:
         ]
         # Where a process cannot be traced at all, it is most likely that of a claim.
         await self._note(gpu, [p for p in strays if not claims or self._node_pods.can_trace(p.pid)])
-        by_pod = {uid: [p for p in processes if owners[p.pid] == uid] for uid in holders}
+        processes_of = {uid: [p for p in processes if owners[p.pid] == uid] for uid in holders}
         untraced = [p for p in strays if not self._node_pods.can_trace(p.pid)]
         if untraced:
             # A pod with no process is idle, unless a process that cannot be traced may be its own.
-            by_pod = {uid: own for uid, own in by_pod.items() if own}
+            processes_of = {uid: own for uid, own in processes_of.items() if own}
         servers = (p for p in processes if self._node_pods.is_mps_server(p.pid))
         busy = _compute_of_pods(
-            by_pod,
-            mps_pods={uid for uid, (_, held) in holders.items() if _uses_mps(held)},
+            processes_of,
+            mps_pods={uid for uid, held in holders.items() if _uses_mps(held)},
             server_percent=sum(server.compute_percent or 0 for server in servers),
             other_clients=len(untraced) + len((owning - holders.keys()) & set(owners.values())),
         )
         report = GpuUsage(uuid=gpu.uuid, unowned={p.pid: p.memory_mib for p in strays})
-        return report, self._samples(gpu, holders, by_pod, busy)
+        return report, self._samples(gpu, holders, processes_of, busy)
 
     def _samples(
         self,
         gpu: Gpu,
-        holders: Mapping[str, tuple[Pod, list[_Held]]],
+        holders: Mapping[str, list[Holding]],
         processes: Mapping[str, Sequence[Process]],
         busy: Mapping[str, _Busy],
     ) -> dict[str, Sample]:
@@ -203,14 +198,14 @@ class UsageMeter:
         caps = _per_pod(holders.values(), lambda share: thread_cap(share) or 0)
         return {
             uid: Sample(
-                self._of_pod(pod, gpu, held, processes.get(uid), busy.get(uid)),
+                self._of_pod(gpu, held, processes.get(uid), busy.get(uid)),
                 gpu.product_name,
                 parts[uid],
                 processes=processes.get(uid, ()),
                 cap=min(1, caps[uid] or 1),
                 at_most_percent=busy[uid].at_most_percent if uid in busy else None,
             )
-            for uid, (pod, held) in holders.items()
+            for uid, held in holders.items()
         }
 
     async def _note(self, gpu: Gpu, strays: Sequence[Process]) -> None:
@@ -225,15 +220,11 @@ class UsageMeter:
             self._changed()
 
     def _of_pod(
-        self,
-        pod: Pod,
-        gpu: Gpu,
-        held: Sequence[_Held],
-        own: Sequence[Process] | None,
-        busy: _Busy | None,
+        self, gpu: Gpu, held: Sequence[Holding], own: Sequence[Process] | None, busy: _Busy | None
     ) -> PodUsage:
         """`own` is None if the pod's processes are not known."""
-        limits = [grant.share.memory_mib and claim.pod_mib(pod, grant) for claim, grant in held]
+        pod = held[0].pod
+        limits = [grant.share.memory_mib and claim.pod_mib(pod, grant) for _, claim, grant in held]
         usage = PodUsage(
             namespace=pod.metadata.namespace,
             name=pod.metadata.name,

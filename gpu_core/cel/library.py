@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from cel_expr_python import cel
 
@@ -34,12 +34,24 @@ def _amount(value: Ordered | int) -> Fraction:
     return Fraction(value if isinstance(value, int) else value.text)
 
 
-def _version(value: Ordered) -> tuple[Any, ...]:
+class _Version(NamedTuple):
+    """In semver's order: a release follows its pre-releases, and a word follows any number."""
+
+    major: int
+    minor: int
+    patch: int
+    is_release: bool
+    tags: list[tuple[bool, int | str]]
+
+
+def _version(value: Ordered) -> _Version:
     found = _SEMVER.fullmatch(value.text) if value.kind == "semver" else None
     if found is None:
         raise ValueError("this function needs a version")
-    tags = [(0, int(t), "") if t.isdigit() else (1, 0, t) for t in (found[4] or "").split(".") if t]
-    return int(found[1]), int(found[2]), int(found[3]), not tags, tags
+    tags = [
+        (not t.isdigit(), int(t) if t.isdigit() else t) for t in (found[4] or "").split(".") if t
+    ]
+    return _Version(int(found[1]), int(found[2]), int(found[3]), not tags, tags)
 
 
 def _compare(left: Ordered, right: Ordered) -> int:
@@ -94,9 +106,9 @@ def _table() -> list[tuple[str, list[cel.Type], cel.Type, Callable[..., Any]]]:
         (".add", with_int, ordered, lambda a, b: quantity(_amount(a) + b)),
         (".sub", two, ordered, lambda a, b: quantity(_amount(a) - _amount(b))),
         (".sub", with_int, ordered, lambda a, b: quantity(_amount(a) - b)),
-        (".major", one, types.INT, lambda a: _version(a)[0]),
-        (".minor", one, types.INT, lambda a: _version(a)[1]),
-        (".patch", one, types.INT, lambda a: _version(a)[2]),
+        (".major", one, types.INT, lambda a: _version(a).major),
+        (".minor", one, types.INT, lambda a: _version(a).minor),
+        (".patch", one, types.INT, lambda a: _version(a).patch),
     ]
 
 

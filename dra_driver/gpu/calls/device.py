@@ -21,7 +21,7 @@ _watched: set[str] = set()
 def describe(index: int) -> GpuFacts:
     gpu = nv.nvmlDeviceGetHandleByIndex(index)
     uuid = nv.nvmlDeviceGetUUID(gpu)
-    library.handles[uuid] = gpu
+    library.remember(uuid, gpu)
     memory = optional(nv.nvmlDeviceGetMemoryInfo, gpu, version=nv.nvmlMemory_v2)
     memory = memory or optional(nv.nvmlDeviceGetMemoryInfo, gpu)
     capability = optional(nv.nvmlDeviceGetCudaComputeCapability, gpu)

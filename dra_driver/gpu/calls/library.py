@@ -22,14 +22,19 @@ _ABSENT = (
     nv.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
 )
 
-handles: dict[str, Any] = {}
+_handles: dict[str, Any] = {}
 """By UUID, because such a look-up can take seconds on a busy node."""
 
 
+def remember(uuid: str, found: Any) -> None:
+    """With None, it is looked up again."""
+    _handles[uuid] = found
+
+
 def handle(uuid: str) -> Any:
-    if uuid not in handles:
-        handles[uuid] = nv.nvmlDeviceGetHandleByUUID(uuid)
-    return handles[uuid]
+    if _handles.get(uuid) is None:
+        _handles[uuid] = nv.nvmlDeviceGetHandleByUUID(uuid)
+    return _handles[uuid]
 
 
 def optional(call: Callable[..., T], *arguments: Any, **options: Any) -> T | None:

@@ -138,7 +138,7 @@ def set_mig_mode(uuid: str, enabled: bool) -> bool:
         nv.nvmlDeviceSetMigMode(gpu, current)
         raise nv.NVMLError(activation)
     # The driver attaches the GPU anew, so nothing that was learnt of it is relied on.
-    library.handles.pop(uuid, None)
+    library.remember(uuid, None)
     _profiles_by_gpu.pop(uuid, None)
     return bool(activation == nv.NVML_SUCCESS and current == enabled)
 
