@@ -26,6 +26,8 @@ _MAX_PODS = 256  # as many as Kubernetes lets a claim be reserved for
 
 
 class PreparedClaim(Record):
+    """A claim as this node has set it up, or has begun to."""
+
     namespace: str
     name: str
     grants: tuple[Grant, ...]
@@ -59,7 +61,7 @@ class PreparedClaim(Record):
 
 
 class Changes(Record):
-    """Each field that is set is something to undo on one GPU."""
+    """What is to be undone on one GPU: each field that is set."""
 
     compute_mode_before: int | None = None
     time_slice_set: bool = False
@@ -69,6 +71,8 @@ class Changes(Record):
 
 
 class Faults(Record):
+    """What has failed on this node, and stays withdrawn until a reboot or an administrator clears it."""
+
     xids: dict[str, XidFault] = Field(default_factory=dict)
     """By `health.fault_key`."""
     unswitchable: tuple[str, ...] = ()
@@ -91,6 +95,8 @@ class Faults(Record):
 
 
 class State(Record):
+    """All that the checkpoint stores."""
+
     boot_id: str = ""
     claims: dict[str, PreparedClaim] = Field(default_factory=dict)
     changes: dict[str, Changes] = Field(default_factory=dict)

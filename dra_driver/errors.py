@@ -2,11 +2,11 @@
 
 
 class NodeError(Exception):
-    """Its message names the cause and the remedy, and ends up in an event on the pod."""
+    """A failure on the node. Its message names the cause and the remedy, for an event on the pod."""
 
 
 class TransientError(NodeError):
-    """May pass by itself: prepare keeps trying while the kubelet waits."""
+    """A failure that may pass by itself: prepare keeps trying while the kubelet waits."""
 
 
 class NoAnswerError(TransientError):

@@ -11,6 +11,8 @@ _INSTANCE_NAME_LENGTH = 12
 
 
 class CgpuModule:
+    """Reads the module's settings and instances, and sets its policy."""
+
     def __init__(self, proc_root: Path) -> None:
         self._tree = proc_root / "cgpu_km"
 

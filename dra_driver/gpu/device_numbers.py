@@ -18,6 +18,8 @@ _UVM_MINORS = {UVM: 0, "nvidia-uvm-tools": 1}
 
 @dataclass(frozen=True)
 class DeviceNumber:
+    """What it takes to make one device node."""
+
     name: str
     """The node's path under /dev."""
     major: int

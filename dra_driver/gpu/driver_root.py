@@ -31,6 +31,8 @@ _MAX_LINKS = 40
 
 @dataclass(frozen=True)
 class Library:
+    """One of the driver's shared libraries."""
+
     path: Path
     aliases: tuple[str, ...]
     """The names of its links, such as libcuda.so.1, by which programs ask for it."""
@@ -76,6 +78,8 @@ def _point(link: Path, target: Path) -> None:
 
 
 class DriverRoot(Root):
+    """The folder under which the GPU driver is installed."""
+
     def nvml(self) -> Path:
         for folder in _LIBRARY_FOLDERS:
             if found := self.resolve(Path(folder, NVML)):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class System:
+    """The driver as a whole."""
+
     driver_version: str | None
     cuda_driver_version: str | None
     gpu_count: int
@@ -12,6 +14,8 @@ class System:
 
 @dataclass(frozen=True)
 class Profile:
+    """A size of MIG instance, and where one can be placed."""
+
     name: str
     memory_mib: int
     multiprocessors: int
@@ -23,6 +27,8 @@ class Profile:
 
 @dataclass(frozen=True)
 class Instance:
+    """A MIG instance that exists."""
+
     profile: str
     start: int
     size: int
@@ -34,6 +40,8 @@ class Instance:
 
 @dataclass(frozen=True)
 class MigState:
+    """A GPU's MIG mode, with what it can hold and does hold."""
+
     enabled: bool
     pending: bool
     profiles: tuple[Profile, ...]
@@ -42,7 +50,7 @@ class MigState:
 
 @dataclass(frozen=True)
 class GpuFacts:
-    """A field is None where the driver does not tell."""
+    """One GPU as NVML describes it. A field is None where the driver does not tell."""
 
     uuid: str
     index: int
@@ -65,6 +73,8 @@ class GpuFacts:
 
 @dataclass(frozen=True)
 class Process:
+    """What one process uses of a GPU."""
+
     pid: int
     memory_mib: int | None
     compute_percent: int | None
@@ -75,6 +85,8 @@ class Process:
 
 @dataclass(frozen=True)
 class Xid:
+    """A fault that the driver has reported."""
+
     gpu_uuid: str
     number: int
     gpu_instance_id: int | None
@@ -83,6 +95,8 @@ class Xid:
 
 @dataclass(frozen=True)
 class Failure:
+    """The worker's answer to a call that did not succeed."""
+
     text: str
     code: int = 0
     """NVML's return code, or 0 if NVML gave none."""

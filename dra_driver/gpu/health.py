@@ -23,6 +23,8 @@ def is_fatal(xid: int | None, recovery_action: int | None = None) -> bool:
 
 
 class XidFault(Record):
+    """An Xid that keeps a GPU, or one of its MIG instances, withdrawn."""
+
     xid: int
     at: float
     seen_down: bool = False

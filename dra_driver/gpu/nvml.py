@@ -40,6 +40,8 @@ _MAX_WORKERS = 3
 
 
 class NvmlError(TransientError):
+    """An NVML call failed. `code` is NVML's own, or 0 if it gave none."""
+
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
         self.code = code
@@ -160,7 +162,7 @@ class _Worker:
 
 
 class Nvml:
-    """Starts a worker when one is needed. At most one of them is not retired."""
+    """Calls NVML in a worker, which it starts when needed. At most one worker is not retired."""
 
     def __init__(self, root: DriverRoot, tasks: TaskGroup) -> None:
         self._root = root

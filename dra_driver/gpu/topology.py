@@ -9,6 +9,8 @@ from gpu_core.runtime.files import read_or_none
 
 
 class PciPosition(NamedTuple):
+    """Where a GPU is attached, as far as sysfs tells."""
+
     root: str | None = None
     numa_node: int | None = None
 

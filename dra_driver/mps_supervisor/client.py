@@ -12,7 +12,7 @@ from dra_driver.mps_supervisor.protocol import SOCKET, DaemonSpec, Reply, Reques
 
 
 class SupervisorDownError(TransientError):
-    """Nothing listens. Its daemons cannot outlive it, so none is running."""
+    """No supervisor listens. Its daemons cannot outlive it, so none is running."""
 
 
 class DaemonTroubleError(TransientError):
@@ -20,6 +20,8 @@ class DaemonTroubleError(TransientError):
 
 
 class SupervisorClient:
+    """Asks the supervisor to start, stop and report on daemons."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

@@ -43,7 +43,7 @@ def multi_user_flag(program: Path) -> str | None:
 
 
 class Daemon:
-    """It runs in a process group of its own, together with its server."""
+    """Starts, questions and stops one daemon, in a process group with only its server."""
 
     def __init__(
         self, spec: DaemonSpec, folders: Folders, program: Path, environment: Mapping[str, str]

@@ -41,6 +41,8 @@ def _label_for_containers(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class Folders:
+    """Makes, reads and removes the folders of one daemon."""
+
     root: Path
 
     @property

@@ -20,6 +20,8 @@ _MAX_LINE = 2**20
 
 
 class DaemonSpec(Record):
+    """The daemon that the plugin wants."""
+
     key: str = Field(pattern=KEY_PATTERN)
     devices: tuple[str, ...]
     """GPU or MIG UUIDs. Clients see them as 0, 1, ... in this order."""
@@ -30,6 +32,8 @@ class DaemonSpec(Record):
 
 
 class Request(Record):
+    """What the plugin asks of the supervisor."""
+
     version: Literal[1] = 1
     action: Literal["ensure", "stop", "status", "terminate", "recover"]
     """`recover` restarts a daemon, if its server is still in FAULT."""
@@ -47,6 +51,8 @@ class Fault(Record):
 
 
 class DaemonStatus(Record):
+    """How one daemon has fared."""
+
     restarts: int = 0
     started_at: float | None = None
     problem: str | None = None
@@ -54,6 +60,8 @@ class DaemonStatus(Record):
 
 
 class Reply(Record):
+    """The supervisor's answer. Only that to `status` has more than the error."""
+
     error: str | None = None
     transient: bool = False
     """The error may pass by itself."""

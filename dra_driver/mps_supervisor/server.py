@@ -1,4 +1,4 @@
-"""The supervisor's side of its socket."""
+"""Answers the plugin on the supervisor's socket."""
 
 import contextlib
 from collections.abc import AsyncIterator

@@ -38,7 +38,7 @@ class _Entry:
 
 
 class Supervisor:
-    """Each daemon has a lock, so that a slow one holds up no other."""
+    """Runs the node's daemons. Each has a lock, so that a slow one holds up no other."""
 
     def __init__(self, folder: Path, driver_root: DriverRoot, shm_size: str | None) -> None:
         """With no `shm_size`, daemons use the machine's /dev/shm, which needs no privileges."""

@@ -12,7 +12,7 @@ from gpu_core.k8s.pod import Pod
 
 
 class Allocator:
-    """The interface, as it is for our controller. `SchedulerAllocator` is the other choice."""
+    """Whoever chooses the devices: our controller here, or kube-scheduler in the subclass."""
 
     async def start(self, tasks: TaskGroup) -> None:
         """Returns once it knows enough for the first inventory to be published."""

@@ -51,6 +51,8 @@ _STALL_SECONDS = 2 * nvml.START_SECONDS
 
 
 class Plugin:
+    """Serves the kubelet, and keeps the node's published inventory true."""
+
     def __init__(
         self,
         flags: argparse.Namespace,

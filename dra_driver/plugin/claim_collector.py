@@ -32,6 +32,8 @@ _REPAIR_SECONDS = 60
 
 
 class ClaimCollector:
+    """Removes claims that nobody holds, repairs the others, and rebuilds a lost checkpoint."""
+
     def __init__(
         self,
         reader: ClaimReader,

@@ -26,6 +26,8 @@ _MISSES_BEFORE_WITHDRAWAL = 3
 
 @dataclass(frozen=True)
 class CgpuChoices:
+    """The administrator's settings for cGPU."""
+
     policy: int | None = None
     mix_strategies: bool = False
 
@@ -50,7 +52,7 @@ def _without_name_clashes(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 
 
 class Discovery:
-    """It remembers every GPU that it has seen, so that one which drops out can still be named."""
+    """Scans the GPUs. It remembers each, so that one which drops out can still be named."""
 
     def __init__(self, host: Host, cgpu: CgpuChoices, judge_limits: Judge) -> None:
         self._host = host

@@ -37,7 +37,7 @@ def _moment(seconds: float) -> datetime:
 
 
 class HealthMonitor:
-    """Xids are kept in the checkpoint, so that a plugin's restart does not bring a GPU back."""
+    """Judges each GPU. Xids are kept in the checkpoint, so that a restart brings no GPU back."""
 
     def __init__(
         self,

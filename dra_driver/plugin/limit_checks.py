@@ -52,7 +52,7 @@ class _ReadBack(NamedTuple):
 
 
 class LimitChecks:
-    """It only reports, in the inventory. The controller does the evicting."""
+    """Reports containers that run without their limits. The controller does the evicting."""
 
     def __init__(
         self,

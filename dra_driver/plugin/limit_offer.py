@@ -62,7 +62,7 @@ class _Failure:
 
 
 class LimitOffer:
-    """A success is kept in the checkpoint, so a restart changes nothing. A failure is tried again."""
+    """Runs the trial when due. A success outlasts a restart, and a failure is tried again."""
 
     def __init__(self, host: Host) -> None:
         self._host = host

@@ -41,6 +41,8 @@ class Limits(Record):
 
 
 class Limiter:
+    """Sets and keeps containers' hard limits, and withdraws them from a node that refuses one."""
+
     def __init__(
         self,
         host: Host,

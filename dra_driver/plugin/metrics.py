@@ -27,6 +27,8 @@ _GPU_SECONDS_HELP = {
 
 
 class NodeCollector(Collector):
+    """Turns the inventory and the last measurement into metrics, at each scrape."""
+
     def __init__(self, node: str, inventory: Callable[[], Inventory], meter: UsageMeter) -> None:
         self._node = node
         self._inventory = inventory

@@ -56,6 +56,8 @@ class _Client:
 
 
 class MpsEndings:
+    """Follows MPS clients, and ends the CUDA contexts of pods that are about to be killed."""
+
     def __init__(self, host: Host, node_pods: NodePods, measured: Callable[[], Measured]) -> None:
         self._host = host
         self._node_pods = node_pods

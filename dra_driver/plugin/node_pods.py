@@ -37,6 +37,8 @@ def by_pod(holdings: Iterable[Holding]) -> dict[str, list[Holding]]:
 
 
 class NodePods:
+    """Answers which pod holds a grant or owns a process, and sends pods their events."""
+
     def __init__(
         self, pods: Store[Pod], checkpoint: Checkpoint, events: Recorder, proc_root: Path
     ) -> None:

@@ -26,7 +26,7 @@ _FORGIVE_SECONDS = 60
 
 @dataclass(frozen=True)
 class Use:
-    """Of one pod, on one GPU or MIG instance."""
+    """The memory that one pod uses and was granted, on one GPU or MIG instance."""
 
     pod_uid: str
     used_mib: int
@@ -89,7 +89,7 @@ class _Sighting(NamedTuple):
 
 
 class Overruns:
-    """It only reports, in the inventory. The controller does the evicting."""
+    """Reports pods that use memory booked for others. The controller does the evicting."""
 
     def __init__(self, node_pods: NodePods, margin_mib: int, changed: Callable[[], None]) -> None:
         self._node_pods = node_pods

@@ -33,6 +33,8 @@ PATIENCE_SECONDS = 35.0
 
 @dataclass(frozen=True)
 class Prepared:
+    """What the kubelet is told of a claim that is ready."""
+
     claim: PreparedClaim
     share_ids: dict[tuple[str, str], str | None]
     """By request and device. kube-scheduler gives one to each share that it allocates."""

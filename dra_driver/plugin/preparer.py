@@ -35,7 +35,7 @@ def cdi_ids(uid: str, claim: PreparedClaim) -> dict[str, list[str]]:
 
 
 class Preparer:
-    """Work on one GPU is done one claim at a time, and can be repeated at any point."""
+    """Sets claims up and takes them down: one at a time on a GPU, and repeatable at any point."""
 
     def __init__(
         self, host: Host, spec_folder: specs.SpecFolder, inventory: Callable[[], Inventory]

@@ -16,7 +16,7 @@ _RESYNC_SECONDS = 5
 
 
 class Publisher:
-    """Slices are published only once the kubelet has registered the plugin."""
+    """Publishes the inventory, and its slices once the kubelet has registered the plugin."""
 
     def __init__(
         self,

@@ -42,6 +42,8 @@ class KubeletServices(
     health_pb2_grpc.DRAResourceHealthServicer,
     health_v1_pb2_grpc.DRAResourceHealthServicer,
 ):
+    """Answers the kubelet: registration, prepare and unprepare, and the devices' health."""
+
     def __init__(
         self,
         node_name: str,

@@ -64,7 +64,7 @@ class _Record:
 
 
 class UsageHistory:
-    """It lives in memory only, so a pod's history begins again when the plugin restarts."""
+    """Adds up each pod's use, in memory only, so it begins again when the plugin restarts."""
 
     def __init__(self) -> None:
         self._records: dict[tuple[str, str], _Record] = {}

@@ -108,6 +108,8 @@ def _uses_mps(held: Iterable[Holding]) -> bool:
 
 
 class UsageMeter:
+    """Measures the GPUs, and keeps the last figures for the report and the inventory."""
+
     def __init__(
         self,
         host: Host,

@@ -36,6 +36,8 @@ _ON_THE_GPU: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Case:
+    """One strategy to try on one GPU."""
+
     name: str
     gpu: Gpu
     parameters: dict[str, Any]
@@ -56,6 +58,8 @@ class Case:
 
 @dataclass(frozen=True)
 class Result:
+    """One line of the selftest's table."""
+
     gpu: int
     strategy: str
     outcome: Literal["ok", "FAIL", "skipped"]

@@ -20,6 +20,8 @@ _MPS_LIMITS = ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", "CUDA_MPS_PINNED_DEVICE_MEM_
 
 @dataclass(frozen=True)
 class Attempt:
+    """What one CUDA process was able to do."""
+
     error: str | None = None
     computes_rightly: bool = False
     multiprocessors: int = 0
@@ -29,6 +31,8 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Observation:
+    """What the client saw in one case."""
+
     as_given: Attempt
     without_variables: Attempt
     """By a process that has dropped MPS's limit variables, as any workload can."""

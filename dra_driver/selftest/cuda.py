@@ -32,13 +32,15 @@ KERNEL = b"""
 
 
 class CudaError(Exception):
+    """A call of the CUDA driver failed."""
+
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
         self.code = code
 
 
 class Context:
-    """On the first visible device. It lasts, with all that it allocates, until the process ends."""
+    """A CUDA context on the first visible device. It and its memory last until the process ends."""
 
     def __init__(self) -> None:
         try:

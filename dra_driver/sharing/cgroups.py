@@ -10,6 +10,8 @@ def _words(file: Path) -> list[str]:
 
 
 class Cgroups:
+    """Reads the tree, enables controllers and moves processes."""
+
     def __init__(self, sys_root: Path) -> None:
         self._root = sys_root / "fs/cgroup"
 

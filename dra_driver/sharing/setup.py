@@ -108,6 +108,8 @@ class Edits:
 
 
 class Setup(Protocol):
+    """Sets one strategy up on the hardware, and takes it down."""
+
     async def apply(self, host: Host, devices: Sequence[GrantedDevice]) -> Edits:
         """Makes the hardware match one group of grants, judging by its real state."""
 

@@ -44,6 +44,8 @@ Amount = Annotated[str, BeforeValidator(_amount)]
 
 
 class ShapeGpus(Input):
+    """The GPUs of a node that an autoscaler could add."""
+
     count: Annotated[WholeNumber, Field(ge=1, le=64)]
     product_name: str
     memory: Annotated[int, BeforeValidator(memory_bytes)]
@@ -55,6 +57,8 @@ class ShapeGpus(Input):
 
 
 class DeclaredShape(Input):
+    """A kind of node that an autoscaler could add, as the administrator describes it."""
+
     labels: dict[str, str]
     gpus: ShapeGpus
     resources: dict[str, Amount]
@@ -78,6 +82,8 @@ class DeclaredShape(Input):
 
 
 class Autoscaler(Input):
+    """Which autoscaler the cluster has, and how we work with it."""
+
     kind: Kind = "none"
     node_shapes: Annotated[
         dict[Annotated[str, AfterValidator(_label_value)], DeclaredShape],

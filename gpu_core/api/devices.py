@@ -44,6 +44,8 @@ _TYPES = (
 
 @dataclass(frozen=True, slots=True)
 class Version:
+    """An attribute that is compared as a semantic version, and not as text."""
+
     text: str
 
 
@@ -51,6 +53,8 @@ Attribute = str | int | bool | Version
 
 
 class Device(NamedTuple):
+    """A GPU or a place for a MIG instance, as selectors see it."""
+
     name: str
     attributes: dict[str, Attribute]
     """Names without a domain are in the driver's."""

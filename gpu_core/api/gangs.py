@@ -29,6 +29,8 @@ class PodGroupSpec(Record):
 
 
 class PodGroup(KubeObject):
+    """Kubernetes' own object for pods that are scheduled together."""
+
     spec: PodGroupSpec = PodGroupSpec()
 
 

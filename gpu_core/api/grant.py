@@ -22,6 +22,8 @@ class UnreadableGrantError(Exception):
 
 
 class Grant(Record):
+    """One device of a claim, and the share of it that the claim may use."""
+
     # An unknown field may be a limit that this release would fail to apply.
     model_config = ConfigDict(extra="forbid")
 

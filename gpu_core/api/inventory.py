@@ -189,5 +189,7 @@ class GpuNodeSpec(Record):
 
 
 class GpuNode(KubeObject):
+    """One node's GPUs, under the node's name."""
+
     spec: GpuNodeSpec = GpuNodeSpec()
     status: Inventory = Inventory()

@@ -272,7 +272,7 @@ class NvidiaSharing(Input):
 
 
 class NvidiaConfig(Input):
-    """GpuConfig and MigDeviceConfig. As in NVIDIA's driver, they hold the whole device."""
+    """NVIDIA's GpuConfig and MigDeviceConfig. As in its driver, they hold the whole device."""
 
     sharing: NvidiaSharing | None = None
 

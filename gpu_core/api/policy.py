@@ -12,6 +12,8 @@ SHARE_STRATEGIES = ("MPS", "TimeSlicing", "CGPU")
 
 @dataclass(frozen=True)
 class Policy:
+    """The defaults and rules that the controller and the plugins must agree on."""
+
     default_mps_scope: Scope = "Namespace"
     allow_cluster_scope: bool = True
     toleration_key: str = "accelerator"

@@ -26,6 +26,8 @@ _KEPT = ("count", "gpu_type", "selector", "placement", "mig_profile", "mig_memor
 
 @dataclass(frozen=True)
 class Config:
+    """One of a class's or a claim's configs, with what it means."""
+
     where: str
     """The words that name it in an error."""
     given: DeviceConfig
@@ -34,6 +36,8 @@ class Config:
 
 @dataclass(frozen=True)
 class Winners:
+    """The settings that apply to one request, on each type of device."""
+
     on_gpu: Settings = field(default_factory=Settings)
     on_mig: Settings = field(default_factory=Settings)
     wrong_type: Literal["gpu", "mig"] | None = None

@@ -10,7 +10,7 @@ BEYOND_QUOTA = "that is more than the whole quota; ask for less, or have the quo
 
 
 class Reason(StrEnum):
-    """Where nodes refuse a pod for different reasons, the first in this order is reported."""
+    """Why a pod waits. Where nodes refuse it for several, the first in this order is reported."""
 
     FRAGMENTED = "Fragmented"
     NO_ROOM = "NoRoom"

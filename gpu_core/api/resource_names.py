@@ -39,6 +39,8 @@ Amounts = Mapping[str, int]
 
 
 class Unit(enum.Enum):
+    """What an extended resource's number counts."""
+
     MIB = "MiB"
     GIB = "GiB"
     PERCENT = "percent"

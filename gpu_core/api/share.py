@@ -18,6 +18,8 @@ HardLimit = Literal["Required", "Preferred"]
 
 
 class Strategy(StrEnum):
+    """How claims share a device."""
+
     EXCLUSIVE = "Exclusive"
     MPS = "MPS"
     TIME_SLICING = "TimeSlicing"
@@ -25,6 +27,8 @@ class Strategy(StrEnum):
 
 
 class Role(StrEnum):
+    """What a claim holds a device for."""
+
     USE = "Use"
     MIG_PARENT = "MigParent"
     """Keeps a GPU for the MIG claims of the same family, and injects nothing."""
@@ -48,7 +52,7 @@ class MigPlacement:
 @with_config(_STORED)
 @dataclass(frozen=True, slots=True)
 class Share:
-    """Limits are per client. A limit that is None is not applied and books nothing."""
+    """What one claim holds of a device. Limits are per client, and None is no limit or booking."""
 
     namespace: str
     strategy: Strategy = Strategy.EXCLUSIVE

@@ -24,7 +24,7 @@ def thread_cap(share: Share) -> float | None:
 
 
 class History(Record):
-    """Of one pod on one GPU, since the pod or its node's plugin started."""
+    """The use of one pod on one GPU, since the pod or its node's plugin started."""
 
     seconds: int
     idle_seconds: int
@@ -35,6 +35,8 @@ class History(Record):
 
 
 class PodUsage(Record):
+    """What one pod uses of one GPU."""
+
     namespace: str
     name: str
     memory_mib: int | None = None
@@ -51,6 +53,8 @@ class PodUsage(Record):
 
 
 class GpuUsage(Record):
+    """Who uses one GPU."""
+
     uuid: str
     known: bool = True
     pods: tuple[PodUsage, ...] = ()
@@ -59,4 +63,6 @@ class GpuUsage(Record):
 
 
 class UsageReport(Record):
+    """What a plugin serves at /usage."""
+
     gpus: tuple[GpuUsage, ...] = ()

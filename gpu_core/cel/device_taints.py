@@ -15,6 +15,8 @@ from gpu_core.k8s.taints import DeviceTaint, DeviceTaintRule, RuleSelector
 
 @dataclass(frozen=True)
 class GpuTaint:
+    """A taint, and where on a GPU it falls."""
+
     taint: DeviceTaint
     placement: MigPlacement | None = None
     """The one MIG device that has it. A taint on the GPU itself covers all its devices."""

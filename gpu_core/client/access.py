@@ -7,6 +7,8 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Context:
+    """Where the API server is, and how it is reached and trusted."""
+
     name: str
     namespace: str
     server: str
@@ -19,6 +21,8 @@ class Context:
 
 @dataclass(frozen=True)
 class Identity:
+    """The credentials that each request carries."""
+
     headers: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """Pairs, because a name may come several times."""
     certificate: bytes = field(default=b"", repr=False)

@@ -36,6 +36,8 @@ class _Event(BaseModel, Generic[T]):
 
 @dataclass
 class Page(Generic[T]):
+    """One page of a list, decoded."""
+
     items: list[T] = field(default_factory=list)
     unreadable: list[KubeObject] = field(default_factory=list)
     """These exist, and only their metadata is known."""

@@ -27,7 +27,7 @@ def timestamp(moment: datetime) -> str:
 
 
 class Recorder:
-    """It sends no event twice within ten minutes, and drops those that it cannot keep up with."""
+    """Records events: none twice within ten minutes, and none that it cannot keep up with."""
 
     def __init__(self, client: Client, component: str, clock: Clock | None = None) -> None:
         self._client = client

@@ -33,7 +33,7 @@ def _version(item: KubeObject) -> int:
 
 
 class Store(Generic[T]):
-    """Never goes back in time, so replies to our own writes can be put in ahead of the watch."""
+    """Objects by key. It never goes back in time, so a write's reply can go in ahead of the watch."""
 
     def __init__(self) -> None:
         self.items: dict[str, T] = {}
@@ -198,7 +198,7 @@ class Informer(Store[T]):
 
 
 class OptionalInformer(Informer[T]):
-    """For a resource that the server may lack, gain, or move to another version at an upgrade."""
+    """Follows a resource that the server may lack, gain, or move to another version."""
 
     def __init__(self, client: Client, versions: Sequence[Resource[T]]) -> None:
         super().__init__(client, versions[0])

@@ -30,7 +30,7 @@ def _now() -> float:
 
 
 class Elector:
-    """A term ends a third of the lease's time before another replica could take it over."""
+    """Wins and keeps the lease. A term ends a third of its time before another could take it."""
 
     def __init__(self, client: Client, key: str, identity: str, lease_seconds: int = 15) -> None:
         self._client = client

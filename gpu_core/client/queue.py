@@ -58,7 +58,7 @@ class _Timers:
 
 
 class WorkQueue:
-    """A key is queued once, and handled by one worker at a time.
+    """Hands keys to workers. A key is queued once, and handled by one worker at a time.
 
     Namespaces take turns, so that one tenant's backlog does not hold up another's work. Within a
     namespace the lowest rank goes first.

@@ -19,6 +19,8 @@ T = TypeVar("T", bound=KubeObject)
 
 @dataclass(frozen=True)
 class Resource(Generic[T]):
+    """Where one kind of object is served, and the model that it is read into."""
+
     api_version: str
     plural: str
     model: type[T]

@@ -32,6 +32,8 @@ class RuleSpec(Record):
 
 
 class DeviceTaintRule(KubeObject):
+    """An administrator's taint on the devices that it selects."""
+
     spec: RuleSpec
 
     @property
@@ -48,6 +50,8 @@ class DeviceTaintRule(KubeObject):
 
 @dataclass(frozen=True)
 class DeviceTaint:
+    """A taint, with the name of the rule that sets it."""
+
     rule: str
     taint: RuleTaint
 

@@ -1,4 +1,4 @@
-"""The controller reads every kind of time from here, so that tests can stage it."""
+"""Every kind of time, read through one object so that tests can stage it."""
 
 import time
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from datetime import UTC, datetime
 
 @dataclass(frozen=True)
 class Clock:
+    """The three kinds of time that decisions depend on."""
+
     now: Callable[[], float] = time.monotonic
     """Seconds for timers. They pass as the event loop's do."""
     wall: Callable[[], datetime] = lambda: datetime.now(UTC)

@@ -25,6 +25,8 @@ class _Series:
 
 
 class GpuSeconds:
+    """Counts GPU time by labels, and forgets a series that has long been still."""
+
     def __init__(self) -> None:
         self._series: dict[Labels, _Series] = {}
 

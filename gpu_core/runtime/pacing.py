@@ -20,7 +20,7 @@ class OverLimitError(Exception):
 
 
 class Pacer:
-    """Its jobs take turns, so that many of them slow the loop no more than one does."""
+    """Runs jobs in slices. They take turns, so that many slow the loop no more than one does."""
 
     def __init__(self, clock: Callable[[], float], slice_seconds: float = 0.005) -> None:
         self._clock = clock

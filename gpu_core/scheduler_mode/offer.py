@@ -23,6 +23,8 @@ GATES: dict[Mode, str] = {
 
 @dataclass(frozen=True)
 class Offer:
+    """One device as kube-scheduler may allocate it."""
+
     device: Device
     ranges: dict[str, Range] = field(default_factory=dict)
     shared: bool = False

@@ -12,7 +12,7 @@ from gpu_core.api.devices import HARD_LIMITS
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Strategy
-from gpu_core.booking import rules
+from gpu_core.booking.rules import ENFORCES_COMPUTE, MEMORY
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import DeviceClass, DeviceConfig
 from gpu_core.scheduler_mode import offer, scopes
@@ -51,7 +51,7 @@ def _selectors(settings: Settings, on_mig: bool) -> Iterator[str]:
     if settings.strategy is Strategy.CGPU:
         yield cel_text.attribute_is(offer.STRATEGY, settings.strategy.value)
         if settings.compute_percent:
-            yield cel_text.attribute_is(rules.ENFORCES_COMPUTE, True)
+            yield cel_text.attribute_is(ENFORCES_COMPUTE, True)
     elif settings.enforcement == "Hard" and not on_mig:
         yield cel_text.attribute_is(HARD_LIMITS, True)
 
@@ -101,7 +101,7 @@ def _rewrite(exact: Tree, settings: Settings, around: ClaimContext) -> Tree | No
     exact["capacity"] = {"requests": amounts}
     if settings.clients == 1 or not (mib := settings.memory_mib_on(0)):
         return None
-    sizes = (_memory_is(">=", f"{mib}Mi"), _memory_is("<", amounts[rules.MEMORY]))
+    sizes = (_memory_is(">=", f"{mib}Mi"), _memory_is("<", amounts[MEMORY]))
     _select(whole, " && ".join((is_shared, *sizes)))
     return copy.deepcopy(whole)
 

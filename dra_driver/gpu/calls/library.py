@@ -1,4 +1,4 @@
-"""The loaded library, and its handles."""
+"""Loads NVML, and keeps its handles."""
 
 import ctypes
 from collections.abc import Callable

@@ -39,6 +39,8 @@ def device_name(claim_uid: str, position: int) -> str:
 
 
 class SpecFolder:
+    """The folder from which the container runtime reads one spec for each claim."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

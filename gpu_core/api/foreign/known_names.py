@@ -21,6 +21,8 @@ _DEFAULT_SCHEDULER = "default-scheduler"
 
 
 class Kind(enum.StrEnum):
+    """Where in a pod a name is written."""
+
     RESOURCE = "resource"
     ANNOTATION = "annotation"
     LABEL = "label"
@@ -29,6 +31,8 @@ class Kind(enum.StrEnum):
 
 
 class Treatment(enum.StrEnum):
+    """What becomes of a pod that has the name."""
+
     HONOURED = "honoured"
     REFUSED = "refused"
     FOR_SCHEDULER = "its scheduler's"
@@ -39,6 +43,8 @@ class Treatment(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Row:
+    """One name of another system, and our answer to it."""
+
     kind: Kind
     name: str
     """A star stands for any text."""
