@@ -245,24 +245,24 @@ class MigDeviceClaimParameters(Input):
         )
 
 
-class NvidiaMpsConfig(MpsLimits):
+class _NvidiaMpsConfig(MpsLimits):
     multi_user: StrictBool = False
 
     def fields(self) -> dict[str, Any]:
         return {**super().fields(), "multi_user": self.multi_user}
 
 
-class NvidiaTimeSlicingConfig(Input):
+class _NvidiaTimeSlicingConfig(Input):
     interval: TimeSlice = "Default"
 
     def fields(self) -> dict[str, Any]:
         return {"time_slice": self.interval}
 
 
-class NvidiaSharing(Input):
+class _NvidiaSharing(Input):
     strategy: Literal["MPS", "TimeSlicing"]
-    mps_config: NvidiaMpsConfig | None = None
-    time_slicing_config: NvidiaTimeSlicingConfig | None = None
+    mps_config: _NvidiaMpsConfig | None = None
+    time_slicing_config: _NvidiaTimeSlicingConfig | None = None
 
     @model_validator(mode="after")
     def _matching_block(self) -> Self:
@@ -274,7 +274,7 @@ class NvidiaSharing(Input):
 class NvidiaConfig(Input):
     """NVIDIA's GpuConfig and MigDeviceConfig. As in its driver, they hold the whole device."""
 
-    sharing: NvidiaSharing | None = None
+    sharing: _NvidiaSharing | None = None
 
     def settings(self, applies_to: Literal["gpu", "mig"]) -> Settings:
         if self.sharing is None:

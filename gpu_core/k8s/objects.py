@@ -1,6 +1,7 @@
 """Kubernetes objects, cut down to the fields that this driver reads.
 
-They drop everything else, so they are never written back: all changes are patches.
+A class with no docstring is the part of that name in Kubernetes' API. They drop everything else,
+so they are never written back: all changes are patches.
 """
 
 import re
@@ -52,6 +53,8 @@ class Metadata(Record):
 
 
 class KubeObject(Record):
+    """Any object, of which only the metadata is read."""
+
     metadata: Metadata = Metadata()
 
     @property
@@ -239,7 +242,6 @@ class AllocatedDevices(Record):
 class Allocation(Record):
     devices: AllocatedDevices = AllocatedDevices()
     node_selector: Shared[NodeSelector] | None = None
-    allocation_timestamp: datetime | None = None
 
 
 class Consumer(Record):

@@ -15,6 +15,8 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 class Named(Record):
+    """A variable or a scheduling gate, of which only the name is read."""
+
     name: str
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from dra_driver.errors import NodeError, TransientError
-from dra_driver.plugin.claims import granted_here
+from dra_driver.plugin.allocator import Allocator
+from dra_driver.plugin.claims import ClaimReader
 from gpu_core.api.grant import allocation_for
 from gpu_core.k8s.objects import Claim
 from gpu_sandbox.hardware import nvml
@@ -76,12 +77,16 @@ async def test_only_the_controllers_grant_for_this_node_is_trusted(node):
     asked = Claim.model_validate(make.claim("claim", make.devices()))
     allocation = allocation_for(asked, node.claim().grants, "2026-01-01T00:00:00Z")
     claim = Claim.model_validate({"status": {"allocation": allocation}})
-    assert granted_here(claim, "node-0").grants == node.claim().grants
+
+    def read(claim, node_name):
+        return ClaimReader(node_name, lambda key: [], Allocator()).read(claim)
+
+    assert (await read(claim, "node-0")).grants == node.claim().grants
     with pytest.raises(NodeError, match="granted on node node-0, not other"):
-        granted_here(claim, "other")
+        await read(claim, "other")
     allocation["devices"]["config"][0]["source"] = "FromClaim"
     with pytest.raises(NodeError, match="not allocated by the GPU controller"):
-        granted_here(Claim.model_validate({"status": {"allocation": allocation}}), "node-0")
+        await read(Claim.model_validate({"status": {"allocation": allocation}}), "node-0")
 
 
 async def test_a_gpu_goes_back_to_the_compute_mode_it_was_found_in(node):
