@@ -130,7 +130,10 @@ import anyio, pathlib, sys
 from dra_driver.plugin import cli
 from dra_driver.plugin.cdi import limit_hook
 limit_hook.SHELL = sys.argv[1]
-anyio.run(cli.open_host(cli.parse_flags(sys.argv[3:]), pathlib.Path(sys.argv[2]))[1].scan)
+async def scan():
+    async with anyio.create_task_group() as tasks:
+        await cli.open_host(cli.parse_flags(sys.argv[3:]), pathlib.Path(sys.argv[2]), tasks)[1].scan()
+anyio.run(scan)
 """
 
 
