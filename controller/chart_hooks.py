@@ -16,9 +16,9 @@ from gpu_core.runtime.clock import Clock
 
 async def _in_use(client: Client, flags: argparse.Namespace) -> str | None:
     claims, _ = await client.list(resources.CLAIMS)
-    if held := [claim.key for claim in claims if claim.results_of(names.DRIVER)]:
+    if keys := [claim.key for claim in claims if claim.results_of(names.DRIVER)]:
         return (
-            f"{len(held)} claims still hold GPUs ({', '.join(held[:5])}). Without the driver their pods "
+            f"{len(keys)} claims still hold GPUs ({', '.join(keys[:5])}). Without the driver their pods "
             "could not end. Delete the pods that `kubectl gpu list` shows, then uninstall again; "
             "or use --no-hooks to remove the driver regardless. To keep the driver, run "
             f"`helm rollback {flags.rollback_to} --namespace {flags.namespace}`: until then Helm "
@@ -89,7 +89,7 @@ HOOKS = {
 
 
 async def run(flags: argparse.Namespace) -> str | None:
-    """Returns what is wrong."""
+    """Runs the check that the flags name, and returns what is wrong."""
     async with connect("gpu-dra-controller", flags.kubeconfig) as client:
         problem = await HOOKS[flags.command](client, flags)
     if problem and (message_file := Path("/dev/termination-log")).exists():

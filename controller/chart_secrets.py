@@ -42,7 +42,7 @@ async def _succeeds(step: Awaitable[object]) -> bool:
 
 
 class ChartSecrets:
-    """`release` is what the names of the chart's objects begin with."""
+    """Keeps one release's Secrets filled. `release` is what the names of its objects begin with."""
 
     def __init__(
         self, client: Client, namespace: str, release: str, certificate_secret: str, tls_dir: Path

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import anyio
 
-from controller.admission import lookups, pods, review, translation
-from controller.admission.review import Json
+from controller.admission import allocators, lookups, pods, review, translation
 from controller.admission.translation import one_line, templates, updates
-from controller.admission.translation.context import Context, Terms
+from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
 from gpu_core.api import budget, containers
 from gpu_core.api.policy import Policy
+from gpu_core.api.settings import Settings
 from gpu_core.api.share import Strategy
 from gpu_core.client import resources
 from gpu_core.client.client import Client
@@ -30,7 +30,9 @@ _OUR_REFUSAL = f'{names.GROUP}" denied the request: '
 
 
 @dataclass(frozen=True)
-class Asked:
+class Change:
+    """What the API server asks about: an object, and on an update what it was before."""
+
     item: Json
     old: Json | None = None
     is_dry_run: bool = False
@@ -45,7 +47,7 @@ class Asked:
 
     @property
     def keeps_spec(self) -> bool:
-        """An object that is already stored must stay editable, and deletable, as it is."""
+        """Whether an update leaves the spec alone. What is stored must stay editable, and deletable."""
         return self.old is not None and self.old.get("spec") == self.item.get("spec")
 
 
@@ -56,102 +58,104 @@ def _patched(patch: list[Json]) -> Json:
 
 @dataclass(frozen=True)
 class Hooks:
-    """Each public method returns fields for the response, or raises InputError to refuse."""
+    """The webhook's routes. Each returns fields for the response, or raises InputError to refuse."""
 
     policy: Policy
     client: Client
 
-    async def gate(self, asked: Asked) -> Json:
-        pod = asked.item
-        if self.policy.allocator == "scheduler":
-            # Namespaces take turns for these, so that no two get the same idle GPU.
-            found = await lookups.requests_of(self.client, asked.namespace, Pod.model_validate(pod))
-            shares = (r.settings for r in found if r.settings.strategy is not Strategy.EXCLUSIVE)
-            if "Namespace" not in map(self.policy.scope_for, shares):
-                return {}
-        return _patched(pods.patch_between(pod, pods.gated(pod, asked.where)))
+    async def gate(self, change: Change) -> Json:
+        pod = change.item
 
-    async def serve_annotation(self, asked: Asked) -> Json:
-        return await self._rewrite_pod(asked, translation.serve_annotation)
+        async def read_settings() -> list[Settings]:
+            found = await lookups.requests_of(
+                self.client, change.namespace, Pod.model_validate(pod)
+            )
+            return [requested.settings for requested in found]
 
-    async def translate(self, asked: Asked) -> Json:
-        return await self._rewrite_pod(asked, translation.translate)
+        if not await allocators.of(self.policy).needs_gate(read_settings):
+            return {}
+        return _patched(pods.patch_between(pod, pods.gated(pod, change.where)))
 
-    async def _rewrite_pod(self, asked: Asked, rewrite: pods.Rewrite) -> Json:
-        context = await lookups.context_for(self.client, self.policy, asked.namespace, asked.item)
-        pod, claims = pods.rewritten(asked.item, rewrite, context, asked.where)
-        pod = pods.gated(pod, asked.where) if claims else pod
-        await self._provide(claims, context, asked, creates=not asked.is_dry_run)
-        return _patched(pods.patch_between(asked.item, pod))
+    async def serve_annotation(self, change: Change) -> Json:
+        return await self._rewrite_pod(change, translation.serve_annotation)
+
+    async def translate(self, change: Change) -> Json:
+        return await self._rewrite_pod(change, translation.translate)
+
+    async def _rewrite_pod(self, change: Change, rewrite: pods.Rewrite) -> Json:
+        context = await lookups.context_for(self.client, self.policy, change.namespace, change.item)
+        pod, claims = pods.rewritten(change.item, rewrite, context, change.where)
+        pod = pods.gated(pod, change.where) if claims else pod
+        await self._provide(claims, context, change, creates=not change.is_dry_run)
+        return _patched(pods.patch_between(change.item, pod))
 
     async def _provide(
-        self, claims: Iterable[Terms], context: Context, asked: Asked, *, creates: bool
+        self, claims: Iterable[Ask], context: Context, change: Change, *, creates: bool
     ) -> None:
         """Makes the templates ahead of their pod. The controller makes any that this could not."""
         made = False
         with anyio.move_on_after(_TEMPLATE_PATIENCE_SECONDS), contextlib.suppress(KubeError):
-            for terms in claims:
-                key = f"{asked.namespace}/{templates.template_name(terms)}"
-                if await self.client.get(resources.TEMPLATES, key):
+            for ask in claims:
+                key = f"{change.namespace}/{templates.template_name(ask)}"
+                trial = allocators.of(self.policy).trial_template(ask, context, change.where)
+                if not (trial or creates) or await self.client.get(resources.TEMPLATES, key):
                     continue
-                if self.policy.allocator == "scheduler":
-                    await self._check_gate(terms, context, asked)
+                if trial:
+                    await self._try(trial, change)
                 if creates:
-                    made, template = True, templates.owned_template(terms, asked.namespace)
+                    made, template = True, templates.owned_template(ask, change.namespace)
                     await self.client.create(resources.TEMPLATES, template)
         if made:
             await anyio.sleep(_TEMPLATE_LEAD_SECONDS)
 
-    async def _check_gate(self, terms: Terms, context: Context, asked: Asked) -> None:
-        """Only a try shows whether the server keeps a share's capacity requests."""
-        template = pods.for_scheduler(terms, context, asked.where)
-        template["metadata"]["namespace"] = asked.namespace
+    async def _try(self, template: Json, change: Change) -> None:
+        """Creates the template as a dry run, and passes our own refusal of it on to the pod."""
+        template["metadata"]["namespace"] = change.namespace
         try:
             await self.client.try_creating(resources.TEMPLATES, template)
         except RefusedError as error:
             if reason := str(error).partition(_OUR_REFUSAL)[2]:
-                raise InputError(f"{asked.where}: {reason.partition(': ')[2]}") from error
+                raise InputError(f"{change.where}: {reason.partition(': ')[2]}") from error
 
-    async def keep(self, asked: Asked) -> Json:
-        context = Context(self.policy, classes=await lookups.classes_for(self.client, asked.item))
-        spec = updates.restored(asked.item, asked.old or asked.item, context, asked.where)
-        return _patched(pods.patch_between(asked.item, asked.item | {"spec": spec}))
+    async def keep(self, change: Change) -> Json:
+        context = Context(self.policy, classes=await lookups.classes_for(self.client, change.item))
+        spec = updates.restored(change.item, change.old or change.item, context, change.where)
+        return _patched(pods.patch_between(change.item, change.item | {"spec": spec}))
 
-    async def check_annotation(self, asked: Asked) -> Json:
-        pod = pods.pod_in(asked.item)
-        if asked.old and _asks_of(asked.old) == _asks_of(asked.item):
+    async def check_annotation(self, change: Change) -> Json:
+        pod = pods.pod_in(change.item)
+        if change.old and _asks_of(change.old) == _asks_of(change.item):
             return {}
-        pods.check_keys(asked.item, pod, asked.where)
-        if pod is asked.item:
+        pods.check_keys(change.item, pod, change.where)
+        if pod is change.item:
             return {}
-        return await self._check_workload(asked, translation.serve_annotation)
+        return await self._check_workload(change, translation.serve_annotation)
 
-    async def check_translation(self, asked: Asked) -> Json:
-        if asked.old and pods.pod_in(asked.old) == pods.pod_in(asked.item):
+    async def check_translation(self, change: Change) -> Json:
+        if change.old and pods.pod_in(change.old) == pods.pod_in(change.item):
             return {}
-        return await self._check_workload(asked, translation.translate)
+        return await self._check_workload(change, translation.translate)
 
-    async def _check_workload(self, asked: Asked, rewrite: pods.Rewrite) -> Json:
-        """Says now what its pods would be told later, where few people look."""
-        pod = pods.pod_in(asked.item)
+    async def _check_workload(self, change: Change, rewrite: pods.Rewrite) -> Json:
+        """Tells a workload now what its pods would be told later, where few people look."""
+        pod = pods.pod_in(change.item)
         try:
-            context = await lookups.context_for(self.client, self.policy, asked.namespace, pod)
-            pod, claims = pods.rewritten(pod, rewrite, context, asked.where)
+            context = await lookups.context_for(self.client, self.policy, change.namespace, pod)
+            pod, claims = pods.rewritten(pod, rewrite, context, change.where)
         except one_line.UnknownNameError as error:
             return {"warnings": [str(error)]}
         except KubeError:
             return {}
-        if self.policy.allocator == "scheduler":
-            await self._provide(claims, context, asked, creates=False)
-        return await self._warn_of_shm(asked.namespace, pod)
+        await self._provide(claims, context, change, creates=False)
+        return await self._warn_of_shm(change.namespace, pod)
 
-    async def warn(self, asked: Asked) -> Json:
-        if asked.keeps_spec:
+    async def warn(self, change: Change) -> Json:
+        if change.keeps_spec:
             return {}
-        return await self._warn_of_shm(asked.namespace, pods.pod_in(asked.item))
+        return await self._warn_of_shm(change.namespace, pods.pod_in(change.item))
 
     async def _warn_of_shm(self, namespace: str, tree: Json) -> Json:
-        """The plugin warns on the pod too."""
+        """Warns if MPS would replace a container's /dev/shm. The plugin warns on the pod too."""
         pod = Pod.model_validate(
             {**tree, "metadata": {"annotations": translation.annotations_of(tree)}}
         )
@@ -163,9 +167,9 @@ class Hooks:
         uses = ((r.alias, r.request) for r in found if r.settings.strategy is Strategy.MPS)
         return {"warnings": containers.shm_warnings(pod, uses)}
 
-    async def validate(self, asked: Asked) -> Json:
-        item = asked.item
-        if asked.keeps_spec:
+    async def validate(self, change: Change) -> Json:
+        item = change.item
+        if change.keeps_spec:
             return {}
         classes = {}
         with contextlib.suppress(KubeError):
@@ -175,23 +179,23 @@ class Hooks:
             review.check_overlap(item, (await self.client.list(resources.BUDGETS))[0])
         return {}
 
-    async def check_capacity(self, asked: Asked) -> Json:
-        classes = await lookups.classes_of_claim(self.client, asked.item)
-        return _patched(review.capacity_patch(asked.item, classes, self.policy))
+    async def check_capacity(self, change: Change) -> Json:
+        classes = await lookups.classes_of_claim(self.client, change.item)
+        return _patched(review.capacity_patch(change.item, classes, self.policy))
 
-    async def rewrite_claim(self, asked: Asked) -> Json:
-        if asked.keeps_spec:
+    async def rewrite_claim(self, change: Change) -> Json:
+        if change.keeps_spec:
             return {}
-        claim, specs = asked.item, {}
-        for reference in review.references(claim):
+        devices, specs = change.item["spec"].get("devices") or {}, {}
+        for reference in requests.references(devices, change.where):
             kind = resources.PARAMETERS[reference.kind]
-            if found := await self.client.get(kind, f"{asked.namespace}/{reference.name}"):
+            if found := await self.client.get(kind, f"{change.namespace}/{reference.name}"):
                 specs[reference] = found.spec
-        classes = await lookups.classes_of_claim(self.client, claim)
-        around = requests.ClaimContext(classes, asked.namespace, self.policy)
-        return _patched(review.claim_patch(claim, specs, around))
+        classes = await lookups.classes_of_claim(self.client, change.item)
+        around = requests.ClaimContext(classes, change.namespace, self.policy)
+        return _patched(allocators.claim_patch(devices, specs, around, change.where))
 
 
 def _asks_of(workload: Json) -> object:
-    """A workload that is already stored can be scaled and deleted, whatever these are."""
+    """What a workload says of GPUs. While that stays, it can be scaled and deleted unchecked."""
     return pods.pod_in(workload), translation.annotations_of(workload).get(names.GPU)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import anyio
 from pydantic import ValidationError
 
-from controller.admission import review, translation
-from controller.admission.review import Json
-from controller.admission.translation import one_line, templates
-from controller.admission.translation.context import Context
+from controller.admission import review
+from controller.admission.translation import one_line, templates, trees
+from controller.admission.translation.context import Context, Json
 from gpu_core import names
 from gpu_core.api import containers, precedence, resource_names
 from gpu_core.api.config import Reference, read_spec
@@ -29,6 +28,8 @@ _PATIENCE_SECONDS = 2
 
 
 class Requested(NamedTuple):
+    """One of a pod's requests, by its claim's name in the pod, with the settings that win."""
+
     alias: str
     request: str
     settings: Settings
@@ -39,23 +40,23 @@ async def classes(client: Client) -> dict[str, DeviceClass]:
 
 
 async def classes_of_claim(client: Client, item: Json) -> dict[str, DeviceClass]:
-    """None are read for a claim that names only the chart's two, which have no config."""
+    """The classes, unless the claim names only the chart's two, which have no config."""
     named = {o.get("deviceClassName") for o in requests.options_in(review.devices_of(item))}
     return {} if named <= names.OWN_CLASSES else await classes(client)
 
 
 async def classes_for(client: Client, pod: Json) -> dict[str, DeviceClass]:
-    """All of them if the pod may name one, and else none."""
-    each = (translation.resources_of(c) for c, _ in translation.containers_of(pod["spec"]))
+    """All the classes if the pod may name one, and else none."""
+    each = (trees.resources_of(c) for c, _ in trees.containers_of(pod["spec"]))
     by_resource = any(name.startswith(resource_names.CLASS_PREFIX) for r in each for name in r)
-    value = translation.annotations_of(pod).get(names.GPU)
+    value = trees.annotations_of(pod).get(names.GPU)
     by_name = value is not None and not one_line.is_literal(value.strip())
     return await classes(client) if by_resource or by_name else {}
 
 
 async def context_for(client: Client, policy: Policy, namespace: str, pod: Json) -> Context:
     known, kind = await classes_for(client, pod), resources.PARAMETERS[one_line.PARAMETERS]
-    name = one_line.name_in(translation.annotations_of(pod).get(names.GPU, ""))
+    name = one_line.name_in(trees.annotations_of(pod).get(names.GPU, ""))
     if name and (found := await client.get(kind, f"{namespace}/{name}")):
         parameters = [found]
     elif known and name not in known:
@@ -69,8 +70,8 @@ async def context_for(client: Client, policy: Policy, namespace: str, pod: Json)
 async def _claim(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> Claim | None:
     if entry.resource_claim_name:
         return await client.get(resources.CLAIMS, f"{namespace}/{entry.resource_claim_name}")
-    if terms := templates.read_annotation(pod.metadata.annotations, "").get(entry.name):
-        return Claim.model_validate(templates.template_for(terms)["spec"])
+    if ask := templates.read_annotation(pod.metadata.annotations, "").get(entry.name):
+        return templates.claim_for(ask)
     key = f"{namespace}/{entry.resource_claim_template_name}"
     template = await client.get(resources.WHOLE_TEMPLATES, key)
     return Claim.model_validate(template.spec) if template else None

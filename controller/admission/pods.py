@@ -7,17 +7,15 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from controller.admission import translation
-from controller.admission.review import Json
-from controller.admission.translation import templates
-from controller.admission.translation.context import Context, Terms, Tree
+from controller.admission import allocators, translation
+from controller.admission.translation import templates, trees
+from controller.admission.translation.context import Ask, Context, Json, Tree
 from gpu_core import names
 from gpu_core.api import gangs
 from gpu_core.k8s.model import InputError, printable
 from gpu_core.k8s.objects import Metadata
-from gpu_core.scheduler_mode import requests
 
-Rewrite = Callable[[Tree, Context, str], dict[str, Terms]]
+Rewrite = Callable[[Tree, Context, str], dict[str, Ask]]
 """`translation.serve_annotation` or `translation.translate`."""
 
 _MIRROR = "kubernetes.io/config.mirror"
@@ -52,7 +50,7 @@ def _taken_resources(pod: Json, changed: Json) -> Iterator[list[str]]:
 
 
 def _managed_fields(pod: Json, changed: Json) -> list[Json]:
-    """A manager that still owned such a resource would conflict with the next one to apply it."""
+    """Takes those resources from their managers, which would conflict with the next to apply."""
     patch, paths = [], list(_taken_resources(pod, changed))
     entries = (pod.get("metadata") or {}).get("managedFields") or ()
     for (position, entry), path in itertools.product(enumerate(entries[:_MAX_MANAGERS]), paths):
@@ -91,29 +89,17 @@ def gated(pod: Json, where: str) -> Json:
     return pod
 
 
-def for_scheduler(terms: Terms, context: Context, where: str) -> Json:
-    """The template, as its claims are once they have been rewritten. Raises InputError."""
-    template, around = templates.template_for(terms), requests.ClaimContext(context.classes)
-    claim = template["spec"]["spec"]
-    claim["devices"] = requests.rewritten(
-        claim["devices"], lambda found: context.parameters[found.name], where, around
-    )
-    return template
-
-
-def rewritten(
-    pod: Json, rewrite: Rewrite, context: Context, where: str
-) -> tuple[Json, list[Terms]]:
-    """The pod with claims in place of what it asked, and the terms of those. Raises InputError."""
+def rewritten(pod: Json, rewrite: Rewrite, context: Context, where: str) -> tuple[Json, list[Ask]]:
+    """The pod with claims in place of what it asked, and the ask behind each. Raises InputError."""
     # A static pod's mirror only reports what the kubelet runs anyway.
     if _MIRROR in translation.annotations_of(pod):
         return pod, []
-    translation.check_size(pod, where)
+    trees.check_size(pod, where)
     pod = copy.deepcopy(pod)
     claims = rewrite(pod, context, where)
-    different = list({templates.template_name(terms): terms for terms in claims.values()}.values())
-    for terms in different if context.policy.allocator == "scheduler" else ():
-        for_scheduler(terms, context, where)
+    different = list({templates.template_name(ask): ask for ask in claims.values()}.values())
+    for ask in different:
+        allocators.of(context.policy).trial_template(ask, context, where)  # for its refusals
     if claims:
         annotations, spec = translation.annotations_of(pod), pod["spec"]
         aliases = {entry["name"] for entry in spec["resourceClaims"]}
@@ -131,7 +117,7 @@ def rewritten(
 
 def check_keys(item: Mapping[str, Any], pod: Mapping[str, Any], where: str) -> None:
     """Refuses an annotation that is misspelt or misplaced, as its pod would start with no GPU."""
-    translation.check_size(pod, where)
+    trees.check_size(pod, where)
     annotations = translation.annotations_of(pod)
     for key, (meant, slip) in itertools.product(annotations, _SLIPS.items()):
         if key != meant and slip.fullmatch(str(key)):

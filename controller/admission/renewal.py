@@ -38,7 +38,7 @@ def _issue(host: str, now: datetime) -> tuple[str, str]:
 
 
 def _unexpired(text: str, now: datetime) -> list[x509.Certificate]:
-    """Empty too for text that is missing or damaged."""
+    """The certificates in the text that are still valid. None if it is missing or damaged."""
     try:
         found = x509.load_pem_x509_certificates(text.encode())
     except ValueError:

@@ -1,12 +1,13 @@
 """The webhook's decisions on claims, parameters and budgets, as pure functions."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
+from controller.admission import allocators
+from controller.admission.translation.context import Json
 from controller.scheduler.placement import resolve
 from gpu_core import names
 from gpu_core.api import budget, precedence
-from gpu_core.api.config import PARAMETER_KINDS, Reference, read_spec
+from gpu_core.api.config import PARAMETER_KINDS, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import InputError, printable
@@ -18,9 +19,7 @@ from gpu_core.k8s.objects import (
     ExactRequest,
     Unparsed,
 )
-from gpu_core.scheduler_mode import offer, requests
-
-Json = dict[str, Any]
+from gpu_core.scheduler_mode import requests
 
 
 def describe(item: Json) -> str:
@@ -30,79 +29,27 @@ def describe(item: Json) -> str:
     )
 
 
-def annotation_patch(item: Json, name: str, value: str) -> Json:
-    annotations = {**(item["metadata"].get("annotations") or {}), name: value}
-    return {"op": "add", "path": "/metadata/annotations", "value": annotations}
-
-
 def devices_of(item: Json) -> Json:
-    """Of a claim or a template."""
+    """The `devices` of a claim or a template."""
     spec = item.get("spec") or {}
     spec = spec if item.get("kind") == "ResourceClaim" else spec.get("spec") or {}
     # The API server writes an empty list of requests as null.
     return {field: value for field, value in (spec.get("devices") or {}).items() if value}
 
 
-def references(claim: Json) -> set[Reference]:
-    return requests.references(claim["spec"].get("devices") or {}, describe(claim))
-
-
-def claim_patch(
-    claim: Json, specs: Mapping[Reference, Any], around: requests.ClaimContext
-) -> list[Json]:
-    """For kube-scheduler. A claim's spec is immutable, so this is the only chance."""
-
-    def spec_of(reference: Reference) -> Any:
-        if reference not in specs:
-            raise InputError(
-                f"{describe(claim)}: {reference.kind} {reference.name} does not exist; with "
-                "allocator: scheduler, create it before the claim or put its spec in place"
-            )
-        return specs[reference]
-
-    devices = claim["spec"].get("devices") or {}
-    changed = requests.rewritten(devices, spec_of, describe(claim), around)
-    # Entry by entry, so that another driver's config is never written back.
-    return [
-        {"op": "replace", "path": f"/spec/devices/{field}/{index}", "value": entry}
-        for field in ("requests", "config")
-        for index, entry in enumerate(changed.get(field) or ())
-        if entry != devices[field][index]
-    ]
-
-
 def capacity_patch(item: Json, classes: Mapping[str, DeviceClass], policy: Policy) -> list[Json]:
-    """A server with the gate off drops capacity requests silently, just after this step.
-
-    Where they are supported, the object is marked, so that `validate` notices if they have gone.
-    """
+    """The patch for a claim or a template that asks for our devices' capacity. Raises InputError."""
     for option in requests.options_in(devices_of(item)):
         name = option.get("deviceClassName", "")
         device_class = classes.get(name, DeviceClass())
         is_ours = name in names.OWN_CLASSES or device_class.names_driver(names.DRIVER)
-        if not is_ours or not (option.get("capacity") or {}).get("requests"):
-            continue
-        if policy.allocator == "scheduler":
-            return [annotation_patch(item, names.ASKS_CAPACITY, "true")]
-        raise InputError(
-            f"{describe(item)}: capacity.requests is not supported with allocator: controller; use "
-            f"GpuClaimParameters, or give the pod the annotation {names.GPU}: 4Gi or the like"
-        )
+        if is_ours and (option.get("capacity") or {}).get("requests"):
+            return allocators.of(policy).capacity_patch(item, describe(item))
     return []
 
 
-def _check_capacity_is_kept(item: Json, where: str) -> None:
-    annotations = (item.get("metadata") or {}).get("annotations") or {}
-    if names.ASKS_CAPACITY in annotations and not requests.asks_capacity(devices_of(item)):
-        raise InputError(
-            f"{where}: a share of a GPU needs the feature gate {offer.GATES['MPS']} for its "
-            "capacity.requests, and that is off; turn it on, or install the driver with allocator: "
-            "controller"
-        )
-
-
 def _read(configs: tuple[DeviceConfig, ...], where: str) -> list[precedence.Config]:
-    """A name stands for no settings here, since its object is checked when that is written."""
+    """Parses configs. A name stands for no settings, since its object is checked when that is written."""
     return list(precedence.read(configs, f"{where}.", lambda _: Settings()))
 
 
@@ -127,15 +74,14 @@ def validate(
     where: str = "",
     classes: Mapping[str, DeviceClass] | None = None,
 ) -> None:
-    """Raises InputError. Names of parameter objects pass, since objects come in any order."""
+    """Raises InputError for a bad object. Names of parameters pass, since objects come in any order."""
     kind, spec = item.get("kind"), item.get("spec") or {}
     policy, where = policy or Policy(), where or describe(item)
     if kind in PARAMETER_KINDS:
         settings = read_spec(kind, spec, where)
         resolve.check_settings(settings, ExactRequest(count=settings.count or 1), policy, where)
     elif kind == budget.KIND:
-        if policy.allocator == "scheduler":
-            raise InputError(f"{where}: budgets need the chart value allocator: controller")
+        allocators.of(policy).check_budget(where)
         budget.read_spec(spec, where)
     elif kind == "DeviceClass":
         _read(ClassSpec.model_validate(spec).config, f"{where}: spec")
@@ -143,11 +89,11 @@ def validate(
         path = "spec" if kind == "ResourceClaim" else "spec.spec"
         devices = DeviceClaim.model_validate(devices_of(item))
         _check_claim(devices, policy, classes or {}, f"{where}: {path}.devices")
-        _check_capacity_is_kept(item, where)
+        allocators.check_capacity_is_kept(item, devices_of(item), where)
 
 
 def check_overlap(item: Json, stored: Iterable[Unparsed]) -> None:
-    """For a GpuBudget that is valid in itself. Raises InputError."""
+    """Raises InputError if a valid GpuBudget names a namespace that another one has."""
     where, own_name = describe(item), item["metadata"].get("name")
     wanted = set(budget.read_spec(item.get("spec"), where).namespaces)
     for other in stored:

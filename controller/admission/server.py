@@ -6,8 +6,8 @@ from pathlib import Path
 
 from aiohttp import web
 
-from controller.admission.hooks import Asked, Hooks
-from controller.admission.review import Json
+from controller.admission.hooks import Change, Hooks
+from controller.admission.translation.context import Json
 from gpu_core.api.policy import Policy
 from gpu_core.client import decoding
 from gpu_core.client.client import Client
@@ -23,22 +23,22 @@ def _refusal(code: int, message: str) -> Json:
 
 
 def _handler(
-    decide: Callable[[Asked], Awaitable[Json]],
+    decide: Callable[[Change], Awaitable[Json]],
 ) -> Callable[[web.Request], Awaitable[web.Response]]:
     async def handle(request: web.Request) -> web.Response:
         try:
             given = decoding.loads(await request.read())["request"]
             response = {"uid": given["uid"], "allowed": True}
-            asked = Asked(given["object"], given.get("oldObject"), bool(given.get("dryRun")))
+            change = Change(given["object"], given.get("oldObject"), bool(given.get("dryRun")))
         except (ValueError, KeyError, TypeError) as error:
             raise web.HTTPBadRequest(text="expected an AdmissionReview") from error
         try:
-            response |= await decide(asked)
+            response |= await decide(change)
         except InputError as error:
             response |= _refusal(400, str(error))
         except KubeError as error:
             # If it went through as it is, it would stay so. Whoever sent it can try again.
-            response |= _refusal(503, f"{asked.where}: try again, as a look-up failed: {error}")
+            response |= _refusal(503, f"{change.where}: try again, as a look-up failed: {error}")
         return web.json_response(
             {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
         )
@@ -66,7 +66,7 @@ def application(policy: Policy, client: Client) -> web.Application:
 
 
 class Certificate:
-    """Follows the files, which cert-manager or `chart_secrets` may replace at any time."""
+    """The TLS context. It follows the files, which cert-manager or `chart_secrets` may replace."""
 
     def __init__(self, folder: Path) -> None:
         self._files = (folder / "tls.crt", folder / "tls.key")

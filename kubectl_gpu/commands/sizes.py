@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from controller.admission.translation import one_line
-from controller.admission.translation.context import Context
+from controller.admission.translation import Context, one_line
 from gpu_core import names
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Strategy

@@ -7,7 +7,7 @@ from datetime import UTC
 from functools import cached_property
 from typing import Any, Literal
 
-from controller.scheduler.placement import free_room, node_state
+from controller.scheduler.placement import free_room
 from gpu_core import booking
 from gpu_core.api import autoscaler, devices
 from gpu_core.api.inventory import Gpu, GpuNode
@@ -137,14 +137,8 @@ class GpuView:
 
     @property
     def largest_fit(self) -> str:
-        if self.barred:
-            return self.barred
-        alone = self.node.status.model_copy(update={"gpus": (self.gpu,)})
-        (card,) = node_state.gpu_infos_of(alone, self.node.spec, {}, lambda _: tuple(self.taints))
-        return (
-            free_room.largest_fit(card.model, node_state.occupancy_of(card.model, self.shares))
-            or "-"
-        )
+        fit = self.barred or free_room.largest_fit(self.node, self.gpu, self.shares, self.taints)
+        return fit or "-"
 
     def mig_layout(self) -> list[MigPlacement | None]:
         """In the order of its memory slices: each instance, and None for each free slice."""

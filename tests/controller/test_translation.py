@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from controller.admission import translation
-from controller.admission.translation import templates
+from controller.admission.translation import templates, trees
 from controller.admission.translation.context import Context
 from gpu_core.api.foreign import known_names
 from gpu_core.api.foreign.known_names import ROWS, Kind, Treatment
@@ -148,7 +148,7 @@ def test_every_honoured_name_is_tried():
     tried |= {"aliyun.com/gpu-core.percentage", "ack.node.gpu.placement"}  # in test_requests.py
     for item, *_ in HONOURED + BY_NODE_LABELS:
         tried |= {*item["metadata"]["annotations"], *item["spec"].get("nodeSelector", ())}
-        tried |= translation.resources_of(item["spec"]["containers"][0]).keys()
+        tried |= trees.resources_of(item["spec"]["containers"][0]).keys()
     reached = {known_names.row_for(kind, name) for kind in Kind for name in tried}
     assert [row for row in ROWS if row.treatment is Treatment.HONOURED and row not in reached] == []
 

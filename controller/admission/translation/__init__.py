@@ -4,20 +4,9 @@
 and `translate` return what each new entry of resourceClaims stands for, and raise InputError.
 """
 
+from controller.admission.translation.context import Ask, Context
 from controller.admission.translation.other_systems import translate
 from controller.admission.translation.own_annotation import serve_annotation
-from controller.admission.translation.trees import (
-    annotations_of,
-    check_size,
-    containers_of,
-    resources_of,
-)
+from controller.admission.translation.trees import annotations_of, containers_of
 
-__all__ = [
-    "annotations_of",
-    "check_size",
-    "containers_of",
-    "resources_of",
-    "serve_annotation",
-    "translate",
-]
+__all__ = ["Ask", "Context", "annotations_of", "containers_of", "serve_annotation", "translate"]

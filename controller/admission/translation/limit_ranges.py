@@ -26,7 +26,7 @@ def _limits(ranges: Sequence[Unparsed]) -> Iterator[tuple[str, Mapping[str, Any]
 
 
 def named_in(ranges: Sequence[Unparsed], resources: Collection[str]) -> set[str]:
-    """These stay in a translated container as 0. Kubernetes would put its default back otherwise."""
+    """The resources that a range names. They stay as 0, or Kubernetes would put its default back."""
     bounds = (limit.get(bound) or () for _, limit in _limits(ranges) for bound in _BOUNDS)
     return {name for named in bounds if named for name in resources if name in named}
 
@@ -46,7 +46,7 @@ def _as_resources(settings: Settings) -> dict[str, int]:
 
 
 def _amounts(asker: Asker) -> dict[str, int]:
-    if not (written := templates.amounts_in(asker.terms)):
+    if not (written := templates.amounts_in(asker.ask)):
         return _as_resources(asker.settings)
     return resource_names.counted(written) | written
 

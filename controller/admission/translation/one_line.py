@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
-from controller.admission.translation.context import Context, Terms
+from controller.admission.translation.context import Ask, Context
 from gpu_core import names
 from gpu_core.api import precedence
 from gpu_core.api.config import read_spec
@@ -27,7 +27,7 @@ _MAX_LENGTH = 253
 
 
 class UnknownNameError(InputError):
-    """The name is like no other, and its object may be still to come."""
+    """The annotation names nothing that is known or nearly so. Its object may be still to come."""
 
 
 def _is(check: Any, text: str) -> bool:
@@ -91,7 +91,7 @@ def _sizes(context: Context) -> list[str]:
 
 
 def _nearest_name(text: str, known: list[str]) -> str | None:
-    """Only a slip of the finger counts: `small-2` and `gpu-8` may be names in their own right."""
+    """The name that was meant, if only a finger slipped: `small-2` may be a name in its own right."""
     text = text.lower().replace("_", "-")
     digits = re.sub(r"\D", "", text)
     alike = [n for n in known if abs(len(n) - len(text)) <= 1 and re.sub(r"\D", "", n) == digits]
@@ -110,19 +110,16 @@ def named_settings(kind: str, name: str, context: Context) -> Settings:
     return precedence.winners(precedence.of_class(context.classes[name]), "gpu").on_gpu
 
 
-def _of_name(name: str, context: Context, where: str) -> Terms:
+def _of_name(name: str, context: Context, where: str) -> Ask:
     kind = PARAMETERS if name in context.parameters else CLASS
     if kind == CLASS and not context.classes[name].names_driver(names.DRIVER):
         raise InputError(f"{where}: the DeviceClass {name} is another driver's; {_FORMS}")
-    return terms_of_name(kind, name, named_settings(kind, name, context).count or 1)
-
-
-def terms_of_name(kind: str, name: str, count: int = 1) -> Terms:
+    count = named_settings(kind, name, context).count or 1
     return {names.GPU: name, "kind": kind, "count": str(count)}
 
 
-def terms_of(value: object, context: Context, where: str) -> Terms:
-    """Raises InputError, with the right spelling of a value that is nearly right."""
+def ask_of(value: object, context: Context, where: str) -> Ask:
+    """Reads the annotation. Raises InputError, with the right spelling of a value that is nearly right."""
     if not isinstance(value, str):
         raise InputError(f'{where}: {quoted(value)} is not text; put it in quotes, as "2"')
     text = value.strip()[: _MAX_LENGTH + 1]
@@ -162,13 +159,13 @@ def _sharing(percent: int | None, memory: str | None, strategy: str) -> dict[str
     return {"strategy": strategy, key: {name: v for name, v in block.items() if v is not None}}
 
 
-def request_for(terms: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def request_for(ask: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The claim's exact request, and the parameters of its config. Raises ValueError."""
-    text, kind, strategy = str(terms[names.GPU]), terms.get("kind"), terms.get("strategy")
+    text, kind, strategy = str(ask[names.GPU]), ask.get("kind"), ask.get("strategy")
     exactly = {"deviceClassName": names.GPU_CLASS, "count": 1}
     parameters = {"apiVersion": names.API_VERSION, "kind": PARAMETERS}
-    if kind in (PARAMETERS, CLASS) and name_in(text) and _is_count(str(terms.get("count"))):
-        exactly["count"] = int(str(terms["count"]))
+    if kind in (PARAMETERS, CLASS) and name_in(text) and _is_count(str(ask.get("count"))):
+        exactly["count"] = int(str(ask["count"]))
         if kind == CLASS:
             return exactly | {"deviceClassName": text}, None
         return exactly, parameters | {"name": text}

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from controller.admission.translation import limit_ranges, one_line, reuse, templates, trees
-from controller.admission.translation.context import Context, Terms, Tree
+from controller.admission.translation.context import Ask, Context, Tree
 from controller.admission.translation.reuse import Asker
 from gpu_core.api import containers, resource_names
 from gpu_core.api.foreign import kai, known_names, options
@@ -24,29 +24,27 @@ class _Shaping:
     """Adds to what a container asks all that the rest of its pod says about that."""
 
     def __init__(self, pod: Tree, context: Context) -> None:
-        annotations, for_scheduler = (
-            trees.annotations_of(pod),
-            context.policy.allocator == "scheduler",
-        )
+        annotations = trees.annotations_of(pod)
+        for_scheduler = context.policy.allocator == "scheduler"
         self._context = context
         self._options = {k: str(annotations[k]) for k in options.ANNOTATIONS if k in annotations}
         self._of_nodes = functools.cache(
             lambda whose: options.of_nodes(pod["spec"], whose, for_scheduler=for_scheduler)
         )
 
-    def asker(self, container: Tree, runs_alone: bool, asked: Terms, where: str) -> Asker:
-        terms = asked | self._options
-        whose = templates.settings_of(terms, where).node_labels
+    def asker(self, container: Tree, runs_alone: bool, asked: Ask, where: str) -> Asker:
+        ask = asked | self._options
+        whose = templates.settings_of(ask, where).node_labels
         try:
-            terms |= self._of_nodes(whose)
+            ask |= self._of_nodes(whose)
         except ValueError as error:
             raise InputError(f"{where}: {error}") from error
-        templates.template_for(terms, where)
-        _check_count_of_class(templates.amounts_in(terms), self._context, where)
-        return Asker(container, terms, templates.settings_of(terms, where), runs_alone)
+        templates.template_for(ask, where)
+        _check_count_of_class(templates.amounts_in(ask), self._context, where)
+        return Asker(container, ask, templates.settings_of(ask, where), runs_alone)
 
 
-def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, Terms]:
+def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, Ask]:
     try:
         name, share = kai.read({str(k): str(v) for k, v in trees.annotations_of(pod).items()})
     except ValueError as error:
@@ -65,20 +63,20 @@ def _askers(pod: Tree, context: Context, where: str) -> Iterator[Asker]:
     for container, runs_alone in trees.containers_of(pod["spec"]):
         known_names.check_resources(trees.resources_of(container), trees.inside(where, container))
         amounts = trees.amounts_of(pod, container, context, trees.inside(where, container))
-        terms: Terms = share if container is sharer else {**amounts}
-        if terms:
+        ask: Ask = share if container is sharer else {**amounts}
+        if ask:
             trees.take_out(container, amounts, context)
-            yield shaping.asker(container, runs_alone, terms, trees.inside(where, container))
+            yield shaping.asker(container, runs_alone, ask, trees.inside(where, container))
 
 
-def translate(pod: Tree, context: Context, where: str) -> dict[str, Terms]:
+def translate(pod: Tree, context: Context, where: str) -> dict[str, Ask]:
     metadata, spec = pod.get("metadata") or {}, pod["spec"]
     askers = list(itertools.islice(_askers(pod, context, where), containers.MAX_USERS + 1))
     if askers or known_names.asking(trees.annotations_of(pod)):
         known_names.check_pod(metadata, spec, (asker.container for asker in askers), where)
     if not askers:
         return {}
-    is_counted = any(resource_names.ACK_COUNT in asker.terms for asker in askers)
+    is_counted = any(resource_names.ACK_COUNT in asker.ask for asker in askers)
     label = (metadata.get("labels") or {}).get(resource_names.ACK_COUNT, "1")
     if str(label) != "1" and not is_counted:
         raise InputError(

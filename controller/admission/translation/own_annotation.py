@@ -1,7 +1,7 @@
 """Turns the annotation in which a pod asks for a GPU into a claim."""
 
 from controller.admission.translation import limit_ranges, one_line, reuse, templates, trees
-from controller.admission.translation.context import Context, Terms, Tree
+from controller.admission.translation.context import Ask, Context, Tree
 from controller.admission.translation.reuse import Asker
 from gpu_core import names
 from gpu_core.api.config import read_config
@@ -10,21 +10,21 @@ from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import InputError, printable
 
 
-def _settings_of_line(terms: Terms, context: Context, where: str) -> Settings:
-    if "kind" in terms:
-        return one_line.named_settings(str(terms["kind"]), str(terms[names.GPU]), context)
-    devices = templates.template_for(terms, where)["spec"]["spec"]["devices"]
+def _settings_of_line(ask: Ask, context: Context, where: str) -> Settings:
+    if "kind" in ask:
+        return one_line.named_settings(str(ask["kind"]), str(ask[names.GPU]), context)
+    devices = templates.template_for(ask, where)["spec"]["spec"]["devices"]
     found = (read_config(c["opaque"]["parameters"], where) for c in devices.get("config", ()))
     whole = Settings(count=devices["requests"][0]["exactly"]["count"])
     return next((settings for settings in found if isinstance(settings, Settings)), whole)
 
 
-def serve_annotation(pod: Tree, context: Context, where: str) -> dict[str, Terms]:
+def serve_annotation(pod: Tree, context: Context, where: str) -> dict[str, Ask]:
     annotations, spec = trees.annotations_of(pod), pod["spec"]
     if names.GPU not in annotations:
         return {}
     at = f"{where}: annotation {names.GPU}"
-    terms = one_line.terms_of(annotations[names.GPU], context, at)
+    ask = one_line.ask_of(annotations[names.GPU], context, at)
     if others := known_names.about_gpus(annotations):
         raise InputError(
             f"{at} cannot be combined with {printable(others[0])}; remove that, and name "
@@ -33,8 +33,8 @@ def serve_annotation(pod: Tree, context: Context, where: str) -> dict[str, Terms
     container, runs_alone = trees.chosen(
         spec, annotations.get(names.CONTAINER), names.CONTAINER, where
     )
-    asker = Asker(container, terms, _settings_of_line(terms, context, at), runs_alone)
+    asker = Asker(container, ask, _settings_of_line(ask, context, at), runs_alone)
     trees.forget(pod, lambda recorded: names.GPU in recorded, where)
     trees.refuse_resources(pod, container, names.GPU, context, where)
     limit_ranges.check(context.limit_ranges, [asker], where)
-    return trees.attach(spec, [reuse.SharedClaim(terms, [asker])])
+    return trees.attach(spec, [reuse.SharedClaim(ask, [asker])])

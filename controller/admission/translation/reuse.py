@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from controller.admission.translation import templates
-from controller.admission.translation.context import Terms, Tree
+from controller.admission.translation.context import Ask, Tree
 from gpu_core.api.foreign import options
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Strategy
@@ -20,7 +20,7 @@ class Asker:
     """A container that asks for GPUs."""
 
     container: Tree
-    terms: Terms
+    ask: Ask
     settings: Settings
     runs_alone: bool
     """It is an init container that ends before the next one starts."""
@@ -28,13 +28,15 @@ class Asker:
 
 @dataclass
 class SharedClaim:
-    terms: Terms
+    """One claim that is to be made, and the containers that use it."""
+
+    ask: Ask
     users: list[Asker] = field(default_factory=list)
 
 
 def _countable(asker: Asker) -> str | None:
     """The resource, if it counts devices of which any is as good as another."""
-    amounts, given = templates.amounts_in(asker.terms), templates.options_in(asker.terms)
+    amounts, given = templates.amounts_in(asker.ask), templates.options_in(asker.ask)
     settings = asker.settings
     is_plain = settings.strategy is Strategy.EXCLUSIVE and settings.applies_to == "any"
     counts = list(amounts.values()) == [settings.count] and not options.binds_numa(given)
@@ -45,15 +47,15 @@ def _counted_claims(name: str, askers: Sequence[Asker]) -> Iterator[SharedClaim]
     """Lays the devices out in a row, and makes a claim of each stretch that has the same users."""
     spans, start = {}, 0
     for asker in askers:
-        spans[asker] = range(start, start + int(asker.terms[name]))
+        spans[asker] = range(start, start + int(asker.ask[name]))
         start = start if asker.runs_alone else spans[asker].stop
     edges = sorted({edge for span in spans.values() for edge in (span.start, span.stop)})
     for first, end in itertools.pairwise(edges):
         users = [asker for asker, span in spans.items() if first in span]
-        terms = {**users[0].terms, name: end - first}
+        ask = {**users[0].ask, name: end - first}
         if end - first == 1 and any(len(spans[user]) > 1 for user in users):
-            terms[options.PART] = "true"
-        yield SharedClaim(terms, users)
+            ask[options.PART] = "true"
+        yield SharedClaim(ask, users)
 
 
 def covers(lent: Settings, asked: Settings) -> bool:
@@ -71,7 +73,7 @@ def _can_borrow(asker: Asker, lender: Asker) -> bool:
         asker.container.get(key) == lender.container.get(key)
         for key in ("image", "securityContext")
     )
-    same_kind = asker.terms.keys() == lender.terms.keys()
+    same_kind = asker.ask.keys() == lender.ask.keys()
     return same_user and same_kind and covers(lender.settings, asker.settings)
 
 
@@ -81,13 +83,13 @@ def _other_claims(askers: Sequence[Asker]) -> list[SharedClaim]:
     for asker in reversed(askers):
         lenders = (c for c in claims if asker.runs_alone and _can_borrow(asker, c.users[0]))
         if (claim := next(lenders, None)) is None:
-            claims.append(claim := SharedClaim(asker.terms))
+            claims.append(claim := SharedClaim(asker.ask))
         claim.users.append(asker)
     return claims[::-1]
 
 
 def claims_for(askers: Sequence[Asker]) -> list[SharedClaim]:
-    """`askers` is in the order in which the containers start."""
+    """The claims that serve these containers, which are in the order in which they start."""
     by_resource: dict[str | None, list[Asker]] = {}
     for asker in askers:
         by_resource.setdefault(_countable(asker), []).append(asker)

@@ -1,37 +1,35 @@
-"""From the terms that a pod asked in to the ResourceClaimTemplate that says the same."""
+"""From what a pod asks to the ResourceClaimTemplate that says the same."""
 
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from controller.admission.translation import one_line
-from controller.admission.translation.context import Terms
+from controller.admission.translation.context import Ask, Json
 from gpu_core import names
 from gpu_core.api import containers, resource_names
 from gpu_core.api.config import TRANSLATED_KIND
 from gpu_core.api.foreign import options
 from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import InputError
-
-Json = dict[str, Any]
-
-
-def amounts_in(terms: Terms) -> dict[str, int]:
-    return {name: value for name, value in terms.items() if isinstance(value, int)}
+from gpu_core.k8s.objects import Claim
 
 
-def options_in(terms: Terms) -> dict[str, str]:
-    return {name: value for name, value in terms.items() if isinstance(value, str)}
+def amounts_in(ask: Ask) -> dict[str, int]:
+    return {name: value for name, value in ask.items() if isinstance(value, int)}
 
 
-def settings_of(terms: Terms, where: str) -> Settings:
-    """For terms in another system's words."""
-    return options.settings_for(amounts_in(terms), options_in(terms), where)
+def options_in(ask: Ask) -> dict[str, str]:
+    return {name: value for name, value in ask.items() if isinstance(value, str)}
 
 
-def template_name(terms: Terms) -> str:
-    digest = hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()
+def settings_of(ask: Ask, where: str) -> Settings:
+    """What an ask in another system's words means."""
+    return options.settings_for(amounts_in(ask), options_in(ask), where)
+
+
+def template_name(ask: Ask) -> str:
+    digest = hashlib.sha256(json.dumps(ask, sort_keys=True).encode()).hexdigest()
     return f"gpu-translated-{digest[:12]}"
 
 
@@ -42,9 +40,9 @@ def _devices(exactly: Json, parameters: Json | None) -> Json:
     return devices
 
 
-def _foreign_devices(terms: Terms, where: str) -> Json:
-    """The original words travel in the claim, as their meaning depends on the node's labels."""
-    amounts, given, count = amounts_in(terms), options_in(terms), settings_of(terms, where).count
+def _foreign_devices(ask: Ask, where: str) -> Json:
+    """The `devices` for another system's words, which travel along: the node decides their meaning."""
+    amounts, given, count = amounts_in(ask), options_in(ask), settings_of(ask, where).count
     classes = (name for name in amounts if name.startswith(resource_names.CLASS_PREFIX))
     device_class = next(classes, names.GPU_CLASS).removeprefix(resource_names.CLASS_PREFIX)
     exactly: Json = {"deviceClassName": device_class, "count": count}
@@ -57,14 +55,14 @@ def _foreign_devices(terms: Terms, where: str) -> Json:
     return devices
 
 
-def template_for(terms: Terms, where: str = "translated resources") -> Json:
-    """Raises InputError."""
+def template_for(ask: Ask, where: str = "translated resources") -> Json:
+    """The template for an ask, with no namespace. Raises InputError."""
     try:
-        if names.GPU in terms:
-            marked = {"annotations": {names.GPU: terms[names.GPU]}}
-            spec = {"metadata": marked, "spec": {"devices": _devices(*one_line.request_for(terms))}}
+        if names.GPU in ask:
+            marked = {"annotations": {names.GPU: ask[names.GPU]}}
+            spec = {"metadata": marked, "spec": {"devices": _devices(*one_line.request_for(ask))}}
         else:
-            spec = {"spec": {"devices": _foreign_devices(terms, where)}}
+            spec = {"spec": {"devices": _foreign_devices(ask, where)}}
     except InputError:
         raise
     except ValueError as error:
@@ -72,28 +70,32 @@ def template_for(terms: Terms, where: str = "translated resources") -> Json:
     return {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceClaimTemplate",
-        "metadata": {"name": template_name(terms)},
+        "metadata": {"name": template_name(ask)},
         "spec": spec,
     }
 
 
-def owned_template(terms: Terms, namespace: str) -> Json:
-    """With the label by which the controller knows to remove it once no pod names it."""
-    template = template_for(terms)
+def claim_for(ask: Ask) -> Claim:
+    return Claim.model_validate(template_for(ask)["spec"])
+
+
+def owned_template(ask: Ask, namespace: str) -> Json:
+    """The template, with the label by which the controller removes it once no pod names it."""
+    template = template_for(ask)
     template["metadata"] |= {"namespace": namespace, "labels": {names.TRANSLATED: "true"}}
     return template
 
 
-def read_annotation(annotations: Mapping[str, str], where: str) -> dict[str, Terms]:
+def read_annotation(annotations: Mapping[str, str], where: str) -> dict[str, Ask]:
     """What each of a pod's claims stands for. Anyone can write this, so it is checked."""
     try:
         claims = json.loads(annotations.get(names.TRANSLATED, "{}"))
         if len(claims) > containers.MAX_USERS:
             raise ValueError("too many entries")
-        for terms in claims.values():
-            if not all(type(value) in (int, str) for value in terms.values()):
+        for ask in claims.values():
+            if not all(type(value) in (int, str) for value in ask.values()):
                 raise ValueError("neither a number nor text")
-            resource_names.read_amounts(amounts_in(terms), where)
+            resource_names.read_amounts(amounts_in(ask), where)
         return dict(claims)
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(

@@ -2,26 +2,33 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from controller.admission.translation import limit_ranges, reuse, templates
-from controller.admission.translation.context import Context, Terms, Tree
+from controller.admission.translation.context import Ask, Context, Tree
 from gpu_core.api import containers, resource_names
 from gpu_core.k8s.model import InputError, printable, quoted, suggest
 
 MAX_ENTRIES = 10_000
 
 
+class PodContainer(NamedTuple):
+    """A container, and whether it is an init container that ends before the next one starts."""
+
+    tree: Tree
+    runs_alone: bool
+
+
 def annotations_of(pod: Mapping[str, Any]) -> Mapping[str, Any]:
     return (pod.get("metadata") or {}).get("annotations") or {}
 
 
-def containers_of(spec: Mapping[str, Any]) -> Iterator[tuple[Tree, bool]]:
-    """In the order in which they start, each with whether it runs alone."""
+def containers_of(spec: Mapping[str, Any]) -> Iterator[PodContainer]:
+    """The containers, in the order in which they start."""
     for container in spec.get("initContainers") or ():
-        yield container, container.get("restartPolicy") != "Always"
+        yield PodContainer(container, container.get("restartPolicy") != "Always")
     for container in spec.get("containers") or ():
-        yield container, False
+        yield PodContainer(container, runs_alone=False)
 
 
 def resources_of(container: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +37,7 @@ def resources_of(container: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_size(pod: Mapping[str, Any], where: str) -> None:
-    """The webhook sees a pod before the API server has checked its size."""
+    """Refuses a huge pod, which the webhook sees before the API server has checked its size."""
     metadata = pod.get("metadata") or {}
     count = len(annotations_of(pod)) + len(metadata.get("labels") or ())
     for container, _ in containers_of(pod["spec"]):
@@ -61,11 +68,11 @@ def inside(where: str, container: Tree) -> str:
     return f"{where}: container {printable(str(container.get('name')))}"
 
 
-def chosen(spec: Tree, name: object, key: str, where: str) -> tuple[Tree, bool]:
+def chosen(spec: Tree, name: object, key: str, where: str) -> PodContainer:
     """The container that the annotation `key` names, or else the first."""
     if name is None and spec.get("containers"):
-        return spec["containers"][0], False
-    by_name = {str(c.get("name")): (c, alone) for c, alone in containers_of(spec)}
+        return PodContainer(spec["containers"][0], runs_alone=False)
+    by_name = {str(found.tree.get("name")): found for found in containers_of(spec)}
     if name not in by_name:
         hint = suggest(str(name), list(by_name)[: containers.MAX_USERS], "names")
         raise InputError(f"{where}: annotation {key}: there is no container {quoted(name)}; {hint}")
@@ -88,7 +95,7 @@ def take_out(container: Tree, taken: Mapping[str, int], context: Context) -> Non
 
 
 def refuse_resources(pod: Tree, container: Tree, key: str, context: Context, where: str) -> None:
-    """For a container that asks in an annotation. A LimitRange's default gives way to that."""
+    """Refuses GPU resources beside an annotation. A LimitRange's default gives way instead."""
     amounts = amounts_of(pod, container, context, inside(where, container))
     defaults = limit_ranges.defaulted(annotations_of(pod), str(container.get("name")))
     if own := amounts.keys() - defaults:
@@ -99,10 +106,10 @@ def refuse_resources(pod: Tree, container: Tree, key: str, context: Context, whe
     take_out(container, amounts, context)
 
 
-def forget(pod: Tree, is_stale: Callable[[Terms], bool], where: str) -> None:
-    """A copy of a stored pod has claims for its annotations already, which may have been edited."""
+def forget(pod: Tree, is_stale: Callable[[Ask], bool], where: str) -> None:
+    """Drops the stale claims that a copy of a stored pod has, as its annotations may have been edited."""
     recorded, spec = templates.read_annotation(annotations_of(pod), where), pod["spec"]
-    stale = {alias for alias, terms in recorded.items() if is_stale(terms)}
+    stale = {alias for alias, ask in recorded.items() if is_stale(ask)}
     owners = [(spec, "resourceClaims")]
     owners += [(c.get("resources") or {}, "claims") for c, _ in containers_of(spec)]
     for owner, key in owners if stale else ():
@@ -110,7 +117,7 @@ def forget(pod: Tree, is_stale: Callable[[Terms], bool], where: str) -> None:
             owner[key] = [entry for entry in owner[key] if entry.get("name") not in stale]
 
 
-def attach(spec: Tree, claims: Sequence[reuse.SharedClaim]) -> dict[str, Terms]:
+def attach(spec: Tree, claims: Sequence[reuse.SharedClaim]) -> dict[str, Ask]:
     taken = {entry.get("name") for entry in spec.get("resourceClaims") or ()}
     free_aliases = (name for n in itertools.count() if (name := f"gpu-{n}") not in taken)
     by_alias = dict(zip(free_aliases, claims, strict=False))
@@ -119,9 +126,9 @@ def attach(spec: Tree, claims: Sequence[reuse.SharedClaim]) -> dict[str, Terms]:
             resources = user.container["resources"]
             resources["claims"] = [*(resources.get("claims") or ()), {"name": alias}]
     added = [
-        {"name": alias, "resourceClaimTemplateName": templates.template_name(claim.terms)}
+        {"name": alias, "resourceClaimTemplateName": templates.template_name(claim.ask)}
         for alias, claim in by_alias.items()
     ]
     # First, because kubelet 1.34.3 skips the claims that follow one which is already prepared.
     spec["resourceClaims"] = [*added, *(spec.get("resourceClaims") or ())]
-    return {alias: claim.terms for alias, claim in by_alias.items()}
+    return {alias: claim.ask for alias, claim in by_alias.items()}

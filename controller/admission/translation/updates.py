@@ -1,11 +1,11 @@
-"""A second `kubectl apply` sends a pod as it was written, and Kubernetes lets no pod change so."""
+"""Redoes translation on an update: a second `kubectl apply` sends the pod as it was written."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
 from controller.admission.translation import reuse, templates, trees
-from controller.admission.translation.context import Context, Terms, Tree
+from controller.admission.translation.context import Ask, Context, Tree
 from gpu_core import names
 from gpu_core.api.foreign import known_names
 from gpu_core.k8s.model import InputError, printable
@@ -24,9 +24,9 @@ def _refuse_new_annotations(pod: Json, old: Json, where: str) -> None:
             raise InputError(f"{where}: annotation {printable(key)}: {_REMEDY}")
 
 
-def _is_served(amounts: dict[str, int], had: list[Terms], runs_alone: bool, where: str) -> bool:
+def _is_served(amounts: dict[str, int], had: list[Ask], runs_alone: bool, where: str) -> bool:
     """Whether these are the claims that the amounts were translated to."""
-    each = [templates.amounts_in(terms) for terms in had]
+    each = [templates.amounts_in(ask) for ask in had]
     if not each or any(given.keys() != amounts.keys() for given in each):
         return False
     if {name: sum(given[name] for given in each) for name in amounts} == amounts:
@@ -37,14 +37,14 @@ def _is_served(amounts: dict[str, int], had: list[Terms], runs_alone: bool, wher
     )
 
 
-def _with_ours(given: list[Json], stored: list[Json], ours: Mapping[str, Terms]) -> list[Json]:
+def _with_ours(given: list[Json], stored: list[Json], ours: Mapping[str, Ask]) -> list[Json]:
     """The stored entries, if they differ from those given only in ours."""
     theirs = [entry for entry in stored if entry["name"] not in ours]
     return stored if [entry for entry in given if entry["name"] not in ours] == theirs else given
 
 
 def _restore_container(
-    container: Tree, stored: Json, amounts: Mapping[str, int], recorded: Mapping[str, Terms]
+    container: Tree, stored: Json, amounts: Mapping[str, int], recorded: Mapping[str, Ask]
 ) -> None:
     resources, before = container.setdefault("resources", {}), stored.get("resources") or {}
     for section in ("requests", "limits"):
@@ -57,7 +57,7 @@ def _restore_container(
 
 
 def _restore_tolerations(spec: Tree, stored: Json, context: Context) -> None:
-    """The controller has added tolerations, and applying replaces the whole list."""
+    """Puts back the tolerations that the controller added, as applying replaces the whole list."""
     given, before = spec.get("tolerations") or [], stored.get("tolerations") or []
     keys = (names.GPU_TAINT, context.policy.toleration_key)
     lost = [t for t in before if t not in given and t.get("key") in keys]

@@ -22,22 +22,22 @@ class _Device(NamedTuple):
 
 
 class Room:
-    """What each of a demand's wants could take of one node, if it were the only one."""
+    """What each of a demand's DeviceNeeds could take of one node, if it were the only one."""
 
     def __init__(self, demand: Demand, node: NodeState, views: Views) -> None:
-        self._demand = demand
-        self._node = node
-        self._views = views
+        self.demand = demand
+        self.node = node
+        self.views = views
         self._fitting: dict[DeviceNeeds, dict[_Device, Share]] = {}
         self._offered: dict[DeviceNeeds, int] = {}
         self.refusals: dict[DeviceNeeds, list[Refusal]] = {}
-        """Those of the GPUs that can give the want nothing."""
+        """Those of the GPUs that can give those needs nothing."""
 
     def measure(self) -> Steps[None]:
-        for needs in self._demand.device_needs:
+        for needs in self.demand.device_needs:
             self._fitting[needs], self._offered[needs], self.refusals[needs] = {}, 0, []
-            gpus = likeness.cards_for(needs, self._node, self._views)
-            for gpu, (info, occupancy) in enumerate(zip(gpus, self._node.occupancies, strict=True)):
+            gpus = likeness.gpus_for(needs, self.node, self.views)
+            for gpu, (info, occupancy) in enumerate(zip(gpus, self.node.occupancies, strict=True)):
                 offered, moves = offers.offers(needs, info, 0), offers.moves(needs, info, occupancy)
                 if not isinstance(offered, Refusal):
                     self._offered[needs] += len(offered)
@@ -48,14 +48,14 @@ class Room:
                 yield
 
     def needed(self, option: Option) -> int:
-        """For `All`, every device that matches, whether or not it is free."""
+        """How many devices the option takes. For `All`, every one that matches, free or not."""
         return option.count or self._offered[option.needs] or 1
 
     def is_countable(self, request: Request) -> bool:
-        """False where what fits depends on the picks before, in a way that can make more fit."""
-        if self._demand.single:
+        """Whether counting is sound: not where earlier picks can make more fit."""
+        if self.demand.single:
             return True
-        has_parent_here = any(needs.role is Role.MIG_PARENT for needs in self._demand.device_needs)
+        has_parent_here = any(needs.role is Role.MIG_PARENT for needs in self.demand.device_needs)
         for needs in (option.needs for option in request.options):
             is_child = needs.family and needs.role is Role.USE and self._offered[needs]
             if needs.by_device or (is_child and has_parent_here):
@@ -78,9 +78,8 @@ class Room:
         """The most picks that these requests could make together."""
         allowed, alone, shared = None if among is None else set(among), set(), 0
         for request in requests:
-            usable = {
-                d: a for d, a in self._devices(request).items() if not allowed or d in allowed
-            }
+            devices = self._devices(request).items()
+            usable = {d: is_alone for d, is_alone in devices if not allowed or d in allowed}
             alone |= {device for device, is_alone in usable.items() if is_alone}
             shared += min(self._least(request), sum(not is_alone for is_alone in usable.values()))
         return _side_by_side(alone) + shared
@@ -91,7 +90,7 @@ class Room:
         return fitting < self.needed(option) and self.is_countable(request)
 
     def too_few(self, option: Option) -> Refusal | None:
-        """For one option by itself."""
+        """The shortage of devices for one option by itself, if there is one."""
         return self._too_few([Request(0, (option,))])
 
     def _too_few(self, requests: Sequence[Request]) -> Refusal | None:
@@ -104,14 +103,12 @@ class Room:
         needed, covered = 0, set[tuple[int, int]]()
         for request in requests:
             usable = self._devices(request)
-            places = [(gpu, place) for gpu, place in usable if place]
-            if places and len(places) == len(usable) and all(usable.values()):
-                needed += self._least(request) * min(place.size for _, place in places)
-                covered |= {(gpu, p.start + n) for gpu, p in places for n in range(p.size)}
-        if needed > len(covered):
-            return Refusal(
-                Reason.NO_ROOM, "too few free MIG slices", "slices", needed, len(covered)
-            )
+            instances = [(gpu, placement) for gpu, placement in usable if placement]
+            if instances and len(instances) == len(usable) and all(usable.values()):
+                needed += self._least(request) * min(p.size for _, p in instances)
+                covered |= {(gpu, p.start + n) for gpu, p in instances for n in range(p.size)}
+        if needed > (free := len(covered)):
+            return Refusal(Reason.NO_ROOM, "too few free MIG slices", "slices", needed, free)
         return None
 
     def _against(self, rule: Constraint, requests: Sequence[Request]) -> Refusal | None:
@@ -122,7 +119,7 @@ class Room:
         ]
         by_value: dict[Hashable, set[_Device]] = {}
         for device in {device for request in bound for device in self._devices(request)}:
-            described = offers.device_of(self._node.gpus[device.gpu], device.placement)
+            described = offers.device_of(self.node.gpus[device.gpu], device.placement)
             if (value := described.attribute(rule.attribute)) is not None:
                 by_value.setdefault(value, set()).add(device)
         needed, name = sum(map(self._least, bound)), rule.attribute.rpartition("/")[2]
@@ -137,12 +134,12 @@ class Room:
 
     def short_request(self) -> Request | None:
         """The first request that does not fit even by itself."""
-        countable = filter(self.is_countable, self._demand.requests)
+        countable = filter(self.is_countable, self.demand.requests)
         return next((r for r in countable if all(map(self.too_few, r.options))), None)
 
     def _joint_refusals(self) -> Iterator[Refusal | None]:
-        requests = list(filter(self.is_countable, self._demand.requests))
-        for rule in self._demand.constraints:
+        requests = list(filter(self.is_countable, self.demand.requests))
+        for rule in self.demand.constraints:
             yield self._against(rule, requests)
         # Requests for the same devices compete, whatever else there is.
         rivals: dict[frozenset[_Device], list[Request]] = {}
@@ -162,16 +159,16 @@ class Room:
 
 def _side_by_side(devices: Iterable[_Device]) -> int:
     """The most of these that do not overlap. A GPU with no instance among them counts once."""
-    places: dict[int, list[MigPlacement]] = {}
+    instances: dict[int, list[MigPlacement]] = {}
     for gpu, placement in devices:
-        places.setdefault(gpu, []).extend([placement] if placement else [])
-    return sum(_most_instances(on_gpu) or 1 for on_gpu in places.values())
+        instances.setdefault(gpu, []).extend([placement] if placement else [])
+    return sum(_most_instances(on_gpu) or 1 for on_gpu in instances.values())
 
 
-def _most_instances(places: Iterable[MigPlacement]) -> int:
-    """Taking each one that ends first is the best way."""
+def _most_instances(instances: Iterable[MigPlacement]) -> int:
+    """How many fit side by side. Taking each one that ends first is the best way."""
     count = end = 0
-    for place in sorted(places, key=lambda place: place.start + place.size):
-        if place.start >= end:
-            count, end = count + 1, place.start + place.size
+    for instance in sorted(instances, key=lambda instance: instance.start + instance.size):
+        if instance.start >= end:
+            count, end = count + 1, instance.start + instance.size
     return count

@@ -79,7 +79,7 @@ class DeviceNeeds:
 
     @cached_property
     def reads_identity(self) -> bool:
-        """Whether two GPUs of one model can differ in its eyes."""
+        """Whether it can tell two GPUs of one model apart."""
         by_tree = any({"index", "uuid"}.intersection(tree.properties()) for tree in self.trees)
         return by_tree or self.by_device or any(s.reads_identity for s in self.selectors)
 
@@ -97,6 +97,8 @@ class Option:
 
 @dataclass(frozen=True)
 class Request:
+    """One request of a claim, which the first of its options that fits will serve."""
+
     claim: int
     """The claim's position among those being placed."""
     options: tuple[Option, ...]
@@ -104,6 +106,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Constraint:
+    """Some options' devices must all agree, or all differ, in an attribute."""
+
     claim: int
     attribute: str
     options: frozenset[str]
@@ -112,6 +116,8 @@ class Constraint:
 
 @dataclass(frozen=True)
 class NodeNeeds:
+    """What a pod asks of a node, apart from its GPUs."""
+
     resources: tuple[tuple[str, int], ...] = ()
     """CPU in millicores, the rest in their own units."""
     selectors: tuple[NodeSelector, ...] = ()
@@ -149,16 +155,16 @@ class Demand:
 
     @cached_property
     def device_needs(self) -> tuple[DeviceNeeds, ...]:
-        """Each different one once."""
+        """What its options ask of a device, each different one once."""
         return tuple(dict.fromkeys(o.needs for request in self.requests for o in request.options))
 
     @cached_property
     def spread(self) -> bool:
-        return any("Spread" in (w.on_gpu.placement, w.on_mig.placement) for w in self.device_needs)
+        return any("Spread" in (n.on_gpu.placement, n.on_mig.placement) for n in self.device_needs)
 
     @cached_property
     def single(self) -> Option | None:
-        """Set for the common case: one device, with no alternative and no constraint."""
+        """The only option, in the common case: one device, no alternative and no constraint."""
         options = [option for request in self.requests for option in request.options]
         is_simple = len(options) == 1 and options[0].count == 1 and not self.constraints
         return options[0] if is_simple else None

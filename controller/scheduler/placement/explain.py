@@ -63,7 +63,7 @@ def _line(group: Sequence[Refusal], noun: str) -> tuple[Reason, str]:
 
 
 def _for_good(refusal: Refusal) -> Refusal:
-    """A shortage that was found on an idle node."""
+    """Rewords a shortage that was found on an idle node, which waiting cannot end."""
     text = refusal.text.replace("free", "matching")
     return dataclasses.replace(refusal, reason=Reason.TOO_LARGE, text=text)
 
@@ -71,17 +71,15 @@ def _for_good(refusal: Refusal) -> Refusal:
 def _emptied(node: NodeState, demand: Demand) -> NodeState:
     """The node with no claims on it but the parents of the demand's MIG instances."""
     families = {needs.family for needs in demand.device_needs} - {None}
-    occupancies = tuple(
-        occupancy_of(
-            occupancy.model, (share for share in occupancy.shares if share.family in families)
-        )
-        for occupancy in node.occupancies
+    kept = (
+        occupancy_of(o.model, (share for share in o.shares if share.family in families))
+        for o in node.occupancies
     )
-    return dataclasses.replace(node, occupancies=occupancies)
+    return dataclasses.replace(node, occupancies=tuple(kept))
 
 
 def _shares_on_offer(option: Option, node: NodeState, views: Views) -> list[tuple[GpuInfo, Share]]:
-    gpus = likeness.cards_for(option.needs, node, views)
+    gpus = likeness.gpus_for(option.needs, node, views)
     offered = ((info, offers.offers(option.needs, info, 0)) for info in gpus)
     return [
         (info, s) for info, shares in offered if not isinstance(shares, Refusal) for s in shares
@@ -198,14 +196,13 @@ def _unknown_type(demand: Demand, nodes: Sequence[NodeState]) -> NoFit | None:
 def explain(
     demand: Demand, nodes: Sequence[NodeState], vetoes: Sequence[Veto]
 ) -> Steps[NoFit | None]:
-    """None if nothing refuses the demand any longer."""
+    """Why the demand fits on none of the nodes. None if nothing refuses it any longer."""
     if pinned := demand.node.pinned_to:
         nodes = [node for node in nodes if node.name == pinned]
     if not nodes:
         where = f"node {pinned} offers no" if pinned else "no node offers"
-        return NoFit(
-            Reason.NO_GPU_NODES, (f"{where} GPUs; `kubectl gpu doctor` checks the plugin",)
-        )
+        text = f"{where} GPUs; `kubectl gpu doctor` checks the plugin"
+        return NoFit(Reason.NO_GPU_NODES, (text,))
     if unknown := _unknown_type(demand, nodes):
         return unknown
     explainer, groups = _Explainer(demand, vetoes), dict[tuple[str, Reason, str], list[Refusal]]()
@@ -214,5 +211,5 @@ def explain(
             groups.setdefault((noun, refusal.reason, refusal.text), []).append(refusal)
         yield
     lines = [_line(group, noun) for (noun, _, _), group in groups.items()]
-    lines.sort(key=lambda eq_class: _ORDER.index(eq_class[0]))
+    lines.sort(key=lambda line: _ORDER.index(line[0]))
     return NoFit(lines[0][0], tuple(text for _, text in lines[:_MAX_LINES])) if lines else None

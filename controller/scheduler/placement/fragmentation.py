@@ -65,9 +65,8 @@ def _usable(needs: DeviceNeeds, occupancy: Occupancy) -> float:
     for share, _ in moves:
         if share.mig and not any(map(share.mig.overlaps, apart)):
             apart.append(share.mig)
-    return min(
-        1 - occupancy.load, sum(p.size for p in apart) / mig.slice_count(occupancy.model.gpu)
-    )
+    in_instances = sum(p.size for p in apart) / mig.slice_count(occupancy.model.gpu)
+    return min(1 - occupancy.load, in_instances)
 
 
 class _Stranding:
@@ -113,9 +112,8 @@ class _Mix:
         by_level = [0.0] * (len(self._cpu_levels) + 1)
         for kind, weight in self._singles:
             assert kind.needs
-            by_level[bisect.bisect(self._cpu_levels, kind.cpu_milli)] += weight * _usable(
-                kind.needs, occupancy
-            )
+            level = bisect.bisect(self._cpu_levels, kind.cpu_milli)
+            by_level[level] += weight * _usable(kind.needs, occupancy)
         fits = frozenset(
             position
             for position, (kind, _) in enumerate(self._multiples)
@@ -136,7 +134,7 @@ class _Mix:
         return total
 
     def _strandings(self, model: GpuInfo) -> tuple[_Stranding, _Stranding]:
-        """For CPU and for RAM, on this model of GPU."""
+        """What a shortage of CPU, and one of RAM, would strand of this model of GPU."""
         idle, takes = occupancy_of(model, ()), []
         total = sum(weight for _, weight in self._weighted)
         for kind, weight in self._weighted:
@@ -144,18 +142,9 @@ class _Mix:
                 moves = offers.moves(kind.needs, model, idle)
                 assert not isinstance(moves, Refusal)
                 takes.append((kind, moves[0][1].load * kind.count, weight / total))
-        found = self._by_model[model] = (
-            _Stranding(
-                [(gpus / kind.cpu_milli, weight) for kind, gpus, weight in takes if kind.cpu_milli]
-            ),
-            _Stranding(
-                [
-                    (gpus / self._ram[kind], weight)
-                    for kind, gpus, weight in takes
-                    if self._ram[kind]
-                ]
-            ),
-        )
+        cpu = [(gpus / k.cpu_milli, weight) for k, gpus, weight in takes if k.cpu_milli]
+        ram = [(gpus / self._ram[k], weight) for k, gpus, weight in takes if self._ram[k]]
+        found = self._by_model[model] = (_Stranding(cpu), _Stranding(ram))
         return found
 
     def fragments(
@@ -175,9 +164,8 @@ class _Mix:
         key = (level, tuple(fits))
         multiples = self._multiple_worths.get(key)
         usable += self._worth_to_multiples(*key) if multiples is None else multiples
-        cpu, ram = self._by_model.get(occupancies[0].model) or self._strandings(
-            occupancies[0].model
-        )
+        model = occupancies[0].model
+        cpu, ram = self._by_model.get(model) or self._strandings(model)
         stranded = max(cpu.stranded(free, free_cpu), ram.stranded(free, free_ram))
         return free - usable + _STRANDED_WEIGHT * stranded, free
 
@@ -188,7 +176,7 @@ def _belongs_in_the_mix(needs: DeviceNeeds) -> bool:
 
 
 class Fragmentation:
-    """The scorer. It learns the mix anew each time that it has seen half as many pods again."""
+    """The default scorer. It learns the mix anew each time that it has seen half as many pods again."""
 
     def __init__(self) -> None:
         self.epoch = 0
@@ -202,12 +190,8 @@ class Fragmentation:
     def observe(self, demand: Demand) -> None:
         options = [request.options[0] for request in demand.requests]
         for option in options:
-            if _belongs_in_the_mix(option.needs):
-                needs = (
-                    dataclasses.replace(option.needs, family=None)
-                    if option.needs.family
-                    else option.needs
-                )
+            if _belongs_in_the_mix(needs := option.needs):
+                needs = dataclasses.replace(needs, family=None) if needs.family else needs
                 kind = _Kind(needs, option.count or 1, demand.node.cpu_milli)
                 self._counts[kind] += 1
                 self._ram[kind] += demand.node.ram_bytes
@@ -231,6 +215,7 @@ class Fragmentation:
     def score(
         self, node: NodeState, demand: Demand, after: Sequence[Occupancy], touched: int
     ) -> Score:
+        """In order: opens a GPU, adds fragments, GPU's emptiness, GPU's size, node's free room."""
         cpu, ram, needs = node.free.get("cpu", 0), node.free.get("memory", 0), demand.node
         if self._before[0] is not node:
             self._before = (node, self._mix.fragments(node.occupancies, cpu, ram)[0])

@@ -1,18 +1,22 @@
 """The largest request that still fits on a GPU, found by putting requests to placement itself."""
 
-from controller.scheduler.placement import offers
+from collections.abc import Sequence
+
+from controller.scheduler.placement import node_state, offers
 from controller.scheduler.placement.demand import DeviceNeeds
 from controller.scheduler.placement.node_state import GpuInfo, Occupancy
 from gpu_core import booking
+from gpu_core.api.inventory import Gpu, GpuNode
 from gpu_core.api.settings import Settings
-from gpu_core.api.share import Role, Strategy
+from gpu_core.api.share import Role, Share, Strategy
 from gpu_core.booking import Refusal, Target
+from gpu_core.cel.device_taints import GpuTaint
 
 
 def _largest_instance(info: GpuInfo, occupancy: Occupancy) -> str | None:
     moves = offers.moves(DeviceNeeds(""), info, occupancy)
-    places = [] if isinstance(moves, Refusal) else [share.mig for share, _ in moves if share.mig]
-    best = max(places, key=lambda p: (p.size, int(p.profile.partition("g")[0])), default=None)
+    fitting = [] if isinstance(moves, Refusal) else [share.mig for share, _ in moves if share.mig]
+    best = max(fitting, key=lambda p: (p.size, int(p.profile.partition("g")[0])), default=None)
     return best.profile if best else None
 
 
@@ -23,9 +27,13 @@ def _serves(info: GpuInfo, strategy: Strategy) -> bool:
     return not isinstance(offered, Refusal) and any(share.mig is None for share in offered)
 
 
-def largest_fit(info: GpuInfo, occupancy: Occupancy) -> str | None:
-    """In a few words, such as `whole GPU`, `60% 20Gi` or `3g.40gb`. None if nothing fits."""
-    gpu = info.gpu
+def largest_fit(
+    node: GpuNode, gpu: Gpu, shares: Sequence[Share], taints: Sequence[GpuTaint]
+) -> str | None:
+    """What still fits beside these shares, as `whole GPU`, `60% 20Gi` or `3g.40gb`. None if nothing."""
+    alone = node.status.model_copy(update={"gpus": (gpu,)})
+    info = node_state.gpu_infos_of(alone, node.spec, {}, lambda _: tuple(taints))[0].model
+    occupancy = node_state.occupancy_of(info, shares)
     if any(share.mig or share.role is Role.MIG_PARENT for share in occupancy.shares):
         return _largest_instance(info, occupancy)
     peers = [share for share in occupancy.shares if share.role is Role.USE]

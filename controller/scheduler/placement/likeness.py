@@ -18,21 +18,21 @@ from gpu_core.cel import CelSelector
 from gpu_core.runtime.steps import Steps
 
 Views = Mapping[DeviceNeeds, tuple[GpuInfo, ...]]
-"""For each want that reads identity: a node's cards, each replaced by the first of its kind."""
+"""For each DeviceNeeds that reads identity: a node's GPUs, each replaced by the first of its kind."""
 
 
 class _Kinds:
-    """The kinds of GPU in the eyes of one want."""
+    """The kinds of GPU in the eyes of one DeviceNeeds."""
 
     def __init__(self, needs: DeviceNeeds) -> None:
-        self._want = needs
+        self._needs = needs
         self._uuids = dict(needs.on_gpu.memory_mib_by_device + needs.on_mig.memory_mib_by_device)
         self._questions: dict[GpuInfo, list[tuple[CelSelector, MigPlacement | None]]] = {}
         self._first_seen: dict[Hashable, GpuInfo] = {}
 
     def _questions_for(self, model: GpuInfo) -> list[tuple[CelSelector, MigPlacement | None]]:
         """The selectors that read identity, each with the devices that can differ in its eyes."""
-        selectors = self._want.selectors
+        selectors = self._needs.selectors
         leading = list(itertools.takewhile(lambda s: not s.reads_identity, selectors))
         questions = {}
         for placement in (None, *offers.judged_placements(model.gpu)):
@@ -50,7 +50,7 @@ class _Kinds:
         answers: list[Hashable] = [model, info.gpu.uuid in self._uuids and info.gpu.uuid]
         for selector, placement in self._questions[model]:
             answers.append(selector.verdict(offers.device_of(info, placement)))
-        for tree in self._want.trees:
+        for tree in self._needs.trees:
             gpu = offers.device_of(info, None)
             answers += (tree.matches(gpu, mig_enabled=mode) for mode in (False, True))
         return self._first_seen.setdefault(tuple(answers), info)
@@ -71,12 +71,8 @@ def views_of(demand: Demand, node: NodeState) -> Steps[Views]:
     return views
 
 
-def cards_for(needs: DeviceNeeds, node: NodeState, views: Views) -> tuple[GpuInfo, ...]:
-    return (
-        views[needs]
-        if needs.reads_identity
-        else tuple(occupancy.model for occupancy in node.occupancies)
-    )
+def gpus_for(needs: DeviceNeeds, node: NodeState, views: Views) -> tuple[GpuInfo, ...]:
+    return views[needs] if needs.reads_identity else tuple(o.model for o in node.occupancies)
 
 
 @functools.lru_cache(maxsize=32768)
@@ -88,7 +84,7 @@ def _pattern(gpus: tuple[GpuInfo, ...], attribute: str) -> tuple[int | None, ...
 
 
 def of_gpus(demand: Demand, node: NodeState, views: Views) -> Hashable:
-    """Equal for nodes of which the demand's requests either fit on both, or on neither."""
+    """A key that is equal for two nodes only if the demand's requests fit on both or on neither."""
     if not views and not demand.constraints:
         return node.occupancies
     attributes = dict.fromkeys(constraint.attribute for constraint in demand.constraints)

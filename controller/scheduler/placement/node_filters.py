@@ -35,17 +35,14 @@ def refusal(node: NodeState, needs: NodeNeeds) -> Refusal | None:
     if node.taints and (taint := untolerated(node.taints, needs.tolerations)):
         if taint.key == UNSCHEDULABLE.key:
             return Refusal(Reason.CORDONED, "cordoned")
-        return Refusal(
-            Reason.TAINT,
-            f"the pod does not tolerate the taint {taint.key}={taint.value}:{taint.effect}",
-        )
+        text = f"the pod does not tolerate the taint {taint.key}={taint.value}:{taint.effect}"
+        return Refusal(Reason.TAINT, text)
     for selector in needs.selectors:
         if not selects(selector, node.name, node.labels):
             return _NOT_SELECTED
     if needs.features and (lacking := needs.features - node.features):
-        return Refusal(
-            Reason.NODE_AFFINITY, f"its kubelet does not declare the feature {min(lacking)}"
-        )
+        text = f"its kubelet does not declare the feature {min(lacking)}"
+        return Refusal(Reason.NODE_AFFINITY, text)
     return _shortage(needs, node.free)
 
 

@@ -46,7 +46,7 @@ class GpuInfo:
 
     @property
     def model(self) -> "GpuInfo":
-        """A nameless card that stands for all those that differ from this one only in identity."""
+        """A nameless GPU that stands for all those that differ from this one only in identity."""
         return self.alike or self
 
 
@@ -63,9 +63,9 @@ class Occupancy:
         return occupancy_of(self.model, (*self.shares, share))
 
     def minus(self, share: Share) -> "Occupancy":
-        held = list(self.shares)
-        held.remove(share)
-        return occupancy_of(self.model, held)
+        booked = list(self.shares)
+        booked.remove(share)
+        return occupancy_of(self.model, booked)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,13 +74,13 @@ def _model(gpu: Gpu, settings: NodeSettings) -> GpuInfo:
 
 
 @functools.lru_cache(maxsize=32768)
-def _usage(model: GpuInfo, held: tuple[Share, ...]) -> Occupancy:
-    free_mib = max(0, model.gpu.bookable_mib - booking.booked_mib(model.gpu, held))
-    return Occupancy(model, held, booking.load(model.gpu, held), free_mib)
+def _occupancy(model: GpuInfo, booked: tuple[Share, ...]) -> Occupancy:
+    free_mib = max(0, model.gpu.bookable_mib - booking.booked_mib(model.gpu, booked))
+    return Occupancy(model, booked, booking.load(model.gpu, booked), free_mib)
 
 
-def occupancy_of(model: GpuInfo, held: Iterable[Share]) -> Occupancy:
-    return _usage(model, tuple(sorted(held, key=hash)))
+def occupancy_of(model: GpuInfo, booked: Iterable[Share]) -> Occupancy:
+    return _occupancy(model, tuple(sorted(booked, key=hash)))
 
 
 def gpu_infos_of(
@@ -112,6 +112,8 @@ def gpu_infos_of(
 
 
 class Booked(NamedTuple):
+    """A share, and the GPU that it is on."""
+
     gpu: str
     """Its name."""
     share: Share
@@ -128,7 +130,7 @@ class Spot:
 
 @functools.lru_cache(maxsize=32768)
 def positions(gpus: tuple[GpuInfo, ...]) -> Mapping[str, int]:
-    """From each GPU's name to its place among the cards."""
+    """From each GPU's name to its index in `gpus`."""
     return {info.gpu.name: position for position, info in enumerate(gpus)}
 
 
@@ -144,7 +146,7 @@ class Tenure(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class NodeState:
-    """One node at one moment. `occupancies` goes with `gpus`, place by place."""
+    """One node at one moment. `occupancies` goes with `gpus`, index by index."""
 
     name: str
     gpus: tuple[GpuInfo, ...]
@@ -169,10 +171,8 @@ class NodeState:
 
     @property
     def is_idle(self) -> bool:
-        """Whether nothing is booked or held on its GPUs, monitoring apart."""
-        return all(
-            share.role is Role.ADMIN for occupancy in self.occupancies for share in occupancy.shares
-        )
+        """Whether nothing is booked or reserved on its GPUs, monitoring apart."""
+        return all(share.role is Role.ADMIN for o in self.occupancies for share in o.shares)
 
     @property
     def reluctance(self) -> int:
@@ -195,37 +195,34 @@ class NodeState:
         return self._changed(spots, -1)
 
     def _changed(self, spots: Iterable[Spot], sign: int) -> "NodeState":
-        """Shares that are not there to take away, and GPUs that have gone, are passed over."""
-        place_of, free, held = positions(self.gpus), dict(self.free), dict[int, list[Share]]()
+        """Adds spots or takes them away. Shares and GPUs that are not there are passed over."""
+        index_of, free, booked = positions(self.gpus), dict(self.free), dict[int, list[Share]]()
         for spot in spots:
             for name, amount in spot.resources:
                 if name in free:
                     free[name] -= sign * amount
             for name, share in spot.shares:
-                if (gpu := place_of.get(name)) is not None:
-                    shares = held.setdefault(gpu, list(self.occupancies[gpu].shares))
+                if (gpu := index_of.get(name)) is not None:
+                    shares = booked.setdefault(gpu, list(self.occupancies[gpu].shares))
                     if sign > 0:
                         shares.append(share)
                     elif share in shares:
                         shares.remove(share)
         occupancies = list(self.occupancies)
-        for gpu, shares in held.items():
+        for gpu, shares in booked.items():
             occupancies[gpu] = occupancy_of(occupancies[gpu].model, shares)
         return dataclasses.replace(self, occupancies=tuple(occupancies), free=free)
 
     def has_room_for(self, spot: Spot) -> bool:
         """Whether exactly these shares fit on exactly these GPUs."""
-        place_of, added = positions(self.gpus), dict[int, list[Share]]()
+        index_of, added = positions(self.gpus), dict[int, list[Share]]()
         for name, share in spot.shares:
-            if (gpu := place_of.get(name)) is None:
+            if (gpu := index_of.get(name)) is None:
                 return False
-            info, held = self.gpus[gpu], added.setdefault(gpu, list(self.occupancies[gpu].shares))
-            if (
-                info.gpu.problem
-                or info.settings.cordoned
-                or booking.conflict(info.gpu, held, share)
-            ):
+            info, booked = self.gpus[gpu], added.setdefault(gpu, list(self.occupancies[gpu].shares))
+            is_closed = info.gpu.problem or info.settings.cordoned
+            if is_closed or booking.conflict(info.gpu, booked, share):
                 return False
-            held.append(share)
+            booked.append(share)
         fits = all(amount <= self.free.get(name, amount) for name, amount in spot.resources)
         return fits and not self.closed

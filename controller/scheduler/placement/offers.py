@@ -21,15 +21,14 @@ from gpu_core.k8s.quantity import format_mib
 
 NOT_SELECTED = Refusal(Reason.NO_MATCH, "not matched by the class and selectors")
 OTHER_TYPE = Refusal(Reason.UNKNOWN_TYPE, "of another gpuType")
-_MIG_OFF = Refusal(
-    Reason.STRATEGY_UNAVAILABLE,
+_unavailable = functools.partial(Refusal, Reason.STRATEGY_UNAVAILABLE)
+_MIG_OFF = _unavailable(
     "MIG mode is off, and this GPU cannot be switched on demand (before Hopper it needs a reset); "
-    "an administrator can run nvidia-smi -mig 1",
+    "an administrator can run nvidia-smi -mig 1"
 )
-_MIG_ON = Refusal(
-    Reason.STRATEGY_UNAVAILABLE, "in MIG mode, which an administrator has to switch off"
-)
+_MIG_ON = _unavailable("in MIG mode, which an administrator has to switch off")
 Move = tuple[Share, Occupancy]
+"""A share that fits, and its GPU with that booked. It is a plain tuple, for speed."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -65,7 +64,7 @@ def _of_profile(
     if not settings.wants_mig:
         return placements
     if gpu.mig is None:
-        return Refusal(Reason.STRATEGY_UNAVAILABLE, "no MIG support")
+        return _unavailable("no MIG support")
     if name is None:
         needed = settings.mig_memory_mib or 0
         plain = [p for p in gpu.mig.profiles if p.name.endswith("gb") and p.memory_mib >= needed]
@@ -127,14 +126,14 @@ def _candidates(
 
 
 def judged_placements(gpu: Gpu) -> list[MigPlacement]:
-    """Those on offer. With MIG mode off for good, one of each profile, to say that it is off."""
+    """The MIG devices put to selectors: those on offer, or with MIG off for good one per profile."""
     if gpu.mig and not devices.can_run_mig(gpu):
         return [MigPlacement(p.name, p.starts[0], p.size) for p in gpu.mig.profiles]
     return list(devices.placements(gpu))
 
 
 def _would_select(needs: DeviceNeeds, info: GpuInfo, placement: MigPlacement) -> bool:
-    """For a device that is not on offer, and so cannot make a selector fail."""
+    """Whether a device that is not on offer would match. It cannot make a selector fail."""
     try:
         return _selected(needs, info, placement)
     except InputError:
@@ -147,15 +146,10 @@ def _forbidden(info: GpuInfo, share: Share) -> Refusal | None:
         return None
     for mode in sorted(modes - {"Exclusive"} or modes):
         if settings.allowed is not None and mode not in settings.allowed:
-            return Refusal(
-                Reason.STRATEGY_UNAVAILABLE, f"the GpuNode's allowedStrategies leave out {mode}"
-            )
+            return _unavailable(f"the GpuNode's allowedStrategies leave out {mode}")
         module = settings.inventory.cgpu
         if mode in ("MPS", "MIG") and module and not module.mix_strategies:
-            return Refusal(
-                Reason.STRATEGY_UNAVAILABLE,
-                f"a cGPU node offers {mode} only with cgpu.mixStrategies",
-            )
+            return _unavailable(f"a cGPU node offers {mode} only with cgpu.mixStrategies")
     return None
 
 
@@ -214,7 +208,7 @@ def _share(
 def offers(needs: DeviceNeeds, info: GpuInfo, position: int) -> tuple[Share, ...] | Refusal:
     """The shares that the GPU could give if it were idle.
 
-    `position` is the device's place in its group, which per-device limits refer to.
+    `position` is the device's index in its group, which per-device limits refer to.
     """
     if info.gpu.problem:
         return Refusal(Reason.UNHEALTHY, f"withdrawn, as {info.gpu.problem}")
@@ -222,21 +216,23 @@ def offers(needs: DeviceNeeds, info: GpuInfo, position: int) -> tuple[Share, ...
         return Refusal(Reason.CORDONED, "cordoned")
     shares, refusal = [], NOT_SELECTED
     for candidate in _candidates(needs, info):
-        share = (
+        found = (
             candidate
             if isinstance(candidate, Refusal)
             else _share(needs, info, *candidate, position)
         )
-        if isinstance(share, Share) and not (forbidden := _forbidden(info, share)):
-            shares.append(share)
+        if isinstance(found, Share):
+            found = _forbidden(info, found) or found
+        if isinstance(found, Share):
+            shares.append(found)
         elif refusal is NOT_SELECTED:
-            refusal = share if isinstance(share, Refusal) else forbidden or refusal
+            refusal = found
     return tuple(shares) or refusal
 
 
 @functools.lru_cache(maxsize=32768)
 def least_mib(needs: DeviceNeeds, info: GpuInfo) -> float:
-    """No GPU of this kind with less memory free could serve the want. It spares a closer look."""
+    """No GPU of this kind with less memory free could serve these needs. It spares a closer look."""
     offered = offers(needs, info, 0)
     if needs.by_device or needs.role is not Role.USE:
         return 0
@@ -255,7 +251,7 @@ def taint_against(needs: DeviceNeeds, info: GpuInfo, share: Share) -> Refusal | 
 
 @functools.lru_cache(maxsize=8192)
 def mig_room(occupancy: Occupancy) -> tuple[int, ...]:
-    """How many places each profile has left, the largest profile first."""
+    """How many placements each profile has left, the largest profile first."""
     gpu = occupancy.model.gpu
     taken = mig.instances(occupancy.shares) | set(gpu.mig.instances if gpu.mig else ())
     profiles = sorted(
@@ -293,6 +289,8 @@ def moves(
         for s, conflict in zip(offered, conflicts, strict=True)
         if not conflict
     ]
-    if len(fitting) > 1:
+    if (
+        len(fitting) > 1
+    ):  # a GPU before an instance, then the most MIG room left, then the least load
         fitting.sort(key=lambda m: (m[0].mig is None, mig_room(m[1]), -m[1].load), reverse=True)
     return tuple(fitting) or max(filter(None, conflicts), key=lambda refusal: refusal.free)

@@ -8,7 +8,7 @@ import heapq
 import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from controller.scheduler.placement import likeness, node_filters, offers, search
@@ -60,7 +60,7 @@ class Plan:
 
 
 class _Candidate(NamedTuple):
-    """Ordered by score, and then by the order in which the nodes came."""
+    """A node that fits. Candidates are ordered by score, and then as the nodes came."""
 
     score: Score
     node_rank: int
@@ -69,33 +69,45 @@ class _Candidate(NamedTuple):
     fit: Fit
 
 
-@dataclass
 class _Verdicts:
     """Where one demand fits, as of one tick of the placer."""
 
-    epoch: int
-    as_of: int = -1
-    fits: dict[str, Fit] = field(default_factory=dict)
-    heap: list[_Candidate] = field(default_factory=list)
-    """A candidate counts only while `fits` still holds its Fit."""
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.as_of = -1
+        self._fits: dict[str, Fit] = {}
+        self._heap: list[_Candidate] = []
+        """A candidate counts only while `_fits` still holds its Fit."""
+
+    def advance_to(self, tick: int) -> int:
+        """Returns the tick that they were of. The caller judges the nodes that have changed since."""
+        since, self.as_of = self.as_of, tick
+        return since
+
+    def put(self, candidate: _Candidate) -> None:
+        self._fits[candidate.node] = candidate.fit
+        heapq.heappush(self._heap, candidate)
+
+    def drop(self, node: str) -> None:
+        self._fits.pop(node, None)
 
     def best(self, vetoes: Sequence[Veto]) -> _Candidate | None:
-        if len(self.heap) > 2 * len(self.fits) + 16:
-            self.heap = sorted({c.node: c for c in self.heap if self._counts(c)}.values())
+        if len(self._heap) > 2 * len(self._fits) + 16:
+            self._heap = sorted({c.node: c for c in self._heap if self._counts(c)}.values())
         vetoed, best = [], None
-        while self.heap and best is None:
-            if not self._counts(self.heap[0]):
-                heapq.heappop(self.heap)
-            elif any(veto(self.heap[0].node) for veto in vetoes):
-                vetoed.append(heapq.heappop(self.heap))
+        while self._heap and best is None:
+            if not self._counts(self._heap[0]):
+                heapq.heappop(self._heap)
+            elif any(veto(self._heap[0].node) for veto in vetoes):
+                vetoed.append(heapq.heappop(self._heap))
             else:
-                best = self.heap[0]
+                best = self._heap[0]
         for candidate in vetoed:
-            heapq.heappush(self.heap, candidate)
+            heapq.heappush(self._heap, candidate)
         return best
 
     def _counts(self, candidate: _Candidate) -> bool:
-        return self.fits.get(candidate.node) is candidate.fit
+        return self._fits.get(candidate.node) is candidate.fit
 
 
 class _Judge:
@@ -128,9 +140,7 @@ class _Judge:
 
     def fit(self, node: NodeState) -> Steps[Fit | None]:
         demand = self._demand
-        if node_filters.refusal(node, demand.node):
-            return None
-        if self._lacks_memory(node):
+        if node_filters.refusal(node, demand.node) or self._lacks_memory(node):
             return None
         views = yield from likeness.views_of(demand, node)
         gpus = likeness.of_gpus(demand, node, views)
@@ -157,7 +167,7 @@ class _Judge:
 
 
 def place_on(scorer: Scorer, node: NodeState, demand: Demand) -> Steps[Plan | None]:
-    """For a state of one node that is only imagined."""
+    """The best plan on one state of a node, which may be only imagined."""
     if demand.node.pinned_to not in ("", node.name):
         return None
     fit = yield from _Judge(scorer, demand).fit(node)
@@ -214,7 +224,7 @@ class Placer:
         while True:
             yield from self._judge(demand, verdicts, among)
             while (best := verdicts.best(vetoes)) and best.node not in self.nodes:
-                del verdicts.fits[best.node]
+                verdicts.drop(best.node)
             if best is None or self._changed_at[best.node] <= verdicts.as_of:
                 break
         # A family is a claim's UID, and such entries would only push useful ones out.
@@ -227,7 +237,7 @@ class Placer:
     def _judge(
         self, demand: Demand, verdicts: _Verdicts, among: Collection[str] | None
     ) -> Steps[None]:
-        since, verdicts.as_of = verdicts.as_of, self._now
+        since = verdicts.advance_to(self._now)
         if among is None:
             newest_first = reversed(self._changed_at)
             names = list(itertools.takewhile(lambda n: self._changed_at[n] > since, newest_first))
@@ -238,9 +248,7 @@ class Placer:
             node = self.nodes.get(name)
             fit = (yield from judge.fit(node)) if node else None
             if fit is None or name not in self.nodes:
-                verdicts.fits.pop(name, None)
+                verdicts.drop(name)
             else:
-                verdicts.fits[name] = fit
-                candidate = _Candidate(fit.score, self._rank[name], next(self._ticks), name, fit)
-                heapq.heappush(verdicts.heap, candidate)
+                verdicts.put(_Candidate(fit.score, self._rank[name], next(self._ticks), name, fit))
             yield

@@ -108,7 +108,7 @@ def _spread(rule: Spread, around: Neighbours) -> Steps[Veto]:
 
 
 def _clash(mine: HostPort, other: PlacedPod) -> bool:
-    """`other` is known to use the same number and protocol."""
+    """Whether two uses of one port number and protocol are on the same address."""
     return not mine.address or not other.ports.isdisjoint({mine, mine._replace(address="")})
 
 
@@ -123,7 +123,7 @@ def _ports(ports: Iterable[HostPort], around: Neighbours) -> Steps[Veto]:
 
 
 def own_vetoes(rules: PodRules, around: Neighbours) -> Steps[list[Veto]]:
-    """From the pod's own rules. Most pods have none."""
+    """The vetoes that follow from the pod's own rules. Most pods have none."""
     vetoes: list[Veto] = []
     if rules.attracted_by:
         vetoes.append((yield from _affinity(rules, around)))
@@ -140,7 +140,7 @@ def own_vetoes(rules: PodRules, around: Neighbours) -> Steps[list[Veto]]:
 
 
 def others_vetoes(namespace: str, labels: Labels, around: Neighbours) -> Steps[list[Veto]]:
-    """From the anti-affinity of the pods that are placed already."""
+    """The vetoes that follow from the anti-affinity of the pods that are placed already."""
     barred = _Barred(around)
     for term, owners in around.repelling(namespace):
         if term.picks(namespace, labels, around.labels_of):

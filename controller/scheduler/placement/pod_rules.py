@@ -20,6 +20,8 @@ NamespaceLabels = Callable[[str], Labels]
 
 @dataclass(frozen=True, slots=True)
 class LabelMatch:
+    """A label selector, as a value that can be hashed."""
+
     pairs: frozenset[tuple[str, str]]
     expressions: tuple[Requirement, ...]
 
@@ -31,7 +33,7 @@ class LabelMatch:
 
 @dataclass(frozen=True, slots=True)
 class Term:
-    """Picks out pods. Nodes with one value of the topology key are one domain."""
+    """An affinity term, which picks out pods. Nodes with one value of its topology key are one domain."""
 
     topology_key: str
     namespaces: frozenset[str]
@@ -52,6 +54,8 @@ class Term:
 
 @dataclass(frozen=True, slots=True)
 class Spread:
+    """A topology spread constraint that must be met."""
+
     term: Term
     max_skew: int
     min_domains: int
@@ -62,6 +66,8 @@ class Spread:
 
 
 class HostPort(NamedTuple):
+    """A port that a pod takes on its node."""
+
     number: int
     protocol: str
     address: str
@@ -70,6 +76,8 @@ class HostPort(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class PodRules:
+    """All of one pod's rules about other pods."""
+
     attracted_by: tuple[Term, ...] = ()
     attracts_itself: bool = False
     repelled_by: tuple[Term, ...] = ()
@@ -123,7 +131,7 @@ def host_ports(pod: Pod) -> frozenset[HostPort]:
 
 
 def rules_of(pod: Pod, labels_of: NamespaceLabels) -> PodRules:
-    """Raises InputError if they are more than can be checked each time that a pod comes or goes."""
+    """The pod's rules. Raises InputError if they are too many to check whenever a pod comes or goes."""
     namespace, affinity = pod.metadata.namespace, pod.spec.affinity
     spreads = [
         c for c in pod.spec.topology_spread_constraints if c.when_unsatisfiable == "DoNotSchedule"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from controller.scheduler.placement.demand import Constraint, DeviceNeeds, Option, Request, one_copy
@@ -115,7 +115,7 @@ def gpu_types(claims: Iterable[Claim], context: Context) -> Steps[set[str]]:
     return set(filter(None, types))
 
 
-def _want(
+def _needs_of(
     claim: Claim, name: str, exact: ExactRequest, winners: Winners, context: Context
 ) -> Steps[DeviceNeeds]:
     where = f"claim {claim.key}: request {name}"
@@ -146,11 +146,9 @@ def _want(
 
 
 def _strategies(needs: DeviceNeeds) -> set[Strategy]:
-    return (
-        {needs.on_gpu.strategy, needs.on_mig.strategy}
-        if needs.role is Role.USE
-        else {Strategy.EXCLUSIVE}
-    )
+    if needs.role is not Role.USE:
+        return {Strategy.EXCLUSIVE}
+    return {needs.on_gpu.strategy, needs.on_mig.strategy}
 
 
 def _groups(
@@ -158,9 +156,8 @@ def _groups(
 ) -> Steps[dict[str, str]]:
     """Requests under one MPS or cGPU config that a container uses together form one group."""
     groups = {name: name for name in device_needs}
-    joinable = [
-        n for n, w in device_needs.items() if _strategies(w) & {Strategy.MPS, Strategy.CGPU}
-    ]
+    grouping = {Strategy.MPS, Strategy.CGPU}
+    joinable = [name for name, needs in device_needs.items() if _strategies(needs) & grouping]
     users = {name: {c.name for c in pod.users_of(claim.key, name)} for name in joinable}
     for index, name in enumerate(joinable):
         for other in joinable[:index]:
@@ -192,7 +189,7 @@ def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> Steps[
     exacts, device_needs, options = claim.options(), {}, {}
     winners = yield from _winners(claim, context)
     for name, exact in exacts.items():
-        device_needs[name] = yield from _want(claim, name, exact, winners[name], context)
+        device_needs[name] = yield from _needs_of(claim, name, exact, winners[name], context)
     groups = yield from _groups(pod, claim, device_needs, winners)
     for name, needs in device_needs.items():
         count = None if exacts[name].allocation_mode == "All" else exacts[name].count
@@ -213,21 +210,13 @@ def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> Steps[
     ]
 
 
-def _constraints(claim: Claim, position: int) -> list[Constraint]:
+def _constraints(claim: Claim, position: int) -> Iterator[Constraint]:
     options = claim.options()
-    return [
-        Constraint(
-            position,
-            rule.match_attribute or rule.distinct_attribute or "",
-            frozenset(
-                n
-                for n in options
-                if not rule.requests or {n, n.partition("/")[0]} & set(rule.requests)
-            ),
-            distinct=rule.distinct_attribute is not None,
-        )
-        for rule in claim.spec.devices.constraints
-    ]
+    for rule in claim.spec.devices.constraints:
+        named = set(rule.requests)
+        bound = frozenset(n for n in options if not named or {n, n.partition("/")[0]} & named)
+        attribute = rule.match_attribute or rule.distinct_attribute or ""
+        yield Constraint(position, attribute, bound, distinct=rule.distinct_attribute is not None)
 
 
 def _with_families(
@@ -291,6 +280,5 @@ def resolve(
         if option.needs.role is not Role.MIG_PARENT
     ]
     check_containers(pod, [*granted, *uses])
-    return tuple(requests), tuple(
-        c for i, claim in enumerate(placing) for c in _constraints(claim, i)
-    )
+    constraints = (c for i, claim in enumerate(placing) for c in _constraints(claim, i))
+    return tuple(requests), tuple(constraints)

@@ -1,4 +1,4 @@
-"""How good a placement is. Scores only order the places that fit; the lowest wins."""
+"""How good a placement is. Scores only order the placements that fit; the lowest wins."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,9 +7,12 @@ from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.node_state import NodeState, Occupancy
 
 Score = tuple[float, ...]
+"""A plain tuple, for speed. The placer leads it with the node's reluctance, then the GPUs' distance."""
 
 
 class Scorer(Protocol):
+    """Ranks the ways in which a demand fits on a node."""
+
     epoch: int
     """Changes whenever earlier scores cease to hold."""
 
@@ -19,13 +22,15 @@ class Scorer(Protocol):
     def score(
         self, node: NodeState, demand: Demand, after: Sequence[Occupancy], touched: int
     ) -> Score:
-        """`after` is the node's GPUs with the demand placed; `touched` indexes the last one used.
+        """Ranks one way. `after` is the GPUs with the demand placed; `touched` indexes the last used.
 
-        It may read nothing of the node but its usages, and its CPU and RAM.
+        It may read nothing of the node but its occupancies, and its CPU and RAM.
         """
 
 
 class FirstFit:
+    """Finds every placement as good as any other."""
+
     epoch = 0
 
     def observe(self, demand: Demand) -> None:
@@ -49,10 +54,7 @@ class BestFit(FirstFit):
         return (node_score, -after[touched].load) if demand.requests else (node_score,)
 
 
-def spread_score(node: NodeState, after: Sequence[Occupancy], touched: int) -> Score:
-    before = node.occupancies
-    return (
-        before[touched].load,
-        len(before[touched].shares),
-        sum(u.load for u in before) / len(before),
-    )
+def spread_score(node: NodeState, touched: int) -> Score:
+    """For `placement: Spread`: the GPU's load, then its number of shares, then the node's load."""
+    before = node.occupancies[touched]
+    return before.load, len(before.shares), node.load

@@ -25,15 +25,19 @@ _UNIQUE = ("uuid", "parentUUID", "index", "parentIndex", "pciBusID")
 
 @dataclass(frozen=True, slots=True)
 class Pick:
+    """One device that is chosen for an option."""
+
     claim: int
     option: Option
     gpu: int
-    """The index into the node's cards."""
+    """The index into the node's GPUs."""
     share: Share
 
 
 @dataclass(frozen=True, slots=True)
 class Fit:
+    """One way in which a demand fits on a node, and the node's GPUs as they would then be."""
+
     score: Score
     picks: tuple[Pick, ...]
     occupancies: tuple[Occupancy, ...]
@@ -61,9 +65,7 @@ class GaveUpError(Exception):
 def _score(
     scorer: Scorer, node: NodeState, demand: Demand, after: Sequence[Occupancy], gpu: int
 ) -> Score:
-    return (
-        spread_score(node, after, gpu) if demand.spread else scorer.score(node, demand, after, gpu)
-    )
+    return spread_score(node, gpu) if demand.spread else scorer.score(node, demand, after, gpu)
 
 
 def spreads_within(node: NodeState, demand: Demand) -> bool:
@@ -97,22 +99,14 @@ class _Search:
     the GPUs that it cannot tell apart it tries only one, and it remembers the states that failed.
     """
 
-    def __init__(
-        self,
-        scorer: Scorer,
-        node: NodeState,
-        demand: Demand,
-        views: Views,
-        room: Room,
-        gpus: Sequence[int],
-    ) -> None:
+    def __init__(self, scorer: Scorer, room: Room, gpus: Sequence[int]) -> None:
         self._scorer = scorer
-        self._node = node
-        self._demand = demand
-        self._views = views
+        self._node = node = room.node
+        self._demand = demand = room.demand
+        self._views = room.views
         self._room = room
         self._gpus = gpus
-        self._usages = list(node.occupancies)
+        self._occupancies = list(node.occupancies)
         self._picks: list[Pick] = []
         self._dead_ends: set[object] = set()
         self._attributes: dict[tuple[int, object, str], object] = {}
@@ -121,7 +115,7 @@ class _Search:
         self._shared_attributes = [name for name in constrained if not name.endswith(_UNIQUE)]
 
     def run(self, max_picks: int) -> Steps[Fit | None]:
-        """Raises GaveUpError after `max_picks`."""
+        """The first complete fit. Raises GaveUpError after `max_picks`."""
         untried, undo = [self._branches(_Position(-1, None, 0))], list[Occupancy]()
         while untried:
             for branch in untried[-1]:
@@ -131,17 +125,17 @@ class _Search:
             else:
                 untried.pop()
                 if self._picks:
-                    self._usages[self._picks.pop().gpu] = undo.pop()
+                    self._occupancies[self._picks.pop().gpu] = undo.pop()
                 continue
             if (max_picks := max_picks - 1) < 0:
                 raise GaveUpError
             pick, occupancy, position = branch
-            undo.append(self._usages[pick.gpu])
-            self._usages[pick.gpu] = occupancy
+            undo.append(self._occupancies[pick.gpu])
+            self._occupancies[pick.gpu] = occupancy
             self._picks.append(pick)
             if not position.missing and position.request == len(self._demand.requests) - 1:
-                score = _score(self._scorer, self._node, self._demand, self._usages, pick.gpu)
-                return Fit(score, tuple(self._picks), tuple(self._usages))
+                score = _score(self._scorer, self._node, self._demand, self._occupancies, pick.gpu)
+                return Fit(score, tuple(self._picks), tuple(self._occupancies))
             untried.append(self._branches(position))
         return None
 
@@ -158,13 +152,13 @@ class _Search:
                 yield from self._fill(position.request + 1, option, count)
 
     def _fill(self, index: int, option: Option, missing: int) -> Iterator[_Branch | None]:
-        # Picks made in another order lead to the same place, and need not be tried again.
+        # Picks made in another order lead to the same state, and need not be tried again.
         bound = frozenset(
             (pick.claim, pick.option.group, pick.gpu, pick.share.mig)
             for pick in self._picks
             if self._demand.constraints or pick.option.group == option.group
         )
-        here = (index, option.name, missing, tuple(self._usages), bound)
+        here = (index, option.name, missing, tuple(self._occupancies), bound)
         if here in self._dead_ends:
             return
         claim = self._demand.requests[index].claim
@@ -183,24 +177,26 @@ class _Search:
         self._dead_ends.add(here)
 
     def _moves(self, needs: DeviceNeeds, gpu: int, position: int) -> Sequence[offers.Move]:
-        info = likeness.cards_for(needs, self._node, self._views)[gpu]
-        moves = offers.moves(needs, info, self._usages[gpu], position if needs.by_device else 0)
+        info = likeness.gpus_for(needs, self._node, self._views)[gpu]
+        moves = offers.moves(
+            needs, info, self._occupancies[gpu], position if needs.by_device else 0
+        )
         return () if isinstance(moves, Refusal) else moves
 
     def _rank(self, gpu: int, used: Occupancy) -> Score:
-        occupancies = self._usages
+        occupancies = self._occupancies
         if self._spread:
             return occupancies[gpu].load, len(occupancies[gpu].shares)
         after = [*occupancies[:gpu], used, *occupancies[gpu + 1 :]]
         return self._scorer.score(self._node, self._demand, after, gpu)
 
     def _likeness(self, gpu: int) -> object:
-        """Equal for GPUs that nothing in this search can tell apart."""
+        """A key that is equal for GPUs which nothing in this search can tell apart."""
         if any(pick.gpu == gpu for pick in self._picks):
             return gpu
         kinds = (gpus[gpu] for gpus in self._views.values())
         values = (self._attribute(gpu, None, name) for name in self._shared_attributes)
-        return self._usages[gpu], *kinds, *values
+        return self._occupancies[gpu], *kinds, *values
 
     def _suits_group(self, pick: Pick, group: Sequence[Pick]) -> bool:
         if any(other.gpu == pick.gpu and other.share.mig == pick.share.mig for other in group):
@@ -212,7 +208,7 @@ class _Search:
         return True
 
     def _attribute(self, gpu: int, placement: MigPlacement | None, name: str) -> object:
-        """With its type, as 1 and true are different values to Kubernetes."""
+        """A device's attribute with its type, as 1 and true are different values to Kubernetes."""
         key = (gpu, placement, name)
         if key not in self._attributes:
             value = offers.device_of(self._node.gpus[gpu], placement).attribute(name)
@@ -265,8 +261,7 @@ def fit(
     yield from room.measure()
     if room.short_request() or (yield from room.joint_shortage()):
         return None
-    search_among = functools.partial(_Search, scorer, node, demand, views, room)
-    anywhere = yield from search_among(range(len(node.gpus))).run(max_picks)
+    anywhere = yield from _Search(scorer, room, range(len(node.gpus))).run(max_picks)
     if anywhere is None or demand.single:
         return anywhere
     if demand.spread or len({pick.gpu for pick in anywhere.picks}) == 1:
@@ -276,7 +271,7 @@ def fit(
         close = []
         for gpus in groups:
             with contextlib.suppress(GaveUpError):
-                found = yield from search_among(gpus).run(max_picks // 10)
+                found = yield from _Search(scorer, room, gpus).run(max_picks // 10)
                 # Closeness never outweighs the order of firstAvailable.
                 if found and [pick.option for pick in found.picks] == chosen:
                     close.append(found)

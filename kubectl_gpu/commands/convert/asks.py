@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from controller.admission import pods, translation
-from controller.admission.translation import one_line, templates
-from controller.admission.translation.context import Context, Terms
+from controller.admission.translation import Ask, Context, one_line, templates
 from gpu_core import names
 from gpu_core.api.foreign import known_names
 from gpu_core.k8s.model import parse
@@ -33,7 +32,7 @@ def classes_in(objects: Iterable[tuple[Any, str]]) -> dict[str, DeviceClass]:
     return {device_class.key: device_class for device_class in found}
 
 
-def _serve(pod: Any, known: Context, context: classic.Context, where: str) -> dict[str, Terms]:
+def _serve(pod: Any, known: Context, context: classic.Context, where: str) -> dict[str, Ask]:
     try:
         return translation.serve_annotation(pod, known, where)
     except one_line.UnknownNameError as error:
@@ -72,7 +71,7 @@ def to_claims(
         if claims and annotations.keys() & set(served):
             kept = {key: text for key, text in annotations.items() if key not in served}
             replace_keys(pod["metadata"], ["annotations"], {"annotations": kept} if kept else {})
-        for terms in claims.values():
-            template = templates.template_for(terms)
+        for ask in claims.values():
+            template = templates.template_for(ask)
             template["metadata"] |= {"namespace": namespace} if namespace else {}
             yield template

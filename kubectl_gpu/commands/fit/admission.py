@@ -89,10 +89,7 @@ def _claims(pod: Pod, around: Surroundings, where: str) -> Iterator[tuple[str, C
     recorded = templates.read_annotation(pod.metadata.annotations, where)
     for entry in pod.spec.resource_claims:
         if entry.name in recorded:
-            yield (
-                entry.name,
-                Claim.model_validate(templates.template_for(recorded[entry.name])["spec"]),
-            )
+            yield entry.name, templates.claim_for(recorded[entry.name])
         elif name := entry.resource_claim_template_name:
             if name not in around.templates:
                 raise InputError(f"{where}: there is no ResourceClaimTemplate {name}; add its file")

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from controller.admission.translation import one_line
-from controller.admission.translation.context import Context
+from controller.admission.translation import Context, one_line
 from controller.scheduler.state import Tuning
 from gpu_core import names
 from gpu_core.api import autoscaler
