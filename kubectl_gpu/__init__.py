@@ -1,1 +1,1 @@
-"""The kubectl plugins."""
+"""The kubectl plugins: `kubectl gpu` and `kubectl inspect cgpu`."""

@@ -28,6 +28,7 @@ _ONLINE = {
 }
 # These connect by themselves, if they need a cluster at all.
 _STANDALONE = {
+    "convert": "commands.convert:run",
     "simulate": "commands.simulate:simulate",
     "report": "commands.hours:report",
     "version": "commands.version:version",
@@ -37,24 +38,6 @@ _STANDALONE = {
 def _load(name: str) -> Any:
     module, _, attribute = name.partition(":")
     return getattr(importlib.import_module(f"kubectl_gpu.{module}"), attribute)
-
-
-def _convert(flags: argparse.Namespace) -> int:
-    from kubectl_gpu import text
-    from kubectl_gpu.commands import convert
-    from kubectl_gpu.commands.convert import documents
-
-    files = documents.files_named(flags.filename)
-    sys.stdout.buffer.write(
-        convert.convert(
-            files,
-            text.warn,
-            translate=flags.translate,
-            allocator=flags.allocator,
-            default_strategy=flags.default_strategy,
-        ).encode()
-    )
-    return 0
 
 
 async def _with_cluster(flags: argparse.Namespace) -> int:
@@ -70,7 +53,7 @@ async def _with_cluster(flags: argparse.Namespace) -> int:
 
 
 def _run(flags: argparse.Namespace) -> None:
-    import asyncio
+    import anyio
 
     from gpu_core.client.errors import KubeError
     from gpu_core.k8s.model import InputError, printable
@@ -79,12 +62,8 @@ def _run(flags: argparse.Namespace) -> None:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends us quietly
     try:
         if flags.command in _ONLINE:
-            sys.exit(asyncio.run(_with_cluster(flags)))
-        sys.exit(
-            _convert(flags)
-            if flags.command == "convert"
-            else _load(_STANDALONE[flags.command])(flags)
-        )
+            sys.exit(anyio.run(_with_cluster, flags))
+        sys.exit(_load(_STANDALONE[flags.command])(flags))
     except (InputError, KubeError) as error:
         sys.exit(f"error: {printable(str(error))}")
     except OSError as error:
@@ -98,12 +77,10 @@ def main() -> None:
 
 
 def inspect_cgpu() -> None:
-    flags = flag_parsing.parse(flag_parsing.inspect_cgpu(), sys.argv[1:])
-    flags.command = "inspect"
-    _run(flags)
+    _run(flag_parsing.parse(flag_parsing.inspect_cgpu(), sys.argv[1:]))
 
 
 def complete() -> None:
-    """kubectl runs this as kubectl_complete-gpu. The last line tells the shell whether to offer files."""
+    """Prints completions for kubectl. The last line tells the shell whether to offer files."""
     found = flag_parsing.completions(sys.argv[1:])
     print(*found, ":4" if found else ":0", sep="\n")

@@ -1,21 +1,19 @@
 """The commands and their flags. It imports nothing heavy, so that help and completion are quick."""
 
 import argparse
+import functools
+from argparse import ArgumentParser as Parser
 from pathlib import Path
 
 DEFAULTS = {"kubeconfig": None, "context": None, "namespace": None, "all_namespaces": False}
 DEFAULTS |= {"selector": None, "output": None}
 _MAX_REASON = 200
 _OUTPUTS = ("wide", "json", "yaml")
-_TARGET = "NODE, or NODE/GPU by index, name or UUID"
 
 
 def _seconds(text: str) -> float:
-    return (
-        float(text[:-1]) * {"s": 1, "m": 60, "h": 3600}[text[-1]]
-        if text[-1:] in tuple("smh")
-        else float(text)
-    )
+    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
+    return float(text[:-1]) * unit if unit else float(text)
 
 
 def _patience(text: str) -> float:
@@ -47,9 +45,9 @@ def _policy(text: str) -> str:
     return text.lower().replace("-", "").replace("fit", "-fit")
 
 
-def _common(outputs: tuple[str, ...] = _OUTPUTS) -> argparse.ArgumentParser:
+def _common(outputs: tuple[str, ...] = _OUTPUTS) -> Parser:
     """kubectl's flags. They may stand before or after the command, so they have no defaults here."""
-    parser = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
+    parser = Parser(add_help=False, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
     add("--kubeconfig", metavar="FILE")
     add("--context", metavar="NAME")
@@ -60,77 +58,110 @@ def _common(outputs: tuple[str, ...] = _OUTPUTS) -> argparse.ArgumentParser:
     return parser
 
 
-def _changes(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("target", metavar="NODE[/GPU]", help=_TARGET)
-    parser.add_argument(
-        "--dry-run", action="store_true", help="say what would happen, and change nothing"
-    )
+def _switch(parser: Parser, name: str, summary: str) -> None:
+    parser.add_argument(name, action="store_true", help=summary)
 
 
-def _files(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-f",
-        "--filename",
-        action="append",
-        required=True,
-        metavar="FILE",
-        help="a file or folder; - is standard input",
-    )
+def _repeated(parser: Parser, name: str, metavar: str, summary: str) -> None:
+    parser.add_argument(name, action="append", default=[], metavar=metavar, help=summary)
 
 
-def _report(parser: argparse.ArgumentParser) -> None:
+def _target(parser: Parser) -> None:
+    summary = "NODE, or NODE/GPU by index, name or UUID"
+    parser.add_argument("target", metavar="NODE[/GPU]", help=summary)
+
+
+def _files(parser: Parser) -> None:
+    summary = "a file or folder; - is standard input"
+    add = parser.add_argument
+    add("-f", "--filename", action="append", required=True, metavar="FILE", help=summary)
+
+
+def _report(parser: Parser) -> None:
     add = parser.add_argument
     add("--since", default="7d", metavar="TIME", help="such as 90m, 7d (the default) or 2026-03-01")
     add("--until", default="now", metavar="TIME", help="in the same forms; by default now")
-    add(
-        "--by",
-        default="team",
-        metavar="KEYS",
-        help="any of team (the default), namespace and model",
-    )
-    add(
-        "--price",
-        action="append",
-        default=[],
-        metavar="[MODEL=]AMOUNT",
-        help="for one GPU-hour, such as h100=3.50; with no model, for all the others",
-    )
-    add(
-        "--prometheus",
-        metavar="URL|NAMESPACE/SERVICE:PORT",
-        help="by default $GPU_PROMETHEUS, or else the cluster's only Prometheus",
-    )
-    add(
-        "--match",
-        action="append",
-        default=[],
-        metavar="LABEL=VALUE",
-        help="only series with this label, where one Prometheus has several clusters",
+    keys = "any of team (the default), namespace and model"
+    add("--by", default="team", metavar="KEYS", help=keys)
+    price = "for one GPU-hour, such as h100=3.50; with no model, for all the others"
+    _repeated(parser, "--price", "[MODEL=]AMOUNT", price)
+    source = "by default $GPU_PROMETHEUS, or else the cluster's only Prometheus"
+    add("--prometheus", metavar="URL|NAMESPACE/SERVICE:PORT", help=source)
+    match = "only series with this label, where one Prometheus has several clusters"
+    _repeated(parser, "--match", "LABEL=VALUE", match)
+
+
+def _maintenance(cordon: Parser, uncordon: Parser, drain: Parser) -> None:
+    for parser in (cordon, uncordon, drain):
+        _target(parser)
+        _switch(parser, "--dry-run", "say what would happen, and change nothing")
+    _switch(uncordon, "--clear-faults", "also forget its recorded faults")
+    for add in (cordon.add_argument, drain.add_argument):
+        add(
+            "--reason", type=_reason, metavar="TEXT", help="a note that `list` and the console show"
+        )
+    _switch(drain, "--force", "also evict pods that nothing would recreate")
+    let_go = "then have the node's plugin let go of the driver, for a reset or an upgrade"
+    _switch(drain, "--maintenance", let_go)
+    drain.add_argument(
+        "--timeout", type=_seconds, default="5m", help="give up after this long (5m)"
     )
 
 
-def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = argparse.ArgumentParser(
-        "kubectl gpu",
-        description="See and steer a cluster's GPUs.",
-        parents=[_common((*_OUTPUTS, "csv"))],
-    )
+def _selftest(parser: Parser) -> None:
+    add = parser.add_argument
+    _target(parser)
+    _switch(parser, "--no-changes", "try only what touches no setting of the GPU")
+    add("--image", help="the driver's image, if you may not read the plugin's pod")
+    add("--timeout", type=_seconds, default="3m", help="give up on a pod after this long (3m)")
+
+
+def _convert(parser: Parser) -> None:
+    add = parser.add_argument
+    _files(parser)
+    _switch(parser, "--translate", "also turn nvidia.com/gpu and the like into claims")
+    allocators, strategies = ("controller", "scheduler"), ("MPS", "TimeSlicing", "CGPU")
+    add("--allocator", choices=allocators, default="controller", help="as in the chart")
+    summary = "as sharing.defaultStrategy in the chart"
+    add("--default-strategy", choices=strategies, default="MPS", help=summary)
+
+
+def _simulate(parser: Parser) -> None:
+    add, switch = parser.add_argument, functools.partial(_switch, parser)
+    for name, more in (("--nodes", "gpu, model"), ("--pods", "num_gpu, gpu_milli, gpu_spec")):
+        columns = f"columns cpu_milli, memory_mib, {more}"
+        add(name, type=Path, required=True, metavar="CSV", help=columns)
+    add("--seed", type=int, default=42)
+    add("--policy", type=_policy, choices=("pack", "best-fit", "first-fit"), default="pack")
+    switch("--as-listed", "place each pod once, in order, to see how many GPUs they need")
+    who = "who places the pods with no GPU; in a cluster it is kube-scheduler"
+    add("--cpu-pods", choices=("policy", "scheduler"), default="policy", help=who)
+    deal = "deal the pods among N namespaces, which share no GPU under MPS"
+    add("--namespaces", type=_count, default=1, metavar="N", help=deal)
+    switch("--timed", "pods arrive and end at the trace's times, and wait")
+    switch("--movable", "with --timed: every pod may be moved")
+    switch("--no-preemption", "with --timed: no evictions but moves")
+    wait = "with --timed: how long a pod waits before it holds GPUs (10m), or never"
+    add("--hold-after", type=_patience, metavar="TIME", help=wait)
+    switch("--restart", "with --timed: an evicted pod begins its work again")
+    add("--budgets", type=Path, metavar="YAML", help="with --timed: GpuBudgets for the namespaces")
+    add("--plot", type=Path, metavar="SVG", help="draw every policy's curve into this file")
+
+
+def commands() -> tuple[Parser, dict[str, Parser]]:
+    """The parser of `kubectl gpu`, and that of each command by its name."""
+    description = "See and steer a cluster's GPUs."
+    parser = Parser("kubectl gpu", description=description, parents=[_common((*_OUTPUTS, "csv"))])
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(
-        name: str, summary: str, outputs: tuple[str, ...] = _OUTPUTS
-    ) -> argparse.ArgumentParser:
-        return subparsers.add_parser(
-            name, help=summary, description=summary, parents=[_common(outputs)]
-        )
+    def command(name: str, summary: str, outputs: tuple[str, ...] = _OUTPUTS) -> Parser:
+        parents = [_common(outputs)]
+        return subparsers.add_parser(name, help=summary, description=summary, parents=parents)
 
     command("list", "each GPU's strategy, what is booked and free, and its holders")
-    command("describe", "one GPU in full").add_argument(
-        "target", metavar="NODE[/GPU]", help=_TARGET
-    )
-    command("why", "why a pod, a workload or all that wait are waiting").add_argument(
-        "pod", nargs="?", metavar="POD|KIND/NAME", help="such as deploy/web or job/train"
-    )
+    _target(command("describe", "one GPU in full"))
+    add = command("why", "why a pod, a workload or all that wait are waiting").add_argument
+    add("pod", nargs="?", metavar="POD|KIND/NAME", help="such as deploy/web or job/train")
     command("sizes", "the named sizes that a pod can ask for")
     _files(command("fit", "how much of a manifest would start now, where, and at what cost"))
     command("budget", "each team's guarantee, use and borrowing")
@@ -140,117 +171,31 @@ def commands() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     add("--port", type=_port, default=0, metavar="N", help="on 127.0.0.1; by default any free one")
     add("--no-open", action="store_true", help="only print its address, and open no browser")
     _report(command("report", "GPU-hours held, used and idle, from Prometheus", (*_OUTPUTS, "csv")))
-    _changes(cordon := command("cordon", "keep new claims off a GPU"))
-    _changes(
-        uncordon := command("uncordon", "let new claims onto a GPU again, and end maintenance")
-    )
-    uncordon.add_argument(
-        "--clear-faults", action="store_true", help="also forget its recorded faults"
-    )
-    _changes(drain := command("drain", "cordon a GPU and evict its pods"))
-    for closing in (cordon, drain):
-        closing.add_argument(
-            "--reason", type=_reason, metavar="TEXT", help="a note that `list` and the console show"
-        )
-    drain.add_argument(
-        "--force", action="store_true", help="also evict pods that nothing would recreate"
-    )
-    drain.add_argument(
-        "--maintenance",
-        action="store_true",
-        help="then have the node's plugin let go of the driver, for a reset or an upgrade",
-    )
-    drain.add_argument(
-        "--timeout", type=_seconds, default="5m", help="give up after this long (5m)"
+    _maintenance(
+        command("cordon", "keep new claims off a GPU"),
+        command("uncordon", "let new claims onto a GPU again, and end maintenance"),
+        command("drain", "cordon a GPU and evict its pods"),
     )
     command("doctor", "check the cluster, before or after installing the driver")
-    command("version", "the versions of these plugins, the driver and Kubernetes").add_argument(
-        "--client", action="store_true", help="only that of the plugins, with no cluster"
-    )
-    add = command("selftest", "run CUDA through real claims, and see that limits hold").add_argument
-    add("target", metavar="NODE[/GPU]", help=_TARGET)
-    add("--no-changes", action="store_true", help="try only what touches no setting of the GPU")
-    add("--image", help="the driver's image, if you may not read the plugin's pod")
-    add("--timeout", type=_seconds, default="3m", help="give up on a pod after this long (3m)")
-    _files(convert := command("convert", "print manifests with resource.k8s.io/v1 claims"))
-    add = convert.add_argument
-    add(
-        "--translate", action="store_true", help="also turn nvidia.com/gpu and the like into claims"
-    )
-    add(
-        "--allocator",
-        choices=("controller", "scheduler"),
-        default="controller",
-        help="as in the chart",
-    )
-    add(
-        "--default-strategy",
-        choices=("MPS", "TimeSlicing", "CGPU"),
-        default="MPS",
-        help="as sharing.defaultStrategy in the chart",
-    )
-    add = command(
-        "simulate", "replay a trace through the controller's placement, offline"
-    ).add_argument
-    add(
-        "--nodes",
-        type=Path,
-        required=True,
-        metavar="CSV",
-        help="columns cpu_milli, memory_mib, gpu, model",
-    )
-    add(
-        "--pods",
-        type=Path,
-        required=True,
-        metavar="CSV",
-        help="columns cpu_milli, memory_mib, num_gpu, gpu_milli, gpu_spec",
-    )
-    add("--seed", type=int, default=42)
-    add("--policy", type=_policy, choices=("pack", "best-fit", "first-fit"), default="pack")
-    add(
-        "--as-listed",
-        action="store_true",
-        help="place each pod once, in order, to see how many GPUs they need",
-    )
-    add(
-        "--cpu-pods",
-        choices=("policy", "scheduler"),
-        default="policy",
-        help="who places the pods with no GPU; in a cluster it is kube-scheduler",
-    )
-    add(
-        "--namespaces",
-        type=_count,
-        default=1,
-        metavar="N",
-        help="deal the pods among N namespaces, which share no GPU under MPS",
-    )
-    add("--timed", action="store_true", help="pods arrive and end at the trace's times, and wait")
-    add("--movable", action="store_true", help="with --timed: every pod may be moved")
-    add("--no-preemption", action="store_true", help="with --timed: no evictions but moves")
-    add(
-        "--hold-after",
-        type=_patience,
-        metavar="TIME",
-        help="with --timed: how long a pod waits before it holds GPUs (10m), or never",
-    )
-    add("--restart", action="store_true", help="with --timed: an evicted pod begins its work again")
-    add("--budgets", type=Path, metavar="YAML", help="with --timed: GpuBudgets for the namespaces")
-    add("--plot", type=Path, metavar="SVG", help="draw every policy's curve into this file")
+    version = command("version", "the versions of these plugins, the driver and Kubernetes")
+    _switch(version, "--client", "only that of the plugins, with no cluster")
+    _selftest(command("selftest", "run CUDA through real claims, and see that limits hold"))
+    _convert(command("convert", "print manifests with resource.k8s.io/v1 claims"))
+    _simulate(command("simulate", "replay a trace through the controller's placement, offline"))
     return parser, dict(subparsers.choices)
 
 
-def inspect_cgpu() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+def inspect_cgpu() -> Parser:
+    parser = Parser(
         "kubectl inspect cgpu", description="GPU memory on cGPU nodes.", parents=[_common()]
     )
+    parser.set_defaults(command="inspect")
     parser.add_argument("node", nargs="?")
     parser.add_argument("-d", "--details", action="store_true", help="list each node's pods")
     return parser
 
 
-def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+def parse(parser: Parser, words: list[str]) -> argparse.Namespace:
     kubectl_forms = ("--dry-run=client", "--dry-run=server", "--dry-run=true")
     flags = parser.parse_args(["--dry-run" if word in kubectl_forms else word for word in words])
     if getattr(flags, "output", None) == "csv" and flags.command != "report":
@@ -259,7 +204,7 @@ def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespa
 
 
 def completions(words: list[str]) -> list[str]:
-    """`words` ends with the one being typed, which may be empty."""
+    """What the last of `words`, which is being typed and may be empty, could become."""
     parser, by_name = commands()
     *before, current = words or [""]
     chosen = next((by_name[word] for word in before if word in by_name), None)

@@ -40,6 +40,8 @@ class NoOverviewError(InputError):
 
 
 class Session:
+    """One run of a command: its flags, and what it reads of the cluster."""
+
     def __init__(self, client: Client, flags: argparse.Namespace) -> None:
         self.client = client
         self.flags = flags
@@ -49,43 +51,43 @@ class Session:
         return str(self.flags.namespace or self.client.transport.context.namespace)
 
     def shows(self, namespace: str) -> bool:
-        """GPUs belong to no namespace, so their holders are narrowed only by an explicit -n."""
+        """Whether a namespace's holders are shown. GPUs have none, so only an explicit -n narrows."""
         return self.flags.all_namespaces or self.flags.namespace in (None, namespace)
 
     async def visible(self, resource: Resource[T], namespace: str = "") -> list[T]:
-        """Empty if the user may not list them."""
+        """Lists the objects of a kind, or none if the user may not."""
         with unless_forbidden():
             return (await self.client.list(resource, namespace=namespace))[0]
         return []
 
     async def classes(self) -> dict[str, DeviceClass]:
-        """By default, the chart lets every user list them."""
+        """The DeviceClasses by name. By default, the chart lets every user list them."""
         found = {item.key: item for item in (await self.client.list(resources.CLASSES))[0]}
         if names.GPU_CLASS not in found:
             raise InputError(NOT_INSTALLED)
         return found
 
     async def standing(self, namespace: str) -> Standing:
-        """Empty for a namespace that has no budget and no pod that waits."""
+        """A namespace's standing, which is empty if it has no budget and no pod that waits."""
         found = await self.client.get(resources.STANDINGS, f"{namespace}/{STANDING_NAME}")
         return found.status if found else Standing()
 
     async def holders(self, namespace: str = "", nodes: Sequence[GpuNode] = ()) -> list[Holder]:
         claims, _ = await self.client.list(resources.CLAIMS, namespace=namespace)
         by_name = {node.key: node for node in nodes}
-        held = [
+        in_use = [
             (claim, allocated)
             for claim in claims
             if (allocated := allocated_claim_of(claim, by_name))
         ]
         users_of: dict[str, list[Pod]] = {}
-        for name in {c.metadata.namespace for c, allocated in held if needs_pods(c, allocated)}:
+        for name in {c.metadata.namespace for c, allocated in in_use if needs_pods(c, allocated)}:
             for pod in (await self.client.list(resources.PODS, namespace=name))[0]:
                 for key in pod.used_claim_keys():
                     users_of.setdefault(key, []).append(pod)
         return [
             holder
-            for claim, allocated in held
+            for claim, allocated in in_use
             for holder in holders_of(
                 claim, allocated, users_of.get(claim.key, ()), by_name.get(allocated.node)
             )
@@ -97,26 +99,21 @@ class Session:
         except NotFoundError as error:
             raise InputError(NOT_INSTALLED) from error
         if self.flags.selector:
-            chosen = {
-                node.key
-                for node in (await self.client.list(resources.NODES, labels=self.flags.selector))[0]
-            }
+            selected, _ = await self.client.list(resources.NODES, labels=self.flags.selector)
+            chosen = {node.key for node in selected}
             nodes = [node for node in nodes if node.key in chosen]
         return nodes
 
     async def _taint_rules(self) -> TaintRules:
-        try:
+        with unless_forbidden():
             served = await self.client.first_served(resources.TAINT_RULES)
             rules = (await self.client.list(served))[0] if served else []
             classes = (await self.client.list(resources.CLASSES))[0] if rules else []
-        except RefusedError as error:
-            if error.status != FORBIDDEN:
-                raise
-            text.warn(
-                "device taints are left out: they need `list` on DeviceTaintRules and DeviceClasses"
-            )
-            return TaintRules()
-        return TaintRules(rules, {device_class.key: device_class for device_class in classes})
+            return TaintRules(rules, {device_class.key: device_class for device_class in classes})
+        text.warn(
+            "device taints are left out: they need `list` on DeviceTaintRules and DeviceClasses"
+        )
+        return TaintRules()
 
     async def _closures(self) -> dict[str, str | None]:
         with unless_forbidden():
@@ -126,7 +123,7 @@ class Session:
         return {}
 
     async def overview(self, *, with_closures: bool = False) -> tuple[list[GpuNode], list[GpuView]]:
-        """`with_closures` also reads what else keeps claims off a GPU: device taints, and its Node."""
+        """The nodes and their GPUs. `with_closures` also reads device taints and closed Nodes."""
         try:
             nodes = await self.gpu_nodes()
             holders = await self.holders(nodes=nodes)
@@ -144,15 +141,15 @@ class Session:
         views = (views_of(n, by_node.get(n.key, ()), rules, closures.get(n.key)) for n in nodes)
         return nodes, list(itertools.chain.from_iterable(views))
 
-
-def select(views: Sequence[GpuView], target: str) -> list[GpuView]:
-    """`target` is NODE, or NODE/GPU with the GPU's index, name or UUID."""
-    node, slash, wanted = target.partition("/")
-    on_node = [view for view in views if view.node.key == node]
-    if not on_node:
-        raise InputError(f"node {node} has no GPUs; `kubectl gpu list` shows those that do")
-    found = [v for v in on_node if not slash or v.is_called(wanted)]
-    if not found or (slash and len(found) > 1):
-        listed = ", ".join(f"{view.gpu.index} ({view.gpu.name})" for view in on_node)
-        raise InputError(f"{wanted!r} does not name one GPU of node {node}, which has {listed}")
-    return found
+    async def targets(self, *, with_closures: bool = False) -> list[GpuView]:
+        """The GPUs that the command names: NODE, or NODE/GPU with the GPU's index, name or UUID."""
+        _, views = await self.overview(with_closures=with_closures)
+        node, slash, wanted = self.flags.target.partition("/")
+        on_node = [view for view in views if view.node.key == node]
+        if not on_node:
+            raise InputError(f"node {node} has no GPUs; `kubectl gpu list` shows those that do")
+        found = [v for v in on_node if not slash or v.is_called(wanted)]
+        if not found or (slash and len(found) > 1):
+            listed = ", ".join(f"{view.gpu.index} ({view.gpu.name})" for view in on_node)
+            raise InputError(f"{wanted!r} does not name one GPU of node {node}, which has {listed}")
+        return found

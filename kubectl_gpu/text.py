@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpu_core.k8s.model import printable
 
@@ -36,7 +36,7 @@ def paragraph(text: str, prefix: str = "", colour: str = "") -> None:
 
 
 def note(message: str) -> None:
-    """For the person, and not for a program that reads the output. It follows what was said so far."""
+    """Tells the person, and not a program that reads the output, after all that was said so far."""
     sys.stdout.flush()
     print(printable(message), file=sys.stderr)
 
@@ -64,13 +64,16 @@ def table(rows: Sequence[Row]) -> None:
         say(line, "red" if line.lstrip().startswith("!") else "" if number else "bold")
 
 
+def figures(data: Mapping[str, object]) -> None:
+    for line in columns([[f"{name.replace('_', ' ')}:", str(v)] for name, v in data.items()]):
+        say(line)
+
+
 def bar(fraction: float) -> str:
-    """Full only when nothing is left, and empty only when nothing is booked."""
-    filled = (
-        _BAR_CELLS
-        if fraction >= 1
-        else min(_BAR_CELLS - 1, max(round(fraction * _BAR_CELLS), fraction > 0))
-    )
+    """A small gauge: full only when nothing is left, and empty only when nothing is booked."""
+    filled = _BAR_CELLS
+    if fraction < 1:
+        filled = min(_BAR_CELLS - 1, max(round(fraction * _BAR_CELLS), 1 if fraction > 0 else 0))
     return "#" * filled + "." * (_BAR_CELLS - filled)
 
 

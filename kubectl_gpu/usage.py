@@ -16,7 +16,7 @@ _PATH = re.compile(
 
 
 async def fetch(client: Client, node: GpuNode) -> UsageReport:
-    """Raises KubeError."""
+    """The node's latest figures. Raises KubeError."""
     path = node.status.usage_path or ""
     if not _PATH.fullmatch(path):
         raise KubeError("its plugin reports no usage")

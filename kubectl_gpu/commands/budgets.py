@@ -1,25 +1,22 @@
 """`kubectl gpu budget`: each team's guarantee, use and borrowing. A tenant sees only their own."""
 
 from gpu_core.client import resources
-from gpu_core.client.errors import NotFoundError, RefusedError
+from gpu_core.client.errors import NotFoundError
 from kubectl_gpu import text
-from kubectl_gpu.session import FORBIDDEN, Session
+from kubectl_gpu.session import Session, unless_forbidden
 from kubectl_gpu.views import standings
 from kubectl_gpu.views.standings import KnownTeam, limit_of
 
 
 async def _teams(session: Session) -> list[KnownTeam]:
     try:
-        found = standings.teams_of_budgets((await session.client.list(resources.BUDGETS))[0])
-        return [t for t in found if not t.namespaces or any(map(session.shows, t.namespaces))]
+        with unless_forbidden():
+            found = standings.teams_of_budgets((await session.client.list(resources.BUDGETS))[0])
+            return [t for t in found if not t.namespaces or any(map(session.shows, t.namespaces))]
     except NotFoundError:
         return []
-    except RefusedError as error:
-        if error.status != FORBIDDEN:
-            raise
-    return standings.teams_of_standings(
-        {session.namespace: await session.standing(session.namespace)}
-    )
+    own = {session.namespace: await session.standing(session.namespace)}
+    return standings.teams_of_standings(own)
 
 
 async def budget(session: Session) -> int:

@@ -11,7 +11,7 @@ from gpu_core.api.inventory import GpuNodeSpec
 def _with_cordons(
     spec: GpuNodeSpec, cordoned: Set[str], noted: Set[str] = frozenset(), reason: str | None = None
 ) -> GpuNodeSpec:
-    """The GPUs in `noted` get the reason. None keeps theirs, and an empty one removes it."""
+    """Sets the cordons. Those in `noted` get the reason: None keeps theirs, and "" removes it."""
     stored = spec.cordon_reasons or {}
     # Someone may have ended a cordon by editing the list, and its reason must not come back.
     reasons = {uuid: stored.get(uuid, "") for uuid in cordoned & set(spec.cordoned_gpus)}
@@ -29,7 +29,7 @@ def _with_record(spec: GpuNodeSpec, own: Set[str] | None) -> GpuNodeSpec:
 
 
 def closed(spec: GpuNodeSpec, uuids: Set[str], reason: str | None) -> GpuNodeSpec:
-    """A cordon that is set during a maintenance outlasts it."""
+    """Cordons these GPUs. A cordon that is set during a maintenance outlasts it."""
     if spec.maintenance_cordons is not None:
         spec = _with_record(spec, set(spec.maintenance_cordons) - uuids)
     return _with_cordons(spec, {*spec.cordoned_gpus, *uuids}, uuids, reason)
@@ -42,7 +42,7 @@ def closed_for_maintenance(spec: GpuNodeSpec, uuids: Set[str], reason: str | Non
 
 
 def opened(spec: GpuNodeSpec, uuids: Set[str], *, whole_node: bool) -> GpuNodeSpec:
-    """Any uncordon ends the maintenance. A GPU that is named is opened, whoever has closed it."""
+    """Uncordons these GPUs, and ends any maintenance. One that is named opens, whoever closed it."""
     own = set(spec.maintenance_cordons or ())
     if whole_node and spec.maintenance_cordons is not None:
         uuids = own

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from gpu_core import booking
 from gpu_core.api.share import Role
 from gpu_core.booking import cgpu
 from gpu_core.client import resources
@@ -20,10 +21,9 @@ def _gib(view: GpuView, holder: Holder) -> int:
         return 0
     if share.cgpu_memory_gib and not share.whole:
         return share.cgpu_memory_gib * share.clients
-    alone = GpuView(view.node, view.gpu, [holder])
-    return (
-        cgpu.card_gib(view.gpu) if share.whole and not share.mig else -(-alone.booked_mib // 1024)
-    )
+    if share.whole and not share.mig:
+        return cgpu.card_gib(view.gpu)
+    return -(-booking.booked_mib(view.gpu, [share]) // 1024)
 
 
 def _used(views: Sequence[GpuView]) -> int:
@@ -38,35 +38,27 @@ def _percent(views: Sequence[GpuView]) -> str:
     return f"({_used(views) * 100 // max(1, _total(views))}%)"
 
 
+def _overall(nodes: dict[str, list[GpuView]]) -> str:
+    views = [view for on_node in nodes.values() for view in on_node]
+    return f"{_used(views)}/{_total(views)} {_percent(views)}"
+
+
 def _rule(rows: Sequence[Sequence[str]], extra: int) -> str:
     return "-" * (sum(len("\t".join(row)) + 1 for row in rows) + extra)
 
 
 def summary(nodes: dict[str, list[GpuView]], addresses: dict[str, str]) -> list[str]:
-    cards, everything = (
-        max(map(len, nodes.values())),
-        [v for views in nodes.values() for v in views],
-    )
-    head = [
-        "NAME",
-        "IPADDRESS",
-        *(f"GPU{i}(Allocated/Total)" for i in range(cards)),
-        "GPU Memory(GiB)",
-    ]
-    rows = [
-        [name, addresses.get(name, "unknown")]
-        + [
-            f"{_used(part)}/{_total(part)}"
-            for part in [*(views[i : i + 1] for i in range(cards)), views]
-        ]
-        for name, views in nodes.items()
-    ]
-    last = f"{_used(everything)}/{_total(everything)} {_percent(everything)}"
-    return [*text.columns([head, *rows]), _rule(rows[:1], 20), _TOTAL, last]
+    indexes, rows = range(max(map(len, nodes.values()))), []
+    head = ["NAME", "IPADDRESS", *(f"GPU{i}(Allocated/Total)" for i in indexes), "GPU Memory(GiB)"]
+    for name, views in nodes.items():
+        parts = [*(views[i : i + 1] for i in indexes), views]
+        amounts = (f"{_used(part)}/{_total(part)}" for part in parts)
+        rows.append([name, addresses.get(name, "unknown"), *amounts])
+    return [*text.columns([head, *rows]), _rule(rows[:1], 20), _TOTAL, _overall(nodes)]
 
 
 def details(nodes: dict[str, list[GpuView]], addresses: dict[str, str]) -> list[str]:
-    lines, rule, everything = [], "", [view for views in nodes.values() for view in views]
+    lines, rule = [], ""
     for name, views in nodes.items():
         pods: dict[tuple[str, str], list[int]] = {}
         for index, view in enumerate(views):
@@ -83,12 +75,7 @@ def details(nodes: dict[str, list[GpuView]], addresses: dict[str, str]) -> list[
         rule = rule or _rule(rows, 10)
         lines += ["", f"NAME:       {name}", f"IPADDRESS:  {addresses.get(name, 'unknown')}", ""]
         lines += [*text.columns([head, *rows, *sums]), rule]
-    return [
-        *lines,
-        "",
-        "",
-        f"{_TOTAL}  {_used(everything)}/{_total(everything)} {_percent(everything)}",
-    ]
+    return [*lines, "", "", f"{_TOTAL}  {_overall(nodes)}"]
 
 
 async def inspect(session: Session) -> int:

@@ -8,7 +8,7 @@ from gpu_core.client import resources
 from gpu_core.client.errors import RefusedError
 from gpu_core.k8s.quantity import format_mib
 from kubectl_gpu import text
-from kubectl_gpu.session import NoOverviewError, Session, select
+from kubectl_gpu.session import NoOverviewError, Session
 from kubectl_gpu.views import totals
 from kubectl_gpu.views.gpus import GpuView, describe_unowned, short_model
 from kubectl_gpu.views.holders import Holder
@@ -29,17 +29,8 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
     # Cloud nodes have long names, which would push the figures off an 80-column screen.
     longest = max(len(view.node.key) for view in views)
     headings = not wide and longest > _NODE_COLUMN + text.width() - 80
-    rows: list[text.Row] = [
-        [
-            "GPU",
-            "MODEL",
-            "STRATEGY",
-            "MEMORY",
-            "COMPUTE",
-            "FREE",
-            *(["NAME", "UUID"] if wide else []),
-        ]
-    ]
+    heading = ["GPU", "MODEL", "STRATEGY", "MEMORY", "COMPUTE", "FREE"]
+    rows: list[text.Row] = [[*heading, "NAME", "UUID"] if wide else heading]
     for index, view in enumerate(views):
         gpu = view.gpu
         is_first = index == 0 or views[index - 1].node is not view.node
@@ -93,9 +84,7 @@ def _show(session: Session, views: Sequence[GpuView]) -> None:
 
 async def list_own(session: Session) -> None:
     holders = await session.holders(session.namespace)
-    if not text.structured(
-        {"holders": [holder.to_json() for holder in holders]}, session.flags.output
-    ):
+    if not text.structured({"holders": [h.to_json() for h in holders]}, session.flags.output):
         text.warn(f"you may not see the whole cluster; these are the claims in {session.namespace}")
         rows = [[h.label.partition("/")[2], h.node, booking.describe(h.share)] for h in holders]
         text.table([["POD", "NODE", "SHARE"], *rows])
@@ -129,7 +118,7 @@ def _limits(view: GpuView) -> str:
 
 
 async def _gpu_types(session: Session, views: Sequence[GpuView]) -> dict[str, str]:
-    """By GPU name, for the GPUs of one node. Its label decides, which not everyone may read."""
+    """The types of one node's GPUs, by name. Its label decides, which not everyone may read."""
     try:
         node, doubt = await session.client.get(resources.NODES, views[0].node.key), ""
     except RefusedError:
@@ -184,7 +173,7 @@ def facts_of(view: GpuView, gpu_type: str) -> dict[str, str | None]:
 
 async def describe(session: Session) -> int:
     try:
-        views = select((await session.overview(with_closures=True))[1], session.flags.target)
+        views = await session.targets(with_closures=True)
     except NoOverviewError:
         await list_own(session)
         return 0
@@ -200,8 +189,6 @@ async def describe(session: Session) -> int:
         text.say("Holders:" if view.holders else "Holders:   none")
         for holder in (h for h in view.holders if session.shows(h.share.namespace)):
             text.say(f"  {holder.label}")
-            text.paragraph(
-                f"{booking.describe(holder.share)}; enforcement: {booking.enforcement(holder.share)}",
-                "    ",
-            )
+            enforcement = booking.enforcement(holder.share)
+            text.paragraph(f"{booking.describe(holder.share)}; enforcement: {enforcement}", "    ")
     return 0

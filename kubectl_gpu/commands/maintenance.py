@@ -1,8 +1,9 @@
 """`kubectl gpu cordon`, `uncordon` and `drain`. A cordon lives in the GpuNode's spec."""
 
-import asyncio
 import time
 from collections.abc import Sequence, Set
+
+import anyio
 
 from gpu_core import names
 from gpu_core.api.inventory import GpuNodeSpec
@@ -12,7 +13,7 @@ from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu import text
 from kubectl_gpu.commands import cordons
-from kubectl_gpu.session import Session, select
+from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import GpuView
 
 _POLL_SECONDS = 1
@@ -59,7 +60,7 @@ def _report_cordons(
 
 async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
     flags = session.flags
-    views = select((await session.overview())[1], flags.target)
+    views = await session.targets()
     name, uuids = views[0].node.key, {view.gpu.uuid for view in views}
     spec = _wanted(session, views[0].node.spec, uuids, cordoned)
     while not flags.dry_run and (node := await session.client.get(resources.GPU_NODES, name)):
@@ -100,7 +101,7 @@ async def uncordon(session: Session) -> int:
 
 
 async def _pods_on(session: Session) -> list[Pod]:
-    views = select((await session.overview())[1], session.flags.target)
+    views = await session.targets()
     claims = {holder.claim for view in views for holder in view.holders}
     pods = [
         pod
@@ -113,24 +114,23 @@ async def _pods_on(session: Session) -> list[Pod]:
 
 
 async def _evict(session: Session, pods: Sequence[Pod]) -> dict[str, str]:
-    """Returns what keeps each pod that is still there."""
+    """Evicts the pods, and returns what keeps each that is still there."""
     obstacles = {}
     for pod in pods:
-        obstacles[pod.key] = "it is still terminating"
-        if not pod.metadata.deletion_timestamp:
-            try:
+        try:
+            if not pod.metadata.deletion_timestamp:
                 await session.client.evict(pod, dry_run=session.flags.dry_run)
                 _report(session, f"pod {pod.key} evicted")
-            except (DisruptionBudgetError, ThrottledError) as error:
-                obstacles[pod.key] = str(error)
-            else:
                 if session.flags.dry_run:
-                    obstacles[pod.key] = ""
-    return {key: obstacle for key, obstacle in obstacles.items() if obstacle}
+                    continue
+            obstacles[pod.key] = "it is still terminating"
+        except (DisruptionBudgetError, ThrottledError) as error:
+            obstacles[pod.key] = str(error)
+    return obstacles
 
 
 async def _enter_maintenance(session: Session, name: str, deadline: float) -> int:
-    """Only after the pods are gone, since undoing their sharing needs the driver."""
+    """Has the plugin let go of the driver. The pods must be gone, as undoing sharing needs it."""
     if not session.flags.dry_run:
         await session.client.patch(resources.GPU_NODES, name, {"spec": {"maintenance": True}})
     while not session.flags.dry_run:
@@ -143,7 +143,7 @@ async def _enter_maintenance(session: Session, name: str, deadline: float) -> in
             )
             text.paragraph(cause, "blocked: ", "red")
             return 1
-        await asyncio.sleep(_POLL_SECONDS)
+        await anyio.sleep(_POLL_SECONDS)
     _report(session, f"{name} is in maintenance")
     return 0
 
@@ -168,4 +168,4 @@ async def drain(session: Session) -> int:
             for key, obstacle in obstacles.items():
                 text.paragraph(f"pod {key}: {obstacle}", "blocked: ", "red")
             return 1
-        await asyncio.sleep(_POLL_SECONDS)
+        await anyio.sleep(_POLL_SECONDS)

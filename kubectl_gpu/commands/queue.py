@@ -5,20 +5,16 @@ from datetime import UTC, datetime
 
 from gpu_core.api.budget import Standing, WaitingWorkload
 from gpu_core.client import resources
-from gpu_core.client.errors import RefusedError
 from kubectl_gpu import text
-from kubectl_gpu.session import FORBIDDEN, Session
+from kubectl_gpu.session import Session, unless_forbidden
 from kubectl_gpu.views.standings import line_of, pods_left_out
 
 
 async def _standings(session: Session) -> dict[str, Standing]:
     if session.flags.all_namespaces or session.flags.namespace is None:
-        try:
+        with unless_forbidden():
             listed, _ = await session.client.list(resources.STANDINGS)
             return {item.metadata.namespace: item.status for item in listed}
-        except RefusedError as error:
-            if error.status != FORBIDDEN:
-                raise
     return {session.namespace: await session.standing(session.namespace)}
 
 
@@ -32,12 +28,7 @@ def _row(namespace: str, team: str, entry: WaitingWorkload, *, is_wide: bool) ->
     gang = f" +{len(entry.gang) - 1}" if len(entry.gang) > 1 else ""
     notes = (("guaranteed", entry.within_guarantee), ("holds", entry.holds))
     reason = ", ".join([entry.reason, *(note for note, applies in notes if applies)])
-    row = [
-        str(entry.place or "-"),
-        f"{namespace}/{entry.pod}{gang}",
-        team or "-",
-        age(entry.since),
-    ]
+    row = [str(entry.place or "-"), f"{namespace}/{entry.pod}{gang}", team or "-", age(entry.since)]
     more = [str(entry.priority), entry.cost or "-", entry.node or "-"] if is_wide else []
     return [*row, *more, reason]
 

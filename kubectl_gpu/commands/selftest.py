@@ -1,6 +1,5 @@
 """`kubectl gpu selftest`: runs the selftest's client in pods, through real claims."""
 
-import asyncio
 import contextlib
 import dataclasses
 import re
@@ -9,6 +8,8 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from typing import Any
+
+import anyio
 
 from dra_driver.selftest import cases, client, report
 from dra_driver.selftest.cases import Case, Result
@@ -21,7 +22,7 @@ from gpu_core.client.errors import KubeError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Unparsed
 from kubectl_gpu import text
-from kubectl_gpu.session import Session, select
+from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import GpuView
 
 Json = dict[str, Any]
@@ -38,7 +39,7 @@ _UNPRIVILEGED = {
 
 
 async def _plugin_image(session: Session, node: GpuNode) -> str:
-    """It has the client, and is on the node already."""
+    """The image of the node's plugin, which has the client and is on the node already."""
     found = re.search(r"/namespaces/([^/]+)/pods/([^/:]+)", node.status.usage_path or "")
     with contextlib.suppress(KubeError):
         if found and (pod := await session.client.get(resources.PODS, f"{found[1]}/{found[2]}")):
@@ -97,17 +98,22 @@ async def _outcome(session: Session, key: str) -> Observation:
                 return Observation.from_text(ended.get("message", ""))
         if pod is None or time.monotonic() > deadline:
             return Observation.failure(f"its pod did not run: {_obstacle(status)}")
-        await asyncio.sleep(_POLL_SECONDS)
+        await anyio.sleep(_POLL_SECONDS)
 
 
 async def _run(session: Session, case: Case, image: str) -> Result:
     api = session.client
     metadata = {"namespace": session.namespace, "name": f"gpu-selftest-{secrets.token_hex(4)}"}
+
+    async def remove(resource: resources.Resource[resources.T], item: resources.T) -> None:
+        with anyio.CancelScope(shield=True):  # after Ctrl-C too
+            await api.delete(resource, item)
+
     async with contextlib.AsyncExitStack() as made:
         claim = await api.create(resources.CLAIMS, _claim(case, metadata))
-        made.push_async_callback(api.delete, resources.CLAIMS, claim)
+        made.push_async_callback(remove, resources.CLAIMS, claim)
         pod = await api.create(resources.PODS, _pod(case, metadata, image))
-        made.push_async_callback(api.delete, resources.PODS, pod)
+        made.push_async_callback(remove, resources.PODS, pod)
         return cases.judge(case, await _outcome(session, pod.key))
 
 
@@ -143,21 +149,25 @@ async def _results(session: Session, view: GpuView, image: str) -> AsyncIterator
 
 
 async def selftest(session: Session) -> int:
-    views = select((await session.overview())[1], session.flags.target)
+    views = await session.targets()
     node = views[0].node
     if node.status.problem:
         raise InputError(f"{node.key} offers no GPUs: {node.status.problem}")
     image = session.flags.image or await _plugin_image(session, node)
+    by_gpu, errors = {view.name: list[Result]() for view in views}, []
 
-    async def on_gpu(view: GpuView) -> list[Result]:
-        return [result async for result in _results(session, view, image)]
+    async def test(view: GpuView) -> None:
+        try:
+            by_gpu[view.name] = [result async for result in _results(session, view, image)]
+        except Exception as error:  # the other GPUs' tests end first, and remove their pods
+            errors.append(error)
 
-    results: list[Result] = []
-    # Every GPU's pods are removed before an error on one of them ends the command.
-    for found in await asyncio.gather(*map(on_gpu, views), return_exceptions=True):
-        if isinstance(found, BaseException):
-            raise found
-        results += found
+    async with anyio.create_task_group() as tasks:
+        for view in views:
+            tasks.start_soon(test, view)
+    if errors:
+        raise errors[0]
+    results = [result for found in by_gpu.values() for result in found]
     if not text.structured({"items": list(map(dataclasses.asdict, results))}, session.flags.output):
         text.say(report.HEADING, "bold")
         for result in results:

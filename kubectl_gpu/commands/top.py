@@ -1,11 +1,12 @@
 """`kubectl gpu top`: used against granted."""
 
-import asyncio
 from collections.abc import Iterator
 from typing import Any
 
+import anyio
+
 from gpu_core.api.inventory import GpuNode
-from gpu_core.api.usage import GpuUsage, PodUsage, UsageReport
+from gpu_core.api.usage import GpuUsage, PodUsage
 from gpu_core.client.errors import KubeError
 from gpu_core.k8s.quantity import format_mib
 from kubectl_gpu import text
@@ -14,12 +15,23 @@ from kubectl_gpu.usage import AT_ONCE, fetch
 from kubectl_gpu.views.holders import Holder
 
 
-async def _fetch(session: Session, node: GpuNode, slots: asyncio.Semaphore) -> UsageReport | str:
-    try:
-        async with slots:
-            return await fetch(session.client, node)
-    except KubeError as error:
-        return f"{node.key}: {error}"
+async def _measured(session: Session, nodes: list[GpuNode]) -> dict[str, GpuUsage]:
+    """What is in use on each GPU, by its UUID. It warns of the nodes that do not answer."""
+    slots, by_uuid, errors = anyio.Semaphore(AT_ONCE), dict[str, GpuUsage](), dict[str, KubeError]()
+
+    async def read(node: GpuNode) -> None:
+        try:
+            async with slots:
+                by_uuid.update({gpu.uuid: gpu for gpu in (await fetch(session.client, node)).gpus})
+        except KubeError as error:
+            errors[node.key] = error
+
+    async with anyio.create_task_group() as tasks:
+        for node in nodes:
+            tasks.start_soon(read, node)
+    if failures := [f"{node.key}: {errors[node.key]}" for node in nodes if node.key in errors]:
+        text.warn(f"use is unknown on {len(failures)} of {len(nodes)} nodes, such as {failures[0]}")
+    return by_uuid
 
 
 def _entries(
@@ -66,22 +78,10 @@ async def top(session: Session) -> int:
         nodes, views = await session.overview()
     except NoOverviewError:
         text.warn("you may not read the nodes' figures, so use is shown as ?")
-        entries = [
-            e for h in await session.holders(session.namespace) for e in _entries(h.node, [h], None)
-        ]
+        holders = await session.holders(session.namespace)
+        entries = [entry for holder in holders for entry in _entries(holder.node, [holder], None)]
     else:
-        slots = asyncio.Semaphore(AT_ONCE)
-        reports = await asyncio.gather(*(_fetch(session, node, slots) for node in nodes))
-        by_uuid = {
-            gpu.uuid: gpu
-            for report in reports
-            if isinstance(report, UsageReport)
-            for gpu in report.gpus
-        }
-        if failures := [report for report in reports if isinstance(report, str)]:
-            text.warn(
-                f"use is unknown on {len(failures)} of {len(nodes)} nodes, such as {failures[0]}"
-            )
+        by_uuid = await _measured(session, nodes)
         entries = [
             entry
             for view in views

@@ -1,8 +1,9 @@
 """`kubectl gpu version`: of these plugins, of the cluster's driver, and of Kubernetes."""
 
 import argparse
-import asyncio
 import json
+
+import anyio
 
 import gpu_core
 from gpu_core import names
@@ -30,7 +31,7 @@ def version(flags: argparse.Namespace) -> int:
     found = {"client": gpu_core.VERSION}
     try:
         if not flags.client:
-            found |= asyncio.run(_of_cluster(flags))
+            found |= anyio.run(_of_cluster, flags)
     finally:
         if not text.structured(found, flags.output):
             for key, value in found.items():

@@ -38,7 +38,7 @@ async def ui(session: Session) -> int:
         listener = _listen(flags.port)
         await web.SockSite(runner, listener).start()
         first = Query(namespace="" if flags.all_namespaces else flags.namespace or "")
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/{first.search()}"
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/{first.encoded()}"
         text.say(address)
         text.note("The console is at this address until you press Ctrl-C. Keep it to yourself.")
         if not flags.no_open:

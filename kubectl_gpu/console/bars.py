@@ -36,7 +36,7 @@ class Use:
 
 
 def use_of(gpu: Gpu, holder: Holder, measured: Measured) -> Use:
-    """Where a share books only one of the two, its part of the GPU stands for the other."""
+    """What a holder uses. Where it books only one of the two, its part of the GPU stands for the other."""
     share = holder.share
     found = [measured.get((gpu.uuid, share.namespace, pod)) for pod in holder.pods] or [None]
     part = max(_LEAST_PART, float(parts.part_of(gpu, share)))
@@ -56,6 +56,8 @@ def use_of(gpu: Gpu, holder: Holder, measured: Measured) -> Use:
 
 @dataclass(frozen=True)
 class Segment:
+    """One stretch of a bar."""
+
     width: float
     """As a part of the bar."""
     holder: Holder | None = None
@@ -67,7 +69,7 @@ class Segment:
 def _side_by_side(
     view: GpuView, holders: Sequence[Holder], width: float, measured: Measured, label: str = ""
 ) -> list[Segment]:
-    """Shares' parts can add up to more than their device, if one books threads and one memory."""
+    """Scales shares to a width. Their parts can exceed it, if one books threads and one memory."""
     sizes = [max(_LEAST_PART, float(parts.part_of(view.gpu, h.share))) for h in holders]
     return [
         Segment(width * size / sum(sizes), holder, use_of(view.gpu, holder, measured), label)
@@ -77,19 +79,19 @@ def _side_by_side(
 
 def _of_instances(view: GpuView, holders: Sequence[Holder], measured: Measured) -> list[Segment]:
     segments, slices = [], mig.slice_count(view.gpu)
-    for place in view.mig_layout():
-        if place is None:
+    for found in view.mig_layout():
+        if found is None:
             segments.append(Segment(1 / slices))
-        elif inside := [h for h in holders if h.share.mig and h.share.mig.start == place.start]:
-            segments += _side_by_side(view, inside, place.size / slices, measured, place.profile)
+        elif inside := [h for h in holders if h.share.mig and h.share.mig.start == found.start]:
+            segments += _side_by_side(view, inside, found.size / slices, measured, found.profile)
         else:
-            state = "free" if place.uuid else "out of use"
-            segments.append(Segment(place.size / slices, label=f"{place.profile} {state}"))
+            state = "free" if found.uuid else "out of use"
+            segments.append(Segment(found.size / slices, label=f"{found.profile} {state}"))
     return segments
 
 
 def segments_of(view: GpuView, measured: Measured) -> list[Segment]:
-    """What is left of the bar is the free part of the GPU's scarcest resource."""
+    """A GPU's bar. What is left of it is the free part of the GPU's scarcest resource."""
     holders = [holder for holder in view.holders if holder.share.role is Role.USE]
     if view.strategy == "MIG":
         return _of_instances(view, holders, measured)

@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from controller.cache.ledger import Ledger
 from gpu_core import names
 from gpu_core.api import hold
-from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.budget import Standing
 from gpu_core.api.inventory import GpuNode
 from gpu_core.booking import parts
@@ -15,6 +13,7 @@ from gpu_core.client.informer import Index
 from gpu_core.k8s.objects import Claim, Node
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps
+from gpu_core.scheduler_mode.results import allocated_claim_of
 from kubectl_gpu.commands.why import answers
 from kubectl_gpu.commands.why.answers import Answer
 from kubectl_gpu.console.sources import Sources
@@ -46,6 +45,11 @@ def _node_of_hold(pod: Pod) -> str | None:
     return record.node if record else None
 
 
+def _nodes_of(claim: Claim | None) -> list[str]:
+    """The one node on which the claim has our devices, if it has any."""
+    return [result.pool for result in claim.results_of(names.DRIVER)[:1]] if claim else []
+
+
 def _waits(pod: Pod) -> bool:
     if pod.spec.node_name or pod.finished:
         return False
@@ -56,7 +60,7 @@ def _waits(pod: Pod) -> bool:
 
 
 class Board:
-    """Handlers only note which nodes have gone stale, and `refresh` makes those again."""
+    """The cluster as the pages show it. Handlers note the stale nodes, and `refresh` redoes those."""
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
@@ -64,14 +68,13 @@ class Board:
         self.nodes_in_use: dict[str, GpuNode] = {}
         self.teams: list[KnownTeam] = []
         self._team_names: dict[str, str] = {}
-        self._ledger = Ledger(sources.claims, sources.gpu_nodes)
+        self._claims_by_node = Index(sources.claims, _nodes_of)
         self._pods_by_claim = Index(sources.pods, Pod.used_claim_keys)
         self._pods_by_hold = Index(sources.pods, lambda pod: [_node_of_hold(pod)])
         self._pods_by_state = Index(sources.pods, lambda pod: ["waiting"] if _waits(pod) else [])
         self._rules: TaintRules | None = None
         self._stale: set[str] = set()
         self._are_teams_stale = True
-        self._ledger.listeners.append(self._on_holding)
         sources.claims.subscribe(self._on_claim)
         sources.pods.subscribe(self._on_pod)
         sources.gpu_nodes.subscribe(self._on_gpu_node)
@@ -81,16 +84,13 @@ class Board:
         for store_of_teams in (sources.budgets, sources.standings):
             store_of_teams.subscribe(self._on_teams)
 
-    def _on_holding(self, before: AllocatedClaim | None, after: AllocatedClaim | None) -> None:
-        self._stale.update(allocated.node for allocated in (before, after) if allocated)
-
-    def _on_claim(self, _: Claim | None, new: Claim | None) -> None:
-        self._on_holding(None, self._ledger.get(new) if new else None)
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        self._stale.update(_nodes_of(old), _nodes_of(new))
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         for pod in filter(None, (old, new)):
             for key in pod.used_claim_keys():
-                self._on_claim(None, self.sources.claims.get(key))
+                self._stale.update(_nodes_of(self.sources.claims.get(key)))
             if node := _node_of_hold(pod):
                 self._stale.add(node)
 
@@ -115,7 +115,7 @@ class Board:
         return {s.metadata.namespace: s.status for s in self.sources.standings.items.values()}
 
     def pod_with_gpus(self, key: str) -> Pod | None:
-        """Of any other pod, the store has only the name."""
+        """The pod, if it has GPUs. Of any other, the store has only the name."""
         pod = self.sources.pods.get(key)
         return pod if pod and pod.spec.containers else None
 
@@ -132,7 +132,7 @@ class Board:
         return sum(standing.waiting_pods for standing in self.standings().values())
 
     def holders_of(self, claim: Claim | None) -> list[Holder]:
-        allocated = self._ledger.get(claim) if claim else None
+        allocated = allocated_claim_of(claim, self.sources.gpu_nodes.items) if claim else None
         if claim is None or allocated is None:
             return []
         node = self.sources.gpu_nodes.get(allocated.node)
@@ -174,8 +174,8 @@ class Board:
             return []
         if self._rules is None:
             self._rules = TaintRules(sources.taint_rules.items.values(), sources.classes.items)
-        claims = sorted(allocated.claim_key for allocated in self._ledger.on_node(name))
-        holders = (holder for key in claims for holder in self.holders_of(sources.claims.get(key)))
+        claims = sorted(self._claims_by_node[name], key=lambda claim: claim.key)
+        holders = (holder for claim in claims for holder in self.holders_of(claim))
         held_for: dict[str, set[str]] = {}
         for pod in self._pods_by_hold[name]:
             if record := hold.read(pod):

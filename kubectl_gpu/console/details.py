@@ -30,7 +30,7 @@ def gpu(pages: Pages) -> Values:
 
 
 def _holders(board: Board, pod: Pod | None, namespace: str, name: str) -> list[Holder]:
-    """Without the pod, which the user may not be allowed to list, its claims still name it."""
+    """A pod's holders. Its claims still name it, if the user may not list pods."""
     claims = board.sources.claims
     if pod:
         keys = sorted(pod.used_claim_keys())

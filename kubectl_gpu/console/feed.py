@@ -27,7 +27,7 @@ def _first_of(group: BaseException) -> BaseException:
 
 
 class Feed:
-    """After any failure it starts again from new lists, and the last board stays until they are in.
+    """Follows the cluster. After any failure it lists anew, and keeps the last board meanwhile.
 
     So a board that is called live has missed nothing, whatever became of the cluster in between.
     """
@@ -55,7 +55,7 @@ class Feed:
                 await informer.load()
 
     async def _feel_pulse(self) -> None:
-        """A watch says nothing when the network has gone, or the server hangs."""
+        """Raises once the server is lost. A watch says nothing when the network has gone."""
         self.heard_at = time.time()
         while True:
             with anyio.move_on_after(_PATIENCE_SECONDS) as waiting:

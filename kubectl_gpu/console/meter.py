@@ -1,9 +1,9 @@
 """Asks the nodes' plugins in turn what is really in use, while somebody is looking."""
 
-import asyncio
 import itertools
 import time
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import anyio
 
@@ -25,13 +25,24 @@ _STALE_SECONDS = 300
 _UNKNOWN: Measured = {}
 
 
+class _Reading(NamedTuple):
+    at: float
+    figures: Measured
+
+
+class _Judged(NamedTuple):
+    entries: Sequence[Entry]
+    measured: Measured
+    waste: Waste
+
+
 class Meter:
-    """A node that fails to answer loses its figures, so that they are shown as unknown."""
+    """Each node's latest figures. One that fails to answer loses them, and is shown as unknown."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._figures: dict[str, tuple[float, Measured]] = {}
-        self._waste: dict[str, tuple[Sequence[Entry], Measured, Waste]] = {}
+        self._figures: dict[str, _Reading] = {}
+        self._waste: dict[str, _Judged] = {}
         self._due: dict[str, float] = {}
         self._asking: set[str] = set()
         self._looked_at = -float("inf")
@@ -41,7 +52,7 @@ class Meter:
         """The last reason why a node's use is unknown."""
 
     def look_at(self, nodes: Collection[str]) -> None:
-        """A page is open. These nodes are on it, and are asked more often."""
+        """Notes that a page is open with these nodes on it, which are then asked more often."""
         self._looked_at, self._in_view = time.monotonic(), nodes
 
     def of(self, node: str) -> Measured:
@@ -49,19 +60,19 @@ class Meter:
         return figures if time.monotonic() - measured_at < _STALE_SECONDS else _UNKNOWN
 
     def waste_on(self, node: str, entries: Sequence[Entry]) -> Waste:
-        """It is worked out again only if the node's GPUs or its figures are new."""
+        """A node's waste, which is worked out again only if its GPUs or its figures are new."""
         measured, known = self.of(node), self._waste.get(node)
-        if known is None or known[0] is not entries or known[1] is not measured:
-            known = (entries, measured, on_node([entry.view for entry in entries], measured))
+        if known is None or known.entries is not entries or known.measured is not measured:
+            known = _Judged(entries, measured, on_node([entry.view for entry in entries], measured))
             self._waste[node] = known
-        return known[2]
+        return known.waste
 
     async def _ask(self, node: GpuNode) -> None:
         name, pause = node.key, _EVERY_SECONDS
         try:
             report = await usage.fetch(self._client, node)
             figures = {(g.uuid, p.namespace, p.name): p for g in report.gpus for p in g.pods}
-            self._figures[name] = (time.monotonic(), figures)
+            self._figures[name] = _Reading(time.monotonic(), figures)
         except KubeError as error:
             self._figures.pop(name, None)
             self.problem, pause = f"{name}: {error}", _AFTER_FAILURE_SECONDS
@@ -93,7 +104,7 @@ class Meter:
     async def run(self, board: Board) -> None:
         async with anyio.create_task_group() as tasks:
             for in_view in itertools.cycle((True, False)):
-                await asyncio.sleep(1 / _PER_SECOND)
+                await anyio.sleep(1 / _PER_SECOND)
                 node = self._next(board, in_view=in_view) or self._next(board, in_view=not in_view)
                 if node and len(self._asking) < usage.AT_ONCE:
                     self._asking.add(node.key)

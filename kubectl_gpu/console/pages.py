@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpu_core.api.budget import Amount
 from gpu_core.k8s.quantity import parse_quantity
@@ -42,9 +42,18 @@ def _bytes(amount: Amount) -> int | None:
     return None if amount.memory is None else int(parse_quantity(amount.memory))
 
 
-def _badness(finding: Finding) -> tuple[float, int, str, str]:
+class _Badness(NamedTuple):
+    """The lowest is the worst."""
+
+    minus_spare: float
+    minus_lasted: int
+    namespace: str
+    name: str
+
+
+def _badness(finding: Finding) -> _Badness:
     lasted = finding.seconds // _COARSE_SECONDS
-    return -finding.spare, -lasted, finding.usage.namespace, finding.usage.name
+    return _Badness(-finding.spare, -lasted, finding.usage.namespace, finding.usage.name)
 
 
 def _by_team(entries: Iterable[Entry]) -> dict[str, float]:
@@ -57,6 +66,8 @@ def _by_team(entries: Iterable[Entry]) -> dict[str, float]:
 
 @dataclass(frozen=True)
 class Pages:
+    """The views for one query."""
+
     board: Board
     meter: Meter
     query: Query

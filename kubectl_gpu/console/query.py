@@ -16,6 +16,8 @@ _PAGE_SIZE = 96
 
 @dataclass(frozen=True)
 class Query:
+    """The view, the filters and the page that an address asks for."""
+
     view: str = ""
     team: str = ""
     namespace: str = ""
@@ -39,13 +41,13 @@ class Query:
         fields = dataclasses.asdict(self)
         return {name: fields[name] for name in fields if name not in ("page", "gpu", "pod")}
 
-    def search(self, **changes: object) -> str:
-        """With the same view and filters, but for these changes. It is empty if there are none."""
+    def encoded(self, **changes: object) -> str:
+        """The address from its `?` on, with the same view and filters but for these changes."""
         kept = {name: value for name, value in (self._filters | changes).items() if value}
         return f"?{urlencode(kept, safe='/')}" if kept else ""
 
     def link(self, **changes: object) -> str:
-        return f"./{self.search(**changes)}"
+        return f"./{self.encoded(**changes)}"
 
     @property
     def is_narrowed(self) -> bool:
@@ -56,14 +58,14 @@ class Query:
         return self.q.lower().split()
 
     def finds(self, text: str) -> bool:
-        """`text` is in lower case."""
+        """Whether the text, which is in lower case, has every word that is searched for."""
         return all(word in text for word in self._words)
 
     def takes_holder(self, team: str, namespace: str) -> bool:
         return self.team in ("", team) and self.namespace in ("", namespace)
 
     def nodes_among(self, names: Collection[str]) -> list[str]:
-        """A whole name means that node alone, so that node-1 does not bring node-10."""
+        """The nodes that the filter takes. A whole name means one, so node-1 does not bring node-10."""
         if self.node in names:
             return [self.node]
         return sorted(name for name in names if self.node.lower() in name)

@@ -1,8 +1,11 @@
 """Turns a query into a page. Every value that a template prints is escaped."""
 
+import functools
+import itertools
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
@@ -14,14 +17,14 @@ from gpu_core.k8s.quantity import MIB, format_mib, parse_quantity
 from kubectl_gpu import text
 from kubectl_gpu.commands import queue
 from kubectl_gpu.console import details
-from kubectl_gpu.console.badges import Badge, badges_of
 from kubectl_gpu.console.bars import Use
-from kubectl_gpu.console.board import Board
+from kubectl_gpu.console.board import NO_BUDGET, Board
 from kubectl_gpu.console.feed import Feed
 from kubectl_gpu.console.pages import Pages, Values
 from kubectl_gpu.console.query import Query
 from kubectl_gpu.views import gpus, standings
 
+_COLOURS = 7
 # The content policy allows no style attribute, so each width is a class.
 _WIDTH_STEPS = 1000
 WIDTHS_CSS = "".join(f".w{n}{{width:{100 * n / _WIDTH_STEPS:g}%}}" for n in range(_WIDTH_STEPS + 1))
@@ -31,6 +34,35 @@ _VIEWS: dict[str, Callable[[Pages], Values]] = {
     "queue": Pages.queue,
     "waste": Pages.waste,
 }
+
+
+class Badge(NamedTuple):
+    """A team's colour, and the letters that say the same to a reader who cannot tell colours apart."""
+
+    letters: str
+    colour: str
+    """A class of the style sheet."""
+    title: str
+
+
+def _candidates(name: str) -> Iterator[str]:
+    words = re.findall(r"[a-z0-9]+", name.lower()) or ["x"]
+    first, rest = words[0][0], "".join(words)[1:]
+    if len(words) > 1:
+        yield first + words[-1][0]
+    yield from (first + letter for letter in rest)
+    yield from (f"{first}{number}" for number in itertools.count(1))
+
+
+@functools.lru_cache(maxsize=1)
+def badges_of(teams: tuple[str, ...]) -> Mapping[str, Badge]:
+    """Each team's badge. Colours repeat from the eighth team on. Letters never do."""
+    found, taken = {NO_BUDGET: Badge("\u2013", "none", "no budget")}, set[str]()
+    for position, name in enumerate(teams):
+        letters = next(option for option in _candidates(name) if option not in taken)
+        taken.add(letters)
+        found[name] = Badge(letters.upper(), f"c{position % _COLOURS}", name)
+    return found
 
 
 def _width(part: float) -> str:
@@ -55,7 +87,7 @@ def _compute(use: Use | PodUsage | None) -> str:
 
 
 def _as_text(value: object) -> object:
-    """Control characters are spelt out, or one that reverses the text could forge a name."""
+    """Spells control characters out, or one that reverses the text could forge a name."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 

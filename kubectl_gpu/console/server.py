@@ -57,7 +57,7 @@ def application(feed: Feed, token: str) -> web.Application:
         return web.Response(text=html, content_type="text/html")
 
     async def add_slash(request: web.Request) -> web.Response:
-        raise web.HTTPFound(f"/{token}/{Query.of(request.query).search()}")
+        raise web.HTTPFound(f"/{token}/{Query.of(request.query).encoded()}")
 
     app = web.Application(middlewares=[guard])
     app.on_response_prepare.append(add_headers)

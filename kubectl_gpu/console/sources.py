@@ -2,41 +2,45 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpu_core.api import pod_trimming
 from gpu_core.client import resources
 from gpu_core.client.client import Client
-from gpu_core.client.errors import RefusedError
 from gpu_core.client.informer import Informer, Store
 from gpu_core.client.resources import UNFINISHED_PODS, Resource, T
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Metadata
 from gpu_core.k8s.pod import Pod
-from kubectl_gpu.session import FORBIDDEN, NOT_INSTALLED, Session
+from kubectl_gpu.session import NOT_INSTALLED, Session, unless_forbidden
+
+
+class Readable(NamedTuple):
+    """The version of a kind that is served, and the one namespace in which it may be listed, if any."""
+
+    resource: Resource[Any]
+    namespace: str
 
 
 @dataclass(frozen=True)
 class Rights:
+    """What the user may list."""
+
     tenant_of: str
     """The one namespace of a user who may not see the whole cluster, as in `kubectl gpu list`."""
-    readable: dict[str, tuple[Resource[Any], str]]
-    """By plural: the version that is served, and the namespace in which it may be listed, if one."""
+    readable: dict[str, Readable]
+    """By plural."""
 
 
 async def _readable(
     client: Client, versions: Sequence[Resource[Any]], namespaces: Sequence[str] = ("",)
-) -> tuple[Resource[Any], str] | None:
+) -> Readable | None:
     for namespace in namespaces:
-        try:
+        with unless_forbidden():
             served = await client.first_served(versions, namespace)
-        except RefusedError as error:
-            if error.status != FORBIDDEN:
-                raise
-        else:
             if served is None and versions[0] is resources.GPU_NODES:
                 raise InputError(NOT_INSTALLED)
-            return (served, namespace) if served else None
+            return Readable(served, namespace) if served else None
     return None
 
 
@@ -46,7 +50,7 @@ async def rights_of(session: Session) -> Rights:
     claims = await _readable(client, [resources.CLAIMS], ("", own) if gpu_nodes else (own,))
     if claims is None:
         raise InputError(f"you may not list ResourceClaims in {own}; choose a namespace with -n")
-    tenant_of = claims[1]
+    tenant_of = claims.namespace
     found = [
         claims,
         await _readable(client, [resources.PODS], (tenant_of,)),
@@ -59,26 +63,22 @@ async def rights_of(session: Session) -> Rights:
             raise InputError("-l needs the right to list nodes; leave it out")
         found += [gpu_nodes, nodes, await _readable(client, resources.TAINT_RULES)]
         found.append(await _readable(client, [resources.CLASSES]))
-    return Rights(tenant_of, {entry[0].plural: entry for entry in found if entry})
+    return Rights(tenant_of, {entry.resource.plural: entry for entry in found if entry})
 
 
 def _trimmed(pod: Pod) -> Pod:
     """Of a pod with no GPU, only what the watch itself needs is kept."""
     if pod_trimming.is_ours(pod):
         return pod_trimming.trim(pod)
-    meta = pod.metadata
-    return Pod(
-        metadata=Metadata(
-            name=meta.name,
-            namespace=meta.namespace,
-            uid=meta.uid,
-            resource_version=meta.resource_version,
-        )
-    )
+    kept = {
+        name: getattr(pod.metadata, name)
+        for name in ("name", "namespace", "uid", "resource_version")
+    }
+    return Pod(metadata=Metadata(**kept))
 
 
 class Sources:
-    """The store of what the user may not list stays empty."""
+    """A store for each kind that the console follows. That of a kind the user may not list stays empty."""
 
     def __init__(self, client: Client, rights: Rights, node_labels: str) -> None:
         self.rights = rights

@@ -39,6 +39,8 @@ def why_closed(node: Node) -> str | None:
 
 @dataclass(frozen=True)
 class GpuView:
+    """One GPU with its holders, and all that follows from them."""
+
     node: GpuNode
     gpu: Gpu
     holders: Sequence[Holder]
@@ -78,13 +80,13 @@ class GpuView:
 
     @cached_property
     def state(self) -> Literal["in use", "idle", "closed"]:
-        """A GPU that takes no new claims is closed, whether or not it still has some."""
+        """How the totals count it. One that takes no new claims is closed, even if it has some."""
         if self.barred:
             return "closed"
         return "in use" if self.shares or self.strategy == "unowned" else "idle"
 
     def describe_faults(self) -> list[str]:
-        """Each with the time at which it began, where the node's plugin tells that."""
+        """Its faults, each with the time at which it began, where the node's plugin tells that."""
         gpu = self.gpu
         faults = [(gpu.problem, gpu.problem_since)] if gpu.problem else []
         faults += [(fault.describe(), fault.since) for fault in gpu.instance_faults]
@@ -94,7 +96,7 @@ class GpuView:
         ]
 
     def describe_taints(self) -> list[str]:
-        """One line for each rule."""
+        """Its device taints, in one line for each rule."""
         instances: dict[DeviceTaint, list[str]] = {}
         for found in self.taints:
             named = instances.setdefault(found.taint, [])
@@ -141,7 +143,7 @@ class GpuView:
         return fit or "-"
 
     def mig_layout(self) -> list[MigPlacement | None]:
-        """In the order of its memory slices: each instance, and None for each free slice."""
+        """Each MIG instance, and None for each free slice, in the order of the memory slices."""
         standing = mig.instances(self.shares) | set(self.gpu.mig.instances if self.gpu.mig else ())
         starts, layout, position = {p.start: p for p in standing}, [], 0
         while position < mig.slice_count(self.gpu):
@@ -151,8 +153,8 @@ class GpuView:
 
     def mig_map(self) -> str:
         cells = (
-            place.profile.partition("+")[0].center(8 * place.size - 1) if place else ".".center(7)
-            for place in self.mig_layout()
+            p.profile.partition("+")[0].center(8 * p.size - 1) if p else ".".center(7)
+            for p in self.mig_layout()
         )
         return f"[{'|'.join(cells)}]"
 
@@ -189,7 +191,7 @@ class GpuView:
 def views_of(
     node: GpuNode, holders: Iterable[Holder], rules: TaintRules, closure: str | None
 ) -> list[GpuView]:
-    """`holders` are those on this node."""
+    """A view of each of the node's GPUs. `holders` are those on this node."""
     by_gpu: dict[str, list[Holder]] = {}
     for holder in holders:
         by_gpu.setdefault(holder.gpu_name, []).append(holder)

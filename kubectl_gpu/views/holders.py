@@ -17,6 +17,8 @@ from gpu_core.k8s.pod import Pod
 
 @dataclass(frozen=True)
 class Holder:
+    """One device of an allocated claim, with the pods that use it."""
+
     claim: str
     pods: tuple[str, ...]
     node: str
@@ -59,7 +61,7 @@ def needs_pods(claim: Claim, allocated: AllocatedClaim) -> bool:
 def holders_of(
     claim: Claim, allocated: AllocatedClaim, pods: Sequence[Pod], node: GpuNode | None
 ) -> list[Holder]:
-    """One for each of the claim's devices. `pods` are those that name the claim."""
+    """A holder for each of the claim's devices. `pods` are those that name the claim."""
     users = [pod for pod in pods if not pod.gated and not pod.finished]
     if claim.is_for_a_group:
         names = tuple(pod.metadata.name for pod in users if pod.spec.node_name)

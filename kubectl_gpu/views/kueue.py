@@ -30,3 +30,7 @@ def obstacle(devices: DeviceClaim) -> str | None:
         "config": bool(devices.config),
     }
     return next((name for name, is_there in found.items() if is_there), None)
+
+
+def refusal(claim_name: object, what: str) -> str:
+    return f"Kueue 0.17 does not admit it, as {claim_name} has {what}"

@@ -10,12 +10,16 @@ from gpu_core.k8s.objects import Unparsed
 
 
 class KnownTeam(NamedTuple):
+    """A team as the reader sees it."""
+
     figures: TeamFigures
     namespaces: tuple[str, ...]
     """Those that the reader may know of."""
 
 
 class InLine(NamedTuple):
+    """A waiting workload, and whose it is."""
+
     namespace: str
     team: str
     workload: WaitingWorkload
@@ -31,7 +35,7 @@ def teams_of_budgets(budgets: Iterable[Unparsed]) -> list[KnownTeam]:
 
 
 def teams_of_standings(standings: Mapping[str, Standing]) -> list[KnownTeam]:
-    """For a reader who may not list the budgets. `standings` is by namespace."""
+    """The teams, for a reader who may not list the budgets. `standings` is by namespace."""
     found: dict[str, KnownTeam] = {}
     for namespace, standing in sorted(standings.items()):
         if team := standing.team:
@@ -46,7 +50,7 @@ def limit_of(team: TeamFigures) -> str:
 
 
 def line_of(standings: Mapping[str, Standing]) -> list[InLine]:
-    """In order. Those that waiting alone cannot help have no place, and come last."""
+    """All who wait, in order. Those that waiting alone cannot help have no place, and come last."""
     entries = (
         InLine(namespace, standing.team.name if standing.team else "", workload)
         for namespace, standing in standings.items()
@@ -58,5 +62,5 @@ def line_of(standings: Mapping[str, Standing]) -> list[InLine]:
 
 
 def pods_left_out(standings: Iterable[Standing]) -> int:
-    """A standing lists only the first of its namespace's workloads."""
+    """How many waiting pods are not listed: a standing has only its first workloads."""
     return sum(s.waiting_pods - sum(len(w.pods) for w in s.waiting) for s in standings)

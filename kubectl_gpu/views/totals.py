@@ -9,7 +9,7 @@ from kubectl_gpu.views.gpus import GpuView
 
 @dataclass
 class Totals:
-    """Each GPU counts as exactly one of in use, idle and closed."""
+    """Sums over some GPUs. Each counts as exactly one of in use, idle and closed."""
 
     gpus: int = 0
     in_use: int = 0
@@ -37,7 +37,7 @@ class Totals:
 
     @property
     def booked_gib(self) -> int:
-        """Rounded up, and the whole is rounded down, so that no room is promised that is not there."""
+        """What is booked, rounded up as the whole is rounded down, so as to promise no false room."""
         return min(self.memory_gib, -(-self.booked_mib // 1024))
 
     def to_json(self) -> dict[str, float]:
@@ -53,7 +53,7 @@ class Totals:
 
 
 def add_up(views: Iterable[GpuView]) -> tuple[dict[str, Totals], Totals]:
-    """By product name, in order, and of them all."""
+    """The totals by product name, in order, and those of all the GPUs."""
     by_model: defaultdict[str, Totals] = defaultdict(Totals)
     for view in views:
         by_model[view.gpu.product_name].add(view)

@@ -25,6 +25,8 @@ Measured = Mapping[tuple[str, str, str], PodUsage]
 
 @dataclass(frozen=True)
 class Size:
+    """A smaller share that would do, and its part of the GPU."""
+
     text: str
     """As the annotation takes it."""
     part: float
@@ -32,7 +34,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Finding:
-    """Of one pod on one GPU."""
+    """What one pod wastes of one GPU."""
 
     view: GpuView
     holder: Holder
@@ -47,6 +49,8 @@ class Finding:
 
 @dataclass
 class Waste:
+    """All that is wasted on one node."""
+
     idle: list[Finding] = field(default_factory=list)
     oversized: list[Finding] = field(default_factory=list)
     unknown: list[tuple[GpuView, Holder, str]] = field(default_factory=list)
@@ -95,15 +99,15 @@ def _add(
 
 
 def on_node(views: Sequence[GpuView], measured: Measured) -> Waste:
-    """A size is given only where one would do: for a pod with one share, which is its own."""
+    """Finds a node's waste. A size is given only for a pod with one share, which is its own."""
     found = Waste()
-    held: defaultdict[tuple[str, str], list[tuple[GpuView, Holder]]] = defaultdict(list)
+    by_pod: defaultdict[tuple[str, str], list[tuple[GpuView, Holder]]] = defaultdict(list)
     for view in views:
         for holder in view.holders:
             if holder.share.role is Role.USE:
                 for pod in holder.pods:
-                    held[holder.share.namespace, pod].append((view, holder))
-    for (namespace, pod), shares in held.items():
+                    by_pod[holder.share.namespace, pod].append((view, holder))
+    for (namespace, pod), shares in by_pod.items():
         for view, holder in shares:
             usage = measured.get((view.gpu.uuid, namespace, pod))
             if usage is None or usage.history is None or usage.compute_percent is None:

@@ -1,5 +1,8 @@
 """`kubectl gpu convert`: classic manifests in, v1 manifests out. It needs no cluster."""
 
+import argparse
+import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,9 +14,9 @@ from gpu_core.api.foreign import known_names
 from gpu_core.api.policy import Allocator, Policy
 from gpu_core.k8s.model import InputError, printable
 from gpu_core.scheduler_mode import requests
+from kubectl_gpu import text
 from kubectl_gpu.commands.convert import asks, classic, documents, nos
-from kubectl_gpu.commands.convert.documents import Document, as_tree
-from kubectl_gpu.commands.convert.edits import maps_in, replace_keys
+from kubectl_gpu.commands.convert.documents import Document, as_tree, maps_in, replace_keys
 
 Note = Callable[[str], None]
 
@@ -42,9 +45,8 @@ def _untranslated(item: Any) -> bool:
 
 def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
     def spec_of(reference: Reference) -> Any:
-        found = context.find(
-            str(item.get("metadata", {}).get("namespace", "")), reference.kind, reference.name
-        )
+        namespace = str(item.get("metadata", {}).get("namespace", ""))
+        found = context.find(namespace, reference.kind, reference.name)
         if found is None:
             raise InputError(
                 f"{where}: {reference.kind} {reference.name} is not in the input; add its file with -f"
@@ -54,11 +56,8 @@ def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
     if item["kind"] in ("ResourceClaim", "ResourceClaimTemplate"):
         spec = item["spec"].get("spec", item["spec"])
         before = classic.plain(spec["devices"])
-        if (
-            after := requests.rewritten(
-                before, spec_of, where, requests.ClaimContext(context.classes)
-            )
-        ) != before:
+        after = requests.rewritten(before, spec_of, where, requests.ClaimContext(context.classes))
+        if after != before:
             replace_keys(spec, ["devices"], {"devices": after})
 
 
@@ -73,8 +72,8 @@ def _leave_out(tree: Any, unwanted: list[int]) -> None:
 def _convert_object(
     item: Any, where: str, context: classic.Context, translate: bool
 ) -> list[Any] | None:
-    """Returns the templates that it now needs, or None if it is to be left out."""
-    try:
+    """Converts it in place. Returns the templates that it needs, or None to leave it out."""
+    with classic.blaming(where):
         if not classic.convert(item, context, where):
             return None
         if item.get("apiVersion") == classic.V1:
@@ -90,10 +89,6 @@ def _convert_object(
             for target in (item, *templates):
                 _for_scheduler(target, context, where)
         return templates
-    except InputError:
-        raise
-    except (AttributeError, TypeError, KeyError, ValueError) as error:
-        raise InputError(f"{where}: {classic.WRONG_TYPE}") from error
 
 
 def convert(
@@ -104,22 +99,22 @@ def convert(
     allocator: Allocator = "controller",
     default_strategy: str = Policy.default_strategy,
 ) -> str:
-    """Raises InputError, and then gives no output at all: half a manifest must not be applied."""
+    """The files' objects in v1. An InputError leaves no output: half a manifest must not be applied."""
     read = [document for name, data in files for document in documents.read(data, name)]
     before = [repr(classic.plain(document.tree)) for document in read]
     objects = [[] if d.tree is None else list(objects_in(d.tree, d.where)) for d in read]
-    if not any(objects):
+    every = [entry for found in objects for entry in found]
+    if not every:
         note("the input holds no objects")
-    nos.convert([entry for found in objects for entry in found], note)
+    nos.convert(every, note)
     specs = {}
-    for item, where in (entry for found in objects for entry in found):
+    for item, where in every:
         if item["kind"] in PARAMETER_KINDS and item.get("apiVersion") == names.API_VERSION:
             meta = item.get("metadata", {})
             key = (str(meta.get("namespace", "")), item["kind"], str(meta.get("name")))
             specs[key] = classic.tidy_parameters(item, where)
     policy = Policy(allocator=allocator, default_strategy=default_strategy)
-    classes = asks.classes_in(entry for found in objects for entry in found)
-    context, output, made = classic.Context(specs, note, policy, classes), [], []
+    context, output, made = classic.Context(specs, note, policy, asks.classes_in(every)), [], []
     for document, found, original in zip(read, objects, before, strict=True):
         outcomes = [
             (item, _convert_object(item, where, context, translate)) for item, where in found
@@ -129,8 +124,16 @@ def convert(
             output.append(Document("", None, template))
         if unwanted := [id(item) for item, templates in outcomes if templates is None]:
             _leave_out(document.tree, unwanted)
-        if repr(classic.plain(document.tree)) != original:
-            document.text = None
         if id(document.tree) not in unwanted:
-            output.append(document)
+            is_same = repr(classic.plain(document.tree)) == original
+            output.append(document if is_same else dataclasses.replace(document, text=None))
     return "---\n".join(document.render() for document in output)
+
+
+def run(flags: argparse.Namespace) -> int:
+    options = {
+        name: getattr(flags, name) for name in ("translate", "allocator", "default_strategy")
+    }
+    converted = convert(documents.files_named(flags.filename), text.warn, **options)
+    sys.stdout.buffer.write(converted.encode())
+    return 0

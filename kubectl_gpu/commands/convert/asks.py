@@ -10,7 +10,7 @@ from gpu_core.api.foreign import known_names
 from gpu_core.k8s.model import parse
 from gpu_core.k8s.objects import DeviceClass
 from kubectl_gpu.commands.convert import classic
-from kubectl_gpu.commands.convert.edits import maps_in, replace_keys
+from kubectl_gpu.commands.convert.documents import maps_in, replace_keys
 
 
 def is_pod(part: Mapping[str, Any]) -> bool:

@@ -1,7 +1,8 @@
 """Turns objects of earlier DRA APIs into resource.k8s.io/v1."""
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,10 +12,9 @@ from gpu_core.api.config import PARAMETER_KINDS, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.k8s.model import InputError, quoted, suggest
 from gpu_core.k8s.objects import DeviceClass
-from kubectl_gpu.commands.convert.edits import maps_in, replace_keys
+from kubectl_gpu.commands.convert.documents import maps_in, replace_keys
 
 V1 = "resource.k8s.io/v1"
-WRONG_TYPE = "a field has the wrong type; `kubectl apply --dry-run=server` names it"
 _CLASSIC = ("resource.k8s.io/v1alpha1", "resource.k8s.io/v1alpha2")
 _BETAS = ("resource.k8s.io/v1alpha3", "resource.k8s.io/v1beta1", "resource.k8s.io/v1beta2")
 _CLASSIC_FIELDS = ("resourceClassName", "parametersRef", "allocationMode")
@@ -34,6 +34,8 @@ _NUMBERS = (
 
 @dataclass(frozen=True)
 class Context:
+    """What converting one object needs to know of the whole input."""
+
     specs: Mapping[tuple[str, str, str], dict[str, Any]]
     """Of each parameters object in the input, by namespace, kind and name."""
     note: Callable[[str], None]
@@ -52,6 +54,18 @@ class Context:
             if key[1:] == (kind, name) and "" in (namespace, key[0])
         )
         return self.specs.get((namespace, kind, name), next(near, None))
+
+
+@contextlib.contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Turns what a field of the wrong type causes in the block into an InputError."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (AttributeError, TypeError, KeyError, ValueError) as error:
+        remedy = "`kubectl apply --dry-run=server` names it"
+        raise InputError(f"{where}: a field has the wrong type; {remedy}") from error
 
 
 def require_map(value: Any, where: str) -> Any:
@@ -100,9 +114,8 @@ def _parameters(
     if spec is None and kind == "GpuClaimParameters":
         context.note(f"{where}: {kind} {name} is not in the input, so its count is taken to be 1")
     parameters = {"apiVersion": names.API_VERSION, "kind": kind, "name": name}
-    return {"opaque": {"driver": names.DRIVER, "parameters": parameters}}, int(
-        (spec or {}).get("count", 1)
-    )
+    count = int((spec or {}).get("count", 1))
+    return {"opaque": {"driver": names.DRIVER, "parameters": parameters}}, count
 
 
 def _classic_claim(spec: Any, namespace: str, context: Context, where: str) -> None:
@@ -156,7 +169,7 @@ def _resource_class(item: Any, context: Context, where: str) -> bool:
 
 
 def _pod_claims(item: Any, where: str) -> None:
-    """Wherever a pod spec stands, so that any workload kind is covered."""
+    """Converts resourceClaims wherever a pod spec stands, so that any workload kind is covered."""
     for part in maps_in(item):
         entries = part.get("resourceClaims")
         if not isinstance(entries, list):

@@ -1,11 +1,11 @@
-"""Reads manifests as people write them, and writes them back with as little change as can be."""
+"""Reads and edits manifests as people write them, keeping their order and their comments."""
 
 import codecs
 import io
 import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 
 @dataclass
 class Document:
+    """One YAML document, which is written back as it came unless it has changed."""
+
     where: str
     text: str | None
     """As it was written, for as long as that is still right."""
@@ -104,7 +106,7 @@ def decode(data: bytes, name: str, max_bytes: int = MAX_BYTES) -> str:
 
 
 def _check_size(text: str, where: str) -> None:
-    """Before any tree is built, since aliases can multiply without end."""
+    """Refuses a huge document before any tree is built, since aliases can multiply without end."""
     anchored: dict[str, tuple[int, int]] = {}
     open_nodes: list[tuple[str | None, int]] = []
     deepest: list[int] = [0]
@@ -143,14 +145,13 @@ def _no_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _depth(value: Any) -> int:
-    inner = (
-        value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    )
-    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def _json_values(text: str) -> list[Any] | None:
-    """None unless the text is one or more JSON values; YAML's reader then has its say."""
+    """The values, if the text is JSON. Otherwise None, and YAML's reader has its say."""
     decoder, values, rest = json.JSONDecoder(object_pairs_hook=_no_duplicates), [], text.strip()
     position = 0
     try:
@@ -203,3 +204,56 @@ def read(data: bytes, name: str) -> Iterator[Document]:
             skipped = chunk.count("\n") - body.count("\n")
             yield _load(body if body.endswith("\n") else f"{body}\n", name, line + skipped)
         line += chunk.count("\n")
+
+
+def maps_in(tree: Any) -> Iterator[Any]:
+    """Every map in the tree, outermost first. The caller may change each as it comes."""
+    if isinstance(tree, Mapping):
+        yield tree
+        tree = list(tree.values())
+    for child in list(tree) if isinstance(tree, list) else ():
+        yield from maps_in(child)
+
+
+def _texts(tokens: Any) -> Iterator[str]:
+    if isinstance(tokens, list):
+        for token in tokens:
+            yield from _texts(token)
+    elif tokens is not None:
+        yield from (line for line in map(str.strip, tokens.value.splitlines()) if line[:1] == "#")
+
+
+def _comments_in(tree: Any) -> Iterator[str]:
+    if hasattr(tree, "ca"):
+        yield from _texts(tree.ca.comment)
+        for key in tree if isinstance(tree, Mapping) else range(len(tree)):
+            yield from _texts(tree.ca.items.get(key))
+            yield from _comments_in(tree[key])
+
+
+def _unmerge(target: CommentedMap) -> None:
+    """Makes the map take over what comes in through `<<`, as such a key cannot be removed."""
+    if target.merge:
+        items = list(target.items())
+        target.clear()
+        delattr(target, "_yaml_merge")
+        target.update(items)
+
+
+def replace_keys(target: CommentedMap, old: Sequence[Any], new: Mapping[str, Any]) -> None:
+    """Puts `new` where the first of `old` stood. The comments of what goes move onto it."""
+    _unmerge(target)
+    present = [key for key in target if key in old]
+    position = list(target).index(present[0]) if present else len(target)
+    kept = [id(tree) for value in new.values() for tree in maps_in(value)]
+    comments: list[str] = []
+    for key in present:
+        comments += _texts(target.ca.items.pop(key, None))
+        gone = target.pop(key)
+        comments += () if id(gone) in kept else _comments_in(gone)
+    for offset, (key, value) in enumerate(new.items()):
+        target.insert(position + offset, as_tree(key), as_tree(value))
+    if comments and target:
+        target.yaml_add_eol_comment(
+            " ".join(dict.fromkeys(comments)), list(target)[min(position, len(target) - 1)], 0
+        )

@@ -11,7 +11,7 @@ from gpu_core.api import budget
 from gpu_core.k8s.model import InputError, printable, quoted, suggest
 from gpu_core.k8s.quantity import parse_quantity
 from kubectl_gpu.commands.convert.classic import plain, require_map
-from kubectl_gpu.commands.convert.edits import replace_keys
+from kubectl_gpu.commands.convert.documents import replace_keys
 
 Note = Callable[[str], None]
 
@@ -40,15 +40,15 @@ def _gb_each(resource: str) -> int | None:
 
 
 def _gib(resources: Any, where: str, note: Note) -> int | None:
-    """None if the list says nothing of GPUs."""
+    """The GPU memory that a list of resources stands for. None if it says nothing of GPUs."""
     listed: Mapping[Any, Any] = {} if resources is None else require_map(resources, where)
     sizes = {name: size for name in listed if (size := _gb_each(str(name)))}
     counted = {_MEMORY: 1} if _MEMORY in listed else sizes
     for name in listed:
         if (
-            name not in counted
-            and re.search("gpu|nvidia|nebuly", str(name), re.I)
+            name != _MEMORY
             and name not in sizes
+            and re.search("gpu|nvidia|nebuly", str(name), re.I)
         ):
             raise InputError(
                 f"{where}.{printable(str(name))}: cannot be converted; write {_MEMORY}"
@@ -64,7 +64,7 @@ def _gib(resources: Any, where: str, note: Note) -> int | None:
 
 
 def _budget_for(item: Any, where: str, note: Note) -> tuple[str, dict[str, Any], int]:
-    """Its name, its spec, and its guarantee in Gi."""
+    """The name, the spec and the guarantee in Gi of the budget that takes a quota's place."""
     if (kind := printable(str(item["kind"]))) not in _KINDS:
         raise InputError(f"{where}: kind: is not one of nos's; {suggest(kind, _KINDS, 'kinds')}")
     meta, spec = item.get("metadata", {}), require_map(item.get("spec"), f"{where}: spec")

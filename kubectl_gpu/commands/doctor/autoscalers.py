@@ -43,7 +43,7 @@ _DOCS = "see docs/autoscaling.md"
 
 @dataclass(frozen=True)
 class ClusterAutoscaler:
-    """A provider's own has no Deployment that we could read, and so no version or flags."""
+    """One that runs here. A provider's own has no Deployment to read, so no version or flags."""
 
     minor: int | None = None
     flags: Mapping[str, str] = field(default_factory=dict)
@@ -51,6 +51,8 @@ class ClusterAutoscaler:
 
 @dataclass(frozen=True)
 class Facts:
+    """All that these checks read of the cluster."""
+
     settings: Autoscaler
     allocator: str | None
     """None before the driver is installed."""

@@ -9,6 +9,8 @@ from kubectl_gpu.session import Session, unless_forbidden
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem and its fix. Only a fatal one makes the command fail."""
+
     check: str
     problem: str
     fix: str
@@ -19,7 +21,7 @@ class Finding:
 async def others_objects(
     session: Session, group: str, versions: str, plural: str
 ) -> list[Unparsed]:
-    """Of another project's kind. Empty if that is not installed, or the user may not list them."""
+    """Lists another project's kind. Empty if it is not installed, or the user may not list it."""
     served = [Resource(f"{group}/{version}", plural, Unparsed) for version in versions.split()]
     with unless_forbidden():
         if resource := await session.client.first_served(served):

@@ -44,7 +44,7 @@ async def _webhook(session: Session, namespace: str) -> list[Finding]:
 
 
 async def _usage(session: Session, gpu_nodes: Sequence[GpuNode]) -> list[Finding]:
-    """One node is tried, as a firewall's rule is the same for all."""
+    """Checks that use can be read. One node is tried, as a firewall's rule is the same for all."""
     node = next((node for node in gpu_nodes if node.status.usage_path), None)
     if node is None:
         return []
@@ -72,7 +72,7 @@ def _waits(pod: Pod) -> Finding | None:
 
 
 async def examine(session: Session, namespace: str, gpu_nodes: Sequence[GpuNode]) -> list[Finding]:
-    """`namespace` is the driver's."""
+    """Runs these checks. `namespace` is the driver's."""
     pods = await session.visible(resources.PODS, namespace)
     return [
         *await _webhook(session, namespace),

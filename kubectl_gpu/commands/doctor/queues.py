@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from controller.admission import translation
 from gpu_core import names
 from gpu_core.client import resources
-from gpu_core.k8s.objects import ClaimSpec, Unparsed
+from gpu_core.k8s.objects import ClaimSpec, DeviceClaim, Unparsed
 from kubectl_gpu.commands.doctor.finding import Finding, others_objects
 from kubectl_gpu.session import Session
 from kubectl_gpu.views import kueue
@@ -26,19 +26,14 @@ def findings(
         if names.GPU in translation.annotations_of(pod):
             yield Finding(CHECK, f"Job {job.key}: {kueue.UNCOUNTED}", kueue.REMEDY, fatal=False)
         for entry in pod["spec"].get("resourceClaims", ()):
-            devices = claims.get(
-                f"{job.metadata.namespace}/{entry.get('resourceClaimTemplateName')}"
-            )
-            options = (
-                (option for r in devices.requests for _, option in r.options()) if devices else ()
-            )
+            key = f"{job.metadata.namespace}/{entry.get('resourceClaimTemplateName')}"
+            devices = claims.get(key, DeviceClaim())
+            options = (option for request in devices.requests for _, option in request.options())
             is_ours = any(option.device_class_name in own_classes for option in options)
-            what = kueue.obstacle(devices) if devices and is_ours else None
+            what = kueue.obstacle(devices) if is_ours else None
             what = "a named claim" if "resourceClaimName" in entry else what
             if what and job.spec.get("suspend"):
-                problem = (
-                    f"Job {job.key}: Kueue 0.17 does not admit it, as {entry['name']} has {what}"
-                )
+                problem = f"Job {job.key}: {kueue.refusal(entry['name'], what)}"
                 yield Finding(CHECK, problem, kueue.REMEDY, fatal=False)
     for check in checks:
         if check.spec.get("controllerName") == f"{_GROUP}/provisioning-request":

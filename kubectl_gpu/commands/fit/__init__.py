@@ -37,7 +37,7 @@ def _check(item: Item, installation: Installation, classes: Mapping[str, DeviceC
 
 
 def _has_gpus(admitted: Admitted, around: Surroundings) -> bool:
-    """A claim or a class that is missing may be for GPUs."""
+    """Whether the pods may ask for our GPUs, as they may if a claim or a class is missing."""
     claims, classes = traps.claims_of(admitted, around), around.context.classes
     named = {o.device_class_name for claim in claims.values() for o in claim.options().values()}
     is_ours = any(name not in classes or classes[name].names_driver(names.DRIVER) for name in named)
@@ -54,11 +54,11 @@ def _judge(pod_sets: Sequence[PodSet], around: Surroundings) -> Iterator[Verdict
             yield Verdict(pod_set, error=str(error))
             continue
         if _has_gpus(admitted, around):
-            own = list(traps.of_pods(pod_set, admitted, around))
-            found.append((Verdict(pod_set, admitted, traps=own), admitted))
-    if found:
-        found[-1][0].traps += traps.of_workload([(v.pod_set, admitted) for v, admitted in found])
-    yield from (verdict for verdict, _ in found)
+            found.append((pod_set, admitted))
+    for pod_set, admitted in found:
+        own = list(traps.of_pods(pod_set, admitted, around))
+        own += traps.of_workload(found) if pod_set is found[-1][0] else ()
+        yield Verdict(pod_set, admitted, traps=own)
 
 
 async def _checked(
@@ -70,19 +70,14 @@ async def _checked(
     found: list[Verdict] = []
     by_namespace: dict[str, Surroundings] = {}
     for item in items:
-        try:
+        with classic.blaming(item.where):
             _check(item, installation, classes)
             if pod_sets := manifest.pod_sets(item):
                 if item.namespace not in by_namespace:
-                    around = await surroundings.read(
+                    by_namespace[item.namespace] = await surroundings.read(
                         session, items, item.namespace, classes, installation
                     )
-                    by_namespace[item.namespace] = around
                 found += _judge(pod_sets, by_namespace[item.namespace])
-        except InputError:
-            raise
-        except (AttributeError, TypeError, KeyError, ValueError) as error:
-            raise InputError(f"{item.where}: {classic.WRONG_TYPE}") from error
     if sum(verdict.pod_set.replicas for verdict in found) > manifest.MAX_PODS:
         raise InputError(f"the input has more than {manifest.MAX_PODS:,} pods with GPUs; split it")
     return found, by_namespace
@@ -101,7 +96,7 @@ async def fit(session: Session) -> int:
         rehearsal = Rehearsal(session.client, installation, clock)
         try:
             await rehearsal.load()
-            await Counting(rehearsal, by_namespace, clock).run(items, found)
+            found = await Counting(rehearsal, by_namespace, clock).run(items, found)
         except RefusedError as error:
             if error.status != FORBIDDEN:
                 raise

@@ -117,7 +117,7 @@ def _usage(tree: Json, pod: Pod, claims: Mapping[str, Claim]) -> dict[str, Fract
 
 
 def admit(pod_set: PodSet, around: Surroundings) -> Admitted:
-    """Raises InputError for pods that would be refused, or would never be served."""
+    """The pod as it would be stored. Raises InputError if it would be refused, or never served."""
     where, owner, context = pod_set.owner.where, pod_set.owner, around.context
     pods.check_keys(owner.tree, pod_set.template, where)
     tree = _with_defaults(pod_set.template, around, where)

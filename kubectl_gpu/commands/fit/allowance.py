@@ -11,14 +11,14 @@ from kubectl_gpu.commands.fit.admission import Admitted
 
 
 class Allowance:
-    """What is left of them in one namespace."""
+    """What is left of one namespace's ResourceQuotas, as pods are added."""
 
     def __init__(self, found: Mapping[str, Unparsed]) -> None:
         self._quotas = list(found.values())
         self._added: dict[tuple[str, str], Fraction] = {}
 
     def _limits(self, admitted: Admitted) -> Iterator[tuple[Unparsed, str, Fraction | None]]:
-        """Each with what a pod counts for, or None if it must say and does not."""
+        """The limits that apply, each with the pod's amount, or None if it must say and does not."""
         for quota in self._quotas:
             if resource_quotas.covers(quota.spec or {}, Scope.of(admitted.pod)):
                 for key in (quota.spec or {}).get("hard") or ():

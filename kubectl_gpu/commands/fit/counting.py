@@ -1,4 +1,4 @@
-"""Plays a manifest's pods through a rehearsal, and notes in each verdict what became of them."""
+"""Plays a manifest's pods through a rehearsal, and adds to each verdict what became of them."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -29,6 +29,8 @@ def _is_of(pod: Pod, item: Item) -> bool:
 
 
 class Counting:
+    """Counts how many of each workload's pods would start, with those of the others in place."""
+
     def __init__(
         self, rehearsal: Rehearsal, by_namespace: Mapping[str, Surroundings], clock: Clock
     ) -> None:
@@ -37,8 +39,6 @@ class Counting:
         self._allowances = {name: Allowance(found.quotas) for name, found in by_namespace.items()}
         self._now = clock.wall()
         self._made = Counter[str]()
-        self._keys: dict[Verdict, list[str]] = {}
-        """The pods that were made for each."""
 
     def _apply(self, items: Sequence[Item]) -> None:
         """Puts in the objects that the manifest would make or change."""
@@ -62,13 +62,14 @@ class Counting:
                 watches.volume_claims, (v for v in volumes if not watches.volume_claims.get(v.key))
             )
 
-    def _take_out_its_pods(self, verdict: Verdict, admitted: Admitted, pods: Sequence[Pod]) -> None:
-        owner, rehearsal = verdict.pod_set.owner, self._rehearsal
+    def _take_out_its_pods(self, owner: Item, admitted: Admitted, pods: Sequence[Pod]) -> int:
+        """Returns how many the workload has now, which the new ones would replace."""
+        rehearsal = self._rehearsal
         own = [pod for pod in pods if _is_of(pod, owner) and rehearsal.watches.pods.get(pod.key)]
         for pod in own:
             rehearsal.remove(pod)
-        verdict.replaces = len(own)
         self._allowances[owner.namespace].count(admitted, -len(own))
+        return len(own)
 
     def _replica(self, pod_set: PodSet, admitted: Admitted, number: int) -> tuple[Pod, list[Claim]]:
         name = pod_set.owner.name
@@ -76,30 +77,42 @@ class Counting:
         # No real pod has such a name.
         return admission.replica(pod_set, admitted, number, f"{name}#{self._made[name]}", self._now)
 
-    async def _add(self, verdict: Verdict, admitted: Admitted) -> None:
+    async def _add(self, verdict: Verdict, admitted: Admitted) -> tuple[Verdict, list[str]]:
+        """Submits the pods. Returns the verdict with their cost, and their keys."""
         rehearsal, pod_set = self._rehearsal, verdict.pod_set
-        allowance, keys = self._allowances[pod_set.owner.namespace], []
+        if pod_set.owner.kind == "DaemonSet":
+            nodes = rehearsal.nodes_for(admitted.pod)
+            pod_set = replace(pod_set, replicas=len(nodes), nodes=nodes)
+        team = rehearsal.team_of(pod_set.owner.namespace)
+        allowance, before, keys = (
+            self._allowances[pod_set.owner.namespace],
+            rehearsal.used_by(team),
+            [],
+        )
         for number in range(pod_set.replicas):
             if refusal := allowance.refusal(admitted):
-                verdict.no_fit = NoFit(Reason.QUOTA_EXCEEDED, (refusal,))
+                verdict = replace(verdict, no_fit=NoFit(Reason.QUOTA_EXCEEDED, (refusal,)))
                 break
             allowance.count(admitted, 1)
             pod, claims = self._replica(pod_set, admitted, number)
             await rehearsal.add(pod, claims)
             keys.append(pod.key)
-        self._keys[verdict] = keys
+        used = rehearsal.used_by(team)
+        return replace(
+            verdict, pod_set=pod_set, team=team, team_uses=used, cost=used - before
+        ), keys
 
-    def _conclude(self, verdict: Verdict) -> None:
-        rehearsal, keys = self._rehearsal, self._keys[verdict]
-        verdict.places = [rehearsal.places[key] for key in keys if key in rehearsal.places]
+    def _concluded(self, verdict: Verdict, keys: Sequence[str]) -> Verdict:
+        rehearsal = self._rehearsal
         later = [rehearsal.evictions[key] for key in keys if key in rehearsal.evictions]
-        verdict.later, verdict.evicts = (
-            len(later),
-            sorted({key for found in later for key in found}),
+        waiting = [k for k in keys if k not in rehearsal.places and k not in rehearsal.evictions]
+        return replace(
+            verdict,
+            places=[rehearsal.places[key] for key in keys if key in rehearsal.places],
+            later=len(later),
+            evicts=sorted({key for found in later for key in found}),
+            no_fit=rehearsal.why_not(waiting[0]) if waiting else verdict.no_fit,
         )
-        waiting = (k for k in keys if k not in rehearsal.places and k not in rehearsal.evictions)
-        if first := next(waiting, None):
-            verdict.no_fit = rehearsal.why_not(first)
 
     async def _has_room_to_surge(self, verdict: Verdict, admitted: Admitted) -> bool:
         pod_set = verdict.pod_set
@@ -110,30 +123,28 @@ class Counting:
         self._rehearsal.remove(pod)
         return pod.key in self._rehearsal.places
 
-    async def run(self, items: Sequence[Item], verdicts: Sequence[Verdict]) -> None:
+    async def run(self, items: Sequence[Item], verdicts: Sequence[Verdict]) -> list[Verdict]:
+        """The verdicts in the same order, each with what became of its pods."""
         rehearsal, by_namespace = self._rehearsal, dict[str, list[Pod]]()
-        valid = [(verdict, verdict.admitted) for verdict in verdicts if verdict.admitted]
+        found, keys = list(verdicts), {}
+        valid = [(n, verdict.admitted) for n, verdict in enumerate(found) if verdict.admitted]
         self._apply(items)
         for pod in rehearsal.watches.pods.items.values():
             by_namespace.setdefault(pod.metadata.namespace, []).append(pod)
-        for verdict, admitted in valid:
-            pods = by_namespace.get(verdict.pod_set.owner.namespace, ())
-            self._take_out_its_pods(verdict, admitted, pods)
+        for n, admitted in valid:
+            owner = found[n].pod_set.owner
+            gone = self._take_out_its_pods(owner, admitted, by_namespace.get(owner.namespace, ()))
+            found[n] = replace(found[n], replaces=gone)
         await rehearsal.begin()
         # Higher priorities first, as they would take the room of the others.
-        for verdict, admitted in sorted(valid, key=lambda entry: -entry[1].pod.spec.priority):
-            if verdict.pod_set.owner.kind == "DaemonSet":
-                nodes = rehearsal.nodes_for(admitted.pod)
-                verdict.pod_set = replace(verdict.pod_set, replicas=len(nodes), nodes=nodes)
-            verdict.team = team = rehearsal.team_of(verdict.pod_set.owner.namespace)
-            before = rehearsal.used_by(team)
-            await self._add(verdict, admitted)
-            verdict.team_uses = rehearsal.used_by(team)
-            verdict.cost = verdict.team_uses - before
-        for verdict, _ in valid:
-            self._conclude(verdict)
-        for verdict, admitted in valid:
+        for n, admitted in sorted(valid, key=lambda entry: -entry[1].pod.spec.priority):
+            found[n], keys[n] = await self._add(found[n], admitted)
+        for n, _ in valid:
+            found[n] = self._concluded(found[n], keys[n])
+        for n, admitted in valid:
+            verdict = found[n]
             owner, running = verdict.pod_set.owner, len(verdict.places or ()) + verdict.later
             surges = owner.kind == "Deployment" and rollouts.must_surge(owner.tree["spec"], running)
             if surges and not await self._has_room_to_surge(verdict, admitted):
-                verdict.traps.append(traps.NO_ROOM_TO_SURGE)
+                found[n] = replace(verdict, traps=[*verdict.traps, traps.NO_ROOM_TO_SURGE])
+        return found

@@ -20,6 +20,8 @@ _BUILT_IN = {
 
 @dataclass(frozen=True)
 class Item:
+    """One object of the manifest."""
+
     tree: Json
     """With its namespace filled in."""
     where: str
@@ -106,7 +108,7 @@ def _below(owner: Item, part: Any, copies: int, role: str) -> Iterator[PodSet]:
 
 
 def pod_sets(item: Item) -> list[PodSet]:
-    """Any kind that holds pod templates counts, by the `replicas` and `parallelism` above each."""
+    """The pods of any kind with pod templates, by the `replicas` and `parallelism` above each."""
     found = list(_below(item, item.tree, 1, ""))
     kinds = _BUILT_IN.get(str(item.tree.get("apiVersion")))
     if found and kinds and item.kind not in kinds:

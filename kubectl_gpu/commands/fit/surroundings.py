@@ -20,13 +20,15 @@ from kubectl_gpu.session import Session, unless_forbidden
 
 @dataclass(frozen=True)
 class Installation:
+    """The chart's values that decide what becomes of a pod."""
+
     policy: Policy
     tuning: Tuning
     translates_everywhere: bool
 
 
 def installation_of(classes: dict[str, DeviceClass]) -> Installation:
-    """The chart notes its values on its class."""
+    """Reads the values that the chart notes on its class."""
     annotations = classes[names.GPU_CLASS].metadata.annotations
     values: dict[str, Any] = json.loads(annotations.get(names.INSTALLED_WITH, "{}"))
     sharing, scheduling = values.get("sharing") or {}, values.get("scheduling") or {}
@@ -63,7 +65,7 @@ def given(items: Sequence[Item], kind: str, resource: Resource[T], namespace: st
 
 @dataclass(frozen=True)
 class Surroundings:
-    """Of one namespace. Each map is by name."""
+    """The objects around one namespace's pods. Each map is by name."""
 
     context: Context
     is_translated: bool

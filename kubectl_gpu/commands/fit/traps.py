@@ -22,6 +22,8 @@ _SERVICES = ("Pod", "Deployment", "ReplicaSet", "ReplicationController", "Statef
 
 
 class Trap(NamedTuple):
+    """One warning."""
+
     reason: str
     message: str
 
@@ -34,7 +36,7 @@ NO_ROOM_TO_SURGE = Trap(
 
 
 def claims_of(admitted: Admitted, around: Surroundings) -> dict[str, Claim]:
-    """By their names in the pod, those that are known."""
+    """Those of the pod's claims that are known, by their names in the pod."""
     entries = admitted.pod.spec.resource_claims
     named = {e.name: around.claims.get(e.resource_claim_name or "") for e in entries}
     return admitted.templates | {alias: claim for alias, claim in named.items() if claim}
@@ -71,18 +73,18 @@ def of_pods(pod_set: PodSet, admitted: Admitted, around: Surroundings) -> Iterat
 
 
 def _under_kueue(pod_set: PodSet, admitted: Admitted) -> Iterator[Trap]:
-    """Kueue reads the workload as it is written, so what the webhook adds to its pods is no matter."""
+    """What Kueue cannot count. It reads the workload as written, before the webhook adds to it."""
     if names.GPU in translation.annotations_of(pod_set.template):
         yield Trap("KueueCannotCount", f"{kueue.UNCOUNTED}; {kueue.REMEDY}")
     for entry in pod_set.template["spec"].get("resourceClaims") or ():
         template = admitted.templates.get(entry.get("name"))
         if what := kueue.obstacle(template.spec.devices) if template else "a named claim":
-            text = f"Kueue 0.17 does not admit it, as {entry.get('name')} has {what}"
+            text = kueue.refusal(entry.get("name"), what)
             yield Trap("KueueCannotCount", f"{text}; {kueue.REMEDY}")
 
 
 def of_workload(parts: Sequence[tuple[PodSet, Admitted]]) -> Iterator[Trap]:
-    """`parts` are all of one workload's pods that have GPUs."""
+    """The traps of a workload as a whole. `parts` are all of its pods that have GPUs."""
     first = parts[0][0]
     workers = sum(pod_set.per_group or pod_set.replicas for pod_set, _ in parts)
     pods = (admitted.pod for _, admitted in parts)

@@ -17,8 +17,10 @@ from kubectl_gpu.commands.fit.traps import Trap
 _MAX_NAMES = 12
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Verdict:
+    """What would become of one set of pods."""
+
     pod_set: PodSet
     admitted: Admitted | None = None
     error: str | None = None

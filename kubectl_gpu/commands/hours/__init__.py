@@ -1,8 +1,9 @@
 """`kubectl gpu report`: GPU-hours held, used and idle, from the counters in Prometheus."""
 
 import argparse
-import asyncio
 import time
+
+import anyio
 
 from gpu_core.k8s.model import InputError, quoted, suggest
 from kubectl_gpu import text
@@ -38,7 +39,7 @@ def report(flags: argparse.Namespace) -> int:
         raise InputError("-l does not apply, as hours are not counted by node; leave it out")
     period = periods.read(flags.since, flags.until, time.time())
     keys, price_list = _keys(flags.by), prices.read(flags.price)
-    count = asyncio.run(_count(flags, period))
+    count = anyio.run(_count, flags, period)
     if count.covered_seconds < period.seconds - _SLACK_SECONDS:
         text.warn(
             f"Prometheus has counters for only {count.covered_seconds / 3600:.1f} of the period's "

@@ -21,7 +21,7 @@ _COUNTED, _INHERITED = "gpu_dra_counted_seconds_total", "gpu_dra_inherited_gpus"
 
 
 class Series(NamedTuple):
-    """Labels that Prometheus adds are left out, so that what is scraped twice counts once."""
+    """One counter's labels, less those that Prometheus adds, so that two scrapes of it count once."""
 
     since: float
     team: str = ""
@@ -35,7 +35,7 @@ Values = Mapping[Series, float]
 
 @dataclass(frozen=True)
 class Count:
-    """In GPU-seconds. The plugins, which count use and idleness, know no teams."""
+    """What the counters gained, in GPU-seconds. Use and idleness are the plugins', and have no teams."""
 
     held: Values
     used: Values
@@ -80,13 +80,13 @@ async def _gains(source: Prometheus, metric: str, period: Period) -> tuple[Value
 
 
 def _gaps(counted: Values, period: Period) -> dict[float, float]:
-    """By the start of a term: how much of the period lies between it and the term before.
+    """By when each leader began: how much of the period lies between that and the end of the last.
 
-    Nothing is allocated without a leader, so what a term inherits was held throughout that gap.
+    Nothing is allocated without a leader, so what a leader inherits was held throughout that gap.
     """
     found = {}
-    terms = sorted((series.since, series.since + seconds) for series, seconds in counted.items())
-    for (_, ended), (began, _) in itertools.pairwise(terms):
+    leaders = sorted((series.since, series.since + seconds) for series, seconds in counted.items())
+    for (_, ended), (began, _) in itertools.pairwise(leaders):
         within = min(began, period.end) - max(ended, period.start)
         if within > 0 and began - ended <= _REACH_SECONDS:
             found[began] = within
@@ -101,10 +101,10 @@ def _sum(entries: Iterable[tuple[Series, float]]) -> Values:
 
 
 async def read(source: Prometheus, period: Period) -> Count:
-    counted, terms = await _gains(source, _COUNTED, period)
-    # The period may end in a gap, which only the next term can fill.
+    counted, leaders = await _gains(source, _COUNTED, period)
+    # The period may end in a gap, which only the next leader can fill.
     later = await _over(source, "max", _COUNTED, Period(period.end, period.end + _REACH_SECONDS))
-    unled = _gaps({**terms, **later}, period)
+    unled = _gaps({**leaders, **later}, period)
     filled: list[tuple[Series, float]] = []
     for began, seconds in unled.items():
         inherited = await _over(source, "max", _INHERITED, Period(began, began + _REACH_SECONDS))

@@ -36,7 +36,7 @@ def _stamp(moment: float) -> str:
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet would run a cell that begins as a formula does."""
+    """Makes a name safe for CSV: a spreadsheet would run a cell that begins as a formula does."""
     cell = printable(name).replace(";", " ")  # in some languages, it ends a cell at a semicolon
     return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 

@@ -14,7 +14,7 @@ _MAX_DAYS = 3660
 
 @dataclass(frozen=True)
 class Period:
-    """In seconds since the epoch."""
+    """A stretch of time, in seconds since the epoch."""
 
     start: float
     end: float
@@ -46,7 +46,7 @@ def _moment(flag: str, given: str, now: float) -> float:
 
 
 def read(since: str, until: str, now: float) -> Period:
-    """A time with no zone is in UTC. A period ends now at the latest."""
+    """Reads the two flags. A time with no zone is in UTC, and a period ends now at the latest."""
     period = Period(_moment("--since", since, now), min(now, _moment("--until", until, now)))
     if period.seconds < 1:
         raise InputError(f"--since {quoted(since)} has to be earlier than --until, and than now")

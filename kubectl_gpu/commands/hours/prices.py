@@ -13,6 +13,8 @@ def _words(name: str) -> frozenset[str]:
 
 @dataclass(frozen=True)
 class Prices:
+    """The prices that --price gives."""
+
     by_name: Mapping[str, float]
     """A name stands for the models that have all its words, and the empty one for every model."""
 
@@ -20,7 +22,7 @@ class Prices:
         return [name for name in self.by_name if _words(name) <= _words(model)]
 
     def of(self, model: str) -> float | None:
-        """The name with the most words wins."""
+        """A model's price, from the name with the most words that stands for it."""
         names = self._names_for(model)
         most = max((len(_words(name)) for name in names), default=0)
         best = [name for name in names if len(_words(name)) == most]

@@ -28,10 +28,12 @@ _SERVICE_LABELS = (
 )
 _NAME_IT = "name it with --prometheus, as a URL or as NAMESPACE/SERVICE:PORT"
 
-Ask = Callable[[Mapping[str, str]], Awaitable[bytes]]
+Send = Callable[[Mapping[str, str]], Awaitable[bytes]]
 
 
 class Sample(Record):
+    """One series' value in the answer to a query."""
+
     metric: dict[str, str]
     value: tuple[float, float]
 
@@ -46,14 +48,16 @@ class _Answer(Record):
 
 @dataclass(frozen=True)
 class Prometheus:
+    """One server that can be queried, however it is reached."""
+
     name: str
-    ask: Ask
+    send: Send
     matchers: str
     """What every selector has between its braces."""
 
     async def query(self, expression: str, at: float) -> Sequence[Sample]:
         try:
-            answer = await self.ask({"query": expression, "time": f"{at:.3f}"})
+            answer = await self.send({"query": expression, "time": f"{at:.3f}"})
             return _Answer.model_validate_json(answer).data.result
         except (KubeError, aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or "it took too long"
@@ -72,7 +76,7 @@ def _matchers(given: Sequence[str]) -> str:
     return ",".join(found)
 
 
-async def _ask_at(session: aiohttp.ClientSession, url: URL, query: Mapping[str, str]) -> bytes:
+async def _send_to(session: aiohttp.ClientSession, url: URL, query: Mapping[str, str]) -> bytes:
     async with session.get(url, params=query) as response:
         body = await response.read()
     if not response.ok:
@@ -96,7 +100,7 @@ async def _at_url(address: str, matchers: str) -> AsyncIterator[Prometheus]:
         trust_env=True,
     ) as session:
         endpoint = url.with_path(url.path.rstrip("/") + _QUERY_PATH)
-        yield Prometheus(name, functools.partial(_ask_at, session, endpoint), matchers)
+        yield Prometheus(name, functools.partial(_send_to, session, endpoint), matchers)
 
 
 async def _only_service(client: kube.Client) -> str:

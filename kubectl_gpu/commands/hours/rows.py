@@ -12,7 +12,7 @@ KEYS = ("team", "namespace", "model")
 
 @dataclass(frozen=True)
 class Entry:
-    """In GPU-hours."""
+    """The GPU-hours of one team and namespace on one model."""
 
     team: str
     namespace: str
@@ -24,7 +24,7 @@ class Entry:
 
 
 def _hours(values: Values) -> Mapping[tuple[str, str], float]:
-    """By namespace and model."""
+    """Sums in hours, by namespace and model."""
     sums: defaultdict[tuple[str, str], float] = defaultdict(float)
     for series, seconds in values.items():
         sums[series.namespace, series.model] += seconds / 3600
@@ -32,14 +32,14 @@ def _hours(values: Values) -> Mapping[tuple[str, str], float]:
 
 
 def entries(count: Count) -> Iterator[Entry]:
-    """A namespace that has changed teams has its use divided between them as its held time is."""
+    """The report's entries. A namespace that changed teams has its use divided as its held time is."""
     held, used, idle = map(_hours, (count.held, count.used, count.idle))
     for series, seconds in count.held.items():
         if seconds > 0:
-            place, hours = (series.namespace, series.model), seconds / 3600
+            key, hours = (series.namespace, series.model), seconds / 3600
             # Nodes are scraped at other moments than the leader, and may seem to have a bit more.
-            part = hours / max(held[place], used[place] + idle[place])
-            yield Entry(series.team, *place, hours, used[place] * part, idle[place] * part)
+            part = hours / max(held[key], used[key] + idle[key])
+            yield Entry(series.team, *key, hours, used[key] * part, idle[key] * part)
     for series, seconds in count.lost.items():
         if seconds > 0:
             yield Entry(series.team, series.namespace, series.model, lost=seconds / 3600)
@@ -47,7 +47,7 @@ def entries(count: Count) -> Iterator[Entry]:
 
 @dataclass(frozen=True)
 class Figures:
-    """Held is the sum of used, idle and unmeasured. Lost is no part of it, and has no price."""
+    """One row's sums. Held is used, idle and unmeasured together. Lost is apart, and has no price."""
 
     held: float
     used: float | None
@@ -77,6 +77,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class Table:
+    """The whole report."""
+
     keys: Sequence[str]
     rows: Mapping[tuple[str, ...], Figures]
     """By the values of the keys, in order."""

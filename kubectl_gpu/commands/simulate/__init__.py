@@ -51,11 +51,7 @@ def simulate(flags: argparse.Namespace) -> int:
         "demand_percent": max(outcome.curve),
         "allocated_percent": round(outcome.allocated_percent, 2),
     }
-    if not text.structured(
-        data | {"curve": {k: round(v, 2) for k, v in outcome.curve.items()}}, flags.output
-    ):
-        for line in text.columns(
-            [[f"{name.replace('_', ' ')}:", str(value)] for name, value in data.items()]
-        ):
-            text.say(line)
+    curve = {percent: round(allocated, 2) for percent, allocated in outcome.curve.items()}
+    if not text.structured(data | {"curve": curve}, flags.output):
+        text.figures(data)
     return 0

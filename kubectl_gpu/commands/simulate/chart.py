@@ -7,10 +7,8 @@ _FROM_PERCENT, _TO_X, _TO_Y = 80, 130, 100
 
 
 def _at(x: float, y: float) -> tuple[float, float]:
-    across, up = (
-        (x - _FROM_PERCENT) / (_TO_X - _FROM_PERCENT),
-        (y - _FROM_PERCENT) / (_TO_Y - _FROM_PERCENT),
-    )
+    across = (x - _FROM_PERCENT) / (_TO_X - _FROM_PERCENT)
+    up = (y - _FROM_PERCENT) / (_TO_Y - _FROM_PERCENT)
     return round(60 + 440 * across, 1), round(280 - 260 * up, 1)
 
 
@@ -19,7 +17,7 @@ def _label(x: float, y: float, words: str, style: str = 'text-anchor="middle"') 
 
 
 def svg(curves: Mapping[str, Mapping[int, float]]) -> str:
-    """Only the top corner, from 80 %: below that every policy places everything."""
+    """Draws the curves from 80 % on: below that every policy places everything."""
     parts = ['<rect width="640" height="330" fill="white"/>']
     for y in range(_FROM_PERCENT, _TO_Y + 1, 5):
         (left, height), (right, _) = _at(_FROM_PERCENT, y), _at(_TO_X, y)

@@ -113,8 +113,7 @@ def simulate(flags: argparse.Namespace) -> int:
         return 0
     by_size, by_namespace = data.pop("waits_by_size"), data.pop("waits_by_namespace")
     data["evictions"] = ", ".join(f"{count} {means}" for means, count in data["evictions"].items())
-    for line in text.columns([[f"{name.replace('_', ' ')}:", str(v)] for name, v in data.items()]):
-        text.say(line)
+    text.figures(data)
     _print_waits("GPUS", by_size)
     if len(by_namespace) > 1:
         _print_waits("NAMESPACE", by_namespace)

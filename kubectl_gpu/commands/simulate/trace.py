@@ -39,6 +39,8 @@ _MAX_SECONDS = 2**33
 
 @dataclass(frozen=True)
 class TracePod:
+    """What one row of the trace asks for."""
+
     demand: Demand
     gpu_milli: int
     """Over all its GPUs."""
@@ -46,6 +48,8 @@ class TracePod:
 
 @dataclass(frozen=True)
 class TimedPod:
+    """A row of the trace, with when it comes and how long it runs."""
+
     pod: TracePod
     arrives_at: float
     seconds: float
@@ -98,10 +102,10 @@ def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
 
 
 def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -> NodeState:
-    cards = node_state.gpu_infos_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
-    usages = tuple(node_state.occupancy_of(card.model, ()) for card in cards)
+    infos = node_state.gpu_infos_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
+    idle = tuple(node_state.occupancy_of(info.model, ()) for info in infos)
     resources = {"cpu": cpu_milli, "memory": memory_mib * MIB}
-    return NodeState(name, cards, usages, resources, capacity=resources)
+    return NodeState(name, infos, idle, resources, capacity=resources)
 
 
 def read_nodes(path: Path) -> list[NodeState]:
@@ -130,10 +134,10 @@ def demand_for(
     settings: Settings, count: int, cpu_milli: int, memory_mib: int, models: Sequence[str] = ()
 ) -> Demand:
     rule = f"device.attributes['{names.DRIVER}'].productName in {json.dumps(sorted(set(models)))}"
-    want = DeviceNeeds(
+    needs = DeviceNeeds(
         "trace", (compile_selector(rule),) if models else (), settings, settings, several=count > 1
     )
-    requests = (Request(0, (Option("gpu", want, count, "gpu"),)),) if count else ()
+    requests = (Request(0, (Option("gpu", needs, count, "gpu"),)),) if count else ()
     return Demand(requests, node=NodeNeeds((("cpu", cpu_milli), ("memory", memory_mib * MIB))))
 
 
@@ -172,7 +176,7 @@ def read_pods(path: Path) -> list[TracePod]:
 
 
 def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
-    """None for a pod that never ran, since nobody knows how long it would have."""
+    """The row with its times. None for a pod that never ran, as nobody knows how long it would have."""
     has_start = "scheduled_time" in row.cells
     if not pod.gpu_milli or (has_start and not row.text("scheduled_time")):
         return None
@@ -190,7 +194,7 @@ def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
 
 
 def read_timed_pods(path: Path) -> list[TimedPod]:
-    """Those with GPUs, in the order of their arrival."""
+    """The pods with GPUs, in the order of their arrival."""
     found = (_timed(pod, row) for pod, row in _pods(path, ("creation_time", "deletion_time")))
     if not (pods := sorted(filter(None, found), key=lambda pod: pod.arrives_at)):
         raise InputError(f"{printable(str(path))} lists no pod with a GPU and a scheduled_time")

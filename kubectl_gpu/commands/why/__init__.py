@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from gpu_core.api import resource_names
+from gpu_core.api.budget import MAX_LISTED, WaitingWorkload
 from gpu_core.api.foreign import known_names
 from gpu_core.client import resources
 from gpu_core.client.resources import UNFINISHED_PODS, Resource, T
@@ -11,12 +12,14 @@ from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import DeviceClass
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu import text
-from kubectl_gpu.commands.why import answers, place_in_line, workloads
+from kubectl_gpu.commands.why import answers, workloads
 from kubectl_gpu.commands.why.answers import Answer
 from kubectl_gpu.commands.why.workloads import Workload
-from kubectl_gpu.session import Session
+from kubectl_gpu.session import Session, unless_forbidden
+from kubectl_gpu.views.standings import limit_of
 
 Classes = Mapping[str, DeviceClass]
+_MAX_HOLDERS = 16
 
 
 def _show(subject: str, answer: Answer, more: Sequence[str] = ()) -> None:
@@ -34,7 +37,7 @@ def _is_pending(pod: Pod) -> bool:
 def _waiting(pods: Sequence[Pod], classes: Classes) -> list[tuple[Pod, Answer]]:
     """The pods that wait, or are in trouble.
 
-    They are oldest first, since the head of a line has the freshest figures.
+    They are oldest first, since the head of the queue has the freshest figures.
     """
     held_up = (pod for pod in pods if _is_pending(pod) or answers.trouble_of(pod))
     oldest_first = sorted(held_up, key=lambda pod: pod.metadata.created_at)
@@ -71,9 +74,43 @@ async def _in_rollout(session: Session, pod: Pod, answer: Answer) -> Answer:
     return answer
 
 
+async def _holders(session: Session, entry: WaitingWorkload) -> list[str]:
+    """The pods on the GPUs that it is nearest to getting. Only those who may see all claims get them."""
+    holders = await session.holders()
+    there = (h for h in holders if h.node == entry.node and h.gpu_name in entry.gpus)
+    return list(dict.fromkeys(holder.label for holder in there))
+
+
+async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object], list[str]]:
+    """Where the pod stands and who has its room, as data and in words, as far as rights go."""
+    data: dict[str, object] = {}
+    lines: list[str] = []
+    with unless_forbidden():
+        standing, name = await session.standing(pod.metadata.namespace), pod.metadata.name
+        entry = standing.workload_of(name)
+        if entry and entry.place:
+            data |= {"place": entry.place, "placeInTeam": entry.place_in_team}
+            of_team = f", and {entry.place_in_team} in its team's" if standing.team else ""
+            lines.append(f"its place is {entry.place} in the cluster's line{of_team}")
+        elif entry is None and len(standing.waiting) >= MAX_LISTED:
+            lines.append(f"at least {MAX_LISTED} workloads of its namespace are ahead of it")
+        if team := standing.team:
+            data["team"] = team.to_json()
+            lines.append(
+                f"team {team.name} uses {team.used.memory} (guaranteed: {team.guaranteed.memory}; "
+                f"limit: {limit_of(team)})"
+            )
+        if entry and entry.place and entry.node and (holders := await _holders(session, entry)):
+            data["holders"] = holders
+            lines.append(
+                f"those GPUs of {entry.node} are used by {', '.join(holders[:_MAX_HOLDERS])}"
+            )
+    return data, lines
+
+
 async def _of_pod(session: Session, pod: Pod, classes: Classes) -> None:
     answer = await _in_rollout(session, pod, answers.answer_for(pod, classes))
-    data, lines = await place_in_line.of_pod(session, pod) if answer.waiting_can_help else ({}, [])
+    data, lines = await _place_in_line(session, pod) if answer.waiting_can_help else ({}, [])
     if not text.structured({"pod": pod.key, **answer.as_data(), **data}, session.flags.output):
         _show(f"Pod {pod.key}", answer, lines)
 

@@ -44,6 +44,8 @@ ADVICE: dict[str, str] = {
 
 @dataclass(frozen=True)
 class Answer:
+    """Why a pod or a workload waits, or that it does not."""
+
     headline: str
     reason: str
     details: tuple[str, ...] = ()
@@ -51,7 +53,7 @@ class Answer:
 
     @property
     def lacks_room(self) -> bool:
-        """And none is being made for it."""
+        """Whether it waits for room, and none is being made for it."""
         by_scheduler = any("cannot allocate all claims" in detail for detail in self.details)
         is_coming = self.reason == Reason.MAKING_ROOM or self.awaits_node
         return not is_coming and bool(self.waiting_can_help or by_scheduler)
@@ -96,7 +98,7 @@ def _from_condition(pod: Pod, condition: Condition) -> Answer:
 
 
 def trouble_of(pod: Pod) -> Answer | None:
-    """For a pod that has its GPU, and should not stay there."""
+    """What is wrong, if the pod has its GPU and should not stay there."""
     health = pod.condition(names.HEALTH_CONDITION)
     if health is None or health.status != "False" or pod.finished:
         return None

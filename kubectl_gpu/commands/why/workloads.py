@@ -25,7 +25,7 @@ _REVISION = "deployment.kubernetes.io/revision"
 
 
 def kind_and_name(target: str) -> tuple[str, str]:
-    """Takes the spellings that kubectl does."""
+    """Splits KIND/NAME, in any spelling that kubectl takes."""
     given, _, name = target.rpartition("/")
     word = given.lower().partition(".")[0] or "pod"
     kinds = {kind.lower() + end: kind for kind in ("Pod", *KINDS) for end in ("", "s")} | _SHORT
@@ -36,6 +36,8 @@ def kind_and_name(target: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Workload:
+    """A Deployment, a Job or the like, with its pods."""
+
     kind: str
     item: Unparsed
     maker: Unparsed
@@ -43,7 +45,7 @@ class Workload:
     pods: list[Pod]
 
     def rollout(self, answers: Sequence[tuple[Pod, Answer]]) -> Answer | None:
-        """If its new pods wait for room, and its old ones for the new."""
+        """An answer, if its new pods wait for room and its old ones for the new."""
         bound = [p for p in self.pods if p.spec.node_name and not p.metadata.deletion_timestamp]
         old = [pod for pod in bound if not _is_owned(pod, self.maker) and pod.used_claim_keys()]
         lacks_room = any(
@@ -81,7 +83,7 @@ async def read(session: Session, kind: str, item: Unparsed) -> Workload:
 
 
 async def deployment_of(session: Session, pod: Pod) -> Workload | None:
-    """None too if the user may not read it."""
+    """The pod's Deployment, if it has one that the user may read."""
     owner, revision = pod.metadata.owner, pod.metadata.labels.get("pod-template-hash")
     if owner is None or owner.kind != "ReplicaSet" or not revision:
         return None

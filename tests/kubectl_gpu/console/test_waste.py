@@ -5,7 +5,7 @@ import pytest
 from controller.admission.translation import one_line
 from gpu_core.api.inventory import GpuNode
 from gpu_core.api.usage import History, PodUsage
-from kubectl_gpu.console import badges, bars
+from kubectl_gpu.console import bars, rendering
 from kubectl_gpu.views import waste
 from kubectl_gpu.views.gpus import GpuView
 from kubectl_gpu.views.holders import Holder
@@ -88,5 +88,5 @@ def test_shares_that_book_different_things_never_overflow_their_bar():
 
 def test_no_two_teams_have_the_same_letters():
     teams = ["search", "sea", "se", "s", "team-a", "team-b", *(f"t{n}" for n in range(200))]
-    letters = [badge.letters for badge in badges.badges_of(tuple(teams)).values()]
+    letters = [badge.letters for badge in rendering.badges_of(tuple(teams)).values()]
     assert (len(set(letters)), letters[5:7]) == (len(teams) + 1, ["TA", "TB"])
