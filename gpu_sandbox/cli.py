@@ -1,4 +1,4 @@
-"""A real Kubernetes cluster on this machine, with the driver and simulated GPUs."""
+"""`gpu-sandbox`: a real Kubernetes cluster on this machine, with the driver and simulated GPUs."""
 
 import argparse
 import os

@@ -155,7 +155,7 @@ def start(sandbox: Sandbox, api_server_flags: Sequence[str] = ()) -> None:
 
 
 def wait_until_usable(sandbox: Sandbox) -> None:
-    """Pods are refused until their namespace has its service account."""
+    """Waits for a namespace's service account, without which its pods are refused."""
     sandbox.wait_for(
         "the controller manager",
         lambda: sandbox.get("serviceaccount", "default"),

@@ -13,7 +13,7 @@ from gpu_sandbox import isolation
 
 
 def write_certificate(folder: Path) -> None:
-    """tls.crt is its own authority, and good for every address that a sandbox serves on."""
+    """Writes a tls.crt that is its own authority, for every address that a sandbox serves on."""
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "gpu-sandbox")])
     addresses = ("127.0.0.1", isolation.NODE_ADDRESS, isolation.API_SERVICE_ADDRESS)

@@ -83,7 +83,7 @@ def _pod_spec(documents: list[Json], component: str) -> Json:
 
 
 def _launch(sandbox: Sandbox, name: str, spec: Json, flags: Json, node: str | None = None) -> None:
-    """Later flags win, so ours replace the paths and ports that suit a pod."""
+    """Runs a pod's program as a process. Our flags come last, and replace its paths and ports."""
     container = spec["containers"][0]
     program = Path(sys.executable).with_name(container["command"][0])
     if spec.get("automountServiceAccountToken") is not False:
@@ -126,7 +126,7 @@ def launch_plugin(
     overrides: Json | None = None,
     name: str = "",
 ) -> None:
-    """Under a `name` of its own, it runs beside the node's plugin."""
+    """Starts a node's plugin. Under a `name` of its own, it runs beside the usual one."""
     machine, name = sandbox.machine(node), name or f"plugin-{node}"
     flags = {**_driver_roots(sandbox, node), **sandbox.node_paths(node)}
     flags |= {"node-name": node, "host-root": "/", "cgpu-hook": machine.cgpu_hook}

@@ -37,7 +37,7 @@ def restart(sandbox: Sandbox, component: str, node: str) -> None:
 
 
 def reboot(sandbox: Sandbox, node: str, *, shuffle: bool = False) -> None:
-    """Processes die unwarned, /run is emptied and the GPUs are reset. Files on disk stay."""
+    """Reboots a node: processes die unwarned, /run is emptied and the GPUs are reset. Files stay."""
     names = [
         f"{c}-{node}" for c in ("kubelet", "plugin", "mps") if not _runs_as_pod(sandbox, c, node)
     ]

@@ -60,7 +60,7 @@ def _require(module: Path, version: str, packages: Sequence[str]) -> None:
 
 
 def _stamps(version: str) -> str:
-    """A program that is not told its version calls itself v0.0.0."""
+    """The linker flags that tell a program its version, or it would call itself v0.0.0."""
     major, minor, _ = version.split(".", 2)
     values = {"gitVersion": f"v{version}", "gitMajor": major, "gitMinor": minor}
     return " ".join(

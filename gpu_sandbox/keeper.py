@@ -22,7 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 @contextlib.contextmanager
 def short_path(path: Path) -> Iterator[str]:
-    """A socket's path may be 108 bytes at most, and the sandbox's folder may be anywhere."""
+    """A short way to a socket: its path may be 108 bytes at most, and the folder may be anywhere."""
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         yield f"/proc/self/fd/{folder}/{path.name}"
@@ -111,7 +111,7 @@ class _Keeper:
         return {name: child.pid for name, child in self._children.items()}
 
     def kill_all(self) -> None:
-        """Orphans become our children, so every descendant is reached in the end."""
+        """Kills every descendant. Orphans become our children, so each is reached in the end."""
         own = Path(f"/proc/self/task/{os.getpid()}/children")
         with contextlib.suppress(ChildProcessError):
             while True:

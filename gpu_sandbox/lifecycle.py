@@ -47,6 +47,8 @@ _OURS = (
 
 @dataclass(frozen=True)
 class Options:
+    """What `gpu-sandbox up` is asked for."""
+
     gpus: str = "a100-40gb:2"
     driver: str = DRIVER_VERSION
     """The version of the simulated GPU driver."""
@@ -268,7 +270,7 @@ def up(folder: Path, options: Options) -> Sandbox:
 
 
 def down(folder: Path) -> None:
-    """Keeps the logs, and anything in the folder that is not ours."""
+    """Stops a sandbox and removes it, but for the logs and anything in the folder that is not ours."""
     try:
         sandbox = Sandbox.load(folder)
     except SandboxError:

@@ -1,6 +1,5 @@
 """Fetches the cluster's programs into the user's cache. Nothing is installed on the machine."""
 
-import asyncio
 import contextlib
 import fcntl
 import os
@@ -11,6 +10,8 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+
+import anyio
 
 from gpu_sandbox.errors import SandboxError
 
@@ -94,7 +95,7 @@ def conda(name: str, what: str, packages: Sequence[str]) -> Path:
 
 
 def packaged() -> Path:
-    """Helm and runc come from here, whichever release of Kubernetes a sandbox runs."""
+    """The packaged programs. Helm and runc come from here, whichever Kubernetes a sandbox runs."""
     what = f"Kubernetes {PACKAGED_VERSION}, etcd, Helm and runc"
     return conda(f"kubernetes-{PACKAGED_VERSION}", what, _CONDA_PACKAGES)
 
@@ -174,6 +175,6 @@ async def _install(prefix: str, packages: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_install(sys.argv[1], sys.argv[2:]))
+    anyio.run(_install, sys.argv[1], sys.argv[2:])
     shutil.rmtree(Path(sys.argv[1]).parent / "packages", ignore_errors=True)
     os._exit(0)  # rattler's runtime can crash the interpreter's own shutdown

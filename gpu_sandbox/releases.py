@@ -16,6 +16,8 @@ _REQUIRED = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kub
 
 @dataclass(frozen=True)
 class Kubernetes:
+    """One release's programs."""
+
     version: str
     folder: Path
 
@@ -24,7 +26,7 @@ class Kubernetes:
         return parse_version(self.version)[1]
 
     def program(self, name: str) -> Path:
-        """A folder need not hold etcd or kubectl, as the packaged ones can serve."""
+        """A program's path. A folder need not hold etcd or kubectl, as the packaged ones can serve."""
         own = self.folder / name
         return own if own.exists() else programs.packaged() / name
 
@@ -58,7 +60,7 @@ def _in_folder(folder: Path) -> Kubernetes:
 
 
 def find(choice: str) -> Kubernetes:
-    """`choice` is a version or a folder. A version is installed if it is not in the cache."""
+    """The release of a version or in a folder. A version is installed if it is not in the cache."""
     if found := _VERSION.fullmatch(choice):
         version = found[1]
         _refuse_too_old(version)

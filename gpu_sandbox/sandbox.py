@@ -27,7 +27,7 @@ def default_folder() -> Path:
 
 
 def started_at(pid: int) -> str | None:
-    """With the pid, this names one process for good."""
+    """When a process started. With the pid, this names one process for good."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:
@@ -37,6 +37,8 @@ def started_at(pid: int) -> str | None:
 
 @dataclass
 class Sandbox:
+    """One sandbox's settings, ports and paths, and the way to its processes."""
+
     folder: Path
     runtime: Path
     """For sockets and other files that need a short path."""

@@ -4,19 +4,20 @@ It registers the plugin, calls it over its real sockets and resolves its CDI ids
 containers: what each would have been given is written to an annotation on its pod.
 """
 
-import asyncio
 import contextlib
 import hashlib
 import json
 import shutil
 import sys
 import tempfile
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import anyio
 import grpc
+from anyio.abc import Process
 
 from dra_driver.plugin.stubs import dra_pb2, dra_pb2_grpc, registration_pb2, registration_pb2_grpc
 from gpu_core import names
@@ -40,7 +41,7 @@ _ON_THE_HOST = ("prestart", "createRuntime")
 
 
 class PluginError(Exception):
-    pass
+    """The plugin, or one of its hooks, has refused a pod."""
 
 
 def resolve_cdi(folder: Path, ids: list[str]) -> Json:
@@ -76,26 +77,27 @@ def _covers(consumer: Consumer, pod: Pod) -> bool:
 
 
 class StandIn:
+    """Plays the kubelet of one node."""
+
     def __init__(
-        self, client: Client, node: str, address: str, root: Path, cdi_folder: Path, proc: Path
+        self, client: Client, node: str, address: str, folders: Sequence[Path], *, registers: bool
     ) -> None:
-        self.registers = True
+        root, self._cdi_folder, self._proc = folders
+        self._registers = registers
         """False for a Node that another program has made, and may take away."""
         self._client = client
         self._node = node
         self._address = address
         self._registry = root / "plugins_registry"
-        self._cdi_folder = cdi_folder
-        self._proc = proc
         self._events = Recorder(client, "stand-in-kubelet")
         self._pods = Informer(client, resources.PODS, fields=f"spec.nodeName={node}")
         self._queue = WorkQueue()
         self._socket: object = None
         self._endpoint = ""
         self._claims: dict[str, list[dra_pb2.Claim]] = {}
-        self._running: dict[str, list[asyncio.subprocess.Process]] = {}
+        self._running: dict[str, list[Process]] = {}
         self._known: dict[str, Pod] = {}
-        self._unpreparing = asyncio.Lock()
+        self._unpreparing = anyio.Lock()
         self._pods.subscribe(self._on_pod)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
@@ -110,7 +112,7 @@ class StandIn:
             "gpu-sandbox/kubelet": "stand-in",
         }
         if await self._client.get(resources.NODES, self._node) is None:
-            if not self.registers:
+            if not self._registers:
                 return
             await self._client.create(
                 resources.NODES,
@@ -292,7 +294,7 @@ class StandIn:
                     )
 
 
-async def _end(processes: list[asyncio.subprocess.Process]) -> None:
+async def _end(processes: list[Process]) -> None:
     for process in processes:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
@@ -301,31 +303,29 @@ async def _end(processes: list[asyncio.subprocess.Process]) -> None:
 
 async def start_container(
     container_id: str, cgroup: str, env: list[str], hooks: list[Json], proc: Path
-) -> asyncio.subprocess.Process:
+) -> Process:
     """Runs the hooks. Returns a process that stands for the container, since they follow its life."""
-    container = await asyncio.create_subprocess_exec(shutil.which("sleep") or "sleep", "2147483647")
+    forever = [shutil.which("sleep") or "sleep", "2147483647"]
+    container = await anyio.open_process(forever, stdin=None, stdout=None, stderr=None)
     (proc / str(container.pid)).mkdir(exist_ok=True)
     (proc / f"{container.pid}/cgroup").write_text(f"0::{cgroup}\n")
     with tempfile.TemporaryDirectory() as bundle:
         Path(bundle, "config.json").write_text(json.dumps({"process": {"env": env}}))
         state = {"id": container_id, "pid": container.pid, "bundle": bundle}
         for hook in hooks:
-            pipe = asyncio.subprocess.PIPE
-            process = await asyncio.create_subprocess_exec(
-                hook["path"], *hook["args"][1:], stdin=pipe, stderr=pipe
-            )
-            _, errors = await process.communicate(json.dumps(state).encode())
-            if process.returncode:
+            command, given = [hook["path"], *hook["args"][1:]], json.dumps(state).encode()
+            ended = await anyio.run_process(command, input=given, stdout=None, check=False)
+            if ended.returncode:
                 await _end([container])
-                raise PluginError(f"the {hook['hookName']} hook failed: {errors.decode().strip()}")
+                errors = ended.stderr.decode().strip()
+                raise PluginError(f"the {hook['hookName']} hook failed: {errors}")
     return container
 
 
 async def _main(kubeconfig: str, node: str, address: str, *rest: str) -> None:
     async with connect("stand-in-kubelet", kubeconfig) as client:
-        stand_in = StandIn(client, node, address, *map(Path, rest[:3]))
-        stand_in.registers = "--adopt" not in rest
-        await stand_in.run()
+        folders = list(map(Path, rest[:3]))
+        await StandIn(client, node, address, folders, registers="--adopt" not in rest).run()
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ class _KubeScheduler(Allocator):
         return template
 
     def capacity_patch(self, item: Json, where: str) -> list[Json]:
-        # A server with the gate off drops the requests silently, just after this step.
+        # A server with the gate off drops the requests silently, just after this step. The mark shows it.
         marked = {**annotations_of(item), names.ASKS_CAPACITY: "true"}
         return [{"op": "add", "path": "/metadata/annotations", "value": marked}]
 

@@ -30,7 +30,7 @@ def _team(name: str, **spec: object) -> list[Json]:
 
 
 def _workload(key: str, replicas: int, size: str, load: str = "", **annotations: str) -> Json:
-    """`load` is what each pod pretends to use: see `activity`."""
+    """One workload's manifest. `load` is what each pod pretends to use: see `activity`."""
     namespace, _, name = key.partition("/")
     notes = {names.GPU: size, activity.LOAD: load, **annotations}
     template = {

@@ -26,7 +26,7 @@ def _words(file: Path) -> list[str]:
 
 
 def _is_running(pid: str) -> bool:
-    """A process leaves its cgroup when it ends, even before its parent has collected it."""
+    """Whether a process is still in its cgroup. It leaves when it ends, even if not yet collected."""
     try:
         return not Path("/proc", pid, "stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
     except OSError:
@@ -34,6 +34,8 @@ def _is_running(pid: str) -> bool:
 
 
 class Cgroup:
+    """One folder of the simulated tree."""
+
     def __init__(self, machine: Path, name: str) -> None:
         self.machine = machine
         self.name = name
@@ -41,7 +43,7 @@ class Cgroup:
 
     @classmethod
     def at(cls, folder: object) -> "Cgroup | None":
-        """None for any path outside a simulated machine's tree, such as the real tree."""
+        """The cgroup at a path. None outside a simulated machine's tree, as in the real one."""
         machine, mount, name = str(folder).partition(_MOUNT)
         if machine and mount and Path(machine, "state.json").exists():
             return cls(Path(machine), name or "/")
@@ -49,7 +51,7 @@ class Cgroup:
 
     @classmethod
     def of_process(cls, machine: Path, pid: int) -> "Cgroup | None":
-        """None unless the process was moved into a cgroup of the simulated tree."""
+        """A process's cgroup, if it was moved into one of the simulated tree."""
         for file in cls(machine, "/").folder.glob(f"*/{PROCS}"):
             cgroup = cls(machine, f"/{file.parent.name}")
             if str(pid) in cgroup.processes():
@@ -80,7 +82,7 @@ class Cgroup:
             return []
 
     def make(self, enabled: str = "") -> None:
-        """`enabled` has the controllers that its children get."""
+        """Creates it. `enabled` has the controllers that its children get."""
         os.makedirs(str(self.folder), exist_ok=True)  # noqa: PTH103 (the loader watches for a Path)
         (self.folder / SUBTREE_CONTROL).write_bytes(enabled.encode())
 
@@ -95,7 +97,7 @@ class Cgroup:
         (self.folder / PROCS).write_bytes(" ".join([*self.processes(), str(pid)]).encode())
 
     def empty_for_removal(self) -> None:
-        """The kernel's dmem limits go with the cgroup. Those in the driver's own table do not."""
+        """Clears it. The kernel's dmem limits go with it; those in the driver's table do not."""
         if self.processes() or any(self.folder.glob("*/")):
             raise _error(errno.EBUSY)
         for name in (PROCS, SUBTREE_CONTROL):

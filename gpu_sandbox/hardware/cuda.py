@@ -56,7 +56,7 @@ def _devices(state: Json) -> Iterator[_Device]:
 
 
 def _ask_mps_daemon() -> Json | None:
-    """A client that finds no daemon runs without MPS, and says nothing."""
+    """The MPS daemon's answer. A client that finds none runs without MPS, and says nothing."""
     with contextlib.suppress(OSError, KeyError), socket.socket(socket.AF_UNIX) as link:
         folder = os.open(os.environ["CUDA_MPS_PIPE_DIRECTORY"], os.O_RDONLY)
         link.connect(f"/proc/self/fd/{folder}/control")  # a socket's path is limited to 108 bytes
@@ -68,7 +68,7 @@ def _ask_mps_daemon() -> Json | None:
 
 
 def _mps_limit_mib(daemon: Json, device: _Device, visible: int) -> int | None:
-    """An entry for a device that the client cannot see drops every limit, the daemon's too."""
+    """The client's limit. An entry for a device that it cannot see drops all, the daemon's too."""
     given = os.environ.get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", "")
     own = {int(ordinal): int(mib) for ordinal, mib in re.findall(r"([0-9]+)=([0-9]+)M", given)}
     if any(ordinal >= visible for ordinal in own):
@@ -85,7 +85,7 @@ def _own_cgroup(machine: Path) -> str:
 
 
 class Library:
-    """Only device 0 can be used. The methods have the driver's names, less the prefix."""
+    """CUDA's calls on device 0, the only usable one. They have the driver's names, less the prefix."""
 
     def __init__(self, machine: Path) -> None:
         self._machine = machine

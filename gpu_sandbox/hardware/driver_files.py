@@ -79,7 +79,7 @@ def _script(path: Path, machine: Path, function: str, first: str = "") -> None:
 
 
 def multi_user_flag(state: store.Json) -> str | None:
-    """None where the control daemon has no such mode."""
+    """The control daemon's flag for serving several users. None where it has no such mode."""
     if store.driver_series(state) >= _DOUBLE_DASH_FROM:
         return "--multiuser-server"
     return "-multiuser-server" if state["mps_multi_user"] else None

@@ -13,7 +13,7 @@ _read, _write = Path.read_text, Path.write_text
 
 
 def _first_line(name: str) -> str:
-    """Of the file that the loader would find under this name."""
+    """The first line of the file that the loader would find under this name."""
     folders = os.environ.get("LD_LIBRARY_PATH", "").split(":")
     for folder in (*folders, f"/usr/lib/{os.uname().machine}-linux-gnu"):
         if Path(folder, name).exists():
@@ -49,7 +49,7 @@ def _remove_cgroup(path: Any, **options: Any) -> None:
 
 
 def _open_file(path: Any, flags: int, *arguments: Any, **options: Any) -> int:
-    """The cGPU module reports success for a policy that it refuses."""
+    """Opens a file. The cGPU module reports success for a policy that it refuses."""
     is_policy = flags & os.O_WRONLY and isinstance(path, Path) and path.match("cgpu_km/*/policy")
     if is_policy and "cgpu-policy-locked" in state.read(path.parents[3])["faults"]:
         path = os.devnull
@@ -57,7 +57,7 @@ def _open_file(path: Any, flags: int, *arguments: Any, **options: Any) -> int:
 
 
 def _read_text(path: Path, *arguments: Any, **options: Any) -> str:
-    """The simulated /proc also shows the cgroups of real processes, such as a container's."""
+    """Reads a file. The simulated /proc also shows the cgroups of real processes."""
     if path.name == "cgroup" and path.match("proc/*/cgroup") and not path.exists():
         if moved_to := Cgroup.of_process(path.parents[2], int(path.parent.name)):
             return f"0::{moved_to.name}\n"
@@ -74,7 +74,7 @@ def _read_text(path: Path, *arguments: Any, **options: Any) -> str:
 
 
 def _write_text(path: Path, data: str, *arguments: Any, **options: Any) -> int:
-    """What is written to a cgroup's file is a request to the kernel."""
+    """Writes a file. What is written to a cgroup's file is a request to the kernel."""
     cgroup = Cgroup.at(path.parent)
     if cgroup and path.name == cgroups.PROCS:
         cgroup.add_process(int(data))

@@ -28,6 +28,8 @@ _HEALTHY |= {"mps_server_exits": False, "mps_delay_seconds": False, "lookup_seco
 
 
 class Machine:
+    """The handle by which the sandbox and tests build a node's hardware and change it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.driver_root = folder / "driver"
@@ -124,7 +126,7 @@ class Machine:
             yield state["gpus"][index]
 
     def reboot(self, *, shuffle: bool = False) -> None:
-        """Ampere takes up its pending MIG mode and keeps it; Hopper loses the mode."""
+        """Resets the GPUs. Ampere takes up its pending MIG mode and keeps it; Hopper loses the mode."""
         self._new_boot()
         with store.changing(self.folder) as state:
             for gpu in state["gpus"]:
@@ -173,7 +175,7 @@ class Machine:
         return (self.cgroup("/").folder / cgroups.CONTROLLERS).exists()
 
     def set_cgroup_backend(self, backend: str) -> None:
-        """As if the node had another kernel. Any limits are lost."""
+        """Changes the backend, as if the node had another kernel. Any limits are lost."""
         with store.changing(self.folder) as state:
             state["cgroup_backend"] = backend
             for gpu in state["gpus"]:
@@ -184,13 +186,13 @@ class Machine:
         return cgroups.Cgroup(self.folder, name)
 
     def hold_instances_open(self, index: int) -> None:
-        """As DCGM sometimes does, until it is restarted."""
+        """Keeps MIG instances busy, as DCGM sometimes does until it is restarted."""
         with self.changing_gpu(index) as gpu:
             for instance in gpu["instances"]:
                 instance["held_open"] = True
 
     def add_instance(self, index: int, profile_name: str, start: int) -> None:
-        """As an administrator would, with the default compute profile: the largest."""
+        """Makes a MIG instance as an administrator would, with the largest compute profile."""
         with self.changing_gpu(index) as gpu:
             model = MODELS[gpu["model"]]
             profile = next(p for p in model.profiles if p.name == profile_name)
@@ -208,7 +210,7 @@ class Machine:
         return pid
 
     def set_loads(self, loads: Mapping[str, Mapping[str, tuple[int, int]]]) -> None:
-        """By GPU UUID and pod UID: the MiB and percentage of compute of one process of that pod.
+        """Sets, by GPU UUID and pod UID, the MiB and percentage of compute of one process of that pod.
 
         The processes of an earlier call end, unless they are named again.
         """
@@ -225,7 +227,7 @@ class Machine:
     def add_process(
         self, index: int, mib: int, pod_uid: str | None, busy_percent: int = 0, **details: object
     ) -> int:
-        """Returns its pid. `details` may have `device` (a MIG instance's UUID) and `graphics`."""
+        """Adds one and returns its pid. `details` may have `device` (a MIG UUID) and `graphics`."""
         pid = self._new_process(pod_uid)
         with self.changing_gpu(index) as gpu:
             process = {"pid": pid, "mib": mib, "busy": busy_percent, "stray": pod_uid is None}
@@ -239,7 +241,7 @@ class Machine:
         shutil.rmtree(self.proc_root / str(pid))
 
     def fault_mps_server(self, index: int) -> None:
-        """A client's bad address. The server stays in FAULT until each present client has ended."""
+        """Puts the server in FAULT, as a bad address does, until each present client has ended."""
         with self.changing_gpu(index) as gpu:
             servers = [p for p in gpu["processes"] if "daemon" in p and nvml.is_alive(p)]
             clients = [p["pid"] for p in gpu["processes"] if is_mps_client(p)]
@@ -256,12 +258,12 @@ class Machine:
         shutil.rmtree(self.driver_root / "usr")
 
     def remove_device_nodes(self) -> None:
-        """As after a reboot of a host that has no udev rule for them."""
+        """Removes them, as a reboot does on a host that has no udev rule for them."""
         shutil.rmtree(self.driver_root / "dev")
         store.list_device_majors(self.folder, uvm_loaded=False)
 
     def install_driver(self, version: str | None = None) -> None:
-        """Also brings back missing device nodes."""
+        """Installs the GPU driver, which also brings back missing device nodes."""
         with store.changing(self.folder) as state:
             if version or not (self.driver_root / "usr").exists():
                 state["driver_version"] = version or state["driver_version"]

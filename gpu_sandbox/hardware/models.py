@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Profile(NamedTuple):
+    """One MIG profile of a model."""
+
     kind: int
     """The NVML_GPU_INSTANCE_PROFILE_* constant."""
     id: int
@@ -21,6 +23,8 @@ class Profile(NamedTuple):
 
 
 class Model(NamedTuple):
+    """One product, as NVML describes it."""
+
     product: str
     memory_mib: int
     reserved_mib: int

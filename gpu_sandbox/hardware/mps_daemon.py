@@ -21,6 +21,8 @@ def is_mps_client(process: store.Json) -> bool:
 
 
 class Daemon:
+    """Answers the control commands, and keeps the servers that they start."""
+
     def __init__(self, machine: Path, pipe: Path) -> None:
         self._machine = machine
         self._pipe = pipe
@@ -105,7 +107,7 @@ class Daemon:
         return "FAULT" if clients & set(server.get("affected", ())) else "ACTIVE"
 
     def _terminate(self, pid: int) -> str:
-        """It answers with CUDA's result code."""
+        """Ends a client, and answers with CUDA's result code."""
         with store.changing(self._machine) as state:
             for gpu in filter(self._device_on, state["gpus"]):
                 if gpu["mps_terminate_fails"]:

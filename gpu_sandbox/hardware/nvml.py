@@ -24,7 +24,7 @@ _CGROUP_LIMITS_FROM = 615
 
 
 class Refused(Exception):
-    pass
+    """Ends a call with one of NVML's error codes."""
 
 
 def _value(argument: Any) -> Any:
@@ -36,7 +36,7 @@ def _number(handle: Any) -> int:
 
 
 def _give_handle(target: Any, gpu: Json, instance: Json | None = None, index: int = 0) -> None:
-    """A handle is the GPU's minor, and above it the id of an instance."""
+    """Writes a handle to `target`: the GPU's minor, and above it the id of an instance."""
     number = 1 + gpu["minor"] + 256 * (instance["id"] if instance else 0)
     ctypes.cast(target, ctypes.POINTER(ctypes.c_void_p))[index] = number
 
@@ -52,7 +52,7 @@ def is_busy(gpu: Json, instance_uuid: str | None = None) -> bool:
 
 
 def is_alive(process: Json) -> bool:
-    """An MPS server lives as long as its daemon holds the lock file that it names."""
+    """Whether a process lives. An MPS server does while its daemon holds the lock file that it names."""
     return "lock" not in process or store.is_held(Path(process["lock"]))
 
 
@@ -114,7 +114,7 @@ class _OnGpu:
         self.gpu["compute_mode"] = _value(mode)
 
     def _cgroup(self, limits: Any) -> Cgroup:
-        """Neither backend has limits for the root."""
+        """The cgroup that a call names. Neither backend has limits for the root."""
         cgroup = Cgroup.at(limits._obj.nameSpace)
         if cgroup is None or cgroup.parent is None:
             raise Refused(NOT_SUPPORTED)
@@ -179,7 +179,7 @@ class _OnGpu:
         self._list([], count, array)
 
     def _busy_percents(self) -> dict[int, int]:
-        """By pid. NVIDIA puts the work of all MPS clients down to their server."""
+        """How busy each pid is. NVIDIA puts the work of all MPS clients down to their server."""
         processes = list(filter(is_alive, self.gpu["processes"]))
         server = next((p["pid"] for p in processes if "daemon" in p), None)
         percents: dict[int, int] = {}
@@ -344,6 +344,8 @@ def add_instance(gpu: Json, profile: Profile, start: int) -> Json:
 
 
 class Library:
+    """What pynvml loads in place of the real library."""
+
     def __init__(self, machine: Path) -> None:
         self._machine = machine
         self._cached: tuple[object, Json] = (None, {})

@@ -104,7 +104,7 @@ def _write_capabilities(machine: Path, state: Json) -> None:
 
 
 def _write_table(machine: Path, state: Json) -> None:
-    """The library's file doubles as the table that nvidia-smi reads inside containers.
+    """Writes the table that nvidia-smi reads inside containers. The library's file doubles as that.
 
     It is rewritten in place, at a fixed length, because containers have it mounted.
     """

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpu_core import names
 from gpu_core.api import hold
-from gpu_core.api.budget import Standing
+from gpu_core.api.budget import Standing, WaitingWorkload
 from gpu_core.api.inventory import GpuNode
 from gpu_core.booking import parts
 from gpu_core.cel.device_taints import TaintRules
@@ -20,7 +20,7 @@ from kubectl_gpu.console.sources import Sources
 from kubectl_gpu.views import gpus, standings
 from kubectl_gpu.views.gpus import GpuView
 from kubectl_gpu.views.holders import Holder, holders_of
-from kubectl_gpu.views.standings import KnownTeam
+from kubectl_gpu.views.standings import InLine, KnownTeam
 
 NO_BUDGET = "-"
 """Stands for the team of the namespaces that have none. No budget can have this name."""
@@ -123,12 +123,37 @@ class Board:
         pod = self.pod_with_gpus(key)
         return answers.answer_for(pod, self.sources.classes.items) if pod else None
 
-    def waiting_pods(self) -> list[Pod]:
-        return self._pods_by_state["waiting"]
+    def _without_place(self, pod: Pod) -> InLine:
+        meta = pod.metadata
+        workload = WaitingWorkload(
+            pod=meta.name,
+            place=0,
+            place_in_team=0,
+            priority=pod.spec.priority,
+            since=meta.creation_timestamp.isoformat() if meta.creation_timestamp else "",
+            reason=answers.answer_for(pod, {}).reason,
+        )
+        return InLine(meta.namespace, self.team_of(meta.namespace), workload)
+
+    def line(self) -> list[InLine]:
+        """Who waits: the controller's order, brought up to date from the pods themselves.
+
+        The order is published a second or so late, only for the first workloads of each namespace,
+        and not at all while the controller is down.
+        """
+        published = standings.line_of(self.standings())
+        if "pods" not in self.sources.rights.readable:
+            return published
+        waiting = {pod.key: pod for pod in self._pods_by_state["waiting"]}
+        current = [entry for entry in published if any(key in waiting for key in entry.pod_keys)]
+        listed = {key for entry in current for key in entry.pod_keys}
+        rest = (pod for key, pod in waiting.items() if key not in listed)
+        oldest_first = sorted(rest, key=lambda pod: (pod.metadata.created_at, pod.key))
+        return [*current, *map(self._without_place, oldest_first)]
 
     def waiting_count(self) -> int:
         if "pods" in self.sources.rights.readable:
-            return len(self.waiting_pods())
+            return len(self._pods_by_state["waiting"])
         return sum(standing.waiting_pods for standing in self.standings().values())
 
     def holders_of(self, claim: Claim | None) -> list[Holder]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gpu_core.api.budget import Amount
 from gpu_core.k8s.quantity import parse_quantity
-from kubectl_gpu.console import bars, line
+from kubectl_gpu.console import bars
 from kubectl_gpu.console.board import Board, Entry
 from kubectl_gpu.console.meter import Meter
 from kubectl_gpu.console.query import Page, Query, number
@@ -152,12 +152,10 @@ class Pages:
         }
 
     def _takes_waiter(self, waiter: InLine) -> bool:
-        workload = waiter.workload
-        names = (f"{waiter.namespace}/{pod}" for pod in workload.pods)
-        return self._takes_pod(waiter.namespace, workload.reason, *names)
+        return self._takes_pod(waiter.namespace, waiter.workload.reason, *waiter.pod_keys)
 
     def queue(self) -> Values:
-        entries = line.of(self.board)
+        entries = self.board.line()
         listed = sum(len(entry.workload.pods) for entry in entries)
         page = Page.of(list(filter(self._takes_waiter, entries)), self.query)
         return {

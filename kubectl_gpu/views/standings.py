@@ -24,6 +24,10 @@ class InLine(NamedTuple):
     team: str
     workload: WaitingWorkload
 
+    @property
+    def pod_keys(self) -> list[str]:
+        return [f"{self.namespace}/{pod}" for pod in self.workload.pods]
+
 
 def teams_of_budgets(budgets: Iterable[Unparsed]) -> list[KnownTeam]:
     by_name = {item.key: item for item in budgets}
