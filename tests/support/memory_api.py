@@ -29,6 +29,7 @@ class Write:
     key: str
     subresource: str
     body: object
+    is_dry_run: bool = False
 
     def has(self, text):
         return text in json.dumps(self.body)
@@ -145,12 +146,13 @@ class MemoryApi:
     async def request(self, method, path, *, query=None, body=None, content_type="", **_):
         namespace, plural, name, subresource = _PATH.fullmatch(path).groups("")
         key = f"{namespace}/{name}" if namespace else name
+        is_dry_run = (query or {}).get("dryRun") == "All"
         await asyncio.sleep(0.001)
         if method == "GET" and not name:
             items = list(self.objects[plural].values())
             return encode({"metadata": {"resourceVersion": str(self.version)}, "items": items})
         if method != "GET":
-            write = Write(method, plural, key, subresource, body)
+            write = Write(method, plural, key, subresource, body, is_dry_run)
             self.writes.append(write)
             if self.before_write:
                 await self.before_write(write)
@@ -168,7 +170,9 @@ class MemoryApi:
         elif method == "DELETE":
             self.delete(plural, key)
         elif method == "PATCH":
-            item = self.put(plural, self._patched(item, body, content_type))
+            item = self._patched(item, body, content_type)
+            if not is_dry_run:
+                item = self.put(plural, item)
         return encode(item)
 
     def _patched(self, item, body, content_type):
