@@ -2,8 +2,8 @@
 
 import pytest
 
-from controller.scheduling.view import Tuning
-from tests.staged.test_healing import set_gpus
+from controller.scheduler.state import Tuning
+from tests.controller.staged.test_healing import set_gpus
 from tests.support.holds import held_nodes, holds_of, pods_on
 
 NODES = ("node-x", "node-y", "node-z")

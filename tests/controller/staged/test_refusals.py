@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from controller.scheduling.view import Tuning
-from dra_driver.kube.errors import DisruptionBudgetError, error_for
+from controller.scheduler.state import Tuning
+from gpu_core.client.errors import DisruptionBudgetError, error_for
 from tests.support.holds import held_nodes
 from tests.support.staged_cloud import StagedCloud, shape
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from controller.scheduling.view import Tuning
+from controller.scheduler.state import Tuning
 from tests.support import make
 from tests.support.holds import held_nodes, holds_of, pods_on
 
