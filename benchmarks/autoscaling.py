@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
+from controller.engine import EvictionReason
 from controller.scheduler.placement.fragmentation import Fragmentation
 from controller.scheduler.placement.node_state import Tenure
-from controller.scheduler.preemption.preemptor import PreemptionReason
 from controller.scheduler.provisioning import shapes
 from controller.scheduler.provisioning.consolidation import Consolidation
 from controller.scheduler.provisioning.placeholders import Placeholder
@@ -26,7 +26,7 @@ from gpu_core.k8s.objects import Metadata, Node
 from gpu_core.k8s.quantity import MIB
 from gpu_core.runtime.steps import finish
 from kubectl_gpu.commands.simulate import trace
-from kubectl_gpu.commands.simulate.timed import GRACE_SECONDS, Method, Replay
+from kubectl_gpu.commands.simulate.timed import Method, Replay
 from kubectl_gpu.commands.simulate.trace import TimedPod, TracePod
 
 _HOUR = 3600
@@ -53,10 +53,10 @@ class ElasticReplay(Replay):
             (), Fragmentation(), Method(Tuning(autoscaler=settings), restarts=restarts)
         )
         self._nodes: dict[str, Node] = {}
-        self.view.snapshot.neighbours.nodes = self._nodes
+        self.snapshot.neighbours.nodes = self._nodes
         self._empty = finish(shapes.shapes_of(settings.node_shapes, ()))["g3"].empty
-        self._scale_up = ScaleUp(self.view, self.scheduler.queue)
-        self._consolidation = Consolidation(self.view)
+        self._scale_up = ScaleUp(self.engine.state, self.engine.queue)
+        self._consolidation = Consolidation(self.engine.state)
         self._placeholders: list[Placeholder] = []
         self._judged: set[str] = set()
         self._empty_since: dict[str, float] = {}
@@ -76,7 +76,7 @@ class ElasticReplay(Replay):
         if (
             self._placeholders
             or self._scale_up.is_watching_the_clock
-            or not self.scheduler.queue.is_empty()
+            or not self.engine.queue.is_empty()
         ):
             self._ask()
         if self._settings.consolidate and not self._scale_up.awaits_nodes:
@@ -102,37 +102,35 @@ class ElasticReplay(Replay):
         self._nodes[name] = Node(metadata=metadata)
         self.bought, self.node_seconds = self.bought + 1, self.node_seconds - self.now
         state = dataclasses.replace(self._empty, name=name, tenure=Tenure.WHILE_USED)
-        self._at(self.now + _BOOT_SECONDS, lambda: self.view.snapshot.put_node(state))
+        self._at(self.now + _BOOT_SECONDS, lambda: self.snapshot.put_node(state))
 
     def _set_tenure(self, name: str, tenure: Tenure) -> None:
-        if node := self.view.snapshot.booked(name):
-            self.view.snapshot.put_node(dataclasses.replace(node, tenure=tenure))
+        if node := self.snapshot.booked(name):
+            self.snapshot.put_node(dataclasses.replace(node, tenure=tenure))
 
     def _consolidate(self) -> None:
-        snapshot, before = self.view.snapshot, self._consolidation.node
-        if snapshot.version != self._seen_version:
+        state, before = self.engine.state, self._consolidation.node
+        if state.version != self._seen_version:
             self._look_in(self._settings.consolidate_after_seconds)
         if move := finish(self._consolidation.next_move(self.now)):
-            self.view.reservations.put(move.replacement)
-            leaving = dataclasses.replace(move.pod, ends_by=self.now + GRACE_SECONDS)
-            snapshot.put_pod(move.pod.key, leaving)
-            self._evict(move.pod.key, PreemptionReason.MOVE)
+            self.engine.assume_eviction(move, self.now)
+            self._evict(move)
         if self._consolidation.node != before:
             self._set_tenure(before, Tenure.WHILE_USED)
             self._set_tenure(self._consolidation.node, Tenure.ENDING)
         if self._consolidation.node or before:
             self._look_in(_LOOK_SECONDS)
-        self._seen_version = snapshot.version
+        self._seen_version = state.version
 
     def _remove_empty_nodes(self) -> None:
-        for node in self.view.snapshot.nodes():
+        for node in self.snapshot.nodes():
             if not node.is_idle:
                 self._empty_since.pop(node.name, None)
             elif node.name not in self._empty_since:
                 self._empty_since[node.name] = self.now
                 self._look_in(_EMPTY_SECONDS)
             elif self.now >= self._empty_since[node.name] + _EMPTY_SECONDS:
-                self.view.snapshot.drop_node(node.name)
+                self.snapshot.drop_node(node.name)
                 del self._nodes[node.name]
                 self.node_seconds += self.now
 
@@ -187,7 +185,7 @@ def autoscaling(folder: Path) -> Iterator[str]:
             f"{name}: {hours[-1]:.0f} node-hours ({hours[-1] / hours[0]:.3f} times) on {replay.bought} "
             f"nodes; {len(waits)} pods wait {statistics.fmean(waits):.1f} s on average and "
             f"{waits[-1]:.0f} s at most, and {100 * sum(map(bool, waits)) / len(waits):.1f} % wait at all; "
-            f"{outcome.evictions[PreemptionReason.MOVE]} moves; "
+            f"{outcome.evictions[EvictionReason.CONSOLIDATED]} moves; "
             f"{outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours run"
         )
     yield f"the least that is possible: {_least_node_hours(shares):.0f} node-hours"

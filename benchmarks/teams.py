@@ -1,4 +1,4 @@
-"""Waits, lending and the planner's speed, through the real cycle with no API server."""
+"""Waits, lending and the speed of preemption, through the real engine with no API server."""
 
 import contextlib
 import gc
@@ -12,13 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from controller.cli import GC_THRESHOLDS
-from controller.scheduler.cycle import Scheduler
+from controller.engine import EvictionReason, MakeRoom
 from controller.scheduler.placement import offers
 from controller.scheduler.placement.fragmentation import Fragmentation
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.search import Fit, Pick
-from controller.scheduler.preemption.preemptor import MakeRoom, PreemptionReason
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.state import Tuning
 from controller.scheduler.workload import Membership
@@ -75,7 +74,7 @@ def waits(folder: Path) -> Iterator[str]:
                 f"{8 * count} GPUs, {name}: 8-GPU pods wait {means[-1]:.2f} h "
                 f"({means[-1] / means[0]:.2f} times), the others "
                 f"{_mean_hours(outcome.jobs, large=False):.2f} h; "
-                f"{outcome.evictions[PreemptionReason.MOVE]} moves "
+                f"{outcome.evictions[EvictionReason.MOVED]} moves "
                 f"lose {outcome.lost_gpu_seconds / _HOUR:.0f} "
                 f"of {outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours"
             )
@@ -116,14 +115,15 @@ class _GuaranteeWatch:
         self.waits: list[float] = []
 
     def look(self) -> None:
-        replay, teams = self._replay, self._replay.view.teams
+        replay, state = self._replay, self._replay.engine.state
         within = set()
         for key, job in replay.jobs.items():
-            team = teams.of(job.row.namespace)
-            taken = teams.used(team) + teams.held(team)
             if job.started_at is None:
-                own = hold.cost.memory if (hold := replay.view.reservations.get(key)) else 0
-                if taken.memory - own + job.gpus * _CARD <= team.guaranteed:
+                team = state.teams.of(job.row.namespace)
+                account = state.quota.to_plan(
+                    team, state.quota.used(team), state.reservations.get(key)
+                )
+                if account.committed.memory + job.gpus * _CARD <= team.guaranteed:
                     within.add(key)
         self.waits += [
             replay.now - since for key, since in self._since.items() if key not in within
@@ -164,8 +164,8 @@ _GPU_FILLS = (*[(100,)] * 4, *[(50, 50)] * 4, *[(50, 25, 25)] * 4, *[(25, 25, 25
 
 def _put(replay: Replay, row: TimedPod, name: str, gpu: int) -> None:
     """Books a pod on exactly this GPU."""
-    snapshot, workload = replay.view.snapshot, replay.workload_for(Job(row, "holder", math.inf))
-    node, demand = snapshot.node(name), workload.scheduling_key.demand
+    snapshot, workload = replay.snapshot, replay.workload_for(Job(row, "holder", math.inf))
+    node, demand = snapshot.node(name), workload.asks.demand
     assert node
     assert demand
     assert demand.single
@@ -182,9 +182,9 @@ def _full_cluster(chance: random.Random) -> Replay:
     """Half of the teams borrow. Pods have random teams, priorities and ages."""
     names = [f"team-{number}" for number in range(_TEAMS)]
     teams = [Team(name, (name,), (80 if n % 2 else 260) * _CARD) for n, name in enumerate(names)]
-    replay = Replay(_nodes(1000), Fragmentation(), Method(teams=teams))
+    replay = Replay(_nodes(1000), Fragmentation(), Method(teams=teams), time.thread_time)
     fills = chance.sample(_GPU_FILLS * 500, 8000)
-    for node in replay.view.snapshot.nodes():
+    for node in replay.snapshot.nodes():
         for gpu in range(8):
             for percent in fills.pop():
                 row = TimedPod(
@@ -198,22 +198,22 @@ def _full_cluster(chance: random.Random) -> Replay:
 
 def _decide(replay: Replay, percent: int, namespace: str, members: int) -> tuple[float, float, int]:
     """The seconds until the victims are chosen, the longest stall, and the number of victims."""
-    scheduler, row = replay.scheduler, TimedPod(_pod(percent), replay.now, math.inf, namespace, 1)
+    engine, row = replay.engine, TimedPod(_pod(percent), replay.now, math.inf, namespace, 1)
     gang = Membership(f"{namespace}/gang:{replay.now}", members, members) if members > 1 else None
     for _ in range(members):
-        workload = replay.workload_for(Job(row, "claimant", math.inf))
-        scheduler.queue.add(replace(workload, membership=gang))
+        workload = replay.workload_for(Job(row, "preemptor", math.inf))
+        engine.submit(replace(workload, membership=gang), is_new=False)
     slices: list[float] = []
     while True:
         started = time.perf_counter()
-        found = next((d for d in scheduler.cycle(replay.now) if isinstance(d, MakeRoom)), None)
+        found = next((d for d, _ in engine.decide(replay.now) if isinstance(d, MakeRoom)), None)
         slices.append(time.perf_counter() - started)
         if found:
             break
-        if not scheduler.is_busy():
+        if not engine.is_busy():
             raise RuntimeError(f"no victims were found for {members} pods of {percent}%")
-    while scheduler.is_busy():
-        list(scheduler.cycle(replay.now))
+    while engine.is_busy():
+        list(engine.decide(replay.now))
     replay.now += 0.01
     return sum(slices), max(slices), sum(len(eviction.pods) for eviction in found.evictions)
 
@@ -233,9 +233,8 @@ def _collecting_as_the_controller_does() -> Iterator[None]:
 def victims() -> Iterator[str]:
     chance = random.Random(1)
     replay = _full_cluster(chance)
-    replay.scheduler = Scheduler(replay.view, time.thread_time)
-    while replay.scheduler.is_busy():
-        list(replay.scheduler.cycle(replay.now))
+    while replay.engine.is_busy():
+        list(replay.engine.decide(replay.now))
     with _collecting_as_the_controller_does():
         seconds, stall, _ = _decide(replay, 100, "team-0", 1)
         yield f"{len(replay.jobs) - 1} claims"

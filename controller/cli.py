@@ -17,7 +17,7 @@ from controller import chart_hooks, chart_secrets
 from controller.admission import server
 from controller.leader import Leader, Timing
 from controller.reconcilers import metrics
-from controller.reconcilers.provisioning.placeholders import Release
+from controller.reconcilers.provisioning.placeholders import Installation
 from controller.scheduler.state import Tuning
 from gpu_core.api import autoscaler
 from gpu_core.client.client import connect
@@ -103,7 +103,7 @@ def _parse_flags() -> argparse.Namespace:
     )
     add(
         "--placeholder-class",
-        default=Release.priority_class,
+        default=Installation.priority_class,
         help="the PriorityClass that placeholders have, and are deleted with",
     )
     return parser.parse_args()
@@ -135,7 +135,7 @@ async def _serve(flags: argparse.Namespace) -> None:
         flags.hold_after_seconds,
         flags.autoscaler,
     )
-    home = Release(flags.namespace, flags.placeholder_class, flags.release)
+    installation = Installation(flags.namespace, flags.placeholder_class, flags.release)
     leader: tuple[Leader, float] | None = None
 
     def stalled() -> str | None:
@@ -161,7 +161,7 @@ async def _serve(flags: argparse.Namespace) -> None:
 
         async def lead() -> None:
             nonlocal leader
-            leader = Leader(client, policy, timing, tuning, Clock(), home), time.monotonic()
+            leader = Leader(client, policy, timing, tuning, Clock(), installation), time.monotonic()
             try:
                 async with anyio.create_task_group() as group:
                     group.start_soon(_spare_the_collector, leader[0])

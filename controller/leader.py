@@ -1,62 +1,69 @@
-"""One term as leader: how its parts are wired, and the order in which they start."""
+"""One term as leader: how its parts are wired, the order in which they start, and its main loop."""
 
-import asyncio
+import math
 from dataclasses import dataclass
 
 import anyio
 import structlog
+from anyio.abc import TaskGroup
 
-from controller.cache.cluster import Budgets, Cluster
-from controller.cache.dead_gpus import DeadGpus
-from controller.cache.gang_book import GangBook
-from controller.cache.ledger import Ledger
-from controller.cache.pod_resolver import PodResolver
-from controller.cache.pod_states import AttemptBook
-from controller.cache.watches import Watches
+from controller.cache import Cache
+from controller.engine import LiveEngine
+from controller.reconcilers import metrics
 from controller.reconcilers.allocation.allocator import Allocator
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.delegated_pods import DelegatedPods
-from controller.reconcilers.allocation.fencing import Fencing
-from controller.reconcilers.allocation.orphaned_claims import OrphanedClaims
 from controller.reconcilers.allocation.pending_pods import PendingPods
 from controller.reconcilers.allocation.scope_turns import ScopeTurns
-from controller.reconcilers.allocation.succeeded_members import SucceededMembers
 from controller.reconcilers.allocation.templates import Templates
 from controller.reconcilers.disruption.disruptor import Disruptor
 from controller.reconcilers.disruption.own_pods import OwnPods
 from controller.reconcilers.disruption.stuck_pods import StuckPods
-from controller.reconcilers.handle import Handle
-from controller.reconcilers.pods import Pods
-from controller.reconcilers.provisioning.consolidating import Consolidating
-from controller.reconcilers.provisioning.placeholders import Placeholders, Release
+from controller.reconcilers.pods import AllocatorMode, Pods
+from controller.reconcilers.provisioning import consolidating
+from controller.reconcilers.provisioning.placeholders import Installation, Placeholders
 from controller.reconcilers.routing import Routing
-from controller.reconcilers.scheduling_loop import SchedulingLoop
-from controller.reconcilers.status import gauges, stored_holds
+from controller.reconcilers.status import gauges
 from controller.reconcilers.status.gpu_node_settings import GpuNodeSettings
 from controller.reconcilers.status.held_time import HeldTime
 from controller.reconcilers.status.node_conditions import NodeConditions
 from controller.reconcilers.status.team_status import TeamStatus
 from controller.reconcilers.writes import Writes
-from controller.scheduler.cycle import Scheduler
+from controller.scheduler import cycle, events
+from controller.scheduler.decisions import Admit, MakeRoom
 from controller.scheduler.state import Tuning
-from controller.scheduler.workload import Rank, rank_of
 from gpu_core.api import healing
 from gpu_core.api.policy import Policy
 from gpu_core.client.client import Client
-from gpu_core.client.events import Recorder
-from gpu_core.client.queue import WorkQueue
 from gpu_core.runtime.clock import Clock
 from gpu_core.runtime.pacing import Pacer
+from gpu_core.runtime.wakeup import Wakeup
 
 log = structlog.get_logger()
 
 _POD_WORKERS = 16
 _HEAD_START_SECONDS = 1.0
-_COUNT_SECONDS = 1.0
+# While anything else is going on, deciding gets less than half of the process's time. Explaining
+# never gets more than a quarter. The rest is for the watches, the writes and the webhook.
+_SHORT_REST_SECONDS = 0.0005
+_EXPLAIN_EVERY_SECONDS = 4 * cycle.SLICE_SECONDS
+# Timers are in the time of the wall clock, which can jump.
+_LONGEST_REST_SECONDS = 60
+_WAKES_THE_ENGINE = (
+    events.SnapshotStale,
+    events.WorkloadSubmitted,
+    events.ReservationsChanged,
+    events.BudgetsChanged,
+    events.DisruptionBudgetsChanged,
+    events.QuotaFreed,
+    events.LabelsChanged,
+)
 
 
 @dataclass(frozen=True)
 class Timing:
+    """How long the leader waits for others."""
+
     release_after_seconds: float = 30
     """How long an allocation is kept for a pod that its scheduler does not bind."""
     evict_after_seconds: float = 180
@@ -67,7 +74,7 @@ class Timing:
 
 
 class Leader:
-    """It starts from fresh lists, and keeps nothing for the next one."""
+    """Runs the controller for one term. It starts from fresh lists, and keeps nothing for the next."""
 
     def __init__(
         self,
@@ -76,122 +83,109 @@ class Leader:
         timing: Timing,
         tuning: Tuning,
         clock: Clock,
-        home: Release | None = None,
+        installation: Installation | None = None,
     ) -> None:
-        self.watches = watches = Watches(client)
-        self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
-        cluster = Cluster(watches, ledger, policy, tuning, clock)
-        Budgets(watches, cluster)
-        self._held_time = HeldTime(cluster.state, clock)
-        scheduler = Scheduler(cluster.state, clock.cpu)
-        self._handle = handle = Handle(
-            clock,
-            watches,
-            ledger,
-            cluster,
-            PodResolver(watches, ledger, cluster, policy, clock),
-            GangBook(watches, ledger, cluster, scheduler.queue.is_foreign),
-            scheduler.queue,
-            AttemptBook(),
-            WorkQueue(self._urgency),
-            Writes(client, watches, clock),
-            Recorder(client, "gpu-dra-controller", clock),
-            DeadGpus(watches.gpu_nodes, clock),
+        self._client = client
+        self._installation = installation or Installation()
+        self.cache = cache = Cache(client, policy, tuning, clock)
+        self._engine = engine = LiveEngine(cache)
+        self._writes = writes = Writes(client, cache.watches, clock)
+        self._allocator = allocator = Allocator(cache, writes, timing.orphan_seconds)
+        self._disruptor = disruptor = Disruptor(engine, writes)
+        self._templates = templates = Templates(client, cache.watches, writes, clock)
+        self._routing = Routing(engine)
+        self._mode: AllocatorMode
+        if policy.allocator == "controller":
+            binding = Binding(cache, writes, timing.release_after_seconds)
+            self._mode = PendingPods(engine, writes, allocator, templates, binding)
+        else:
+            self._mode = DelegatedPods(engine, writes, templates, ScopeTurns(client, cache))
+        stuck = StuckPods(
+            cache, writes, disruptor, timing.evict_after_seconds, timing.heal_after_seconds
         )
-        self._allocates = policy.allocator == "controller"
-        admitting, evicting = Allocator(handle), Disruptor(handle)
-        self._loop = loop = SchedulingLoop(handle, scheduler, admitting, evicting)
-        self._routing = Routing(handle, loop.poke)
-        self._templates = templates = Templates(client, handle)
-        self._turns = ScopeTurns(client, handle)
-        unstarted = (
-            PendingPods(
-                handle,
-                loop,
-                Binding(handle, timing.release_after_seconds),
-                templates,
-                SucceededMembers(client, handle),
-            )
-            if self._allocates
-            else DelegatedPods(handle, loop, templates, self._turns)
+        self._pods = Pods(
+            engine, writes, allocator, disruptor, self._mode, stuck, self._routing.claim_keys
         )
-        stuck = StuckPods(handle, timing.evict_after_seconds, timing.heal_after_seconds)
-        self._pods = Pods(handle, admitting, evicting, unstarted, stuck, self._routing.claim_keys)
-        self._orphans = OrphanedClaims(handle, timing.orphan_seconds)
-        self._gpu_nodes = GpuNodeSettings(client, handle)
-        self._node_conditions = NodeConditions(client, handle)
-        self._own_pods = OwnPods(client, handle, home) if home and home.release else None
-        self._team_status = TeamStatus(client, handle, allocates=self._allocates)
-        self._autoscaling: list[Placeholders | Consolidating] = []
-        if self._allocates and tuning.autoscaler.kind != "none":
-            self._autoscaling.append(
-                asking := Placeholders(client, handle, scheduler, home or Release())
-            )
-            if tuning.autoscaler.consolidate:
-                self._autoscaling.append(Consolidating(handle, scheduler, asking.scale_up))
-        self._pacer = Pacer(clock.cpu)
-        self._start_up_pacer = client.pacer
-        self._one_scrape = asyncio.Lock()
-        self.serving = asyncio.Event()
-
-    def _urgency(self, key: str) -> Rank:
-        """Pods that wait go before those that are bound."""
-        pod = self.watches.pods.get(key)
-        return (bool(pod.spec.node_name), *rank_of(pod)) if pod else ()
+        self._held_time = HeldTime(cache.state, clock)
+        self._one_scrape, self._scrape_pacer = anyio.Lock(), Pacer(clock.cpu)
+        self._woken, self.serving = Wakeup(), Wakeup()
+        for kind in _WAKES_THE_ENGINE:
+            cache.events.subscribe(kind, lambda _: self._woken.set())
 
     async def scrape(self) -> bytes:
         """The metrics that only a serving leader has, so that nothing is counted twice."""
-        handle = self._handle
         if not self.serving.is_set():
             return b""
         async with self._one_scrape:
-            steps = gauges.exposition(
-                handle.cluster, handle.ledger, handle.pending, self._held_time, handle.dead_gpus
-            )
-            return await self._pacer.run(steps)
-
-    async def _count_held_time(self) -> None:
-        while True:
-            self._held_time.count()
-            await anyio.sleep(_COUNT_SECONDS)
+            return await self._scrape_pacer.run(gauges.exposition(self._engine, self._held_time))
 
     async def run(self) -> None:
-        handle, routing = self._handle, self._routing
+        cache, routing, pacer = self.cache, self._routing, self._client.pacer
         async with anyio.create_task_group() as tasks:
-            for informer in self.watches.informers():
+            for informer in cache.watches.informers():
                 tasks.start_soon(informer.run)
-            while not all(informer.synced.is_set() for informer in self.watches.informers()):
+            while not all(informer.synced.is_set() for informer in cache.watches.informers()):
                 # Nodes are left for the end, since each page would change most of them again.
-                await self._start_up_pacer.run(handle.cluster.refresh_pods())
+                await pacer.run(cache.keeper.refresh_pods())
                 await anyio.sleep(0.01)
-            await self._start_up_pacer.run(handle.cluster.refresh())
-            tasks.start_soon(self._count_held_time)
-            if self._allocates:
-                fencing = Fencing(handle)
-                tasks.start_soon(fencing.run)
-                with anyio.move_on_after(_HEAD_START_SECONDS):
-                    await handle.resolver.learn_the_mix()
-                await fencing.wait()
-                now = handle.clock.wall().timestamp()
-                await self._pacer.run(stored_holds.restore(self.watches, handle.cluster, now))
-            await self._pacer.run(routing.start())
-            tasks.start_soon(handle.events.run)
-            tasks.start_soon(handle.pod_keys.run, self._pods.reconcile, _POD_WORKERS)
+            await pacer.run(cache.keeper.refresh())
+            tasks.start_soon(self._held_time.run)
+            await self._mode.start(tasks)
+            await pacer.run(routing.start())
+            tasks.start_soon(self._writes.send_events)
+            tasks.start_soon(routing.pod_keys.run, self._pods.reconcile, _POD_WORKERS)
             # The pods that wait already are queued first, so that room goes to them by priority.
             with anyio.move_on_after(_HEAD_START_SECONDS):
-                while not handle.pod_keys.idle:
+                while not routing.pod_keys.idle:
                     await anyio.sleep(0.01)
-            tasks.start_soon(self._loop.run)
-            tasks.start_soon(routing.claim_keys.run, self._orphans.reconcile, 2)
-            tasks.start_soon(routing.template_keys.run, self._templates.reconcile, 1)
-            tasks.start_soon(routing.gpu_node_keys.run, self._gpu_nodes.reconcile, 1)
-            tasks.start_soon(self._team_status.run)
-            tasks.start_soon(self._turns.run)
-            tasks.start_soon(self._node_conditions.run)
-            if self._own_pods:
-                tasks.start_soon(self._own_pods.run)
-            for part in self._autoscaling:
-                tasks.start_soon(part.run)
-            log.info("serving", nodes=handle.cluster.snapshot.node_count)
+            tasks.start_soon(self._schedule)
+            self._start_the_rest(tasks)
+            log.info("serving", nodes=cache.state.snapshot.node_count)
             self.serving.set()
-            await self._pacer.run(routing.catch_up())
+            await self._scrape_pacer.run(routing.catch_up())
+
+    def _start_the_rest(self, tasks: TaskGroup) -> None:
+        client, cache, engine, routing = self._client, self.cache, self._engine, self._routing
+        gpu_nodes = GpuNodeSettings(client, cache.watches, cache.clock)
+        tasks.start_soon(routing.claim_keys.run, self._allocator.free_if_orphaned, 2)
+        tasks.start_soon(routing.template_keys.run, self._templates.reconcile, 1)
+        tasks.start_soon(routing.gpu_node_keys.run, gpu_nodes.reconcile, 1)
+        tasks.start_soon(TeamStatus(client, engine, allocates=self._mode.allocates).run)
+        tasks.start_soon(NodeConditions(client, cache).run)
+        if self._installation.release:
+            tasks.start_soon(OwnPods(client, cache, self._disruptor, self._installation).run)
+        if self._mode.allocates and (autoscaler := cache.state.tuning.autoscaler).kind != "none":
+            placeholders = Placeholders(client, engine, routing.pod_keys, self._installation)
+            tasks.start_soon(placeholders.run)
+            if autoscaler.consolidate:
+                tasks.start_soon(consolidating.run, engine, self._disruptor, placeholders.scale_up)
+
+    async def _schedule(self) -> None:
+        """The only task that decides, so decisions never race each other."""
+        engine, clock = self._engine, self.cache.clock
+        pacer, explained_at = Pacer(clock.cpu), -math.inf
+        while True:
+            self._woken.clear()
+            await pacer.run(self.cache.keeper.refresh())
+            try:
+                for decision, seconds in engine.decide(clock.seconds()):
+                    metrics.DECISION_SECONDS.observe(seconds)
+                    if isinstance(decision, Admit):
+                        self._allocator.submit(decision)
+                    elif isinstance(decision, MakeRoom):
+                        self._disruptor.submit(decision)
+                if engine.queue.to_explain and clock.now() - explained_at >= _EXPLAIN_EVERY_SECONDS:
+                    explained_at = clock.now()
+                    engine.explain(clock.seconds())
+            except Exception:
+                log.exception("the scheduling cycle failed")
+                await anyio.sleep(1)
+            if engine.is_busy():
+                await anyio.sleep(_SHORT_REST_SECONDS)
+                if self._woken.is_set():
+                    await anyio.sleep(cycle.SLICE_SECONDS)
+                continue
+            explain_in = _EXPLAIN_EVERY_SECONDS if engine.queue.to_explain else math.inf
+            due_in = max(_SHORT_REST_SECONDS, engine.due_at() - clock.seconds())
+            with anyio.move_on_after(min(explain_in, due_in, _LONGEST_REST_SECONDS)):
+                await self._woken.wait()

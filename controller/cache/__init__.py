@@ -1,1 +1,59 @@
-"""Follows the API, and writes nothing."""
+"""Follows the API server, and keeps what the scheduler knows current. It writes nothing."""
+
+from collections.abc import Sequence
+
+from controller.cache.charges import Charges, DelegatedCharges
+from controller.cache.dead_gpus import DeadGpus
+from controller.cache.gang_book import GangBook
+from controller.cache.ledger import Ledger
+from controller.cache.pod_resolver import PodResolver
+from controller.cache.pod_states import PodStates
+from controller.cache.snapshot_keeper import SnapshotKeeper
+from controller.cache.watches import Watches
+from controller.scheduler.events import Events
+from controller.scheduler.placement.fragmentation import Fragmentation
+from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
+from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.state import ClusterState, Lookups, Spared, Tuning
+from controller.scheduler.workload import Workload
+from gpu_core.api.policy import Policy
+from gpu_core.client.client import Client
+from gpu_core.k8s.disruption import DisruptionBudget
+from gpu_core.k8s.objects import Unparsed
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.clock import Clock
+from gpu_core.runtime.steps import Steps
+
+
+class Cache(Lookups):
+    """One copy of the cluster: the watched objects, and all that is worked out from them."""
+
+    def __init__(self, client: Client, policy: Policy, tuning: Tuning, clock: Clock) -> None:
+        self.clock = clock
+        self.events = events = Events()
+        self.watches = watches = Watches(client)
+        self.ledger = ledger = Ledger(watches.claims, watches.gpu_nodes, events)
+        self.pods = pods = PodStates(watches.pods, events, clock)
+        neighbours = Neighbours(watches.nodes.items, watches.labels_of)
+        self.state = ClusterState(Snapshot(Fragmentation(), neighbours, events), tuning, self)
+        charging = Charges if policy.allocator == "controller" else DelegatedCharges
+        self.charges = charging(watches, ledger, pods, self.state)
+        self.keeper = SnapshotKeeper(watches, ledger, pods, self.charges, self.state, clock)
+        self.resolver = PodResolver(watches, ledger, self.keeper, policy, clock)
+        self.gangs = GangBook(client, watches, ledger, pods, events)
+        self.dead_gpus = DeadGpus(watches.gpu_nodes, events, clock)
+
+    def resource_quotas(self, namespace: str) -> Sequence[Unparsed]:
+        return self.watches.quotas_by_namespace[namespace]
+
+    def disruption_budgets(self, namespace: str) -> Sequence[DisruptionBudget]:
+        return self.watches.disruption_budgets_by_namespace[namespace]
+
+    def spared(self, pod: Pod) -> Spared | None:
+        return self.pods.get(pod).spared
+
+    def is_vacating(self, claim_key: str) -> bool:
+        return self.ledger.is_vacating(claim_key)
+
+    def replacement_of(self, placed: PlacedPod) -> Steps[Workload | None]:
+        return self.resolver.replacement_of(placed.pod)

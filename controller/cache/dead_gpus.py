@@ -1,9 +1,8 @@
 """Counts the cluster's dead GPUs, and pauses healing while there are too many to believe."""
 
-from collections.abc import Callable
-
 import structlog
 
+from controller.scheduler.events import Events, HealingPauseChanged
 from gpu_core.api import healing
 from gpu_core.api.inventory import GpuNode
 from gpu_core.client.informer import Store
@@ -13,16 +12,16 @@ log = structlog.get_logger()
 
 
 class DeadGpus:
-    """`listeners` are called when the pause begins or ends."""
+    """The dead GPUs of each node, and whether so many are to be believed."""
 
-    def __init__(self, gpu_nodes: Store[GpuNode], clock: Clock) -> None:
+    def __init__(self, gpu_nodes: Store[GpuNode], events: Events, clock: Clock) -> None:
+        self._events = events
         self._clock = clock
         self._gpus = 0
         self.by_node: dict[str, int] = {}
         """Only the nodes that have some."""
         self.believed_since: float | None = 0.0
         """In seconds since the epoch. None during the pause."""
-        self.listeners: list[Callable[[], None]] = []
         gpu_nodes.subscribe(self._on_gpu_node)
 
     @property
@@ -41,7 +40,6 @@ class DeadGpus:
         is_paused = healing.is_implausible(count, len(self.by_node), self._gpus)
         if is_paused == self.is_paused:
             return
-        self.believed_since = None if is_paused else self._clock.wall().timestamp()
+        self.believed_since = None if is_paused else self._clock.seconds()
         log.warning("healing changed", paused=is_paused, dead_gpus=count, gpus=self._gpus)
-        for listener in self.listeners:
-            listener()
+        self._events.publish(HealingPauseChanged())

@@ -1,52 +1,55 @@
 """Which gangs have started, and how many members each of the others waits for."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
-from controller.cache.cluster import Cluster
 from controller.cache.ledger import Ledger
+from controller.cache.pod_states import PodStates
 from controller.cache.watches import Watches
+from controller.scheduler.events import Events, GangChanged
 from controller.scheduler.workload import Membership
 from gpu_core import names
 from gpu_core.api import gangs
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.reasons import Reason, ReasonError
+from gpu_core.client import resources
+from gpu_core.client.client import Client
 from gpu_core.k8s.pod import Pod
+
+_FRESH_SECONDS = 30
+
+
+class _Succeeded(NamedTuple):
+    pods: int
+    counted_at: float
 
 
 class GangBook:
-    """A gang has started for as long as one of its pods has passed the gate, has GPUs and is staying.
+    """Says what its gang means for each pod.
 
+    A gang has started for as long as one of its pods has passed the gate, has GPUs and is staying.
     Gates are lifted only after all the allocations are written, so one such pod speaks for all.
     """
 
     def __init__(
-        self, watches: Watches, ledger: Ledger, cluster: Cluster, is_foreign: Callable[[str], bool]
+        self, client: Client, watches: Watches, ledger: Ledger, pods: PodStates, events: Events
     ) -> None:
+        self._client = client
         self._watches = watches
         self._ledger = ledger
-        self._cluster = cluster
-        self._is_foreign = is_foreign
-        self.succeeded: dict[str, tuple[int, float]] = {}
-        """By gang: how many of its pods have done their work, and when they were counted."""
+        self._pods = pods
+        self._events = events
+        self._succeeded: dict[str, _Succeeded] = {}
         watches.pods.subscribe(self._on_pod)
-        watches.pod_groups.subscribe(self._on_group)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if self.succeeded and old and (new is None or new.finished):
-            self.succeeded.pop(gangs.key_of(old) or "", None)
-
-    def _on_group(self, old: PodGroup | None, new: PodGroup | None) -> None:
-        if group := new or old:
-            for pod in self._watches.pods_by_gang[gangs.key_of_group(group.key)]:
-                self._cluster.recheck(pod.key)
-
-    def _has_gpus(self, pod: Pod) -> bool:
-        return any(claim and self._ledger.get(claim) for claim in self._watches.claims_of(pod))
+        if self._succeeded and old and (new is None or new.finished):
+            self._succeeded.pop(gangs.key_of(old) or "", None)
 
     def _is_running(self, pod: Pod) -> bool:
-        cluster = self._cluster
-        is_through = not pod.gated and cluster.is_admitted(pod) and not cluster.is_leaving(pod)
-        return is_through and not pod.condition(names.EVICTING_CONDITION) and self._has_gpus(pod)
+        if pod.gated or not self._pods.is_admitted(pod) or self._pods.is_leaving(pod):
+            return False
+        is_marked = pod.condition(names.EVICTING_CONDITION)
+        return not is_marked and any(self._ledger.of_claims(self._watches.claims_of(pod)))
 
     def running(self, gang: str) -> list[Pod]:
         return list(filter(self._is_running, self._watches.pods_by_gang[gang]))
@@ -70,18 +73,46 @@ class GangBook:
             message = f"PodGroup {group.key}: minCount is over {gangs.MAX_SIZE}; split the gang"
             raise ReasonError(Reason.TOO_COSTLY, message)
         members = self._watches.pods_by_gang[gangs.key_of_group(group.key)]
-        others = (p for p in members if not p.spec.resource_claims or self._is_foreign(p.key))
+        others = (p for p in members if not p.spec.resource_claims or p.key in self._pods.foreign)
         return policy.min_count, sum(1 for _ in others)
 
     def membership(self, pod: Pod) -> Membership | None:
-        """Raises InputError for a gang that is wrongly declared."""
+        """The pod's place in its gang. Raises InputError for a gang that is wrongly declared."""
         size = gangs.annotated_size(pod.metadata, f"pod {pod.key}")
         sizes = self._size_of_group(pod) if size is None else (size, 0)
         if sizes is None or (gang := self._watches.gang_of(pod)) is None:
             return None
         size, without_gpus = sizes
-        needed = size - without_gpus - self.succeeded.get(gang, (0, 0))[0]
+        needed = size - without_gpus - self._succeeded.get(gang, _Succeeded(0, 0)).pods
         running = len(self.running(gang))
         if running or needed <= 1:
             return Membership(gang, size, 0, is_short=0 < running < needed)
         return Membership(gang, size, needed)
+
+    async def count_succeeded(self, pod: Pod, gang: str, now: float) -> None:
+        """Counts the pods of a Job that have done their work, as its last wave may be smaller.
+
+        Such pods are not watched, so they are listed, and only for a gang that lacks members.
+        """
+        before = self._succeeded.get(gang, _Succeeded(0, now - _FRESH_SECONDS))
+        if not (labels := gangs.run_selector(pod)) or now < before.counted_at + _FRESH_SECONDS:
+            return
+        self._succeeded[gang], count = _Succeeded(before.pods, now), 0
+        pages = self._client.pages(
+            resources.PODS,
+            namespace=pod.metadata.namespace,
+            fields="status.phase=Succeeded",
+            labels=",".join(f"{name}={value}" for name, value in labels.items()),
+        )
+        try:
+            async for page in pages:
+                done = (p for p in page.items if p.status.phase == "Succeeded")
+                count += sum(gangs.key_of(p) == gang for p in done if p.spec.resource_claims)
+                if count >= gangs.MAX_SIZE:
+                    break
+        except BaseException:
+            self._succeeded.pop(gang, None)
+            raise
+        if count != before.pods and self._watches.pods_by_gang[gang]:
+            self._succeeded[gang] = _Succeeded(count, now)
+            self._events.publish(GangChanged(gang))

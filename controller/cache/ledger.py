@@ -1,10 +1,9 @@
-"""Who holds what. It has no state of its own: all follows from claims and writes under way."""
+"""Which claim has which GPUs. It stores nothing: all follows from claims and writes under way."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
-import structlog
-
+from controller.scheduler.events import AllocationChanged, ClaimSettled, Events
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import GpuNode
@@ -12,26 +11,28 @@ from gpu_core.client.informer import Store
 from gpu_core.k8s.objects import Claim
 from gpu_core.scheduler_mode.results import allocated_claim_of
 
-log = structlog.get_logger()
-
 
 class Ledger:
-    """A claim holds what its stored allocation says, or else what is being written to it."""
+    """The bookings. A claim has what its stored allocation says, or else what is being written to it."""
 
-    def __init__(self, claims: Store[Claim], gpu_nodes: Store[GpuNode]) -> None:
+    def __init__(self, claims: Store[Claim], gpu_nodes: Store[GpuNode], events: Events) -> None:
+        self._events = events
         self._claims = claims
         self._gpu_nodes = gpu_nodes
         self._stored: dict[str, AllocatedClaim] = {}
         self._assumed: dict[str, AllocatedClaim] = {}
         self._releasing: set[str] = set()
         self._by_node: dict[str, dict[str, AllocatedClaim]] = {}
-        self.listeners: list[Callable[[AllocatedClaim | None, AllocatedClaim | None], None]] = []
+        self._vacating: set[str] = set()
         claims.subscribe(self._on_claim)
         gpu_nodes.subscribe(self._on_inventory)
 
     def get(self, claim: Claim) -> AllocatedClaim | None:
         uid = claim.metadata.uid
         return self._stored.get(uid) or self._assumed.get(uid)
+
+    def of_claims(self, claims: Iterable[Claim | None]) -> list[AllocatedClaim | None]:
+        return [self.get(claim) if claim else None for claim in claims]
 
     def is_being_written(self, claim: Claim) -> bool:
         return claim.metadata.uid in self._assumed or claim.metadata.uid in self._releasing
@@ -44,6 +45,17 @@ class Ledger:
             yield
         finally:
             self._releasing.discard(claim.metadata.uid)
+            self._events.publish(ClaimSettled(claim.key))
+
+    def vacate(self, keys: Iterable[str]) -> None:
+        """For the claims of evicted pods. A replacement that joined one would keep it from being freed."""
+        self._vacating.update(keys)
+
+    def keep(self, keys: Iterable[str]) -> None:
+        self._vacating.difference_update(keys)
+
+    def is_vacating(self, key: str) -> bool:
+        return key in self._vacating
 
     def on_node(self, name: str) -> list[AllocatedClaim]:
         return list(self._by_node.get(name, {}).values())
@@ -54,6 +66,7 @@ class Ledger:
     def settle(self, claim: Claim) -> None:
         """The write's outcome is in the store, or the write can no longer happen."""
         self._set(self._assumed, claim.metadata.uid, None)
+        self._events.publish(ClaimSettled(claim.key))
 
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         claim = new or old
@@ -87,5 +100,6 @@ class Ledger:
         if after:
             self._by_node.setdefault(after.node, {})[uid] = after
         if before != after:
-            for listener in self.listeners:
-                listener(before, after)
+            if before and not after:
+                self._vacating.discard(before.claim_key)
+            self._events.publish(AllocationChanged(before, after))

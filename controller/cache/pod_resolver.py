@@ -1,15 +1,17 @@
 """Looks up all that a pod refers to, and says what it asks for."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
-from controller.cache.claim_ownership import ClaimOwnership
-from controller.cache.cluster import Cluster
+import anyio
+
 from controller.cache.ledger import Ledger
+from controller.cache.snapshot_keeper import SnapshotKeeper, placement_inputs
 from controller.cache.watches import Watches
 from controller.scheduler import cycle
-from controller.scheduler.placement import node_filters, pod_rules, resolve
+from controller.scheduler.placement import node_filters, offers, pod_rules, resolve
 from controller.scheduler.placement.demand import Demand, NodeNeeds
-from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.pod_rules import PodRules
 from controller.scheduler.quota import resource_quotas
 from controller.scheduler.shared_claims import Join
@@ -17,47 +19,135 @@ from controller.scheduler.workload import (
     Membership,
     NodeHistory,
     PodClaims,
+    Rank,
     Reach,
     SchedulingKey,
     Workload,
-    rank_of,
 )
 from gpu_core import names
-from gpu_core.api import containers, hold, resource_names
+from gpu_core.api import containers, devices, hold, resource_names
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.api.settings import Settings
+from gpu_core.api.share import MigPlacement
+from gpu_core.cel import CelSelector
 from gpu_core.k8s import node_selection, pod_resources
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.objects import Claim, DeviceToleration, NodeSelector, Toleration
+from gpu_core.k8s.objects import (
+    Claim,
+    DeviceSelector,
+    DeviceToleration,
+    ExactRequest,
+    Node,
+    NodeSelector,
+    Toleration,
+    name_driver,
+)
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaint
 from gpu_core.runtime.clock import Clock
 from gpu_core.runtime.pacing import OverLimitError, Pacer
 from gpu_core.runtime.steps import Steps, T
 
+_MAX_REMEMBERED = 256
+
+
+class _Ownership:
+    """Tells our claims from others'. Claims name no driver, so it goes by their classes and selectors."""
+
+    def __init__(self, watches: Watches, keeper: SnapshotKeeper) -> None:
+        self._watches = watches
+        self._keeper = keeper
+        self._verdicts: dict[tuple[CelSelector, ...], bool] = {}
+        watches.nodes.subscribe(self._on_node)
+        watches.gpu_nodes.subscribe(self._forget)
+
+    def _on_node(self, old: Node | None, new: Node | None) -> None:
+        if placement_inputs(old) != placement_inputs(new):
+            self._forget()
+
+    def _forget(self, *_: object) -> None:
+        # A new dict, so that a search which is under way notes its verdict in the old one.
+        self._verdicts = {}
+
+    def _search(self, selectors: tuple[CelSelector, ...]) -> Steps[bool]:
+        """Asks each model first, which settles it for nearly every other driver's class."""
+        yield from self._keeper.refresh()
+        snapshot, by_model = self._keeper.snapshot, dict[GpuInfo, list[MigPlacement | None]]()
+        of_model = [selector for selector in selectors if not selector.reads_identity]
+        for model in snapshot.models():
+            for placement in (None, *devices.placements(model.gpu)):
+                if all(s.verdict(offers.device_of(model, placement)) is True for s in of_model):
+                    by_model.setdefault(model, []).append(placement)
+                yield
+        if not by_model:
+            return False
+        for info in (info for node in snapshot.nodes() for info in node.gpus):
+            for placement in by_model.get(info.model, ()):
+                if all(s.verdict(offers.device_of(info, placement)) is True for s in selectors):
+                    return True
+                yield
+        return False
+
+    def _select_a_device(self, given: Iterable[DeviceSelector]) -> Steps[bool]:
+        selectors = yield from resolve.compiled(given)
+        if len(self._verdicts) > _MAX_REMEMBERED:
+            self._forget()
+        verdicts = self._verdicts
+        if selectors not in verdicts:
+            verdicts[selectors] = yield from self._search(selectors)
+        return verdicts[selectors]
+
+    def _request_is_ours(self, exact: ExactRequest) -> Steps[bool]:
+        device_class = self._watches.classes.get(exact.device_class_name)
+        if device_class is None:
+            return exact.device_class_name in names.OWN_CLASSES
+        of_class = device_class.spec.selectors
+        if name_driver(of_class, names.DRIVER):
+            return True
+        try:
+            # The class alone first, so that what a tenant wrote for other devices is never run.
+            if not (yield from self._select_a_device(of_class)):
+                return False
+            return (yield from self._select_a_device((*of_class, *exact.selectors)))
+        except InputError:
+            return name_driver(exact.selectors, names.DRIVER)
+
+    def is_ours(self, claim: Claim) -> Steps[bool]:
+        """Whether it asks for our devices. Raises InputError for a claim that mixes drivers."""
+        verdicts = {}
+        for name, exact in claim.options().items():
+            verdicts[name] = yield from self._request_is_ours(exact)
+        if any(verdicts.values()) and not all(verdicts.values()):
+            other = next(name for name, ours in verdicts.items() if not ours)
+            raise InputError(
+                f"claim {claim.key}: request {other} is not for {names.DRIVER}, and one claim cannot "
+                "mix drivers; move it to a claim of its own"
+            )
+        return any(verdicts.values())
+
+
 _MIX_SAMPLE = 300
 _SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 class PodResolver:
-    """Its methods raise InputError for what a user has to mend.
+    """Turns pods into workloads. Its methods raise InputError for what a user has to mend.
 
     They may let other work run meanwhile, so what they return can be a moment out of date.
     """
 
     def __init__(
-        self, watches: Watches, ledger: Ledger, cluster: Cluster, policy: Policy, clock: Clock
+        self, watches: Watches, ledger: Ledger, keeper: SnapshotKeeper, policy: Policy, clock: Clock
     ) -> None:
         self._watches = watches
         self._ledger = ledger
-        self._cluster = cluster
+        self._keeper = keeper
         self._policy = policy
         self._clock = clock
         self._pacer = Pacer(clock.cpu)
-        self._ownership = ClaimOwnership(watches, cluster)
-        cluster.state.successor = self.successor_of
+        self._ownership = _Ownership(watches, keeper)
         self._context = resolve.Context(
             watches.classes.items,
             self._parameters,
@@ -67,7 +157,7 @@ class PodResolver:
         )
 
     async def claims_of(self, pod: Pod) -> PodClaims | None:
-        """None while Kubernetes is still making the pod's claims from their templates."""
+        """The pod's claims, or None while Kubernetes is still making them from their templates."""
         return await self._run(self._claims_of(pod))
 
     async def is_ours(self, claim: Claim) -> bool:
@@ -81,9 +171,8 @@ class PodResolver:
     ) -> Workload:
         return await self._run(self._workload_of(pod, claims, history, membership))
 
-    def successor_of(self, placed: PlacedPod) -> Steps[Workload | None]:
+    def replacement_of(self, pod: Pod) -> Steps[Workload | None]:
         """What a placed pod's replacement would ask for, if that can be told."""
-        pod = placed.pod
         try:
             claims = yield from self._claims_of(pod)
             # Another driver's devices may not be had anywhere else.
@@ -96,18 +185,19 @@ class PodResolver:
             return None
 
     async def joins_of(self, pod: Pod, claims: PodClaims) -> tuple[Join, ...]:
-        """For a pod that does not pass through the cycle. It is checked as if it did."""
+        """What a pod that skips the cycle brings to its claims. It is checked as if it did not."""
         resolve.check_size(pod, claims.by_alias)
         containers.check_containers(pod, claims.granted_uses())
         return await self._run(self._joins_of(pod, claims))
 
-    async def learn_the_mix(self) -> None:
+    async def learn_the_mix(self, seconds: float = math.inf) -> None:
         """Shows the scorer what a sample of the placed pods asked for."""
         pods = [pod for pod in self._watches.pods.items.values() if pod.spec.resource_claims]
-        for pod in pods[:: len(pods) // _MIX_SAMPLE + 1]:
-            if demand := await self._past_demand(pod):
-                self._cluster.snapshot.scorer.observe(demand)
-            await self._pacer.breathe()
+        with anyio.move_on_after(seconds):
+            for pod in pods[:: len(pods) // _MIX_SAMPLE + 1]:
+                if demand := await self._past_demand(pod):
+                    self._keeper.snapshot.scorer.observe(demand)
+                await self._pacer.breathe()
 
     async def _past_demand(self, pod: Pod) -> Demand | None:
         """What a pod that is placed already once asked for, if that can still be told."""
@@ -126,7 +216,7 @@ class PodResolver:
         """When the pod has to be resolved again though nothing has changed."""
         options = (o for claim in claims.by_alias.values() for o in claim.options().values())
         tolerations = [toleration for option in options for toleration in option.tolerations]
-        return self._cluster.taint_rules.seconds_until_lapse(tolerations, self._clock.wall())
+        return self._keeper.taint_rules.seconds_until_lapse(tolerations, self._clock.wall())
 
     def needs_of(
         self, pod: Pod, claims: PodClaims, added: tuple[Toleration, ...] = ()
@@ -142,7 +232,7 @@ class PodResolver:
             resources=resources,
             selectors=(*node_selection.selectors_of(pod), *elsewhere, *of_volumes),
             tolerations=pod.spec.tolerations + added,
-            pinned_to=pod.spec.node_name or next((held.node for _, held in claims.allocated), ""),
+            pinned_to=pod.spec.node_name or next((found.node for _, found in claims.allocated), ""),
             bound=bool(pod.spec.node_name),
             features=node_filters.features_of(pod),
             by_class=resource_names.backed_by_classes(dict(resources), classes),
@@ -159,7 +249,7 @@ class PodResolver:
             raise ReasonError(Reason.TOO_COSTLY, message) from error
 
     def _tolerated(self, tolerations: Sequence[DeviceToleration]) -> frozenset[DeviceTaint]:
-        return self._cluster.taint_rules.tolerated(tolerations, self._clock.wall())
+        return self._keeper.taint_rules.tolerated(tolerations, self._clock.wall())
 
     def _parameters(self, namespace: str, reference: Reference) -> Settings:
         where = f"{reference.kind} {namespace}/{reference.name}"
@@ -188,8 +278,8 @@ class PodResolver:
             else:
                 found.foreign.append(claim)
             yield
-        found.by_alias = {alias: ours[key] for alias, key in keys.items() if key in ours}
-        return found
+        by_alias = {alias: ours[key] for alias, key in keys.items() if key in ours}
+        return PodClaims(by_alias, found.unallocated, found.allocated, found.foreign)
 
     def _tolerations_to_add(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Toleration, ...]]:
         if pod.spec.node_name:
@@ -206,10 +296,9 @@ class PodResolver:
         if volume_claim is None:
             return None
         if not (name := volume_claim.spec.get("volumeName")):
+            # Its volume is being made there.
             node = volume_claim.metadata.annotations.get(_SELECTED_NODE)
-            return (
-                node_selection.only_node(node) if node else None
-            )  # its volume is being made there
+            return node_selection.only_node(node) if node else None
         volume = self._watches.volumes.get(name)
         required = volume and volume.spec.get("nodeAffinity", {}).get("required")
         return NodeSelector.model_validate(required) if required else None
@@ -232,7 +321,7 @@ class PodResolver:
             return Reach.WAIT
         if not all(map(self._watches.volume_claims.get, pod.volume_claim_keys())):
             return Reach.WAIT
-        return Reach.HOLD if pod.spec.preemption_policy == "Never" else Reach.EVICT
+        return Reach.RESERVE if pod.spec.preemption_policy == "Never" else Reach.EVICT
 
     def _workload_of(
         self, pod: Pod, claims: PodClaims, history: NodeHistory, membership: Membership | None
@@ -241,22 +330,18 @@ class PodResolver:
             pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context
         )
         added = yield from self._tolerations_to_add(pod, claims)
-        cluster, is_bound = self._cluster, bool(pod.spec.node_name)
-        labels_of, classes = (
-            cluster.snapshot.neighbours.labels_of,
-            self._watches.classes.items.values(),
-        )
-        scheduling_key = SchedulingKey(
+        is_bound, classes = bool(pod.spec.node_name), self._watches.classes.items.values()
+        asks = SchedulingKey(
             pod.metadata.namespace,
             Demand(requests, constraints, self.needs_of(pod, claims, added)),
             # A bound pod is counted on its node and in its claims already, and cannot be moved.
-            PodRules() if is_bound else pod_rules.rules_of(pod, labels_of),
+            PodRules() if is_bound else pod_rules.rules_of(pod, self._watches.labels_of),
             () if is_bound else (yield from self._joins_of(pod, claims)),
-            # A pod that holds a GPU has passed its quota.
+            # A pod that has a GPU has passed its quota.
             None if claims.allocated else resource_quotas.of_pod(pod, claims.unallocated, classes),
             history,
             reach=self._reach_of(pod),
         )
         is_urgent = membership is not None and membership.is_short
-        rank = (-pod.spec.priority, 0) if is_urgent else rank_of(pod)
-        return Workload(pod.key, rank, scheduling_key, pod, claims, added, membership)
+        rank = Rank(-pod.spec.priority) if is_urgent else Rank.of(pod)
+        return Workload(pod.key, rank, asks, pod, claims, added, membership)

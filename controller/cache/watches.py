@@ -1,5 +1,6 @@
 """The objects that the controller follows."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from gpu_core import names
@@ -24,12 +25,7 @@ class Watches:
     """The stores and their indexes. Indexes subscribe first, so other handlers find them current."""
 
     def __init__(self, client: Client) -> None:
-        self.pods = Informer(
-            client,
-            resources.PODS,
-            fields=UNFINISHED_PODS,
-            trim=pod_trimming.trim,
-        )
+        self.pods = Informer(client, resources.PODS, fields=UNFINISHED_PODS, trim=pod_trimming.trim)
         self.claims = Informer(client, resources.CLAIMS)
         self.nodes = Informer(client, resources.NODES)
         self.gpu_nodes = Informer(client, resources.GPU_NODES)
@@ -69,6 +65,17 @@ class Watches:
     def claims_of(self, pod: Pod) -> list[Claim | None]:
         """Each of the pod's claims once, with None for one that does not exist yet."""
         return [self.claims.get(key or "") for key in dict.fromkeys(pod.claim_keys().values())]
+
+    def still_unallocated(self, claim: Claim) -> Claim | None:
+        """The claim as it is now, unless it has been allocated, deleted or replaced."""
+        current = self.claims.get(claim.key)
+        if current is None or current.metadata.uid != claim.metadata.uid:
+            return None
+        return None if current.status.allocation or current.metadata.deletion_timestamp else current
+
+    def labels_of(self, namespace: str) -> Mapping[str, str]:
+        found = self.namespaces.get(namespace)
+        return found.metadata.labels if found else {}
 
     def gang_of(self, pod: Pod) -> str | None:
         """The key of the pod's gang. A PodGroup need not be one."""

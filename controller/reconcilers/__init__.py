@@ -1,1 +1,1 @@
-"""Everything that writes to the API, one job to a module."""
+"""All the leader's writes to the API, one job to a module."""

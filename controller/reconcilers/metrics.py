@@ -1,6 +1,8 @@
-"""The controller's counters and histograms. Its gauges are in `bookings`."""
+"""The controller's counters and histograms. Its gauges are in `status/gauges.py`."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+
+from controller.scheduler.decisions import EvictionReason
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -10,11 +12,10 @@ REFUSALS = Counter(
     "Placements that kube-scheduler did not accept.",
     registry=REGISTRY,
 )
-EVICTIONS = Counter(
-    "gpu_dra_evictions", "Pods that were evicted to make room.", ("reason",), registry=REGISTRY
-)
-for _reason in ("Moved", "Reclaimed", "Rebalanced", "Preempted", "Consolidated"):
-    EVICTIONS.labels(_reason)
+EVICTIONS = Counter("gpu_dra_evictions", "Pods that were evicted.", ("reason",), registry=REGISTRY)
+for _reason in EvictionReason:
+    if _reason is not EvictionReason.REPLACED:
+        EVICTIONS.labels(_reason.value)
 EVICTIONS_REFUSED = Counter(
     "gpu_dra_evictions_refused", "Such evictions that the API server refused.", registry=REGISTRY
 )

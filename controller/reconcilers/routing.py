@@ -1,10 +1,11 @@
 """From each change in the watched objects to the work that it calls for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
-from controller.cache.cluster import placement_inputs
 from controller.cache.watches import template_keys
-from controller.reconcilers.handle import Handle
+from controller.engine import LiveEngine
+from controller.scheduler import events
+from controller.scheduler.workload import Rank
 from gpu_core import names
 from gpu_core.api import gangs, healing, pod_trimming
 from gpu_core.api.gangs import PodGroup
@@ -55,42 +56,51 @@ def _gang_inputs(pod: Pod | None) -> object:
 
 
 class Routing:
-    """It has a queue of keys for each reconciler, beside the pods' one in the handle."""
+    """Turns changes into keys, in a work queue for each reconciler."""
 
-    def __init__(self, handle: Handle, poke_cycle: Callable[[], None]) -> None:
-        self._handle = handle
-        self._poke_cycle = poke_cycle
+    def __init__(self, engine: LiveEngine) -> None:
+        self._engine = engine
+        self._cache = engine.cache
+        self.pod_keys = WorkQueue(self._urgency)
         self.claim_keys = WorkQueue()
         self.template_keys = WorkQueue()
         self.gpu_node_keys = WorkQueue()
 
+    def _urgency(self, key: str) -> tuple[float, ...]:
+        """Pods that wait go before those that are bound."""
+        pod = self._cache.watches.pods.get(key)
+        return (bool(pod.spec.node_name), *Rank.of(pod)) if pod else ()
+
     def start(self) -> Steps[None]:
         """Follows changes from now on, and queues the pods that wait."""
-        watches = self._handle.watches
+        watches = self._cache.watches
         watches.pods.subscribe(self._on_pod)
         watches.claims.subscribe(self._on_claim)
         watches.nodes.subscribe(self._on_node)
-        watches.namespaces.subscribe(self._on_namespace)
         watches.gpu_nodes.subscribe(self._on_gpu_node)
         watches.templates.subscribe(self._on_template)
         watches.volume_claims.subscribe(self._on_volume_claim)
         watches.taint_rules.subscribe(self._on_taint_rule)
         watches.pod_groups.subscribe(self._on_pod_group)
         watches.classes.subscribe(self._on_parameters)
-        self._handle.dead_gpus.listeners.append(self._on_healing_pause)
+        subscribe = self._cache.events.subscribe
+        subscribe(events.PodDue, lambda due: self.pod_keys.add(due.key))
+        subscribe(events.ClaimSettled, lambda claim: self._requeue_pods_of(claim.key))
+        subscribe(events.GangChanged, lambda gang: self._requeue_gang(gang.key))
+        subscribe(events.HealingPauseChanged, self._on_healing_pause)
         for store in watches.parameters.values():
             store.subscribe(self._on_parameters)
         yield from self._queue_pods(bound=False)
 
     def _queue_pods(self, *, bound: bool) -> Steps[None]:
-        for batch in batches(self._handle.watches.pods.items.values()):
+        for batch in batches(self._cache.watches.pods.items.values()):
             pods = (pod for pod in batch if bool(pod.spec.node_name) == bound)
             self._requeue(pod.key for pod in pods if _needs_attention(pod))
             yield
 
     def catch_up(self) -> Steps[None]:
         """Queues all the other work that the objects from before `start` call for."""
-        watches = self._handle.watches
+        watches = self._cache.watches
         yield from self._queue_pods(bound=True)
         for claims in batches(watches.claims.items.values()):
             for claim in claims:
@@ -105,24 +115,23 @@ class Routing:
 
     def _requeue(self, pod_keys: Iterable[str]) -> None:
         for key in pod_keys:
-            self._handle.pod_keys.add(key)
+            self.pod_keys.add(key)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new and _needs_attention(new):
-            self._handle.pod_keys.add(new.key)
+            self.pod_keys.add(new.key)
         if _gang_inputs(old) != _gang_inputs(new):
             # A new member with claims changes nothing for the others until it is queued itself.
             for pod in filter(None, (old, new)):
                 if (old or not pod.spec.resource_claims) and (gang := gangs.key_of(pod)):
-                    self._handle.requeue_gang(gang)
+                    self._requeue_gang(gang)
         if old is None:
             return
         has_ended = new is None or new.finished
         if (has_ended or (new and new.started)) and pod_trimming.is_ours(old):
-            self._handle.attempts.forget(old)
-            self._handle.pending.remove(old.key)
+            self._engine.withdraw(old.key)
             if not old.started:
-                self._handle.pod_keys.add(old.key)
+                self.pod_keys.add(old.key)
         if has_ended:
             for key in filter(None, old.claim_keys().values()):
                 self.claim_keys.add(key)
@@ -134,46 +143,46 @@ class Routing:
             if any(version and version.status.allocation for version in (old, new)):
                 self.claim_keys.add(claim.key)
             if _pod_inputs(old) != _pod_inputs(new):
-                self._handle.requeue_pods_of(claim)
+                self._requeue_pods_of(claim.key)
 
-    def _wake_vetoed(self) -> None:
-        self._handle.pending.wake_vetoed()
-        self._poke_cycle()
+    def _requeue_pods_of(self, claim_key: str) -> None:
+        self._requeue(p.key for p in self._cache.watches.pods_by_claim[claim_key] if not p.started)
+
+    def _requeue_gang(self, gang: str) -> None:
+        """For its members that wait."""
+        for pod in self._cache.watches.pods_by_gang[gang]:
+            if not pod.spec.node_name and self._cache.pods.get(pod).node is None:
+                self.pod_keys.add(pod.key)
+
+    def _waiting_keys(self) -> list[str]:
+        return [*self._engine.queue.keys(), *self._cache.pods.set_aside, *self._cache.pods.foreign]
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
-        if placement_inputs(old) != placement_inputs(new):
-            self._wake_vetoed()  # a node with no GPU can be a domain too
         if (node := new or old) and not (old and new):
             self.gpu_node_keys.add(node.key)
-            self._requeue(self._handle.pending.foreign_keys())
-
-    def _on_namespace(self, old: KubeObject | None, new: KubeObject | None) -> None:
-        if old and new and old.metadata.labels != new.metadata.labels:
-            self._wake_vetoed()
+            self._requeue(self._cache.pods.foreign)
 
     def _on_gpu_node(self, old: GpuNode | None, new: GpuNode | None) -> None:
-        handle = self._handle
         if (gpu_node := new or old) is None:
             return
         if gpu_node.spec != GpuNodeSpec() or names.KEPT in gpu_node.metadata.annotations:
             self.gpu_node_keys.add(gpu_node.key)
         if (old and old.status.gpus) != (new and new.status.gpus):
-            self._requeue(handle.pending.foreign_keys())
+            self._requeue(self._cache.pods.foreign)
         if _troubles(old) != _troubles(new):
-            self._requeue_holders_on(gpu_node.key)
+            self._requeue_pods_on(gpu_node.key)
 
-    def _requeue_holders_on(self, node: str) -> None:
-        handle = self._handle
-        for allocated in handle.ledger.on_node(node):
-            self._requeue(pod.key for pod in handle.watches.pods_by_claim[allocated.claim_key])
+    def _requeue_pods_on(self, node: str) -> None:
+        for allocated in self._cache.ledger.on_node(node):
+            self._requeue(pod.key for pod in self._cache.watches.pods_by_claim[allocated.claim_key])
 
-    def _on_healing_pause(self) -> None:
-        for node in self._handle.dead_gpus.by_node:
-            self._requeue_holders_on(node)
+    def _on_healing_pause(self, _: object) -> None:
+        for node in self._cache.dead_gpus.by_node:
+            self._requeue_pods_on(node)
 
     def _on_pod_group(self, old: PodGroup | None, new: PodGroup | None) -> None:
         if (group := new or old) and (old and old.spec) != (new and new.spec):
-            self._handle.requeue_gang(gangs.key_of_group(group.key))
+            self._requeue_gang(gangs.key_of_group(group.key))
 
     def _on_template(self, old: KubeObject | None, new: KubeObject | None) -> None:
         if template := new or old:
@@ -181,18 +190,16 @@ class Routing:
 
     def _on_volume_claim(self, old: KubeObject | None, new: KubeObject | None) -> None:
         if item := new or old:
-            self._requeue(
-                p.key for p in self._handle.watches.unbound_pods_by_volume_claim[item.key]
-            )
+            self._requeue(p.key for p in self._cache.watches.unbound_pods_by_volume_claim[item.key])
 
     def _on_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
         """A request's tolerations are resolved into the taints that they cover."""
         if (old and old.spec) != (new and new.spec):
-            self._requeue(self._handle.pending.keys())
+            self._requeue(self._waiting_keys())
 
     def _on_parameters(self, old: KubeObject | None, new: KubeObject | None) -> None:
         """For parameters objects, which are one namespace's, and for classes, which are everyone's."""
         if item := new or old:
             prefix = f"{item.metadata.namespace}/" if item.metadata.namespace else ""
-            keys = self._handle.pending.keys()
+            keys = self._waiting_keys()
             self._requeue(key for key in keys if key.startswith(prefix))

@@ -1,7 +1,7 @@
 """The controller's writes to claims and pods. Each one loses the race if its input was stale."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import anyio
@@ -9,6 +9,7 @@ import anyio
 from controller.cache.watches import Watches
 from gpu_core import names
 from gpu_core.api.grant import Grant, allocation_for
+from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client.client import JSON_PATCH, STRATEGIC, Client
 from gpu_core.client.errors import (
     ConflictError,
@@ -17,25 +18,57 @@ from gpu_core.client.errors import (
     RefusedError,
     UnavailableError,
 )
-from gpu_core.client.events import timestamp
+from gpu_core.client.events import Recorder, timestamp
 from gpu_core.client.finalizers import set_finalizers
 from gpu_core.client.resources import CLAIMS, PODS
 from gpu_core.k8s.model import printable
 from gpu_core.k8s.objects import Claim, Toleration
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.clock import Clock
+from gpu_core.runtime.steps import T, batches
 
 _MAX_MESSAGE = 2048
+_AT_ONCE = 16
+
+
+async def failures_of(
+    write: Callable[[T], Awaitable[object]], items: Iterable[T], *, stops_early: bool = False
+) -> list[tuple[T, KubeError]]:
+    """Writes for each item, a few at a time, and returns those that failed. No write is cut short."""
+    errors: list[tuple[T, Exception]] = []
+
+    async def attempt(item: T) -> None:
+        try:
+            await write(item)
+        except Exception as error:
+            errors.append((item, error))
+
+    for batch in batches(items, _AT_ONCE):
+        if len(batch) == 1:
+            await attempt(batch[0])
+        else:
+            async with anyio.create_task_group() as tasks:
+                for item in batch:
+                    tasks.start_soon(attempt, item)
+        if errors and stops_early:
+            break
+    for _, error in errors:
+        if not isinstance(error, KubeError):
+            raise error
+    return [(item, error) for item, error in errors if isinstance(error, KubeError)]
 
 
 class Writes:
-    """Each reply goes into the store at once, so that nothing acts on what it has replaced."""
+    """Writes to claims and pods. A reply goes into the store at once, so nothing acts on the past."""
 
     def __init__(self, client: Client, watches: Watches, clock: Clock) -> None:
         self._client = client
         self._clock = clock
         self._claims = watches.claims
         self._pods = watches.pods
+        recorder = Recorder(client, "gpu-dra-controller", clock)
+        self.note, self.warn, self.send_events = recorder.note, recorder.warn, recorder.run
+        self.evict = client.evict
 
     async def _set_finalizers(self, claim: Claim, finalizers: Sequence[str]) -> Claim:
         claim = await set_finalizers(self._client, CLAIMS, claim, finalizers)
@@ -48,13 +81,21 @@ class Writes:
         self._claims.refresh(claim)
         return claim
 
-    async def allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
-        """Returns only if the allocation is stored, and raises only once it can no longer be."""
+    async def _prepare(self, claim: Claim, grants: Sequence[Grant]) -> tuple[Claim, dict[str, Any]]:
         if names.CLAIM_FINALIZER not in claim.metadata.finalizers:
             # Without it, Kubernetes would never free the claim.
             finalizers = [*claim.metadata.finalizers, names.CLAIM_FINALIZER]
             claim = await self._set_finalizers(claim, finalizers)
-        status = {"allocation": allocation_for(claim, grants, timestamp(self._clock.wall()))}
+        return claim, {"allocation": allocation_for(claim, grants, timestamp(self._clock.wall()))}
+
+    async def try_allocating(self, claim: Claim, grants: Sequence[Grant]) -> None:
+        """Raises what `allocate` would. Only the finalizer is really written."""
+        claim, status = await self._prepare(claim, grants)
+        await self._client.try_patching(CLAIMS.path(claim.key, "status"), {"status": status})
+
+    async def allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
+        """Returns only if the allocation is stored, and raises only once it can no longer be."""
+        claim, status = await self._prepare(claim, grants)
         try:
             await self._set_status(claim, status)
         except UnavailableError:
@@ -112,6 +153,14 @@ class Writes:
     async def set_condition(self, pod: Pod, allocated: bool, reason: str, message: str) -> None:
         await self._set_condition(pod, names.POD_CONDITION, allocated, reason, message)
 
+    async def report(self, pod: Pod, no_fit: NoFit) -> None:
+        """Tells a pod why it waits: in its condition, and in an event if the reason is new."""
+        current = pod.condition(names.POD_CONDITION)
+        is_new = current is None or current.reason != no_fit.reason
+        if is_new or no_fit.reason is Reason.INVALID_PARAMETERS:
+            self.warn(pod, no_fit.reason, no_fit.message)
+        await self.set_condition(pod, False, no_fit.reason, no_fit.message)
+
     async def set_health(self, pod: Pod, healthy: bool, reason: str, message: str) -> None:
         await self._set_condition(pod, names.HEALTH_CONDITION, healthy, reason, message)
 
@@ -127,7 +176,7 @@ class Writes:
         await self._set_pod_status(pod, {"conditions": [condition]})
 
     async def set_hold(self, pod: Pod, reason: str, record: str, nominate: str | None) -> None:
-        """An empty record ends the hold. `nominate` is left as it is if None."""
+        """Stores a reservation, or with an empty record ends it. None leaves the nomination as it is."""
         current = pod.condition(names.HOLD_CONDITION)
         if current and (current.reason, current.message) == (reason, record):
             return
@@ -169,6 +218,3 @@ class Writes:
             return
         body = {"metadata": {"uid": pod.metadata.uid, "annotations": {name: value}}}
         self._pods.refresh(await self._client.patch(PODS, pod.key, body))
-
-    async def evict(self, pod: Pod, *, dry_run: bool = False) -> None:
-        await self._client.evict(pod, dry_run=dry_run)

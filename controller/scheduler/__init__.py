@@ -1,1 +1,4 @@
-"""Decides which workload goes next, and whether it starts or waits. It does no I/O."""
+"""Decides who goes next, and whether it starts, makes room or waits. It does no I/O.
+
+Begin with `cycle`. Time comes in as an argument, in seconds of the wall clock, as objects have it.
+"""

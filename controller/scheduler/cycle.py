@@ -5,228 +5,215 @@ and taken up again in a later cycle, after the quick work that has come meanwhil
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
-from controller.scheduler import attempts, explaining
-from controller.scheduler.preemption import plan, starvation
-from controller.scheduler.preemption.preemptor import MakeRoom, Obstacles, Preemptor
+import structlog
+
+from controller.scheduler import attempts, explaining, gangs
+from controller.scheduler.attempts import Attempt
+from controller.scheduler.decisions import Admit, Decision, MakeRoom, Wait
+from controller.scheduler.preemption import plan
+from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.queue import revisits
-from controller.scheduler.queue.classes import (
-    EquivalenceClass,
-    Hit,
-    Outcome,
-    Planning,
-    RequeueOn,
-    Unschedulable,
-)
+from controller.scheduler.queue.classes import EquivalenceClass, Outcome, RequeueOn, Unschedulable
 from controller.scheduler.queue.order import is_slow
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.queue.revisits import Revisits
-from controller.scheduler.quota import resource_quotas
-from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
-from controller.scheduler.workload import Admit, Start, Wait
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.k8s.model import InputError
 from gpu_core.runtime.steps import Job, Steps
 
-CpuClock = Callable[[], float]
-Decision = Admit | MakeRoom | Wait
+log = structlog.get_logger()
 
-BUDGET_SECONDS = 0.004
+SLICE_SECONDS = 0.004
 LIMIT_SECONDS = 5.0
-"""For one try, or one explanation, in a cluster of up to 1,000 nodes. It grows with larger ones."""
-# After a planning in vain, a line rests for this many times as long as that took.
-_REST_FACTOR = 20
-# Finding who has a line's room costs more than its reason does. In a backlog, only the first get it.
-_MAX_WITH_HOLDERS = 100
+"""For one attempt, or one explanation, in a cluster of up to 1,000 nodes. It grows with larger ones."""
+# Finding who has a pod's room costs more than its reason does. In a backlog, only the first get it.
+_MAX_WITH_OCCUPANTS = 100
 
 
 class Scheduler:
-    """`now` is always in seconds of the wall clock, as the times in objects are."""
+    """Works through the queue. It changes nothing else, so each decision has to be assumed at once."""
 
-    def __init__(self, state: ClusterState, cpu: CpuClock) -> None:
-        self.state = state
-        self.queue = PendingQueue(state)
-        self.revisits = Revisits(self.queue, state)
+    def __init__(self, state: ClusterState, queue: PendingQueue, cpu: Callable[[], float]) -> None:
+        self._state = state
+        self._queue = queue
         self._cpu = cpu
+        self._revisits = Revisits(queue, state)
+        self._requeuing: Job[None] | None = None
         self._explained = 0
-        """The lines that have been taken up since all were last explained."""
+        """The classes that have been taken up since all were last explained."""
 
-    def cycle(self, now: float) -> Iterator[Decision]:
-        """Decides until nothing is due or the budget is spent. Act on each decision as it comes."""
-        queue = self.queue
+    def cycle(self, now: float) -> Iterator[tuple[Decision, float]]:
+        """Decides until nothing is due or the slice is spent. Each decision comes with its seconds."""
+        queue = self._queue
         for _ in self._rounds():
-            # 1. Make those lines due whose inputs have changed, so that all compete for what is new.
-            if not self._wake(now):
+            # All whom a change could help are requeued first, so that they compete for what is new.
+            if not self._requeue(now) or (eq_class := queue.active.first()) is None:
                 return
-            # 2. Take the first of them, in the order of teams, priority and age.
-            if (eq_class := queue.to_try.first()) is None:
-                return
-            # 3. Place its head, or its gang, in a fork. If it does not fit, look for room to make.
-            outcome, seconds = self._try(eq_class, now)
-            # 4. Book the decision before anything else is decided. The caller sees to the writes.
+            outcome, seconds = self._advance(eq_class, now)
             match outcome:
-                case Hit(starts):
-                    yield self._admit(eq_class, starts, now, seconds)
+                case Admit():
+                    queue.let_go(eq_class, [workload.key for workload in outcome.workloads])
+                    yield outcome, seconds
                 case MakeRoom():
-                    self._make_room(eq_class, outcome, now)
-                    yield dataclasses.replace(outcome, seconds=seconds)
+                    queue.set_head_apart(eq_class, now + revisits.EVERY_SECONDS)
+                    yield outcome, seconds
                 case Unschedulable():
-                    # 5. Or park the line. The reason is worked out later, by `explain`.
-                    queue.park(eq_class, outcome)
-                    yield Wait(seconds)
+                    queue.mark_inadmissible(eq_class, outcome)  # `explain` works out the reason
+                    yield Wait(), seconds
 
-    def explain(self, now: float) -> Iterator[str]:
-        """Works out for one budget why lines wait. Yields each pod that has something to be told."""
-        queue = self.queue
+    def _schedule(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome]:
+        """One pod's way, or one gang's. The outcome holds at the moment that it is returned."""
+        state = self._state
+        # 1. A gang waits until all its pods are there.
+        if eq_class.is_gang and (
+            no_fit := gangs.obstacle(eq_class.members.values(), eq_class.needed)
+        ):
+            return Unschedulable(RequeueOn.NEVER, no_fit)
+        reservation = state.reservations.get(eq_class.head_key)
+        places = reservation.places if reservation else ()
+        hints = {pod.key: spot.node for pod, spot in places if pod and spot}
+        while True:
+            # 2. Its budget and its quotas must allow the least that it could cost.
+            members = eq_class.front()
+            if failure := (yield from attempts.refusal_by_limits(state, eq_class, members)):
+                break
+            if eq_class.asks.demand is None:
+                return Admit((eq_class.head,))  # kube-scheduler chooses its GPUs
+            # 3. It is placed in a fork of the snapshot, on the best GPUs that those limits allow.
+            begin = functools.partial(Attempt, state, eq_class, eq_class.nodes_to_try, hints)
+            attempt = yield from gangs.place_gang(members, begin)
+            if attempt.is_stale():
+                # With the same nodes first, a large gang is done before the cluster changes again.
+                if eq_class.is_gang:
+                    hints = {found.workload.key: found.node for found in attempt.assignments}
+                continue
+            # 4. If it fits, it starts.
+            if isinstance(outcome := attempt.outcome(), Admit):
+                return outcome
+            failure = outcome
+            break
+        # 5. No room is made for a pod whose ResourceQuota might then refuse the GPU that it got.
+        is_metered = state.quota.resource_quotas.meter(eq_class.asks.charge)
+        if is_metered and (yield from attempts.quota_refusal(state, members, max)):
+            return dataclasses.replace(failure, by_quota=True)
+        if not failure.calls_for_room or not self._revisits.may_preempt(eq_class, now):
+            return failure
+        # 6. Room is made for it, by moves, by evictions or by a reservation. Or else it waits.
+        eq_class.begin_preemption(failure)
+        price = yield from eq_class.priced(state.snapshot)
+        preemptor = Preemptor.of(eq_class.head_key, eq_class.front(), price)
+        obstacles, version = Obstacles(), state.version
+        decision = yield from plan.make_room(state, preemptor, now, obstacles)
+        eq_class.end_preemption(version, obstacles)
+        self._revisits.remind(obstacles.retry_at)
+        # The head may have gone while the search was paused.
+        return decision if decision and eq_class.head_key == preemptor.key else failure
+
+    def explain(self, now: float) -> None:
+        """Works out for one slice why classes wait."""
+        queue = self._queue
         for _ in self._rounds():
             if (eq_class := queue.to_explain.first()) is None:
                 return
-            if eq_class.explaining is None:
+            if (job := eq_class.explanation) is None:
                 self._explained += 1
-                names_holders = self._explained <= _MAX_WITH_HOLDERS
-                steps = explaining.explain_miss(eq_class, queue, self.state, now, names_holders)
-                eq_class.explaining = Job(steps, self._cpu)
-            job = eq_class.explaining
-            queue.to_explain.charge(eq_class, job.advance(BUDGET_SECONDS))
-            no_fit = job.result if job.done else _over_limit(job.seconds, self.state.snapshot)
+                steps = self._explain(eq_class, now, self._explained <= _MAX_WITH_OCCUPANTS)
+                eq_class.set_explanation(job := Job(steps, self._cpu))
+            queue.to_explain.charge(eq_class, job.advance(SLICE_SECONDS))
+            no_fit = job.result if job.done else self._too_costly(job.seconds)
             if job.done or no_fit:
-                eq_class.explaining = None
+                eq_class.set_explanation(None)
                 queue.to_explain.discard(eq_class)
                 self._explained = self._explained if queue.to_explain else 0
             if no_fit:
-                yield from queue.tell(eq_class, no_fit)
+                queue.report(eq_class, no_fit)
 
     def is_busy(self) -> bool:
         """Whether the next cycle has work to do already."""
-        return bool(self.queue.to_try or self.queue.waking or self.queue.has_changes())
+        return bool(self._queue.active or self._requeuing or self._queue.hints.has_events())
+
+    def due_at(self) -> float:
+        """When a cycle will have work, if nothing changes."""
+        return self._revisits.due_at()
 
     def _rounds(self) -> Iterator[None]:
-        """One round, and more for as long as the budget lasts."""
-        deadline = self._cpu() + BUDGET_SECONDS
+        """One round, and more for as long as the slice lasts."""
+        deadline = self._cpu() + SLICE_SECONDS
         yield
         while self._cpu() < deadline:
             yield
 
-    def _wake(self, now: float) -> bool:
-        """Returns whether it has got through all the changes."""
-        queue = self.queue
+    def _requeue(self, now: float) -> bool:
+        """Returns whether it has got through all the events and timers."""
+        hints = self._queue.hints
         while True:
-            if queue.waking is None and queue.has_changes():
-                queue.waking = Job(queue.wake_for_changes(), self._cpu)
-            elif queue.waking is None and self.revisits.due_at() <= now:
-                queue.waking = Job(self.revisits.run(now), self._cpu)
-            if (job := queue.waking) is None:
+            if self._requeuing is None and hints.has_events():
+                self._requeuing = Job(hints.handle_events(), self._cpu)
+            elif self._requeuing is None and self._revisits.due_at() <= now:
+                self._requeuing = Job(self._revisits.run(now), self._cpu)
+            if (job := self._requeuing) is None:
                 return True
-            job.advance(BUDGET_SECONDS)
+            job.advance(SLICE_SECONDS)
             if not job.done:
                 return False
-            queue.waking = None
+            self._requeuing = None
 
-    def _try(self, eq_class: EquivalenceClass, now: float) -> tuple[Outcome | None, float]:
-        """Gives the line's try one slice. Returns its outcome if it has one yet, and its time so far."""
-        queue = self.queue
-        if eq_class.trying is None:
-            eq_class.trying = Job(self._steps_of_try(eq_class, now), self._cpu)
-        job = eq_class.trying
-        seconds = job.advance(BUDGET_SECONDS)
+    def _advance(self, eq_class: EquivalenceClass, now: float) -> tuple[Outcome | None, float]:
+        """Gives the class's attempt one slice. Returns its outcome if it has one yet, and its time."""
+        if (job := eq_class.attempt) is None:
+            eq_class.set_attempt(job := Job(self._attempt(eq_class, now), self._cpu))
+        seconds = job.advance(SLICE_SECONDS)
         outcome = job.result if job.done else None
         if job.done and outcome is None:
-            eq_class.trying = None
-        elif outcome is None and (no_fit := _over_limit(job.seconds, self.state.snapshot)):
-            # A pod is not to blame for a planning that takes too long, and may yet find free room.
-            outcome = eq_class.missed_before_planning or Unschedulable(RequeueOn.NEVER, no_fit)
-        if isinstance(outcome, Unschedulable) and eq_class.missed_before_planning:
-            eq_class.planning.seconds = job.seconds
-            eq_class.planning.not_before = now + max(
-                revisits.EVERY_SECONDS, _REST_FACTOR * job.seconds
-            )
-        # A namespace pays for slow tries and failed ones, and never for quick ones that start a pod.
+            eq_class.set_attempt(None)
+        elif outcome is None and (no_fit := self._too_costly(job.seconds)):
+            # A pod is not to blame for a preemption that takes too long, and may yet find free room.
+            outcome = eq_class.failure_before_preemption or Unschedulable(RequeueOn.NEVER, no_fit)
+        if isinstance(outcome, Unschedulable) and eq_class.failure_before_preemption:
+            self._revisits.rest(eq_class, job.seconds, now)
+        # A namespace pays for slow attempts and failed ones, never for quick ones that start a pod.
         if is_slow(job):
-            queue.to_try.charge(eq_class, seconds)
+            self._queue.active.charge(eq_class, seconds)
         elif isinstance(outcome, Unschedulable):
-            queue.to_try.charge(eq_class, job.seconds)
+            self._queue.active.charge(eq_class, job.seconds)
         return outcome, job.seconds
 
-    def _steps_of_try(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome | None]:
-        """None if it has only priced the line, whose turn may not have come after all."""
-        state, eq_class.missed_before_planning = self.state, None
+    def _attempt(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome | None]:
+        """None if it has only priced the class, whose turn may not have come after all."""
         try:
-            is_whole = len(eq_class.members) >= eq_class.needed
-            if (
-                eq_class.price is None
-                and is_whole
-                and state.teams.of(eq_class.scheduling_key.namespace).guaranteed
-            ):
-                yield from attempts.price_of(eq_class, state)
+            has_guarantee = self._state.teams.of(eq_class.namespace).guaranteed
+            if has_guarantee and eq_class.price is None and eq_class.is_whole:
+                yield from eq_class.priced(self._state.snapshot)
                 return None
-            self.queue.begin_try(eq_class)
-            outcome = yield from attempts.place_front(eq_class, state)
-            if isinstance(outcome, Hit) or not outcome.calls_for_room or outcome.by_quota:
-                return outcome
-            if now < eq_class.planning.not_before or not revisits.has_prospects(
-                eq_class, state, now
-            ):
-                return outcome
-            eq_class.missed_before_planning = outcome
-            return (yield from self._plan(eq_class, now)) or outcome
-        except Exception as error:  # whatever it is, the other lines must go on
-            return Unschedulable(RequeueOn.HARDWARE, attempts.failure(eq_class, error))
+            self._queue.begin_attempt(eq_class)
+            return (yield from self._schedule(eq_class, now))
+        except Exception as error:  # whatever it is, the other classes must go on
+            return Unschedulable(RequeueOn.HARDWARE, _failure(eq_class, error))
 
-    def _plan(self, eq_class: EquivalenceClass, now: float) -> Steps[MakeRoom | None]:
-        state, obstacles = self.state, Obstacles()
-        price = yield from attempts.price_of(eq_class, state)
-        preemptor, version = Preemptor.of(eq_class.head_key, eq_class.front(), price), state.version
-        decision = yield from plan.make_room(state, preemptor, now, obstacles)
-        eq_class.planning = Planning(version, obstacles=obstacles)
-        self.revisits.remind(obstacles.retry_at)
-        # The head may have gone while the planning was paused.
-        return decision if eq_class.head_key == preemptor.key else None
+    def _explain(
+        self, eq_class: EquivalenceClass, now: float, names_occupants: bool
+    ) -> Steps[NoFit | None]:
+        try:
+            yield from self._queue.hints.measure(eq_class)
+            return (yield from explaining.why_waiting(eq_class, self._state, now, names_occupants))
+        except Exception as error:  # whatever it is, the other classes must go on
+            return _failure(eq_class, error)
 
-    def _admit(
-        self, eq_class: EquivalenceClass, starts: tuple[Start, ...], now: float, seconds: float
-    ) -> Admit:
-        state, queue, owner = self.state, self.queue, eq_class.head_key
-        reservation = state.reservations.release(owner)
-        purpose = reservation.purpose if reservation else None
-        state.reservations.backoffs.pop(owner, None)
-        for workload, found in starts:
-            if workload.scheduling_key.charge:
-                state.quotas.put(
-                    workload.key, resource_quotas.under(workload.scheduling_key.charge, found)
-                )
-            if found:
-                state.snapshot.add(found, [claim.key for claim in workload.claims.unallocated])
-                if placed := workload.placed_on(found.node.name, now):
-                    if purpose and purpose.evicts:
-                        placed = dataclasses.replace(placed, won_by=purpose.value)
-                    state.snapshot.put_pod(workload.key, placed)
-        queue.let_go(eq_class, [workload.key for workload, _ in starts])
-        return Admit(starts, seconds, purpose)
-
-    def _make_room(self, eq_class: EquivalenceClass, decision: MakeRoom, now: float) -> None:
-        state, snapshot = self.state, self.state.snapshot
-        for reservation in decision.yielded:
-            state.reservations.release(reservation.owner)
-            if loser := self.queue.line_for(reservation.owner):
-                self.queue.wake(loser, None)
-        load = starvation.load_under(decision.reservation, snapshot)
-        state.reservations.put(dataclasses.replace(decision.reservation, load_at_start=load))
-        for eviction in decision.evictions:
-            if eviction.replacement:
-                state.reservations.put(eviction.replacement)
-            for pod in eviction.pods:
-                ends_by = now + pod.pod.spec.termination_grace_period_seconds
-                snapshot.put_pod(pod.key, dataclasses.replace(pod, ends_by=ends_by))
-                state.vacating.update(pod.claim_keys)
-        for name in {pod.node for eviction in decision.evictions for pod in eviction.pods}:
-            snapshot.renew(name)
-        self.queue.set_head_apart(eq_class).planning = Planning(
-            not_before=now + revisits.EVERY_SECONDS
-        )
+    def _too_costly(self, seconds: float) -> NoFit | None:
+        limit = LIMIT_SECONDS * max(1, self._state.snapshot.node_count / 1000)
+        if seconds <= limit:
+            return None
+        text = f"placing it takes more than {limit:g} s of work; simplify its selectors and constraints"
+        return NoFit(Reason.TOO_COSTLY, (text,))
 
 
-def _over_limit(seconds: float, snapshot: Snapshot) -> NoFit | None:
-    limit = LIMIT_SECONDS * max(1, snapshot.node_count / 1000)
-    text = f"placing it takes more than {limit:g} s of work; simplify its selectors and constraints"
-    return NoFit(Reason.TOO_COSTLY, (text,)) if seconds > limit else None
+def _failure(eq_class: EquivalenceClass, error: Exception) -> NoFit:
+    if isinstance(error, InputError):
+        return NoFit.of(error)
+    log.error("placement failed", key=eq_class.head.key, exc_info=error)
+    text = "the controller failed to place this pod; its log says why"
+    return NoFit(Reason.INTERNAL_ERROR, (text,))

@@ -1,17 +1,22 @@
-"""Turns the members of a gang into the pods to be placed, one after another."""
+"""The one gang placer. The cycle, preemption and scale-up differ only in where room comes from."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, Request
-from controller.scheduler.workload import Workload
+from controller.scheduler.workload import Assignment, Workload
 from gpu_core import names
 from gpu_core.api import mps_users
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.runtime.steps import Steps
+
+_MAX_OTHER_DOMAINS = 16
 
 
 class Member(NamedTuple):
+    """One pod of a gang, ready to be placed. A lone pod is a gang of one."""
+
     workload: Workload
     demand: Demand
     """Without the claims that an earlier member brings."""
@@ -37,22 +42,30 @@ def obstacle(workloads: Collection[Workload], needed: int) -> NoFit | None:
     )
 
 
-def _largest_first(workload: Workload) -> tuple[int, ...]:
-    """Those that can go anywhere come last, and take what is left."""
-    demand = workload.scheduling_key.demand or Demand()
+class _Ease(NamedTuple):
+    """How easy a member is to place. Those that can go anywhere come last, and take what is left."""
+
+    is_unpinned: bool
+    takes_any_node: bool
+    minus_devices: int
+    minus_cpu: int
+
+
+def _ease_of(workload: Workload) -> _Ease:
+    demand = workload.demand
     devices = sum(request.options[0].count or 1 for request in demand.requests)
-    is_narrow = bool(demand.node.selectors) or any(w.on_gpu.gpu_type for w in demand.device_needs)
-    return not demand.node.pinned_to, not is_narrow, -devices, -demand.node.cpu_milli
+    is_narrow = bool(demand.node.selectors) or any(n.on_gpu.gpu_type for n in demand.device_needs)
+    return _Ease(not demand.node.pinned_to, not is_narrow, -devices, -demand.node.cpu_milli)
 
 
 def members_of(workloads: Sequence[Workload]) -> list[Member]:
-    """A claim that several pods name is placed once, with the clients of them all."""
+    """Puts pods in order. A claim that several name is placed once, with the clients of them all."""
     if len(workloads) == 1:
-        return [Member(workloads[0], workloads[0].scheduling_key.demand or Demand())]
-    ordered = sorted(workloads, key=_largest_first)
+        return [Member(workloads[0], workloads[0].demand)]
+    ordered = sorted(workloads, key=_ease_of)
     device_needs: dict[tuple[str, str], list[DeviceNeeds]] = {}
     for workload in ordered:
-        for request in (workload.scheduling_key.demand or Demand()).requests:
+        for request in workload.demand.requests:
             for option in request.options:
                 key = workload.claims.unallocated[request.claim].key
                 device_needs.setdefault((key, option.name), []).append(option.needs)
@@ -63,7 +76,7 @@ def members_of(workloads: Sequence[Workload]) -> list[Member]:
         bringers = [brought_by.setdefault(key, position) for key in keys]
         own = {number for number, bringer in enumerate(bringers) if bringer == position}
         follows = next((bringer for bringer in bringers if bringer != position), None)
-        demand = _for_all(workload.scheduling_key.demand or Demand(), own, keys, device_needs)
+        demand = _for_all(workload.demand, own, keys, device_needs)
         members.append(Member(workload, demand, follows))
     return members
 
@@ -88,3 +101,49 @@ def _for_all(
         requests=tuple(request for request in demand.requests if request.claim in own),
         constraints=tuple(rule for rule in demand.constraints if rule.claim in own),
     ).with_device_needs(needs_for)
+
+
+class Placer(Protocol):
+    """Where members get their room: from what is free, from victims, or on nodes that are to come."""
+
+    @property
+    def assignments(self) -> Sequence[Assignment]: ...
+
+    def place(self, member: Member, demand: Demand) -> Steps[bool]:
+        """Adds an assignment for the member, with this demand, if it can."""
+        ...
+
+
+P = TypeVar("P", bound=Placer)
+
+
+def demand_of(member: Member, placed: Sequence[Assignment]) -> Demand:
+    """What the member asks, now that those before it are placed."""
+    if member.follows is None:
+        return member.demand
+    return member.demand.pinned_to(placed[member.follows].node)
+
+
+def place_members(members: Sequence[Member], placer: Placer) -> Steps[bool]:
+    """Places the members in their order, until one finds no room. Returns whether all have."""
+    for member in members:
+        if not (yield from placer.place(member, demand_of(member, placer.assignments))):
+            return False
+    return True
+
+
+def place_gang(members: Sequence[Member], begin: Callable[[frozenset[str]], P]) -> Steps[P]:
+    """Places a gang, or a lone pod. `begin` makes a placer that avoids some nodes; the last is returned.
+
+    Members that attract each other follow the first into its domain, which may be too small. Then
+    the gang is tried again elsewhere.
+    """
+    avoid: frozenset[str] = frozenset()
+    for _ in range(_MAX_OTHER_DOMAINS + 1):
+        placer = begin(avoid)
+        if (yield from place_members(members, placer)) or not placer.assignments:
+            break
+        if not any(member.workload.asks.rules.attracted_by for member in members):
+            break
+        avoid |= {assignment.node for assignment in placer.assignments}
+    return placer

@@ -1,24 +1,48 @@
-"""Room, and budget, that is kept for a workload which cannot start yet."""
+"""Room, and budget, that is kept for a workload which cannot start yet. Users call it a hold."""
 
 import dataclasses
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import NamedTuple
 
+from controller.scheduler.events import PodDue, ReservationsChanged
+from controller.scheduler.placement import node_filters, offers
+from controller.scheduler.placement.demand import DeviceNeeds
 from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.placement.node_state import Spot
-from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.quota.teams import Team, Teams
+from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Spot, positions
+from controller.scheduler.quota.accounts import Quota
+from controller.scheduler.quota.costs import Cost
 from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.workload import Workload
+from gpu_core.api.hold import HeldShare, HoldRecord
+from gpu_core.api.reasons import Reason
+from gpu_core.api.share import Share
+from gpu_core.booking import Refusal
+from gpu_core.k8s import pod_resources
+from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
 
 SLACK_SECONDS = 60
 """Beyond a pod's grace period, for the kubelet to let go of it and for its claims to be freed."""
+# A new leader takes this long to queue the pods whose reservations it has read.
+_ORPHAN_SECONDS = 5
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 600
+_FIRST_STARVATION_SECONDS, _LONGEST_STARVATION_SECONDS = 3600, 24 * 3600
+_LATEST_SECONDS = 2**35
+
+
+def starvation_seconds(lapses: int) -> float:
+    """Each such reservation lasts twice as long as the last, so that one outlasts the pods under it."""
+    return min(_LONGEST_STARVATION_SECONDS, _FIRST_STARVATION_SECONDS * 2.0 ** min(lapses, 10))
 
 
 class Purpose(StrEnum):
+    """Why room is reserved. The words are stored in pods."""
+
     RECLAIM = "Reclaim"
     """Borrowers' pods are being evicted for its team's guarantee, and it is to have their room."""
     EVICTION = "Eviction"
@@ -27,7 +51,7 @@ class Purpose(StrEnum):
     """It could have had pods evicted, but enough are leaving anyway."""
     STARVATION = "Starvation"
     """It has waited long, and the room is kept for it as pods end by themselves."""
-    LANDING = "Landing"
+    REPLACEMENT = "Landing"
     """The room is for the replacement of a pod that is being moved."""
 
     @property
@@ -36,16 +60,43 @@ class Purpose(StrEnum):
 
 
 class ReservedSpot(NamedTuple):
+    """One pod's part of a reservation."""
+
     pod: Pod | None
     """None while the pod is not there yet."""
     spot: Spot | None
-    """None if only budget is held."""
+    """None if only budget is reserved."""
+
+
+def _could_serve(info: GpuInfo, needs: DeviceNeeds, share: Share) -> bool:
+    try:
+        # A selector on a GPU's identity is costly to ask again, and its answer cannot change.
+        offered = () if needs.reads_identity else offers.offers(needs, info.model, 0)
+    except InputError:
+        return False
+    return not isinstance(offered, Refusal) and not offers.taint_against(needs, info, share)
+
+
+def _is_usable(node: NodeState, spot: Spot, workload: Workload | None) -> bool:
+    """Whether the workload could have the spot, if nothing else were booked on the node."""
+    refusal = node_filters.refusal(node, workload.demand.node) if workload else node.closed
+    if refusal and refusal.reason is not Reason.NODE_RESOURCES:
+        return False
+    for name, share in spot.shares:
+        position = positions(node.gpus).get(name)
+        if position is None or (info := node.gpus[position]).gpu.problem or info.settings.cordoned:
+            return False
+        if workload and not any(_could_serve(info, n, share) for n in workload.demand.device_needs):
+            return False
+    return True
 
 
 @dataclass(frozen=True, eq=False)
 class Reservation:
+    """The room and the budget that are kept for one pod or gang, and until when."""
+
     owner: str
-    """The key of the pod or gang. A landing that no pod has taken up yet has the moved pod's UID."""
+    """The key of the pod or gang. Until a replacement is there, it is the moved pod's UID."""
     namespace: str
     priority: int
     purpose: Purpose
@@ -54,12 +105,18 @@ class Reservation:
     since: float
     until: float
     lapses: int = 0
-    """How many of the workload's holds have expired before this one."""
+    """How many of the workload's reservations have expired before this one."""
     nominates: bool = False
     """kube-scheduler has to keep the CPU and RAM too, as they come from pods that it places alone."""
     parent_uid: str = ""
-    """For a landing that no pod has taken up yet: the owner of the pod that will."""
-    load_at_start: float = float("inf")
+    """Until a replacement is there: the owner that will make it."""
+    load_at_start: float | None = None
+    """What was booked on its GPUs when it began, or was last renewed."""
+
+    @property
+    def is_promised(self) -> bool:
+        """Whether its room is on its way. Against starvation it only waits for pods to end."""
+        return self.purpose is not Purpose.STARVATION
 
     @property
     def spots(self) -> list[Spot]:
@@ -69,15 +126,32 @@ class Reservation:
     def pod_keys(self) -> list[str]:
         return [place.pod.key for place in self.places if place.pod]
 
+    def is_valid(self, snapshot: Snapshot, workloads: Mapping[str, Workload]) -> bool:
+        """Whether its pods could still start on its nodes and GPUs, once those were free."""
+        for pod, spot in self.places:
+            workload = workloads.get(pod.key) if pod else None
+            if spot and not (
+                (node := snapshot.node(spot.node)) and _is_usable(node, spot, workload)
+            ):
+                return False
+        return True
+
+    def load(self, snapshot: Snapshot) -> float:
+        """How much is still booked on its GPUs."""
+        load = 0.0
+        for spot in self.spots:
+            if node := snapshot.booked(spot.node):
+                gpus = {positions(node.gpus).get(name) for name, _ in spot.shares}
+                load += sum(found.load for gpu, found in enumerate(node.occupancies) if gpu in gpus)
+        return load
+
     def markers(self) -> Iterator[PlacedPod]:
         """Its pods as their neighbours are to see them. The spots stand for their room."""
         for pod, spot in self.places:
             if pod and spot and not pod.spec.node_name:
-                placed = PlacedPod.of(pod, spot.node)
-                key = f"{pod.key}:held"
                 yield dataclasses.replace(
-                    placed,
-                    key=key,
+                    PlacedPod.of(pod, spot.node),
+                    key=f"{pod.key}:reserved",
                     requests=(),
                     claim_keys=(),
                     movable=False,
@@ -89,93 +163,135 @@ class Reservation:
         """Frees its room in a fork."""
         trial.free(self.spots)
         for key in self.pod_keys:
-            trial.put_pod(f"{key}:held", None)
+            trial.put_pod(f"{key}:reserved", None)
+
+    def record_for(self, pod_key: str) -> HoldRecord:
+        """One pod's part, as it is stored in the pod."""
+        spot = next(spot for pod, spot in self.places if pod and pod.key == pod_key)
+        shares = spot.shares if spot else ()
+        return HoldRecord(
+            owner=self.owner,
+            purpose=self.purpose.value,
+            until=datetime.fromtimestamp(math.ceil(min(self.until, _LATEST_SECONDS)), UTC),
+            lapses=self.lapses,
+            node=spot.node if spot else None,
+            shares=tuple(HeldShare(gpu=gpu, share=share) for gpu, share in shares),
+            nominates=self.nominates,
+            memory=self.cost.memory,
+            gpus=dict(self.cost.gpus),
+            load_at_start=self.load_at_start,
+        )
+
+    @classmethod
+    def from_records(cls, parts: Sequence[tuple[Pod, HoldRecord]], now: float) -> "Reservation":
+        places = []
+        for pod, record in parts:
+            shares = tuple(Booked(found.gpu, found.share) for found in record.shares)
+            resources = () if pod.spec.node_name else pod_resources.requests_of(pod)
+            spot = Spot(record.node, shares, resources) if record.node else None
+            places.append(ReservedSpot(pod, spot))
+        pod, record = parts[0]
+        return cls(
+            record.owner,
+            pod.metadata.namespace,
+            min(member.spec.priority for member, _ in parts),
+            Purpose(record.purpose),
+            tuple(places),
+            Cost(record.memory, record.gpus),
+            now,
+            record.until.timestamp(),
+            record.lapses,
+            record.nominates,
+            load_at_start=record.load_at_start,
+        )
 
 
 class Backoff(NamedTuple):
+    """The pause after a workload's reservation has expired without a start."""
+
     lapses: int = 0
     not_before: float = 0
     failed_on: frozenset[str] = frozenset()
-    """The nodes of its expired holds, which come last from now on."""
+    """The nodes of its expired reservations, which come last from now on."""
 
 
 class Reservations:
-    """Each hold is booked in the snapshot and charged to its team for as long as it is here."""
+    """All reservations. Each is booked in the snapshot and charged to its team while it is here."""
 
-    def __init__(self, snapshot: Snapshot, teams: Teams) -> None:
+    def __init__(self, snapshot: Snapshot, quota: Quota) -> None:
         self._snapshot = snapshot
-        self._teams = teams
-        self.by_owner: dict[str, Reservation] = {}
+        self._quota = quota
+        self._by_owner: dict[str, Reservation] = {}
+        self._by_pod: dict[str, Reservation] = {}
+        self._by_parent: dict[str, dict[str, Reservation]] = {}
+        self._backoffs: dict[str, Backoff] = {}
         self.starving: dict[str, Reservation] = {}
         self.starving_on_gpus: Counter[str] = Counter()
-        """How many of those hold GPUs, and not only budget, by namespace."""
-        self._by_pod: dict[str, Reservation] = {}
-        self._replacements: dict[str, dict[str, Reservation]] = {}
-        self.backoffs: dict[str, Backoff] = {}
-        self.changed: set[str] = set()
-        """The pods whose hold has changed, until taken from here."""
+        """How many of those keep GPUs, and not only budget, by namespace."""
+
+    def all(self) -> Collection[Reservation]:
+        return self._by_owner.values()
 
     def get(self, owner: str) -> Reservation | None:
-        return self.by_owner.get(owner)
+        return self._by_owner.get(owner)
 
     def of_pod(self, key: str) -> Reservation | None:
         return self._by_pod.get(key)
 
-    def starving_cost(self, team: Team) -> Cost:
-        """What the team holds against starvation."""
-        reservations = (
-            reservation
-            for reservation in self.starving.values()
-            if self._teams.of(reservation.namespace) is team
-        )
-        return sum((reservation.cost for reservation in reservations), FREE)
+    def backoff(self, owner: str) -> Backoff:
+        return self._backoffs.get(owner, Backoff())
+
+    def is_empty(self) -> bool:
+        return not self._by_owner and not self._backoffs
 
     def put(self, reservation: Reservation) -> None:
-        self.release(reservation.owner)
-        self.by_owner[reservation.owner] = reservation
-        if reservation.purpose is Purpose.STARVATION:
-            self.starving[reservation.owner] = reservation
+        owner = reservation.owner
+        self.release(owner)
+        if reservation.load_at_start is None and not reservation.is_promised:
+            load = reservation.load(self._snapshot)
+            reservation = dataclasses.replace(reservation, load_at_start=load)
+        self._by_owner[owner] = reservation
+        if not reservation.is_promised:
+            self.starving[owner] = reservation
         if reservation.parent_uid:
-            self._replacements.setdefault(reservation.parent_uid, {})[reservation.owner] = (
-                reservation
-            )
+            self._by_parent.setdefault(reservation.parent_uid, {})[owner] = reservation
         self._by_pod |= dict.fromkeys(reservation.pod_keys, reservation)
-        self._book(reservation, is_held=True)
+        self._book(reservation, 1)
 
-    def release(self, owner: str) -> Reservation | None:
-        if (reservation := self.by_owner.pop(owner, None)) is None:
-            return None
+    def release(self, owner: str) -> None:
+        if (reservation := self._by_owner.pop(owner, None)) is None:
+            return
         self.starving.pop(owner, None)
-        if reservation.parent_uid:
-            del self._replacements[reservation.parent_uid][owner]
-            if not self._replacements[reservation.parent_uid]:
-                del self._replacements[reservation.parent_uid]
+        if parent := reservation.parent_uid:
+            del self._by_parent[parent][owner]
+            if not self._by_parent[parent]:
+                del self._by_parent[parent]
         for key in reservation.pod_keys:
             if self._by_pod.get(key) is reservation:
                 del self._by_pod[key]
-        self._book(reservation, is_held=False)
-        return reservation
+        self._book(reservation, -1)
 
-    def _book(self, reservation: Reservation, *, is_held: bool) -> None:
-        by_node: dict[str, list[Spot]] = {}
+    def _book(self, reservation: Reservation, sign: int) -> None:
+        snapshot, by_node = self._snapshot, dict[str, list[Spot]]()
         for spot in reservation.spots:
             by_node.setdefault(spot.node, []).append(spot)
         for name, spots in by_node.items():
-            self._snapshot.reservation(name, reservation.owner, spots if is_held else ())
+            snapshot.reserve(name, reservation.owner, spots if sign > 0 else ())
         for marker in reservation.markers():
-            self._snapshot.put_pod(marker.key, marker if is_held else None)
-        self._teams.add_held(reservation.namespace, reservation.cost * (1 if is_held else -1))
-        if reservation.purpose is Purpose.STARVATION and reservation.spots:
-            self.starving_on_gpus += Counter({reservation.namespace: 1 if is_held else -1})
-        self._snapshot.version += 1
-        self.changed.update(reservation.pod_keys)
+            snapshot.put_pod(marker.key, marker if sign > 0 else None)
+        self._quota.reserve(reservation.namespace, reservation, sign)
+        if by_node and not reservation.is_promised:
+            self.starving_on_gpus += Counter({reservation.namespace: sign})
+        snapshot.events.publish(ReservationsChanged())
+        for key in reservation.pod_keys:
+            snapshot.events.publish(PodDue(key))
 
     def beside(self, reservation: Reservation) -> list[Spot]:
-        """What others hold of a holder's own GPUs and nodes, and need not keep it waiting for their victims.
+        """What others have reserved of its own GPUs and nodes, and need not keep it waiting.
 
-        All those holds will fit together. A MIG instance is left in, as it has a place of its own.
+        All those reservations will fit together. A MIG instance is left in, as it has its own place.
         """
-        if reservation.purpose is Purpose.STARVATION:
+        if not reservation.is_promised:
             return []
         gpus = {(spot.node, gpu) for spot in reservation.spots for gpu, _ in spot.shares}
         found = []
@@ -186,18 +302,42 @@ class Reservations:
                     found.append(Spot(name, tuple(shares), spot.resources))
         return found
 
-    def take_landing(self, pod: Pod) -> None:
+    def hand_to_replacement(self, pod: Pod) -> None:
         """Gives a pod the room that was kept for the replacement of one of its owner's pods."""
         owner = pod.metadata.owner
-        if owner and owner.uid in self._replacements and pod.key not in self.by_owner:
-            replacement = next(iter(self._replacements[owner.uid].values()))
-            self.release(replacement.owner)
-            places = (ReservedSpot(pod, replacement.spots[0]),)
-            self.put(dataclasses.replace(replacement, owner=pod.key, places=places, parent_uid=""))
+        if owner and owner.uid in self._by_parent and pod.key not in self._by_owner:
+            kept = next(iter(self._by_parent[owner.uid].values()))
+            self.release(kept.owner)
+            places = (ReservedSpot(pod, kept.spots[0]),)
+            self.put(dataclasses.replace(kept, owner=pod.key, places=places, parent_uid=""))
 
-    def back_off(self, reservation: Reservation, not_before: float) -> None:
-        """Ends a hold that has not led to a start."""
-        self.release(reservation.owner)
-        before = self.backoffs.get(reservation.owner, Backoff()).failed_on
-        nodes = before | {spot.node for spot in reservation.spots}
-        self.backoffs[reservation.owner] = Backoff(reservation.lapses + 1, not_before, nodes)
+    def review(
+        self, reservation: Reservation, workloads: Mapping[str, Workload], now: float
+    ) -> float | None:
+        """Ends or renews a reservation. Returns when it is next due for that, or None if it ended.
+
+        `workloads` are those of its pods that still wait, and could use it.
+        """
+        owner, snapshot = reservation.owner, self._snapshot
+        if not workloads and not reservation.parent_uid:
+            if now < (orphaned_at := reservation.since + _ORPHAN_SECONDS):
+                return orphaned_at
+        elif reservation.is_valid(snapshot, workloads):
+            if now < reservation.until:
+                return reservation.until
+            # Against starvation it goes on for as long as its GPUs keep getting emptier.
+            if (load := reservation.load(snapshot)) < (reservation.load_at_start or 0):
+                until = now + starvation_seconds(reservation.lapses)
+                self.put(dataclasses.replace(reservation, until=until, load_at_start=load))
+                return until
+            pause = _FIRST_PAUSE_SECONDS * 2.0 ** min(reservation.lapses, 10)
+            self._backoffs[owner] = Backoff(
+                reservation.lapses + 1,
+                now + min(_LONGEST_PAUSE_SECONDS, pause),
+                self.backoff(owner).failed_on | {spot.node for spot in reservation.spots},
+            )
+        self.release(owner)
+        return None
+
+    def forget_backoffs(self, still_waits: Callable[[str], object]) -> None:
+        self._backoffs = {key: found for key, found in self._backoffs.items() if still_waits(key)}

@@ -1,10 +1,9 @@
 """The cluster as a decision sees it, and copies of it in which to try things out."""
 
 import dataclasses
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
 
+from controller.scheduler.events import BookingsChanged, Events, NodeChanged, PodMoved
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbours, PlacedPod
 from controller.scheduler.placement.node_state import GpuInfo, NodeState, Spot
@@ -13,42 +12,40 @@ from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import Scorer
 from gpu_core.api.reasons import Reason
 from gpu_core.booking import Refusal
+from gpu_core.k8s.objects import Node
 from gpu_core.runtime.steps import Steps
 
 _CHANGED_IN_THE_FORK = Refusal(Reason.NO_ROOM, "changed in a fork")
 
 
-class NodeChange(NamedTuple):
-    name: str
-    before: NodeState | None
-    after: NodeState | None
-
-
 class Snapshot:
-    """The nodes, with what is booked on them, and on top of that the room that is held.
+    """The nodes, with what is booked on them, and on top of that the room that is reserved.
 
-    Held room may overlap what is booked, until that has left. Nothing else then fits there.
+    Reserved room may overlap what is booked, until that has left. Nothing else then fits there.
 
-    A fork holds only the nodes that were changed in it, and sees the rest as they are in its
+    A fork has only the nodes that were changed in it, and sees the rest as they are in its
     parent, which it never changes. So forking is free.
     """
 
     def __init__(
-        self, scorer: Scorer, neighbours: Neighbours | None = None, parent: "Snapshot | None" = None
+        self,
+        scorer: Scorer,
+        neighbours: Neighbours | None = None,
+        events: Events | None = None,
+        parent: "Snapshot | None" = None,
     ) -> None:
         self.scorer = scorer
+        self.events = events or Events()
+        """It hears of each change, unless that is made in a fork."""
         self.neighbours = neighbours or Neighbours()
         self._parent = parent
         self._shares_neighbours = parent is not None
         self._own = Placer(scorer)
         self._forked_from: dict[str, NodeState | None] = {}
-        self.changes: deque[NodeChange | PlacedPod] = deque()
-        """The nodes that have changed, and the pods that have come or gone, until taken from here."""
-        self.version = 0
-        self.booking_listeners: list[Callable[[NodeState | None, NodeState | None], None]] = []
-        """They hear of each node before and after a change, without the room that is held on it."""
         self.reserved: dict[str, dict[str, Sequence[Spot]]] = {}
-        """By node, and then by the workload that it is held for."""
+        """By node, and then by the workload that it is reserved for."""
+        self.with_unused_claims: set[str] = set()
+        """The nodes that have a claim which no pod uses, and which is therefore about to be freed."""
         self._without_reservations: dict[str, NodeState] = {}
 
     @property
@@ -56,7 +53,7 @@ class Snapshot:
         return self._parent.node_count if self._parent else len(self._own.nodes)
 
     def fork(self) -> "Snapshot":
-        return Snapshot(self.scorer, self.neighbours, self)
+        return Snapshot(self.scorer, self.neighbours, self.events, self)
 
     def is_current(self) -> bool:
         """False for a fork once its parent has changed a node that the fork has changed too."""
@@ -83,7 +80,7 @@ class Snapshot:
         return dict(self._own.models)
 
     def booked(self, name: str) -> NodeState | None:
-        """The node without the room that is held on it. Not for forks."""
+        """The node without the room that is reserved on it. Not for forks."""
         return self._without_reservations.get(name) or self._own.nodes.get(name)
 
     def reserved_on(self, name: str) -> list[Spot]:
@@ -94,31 +91,38 @@ class Snapshot:
         name, before = node.name, self.node(node.name)
         if self._parent:
             self._forked_from.setdefault(name, before)
-        else:
-            for listener in self.booking_listeners:
-                listener(self.booked(name), node)
-            self._without_reservations.pop(name, None)
-            if name in self.reserved:
-                self._without_reservations[name], node = node, node.plus(self.reserved_on(name))
+            self._own.update(node)
+            return
+        self.events.publish(BookingsChanged(self._without_reservations.pop(name, before), node))
+        if name in self.reserved:
+            self._without_reservations[name], node = node, node.plus(self.reserved_on(name))
         self._own.update(node)
-        self._note(NodeChange(name, before, node))
+        self.events.publish(NodeChanged(name, before, node))
 
     def drop_node(self, name: str) -> None:
         if before := self._own.nodes.get(name):
-            for listener in self.booking_listeners:
-                listener(self.booked(name), None)
-            self._without_reservations.pop(name, None)
+            self.events.publish(BookingsChanged(self._without_reservations.pop(name, before), None))
             self._own.remove(name)
-            self._note(NodeChange(name, before, None))
+            self.events.publish(NodeChanged(name, before, None))
 
-    def _note(self, change: NodeChange | PlacedPod) -> None:
-        self.version += 1
-        if self._parent is None:
-            self.changes.append(change)
+    def rebuild(self, name: str, node: NodeState | None) -> None:
+        """Takes a node that has been built anew from its claims and its pods, or None if it has gone."""
+        self.with_unused_claims.discard(name)
+        if node is None:
+            self.drop_node(name)
+            return
+        self.put_node(node)
+        if not all(map(self.neighbours.is_used, node.claims)):
+            self.with_unused_claims.add(name)
 
-    def reservation(self, name: str, owner: str, spots: Sequence[Spot]) -> None:
-        """Sets the room that is held for one workload on one node."""
-        others = {key: held for key, held in self.reserved.pop(name, {}).items() if key != owner}
+    def invent_node(self, node: Node, state: NodeState) -> None:
+        """Adds to a fork a node that does not exist, so that pods' rules see it too."""
+        self._own_neighbours().add_node(node)
+        self.put_node(state)
+
+    def reserve(self, name: str, owner: str, spots: Sequence[Spot]) -> None:
+        """Sets the room that is reserved for one workload on one node."""
+        others = {key: kept for key, kept in self.reserved.pop(name, {}).items() if key != owner}
         if others or spots:
             self.reserved[name] = others | ({owner: spots} if spots else {})
         self.renew(name)
@@ -130,13 +134,16 @@ class Snapshot:
 
     def put_pod(self, key: str, placed: PlacedPod | None) -> None:
         """Notes where a pod is. Its room is not booked by this."""
+        before = self._own_neighbours().get(key)
+        self.neighbours.put(key, placed)
+        if self._parent is None and before != placed:
+            for pod in filter(None, (before, placed)):
+                self.events.publish(PodMoved(pod))
+
+    def _own_neighbours(self) -> Neighbours:
         if self._shares_neighbours:
             self.neighbours, self._shares_neighbours = ChangedNeighbours(self.neighbours), False
-        before = self.neighbours.get(key)
-        self.neighbours.put(key, placed)
-        if before != placed:
-            for pod in filter(None, (before, placed)):
-                self._note(pod)
+        return self.neighbours
 
     def take(self, spots: Iterable[Spot]) -> None:
         """Books spots in a fork, whether or not they fit."""

@@ -1,22 +1,23 @@
-"""All that the cycle knows of the cluster."""
+"""All that the scheduler knows of the cluster."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
+from controller.scheduler import events
+from controller.scheduler.forecast import Forecaster
 from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.preemption.forecast import Forecaster
-from controller.scheduler.quota.resource_quotas import Quotas
+from controller.scheduler.quota.accounts import Quota
 from controller.scheduler.quota.teams import Teams
 from controller.scheduler.reservations import Reservations
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
 from gpu_core.api.autoscaler import Autoscaler
 from gpu_core.k8s.disruption import DisruptionBudget
+from gpu_core.k8s.objects import Unparsed
+from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps
-
-Successor = Callable[[PlacedPod], Steps[Workload | None]]
-"""What a placed pod's replacement would ask for, if that can be told."""
 
 
 @dataclass(frozen=True)
@@ -33,34 +34,58 @@ class Tuning:
         return self.movable_by_default if movable is None else movable
 
 
-def _unknown(_: PlacedPod) -> Steps[Workload | None]:
-    yield
-    return None
+class Spared(NamedTuple):
+    """The pause in which a pod is no victim, after the API server has refused to evict it."""
+
+    until: float
+    by_disruption_budget: bool
+
+
+class Lookups:
+    """What the scheduler asks of API objects. These are the answers of a cluster that has none."""
+
+    def resource_quotas(self, namespace: str) -> Sequence[Unparsed]:
+        return ()
+
+    def disruption_budgets(self, namespace: str) -> Sequence[DisruptionBudget]:
+        return ()
+
+    def spared(self, pod: Pod) -> Spared | None:
+        return None
+
+    def is_vacating(self, claim_key: str) -> bool:
+        """Whether the claim's pods were evicted, so that it is to be freed."""
+        return False
+
+    def replacement_of(self, placed: PlacedPod) -> Steps[Workload | None]:
+        """What the pod that takes this one's place would ask for, if that can be told."""
+        yield
+        return None
 
 
 class ClusterState:
-    def __init__(
-        self, snapshot: Snapshot, tuning: Tuning | None = None, quotas: Quotas | None = None
-    ) -> None:
+    """The snapshot, and the teams, their use and the reservations that go with it."""
+
+    def __init__(self, snapshot: Snapshot, tuning: Tuning, lookups: Lookups) -> None:
         self.snapshot = snapshot
-        self.tuning = tuning or Tuning()
-        self.quotas = quotas or Quotas()
-        self.teams = Teams()
-        self.reservations = Reservations(snapshot, self.teams)
-        self.forecaster = Forecaster(snapshot, self.teams)
-        self.disruption_budgets: Callable[[str], Sequence[DisruptionBudget]] = lambda _: ()
-        """Those of a namespace."""
-        self.successor: Successor = _unknown
-        self.spared: dict[str, float] = {}
-        """By UID, the pods whose eviction the API server has refused, and until when they are safe."""
-        self.vacating: set[str] = set()
-        """The claims of evicted pods. A replacement that joined one would keep it from being freed."""
-        snapshot.booking_listeners.append(self.teams.on_booking)
+        self.events = snapshot.events
+        self.tuning = tuning
+        self.lookups = lookups
+        self.teams = Teams(self.events)
+        self.quota = Quota(self.teams, self.events, lookups.resource_quotas)
+        self.reservations = Reservations(snapshot, self.quota)
+        self.forecaster = Forecaster(snapshot, self.teams, self.quota, lambda: self.version)
 
     @property
     def version(self) -> int:
-        """It grows with every change that could let the planner find room."""
-        return self.snapshot.version
+        """It grows with every change that could let preemption find room."""
+        return self.events.count(
+            events.NodeChanged,
+            events.PodMoved,
+            events.ReservationsChanged,
+            events.BudgetsChanged,
+            events.DisruptionBudgetsChanged,
+        )
 
     def has_movable_pods(self) -> bool:
         counts = self.snapshot.neighbours.movables
@@ -68,13 +93,7 @@ class ClusterState:
 
     def is_contested_by(self, priority: int) -> bool:
         """False where no workload of this priority could take room from anyone, whoever it is."""
-        held = (reservation.priority for reservation in self.reservations.by_owner.values())
-        has_lower = any(
-            other < priority for other in chain(self.snapshot.neighbours.priorities, held)
-        )
-        has_rivals = has_lower or bool(self.teams.budgeted)
-        return has_rivals or self.has_movable_pods()
-
-    def note_change(self) -> None:
-        """For a change outside the snapshot."""
-        self.snapshot.version += 1
+        reserved = (reservation.priority for reservation in self.reservations.all())
+        others = chain(self.snapshot.neighbours.priorities, reserved)
+        has_lower = any(other < priority for other in others)
+        return has_lower or bool(self.teams.budgeted) or self.has_movable_pods()

@@ -1,24 +1,39 @@
-"""What the cycle is given, and what it decides."""
+"""A waiting pod, as the scheduler is given it."""
 
+import dataclasses
 import enum
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from controller.scheduler.placement import pod_filters
 from controller.scheduler.placement.demand import Demand, hash_once
-from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
 from controller.scheduler.placement.placer import Plan
+from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.pod_rules import Labels, PodRules
 from controller.scheduler.quota.resource_quotas import Charge
-from controller.scheduler.reservations import Purpose
 from controller.scheduler.shared_claims import Join
+from controller.scheduler.snapshot import Snapshot
 from gpu_core.api import containers
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.containers import Use
+from gpu_core.api.grant import Grant
+from gpu_core.api.reasons import Reason
+from gpu_core.booking import Refusal
 from gpu_core.k8s.objects import Claim, Toleration
 from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.steps import Steps
+
+_REFUSED = Refusal(Reason.SCHEDULER_REFUSED, "kube-scheduler would not put the pod there")
 
 
-@dataclass
+def avoiding(nodes: Collection[str]) -> list[Veto]:
+    return [dict.fromkeys(nodes, _REFUSED).get] if nodes else []
+
+
+@dataclass(frozen=True)
 class PodClaims:
     """One pod's claims, as they were when it was resolved."""
 
@@ -29,19 +44,19 @@ class PodClaims:
     foreign: list[Claim] = field(default_factory=list)
 
     def granted_uses(self) -> list[Use]:
-        return [
-            use
-            for claim, held in self.allocated
-            for use in containers.uses_of(claim.key, held.grants)
-        ]
+        each = (containers.uses_of(claim.key, found.grants) for claim, found in self.allocated)
+        return [use for uses in each for use in uses]
 
 
-Rank = tuple[float, ...]
-"""The lowest goes first."""
+class Rank(NamedTuple):
+    """A pod's place among its team's. The lowest goes first."""
 
+    minus_priority: int = 0
+    since: float = 0
 
-def rank_of(pod: Pod) -> Rank:
-    return -pod.spec.priority, pod.metadata.created_at
+    @classmethod
+    def of(cls, pod: Pod) -> "Rank":
+        return cls(-pod.spec.priority, pod.metadata.created_at)
 
 
 @dataclass(frozen=True)
@@ -57,27 +72,29 @@ class NodeHistory:
 
 
 class Reach(enum.IntEnum):
-    """How far the planner may go for a workload."""
+    """How far the scheduler may go to make room for a workload."""
 
     WAIT = enum.auto()
-    HOLD = enum.auto()
+    RESERVE = enum.auto()
     EVICT = enum.auto()
 
 
 @dataclass(frozen=True)
 class Membership:
+    """A pod's place in a gang."""
+
     gang: str
     size: int
     """As the pod gives it."""
     needed: int
     """How many pods with GPUs must start at once. 0 once the gang has started."""
     is_short: bool = False
-    """The gang runs with too few pods, and so may hold its GPUs to no purpose."""
+    """The gang runs with too few pods, and so may have its GPUs to no purpose."""
 
 
 @dataclass(frozen=True)
 class SchedulingKey:
-    """All that decides whether a workload can start. Workloads with equal asks stand in one line."""
+    """All that decides whether a pod can start. Pods with equal keys form an equivalence class."""
 
     namespace: str
     demand: Demand | None
@@ -99,18 +116,17 @@ class Workload:
 
     key: str
     rank: Rank
-    scheduling_key: SchedulingKey
+    asks: SchedulingKey
     pod: Pod | None = None
     """None in a replay in which nothing leaves, as is all that follows."""
     claims: PodClaims = field(default_factory=PodClaims)
     tolerations: tuple[Toleration, ...] = ()
     """Those that the demand counts on our adding to the pod."""
-
     membership: Membership | None = None
 
     @property
-    def is_urgent(self) -> bool:
-        return self.membership is not None and self.membership.is_short
+    def demand(self) -> Demand:
+        return self.asks.demand or Demand()
 
     @property
     def labels(self) -> Labels:
@@ -122,35 +138,60 @@ class Workload:
 
     @property
     def waiting_since(self) -> float:
+        """A running gang's missing member counts as having waited for ever."""
+        if self.membership and self.membership.is_short:
+            return -math.inf
         created = self.pod.metadata.creation_timestamp if self.pod else None
-        return created.timestamp() if created else float("inf")
+        return created.timestamp() if created else math.inf
 
     @property
     def unstarted_gang(self) -> str | None:
         return self.membership.gang if self.membership and self.membership.needed else None
 
+    def only_waiting(self) -> "Workload":
+        """The same workload, for which no room is made."""
+        return dataclasses.replace(self, asks=dataclasses.replace(self.asks, reach=Reach.WAIT))
+
     def placed_on(self, node: str, since: float = 0) -> PlacedPod | None:
         gang = self.membership.gang if self.membership else None
         return PlacedPod.of(self.pod, node, since, gang) if self.pod else None
 
+    def own_vetoes(self, around: Neighbours) -> Steps[list[Veto]]:
+        """The nodes that its own rules, or its scheduler, rule out."""
+        by_rules = yield from pod_filters.own_vetoes(self.asks.rules, around)
+        return by_rules + avoiding(self.asks.history.refused)
 
-class Start(NamedTuple):
+    def others_vetoes(self, around: Neighbours) -> Steps[list[Veto]]:
+        return pod_filters.others_vetoes(self.asks.namespace, self.labels, around)
+
+    def vetoes(self, around: Neighbours) -> Steps[list[Veto]]:
+        if self.demand.node.bound:
+            return []
+        return (yield from self.own_vetoes(around)) + (yield from self.others_vetoes(around))
+
+
+class Assignment(NamedTuple):
+    """A workload, and the GPUs that it would get."""
+
     workload: Workload
-    plan: Plan | None
+    plan: Plan
 
+    @property
+    def node(self) -> str:
+        return self.plan.node.name
 
-@dataclass(frozen=True)
-class Admit:
-    """A pod starts, or a whole gang. The plans are booked in the snapshot already."""
+    def grants(self) -> list[tuple[Claim, tuple[Grant, ...]]]:
+        """A claim that members of a gang share has its grants in the first one's plan."""
+        numbered = enumerate(self.workload.claims.unallocated)
+        return [(claim, grants) for n, claim in numbered if (grants := self.plan.grants(n))]
 
-    starts: tuple[Start, ...]
-    seconds: float
-    purpose: Purpose | None = None
-    """Of the hold that it had."""
+    def come(self, trial: Snapshot) -> None:
+        """Books it in a fork, under a key of its own: a pod that is moved may still be there."""
+        trial.take([self.plan.spot])
+        if placed := self.workload.placed_on(self.node):
+            key = f"{self.workload.key}:planned"
+            trial.put_pod(key, dataclasses.replace(placed, key=key, claim_keys=()))
 
-
-@dataclass(frozen=True)
-class Wait:
-    """A line's head cannot start now, and so neither can the rest of its line."""
-
-    seconds: float
+    def leave(self, trial: Snapshot) -> None:
+        trial.free([self.plan.spot])
+        trial.put_pod(f"{self.workload.key}:planned", None)

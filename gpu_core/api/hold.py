@@ -23,7 +23,7 @@ class HeldShare(Record):
 class HoldRecord(Record):
     """One pod's part of a hold. It is the message of the pod's condition."""
 
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     owner: str
     purpose: Literal["Reclaim", "Eviction", "Departure", "Starvation", "Landing"]
     until: datetime
@@ -34,6 +34,8 @@ class HoldRecord(Record):
     memory: int = 0
     """With `gpus`: what the whole hold costs."""
     gpus: dict[str, int] = Field(default_factory=dict)
+    load_at_start: float | None = None
+    """Against starvation: what was booked on its GPUs when it began. Version 1 lacks it."""
 
 
 def read(pod: Pod) -> HoldRecord | None:

@@ -141,6 +141,12 @@ class Client:
             method, path, body=body, content_type=content_type, before_send=self._before_write
         )
 
+    async def try_patching(self, path: str, body: object) -> None:
+        """A dry run, which raises what `patch` would."""
+        await self.transport.request(
+            "PATCH", path, query={"dryRun": "All"}, body=body, content_type=MERGE
+        )
+
     async def create(self, resource: Resource[T], body: dict[str, Any]) -> T:
         path = resource.collection(body["metadata"].get("namespace", ""))
         answer = await self.write("POST", path, {"apiVersion": resource.api_version, **body})

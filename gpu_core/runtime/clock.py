@@ -16,3 +16,7 @@ class Clock:
     """For comparing with the timestamps in objects."""
     cpu: Callable[[], float] = time.thread_time
     """Seconds of work done. Limits use it, so that a busy machine makes nobody look costly."""
+
+    def seconds(self) -> float:
+        """The wall clock, in seconds since the epoch."""
+        return self.wall().timestamp()

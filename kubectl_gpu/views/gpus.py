@@ -7,7 +7,7 @@ from datetime import UTC
 from functools import cached_property
 from typing import Any, Literal
 
-from controller.scheduler.placement import free_room
+from controller.engine import free_room
 from gpu_core import booking
 from gpu_core.api import autoscaler, devices
 from gpu_core.api.inventory import Gpu, GpuNode

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from controller.reconcilers.status import team_figures as team_reports
-from controller.scheduler.quota import teams
+from controller.engine import teams_of
 from gpu_core.api.budget import BudgetStatus, Standing, TeamFigures, WaitingWorkload
 from gpu_core.k8s.objects import Unparsed
 
@@ -32,9 +31,9 @@ class InLine(NamedTuple):
 def teams_of_budgets(budgets: Iterable[Unparsed]) -> list[KnownTeam]:
     by_name = {item.key: item for item in budgets}
     found = []
-    for team in sorted(teams.Reader().teams_of(by_name.values()), key=lambda team: team.name):
+    for team in sorted(teams_of(by_name.values()), key=lambda team: team.name):
         status = BudgetStatus.model_validate(by_name[team.name].status or {})
-        found.append(KnownTeam(team_reports.team_figures(team, status), team.namespaces))
+        found.append(KnownTeam(team.figures(status), team.namespaces))
     return found
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from controller.cache.pod_states import Attempts
+from controller.cache.pod_states import PodState
 from controller.reconcilers.allocation.binding import SchedulerProgress
 from gpu_core.k8s.pod import Pod
 from tests.support import make
@@ -13,9 +13,9 @@ REFUSAL = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable",
 
 
 def expected_since(moment):
-    attempts = Attempts(first_seen=0)
-    attempts.expect_on("a", None, moment)
-    return attempts
+    state = PodState(first_seen=0, on_change=lambda _: None)
+    state.adopt(Pod(), "a", moment)
+    return state
 
 
 @pytest.mark.parametrize(
@@ -36,8 +36,8 @@ def test_the_binding_of_another_pod_buys_time_only_while_the_scheduler_is_catchi
     other = Pod.model_validate(make.pod("other", schedulerName=other_scheduler))
     progress.note_step(other, "bound", expected_since(other_allocated_at), now=135)
     pod = Pod.model_validate(make.pod("pod") | {"status": {"conditions": conditions}})
-    attempts = expected_since(ALLOCATED_AT)
-    assert progress.seconds_left(pod, attempts, now=140) == (25 if kept else -10)
+    state = expected_since(ALLOCATED_AT)
+    assert progress.seconds_left(pod, state, now=140) == (25 if kept else -10)
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,8 @@ def test_the_binding_of_another_pod_buys_time_only_while_the_scheduler_is_catchi
 )
 def test_each_step_towards_a_binding_buys_time_once(steps, seconds_left):
     progress = SchedulerProgress(RELEASE_AFTER)
-    ahead, its_attempts = Pod.model_validate(make.pod("ahead")), expected_since(99)
+    ahead, its_state = Pod.model_validate(make.pod("ahead")), expected_since(99)
     for step, moment in zip(steps, (115, 135), strict=True):
-        progress.note_step(ahead, step, its_attempts, moment)
+        progress.note_step(ahead, step, its_state, moment)
     pod = Pod.model_validate(make.pod("pod"))
     assert progress.seconds_left(pod, expected_since(ALLOCATED_AT), now=140) == seconds_left

@@ -75,8 +75,8 @@ class Machine:
     async def restart(self):
         await self.stop()
         timing = Timing(orphan_seconds=0.2)
-        self.term = Leader(Client(self.transport), Policy(), timing, Tuning(), Clock())
-        self.task = asyncio.create_task(self.term.run())
+        self.leader = Leader(Client(self.transport), Policy(), timing, Tuning(), Clock())
+        self.task = asyncio.create_task(self.leader.run())
 
     async def stop(self):
         if self.task:
@@ -121,7 +121,11 @@ class Machine:
                 self.api.delete("pods", name, grace=0)
                 self.pods.remove(name)
         eventually(lambda: not self.api.list("resourceclaims"))
-        eventually(lambda: not self.term.ledger.on_node("a") + self.term.ledger.on_node("b"))
+        eventually(
+            lambda: (
+                not self.leader.cache.ledger.on_node("a") + self.leader.cache.ledger.on_node("b")
+            )
+        )
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ class Stage:
     def __init__(self):
         self.api = MemoryApi()
         self.loop = _VirtualLoop()
-        self.term = self._task = None
+        self.leader = self._task = None
         self.policy = Policy()
         self.tuning = Tuning()
         self.timing = Timing()
@@ -63,10 +63,10 @@ class Stage:
         clock = Clock(
             self.loop.time, lambda: START + timedelta(seconds=self.loop.time()), self._cpu
         )
-        self.term = Leader(
+        self.leader = Leader(
             Client(self.api), self.policy, self.timing, self.tuning, clock, self.home
         )
-        self._task = self.loop.create_task(self.term.run())
+        self._task = self.loop.create_task(self.leader.run())
         self.run(seconds)
 
     def run(self, seconds=1):

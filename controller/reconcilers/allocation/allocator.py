@@ -1,18 +1,18 @@
-"""Turns the cycle's decision to start a pod into allocations, and lifts the pod's gate."""
+"""Writes the allocations that the engine has assumed, and takes back those that nothing uses."""
 
-import asyncio
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import anyio
 import structlog
 
+from controller.cache import Cache
+from controller.cache.pod_states import Phase
 from controller.reconcilers import metrics
-from controller.reconcilers.allocation import releases
-from controller.reconcilers.handle import Handle
-from controller.scheduler.placement.placer import Plan
-from controller.scheduler.workload import Admit, Workload
+from controller.reconcilers.writes import Writes, failures_of
+from controller.scheduler.decisions import Admit
+from controller.scheduler.workload import PodClaims
 from gpu_core.api.grant import Grant, has_grants
 from gpu_core.client.errors import (
     ConflictError,
@@ -22,208 +22,198 @@ from gpu_core.client.errors import (
     ThrottledError,
     UnavailableError,
 )
-from gpu_core.k8s import scheduler_status
-from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim, Node, Toleration
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.version import parse_version
-from gpu_core.runtime.steps import batches
 
 log = structlog.get_logger()
 
-_AT_ONCE = 16
 _RETRY_PAUSES_SECONDS = (0.05, 0.2, 1)
 _SEVERAL_CLAIMS_FIXED = {34: 4, 35: 1}
 
 
-@dataclass(frozen=True)
-class _Booking:
+class _Start(NamedTuple):
+    """What is to be written for one pod."""
+
     pod: Pod
     node: str
     granted: Sequence[tuple[Claim, tuple[Grant, ...]]]
     tolerations: Sequence[Toleration]
 
 
-@dataclass
-class _Admission:
-    """One pod's booking, or those of a whole gang."""
-
-    bookings: list[_Booking]
-    writing: asyncio.Lock = field(default_factory=asyncio.Lock)
-    is_written: bool = False
-
-
 class Allocator:
-    """A decision is booked at once, and stays booked until its writes have ended one way or another.
+    """Stores and erases allocations. One stays booked until its write has ended, one way or another.
 
     A gang's allocations are all written before any gate is lifted, and all undone if one fails.
     """
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
-        self._unwritten: dict[str, _Admission] = {}
+    def __init__(self, cache: Cache, writes: Writes, orphan_seconds: float) -> None:
+        self._cache = cache
+        self._writes = writes
+        self._orphan_seconds = orphan_seconds
+        self._to_write: dict[str, tuple[list[_Start], anyio.Lock]] = {}
+        self._orphaned_at: dict[str, float] = {}
 
-    def has_unwritten(self, key: str) -> bool:
-        return key in self._unwritten
-
-    def book(self, admit: Admit) -> None:
-        handle = self._handle
-        for workload, plan in admit.starts:
-            # The cycle has booked it in the snapshot, which is now rebuilt from what really holds.
-            handle.cluster.recheck(workload.key, plan.node.name if plan else "")
-            handle.pod_keys.add(workload.key)
-        pods = list(filter(None, (self._unchanged_pod(workload) for workload, _ in admit.starts)))
-        if len(pods) < len(admit.starts):
-            return
-        bookings = []
-        for pod, (workload, plan) in zip(pods, admit.starts, strict=True):
-            if plan:
-                bookings.append(self._book_plan(pod, workload, plan))
-                if admit.purpose and admit.purpose.evicts:
-                    handle.attempts.of(pod, handle.clock.now()).evicted_for = admit.purpose.value
-            handle.cluster.admit(pod)
-        if any(booking.granted for booking in bookings):
-            self._unwritten |= dict.fromkeys((pod.key for pod in pods), _Admission(bookings))
-
-    def _unchanged_pod(self, workload: Workload) -> Pod | None:
-        """The pod as it is now, unless it or its claims have changed since it was resolved."""
-        watches, ledger = self._handle.watches, self._handle.ledger
-        pod, resolved = watches.pods.get(workload.key), workload.pod
-        if pod is None or resolved is None or pod.finished or workload.key in self._unwritten:
-            return None
-        if (pod.metadata.uid, pod.spec.node_name) != (
-            resolved.metadata.uid,
-            resolved.spec.node_name,
-        ):
-            return None
-        # Its gang may have been evicted since, and must then start again as a whole.
-        if workload.membership and not workload.unstarted_gang:
-            with contextlib.suppress(InputError):
-                if (now := self._handle.gangs.membership(pod)) and now.needed:
-                    return None
-        claims = workload.claims
-        for claim, allocated in (
-            *claims.allocated,
-            *((claim, None) for claim in claims.unallocated),
-        ):
-            if ledger.is_being_written(claim) or ledger.get(claim) != allocated:
-                return None
-        return pod if all(map(self._still_unallocated, claims.unallocated)) else None
-
-    def _still_unallocated(self, claim: Claim) -> Claim | None:
-        current = self._handle.watches.claims.get(claim.key)
-        if current is None or current.metadata.uid != claim.metadata.uid:
-            return None
-        return None if current.status.allocation or current.metadata.deletion_timestamp else current
-
-    def _book_plan(self, pod: Pod, workload: Workload, plan: Plan) -> _Booking:
-        handle, node = self._handle, plan.node.name
-        # A claim that members of a gang share has its grants in the first one's plan.
-        numbered = enumerate(workload.claims.unallocated)
-        granted = [(claim, grants) for n, claim in numbered if (grants := plan.grants(n))]
-        for claim, grants in granted:
-            handle.ledger.assume(claim, grants)
-        attempts = handle.attempts.of(pod, handle.clock.now())
-        attempts.expect_on(node, scheduler_status.failure(pod), handle.clock.now())
-        if node in attempts.timed_out_on:
-            attempts.timed_out_on.clear()  # all the others have had their turn
-        return _Booking(pod, node, granted, workload.tolerations)
+    def submit(self, admit: Admit) -> None:
+        """Notes a decision, which the worker of any of its pods then writes."""
+        pods = self._cache.watches.pods.items
+        starts = [
+            _Start(pods[a.workload.key], a.node, a.grants(), a.workload.tolerations)
+            for a in admit.assignments
+        ]
+        work = (starts, anyio.Lock(fast_acquire=True))
+        self._to_write |= dict.fromkeys((start.pod.key for start in starts), work)
 
     async def write(self, key: str) -> None:
-        """Writes what has been booked for the pod with this key, and for its gang, if anything has."""
-        if (admission := self._unwritten.get(key)) is None:
+        """Writes what has been decided for the pod with this key, and its gang, if anything has."""
+        if (work := self._to_write.get(key)) is None:
             return
-        async with admission.writing:
-            if admission.is_written:
+        starts, writing = work
+        async with writing:
+            if self._to_write.get(key) is not work:
                 return
-            admission.is_written = True
             try:
-                await self._allocate_together(admission.bookings)
+                await self._allocate_together(starts)
             finally:
-                for booking in admission.bookings:
-                    del self._unwritten[booking.pod.key]
-                    for claim, _ in booking.granted:
-                        self._handle.ledger.settle(claim)
-                        self._handle.requeue_pods_of(claim)
-            for booking in admission.bookings:
-                self._announce(booking)
+                for start in starts:
+                    if self._to_write.get(start.pod.key) is work:
+                        del self._to_write[start.pod.key]
+                    for claim, _ in start.granted:
+                        self._cache.ledger.settle(claim)
+            for start in starts:
+                self._confirm(start)
         # The other members' gates are lifted by their own workers.
-        own = next(booking for booking in admission.bookings if booking.pod.key == key)
-        if own.pod.gated:
-            await self._handle.writes.let_through(own.pod, own.tolerations)
+        own = next(start for start in starts if start.pod.key == key)
+        if own.pod.gated and own.granted:
+            await self._writes.let_through(own.pod, own.tolerations)
 
-    async def _allocate_together(self, bookings: Sequence[_Booking]) -> None:
+    async def _allocate_together(self, starts: Sequence[_Start]) -> None:
+        cache = self._cache
         try:
-            for batch in batches(bookings, _AT_ONCE):
-                writing = map(self._allocate_all, batch)
-                for error in filter(None, await asyncio.gather(*writing, return_exceptions=True)):
-                    raise error
+            writing = [start for start in starts if start.granted]
+            for _, error in await failures_of(self._allocate_all, writing, stops_early=True):
+                raise error
         except Exception:
-            await self._undo(bookings)
+            for start in starts:
+                cache.pods.of(start.pod).fail(cache.clock.now())
+            claims = (claim for start in starts for claim, _ in start.granted)
+            for claim in claims if len(starts) > 1 else ():
+                current = cache.watches.claims.get(claim.key)
+                if current and has_grants(current) and self._is_unused(current):
+                    # What cannot be freed now is freed when its pod is next reconciled.
+                    with contextlib.suppress(KubeError):
+                        await self._take_back(current)
             raise
 
-    async def _undo(self, bookings: Sequence[_Booking]) -> None:
-        handle = self._handle
-        for booking in bookings:
-            handle.cluster.dismiss(booking.pod)
-            if attempts := handle.attempts.get(booking.pod):
-                attempts.fail(handle.clock.now())
-        claims = (claim for booking in bookings for claim, _ in booking.granted)
-        for claim in claims if len(bookings) > 1 else ():
-            current = handle.watches.claims.get(claim.key)
-            if current and has_grants(current) and releases.is_unused(handle, current):
-                # What cannot be freed now is freed when its pod is next reconciled.
-                with contextlib.suppress(KubeError):
-                    await releases.take_back(handle, current)
-
-    async def _allocate_all(self, booking: _Booking) -> None:
-        if not booking.pod.gated:
+    async def _allocate_all(self, start: _Start) -> None:
+        if not start.pod.gated:
             # kube-scheduler acts the moment it sees the allocation, and must accept the node.
-            await self._handle.writes.let_through(booking.pod, booking.tolerations)
-        writing = (self._allocate(claim, grants) for claim, grants in booking.granted)
-        for error in filter(None, await asyncio.gather(*writing, return_exceptions=True)):
-            is_stale = isinstance(error, ConflictError | NotFoundError)
-            if isinstance(error, RefusedError) and not is_stale:
-                message = f"the API server refused it: {error}"
-                self._handle.events.warn(booking.pod, "AllocationRefused", message)
-                if attempts := self._handle.attempts.get(booking.pod):
-                    attempts.is_forbidden = True
+            await self._writes.let_through(start.pod, start.tolerations)
+        failures = await failures_of(lambda each: self._allocate(*each), start.granted)
+        for (claim, grants), error in failures:
+            if isinstance(error, RefusedError) and not isinstance(
+                error, ConflictError | NotFoundError
+            ):
+                self._writes.warn(
+                    start.pod, "AllocationRefused", f"the API server refused it: {error}"
+                )
+                self._cache.pods.of(start.pod).refuse_write(
+                    claim.key, grants, self._cache.clock.now()
+                )
             raise error
 
     async def _allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
         """Keeps the booking through passing trouble, or a lower priority would take the room."""
         for pause in (*_RETRY_PAUSES_SECONDS, None):
-            if (current := self._still_unallocated(claim)) is None:
+            if (current := self._cache.watches.still_unallocated(claim)) is None:
                 raise ConflictError(409, f"claim {claim.key} no longer needs this allocation")
             try:
-                await self._handle.writes.allocate(current, grants)
+                await self._writes.allocate(current, grants)
                 return
             except (ConflictError, ThrottledError, UnavailableError):
                 if pause is None:
                     raise
                 await anyio.sleep(pause)
 
-    def _announce(self, booking: _Booking) -> None:
-        pod, events = booking.pod, self._handle.events
-        if attempts := self._handle.attempts.get(pod):
-            attempts.expected_since = self._handle.clock.now()
-            metrics.ALLOCATION_SECONDS.observe(attempts.expected_since - attempts.first_seen)
-        if not booking.granted:
+    async def recheck_refusal(self, pod: Pod) -> float | None:
+        """Asks by a dry run whether a refused allocation is still refused. Returns when to ask again."""
+        state, now = self._cache.pods.of(pod), self._cache.clock.now()
+        if (refused := state.refused_write) and now >= refused.check_at:
+            claim = self._cache.watches.claims.get(refused.claim_key)
+            try:
+                if claim and not claim.status.allocation:
+                    await self._writes.try_allocating(claim, refused.grants)
+                state.accept_writes()
+            except KubeError:
+                state.refuse_write(refused.claim_key, refused.grants, now)
+        return state.refused_write.check_at - now if state.refused_write else None
+
+    def _confirm(self, start: _Start) -> None:
+        pod, watches, now = start.pod, self._cache.watches, self._cache.clock.now()
+        (state := self._cache.pods.of(pod)).confirm(now)
+        if not start.granted:
             return
+        metrics.ALLOCATION_SECONDS.observe(now - state.first_seen)
         metrics.ALLOCATIONS.inc()
-        gpu_node = self._handle.watches.gpu_nodes.get(booking.node)
+        gpu_node = watches.gpu_nodes.get(start.node)
         indexes = {gpu.uuid: gpu.index for gpu in gpu_node.status.gpus} if gpu_node else {}
         summary = "; ".join(
             f"{grant.describe(indexes.get(grant.gpu_uuid))} (enforcement: {grant.enforcement})"
-            for _, grants in booking.granted
+            for _, grants in start.granted
             for grant in grants
         )
         log.info("allocated", pod=pod.key, grants=summary)
-        events.note(pod, "Granted", summary)
-        entries, node = pod.spec.resource_claims, self._handle.watches.nodes.get(booking.node)
+        self._writes.note(pod, "Granted", summary)
+        entries, node = pod.spec.resource_claims, watches.nodes.get(start.node)
         shares_one = len(entries) > 1 and any(entry.resource_claim_name for entry in entries)
         if node and shares_one and (warning := _old_kubelet_warning(node)):
-            events.warn(pod, "OldKubelet", warning)
+            self._writes.warn(pod, "OldKubelet", warning)
+
+    def _is_unused(self, claim: Claim) -> bool:
+        """No scheduler has reserved it, and no pod that names it is bound."""
+        pods = self._cache.watches.pods_by_claim[claim.key]
+        return not claim.status.reserved_for and not any(pod.spec.node_name for pod in pods)
+
+    async def _take_back(self, claim: Claim) -> None:
+        for pod in self._cache.watches.pods_by_claim[claim.key]:
+            self._cache.pods.of(pod).lose_claim(self._cache.clock.now())
+        with self._cache.ledger.releasing(claim):
+            await self._writes.deallocate(claim)
+
+    async def release_own(self, pod: Pod, claims: PodClaims) -> bool:
+        """Frees those of a pod's claims that no other pod expects. Returns whether there were any."""
+        released = False
+        for claim, _ in claims.allocated:
+            others = (p for p in self._cache.watches.pods_by_claim[claim.key] if p.key != pod.key)
+            if self._is_unused(claim) and not any(map(self._cache.pods.is_expected, others)):
+                await self._take_back(claim)
+                released = True
+        return released
+
+    async def free_if_orphaned(self, key: str) -> float | None:
+        """Frees a claim that no pod is going to use. Kubernetes frees only those that were reserved."""
+        cache, now = self._cache, self._cache.clock.now()
+        claim, pods = cache.watches.claims.get(key), cache.watches.pods_by_claim[key]
+        released = {pod.metadata.uid for pod in pods if cache.pods.get(pod).phase is Phase.RELEASED}
+        if claim is None or any(map(cache.pods.is_expected, pods)) or not _is_left(claim, released):
+            self._orphaned_at.pop(key, None)
+            return None
+        if cache.ledger.is_being_written(claim):
+            return self._orphan_seconds
+        # The claim's next pod may be just about to come. A released pod has had its time already.
+        left = self._orphaned_at.setdefault(key, now) + self._orphan_seconds - now
+        if left > 0 and not released:
+            return left
+        log.info("freeing a claim that no pod is going to use", claim=key)
+        await self._take_back(claim)
+        return None
+
+
+def _is_left(claim: Claim, released: set[str]) -> bool:
+    """A scheduler may have reserved our claim, for a pod or its group, and then not bound the pod."""
+    consumers = claim.status.reserved_for
+    is_kept = any(c.uid not in released if c.is_pod else not released for c in consumers)
+    return not is_kept and has_grants(claim)
 
 
 def _old_kubelet_warning(node: Node) -> str | None:

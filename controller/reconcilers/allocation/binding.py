@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import structlog
 
-from controller.cache.pod_states import Attempts
+from controller.cache import Cache
+from controller.cache.pod_states import PodState
 from controller.reconcilers import metrics
-from controller.reconcilers.handle import Handle
+from controller.reconcilers.writes import Writes
 from controller.scheduler import shared_claims
 from controller.scheduler.placement import node_filters
 from controller.scheduler.workload import PodClaims
@@ -19,6 +20,8 @@ from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.scheduler_status import SchedulerStep
 from gpu_core.runtime.pacing import Pacer
 
+log = structlog.get_logger()
+
 
 class _Step(NamedTuple):
     scheduler: str
@@ -27,21 +30,20 @@ class _Step(NamedTuple):
 
 
 class SchedulerProgress:
-    """The steps that schedulers have lately taken towards binding the pods that have GPUs."""
+    """Tells a scheduler that is working through a backlog from one that has passed a pod over."""
 
     def __init__(self, release_after_seconds: float) -> None:
         self._release_after_seconds = release_after_seconds
         self._recent: deque[_Step] = deque()
 
-    def note_step(self, pod: Pod, step: SchedulerStep, attempts: Attempts, now: float) -> None:
+    def note_step(self, pod: Pod, step: SchedulerStep, state: PodState, now: float) -> None:
         """Each step counts once, so that a binding which fails over and over is no progress."""
         while self._recent and self._recent[0].at < now - self._release_after_seconds:
             self._recent.popleft()
-        if attempts.node and step not in attempts.steps_seen:
-            attempts.steps_seen.add(step)
-            self._recent.append(_Step(pod.spec.scheduler_name, attempts.expected_since, now))
+        if state.take_step(step):
+            self._recent.append(_Step(pod.spec.scheduler_name, state.expected_since, now))
 
-    def seconds_left(self, pod: Pod, attempts: Attempts, now: float) -> float:
+    def seconds_left(self, pod: Pod, state: PodState, now: float) -> float:
         """How much longer the pod may keep its GPUs without being bound.
 
         The time counts from when its scheduler last got further with this pod, or one that may be
@@ -51,7 +53,7 @@ class SchedulerProgress:
         soon after this one count too. Later ones never do, or a steady stream of pods would keep
         this one's GPUs booked for good.
         """
-        deadline = attempts.expected_since + self._release_after_seconds
+        deadline = state.expected_since + self._release_after_seconds
         if deadline > now:
             return deadline - now
         ahead = (
@@ -59,31 +61,28 @@ class SchedulerProgress:
             for step in reversed(self._recent)
             if step.scheduler == pod.spec.scheduler_name and step.expected_since <= deadline
         )
-        return next(ahead, attempts.expected_since) + self._release_after_seconds - now
-
-
-log = structlog.get_logger()
+        return next(ahead, state.expected_since) + self._release_after_seconds - now
 
 
 class Binding:
     """Gives up on a pod that is not bound in time. Claims that no pod then expects are freed."""
 
-    def __init__(self, handle: Handle, release_after_seconds: float) -> None:
-        self._handle = handle
+    def __init__(self, cache: Cache, writes: Writes, release_after_seconds: float) -> None:
+        self._cache = cache
+        self._writes = writes
         self._release_after_seconds = release_after_seconds
         self._progress = SchedulerProgress(release_after_seconds)
-        self._pacer = Pacer(handle.clock.cpu)
-        handle.watches.pods.subscribe(self._on_pod)
-        handle.watches.claims.subscribe(self._on_claim)
+        self._pacer = Pacer(cache.clock.cpu)
+        cache.watches.pods.subscribe(self._on_pod)
+        cache.watches.claims.subscribe(self._on_claim)
 
     def _note_step(self, pod: Pod, step: SchedulerStep) -> None:
-        if attempts := self._handle.attempts.get(pod):
-            self._progress.note_step(pod, step, attempts, self._handle.clock.now())
+        self._progress.note_step(pod, step, self._cache.pods.get(pod), self._cache.clock.now())
 
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         if old and new:
             for consumer in set(new.status.reserved_for) - set(old.status.reserved_for):
-                pod = self._handle.watches.pods.get(f"{new.metadata.namespace}/{consumer.name}")
+                pod = self._cache.watches.pods.get(f"{new.metadata.namespace}/{consumer.name}")
                 if pod and pod.metadata.uid == consumer.uid:
                     self._note_step(pod, "reserved")
 
@@ -94,46 +93,45 @@ class Binding:
             if new.spec.node_name and not old.spec.node_name:
                 self._note_step(new, "bound")
 
-    async def reconcile(self, pod: Pod, claims: PodClaims, attempts: Attempts) -> float | None:
+    async def reconcile(self, pod: Pod, claims: PodClaims, state: PodState) -> float | None:
         """For a pod that the cycle has admitted, or that has no gate to hold it back."""
-        handle, node = self._handle, claims.allocated[0][1].node
-        is_newcomer = attempts.node is None
+        cache, node = self._cache, claims.allocated[0][1].node
+        is_newcomer = state.node is None
         if is_newcomer:
-            await self._take_in(pod, claims, node)
-            attempts.expect_on(node, scheduler_status.failure(pod), handle.clock.now())
+            await self._adopt(pod, claims, node, state)
         if is_newcomer or pod.gated:
-            await handle.writes.let_through(
-                pod, await handle.resolver.tolerations_to_add(pod, claims)
+            await self._writes.let_through(
+                pod, await cache.resolver.tolerations_to_add(pod, claims)
             )
         condition = pod.condition(names.POD_CONDITION)
         if condition and condition.status == "False" and condition.reason != Reason.PREPARE_FAILED:
-            await handle.writes.set_condition(pod, True, "Granted", f"its GPUs are on node {node}")
+            await self._writes.set_condition(pod, True, "Granted", f"its GPUs are on node {node}")
         if pod.spec.node_name:
             return None
-        if (left := self._progress.seconds_left(pod, attempts, handle.clock.now())) > 0:
+        if (left := self._progress.seconds_left(pod, state, cache.clock.now())) > 0:
             return left
-        await self._give_up(pod, node, attempts)
+        await self._give_up(pod, node, state)
         return 0
 
-    async def _take_in(self, pod: Pod, claims: PodClaims, node_name: str) -> None:
+    async def _adopt(self, pod: Pod, claims: PodClaims, node_name: str, state: PodState) -> None:
         """For a pod that skipped the gate, or that an earlier leader let through."""
-        handle, cluster = self._handle, self._handle.cluster
-        joins = await handle.resolver.joins_of(pod, claims)
-        cluster.admit(pod)
-        await self._pacer.run(cluster.refresh())
-        if problem := shared_claims.overbooking(joins, cluster.snapshot):
+        cache, keeper = self._cache, self._cache.keeper
+        joins = await cache.resolver.joins_of(pod, claims)
+        state.adopt(pod, node_name, cache.clock.now())
+        await self._pacer.run(keeper.refresh())
+        if problem := shared_claims.overbooking(joins, keeper.snapshot):
             message = f"it skipped the scheduling gate, and {problem.message}"
-            handle.events.warn(pod, "Overbooked", message)
-        # A pod that the node cannot hold will not be bound, and must keep no room from others.
-        node = cluster.snapshot.booked(node_name)
+            self._writes.warn(pod, "Overbooked", message)
+        # A pod that the node cannot take will not be bound, and must keep no room from others.
+        node = keeper.snapshot.booked(node_name)
         if node and not pod.spec.node_name:
-            needs = handle.resolver.needs_of(pod, claims)
+            needs = cache.resolver.needs_of(pod, claims)
             overflows = any(node.free.get(name, 0) < 0 for name, _ in needs.resources)
             if overflows or node_filters.too_small(node, needs):
-                cluster.dismiss(pod)
+                state.overflow()
 
-    async def _give_up(self, pod: Pod, node: str, attempts: Attempts) -> None:
-        handle, seconds = self._handle, self._release_after_seconds
+    async def _give_up(self, pod: Pod, node: str, state: PodState) -> None:
+        cache, seconds = self._cache, self._release_after_seconds
         failure = scheduler_status.failure(pod)
         no_fit = NoFit(
             Reason.NOT_BOUND if failure else Reason.NO_SCHEDULER,
@@ -143,9 +141,8 @@ class Binding:
             ),
         )
         # First, because the reply shows whether the pod has been bound since we last heard.
-        await handle.writes.set_condition(pod, False, no_fit.reason, no_fit.message)
-        attempts.time_out(node, failure, seconds, handle.clock.now())
-        handle.cluster.dismiss(pod)
+        await self._writes.set_condition(pod, False, no_fit.reason, no_fit.message)
+        state.time_out(failure, seconds, cache.clock.now())
         metrics.REFUSALS.inc()
         log.info("the pod was not bound in time", pod=pod.key, node=node)
-        handle.events.warn(pod, "Released", no_fit.message)
+        self._writes.warn(pod, "Released", no_fit.message)

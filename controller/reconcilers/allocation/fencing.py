@@ -9,7 +9,8 @@ import contextlib
 import anyio
 import structlog
 
-from controller.reconcilers.handle import Handle
+from controller.cache import Cache
+from controller.reconcilers.writes import Writes
 from gpu_core import names
 from gpu_core.client.errors import ConflictError, RefusedError
 from gpu_core.client.queue import WorkQueue
@@ -28,12 +29,13 @@ def _is_half_written(claim: Claim) -> bool:
 
 
 class Fencing:
-    """It covers the claims that are half-written when it is made."""
+    """Makes an earlier leader's allocations fail, on the claims that are half-written as a term begins."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
+    def __init__(self, cache: Cache, writes: Writes) -> None:
+        self._cache = cache
+        self._writes = writes
         self._keys = WorkQueue()
-        self._left = {key for key, c in handle.watches.claims.items.items() if _is_half_written(c)}
+        self._left = {key for key, c in cache.watches.claims.items.items() if _is_half_written(c)}
         for key in self._left:
             self._keys.add(key)
 
@@ -48,11 +50,10 @@ class Fencing:
             log.warning("serving before all claims are fenced", left=len(self._left))
 
     async def _reconcile(self, key: str) -> None:
-        handle = self._handle
-        claim = handle.watches.claims.get(key)
+        claim = self._cache.watches.claims.get(key)
         if claim and _is_half_written(claim) and await self._needs_fence(claim):
             try:
-                await handle.writes.drop_finalizer(claim)
+                await self._writes.drop_finalizer(claim)
             except ConflictError:
                 raise
             except RefusedError as error:
@@ -62,6 +63,6 @@ class Fencing:
     async def _needs_fence(self, claim: Claim) -> bool:
         # A claim that cannot be resolved was never allocated.
         with contextlib.suppress(InputError):
-            is_ours = await self._handle.resolver.is_ours(claim)
-            return is_ours and not self._handle.ledger.is_being_written(claim)
+            is_ours = await self._cache.resolver.is_ours(claim)
+            return is_ours and not self._cache.ledger.is_being_written(claim)
         return False

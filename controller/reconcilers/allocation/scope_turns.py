@@ -4,12 +4,12 @@ A claim keeps off the GPUs that a node says are another namespace's. A node says
 is prepared, so until then no other namespace's pod may be let through.
 """
 
-import asyncio
 import contextlib
 
 import anyio
 
-from controller.reconcilers.handle import Handle
+from controller.cache import Cache
+from controller.scheduler.events import PodDue
 from gpu_core import names
 from gpu_core.client import resources
 from gpu_core.client.client import Client
@@ -17,6 +17,7 @@ from gpu_core.client.errors import KubeError
 from gpu_core.k8s import scheduler_status
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.wakeup import Wakeup
 from gpu_core.scheduler_mode import scopes
 
 _LONGEST_TURN_SECONDS = 10.0
@@ -24,39 +25,41 @@ _POLL_SECONDS = 0.2
 
 
 class ScopeTurns:
-    def __init__(self, client: Client, handle: Handle) -> None:
+    """Lets such pods through for one namespace at a time."""
+
+    def __init__(self, client: Client, cache: Cache) -> None:
         self._client = client
-        self._handle = handle
+        self._cache = cache
         self._namespace: str | None = None
         """Whose turn it is."""
         self._passed: dict[str, float] = {}
         """Its pods that were let through, oldest first, and until when each is waited for."""
         self._waiting: dict[str, set[str]] = {}
         """The pods of each namespace that waits, in the order of their turns."""
-        self._poked = asyncio.Event()
+        self._woken = Wakeup()
 
     def may_pass(self, pod: Pod) -> bool:
         """If it may not, the pod is reconciled again in its turn, or when its other gates go."""
-        claims, namespace = self._handle.watches.claims_of(pod), pod.metadata.namespace
+        claims, namespace = self._cache.watches.claims_of(pod), pod.metadata.namespace
         if pod.key in self._passed or not any(map(scopes.closes_a_gpu, filter(None, claims))):
             return True
         if pod.other_gates:
             return False
         if self._waiting or self._namespace not in (None, namespace):
             self._waiting.setdefault(namespace, set()).add(pod.key)
-            self._poked.set()
+            self._woken.set()
             return False
         self._pass(namespace, {pod.key})
         return True
 
     def _pass(self, namespace: str, keys: set[str]) -> None:
-        now = self._handle.clock.now()
+        now = self._cache.clock.now()
         while self._passed and self._passed[oldest := next(iter(self._passed))] < now:
             del self._passed[oldest]
         self._namespace = namespace
         self._passed |= dict.fromkeys(keys, now + _LONGEST_TURN_SECONDS)
 
-    async def _held_on(self, node: str) -> set[str]:
+    async def _in_use_on(self, node: str) -> set[str]:
         """The devices that the node says are in use."""
         fields = f"spec.nodeName={node},spec.driver={names.DRIVER}"
         slices, _ = await self._client.list(resources.WHOLE_SLICES, fields=fields)
@@ -65,10 +68,10 @@ class ScopeTurns:
 
     async def _is_published(self, claim: Claim) -> bool:
         results = [result for result in claim.results_of(names.DRIVER) if result.share_id]
-        return not results or {r.device for r in results} <= await self._held_on(results[0].pool)
+        return not results or {r.device for r in results} <= await self._in_use_on(results[0].pool)
 
     async def _is_settled(self, key: str) -> bool:
-        watches = self._handle.watches
+        watches = self._cache.watches
         if (pod := watches.pods.get(key)) is None or pod.finished:
             return True
         claims = [claim for claim in watches.claims_of(pod) if claim]
@@ -80,14 +83,14 @@ class ScopeTurns:
 
     async def run(self) -> None:
         while True:
-            await self._poked.wait()
+            await self._woken.wait()
             for key, deadline in list(self._passed.items()):
-                while self._handle.clock.now() < deadline and not await self._is_settled(key):
+                while self._cache.clock.now() < deadline and not await self._is_settled(key):
                     await anyio.sleep(_POLL_SECONDS)
             namespace = next(iter(self._waiting))
             keys, self._passed = self._waiting.pop(namespace), {}
             self._pass(namespace, keys)
             for key in keys:
-                self._handle.pod_keys.add(key)
+                self._cache.events.publish(PodDue(key))
             if not self._waiting:
-                self._poked.clear()
+                self._woken.clear()

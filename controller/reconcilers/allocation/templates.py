@@ -4,13 +4,15 @@ import contextlib
 from typing import Any
 
 from controller.admission.translation import templates
-from controller.reconcilers.handle import Handle
+from controller.cache.watches import Watches
+from controller.reconcilers.writes import Writes
 from gpu_core import names
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.client.client import Client
 from gpu_core.client.errors import ConflictError, RefusedError
 from gpu_core.client.resources import TEMPLATES
 from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.clock import Clock
 
 RETRY_SECONDS = 5.0
 """How long Kubernetes may take to make a claim from a template before the pod is looked at again."""
@@ -18,13 +20,13 @@ _UNUSED_SECONDS = 20.0
 
 
 class Templates:
-    """A template's name follows from what it asks for, so like pods share one."""
+    """Keeps translated pods' templates. A name follows from what it asks for, so like pods share one."""
 
-    def __init__(self, client: Client, handle: Handle) -> None:
+    def __init__(self, client: Client, watches: Watches, writes: Writes, clock: Clock) -> None:
         self._client = client
-        self._watches = handle.watches
-        self._writes = handle.writes
-        self._clock = handle.clock
+        self._watches = watches
+        self._writes = writes
+        self._clock = clock
         self._unused_since: dict[str, float] = {}
 
     async def _nudge(self, pod: Pod) -> None:

@@ -1,205 +1,181 @@
-"""Carries out the planner's decisions: stores the hold, and only then evicts."""
+"""The one place where a running pod is disturbed. What to do, and why, comes as data."""
 
-import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import structlog
 
+from controller.engine import LiveEngine
 from controller.reconcilers import metrics
-from controller.reconcilers.handle import Handle
-from controller.reconcilers.status import stored_holds
-from controller.scheduler.preemption.preemptor import Eviction, MakeRoom, PreemptionReason
+from controller.reconcilers.writes import Writes, failures_of
+from controller.scheduler.decisions import Eviction, EvictionReason, MakeRoom
+from controller.scheduler.events import PodDue
 from controller.scheduler.reservations import Reservation
+from controller.scheduler.state import Spared
 from gpu_core import names
-from gpu_core.client.errors import KubeError, ThrottledError
+from gpu_core.api import hold
+from gpu_core.client.errors import DisruptionBudgetError, KubeError, ThrottledError
 from gpu_core.k8s.pod import Pod
-from gpu_core.runtime.steps import batches
 
 log = structlog.get_logger()
 
-_AT_ONCE = 16
+RETRY_SECONDS = 10.0
 _SPARE_SECONDS = 30
-_RETRY_SECONDS = 10.0
-_REASONS = {
-    PreemptionReason.MOVE: "Moved",
-    PreemptionReason.RECLAIM: "Reclaimed",
-    PreemptionReason.REBALANCE: "Rebalanced",
-    PreemptionReason.PREEMPT: "Preempted",
-}
-_CAUSES = {
-    PreemptionReason.MOVE: "it is movable and fits elsewhere, and {preemptor} needs its room",
-    PreemptionReason.RECLAIM: "its team is borrowing, and another team is taking back what it is guaranteed",
-    PreemptionReason.REBALANCE: "its team has borrowed more, for its weight, than another team that waits",
-    PreemptionReason.PREEMPT: (
-        "{preemptor} has a higher priority, and needs its room or its part of the budget"
-    ),
-}
 _FOR_THE_PREEMPTOR = {
-    PreemptionReason.MOVE: "to run elsewhere",
-    PreemptionReason.RECLAIM: "from teams that borrow, as this is within its team's guarantee",
-    PreemptionReason.REBALANCE: "from teams that have borrowed more",
-    PreemptionReason.PREEMPT: "of lower priority",
+    EvictionReason.MOVED: "to run elsewhere",
+    EvictionReason.RECLAIMED: "from teams that borrow, as this is within its team's guarantee",
+    EvictionReason.REBALANCED: "from teams that have borrowed more",
+    EvictionReason.PREEMPTED: "of lower priority",
 }
-
-
-def _cause(eviction: Eviction, reservation: Reservation) -> str:
-    is_neighbour = reservation.namespace == eviction.pods[0].namespace
-    preemptor = (
-        f"pod {reservation.pod_keys[0]}" if is_neighbour else "a workload of another namespace"
-    )
-    cause = _CAUSES[eviction.means].format(preemptor=preemptor)
-    return f"{cause}; pods of one gang or claim go together" if len(eviction.pods) > 1 else cause
-
-
-async def _failures(
-    write: Callable[[Pod], Awaitable[None]], pods: Iterable[Pod]
-) -> dict[str, KubeError]:
-    """Writes for each pod, a few at a time. Returns the errors by pod."""
-    failures = {}
-    for batch in batches(pods, _AT_ONCE):
-        outcomes = await asyncio.gather(*map(write, batch), return_exceptions=True)
-        for pod, outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, KubeError):
-                failures[pod.key] = outcome
-            elif outcome is not None:
-                raise outcome
-    return failures
 
 
 def _pods_of(evictions: Iterable[Eviction]) -> list[Pod]:
-    return [placed.pod for eviction in evictions for placed in eviction.pods]
+    return [pod for eviction in evictions for pod in eviction.pods]
 
 
 class Disruptor:
-    """Victims count as leaving from the moment of the decision, until it is carried out or dropped."""
+    """Evicts pods, tells them why, counts them, and spares those that the API server will not evict."""
 
-    def __init__(self, handle: Handle) -> None:
-        self._handle = handle
-        self._unsent: dict[str, list[MakeRoom]] = {}
-        self._under_way: set[str] = set()
-        """The victims of the decisions that are not carried out yet."""
+    def __init__(self, engine: LiveEngine, writes: Writes) -> None:
+        self._engine = engine
+        self._cache = engine.cache
+        self._writes = writes
+        self._to_write: dict[str, list[MakeRoom]] = {}
 
-    def book(self, decision: MakeRoom) -> None:
-        handle = self._handle
-        for pod in _pods_of(decision.evictions):
-            handle.cluster.expect_gone(pod)
-            self._under_way.add(pod.key)
+    def submit(self, decision: MakeRoom) -> None:
+        """Notes a decision, which the worker of the preemptor's first pod then carries out."""
         if decision.evictions:
-            key = decision.reservation.pod_keys[0]
-            self._unsent.setdefault(key, []).append(decision)
-            handle.pod_keys.add(key)
+            self._to_write.setdefault(decision.reservation.pod_keys[0], []).append(decision)
 
     async def write(self, key: str) -> None:
         """Carries out what has been decided for the pod with this key, if anything has."""
-        for decision in self._unsent.pop(key, ()):
-            staying = decision.evictions
-            try:
-                if await self._prepare(decision):
-                    staying = await self._evict(decision)
-            finally:
-                self._drop(decision, staying)
+        for decision in self._to_write.pop(key, ()):
+            await self.evict(decision.evictions, decision.reservation)
 
-    async def _prepare(self, decision: MakeRoom) -> bool:
-        """Returns whether the hold is stored and every victim may go, as some alone would not help."""
-        handle = self._handle
-        claimants = list(filter(None, map(handle.watches.pods.get, decision.reservation.pod_keys)))
-        if len(claimants) < len(decision.reservation.pod_keys) or any(
-            pod.finished for pod in claimants
-        ):
+    async def evict(
+        self, evictions: Sequence[Eviction], reservation: Reservation | None = None
+    ) -> KubeError | None:
+        """Carries out evictions, and returns one of the API server's refusals if there are any.
+
+        With a reservation they make room together. Then that is stored first, and none is evicted
+        unless a dry run says that all may be.
+        """
+        done: list[Eviction] = []
+        try:
+            if reservation and not await self._prepare(evictions, reservation):
+                return None
+            for eviction in evictions:
+                # With the mark stored, a group is finished off even if this leader is not.
+                if len(eviction.pods) > 1:
+                    await self._mark(eviction.pods, eviction.reason, eviction.cause)
+            refusals = await self._send(_pods_of(evictions))
+            done = [eviction for eviction in evictions if self._has_begun(eviction, refusals)]
+            for eviction in done:
+                self._announce(eviction, refusals)
+            if reservation and done:
+                self._tell_preemptor(reservation, done)
+            return next(iter(refusals.values()), None)
+        finally:
+            begun = set(map(id, done))
+            for eviction in evictions:
+                if id(eviction) not in begun:
+                    self._engine.forget_eviction(eviction)
+            # If some have gone, the reservation keeps their room while preemption finds the rest.
+            if reservation and not done:
+                self._engine.give_up(reservation)
+
+    async def _prepare(self, evictions: Sequence[Eviction], reservation: Reservation) -> bool:
+        preemptors = list(filter(None, map(self._cache.watches.pods.get, reservation.pod_keys)))
+        if len(preemptors) < len(reservation.pod_keys) or any(pod.finished for pod in preemptors):
             return False
-        dry_run = functools.partial(handle.writes.evict, dry_run=True)
-        if refusals := await _failures(dry_run, _pods_of(decision.evictions)):
-            self._spare(decision, refusals)
+        if await self._send(_pods_of(evictions), dry_run=True):
             return False
-        if await _failures(functools.partial(stored_holds.store, handle), claimants):
+        if await failures_of(self.store_reservation, preemptors):
             return False
-        return handle.cluster.state.reservations.get(decision.reservation.owner) is not None
+        return self._engine.state.reservations.get(reservation.owner) is not None
 
-    async def _evict(self, decision: MakeRoom) -> tuple[Eviction, ...]:
-        """Returns the evictions that did not happen."""
-        handle, reservation, staying = self._handle, decision.reservation, []
-        for eviction in decision.evictions:
-            # With the mark stored, a group is finished off even if this leader is not.
-            if len(eviction.pods) > 1:
-                reason, cause = _REASONS[eviction.means], _cause(eviction, reservation)
-                mark = functools.partial(handle.writes.mark_evicting, reason=reason, message=cause)
-                await _failures(mark, _pods_of([eviction]))
-        refusals = await _failures(handle.writes.evict, _pods_of(decision.evictions))
-        self._spare(decision, refusals)
-        counts = dict.fromkeys(PreemptionReason, 0)
-        for eviction in decision.evictions:
-            if self._is_all_there(eviction, refusals):
-                staying.append(eviction)
-                continue
-            counts[eviction.means] += len(eviction.pods)
-            for pod in _pods_of([eviction]):
-                log.info(
-                    "evicted", pod=pod.key, means=eviction.means.name, preemptor=reservation.owner
-                )
-                handle.events.warn(pod, _REASONS[eviction.means], _cause(eviction, reservation))
-                if pod.key in refusals:
-                    handle.pod_keys.add(pod.key)
-        self._announce(reservation, {means: count for means, count in counts.items() if count})
-        return tuple(staying)
+    async def _mark(self, pods: Iterable[Pod], reason: str, cause: str) -> None:
+        await failures_of(lambda pod: self._writes.mark_evicting(pod, reason, cause), pods)
 
-    def _is_all_there(self, eviction: Eviction, refusals: dict[str, KubeError]) -> bool:
-        """Whether none of its pods has been evicted, or marked for that."""
-        current = filter(None, (self._handle.watches.pods.get(pod.key) for pod in eviction.pods))
-        is_marked = any(pod.condition(names.EVICTING_CONDITION) for pod in current)
-        return not is_marked and all(pod.key in refusals for pod in eviction.pods)
-
-    def _announce(self, reservation: Reservation, counts: dict[PreemptionReason, int]) -> None:
-        for means, count in counts.items():
-            metrics.EVICTIONS.labels(_REASONS[means]).inc(count)
-        parts = (f"{count} {_FOR_THE_PREEMPTOR[means]}" for means, count in counts.items())
-        message = f"pods were evicted for it: {'; '.join(parts)}"
-        for pod, _ in reservation.places if counts else ():
-            if pod:
-                self._handle.events.note(pod, "MadeRoom", message)
-
-    def _spare(self, decision: MakeRoom, refusals: dict[str, KubeError]) -> None:
-        """The planner looks for other victims meanwhile."""
-        handle = self._handle
-        until = handle.clock.wall().timestamp() + _SPARE_SECONDS
-        for pod in _pods_of(decision.evictions):
-            if (error := refusals.get(pod.key)) and not isinstance(error, ThrottledError):
+    async def _send(self, pods: Iterable[Pod], *, dry_run: bool = False) -> dict[str, KubeError]:
+        """Returns the refusals by pod. Preemption looks for other victims while those are spared."""
+        failures = await failures_of(functools.partial(self._writes.evict, dry_run=dry_run), pods)
+        until = self._cache.clock.seconds() + _SPARE_SECONDS
+        for pod, error in failures:
+            if not isinstance(error, ThrottledError):
                 log.warning("an eviction was refused", pod=pod.key, error=str(error))
                 metrics.EVICTIONS_REFUSED.inc()
-                handle.cluster.state.spared[pod.metadata.uid] = until
+                self._cache.pods.of(pod).spare(
+                    Spared(until, isinstance(error, DisruptionBudgetError))
+                )
+        return {pod.key: error for pod, error in failures}
 
-    def _drop(self, decision: MakeRoom, staying: Sequence[Eviction]) -> None:
-        handle, reservations = self._handle, self._handle.cluster.state.reservations
-        self._under_way -= {pod.key for pod in _pods_of(decision.evictions)}
-        for eviction in staying:
-            if eviction.replacement:
-                reservations.release(eviction.replacement.owner)
-            for pod in _pods_of([eviction]):
-                handle.cluster.expect_to_stay(pod)
-        # If some have gone, the hold keeps their room while the planner finds the rest.
-        if len(staying) == len(decision.evictions):
-            reservations.release(decision.reservation.owner)
-            if eq_class := handle.pending.line_for(decision.reservation.owner):
-                handle.pending.wake(eq_class, None)
+    def _has_begun(self, eviction: Eviction, refusals: dict[str, KubeError]) -> bool:
+        """Whether one of its pods has been evicted, or marked for that."""
+        current = filter(None, (self._cache.watches.pods.get(pod.key) for pod in eviction.pods))
+        is_marked = any(pod.condition(names.EVICTING_CONDITION) for pod in current)
+        return is_marked or any(pod.key not in refusals for pod in eviction.pods)
+
+    def _announce(self, eviction: Eviction, refusals: dict[str, KubeError]) -> None:
+        for pod in eviction.pods:
+            log.info("evicted", pod=pod.key, reason=eviction.reason.value)
+            self._expect_gone(pod)
+            if eviction.reason is EvictionReason.REPLACED:
+                self._writes.note(pod, eviction.reason, eviction.cause)
+            else:
+                self._writes.warn(pod, eviction.reason, eviction.cause)
+                metrics.EVICTIONS.labels(eviction.reason.value).inc()
+            if pod.key in refusals:
+                self._cache.events.publish(PodDue(pod.key))
+
+    def _expect_gone(self, pod: Pod) -> None:
+        ends_by = self._cache.clock.seconds() + pod.spec.termination_grace_period_seconds
+        self._cache.pods.of(pod).leave(ends_by, is_sent=True)
+
+    def _tell_preemptor(self, reservation: Reservation, done: Iterable[Eviction]) -> None:
+        counts = Counter(eviction.reason for eviction in done for _ in eviction.pods)
+        parts = (f"{counts[key]} {text}" for key, text in _FOR_THE_PREEMPTOR.items() if counts[key])
+        message = f"pods were evicted for it: {'; '.join(parts)}"
+        for pod in filter(None, (place.pod for place in reservation.places)):
+            self._writes.note(pod, "MadeRoom", message)
 
     async def finish(self, pod: Pod) -> float | None:
-        """For a pod that has to follow the rest of its gang, and is still there."""
-        handle, mark = self._handle, pod.condition(names.EVICTING_CONDITION)
-        if pod.metadata.deletion_timestamp or not (mark or handle.cluster.is_leaving(pod)):
+        """Evicts a pod that has to follow the rest of its gang, and is still there."""
+        cache = self._cache
+        mark = pod.condition(names.EVICTING_CONDITION)
+        state = self._cache.pods.get(pod)
+        if pod.metadata.deletion_timestamp:
             return None
-        if pod.key in self._under_way:
-            return None
-        if mark and not handle.cluster.is_leaving(pod):
+        if mark and state.ends_by is None:
             # An earlier leader decided this, and may have marked only some.
-            group = [pod, *handle.gangs.running(handle.watches.gang_of(pod) or "")]
+            group = [pod, *cache.gangs.running(cache.watches.gang_of(pod) or "")]
             for member in group:
-                await handle.writes.mark_evicting(member, mark.reason, mark.message)
+                await self._writes.mark_evicting(member, mark.reason, mark.message)
             for member in group:
-                handle.cluster.expect_gone(member)
-                handle.events.warn(member, mark.reason, mark.message)
-                handle.pod_keys.add(member.key)
-        if refusals := await _failures(handle.writes.evict, [pod]):
-            message = f"the rest of its gang is evicted, but: {refusals[pod.key]}"
-            handle.events.warn(pod, "EvictionBlocked", message)
-            return _RETRY_SECONDS
+                self._expect_gone(member)
+                self._writes.warn(member, mark.reason, mark.message)
+                cache.events.publish(PodDue(member.key))
+        elif not state.is_eviction_sent:
+            return None
+        for _, error in await failures_of(self._writes.evict, [pod]):
+            self._writes.warn(
+                pod, "EvictionBlocked", f"the rest of its gang is evicted, but: {error}"
+            )
+            return RETRY_SECONDS
         return None
+
+    async def store_reservation(self, pod: Pod) -> None:
+        """Makes the pod's condition say what is reserved for it now, for a new leader to read."""
+        if reservation := self._engine.state.reservations.of_pod(pod.key):
+            record = reservation.record_for(pod.key)
+            text = record.model_dump_json(by_alias=True, exclude_none=True)
+            await self._writes.set_hold(
+                pod, record.purpose, text, record.node if record.nominates else None
+            )
+        elif (condition := pod.condition(names.HOLD_CONDITION)) and condition.status == "True":
+            if won_by := self._cache.pods.get(pod).won_by:
+                await self._writes.set_hold(pod, won_by.value, "", None)
+            else:
+                was_nominated = (before := hold.read(pod)) and before.nominates
+                await self._writes.set_hold(pod, hold.ENDED, "", "" if was_nominated else None)

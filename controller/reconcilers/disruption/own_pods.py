@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterable, Sequence
 import anyio
 import structlog
 
-from controller.reconcilers.handle import Handle
-from controller.reconcilers.provisioning.placeholders import Release
+from controller.cache import Cache
+from controller.reconcilers.disruption.disruptor import Disruptor
+from controller.reconcilers.provisioning.placeholders import Installation
+from controller.scheduler.decisions import Eviction, EvictionReason
 from gpu_core import names
 from gpu_core.api.share import Strategy
 from gpu_core.client import resources
@@ -65,13 +67,16 @@ def in_turn(due: Iterable[Pod], pods: Sequence[Pod], is_up: Callable[[str], bool
 
 
 class OwnPods:
-    """It follows the DaemonSets itself, since the controller keeps little of pods with no GPU."""
+    """Replaces the driver's node pods. It watches them itself, as the cache keeps little of them."""
 
-    def __init__(self, client: Client, handle: Handle, home: Release) -> None:
+    def __init__(
+        self, client: Client, cache: Cache, disruptor: Disruptor, installation: Installation
+    ) -> None:
         self._client = client
-        self._handle = handle
-        self._home = home
-        here = home.namespace
+        self._cache = cache
+        self._disruptor = disruptor
+        self._installation = installation
+        here = installation.namespace
         self._pods = Informer(client, resources.PODS, namespace=here, labels=_OURS)
         self._daemon_sets = Informer(client, resources.DAEMON_SETS, namespace=here, labels=_OURS)
         self._revisions = Informer(client, resources.REVISIONS, namespace=here, labels=_OURS)
@@ -91,24 +96,26 @@ class OwnPods:
 
     def _is_of(self, component: str, item: KubeObject) -> bool:
         owner = item.metadata.owner
-        return owner is not None and owner.name == f"{self._home.release}-{component}"
+        return owner is not None and owner.name == f"{self._installation.release}-{component}"
 
     def _pods_of(self, component: str) -> list[Pod]:
         return [pod for pod in self._pods.items.values() if self._is_of(component, pod)]
 
     def _is_up(self, name: str) -> bool:
-        node = self._handle.watches.nodes.get(name)
+        node = self._cache.watches.nodes.get(name)
         return node is not None and node.ready
 
     def _is_in_use(self, pod: Pod) -> bool:
         """A grant that could not be read has no UUID, and may be one of MPS."""
-        allocated_claims = self._handle.ledger.on_node(pod.spec.node_name)
+        allocated_claims = self._cache.ledger.on_node(pod.spec.node_name)
         grants = (grant for allocated in allocated_claims for grant in allocated.grants)
         has_clients = any(g.share.strategy is Strategy.MPS or not g.gpu_uuid for g in grants)
         return has_clients and pod.status.phase == "Running"
 
     async def _replace_mps_pods(self) -> None:
-        daemon_set = self._daemon_sets.get(f"{self._home.namespace}/{self._home.release}-mps")
+        daemon_set = self._daemon_sets.get(
+            f"{self._installation.namespace}/{self._installation.release}-mps"
+        )
         revisions = [found for found in self._revisions.items.values() if self._is_of("mps", found)]
         if daemon_set is None or not revisions:
             return
@@ -144,5 +151,7 @@ class OwnPods:
                 self._pods.refresh(await self._client.patch(resources.PODS, pod.key, body))
 
     async def _evict(self, pod: Pod, cause: str) -> None:
-        await self._handle.writes.evict(pod)
-        self._handle.events.note(pod, "Replaced", cause)
+        if refusal := await self._disruptor.evict(
+            [Eviction((pod,), EvictionReason.REPLACED, cause)]
+        ):
+            raise refusal

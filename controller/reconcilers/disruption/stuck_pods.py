@@ -6,7 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from controller.reconcilers.handle import Handle
+from controller.cache import Cache
+from controller.reconcilers.disruption.disruptor import RETRY_SECONDS, Disruptor
+from controller.reconcilers.writes import Writes
+from controller.scheduler.decisions import Eviction, EvictionReason
 from gpu_core import names
 from gpu_core.api import healing
 from gpu_core.api.allocated import AllocatedClaim
@@ -16,9 +19,13 @@ from gpu_core.api.reasons import SEPARATOR, Reason
 from gpu_core.client.errors import DisruptionBudgetError
 from gpu_core.k8s.pod import Pod
 
+_REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
+
 
 @dataclass(frozen=True)
 class Departure:
+    """What becomes of a running pod that is in trouble: when it is evicted, or why it stays."""
+
     trouble: Trouble
     outcome: str
     """What the pod is told of it."""
@@ -49,67 +56,59 @@ def _departure(
 def first_departure(
     pod: Pod, troubles: Iterable[Trouble], after_seconds: float | None, believed_since: float | None
 ) -> Departure | None:
-    """`believed_since` is when dead GPUs last came to be believed, and None while they are not."""
+    """The soonest. `believed_since` is when dead GPUs came to be believed, or None if they are not."""
     found = [_departure(pod, trouble, after_seconds, believed_since) for trouble in troubles]
     return min(found, key=lambda departure: departure.at or math.inf, default=None)
 
 
-_EVICTION_RETRY_SECONDS = 10.0
-_REMINDER_SECONDS = (5, 10, 20, 40)  # after the binding
-
-
 class StuckPods:
-    """Evicts them, so that their owners make new ones. A bare pod goes only if it harms others."""
+    """Evicts stuck pods, so that their owners make new ones. A bare pod goes only if it harms others."""
 
     def __init__(
-        self, handle: Handle, evict_after_seconds: float, heal_after_seconds: float | None
+        self,
+        cache: Cache,
+        writes: Writes,
+        disruptor: Disruptor,
+        evict_after_seconds: float,
+        heal_after_seconds: float | None,
     ) -> None:
-        self._dead_gpus = handle.dead_gpus
-        self._heal_after_seconds = heal_after_seconds
-        self._watches = handle.watches
-        self._ledger = handle.ledger
-        self._writes = handle.writes
-        self._events = handle.events
-        self._clock = handle.clock
+        self._cache = cache
+        self._watches = cache.watches
+        self._writes = writes
+        self._disruptor = disruptor
         self._evict_after_seconds = evict_after_seconds
+        self._heal_after_seconds = heal_after_seconds
 
     async def reconcile(self, pod: Pod) -> float | None:
         gpu_node = self._watches.gpu_nodes.get(pod.spec.node_name)
-        held = {
-            c.metadata.uid: h
-            for c in self._watches.claims_of(pod)
-            if c and (h := self._ledger.get(c))
-        }
-        if not held or pod.metadata.deletion_timestamp:
+        claims = filter(None, self._watches.claims_of(pod))
+        ours = {c.metadata.uid: found for c in claims if (found := self._cache.ledger.get(c))}
+        if not ours or pod.metadata.deletion_timestamp:
             return None
-        # A plugin can only accuse pods of its own node that hold our claims.
-        if (
-            gpu_node
-            and gpu_node.status.cgpu
-            and pod.metadata.uid in gpu_node.status.cgpu.unconfined_pods
-        ):
+        # A plugin can only accuse pods of its own node that have our claims.
+        status = gpu_node.status if gpu_node else None
+        if status and status.cgpu and pod.metadata.uid in status.cgpu.unconfined_pods:
             return await self._evict(pod, "it runs without its cGPU quota")
-        hard_limits = gpu_node.status.hard_limits if gpu_node else None
-        if hard_limits and pod.metadata.uid in hard_limits.unconfined_pods:
+        if status and status.hard_limits and pod.metadata.uid in status.hard_limits.unconfined_pods:
             return await self._evict(pod, "its node cannot give it the hard limit that it requires")
         heal_in = None
         # A node that has no GPU driver says nothing of its GPUs, so the last word stands.
         if gpu_node and gpu_node.status.gpus:
-            heal_in = await self._heal(pod, held.values(), gpu_node)
+            heal_in = await self._heal(pod, ours.values(), gpu_node)
         current = self._watches.pods.get(pod.key)
         if current is None or current.metadata.deletion_timestamp:
             return None
-        look_in = await self._see_to_start(current, held, gpu_node)
+        look_in = await self._see_to_start(current, ours, gpu_node)
         return min((delay for delay in (heal_in, look_in) if delay is not None), default=None)
 
     async def _heal(
-        self, pod: Pod, held: Iterable[AllocatedClaim], gpu_node: GpuNode
+        self, pod: Pod, ours: Iterable[AllocatedClaim], gpu_node: GpuNode
     ) -> float | None:
         """Tells the pod of its trouble in a condition, which its tenant can read, and then evicts it."""
-        grants = (grant for allocated in held for grant in allocated.grants)
+        grants = (grant for allocated in ours for grant in allocated.grants)
         troubles = healing.troubles_of(pod.metadata.uid, grants, gpu_node.status)
         departure = first_departure(
-            pod, troubles, self._heal_after_seconds, self._dead_gpus.believed_since
+            pod, troubles, self._heal_after_seconds, self._cache.dead_gpus.believed_since
         )
         if departure is None:
             if pod.condition(names.HEALTH_CONDITION):
@@ -118,28 +117,28 @@ class StuckPods:
         reason = departure.trouble.reason
         cause = f"on node {gpu_node.key}, {departure.trouble.message}"
         await self._writes.set_health(pod, False, reason, cause + SEPARATOR + departure.outcome)
-        self._events.warn(pod, reason, f"{cause}; {departure.outcome}")
+        self._writes.warn(pod, reason, f"{cause}; {departure.outcome}")
         if departure.at is None:
             return None
-        left = departure.at - self._clock.wall().timestamp()
+        left = departure.at - self._cache.clock.seconds()
         return left if left > 0 else await self._evict(pod, cause)
 
     async def _see_to_start(
-        self, pod: Pod, held: Mapping[str, AllocatedClaim], gpu_node: GpuNode | None
+        self, pod: Pod, ours: Mapping[str, AllocatedClaim], gpu_node: GpuNode | None
     ) -> float | None:
-        if not pod.started and (away := {h.node for h in held.values()} - {pod.spec.node_name}):
+        if not pod.started and (away := {h.node for h in ours.values()} - {pod.spec.node_name}):
             return await self._replace(
                 pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {min(away)}"
             )
         failures = [
-            f for f in (gpu_node.status.prepare_failures if gpu_node else ()) if f.claim_uid in held
+            f for f in (gpu_node.status.prepare_failures if gpu_node else ()) if f.claim_uid in ours
         ]
         if failures and not pod.started:
             await self._writes.set_condition(pod, False, Reason.PREPARE_FAILED, failures[0].message)
             left = (
                 failures[0].since.timestamp()
                 + self._evict_after_seconds
-                - self._clock.wall().timestamp()
+                - self._cache.clock.seconds()
             )
             if left <= 0:
                 return await self._replace(pod, failures[0].message)
@@ -160,7 +159,7 @@ class StuckPods:
             return None
         if not bound or not bound.last_transition_time:
             return None
-        age = self._clock.wall().timestamp() - bound.last_transition_time.timestamp()
+        age = self._cache.clock.seconds() - bound.last_transition_time.timestamp()
         if due := bisect.bisect(_REMINDER_SECONDS, age):
             await self._writes.annotate(pod, names.REMINDED, str(due))
         return _REMINDER_SECONDS[due] - age if due < len(_REMINDER_SECONDS) else None
@@ -168,18 +167,15 @@ class StuckPods:
     async def _replace(self, pod: Pod, cause: str) -> float | None:
         if pod.would_be_recreated:
             return await self._evict(pod, cause)
-        self._events.warn(
-            pod,
-            "CannotStart",
-            f"{cause}; nothing would recreate it, so delete it and create it again",
-        )
+        remedy = "nothing would recreate it, so delete it and create it again"
+        self._writes.warn(pod, "CannotStart", f"{cause}; {remedy}")
         return None
 
     async def _evict(self, pod: Pod, cause: str) -> float | None:
-        try:
-            await self._writes.evict(pod)
-        except DisruptionBudgetError:
-            self._events.warn(pod, "EvictionBlocked", f"{cause}, but a disruption budget keeps it")
-            return _EVICTION_RETRY_SECONDS
-        self._events.warn(pod, "Evicted", cause)
+        refusal = await self._disruptor.evict([Eviction((pod,), EvictionReason.STUCK, cause)])
+        if isinstance(refusal, DisruptionBudgetError):
+            self._writes.warn(pod, "EvictionBlocked", f"{cause}, but a disruption budget keeps it")
+            return RETRY_SECONDS
+        if refusal:
+            raise refusal
         return None

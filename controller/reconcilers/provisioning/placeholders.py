@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import anyio
 import structlog
 
+from controller.engine import LiveEngine
 from controller.reconcilers import metrics
-from controller.reconcilers.handle import Handle
-from controller.scheduler.cycle import Scheduler
 from controller.scheduler.provisioning import answers, placeholders
 from controller.scheduler.provisioning.placeholders import NewPlaceholder, Placeholder
 from controller.scheduler.provisioning.scale_up import Changes, ScaleUp
@@ -19,6 +18,7 @@ from gpu_core.client.client import STRATEGIC, Client
 from gpu_core.client.errors import KubeError, NotFoundError, RefusedError
 from gpu_core.client.events import timestamp
 from gpu_core.client.informer import Index, Informer
+from gpu_core.client.queue import WorkQueue
 from gpu_core.k8s.model import printable
 from gpu_core.k8s.objects import Node
 from gpu_core.k8s.pod import Pod
@@ -36,7 +36,7 @@ _RETRY_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class Release:
+class Installation:
     """Where the driver is installed, which is also where placeholders are made."""
 
     namespace: str = "default"
@@ -53,15 +53,21 @@ def _logged(error: KubeError) -> str:
 
 
 class Placeholders:
-    def __init__(self, client: Client, handle: Handle, scheduler: Scheduler, home: Release) -> None:
+    """Runs a round of scale-up whenever the cycle is idle, and writes what it asks for."""
+
+    def __init__(
+        self, client: Client, engine: LiveEngine, pod_keys: WorkQueue, installation: Installation
+    ) -> None:
         self._client = client
-        self._handle = handle
-        self._scheduler = scheduler
-        self._home = home
-        self._kind = handle.cluster.state.tuning.autoscaler.kind
-        self.scale_up = ScaleUp(handle.cluster.state, handle.pending)
-        self._pacer = Pacer(handle.clock.cpu)
-        namespace, label = home.namespace, names.PLACEHOLDER_LABEL
+        self._engine = engine
+        self._clock = engine.cache.clock
+        self._nodes = engine.cache.watches.nodes
+        self._pod_keys = pod_keys
+        self._installation = installation
+        self._kind = engine.state.tuning.autoscaler.kind
+        self.scale_up = ScaleUp(engine.state, engine.queue)
+        self._pacer = Pacer(self._clock.cpu)
+        namespace, label = installation.namespace, names.PLACEHOLDER_LABEL
         self._pods = Informer(client, resources.PODS, namespace=namespace, labels=label)
         self._events = Informer(
             client, resources.EVENTS, namespace=namespace, fields="involvedObject.kind=Pod"
@@ -74,7 +80,7 @@ class Placeholders:
         )
         self._seen: tuple[int, int] | None = None
         self._failure = ""
-        for store in (self._pods, self._events, handle.watches.nodes):
+        for store in (self._pods, self._events, self._nodes):
             store.subscribe(self._forget)
 
     def _forget(self, *_: object) -> None:
@@ -95,36 +101,31 @@ class Placeholders:
                 await informer.synced.wait()
             # The placeholders of an earlier leader must stay until their pods are queued again.
             with anyio.move_on_after(_LONGEST_WAIT_SECONDS):
-                while not self._handle.pod_keys.idle:
+                while not self._pod_keys.idle:
                     await anyio.sleep(_EVERY_SECONDS)
             while True:
                 await self._until_due()
-                began = self._handle.clock.now()
+                began = self._clock.now()
                 try:
                     await self._round()
                 except Exception:
                     log.exception("the nodes to ask for could not be worked out")
                     await anyio.sleep(_RETRY_SECONDS)
-                spent = self._handle.clock.now() - began
+                spent = self._clock.now() - began
                 await anyio.sleep(min(_LONGEST_REST_SECONDS, _REST_FACTOR * spent))
 
     async def _until_due(self) -> None:
-        handle, began = self._handle, self._handle.clock.now()
+        queue, began = self._engine.queue, self._clock.now()
         while True:
             await anyio.sleep(_EVERY_SECONDS)
-            waited = handle.clock.now() - began
+            waited = self._clock.now() - began
             is_timed = self.scale_up.is_watching_the_clock
-            has_work = (
-                is_timed
-                or self._pods.items
-                or handle.pending.node_news
-                or not handle.pending.is_empty()
-            )
-            versions = (handle.cluster.state.version, handle.pending.version)
+            has_work = is_timed or self._pods.items or queue.node_news or not queue.is_empty()
+            versions = (self._engine.state.version, queue.version)
             if has_work and (is_timed or versions != self._seen or waited >= _LONGEST_REST_SECONDS):
                 break
         with anyio.move_on_after(_LONGEST_WAIT_SECONDS):
-            while self._scheduler.is_busy():
+            while self._engine.is_busy():
                 await anyio.sleep(0.05)
 
     def _read(self, pod: Pod) -> Placeholder:
@@ -133,9 +134,9 @@ class Placeholders:
         return placeholders.read(pod, last)
 
     async def _round(self) -> None:
-        handle, pods = self._handle, {pod.metadata.name: pod for pod in self._own_pods()}
-        self._seen = (handle.cluster.state.version, handle.pending.version)
-        existing, now = list(map(self._read, pods.values())), handle.clock.wall().timestamp()
+        pods = {pod.metadata.name: pod for pod in self._own_pods()}
+        self._seen = (self._engine.state.version, self._engine.queue.version)
+        existing, now = list(map(self._read, pods.values())), self._clock.seconds()
         changes = await self._pacer.run(self.scale_up.round(existing, now))
         try:
             await self._write(changes, pods)
@@ -153,30 +154,29 @@ class Placeholders:
         if self._failure:
             failed = answers.not_asked(self._failure)
             news = {k: failed if n.reason is Reason.NODE_REQUESTED else n for k, n in news.items()}
-        for key in self._handle.pending.set_node_news(news):
-            self._handle.pod_keys.add(key)
+        self._engine.queue.set_node_news(news)
 
     async def _write(self, changes: Changes, pods: dict[str, Pod]) -> None:
         for placeholder in changes.delete:
             await self._client.delete(resources.PODS, pod := pods[placeholder.name])
             self._pods.remove(pod)
         for node in changes.initialized if self._kind == "karpenter" else ():
-            await self._mark_judged(node)
+            await self._mark_initialized(node)
         if changes.create:
             await self._create(changes.create)
         for pod in self._own_pods():
             if pod.condition("PodScheduled") is None:
                 await self._mark_unschedulable(pod)
 
-    async def _mark_judged(self, node: Node) -> None:
-        nodes, uid = self._handle.watches.nodes, node.metadata.uid
+    async def _mark_initialized(self, node: Node) -> None:
+        nodes, uid = self._nodes, node.metadata.uid
         if (nodes.get(node.key) or node).metadata.labels.get(names.JUDGED_LABEL) != uid:
             body = {"metadata": {"uid": uid, "labels": {names.JUDGED_LABEL: uid}}}
             with contextlib.suppress(NotFoundError):
                 nodes.refresh(await self._client.patch(resources.NODES, node.key, body))
 
     async def _create(self, to_create: list[NewPlaceholder]) -> None:
-        namespace, name = self._home.namespace, self._home.priority_class
+        namespace, name = self._installation.namespace, self._installation.priority_class
         if (owner := await self._client.get(resources.PRIORITY_CLASSES, name)) is None:
             raise KubeError(
                 f"PriorityClass {name} is gone; unless autoscaling is being turned off, "
@@ -188,7 +188,7 @@ class Placeholders:
                 pod = await self._client.create(resources.PODS, body)
             except RefusedError as error:
                 # A policy may object to one tenant's rules, and the others' nodes must still come.
-                now = self._handle.clock.wall().timestamp()
+                now = self._clock.seconds()
                 self.scale_up.note_unmade(wanted.required, _logged(error), now)
                 continue
             self._pods.put(pod)
@@ -201,7 +201,7 @@ class Placeholders:
             metrics.PLACEHOLDERS.inc()
 
     async def _mark_unschedulable(self, pod: Pod) -> None:
-        since = {"lastTransitionTime": timestamp(self._handle.clock.wall())}
+        since = {"lastTransitionTime": timestamp(self._clock.wall())}
         body = {"status": {"conditions": [placeholders.UNSCHEDULABLE | since]}}
         with contextlib.suppress(NotFoundError):
             self._pods.refresh(

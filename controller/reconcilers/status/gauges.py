@@ -1,17 +1,15 @@
 """The leader's gauges. They are read off the present state, so series end with their pods."""
 
+from collections import Counter
 from collections.abc import Callable
 
-from controller.cache.cluster import Cluster
-from controller.cache.dead_gpus import DeadGpus
-from controller.cache.ledger import Ledger
-from controller.reconcilers.status import team_figures
+from controller.cache import Cache
+from controller.engine import LiveEngine
+from controller.reconcilers.status import team_status
 from controller.reconcilers.status.held_time import HeldTime
 from controller.reconcilers.status.series import Family
-from controller.reconcilers.status.team_figures import Figures
+from controller.reconcilers.status.team_status import Figures
 from controller.scheduler.placement.node_state import NodeState
-from controller.scheduler.queue.pending import PendingQueue
-from controller.scheduler.state import ClusterState
 from gpu_core import booking
 from gpu_core.api.share import Role
 from gpu_core.booking import Target
@@ -22,15 +20,13 @@ _OF_A_GPU = ("node", "gpu", "index")
 _OF_A_POD = (*_OF_A_GPU, "namespace", "pod", "strategy")
 
 
-def _add_pods(
-    node: NodeState, cluster: Cluster, ledger: Ledger, memory: Family, part: Family
-) -> Steps[None]:
+def _add_pods(node: NodeState, cache: Cache, memory: Family, part: Family) -> Steps[None]:
     gpus = {info.gpu.name: info.gpu for info in node.gpus}
-    for allocated in ledger.on_node(node.name):
-        users = cluster.snapshot.neighbours.using_claim(allocated.claim_key)
+    for allocated in cache.ledger.on_node(node.name):
+        users = cache.state.snapshot.neighbours.using_claim(allocated.claim_key)
         names = [user.pod.metadata.name for user in users] or [""]
         for gpu_name, grant in allocated.on_gpus():
-            share, gpu = cluster.booked_share(allocated.claim_key, grant), gpus.get(gpu_name)
+            share, gpu = cache.keeper.booked_share(allocated.claim_key, grant), gpus.get(gpu_name)
             if gpu is None or share.role is not Role.USE:
                 continue
             limit_mib = (share.memory_mib or 0) * share.clients
@@ -39,13 +35,13 @@ def _add_pods(
             # Pods that share a claim share its booking, so that sums stay true.
             for name in names:
                 key = (*where, share.namespace, name, booking.mode_of(share))
-                memory.series[key] += mib * MIB // len(names)
-                part.series[key] += load / len(names)
+                memory.add(key, mib * MIB // len(names))
+                part.add(key, load / len(names))
             yield
 
 
-def _of_teams(pending: PendingQueue, state: ClusterState) -> Steps[list[Family]]:
-    found = yield from team_figures.report(pending, state)
+def _of_teams(engine: LiveEngine) -> Steps[list[Family]]:
+    found = yield from team_status.report(engine)
     values: dict[tuple[str, str], Callable[[Figures], float | None]] = {
         ("used_bytes", "What the team's claims cost."): lambda f: f.used.memory,
         ("guaranteed_bytes", "Its guarantee."): lambda f: f.team.guaranteed,
@@ -62,20 +58,19 @@ def _of_teams(pending: PendingQueue, state: ClusterState) -> Steps[list[Family]]
         gauges.append(gauge := Family(f"team_{name}", text, ("team",)))
         for team, figures in found.figures.items():
             if team and (value := value_of(figures)) is not None:
-                gauge.series[(team,)] = value
+                gauge.add((team,), value)
     reservations = Family("holds", "Workloads for which room is held.", ("purpose",))
-    for reservation in state.reservations.by_owner.values():
-        reservations.series[(reservation.purpose.value,)] += 1
+    for reservation in engine.state.reservations.all():
+        reservations.add((reservation.purpose.value,), 1)
     gangs = Family("waiting_gangs", "Gangs that wait.", ("reason",))
-    for waiter in found.waiters:
+    for waiter in (place.waiter for place in found.places):
         if waiter.eq_class.is_gang:
-            gangs.series[(waiter.reason.value,)] += 1
+            gangs.add((waiter.no_fit.reason.value,), 1)
     return [*gauges, reservations, gangs]
 
 
-def exposition(
-    cluster: Cluster, ledger: Ledger, pending: PendingQueue, held: HeldTime, dead: DeadGpus
-) -> Steps[bytes]:
+def exposition(engine: LiveEngine, held: HeldTime) -> Steps[bytes]:
+    cache, snapshot = engine.cache, engine.state.snapshot
     capacity = Family("capacity_memory_bytes", "Bookable memory.", (*_OF_A_GPU, "model"))
     load = Family("booked_ratio", "The booked part of the GPU, 0 to 1.", _OF_A_GPU)
     fragmentation = Family(
@@ -84,26 +79,27 @@ def exposition(
     waiting = Family("waiting_pods", "Pods that wait for a GPU.", ("reason",))
     pod_memory = Family("pod_booked_memory_bytes", "Memory booked for the pod.", _OF_A_POD)
     pod_part = Family("pod_booked_ratio", "The part of the GPU booked for the pod.", _OF_A_POD)
-    yield from cluster.refresh()
+    yield from cache.keeper.refresh()
     free = scattered = 0.0
-    for node in filter(None, (cluster.snapshot.booked(n.name) for n in cluster.snapshot.nodes())):
+    for node in filter(None, (snapshot.booked(n.name) for n in snapshot.nodes())):
         for info, occupancy in zip(node.gpus, node.occupancies, strict=True):
             gpu = info.gpu
             where = (node.name, gpu.name, str(gpu.index))
-            capacity.series[*where, gpu.product_name] = gpu.bookable_mib * MIB
-            load.series[where] = occupancy.load
+            capacity.add((*where, gpu.product_name), gpu.bookable_mib * MIB)
+            load.add(where, occupancy.load)
             tainted = any(taint.covers(None) for taint in info.settings.taints)
             if not (gpu.problem or info.settings.cordoned or tainted):
                 free += 1 - occupancy.load
                 scattered += 1 - occupancy.load if occupancy.shares else 0
-        yield from _add_pods(node, cluster, ledger, pod_memory, pod_part)
+        yield from _add_pods(node, cache, pod_memory, pod_part)
         yield
-    fragmentation.series[()] = scattered / free if free else 0
-    waiting.series.update({(reason.value,): count for reason, count in pending.reasons().items()})
+    fragmentation.add((), scattered / free if free else 0)
+    for reason, count in (engine.queue.reasons() + Counter(cache.pods.set_aside.values())).items():
+        waiting.add((reason.value,), count)
     paused = Family("healing_paused", "1 while too many GPUs are dead to believe it.")
-    paused.series[()] = dead.is_paused
+    paused.add((), cache.dead_gpus.is_paused)
     parts = []
-    of_teams = yield from _of_teams(pending, cluster.state)
+    of_teams = yield from _of_teams(engine)
     gauges = (capacity, load, fragmentation, waiting, paused, pod_memory, pod_part, *of_teams)
     held.count()
     for family in (*gauges, *held.families()):

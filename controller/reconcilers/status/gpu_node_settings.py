@@ -6,23 +6,24 @@ must outlive the Node, so it is set free, and then removed here if the Node stay
 
 from typing import Any
 
-from controller.reconcilers.handle import Handle
+from controller.cache.watches import Watches
 from gpu_core import names
 from gpu_core.api.inventory import GpuNode, GpuNodeSpec
 from gpu_core.client.client import Client
 from gpu_core.client.resources import GPU_NODES
+from gpu_core.runtime.clock import Clock
 
 _KEEP_SECONDS = 24 * 3600
 _NODE_GONE = "its Node has been deleted; its settings are kept for a day, or delete this GpuNode"
 
 
 class GpuNodeSettings:
-    """It never removes a GpuNode that it has not set free itself, as an annotation shows."""
+    """Sets GpuNodes free and removes them. It removes only those it has set free, as an annotation shows."""
 
-    def __init__(self, client: Client, handle: Handle) -> None:
+    def __init__(self, client: Client, watches: Watches, clock: Clock) -> None:
         self._client = client
-        self._watches = handle.watches
-        self._clock = handle.clock
+        self._watches = watches
+        self._clock = clock
         self._node_gone_at: dict[str, float] = {}
 
     async def reconcile(self, name: str) -> float | None:

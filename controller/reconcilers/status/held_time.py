@@ -8,8 +8,10 @@ counted apart, as lost.
 from collections import defaultdict
 from collections.abc import Mapping
 
+import anyio
+
 from controller.reconcilers.status.series import Family
-from controller.scheduler.placement.node_state import NodeState
+from controller.scheduler.events import BookingsChanged
 from controller.scheduler.quota import costs
 from controller.scheduler.state import ClusterState
 from gpu_core.api import healing
@@ -18,13 +20,14 @@ from gpu_core.runtime import gpu_seconds
 from gpu_core.runtime.clock import Clock
 from gpu_core.runtime.gpu_seconds import GpuSeconds, Labels
 
+_COUNT_SECONDS = 1.0
 _LABELS = ("team", "namespace", "model", "since")
 _Parts = defaultdict[tuple[str, str], int]
 """By namespace and model, in millionths of a GPU."""
 
 
 class HeldTime:
-    """It follows the snapshot's bookings, so a step costs nothing for the nodes that are as before."""
+    """Adds up GPU time. It follows the bookings, so a step costs nothing for unchanged nodes."""
 
     def __init__(self, state: ClusterState, clock: Clock) -> None:
         self._state = state
@@ -34,10 +37,10 @@ class HeldTime:
         self._inherited: Mapping[Labels, float] = {}
         self._since = ""
         self._began = self._counted_until = 0.0
-        state.snapshot.booking_listeners.append(self._on_booking)
+        state.events.subscribe(BookingsChanged, self._on_bookings)
 
-    def _on_booking(self, before: NodeState | None, after: NodeState | None) -> None:
-        for occupancy, sign in costs.changed_occupancies(before, after):
+    def _on_bookings(self, change: BookingsChanged) -> None:
+        for occupancy, sign in costs.changed_occupancies(change.before, change.after):
             gpu = occupancy.model.gpu
             for share in occupancy.shares:
                 parts = self._dead_parts if healing.death_of(gpu, share.mig) else self._live_parts
@@ -52,9 +55,14 @@ class HeldTime:
             for (namespace, model), parts in parts_by_place.items()
         }
 
+    async def run(self) -> None:
+        while True:
+            self.count()
+            await anyio.sleep(_COUNT_SECONDS)
+
     def count(self) -> None:
         """Takes what is held now to have been held since the last call. The first begins the term."""
-        now, moment = self._clock.now(), self._clock.wall().timestamp()
+        now, moment = self._clock.now(), self._clock.seconds()
         gpus = self._gpus(self._live_parts)
         if not self._since:
             self._since = gpu_seconds.stamp(moment)

@@ -22,6 +22,9 @@ class Family:
         self._name, self._text, self._labels = name, text, labels
         self.series = defaultdict(float, series or {})
 
+    def add(self, labels: tuple[str, ...], amount: float) -> None:
+        self.series[labels] += amount
+
     def collect(self) -> Iterator[Metric]:
         kind = CounterMetricFamily if self._name.endswith("_total") else GaugeMetricFamily
         family = kind(f"gpu_dra_{self._name}", self._text, labels=self._labels)

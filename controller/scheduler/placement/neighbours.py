@@ -39,7 +39,7 @@ class PlacedPod:
     movable: bool | None
     """None leaves it to the chart's default."""
     won_by: str | None
-    """The purpose of its hold, if evictions made its room."""
+    """The purpose of its reservation, if evictions made its room."""
     since: float = field(compare=False)
     pod: Pod = field(compare=False)
     is_reserved: bool = False
@@ -99,7 +99,7 @@ class _Groups(dict[K, dict[str, PlacedPod]]):
 
 
 class Neighbours:
-    """It also knows the labels of all nodes and namespaces, since pods' rules refer to them."""
+    """The placed pods, and the labels of all nodes and namespaces, to which pods' rules refer."""
 
     def __init__(
         self, nodes: Mapping[str, Node] | None = None, labels_of: NamespaceLabels = lambda _: {}
@@ -120,6 +120,9 @@ class Neighbours:
         self.priorities: dict[int, Counter[str]] = {}
         """How many pods of each priority there are in each namespace, nodes' own pods apart."""
         self.movables: Counter[bool | None] = Counter()
+
+    def add_node(self, node: Node) -> None:
+        self.nodes = {**self.nodes, node.key: node}
 
     def get(self, key: str) -> PlacedPod | None:
         return self._placed.get(key)
@@ -206,7 +209,7 @@ class Neighbours:
 class ChangedNeighbours(Neighbours):
     """Other neighbours, with some pods added and some taken away. Those others never change by it.
 
-    It answers the questions that placement asks. The planner's own indexes are not carried over.
+    It answers the questions that placement asks. Preemption's own indexes are not carried over.
     """
 
     def __init__(self, base: Neighbours, without: Iterable[str] = ()) -> None:

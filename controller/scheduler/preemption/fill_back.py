@@ -1,28 +1,27 @@
 """Completes a draft: adds the victims that the team's limit calls for, and spares the needless ones."""
 
 import dataclasses
+import functools
 from collections.abc import Collection
+from typing import NamedTuple
 
-from controller.scheduler.preemption import draft as drafts
-from controller.scheduler.preemption.draft import Assignment, Draft
-from controller.scheduler.preemption.policy import PreemptionPolicy, VictimSet
+from controller.scheduler.preemption.draft import Draft, place_in_free_room
+from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.victims import Victim, Victims
 from controller.scheduler.quota import costs
+from controller.scheduler.quota.costs import Cost
 from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.workload import Assignment
 from gpu_core.runtime.steps import Steps, batches
 
 _FEW_NODES = 8
 
 
 def own_victims(policy: PreemptionPolicy, victims: Victims) -> Steps[list[Victim]]:
-    """Those that would free some of the claimant's budget, wherever they are."""
+    """Those that would free some of the preemptor's budget, wherever they are."""
     teams, neighbours = policy.state.teams, policy.state.snapshot.neighbours
-    reservations = (
-        reservation
-        for reservation in policy.beaten
-        if teams.of(reservation.namespace) is policy.team
-    )
-    found = dict.fromkeys(map(victims.of_reservation, reservations))
+    kept = (found for found in policy.beaten if teams.of(found.namespace) is policy.team)
+    found = dict.fromkeys(map(victims.of_reservation, kept))
     for namespace in policy.team.namespaces:
         for batch in batches(neighbours.in_namespace(namespace), 32):
             pods = (
@@ -33,52 +32,55 @@ def own_victims(policy: PreemptionPolicy, victims: Victims) -> Steps[list[Victim
     return [v for v in found if v.cost.memory and v.priority < policy.preemptor.priority]
 
 
-def is_lawful(policy: PreemptionPolicy, victim_set: VictimSet, draft: Draft) -> bool:
-    is_within_limit = policy.team.affords(policy.committed - victim_set.own, draft.cost)
-    return is_within_limit and policy.allows(victim_set, draft.cost)
+class _Value(NamedTuple):
+    """How much one of the team's own victims is worth sparing."""
+
+    has_pods: bool
+    priority: int
+    is_secured: bool
+    is_not_enough: bool
+    minus_memory: int
+    pods: int
+    work: float
 
 
 def within_limit(policy: PreemptionPolicy, victims: Victims, draft: Draft) -> Steps[Draft | None]:
-    """Takes the team's own lowest priorities until its limit allows the claimant."""
-    victim_set = draft.victim_set
-    if is_lawful(policy, victim_set, draft):
+    """Takes the team's own lowest priorities until its limit allows the preemptor."""
+    taken = draft.taken
+    if policy.permits(taken, draft.cost):
         return draft
 
-    def order(victim: Victim) -> tuple[object, ...]:
-        used = policy.committed - victim_set.own - victim.cost
-        is_enough = policy.team.affords(used, draft.cost)
-        size = 0 if is_enough else -victim.cost.memory
-        work = victim.cost.memory * (policy.now - victim.since)
-        is_secured = policy.is_secured(victim)
-        return (
+    def value_of(victim: Victim) -> _Value:
+        is_enough = policy.account.minus(taken.own + victim.cost).affords(draft.cost)
+        return _Value(
             bool(victim.pods),
             victim.priority,
-            is_secured,
+            policy.is_secured(victim),
             not is_enough,
-            size,
+            0 if is_enough else -victim.cost.memory,
             len(victim.pods),
-            work,
+            victim.cost.memory * (policy.now - victim.since),
         )
 
-    for victim in sorted((yield from own_victims(policy, victims)), key=order):
-        is_candidate = victim not in victim_set.victims and not policy.must_move(victim)
-        if is_candidate and (more := policy.plus(victim_set, victim, draft.cost)):
-            victim_set = more
+    for victim in sorted((yield from own_victims(policy, victims)), key=value_of):
+        is_candidate = victim not in taken.victims and not policy.must_move(victim)
+        if is_candidate and (more := policy.plus(taken, victim, draft.cost)):
+            taken = more
             victim.leave(draft.trial)
-            if is_lawful(policy, victim_set, draft):
-                return dataclasses.replace(draft, victim_set=victim_set)
+            if policy.permits(taken, draft.cost):
+                return dataclasses.replace(draft, taken=taken)
         yield
     return None
 
 
-def trimmed(policy: PreemptionPolicy, draft: Draft) -> Steps[Draft]:
-    """Spares each victim that the claimant can do without. The rules hold for what is left."""
-    used = {spot.node for victim in draft.victim_set.victims for spot in victim.spots}
-    spread = (v for v in draft.victim_set.victims if len({spot.node for spot in v.spots}) > 1)
+def fill_back(policy: PreemptionPolicy, draft: Draft) -> Steps[Draft]:
+    """Spares each victim that the preemptor can do without. The rules hold for what is left."""
+    used = {spot.node for victim in draft.taken.victims for spot in victim.spots}
+    spread = (v for v in draft.taken.victims if len({spot.node for spot in v.spots}) > 1)
     # Elsewhere than where a victim frees more than was asked of it, there is no room to spare.
     roomy = used if len(used) <= _FEW_NODES else {s.node for v in spread for s in v.spots}
-    for victim in sorted(draft.victim_set.victims, key=lambda v: (-v.priority, v.since)):
-        if len(draft.victim_set.victims) > 1 and _may_be_needless(victim, draft, roomy):
+    for victim in sorted(draft.taken.victims, key=lambda v: (-v.priority, v.since)):
+        if len(draft.taken.victims) > 1 and _may_be_needless(victim, draft, roomy):
             draft = (yield from _sparing(policy, draft, victim, roomy)) or draft
         yield
     return draft
@@ -91,9 +93,13 @@ def _may_be_needless(victim: Victim, draft: Draft, roomy: Collection[str]) -> bo
     for spot in victim.spots:
         node = draft.trial.node(spot.node)
         shares = [occupancy.shares for occupancy in node.occupancies] if node else []
-        if not all(len(held) == 1 and held[0].whole and not held[0].mig for held in shares):
+        if not all(len(own) == 1 and own[0].whole and not own[0].mig for own in shares):
             return True
     return False
+
+
+def _affords(policy: PreemptionPolicy, others: Cost, cost: Cost) -> bool:
+    return policy.affords(others + cost)
 
 
 def _sparing(
@@ -104,23 +110,19 @@ def _sparing(
     replacements = {
         other: assignment for other, assignment in draft.replacements.items() if other is not victim
     }
-    displaced = [
-        n for n, assignment in enumerate(draft.assignments) if assignment.plan.node.name in nodes
-    ]
-    landed = [
-        assignment for assignment in replacements.values() if assignment.plan.node.name in nodes
-    ]
+    displaced = [n for n, assignment in enumerate(draft.assignments) if assignment.node in nodes]
+    moved_here = [assignment for assignment in replacements.values() if assignment.node in nodes]
 
     def undo(trial: Snapshot) -> None:
         victim.come_back(trial)
         if own := draft.replacements.get(victim):
             own.leave(trial)
-        for assignment in (*(draft.assignments[n] for n in displaced), *landed):
+        for assignment in (*(draft.assignments[n] for n in displaced), *moved_here):
             assignment.leave(trial)
 
     undo(probe := draft.trial.fork())
-    for assignment in landed:
-        node = probe.node(assignment.plan.node.name)
+    for assignment in moved_here:
+        node = probe.node(assignment.node)
         if node is None or not node.has_room_for(assignment.plan.spot):
             return None
         assignment.come(probe)
@@ -130,20 +132,20 @@ def _sparing(
         old, member = assignments[position].plan, members[position]
         among = {old.node.name} if are_tied else {*nodes, *roomy}
         cost -= costs.of_plan(old)
-        plan = yield from drafts.place_member(
-            policy, probe, member.workload, member.demand, cost, sorted(among)
+        affords = functools.partial(_affords, policy, cost)
+        plan = yield from place_in_free_room(
+            probe, member.workload, member.demand, affords, among=sorted(among)
         )
         if plan is None:
             return None
         assignments[position], cost = Assignment(member.workload, plan), cost + costs.of_plan(plan)
         assignments[position].come(probe)
-    victim_set = policy.victim_set_of(
-        (other for other in draft.victim_set.victims if other is not victim), cost
+    taken = policy.victim_set_of(
+        (other for other in draft.taken.victims if other is not victim), cost
     )
-    spared = Draft(draft.trial, victim_set or VictimSet(), tuple(assignments), replacements, cost)
-    if victim_set is None or not is_lawful(policy, victim_set, spared):
+    if taken is None or not policy.permits(taken, cost):
         return None
     undo(draft.trial)
-    for assignment in (*landed, *(assignments[n] for n in displaced)):
+    for assignment in (*moved_here, *(assignments[n] for n in displaced)):
         assignment.come(draft.trial)
-    return spared
+    return Draft(draft.trial, taken, tuple(assignments), replacements, cost)

@@ -1,16 +1,12 @@
-"""The workload that the planner works for, and what it decides."""
+"""The workload that room is made for, and what has stood in its way."""
 
-import enum
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from controller.scheduler.gangs import Member
-from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.placement.placer import Plan
 from controller.scheduler.quota.costs import Price
-from controller.scheduler.reservations import Reservation, ReservedSpot
+from controller.scheduler.state import Spared
 from controller.scheduler.workload import Reach
 
 
@@ -29,59 +25,23 @@ class Preemptor:
     @classmethod
     def of(cls, key: str, members: Sequence[Member], price: Price) -> "Preemptor":
         workloads = [member.workload for member in members]
-        is_urgent = any(workload.is_urgent for workload in workloads)
         return cls(
             key,
-            workloads[0].scheduling_key.namespace,
+            workloads[0].asks.namespace,
             members,
             price,
             min(workload.priority for workload in workloads),
-            min(workload.scheduling_key.reach for workload in workloads),
-            -math.inf if is_urgent else max(workload.waiting_since for workload in workloads),
+            min(workload.asks.reach for workload in workloads),
+            max(workload.waiting_since for workload in workloads),
         )
 
-    def places(self, plans: Sequence[Plan]) -> tuple[ReservedSpot, ...]:
-        pairs = zip(self.members, plans, strict=True)
-        return tuple(ReservedSpot(member.workload.pod, plan.spot) for member, plan in pairs)
 
-
-class PreemptionReason(enum.IntEnum):
-    """The ways to make room, the mildest first."""
-
-    YIELD = enum.auto()
-    """A hold gives way, and no pod is touched."""
-    MOVE = enum.auto()
-    RECLAIM = enum.auto()
-    REBALANCE = enum.auto()
-    PREEMPT = enum.auto()
-
-
-class Eviction(NamedTuple):
-    pods: tuple[PlacedPod, ...]
-    """They go together: they are a gang, or share a claim."""
-    means: PreemptionReason
-    replacement: Reservation | None = None
-
-
-@dataclass(frozen=True)
-class MakeRoom:
-    """The hold is booked before anything is evicted."""
-
-    reservation: Reservation
-    evictions: tuple[Eviction, ...] = ()
-    yielded: tuple[Reservation, ...] = ()
-    seconds: float = 0
-
-
-@dataclass
 class Obstacles:
-    """What has kept the planner from pods that it could otherwise have evicted."""
+    """What has kept a search from pods that it could otherwise have evicted."""
 
-    disruption_budget: bool = False
-    guarantee: bool = False
-    """A team would have lost more than it has borrowed."""
-    too_new_until: float = math.inf
-    retry_at: float = math.inf
+    def __init__(self) -> None:
+        self.disruption_budget = self.refused_eviction = self.guarantee = False
+        self.too_new_until = self.retry_at = math.inf
 
     def note_retry(self, moment: float) -> None:
         self.retry_at = min(self.retry_at, moment)
@@ -89,3 +49,15 @@ class Obstacles:
     def note_too_new(self, until: float) -> None:
         self.too_new_until = min(self.too_new_until, until)
         self.note_retry(until)
+
+    def note_guarantee(self) -> None:
+        """A team would have lost more than it has borrowed."""
+        self.guarantee = True
+
+    def note_disruption_budget(self) -> None:
+        self.disruption_budget = True
+
+    def note_spared(self, spared: Spared) -> None:
+        self.disruption_budget |= spared.by_disruption_budget
+        self.refused_eviction |= not spared.by_disruption_budget
+        self.note_retry(spared.until)

@@ -1,24 +1,25 @@
-"""Finds the least harmful victims for all of a claimant's members, anywhere in the cluster.
+"""Finds the least harmful victims for all of a preemptor's members, anywhere in the cluster.
 
 Nodes are ranked by a quick estimate and searched in that order. Once a set is known, only a fixed
 effort goes into a better one; until then, every node is searched.
 """
 
 import bisect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from controller.scheduler import vetoes
+from controller.scheduler import gangs
+from controller.scheduler.forecast import Residents
+from controller.scheduler.gangs import Member
 from controller.scheduler.placement.demand import Demand
-from controller.scheduler.preemption import draft as drafts
-from controller.scheduler.preemption.draft import Assignment, Draft
-from controller.scheduler.preemption.forecast import Residents
-from controller.scheduler.preemption.node_search import NodeSearch, Option, Task
+from controller.scheduler.preemption.draft import Draft, place_in_free_room
+from controller.scheduler.preemption.node_search import Choice, NodeSearch, Task
 from controller.scheduler.preemption.policy import Outlook, PreemptionPolicy
-from controller.scheduler.preemption.preemptor import PreemptionReason
 from controller.scheduler.preemption.replacements import Replacements
-from controller.scheduler.preemption.victims import Victims
+from controller.scheduler.preemption.victims import PreemptionReason, Victims
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import PodSize
+from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.workload import Assignment, avoiding
 from gpu_core.runtime.steps import Steps, batches
 
 # Efforts are in checks of one node's state, and are shared among a gang's members. A large cluster
@@ -35,113 +36,121 @@ _MAX_BACKTRACK_CHECKS = 5000
 _Ranked = tuple[Outlook, str, Residents]
 
 
-class Search:
-    """One pass, under the scope that the rights have now."""
+def find(
+    policy: PreemptionPolicy,
+    victims: Victims,
+    replacements: Replacements,
+    avoid: frozenset[str],
+    effort: int | None = None,
+) -> Steps[Draft | None]:
+    """A draft in which all the preemptor's members have room, under the policy's present pass."""
+    members, searches = policy.preemptor.members, list[_Search]()
+    if effort is None:
+        effort = _EFFORT_IF_LARGE if policy.state.snapshot.node_count > _LARGE_NODES else _EFFORT
+    each = max(_LEAST_EFFORT, effort // len(members))
+
+    def begin(also_avoid: frozenset[str]) -> _Search:
+        searches.append(_Search(policy, victims, replacements, avoid | also_avoid, each))
+        return searches[-1]
+
+    draft = (yield from gangs.place_gang(members, begin)).draft
+    if len(draft.assignments) == len(members):
+        return draft
+    if not searches[0].assignments or len(members) > _BACKTRACKED_MEMBERS:
+        return None
+    # The best victims for one member may leave none that the policy permits for the next.
+    return (yield from searches[0].backtrack(Draft.begin(policy)))
+
+
+class _Search:
+    """Gives members their room one by one, each at the cost of the least harmful victims."""
 
     def __init__(
         self,
         policy: PreemptionPolicy,
         victims: Victims,
         replacements: Replacements,
-        avoid: Collection[str] = (),
-        effort: int | None = None,
+        avoid: Collection[str],
+        effort: int,
     ) -> None:
         self._policy = policy
         self._victims = victims
         self._replacements = replacements
         self._avoid = avoid
+        self._effort = effort
         self._members = policy.preemptor.members
-        if effort is None:
-            effort = (
-                _EFFORT_IF_LARGE if policy.state.snapshot.node_count > _LARGE_NODES else _EFFORT
-            )
-        self._effort = max(_LEAST_EFFORT, effort // len(self._members))
         self._ranked: dict[PodSize, list[_Ranked]] = {}
         self._hopeless: dict[Demand, set[str]] = {}
-        self._spent = 0
+        self._spent_backtracking = 0
+        self.draft = Draft.begin(policy)
 
-    def run(self) -> Steps[Draft | None]:
-        draft = Draft.begin(self._policy)
-        for _ in self._members:
-            if not (options := (yield from self._options(draft, keeps_all=False))):
-                break
-            if len(options[-1].victim_set.victims) > len(draft.victim_set.victims):
-                self._demote(options[-1].assignment.plan.node.name)
-            draft = self._with(draft, options[-1])
-        else:
-            return draft
-        if not draft.assignments or len(self._members) > _BACKTRACKED_MEMBERS:
-            return None
-        # The best victims for one member may leave no lawful ones for the next.
-        self._spent = 0
-        return (yield from self._backtrack(Draft.begin(self._policy)))
+    @property
+    def assignments(self) -> Sequence[Assignment]:
+        return self.draft.assignments
+
+    def place(self, member: Member, demand: Demand) -> Steps[bool]:
+        if choices := (yield from self._choices(self.draft, member, demand, keeps_all=False)):
+            if len(choices[-1].taken.victims) > len(self.draft.taken.victims):
+                self._demote(choices[-1].assignment.node)
+            self.draft = self._with(self.draft, member, choices[-1], self.draft.trial)
+        return bool(choices)
 
     def _demote(self, name: str) -> None:
         """The node has lost its cheapest victims, so the next member will need more of them there."""
         for ranked in self._ranked.values():
             found = next((n for n, entry in enumerate(ranked) if entry[1] == name), None)
             if found is not None:
-                (means, own_priority, count, *rest), _, residents = ranked.pop(found)
-                bisect.insort(ranked, ((means, own_priority, count + 1, *rest), name, residents))
+                outlook, _, residents = ranked.pop(found)
+                bisect.insort(ranked, (outlook._replace(pods=outlook.pods + 1), name, residents))
 
-    def _backtrack(self, draft: Draft) -> Steps[Draft | None]:
+    def backtrack(self, draft: Draft) -> Steps[Draft | None]:
         if len(draft.assignments) == len(self._members):
             return draft
-        options = yield from self._options(draft, keeps_all=True)
-        for option in sorted(options, key=lambda option: option.victim_set.harm):
-            if self._spent > _MAX_BACKTRACK_CHECKS:
+        member = self._members[len(draft.assignments)]
+        demand = gangs.demand_of(member, draft.assignments)
+        choices = yield from self._choices(draft, member, demand, keeps_all=True)
+        for choice in sorted(choices, key=lambda choice: choice.taken.harm):
+            if self._spent_backtracking > _MAX_BACKTRACK_CHECKS:
                 break
-            self._spent += 1
-            if found := (yield from self._backtrack(self._with(draft, option, in_a_fork=True))):
+            self._spent_backtracking += 1
+            further = self._with(draft, member, choice, draft.trial.fork())
+            if found := (yield from self.backtrack(further)):
                 return found
         return None
 
-    def _with(self, draft: Draft, option: Option, *, in_a_fork: bool = False) -> Draft:
-        trial = draft.trial.fork() if in_a_fork else draft.trial
-        for victim in option.victim_set.victims[len(draft.victim_set.victims) :]:
+    def _with(self, draft: Draft, member: Member, choice: Choice, trial: Snapshot) -> Draft:
+        for victim in choice.taken.victims[len(draft.taken.victims) :]:
             victim.leave(trial)
-        for assignment in (option.assignment, *option.replacements.values()):
+        for assignment in (choice.assignment, *choice.replacements.values()):
             assignment.come(trial)
-        least = self._policy.preemptor.price.shapes[
-            self._members[len(draft.assignments)].demand
-        ].cost
+        least = self._policy.preemptor.price.sizes[member.demand].cost
         return Draft(
             trial,
-            option.victim_set,
-            (*draft.assignments, option.assignment),
-            {**draft.replacements, **option.replacements},
-            draft.cost - least + costs.of_plan(option.assignment.plan),
+            choice.taken,
+            (*draft.assignments, choice.assignment),
+            {**draft.replacements, **choice.replacements},
+            draft.cost - least + costs.of_plan(choice.assignment.plan),
         )
 
-    def _options(self, draft: Draft, *, keeps_all: bool) -> Steps[list[Option]]:
-        """For the next member."""
-        policy, member = self._policy, self._members[len(draft.assignments)]
-        workload, demand = member.workload, draft.demand_of(member)
-        shape = policy.preemptor.price.shapes[member.demand]
+    def _choices(
+        self, draft: Draft, member: Member, demand: Demand, *, keeps_all: bool
+    ) -> Steps[list[Choice]]:
+        policy, workload = self._policy, member.workload
+        size = policy.preemptor.price.sizes[member.demand]
         effort = _MAX_BACKTRACK_CHECKS // 10 if keeps_all else self._effort
-        task = Task(
-            policy,
-            self._victims,
-            self._replacements,
-            draft,
-            workload,
-            demand,
-            shape,
-            effort,
-            keeps_all,
-            [],
+        victims, moves = self._victims, self._replacements
+        task = Task(policy, victims, moves, draft, workload, demand, size, effort, keeps_all)
+        plan = yield from place_in_free_room(
+            draft.trial, workload, demand, task.affords, avoiding(self._avoid)
         )
-        plan = yield from drafts.place_member(
-            policy, draft.trial, workload, demand, task.others, avoid=self._avoid
-        )
-        if plan and policy.allows(draft.victim_set, task.others + costs.of_plan(plan)):
-            task.options.append(Option(draft.victim_set, Assignment(workload, plan), {}))
+        if plan and policy.allows(draft.taken, task.others + costs.of_plan(plan)):
+            task.offer(Choice(draft.taken, Assignment(workload, plan), {}))
             if not keeps_all:
-                return task.options
-        barred = yield from vetoes.all_for(workload, draft.trial.neighbours)
-        # In one line of drafts room only gets scarcer, so a node that fails once stays out.
+                return task.choices
+        barred = yield from workload.vetoes(draft.trial.neighbours)
+        # In one chain of drafts room only gets scarcer, so a node that fails once stays out.
         hopeless = set() if keeps_all else self._hopeless.setdefault(demand, set())
-        for _, name, residents in (yield from self._rank(shape)):
+        for _, name, residents in (yield from self._rank(size)):
             if name in hopeless or demand.node.pinned_to not in ("", name):
                 continue
             if node := draft.trial.node(name):
@@ -149,16 +158,16 @@ class Search:
                 if not (yield from NodeSearch(task, residents, node, is_vetoed).run()):
                     hopeless.add(name)
             yield
-            if task.is_done or (not policy.scope.evicts and task.spent > _MAX_MOVE_CHECKS):
+            if task.is_done or (not policy.this_pass.evicts and task.spent > _MAX_MOVE_CHECKS):
                 break
-        self._spent += task.spent
-        return task.options
+        self._spent_backtracking += task.spent if keeps_all else 0
+        return task.choices
 
-    def _rank(self, shape: PodSize) -> Steps[list[_Ranked]]:
-        if shape in self._ranked:
-            return self._ranked[shape]
+    def _rank(self, size: PodSize) -> Steps[list[_Ranked]]:
+        if size in self._ranked:
+            return self._ranked[size]
         policy, state = self._policy, self._policy.state
-        # The estimates count all held room as taken, and the claimant can have that of these holds.
+        # The estimates count all reserved room as taken, but the preemptor can have that of these.
         reservations = filter(None, (state.reservations.get(policy.preemptor.key), *policy.beaten))
         yielding = {spot.node for reservation in reservations for spot in reservation.spots}
         ranked: list[_Ranked] = []
@@ -166,18 +175,18 @@ class Search:
         for batch in batches(state.snapshot.named_nodes(), 16):
             for name, node in batch:
                 residents = state.forecaster.residents(name, node)
-                if not policy.scope.evicts:
+                if not policy.this_pass.evicts:
                     free_gpus += residents.free_gpus
                 if name in self._avoid:
                     continue
                 if name in yielding:
-                    ranked.append(((PreemptionReason.YIELD, 0, 0), name, residents))
-                elif outlook := policy.outlook(residents, shape):
+                    ranked.append((Outlook(PreemptionReason.YIELD, 0, 0), name, residents))
+                elif outlook := policy.outlook(residents, size):
                     ranked.append((outlook, name, residents))
             yield
         # Moves only rearrange, so they cannot help a cluster that is simply full.
-        if not policy.scope.evicts and free_gpus < shape.devices * shape.part - 1e-6:
+        if not policy.this_pass.evicts and free_gpus < size.devices * size.part - 1e-6:
             ranked = [entry for entry in ranked if entry[1] in yielding]
         ranked.sort()
-        self._ranked[shape] = ranked
+        self._ranked[size] = ranked
         return ranked

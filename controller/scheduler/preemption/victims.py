@@ -1,8 +1,10 @@
-"""What can be taken away as one piece, and what that would free."""
+"""What can be taken away as one piece, what that would free, and what harm it does."""
 
+import enum
+import math
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from controller.scheduler.placement import pod_rules
@@ -14,7 +16,9 @@ from controller.scheduler.reservations import Purpose, Reservation
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
 from gpu_core.api.share import MigPlacement, Strategy
+from gpu_core.k8s.disruption import DisruptionBudget
 
+LOWEST = -math.inf
 _Server = tuple[str, MigPlacement | None]
 """An MPS server, by its GPU's name and its MIG instance."""
 
@@ -29,7 +33,7 @@ class Client(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Victim:
-    """A pod with the rest of its gang and all that share its claims; or else a hold."""
+    """A pod with the rest of its gang and all that share its claims; or else a reservation."""
 
     namespace: str
     priority: int
@@ -46,6 +50,10 @@ class Victim:
     @property
     def has_gpus(self) -> bool:
         return any(spot.shares for spot in self.spots)
+
+    @property
+    def grace_seconds(self) -> int:
+        return max((p.pod.spec.termination_grace_period_seconds for p in self.pods), default=0)
 
     @property
     def has_reclaimed(self) -> bool:
@@ -70,8 +78,60 @@ class Victim:
             trial.put_pod(pod.key, pod)
 
 
+class PreemptionReason(enum.IntEnum):
+    """The ways to take a victim's room, the mildest first."""
+
+    YIELD = enum.auto()
+    """A reservation gives way, and no pod is touched."""
+    MOVE = enum.auto()
+    RECLAIM = enum.auto()
+    REBALANCE = enum.auto()
+    PREEMPT = enum.auto()
+
+
+class Harm(NamedTuple):
+    """What taking some victims does. The least is the best. It only grows as victims are added."""
+
+    reason: int = 0
+    own_priority: float = LOWEST
+    """The highest that is preempted. As in Kubernetes, it counts for more than the number of pods."""
+    breaks_a_guarantee: bool = False
+    pods: int = 0
+    minus_share: float = LOWEST
+    """Higher for a team that has borrowed less. It comes first, so that priority buys nothing."""
+    priority: float = LOWEST
+    work_lost: float = 0
+
+
+class Loss(NamedTuple):
+    """Another team's victims."""
+
+    memory: int
+    smallest: int
+    last_started: float
+    has_winners: bool = False
+    """Some of them got their room by evictions themselves."""
+
+
+@dataclass(frozen=True, slots=True)
+class VictimSet:
+    """A set of victims, added up."""
+
+    victims: tuple[Victim, ...] = ()
+    moved: tuple[Victim, ...] = ()
+    harm: Harm = field(default_factory=Harm)
+    own: Cost = FREE
+    """What the preemptor's own team gives up."""
+    own_standing: int = 0
+    """The memory of that which counted against its guarantee."""
+    own_secured: int = 0
+    """The memory of that which the team had won back, and the preemptor takes over."""
+    losses: Mapping[str, Loss] = field(default_factory=dict)
+    disruptions: Mapping[str, int] = field(default_factory=dict)
+
+
 class Victims:
-    """Gives the same object each time for the same pod or hold."""
+    """Makes victims of pods and reservations, and gives the same object each time for the same one."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
@@ -79,27 +139,27 @@ class Victims:
         self._by_reservation: dict[Reservation, Victim] = {}
         self._clients_by_node: dict[str, dict[_Server, list[Client]]] = {}
 
-    def of_reservation(self, reservation: Reservation) -> Victim:
-        if reservation not in self._by_reservation:
-            spots = tuple(reservation.spots)
-            victim = Victim(
-                reservation.namespace,
-                reservation.priority,
-                reservation.since,
-                reservation.cost,
-                spots,
-                reservation=reservation,
-            )
-            self._by_reservation[reservation] = victim
-        return self._by_reservation[reservation]
+    def of_reservation(self, kept: Reservation) -> Victim:
+        new = Victim(kept.namespace, kept.priority, kept.since, kept.cost, (*kept.spots,), (), kept)
+        return self._by_reservation.setdefault(kept, new)
 
     def of_pod(self, pod: PlacedPod) -> Victim | None:
-        """None if it is tied to a pod that would come straight back, as a DaemonSet's does."""
+        """The pod's victim, or None if a pod of that would come straight back, as a DaemonSet's does."""
         if pod.key not in self._by_pod:
             pods = self._tied_to(pod)
             victim = None if any(other.permanent for other in pods) else self._victim(pods)
             self._by_pod |= {other.key: victim for other in pods}
         return self._by_pod[pod.key]
+
+    def unchanged(self, old: Victim) -> Victim | None:
+        """An earlier victim as it is now, if it still has the same pods and the same cost."""
+        if old.reservation:
+            return old
+        first = self._snapshot.neighbours.get(old.pods[0].key)
+        if not first or first.terminating or not (new := self.of_pod(first)):
+            return None
+        old_uids, new_uids = ({pod.pod.metadata.uid for pod in v.pods} for v in (old, new))
+        return new if old_uids == new_uids and new.cost == old.cost else None
 
     def _tied_to(self, first: PlacedPod) -> list[PlacedPod]:
         neighbours = self._snapshot.neighbours
@@ -150,27 +210,43 @@ class Victims:
         )
 
 
-def taken_by(pods: Iterable[PlacedPod], state: ClusterState) -> Counter[str]:
-    """By the budget's key."""
-    taken: Counter[str] = Counter()
-    for placed in pods:
-        # A pod's readiness changes without a new state of its node.
-        pod = (state.snapshot.neighbours.get(placed.key) or placed).pod
-        if pod.status.phase == "Pending":
-            continue
-        selecting = [
-            budget
-            for budget in state.disruption_budgets(placed.namespace)
-            if (match := pod_rules.match_of(budget.spec.selector)) and match.holds(placed.labels)
-        ]
-        # The API server evicts no pod that two budgets select, and no budget has this key.
-        taken.update([""] if len(selecting) > 1 else [b.key for b in selecting if b.counts(pod)])
-    return taken
+class Disruptions:
+    """What evicting pods would take of their PodDisruptionBudgets, beside evictions under way."""
 
+    def __init__(self, state: ClusterState, leaving: Sequence[PlacedPod] = ()) -> None:
+        self._state = state
+        self._leaving = leaving
+        self._under_way: dict[str, Counter[str]] = {}
 
-def allow(pod: PlacedPod, state: ClusterState) -> bool:
-    """Whether this one pod could be evicted now."""
-    allowing = {
-        b.key for b in state.disruption_budgets(pod.namespace) if b.status.disruptions_allowed
-    }
-    return taken_by([pod], state).keys() <= allowing
+    def plus(
+        self, before: Mapping[str, int], pods: Sequence[PlacedPod]
+    ) -> Mapping[str, int] | None:
+        """What is taken of each budget with these pods too, or None if that is more than it allows."""
+        namespace = pods[0].namespace if pods else ""
+        if not pods or not (budgets := self._state.lookups.disruption_budgets(namespace)):
+            return before
+        if namespace not in self._under_way:
+            leaving = (pod for pod in self._leaving if pod.namespace == namespace)
+            unsent = (pod for pod in leaving if not pod.pod.metadata.deletion_timestamp)
+            self._under_way[namespace] = self._taken_by(unsent, budgets)
+        under_way = self._under_way[namespace]
+        after = {key: before.get(key, 0) + n for key, n in self._taken_by(pods, budgets).items()}
+        allowed = {budget.key: budget.status.disruptions_allowed for budget in budgets}
+        if any(count + under_way[key] > allowed.get(key, 0) for key, count in after.items()):
+            return None
+        return {**before, **after}
+
+    def _taken_by(
+        self, pods: Iterable[PlacedPod], budgets: Sequence[DisruptionBudget]
+    ) -> Counter[str]:
+        taken: Counter[str] = Counter()
+        for placed in pods:
+            # A pod's readiness changes without a new state of its node.
+            pod = (self._state.snapshot.neighbours.get(placed.key) or placed).pod
+            if pod.status.phase == "Pending":
+                continue
+            matches = ((b, pod_rules.match_of(b.spec.selector)) for b in budgets)
+            found = [b for b, match in matches if match and match.holds(placed.labels)]
+            # The API server evicts no pod that two budgets select, and no budget has this key.
+            taken.update([""] if len(found) > 1 else [b.key for b in found if b.counts(pod)])
+        return taken

@@ -9,7 +9,7 @@ from controller.scheduler.provisioning.shapes import NodeShape
 from gpu_core.api.reasons import NodeNews, Reason
 from gpu_core.k8s.objects import Node
 
-# After its last placeholder has gone, a refused order comes last for this long.
+# After its last placeholder has gone, what was refused comes last for this long.
 _REFUSAL_SECONDS = 300
 
 
@@ -37,6 +37,8 @@ def matched(
 
 
 class Answers:
+    """What the autoscaler has made of each placeholder, and what it has lately refused."""
+
     def __init__(self, start_seconds: float) -> None:
         self._start_seconds = start_seconds
         self._by_name: dict[str, NodeNews] = {}

@@ -9,13 +9,15 @@ _LONGEST_PAUSE_SECONDS = 24 * 3600
 
 
 class ProvisioningBackoff(NamedTuple):
+    """The pause after a new node has not helped."""
+
     cause: str
     until: float
     pause_seconds: float
 
 
 class ProvisioningBackoffs:
-    """By subject: a shape's name, a gang, or a need together with a shape's name.
+    """The backoffs, by subject: a shape's name, a gang, or a group together with a shape's name.
 
     After its pause a subject is on probation, until it succeeds or a day has passed.
     """

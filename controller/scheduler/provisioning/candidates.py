@@ -1,11 +1,11 @@
-"""Which orders would serve each need, and what its pods are worth to the node that gets them."""
+"""Which new nodes would serve each group, and what its pods are worth to the node that gets them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.provisioning import requirements, simulation
-from controller.scheduler.provisioning.groups import ColocatedPods, PendingGroup
+from controller.scheduler.provisioning.groups import Bundle, PendingGroup
 from controller.scheduler.provisioning.requirements import NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
 from controller.scheduler.provisioning.simulation import Simulator
@@ -18,11 +18,11 @@ _LEAST_PART = 0.001
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
-    """Those of a need's bundles that ask for the same."""
+    """Those of a group's bundles that ask for the same."""
 
     group: PendingGroup
-    colocated_sets: Sequence[ColocatedPods]
-    all_requirement_sets: Sequence[NodeRequirements]
+    bundles: Sequence[Bundle]
+    suitable: Sequence[NodeRequirements]
     """On each of these, one of the bundles would fit."""
     worth: float
     """The least that one bundle's part of a node can cost."""
@@ -30,16 +30,14 @@ class Candidate:
 
     @property
     def is_refused(self) -> bool:
-        return bool(self.all_requirement_sets) and all(
-            required in self.refused for required in self.all_requirement_sets
-        )
+        return bool(self.suitable) and all(required in self.refused for required in self.suitable)
 
     @property
-    def requirement_sets(self) -> Sequence[NodeRequirements]:
+    def to_ask_for(self) -> Sequence[NodeRequirements]:
         """Those to ask for. A refused one stays as a last resort, as the autoscaler keeps trying."""
         return [
-            required for required in self.all_requirement_sets if required not in self.refused
-        ] or self.all_requirement_sets
+            required for required in self.suitable if required not in self.refused
+        ] or self.suitable
 
 
 def _part_taken(empty: NodeState, after: NodeState) -> float:
@@ -49,18 +47,18 @@ def _part_taken(empty: NodeState, after: NodeState) -> float:
     return max(_LEAST_PART, after.load, *of_others)
 
 
-def _alike(group: PendingGroup) -> list[Sequence[ColocatedPods]]:
+def _alike(group: PendingGroup) -> list[Sequence[Bundle]]:
     if not group.is_gang:
-        return [group.colocated_sets]
-    groups: dict[object, list[ColocatedPods]] = {}
-    for colocated in group.colocated_sets:
-        asks = tuple((member.demand, member.workload.scheduling_key.rules) for member in colocated)
-        groups.setdefault(asks, []).append(colocated)
+        return [group.bundles]
+    groups: dict[object, list[Bundle]] = {}
+    for bundle in group.bundles:
+        asks = tuple((member.demand, member.workload.asks.rules) for member in bundle)
+        groups.setdefault(asks, []).append(bundle)
     return list(groups.values())
 
 
 class Candidates:
-    """For one round."""
+    """Tries groups on an empty node of each shape, during one round."""
 
     def __init__(
         self, snapshot: Snapshot, shapes: Mapping[str, NodeShape], simulator: Simulator
@@ -73,11 +71,9 @@ class Candidates:
 
     def of(self, group: PendingGroup) -> Steps[list[Candidate]]:
         found = []
-        for colocated_sets in _alike(group):
-            worths = yield from self._worths(group, colocated_sets[0])
-            found.append(
-                Candidate(group, colocated_sets, list(worths), min(worths.values(), default=0))
-            )
+        for bundles in _alike(group):
+            worths = yield from self._worths(group, bundles[0])
+            found.append(Candidate(group, bundles, list(worths), min(worths.values(), default=0)))
         return found
 
     def _domains_of(self, key: str) -> list[str]:
@@ -86,23 +82,21 @@ class Candidates:
             self._domains[key] = sorted({each[key] for each in labels if key in each})
         return self._domains[key]
 
-    def _worths(
-        self, group: PendingGroup, colocated: ColocatedPods
-    ) -> Steps[dict[NodeRequirements, float]]:
-        if requirements.has_too_many_terms(colocated):
+    def _worths(self, group: PendingGroup, bundle: Bundle) -> Steps[dict[NodeRequirements, float]]:
+        if requirements.has_too_many_terms(bundle):
             self.with_too_many_terms.add(group)
             yield
             return {}
         domains, name = {}, simulation.name_of(0)
-        for key in requirements.topology_keys(colocated):
+        for key in requirements.topology_keys(bundle):
             domains[key] = self._domains_of(key)
             yield
         worths = {}
         for shape in self._shapes.values():
-            for required in requirements.requirements_for(colocated, shape, domains):
-                scratch = simulation.fork_of(self._snapshot)
+            for required in requirements.requirements_for(bundle, shape, domains):
+                scratch = self._snapshot.fork()
                 simulation.add_node(scratch, name, required, shape)
-                fits = yield from self._simulator.on_simulated(scratch, group, colocated, name)
+                fits = yield from self._simulator.place(scratch, group, bundle, name)
                 if fits and (after := scratch.node(name)):
                     worths[required] = (shape.price or 0) * _part_taken(shape.empty, after)
                 yield

@@ -4,21 +4,21 @@ Pods go only to nodes that are in use, so each emptied node lowers the number of
 moves cannot go round in a circle.
 """
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
+from controller.scheduler.decisions import Eviction, EvictionReason
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import NodeState
-from controller.scheduler.preemption import plan, replacements
-from controller.scheduler.preemption import victims as disruption_budgets
-from controller.scheduler.preemption.draft import Assignment
-from controller.scheduler.preemption.victims import Victim, Victims
+from controller.scheduler.preemption import replacements
+from controller.scheduler.preemption.victims import Disruptions, Victim, Victims
 from controller.scheduler.provisioning import shapes
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.reservations import SLACK_SECONDS, Reservation
+from controller.scheduler.quota.accounts import Account
+from controller.scheduler.quota.teams import Team
+from controller.scheduler.reservations import SLACK_SECONDS
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
+from controller.scheduler.workload import Assignment
 from gpu_core.api import autoscaler
 from gpu_core.api.reasons import Reason
 from gpu_core.booking import Refusal
@@ -32,27 +32,20 @@ _PATIENCE_SECONDS = 600
 _NOT_STAYING = Refusal(Reason.NO_ROOM, "it could be removed")
 
 
-class Move(NamedTuple):
-    """The landing is booked before the pod is evicted."""
-
-    pod: PlacedPod
-    replacement: Reservation
-
-
 class Consolidation:
-    """Each step plans for all the node's pods anew, so it stops as soon as they no longer fit."""
+    """Chooses the next move. Each time it plans for all the node's pods, and stops if they do not fit."""
 
     def __init__(self, state: ClusterState) -> None:
         self._state = state
         self._settings = state.tuning.autoscaler
         self.node = ""
         """The one that is being emptied."""
-        self._last: Move | None = None
+        self._last: Eviction | None = None
         self._moved_at = 0.0
         self._not_before: dict[str, float] = {}
 
-    def next_move(self, now: float) -> Steps[Move | None]:
-        """The move holds at the moment that it is returned."""
+    def next_move(self, now: float) -> Steps[Eviction | None]:
+        """The next pod to evict, with room for its replacement. It holds at the moment it is returned."""
         if self._is_moving(now):
             return None
         if self.node:
@@ -60,7 +53,7 @@ class Consolidation:
         self._not_before = {name: at for name, at in self._not_before.items() if at > now}
         for node in (yield from self._little_used(now))[:_MAX_TRIES]:
             moves = yield from self._moves_off(node.name, now)
-            if moves and all(disruption_budgets.allow(move.pod, self._state) for move in moves):
+            if moves and all(map(self._is_allowed, moves)):
                 self.node = node.name
                 return self._begin(moves[0], now)
             self._not_before[node.name] = now + _RETRY_SECONDS
@@ -70,34 +63,30 @@ class Consolidation:
         self._not_before[self.node] = now + _PATIENCE_SECONDS
         self.node, self._last = "", None
 
-    def _begin(self, move: Move, now: float) -> Move:
+    def _begin(self, move: Eviction, now: float) -> Eviction:
         self._last, self._moved_at = move, now
         return move
 
     def _is_moving(self, now: float) -> bool:
         """Until the last pod has gone, and its replacement has its GPUs."""
-        if self._last is None:
+        if self._last is None or (kept := self._last.replacement) is None:
             return False
-        pod, replacement = self._last
-        present = self._state.snapshot.neighbours.get(pod.key)
-        is_there = present is not None and present.pod.metadata.uid == pod.pod.metadata.uid
-        # A landing keeps its spots when the replacement takes it over.
-        is_held = any(
-            reservation.spots == replacement.spots
-            for reservation in self._state.reservations.by_owner.values()
-        )
-        if not is_there and not is_held:
+        present = self._state.snapshot.neighbours.get((pod := self._last.pods[0]).key)
+        is_there = present is not None and present.pod.metadata.uid == pod.metadata.uid
+        # A reservation keeps its spots when the replacement takes it over.
+        is_reserved = any(found.spots == kept.spots for found in self._state.reservations.all())
+        if not is_there and not is_reserved:
             self._last = None
-        elif now >= replacement.until - 1:
+        elif now >= kept.until - 1:
             self.give_up(now)
         return self._last is not None
 
-    def _go_on(self, now: float) -> Steps[Move | None]:
+    def _go_on(self, now: float) -> Steps[Eviction | None]:
         if not self._with_gpus(self.node):
             self.node = ""
             return None
         moves = yield from self._moves_off(self.node, now)
-        if move := next((m for m in moves if disruption_budgets.allow(m.pod, self._state)), None):
+        if move := next(filter(self._is_allowed, moves), None):
             return self._begin(move, now)
         if not moves or now >= self._moved_at + _PATIENCE_SECONDS:
             self.give_up(now)
@@ -121,10 +110,8 @@ class Consolidation:
     def _can_go(self, node: NodeState, now: float) -> bool:
         """Whether the autoscaler would remove it once its GPUs were free, and nothing new is on it."""
         snapshot, declared = self._state.snapshot, self._settings.node_shapes.values()
-        found, pods = (
-            snapshot.neighbours.nodes.get(node.name),
-            snapshot.neighbours.on_node(node.name),
-        )
+        found = snapshot.neighbours.nodes.get(node.name)
+        pods = snapshot.neighbours.on_node(node.name)
         if (
             found is None
             or autoscaler.forbids_emptying(found.metadata)
@@ -151,7 +138,7 @@ class Consolidation:
         is_protected = team.problem or now < pod.since + team.min_runtime_seconds
         return pod.movable is not False and not pod.gang and not is_protected
 
-    def _moves_off(self, name: str, now: float) -> Steps[Sequence[Move]]:
+    def _moves_off(self, name: str, now: float) -> Steps[Sequence[Eviction]]:
         """One for each of the node's pods with GPUs, or none if any of them has to stay."""
         snapshot, node = self._state.snapshot, self._state.snapshot.node(name)
         victims = [Victims(snapshot).of_pod(pod) for pod in self._with_gpus(name)]
@@ -161,28 +148,34 @@ class Consolidation:
             or not all(self._may_move(v, now) for v in victims)
         ):
             return ()
-        trial, moves, extra = snapshot.fork(), [], dict[str, Cost]()
-        for victim in sorted(filter(None, victims), key=lambda victim: -victim.cost.memory):
-            if (assignment := (yield from self._land(trial, victim, extra))) is None:
+        trial, moves, accounts = snapshot.fork(), [], dict[Team, Account]()
+        cause = (
+            f"node {name} is little used, and is being emptied so that it can be removed; "
+            "room is held for this pod's replacement"
+        )
+        ordered = sorted(filter(None, victims), key=lambda victim: -victim.cost.memory)
+        for victim in ordered:
+            if (new := (yield from self._replace(trial, victim, accounts))) is None:
                 return ()
-            grace_seconds = victim.pods[0].pod.spec.termination_grace_period_seconds
-            until = now + grace_seconds + SLACK_SECONDS
-            if replacement := plan.landing_for(victim, assignment, now, until):
-                moves.append(Move(victim.pods[0], replacement))
-        return moves if self._is_unchanged(trial, moves) else ()
+            until = now + victim.grace_seconds + SLACK_SECONDS
+            if kept := replacements.reservation_for(victim, new, now, until):
+                pods = (victim.pods[0].pod,)
+                moves.append(Eviction(pods, EvictionReason.CONSOLIDATED, cause, kept))
+        # The cluster may have changed while the planning was paused.
+        are_there = all(snapshot.neighbours.get(v.pods[0].key) == v.pods[0] for v in ordered)
+        return moves if are_there and trial.is_current() else ()
 
-    def _is_unchanged(self, trial: Snapshot, moves: Collection[Move]) -> bool:
-        """The cluster may have changed while the planning was paused."""
-        neighbours = self._state.snapshot.neighbours
-        return trial.is_current() and all(neighbours.get(m.pod.key) == m.pod for m in moves)
+    def _is_allowed(self, move: Eviction) -> bool:
+        placed = self._state.snapshot.neighbours.get(move.pods[0].key)
+        return placed is not None and Disruptions(self._state).plus({}, [placed]) is not None
 
-    def _land(
-        self, trial: Snapshot, victim: Victim, extra: dict[str, Cost]
+    def _replace(
+        self, trial: Snapshot, victim: Victim, accounts: dict[Team, Account]
     ) -> Steps[Assignment | None]:
-        """`extra` is how much more each team would pay after the moves so far."""
+        """Books the victim's replacement. `accounts` has the teams as the moves so far leave them."""
         state, pod = self._state, victim.pods[0]
-        successor = yield from state.successor(pod)
-        if successor is None or successor.scheduling_key.demand is None:
+        workload = yield from state.lookups.replacement_of(pod)
+        if workload is None or workload.asks.demand is None:
             return None
 
         def not_staying(name: str) -> Refusal | None:
@@ -190,11 +183,8 @@ class Consolidation:
             return _NOT_STAYING if node is None or node.reluctance or name == pod.node else None
 
         team = state.teams.of(victim.namespace)
-        change = extra.get(team.name, FREE) - victim.cost
-        used = state.teams.used(team) + state.teams.held(team) + change
+        account = (accounts.get(team) or state.quota.to_start(team, None)).minus(victim.cost)
         # The replacement is placed while the pod is still there, so both count for anti-affinity.
-        if assignment := (
-            yield from replacements.book(trial, successor, team, used, [not_staying])
-        ):
-            extra[team.name] = change + costs.of_plan(assignment.plan)
-        return assignment
+        if new := (yield from replacements.book(trial, workload, account, [not_staying])):
+            accounts[team] = account.plus(costs.of_plan(new.plan))
+        return new

@@ -1,12 +1,12 @@
-"""Follows each new node until it is judged: until it is known what the node can take.
+"""Follows each new node until it is initialized: until it is known what the node can take.
 
-A node is starting until its plugin serves. If pods then use it, it is judged at once. If none does,
-it gets a little longer, since labels come late and taints go late. One that never serves is judged
+A node is starting until its plugin serves. If pods then use it, it is initialized at once. If none does,
+it gets a little longer, since labels come late and taints go late. One that never serves is initialized
 when its time is up.
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.provisioning.shapes import NodeShape
@@ -31,7 +31,7 @@ def _has_other_taints(node: Node, shape: NodeShape) -> bool:
     return node_selection.untolerated(node.spec.taints, expected) is not None
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Start:
     node: Node
     shape: NodeShape
@@ -48,16 +48,23 @@ class NodeSurvey:
     starting: list[Node] = field(default_factory=list)
     """Their plugins do not serve yet."""
     arrived: list[Node] = field(default_factory=list)
-    """These have begun to serve since the last look."""
+    """These have begun to serve since the last survey."""
     used: list[Node] = field(default_factory=list)
-    """These have just been judged, as pods use them."""
+    """These have just been initialized, as pods use them."""
     unused: list[Node] = field(default_factory=list)
-    """These have just been judged, and no pod has gone there."""
+    """These have just been initialized, and no pod has gone there."""
     dead: list[tuple[str, NodeShape]] = field(default_factory=list)
     """These never served, and no later node of their shape has."""
 
+    def add_initialized(self, node: Node, shapes: Collection[NodeShape]) -> None:
+        for shape in shapes:
+            if node not in self.initialized[shape.name]:
+                self.initialized[shape.name].append(node)
+
 
 class NewNodes:
+    """The nodes that are starting, and when each shape last had one."""
+
     def __init__(self, start_seconds: float) -> None:
         self._start_seconds = start_seconds
         self._starts: dict[str, _Start] = {}
@@ -72,7 +79,7 @@ class NewNodes:
     def is_following(self) -> bool:
         return bool(self._starts)
 
-    def judge(self, node: Node) -> None:
+    def initialize(self, node: Node) -> None:
         self._starts.pop(node.metadata.uid, None)
         self._initialized.add(node.metadata.uid)
 
@@ -83,10 +90,8 @@ class NewNodes:
         shapes: Mapping[str, NodeShape],
         now: float,
     ) -> Steps[NodeSurvey]:
-        survey, present = (
-            NodeSurvey({name: [] for name in shapes}),
-            {node.metadata.uid for node in nodes},
-        )
+        survey = NodeSurvey({name: [] for name in shapes})
+        present = {node.metadata.uid for node in nodes}
         self._initialized &= present
         gone = [self._starts.pop(uid) for uid in self._starts.keys() - present]
         failed = [start for start in gone if start.open_since is None]
@@ -101,11 +106,9 @@ class NewNodes:
                     if node.metadata.uid in self._initialized:
                         survey.initialized[shape.name].append(node)
             yield
-        survey.dead = [
-            (start.node.key, start.shape)
-            for start in failed
-            if self._served_at.get(start.shape.name, -1) < start.node.metadata.created_at
-        ]
+        for start in failed:
+            if self._served_at.get(start.shape.name, -1) < start.node.metadata.created_at:
+                survey.dead.append((start.node.key, start.shape))
         return survey
 
     def _follow(
@@ -116,21 +119,22 @@ class NewNodes:
         start = self._starts.setdefault(node.metadata.uid, _Start(node, shape))
         is_late = now >= node.metadata.created_at + self._start_seconds
         if _is_leaving(node):
-            self.judge(node)
+            self.initialize(node)
         elif state is None or state.closed:
             if is_late:
-                self.judge(node)
+                self.initialize(node)
                 return [start]
             survey.starting.append(node)
         else:
+            open_since = now if start.open_since is None else start.open_since
             if start.open_since is None:
-                start.open_since = now
+                start = self._starts[node.metadata.uid] = replace(start, open_since=now)
                 served_at = now if is_known else node.metadata.created_at
                 self._served_at[shape.name] = max(self._served_at.get(shape.name, 0), served_at)
             if not is_known and (is_late or not _lacks_mps(state)):
-                self.judge(node)
+                self.initialize(node)
             else:
-                has_settled = now >= start.open_since + _SETTLE_SECONDS
+                has_settled = now >= open_since + _SETTLE_SECONDS
                 self._follow_open(start, node, state, survey, has_settled, is_late)
         return []
 
@@ -148,10 +152,10 @@ class NewNodes:
             survey.starting.append(node)
             return
         if not start.has_arrived:
-            start.has_arrived = True
+            self._starts[node.metadata.uid] = replace(start, has_arrived=True)
             survey.arrived.append(node)
         if has_settled or not state.is_idle:
-            self.judge(node)
+            self.initialize(node)
             (survey.unused if state.is_idle else survey.used).append(node)
 
 

@@ -1,18 +1,16 @@
 """Packs waiting workloads onto as few new nodes as it can find, of the shapes that cost least.
 
-It is greedy. Each new node is opened for the first workload of the team whose turn it is. Every
-order that would suit that workload is filled on trial, the largest pods first, and the one that
-costs least for what it holds is taken.
+It is greedy. Each new node is opened for the workload that is next in the queue, as it would be if
+those that are packed had started. Every offering that would suit that workload is filled on trial,
+the largest pods first, and the one that costs least for what it takes is chosen.
 """
 
 import dataclasses
 import math
-from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from controller.scheduler.preemption.draft import Assignment
 from controller.scheduler.provisioning import simulation
 from controller.scheduler.provisioning.candidates import Candidate
 from controller.scheduler.provisioning.groups import PendingGroup
@@ -20,12 +18,19 @@ from controller.scheduler.provisioning.placeholders import Placeholder
 from controller.scheduler.provisioning.requirements import NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
 from controller.scheduler.provisioning.simulation import Simulator
-from controller.scheduler.provisioning.spending import Spending
+from controller.scheduler.queue.order import Turn
+from controller.scheduler.quota.accounts import Account, Quota, Spending
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import ClusterState
+from controller.scheduler.workload import Assignment
 from gpu_core.runtime.steps import Steps
 
-_MAX_OTHERS_ORDERS = 8
+_MAX_NARROWER = 8
+_Spendings = Mapping[str, Spending]
+"""What the packed pods would add, by tenant."""
+
+
+def _largest_first(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return sorted(candidates, key=lambda candidate: -candidate.worth)
 
 
 class Offering(NamedTuple):
@@ -36,14 +41,16 @@ class Offering(NamedTuple):
     placeholder: Placeholder | None = None
 
     def suits(self, candidate: Candidate) -> bool:
-        """Nobody is made to wait on a refusal that another order, or another's rule, would avoid."""
+        """Nobody is made to wait on a refusal that other requirements would avoid."""
         if self.is_refused:
-            return candidate.is_refused and self.required in candidate.requirement_sets
-        return any(map(self.required.serves, candidate.all_requirement_sets))
+            return candidate.is_refused and self.required in candidate.to_ask_for
+        return any(map(self.required.serves, candidate.suitable))
 
 
 @dataclass(frozen=True)
 class PlannedNode:
+    """A node to ask for, and the pods that it is for."""
+
     offering: Offering
     name: str
     """In the trial."""
@@ -56,7 +63,7 @@ class _Filling:
     """A node with more pods on it, and what is then left to pack and to spend."""
 
     node: PlannedNode
-    spending: Spending
+    spending: _Spendings
     taken: Mapping[Candidate, int] = field(default_factory=dict)
     """How many of each candidate's bundles are packed, on this node and all before."""
     worth: float = 0
@@ -64,83 +71,100 @@ class _Filling:
 
 @dataclass
 class Packing:
-    """`trial` is a fork of the snapshot that has the wanted nodes, with their pods booked."""
+    """The nodes that are planned so far. `trial` has them too, with their pods booked."""
 
     shapes: Mapping[str, NodeShape]
     most: int
-    """Of wanted nodes."""
+    """Of planned nodes."""
     simulator: Simulator
     trial: Snapshot
-    spending: Spending
+    quota: Quota
     spare: list[Offering]
-    """For the placeholders that no wanted node has taken yet."""
+    """For the placeholders that no planned node has taken yet."""
+    spending: _Spendings = field(default_factory=dict)
     nodes: list[PlannedNode] = field(default_factory=list)
     kept: dict[str, PendingGroup] = field(default_factory=dict)
     """The live nodes that gangs count on while they wait for the rest."""
     taken: Mapping[Candidate, int] = field(default_factory=dict)
     over_cap: set[PendingGroup] = field(default_factory=set)
 
-    @classmethod
-    def begin(
-        cls,
-        state: ClusterState,
-        shapes: Mapping[str, NodeShape],
-        simulator: Simulator,
-        spare: Iterable[Offering],
-    ) -> "Packing":
-        most, trial = state.tuning.autoscaler.max_placeholders, simulation.fork_of(state.snapshot)
-        return cls(shapes, most, simulator, trial, Spending.of(state), list(spare))
+    def pack(self, groups: Sequence[Sequence[Candidate]]) -> Steps[None]:
+        """Packs as many as the limits allow. Each group comes as the list of its candidates."""
+        lone = _largest_first(own[0] for own in groups if not own[0].group.is_gang)
+        yield from self._top_up(lone)
+        left = list(groups)
+        while left:
+            if (own := self._next(left))[0].group.is_gang:
+                count = len(self.nodes)
+                yield from self._add_gang(own[0].group, own)
+                yield from self._top_up(lone, count)
+            elif self._is_left(own[0]) and (yield from self._open(own[0], lone)):
+                continue
+            left.remove(own)
+            yield
 
-    def add_gang(self, group: PendingGroup, candidates: Sequence[Candidate]) -> Steps[None]:
-        """All of it or none. It takes what room the live nodes have before it asks for more."""
+    def _next(self, groups: Iterable[Sequence[Candidate]]) -> Sequence[Candidate]:
+        firsts: dict[str, tuple[Turn, Sequence[Candidate]]] = {}
+        accounts: dict[str, Account] = {}
+        for own in groups:
+            group, tenant = own[0].group, own[0].group.tenant
+            if tenant not in accounts:
+                packed = self.spending.get(tenant, Spending()).cost
+                accounts[tenant] = self.quota.to_provision(group.team).plus(packed)
+            turn = Turn.of(accounts[tenant], group.least_memory, group.bundles[0][0].workload.rank)
+            if tenant not in firsts or turn.within_team < firsts[tenant][0].within_team:
+                firsts[tenant] = turn, own
+        return min(firsts.values(), key=lambda first: first[0].between_teams)[1]
+
+    def _spend(
+        self, before: _Spendings, group: PendingGroup, assignments: Iterable[Assignment]
+    ) -> _Spendings | None:
+        """None if the assignments would pass a limit."""
+        spending = before.get(group.tenant, Spending())
+        for workload, plan in assignments:
+            spending = spending.with_plan(plan, workload.asks.charge)
+        if self.quota.refusal(self.quota.to_provision(group.team), spending):
+            return None
+        return {**before, group.tenant: spending}
+
+    def _add_gang(self, group: PendingGroup, candidates: Sequence[Candidate]) -> Steps[None]:
+        """Packs all of a gang or none. It takes what room the live nodes have before it asks for more."""
         attempt = dataclasses.replace(
-            self,
-            trial=simulation.fork_of(self.trial),
-            spare=list(self.spare),
-            nodes=list(self.nodes),
+            self, trial=self.trial.fork(), spare=list(self.spare), nodes=list(self.nodes)
         )
         if group.reservation:
             group.reservation.lift_in(attempt.trial)
         on_live = yield from attempt._fill_live(candidates)
-        yield from attempt.add(candidates)
+        yield from attempt._top_up(largest_first := _largest_first(candidates))
+        for candidate in candidates:
+            while attempt._is_left(candidate) and (
+                yield from attempt._open(candidate, largest_first)
+            ):
+                pass
         is_whole = not any(map(attempt._is_left, candidates))
         if is_whole and any(group in node.groups for node in attempt.nodes):
             for assignment in on_live:
                 assignment.come(self.trial)
-                self.kept[assignment.plan.node.name] = group
+                self.kept[assignment.node] = group
             for position, node in enumerate(attempt.nodes):
                 self._put(position, node)
             self.spare, self.spending = attempt.spare, attempt.spending
 
-    def add(self, candidates: Sequence[Candidate]) -> Steps[None]:
-        """As many as the limits allow."""
-        largest_first = sorted(candidates, key=lambda candidate: -candidate.worth)
-        for position, node in enumerate(self.nodes):
-            self._take(position, (yield from self._filled(node, largest_first)))
-        by_team: dict[str, deque[Candidate]] = {}
-        for candidate in candidates:
-            by_team.setdefault(candidate.group.team, deque()).append(candidate)
-        turns = deque(by_team.values())
-        while turns:
-            own = turns.popleft()
-            while own and not (
-                self._is_left(own[0]) and (yield from self._open(own[0], largest_first))
-            ):
-                own.popleft()
-            if own:
-                turns.append(own)
+    def _top_up(self, candidates: Sequence[Candidate], start: int = 0) -> Steps[None]:
+        """Fills the room that is left on the planned nodes, from this one on."""
+        for position, node in enumerate(self.nodes[start:], start):
+            self._take(position, (yield from self._filled(node, candidates)))
 
     def _is_left(self, candidate: Candidate) -> bool:
-        return self.taken.get(candidate, 0) < len(candidate.colocated_sets)
+        return self.taken.get(candidate, 0) < len(candidate.bundles)
 
     def _fill_live(self, candidates: Iterable[Candidate]) -> Steps[list[Assignment]]:
         placed = []
         for candidate in candidates:
-            for count, colocated in enumerate(candidate.colocated_sets, 1):
-                assignments = yield from self.simulator.on_live(
-                    self.trial, candidate.group, colocated
-                )
-                if not assignments or (spending := self.spending.plus(assignments)) is None:
+            for count, bundle in enumerate(candidate.bundles, 1):
+                assignments = yield from self.simulator.place(self.trial, candidate.group, bundle)
+                spending = self._spend(self.spending, candidate.group, assignments)
+                if not assignments or spending is None:
                     break
                 self.spending, self.taken = spending, {**self.taken, candidate: count}
                 placed += assignments
@@ -154,7 +178,7 @@ class Packing:
         for offerings in (
             [offering for offering in existing.values() if not offering.is_refused],
             [offering for offering in existing.values() if offering.is_refused],
-            self._new_slots(first, others),
+            self._new_offerings(first, others),
         ):
             fillings = []
             for offering in offerings:
@@ -171,20 +195,20 @@ class Packing:
                 return True
         return False
 
-    def _new_slots(self, first: Candidate, others: Sequence[Candidate]) -> list[Offering]:
-        """Its own orders, and a few narrower ones that would let others share the node."""
+    def _new_offerings(self, first: Candidate, others: Sequence[Candidate]) -> list[Offering]:
+        """Its own offerings, and a few narrower ones that would let others share the node."""
         waiting = (other for other in others if self._is_left(other) and not other.is_refused)
         narrower = dict.fromkeys(
             required
             for other in waiting
-            for required in other.requirement_sets
+            for required in other.to_ask_for
             if required.rules
-            and required not in first.requirement_sets
-            and any(map(required.serves, first.requirement_sets))
+            and required not in first.to_ask_for
+            and any(map(required.serves, first.to_ask_for))
         )
         return [
-            *(Offering(required, first.is_refused) for required in first.requirement_sets),
-            *(Offering(required, False) for required in list(narrower)[:_MAX_OTHERS_ORDERS]),
+            *(Offering(required, first.is_refused) for required in first.to_ask_for),
+            *(Offering(required, False) for required in list(narrower)[:_MAX_NARROWER]),
         ]
 
     def _cost(self, filling: _Filling) -> tuple[float, float]:
@@ -196,7 +220,7 @@ class Packing:
         self, node: PlannedNode, candidates: Collection[Candidate], first: Candidate | None = None
     ) -> Steps[_Filling]:
         """With `first`, the node is new and stays empty unless one of that candidate's bundles fits."""
-        scratch, required = simulation.fork_of(self.trial), node.offering.required
+        scratch, required = self.trial.fork(), node.offering.required
         filling = _Filling(node, self.spending, self.taken)
         if first:
             simulation.add_node(scratch, node.name, required, self.shapes[required.shape])
@@ -213,12 +237,15 @@ class Packing:
         self, scratch: Snapshot, filling: _Filling, candidate: Candidate
     ) -> Steps[_Filling | None]:
         node, count, group = filling.node, filling.taken.get(candidate, 0), candidate.group
-        if count == len(candidate.colocated_sets):
+        if count == len(candidate.bundles):
             return None
-        colocated = candidate.colocated_sets[count]
-        assignments = yield from self.simulator.on_simulated(scratch, group, colocated, node.name)
+        bundle = candidate.bundles[count]
+        assignments = yield from self.simulator.place(scratch, group, bundle, node.name)
         yield
-        if not assignments or (spending := filling.spending.plus(assignments)) is None:
+        if (
+            not assignments
+            or (spending := self._spend(filling.spending, group, assignments)) is None
+        ):
             for assignment in assignments:
                 assignment.leave(scratch)
             return None

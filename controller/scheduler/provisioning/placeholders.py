@@ -1,7 +1,7 @@
 """Placeholders: pods that no scheduler serves, from each of which an autoscaler makes one node.
 
 An autoscaler adds nodes for unschedulable pods that fit on no node that it has. So a placeholder is
-ruled out from the nodes that are *judged*, which means that the controller has seen what they can
+ruled out from the nodes that are *initialized*, which means that the controller has seen what they can
 take. It does fit on a node that is still starting, which keeps that from being bought twice, or
 removed as empty.
 """
@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from controller.scheduler.preemption.draft import Assignment
 from controller.scheduler.provisioning.requirements import NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
+from controller.scheduler.workload import Assignment
 from gpu_core import names
 from gpu_core.api.autoscaler import Kind
 from gpu_core.api.reasons import SEPARATOR
@@ -38,6 +38,8 @@ _MAX_REFUSAL = 500
 
 
 class Verdict(enum.Enum):
+    """The autoscaler's answer to a placeholder."""
+
     ACCEPTED = enum.auto()
     REFUSED = enum.auto()
 
@@ -53,6 +55,8 @@ VERDICTS = {
 
 @dataclass(frozen=True, eq=False)
 class Placeholder:
+    """A placeholder that exists."""
+
     name: str
     required: NodeRequirements
     created_at: float
@@ -60,7 +64,7 @@ class Placeholder:
     message: str = ""
     """The autoscaler's."""
     ruled_out: frozenset[str] | None = None
-    """The host names of the judged nodes. None where a label on the nodes marks them."""
+    """The host names of the initialized nodes. None where a label on the nodes marks them."""
     keeps: str = ""
     """Set for one that asks for no node, and only keeps this empty one from being removed."""
 

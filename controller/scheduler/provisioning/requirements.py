@@ -1,4 +1,4 @@
-"""An order is what one placeholder asks for: a shape, and rules on the labels that it leaves open.
+"""What one placeholder asks for: a shape, and rules on the labels that it leaves open.
 
 A pod's rules on the shape's own labels are judged here. The others, such as on the zone, are passed
 on to the autoscaler, which knows what its nodes can be.
@@ -24,6 +24,8 @@ _MAX_ALTERNATIVES = 8
 
 
 class NodeRequirements(NamedTuple):
+    """What a new node must be like."""
+
     shape: str
     rules: Rules = frozenset()
 
@@ -31,7 +33,7 @@ class NodeRequirements(NamedTuple):
         return shape.selects(labels) and all(node_selection.matches(r, labels) for r in self.rules)
 
     def serves(self, other: "NodeRequirements") -> bool:
-        """Whether pods that need the other order may wait for a node of this one.
+        """Whether pods that need the other may wait for a node that meets these.
 
         Karpenter ignores without a word a pod that rules out its label, so that kind of rule is
         never brought upon pods that lack it.
@@ -96,7 +98,7 @@ def has_too_many_terms(members: Iterable[Member]) -> bool:
 
 
 def topology_keys(members: Iterable[Member]) -> set[str]:
-    terms = (term for member in members for term in member.workload.scheduling_key.rules.terms())
+    terms = (term for member in members for term in member.workload.asks.rules.terms())
     return {term.topology_key for term in terms} - {names.HOSTNAME}
 
 

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from controller.scheduler.explaining import clock_time
 from controller.scheduler.provisioning import answers, groups, placeholders, shapes
@@ -36,20 +36,20 @@ _TOO_MANY_TERMS = NodeNews(
 _WORST_FIRST = (Reason.NODE_REFUSED, Reason.NODE_REQUESTED, Reason.NODE_COMING)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Changes:
-    """To be made in this order, so that the autoscaler never sees more than is needed."""
+    """What a round asks for. It is done in this order, so the autoscaler never sees too much."""
 
-    delete: list[Placeholder] = field(default_factory=list)
-    initialized: list[Node] = field(default_factory=list)
+    delete: list[Placeholder]
+    initialized: list[Node]
     """All that placeholders must not fit on, if there are to be any."""
-    create: list[NewPlaceholder] = field(default_factory=list)
-    news: dict[str, NodeNews] = field(default_factory=dict)
+    create: list[NewPlaceholder]
+    news: dict[str, NodeNews]
     """By the key of a waiting pod."""
 
 
 class ScaleUp:
-    """The placeholders are its only stored state. Setbacks and refusals are lost with a leader."""
+    """Decides which nodes to ask for. Only its placeholders are stored, and outlive a leader."""
 
     def __init__(self, state: ClusterState, queue: PendingQueue) -> None:
         self._state = state
@@ -59,7 +59,7 @@ class ScaleUp:
         self._answers = Answers(self._settings.node_start_seconds)
         self._backoffs = ProvisioningBackoffs()
         self._on_probation: dict[Hashable, str] = {}
-        """The needs that are trying a shape again, each with the shape's name."""
+        """The groups that are trying a shape again, each with the shape's name."""
         self._keeping_since: dict[Hashable, float] = {}
         """By gang."""
         self._batch: set[str] = set()
@@ -73,8 +73,8 @@ class ScaleUp:
         return bool(self._batch) or self._new_nodes.is_following
 
     def round(self, existing: Sequence[Placeholder], now: float) -> Steps[Changes]:
-        """Begin it when the cycle has nothing to do, so that no pod counts which a new node can take."""
-        state, lines = self._state, self._queue.lines()
+        """Plans anew. Call it when the cycle is idle, so that no pod counts which has room by now."""
+        state, classes = self._state, self._queue.classes()
         states, nodes = dict(state.snapshot.named_nodes()), dict(state.snapshot.neighbours.nodes)
         known = yield from shapes.shapes_of(self._settings.node_shapes, states.values())
         survey = yield from self._new_nodes.survey(nodes.values(), states, known, now)
@@ -86,21 +86,22 @@ class ScaleUp:
         with_nodes = answers.matched(asking, survey.starting, known)
         self._answers.update(asking, with_nodes, self._new_nodes.created_at, now)
 
-        waiting = yield from groups.needs_of(lines, state)
+        waiting = yield from groups.groups_of(classes, state)
         packing, notes = yield from self._pack(waiting, asking, known, now)
-        if self._find_setbacks(packing, survey, now):
+        if self._find_failures(packing, survey, now):
             packing, notes = yield from self._pack(waiting, asking, known, now)
 
-        changes = Changes(news=self._news(packing, notes))
-        staying = self._keep(packing, nodes, survey, existing, changes)
-        staying += self._ask(packing, survey, changes, now)
-        changes.delete = [placeholder for placeholder in existing if placeholder not in staying]
-        if staying or changes.create:
-            changes.initialized = [
-                node for initialized in survey.initialized.values() for node in initialized
-            ]
+        each = [
+            *self._keepers(packing, nodes, survey, existing),
+            *self._askers(packing, survey, now),
+        ]
         self.awaits_nodes = any(not node.offering.is_refused for node in packing.nodes)
-        return changes
+        return Changes(
+            [placeholder for placeholder in existing if placeholder not in each],
+            [node for found in survey.initialized.values() for node in found] if each else [],
+            [placeholder for placeholder in each if isinstance(placeholder, NewPlaceholder)],
+            self._news(packing, notes),
+        )
 
     def note_unmade(self, required: NodeRequirements, cause: str, now: float) -> None:
         """The API server has refused a placeholder. That counts as the autoscaler's refusal would."""
@@ -130,7 +131,7 @@ class ScaleUp:
         known: Mapping[str, NodeShape],
         now: float,
     ) -> Steps[tuple[Packing, dict[PendingGroup, NodeNews]]]:
-        """Also returns what to tell the needs that get no node."""
+        """Also returns what to tell the groups that get no node."""
         simulator, notes = Simulator(), dict[PendingGroup, NodeNews]()
         finder, found = Candidates(self._state.snapshot, known, simulator), []
         self._on_probation = {}
@@ -138,18 +139,17 @@ class ScaleUp:
             candidates = yield from finder.of(group)
             if group in finder.with_too_many_terms:
                 notes[group] = _TOO_MANY_TERMS
-            elif not any(candidate.all_requirement_sets for candidate in candidates):
+            elif not any(candidate.suitable for candidate in candidates):
                 notes[group] = _TOO_COSTLY if simulator.is_over_limit(group) else _NO_SHAPE
             found.append([self._allowed(candidate, notes, now) for candidate in candidates])
         spare = (Offering(p.required, self._is_refused(p), p) for p in asking)
-        packing = Packing.begin(self._state, known, simulator, spare)
-        # Refused orders come last, or one team's could use up the cap for good.
+        most, state = self._settings.max_placeholders, self._state
+        packing = Packing(known, most, simulator, state.snapshot.fork(), state.quota, list(spare))
+        # What the autoscaler has refused comes last, or one team's could use up the cap for good.
         for refused in (False, True):
-            now_due = [own for own in found if any(c.is_refused for c in own) == refused]
-            for own in (own for own in now_due if own[0].group.is_gang):
-                yield from packing.add_gang(own[0].group, own)
-            yield from packing.add([own[0] for own in now_due if not own[0].group.is_gang])
-        most = self._settings.max_placeholders
+            yield from packing.pack(
+                [own for own in found if any(c.is_refused for c in own) == refused]
+            )
         at_cap = f"no node is asked for yet, as autoscaler.maxPlaceholders allows {most} at a time"
         return packing, notes | dict.fromkeys(packing.over_cap, NodeNews(at_cap))
 
@@ -162,13 +162,9 @@ class ScaleUp:
         self, candidate: Candidate, notes: dict[PendingGroup, NodeNews], now: float
     ) -> Candidate:
         """Without the shapes that are paused. One on probation is for one pod, or one gang."""
-        group, allowed, colocated_sets = (
-            candidate.group,
-            list[NodeRequirements](),
-            candidate.colocated_sets,
-        )
+        group, allowed, bundles = (candidate.group, list[NodeRequirements](), candidate.bundles)
         on_probation: dict[NodeRequirements, list[Hashable]] = {}
-        for required in candidate.all_requirement_sets:
+        for required in candidate.suitable:
             subjects = (required.shape, group.subject, (group.subject, required.shape))
             found = {s: backoff for s in subjects if (backoff := self._backoffs.get(s))}
             if not found:
@@ -183,21 +179,16 @@ class ScaleUp:
             else:
                 on_probation[required] = list(found)
         if not allowed and on_probation:
-            allowed, colocated_sets = (
-                list(on_probation),
-                colocated_sets if group.is_gang else colocated_sets[:1],
-            )
+            allowed, bundles = (list(on_probation), bundles if group.is_gang else bundles[:1])
             for required, subjects_tried in on_probation.items():
                 self._on_probation |= dict.fromkeys(subjects_tried, required.shape)
             notes.setdefault(
                 group, NodeNews("new nodes have failed, so only one is asked for at first")
             )
         refused = self._answers.refusals
-        return dataclasses.replace(
-            candidate, colocated_sets=colocated_sets, all_requirement_sets=allowed, refused=refused
-        )
+        return dataclasses.replace(candidate, bundles=bundles, suitable=allowed, refused=refused)
 
-    def _find_setbacks(self, packing: Packing, survey: NodeSurvey, now: float) -> bool:
+    def _find_failures(self, packing: Packing, survey: NodeSurvey, now: float) -> bool:
         """Returns whether it has noted any."""
         noted: dict[Hashable, str] = {}
         for node in (node for node in survey.unused if node.key not in packing.kept):
@@ -236,52 +227,37 @@ class ScaleUp:
             news |= dict.fromkeys(group.pod_keys, NodeNews(f"{text}: {worst.text}", worst.reason))
         return news
 
-    def _keep(
+    def _keepers(
         self,
         packing: Packing,
         nodes: Mapping[str, Node],
         survey: NodeSurvey,
         existing: Sequence[Placeholder],
-        changes: Changes,
-    ) -> list[Placeholder]:
-        """Keeps the autoscaler from removing a gang's first nodes before its last have come."""
-        keeping, staying = {p.keeps: p for p in existing if p.keeps}, []
+    ) -> Iterator[Placeholder | NewPlaceholder]:
+        """Those that keep the autoscaler from removing a gang's first nodes before its last come."""
+        keeping = {p.keeps: p for p in existing if p.keeps}
         idle = [nodes[name] for name in packing.kept if name in nodes and self._is_idle(name)]
         for node in idle[: self._settings.max_placeholders]:
             selecting = [s for s in packing.shapes.values() if s.selects(node.metadata.labels)]
-            if not selecting or node in survey.starting:
-                continue
-            self._new_nodes.judge(node)
-            for shape in selecting:
-                if node not in survey.initialized[shape.name]:
-                    survey.initialized[shape.name].append(node)
-            if node.key in keeping:
-                staying.append(keeping[node.key])
-            else:
-                changes.create.append(
-                    NewPlaceholder(NodeRequirements(selecting[0].name), selecting[0], keeps=node)
-                )
-        return staying
+            if selecting and node not in survey.starting:
+                self._new_nodes.initialize(node)
+                survey.add_initialized(node, selecting)
+                new = NewPlaceholder(NodeRequirements(selecting[0].name), selecting[0], keeps=node)
+                yield keeping.get(node.key, new)
 
-    def _ask(
-        self, packing: Packing, survey: NodeSurvey, changes: Changes, now: float
-    ) -> list[Placeholder]:
-        """Returns the placeholders that stay as they are."""
+    def _askers(
+        self, packing: Packing, survey: NodeSurvey, now: float
+    ) -> Iterator[Placeholder | NewPlaceholder]:
+        """Those that ask for the planned nodes."""
         new = [node for node in packing.nodes if node.offering.placeholder is None]
         is_due = self._is_batch_due({a.workload.key for node in new for a in node.assignments}, now)
-        staying = []
         for node in packing.nodes:
             required, placeholder = node.offering.required, node.offering.placeholder
-            initialized = survey.initialized[required.shape]
+            shape, initialized = packing.shapes[required.shape], survey.initialized[required.shape]
             if placeholder and self._rules_out(placeholder, initialized):
-                staying.append(placeholder)
+                yield placeholder
             elif placeholder or is_due:
-                changes.create.append(
-                    NewPlaceholder(
-                        required, packing.shapes[required.shape], node.assignments, initialized
-                    )
-                )
-        return staying
+                yield NewPlaceholder(required, shape, node.assignments, initialized)
 
     def _rules_out(self, placeholder: Placeholder, initialized: Sequence[Node]) -> bool:
         """A pod's affinity cannot be changed, so one whose list is out of date is replaced."""

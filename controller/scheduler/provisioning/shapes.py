@@ -53,6 +53,8 @@ _CGPU_INSTANCES = 20
 
 @dataclass(frozen=True, eq=False)
 class NodeShape:
+    """A sort of node that an autoscaler can add."""
+
     name: str
     selector: Labels
     """What a placeholder asks for."""

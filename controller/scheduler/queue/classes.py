@@ -1,27 +1,34 @@
-"""The workloads that ask for the same. Only the head is tried: if it cannot start, none can.
+"""Equivalence classes: pods that ask for the same. Only the head is tried: if it cannot start, none can.
 
-A pod that has a hold stands in a line of its own. So does a gang, whose members are tried together.
+A pod that has a reservation is a class of its own. So is a gang, whose members are tried together.
 """
 
+import dataclasses
 import enum
 import heapq
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from controller.scheduler import gangs
+from controller.scheduler.decisions import Admit, MakeRoom
 from controller.scheduler.gangs import Member
-from controller.scheduler.preemption.preemptor import MakeRoom, Obstacles
+from controller.scheduler.placement.node_state import Spot
+from controller.scheduler.preemption.preemptor import Obstacles
+from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import Price
-from controller.scheduler.workload import Rank, SchedulingKey, Start, Workload
+from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.workload import Rank, Reach, SchedulingKey, Workload
 from gpu_core.api.reasons import NoFit
-from gpu_core.runtime.steps import Job
+from gpu_core.runtime.steps import Job, Steps
 
 # With more nodes than this to look at again, the placer's own memory of them is as quick.
 _MAX_RETRY_NODES = 32
+# All of a small gang are told of each change, such as how many of them there are.
+_SMALL_GANG = 32
 
 
 class RequeueOn(enum.Enum):
-    """What a line that could not start waits for. Each includes new hardware, but for NEVER."""
+    """What a class that could not start waits for. Each includes new hardware, but for NEVER."""
 
     ROOM = enum.auto()
     QUOTA = enum.auto()
@@ -32,15 +39,15 @@ class RequeueOn(enum.Enum):
 
 @dataclass(frozen=True)
 class Unschedulable:
-    """How a try failed."""
+    """How an attempt failed."""
 
-    until: RequeueOn = RequeueOn.ROOM
+    requeue_on: RequeueOn = RequeueOn.ROOM
     no_fit: NoFit | None = None
-    """Set if the try ended before it had judged the nodes, for this reason."""
+    """Set if the attempt ended before it had judged the nodes, for this reason."""
     vetoed: bool = False
     """A node had room, and the pods around it ruled it out."""
     by_labels: bool = False
-    """It was other pods' anti-affinity that did, which may not apply to the rest of the line."""
+    """It was other pods' anti-affinity that did, which may not apply to the rest of the class."""
     by_budget: bool = False
     """There may be room, on GPUs that the team's limit does not allow."""
     by_quota: bool = False
@@ -48,67 +55,65 @@ class Unschedulable:
 
     @property
     def calls_for_room(self) -> bool:
-        """Whether the planner could do anything about it."""
-        return self.until in (RequeueOn.ROOM, RequeueOn.BUDGET) and (
-            self.by_budget or not self.no_fit
-        )
+        """Whether preemption could do anything about it."""
+        lacks_room = self.requeue_on in (RequeueOn.ROOM, RequeueOn.BUDGET)
+        return lacks_room and (self.by_budget or not self.no_fit)
 
 
-@dataclass(frozen=True)
-class Hit:
-    starts: tuple[Start, ...]
+Outcome = Admit | MakeRoom | Unschedulable
 
 
-Outcome = Hit | Unschedulable | MakeRoom
-
-
-@dataclass
-class Planning:
-    """How the planner last dealt with a line."""
+class LastPreemption(NamedTuple):
+    """What came of the last search for victims, and when the next one may be."""
 
     version: int = -1
-    """Of the view, then."""
-    not_before: float = 0
+    """Of the cluster's state, then."""
+    obstacles: Obstacles = Obstacles()
     seconds: float = 0
-    obstacles: Obstacles = field(default_factory=Obstacles)
+    not_before: float = 0
 
 
-class Nearest(NamedTuple):
-    node: str
-    gpus: tuple[str, ...]
+def _tells_all(old: NoFit | None, new: NoFit) -> bool:
+    """Kinds of shortage alternate as pods come and go, which is not worth a write to each pod."""
+    if old is None or old.waiting_can_help != new.waiting_can_help:
+        return True
+    return old.reason != new.reason and not new.waiting_can_help
 
 
 class EquivalenceClass:
-    """It is never empty. While it is parked, its head fits on no node outside `retry_on`."""
+    """Its members, and all that the scheduler has worked out for them.
 
-    def __init__(
-        self, scheduling_key: SchedulingKey, owner: str = "", *, is_gang: bool = False
-    ) -> None:
-        self.scheduling_key = scheduling_key
-        """For a gang, that of one of its members."""
+    It is never empty. While it is inadmissible, its head fits on no node but those to retry.
+    """
+
+    def __init__(self, asks: SchedulingKey, owner: str = "", *, is_gang: bool = False) -> None:
+        self.asks = asks
+        """For a gang, what its head asks."""
+        self.namespace = asks.namespace
         self.owner = owner
-        """The key of the gang, or of the pod that has the line to itself."""
+        """The key of the gang, or of the pod that has the class to itself."""
         self.is_gang = is_gang
-        self.price: Price | None = None
-        self.planning = Planning()
-        self.missed_before_planning: Unschedulable | None = None
-        """Set once the try that is under way has gone on to the planner."""
-        self.nearest: Nearest | None = None
-        """Where room for it is nearest to being free."""
         self.members: dict[str, Workload] = {}
         self._heap: list[tuple[Rank, str]] = []
-        self.retry_on: set[str] | None = None
-        """The nodes that are worth a look in the next try. None for all."""
-        self.is_parked = False
-        self.miss = Unschedulable()
-        """How the last try failed."""
-        self.vetoed = False
-        self.trying: Job[Outcome | None] | None = None
-        self.trying_on: set[str] | None = None
-        self.woken_meanwhile = False
-        self.explaining: Job[NoFit | None] | None = None
-        self.told: NoFit | None = None
-        self.untold: set[str] = set()
+        self.price: Price | None = None
+
+        self.attempt: Job[Outcome | None] | None = None
+        self.nodes_to_try: set[str] | None = None
+        """The nodes that are worth a look in this attempt. None for all."""
+        self._nodes_to_retry: set[str] | None = None
+        self._is_requeued = False
+        """Something that could help has happened since this attempt began."""
+        self.failure_before_preemption: Unschedulable | None = None
+        self.last_preemption = LastPreemption()
+
+        self.is_inadmissible = False
+        self.failure = Unschedulable()
+        self.is_vetoed = False
+        self.explanation: Job[NoFit | None] | None = None
+        self.nearest: Spot | None = None
+        """Where room for it is nearest to being free."""
+        self.reported: NoFit | None = None
+        self.unreported: set[str] = set()
         """The members that have not been given a reason yet."""
 
     @property
@@ -121,6 +126,7 @@ class EquivalenceClass:
 
     @property
     def head_key(self) -> str:
+        """The key of the gang, or else of the head. A reservation is kept under it."""
         return self.owner or self.head.key
 
     @property
@@ -128,24 +134,126 @@ class EquivalenceClass:
         membership = self.head.membership
         return membership.needed if self.is_gang and membership else 1
 
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.members) and len(self.members) >= self.needed
+
+    @property
+    def reach(self) -> Reach:
+        return min(w.asks.reach for w in self._first()) if self.is_gang else self.asks.reach
+
+    @property
+    def least_memory(self) -> int:
+        """The least that its head or gang would be charged, or 0 while that is not worked out."""
+        return self.price.least.memory if self.price else 0
+
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether its pods have been told that waiting cannot help."""
+        return self.reported is not None and self.reported.waiting_can_help is False
+
+    def _first(self) -> list[Workload]:
+        return heapq.nsmallest(self.needed, self.members.values(), lambda w: (w.rank, w.key))
+
     def front(self) -> list[Member]:
         """Those that are to start next, together."""
-        if not self.is_gang:
-            return gangs.members_of([self.head])
-        first = heapq.nsmallest(self.needed, self.members.values(), lambda w: (w.rank, w.key))
-        return gangs.members_of(first)
+        return gangs.members_of(self._first() if self.is_gang else [self.head])
+
+    def priced(self, snapshot: Snapshot) -> Steps[Price]:
+        if (price := self.price) is None:
+            demands = [member.demand for member in self.front()]
+            price = self.price = yield from costs.price_of(demands, snapshot.models())
+        return price
 
     def add(self, workload: Workload) -> None:
         self.members[workload.key] = workload
-        self.untold.add(workload.key)
+        self.unreported.add(workload.key)
         heapq.heappush(self._heap, (workload.rank, workload.key))
         if len(self._heap) > 2 * len(self.members):
             self._heap = sorted((member.rank, key) for key, member in self.members.items())
 
+    def refresh(self, workload: Workload) -> bool:
+        """Takes a member's newer form, and returns True, if it asks what it did and ranks as it did."""
+        old = self.members[workload.key]
+        is_same = (old.rank, old.asks, old.membership) == (
+            workload.rank,
+            workload.asks,
+            workload.membership,
+        )
+        if is_same and old.labels == workload.labels:
+            self.members[workload.key] = workload
+        return self.members[workload.key] is workload
+
     def remove(self, key: str) -> None:
         del self.members[key]
-        self.untold.discard(key)
+        self.unreported.discard(key)
 
-    def also_retry_on(self, nodes: set[str] | None) -> None:
-        both = None if nodes is None or self.retry_on is None else self.retry_on | nodes
-        self.retry_on = None if both is None or len(both) > _MAX_RETRY_NODES else both
+    def regroup(self) -> None:
+        """Nothing that was worked out for a gang holds once a member has come or gone."""
+        self.asks, self.attempt = self.head.asks, None
+        self.forget_hardware()
+        self.forget_preemption()
+
+    def forget_hardware(self) -> None:
+        self.explanation = self.price = None
+
+    def mind_labels(self) -> None:
+        """From now on its head's labels are part of what it asks. Only for a class with an owner."""
+        self.asks = dataclasses.replace(self.asks, labels=frozenset(self.head.labels.items()))
+
+    def set_attempt(self, job: Job[Outcome | None] | None) -> None:
+        self.attempt, self.failure_before_preemption = job, None
+
+    def begin_placing(self) -> None:
+        """Changes from now on count towards the next attempt."""
+        self.nodes_to_try = None if self.owner else self._nodes_to_retry
+        self._nodes_to_retry, self._is_requeued = set(), False
+
+    def retry_on(self, nodes: set[str] | None) -> None:
+        """Adds to the nodes for the next attempt. None stands for all."""
+        known = self._nodes_to_retry
+        both = None if nodes is None or known is None else known | nodes
+        self._nodes_to_retry = None if both is None or len(both) > _MAX_RETRY_NODES else both
+
+    def requeue(self, nodes: set[str] | None) -> None:
+        self.retry_on(nodes)
+        self.is_inadmissible, self._is_requeued = False, True
+
+    def fail(self, failure: Unschedulable, tried_as: "EquivalenceClass") -> None:
+        """Ends an attempt that was made while its head was in `tried_as`, which is mostly itself."""
+        if tried_as is not self:
+            self._nodes_to_retry = None if tried_as._is_requeued else set()
+        judged_all = self.nodes_to_try is None and failure.no_fit is None
+        self.is_vetoed = failure.vetoed or (self.is_vetoed and not judged_all)
+        if failure.no_fit:
+            self._nodes_to_retry = None
+        if failure != self.failure:
+            self.failure, self.explanation = failure, None
+        self.is_inadmissible = not tried_as._is_requeued or failure.requeue_on is RequeueOn.NEVER
+
+    def begin_preemption(self, failure: Unschedulable) -> None:
+        self.failure_before_preemption = failure
+
+    def end_preemption(self, version: int, obstacles: Obstacles) -> None:
+        self.last_preemption = LastPreemption(version, obstacles)
+
+    def pause_preemption(self, until: float, seconds: float) -> None:
+        """`seconds` is how long the last search took."""
+        self.last_preemption = self.last_preemption._replace(seconds=seconds, not_before=until)
+
+    def forget_preemption(self) -> None:
+        self.last_preemption = LastPreemption()
+
+    def set_explanation(self, job: Job[NoFit | None] | None) -> None:
+        self.explanation = job
+
+    def set_nearest(self, spot: Spot | None) -> None:
+        self.nearest = spot
+
+    def report(self, no_fit: NoFit) -> list[str]:
+        """Notes why it waits. Returns the members that should now be told so."""
+        is_small_gang = self.is_gang and len(self.members) <= _SMALL_GANG
+        tells_all = _tells_all(self.reported, no_fit) or (is_small_gang and no_fit != self.reported)
+        keys = list(self.members if tells_all else {self.head.key, *self.unreported})
+        self.reported, self.unreported = no_fit, set()
+        return keys

@@ -1,21 +1,35 @@
-"""Whether a change to a node could let a waiting workload fit.
+"""Queueing hints: which waiting classes an event could help.
 
-This is asked each time that a pod ends, so it only compares numbers. It may say yes
-in vain, and never says no wrongly.
+This is asked each time that a pod ends, so it only compares numbers. It may say yes in vain, and
+never says no wrongly.
 """
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
-from controller.scheduler.placement import offers
+from controller.scheduler.events import (
+    BudgetsChanged,
+    LabelsChanged,
+    NodeChanged,
+    PodMoved,
+    QuotaFreed,
+    UseDropped,
+)
+from controller.scheduler.placement import offers, pod_filters
 from controller.scheduler.placement.demand import Demand, DeviceNeeds
+from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import GpuInfo, NodeState
+from controller.scheduler.queue.classes import EquivalenceClass, RequeueOn
+from controller.scheduler.queue.order import ActiveQueue
+from controller.scheduler.state import ClusterState
+from controller.scheduler.workload import SchedulingKey
+from gpu_core.api.reasons import Reason
 from gpu_core.api.share import Role
 from gpu_core.k8s.model import InputError
-from gpu_core.runtime.steps import Steps, T
+from gpu_core.runtime.steps import Steps, batches
 
 
 class Footprint(NamedTuple):
@@ -38,7 +52,7 @@ def _least_mib(needs: DeviceNeeds, models: Sequence[GpuInfo]) -> Steps[float]:
     return least
 
 
-def footprint(demand: Demand, models: Sequence[GpuInfo]) -> Steps[Footprint]:
+def _footprint(demand: Demand, models: Sequence[GpuInfo]) -> Steps[Footprint]:
     least = {}
     for needs in demand.device_needs:
         least[needs] = yield from _least_mib(needs, models)
@@ -49,7 +63,7 @@ def footprint(demand: Demand, models: Sequence[GpuInfo]) -> Steps[Footprint]:
     )
 
 
-def is_other_hardware(before: NodeState, after: NodeState) -> bool:
+def _is_other_hardware(before: NodeState, after: NodeState) -> bool:
     """Whether more has changed than what is booked."""
     return before.gpus is not after.gpus or any(
         getattr(before, name) != getattr(after, name)
@@ -88,27 +102,31 @@ class Gain:
         return least.on_one_gpu_mib <= self.on_one_gpu_mib and least.total_mib <= self.total_mib
 
 
-class NeedsIndex(Generic[T]):
-    """Demands by their numbers, so that a gain is put only to the few that it comes near to helping."""
+class _BySize:
+    """Classes by their numbers, so that a gain is put only to the few that it comes near to helping."""
 
     def __init__(self) -> None:
-        self._entries: dict[T, tuple[Demand, Footprint]] = {}
-        self._least_mib: dict[T, float] = {}
-        self._by_resource: dict[str, dict[T, int]] = {}
-        self._by_node: dict[str, dict[T, int]] = {}
+        self._entries: dict[EquivalenceClass, tuple[Demand, Footprint]] = {}
+        self._least_mib: dict[EquivalenceClass, float] = {}
+        self._by_resource: dict[str, dict[EquivalenceClass, int]] = {}
+        self._by_node: dict[str, dict[EquivalenceClass, int]] = {}
 
-    def _groups(self, demand: Demand) -> list[tuple[dict[str, dict[T, int]], str, int]]:
+    def _groups(
+        self, demand: Demand
+    ) -> list[tuple[dict[str, dict[EquivalenceClass, int]], str, int]]:
         if pinned := demand.node.pinned_to:
             return [(self._by_node, pinned, 0)]
         return [(self._by_resource, name, amount) for name, amount in demand.node.resources]
 
-    def put(self, owner: T, demand: Demand, least: Footprint) -> None:
+    def put(self, owner: EquivalenceClass, least: Footprint) -> None:
+        if (demand := owner.asks.demand) is None or owner.is_gang:
+            return
         self._entries[owner] = (demand, least)
         self._least_mib[owner] = least.on_one_gpu_mib
         for groups, name, amount in self._groups(demand):
             groups.setdefault(name, {})[owner] = amount
 
-    def remove(self, owner: T) -> None:
+    def remove(self, owner: EquivalenceClass) -> None:
         if (entry := self._entries.pop(owner, None)) is None:
             return
         del self._least_mib[owner]
@@ -117,7 +135,7 @@ class NeedsIndex(Generic[T]):
             if not groups[name]:
                 del groups[name]
 
-    def helped_by(self, gain: Gain) -> list[T]:
+    def helped_by(self, gain: Gain) -> list[EquivalenceClass]:
         near = list(self._by_node.get(gain.node, ()))
         if gain.frees_a_share:
             near += [owner for owner, mib in self._least_mib.items() if mib <= gain.on_one_gpu_mib]
@@ -126,3 +144,183 @@ class NeedsIndex(Generic[T]):
                 amounts = self._by_resource.get(name, {})
                 near += [owner for owner, amount in amounts.items() if old < amount <= new]
         return [owner for owner in near if gain.has_room_for(*self._entries[owner])]
+
+
+_CHANGES = (NodeChanged, PodMoved, LabelsChanged, QuotaFreed, BudgetsChanged, UseDropped)
+
+
+class QueueingHints:
+    """Follows the events, and requeues those classes that each could help, on the nodes concerned."""
+
+    def __init__(
+        self,
+        state: ClusterState,
+        classes: Mapping[SchedulingKey | str, EquivalenceClass],
+        active: ActiveQueue,
+        to_explain: ActiveQueue,
+    ) -> None:
+        self._state = state
+        self._classes = classes
+        self._active = active
+        self._to_explain = to_explain
+        self._events: OrderedDict[object, object] = OrderedDict()
+        self._by_size = _BySize()
+        self._gangs: dict[EquivalenceClass, None] = {}
+        self._by_neighbours: set[EquivalenceClass] = set()
+        self._by_budget: dict[str, dict[EquivalenceClass, None]] = {}
+        for kind in _CHANGES:
+            state.events.subscribe(kind, self._note)
+
+    def _note(self, event: object) -> None:
+        """A class that comes later is tried on all nodes, and needs no news of the past."""
+        if self._classes:
+            # Most kinds say no more for coming twice.
+            is_unique = isinstance(event, NodeChanged | PodMoved)
+            self._events[id(event) if is_unique else (type(event), event)] = event
+
+    def has_events(self) -> bool:
+        return bool(self._events)
+
+    def follow(self, eq_class: EquivalenceClass) -> None:
+        if eq_class.is_gang:
+            self._gangs[eq_class] = None
+        self._by_size.put(eq_class, Footprint())
+
+    def forget(self, eq_class: EquivalenceClass) -> None:
+        self._by_size.remove(eq_class)
+        self._gangs.pop(eq_class, None)
+        self._by_neighbours.discard(eq_class)
+        self._by_budget.get(self._state.teams.of(eq_class.namespace).name, {}).pop(eq_class, None)
+
+    def measure(self, eq_class: EquivalenceClass) -> Steps[None]:
+        """Works out the least that the class needs, so that smaller gains leave it alone."""
+        demand = eq_class.asks.demand
+        if demand and not eq_class.is_gang and eq_class.failure.calls_for_room:
+            least = yield from _footprint(demand, self._state.snapshot.models())
+            self._by_size.put(eq_class, least)
+
+    def begin_attempt(self, eq_class: EquivalenceClass) -> None:
+        self._by_neighbours.add(eq_class)
+
+    def end_attempt(self, eq_class: EquivalenceClass) -> None:
+        # A peer's coming or going changes what a pod with affinity is told, even with no room.
+        if eq_class.is_vetoed or eq_class.asks.rules.attracted_by:
+            self._by_neighbours.add(eq_class)
+        else:
+            self._by_neighbours.discard(eq_class)
+        if eq_class.failure.by_budget:
+            team = self._state.teams.of(eq_class.namespace)
+            self._by_budget.setdefault(team.name, {})[eq_class] = None
+
+    def requeue(self, eq_class: EquivalenceClass, nodes: set[str] | None) -> None:
+        was_inadmissible = eq_class.is_inadmissible
+        eq_class.requeue(nodes)
+        if was_inadmissible:
+            self._active.add(eq_class)
+
+    def handle_events(self) -> Steps[None]:
+        while self._events:
+            match self._events.popitem(last=False)[1]:
+                case NodeChanged() as change:
+                    yield from self._on_node(change)
+                case PodMoved(pod):
+                    yield from self._on_neighbours(pod)
+                case LabelsChanged():
+                    yield from self._on_neighbours(None)
+                case QuotaFreed(namespace):
+                    yield from self._on_quotas(namespace)
+                case BudgetsChanged():
+                    yield from self._on_budgets()
+                case UseDropped(team):
+                    yield from self._on_use_dropped(team)
+
+    def _on_node(self, change: NodeChanged) -> Steps[None]:
+        name, before, after = change
+        if before is None or after is None or _is_other_hardware(before, after):
+            for batch in batches(self._classes.values()):
+                for eq_class in _waiting_for(batch, *set(RequeueOn) - {RequeueOn.NEVER}):
+                    eq_class.forget_hardware()
+                    self._by_size.put(eq_class, Footprint())
+                    self.requeue(eq_class, {name})
+                yield
+        elif self._classes and (gain := Gain.between(before, after)):
+            self._explain_reserved_room(before)
+            # A reservation hides its owner's gain, and a gang's members may each need something else.
+            owners = map(self._classes.get, self._state.snapshot.reserved.get(name, ()))
+            helped = [*self._by_size.helped_by(gain), *filter(None, owners), *self._gangs]
+            for batch in batches(helped):
+                for eq_class in _waiting_for(batch, RequeueOn.ROOM):
+                    self.requeue(eq_class, {name})
+                yield
+
+    def _explain_reserved_room(self, before: NodeState) -> None:
+        """Room that comes free under a reservation helps nobody, but changes why the others wait."""
+        snapshot = self._state.snapshot
+        booked = snapshot.booked(before.name) if before.name in snapshot.reserved else None
+        if booked and (gain := Gain.between(before, booked)):
+            for eq_class in self._by_size.helped_by(gain):
+                reported = eq_class.reported
+                if eq_class.is_inadmissible and reported and reported.reason is not Reason.HELD:
+                    self._to_explain.add(eq_class)
+
+    def _on_neighbours(self, moved: PlacedPod | None) -> Steps[None]:
+        """For a pod that has come or gone, or else for labels that have changed."""
+        around = self._state.snapshot.neighbours
+        for batch in batches(self._by_neighbours, 32):
+            for eq_class in _waiting_for(batch, RequeueOn.ROOM):
+                asks = eq_class.asks
+                labels = (
+                    eq_class.head.labels if asks.labels is not None or eq_class.attempt else None
+                )
+                is_concerned = (
+                    moved is None
+                    or eq_class.is_gang
+                    or (
+                        pod_filters.may_change_vetoes(
+                            moved, asks.rules, asks.namespace, labels, around
+                        )
+                    )
+                )
+                if is_concerned:
+                    self.requeue(eq_class, None)
+            yield
+
+    def _on_quotas(self, namespace: str) -> Steps[None]:
+        # One pass over the classes serves all the namespaces whose events are still to come.
+        later = [key for key, event in self._events.items() if isinstance(event, QuotaFreed)]
+        freed = {QuotaFreed(namespace), *map(self._events.pop, later)}
+        for batch in batches(self._classes.values()):
+            affected = [found for found in batch if QuotaFreed(found.namespace) in freed]
+            for eq_class in _waiting_for(affected, RequeueOn.QUOTA):
+                self.requeue(eq_class, set())
+            for eq_class in _waiting_for(affected, RequeueOn.ROOM, RequeueOn.BUDGET):
+                if eq_class.failure.by_quota:
+                    self.requeue(eq_class, None)
+            yield
+
+    def _on_budgets(self) -> Steps[None]:
+        self._by_budget = {}
+        for batch in batches(self._classes.values()):
+            for eq_class in _waiting_for(batch, RequeueOn.ROOM, RequeueOn.BUDGET):
+                eq_class.forget_preemption()
+                eq_class.requeue(set())
+                self._active.add(eq_class)
+            yield
+
+    def _on_use_dropped(self, name: str) -> Steps[None]:
+        quota, team = self._state.quota, self._state.teams.named(name)
+        if quota.to_order(team).is_guaranteed():
+            self._active.promote(name)
+        for batch in batches(limited := self._by_budget.get(name, {})):
+            account = quota.to_order(team)
+            for eq_class in _waiting_for(batch, RequeueOn.ROOM, RequeueOn.BUDGET):
+                if eq_class.price is None or account.affords(eq_class.price.least):
+                    limited.pop(eq_class, None)
+                    self.requeue(eq_class, None)
+            yield
+
+
+def _waiting_for(classes: Iterable[EquivalenceClass], *causes: RequeueOn) -> list[EquivalenceClass]:
+    """The classes that are inadmissible for one of these causes, and those that are active."""
+    live = (eq_class for eq_class in classes if eq_class.members)
+    return [c for c in live if not c.is_inadmissible or c.failure.requeue_on in causes]

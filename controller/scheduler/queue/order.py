@@ -1,46 +1,71 @@
-"""The order in which lines get the controller's time, and so room.
+"""Who goes next. The cycle, the queue that users see, and scale-up all go by `Turn`.
 
 First come those within their team's guarantee, then the team that has borrowed least for its weight,
-and within a team priority and then age. But priority is a tenant's to choose, so time that a
-namespace spends in vain moves its lines back, one level for each quantum, until it has none left
-to work on. A namespace that comes later starts ahead of those that have had a quantum.
+and within a team priority and then age.
 """
 
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from controller.scheduler.queue.classes import EquivalenceClass
-from controller.scheduler.quota.teams import Teams
-from controller.scheduler.workload import Rank
-from gpu_core.runtime.steps import Job
+from controller.scheduler.quota.accounts import Account
+from controller.scheduler.quota.costs import Cost
+from controller.scheduler.quota.teams import Team
+from controller.scheduler.state import ClusterState
+from controller.scheduler.workload import Rank, Workload
+from gpu_core.api.reasons import NodeNews, NoFit
+from gpu_core.runtime.steps import Job, Steps, batches
 
 _QUANTUM_SECONDS = 0.1
 _SLOW_SECONDS = 0.05
 
 
+class Turn(NamedTuple):
+    """A workload's place in the order. Of two keys, the lower goes first."""
+
+    borrows: bool
+    weighted_share: float
+    rank: Rank
+
+    @classmethod
+    def of(cls, account: Account, memory: int, rank: Rank) -> "Turn":
+        """For a workload that would add `memory` to its team's account."""
+        return cls(not account.is_guaranteed(memory), account.weighted_share(), rank)
+
+    @property
+    def within_team(self) -> tuple[bool, Rank]:
+        return self.borrows, self.rank
+
+    @property
+    def between_teams(self) -> tuple[bool, float, float]:
+        """Priority is left out, since it means nothing to another team."""
+        return self.borrows, self.weighted_share, self.rank.since
+
+
+def turn_of(eq_class: EquivalenceClass, state: ClusterState) -> Turn:
+    """Its turn as things stand. A class that has no price yet is given the benefit of the doubt."""
+    account = state.quota.to_order(state.teams.of(eq_class.namespace))
+    return Turn.of(account, eq_class.least_memory, eq_class.head.rank)
+
+
 def is_slow(job: Job[Any] | None) -> bool:
-    """It is said of one job and not of its line, whose next try may have only one node to look at."""
+    """It is said of one job and not of its class, whose next may have only one node to look at."""
     return job is not None and job.seconds > _SLOW_SECONDS
 
 
-def is_guaranteed(eq_class: EquivalenceClass, teams: Teams) -> bool:
-    """A line that has no price yet is given the benefit of the doubt."""
-    team = teams.of(eq_class.scheduling_key.namespace)
-    cost = eq_class.price.least.memory if eq_class.price else 0
-    return team.covers(teams.used(team).memory + cost)
-
-
 class _Group(NamedTuple):
-    """Lines whose order among themselves does not depend on what their team uses."""
+    """Classes whose order among themselves does not depend on what their team uses."""
 
     team: str
     borrows: bool
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
+    """A class's place within its group."""
+
     level: int
     goes_last: bool
     rank: Rank
@@ -49,63 +74,66 @@ class _Place(NamedTuple):
 
 
 class ActiveQueue:
-    """A set of lines, in order. Within a level, those for which `goes_last` is true come last."""
+    """The classes that are due for some work, in the order of their turns.
 
-    def __init__(self, teams: Teams, goes_last: Callable[[EquivalenceClass], bool]) -> None:
-        self._teams = teams
+    Priority is a tenant's to choose, so time that a namespace spends in vain moves its classes back,
+    one level for each quantum, until it has none left here. A namespace that comes later starts ahead
+    of those that have had a quantum. Within a level, those for which `goes_last` holds come last.
+    """
+
+    def __init__(self, state: ClusterState, goes_last: Callable[[EquivalenceClass], bool]) -> None:
+        self._state = state
         self._goes_last = goes_last
-        self._places: dict[EquivalenceClass, _Place] = {}
-        self._heaps: dict[_Group, list[tuple[_Place, int, EquivalenceClass]]] = {}
+        self._positions: dict[EquivalenceClass, _Position] = {}
+        self._heaps: dict[_Group, list[tuple[_Position, int, EquivalenceClass]]] = {}
         self._serials = itertools.count()
-        self._lines_in: Counter[str] = Counter()
+        self._classes_in: Counter[str] = Counter()
         self._spent: dict[str, float] = {}
         self._level_served = 0
 
     def __bool__(self) -> bool:
-        return bool(self._places)
+        return bool(self._positions)
 
-    def _place_of(self, eq_class: EquivalenceClass) -> _Place:
-        namespace, head = eq_class.scheduling_key.namespace, eq_class.head
-        group = _Group(self._teams.of(namespace).name, not is_guaranteed(eq_class, self._teams))
-        return _Place(
-            int(self._spent[namespace]), self._goes_last(eq_class), head.rank, head.key, group
-        )
+    def _position_of(self, eq_class: EquivalenceClass) -> _Position:
+        namespace, turn = eq_class.namespace, turn_of(eq_class, self._state)
+        group = _Group(self._state.teams.of(namespace).name, turn.borrows)
+        level = int(self._spent[namespace])
+        return _Position(level, self._goes_last(eq_class), turn.rank, eq_class.head.key, group)
 
     def add(self, eq_class: EquivalenceClass) -> None:
-        """Also for a line that is here already, and may now deserve a better place."""
-        namespace = eq_class.scheduling_key.namespace
-        if eq_class not in self._places:
-            self._lines_in[namespace] += 1
-            self._spent.setdefault(namespace, max(0, self._level_served - 1))
-        if self._places.get(eq_class) != (place := self._place_of(eq_class)):
-            self._places[eq_class] = place
-            heap = self._heaps.setdefault(place.group, [])
-            heapq.heappush(heap, (place, next(self._serials), eq_class))
+        """Also for a class that is here already, and may now deserve a better place."""
+        if eq_class not in self._positions:
+            self._classes_in[eq_class.namespace] += 1
+            self._spent.setdefault(eq_class.namespace, max(0, self._level_served - 1))
+        if self._positions.get(eq_class) != (position := self._position_of(eq_class)):
+            self._positions[eq_class] = position
+            heap = self._heaps.setdefault(position.group, [])
+            heapq.heappush(heap, (position, next(self._serials), eq_class))
 
     def discard(self, eq_class: EquivalenceClass) -> None:
-        if self._places.pop(eq_class, None) is None:
+        if self._positions.pop(eq_class, None) is None:
             return
-        namespace = eq_class.scheduling_key.namespace
-        self._lines_in[namespace] -= 1
-        if not self._lines_in[namespace]:
-            del self._lines_in[namespace], self._spent[namespace]
-        if not self._places:
+        namespace = eq_class.namespace
+        self._classes_in[namespace] -= 1
+        if not self._classes_in[namespace]:
+            del self._classes_in[namespace], self._spent[namespace]
+        if not self._positions:
             self._heaps, self._level_served = {}, 0
 
     def promote(self, team: str) -> None:
-        """For a team that uses less than it did, so that more of its lines may be guaranteed."""
+        """For a team that uses less than it did, so that more of its classes may be guaranteed."""
         for _, _, eq_class in list(self._heaps.get(_Group(team, borrows=True), ())):
-            if eq_class in self._places:
+            if eq_class in self._positions:
                 self.add(eq_class)
 
     def _top(self, group: _Group) -> EquivalenceClass | None:
         """A place that has got worse since `add` is corrected when it comes to the top."""
         heap = self._heaps[group]
         while heap:
-            place, _, eq_class = heap[0]
-            if self._places.get(eq_class) != place:
+            position, _, eq_class = heap[0]
+            if self._positions.get(eq_class) != position:
                 heapq.heappop(heap)
-            elif self._place_of(eq_class) != place:
+            elif self._position_of(eq_class) != position:
                 self.add(eq_class)
             else:
                 return eq_class
@@ -113,20 +141,86 @@ class ActiveQueue:
         return None
 
     def _between_teams(self, eq_class: EquivalenceClass) -> tuple[object, ...]:
-        """Priority is left out, since it means nothing to another team."""
-        place = self._places[eq_class]
-        team = self._teams.named(place.group.team)
-        part = team.weighted_share(self._teams.used(team).memory)
-        return place.level, place.goes_last, place.group.borrows, part, place.rank[1:], place.key
+        position, turn = self._positions[eq_class], turn_of(eq_class, self._state)
+        return position.level, position.goes_last, turn.between_teams, position.key
 
     def first(self) -> EquivalenceClass | None:
-        # Guaranteed groups come first, as a line that drops out of one joins the other.
+        # Guaranteed groups come first, as a class that drops out of one joins the other.
         tops = [self._top(group) for group in list(self._heaps) if not group.borrows]
         tops += [self._top(group) for group in list(self._heaps) if group.borrows]
-        eq_class = min(filter(None, tops), key=self._between_teams, default=None)
-        if eq_class:
-            self._level_served = max(self._level_served, self._places[eq_class].level)
-        return eq_class or (self.first() if self._places else None)
+        if not (found := list(filter(None, tops))):
+            return self.first() if self._positions else None
+        first = min(found, key=self._between_teams) if len(found) > 1 else found[0]
+        self._level_served = max(self._level_served, self._positions[first].level)
+        return first
 
     def charge(self, eq_class: EquivalenceClass, seconds: float) -> None:
-        self._spent[eq_class.scheduling_key.namespace] += seconds / _QUANTUM_SECONDS
+        self._spent[eq_class.namespace] += seconds / _QUANTUM_SECONDS
+
+
+class Waiter(NamedTuple):
+    """A lone pod or a gang that has been told why it waits."""
+
+    eq_class: EquivalenceClass
+    first: Workload
+    keys: Sequence[str]
+    no_fit: NoFit
+
+
+class Place(NamedTuple):
+    """A waiter's place in the queue. The numbers are 0 for one that waiting alone cannot help."""
+
+    waiter: Waiter
+    overall: int = 0
+    in_team: int = 0
+    is_guaranteed: bool = False
+
+
+def _waiters(eq_class: EquivalenceClass, node_news: Mapping[str, NodeNews]) -> Iterator[Waiter]:
+    if (reported := eq_class.reported) is None or not eq_class.members:
+        return
+    for first in [eq_class.head] if eq_class.is_gang else eq_class.members.values():
+        keys = sorted(eq_class.members) if eq_class.is_gang else [first.key]
+        news = node_news.get(first.key)
+        yield Waiter(eq_class, first, keys, news.added_to(reported) if news else reported)
+
+
+def _in_team_order(waiters: list[Waiter], account: Account) -> list[tuple[Turn, int, Waiter]]:
+    """Each gets its turn as if those before it had started."""
+    left = sorted(waiters, key=lambda w: (w.first.rank, w.first.key))
+    found: list[tuple[Turn, int, Waiter]] = []
+    for borrows in (False, True):
+        later = []
+        for waiter in left:
+            memory = waiter.eq_class.least_memory
+            if (turn := Turn.of(account, memory, waiter.first.rank)).borrows and not borrows:
+                later.append(waiter)
+            else:
+                found.append((turn, len(found) + 1, waiter))
+                account = account.plus(Cost(memory)) if memory else account
+        left = later
+    return found
+
+
+def in_order(
+    classes: Iterable[EquivalenceClass], node_news: Mapping[str, NodeNews], state: ClusterState
+) -> Steps[list[Place]]:
+    """The queue as users see it: in the order in which they would get room if all of them fitted."""
+    by_team: dict[Team, list[Waiter]] = {}
+    hopeless = []
+    for eq_class in classes:
+        for batch in batches(_waiters(eq_class, node_news), 512):
+            for waiter in batch:
+                if waiter.no_fit.waiting_can_help is False:
+                    hopeless.append(Place(waiter))
+                else:
+                    by_team.setdefault(state.teams.of(eq_class.namespace), []).append(waiter)
+            if len(batch) > 1:
+                yield
+    teams = []
+    for team, waiters in by_team.items():
+        teams.append(_in_team_order(waiters, state.quota.to_order(team)))
+        yield
+    merged = enumerate(heapq.merge(*teams, key=lambda entry: entry[0].between_teams), 1)
+    places = [Place(waiter, n, in_team, not turn.borrows) for n, (turn, in_team, waiter) in merged]
+    return places + hopeless

@@ -6,7 +6,7 @@ Fractions are rounded down, so shares that add up to a limit never pass it by a 
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from controller.scheduler.placement import node_state, offers
@@ -23,6 +23,8 @@ from gpu_core.runtime.steps import Steps
 
 @dataclass(frozen=True, slots=True)
 class Cost:
+    """What some shares count for against a budget."""
+
     memory: int = 0
     """In bytes."""
     gpus: Mapping[str, int] = field(default_factory=dict)
@@ -99,9 +101,6 @@ def between(before: NodeState | None, after: NodeState | None) -> dict[str, Cost
     return {namespace: cost for namespace, cost in change.items() if cost != FREE}
 
 
-_MAX_VARIANTS = 16
-
-
 @dataclass(frozen=True, eq=False)
 class PodSize:
     """The least that one pod takes."""
@@ -120,12 +119,14 @@ class PodSize:
 
 @dataclass(frozen=True)
 class Price:
+    """What a pod or a gang will cost, as far as that is known before its GPUs are chosen."""
+
     least: Cost
-    shapes: dict[Demand, PodSize]
+    sizes: dict[Demand, PodSize]
 
 
 def offers_on(needs: DeviceNeeds, models: Sequence[GpuInfo]) -> Steps[list[tuple[GpuInfo, Share]]]:
-    """Empty where they cannot be told. Models have no identity, so selectors on it are left out."""
+    """What each model would give, or nothing if that cannot be told. Models have no identity."""
     if needs.by_device:
         return []
     if needs.reads_identity:
@@ -148,13 +149,13 @@ def offers_on(needs: DeviceNeeds, models: Sequence[GpuInfo]) -> Steps[list[tuple
 
 
 def _cheapest(choices: Sequence[Cost]) -> Cost:
-    """A type counts only if every choice is of it."""
+    """What any of the choices costs at least. So a type counts only if every choice is of it."""
     types = set.intersection(*(set(cost.gpus) for cost in choices))
     gpus = {name: min(cost.gpus[name] for cost in choices) for name in types}
     return Cost(min(cost.memory for cost in choices), gpus)
 
 
-def _shape_of_request(request: Request, models: Sequence[GpuInfo]) -> Steps[PodSize]:
+def _size_of_request(request: Request, models: Sequence[GpuInfo]) -> Steps[PodSize]:
     choices, parts, is_whole, usable = [], [], True, set()
     for option in request.options:
         offered = yield from offers_on(option.needs, models)
@@ -176,56 +177,18 @@ def _shape_of_request(request: Request, models: Sequence[GpuInfo]) -> Steps[PodS
 
 
 def price_of(demands: Iterable[Demand], models: Sequence[GpuInfo]) -> Steps[Price]:
-    shapes, least = {}, FREE
+    sizes, least = {}, FREE
     for demand, count in Counter(demands).items():
         each = []
         for request in demand.requests:
-            each.append((yield from _shape_of_request(request, models)))
-        shapes[demand] = PodSize(
-            sum((shape.cost for shape in each), FREE),
-            max((shape.devices for shape in each), default=0),
-            max((shape.part for shape in each), default=0),
-            sum(shape.whole_gpus for shape in each),
-            any(shape.varies for shape in each),
+            each.append((yield from _size_of_request(request, models)))
+        sizes[demand] = PodSize(
+            sum((size.cost for size in each), FREE),
+            max((size.devices for size in each), default=0),
+            max((size.part for size in each), default=0),
+            sum(size.whole_gpus for size in each),
+            any(size.varies for size in each),
             each[0].models if each else None,
         )
-        least += shapes[demand].cost * count
-    return Price(least, shapes)
-
-
-def without_model(demand: Demand, model: GpuInfo) -> Demand:
-    return demand.with_device_needs(
-        lambda _, o: dataclasses.replace(o.needs, barred=o.needs.barred | {model})
-    )
-
-
-def _cheaper_variants(demand: Demand, plan: Plan) -> Iterator[Demand]:
-    """The demand without each model that the plan uses, and then without each alternative."""
-    for model in dict.fromkeys(plan.node.gpus[pick.gpu].model for pick in plan.fit.picks):
-        yield without_model(demand, model)
-    chosen = {(pick.claim, pick.option.name) for pick in plan.fit.picks}
-    for position, request in enumerate(demand.requests):
-        others = tuple(o for o in request.options if (request.claim, o.name) not in chosen)
-        if others:
-            requests = list(demand.requests)
-            requests[position] = Request(request.claim, others)
-            yield dataclasses.replace(demand, requests=tuple(requests))
-
-
-def place_within(
-    demand: Demand, place: Callable[[Demand], Steps[Plan | None]], affords: Callable[[Cost], bool]
-) -> Steps[Plan | Cost | None]:
-    """The best plan that is affordable. If there are only others, it returns what the best costs."""
-    untried, seen, refused = [demand], {demand}, None
-    while untried:
-        variant = untried.pop(0)
-        if (plan := (yield from place(variant))) is None:
-            continue
-        if affords(cost := of_plan(plan)):
-            return plan
-        refused = refused or cost
-        for cheaper in _cheaper_variants(variant, plan):
-            if cheaper not in seen and len(seen) < _MAX_VARIANTS:
-                seen.add(cheaper)
-                untried.append(cheaper)
-    return refused
+        least += sizes[demand].cost * count
+    return Price(least, sizes)

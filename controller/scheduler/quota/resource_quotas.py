@@ -1,4 +1,8 @@
-"""Holds translated pods to ResourceQuotas on the resources that translation took out of them."""
+"""Holds translated pods to ResourceQuotas on the resources that translation took out of them.
+
+A resource that counts devices is charged as it was written. One that measures memory or threads is
+metered: it is charged by what the pod is granted, which can depend on the GPU.
+"""
 
 import dataclasses
 from collections import Counter
@@ -7,6 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from controller.scheduler.events import Events, QuotaFreed
 from controller.scheduler.placement import resolve
 from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, Request
 from controller.scheduler.placement.node_state import GpuInfo
@@ -66,6 +71,41 @@ class Charge:
             amounts[name] = amounts.get(name, 0) + amount
         return dataclasses.replace(self, amounts=tuple(sorted(amounts.items())))
 
+    def merged(self, other: "Charge") -> "Charge":
+        """The sum for two pods of one namespace and scope."""
+        by_class, meters = self.by_class | other.by_class, (self.metered | other.metered,)
+        return dataclasses.replace(self, by_class=by_class, meters=meters).plus(other.amounts)
+
+    def granted(self, shares: Iterable[tuple[int, Gpu, Share]]) -> "Charge":
+        """With these shares metered. Each comes after the position of its claim."""
+        return self.plus(
+            (name, _measure(resource_names.UNITS[name], gpu, share))
+            for position, gpu, share in shares
+            for name in self.meters[position]
+        )
+
+    def under(self, plan: Plan) -> "Charge":
+        if not self.metered:
+            return self
+        return self.granted((p.claim, plan.node.gpus[p.gpu].gpu, p.share) for p in plan.fit.picks)
+
+    def bound(
+        self, demand: Demand, models: Sequence[GpuInfo], extreme: Callable[[list[Amount]], Amount]
+    ) -> Steps["Charge"]:
+        """The least (with `min`) or the most (with `max`) that any of these models would make it."""
+        more = []
+        for request in demand.requests:
+            if not (metered := self.meters[request.claim]):
+                continue
+            option = request.options[0]
+            offered = yield from costs.offers_on(option.needs, models)
+            for name in metered:
+                unit = resource_names.UNITS[name]
+                each = [_measure(unit, info.gpu, share) for info, share in offered]
+                each = each or [0, _on_any_gpu(unit, option.needs.on_gpu)]
+                more.append((name, extreme(each) * (option.count or 1)))
+        return self.plus(more)
+
 
 def _written(claim: Claim) -> Iterator[dict[str, int]]:
     for config in claim.spec.devices.config:
@@ -75,7 +115,7 @@ def _written(claim: Claim) -> Iterator[dict[str, int]]:
 
 
 def of_pod(pod: Pod, claims: Iterable[Claim], classes: Iterable[DeviceClass]) -> Charge | None:
-    """With nothing metered yet. None for a pod whose claims its owner wrote."""
+    """A pod's charge, with nothing metered yet. None for a pod whose claims its owner wrote."""
     counted, meters = Counter[str](), []
     for claim in claims:
         is_one_line = names.GPU in claim.metadata.annotations
@@ -109,22 +149,6 @@ def _measure(unit: Unit, gpu: Gpu, share: Share) -> Amount:
     return mib if unit is Unit.MIB else -(-mib // 1024)
 
 
-def granted(charge: Charge, shares: Iterable[tuple[int, Gpu, Share]]) -> Charge:
-    """Each share comes after the position of its claim."""
-    return charge.plus(
-        (name, _measure(resource_names.UNITS[name], gpu, share))
-        for position, gpu, share in shares
-        for name in charge.meters[position]
-    )
-
-
-def under(charge: Charge, plan: Plan | None) -> Charge:
-    if plan is None or not charge.metered:
-        return charge
-    gpus = plan.node.gpus
-    return granted(charge, ((p.claim, gpus[p.gpu].gpu, p.share) for p in plan.fit.picks))
-
-
 def _on_any_gpu(unit: Unit, settings: Settings) -> Amount:
     """The most that it could be, on a GPU that the cluster does not have yet."""
     if unit is Unit.GPUS:
@@ -133,26 +157,6 @@ def _on_any_gpu(unit: Unit, settings: Settings) -> Amount:
         return settings.compute_percent or (0 if settings.memory_mib else 100)
     mib = settings.memory_mib or _LARGEST_GPU_MIB
     return mib if unit is Unit.MIB else -(-mib // 1024)
-
-
-def bound(
-    charge: Charge,
-    demand: Demand,
-    models: Sequence[GpuInfo],
-    extreme: Callable[[list[Amount]], Amount],
-) -> Steps[Charge]:
-    """The least (with `min`) or the most (with `max`) that any of these models would make it."""
-    for request in demand.requests:
-        if not (metered := charge.meters[request.claim]):
-            continue
-        option = request.options[0]
-        offered = yield from costs.offers_on(option.needs, models)
-        for name in metered:
-            unit = resource_names.UNITS[name]
-            each = [_measure(unit, info.gpu, share) for info, share in offered]
-            each = each or [0, _on_any_gpu(unit, option.needs.on_gpu)]
-            charge = charge.plus([(name, extreme(each) * (option.count or 1))])
-    return charge
 
 
 def demand_for_scheduler(claims: Sequence[Claim], classes: Mapping[str, DeviceClass]) -> Demand:
@@ -170,7 +174,7 @@ def demand_for_scheduler(claims: Sequence[Claim], classes: Mapping[str, DeviceCl
 
 
 def covers(spec: Mapping[str, Any], scope: Scope) -> bool:
-    """Scopes that are not known here count as covering the pod."""
+    """Whether a quota applies to such a pod. Scopes that are not known here count as covering it."""
     rules = [{"scopeName": name, "operator": "Exists"} for name in spec.get("scopes", ())]
     rules += spec.get("scopeSelector", {}).get("matchExpressions", ())
     facts = {"Terminating" if scope.has_deadline else "NotTerminating": ""}
@@ -194,16 +198,15 @@ def _text(amount: Amount) -> str:
     return f"{float(amount):.3f}".rstrip("0").rstrip(".")
 
 
-class Quotas:
-    """What each namespace's translated pods use. `limits_of` gives a namespace's ResourceQuotas."""
+class ResourceQuotas:
+    """What each namespace's translated pods use, and whether its quotas allow more."""
 
-    def __init__(self, limits_of: Callable[[str], Sequence[Unparsed]] = lambda _: ()) -> None:
-        self._limits_of = limits_of
+    def __init__(self, events: Events, quotas_of: Callable[[str], Sequence[Unparsed]]) -> None:
+        self._events = events
+        self._limits_of = quotas_of
         self._charges: dict[str, Charge] = {}
         self._used: dict[str, dict[tuple[Scope, str], Amount]] = {}
         """By namespace, and then by scope and resource."""
-        self.eased: set[str] = set()
-        """The namespaces in which more may fit than before, until taken from here."""
 
     def put(self, key: str, charge: Charge | None) -> None:
         """Sets what the pod with this key counts for."""
@@ -211,7 +214,7 @@ class Quotas:
             return
         if before := self._charges.pop(key, None):
             self._count(before, -1)
-            self.eased.add(before.namespace)
+            self._events.publish(QuotaFreed(before.namespace))
         if charge:
             self._charges[key] = charge
             self._count(charge, 1)
@@ -234,19 +237,11 @@ class Quotas:
             return False
         return any(_keys_for(name, q) for q in self._limits_on(charge) for name in charge.metered)
 
-    def refusal_of_all(self, charges: Iterable[Charge | None]) -> NoFit | None:
-        """For pods that start together. They are added up by scope."""
-        totals: dict[Scope, Charge] = {}
-        for charge in filter(None, charges):
-            if known := totals.get(charge.scope):
-                by_class, meters = known.by_class | charge.by_class, known.metered | charge.metered
-                charge = Charge(
-                    known.namespace, known.scope, known.amounts, by_class, (meters,)
-                ).plus(charge.amounts)
-            totals[charge.scope] = charge
+    def refusal(self, charges: Iterable[Charge]) -> NoFit | None:
+        """Which quota these charges would pass. One that waiting cannot help comes first."""
         refusals = [
             refusal
-            for charge in totals.values()
+            for charge in charges
             for quota in self._limits_on(charge)
             for refusal in self._exceeded(quota, charge)
         ]

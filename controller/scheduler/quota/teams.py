@@ -1,14 +1,13 @@
-"""The teams that budgets make of namespaces, and what each one uses."""
+"""The teams that budgets make of namespaces."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from controller.scheduler.placement.node_state import NodeState
-from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.events import BudgetsChanged, Events
+from controller.scheduler.quota.costs import Cost
 from gpu_core.api import budget, node_labels
-from gpu_core.api.budget import PARTS_PER_GPU, quantity_of
+from gpu_core.api.budget import PARTS_PER_GPU, Amount, BudgetStatus, TeamFigures, quantity_of
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Unparsed
@@ -16,6 +15,8 @@ from gpu_core.k8s.objects import Unparsed
 
 @dataclass(frozen=True, eq=False)
 class Team:
+    """The namespaces of one GpuBudget, with its guarantee and its limits."""
+
     name: str
     """Its budget's. Empty for the team of all the namespaces that have none."""
     namespaces: tuple[str, ...] = ()
@@ -44,9 +45,6 @@ class Team:
         """What it would have borrowed, over its weight. Lending keeps this level between teams."""
         return self.borrowed(memory) / self.weight
 
-    def affords(self, used: Cost, cost: Cost) -> bool:
-        return not self.has_limit or self._excess(used, cost) is None
-
     def _excess(self, used: Cost, cost: Cost) -> str | None:
         if self.limit is not None and cost.memory > 0 and used.memory + cost.memory > self.limit:
             needed, taken, most = map(quantity_of, (cost.memory, used.memory, self.limit))
@@ -59,8 +57,20 @@ class Team:
         return None
 
     def refusal(self, used: Cost, cost: Cost) -> NoFit | None:
-        excess = self._excess(used, cost)
+        """Which of its limits `cost` would pass, on top of `used`."""
+        excess = self._excess(used, cost) if self.has_limit else None
         return NoFit(Reason.BUDGET_LIMIT, (f"GpuBudget {self.name}: {excess}",)) if excess else None
+
+    def figures(self, status: BudgetStatus) -> TeamFigures:
+        """Its terms and its status together, as a tenant is shown them."""
+        limit = None if self.limit is None else quantity_of(self.limit)
+        return TeamFigures(
+            **dict(status),
+            name=self.name,
+            guaranteed=Amount(memory=quantity_of(self.guaranteed)),
+            limit=Amount(memory=limit, gpus=gpus_by_type(self.gpu_limits)),
+            weight=self.weight,
+        )
 
 
 NO_BUDGET = Team("")
@@ -68,6 +78,10 @@ NO_BUDGET = Team("")
 
 def gpus_text(parts: int) -> str:
     return f"{parts / PARTS_PER_GPU:.3f}".rstrip("0").rstrip(".")
+
+
+def gpus_by_type(parts: Mapping[str, int]) -> dict[str, str] | None:
+    return {name: gpus_text(amount) for name, amount in parts.items()} or None
 
 
 def _team_of(item: Unparsed) -> Team:
@@ -88,21 +102,23 @@ def _team_of(item: Unparsed) -> Team:
     )
 
 
-def _age(item: Unparsed) -> tuple[float, str]:
-    return item.metadata.created_at, item.key
+class Teams:
+    """Which team each namespace is in."""
 
-
-class Reader:
-    """Makes teams of budgets, and reads again only those that have changed."""
-
-    def __init__(self) -> None:
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self.budgeted: dict[str, Team] = {}
+        self._by_namespace: dict[str, Team] = {}
         self._known: dict[str, tuple[object, Team]] = {}
 
-    def teams_of(self, budgets: Iterable[Unparsed]) -> list[Team]:
-        """A namespace that several budgets name belongs to the oldest."""
+    def read(self, budgets: Iterable[Unparsed]) -> None:
+        """Makes teams of budgets, and parses again only those that have changed.
+
+        A namespace that several budgets name belongs to the oldest.
+        """
         known, self._known = self._known, {}
         teams, owners = [], dict[str, str]()
-        for item in sorted(budgets, key=_age):
+        for item in sorted(budgets, key=lambda item: (item.metadata.created_at, item.key)):
             spec, team = known.get(item.key) or (item.spec, _team_of(item))
             team = team if spec == item.spec else _team_of(item)
             self._known[item.key] = item.spec, team
@@ -111,42 +127,12 @@ class Reader:
                 team = dataclasses.replace(team, namespaces=kept, lost=lost)
             owners |= dict.fromkeys(team.namespaces, team.name)
             teams.append(team)
-        return teams
+        self.set(teams)
 
-
-class _Sums:
-    """Costs by namespace, and the same added up by team."""
-
-    def __init__(self) -> None:
-        self.by_namespace: dict[str, Cost] = {}
-        self.by_team: dict[str, Cost] = {}
-
-    def add(self, namespace: str, team: str, cost: Cost) -> None:
-        if (total := self.by_namespace.pop(namespace, FREE) + cost) != FREE:
-            self.by_namespace[namespace] = total
-        self.by_team[team] = self.by_team.get(team, FREE) + cost
-
-
-class Teams:
-    """Use follows the shares in the snapshot, so a claim counts once however it came to be there."""
-
-    def __init__(self) -> None:
-        self.budgeted: dict[str, Team] = {}
-        self._by_namespace: dict[str, Team] = {}
-        self._used, self._held = _Sums(), _Sums()
-        self.eased: set[str] = set()
-        """The teams that use or hold less than they did, until taken from here."""
-        self.redrawn = False
-        """The budgets have changed, until reset."""
-
-    def set_budgets(self, teams: Iterable[Team]) -> None:
+    def set(self, teams: Iterable[Team]) -> None:
         self.budgeted = {team.name: team for team in teams}
         self._by_namespace = {n: team for team in self.budgeted.values() for n in team.namespaces}
-        for sums in (self._used, self._held):
-            known, sums.by_namespace, sums.by_team = sums.by_namespace, {}, {}
-            for namespace, cost in known.items():
-                sums.add(namespace, self.of(namespace).name, cost)
-        self.redrawn = True
+        self._events.publish(BudgetsChanged())
 
     def all(self) -> list[Team]:
         return [*self.budgeted.values(), NO_BUDGET]
@@ -157,26 +143,8 @@ class Teams:
     def named(self, name: str) -> Team:
         return self.budgeted.get(name, NO_BUDGET)
 
-    def in_use(self, team: Team) -> list[str]:
-        """Those of its namespaces that have GPUs."""
-        named = self._used.by_namespace if team is NO_BUDGET else team.namespaces
-        return [name for name in named if self.of(name) is team]
 
-    def used(self, team: Team) -> Cost:
-        return self._used.by_team.get(team.name, FREE)
-
-    def held(self, team: Team) -> Cost:
-        return self._held.by_team.get(team.name, FREE)
-
-    def on_booking(self, before: NodeState | None, after: NodeState | None) -> None:
-        for namespace, cost in costs.between(before, after).items():
-            self._add(self._used, namespace, cost)
-
-    def add_held(self, namespace: str, cost: Cost) -> None:
-        self._add(self._held, namespace, cost)
-
-    def _add(self, sums: _Sums, namespace: str, cost: Cost) -> None:
-        team = self.of(namespace)
-        sums.add(namespace, team.name, cost)
-        if team is not NO_BUDGET and min(cost.memory, *cost.gpus.values(), 0) < 0:
-            self.eased.add(team.name)
+def teams_of(budgets: Iterable[Unparsed]) -> list[Team]:
+    teams = Teams(Events())
+    teams.read(budgets)
+    return list(teams.budgeted.values())

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
-from controller.scheduler.quota import resource_quotas
-from controller.scheduler.quota.resource_quotas import Scope
+from controller.engine import Scope, covers
 from gpu_core.k8s.objects import Unparsed
 from gpu_core.k8s.quantity import stored_quantity
 from kubectl_gpu.commands.fit.admission import Admitted
@@ -20,7 +19,7 @@ class Allowance:
     def _limits(self, admitted: Admitted) -> Iterator[tuple[Unparsed, str, Fraction | None]]:
         """The limits that apply, each with the pod's amount, or None if it must say and does not."""
         for quota in self._quotas:
-            if resource_quotas.covers(quota.spec or {}, Scope.of(admitted.pod)):
+            if covers(quota.spec or {}, Scope.of(admitted.pod)):
                 for key in (quota.spec or {}).get("hard") or ():
                     name = f"requests.{key}" if key in ("cpu", "memory") else key
                     if name in admitted.usage or name.partition(".")[2] in ("cpu", "memory"):

@@ -1,27 +1,29 @@
-"""Runs the controller's own cycle on a copy of the cluster. Nothing is written."""
+"""Runs the controller's own engine on a copy of the cluster. Nothing is written."""
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from controller.cache.cluster import Budgets, Cluster
-from controller.cache.gang_book import GangBook
-from controller.cache.ledger import Ledger
-from controller.cache.pod_resolver import PodResolver
-from controller.cache.watches import Watches
-from controller.reconcilers.status import stored_holds
-from controller.scheduler.cycle import Scheduler
-from controller.scheduler.preemption.preemptor import MakeRoom
-from controller.scheduler.quota.costs import Cost
-from controller.scheduler.quota.teams import Team
-from controller.scheduler.workload import Admit, NodeHistory, Reach, Workload, rank_of
+from controller.engine import (
+    Admit,
+    Assignment,
+    Cache,
+    Cost,
+    LiveEngine,
+    MakeRoom,
+    NodeHistory,
+    Rank,
+    Team,
+    Workload,
+)
+from gpu_core.api.grant import allocation_for
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client.client import Client
 from gpu_core.client.informer import Store
 from gpu_core.client.resources import T
 from gpu_core.k8s import node_selection
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.objects import Claim
+from gpu_core.k8s.objects import Claim, ClaimStatus
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.clock import Clock
 from gpu_core.runtime.steps import finish
@@ -32,6 +34,8 @@ _MAX_OBSERVED = 300
 
 @dataclass(frozen=True)
 class Place:
+    """Where a pod would start."""
+
     node: str
     gpus: tuple[str, ...]
     """As NODE/INDEX."""
@@ -48,19 +52,20 @@ def replace_in(store: Store[T], items: Iterable[T]) -> None:
             store.put(item.model_copy(update={"metadata": meta}))
 
 
+def _write(store: Store[T], item: T, **fields: object) -> None:
+    """Does to the copy what a write would do to the cluster."""
+    version = str(int(item.metadata.resource_version or 0) + 1)
+    meta = item.metadata.model_copy(update={"resource_version": version})
+    store.put(item.model_copy(update={"metadata": meta, **fields}))
+
+
 class Rehearsal:
-    """It is wired as a leader is, without the parts that write."""
+    """The leader's engine, whose decisions are written only to its own copy of the cluster."""
 
     def __init__(self, client: Client, installation: Installation, clock: Clock) -> None:
-        self._clock = clock
-        self.watches = watches = Watches(client)
-        self._ledger = ledger = Ledger(watches.claims, watches.gpu_nodes)
-        policy = installation.policy
-        self._cluster = cluster = Cluster(watches, ledger, policy, installation.tuning, clock)
-        Budgets(watches, cluster)
-        self._scheduler = Scheduler(cluster.state, clock.cpu)
-        self._resolver = PodResolver(watches, ledger, cluster, policy, clock)
-        self._gangs = GangBook(watches, ledger, cluster, self._scheduler.queue.is_foreign)
+        self._cache = Cache(client, installation.policy, installation.tuning, clock)
+        self._engine = LiveEngine(self._cache)
+        self.watches = self._cache.watches
         self.places: dict[str, Place] = {}
         """By key, the pods that would start now."""
         self.evictions: dict[str, list[str]] = {}
@@ -73,22 +78,22 @@ class Rehearsal:
                 await informer.load()
 
     async def begin(self) -> None:
-        """Call it once the stores hold all but the new pods."""
-        finish(self._cluster.refresh())
-        await self._resolver.learn_the_mix()
+        """Does what a new leader does. Call it once the stores have all but the new pods."""
+        finish(self._cache.keeper.refresh())
+        await self._cache.resolver.learn_the_mix()
         # A leader learns from the pods that wait too, as it queues them.
         waiting = [pod for pod in self.watches.pods.items.values() if pod.gated]
-        for pod in sorted(waiting, key=rank_of)[:_MAX_OBSERVED]:
+        for pod in sorted(waiting, key=Rank.of)[:_MAX_OBSERVED]:
             with contextlib.suppress(InputError):
-                self._observe(await self._workload_of(pod))
-        finish(stored_holds.restore(self.watches, self._cluster, self._clock.wall().timestamp()))
+                self._engine.learn(await self._workload_of(pod))
+        finish(self._engine.restore_reservations())
 
     def team_of(self, namespace: str) -> Team:
-        return self._cluster.state.teams.of(namespace)
+        return self._cache.state.teams.of(namespace)
 
     def used_by(self, team: Team) -> Cost:
-        finish(self._cluster.refresh())
-        return self._cluster.state.teams.used(team)
+        finish(self._cache.keeper.refresh())
+        return self._cache.state.quota.used(team)
 
     def nodes_for(self, pod: Pod) -> list[str]:
         """Those on which a DaemonSet would put it."""
@@ -101,25 +106,19 @@ class Rehearsal:
         ]
 
     def remove(self, pod: Pod) -> None:
-        """With the claims that were made for it."""
+        """Takes a pod away, with the claims that were made for it."""
         watches = self.watches
-        self._scheduler.queue.remove(pod.key)
+        self._engine.withdraw(pod.key)
         for claim in watches.claims_by_owner[pod.metadata.uid]:
-            self._ledger.settle(claim)
             watches.claims.remove(claim)
         watches.pods.remove(pod)
 
     async def _workload_of(self, pod: Pod) -> Workload:
-        """Raises InputError."""
-        found = await self._resolver.claims_of(pod)
+        found = await self._cache.resolver.claims_of(pod)
         if found is None or not found.by_alias:
             raise InputError("its claims are not for this driver")
-        membership = self._gangs.membership(pod)
-        return await self._resolver.workload_of(pod, found, NodeHistory(), membership)
-
-    def _observe(self, workload: Workload) -> None:
-        if workload.claims.unallocated and workload.scheduling_key.demand:
-            self._cluster.snapshot.scorer.observe(workload.scheduling_key.demand)
+        membership = self._cache.gangs.membership(pod)
+        return await self._cache.resolver.workload_of(pod, found, NodeHistory(), membership)
 
     async def add(self, pod: Pod, claims: Sequence[Claim], *, may_evict: bool = True) -> None:
         for claim in claims:
@@ -130,52 +129,33 @@ class Rehearsal:
         except InputError as error:
             self._refusals[pod.key] = NoFit.of(error)
             return
-        if may_evict:
-            self._observe(workload)
-        else:
-            workload = replace(
-                workload, scheduling_key=replace(workload.scheduling_key, reach=Reach.WAIT)
-            )
-        self._scheduler.queue.add(workload)
-        self._decide()
-
-    def _decide(self) -> None:
-        finish(self._cluster.refresh())
-        while self._scheduler.is_busy():
-            for decision in self._scheduler.cycle(self._clock.wall().timestamp()):
+        self._engine.submit(workload if may_evict else workload.only_waiting(), is_new=may_evict)
+        finish(self._cache.keeper.refresh())
+        while self._engine.is_busy():
+            for decision, _ in self._engine.decide(self._cache.clock.seconds()):
                 if isinstance(decision, Admit):
-                    self._book(decision)
+                    for assignment in decision.assignments:
+                        self._start(assignment)
                 elif isinstance(decision, MakeRoom):
-                    self._make_room(decision)
-            finish(self._cluster.refresh())
+                    victims = [victim.key for found in decision.evictions for victim in found.pods]
+                    for key in decision.reservation.pod_keys:
+                        self.evictions.setdefault(key, []).extend(victims)
+            finish(self._cache.keeper.refresh())
 
-    def _book(self, admit: Admit) -> None:
-        for workload, plan in admit.starts:
-            if workload.pod is None or plan is None:
-                continue
-            for position, claim in enumerate(workload.claims.unallocated):
-                if grants := plan.grants(position):
-                    self._ledger.assume(claim, grants)
-            spec = workload.pod.spec.model_copy(update={"scheduling_gates": ()})
-            meta = workload.pod.metadata.model_copy(update={"resource_version": "1"})
-            self.watches.pods.put(workload.pod.model_copy(update={"spec": spec, "metadata": meta}))
-            self._cluster.admit(workload.pod)
-            self._cluster.recheck(workload.key, plan.node.name)
-            indexes = sorted({plan.node.gpus[pick.gpu].gpu.index for pick in plan.fit.picks})
-            gpus = tuple(f"{plan.node.name}/{index}" for index in indexes)
-            self.places[workload.key] = Place(plan.node.name, gpus)
-            self.evictions.pop(workload.key, None)
-
-    def _make_room(self, decision: MakeRoom) -> None:
-        victims = [pod for eviction in decision.evictions for pod in eviction.pods]
-        for victim in victims:
-            self._cluster.expect_gone(victim.pod)
-        for place in decision.reservation.places:
-            if place.pod:
-                self.evictions.setdefault(place.pod.key, []).extend(pod.key for pod in victims)
+    def _start(self, assignment: Assignment) -> None:
+        key, plan = assignment.workload.key, assignment.plan
+        for claim, grants in assignment.grants():
+            status = ClaimStatus.model_validate({"allocation": allocation_for(claim, grants, "")})
+            _write(self.watches.claims, claim, status=status)
+            self._cache.ledger.settle(claim)
+        pod = self.watches.pods.items[key]
+        _write(self.watches.pods, pod, spec=pod.spec.model_copy(update={"scheduling_gates": ()}))
+        indexes = sorted({plan.node.gpus[pick.gpu].gpu.index for pick in plan.fit.picks})
+        self.places[key] = Place(assignment.node, tuple(f"{assignment.node}/{n}" for n in indexes))
+        self.evictions.pop(key, None)
 
     def why_not(self, key: str) -> NoFit:
-        while self._scheduler.queue.to_explain:
-            list(self._scheduler.explain(self._clock.wall().timestamp()))
+        while self._engine.queue.to_explain:
+            self._engine.explain(self._cache.clock.seconds())
         unknown = NoFit(Reason.NO_ROOM, ("there is no room for it",))
-        return self._refusals.get(key) or self._scheduler.queue.no_fit(key) or unknown
+        return self._refusals.get(key) or self._engine.queue.no_fit(key) or unknown

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from controller.admission.translation import Context, one_line
-from controller.scheduler.state import Tuning
+from controller.engine import Tuning
 from gpu_core import names
 from gpu_core.api import autoscaler
 from gpu_core.api.policy import Policy

@@ -3,8 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.quota.teams import Team, gpus_text
+from controller.engine import FREE, Cost, Team, gpus_text
 from gpu_core.api.budget import quantity_of
 from gpu_core.api.reasons import NoFit
 from gpu_core.k8s.model import some

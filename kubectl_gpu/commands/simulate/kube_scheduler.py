@@ -2,9 +2,7 @@
 
 from collections.abc import Sequence
 
-from controller.scheduler.placement.demand import Demand
-from controller.scheduler.placement.node_state import NodeState, Occupancy
-from controller.scheduler.placement.scoring import Score, Scorer
+from controller.engine import Demand, NodeState, Occupancy, Score, Scorer
 
 
 def _used_fraction(node: NodeState, demand: Demand, resource: str) -> float:

@@ -6,15 +6,23 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from controller.scheduler.cycle import Scheduler
-from controller.scheduler.placement.demand import Demand
-from controller.scheduler.placement.fragmentation import Fragmentation
-from controller.scheduler.placement.node_state import NodeState
-from controller.scheduler.placement.placer import Plan
-from controller.scheduler.placement.scoring import BestFit, FirstFit, Scorer
-from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import ClusterState
-from controller.scheduler.workload import Admit, Reach, SchedulingKey, Workload
+from controller.engine import (
+    Admit,
+    BestFit,
+    Demand,
+    Engine,
+    FirstFit,
+    Fragmentation,
+    Lookups,
+    NodeState,
+    Plan,
+    Rank,
+    Reach,
+    SchedulingKey,
+    Scorer,
+    Tuning,
+    Workload,
+)
 from kubectl_gpu.commands.simulate import trace
 from kubectl_gpu.commands.simulate.kube_scheduler import WithKubeScheduler
 from kubectl_gpu.commands.simulate.trace import TracePod
@@ -29,6 +37,8 @@ DEMAND_PERCENT = 130
 
 @dataclass(frozen=True)
 class Method:
+    """How to replay."""
+
     policy: str = "pack"
     seed: int = 42
     as_listed: bool = False
@@ -38,6 +48,8 @@ class Method:
 
 @dataclass(frozen=True)
 class Outcome:
+    """How full the cluster got."""
+
     curve: dict[int, float]
     """From percent of the capacity that has arrived to percent allocated."""
     arrived: int
@@ -52,21 +64,17 @@ class Outcome:
 
 
 class OfflineCluster:
-    """The controller's cycle with no API around it. A pod that does not fit is dropped."""
+    """The controller's engine with no API around it. A pod that does not fit is dropped."""
 
     def __init__(self, scorer: Scorer, nodes: Iterable[NodeState]) -> None:
-        self.snapshot = Snapshot(scorer)
-        # A clock that stands still gives the cycle all the time that it needs.
-        self._scheduler = Scheduler(ClusterState(self.snapshot), lambda: 0)
-        for node in nodes:
-            self.snapshot.put_node(node)
+        self._engine = Engine.offline(scorer, nodes, Tuning(), Lookups())
+        self.snapshot = self._engine.state.snapshot
 
     def offer(self, demand: Demand) -> Plan | None:
-        self.snapshot.scorer.observe(demand)
-        self._scheduler.queue.add(Workload("pod", (), SchedulingKey("", demand, reach=Reach.WAIT)))
-        (decision,) = self._scheduler.cycle(now=0)
-        self._scheduler.queue.remove("pod")
-        return decision.starts[0].plan if isinstance(decision, Admit) else None
+        self._engine.submit(Workload("pod", Rank(), SchedulingKey("", demand, reach=Reach.WAIT)))
+        ((decision, _),) = self._engine.decide(now=0)
+        self._engine.withdraw("pod")
+        return decision.assignments[0].plan if isinstance(decision, Admit) else None
 
 
 def capacity_milli(nodes: Sequence[NodeState]) -> int:

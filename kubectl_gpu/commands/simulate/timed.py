@@ -12,16 +12,24 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from controller.scheduler.cycle import Scheduler
-from controller.scheduler.placement.neighbours import PlacedPod
-from controller.scheduler.placement.node_state import NodeState
-from controller.scheduler.placement.placer import Plan
-from controller.scheduler.placement.scoring import Scorer
-from controller.scheduler.preemption.preemptor import MakeRoom, PreemptionReason
-from controller.scheduler.quota.teams import Team
-from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.state import ClusterState, Tuning
-from controller.scheduler.workload import Admit, PodClaims, SchedulingKey, Workload, rank_of
+from controller.engine import (
+    Admit,
+    Engine,
+    Eviction,
+    EvictionReason,
+    Lookups,
+    MakeRoom,
+    NodeState,
+    PlacedPod,
+    Plan,
+    PodClaims,
+    Rank,
+    SchedulingKey,
+    Scorer,
+    Team,
+    Tuning,
+    Workload,
+)
 from gpu_core.k8s.objects import Claim, Metadata, Owner
 from gpu_core.k8s.pod import Container, Pod, PodClaim, PodSpec, Resources
 from gpu_core.runtime.steps import Steps
@@ -33,6 +41,8 @@ GRACE_SECONDS = 30
 
 @dataclass(frozen=True)
 class Method:
+    """The settings and the teams of one replay."""
+
     tuning: Tuning = field(default_factory=Tuning)
     teams: Sequence[Team] = ()
     restarts: bool = False
@@ -60,8 +70,10 @@ class Job:
 
 @dataclass
 class Outcome:
+    """What happened in a replay."""
+
     jobs: list[Job] = field(default_factory=list)
-    evictions: Counter[PreemptionReason] = field(default_factory=Counter)
+    evictions: Counter[EvictionReason] = field(default_factory=Counter)
     holds: int = 0
     busy_gpu_seconds: float = 0
     lost_gpu_seconds: float = 0
@@ -69,15 +81,19 @@ class Outcome:
     seconds: float = 0
 
 
-class Replay:
-    def __init__(self, nodes: Iterable[NodeState], scorer: Scorer, method: Method) -> None:
-        self.view = ClusterState(Snapshot(scorer), method.tuning)
-        self.view.teams.set_budgets(method.teams)
-        self.view.successor = self._successor
-        # A clock that stands still gives the cycle all the time that it needs.
-        self.scheduler = Scheduler(self.view, lambda: 0)
-        for node in nodes:
-            self.view.snapshot.put_node(node)
+class Replay(Lookups):
+    """Plays the pods' owners and the kubelets around an engine, from one event to the next."""
+
+    def __init__(
+        self,
+        nodes: Iterable[NodeState],
+        scorer: Scorer,
+        method: Method,
+        cpu: Callable[[], float] = lambda: 0,
+    ) -> None:
+        self.engine = Engine.offline(scorer, nodes, method.tuning, self, cpu)
+        self.snapshot = self.engine.state.snapshot
+        self.engine.state.teams.set(method.teams)
         self.now = 0.0
         self.outcome = Outcome()
         self.jobs: dict[str, Job] = {}
@@ -95,7 +111,7 @@ class Replay:
         self.outcome.jobs.append(job)
         self._at(row.arrives_at, lambda: self._submit(job))
 
-    def _successor(self, placed: PlacedPod) -> Steps[Workload | None]:
+    def replacement_of(self, placed: PlacedPod) -> Steps[Workload | None]:
         yield
         return self._placed[placed.key][0]
 
@@ -117,18 +133,13 @@ class Replay:
             containers=(Container(name="main", resources=Resources(requests=requests)),),
             resource_claims=(PodClaim(name="gpu", resource_claim_name=name),),
         )
-        pod, claims = (
-            Pod(metadata=metadata, spec=spec),
-            PodClaims(unallocated=[Claim(metadata=metadata)]),
-        )
+        pod = Pod(metadata=metadata, spec=spec)
+        claims = PodClaims(unallocated=[Claim(metadata=metadata)])
         self.jobs[pod.key], job.queued_at, job.started_at = job, self.now, None
-        return Workload(pod.key, rank_of(pod), SchedulingKey(namespace, demand), pod, claims)
+        return Workload(pod.key, Rank.of(pod), SchedulingKey(namespace, demand), pod, claims)
 
     def _submit(self, job: Job) -> None:
-        workload = self.workload_for(job)
-        if demand := workload.scheduling_key.demand:
-            self.view.snapshot.scorer.observe(demand)
-        self.scheduler.queue.add(workload)
+        self.engine.submit(self.workload_for(job))
 
     def _start(self, workload: Workload, plan: Plan) -> None:
         key, job = workload.key, self.jobs[workload.key]
@@ -149,13 +160,13 @@ class Replay:
             self._remove(key)
 
     def _remove(self, key: str) -> None:
-        self.view.snapshot.put_pod(key, None)
-        self.view.snapshot.remove(self._placed.pop(key)[1], [key])
-        self.view.vacating.discard(key)
+        self.snapshot.put_pod(key, None)
+        self.snapshot.remove(self._placed.pop(key)[1], [key])
 
-    def _evict(self, key: str, means: PreemptionReason) -> None:
+    def _evict(self, eviction: Eviction) -> None:
+        (key,) = (pod.key for pod in eviction.pods)  # a trace has no gangs or shared claims
         job, ran_seconds = self._stop_the_clock(key)
-        self.outcome.evictions[means] += 1
+        self.outcome.evictions[eviction.reason] += 1
         self.outcome.lost_gpu_seconds += job.gpus * ran_seconds
         if not self._method.restarts:
             job.seconds_left -= ran_seconds
@@ -163,29 +174,22 @@ class Replay:
         self._at(self.now + GRACE_SECONDS, lambda: self._remove(key))
 
     def _decide(self) -> None:
-        for decision in self.scheduler.cycle(self.now):
+        for decision, _ in self.engine.decide(self.now):
             if isinstance(decision, Admit):
-                for workload, plan in decision.starts:
-                    if plan:
-                        self._start(workload, plan)
+                for workload, plan in decision.assignments:
+                    self._start(workload, plan)
             elif isinstance(decision, MakeRoom):
-                self.outcome.holds += not decision.evictions
+                if not decision.evictions:
+                    self.outcome.holds += 1
                 for eviction in decision.evictions:
-                    for pod in eviction.pods:
-                        self._evict(pod.key, eviction.means)
-        self.view.reservations.changed.clear()
+                    self._evict(eviction)
 
     def step(self) -> bool:
         """Goes on to the next moment at which anything happens. Returns False at the end."""
-        if (
-            not self._events
-            and not self.view.reservations.by_owner
-            and self.scheduler.queue.is_empty()
-        ):
+        engine = self.engine
+        if not self._events and not engine.state.reservations.all() and engine.queue.is_empty():
             return False
-        moment = min(
-            self._events[0][0] if self._events else math.inf, self.scheduler.revisits.due_at()
-        )
+        moment = min(self._events[0][0] if self._events else math.inf, engine.due_at())
         if moment == math.inf or moment > self._method.until:
             return False
         self.now = max(self.now, moment)

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from controller.scheduler.preemption.preemptor import PreemptionReason
-from controller.scheduler.quota import teams
-from controller.scheduler.quota.teams import Team
-from controller.scheduler.state import Tuning
+from controller.engine import EvictionReason, Team, Tuning, teams_of
 from gpu_core.api import budget
 from gpu_core.k8s.model import InputError, printable
 from gpu_core.k8s.objects import Metadata, Unparsed
@@ -19,6 +16,12 @@ from kubectl_gpu.commands.simulate import replay, timed, trace
 from kubectl_gpu.commands.simulate.timed import Job, Outcome
 
 _HOUR = 3600
+_EVICTIONS = {
+    "move": EvictionReason.MOVED,
+    "reclaim": EvictionReason.RECLAIMED,
+    "rebalance": EvictionReason.REBALANCED,
+    "preempt": EvictionReason.PREEMPTED,
+}
 
 
 def _read_teams(path: Path) -> list[Team]:
@@ -33,7 +36,7 @@ def _read_teams(path: Path) -> list[Team]:
         for number, item in enumerate(items)
         if item["kind"] == budget.KIND
     ]
-    found, name = teams.Reader().teams_of(budgets), printable(str(path))
+    found, name = teams_of(budgets), printable(str(path))
     if not found:
         raise InputError(
             f"{name} holds no {budget.KIND}; `kubectl gpu convert` makes them of nos's quotas"
@@ -74,11 +77,7 @@ def figures(outcome: Outcome, gpus: int) -> dict[str, Any]:
         "utilization_percent": round(
             100 * outcome.busy_gpu_seconds / (gpus * outcome.seconds or 1), 1
         ),
-        "evictions": {
-            m.name.lower(): outcome.evictions[m]
-            for m in PreemptionReason
-            if m is not PreemptionReason.YIELD
-        },
+        "evictions": {name: outcome.evictions[reason] for name, reason in _EVICTIONS.items()},
         "gpu_hours_lost": round(outcome.lost_gpu_seconds / _HOUR, 1),
         "waits_by_size": {size: _waits(jobs) for size, jobs in by_size.items()},
         "waits_by_namespace": {name: _waits(by_namespace[name]) for name in sorted(by_namespace)},

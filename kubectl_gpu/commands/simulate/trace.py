@@ -10,16 +10,17 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 
-from controller.scheduler.placement import node_state
-from controller.scheduler.placement.demand import (
+from controller.engine import (
     Demand,
     DeviceNeeds,
     NodeNeeds,
+    NodeState,
     Option,
     Request,
+    gpu_infos_of,
+    occupancy_of,
     one_copy,
 )
-from controller.scheduler.placement.node_state import NodeState
 from gpu_core import names
 from gpu_core.api import budget
 from gpu_core.api.inventory import Gpu, GpuNodeSpec, Inventory
@@ -102,8 +103,8 @@ def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
 
 
 def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -> NodeState:
-    infos = node_state.gpu_infos_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
-    idle = tuple(node_state.occupancy_of(info.model, ()) for info in infos)
+    infos = gpu_infos_of(Inventory(gpus=tuple(gpus)), GpuNodeSpec(), {})
+    idle = tuple(occupancy_of(info.model, ()) for info in infos)
     resources = {"cpu": cpu_milli, "memory": memory_mib * MIB}
     return NodeState(name, infos, idle, resources, capacity=resources)
 

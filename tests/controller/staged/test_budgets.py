@@ -178,7 +178,7 @@ def test_a_guarantee_that_cannot_be_met_is_reported(stage, life):
     life.add("second", "b")
     life.run()
     assert (life.status("b")["GuaranteeMet"]["reason"], life.evicted) == ("Waiting", [])
-    metrics = stage.loop.run_until_complete(stage.term.scrape()).decode()
+    metrics = stage.loop.run_until_complete(stage.leader.scrape()).decode()
     assert 'gpu_dra_team_guarantee_met{team="b"} 0.0' in metrics
     writes = len(stage.api.writes)
     life.run(60)

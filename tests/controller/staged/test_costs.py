@@ -159,7 +159,7 @@ def test_a_pod_with_no_gpu_keeps_only_what_placement_reads(stage):
     stage.pod("plain", nodeName="a", containers=containers)
     stage.start("next", cpu="5")
     stage.lead()
-    assert "V1" not in stage.term.watches.pods.get("team/plain").model_dump_json()
+    assert "V1" not in stage.leader.cache.watches.pods.get("team/plain").model_dump_json()
     assert "needs 5000m; 4000m is free" in stage.condition("next")["message"]
 
 
@@ -185,7 +185,7 @@ def test_pods_that_have_come_and_gone_leave_nothing_behind(stage):
             for name in reversed(names):
                 stage.end(name)
         stage.run(60)
-        return entries_held_by(stage.term, besides=(stage, stage.api, stage.loop))
+        return entries_held_by(stage.leader, besides=(stage, stage.api, stage.loop))
 
     stage.node("a")
     stage.lead()

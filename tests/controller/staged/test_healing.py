@@ -130,7 +130,7 @@ def test_only_the_pod_on_a_dead_mig_instance_leaves(life):
 
 def test_a_whole_node_may_die_but_half_of_several_is_not_believed(life):
     def is_paused():
-        text = life.stage.loop.run_until_complete(life.stage.term.scrape()).decode()
+        text = life.stage.loop.run_until_complete(life.stage.leader.scrape()).decode()
         (line,) = (line for line in text.splitlines() if line.startswith("gpu_dra_healing_paused"))
         return float(line.split()[-1]) == 1
 

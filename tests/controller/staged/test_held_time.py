@@ -8,7 +8,7 @@ from tests.support import make
 
 def scraped(stage, name):
     """By team and namespace."""
-    text = stage.loop.run_until_complete(stage.term.scrape()).decode()
+    text = stage.loop.run_until_complete(stage.leader.scrape()).decode()
     samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
     return {(s.labels["team"], s.labels["namespace"]): s.value for s in samples if s.name == name}
 

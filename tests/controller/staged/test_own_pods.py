@@ -2,7 +2,7 @@
 
 import pytest
 
-from controller.reconcilers.provisioning.placeholders import Release
+from controller.reconcilers.provisioning.placeholders import Installation
 from tests.support import make
 
 NODES = [f"node-{number:02}" for number in range(12)]
@@ -33,7 +33,7 @@ def left(stage, prefix):
 
 @pytest.fixture
 def stage(stage):
-    stage.home = Release("ops", release="gpu")
+    stage.home = Installation("ops", release="gpu")
     for node in NODES:
         stage.node(node)
     return stage

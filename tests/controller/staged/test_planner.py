@@ -337,10 +337,12 @@ def test_a_hold_is_stored_before_any_eviction_and_outlives_the_leader(stage, lif
     assert hold_of(life, "own")["status"] == "False"
 
 
-def test_a_stored_hold_of_version_1_is_read(stage, life):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_hold_of_each_version_is_read(stage, life, version):
     stage.node("n")
     found = stage.api.objects["gpunodes"]["n"]["status"]["gpus"][0]["name"]
-    record = (Path(__file__).parents[2] / "fixtures/hold-v1.json").read_text().replace("GPU", found)
+    sample = Path(__file__).parents[2] / f"fixtures/hold-v{version}.json"
+    record = sample.read_text().replace("GPU", found)
     life.add("older")
     life.add("holder")
     hold = {"type": f"{make.GROUP}/Hold", "status": "True", "reason": "Eviction", "message": record}
@@ -531,7 +533,7 @@ def test_a_gangs_later_members_look_beyond_the_node_of_its_first(stage, life, hu
 def test_in_a_backlog_all_get_a_reason_and_the_first_learn_who_has_the_room(
     stage, life, monkeypatch
 ):
-    monkeypatch.setattr(cycle, "_MAX_WITH_HOLDERS", 1)
+    monkeypatch.setattr(cycle, "_MAX_WITH_OCCUPANTS", 1)
     stage.node("n", "t4:1")
     life.add("holder", spec=make.mps(90))
     settled(stage, life)

@@ -83,7 +83,7 @@ def test_a_claim_that_cannot_be_read_keeps_its_booking_and_is_reported(stage, lo
 def test_a_handler_that_fails_is_logged_and_the_others_still_run(stage, logs):
     stage.node("a")
     stage.lead()
-    stage.term.watches.pods._handlers.insert(0, lambda old, new: 1 / 0)
+    stage.leader.cache.watches.pods._handlers.insert(0, lambda old, new: 1 / 0)
     stage.start("pod")
     stage.run()
     assert stage.node_of("pod") == "a"

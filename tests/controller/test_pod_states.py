@@ -2,8 +2,10 @@
 
 import pytest
 
-from controller.cache.pod_states import Attempts
+from controller.cache.pod_states import PodState
+from controller.scheduler.workload import NodeHistory
 from gpu_core.k8s.objects import Condition
+from gpu_core.k8s.pod import Pod
 
 
 def said(reason, message):
@@ -16,10 +18,10 @@ DENIED = said("SchedulerError", "the binding is denied")
 
 
 def timed_out(failure, earlier=None):
-    attempts = Attempts(first_seen=0)
-    attempts.expect_on("a", earlier, now=0)
-    attempts.time_out("a", failure, waited_seconds=30, now=30)
-    return attempts
+    state = PodState(first_seen=0, on_change=lambda _: None)
+    state.adopt(Pod(status={"conditions": [earlier] if earlier else []}), "a", now=0)
+    state.time_out(failure, waited_seconds=30, now=30)
+    return state
 
 
 @pytest.mark.parametrize(
@@ -41,10 +43,10 @@ def test_what_ends_a_release(at_release, since, over_at_once, over_after_the_pau
 
 
 def test_the_pause_doubles_up_to_five_minutes():
-    attempts, pauses = Attempts(first_seen=0), []
+    state, pauses = PodState(first_seen=0, on_change=lambda _: None), []
     for _ in range(6):
-        attempts.time_out("a", DENIED, waited_seconds=30, now=0)
-        pauses.append(attempts.release.retry_at)
+        state.time_out(DENIED, waited_seconds=30, now=0)
+        pauses.append(state.release.retry_at)
     assert pauses == [30, 60, 120, 240, 300, 300]
 
 
@@ -53,5 +55,5 @@ def test_a_pod_changes_node_only_if_the_scheduler_has_answered_this_allocation()
         timed_out(DENIED, earlier=NO_CLAIMS),
         timed_out(NO_CLAIMS, earlier=NO_CLAIMS),
     )
-    assert (answered.timed_out_on, answered.unanswered_on) == ({"a"}, "")
-    assert (unanswered.timed_out_on, unanswered.unanswered_on) == (set(), "a")
+    assert answered.history(Pod(), 30)[0] == NodeHistory(timed_out={"a"})
+    assert unanswered.history(Pod(), 30)[0] == NodeHistory(likely="a")

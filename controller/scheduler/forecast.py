@@ -1,33 +1,34 @@
-"""The cluster as it will be once the pods that are leaving have gone, and those with holds have come.
+"""The cluster as it will be once the pods that are leaving have gone, and who could leave next.
 
-The planner works on this, so that it never evicts for room which is on its way already.
+Preemption works on this, so that it never evicts for room which is on its way already.
 """
 
 import bisect
 import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from controller.scheduler.placement import node_state
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.quota import costs
+from controller.scheduler.quota.accounts import Quota
 from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.quota.teams import Team, Teams
 from controller.scheduler.reservations import SLACK_SECONDS
 from controller.scheduler.snapshot import Snapshot
 from gpu_core.runtime.steps import Steps
 
-# More than any GPU has pods, so that a GPU which is held for a workload is the last to count on.
-_HELD_GPU_PODS = 1000
+# More than any GPU has pods, so that a GPU which is reserved for a workload is the last to count on.
+_RESERVED_GPU_PODS = 1000
 
 
-def _held_parts(node: NodeState, held: Iterable[Spot]) -> list[float]:
+def _reserved_parts(node: NodeState, reserved: Iterable[Spot]) -> list[float]:
     """Of each GPU."""
     parts, place_of = [0.0] * len(node.gpus), node_state.positions(node.gpus)
-    for name, share in (booked for spot in held for booked in spot.shares):
+    for name, share in (booked for spot in reserved for booked in spot.shares):
         if (gpu := place_of.get(name)) is not None:
             model = node.gpus[gpu].model
             parts[gpu] += costs.of_share(model, share).memory / costs.size_of(model)
@@ -35,7 +36,10 @@ def _held_parts(node: NodeState, held: Iterable[Spot]) -> list[float]:
 
 
 class Residents:
-    """The pods that could be victims: all but the node's own, and those that are leaving anyway."""
+    """One node's possible victims in a few numbers, by which a thousand nodes are ranked in a moment.
+
+    They are all its pods but the node's own, and those that are leaving anyway.
+    """
 
     __slots__ = (
         "_by_freed",
@@ -50,7 +54,9 @@ class Residents:
         "pods",
     )
 
-    def __init__(self, node: NodeState, pods: Iterable[PlacedPod], held: Iterable[Spot]) -> None:
+    def __init__(
+        self, node: NodeState, pods: Iterable[PlacedPod], reserved: Iterable[Spot]
+    ) -> None:
         self.node = node
         live = (p for p in pods if not (p.terminating or p.permanent or p.is_reserved))
         self.pods = sorted(live, key=lambda pod: (pod.priority, -pod.since))
@@ -70,11 +76,11 @@ class Residents:
                         parts[gpu].append(memory / costs.size_of(model))
                     self.cheapest_of.setdefault(pod.namespace, (pod.priority, -pod.since))
         self.free_gpus = sum(max(0, 1 - sum(taken)) for taken in parts)
-        """Held room included."""
-        held_parts = _held_parts(node, held)
+        """Reserved room included."""
+        reserved_parts = _reserved_parts(node, reserved)
         self._free_parts = [
             list(itertools.accumulate(sorted(taken, reverse=True), initial=1 - kept - sum(taken)))
-            for taken, kept in zip(parts, held_parts, strict=True)
+            for taken, kept in zip(parts, reserved_parts, strict=True)
         ]
         """For each GPU: how much of it is free with none, one, two and so on of its largest pods gone."""
         alone = (
@@ -89,33 +95,35 @@ class Residents:
         columns = itertools.zip_longest(*self._free_parts, fillvalue=0.0)
         self._most_free = list(itertools.accumulate(map(max, columns), max))
         counts = sorted(
-            _HELD_GPU_PODS if kept else len(on_gpu)
-            for on_gpu, kept in zip(self.on_gpu, held_parts, strict=True)
+            _RESERVED_GPU_PODS if kept else len(on_gpu)
+            for on_gpu, kept in zip(self.on_gpu, reserved_parts, strict=True)
         )
         self._pods_on_emptiest = list(itertools.accumulate(counts, initial=0))
 
-    def enough_alone(self, shape: PodSize) -> list[PlacedPod] | None:
+    def enough_alone(self, size: PodSize) -> list[PlacedPod] | None:
         """The pods that would each leave enough of a GPU free. None if any of them would."""
-        if shape.devices > 1:
+        if size.devices > 1:
             return []
-        start = bisect.bisect_left(self._freed_alone, shape.part - 1e-6)
+        start = bisect.bisect_left(self._freed_alone, size.part - 1e-6)
         return self._by_freed[start:] if start else None
 
-    def evictions_for(self, shape: PodSize) -> int:
+    def evictions_for(self, size: PodSize) -> int:
         """An estimate, which knows nothing of strategies or of who may be evicted.
 
         It is never 0, because room that looks free here has been tried, and did not do.
         """
-        if shape.devices > 1:
-            return self._pods_on_emptiest[min(shape.devices, len(self.on_gpu))] or 1
-        return bisect.bisect_left(self._most_free, shape.part - 1e-6) or 1
+        if size.devices > 1:
+            return self._pods_on_emptiest[min(size.devices, len(self.on_gpu))] or 1
+        return bisect.bisect_left(self._most_free, size.part - 1e-6) or 1
 
-    def evictions_on(self, gpu: int, shape: PodSize) -> int:
-        free, needed = self._free_parts[gpu], shape.part - 1e-6
-        return bisect.bisect_left(free, needed) if free[-1] >= needed else _HELD_GPU_PODS
+    def evictions_on(self, gpu: int, size: PodSize) -> int:
+        free, needed = self._free_parts[gpu], size.part - 1e-6
+        return bisect.bisect_left(free, needed) if free[-1] >= needed else _RESERVED_GPU_PODS
 
 
 class _Departures(NamedTuple):
+    """One node, before and after its leaving pods have gone."""
+
     before: NodeState
     after: NodeState
     pods: list[PlacedPod]
@@ -125,56 +133,57 @@ class _Departures(NamedTuple):
     """When the first of the pods counts as stuck."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Forecast:
+    """The snapshot without the pods that are leaving, and what each team then uses."""
+
     snapshot: Snapshot
     """A fork, which its readers must not change."""
-    used: dict[str, Cost] = field(default_factory=dict)
-    """By team, without what is held for it."""
-    leaving: list[PlacedPod] = field(default_factory=list)
-    valid_until: float = math.inf
+    used: Mapping[str, Cost]
+    leaving: Sequence[PlacedPod]
+    valid_until: float
 
     def used_by(self, team: Team) -> Cost:
         return self.used.get(team.name, FREE)
 
 
 class Forecaster:
-    """It remembers what it has worked out for each node, for as long as the node is unchanged."""
+    """Makes forecasts. It remembers what it has worked out for each node, while that is unchanged."""
 
-    def __init__(self, snapshot: Snapshot, teams: Teams) -> None:
+    def __init__(
+        self, snapshot: Snapshot, teams: Teams, quota: Quota, version: Callable[[], int]
+    ) -> None:
         self._snapshot = snapshot
         self._teams = teams
-        self.with_unused_claims: set[str] = set()
-        """The nodes that have a claim which no pod uses, and which is therefore about to be freed."""
+        self._quota = quota
+        self._version = version
         self._departures: dict[str, _Departures] = {}
         self._residents: dict[str, Residents] = {}
         self._last: tuple[int, Forecast] | None = None
 
     def forecast(self, now: float) -> Steps[Forecast]:
-        snapshot, teams, version = self._snapshot, self._teams, self._snapshot.version
+        snapshot, teams, version = self._snapshot, self._teams, self._version()
         if self._last and self._last[0] == version and now < self._last[1].valid_until:
             return self._last[1]
-        used = {team.name: teams.used(team) for team in teams.all()}
-        forecast, departures = Forecast(snapshot.fork(), used), {}
-        for name in sorted({*snapshot.neighbours.terminating_on, *self.with_unused_claims}):
+        used = {team.name: self._quota.used(team) for team in teams.all()}
+        trial, departures = snapshot.fork(), {}
+        for name in sorted({*snapshot.neighbours.terminating_on, *snapshot.with_unused_claims}):
             if node := snapshot.node(name):
                 departures[name] = found = self._departures_from(node, now)
-                self._apply(found, forecast)
+                trial.put_node(found.after)
+                for pod in found.pods:
+                    trial.put_pod(pod.key, None)
+                for namespace, cost in found.freed.items():
+                    team = teams.of(namespace).name
+                    used[team] = used.get(team, FREE) - cost
             yield
+        leaving = [pod for found in departures.values() for pod in found.pods]
+        valid_until = min((found.valid_until for found in departures.values()), default=math.inf)
+        forecast = Forecast(trial, used, leaving, valid_until)
         self._departures, self._last = departures, (version, forecast)
         if len(self._residents) > snapshot.node_count:
             self._residents = {n: r for n, r in self._residents.items() if snapshot.node(n)}
         return forecast
-
-    def _apply(self, departures: _Departures, forecast: Forecast) -> None:
-        forecast.snapshot.put_node(departures.after)
-        for pod in departures.pods:
-            forecast.snapshot.put_pod(pod.key, None)
-        forecast.leaving += departures.pods
-        forecast.valid_until = min(forecast.valid_until, departures.valid_until)
-        for namespace, cost in departures.freed.items():
-            team = self._teams.of(namespace)
-            forecast.used[team.name] = forecast.used_by(team) - cost
 
     def _departures_from(self, node: NodeState, now: float) -> _Departures:
         known = self._departures.get(node.name)
@@ -199,9 +208,10 @@ class Forecaster:
         return _Departures(node, after, pods, costs.between(after, node), valid_until)
 
     def residents(self, name: str, node: NodeState) -> Residents:
-        """`node` is of the snapshot itself."""
+        """The residents of a node of the snapshot itself."""
         known = self._residents.get(name)
         if known is None or known.node is not node:
-            pods, held = self._snapshot.neighbours.on_node(name), self._snapshot.reserved_on(name)
-            known = self._residents[name] = Residents(node, pods, held)
+            pods = self._snapshot.neighbours.on_node(name)
+            reserved = self._snapshot.reserved_on(name)
+            known = self._residents[name] = Residents(node, pods, reserved)
         return known

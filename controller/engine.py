@@ -1,0 +1,246 @@
+"""The one way in to the scheduler: submit, decide, assume and explain.
+
+The leader and `kubectl gpu fit` run a `LiveEngine` on a copy of a cluster, and `kubectl gpu simulate`
+runs an `Engine` on a trace. Nothing here writes to the API. Callers outside the controller also take
+from here the types in which the engine is asked and answers.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+from controller.cache import Cache
+from controller.cache.pod_states import Phase
+from controller.scheduler.cycle import Scheduler
+from controller.scheduler.decisions import Admit, Decision, Eviction, EvictionReason, MakeRoom, Wait
+from controller.scheduler.events import PodDue, WorkloadSubmitted
+from controller.scheduler.placement import free_room
+from controller.scheduler.placement.demand import (
+    Demand,
+    DeviceNeeds,
+    NodeNeeds,
+    Option,
+    Request,
+    one_copy,
+)
+from controller.scheduler.placement.fragmentation import Fragmentation
+from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.node_state import (
+    NodeState,
+    Occupancy,
+    gpu_infos_of,
+    occupancy_of,
+)
+from controller.scheduler.placement.placer import Plan
+from controller.scheduler.placement.scoring import BestFit, FirstFit, Score, Scorer
+from controller.scheduler.queue.pending import PendingQueue
+from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.resource_quotas import Scope, covers
+from controller.scheduler.quota.teams import Team, gpus_text, teams_of
+from controller.scheduler.reservations import Purpose, Reservation
+from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.state import ClusterState, Lookups, Tuning
+from controller.scheduler.workload import (
+    Assignment,
+    NodeHistory,
+    PodClaims,
+    Rank,
+    Reach,
+    SchedulingKey,
+    Workload,
+)
+from gpu_core.api import hold
+from gpu_core.api.hold import HoldRecord
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.steps import Steps, batches
+
+# fmt: off
+__all__ = [
+    "FREE", "Admit", "Assignment", "BestFit", "Cache", "Cost", "Demand", "DeviceNeeds", "Engine",
+    "Eviction", "EvictionReason", "FirstFit", "Fragmentation", "LiveEngine", "Lookups", "MakeRoom",
+    "NodeHistory", "NodeNeeds", "NodeState", "Occupancy", "Option", "PlacedPod", "Plan", "PodClaims",
+    "Rank", "Reach", "Request", "SchedulingKey", "Scope", "Score", "Scorer", "Team", "Tuning",
+    "Workload", "covers", "free_room", "gpu_infos_of", "gpus_text", "occupancy_of", "one_copy",
+    "teams_of",
+]
+# fmt: on
+
+
+def _won_by(admit: Admit) -> Purpose | None:
+    """The purpose of its reservation, if pods were evicted for that."""
+    purpose = admit.reservation.purpose if admit.reservation else None
+    return purpose if purpose and purpose.evicts else None
+
+
+class Engine:
+    """The scheduler with its queue. Each decision is booked before the next one is made."""
+
+    def __init__(self, state: ClusterState, cpu: Callable[[], float]) -> None:
+        self.state = state
+        self.queue = PendingQueue(state)
+        self._scheduler = scheduler = Scheduler(state, self.queue, cpu)
+        self.explain, self.is_busy, self.due_at = (
+            scheduler.explain,
+            scheduler.is_busy,
+            scheduler.due_at,
+        )
+
+    @staticmethod
+    def offline(
+        scorer: Scorer,
+        nodes: Iterable[NodeState],
+        tuning: Tuning,
+        lookups: Lookups,
+        cpu: Callable[[], float] = lambda: 0,
+    ) -> "Engine":
+        """An engine with no API behind it. A clock that stands still gives it all the time it needs."""
+        snapshot = Snapshot(scorer)
+        engine = Engine(ClusterState(snapshot, tuning, lookups), cpu)
+        for node in nodes:
+            snapshot.put_node(node)
+        return engine
+
+    def submit(self, workload: Workload, *, is_new: bool = True) -> None:
+        """Queues a workload. The scorer learns from each new one what kinds of room to leave."""
+        if is_new:
+            self.learn(workload)
+        self.queue.add(workload)
+        self.state.events.publish(WorkloadSubmitted())
+
+    def learn(self, workload: Workload) -> None:
+        # A pod that only joins allocated claims says nothing of the room that pods need.
+        if workload.asks.demand and (workload.claims.unallocated or not workload.claims.allocated):
+            self.state.snapshot.scorer.observe(workload.asks.demand)
+
+    def withdraw(self, key: str) -> None:
+        self.queue.remove(key)
+
+    def decide(self, now: float) -> Iterator[tuple[Decision, float]]:
+        """Runs the cycle for one slice. Each decision comes assumed, and with the seconds it took."""
+        for decision, seconds in self._scheduler.cycle(now):
+            if isinstance(decision, MakeRoom):
+                self._assume_room(decision, now)
+            elif isinstance(decision, Admit) and not self._assume_start(decision, now):
+                decision = Wait()
+            yield decision, seconds
+
+    def _assume_start(self, admit: Admit, now: float) -> bool:
+        """Returns whether the decision stands."""
+        snapshot = self.state.snapshot
+        if admit.reservation:
+            self.state.reservations.release(admit.reservation.owner)
+        for workload in () if admit.assignments else admit.workloads:
+            self.state.quota.resource_quotas.put(workload.key, workload.asks.charge)
+        for workload, plan in admit.assignments:
+            if charge := workload.asks.charge:
+                self.state.quota.resource_quotas.put(workload.key, charge.under(plan))
+            snapshot.add(plan, [claim.key for claim in workload.claims.unallocated])
+            if placed := workload.placed_on(plan.node.name, now):
+                if won_by := _won_by(admit):
+                    placed = dataclasses.replace(placed, won_by=won_by.value)
+                snapshot.put_pod(workload.key, placed)
+        return True
+
+    def _assume_room(self, decision: MakeRoom, now: float) -> None:
+        for weaker in decision.yielded:
+            self.give_up(weaker)
+        self.state.reservations.put(decision.reservation)
+        for eviction in decision.evictions:
+            self.assume_eviction(eviction, now)
+
+    def assume_eviction(self, eviction: Eviction, now: float) -> None:
+        """Counts its pods as leaving, and reserves the room for their replacement."""
+        snapshot = self.state.snapshot
+        if eviction.replacement:
+            self.state.reservations.put(eviction.replacement)
+        for pod in eviction.pods:
+            if placed := snapshot.neighbours.get(pod.key):
+                ends_by = now + pod.spec.termination_grace_period_seconds
+                snapshot.put_pod(pod.key, dataclasses.replace(placed, ends_by=ends_by))
+                snapshot.renew(placed.node)
+
+    def give_up(self, reservation: Reservation) -> None:
+        """Ends a reservation, and lets its owner look for other room."""
+        self.state.reservations.release(reservation.owner)
+        self.queue.requeue(reservation.owner)
+
+
+class LiveEngine(Engine):
+    """An engine on a cache. What it assumes is booked there too, and so outlasts a node's rebuilding."""
+
+    def __init__(self, cache: Cache) -> None:
+        super().__init__(cache.state, cache.clock.cpu)
+        self.cache = cache
+
+    def restore_reservations(self) -> Steps[None]:
+        """Books those that are stored in pods which still wait. It must come before the first cycle."""
+        found: dict[str, list[tuple[Pod, HoldRecord]]] = {}
+        for batch in batches(self.cache.watches.pods.items.values(), 512):
+            for pod in batch:
+                is_placed = self.state.snapshot.neighbours.get(pod.key) and not pod.spec.node_name
+                if pod.status.phase == "Pending" and not is_placed and (record := hold.read(pod)):
+                    found.setdefault(record.owner, []).append((pod, record))
+            yield
+        for parts in found.values():
+            self.state.reservations.put(Reservation.from_records(parts, self.cache.clock.seconds()))
+            yield
+
+    def submit(self, workload: Workload, *, is_new: bool = True) -> None:
+        """Queues a pod, unless it has gone or been admitted while it was being resolved."""
+        pod = self.cache.watches.pods.get(workload.key)
+        if pod and not pod.finished and self.cache.pods.get(pod).phase is not Phase.ASSUMED:
+            super().submit(workload, is_new=is_new)
+
+    def _assume_start(self, admit: Admit, now: float) -> bool:
+        cache = self.cache
+        super()._assume_start(admit, now)
+        # The snapshot is now rebuilt from what really holds, which also undoes a stale decision.
+        for assignment in admit.assignments:
+            cache.keeper.recheck_node(assignment.node)
+        for workload in admit.workloads:
+            cache.keeper.recheck_pod(workload.key)
+            cache.events.publish(PodDue(workload.key))
+        pods = list(filter(None, map(self._unchanged_pod, admit.workloads)))
+        if len(pods) < len(admit.workloads):
+            return False
+        if not admit.assignments:
+            cache.pods.of(pods[0]).delegate()
+        for pod, assignment in zip(pods, admit.assignments, strict=False):
+            for claim, grants in assignment.grants():
+                cache.ledger.assume(claim, grants)
+            cache.pods.of(pod).assume(pod, assignment.node, _won_by(admit), cache.clock.now())
+        return True
+
+    def _unchanged_pod(self, workload: Workload) -> Pod | None:
+        """The pod as it is now, unless it or its claims have changed since it was resolved."""
+        cache, claims = self.cache, workload.claims
+        pod, old = cache.watches.pods.get(workload.key), workload.pod
+        if not pod or not old or pod.finished or cache.pods.get(pod).phase is Phase.ASSUMED:
+            return None
+        if pod.metadata.uid != old.metadata.uid or pod.spec.node_name != old.spec.node_name:
+            return None
+        # Its gang may have been evicted since, and must then start again as a whole.
+        if workload.membership and not workload.unstarted_gang:
+            with contextlib.suppress(InputError):
+                if (membership := cache.gangs.membership(pod)) and membership.needed:
+                    return None
+        for claim, allocated in (*claims.allocated, *((c, None) for c in claims.unallocated)):
+            if cache.ledger.is_being_written(claim) or cache.ledger.get(claim) != allocated:
+                return None
+        return pod if all(map(cache.watches.still_unallocated, claims.unallocated)) else None
+
+    def assume_eviction(self, eviction: Eviction, now: float) -> None:
+        super().assume_eviction(eviction, now)
+        for pod in eviction.pods:
+            ends_by = now + pod.spec.termination_grace_period_seconds
+            self.cache.pods.of(pod).leave(ends_by, is_sent=False)
+            self.cache.ledger.vacate(pod.used_claim_keys())
+
+    def forget_eviction(self, eviction: Eviction) -> None:
+        """Takes back an eviction that has not happened."""
+        if eviction.replacement:
+            self.state.reservations.release(eviction.replacement.owner)
+        for pod in eviction.pods:
+            self.cache.pods.of(pod).stay()
+            self.cache.ledger.keep(pod.used_claim_keys())

@@ -1,0 +1,62 @@
+"""What the scheduler decides. A decision is data: the engine assumes it, and a reconciler writes it."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from controller.scheduler.reservations import Reservation
+from controller.scheduler.workload import Assignment, Workload
+from gpu_core.k8s.pod import Pod
+
+
+@dataclass(frozen=True)
+class Admit:
+    """A pod starts, or a whole gang."""
+
+    workloads: tuple[Workload, ...]
+    assignments: tuple[Assignment, ...] = ()
+    """One for each workload, or none if kube-scheduler allocates."""
+    reservation: Reservation | None = None
+    """The one that it had."""
+
+
+class EvictionReason(StrEnum):
+    """Why a pod is evicted, as its event and the metrics say."""
+
+    MOVED = "Moved"
+    RECLAIMED = "Reclaimed"
+    REBALANCED = "Rebalanced"
+    PREEMPTED = "Preempted"
+    CONSOLIDATED = "Consolidated"
+    STUCK = "Evicted"
+    """It cannot work where it is, or harms others."""
+    REPLACED = "Replaced"
+    """It is one of the driver's own pods, and out of date."""
+
+
+@dataclass(frozen=True)
+class Eviction:
+    """Pods that go together, as they are a gang or share a claim. Mostly it is one pod."""
+
+    pods: tuple[Pod, ...]
+    reason: EvictionReason
+    cause: str
+    """What they are told."""
+    replacement: Reservation | None = None
+    """Room for the pod that takes a moved one's place."""
+
+
+@dataclass(frozen=True)
+class MakeRoom:
+    """Room is reserved for a workload, and whatever is in the way is evicted or given up."""
+
+    reservation: Reservation
+    evictions: tuple[Eviction, ...] = ()
+    yielded: tuple[Reservation, ...] = ()
+
+
+@dataclass(frozen=True)
+class Wait:
+    """A workload cannot start now, and so neither can the rest of its equivalence class."""
+
+
+Decision = Admit | MakeRoom | Wait
