@@ -10,7 +10,7 @@ from anyio.abc import TaskGroup
 from controller.cache import Cache
 from controller.engine import LiveEngine
 from controller.reconcilers import metrics
-from controller.reconcilers.allocation.allocator import Allocator
+from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.delegated_pods import DelegatedPods
 from controller.reconcilers.allocation.pending_pods import PendingPods
@@ -90,7 +90,7 @@ class Leader:
         self.cache = cache = Cache(client, policy, tuning, clock)
         self._engine = engine = LiveEngine(cache)
         self._writes = writes = Writes(client, cache.watches, clock)
-        self._allocator = allocator = Allocator(cache, writes, timing.orphan_seconds)
+        self._allocator = allocator = AllocationWriter(cache, writes, timing.orphan_seconds)
         self._disruptor = disruptor = Disruptor(engine, writes)
         self._templates = templates = Templates(client, cache.watches, writes, clock)
         self._routing = Routing(engine)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from anyio.abc import TaskGroup
 
 from controller.engine import LiveEngine
-from controller.reconcilers.allocation.allocator import Allocator
+from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.disruption.disruptor import Disruptor
 from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.writes import Writes
@@ -65,7 +65,7 @@ class Pods:
         self,
         engine: LiveEngine,
         writes: Writes,
-        allocator: Allocator,
+        allocator: AllocationWriter,
         disruptor: Disruptor,
         mode: AllocatorMode,
         stuck: StuckPods,

@@ -103,7 +103,7 @@ def _for_all(
     ).with_device_needs(needs_for)
 
 
-class Placer(Protocol):
+class MemberPlacer(Protocol):
     """Where members get their room: from what is free, from victims, or on nodes that are to come."""
 
     @property
@@ -114,7 +114,7 @@ class Placer(Protocol):
         ...
 
 
-P = TypeVar("P", bound=Placer)
+P = TypeVar("P", bound=MemberPlacer)
 
 
 def demand_of(member: Member, placed: Sequence[Assignment]) -> Demand:
@@ -124,7 +124,7 @@ def demand_of(member: Member, placed: Sequence[Assignment]) -> Demand:
     return member.demand.pinned_to(placed[member.follows].node)
 
 
-def place_members(members: Sequence[Member], placer: Placer) -> Steps[bool]:
+def place_members(members: Sequence[Member], placer: MemberPlacer) -> Steps[bool]:
     """Places the members in their order, until one finds no room. Returns whether all have."""
     for member in members:
         if not (yield from placer.place(member, demand_of(member, placer.assignments))):

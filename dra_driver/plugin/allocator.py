@@ -11,7 +11,7 @@ from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
 
 
-class Allocator:
+class AllocatorMode:
     """Whoever chooses the devices: our controller here, or kube-scheduler in the subclass."""
 
     async def start(self, tasks: TaskGroup) -> None:

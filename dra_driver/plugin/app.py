@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup
 from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
 from dra_driver.plugin import checks, metrics, mps_endings, mps_watch, server
-from dra_driver.plugin.allocator import Allocator
+from dra_driver.plugin.allocator import AllocatorMode
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
@@ -26,7 +26,7 @@ from dra_driver.plugin.overruns import Overruns
 from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
-from dra_driver.plugin.scheduler_allocator import SchedulerAllocator
+from dra_driver.plugin.scheduler_allocator import SchedulerMode
 from dra_driver.plugin.usage_meter import UsageMeter
 from dra_driver.sharing.setup import Host
 from gpu_core import names
@@ -103,12 +103,12 @@ class Plugin:
         )
         self._publisher.gpu_nodes.subscribe(self._follow_administrator)
 
-    def _chosen_allocator(self, client: Client) -> Allocator:
+    def _chosen_allocator(self, client: Client) -> AllocatorMode:
         node, policy = self._flags.node_name, service.policy_from(self._flags)
         if policy.allocator == "controller":
-            return Allocator()
+            return AllocatorMode()
         checkpoint, inventory = self._host.checkpoint, self._last_inventory
-        return SchedulerAllocator(
+        return SchedulerMode(
             client, node, policy, checkpoint, self._pods, inventory, self._republish
         )
 

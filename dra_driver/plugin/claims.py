@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError
-from dra_driver.plugin.allocator import Allocator
+from dra_driver.plugin.allocator import AllocatorMode
 from gpu_core import names
 from gpu_core.api.grant import Grant, UnreadableGrantError
 from gpu_core.k8s.model import InputError
@@ -46,7 +46,7 @@ class ClaimReader:
 
     node_name: str
     pods_of: Callable[[str], list[Pod]]
-    allocator: Allocator
+    allocator: AllocatorMode
 
     async def read(self, claim: Claim) -> PreparedClaim:
         pods = self.pods_of(claim.key)

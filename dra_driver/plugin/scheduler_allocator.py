@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from dra_driver.checkpoint import Checkpoint
 from dra_driver.errors import TransientError
 from dra_driver.plugin import slices
-from dra_driver.plugin.allocator import Allocator
+from dra_driver.plugin.allocator import AllocatorMode
 from dra_driver.plugin.slices import Json
 from gpu_core import names
 from gpu_core.api import containers, devices, node_labels
@@ -97,7 +97,7 @@ def _without_seat_limit(grant: Grant) -> Grant:
     return grant.model_copy(update={"share": dataclasses.replace(grant.share, max_clients=None)})
 
 
-class SchedulerAllocator(Allocator):
+class SchedulerMode(AllocatorMode):
     """Offers the node's one strategy, and works grants out from kube-scheduler's results."""
 
     def __init__(

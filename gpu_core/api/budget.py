@@ -78,10 +78,14 @@ GpuType = Annotated[str, AfterValidator(check_gpu_type)]
 
 
 class Guarantee(Input):
+    """What a team can always have."""
+
     memory: Bytes | None = Field(None, description="GPU memory, such as 160Gi.")
 
 
 class Limit(Input):
+    """The most that a team may have."""
+
     memory: Bytes | None = Field(None, description="GPU memory, such as 320Gi.")
     gpus: dict[GpuType, GpuParts] | None = Field(
         None,
@@ -144,11 +148,15 @@ def quantity_of(size_bytes: int) -> str:
 
 
 class Amount(Record):
+    """GPU memory, and GPUs by type."""
+
     memory: str | None = None
     gpus: dict[str, str] | None = Field(None, description="By gpuType.")
 
 
 class BudgetStatus(Record):
+    """What a team uses, and whether its budget holds."""
+
     used: Amount = Field(Amount(), description="What the team's allocated claims cost.")
     borrowed: Amount = Field(Amount(), description="The part of that beyond its guarantee.")
     waiting_pods: int = 0
@@ -156,6 +164,8 @@ class BudgetStatus(Record):
 
 
 class TeamFigures(BudgetStatus):
+    """A team's terms and its use, as its tenants may see them."""
+
     name: str = Field(description="Of the GpuBudget.")
     guaranteed: Amount = Amount()
     limit: Amount = Amount()
@@ -163,6 +173,8 @@ class TeamFigures(BudgetStatus):
 
 
 class WaitingWorkload(Record):
+    """A pod or a gang that waits, and its place in the queue."""
+
     pod: str = Field(description="For a gang, its first member.")
     gang: tuple[str, ...] = Field((), description="All the gang's waiting members.")
     place: int = Field(description="In the whole cluster's order, from 1.")

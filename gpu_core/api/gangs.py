@@ -17,14 +17,20 @@ _JOB = "batch.kubernetes.io/controller-uid"
 
 
 class GangPolicy(Record):
+    """How many of a PodGroup's pods must start together."""
+
     min_count: int = 1
 
 
 class SchedulingPolicy(Record):
+    """Whether a PodGroup is a gang."""
+
     gang: GangPolicy | None = None
 
 
 class PodGroupSpec(Record):
+    """What a PodGroup asks of the scheduler."""
+
     scheduling_policy: SchedulingPolicy = SchedulingPolicy()
 
 

@@ -16,6 +16,8 @@ ENDED = "Ended"
 
 
 class HeldShare(Record):
+    """A share that is held on one GPU."""
+
     gpu: str
     share: Share
 

@@ -20,6 +20,8 @@ def gpu_name(uuid: str) -> str:
 
 
 class MigProfile(Record):
+    """A size of MIG instance, and where on the GPU it can be."""
+
     name: str
     memory_mib: int
     multiprocessors: int
@@ -32,6 +34,8 @@ class MigProfile(Record):
 
 
 class Mig(Record):
+    """What a GPU can do with MIG, and the instances that it was found with."""
+
     enabled: bool = Field(description="The mode in which the GPU was found, and goes back to.")
     pending: bool = Field(False, description="A change of mode waits for a GPU reset.")
     switchable: bool = Field(False, description="The plugin may change the mode on demand.")
@@ -55,6 +59,8 @@ class Mig(Record):
 
 
 class GpuCgpu(Record):
+    """How the cGPU module shares one GPU."""
+
     policy: int
     max_instances: int
 
@@ -73,6 +79,8 @@ class InstanceFault(Record):
 
 
 class Gpu(Record):
+    """One GPU, as its node's plugin found it."""
+
     name: str
     uuid: str
     index: int
@@ -104,11 +112,15 @@ class Gpu(Record):
 
 
 class Mps(Record):
+    """Whether the node can run MPS."""
+
     problem: str | None = Field(None, description="Why the node takes no MPS claims.")
     multi_user: bool = False
 
 
 class HardLimits(Record):
+    """Whether the node can set hard memory limits, and for which pods it has failed to."""
+
     problem: str | None = Field(None, description="Why a driver that has them cannot offer them.")
     unconfined_pods: tuple[str, ...] = Field(
         (), description="UIDs of pods without the hard limit that they require."
@@ -119,6 +131,8 @@ class HardLimits(Record):
 
 
 class Cgpu(Record):
+    """The node's cGPU module."""
+
     version: str
     mix_strategies: bool = False
     restart_required: bool = Field(False, description="The chosen policy needs a node restart.")
@@ -127,6 +141,8 @@ class Cgpu(Record):
 
 
 class PrepareFailure(Record):
+    """A claim that the node cannot prepare, and since when."""
+
     claim_uid: str
     message: str
     since: datetime
@@ -150,6 +166,8 @@ class Check(Record):
 
 
 class Inventory(Record):
+    """A node's GPUs, and what the node can do with them."""
+
     version: int = Field(1, description="The version of this status format.")
     driver_version: str | None = None
     cuda_driver_version: str | None = None

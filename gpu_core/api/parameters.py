@@ -62,6 +62,8 @@ def _mib(amount: int | None) -> int | None:
 
 
 class MpsLimits(Input):
+    """The threads and the memory that each MPS client may use."""
+
     default_active_thread_percentage: Percentage | None = Field(
         None, description="The share of the GPU's threads that each client process may use."
     )
@@ -85,6 +87,8 @@ class MpsLimits(Input):
 
 
 class MpsConfig(MpsLimits):
+    """The limits and the clients of an MPS share."""
+
     clients: Clients = Field(1, description="Book the limits for at least this many clients.")
 
     def fields(self) -> dict[str, Any]:
@@ -92,6 +96,8 @@ class MpsConfig(MpsLimits):
 
 
 class TimeSlicingConfig(Input):
+    """The time slice, the seats and the memory of a time-sliced share."""
+
     time_slice: TimeSlice = Field("Default", description="How long each client's turn lasts.")
     max_clients: Seats | None = Field(
         None, description="Share the GPU with other claims, up to this many clients."
@@ -110,6 +116,8 @@ class TimeSlicingConfig(Input):
 
 
 class CgpuConfig(Input):
+    """The quotas of a cGPU share."""
+
     memory: Annotated[Memory, AfterValidator(_whole_gib)] | None = Field(
         None, description="The memory of each container on each GPU, in whole Gi."
     )
@@ -134,6 +142,8 @@ def _refuse_other_blocks(strategy: str, blocks: dict[str, object]) -> None:
 
 
 class Sharing(Input):
+    """How a claim shares its device."""
+
     strategy: Literal["MPS", "TimeSlicing", "CGPU"] = Field(
         "TimeSlicing", description="How the device is shared. Only its own block may be set."
     )
@@ -179,6 +189,8 @@ class Sharing(Input):
 
 
 class MigRequest(Input):
+    """The MIG instance that a claim asks for."""
+
     profile: Profile | None = Field(None, description="A profile, such as 1g.10gb.")
     memory: Memory | None = Field(
         None, description="Take the smallest profile that holds this much, such as 10Gi."

@@ -80,6 +80,8 @@ class _Pattern:
 
 
 class MemoryComparison(Input):
+    """A test of a GPU's memory."""
+
     value: Annotated[str, BeforeValidator(_as_text), _checked(parse_quantity)] = Field(
         description="A quantity, such as 40Gi.", json_schema_extra={"type": "integer"}
     )
@@ -95,6 +97,8 @@ class MemoryComparison(Input):
 
 
 class VersionComparison(Input):
+    """A test of a version number."""
+
     value: Annotated[str, BeforeValidator(_as_text), _checked(parse_version)] = Field(
         description="A version, as a number or as text, such as 7.5 or 550.54.15.",
         json_schema_extra={"type": "any"},

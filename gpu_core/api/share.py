@@ -39,6 +39,8 @@ class Role(StrEnum):
 @with_config(_STORED)
 @dataclass(frozen=True, slots=True)
 class MigPlacement:
+    """A MIG instance, by its profile and its slices of the GPU."""
+
     profile: str
     start: int
     size: int

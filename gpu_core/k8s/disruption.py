@@ -6,17 +6,23 @@ from gpu_core.k8s.pod import LabelSelector, Pod
 
 
 class DisruptionSpec(Record):
+    """Which pods a PodDisruptionBudget covers."""
+
     selector: LabelSelector | None = None
     unhealthy_pod_eviction_policy: str = "IfHealthyBudget"
 
 
 class DisruptionStatus(Record):
+    """How many evictions a PodDisruptionBudget allows now."""
+
     disruptions_allowed: int = 0
     current_healthy: int = 0
     desired_healthy: int = 0
 
 
 class DisruptionBudget(KubeObject):
+    """A PodDisruptionBudget, which limits evictions."""
+
     spec: DisruptionSpec = DisruptionSpec()
     status: DisruptionStatus = DisruptionStatus()
 

@@ -17,6 +17,8 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 class Owner(Record):
+    """A reference to the object that owns another."""
+
     kind: str
     name: str
     uid: str
@@ -29,6 +31,8 @@ class Owner(Record):
 
 
 class Metadata(Record):
+    """An object's identity, labels, owners and times."""
+
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -64,6 +68,8 @@ class KubeObject(Record):
 
 
 class Condition(Record):
+    """One entry of a status's conditions."""
+
     type: str
     status: str
     reason: str = ""
@@ -72,27 +78,37 @@ class Condition(Record):
 
 
 class Requirement(Record):
+    """One test of a label or a field."""
+
     key: str
     operator: str
     values: tuple[str, ...] = ()
 
 
 class NodeTerm(Record):
+    """Tests that a node must all pass."""
+
     match_expressions: tuple[Requirement, ...] = ()
     match_fields: tuple[Requirement, ...] = ()
 
 
 class NodeSelector(Record):
+    """Terms of which a node must meet one."""
+
     node_selector_terms: tuple[NodeTerm, ...] = ()
 
 
 class Taint(Record):
+    """A mark that keeps pods off a node or a device."""
+
     key: str
     value: str = ""
     effect: str
 
 
 class Toleration(Record):
+    """What lets a pod ignore a taint."""
+
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -110,25 +126,35 @@ class Toleration(Record):
 
 
 class DeviceToleration(Toleration):
+    """What lets a request ignore a device's taint, perhaps for a time."""
+
     toleration_seconds: int | None = None
 
 
 class NodeSpec(Record):
+    """What keeps pods off a node."""
+
     unschedulable: bool = False
     taints: tuple[Taint, ...] = ()
 
 
 class NodeInfo(Record):
+    """The versions of a node's programs."""
+
     kubelet_version: str = ""
     container_runtime_version: str = ""
 
 
 class NodeAddress(Record):
+    """An address at which a node is reached."""
+
     type: str
     address: str
 
 
 class NodeStatus(Record):
+    """What a node has, and how it is."""
+
     allocatable: dict[str, str] = Field(default_factory=dict)
     conditions: tuple[Condition, ...] = ()
     node_info: NodeInfo = NodeInfo()
@@ -137,6 +163,8 @@ class NodeStatus(Record):
 
 
 class Node(KubeObject):
+    """A machine of the cluster."""
+
     spec: NodeSpec = NodeSpec()
     status: NodeStatus = NodeStatus()
 
@@ -146,10 +174,14 @@ class Node(KubeObject):
 
 
 class Expression(Record):
+    """A selector's text, in CEL."""
+
     expression: str
 
 
 class DeviceSelector(Record):
+    """A test that a device must pass."""
+
     cel: Expression | None = None
 
 
@@ -158,11 +190,15 @@ def name_driver(selectors: Iterable[DeviceSelector], driver: str) -> bool:
 
 
 class Opaque(Record):
+    """Parameters that only one driver reads."""
+
     driver: str
     parameters: Any = None
 
 
 class DeviceConfig(Record):
+    """Parameters, and the requests that they apply to."""
+
     source: str = ""
     requests: tuple[str, ...] = ()
     opaque: Opaque | None = None
@@ -178,6 +214,8 @@ class DeviceConfig(Record):
 
 
 class CapacityRequests(Record):
+    """How much of a shared device a request asks for."""
+
     requests: dict[str, str | int] = Field(default_factory=dict)
 
 
@@ -196,6 +234,8 @@ class ExactRequest(Record):
 
 
 class DeviceRequest(Record):
+    """One request of a claim, or its alternatives."""
+
     name: str
     exactly: ExactRequest | None = None
     first_available: tuple[ExactRequest, ...] = ()
@@ -208,22 +248,30 @@ class DeviceRequest(Record):
 
 
 class DeviceConstraint(Record):
+    """An attribute in which some requests' devices must agree, or differ."""
+
     requests: tuple[str, ...] = ()
     match_attribute: str | None = None
     distinct_attribute: str | None = None
 
 
 class DeviceClaim(Record):
+    """A claim's requests, constraints and parameters."""
+
     requests: tuple[DeviceRequest, ...] = ()
     constraints: tuple[DeviceConstraint, ...] = ()
     config: tuple[DeviceConfig, ...] = ()
 
 
 class ClaimSpec(Record):
+    """What a ResourceClaim asks for."""
+
     devices: DeviceClaim = DeviceClaim()
 
 
 class Result(Record):
+    """One device that a request was given."""
+
     request: str
     driver: str
     pool: str
@@ -235,11 +283,15 @@ class Result(Record):
 
 
 class AllocatedDevices(Record):
+    """The devices of an allocation, and the parameters that go with them."""
+
     results: tuple[Result, ...] = ()
     config: tuple[DeviceConfig, ...] = ()
 
 
 class Allocation(Record):
+    """What a claim was given, and on which nodes that can be used."""
+
     devices: AllocatedDevices = AllocatedDevices()
     node_selector: Shared[NodeSelector] | None = None
 
@@ -257,11 +309,15 @@ class Consumer(Record):
 
 
 class ClaimStatus(Record):
+    """A claim's allocation, and the pods that it is reserved for."""
+
     allocation: Allocation | None = None
     reserved_for: tuple[Consumer, ...] = ()
 
 
 class Claim(KubeObject):
+    """A ResourceClaim, by which pods ask for devices."""
+
     spec: Shared[ClaimSpec] = ClaimSpec()
     status: ClaimStatus = ClaimStatus()
 
@@ -287,12 +343,16 @@ class Claim(KubeObject):
 
 
 class ClassSpec(Record):
+    """The devices and the parameters of a DeviceClass."""
+
     selectors: tuple[DeviceSelector, ...] = ()
     config: tuple[DeviceConfig, ...] = ()
     extended_resource_name: str | None = None
 
 
 class DeviceClass(KubeObject):
+    """A named kind of device that requests can ask for."""
+
     spec: ClassSpec = ClassSpec()
 
     def names_driver(self, driver: str) -> bool:
@@ -301,33 +361,47 @@ class DeviceClass(KubeObject):
 
 
 class SliceSpec(Record):
+    """Whose devices a ResourceSlice lists."""
+
     driver: str
     node_name: str = ""
 
 
 class Slice(KubeObject):
+    """A ResourceSlice, without its devices."""
+
     spec: SliceSpec
 
 
 class PriorityClass(KubeObject):
+    """A named priority for pods."""
+
     value: int = 0
     global_default: bool = False
     preemption_policy: str = ""
 
 
 class Secret(KubeObject):
+    """A Secret, with its values in base64."""
+
     data: dict[str, Base64Str] = Field(default_factory=dict)
 
 
 class WebhookTarget(Record):
+    """Whom the API server trusts when it calls a webhook."""
+
     ca_bundle: Base64Str = ""
 
 
 class Webhook(Record):
+    """One hook of a webhook configuration."""
+
     client_config: WebhookTarget
 
 
 class WebhookConfiguration(KubeObject):
+    """A mutating or validating webhook configuration."""
+
     webhooks: tuple[Webhook, ...] = ()
 
 
@@ -338,10 +412,14 @@ class Revision(KubeObject):
 
 
 class Subject(Record):
+    """The object that an event is about."""
+
     uid: str = ""
 
 
 class Event(KubeObject):
+    """A report on an object, as `kubectl describe` shows it."""
+
     involved_object: Subject = Subject()
     reason: str = ""
     message: str = ""

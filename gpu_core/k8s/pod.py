@@ -21,11 +21,15 @@ class Named(Record):
 
 
 class ContainerClaim(Record):
+    """A container's use of one of its pod's claims."""
+
     name: str
     request: str = ""
 
 
 class Resources(Record):
+    """What a container or a pod asks for."""
+
     requests: dict[str, str] = Field(default_factory=dict)
     claims: tuple[ContainerClaim, ...] = ()
 
@@ -37,24 +41,34 @@ def _no_resources() -> Resources:
 
 
 class SecurityContext(Record):
+    """The user that processes run as."""
+
     run_as_user: int | None = None
 
 
 class Port(Record):
+    """A container's port, which may take one of the host's."""
+
     host_port: int = 0
     protocol: str = "TCP"
     host_ip: str = Field("", alias="hostIP")
 
 
 class RestartRule(Record):
+    """What happens when a container exits."""
+
     action: str = ""
 
 
 class VolumeMount(Record):
+    """Where a container sees a volume."""
+
     mount_path: str
 
 
 class Container(Record):
+    """One of a pod's containers."""
+
     name: str
     image: str = ""
     restart_policy: str = ""
@@ -67,17 +81,23 @@ class Container(Record):
 
 
 class PodClaim(Record):
+    """A claim that a pod names, or the template of one."""
+
     name: str
     resource_claim_name: str | None = None
     resource_claim_template_name: str | None = None
 
 
 class LabelSelector(Record):
+    """Tests that an object's labels must all pass."""
+
     match_labels: dict[str, str] = Field(default_factory=dict)
     match_expressions: tuple[Requirement, ...] = ()
 
 
 class PodTerm(Record):
+    """Some pods, and the domain in which to be near them or apart."""
+
     label_selector: LabelSelector | None = None
     namespaces: tuple[str, ...] = ()
     namespace_selector: LabelSelector | None = None
@@ -85,20 +105,28 @@ class PodTerm(Record):
 
 
 class PodAffinity(Record):
+    """The terms on other pods that must hold."""
+
     required: tuple[PodTerm, ...] = Field((), alias=_REQUIRED)
 
 
 class NodeAffinity(Record):
+    """The nodes that a pod must be on."""
+
     required: NodeSelector | None = Field(None, alias=_REQUIRED)
 
 
 class Affinity(Record):
+    """A pod's rules on nodes and on other pods."""
+
     node_affinity: NodeAffinity = NodeAffinity()
     pod_affinity: PodAffinity = PodAffinity()
     pod_anti_affinity: PodAffinity = PodAffinity()
 
 
 class SpreadConstraint(Record):
+    """How evenly some pods must be spread over domains."""
+
     max_skew: int
     topology_key: str
     when_unsatisfiable: str
@@ -110,20 +138,28 @@ class SpreadConstraint(Record):
 
 
 class VolumeClaim(Record):
+    """The PersistentVolumeClaim of a volume."""
+
     claim_name: str
 
 
 class Volume(Record):
+    """One of a pod's volumes, which may tie it to some nodes."""
+
     name: str
     persistent_volume_claim: VolumeClaim | None = None
     ephemeral: dict[str, Any] | None = None
 
 
 class SchedulingGroup(Record):
+    """The PodGroup that a pod belongs to."""
+
     pod_group_name: str = ""
 
 
 class PodSpec(Record):
+    """What a pod asks for."""
+
     node_name: str = ""
     scheduler_name: str = "default-scheduler"
     scheduling_group: SchedulingGroup | None = None
@@ -172,11 +208,15 @@ def peak(amounts: Iterable[tuple[Container, int]], init_containers: Collection[s
 
 
 class Termination(Record):
+    """How a container ended."""
+
     container_id: str = Field("", alias="containerID")
     exit_code: int = 0
 
 
 class ContainerState(Record):
+    """Whether a container runs or has ended."""
+
     running: dict[str, Any] | None = None
     terminated: Termination | None = None
 
@@ -189,6 +229,8 @@ class ResourceStatus(Record):
 
 
 class ContainerStatus(ResourceStatus):
+    """One container as its kubelet reports it."""
+
     name: str
     container_id: str = Field("", alias="containerID")
     state: ContainerState = ContainerState()
@@ -196,10 +238,14 @@ class ContainerStatus(ResourceStatus):
 
 
 class ExtendedResourceClaim(Record):
+    """The claim that kube-scheduler made for a pod's extended resources."""
+
     resource_claim_name: str = ""
 
 
 class PodStatus(ResourceStatus):
+    """How far a pod has got."""
+
     phase: str = "Pending"
     nominated_node_name: str = ""
     start_time: datetime | None = None
@@ -214,6 +260,8 @@ class PodStatus(ResourceStatus):
 
 
 class Pod(KubeObject):
+    """A pod, with the questions that the driver asks of one."""
+
     spec: PodSpec = PodSpec()
     status: PodStatus = PodStatus()
 

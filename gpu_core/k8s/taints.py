@@ -14,10 +14,14 @@ _BARRING_EFFECTS = ("NoSchedule", NO_EXECUTE)
 
 
 class RuleTaint(Taint):
+    """A rule's taint, and when it was set."""
+
     time_added: datetime | None = None
 
 
 class RuleSelector(Record):
+    """The devices that a DeviceTaintRule falls on."""
+
     driver: str | None = None
     pool: str | None = None
     device: str | None = None
@@ -27,6 +31,8 @@ class RuleSelector(Record):
 
 
 class RuleSpec(Record):
+    """What a DeviceTaintRule does."""
+
     device_selector: RuleSelector | None = None
     taint: RuleTaint
 

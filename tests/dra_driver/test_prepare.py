@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from dra_driver.errors import NodeError, TransientError
-from dra_driver.plugin.allocator import Allocator
+from dra_driver.plugin.allocator import AllocatorMode
 from dra_driver.plugin.claims import ClaimReader
 from gpu_core.api.grant import allocation_for
 from gpu_core.k8s.objects import Claim
@@ -79,7 +79,7 @@ async def test_only_the_controllers_grant_for_this_node_is_trusted(node):
     claim = Claim.model_validate({"status": {"allocation": allocation}})
 
     def read(claim, node_name):
-        return ClaimReader(node_name, lambda key: [], Allocator()).read(claim)
+        return ClaimReader(node_name, lambda key: [], AllocatorMode()).read(claim)
 
     assert (await read(claim, "node-0")).grants == node.claim().grants
     with pytest.raises(NodeError, match="granted on node node-0, not other"):

@@ -5,7 +5,7 @@ import os
 import signal
 
 from dra_driver.errors import TransientError
-from dra_driver.plugin.allocator import Allocator
+from dra_driver.plugin.allocator import AllocatorMode
 from dra_driver.plugin.claim_collector import ClaimCollector
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.mps_watch import MpsWatch
@@ -113,7 +113,7 @@ async def test_a_rebuild_keeps_a_claim_that_it_cannot_read_and_says_so(node):
     await node.restart()
     node.add_pod("pod", "claim", container_id="a")
     checkpoint = node.host.checkpoint
-    reader = ClaimReader("node-0", node.node_pods.pods_of, Allocator())
+    reader = ClaimReader("node-0", node.node_pods.pods_of, AllocatorMode())
     claim_collector = ClaimCollector(reader, node.host, Api(), node.node_pods, node.preparer)
     await claim_collector.rebuild(node.specs, node.inventory)
     await claim_collector.sweep()

@@ -41,7 +41,7 @@ class _Start(NamedTuple):
     tolerations: Sequence[Toleration]
 
 
-class Allocator:
+class AllocationWriter:
     """Stores and erases allocations. One stays booked until its write has ended, one way or another.
 
     A gang's allocations are all written before any gate is lifted, and all undone if one fails.

@@ -8,7 +8,7 @@ from anyio.abc import TaskGroup
 from controller.cache.pod_states import Phase, PodState
 from controller.engine import LiveEngine
 from controller.reconcilers import metrics
-from controller.reconcilers.allocation.allocator import Allocator
+from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.fencing import Fencing
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
@@ -38,7 +38,7 @@ class PendingPods(AllocatorMode):
         self,
         engine: LiveEngine,
         writes: Writes,
-        allocator: Allocator,
+        allocator: AllocationWriter,
         templates: Templates,
         binding: Binding,
     ) -> None:

@@ -11,7 +11,7 @@ import structlog
 
 from controller.engine import LiveEngine
 from controller.scheduler.queue import order
-from controller.scheduler.queue.order import Place
+from controller.scheduler.queue.order import QueuePlace
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.teams import Team, gpus_by_type
 from gpu_core.api import node_labels
@@ -64,7 +64,7 @@ class Report:
 
     figures: Mapping[str, Figures]
     """By the team's name, the empty one included."""
-    places: Sequence[Place]
+    places: Sequence[QueuePlace]
     aside: Mapping[str, Reason]
     types: Collection[str]
 
@@ -168,7 +168,7 @@ def budget_status(
     )
 
 
-def _entry(place: Place, engine: LiveEngine) -> WaitingWorkload:
+def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
     eq_class, first, keys, no_fit = place.waiter
     names = [key.partition("/")[2] for key in keys]
     reservation = engine.state.reservations.get(eq_class.owner)

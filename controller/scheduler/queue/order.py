@@ -167,7 +167,7 @@ class Waiter(NamedTuple):
     no_fit: NoFit
 
 
-class Place(NamedTuple):
+class QueuePlace(NamedTuple):
     """A waiter's place in the queue. The numbers are 0 for one that waiting alone cannot help."""
 
     waiter: Waiter
@@ -204,7 +204,7 @@ def _in_team_order(waiters: list[Waiter], account: Account) -> list[tuple[Turn, 
 
 def in_order(
     classes: Iterable[EquivalenceClass], node_news: Mapping[str, NodeNews], state: ClusterState
-) -> Steps[list[Place]]:
+) -> Steps[list[QueuePlace]]:
     """The queue as users see it: in the order in which they would get room if all of them fitted."""
     by_team: dict[Team, list[Waiter]] = {}
     hopeless = []
@@ -212,7 +212,7 @@ def in_order(
         for batch in batches(_waiters(eq_class, node_news), 512):
             for waiter in batch:
                 if waiter.no_fit.waiting_can_help is False:
-                    hopeless.append(Place(waiter))
+                    hopeless.append(QueuePlace(waiter))
                 else:
                     by_team.setdefault(state.teams.of(eq_class.namespace), []).append(waiter)
             if len(batch) > 1:
@@ -222,5 +222,7 @@ def in_order(
         teams.append(_in_team_order(waiters, state.quota.to_order(team)))
         yield
     merged = enumerate(heapq.merge(*teams, key=lambda entry: entry[0].between_teams), 1)
-    places = [Place(waiter, n, in_team, not turn.borrows) for n, (turn, in_team, waiter) in merged]
+    places = [
+        QueuePlace(waiter, n, in_team, not turn.borrows) for n, (turn, in_team, waiter) in merged
+    ]
     return places + hopeless

@@ -79,6 +79,7 @@ spec:
                 nullable: true
             x-kubernetes-preserve-unknown-fields: true
           status:
+            description: What a team uses, and whether its budget holds.
             type: object
             properties:
               used:
@@ -108,6 +109,7 @@ spec:
               conditions:
                 type: array
                 items:
+                  description: One entry of a status's conditions.
                   type: object
                   required:
                   - type

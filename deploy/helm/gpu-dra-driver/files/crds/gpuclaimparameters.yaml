@@ -63,6 +63,7 @@ spec:
                     type: string
                     nullable: true
                   memory:
+                    description: A test of a GPU's memory.
                     type: object
                     required:
                     - value
@@ -84,6 +85,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   cudaComputeCapability:
+                    description: A test of a version number.
                     type: object
                     required: &id001
                     - value
@@ -103,6 +105,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   driverVersion:
+                    description: A test of a version number.
                     type: object
                     required: *id001
                     properties:
@@ -115,6 +118,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   cudaDriverVersion:
+                    description: A test of a version number.
                     type: object
                     required: *id001
                     properties:
@@ -179,6 +183,7 @@ spec:
                 - Spread
                 nullable: true
               sharing:
+                description: How a claim shares its device.
                 type: object
                 properties:
                   strategy:
@@ -202,6 +207,7 @@ spec:
                     - BestEffort
                     - Hard
                   mpsConfig:
+                    description: The limits and the clients of an MPS share.
                     type: object
                     properties:
                       defaultActiveThreadPercentage:
@@ -237,6 +243,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   timeSlicingConfig:
+                    description: The time slice, the seats and the memory of a time-sliced share.
                     type: object
                     properties:
                       timeSlice:
@@ -264,6 +271,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   cgpuConfig:
+                    description: The quotas of a cGPU share.
                     type: object
                     properties:
                       memory:

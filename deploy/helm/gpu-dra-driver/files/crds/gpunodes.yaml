@@ -55,6 +55,7 @@ spec:
                 items:
                   type: string
           status:
+            description: A node's GPUs, and what the node can do with them.
             type: object
             properties:
               version:
@@ -85,6 +86,7 @@ spec:
               gpus:
                 type: array
                 items:
+                  description: One GPU, as its node's plugin found it.
                   type: object
                   required:
                   - name
@@ -121,6 +123,7 @@ spec:
                     nvlinkGroup:
                       type: string
                     mig:
+                      description: What a GPU can do with MIG, and the instances that it was found with.
                       type: object
                       required:
                       - enabled
@@ -137,6 +140,7 @@ spec:
                         profiles:
                           type: array
                           items:
+                            description: A size of MIG instance, and where on the GPU it can be.
                             type: object
                             required:
                             - name
@@ -171,6 +175,7 @@ spec:
                           description: An administrator's instances, and places that are out of use. The latter have no UUID.
                           type: array
                           items:
+                            description: A MIG instance, by its profile and its slices of the GPU.
                             type: object
                             required:
                             - profile
@@ -186,6 +191,7 @@ spec:
                               uuid:
                                 type: string
                     cgpu:
+                      description: How the cGPU module shares one GPU.
                       type: object
                       required:
                       - policy
@@ -239,6 +245,7 @@ spec:
                       description: Memory in use by processes that no claim owns.
                       type: integer
               mps:
+                description: Whether the node can run MPS.
                 type: object
                 properties:
                   problem:
@@ -247,6 +254,7 @@ spec:
                   multiUser:
                     type: boolean
               cgpu:
+                description: The node's cGPU module.
                 type: object
                 required:
                 - version
@@ -267,6 +275,7 @@ spec:
                     items:
                       type: string
               hardLimits:
+                description: Whether the node can set hard memory limits, and for which pods it has failed to.
                 type: object
                 properties:
                   problem:
@@ -285,6 +294,7 @@ spec:
               prepareFailures:
                 type: array
                 items:
+                  description: A claim that the node cannot prepare, and since when.
                   type: object
                   required:
                   - claimUid

@@ -29,6 +29,7 @@ spec:
                 description: The version of this status format.
                 type: integer
               team:
+                description: A team's terms and its use, as its tenants may see them.
                 type: object
                 required:
                 - name
@@ -60,6 +61,7 @@ spec:
                   conditions:
                     type: array
                     items:
+                      description: One entry of a status's conditions.
                       type: object
                       required:
                       - type
@@ -79,6 +81,7 @@ spec:
                     description: Of the GpuBudget.
                     type: string
                   guaranteed:
+                    description: GPU memory, and GPUs by type.
                     type: object
                     properties:
                       memory:
@@ -89,6 +92,7 @@ spec:
                         additionalProperties:
                           type: string
                   limit:
+                    description: GPU memory, and GPUs by type.
                     type: object
                     properties:
                       memory:
@@ -104,6 +108,7 @@ spec:
                 description: The first ones, in order.
                 type: array
                 items:
+                  description: A pod or a gang that waits, and its place in the queue.
                   type: object
                   required:
                   - pod

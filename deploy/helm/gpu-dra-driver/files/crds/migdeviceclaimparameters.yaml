@@ -35,6 +35,7 @@ spec:
                 type: string
                 nullable: true
               sharing:
+                description: How a claim shares its device.
                 type: object
                 properties:
                   strategy:
@@ -58,6 +59,7 @@ spec:
                     - BestEffort
                     - Hard
                   mpsConfig:
+                    description: The limits and the clients of an MPS share.
                     type: object
                     properties:
                       defaultActiveThreadPercentage:
@@ -93,6 +95,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   timeSlicingConfig:
+                    description: The time slice, the seats and the memory of a time-sliced share.
                     type: object
                     properties:
                       timeSlice:
@@ -120,6 +123,7 @@ spec:
                     x-kubernetes-preserve-unknown-fields: true
                     nullable: true
                   cgpuConfig:
+                    description: The quotas of a cGPU share.
                     type: object
                     properties:
                       memory:
