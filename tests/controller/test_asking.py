@@ -103,7 +103,7 @@ def test_an_annotation_in_the_wrong_place_is_refused_and_a_missing_name_is_waite
         api.create(make.asking(make.pod("p"), "later"))
     done = apply(api, make.asking(make.deployment("w", 1), "later"))
     assert (done.returncode, "there is no GpuClaimParameters later" in done.stderr) == (0, True)
-    eventually(lambda: "GpuClaimParameters later" in api.why("deploy/w")["details"][0])
+    eventually(lambda: "GpuClaimParameters later" in str(api.why("deploy/w")["details"][:1]))
     assert api.why("deploy/w")["reason"] == "FailedCreate"
     api.create(make.parameters("later", make.mps(10)))
     eventually(lambda: bound_pods(api))
