@@ -79,12 +79,7 @@ class Engine:
     def __init__(self, state: ClusterState, cpu: Callable[[], float]) -> None:
         self.state = state
         self.queue = PendingQueue(state)
-        self._scheduler = scheduler = Scheduler(state, self.queue, cpu)
-        self.explain, self.is_busy, self.due_at = (
-            scheduler.explain,
-            scheduler.is_busy,
-            scheduler.due_at,
-        )
+        self._scheduler = Scheduler(state, self.queue, cpu)
 
     @staticmethod
     def offline(
@@ -124,6 +119,16 @@ class Engine:
             elif isinstance(decision, Admit) and not self._assume_start(decision, now):
                 decision = Wait()
             yield decision, seconds
+
+    def explain(self, now: float) -> None:
+        """Works out for one slice why pods wait. `queue.no_fit` then has the answers."""
+        self._scheduler.explain(now)
+
+    def is_busy(self) -> bool:
+        return self._scheduler.is_busy()
+
+    def due_at(self) -> float:
+        return self._scheduler.due_at()
 
     def _assume_start(self, admit: Admit, now: float) -> bool:
         """Returns whether the decision stands."""

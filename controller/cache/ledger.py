@@ -71,11 +71,8 @@ class Ledger:
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         claim = new or old
         if claim and (old and old.status.allocation) != (new and new.status.allocation):
-            self._set(
-                self._stored,
-                claim.metadata.uid,
-                allocated_claim_of(new, self._gpu_nodes.items) if new else None,
-            )
+            allocated = allocated_claim_of(new, self._gpu_nodes.items) if new else None
+            self._set(self._stored, claim.metadata.uid, allocated)
 
     def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
         """kube-scheduler's results can be read only beside the inventory, which may come later."""

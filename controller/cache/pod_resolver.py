@@ -51,6 +51,8 @@ from gpu_core.runtime.pacing import OverLimitError, Pacer
 from gpu_core.runtime.steps import Steps, T
 
 _MAX_REMEMBERED = 256
+_MIX_SAMPLE = 300
+_SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 class _Ownership:
@@ -126,10 +128,6 @@ class _Ownership:
                 "mix drivers; move it to a claim of its own"
             )
         return any(verdicts.values())
-
-
-_MIX_SAMPLE = 300
-_SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 class PodResolver:

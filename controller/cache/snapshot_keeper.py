@@ -170,11 +170,8 @@ class SnapshotKeeper:
     def _placed(self, pod: Pod, node: str, before: PlacedPod | None) -> PlacedPod:
         gang, deleted = self._watches.gang_of(pod), pod.metadata.deletion_timestamp
         ends_by = deleted.timestamp() if deleted else self._pods.get(pod).ends_by
-        if (
-            before
-            and before.pod is pod
-            and (before.node, before.gang, before.ends_by) == (node, gang, ends_by)
-        ):
+        is_same = before and (before.node, before.gang, before.ends_by) == (node, gang, ends_by)
+        if before and before.pod is pod and is_same:
             return before
         if started := pod.status.start_time:
             since = started.timestamp()
@@ -310,7 +307,7 @@ class SnapshotKeeper:
                 inventory, gpu_node.spec, node.metadata.labels, taints_on
             )
             known = self.snapshot.node(name)
-            if known and [(c.gpu, c.model) for c in known.gpus] == [(c.gpu, c.model) for c in gpus]:
+            if known and [(g.gpu, g.model) for g in known.gpus] == [(g.gpu, g.model) for g in gpus]:
                 gpus = known.gpus
             self._gpus[name] = gpus
         return self._gpus[name]
@@ -347,7 +344,7 @@ class SnapshotKeeper:
             name=node.key,
             gpus=gpus,
             occupancies=tuple(
-                node_state.occupancy_of(c.model, booked.get(c.gpu.name, ())) for c in gpus
+                node_state.occupancy_of(g.model, booked.get(g.gpu.name, ())) for g in gpus
             ),
             free=_left(allocatable, pods),
             labels=node.metadata.labels,

@@ -69,9 +69,8 @@ class Scheduler:
         """One pod's way, or one gang's. The outcome holds at the moment that it is returned."""
         state = self._state
         # 1. A gang waits until all its pods are there.
-        if eq_class.is_gang and (
-            no_fit := gangs.obstacle(eq_class.members.values(), eq_class.needed)
-        ):
+        waiting = eq_class.members.values()
+        if eq_class.is_gang and (no_fit := gangs.obstacle(waiting, eq_class.needed)):
             return Unschedulable(RequeueOn.NEVER, no_fit)
         reservation = state.reservations.get(eq_class.head_key)
         places = reservation.places if reservation else ()

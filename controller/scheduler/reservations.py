@@ -77,14 +77,16 @@ def _could_serve(info: GpuInfo, needs: DeviceNeeds, share: Share) -> bool:
     return not isinstance(offered, Refusal) and not offers.taint_against(needs, info, share)
 
 
-def _is_usable(node: NodeState, spot: Spot, workload: Workload | None) -> bool:
+def _is_usable(node: NodeState | None, spot: Spot, workload: Workload | None) -> bool:
     """Whether the workload could have the spot, if nothing else were booked on the node."""
+    if node is None:
+        return False
     refusal = node_filters.refusal(node, workload.demand.node) if workload else node.closed
     if refusal and refusal.reason is not Reason.NODE_RESOURCES:
         return False
     for name, share in spot.shares:
         position = positions(node.gpus).get(name)
-        if position is None or (info := node.gpus[position]).gpu.problem or info.settings.cordoned:
+        if position is None or not (info := node.gpus[position]).is_usable:
             return False
         if workload and not any(_could_serve(info, n, share) for n in workload.demand.device_needs):
             return False
@@ -130,9 +132,7 @@ class Reservation:
         """Whether its pods could still start on its nodes and GPUs, once those were free."""
         for pod, spot in self.places:
             workload = workloads.get(pod.key) if pod else None
-            if spot and not (
-                (node := snapshot.node(spot.node)) and _is_usable(node, spot, workload)
-            ):
+            if spot and not _is_usable(snapshot.node(spot.node), spot, workload):
                 return False
         return True
 

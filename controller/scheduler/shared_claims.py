@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from controller.scheduler.placement import explain
-from controller.scheduler.placement.node_state import GpuInfo, NodeState, Occupancy
+from controller.scheduler.placement.node_state import GpuInfo, NodeState, Occupancy, positions
 from controller.scheduler.snapshot import Snapshot
 from gpu_core import booking
 from gpu_core.api import devices, mps_users
@@ -80,10 +80,10 @@ def _grown(
 
 
 def _locate(join: Join, snapshot: Snapshot) -> tuple[NodeState, int] | None:
-    """The grant's node, and its GPU's place among the node's cards."""
+    """The grant's node, and its GPU's place among the node's GPUs."""
     node, gpu_name = snapshot.node(join.grant.node), devices.gpu_name_of(join.grant.device)
-    names = [info.gpu.name for info in node.gpus] if node else []
-    return (node, names.index(gpu_name)) if node and gpu_name in names else None
+    position = positions(node.gpus).get(gpu_name) if node else None
+    return (node, position) if node and position is not None else None
 
 
 def join_all(joins: Iterable[Join], trial: Snapshot) -> NoFit | None:

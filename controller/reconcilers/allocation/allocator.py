@@ -106,21 +106,17 @@ class AllocationWriter:
             raise
 
     async def _allocate_all(self, start: _Start) -> None:
-        if not start.pod.gated:
+        if not (pod := start.pod).gated:
             # kube-scheduler acts the moment it sees the allocation, and must accept the node.
-            await self._writes.let_through(start.pod, start.tolerations)
+            await self._writes.let_through(pod, start.tolerations)
         failures = await failures_of(lambda each: self._allocate(*each), start.granted)
         for (claim, grants), error in failures:
-            if isinstance(error, RefusedError) and not isinstance(
-                error, ConflictError | NotFoundError
-            ):
-                self._writes.warn(
-                    start.pod, "AllocationRefused", f"the API server refused it: {error}"
-                )
-                self._cache.pods.of(start.pod).refuse_write(
-                    claim.key, grants, self._cache.clock.now()
-                )
-            raise error
+            is_stale = isinstance(error, ConflictError | NotFoundError)
+            if isinstance(error, RefusedError) and not is_stale:
+                self._writes.warn(pod, "AllocationRefused", f"the API server refused it: {error}")
+                self._cache.pods.of(pod).refuse_write(claim.key, grants, self._cache.clock.now())
+        if failures:
+            raise failures[0][1]
 
     async def _allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
         """Keeps the booking through passing trouble, or a lower priority would take the room."""

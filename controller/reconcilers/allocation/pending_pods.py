@@ -81,9 +81,8 @@ class PendingPods(AllocatorMode):
             return None
         if state.phase is Phase.ASSUMED:
             return None
-        if pod.other_gates or any(
-            map(self._cache.ledger.is_being_written, claims.by_alias.values())
-        ):
+        is_being_written = any(map(self._cache.ledger.is_being_written, claims.by_alias.values()))
+        if pod.other_gates or is_being_written:
             # The pod is reconciled again when that has changed.
             self._engine.withdraw(pod.key)
             if state.phase in (Phase.BLOCKED, Phase.FOREIGN):

@@ -72,7 +72,7 @@ class Disruptor:
             refusals = await self._send(_pods_of(evictions))
             done = [eviction for eviction in evictions if self._has_begun(eviction, refusals)]
             for eviction in done:
-                self._announce(eviction, refusals)
+                self._announce(eviction, refusals, reservation.owner if reservation else None)
             if reservation and done:
                 self._tell_preemptor(reservation, done)
             return next(iter(refusals.values()), None)
@@ -117,9 +117,11 @@ class Disruptor:
         is_marked = any(pod.condition(names.EVICTING_CONDITION) for pod in current)
         return is_marked or any(pod.key not in refusals for pod in eviction.pods)
 
-    def _announce(self, eviction: Eviction, refusals: dict[str, KubeError]) -> None:
+    def _announce(
+        self, eviction: Eviction, refusals: dict[str, KubeError], preemptor: str | None
+    ) -> None:
         for pod in eviction.pods:
-            log.info("evicted", pod=pod.key, reason=eviction.reason.value)
+            log.info("evicted", pod=pod.key, reason=eviction.reason.value, preemptor=preemptor)
             self._expect_gone(pod)
             if eviction.reason is EvictionReason.REPLACED:
                 self._writes.note(pod, eviction.reason, eviction.cause)

@@ -151,7 +151,6 @@ class OwnPods:
                 self._pods.refresh(await self._client.patch(resources.PODS, pod.key, body))
 
     async def _evict(self, pod: Pod, cause: str) -> None:
-        if refusal := await self._disruptor.evict(
-            [Eviction((pod,), EvictionReason.REPLACED, cause)]
-        ):
+        eviction = Eviction((pod,), EvictionReason.REPLACED, cause)
+        if refusal := await self._disruptor.evict([eviction]):
             raise refusal

@@ -126,7 +126,7 @@ class StuckPods:
     async def _see_to_start(
         self, pod: Pod, ours: Mapping[str, AllocatedClaim], gpu_node: GpuNode | None
     ) -> float | None:
-        if not pod.started and (away := {h.node for h in ours.values()} - {pod.spec.node_name}):
+        if not pod.started and (away := {a.node for a in ours.values()} - {pod.spec.node_name}):
             return await self._replace(
                 pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {min(away)}"
             )
@@ -135,12 +135,8 @@ class StuckPods:
         ]
         if failures and not pod.started:
             await self._writes.set_condition(pod, False, Reason.PREPARE_FAILED, failures[0].message)
-            left = (
-                failures[0].since.timestamp()
-                + self._evict_after_seconds
-                - self._cache.clock.seconds()
-            )
-            if left <= 0:
+            evict_at = failures[0].since.timestamp() + self._evict_after_seconds
+            if (left := evict_at - self._cache.clock.seconds()) <= 0:
                 return await self._replace(pod, failures[0].message)
             return min(left, await self._remind(pod) or left)
         if (condition := pod.condition(names.POD_CONDITION)) and condition.status == "False":

@@ -88,7 +88,7 @@ def exposition(engine: LiveEngine, held: HeldTime) -> Steps[bytes]:
             capacity.add((*where, gpu.product_name), gpu.bookable_mib * MIB)
             load.add(where, occupancy.load)
             tainted = any(taint.covers(None) for taint in info.settings.taints)
-            if not (gpu.problem or info.settings.cordoned or tainted):
+            if info.is_usable and not tainted:
                 free += 1 - occupancy.load
                 scattered += 1 - occupancy.load if occupancy.shares else 0
         yield from _add_pods(node, cache, pod_memory, pod_part)

@@ -33,9 +33,8 @@ class GpuNodeSettings:
         if gpu_node is None:
             return None
         has_settings = gpu_node.spec != GpuNodeSpec()
-        if has_settings and {owner.kind for owner in gpu_node.metadata.owner_references} == {
-            "Node"
-        }:
+        owner_kinds = {owner.kind for owner in gpu_node.metadata.owner_references}
+        if has_settings and owner_kinds == {"Node"}:
             await self._set_owners(gpu_node, None)
         elif names.KEPT not in gpu_node.metadata.annotations:
             return None

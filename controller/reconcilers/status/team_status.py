@@ -34,8 +34,21 @@ from gpu_core.k8s.objects import Condition
 from gpu_core.runtime.pacing import Pacer
 from gpu_core.runtime.steps import Steps
 
+log = structlog.get_logger()
+
+_EVERY_SECONDS = 1.0
+# In a burst every team's figures change all the time, and pods' own writes matter more.
+_PAUSE_SECONDS = 0.1
+_RETRY_SECONDS = 10
+_NEEDS_CONTROLLER = Condition(
+    type="Valid",
+    status="False",
+    reason="NeedsController",
+    message="nothing enforces this budget, as that needs the chart value allocator: controller",
+)
 _MAX_NAMES = 5
 _NOT_KEPT_WAITING = (Reason.MAKING_ROOM, Reason.NODE_COMING, Reason.QUOTA_EXCEEDED)
+Write = Callable[[], Awaitable[object]]
 
 
 @dataclass(frozen=True)
@@ -80,8 +93,7 @@ def report(engine: LiveEngine) -> Steps[Report]:
         if place.is_guaranteed and place.waiter.no_fit.reason not in _NOT_KEPT_WAITING:
             kept[name] += 1
     models = state.snapshot.model_counts()
-    usable = (model for model in models if not model.gpu.problem and not model.settings.cordoned)
-    capacity = sum(costs.size_of(model) * models[model] for model in usable)
+    capacity = sum(costs.size_of(model) * models[model] for model in models if model.is_usable)
     is_short = sum(team.guaranteed for team in teams.all()) > capacity
     figures = {
         team.name: Figures(
@@ -220,22 +232,6 @@ def standings(found: Report, engine: LiveEngine) -> Steps[dict[str, Standing]]:
         for name in dict.fromkeys((*entries, *teams))
         if name in namespaces
     }
-
-
-log = structlog.get_logger()
-
-_EVERY_SECONDS = 1.0
-# In a burst every team's figures change all the time, and pods' own writes matter more.
-_PAUSE_SECONDS = 0.1
-_RETRY_SECONDS = 10
-_NEEDS_CONTROLLER = Condition(
-    type="Valid",
-    status="False",
-    reason="NeedsController",
-    message="nothing enforces this budget, as that needs the chart value allocator: controller",
-)
-
-Write = Callable[[], Awaitable[object]]
 
 
 class TeamStatus:

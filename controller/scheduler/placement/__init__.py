@@ -11,7 +11,7 @@ The scheduler's speed comes from process-wide caches, which rely on these identi
   `is` proves that nothing changed, and `is not` proves nothing.
 - `NodeState.gpus` is one tuple for as long as the node's hardware stays the same. `Placer.update`
   and `queue/hints.py` take another tuple for new hardware, which costs a retry of all that waits.
-- A `NodeState` is never changed, only replaced. `Snapshot.is_current`, `preemption/forecast.py`
+- A `NodeState` is never changed, only replaced. `Snapshot.is_current`, `forecast.py`
   and `Fragmentation.score` keep what they know of a node while it `is` the same, and else redo it.
 - `DeviceNeeds` and `Term` are interned by `one_copy`, but compared by value, as `Demand` is. A
   forgotten one only makes comparing slower. `hash_once` needs their fields never to change.

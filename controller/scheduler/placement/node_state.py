@@ -49,6 +49,11 @@ class GpuInfo:
         """A nameless GPU that stands for all those that differ from this one only in identity."""
         return self.alike or self
 
+    @property
+    def is_usable(self) -> bool:
+        """False while it is withdrawn or cordoned."""
+        return not self.gpu.problem and not self.settings.cordoned
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Occupancy:
@@ -220,8 +225,7 @@ class NodeState:
             if (gpu := index_of.get(name)) is None:
                 return False
             info, booked = self.gpus[gpu], added.setdefault(gpu, list(self.occupancies[gpu].shares))
-            is_closed = info.gpu.problem or info.settings.cordoned
-            if is_closed or booking.conflict(info.gpu, booked, share):
+            if not info.is_usable or booking.conflict(info.gpu, booked, share):
                 return False
             booked.append(share)
         fits = all(amount <= self.free.get(name, amount) for name, amount in spot.resources)

@@ -289,8 +289,7 @@ def moves(
         for s, conflict in zip(offered, conflicts, strict=True)
         if not conflict
     ]
-    if (
-        len(fitting) > 1
-    ):  # a GPU before an instance, then the most MIG room left, then the least load
+    if len(fitting) > 1:
+        # A GPU comes before an instance, then the most MIG room left, and then the least load.
         fitting.sort(key=lambda m: (m[0].mig is None, mig_room(m[1]), -m[1].load), reverse=True)
     return tuple(fitting) or max(filter(None, conflicts), key=lambda refusal: refusal.free)

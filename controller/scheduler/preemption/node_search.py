@@ -192,9 +192,8 @@ class NodeSearch:
     def _is_needed(self, pod: PlacedPod) -> bool:
         """Whether the preemptor is this pod, shares a claim or a gang with it, or must be near it."""
         workload = self._task.workload
-        if pod.key == workload.key or (
-            workload.membership and pod.gang == workload.membership.gang
-        ):
+        is_of_its_gang = workload.membership and pod.gang == workload.membership.gang
+        if pod.key == workload.key or is_of_its_gang:
             return True
         if any(join.claim_key in pod.claim_keys for join in workload.asks.joins):
             return True
@@ -278,9 +277,8 @@ class NodeSearch:
                 victim.leave(probe)
             assignment.come(probe)
             task.spend(4 * len(taken.victims))
-            if (
-                found := (yield from task.replacements.find(probe, taken, task.draft.replacements))
-            ) is None:
+            found = yield from task.replacements.find(probe, taken, task.draft.replacements)
+            if found is None:
                 return
             replacements = found
         task.offer(Choice(taken, assignment, replacements))

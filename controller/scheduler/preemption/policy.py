@@ -102,13 +102,13 @@ class PreemptionPolicy:
     def _find_borrowers(self) -> dict[str, float]:
         """The namespaces of the teams that may have to give some back, each with minus its weighted share."""
         teams, found = self.state.teams, dict[str, float]()
-        own_part = self.account.weighted_share(self.preemptor.price.least.memory)
+        own_share = self.account.weighted_share(self.preemptor.price.least.memory)
         for team in teams.all():
-            part = team.weighted_share(self.forecast.used_by(team).memory)
-            # Preempting its own pods as well would lower the preemptor's part.
-            is_ahead = part > own_part or (self._may_preempt and part > 0) or self.is_guaranteed
-            if team is not self.team and part > 0 and is_ahead and not team.problem:
-                found |= dict.fromkeys(self.state.quota.namespaces_with_gpus(team), -part)
+            share = team.weighted_share(self.forecast.used_by(team).memory)
+            # Preempting its own pods as well would lower the preemptor's share.
+            is_ahead = share > own_share or (self._may_preempt and share > 0) or self.is_guaranteed
+            if team is not self.team and share > 0 and is_ahead and not team.problem:
+                found |= dict.fromkeys(self.state.quota.namespaces_with_gpus(team), -share)
         return found
 
     def _beats(self, reservation: Reservation) -> bool:
@@ -311,17 +311,12 @@ class PreemptionPolicy:
         return taken
 
     def _is_open_to(self, victim: Victim, team: Team, reason: PreemptionReason) -> bool:
-        if (
-            team is not self.team
-            and reason is not PreemptionReason.MOVE
-            and self.is_secured(victim)
-        ):
+        is_move = reason is PreemptionReason.MOVE
+        if team is not self.team and not is_move and self.is_secured(victim):
             return False
         if victim.reservation:
             return victim.reservation in self.beaten
-        if reason is PreemptionReason.MOVE and (
-            victim.pods[1:] or not self.may_take(victim.pods[0])
-        ):
+        if is_move and (victim.pods[1:] or not self.may_take(victim.pods[0])):
             return False
         if team is not self.team:
             if team.problem:

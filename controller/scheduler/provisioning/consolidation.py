@@ -112,11 +112,8 @@ class Consolidation:
         snapshot, declared = self._state.snapshot, self._settings.node_shapes.values()
         found = snapshot.neighbours.nodes.get(node.name)
         pods = snapshot.neighbours.on_node(node.name)
-        if (
-            found is None
-            or autoscaler.forbids_emptying(found.metadata)
-            or node.name in snapshot.reserved
-        ):
+        is_reserved = node.name in snapshot.reserved
+        if found is None or is_reserved or autoscaler.forbids_emptying(found.metadata):
             return False
         has_shape = any(key in node.labels for key in shapes.GROUP_LABELS) or any(
             shape.selects(node.labels) for shape in declared
@@ -142,11 +139,8 @@ class Consolidation:
         """One for each of the node's pods with GPUs, or none if any of them has to stay."""
         snapshot, node = self._state.snapshot, self._state.snapshot.node(name)
         victims = [Victims(snapshot).of_pod(pod) for pod in self._with_gpus(name)]
-        if (
-            not node
-            or not self._can_go(node, now)
-            or not all(self._may_move(v, now) for v in victims)
-        ):
+        are_movable = all(self._may_move(victim, now) for victim in victims)
+        if not (node and are_movable and self._can_go(node, now)):
             return ()
         trial, moves, accounts = snapshot.fork(), [], dict[Team, Account]()
         cause = (

@@ -46,11 +46,8 @@ def _lacks_only_room(eq_class: EquivalenceClass, state: ClusterState) -> bool:
         return False
     if requeue_on in (RequeueOn.NEVER, RequeueOn.HARDWARE) or not eq_class.is_whole:
         return False
-    if (
-        eq_class.reach is Reach.WAIT
-        or asks.history.refused
-        or state.teams.of(asks.namespace).problem
-    ):
+    team = state.teams.of(asks.namespace)
+    if eq_class.reach is Reach.WAIT or asks.history.refused or team.problem:
         return False
     reservation = state.reservations.get(eq_class.head_key)
     return not (reservation and reservation.is_promised)

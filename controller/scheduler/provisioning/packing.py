@@ -242,10 +242,8 @@ class Packing:
         bundle = candidate.bundles[count]
         assignments = yield from self.simulator.place(scratch, group, bundle, node.name)
         yield
-        if (
-            not assignments
-            or (spending := self._spend(filling.spending, group, assignments)) is None
-        ):
+        spending = self._spend(filling.spending, group, assignments) if assignments else None
+        if spending is None:
             for assignment in assignments:
                 assignment.leave(scratch)
             return None

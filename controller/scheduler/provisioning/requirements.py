@@ -51,10 +51,10 @@ class NodeRequirements(NamedTuple):
 def _open_rules(term: NodeTerm, shape: NodeShape) -> Rules | None:
     """None if no new node of the shape can meet the term."""
     known = {**shape.empty.labels, names.HOSTNAME: UNKNOWN}
-    initialized = [rule for rule in term.match_expressions if rule.key in known]
+    on_known = [rule for rule in term.match_expressions if rule.key in known]
     may_hold = (
         bool(term.match_expressions or term.match_fields)
-        and all(node_selection.matches(rule, known) for rule in initialized)
+        and all(node_selection.matches(rule, known) for rule in on_known)
         and all(
             node_selection.matches(rule, {"metadata.name": UNKNOWN}) for rule in term.match_fields
         )
@@ -88,10 +88,10 @@ def _by_domain(rules: Rules, key: str, domains: Sequence[str]) -> list[Rules]:
 
 def has_too_many_terms(members: Iterable[Member]) -> bool:
     count = 0
-    for groups in (member.demand.node for member in members):
-        terms = (term for selector in groups.selectors for term in selector.node_selector_terms)
+    for needs in (member.demand.node for member in members):
+        terms = (term for selector in needs.selectors for term in selector.node_selector_terms)
         rules = (rule for term in terms for rule in term.match_expressions)
-        count += len(groups.tolerations) + sum(1 + len(rule.values) for rule in rules)
+        count += len(needs.tolerations) + sum(1 + len(rule.values) for rule in rules)
         if count > MAX_TERMS:
             return True
     return False

@@ -175,12 +175,8 @@ class EquivalenceClass:
     def refresh(self, workload: Workload) -> bool:
         """Takes a member's newer form, and returns True, if it asks what it did and ranks as it did."""
         old = self.members[workload.key]
-        is_same = (old.rank, old.asks, old.membership) == (
-            workload.rank,
-            workload.asks,
-            workload.membership,
-        )
-        if is_same and old.labels == workload.labels:
+        asks_the_same = old.asks == workload.asks and old.labels == workload.labels
+        if asks_the_same and old.rank == workload.rank and old.membership == workload.membership:
             self.members[workload.key] = workload
         return self.members[workload.key] is workload
 

@@ -20,7 +20,7 @@ from controller.scheduler.events import (
 )
 from controller.scheduler.placement import offers, pod_filters
 from controller.scheduler.placement.demand import Demand, DeviceNeeds
-from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
 from controller.scheduler.placement.node_state import GpuInfo, NodeState
 from controller.scheduler.queue.classes import EquivalenceClass, RequeueOn
 from controller.scheduler.queue.order import ActiveQueue
@@ -268,20 +268,7 @@ class QueueingHints:
         around = self._state.snapshot.neighbours
         for batch in batches(self._by_neighbours, 32):
             for eq_class in _waiting_for(batch, RequeueOn.ROOM):
-                asks = eq_class.asks
-                labels = (
-                    eq_class.head.labels if asks.labels is not None or eq_class.attempt else None
-                )
-                is_concerned = (
-                    moved is None
-                    or eq_class.is_gang
-                    or (
-                        pod_filters.may_change_vetoes(
-                            moved, asks.rules, asks.namespace, labels, around
-                        )
-                    )
-                )
-                if is_concerned:
+                if moved is None or eq_class.is_gang or _matters_to(eq_class, moved, around):
                     self.requeue(eq_class, None)
             yield
 
@@ -318,6 +305,12 @@ class QueueingHints:
                     limited.pop(eq_class, None)
                     self.requeue(eq_class, None)
             yield
+
+
+def _matters_to(eq_class: EquivalenceClass, moved: PlacedPod, around: Neighbours) -> bool:
+    asks = eq_class.asks
+    labels = eq_class.head.labels if asks.labels is not None or eq_class.attempt else None
+    return pod_filters.may_change_vetoes(moved, asks.rules, asks.namespace, labels, around)
 
 
 def _waiting_for(classes: Iterable[EquivalenceClass], *causes: RequeueOn) -> list[EquivalenceClass]:

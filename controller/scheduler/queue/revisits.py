@@ -120,10 +120,8 @@ class Revisits:
 
     def _is_due(self, eq_class: EquivalenceClass, now: float) -> bool:
         last, lacks_room = eq_class.last_preemption, eq_class.failure.calls_for_room
-        if (
-            not (eq_class.members and eq_class.is_inadmissible and lacks_room)
-            or eq_class.is_hopeless
-        ):
+        is_waiting = eq_class.members and eq_class.is_inadmissible
+        if not (is_waiting and lacks_room) or eq_class.is_hopeless:
             return False
         if self._top_priority is None or eq_class.head.priority > self._top_priority:
             self._top_priority = eq_class.head.priority
