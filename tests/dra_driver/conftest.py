@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import json
-import subprocess
-import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -26,7 +24,7 @@ from gpu_sandbox.hardware import loader
 from gpu_sandbox.hardware.machine import Machine
 from gpu_sandbox.stand_in import resolve_cdi
 from tests.controller.placement.world import World
-from tests.support import make
+from tests.support import forked, make
 from tests.support.cluster import eventually
 
 
@@ -54,14 +52,13 @@ class Node:
         self.flags = []
 
     def start_supervisor(self):
-        program = Path(sys.executable).with_name("gpu-dra-mps")
         flags = [
             f"--mps-dir={self.folder}/mps",
             f"--driver-root={self.machine.driver_root}",
             "--private-shm=false",
         ]
         (self.folder / "mps/supervisor.sock").unlink(missing_ok=True)
-        self.supervisor = subprocess.Popen([program, *flags])
+        self.supervisor = forked.start_supervisor(flags)
         eventually((self.folder / "mps/supervisor.sock").exists)
 
     async def boot(self, gpus, *, mps=True, flags=(), **hardware):
@@ -181,4 +178,4 @@ async def node(monkeypatch):
                 await node.host.nvml.close()
             if node.supervisor:
                 node.supervisor.terminate()
-                node.supervisor.wait()
+                node.supervisor.join()

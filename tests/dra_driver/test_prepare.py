@@ -2,7 +2,6 @@ import dataclasses
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -247,8 +246,8 @@ async def test_daemons_come_back_in_the_same_folder_after_the_supervisor_is_kill
     claim = node.claim(make.mps(50, clients=3))
     pipe = Path(targets(await node.prepare("uid", claim))["/tmp/nvidia-mps"])
     inode, before = pipe.stat().st_ino, node.machine.mps_daemon_pids()
-    node.supervisor.send_signal(signal.SIGKILL)
-    node.supervisor.wait()
+    node.supervisor.kill()
+    node.supervisor.join()
     eventually(lambda: not node.machine.mps_daemon_pids())
     node.start_supervisor()
     assert eventually(node.machine.mps_daemon_pids) != before

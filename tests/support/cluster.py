@@ -89,7 +89,7 @@ class Cluster(Rest):
         environment = self.sandbox.environment() | {"COLUMNS": "80"}
         if command[:2] == ("kubectl", "gpu"):
             network = f"/proc/{self.sandbox.pid}/ns/net" if self.sandbox.isolated else None
-            return forked.run(command[2:], environment, stdin, network)
+            return forked.run_kubectl_gpu(command[2:], environment, stdin, network)
         return subprocess.run(
             self.sandbox.inside(command),
             input=stdin,

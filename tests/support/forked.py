@@ -1,7 +1,7 @@
-"""Runs `kubectl gpu` in a fork of a process that has already imported it.
+"""Runs `kubectl gpu` and the MPS supervisor in forks of a process that has imported them.
 
-Starting Python and importing take a second of CPU, which is most of what a command costs. The
-tests of installation, of sign-in and of errors start the real program.
+Starting Python and importing take a second of CPU, which is most of what either costs in a test.
+The tests of installation start the real programs, and so does every sandbox for its nodes.
 """
 
 import ctypes
@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import kubectl_gpu
+from dra_driver.mps_supervisor import cli as supervisor_cli
 from gpu_core.client import sign_in
 from kubectl_gpu import cli
 
@@ -30,7 +31,22 @@ def _context():
     return context
 
 
-def _main(words, environment, network, folder):
+def _become(main, argv, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = argv
+    main()
+
+
+def start_supervisor(flags):
+    """Returns a `multiprocessing.Process`."""
+    arguments = (supervisor_cli.main, ["gpu-dra-mps", *flags], dict(os.environ))
+    child = _context().Process(target=_become, args=arguments, daemon=True)
+    child.start()
+    return child
+
+
+def _be_kubectl_gpu(words, environment, network, folder):
     for number, name in enumerate(_STREAMS):
         os.dup2(os.open(folder / name, os.O_RDWR | os.O_CREAT), number)
     sys.stdin = os.fdopen(0)
@@ -38,19 +54,18 @@ def _main(words, environment, network, folder):
         libc = ctypes.CDLL(None, use_errno=True)
         if libc.setns(os.open(network, os.O_RDONLY), _CLONE_NEWNET):
             raise OSError(ctypes.get_errno(), f"cannot enter {network}")
-    os.environ.clear()
-    os.environ.update(environment)
-    sys.argv = ["kubectl-gpu", *words]
-    cli.main()
+    _become(cli.main, ["kubectl-gpu", *words], environment)
 
 
-def run(words, environment, stdin="", network=None):
+def run_kubectl_gpu(words, environment, stdin="", network=None):
     """Answers as `subprocess.run` does. `network` is the file of a network namespace to enter."""
     words = list(map(str, words))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "stdin").write_text(stdin)
-        child = _context().Process(target=_main, args=(words, environment, network, folder))
+        child = _context().Process(
+            target=_be_kubectl_gpu, args=(words, environment, network, folder)
+        )
         child.start()
         try:
             child.join()
