@@ -11,8 +11,8 @@ PYTEST = $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-
 # Otherwise every worker would compile every test file again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo demo-ui lint test test-main test-slow test-upstream test-nightly upstream-programs \
-	soak bench generate lock
+.PHONY: setup demo demo-ui lint test test-main test-slow test-upstream test-nightly test-rest \
+	test-seeds soak bench generate lock
 
 # Where Python may not write bytecode itself, each process would compile the source again.
 setup: .venv/.complete
@@ -48,20 +48,23 @@ test-main: setup
 test-slow: setup
 	$(PYTEST) -m "slow and not each_release and not upstream and not nightly"
 
-# These are installed first, so that progress shows and no test's time limit covers it.
-upstream-programs: setup
-	TEST_KUBERNETES=$(KUBERNETES) $(BIN)/python -m tests.support.release
+# The programs are installed first, so that progress shows and no test's time limit covers it.
+test-upstream: export TEST_KUBERNETES = $(KUBERNETES)
+test-upstream: setup
+	$(BIN)/python -m tests.support.release
 	$(BIN)/python -m tests.support.nvidia
 	$(BIN)/python -m tests.controller.provisioning.programs
-
-test-upstream: upstream-programs
-	TEST_KUBERNETES=$(KUBERNETES) $(PYTEST) -m "(upstream or each_release) and not nightly"
+	$(PYTEST) -m "upstream or each_release"
 
 # What the three above leave out, and then more seeds and more pods than they use.
-test-nightly: upstream-programs
+test-nightly: setup
+	@$(MAKE) --no-print-directory --jobs=1 --keep-going test-rest test-seeds soak
+
+test-rest: setup
 	$(PYTEST) -m "(nightly or slow and each_release) and not upstream"
+
+test-seeds: setup
 	TEAM_SEEDS=1000 $(PYTEST) --dist=load -k test_team_properties
-	@$(MAKE) --no-print-directory soak
 
 soak: setup
 	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 -k test_soak

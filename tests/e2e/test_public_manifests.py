@@ -59,6 +59,7 @@ def test_two_pods_share_one_named_claim(cluster, dialect):
     assert first == second
 
 
+@pytest.mark.nightly
 def test_selected_gpus_get_a_long_time_slice(cluster, dialect):
     seen = "".join(line for (line,) in gpus_seen(apply(cluster, dialect, "gpu-test6", 4)[1]))
     gpus = cluster.machine().gpus()

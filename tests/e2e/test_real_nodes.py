@@ -103,7 +103,7 @@ def test_memory_that_no_claim_owns_is_taken_and_shown(cluster):
         assert "29.3Gi is in use by processes that no claim owns" in shown
 
 
-@pytest.mark.parametrize("kind", ["claims", "templates"])
+@pytest.mark.parametrize("kind", [pytest.param("claims", marks=pytest.mark.nightly), "templates"])
 def test_a_new_tag_rolls_out_on_the_one_gpu(cluster, kind):
     cluster.use_gpus("a100-40gb:1")
     real_node.serve_workload_image(cluster.sandbox, IMAGES)

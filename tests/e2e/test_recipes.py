@@ -58,7 +58,7 @@ def test_vllm_gets_its_shares_and_rolls_over_on_a_full_gpu(cluster):
         cluster.run("kubectl", "rollout", *verb, "deploy/vllm", "-n", cluster.namespace)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_each_jupyterhub_profile_gets_its_gpu(cluster):
     cluster.use_gpus("h100:3")
     cluster.add_sizes()

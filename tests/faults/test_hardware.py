@@ -155,6 +155,7 @@ def test_two_processes_that_together_pass_an_mps_limit_raise_an_event_and_a_metr
     )
 
 
+@pytest.mark.nightly
 def test_a_slow_daemon_holds_up_no_other_gpu(cluster):
     cluster.use_gpus("t4:8")
     cluster.tamper().set(0, mps_delay_seconds=3600)

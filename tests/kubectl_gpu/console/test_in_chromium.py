@@ -328,7 +328,7 @@ def test_the_queue_has_pods_that_the_controller_has_not_looked_at(cluster, page)
         cluster.wait_for_leader()
 
 
-@pytest.mark.parametrize("how", ["hangs", "ends"])
+@pytest.mark.parametrize("how", [pytest.param("hangs", marks=pytest.mark.nightly), "ends"])
 def test_it_says_when_it_has_lost_the_cluster_and_recovers(cluster, page, how):
     if how == "hangs":
         cluster.sandbox.send("apiserver", signal.SIGSTOP)
