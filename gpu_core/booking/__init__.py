@@ -8,6 +8,7 @@ from gpu_core.api.settings import Settings
 from gpu_core.api.share import Role, Share, Strategy
 from gpu_core.booking import cgpu, exclusive, hard_limits, mig, mps, time_slicing, unowned
 from gpu_core.booking.rules import Refusal, Rules, Target, booked_memory_mib
+from gpu_core.k8s.quantity import format_mib
 
 __all__ = ["Refusal", "Target"]
 
@@ -109,7 +110,8 @@ def booked_mib(gpu: Gpu, held: Sequence[Share]) -> int:
 
 def enforcement(share: Share) -> str:
     """What holds the share to its limits, in words for people."""
-    own = RULES[share.strategy].enforcement(share)
+    has_limits = share.memory_mib is not None or share.compute_percent is not None
+    own = RULES[share.strategy].ENFORCEMENT if has_limits else ""
     if share.hard_limit:
         return "hard memory limit per container"
     if share.mig and share.whole:
@@ -117,10 +119,25 @@ def enforcement(share: Share) -> str:
     return own or "none"
 
 
+def _describe_sharing(share: Share) -> list[str]:
+    parts = [share.strategy.value]
+    if share.compute_percent is not None:
+        parts.append(f"{share.compute_percent}%")
+    if share.memory_mib is not None:
+        # Under cGPU the user wrote another amount than the one that is booked.
+        gib = share.cgpu_memory_gib
+        parts.append(f"{gib}Gi" if gib else format_mib(share.memory_mib))
+    if share.max_clients is not None:
+        parts.append(f"{share.clients} of {share.max_clients} seats")
+    elif share.clients > 1:
+        parts.append(f"x {share.clients} clients")
+    return parts
+
+
 def describe(share: Share) -> str:
     if share.role is not Role.USE:
         return "admin access" if share.role is Role.ADMIN else "parent of MIG instances"
-    parts = RULES[share.strategy].describe(share)
+    parts = [] if share.strategy is Strategy.EXCLUSIVE else _describe_sharing(share)
     if share.mig:
         parts.insert(0, f"MIG {share.mig.profile}")
     elif share.whole:

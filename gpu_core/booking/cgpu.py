@@ -13,6 +13,7 @@ from gpu_core.k8s.model import InputError
 from gpu_core.k8s.quantity import GIB
 
 CAPACITIES = frozenset({MEMORY, COMPUTE})
+ENFORCEMENT = "kernel"
 WEIGHTED_POLICIES = (2, 3)
 VARIABLE_PREFIXES = ("ALIYUN_COM_GPU_", "CGPU_DISABLE", "NVIDIA_VISIBLE_DEVICES")
 
@@ -77,8 +78,7 @@ def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | No
         return refusal
     if new.whole:
         return None
-    free_mib = target.memory_mib - rules.booked_memory_mib(peers)
-    if refusal := rules.shortage("memory", "Mi", rules.booked_memory_mib([new]), free_mib):
+    if refusal := rules.memory_shortage(target, peers, new):
         return refusal
     needed, free = _weight([new]), limit - _weight(peers)
     if needed > free:
@@ -99,14 +99,6 @@ def load(target: Target, shares: Sequence[Share]) -> float:
 
 def compute_load(target: Target, shares: Sequence[Share]) -> float:
     return rules.booked_percent(shares) / 100
-
-
-def enforcement(share: Share) -> str | None:
-    return "kernel" if rules.has_limits(share) else None
-
-
-def describe(share: Share) -> list[str]:
-    return rules.describe_limits(share, f"{share.cgpu_memory_gib}Gi")
 
 
 def free_room(target: Target, peers: Sequence[Share], free_mib: int) -> str | None:

@@ -10,6 +10,7 @@ from gpu_core.booking import unowned
 from gpu_core.booking.rules import Capacity, Consumed, Refusal, Target
 
 CAPACITIES: frozenset[str] = frozenset()
+ENFORCEMENT = ""
 
 
 def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
@@ -26,14 +27,6 @@ def load(target: Target, shares: Sequence[Share]) -> float:
 
 def compute_load(target: Target, shares: Sequence[Share]) -> float:
     return 1.0
-
-
-def enforcement(share: Share) -> str | None:
-    return None
-
-
-def describe(share: Share) -> list[str]:
-    return []
 
 
 def free_room(target: Target, peers: Sequence[Share], free_mib: int) -> str | None:

@@ -10,12 +10,13 @@ from gpu_core.api.parameters import MAX_MPS_CLIENTS
 from gpu_core.api.reasons import Reason
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Share, Strategy
-from gpu_core.booking import rules
+from gpu_core.booking import mig, rules
 from gpu_core.booking.rules import CLIENTS, COMPUTE, MEMORY, Capacity, Range, Refusal, Target
 from gpu_core.k8s.quantity import MIB, format_mib
 from gpu_core.k8s.version import parse_version
 
 CAPACITIES = frozenset({MEMORY, COMPUTE, CLIENTS})
+ENFORCEMENT = "per process, cooperative"
 _VOLTA = (7, 0, 0)
 _CLIENTS_BEFORE_VOLTA = 16
 
@@ -33,8 +34,7 @@ def client_limit(target: Target) -> int:
     if _before_volta(target):
         return _CLIENTS_BEFORE_VOLTA
     if target.placement and target.gpu.mig:
-        slices = max(profile.size for profile in target.gpu.mig.profiles)
-        return MAX_MPS_CLIENTS * target.placement.size // slices
+        return MAX_MPS_CLIENTS * target.placement.size // mig.slice_count(target.gpu)
     return MAX_MPS_CLIENTS
 
 
@@ -93,11 +93,10 @@ def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | No
         return refusal
     if new.whole:
         return None
-    free_mib = target.memory_mib - rules.booked_memory_mib(peers)
+    if refusal := rules.memory_shortage(target, peers, new):
+        return refusal
     free_percent = 100 - rules.booked_percent(peers)
-    return rules.shortage(
-        "memory", "Mi", rules.booked_memory_mib([new]), free_mib
-    ) or rules.shortage("threads", "%", rules.booked_percent([new]), free_percent)
+    return rules.shortage("threads", "%", rules.booked_percent([new]), free_percent)
 
 
 def load(target: Target, shares: Sequence[Share]) -> float:
@@ -110,14 +109,6 @@ def load(target: Target, shares: Sequence[Share]) -> float:
 
 def compute_load(target: Target, shares: Sequence[Share]) -> float:
     return rules.booked_percent(shares) / 100
-
-
-def enforcement(share: Share) -> str | None:
-    return "per process, cooperative" if rules.has_limits(share) else None
-
-
-def describe(share: Share) -> list[str]:
-    return rules.describe_limits(share)
 
 
 def free_room(target: Target, peers: Sequence[Share], free_mib: int) -> str | None:

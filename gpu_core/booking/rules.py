@@ -10,7 +10,7 @@ from gpu_core.api.reasons import Reason
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import MigPlacement, Share
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.quantity import MIB, format_mib
+from gpu_core.k8s.quantity import MIB
 
 # The words in which a shared GPU is described to kube-scheduler, when that allocates.
 MEMORY, COMPUTE, CLIENTS, TIME = "memory", "compute", "clients", "time"
@@ -79,6 +79,8 @@ class Rules(Protocol):
 
     CAPACITIES: frozenset[str]
     """The names in its `capacity`, by which kube-scheduler's results are known to be its own."""
+    ENFORCEMENT: str
+    """What holds a share to its limits. Empty if the strategy itself holds it to nothing."""
 
     def size(
         self, base: Share, settings: Settings, target: Target, inventory: Inventory
@@ -94,12 +96,6 @@ class Rules(Protocol):
     def compute_load(self, target: Target, shares: Sequence[Share]) -> float:
         """The booked fraction of the device's compute."""
 
-    def enforcement(self, share: Share) -> str | None:
-        """What holds the share to its limits. None if the strategy itself holds it to nothing."""
-
-    def describe(self, share: Share) -> list[str]:
-        """The strategy and the share's limits, in a few words."""
-
     def free_room(self, target: Target, peers: Sequence[Share], free_mib: int) -> str | None:
         """The largest share that fits beside `peers`, in a few words. None if none does."""
 
@@ -111,24 +107,6 @@ class Rules(Protocol):
 
     def settings_within(self, settings: Settings, consumed: Consumed, gpu: Gpu) -> Settings | None:
         """The reverse: limits that keep to what was consumed. None if that is the whole device."""
-
-
-def has_limits(share: Share) -> bool:
-    return share.memory_mib is not None or share.compute_percent is not None
-
-
-def describe_limits(share: Share, memory: str | None = None) -> list[str]:
-    """`memory` replaces the amount, where the user wrote another than the one that is booked."""
-    parts = [share.strategy.value]
-    if share.compute_percent is not None:
-        parts.append(f"{share.compute_percent}%")
-    if share.memory_mib is not None:
-        parts.append(memory or format_mib(share.memory_mib))
-    if share.max_clients is not None:
-        parts.append(f"{share.clients} of {share.max_clients} seats")
-    elif share.clients > 1:
-        parts.append(f"x {share.clients} clients")
-    return parts
 
 
 def booked_memory_mib(shares: Sequence[Share]) -> int:
@@ -147,6 +125,11 @@ def shortage(what: str, unit: str, needed: int, free: int) -> Refusal | None:
     if needed <= free or not needed:
         return None
     return Refusal(Reason.NO_ROOM, f"not enough {what}", unit, needed, max(0, free))
+
+
+def memory_shortage(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
+    free_mib = target.memory_mib - booked_memory_mib(peers)
+    return shortage("memory", "Mi", booked_memory_mib([new]), free_mib)
 
 
 def too_small(needed_mib: int, target: Target) -> Refusal | None:

@@ -13,6 +13,7 @@ from gpu_core.k8s.model import InputError
 from gpu_core.k8s.quantity import format_mib
 
 CAPACITIES = frozenset({TIME})
+ENFORCEMENT = ""
 
 
 def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
@@ -55,8 +56,7 @@ def conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | No
             # A client with no limit could take the memory that the others have booked.
             how = "without" if peer.memory_mib is None else "with"
             return Refusal(Reason.STRATEGY_CONFLICT, f"time-shared {how} timeSlicingConfig.memory")
-    free_mib = target.memory_mib - rules.booked_memory_mib(peers)
-    if refusal := rules.shortage("memory", "Mi", rules.booked_memory_mib([new]), free_mib):
+    if refusal := rules.memory_shortage(target, peers, new):
         return refusal
     limit = seats([*peers, new])
     if limit is None:
@@ -74,14 +74,6 @@ def load(target: Target, shares: Sequence[Share]) -> float:
 
 def compute_load(target: Target, shares: Sequence[Share]) -> float:
     return min(1.0, load(target, shares))
-
-
-def enforcement(share: Share) -> str | None:
-    return None
-
-
-def describe(share: Share) -> list[str]:
-    return rules.describe_limits(share)
 
 
 def free_room(target: Target, peers: Sequence[Share], free_mib: int) -> str | None:
