@@ -10,7 +10,7 @@ import anyio
 import structlog
 from pydantic import BaseModel
 
-from gpu_core.client.decoding import ListPage, decode
+from gpu_core.client.decoding import decode, item_spans, list_metadata
 from gpu_core.client.errors import NotFoundError, UnreadableError, error_for
 from gpu_core.client.resources import PODS, Resource, T
 from gpu_core.client.transport import Transport
@@ -88,7 +88,7 @@ class Client:
         query = {"fieldSelector": fields, "labelSelector": labels, "limit": size}
         while True:
             text = await self.transport.request("GET", resource.collection(namespace), query=query)
-            page = await self.pacer.run(_read_page(resource, ListPage(text), trim))
+            page = await self.pacer.run(_read_page(resource, text, trim))
             yield page
             if not page.next_token:
                 return
@@ -200,16 +200,18 @@ def _report(resource: Resource[T], item: KubeObject, error: UnreadableError) -> 
     log.error("object is unreadable", resource=resource.plural, key=item.key, error=str(error))
 
 
-def _read_page(resource: Resource[T], listed: ListPage, trim: Callable[[T], T]) -> Steps[Page[T]]:
-    page = Page[T]()
-    for text in listed.items():
+def _read_page(resource: Resource[T], listed: bytes, trim: Callable[[T], T]) -> Steps[Page[T]]:
+    page, spans = Page[T](), []
+    for start, end in item_spans(listed):
+        spans.append((start, end))
+        text = listed[start:end]
         try:
             page.items.append(trim(decode(resource.model, text)))
         except UnreadableError as error:
             page.unreadable.append(decode(KubeObject, text))
             _report(resource, page.unreadable[-1], error)
         yield
-    metadata = listed.metadata()
+    metadata = list_metadata(listed, spans)
     page.version, page.next_token = metadata["resourceVersion"], metadata.get("continue", "")
     return page
 

@@ -87,19 +87,11 @@ def decode(model: type[M], text: bytes) -> M:
         raise UnreadableError(f"an object cannot be read: {str(error)[:500]}") from error
 
 
-class ListPage:
-    """One page of a list, taken apart item by item, so that no item can spoil the others."""
+def item_spans(page: bytes) -> Iterator[Span]:
+    """Where a list's items are. Each is decoded alone, so that no item can spoil the others."""
+    return _spans_at(page, _ITEM_DEPTH)
 
-    def __init__(self, text: bytes) -> None:
-        self._text = text
-        self._spans: list[Span] = []
 
-    def items(self) -> Iterator[bytes]:
-        for start, end in _spans_at(self._text, _ITEM_DEPTH):
-            self._spans.append((start, end))
-            yield self._text[start:end]
-
-    def metadata(self) -> dict[str, str]:
-        """The list's own. Ask for it after the items."""
-        found: dict[str, str] = json.loads(_with_null_for(self._spans, self._text))["metadata"]
-        return found
+def list_metadata(page: bytes, items: Iterable[Span]) -> dict[str, str]:
+    found: dict[str, str] = json.loads(_with_null_for(items, page))["metadata"]
+    return found

@@ -3,7 +3,7 @@
 import contextlib
 import random
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Generic, TypedDict
+from typing import Any, Generic
 
 import anyio
 import structlog
@@ -20,12 +20,6 @@ log = structlog.get_logger()
 
 EXPIRED = 410
 _LOOK_AGAIN_SECONDS = 10
-
-
-class _Scope(TypedDict):
-    namespace: str
-    fields: str
-    labels: str
 
 
 def _version(item: KubeObject) -> int:
@@ -103,7 +97,7 @@ class Informer(Store[T]):
         super().__init__()
         self._client = client
         self._resource = resource
-        self._scope = _Scope(namespace=namespace, fields=fields, labels=labels)
+        self._scope: dict[str, Any] = {"namespace": namespace, "fields": fields, "labels": labels}
         self._trim = trim
         self._version = ""
         self._written_while_listing: set[str] | None = None

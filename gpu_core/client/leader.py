@@ -32,7 +32,7 @@ def _now() -> float:
 class Elector:
     """Wins and keeps the lease. A term ends a third of its time before another could take it."""
 
-    def __init__(self, client: Client, key: str, identity: str, lease_seconds: int = 15) -> None:
+    def __init__(self, client: Client, key: str, identity: str, lease_seconds: int) -> None:
         self._client = client
         self._key = key
         self._identity = identity
@@ -77,18 +77,18 @@ class Elector:
     async def _claim(self, *, renewing: bool = False) -> bool:
         started = _now()
         stamp = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        spec = {"holderIdentity": self._identity, "renewTime": stamp}
-        spec_with_term = {**spec, "leaseDurationSeconds": self._lease_seconds}
+        term = self._lease_seconds
+        spec = {"holderIdentity": self._identity, "renewTime": stamp, "leaseDurationSeconds": term}
         try:
             lease = await self._client.get(LEASES, self._key)
             self.problem = None
             if lease is None:
                 namespace, _, name = self._key.partition("/")
                 metadata = {"namespace": namespace, "name": name}
-                body = {"kind": "Lease", "metadata": metadata, "spec": spec_with_term}
+                body = {"kind": "Lease", "metadata": metadata, "spec": spec}
                 await self._client.create(LEASES, body)
             elif self._is_ours(lease) or (not renewing and self._has_lapsed(lease)):
-                await self._update(lease, spec_with_term)
+                await self._update(lease, spec)
             else:
                 self._term_ends = 0
                 return False
@@ -99,7 +99,7 @@ class Elector:
             return False
         if renewing and not self.leading:
             return False
-        self._term_ends = started + self._lease_seconds * 2 / 3
+        self._term_ends = started + term * 2 / 3
         return True
 
     def _is_ours(self, lease: Unparsed) -> bool:

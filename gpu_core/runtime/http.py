@@ -1,6 +1,7 @@
 """Probes and metrics over HTTP."""
 
 import contextlib
+import functools
 import hmac
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -36,15 +37,9 @@ def status_app(
     this port, so metrics that name tenants need a `token_file`, with the scraper's bearer token.
     """
 
-    def answer(probe: Probe) -> web.Response:
+    async def answer(probe: Probe, _: web.Request) -> web.Response:
         problem = probe()
         return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
-
-    async def healthz(_: web.Request) -> web.Response:
-        return answer(alive)
-
-    async def readyz(_: web.Request) -> web.Response:
-        return answer(ready)
 
     async def metrics(request: web.Request) -> web.Response:
         if token_file:
@@ -58,9 +53,9 @@ def status_app(
         )
 
     app = web.Application()
-    app.add_routes(
-        [web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", metrics)]
-    )
+    app.router.add_get("/healthz", functools.partial(answer, alive))
+    app.router.add_get("/readyz", functools.partial(answer, ready))
+    app.router.add_get("/metrics", metrics)
     return app
 
 

@@ -22,6 +22,8 @@ from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim, Result
 from gpu_core.k8s.quantity import stored_quantity
 
+log = structlog.get_logger()
+
 
 def _target(inventory: Inventory, device: str) -> Target:
     for gpu in inventory.gpus:
@@ -59,15 +61,12 @@ def _within(settings: Settings, result: Result, gpu: Gpu) -> Settings | None:
 
 
 def _share(
-    result: Result, settings: Settings, target: Target, inventory: Inventory, base: Share
+    result: Result, settings: Settings, target: Target, inventory: Inventory, base: Share, user: str
 ) -> Share:
     within = _within(settings, result, target.gpu)
     settings = within or settings
-    base = dataclasses.replace(
-        base,
-        strategy=settings.strategy,
-        user=base.user if settings.strategy is Strategy.MPS else None,
-    )
+    mps_user = user if settings.strategy is Strategy.MPS else None
+    base = dataclasses.replace(base, strategy=settings.strategy, user=mps_user)
     share = booking.size(base, settings, target, inventory)
     if isinstance(share, Refusal):
         raise InputError(f"{result.device} cannot serve request {result.request}: {share.text}")
@@ -97,15 +96,11 @@ def grants_from(
             memory_mib=settings.memory_mib_on(len(siblings), target.gpu.uuid),
             memory_mib_by_device=(),
         )
-        share = Share(claim.metadata.namespace, role=Role.ADMIN, mig=target.placement)
-        if not result.admin_access:
-            share = _share(
-                result,
-                settings,
-                target,
-                inventory,
-                dataclasses.replace(share, role=Role.USE, user=user_of(result.request)),
-            )
+        share = Share(claim.metadata.namespace, mig=target.placement)
+        if result.admin_access:
+            share = dataclasses.replace(share, role=Role.ADMIN)
+        else:
+            share = _share(result, settings, target, inventory, share, user_of(result.request))
             scope = policy.scope_for(dataclasses.replace(settings, strategy=share.strategy))
             share = dataclasses.replace(share, scope=scope)
         if siblings and share.strategy is Strategy.MPS and not share.whole:
@@ -123,9 +118,6 @@ def grants_from(
             )
         )
     return tuple(grants)
-
-
-log = structlog.get_logger()
 
 
 def allocated_claim_of(claim: Claim, gpu_nodes: Mapping[str, GpuNode]) -> AllocatedClaim | None:
