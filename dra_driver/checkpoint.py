@@ -147,23 +147,19 @@ class Checkpoint:
 
     def __init__(self, path: Path, boot_id: str) -> None:
         self._path = path
-        self.state = State(boot_id=boot_id)
+        self.state = State(boot_id=boot_id, incomplete=True)
         self.refusal: str | None = None
         """Set if the file may not be touched."""
         self.damage: str | None = None
-        self._load(boot_id)
-
-    def _load(self, boot_id: str) -> None:
         try:
             stored = decode(self._path.read_bytes())
         except FileNotFoundError:
-            self.state = State(boot_id=boot_id, incomplete=True)
+            pass
         except NodeError as error:
-            self.refusal = str(error)
+            self.state, self.refusal = State(boot_id=boot_id), str(error)
         except (ValueError, RecursionError) as error:
             aside = self._path.rename(self._path.with_suffix(f".damaged-{int(time.time())}"))
             self.damage = f"the checkpoint was damaged ({error}) and is kept as {aside}"
-            self.state = State(boot_id=boot_id, incomplete=True)
         else:
             # A reboot undoes every change, and the kubelet prepares each claim again.
             fresh = State(boot_id=boot_id, faults=Faults(cleared_by=stored.faults.cleared_by))

@@ -32,12 +32,9 @@ class CgpuModule:
 
     def request_policy(self, minor: int | None, policy: int) -> None:
         """The module reports success even when it refuses, so callers read the policy back."""
-        with contextlib.suppress(OSError):
-            file = os.open(self._tree / str(minor) / "policy", os.O_WRONLY)
-            try:
-                os.write(file, str(policy).encode())
-            finally:
-                os.close(file)
+        file = self._tree / str(minor) / "policy"
+        with contextlib.suppress(OSError), os.fdopen(os.open(file, os.O_WRONLY), "wb") as stream:
+            stream.write(str(policy).encode())
 
     def confines(
         self, minor: int | None, container_id: str, cap_mib: int, weight: int | None

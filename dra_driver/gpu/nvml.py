@@ -11,7 +11,6 @@ import pickle
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -64,15 +63,6 @@ class _Backoff:
     def pause(self) -> None:
         self._until = time.monotonic() + self._seconds
         self._seconds = min(self._longest_seconds, 2 * self._seconds)
-
-
-@dataclass(frozen=True)
-class _Library:
-    """The GPU Operator can mount the same version anew under the same path."""
-
-    path: Path
-    device: int
-    inode: int
 
 
 class _Worker:
@@ -130,9 +120,8 @@ class _Worker:
         future = self._waiting[number] = anyio.Future[T | Failure]()
         try:
             with anyio.fail_after(seconds):
-                with contextlib.suppress(
-                    anyio.BrokenResourceError, ConnectionError
-                ):  # it has ended
+                # It may have ended.
+                with contextlib.suppress(anyio.BrokenResourceError, ConnectionError):
                     await self._process.stdin.send(pickle.dumps((number, function, arguments)))
                 return await future
         except TimeoutError:
@@ -168,7 +157,7 @@ class Nvml:
         self._root = root
         self._tasks = tasks
         self._workers: list[_Worker] = []
-        self._library: _Library | None = None
+        self._library: tuple[Path, int, int] | None = None
         self._starting = anyio.Lock()
         self._failed_start = NvmlError("NVML has not started")
         self._starts = _Backoff(longest_seconds=30)
@@ -231,7 +220,8 @@ class Nvml:
         """Lets go of a library that has been removed or replaced."""
         try:
             path = self._root.nvml()
-            found = _Library(path, path.stat().st_dev, path.stat().st_ino)
+            # The GPU Operator can mount the same version anew under the same path.
+            found = (path, path.stat().st_dev, path.stat().st_ino)
         except (TransientError, OSError):
             found = None
         if found != self._library:

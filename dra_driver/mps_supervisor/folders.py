@@ -5,7 +5,6 @@ import ctypes
 import os
 import re
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,27 +38,13 @@ def _label_for_containers(folder: Path) -> None:
             os.setxattr(folder, _LABEL_ATTRIBUTE, _CONTAINER_LABEL)
 
 
-@dataclass(frozen=True)
 class Folders:
     """Makes, reads and removes the folders of one daemon."""
 
-    root: Path
-
-    @property
-    def pipe(self) -> Path:
-        return self.root / "pipe"
-
-    @property
-    def shm(self) -> Path:
-        return self.root / "shm"
-
-    @property
-    def log(self) -> Path:
-        return self.root / "log"
-
-    @property
-    def spec_file(self) -> Path:
-        return self.root / "daemon.json"
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.pipe, self.shm, self.log = root / "pipe", root / "shm", root / "log"
+        self.spec_file = root / "daemon.json"
 
     def create(self, shm_size: str | None) -> None:
         """Keeps what exists: running containers have these very folders mounted."""

@@ -80,7 +80,12 @@ class Plugin:
         self._overruns = Overruns(node_pods, flags.context_margin_mib, self._republish)
         self._usage_token = secrets.token_urlsafe(32)
         preparer = Preparer(host, self._specs, self._inventory)
-        self._allocator = self._chosen_allocator(client)
+        self._allocator = AllocatorMode()
+        if (policy := service.policy_from(flags)).allocator == "scheduler":
+            inventory = self._last_inventory
+            self._allocator = SchedulerMode(
+                client, node, policy, host.checkpoint, self._pods, inventory, self._republish
+            )
         reader = ClaimReader(node, node_pods.pods_of, self._allocator)
         self._claim_collector = ClaimCollector(reader, host, client, node_pods, preparer)
         self._limit_checks = LimitChecks(
@@ -102,15 +107,6 @@ class Plugin:
             node, flags.kubelet_root, self._retrier, self._inventory, self._publisher.ticker.poke
         )
         self._publisher.gpu_nodes.subscribe(self._follow_administrator)
-
-    def _chosen_allocator(self, client: Client) -> AllocatorMode:
-        node, policy = self._flags.node_name, service.policy_from(self._flags)
-        if policy.allocator == "controller":
-            return AllocatorMode()
-        checkpoint, inventory = self._host.checkpoint, self._last_inventory
-        return SchedulerMode(
-            client, node, policy, checkpoint, self._pods, inventory, self._republish
-        )
 
     def _inventory(self) -> Inventory:
         return self._meter.annotate(self._monitor.inventory)

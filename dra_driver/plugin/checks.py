@@ -21,10 +21,6 @@ _UVM_FIX = "run `nvidia-modprobe -u -c 0` on the node, and have that done at eac
 _RETRY_SECONDS = 60
 
 
-def _has_uvm(host: Host) -> bool:
-    return bool(device_numbers.of_uvm(host.proc_root))
-
-
 class UvmLoader:
     """Loads the nvidia-uvm module. CUDA needs it, and on some hosts nothing loads it at boot."""
 
@@ -34,7 +30,9 @@ class UvmLoader:
 
     async def ensure_loaded(self) -> bool:
         host = self._host
-        if not _has_uvm(host) and time.monotonic() - self._tried_at > _RETRY_SECONDS:
+        if device_numbers.of_uvm(host.proc_root):
+            return True
+        if time.monotonic() - self._tried_at > _RETRY_SECONDS:
             self._tried_at = time.monotonic()
             try:
                 program = host.driver_root.host_path(host.driver_root.require("nvidia-modprobe"))
@@ -43,7 +41,7 @@ class UvmLoader:
                 await run_program(command, {"PATH": os.defpath}, root=host.root.path)
             except NodeError as error:
                 log.warning("nvidia-modprobe did not succeed", error=str(error))
-        return _has_uvm(host)
+        return bool(device_numbers.of_uvm(host.proc_root))
 
 
 def _read(host: Host, path: str | Path) -> str:

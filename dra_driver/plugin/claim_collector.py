@@ -31,22 +31,17 @@ _SWEEP_SECONDS = 10
 _REPAIR_SECONDS = 60
 
 
+@dataclasses.dataclass(eq=False)
 class ClaimCollector:
     """Removes claims that nobody holds, repairs the others, and rebuilds a lost checkpoint."""
 
-    def __init__(
-        self,
-        reader: ClaimReader,
-        host: Host,
-        client: Client,
-        node_pods: NodePods,
-        preparer: Preparer,
-    ) -> None:
-        self._reader = reader
-        self._host = host
-        self._client = client
-        self._node_pods = node_pods
-        self._preparer = preparer
+    _reader: ClaimReader
+    _host: Host
+    _client: Client
+    _node_pods: NodePods
+    _preparer: Preparer
+
+    def __post_init__(self) -> None:
         self.sweeps = Ticker(self.sweep, _SWEEP_SECONDS)
         self.repairs = Ticker(self.repair, _REPAIR_SECONDS)
 

@@ -24,7 +24,7 @@ from dra_driver.gpu.health import HARMLESS_XIDS
 from dra_driver.gpu.nvml import Nvml
 from dra_driver.mps_supervisor.client import SupervisorClient
 from dra_driver.plugin import app, handover, limit_offer, overruns, selftest, server
-from dra_driver.plugin.discovery import CgpuChoices, Discovery
+from dra_driver.plugin.discovery import Discovery
 from dra_driver.sharing.setup import Host
 from gpu_core.api import healing
 from gpu_core.client.client import connect
@@ -99,9 +99,11 @@ def open_host(flags: argparse.Namespace, folder: Path, tasks: TaskGroup) -> tupl
         cgpu_hook=flags.cgpu_hook,
         limits_folder=folder / "limits",
         offers_hard_limits=flags.hard_limits,
+        cgpu_policy=flags.cgpu_policy,
+        cgpu_mix_strategies=flags.cgpu_mix_strategies,
     )
     judge = limit_offer.untried if flags.command else limit_offer.LimitOffer(host).judge
-    return host, Discovery(host, CgpuChoices(flags.cgpu_policy, flags.cgpu_mix_strategies), judge)
+    return host, Discovery(host, judge)
 
 
 @contextlib.asynccontextmanager

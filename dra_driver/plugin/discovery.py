@@ -3,7 +3,6 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 from dra_driver.checkpoint import Changes
 from dra_driver.errors import NodeError
@@ -11,7 +10,7 @@ from dra_driver.gpu import topology
 from dra_driver.gpu.calls import device, library
 from dra_driver.gpu.facts import GpuFacts, MigState
 from dra_driver.gpu.nvml import GPU_IS_LOST, NvmlError
-from dra_driver.plugin.limit_offer import Candidate, Judge
+from dra_driver.plugin.limit_offer import Judge
 from dra_driver.sharing import hard_limit, mig
 from dra_driver.sharing.setup import Host
 from gpu_core.api import devices
@@ -22,14 +21,6 @@ from gpu_core.runtime.tasks import gather
 _HOPPER = (9, 0, 0)
 _MPS_PAUSE_SECONDS = 120
 _MISSES_BEFORE_WITHDRAWAL = 3
-
-
-@dataclass(frozen=True)
-class CgpuChoices:
-    """The administrator's settings for cGPU."""
-
-    policy: int | None = None
-    mix_strategies: bool = False
 
 
 def _is_lost(error: NodeError) -> bool:
@@ -54,9 +45,8 @@ def _without_name_clashes(gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
 class Discovery:
     """Scans the GPUs. It remembers each, so that one which drops out can still be named."""
 
-    def __init__(self, host: Host, cgpu: CgpuChoices, judge_limits: Judge) -> None:
+    def __init__(self, host: Host, judge_limits: Judge) -> None:
         self._host = host
-        self._cgpu = cgpu
         self._judge_limits = judge_limits
         self._misses: Counter[str] = Counter()
         self.known: dict[str, Gpu] = {}
@@ -121,7 +111,7 @@ class Discovery:
             return None
         was_offering = any(gpu.hard_limits for gpu in self.known.values())
         problem = hard_limit.obstacle(self._host) or await self._judge_limits(
-            Candidate(driver_version, found, was_offering)
+            driver_version, found, was_offering
         )
         return HardLimits(problem=problem)
 
@@ -223,29 +213,31 @@ class Discovery:
         return Mps(problem=reply.problem, multi_user=reply.multi_user)
 
     def _module(self, gpus: list[Gpu]) -> Cgpu | None:
-        host, wanted = self._host, self._cgpu.policy
+        host = self._host
         if (version := host.cgpu.version()) is None:
             return None
         problem = host.checkpoint.state.faults.cgpu
         if host.root.resolve(host.cgpu_hook) is None:
             problem = f"its hook {host.cgpu_hook} is not on the node; set cgpu.hook"
-        differing = [gpu for gpu in gpus if gpu.cgpu and wanted not in (None, gpu.cgpu.policy)]
         return Cgpu(
             version=version,
-            mix_strategies=self._cgpu.mix_strategies,
-            restart_required=any(map(self._is_idle, differing)),
+            mix_strategies=host.cgpu_mix_strategies,
+            restart_required=any(map(self._awaits_cgpu_policy, gpus)),
             problem=problem,
         )
 
-    def _is_idle(self, gpu: Gpu) -> bool:
+    def _awaits_cgpu_policy(self, gpu: Gpu) -> bool:
+        """Whether it is idle, and has another policy than the one that is wanted."""
+        if gpu.cgpu is None or self._host.cgpu_policy in (None, gpu.cgpu.policy):
+            return False
         held = self._host.checkpoint.state.grants_on(gpu.uuid)
         return not held and devices.can_run_whole(gpu) and self._host.cgpu.is_idle(gpu.minor)
 
     def apply_cgpu_policy(self, inventory: Inventory) -> bool:
         """Only on idle GPUs: what a change does to live instances is undocumented."""
-        wanted, changed = self._cgpu.policy, False
+        wanted, changed = self._host.cgpu_policy, False
         for gpu in inventory.gpus:
-            if wanted is not None and gpu.cgpu and gpu.cgpu.policy != wanted and self._is_idle(gpu):
+            if wanted is not None and self._awaits_cgpu_policy(gpu):
                 self._host.cgpu.request_policy(gpu.minor, wanted)
                 changed |= self._host.cgpu.settings(gpu.minor) != gpu.cgpu
         return changed

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import anyio
@@ -21,7 +22,6 @@ from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
 from gpu_core.api.inventory import Gpu, InstanceFault, Inventory, Mig
-from gpu_core.api.share import MigPlacement
 from gpu_core.runtime.service import Ticker
 from gpu_core.runtime.tasks import gather
 from gpu_core.runtime.wakeup import Wakeup
@@ -36,23 +36,18 @@ def _moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(int(seconds), UTC)
 
 
+@dataclass(eq=False)
 class HealthMonitor:
     """Judges each GPU. Xids are kept in the checkpoint, so that a restart brings no GPU back."""
 
-    def __init__(
-        self,
-        host: Host,
-        discovery: Discovery,
-        node_pods: NodePods,
-        harmless_xids: Collection[int],
-        changed: Callable[[], None],
-    ) -> None:
-        self._host = host
-        self._discovery = discovery
-        self._node_pods = node_pods
-        self._harmless_xids = harmless_xids
-        self._changed = changed
-        self._uvm = checks.UvmLoader(host)
+    _host: Host
+    _discovery: Discovery
+    _node_pods: NodePods
+    _harmless_xids: Collection[int]
+    _changed: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._uvm = checks.UvmLoader(self._host)
         self._verdicts: dict[str, Gpu] = {}
         """The last ones, by UUID, which say since when a GPU is withdrawn or dead."""
         self.inventory = Inventory(problem="the plugin is starting")
@@ -131,10 +126,9 @@ class HealthMonitor:
         for key, fault in checkpoint.state.faults.xids.items():
             uuid = health.gpu_of(key)
             lost = uuid in self._discovery.lost
-            aged: XidFault | None = fault
-            if lost or uuid in answers:
-                aged = fault.after(lost=lost, recovery_action=answers.get(uuid), now=time.time())
-            if aged:
+            if not lost and uuid not in answers:
+                kept[key] = fault
+            elif aged := fault.after(lost=lost, recovery_action=answers.get(uuid), now=time.time()):
                 kept[key] = aged
         checkpoint.note_faults(xids=kept)
 
@@ -190,13 +184,10 @@ class HealthMonitor:
             else:
                 await anyio.sleep(max(0, started + _XID_WAIT_MS / 1000 - time.monotonic()))
 
-    async def _blamed_instance(self, xid: Xid) -> MigPlacement | None:
-        if xid.gpu_instance_id is None:
-            return None
-        return (await mig.placements_by_id(self._host, xid.gpu_uuid)).get(xid.gpu_instance_id)
-
     async def _on_xid(self, xid: Xid) -> None:
-        uuid, instance = xid.gpu_uuid, await self._blamed_instance(xid)
+        uuid, instance = xid.gpu_uuid, None
+        if xid.gpu_instance_id is not None:
+            instance = (await mig.placements_by_id(self._host, uuid)).get(xid.gpu_instance_id)
         name = self._host.name_of(uuid)
         log.warning("Xid", gpu=uuid, xid=xid.number, instance=xid.gpu_instance_id)
         if xid.number in self._harmless_xids:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import structlog
@@ -51,28 +51,20 @@ class _ReadBack(NamedTuple):
     problem: str | None = None
 
 
+@dataclass(eq=False)
 class LimitChecks:
     """Reports containers that run without their limits. The controller does the evicting."""
 
-    def __init__(
-        self,
-        host: Host,
-        client: Client,
-        node_pods: NodePods,
-        limiter: Limiter,
-        inventory: Callable[[], Inventory],
-        changed: Callable[[], None],
-    ) -> None:
-        self._host = host
-        self._client = client
-        self._node_pods = node_pods
-        self._limiter = limiter
-        self._inventory = inventory
-        self._changed = changed
-        self._suspected_at: dict[str, float] = {}
-        self._read_back: dict[str, _ReadBack] = {}
-        """By container id."""
-        self._findings = _Findings()
+    _host: Host
+    _client: Client
+    _node_pods: NodePods
+    _limiter: Limiter
+    _inventory: Callable[[], Inventory]
+    _changed: Callable[[], None]
+    _suspected_at: dict[str, float] = field(init=False, default_factory=dict)
+    _read_back: dict[str, _ReadBack] = field(init=False, default_factory=dict)
+    """By container id."""
+    _findings: _Findings = field(init=False, default=_Findings())
 
     def annotate(self, inventory: Inventory) -> Inventory:
         found, cgpu, hard = self._findings, inventory.cgpu, inventory.hard_limits

@@ -21,25 +21,16 @@ _LONGEST_PAUSE_SECONDS = 600
 _PASSING_FAILURES_BORNE = 2
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A node whose GPU driver has the calls for hard limits, and which shows no obstacle."""
-
-    driver_version: str | None
-    gpus: Sequence[GpuFacts]
-    was_offering: bool
+Judge = Callable[[str | None, Sequence[GpuFacts], bool], Awaitable[str | None]]
+"""Like `LimitOffer.judge`. It is asked only of a node with the calls, and with no obstacle."""
 
 
-Judge = Callable[[Candidate], Awaitable[str | None]]
-"""Returns why the node may not offer hard limits, or None if it may."""
-
-
-async def untried(_: Candidate) -> str | None:
+async def untried(*_: object) -> str | None:
     """For `probe`, which may change nothing."""
     return "they have not been tried, which the plugin does when it starts"
 
 
-async def left_to_selftest(_: Candidate) -> str | None:
+async def left_to_selftest(*_: object) -> str | None:
     """The selftest's own cases are its trial."""
     return None
 
@@ -75,18 +66,21 @@ class LimitOffer:
         script = zlib.crc32(limit_hook.SCRIPT.encode())
         return f"{driver_version} {self._host.cgroups.gpu_controller()} {script:08x}"
 
-    async def judge(self, node: Candidate) -> str | None:
-        faults, set_up = self._host.checkpoint.state.faults, self._set_up(node.driver_version)
+    async def judge(
+        self, driver_version: str | None, gpus: Sequence[GpuFacts], was_offering: bool
+    ) -> str | None:
+        """Why the node may not offer hard limits, or None if it may."""
+        faults, set_up = self._host.checkpoint.state.faults, self._set_up(driver_version)
         if faults.hard_limits_proved_on == set_up:
             return None
         if self._failed_under != (set_up, faults.cleared_by):
             self._failure, self._failed_under = None, (set_up, faults.cleared_by)
-        usable = [g.uuid for g in node.gpus if not (g.recovery_action or (g.mig and g.mig.enabled))]
+        usable = [g.uuid for g in gpus if not (g.recovery_action or (g.mig and g.mig.enabled))]
         if not usable:
             return "they cannot be tried until a healthy GPU is out of MIG mode"
         if self._failure is None or self._failure.is_due(time.monotonic()):
             await self._try(usable, set_up)
-        if self._failure and self._failure.withdraws(was_offering=node.was_offering):
+        if self._failure and self._failure.withdraws(was_offering=was_offering):
             return self._failure.problem
         return None
 

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import structlog
@@ -40,22 +41,16 @@ class Limits(Record):
         return sum(map(Counter, self.mib_by_device.values()), Counter[str]())
 
 
+@dataclass(eq=False)
 class Limiter:
     """Sets and keeps containers' hard limits, and withdraws them from a node that refuses one."""
 
-    def __init__(
-        self,
-        host: Host,
-        node_pods: NodePods,
-        inventory: Callable[[], Inventory],
-        changed: Callable[[], None],
-    ) -> None:
-        self._host = host
-        self._inventory = inventory
-        self._changed = changed
-        self._node_pods = node_pods
-        self.refused_claims: set[str] = set()
-        """The UIDs of claims that had a container turned away for good."""
+    _host: Host
+    _node_pods: NodePods
+    _inventory: Callable[[], Inventory]
+    _changed: Callable[[], None]
+    refused_claims: set[str] = field(init=False, default_factory=set)
+    """The UIDs of claims that had a container turned away for good."""
 
     def _record_file(self, container_id: str) -> Path:
         return self._host.limits_folder / f"{container_id.rpartition('/')[2]}.json"

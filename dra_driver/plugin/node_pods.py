@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,16 +37,14 @@ def by_pod(holdings: Iterable[Holding]) -> dict[str, list[Holding]]:
     return found
 
 
+@dataclass(eq=False)
 class NodePods:
     """Answers which pod holds a grant or owns a process, and sends pods their events."""
 
-    def __init__(
-        self, pods: Store[Pod], checkpoint: Checkpoint, events: Recorder, proc_root: Path
-    ) -> None:
-        self.pods = pods
-        self.events = events
-        self._checkpoint = checkpoint
-        self._proc_root = proc_root
+    pods: Store[Pod]
+    _checkpoint: Checkpoint
+    events: Recorder
+    _proc_root: Path
 
     def pods_of(self, claim_key: str) -> list[Pod]:
         """From the pods, since a claim that is reserved for a PodGroup does not list them."""

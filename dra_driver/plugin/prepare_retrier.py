@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TypeVar
 
@@ -54,31 +54,24 @@ async def _result(task: anyio.TaskHandle[T | Exception]) -> T:
     return outcome
 
 
+@dataclass(eq=False)
 class PrepareRetrier:
     """Prepares and unprepares claims for the kubelet, and tries again what may pass.
 
     The work runs in `tasks`, because a caller's deadline cancels its handler through any shield.
     """
 
-    def __init__(
-        self,
-        reader: ClaimReader,
-        client: Client,
-        preparer: Preparer,
-        tasks: TaskGroup,
-        started: Wakeup,
-        on_trouble: Callable[[], None],
-        on_change: Callable[[], None],
-    ) -> None:
-        self._on_change = on_change
-        self._reader = reader
-        self._client = client
-        self._preparer = preparer
-        self._tasks = tasks
-        self._started = started
-        self._on_trouble = on_trouble
-        self._running: dict[str, anyio.TaskHandle[Prepared | Exception]] = {}
-        self.failures: dict[str, PrepareFailure] = {}
+    _reader: ClaimReader
+    _client: Client
+    _preparer: Preparer
+    _tasks: TaskGroup
+    _started: Wakeup
+    _on_trouble: Callable[[], None]
+    _on_change: Callable[[], None]
+    _running: dict[str, anyio.TaskHandle[Prepared | Exception]] = field(
+        init=False, default_factory=dict
+    )
+    failures: dict[str, PrepareFailure] = field(init=False, default_factory=dict)
 
     async def prepare(self, uid: str, key: str) -> Prepared:
         if uid not in self._running:

@@ -1,6 +1,7 @@
 """Writes the node's GpuNode and ResourceSlices, and only when they differ from what is stored."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from dra_driver.plugin import slices
@@ -10,33 +11,27 @@ from gpu_core.client import resources
 from gpu_core.client.client import JSON_PATCH, Client
 from gpu_core.client.errors import ConflictError, KubeError, NotFoundError
 from gpu_core.client.informer import Informer
+from gpu_core.client.resources import Resource, T
 from gpu_core.runtime.service import Ticker
 
 _RESYNC_SECONDS = 5
 
 
+@dataclass(eq=False)
 class Publisher:
     """Publishes the inventory, and its slices once the kubelet has registered the plugin."""
 
-    def __init__(
-        self,
-        client: Client,
-        node_name: str,
-        inventory: Callable[[], Inventory],
-        serving: Callable[[], bool],
-        layout: slices.Layout,
-    ) -> None:
-        self._client = client
-        self._node_name = node_name
-        self._inventory = inventory
-        self._serving = serving
-        self._layout = layout
-        self.gpu_nodes = Informer(client, resources.GPU_NODES, fields=f"metadata.name={node_name}")
-        self.slices = Informer(
-            client,
-            resources.WHOLE_SLICES,
-            fields=f"spec.nodeName={node_name},spec.driver={names.DRIVER}",
-        )
+    _client: Client
+    _node_name: str
+    _inventory: Callable[[], Inventory]
+    _serving: Callable[[], bool]
+    _layout: slices.Layout
+
+    def __post_init__(self) -> None:
+        client, node = self._client, self._node_name
+        self.gpu_nodes = Informer(client, resources.GPU_NODES, fields=f"metadata.name={node}")
+        ours = f"spec.nodeName={node},spec.driver={names.DRIVER}"
+        self.slices = Informer(client, resources.WHOLE_SLICES, fields=ours)
         self._last_write: dict[str, tuple[object, object]] = {}
         self.ticker = Ticker(self.publish, _RESYNC_SECONDS)
         self.problem: str | None = "the inventory is not published yet"
@@ -69,7 +64,8 @@ class Publisher:
         """The server may keep what we sent in another form, and sending it again would never end."""
         return wanted != stored and self._last_write.get(name) != (wanted, stored)
 
-    async def _metadata(self, name: str) -> dict[str, Any]:
+    async def _create(self, resource: Resource[T], kind: str, name: str, **content: Any) -> T:
+        """The Node owns it, so that it goes when that does."""
         node = await self._client.get(resources.NODES, self._node_name)
         if node is None:
             raise KubeError(f"there is no Node {self._node_name}; check --node-name")
@@ -79,16 +75,14 @@ class Publisher:
             "name": self._node_name,
             "uid": node.metadata.uid,
         }
-        return {"name": name, "ownerReferences": [owner]}
+        metadata = {"name": name, "ownerReferences": [owner]}
+        return await self._client.create(resource, {"kind": kind, "metadata": metadata, **content})
 
     async def _publish_status(self, inventory: Inventory) -> GpuNode:
-        client, stored = self._client, self.stored
-        if stored is None:
-            body = {"kind": "GpuNode", "metadata": await self._metadata(self._node_name)}
-            stored = await client.create(resources.GPU_NODES, body)
+        stored = self.stored or await self._create(resources.GPU_NODES, "GpuNode", self._node_name)
         if self._differs("status", inventory, stored.status):
             patch = [{"op": "add", "path": "/status", "value": inventory.to_json()}]
-            stored = await client.patch(
+            stored = await self._client.patch(
                 resources.GPU_NODES,
                 stored.key,
                 patch,
@@ -113,12 +107,7 @@ class Publisher:
             specs = wanted(generation + 1)
         for name, spec in specs.items():
             if name not in stored:
-                body = {
-                    "kind": "ResourceSlice",
-                    "metadata": await self._metadata(name),
-                    "spec": spec,
-                }
-                written = await client.create(resource, body)
+                written = await self._create(resource, "ResourceSlice", name, spec=spec)
             elif self._differs(name, spec, stored[name].spec):
                 patch = [{"op": "replace", "path": "/spec", "value": spec}]
                 written = await client.patch(resource, name, patch, content_type=JSON_PATCH)

@@ -97,28 +97,22 @@ def _without_seat_limit(grant: Grant) -> Grant:
     return grant.model_copy(update={"share": dataclasses.replace(grant.share, max_clients=None)})
 
 
+@dataclass(eq=False)
 class SchedulerMode(AllocatorMode):
     """Offers the node's one strategy, and works grants out from kube-scheduler's results."""
 
-    def __init__(
-        self,
-        client: Client,
-        node_name: str,
-        policy: Policy,
-        checkpoint: Checkpoint,
-        pods: Store[Pod],
-        inventory: Callable[[], Inventory],
-        changed: Callable[[], None],
-    ) -> None:
-        self._client = client
-        self._node_name = node_name
-        self._policy = policy
-        self._checkpoint = checkpoint
-        self._pods = pods
-        self._inventory = inventory
-        self._changed = changed
-        self._nodes = Informer(client, resources.NODES, fields=f"metadata.name={node_name}")
-        self._nodes.subscribe(lambda *_: changed())
+    _client: Client
+    _node_name: str
+    _policy: Policy
+    _checkpoint: Checkpoint
+    _pods: Store[Pod]
+    _inventory: Callable[[], Inventory]
+    _changed: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        fields = f"metadata.name={self._node_name}"
+        self._nodes = Informer(self._client, resources.NODES, fields=fields)
+        self._nodes.subscribe(lambda *_: self._changed())
         self._gates_on: set[str] = set()
         self._separate_counters = False
         self._probed = Wakeup()

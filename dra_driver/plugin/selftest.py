@@ -11,7 +11,7 @@ from dra_driver.mps_supervisor.protocol import SOCKET
 from dra_driver.mps_supervisor.server import serving
 from dra_driver.mps_supervisor.supervisor import Supervisor
 from dra_driver.plugin import limit_offer, server
-from dra_driver.plugin.discovery import CgpuChoices, Discovery
+from dra_driver.plugin.discovery import Discovery
 from dra_driver.selftest import local, report
 from dra_driver.sharing.setup import Host
 
@@ -28,7 +28,7 @@ def _claimed_gpus(kubelet_root: Path) -> set[str]:
 
 
 async def _test(flags: argparse.Namespace, host: Host) -> str | None:
-    inventory = await Discovery(host, CgpuChoices(), limit_offer.left_to_selftest).scan()
+    inventory = await Discovery(host, limit_offer.left_to_selftest).scan()
     if inventory.problem:
         return inventory.problem
     claimed, results = _claimed_gpus(flags.kubelet_root), []

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,7 @@ def plugin_folder(kubelet_root: Path) -> Path:
     return kubelet_root / "plugins" / names.DRIVER
 
 
+@dataclass(eq=False)
 class KubeletServices(
     registration_pb2_grpc.RegistrationServicer,
     dra_pb2_grpc.DRAPluginServicer,
@@ -44,20 +46,15 @@ class KubeletServices(
 ):
     """Answers the kubelet: registration, prepare and unprepare, and the devices' health."""
 
-    def __init__(
-        self,
-        node_name: str,
-        kubelet_root: Path,
-        retrier: PrepareRetrier,
-        inventory: Callable[[], Inventory],
-        on_registration: Callable[[], None],
-    ) -> None:
-        self._node_name = node_name
-        self._retrier = retrier
-        self._inventory = inventory
-        self._on_registration = on_registration
-        self.endpoint = plugin_folder(kubelet_root) / "dra.sock"
-        self.registration = kubelet_root / "plugins_registry" / f"{names.DRIVER}-reg.sock"
+    _node_name: str
+    _kubelet_root: Path
+    _retrier: PrepareRetrier
+    _inventory: Callable[[], Inventory]
+    _on_registration: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self.endpoint = plugin_folder(self._kubelet_root) / "dra.sock"
+        self.registration = self._kubelet_root / "plugins_registry" / f"{names.DRIVER}-reg.sock"
         self.registered = False
 
     async def GetInfo(self, request: Any, context: Any) -> registration_pb2.PluginInfo:

@@ -64,7 +64,7 @@ def slice_specs(
     inventory: Inventory,
     cordoned: Collection[str],
     generation: int,
-    layout: Layout = every_device,
+    layout: Layout,
 ) -> dict[str, Json]:
     gpus = [
         gpu

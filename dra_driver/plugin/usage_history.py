@@ -25,17 +25,12 @@ class Sample:
     cap: float = 1
     """How much of the GPU's threads its kernels can have."""
     at_most_percent: int | None = None
-    """If its compute is an estimate: the most that the true figure can be."""
-
-    @property
-    def highest_percent(self) -> int | None:
-        return self.usage.compute_percent if self.at_most_percent is None else self.at_most_percent
+    """The most that its compute can be, which is above an estimate. None if it is not known."""
+    processes: Sequence[Process] = ()
 
     def gpus_at(self, percent: int) -> float:
         """A share can compute more than it holds while its neighbours rest, which does not count."""
         return min(self.part, self.cap * percent / 100)
-
-    processes: Sequence[Process] = ()
 
 
 @dataclass
@@ -47,7 +42,7 @@ class _Record:
     """By the highest percentage that it may have been busy, so that no guess makes it look small."""
 
     def add(self, sample: Sample, seconds: float) -> None:
-        usage, percent = sample.usage, sample.highest_percent
+        usage, percent = sample.usage, sample.at_most_percent
         self.seconds += seconds
         self.idle_seconds = self.idle_seconds + seconds if percent == 0 else 0
         if usage.memory_mib is not None:
@@ -90,7 +85,7 @@ class UsageHistory:
         used, idle = defaultdict[Labels, float](float), defaultdict[Labels, float](float)
         for key, sample in samples.items():
             self._records[key].add(sample, seconds)
-            percent, highest = sample.usage.compute_percent, sample.highest_percent
+            percent, highest = sample.usage.compute_percent, sample.at_most_percent
             if percent is not None and highest is not None:
                 labels = (sample.usage.namespace, sample.model)
                 used[labels] += sample.gpus_at(percent)

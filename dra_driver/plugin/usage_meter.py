@@ -5,7 +5,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
@@ -107,24 +107,18 @@ def _uses_mps(held: Iterable[Holding]) -> bool:
     return any(grant.share.strategy is Strategy.MPS for _, _, grant in held)
 
 
+@dataclass(eq=False)
 class UsageMeter:
     """Measures the GPUs, and keeps the last figures for the report and the inventory."""
 
-    def __init__(
-        self,
-        host: Host,
-        node_pods: NodePods,
-        inventory: Callable[[], Inventory],
-        changed: Callable[[], None],
-    ) -> None:
-        self._host = host
-        self._node_pods = node_pods
-        self._inventory = inventory
-        self._changed = changed
-        self._unowned: dict[str, _Unowned] = {}
-        self.usage = UsageReport()
-        self.processes: Measured = {}
-        self.history = UsageHistory()
+    _host: Host
+    _node_pods: NodePods
+    _inventory: Callable[[], Inventory]
+    _changed: Callable[[], None]
+    _unowned: dict[str, _Unowned] = field(init=False, default_factory=dict)
+    usage: UsageReport = field(init=False, default_factory=UsageReport)
+    processes: Measured = field(init=False, default_factory=dict)
+    history: UsageHistory = field(init=False, default_factory=UsageHistory)
 
     def annotate(self, inventory: Inventory) -> Inventory:
         return inventory.model_copy(update={"gpus": tuple(map(self._annotated, inventory.gpus))})

@@ -34,10 +34,6 @@ KERNEL = b"""
 class CudaError(Exception):
     """A call of the CUDA driver failed."""
 
-    def __init__(self, message: str, code: int = 0) -> None:
-        super().__init__(message)
-        self.code = code
-
 
 class Context:
     """A CUDA context on the first visible device. It and its memory last until the process ends."""
@@ -53,11 +49,14 @@ class Context:
         self._call("cuDevicePrimaryCtxRetain", byref(context), self._device)
         self._call("cuCtxSetCurrent", context)
 
-    def _call(self, function: str, *arguments: object) -> None:
-        if code := getattr(self._library, function)(*arguments):
+    def _call(self, function: str, *arguments: object, may_fail_with: int = 0) -> bool:
+        """Whether it succeeded. Any failure but the one named raises CudaError."""
+        code = getattr(self._library, function)(*arguments)
+        if code and code != may_fail_with:
             name = c_char_p()
             self._library.cuGetErrorName(code, byref(name))
-            raise CudaError(f"{function}: {name.value.decode() if name.value else code}", code)
+            raise CudaError(f"{function}: {name.value.decode() if name.value else code}")
+        return not code
 
     def multiprocessors(self) -> int:
         """Under MPS, those that the thread cap leaves."""
@@ -65,23 +64,14 @@ class Context:
         self._call("cuDeviceGetAttribute", byref(count), _MULTIPROCESSOR_COUNT, self._device)
         return count.value
 
-    def _allocate(self, size: int) -> c_uint64:
-        address = c_uint64()
-        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
-        return address
-
     def can_allocate(self, size: int) -> bool:
-        try:
-            self._allocate(size)
-        except CudaError as error:
-            if error.code != _OUT_OF_MEMORY:
-                raise
-            return False
-        return True
+        arguments = (byref(c_uint64()), c_size_t(size))
+        return self._call("cuMemAlloc_v2", *arguments, may_fail_with=_OUT_OF_MEMORY)
 
     def computes_rightly(self) -> bool:
         results = (c_uint32 * (_BLOCKS * _THREADS_PER_BLOCK))()
-        address, module, kernel = self._allocate(ctypes.sizeof(results)), c_void_p(), c_void_p()
+        address, module, kernel = c_uint64(), c_void_p(), c_void_p()
+        self._call("cuMemAlloc_v2", byref(address), c_size_t(ctypes.sizeof(results)))
         self._call("cuModuleLoadData", byref(module), KERNEL)
         self._call("cuModuleGetFunction", byref(kernel), module, b"squares")
         grid, block = (_BLOCKS, 1, 1), (_THREADS_PER_BLOCK, 1, 1)

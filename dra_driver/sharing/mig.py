@@ -23,7 +23,8 @@ def is_at(instance: Instance, placement: MigPlacement) -> bool:
 
 
 def _instance_at(state: MigState, placement: MigPlacement) -> Instance | None:
-    return next((instance for instance in state.instances if is_at(instance, placement)), None)
+    """One that no compute instance fills has no UUID, and is of no use yet."""
+    return next((i for i in state.instances if i.uuid and is_at(i, placement)), None)
 
 
 async def placements_by_id(host: Host, gpu_uuid: str) -> dict[int, MigPlacement]:
@@ -96,7 +97,7 @@ async def _switch(host: Host, gpu: Gpu, enabled: bool) -> None:
 async def _instance(host: Host, gpu: Gpu, state: MigState, placement: MigPlacement) -> Instance:
     found = _instance_at(state, placement)
     if placement.uuid:
-        if found is None or found.uuid is None:
+        if found is None:
             raise NodeError(f"the administrator's MIG instance {placement.uuid} is gone")
         return found
     ours = host.checkpoint.changes(gpu.uuid).instances
@@ -106,11 +107,11 @@ async def _instance(host: Host, gpu: Gpu, state: MigState, placement: MigPlaceme
                 f"the place for {placement.profile} on {host.name_of(gpu.uuid)} is taken"
             )
         host.checkpoint.note(gpu.uuid, instances=(*ours, placement))
-    if found is None or found.uuid is None:
+    if found is None:
         arguments = (gpu.uuid, placement.profile, placement.start, placement.size)
         await host.nvml.change(calls.create_instance, *arguments)
         found = _instance_at(await _state(host, gpu), placement)
-    if found is None or found.uuid is None:
+    if found is None:
         raise TransientError(
             f"the new {placement.profile} instance on {host.name_of(gpu.uuid)} did not appear"
         )

@@ -59,6 +59,9 @@ class Host:
     limits_folder: Path
     """Where containers' hooks ask for their hard limits. It has the same path on the host."""
     offers_hard_limits: bool
+    cgpu_policy: int | None
+    """The one to set on idle GPUs, if the administrator has chosen one."""
+    cgpu_mix_strategies: bool
     keeps_compute_mode: bool = False
     """For a selftest that may change no setting. Clients could then bypass MPS."""
     mps_failures: Failures = field(default_factory=Failures)

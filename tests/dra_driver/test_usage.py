@@ -102,7 +102,8 @@ def replay(steps, part=0.25):
     history.add({}, 1000)
     for number, (mib, percent) in enumerate(steps, 1):
         usage = PodUsage(namespace="team", name="pod", memory_mib=mib, compute_percent=percent)
-        history.add({("uid", "gpu"): Sample(usage, "T4", part)}, 1000 + 2 * number)
+        sample = Sample(usage, "T4", part, at_most_percent=percent)
+        history.add({("uid", "gpu"): sample}, 1000 + 2 * number)
     history.count(1002 + 2 * len(steps))
     seconds = [sum(counter.totals().values()) for counter in (history.used, history.idle)]
     return history.of(("uid", "gpu")), seconds
@@ -135,7 +136,7 @@ def test_time_that_was_not_measured_is_neither_used_nor_idle():
 def test_a_measurement_is_not_taken_to_hold_for_long():
     history = UsageHistory()
     usage = PodUsage(namespace="team", name="pod", compute_percent=100)
-    history.add({("uid", "gpu"): Sample(usage, "T4", 1)}, 1000)
+    history.add({("uid", "gpu"): Sample(usage, "T4", 1, at_most_percent=100)}, 1000)
     for now in (1004, 1300, 1600):
         history.count(now)
     assert history.used.totals() == {("team", "T4", "1000.000"): 10}

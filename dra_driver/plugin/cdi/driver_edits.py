@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from dra_driver.gpu.driver_root import TRIPLET, DriverRoot, Library, Root
@@ -49,32 +48,23 @@ _TOOLKIT_FOLDERS = (
 )
 
 
-@dataclass(frozen=True)
-class _Toolkit:
-    """NVIDIA's nvidia-cdi-hook, which a host has if the container toolkit is installed."""
-
-    path_on_host: str
-    has_forward_compatibility: bool
-
-    def hook(self, *arguments: str) -> Json:
-        return specs.hook("createContainer", self.path_on_host, *arguments)
-
-
 @functools.lru_cache(maxsize=8)
 def _mentions(program: Path, changed_ns: int, word: str) -> bool:
     """The program is read and not run, because it may need the host's libc."""
     return word.encode() in program.read_bytes()
 
 
-def _find_toolkit(root: Root) -> _Toolkit | None:
-    for folder in _TOOLKIT_FOLDERS:
-        if path := root.resolve(f"{folder}/{_TOOLKIT_HOOK}"):
-            # The GPU Operator installs a wrapper, with the program beside it.
-            real = path.with_name(f"{path.name}.real")
-            program = real if real.exists() else path
-            knows = _mentions(program, program.stat().st_ctime_ns, _FORWARD_COMPATIBILITY)
-            return _Toolkit(root.host_path(path), knows)
-    return None
+def _find_toolkit(root: Root) -> Path | None:
+    """NVIDIA's nvidia-cdi-hook, which a host has if the container toolkit is installed."""
+    found = (root.resolve(f"{folder}/{_TOOLKIT_HOOK}") for folder in _TOOLKIT_FOLDERS)
+    return next(filter(None, found), None)
+
+
+def _has_forward_compatibility(toolkit: Path) -> bool:
+    # The GPU Operator installs a wrapper, with the program beside it.
+    real = toolkit.with_name(f"{toolkit.name}.real")
+    program = real if real.exists() else toolkit
+    return _mentions(program, program.stat().st_ctime_ns, _FORWARD_COMPATIBILITY)
 
 
 def _in_folder(library: Library, name: str) -> str:
@@ -87,7 +77,9 @@ def _other_names(library: Library) -> list[str]:
     return sorted({_in_folder(library, name) for name in (*library.aliases, *more)})
 
 
-def _libraries_with_toolkit(root: DriverRoot, hooks: _Toolkit) -> Json:
+def _libraries_with_toolkit(host: Host, toolkit: Path) -> Json:
+    root = host.driver_root
+    hook = functools.partial(specs.hook, "createContainer", host.root.host_path(toolkit))
     folder, mounts, links = _LOADER_FOLDERS[0], [], []
     for library in root.libraries():
         target = f"{folder}/{_in_folder(library, library.path.name)}"
@@ -95,11 +87,11 @@ def _libraries_with_toolkit(root: DriverRoot, hooks: _Toolkit) -> Json:
         for name in _other_names(library):
             beside = PurePosixPath(folder, name).parent == PurePosixPath(target).parent
             links += ["--link", f"{library.path.name if beside else target}::{folder}/{name}"]
-    steps = [hooks.hook("create-symlinks", *links)]
-    if hooks.has_forward_compatibility:
+    steps = [hook("create-symlinks", *links)]
+    if _has_forward_compatibility(toolkit):
         version = f"--host-driver-version={root.version()}"
-        steps.append(hooks.hook(_FORWARD_COMPATIBILITY, version))
-    steps.append(hooks.hook("update-ldcache", "--folder", folder))
+        steps.append(hook(_FORWARD_COMPATIBILITY, version))
+    steps.append(hook("update-ldcache", "--folder", folder))
     return {"mounts": mounts, "hooks": steps, "env": []}
 
 
@@ -138,8 +130,8 @@ def _other_files(root: DriverRoot) -> dict[str, str]:
 
 def common_edits(host: Host, prestart_hooks: Iterable[str]) -> Json:
     """A runtime applies these once, and a device's edits as often as the device is named."""
-    root, hooks = host.driver_root, _find_toolkit(host.root)
-    edits = _libraries_with_toolkit(root, hooks) if hooks else _libraries_by_mounts(root)
+    root, toolkit = host.driver_root, _find_toolkit(host.root)
+    edits = _libraries_with_toolkit(host, toolkit) if toolkit else _libraries_by_mounts(root)
     edits["hooks"] += [specs.hook("prestart", path, "prestart") for path in prestart_hooks]
     for name in (f"nvidia-{suffix}" for suffix in _PROGRAMS):
         if found := root.program(name):
