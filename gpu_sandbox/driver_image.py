@@ -139,6 +139,9 @@ def build(tree: Path | None = None) -> Path:
             ]
             _buildah(store, "build", *options, "-t", NAME, context)
             _buildah(store, "push", policy, NAME, f"docker-archive:{folder}/image.tar:{NAME}")
+            # Each build leaves gigabytes of layers. The newest stay, as they spare the next its pip.
+            for stage in _buildah(store, "images", "--quiet", "--filter=dangling=true").split()[2:]:
+                _buildah(store, "rmi", "--force", stage)  # a killed build leaves its container
         for old in sorted(programs.cache_root().glob("driver-image-*/"), key=os.path.getmtime)[:-3]:
             shutil.rmtree(old)
 
