@@ -121,7 +121,7 @@ class Rig:
 
     async def _add_node(self, name: str) -> None:
         client = self.client
-        found = inventory(self.gpus, name, strategy="MPS" if self.for_scheduler else every_device)
+        found = inventory(self.gpus, name, strategy="MPS" if self.for_scheduler else None)
         # The controller reads the inventory. MIG devices would make the slices 26 times as large.
         gpus = tuple(gpu.model_copy(update={"mig": None}) for gpu in found.gpus)
         status = {
