@@ -2,10 +2,9 @@
 
 import argparse
 import gc
-import importlib
+import pkgutil
 import signal
 import sys
-from typing import Any
 
 from kubectl_gpu import flags as flag_parsing
 
@@ -35,11 +34,6 @@ _STANDALONE = {
 }
 
 
-def _load(name: str) -> Any:
-    module, _, attribute = name.partition(":")
-    return getattr(importlib.import_module(f"kubectl_gpu.{module}"), attribute)
-
-
 async def _with_cluster(flags: argparse.Namespace) -> int:
     from gpu_core.client.client import connect
     from gpu_core.runtime import logs
@@ -49,7 +43,8 @@ async def _with_cluster(flags: argparse.Namespace) -> int:
     # A large cluster's lists are millions of objects, which the default would scan again and again.
     gc.set_threshold(100_000, 50, 100)
     async with connect("kubectl-gpu", flags.kubeconfig, flags.context) as client:
-        return int(await _load(_ONLINE[flags.command])(Session(client, flags)))
+        command = pkgutil.resolve_name(f"kubectl_gpu.{_ONLINE[flags.command]}")
+        return int(await command(Session(client, flags)))
 
 
 def _run(flags: argparse.Namespace) -> None:
@@ -63,7 +58,7 @@ def _run(flags: argparse.Namespace) -> None:
     try:
         if flags.command in _ONLINE:
             sys.exit(anyio.run(_with_cluster, flags))
-        sys.exit(_load(_STANDALONE[flags.command])(flags))
+        sys.exit(pkgutil.resolve_name(f"kubectl_gpu.{_STANDALONE[flags.command]}")(flags))
     except (InputError, KubeError) as error:
         sys.exit(f"error: {printable(str(error))}")
     except OSError as error:

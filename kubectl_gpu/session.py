@@ -2,8 +2,8 @@
 
 import argparse
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from gpu_core import names
 from gpu_core.api.budget import STANDING_NAME, Standing
@@ -39,12 +39,12 @@ class NoOverviewError(InputError):
     """The user may not see the whole cluster. Some commands still have an answer for a tenant."""
 
 
+@dataclass(frozen=True)
 class Session:
     """One run of a command: its flags, and what it reads of the cluster."""
 
-    def __init__(self, client: Client, flags: argparse.Namespace) -> None:
-        self.client = client
-        self.flags = flags
+    client: Client
+    flags: argparse.Namespace
 
     @property
     def namespace(self) -> str:
@@ -138,8 +138,10 @@ class Session:
             by_node.setdefault(holder.node, []).append(holder)
         rules = await self._taint_rules() if with_closures else TaintRules()
         closures = await self._closures() if with_closures else {}
-        views = (views_of(n, by_node.get(n.key, ()), rules, closures.get(n.key)) for n in nodes)
-        return nodes, list(itertools.chain.from_iterable(views))
+        views: list[GpuView] = []
+        for node in nodes:
+            views += views_of(node, by_node.get(node.key, ()), rules, closures.get(node.key))
+        return nodes, views
 
     async def targets(self, *, with_closures: bool = False) -> list[GpuView]:
         """The GPUs that the command names: NODE, or NODE/GPU with the GPU's index, name or UUID."""

@@ -67,7 +67,7 @@ def _total_row(name: str, sums: totals.Totals) -> list[str]:
 def _show(session: Session, views: Sequence[GpuView]) -> None:
     by_model, overall = totals.add_up(views)
     if session.flags.output in ("json", "yaml"):
-        data: dict[str, object] = {"items": [_json(session, view) for view in views]}
+        data: dict[str, object] = {"items": [view.to_json(session.shows) for view in views]}
         if views:
             models = [{"model": model, **sums.to_json()} for model, sums in by_model.items()]
             data["totals"] = overall.to_json() | {"models": models}
@@ -82,31 +82,25 @@ def _show(session: Session, views: Sequence[GpuView]) -> None:
         text.warn("no GPUs found; try `kubectl gpu doctor`")
 
 
-async def list_own(session: Session) -> None:
+async def _list_own(session: Session) -> int:
     holders = await session.holders(session.namespace)
     if not text.structured({"holders": [h.to_json() for h in holders]}, session.flags.output):
         text.warn(f"you may not see the whole cluster; these are the claims in {session.namespace}")
         rows = [[h.label.partition("/")[2], h.node, booking.describe(h.share)] for h in holders]
         text.table([["POD", "NODE", "SHARE"], *rows])
+    return 0
 
 
 async def list_gpus(session: Session) -> int:
     try:
         nodes, views = await session.overview(with_closures=True)
     except NoOverviewError:
-        await list_own(session)
-        return 0
+        return await _list_own(session)
     _show(session, views)
     for node in nodes:
         if node.status.problem:
             text.warn(f"{node.key}: {node.status.problem}")
     return 0
-
-
-def _json(session: Session, view: GpuView) -> dict[str, object]:
-    return view.to_json() | {
-        "holders": [h.to_json() for h in view.holders if session.shows(h.share.namespace)]
-    }
 
 
 def _limits(view: GpuView) -> str:
@@ -175,9 +169,10 @@ async def describe(session: Session) -> int:
     try:
         views = await session.targets(with_closures=True)
     except NoOverviewError:
-        await list_own(session)
-        return 0
-    if text.structured({"items": [_json(session, view) for view in views]}, session.flags.output):
+        return await _list_own(session)
+    if text.structured(
+        {"items": [view.to_json(session.shows) for view in views]}, session.flags.output
+    ):
         return 0
     types = await _gpu_types(session, views)
     for number, view in enumerate(views):

@@ -11,19 +11,14 @@ from gpu_core.client import resources
 from gpu_core.client.client import connect
 from kubectl_gpu import text
 
-_TITLES = {"client": "Client", "driver": "Driver", "kubernetes": "Kubernetes"}
-
 
 async def _of_cluster(flags: argparse.Namespace) -> dict[str, str]:
     async with connect("kubectl-gpu", flags.kubeconfig, flags.context) as client:
         kubernetes = json.loads(await client.transport.request("GET", "/version"))["gitVersion"]
         found = await client.get(resources.CLASSES, names.GPU_CLASS)
     notes = found.metadata.annotations if found else {}
-    if names.DRIVER_VERSION in notes:
-        driver = notes[names.DRIVER_VERSION]
-    else:
-        driver = "unknown" if names.ALLOCATOR in notes else "not installed"
-    return {"driver": driver, "kubernetes": kubernetes}
+    without_version = "unknown" if names.ALLOCATOR in notes else "not installed"
+    return {"driver": notes.get(names.DRIVER_VERSION, without_version), "kubernetes": kubernetes}
 
 
 def version(flags: argparse.Namespace) -> int:
@@ -35,5 +30,5 @@ def version(flags: argparse.Namespace) -> int:
     finally:
         if not text.structured(found, flags.output):
             for key, value in found.items():
-                text.say(f"{_TITLES[key]}: {value}")
+                text.say(f"{key.capitalize()}: {value}")
     return 0

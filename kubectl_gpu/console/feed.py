@@ -68,12 +68,6 @@ class Feed:
             self.heard_at = time.time()
             await anyio.sleep(_PULSE_SECONDS)
 
-    async def _load(self, board: Board) -> None:
-        async with anyio.create_task_group() as tasks:
-            for informer in board.sources.informers:
-                tasks.start_soon(informer.load)
-        await self._session.client.pacer.run(board.refresh())
-
     async def _attend(self) -> None:
         session = self._session
         sources = Sources(session.client, await rights_of(session), session.flags.selector or "")
@@ -83,7 +77,10 @@ class Feed:
         gc.collect()
         gc.disable()
         try:
-            await self._load(board)
+            async with anyio.create_task_group() as tasks:
+                for informer in sources.informers:
+                    tasks.start_soon(informer.load)
+            await session.client.pacer.run(board.refresh())
         finally:
             gc.freeze()
             gc.enable()

@@ -24,15 +24,11 @@ _WORST = 10
 _COARSE_SECONDS = 600
 
 
-def _has_fault(view: GpuView) -> bool:
-    return view.barred == "withdrawn" or bool(view.gpu.instance_faults)
-
-
 STATES: Mapping[str, Callable[[Entry], object]] = {
     "in use": lambda entry: entry.view.state == "in use",
     "idle": lambda entry: entry.view.state == "idle",
     "closed": lambda entry: entry.view.barred,
-    "faulty": lambda entry: _has_fault(entry.view),
+    "faulty": lambda entry: entry.view.barred == "withdrawn" or entry.view.gpu.instance_faults,
     "cordoned": lambda entry: entry.view.cordoned,
     "held": lambda entry: entry.held_for,
 }

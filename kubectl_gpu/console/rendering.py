@@ -91,35 +91,30 @@ def _as_text(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _environment() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=_as_text,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        auto_reload=False,
-    )
-    environment.filters |= {
-        "width": _width,
-        "model": gpus.short_model,
-        "mib": lambda mib: "unknown" if mib is None else format_mib(int(mib)),
-        "percent": lambda percent: "unknown" if percent is None else f"{percent:.0f}%",
-        "compute": _compute,
-        "count": lambda count: f"{count:,}",
-        "gpus": lambda amount: f"{amount:,.2f}".rstrip("0").rstrip("."),
-        "duration": text.duration,
-        "age": queue.age,
-        "share": booking.describe,
-        "enforcement": booking.enforcement,
-        "quantity": lambda text: "unknown" if text is None else _rounded(text),
-        "limit": lambda team: _grouped(standings.limit_of(team)),
-    }
-    return environment
-
-
-_TEMPLATES = _environment()
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_as_text,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.filters |= {
+    "width": _width,
+    "model": gpus.short_model,
+    "mib": lambda mib: "unknown" if mib is None else format_mib(int(mib)),
+    "percent": lambda percent: "unknown" if percent is None else f"{percent:.0f}%",
+    "compute": _compute,
+    "count": lambda count: f"{count:,}",
+    "gpus": lambda amount: f"{amount:,.2f}".rstrip("0").rstrip("."),
+    "duration": text.duration,
+    "age": queue.age,
+    "share": booking.describe,
+    "enforcement": booking.enforcement,
+    "quantity": lambda text: "unknown" if text is None else _rounded(text),
+    "limit": lambda team: _grouped(standings.limit_of(team)),
+}
 
 
 def _chosen(query: Query, board: Board) -> tuple[str, Callable[[Pages], Values]]:

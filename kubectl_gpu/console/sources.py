@@ -70,10 +70,7 @@ def _trimmed(pod: Pod) -> Pod:
     """Of a pod with no GPU, only what the watch itself needs is kept."""
     if pod_trimming.is_ours(pod):
         return pod_trimming.trim(pod)
-    kept = {
-        name: getattr(pod.metadata, name)
-        for name in ("name", "namespace", "uid", "resource_version")
-    }
+    kept = pod.metadata.model_dump(include={"name", "namespace", "uid", "resource_version"})
     return Pod(metadata=Metadata(**kept))
 
 

@@ -1,7 +1,7 @@
 """What the commands and the console show of a GPU, worked out by the controller's own booking rules."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC
 from functools import cached_property
@@ -158,7 +158,8 @@ class GpuView:
         )
         return f"[{'|'.join(cells)}]"
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, shows: Callable[[str], bool]) -> dict[str, Any]:
+        """It has the holders in the namespaces that `shows` takes."""
         return {
             "node": self.node.key,
             "index": self.gpu.index,
@@ -184,7 +185,7 @@ class GpuView:
             "hardLimits": self.gpu.hard_limits,
             "bookedComputePercent": round(self.booked_compute * 100),
             "largestFit": self.largest_fit,
-            "holders": [holder.to_json() for holder in self.holders],
+            "holders": [h.to_json() for h in self.holders if shows(h.share.namespace)],
         }
 
 

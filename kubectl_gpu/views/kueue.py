@@ -1,8 +1,5 @@
 """The ways of asking for a GPU that Kueue cannot count, for `doctor` and `fit`."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from gpu_core import names
 from gpu_core.k8s.objects import DeviceClaim
 
@@ -13,10 +10,6 @@ REMEDY = (
 UNCOUNTED = (
     f"Kueue cannot count the annotation {names.GPU}, so the pods pass its GPU quota for free"
 )
-
-
-def is_queued(metadata: Mapping[str, Any]) -> bool:
-    return QUEUE_LABEL in (metadata.get("labels") or {})
 
 
 def obstacle(devices: DeviceClaim) -> str | None:

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from controller.admission import review, translation
@@ -12,28 +12,11 @@ from gpu_core.api import budget, resource_names
 from gpu_core.api.config import PARAMETER_KINDS, Reference
 from gpu_core.api.foreign import known_names
 from gpu_core.api.policy import Allocator, Policy
-from gpu_core.k8s.model import InputError, printable
+from gpu_core.k8s.model import InputError
 from gpu_core.scheduler_mode import requests
 from kubectl_gpu import text
 from kubectl_gpu.commands.convert import asks, classic, documents, nos
 from kubectl_gpu.commands.convert.documents import Document, as_tree, maps_in, replace_keys
-
-Note = Callable[[str], None]
-
-
-def _is_list(item: Any) -> bool:
-    return str(item.get("kind")).endswith("List") and isinstance(item.get("items"), list)
-
-
-def objects_in(tree: Any, where: str) -> Iterator[tuple[Any, str]]:
-    if not isinstance(tree, Mapping) or not isinstance(tree.get("kind"), str):
-        raise InputError(f"{where}: not a Kubernetes object: it has no kind")
-    if _is_list(tree):
-        for item in list(tree["items"]):
-            yield from objects_in(item, where)
-    else:
-        metadata = classic.require_map(tree.get("metadata", {}), f"{where}: metadata")
-        yield tree, printable(f"{where}: {tree['kind']} {metadata.get('name', '')}".strip())
 
 
 def _untranslated(item: Any) -> bool:
@@ -55,14 +38,14 @@ def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
 
     if item["kind"] in ("ResourceClaim", "ResourceClaimTemplate"):
         spec = item["spec"].get("spec", item["spec"])
-        before = classic.plain(spec["devices"])
+        before = documents.plain(spec["devices"])
         after = requests.rewritten(before, spec_of, where, requests.ClaimContext(context.classes))
         if after != before:
             replace_keys(spec, ["devices"], {"devices": after})
 
 
 def _leave_out(tree: Any, unwanted: list[int]) -> None:
-    if _is_list(tree):
+    if documents.is_list(tree):
         for index in reversed(range(len(tree["items"]))):
             _leave_out(tree["items"][index], unwanted)
             if id(tree["items"][index]) in unwanted:
@@ -77,9 +60,9 @@ def _convert_object(
         if not classic.convert(item, context, where):
             return None
         if item.get("apiVersion") == classic.V1:
-            review.validate(classic.plain(item), where=where)
+            review.validate(documents.plain(item), where=where)
         elif item["kind"] == budget.KIND and item.get("apiVersion") == names.API_VERSION:
-            review.validate(classic.plain(item), context.policy, where)
+            review.validate(documents.plain(item), context.policy, where)
         if not translate and _untranslated(item):
             context.note(
                 f"{where} asks for GPUs in another system's words; --translate turns those into claims"
@@ -93,7 +76,7 @@ def _convert_object(
 
 def convert(
     files: Iterable[tuple[str, bytes]],
-    note: Note,
+    note: classic.Note,
     *,
     translate: bool = False,
     allocator: Allocator = "controller",
@@ -101,8 +84,8 @@ def convert(
 ) -> str:
     """The files' objects in v1. An InputError leaves no output: half a manifest must not be applied."""
     read = [document for name, data in files for document in documents.read(data, name)]
-    before = [repr(classic.plain(document.tree)) for document in read]
-    objects = [[] if d.tree is None else list(objects_in(d.tree, d.where)) for d in read]
+    before = [repr(documents.plain(document.tree)) for document in read]
+    objects = [document.objects() for document in read]
     every = [entry for found in objects for entry in found]
     if not every:
         note("the input holds no objects")
@@ -125,7 +108,7 @@ def convert(
         if unwanted := [id(item) for item, templates in outcomes if templates is None]:
             _leave_out(document.tree, unwanted)
         if id(document.tree) not in unwanted:
-            is_same = repr(classic.plain(document.tree)) == original
+            is_same = repr(documents.plain(document.tree)) == original
             output.append(document if is_same else dataclasses.replace(document, text=None))
     return "---\n".join(document.render() for document in output)
 

@@ -9,7 +9,7 @@ from gpu_core import names
 from gpu_core.api.foreign import known_names
 from gpu_core.k8s.model import parse
 from gpu_core.k8s.objects import DeviceClass
-from kubectl_gpu.commands.convert import classic
+from kubectl_gpu.commands.convert import classic, documents
 from kubectl_gpu.commands.convert.documents import maps_in, replace_keys
 
 
@@ -25,7 +25,7 @@ def pods_in(item: Any) -> Iterator[Any]:
 
 def classes_in(objects: Iterable[tuple[Any, str]]) -> dict[str, DeviceClass]:
     found = (
-        parse(DeviceClass, classic.plain(item), where)
+        parse(DeviceClass, documents.plain(item), where)
         for item, where in objects
         if item["kind"] == "DeviceClass"
     )

@@ -2,17 +2,19 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpu_core import names
-from gpu_core.api import budget
+from gpu_core.api import budget, cel_text
 from gpu_core.api.config import PARAMETER_KINDS, read_spec
 from gpu_core.api.policy import Policy
-from gpu_core.k8s.model import InputError, quoted, suggest
+from gpu_core.k8s.model import InputError, printable, quoted, suggest
 from gpu_core.k8s.objects import DeviceClass
-from kubectl_gpu.commands.convert.documents import maps_in, replace_keys
+from kubectl_gpu.commands.convert.documents import maps_in, plain, replace_keys, require_map
+
+Note = Callable[[str], None]
 
 V1 = "resource.k8s.io/v1"
 _CLASSIC = ("resource.k8s.io/v1alpha1", "resource.k8s.io/v1alpha2")
@@ -38,7 +40,7 @@ class Context:
 
     specs: Mapping[tuple[str, str, str], dict[str, Any]]
     """Of each parameters object in the input, by namespace, kind and name."""
-    note: Callable[[str], None]
+    note: Note
     policy: Policy
     classes: Mapping[str, DeviceClass]
 
@@ -68,16 +70,10 @@ def blaming(where: str) -> Iterator[None]:
         raise InputError(f"{where}: a field has the wrong type; {remedy}") from error
 
 
-def require_map(value: Any, where: str) -> Any:
-    if not isinstance(value, Mapping):
-        raise InputError(f"{where} must be a map, not {quoted(value)}")
-    return value
-
-
-def plain(tree: Any) -> Any:
-    if isinstance(tree, Mapping):
-        return {key: plain(value) for key, value in tree.items()}
-    return [plain(item) for item in tree] if isinstance(tree, list) else tree
+def refuse_unknown_fields(spec: Any, fields: Sequence[str], where: str) -> None:
+    if unknown := [printable(str(key)) for key in spec if key not in fields]:
+        hint = suggest(unknown[0], fields, "fields")
+        raise InputError(f"{where}.{unknown[0]}: unknown field; {hint}")
 
 
 def tidy_parameters(item: Any, where: str) -> dict[str, Any]:
@@ -121,10 +117,7 @@ def _parameters(
 def _classic_claim(spec: Any, namespace: str, context: Context, where: str) -> None:
     if "devices" in spec:
         return  # an alias of a spec that has been converted
-    if unknown := [str(key) for key in spec if key not in _CLASSIC_FIELDS]:
-        raise InputError(
-            f"{where}.{unknown[0]}: unknown field; {suggest(unknown[0], _CLASSIC_FIELDS, 'fields')}"
-        )
+    refuse_unknown_fields(spec, _CLASSIC_FIELDS, where)
     if not spec.get("resourceClassName"):
         raise InputError(f"{where}.resourceClassName: is required; write {names.GPU_CLASS}")
     if spec.get("allocationMode") == "Immediate":
@@ -157,10 +150,9 @@ def _resource_class(item: Any, context: Context, where: str) -> bool:
         return False
     if "suitableNodes" in item:
         raise InputError(f"{where}: suitableNodes has no counterpart; give the pods a nodeSelector")
-    attributes = f"device.attributes['{names.DRIVER}']"
     rules = (
-        f"device.driver == '{names.DRIVER}' && {attributes}.type == 'gpu'",
-        f"{attributes}.allocator == 'scheduler'",
+        f"device.driver == '{names.DRIVER}' && {cel_text.ATTRIBUTES}.type == 'gpu'",
+        f"{cel_text.ATTRIBUTES}.allocator == 'scheduler'",
     )
     item["kind"] = "DeviceClass"
     spec = {"selectors": [{"cel": {"expression": rule}} for rule in rules]}

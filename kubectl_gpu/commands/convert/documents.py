@@ -15,7 +15,7 @@ from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from gpu_core.k8s.model import InputError, printable
+from gpu_core.k8s.model import InputError, printable, quoted
 
 MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 64
@@ -42,6 +42,10 @@ class Document:
     tree: Any
     dash_offset: int = 0
 
+    def objects(self) -> list[tuple[Any, str]]:
+        """Its objects, those in Lists too, each with the words that name it in an error."""
+        return [] if self.tree is None else list(_objects_in(self.tree, self.where))
+
     def render(self) -> str:
         if self.text is not None:
             return self.text
@@ -49,6 +53,33 @@ class Document:
         writer.indent(mapping=2, sequence=2 + self.dash_offset, offset=self.dash_offset)
         writer.dump(self.tree, output)
         return output.getvalue()
+
+
+def require_map(value: Any, where: str) -> Any:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{where} must be a map, not {quoted(value)}")
+    return value
+
+
+def plain(tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {key: plain(value) for key, value in tree.items()}
+    return [plain(item) for item in tree] if isinstance(tree, list) else tree
+
+
+def is_list(item: Any) -> bool:
+    return str(item.get("kind")).endswith("List") and isinstance(item.get("items"), list)
+
+
+def _objects_in(tree: Any, where: str) -> Iterator[tuple[Any, str]]:
+    if not isinstance(tree, Mapping) or not isinstance(tree.get("kind"), str):
+        raise InputError(f"{where}: not a Kubernetes object: it has no kind")
+    if is_list(tree):
+        for item in list(tree["items"]):
+            yield from _objects_in(item, where)
+    else:
+        metadata = require_map(tree.get("metadata", {}), f"{where}: metadata")
+        yield tree, printable(f"{where}: {tree['kind']} {metadata.get('name', '')}".strip())
 
 
 def _yaml() -> YAML:

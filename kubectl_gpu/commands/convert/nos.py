@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -10,10 +10,8 @@ from gpu_core import names
 from gpu_core.api import budget
 from gpu_core.k8s.model import InputError, printable, quoted, suggest
 from gpu_core.k8s.quantity import parse_quantity
-from kubectl_gpu.commands.convert.classic import plain, require_map
-from kubectl_gpu.commands.convert.documents import replace_keys
-
-Note = Callable[[str], None]
+from kubectl_gpu.commands.convert.classic import Note, refuse_unknown_fields
+from kubectl_gpu.commands.convert.documents import plain, replace_keys, require_map
 
 _GROUP = "nos.nebuly.com/"
 _KINDS = ("ElasticQuota", "CompositeElasticQuota")
@@ -69,11 +67,7 @@ def _budget_for(item: Any, where: str, note: Note) -> tuple[str, dict[str, Any],
         raise InputError(f"{where}: kind: is not one of nos's; {suggest(kind, _KINDS, 'kinds')}")
     meta, spec = item.get("metadata", {}), require_map(item.get("spec"), f"{where}: spec")
     is_composite = item["kind"] == _KINDS[1]
-    fields = _FIELDS if is_composite else _FIELDS[:2]
-    if unknown := [printable(str(key)) for key in spec if key not in fields]:
-        raise InputError(
-            f"{where}: spec.{unknown[0]}: unknown field; {suggest(unknown[0], fields, 'fields')}"
-        )
+    refuse_unknown_fields(spec, _FIELDS if is_composite else _FIELDS[:2], f"{where}: spec")
     # Plain quotas often have one name in every namespace, and budgets belong to none.
     field = "name" if is_composite else "namespace"
     if not (name := meta.get(field)):

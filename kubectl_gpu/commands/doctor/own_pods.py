@@ -18,17 +18,15 @@ _PLUGIN = ("app.kubernetes.io/component", "plugin")
 
 async def _webhook(session: Session, namespace: str) -> list[Finding]:
     """Creates a pod that asks for a GPU as a dry run, and sees whether it is given a claim."""
-    metadata = {"generateName": "doctor-", "annotations": {names.GPU: "1"}}
+    metadata = {"generateName": "doctor-", "namespace": namespace, "annotations": {names.GPU: "1"}}
     spec = {"containers": [{"name": "main", "image": "never-pulled"}]}
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+    pod = {"kind": "Pod", "metadata": metadata, "spec": spec}
     fix = (
         "let the API server through to the controller's pods on the port in the chart value "
         "webhook.port; a private GKE cluster allows 10250"
     )
     try:
-        answer = await session.client.transport.request(
-            "POST", resources.PODS.collection(namespace), query={"dryRun": "All"}, body=pod
-        )
+        answer = await session.client.try_creating(resources.PODS, pod)
     except KubeError as error:
         if "failed calling webhook" in str(error) and names.GROUP in str(error):
             return [Finding(WEBHOOK, f"the API server cannot reach it: {error}", fix)]

@@ -9,7 +9,6 @@ from gpu_core.api.config import PARAMETER_KINDS
 from gpu_core.client.errors import RefusedError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import DeviceClass
-from gpu_core.runtime.clock import Clock
 from kubectl_gpu import text
 from kubectl_gpu.commands.convert import classic, documents
 from kubectl_gpu.commands.fit import admission, manifest, surroundings, traps, verdicts
@@ -86,17 +85,17 @@ async def _checked(
 async def fit(session: Session) -> int:
     files = documents.files_named(session.flags.filename)
     items, classes = manifest.items_in(files, session.namespace), await session.classes()
-    installation, clock, note = surroundings.installation_of(classes), Clock(), None
+    installation, note = surroundings.installation_of(classes), None
     found, by_namespace = await _checked(session, items, classes, installation)
     if not found:
         note = "The input has no pods that ask for a GPU."
     elif installation.policy.allocator == "scheduler":
         note = "How many would start is not known, as kube-scheduler allocates in this cluster."
     else:
-        rehearsal = Rehearsal(session.client, installation, clock)
+        rehearsal = Rehearsal(session.client, installation)
         try:
             await rehearsal.load()
-            found = await Counting(rehearsal, by_namespace, clock).run(items, found)
+            found = await Counting(rehearsal, by_namespace).run(items, found)
         except RefusedError as error:
             if error.status != FORBIDDEN:
                 raise

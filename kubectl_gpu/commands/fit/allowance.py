@@ -1,5 +1,6 @@
 """The limits in ResourceQuotas that Kubernetes itself enforces, such as those on pods and CPU."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
@@ -14,7 +15,7 @@ class Allowance:
 
     def __init__(self, found: Mapping[str, Unparsed]) -> None:
         self._quotas = list(found.values())
-        self._added: dict[tuple[str, str], Fraction] = {}
+        self._added = defaultdict[tuple[str, str], Fraction](Fraction)
 
     def _limits(self, admitted: Admitted) -> Iterator[tuple[Unparsed, str, Fraction | None]]:
         """The limits that apply, each with the pod's amount, or None if it must say and does not."""
@@ -28,7 +29,7 @@ class Allowance:
     def refusal(self, admitted: Admitted) -> str | None:
         for quota, key, amount in self._limits(admitted):
             hard, counted = quota.spec["hard"][key], (quota.status or {}).get("used", {})
-            used = stored_quantity(counted.get(key, "0")) + self._added.get((quota.key, key), 0)
+            used = stored_quantity(counted.get(key, "0")) + self._added[quota.key, key]
             if amount is None:
                 return f"ResourceQuota {quota.key} makes every container give {key}"
             if amount and used + amount > stored_quantity(str(hard)):
@@ -37,5 +38,4 @@ class Allowance:
 
     def count(self, admitted: Admitted, pods: int) -> None:
         for quota, key, amount in self._limits(admitted):
-            before = self._added.get((quota.key, key), Fraction(0))
-            self._added[quota.key, key] = before + (amount or 0) * pods
+            self._added[quota.key, key] += (amount or 0) * pods

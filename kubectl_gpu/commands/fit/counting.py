@@ -31,13 +31,11 @@ def _is_of(pod: Pod, item: Item) -> bool:
 class Counting:
     """Counts how many of each workload's pods would start, with those of the others in place."""
 
-    def __init__(
-        self, rehearsal: Rehearsal, by_namespace: Mapping[str, Surroundings], clock: Clock
-    ) -> None:
+    def __init__(self, rehearsal: Rehearsal, by_namespace: Mapping[str, Surroundings]) -> None:
         self._rehearsal = rehearsal
         self._by_namespace = by_namespace
         self._allowances = {name: Allowance(found.quotas) for name, found in by_namespace.items()}
-        self._now = clock.wall()
+        self._now = Clock().wall()
         self._made = Counter[str]()
 
     def _apply(self, items: Sequence[Item]) -> None:
@@ -83,12 +81,8 @@ class Counting:
         if pod_set.owner.kind == "DaemonSet":
             nodes = rehearsal.nodes_for(admitted.pod)
             pod_set = replace(pod_set, replicas=len(nodes), nodes=nodes)
-        team = rehearsal.team_of(pod_set.owner.namespace)
-        allowance, before, keys = (
-            self._allowances[pod_set.owner.namespace],
-            rehearsal.used_by(team),
-            [],
-        )
+        team, keys = rehearsal.team_of(pod_set.owner.namespace), []
+        allowance, before = self._allowances[pod_set.owner.namespace], rehearsal.used_by(team)
         for number in range(pod_set.replicas):
             if refusal := allowance.refusal(admitted):
                 verdict = replace(verdict, no_fit=NoFit(Reason.QUOTA_EXCEEDED, (refusal,)))

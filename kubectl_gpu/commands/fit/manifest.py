@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_core.k8s.model import InputError, quoted, suggest
-from kubectl_gpu.commands import convert
-from kubectl_gpu.commands.convert import asks, classic, documents
+from kubectl_gpu.commands.convert import asks, documents
 
 Json = dict[str, Any]
 
@@ -57,9 +56,8 @@ class PodSet:
 def items_in(files: Iterable[tuple[str, bytes]], namespace: str) -> list[Item]:
     items = []
     for document in (d for name, data in files for d in documents.read(data, name)):
-        found = () if document.tree is None else convert.objects_in(document.tree, document.where)
-        for tree, where in found:
-            plain = classic.plain(tree)
+        for tree, where in document.objects():
+            plain = documents.plain(tree)
             meta = plain.setdefault("metadata", {})
             meta["name"] = meta.get("name") or meta.get("generateName") or "unnamed"
             meta["namespace"] = meta.get("namespace") or namespace

@@ -62,8 +62,8 @@ def _write(store: Store[T], item: T, **fields: object) -> None:
 class Rehearsal:
     """The leader's engine, whose decisions are written only to its own copy of the cluster."""
 
-    def __init__(self, client: Client, installation: Installation, clock: Clock) -> None:
-        self._cache = Cache(client, installation.policy, installation.tuning, clock)
+    def __init__(self, client: Client, installation: Installation) -> None:
+        self._cache = Cache(client, installation.policy, installation.tuning, Clock())
         self._engine = LiveEngine(self._cache)
         self.watches = self._cache.watches
         self.places: dict[str, Place] = {}

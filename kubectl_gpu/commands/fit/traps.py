@@ -68,7 +68,7 @@ def of_pods(pod_set: PodSet, admitted: Admitted, around: Surroundings) -> Iterat
     uses = ((alias, r) for alias, claim in claims.items() for r in _under_mps(claim, around))
     for warning in containers.shm_warnings(pod, uses):
         yield Trap("ShmReplaced", warning)
-    if kueue.is_queued(pod_set.owner.tree["metadata"]):
+    if kueue.QUEUE_LABEL in (pod_set.owner.tree["metadata"].get("labels") or {}):
         yield from _under_kueue(pod_set, admitted)
 
 

@@ -7,7 +7,7 @@ value in the period, less its last value before it. Unlike `increase()`, that es
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Series(NamedTuple):
     node: str = ""
 
 
-Values = Mapping[Series, float]
+Values = dict[Series, float]
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,7 @@ async def _over(source: Prometheus, function: str, metric: str, period: Period) 
 
 async def _gains(source: Prometheus, metric: str, period: Period) -> tuple[Values, Values]:
     """Each series' gain, and the last value of each, those from just before the period included."""
-    before = dict(
-        await _over(source, "max", metric, Period(period.start - _REACH_SECONDS, period.start))
-    )
+    before = await _over(source, "max", metric, Period(period.start - _REACH_SECONDS, period.start))
     last = dict(before)
     # While others were being scraped, a new series that is missing has not had its first scrape yet.
     horizon = period.start - _REACH_SECONDS if before else period.start
@@ -93,22 +91,16 @@ def _gaps(counted: Values, period: Period) -> dict[float, float]:
     return found
 
 
-def _sum(entries: Iterable[tuple[Series, float]]) -> Values:
-    sums: defaultdict[Series, float] = defaultdict(float)
-    for series, amount in entries:
-        sums[series] += amount
-    return sums
-
-
 async def read(source: Prometheus, period: Period) -> Count:
     counted, leaders = await _gains(source, _COUNTED, period)
     # The period may end in a gap, which only the next leader can fill.
     later = await _over(source, "max", _COUNTED, Period(period.end, period.end + _REACH_SECONDS))
     unled = _gaps({**leaders, **later}, period)
-    filled: list[tuple[Series, float]] = []
+    gained, used, idle, lost = [(await _gains(source, name, period))[0] for name in _GPU_SECONDS]
+    held = defaultdict(float, gained)
     for began, seconds in unled.items():
         inherited = await _over(source, "max", _INHERITED, Period(began, began + _REACH_SECONDS))
-        filled += [(s, gpus * seconds) for s, gpus in inherited.items() if s.since == began]
-    held, used, idle, lost = [(await _gains(source, name, period))[0] for name in _GPU_SECONDS]
+        for series in (series for series in inherited if series.since == began):
+            held[series] += inherited[series] * seconds
     covered = sum(counted.values()) + sum(unled.values())
-    return Count(_sum([*held.items(), *filled]), used, idle, lost, min(period.seconds, covered))
+    return Count(held, used, idle, lost, min(period.seconds, covered))

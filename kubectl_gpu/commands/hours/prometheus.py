@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from dataclasses import dataclass
 
 import aiohttp
-from pydantic import ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 from yarl import URL
 
 from gpu_core.client import client as kube
@@ -38,12 +38,8 @@ class Sample(Record):
     value: tuple[float, float]
 
 
-class _Data(Record):
-    result: tuple[Sample, ...]
-
-
-class _Answer(Record):
-    data: _Data
+class _Answer(BaseModel):
+    samples: tuple[Sample, ...] = Field(validation_alias=AliasPath("data", "result"))
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class Prometheus:
     async def query(self, expression: str, at: float) -> Sequence[Sample]:
         try:
             answer = await self.send({"query": expression, "time": f"{at:.3f}"})
-            return _Answer.model_validate_json(answer).data.result
+            return _Answer.model_validate_json(answer).samples
         except (KubeError, aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or "it took too long"
             raise InputError(f"the Prometheus at {self.name} cannot be read: {cause}") from error

@@ -1,7 +1,7 @@
 """From the counters' gains to the rows of a report. None always means unknown."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kubectl_gpu.commands.hours.counters import Count, Values
@@ -86,11 +86,10 @@ class Table:
     has_prices: bool
 
     @classmethod
-    def of(cls, entries: Iterable[Entry], keys: Sequence[str], prices: Prices) -> "Table":
-        listed = list(entries)
-        by_model = {model: prices.of(model) for model in {entry.model for entry in listed}}
+    def of(cls, entries: Sequence[Entry], keys: Sequence[str], prices: Prices) -> "Table":
+        by_model = {model: prices.of(model) for model in {entry.model for entry in entries}}
         groups: dict[tuple[str, ...], list[Entry]] = {}
-        for entry in listed:
+        for entry in entries:
             groups.setdefault(tuple(getattr(entry, key) for key in keys), []).append(entry)
         rows = {names: Figures.of(groups[names], by_model) for names in sorted(groups)}
-        return cls(keys, rows, Figures.of(listed, by_model), bool(prices.by_name))
+        return cls(keys, rows, Figures.of(entries, by_model), bool(prices.by_name))

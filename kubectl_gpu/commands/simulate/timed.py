@@ -74,7 +74,6 @@ class Outcome:
 
     jobs: list[Job] = field(default_factory=list)
     evictions: Counter[EvictionReason] = field(default_factory=Counter)
-    holds: int = 0
     busy_gpu_seconds: float = 0
     lost_gpu_seconds: float = 0
     """What the evicted pods had run for since their last start."""
@@ -179,8 +178,6 @@ class Replay(Lookups):
                 for workload, plan in decision.assignments:
                     self._start(workload, plan)
             elif isinstance(decision, MakeRoom):
-                if not decision.evictions:
-                    self.outcome.holds += 1
                 for eviction in decision.evictions:
                     self._evict(eviction)
 

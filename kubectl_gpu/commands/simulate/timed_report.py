@@ -11,7 +11,7 @@ from gpu_core.api import budget
 from gpu_core.k8s.model import InputError, printable
 from gpu_core.k8s.objects import Metadata, Unparsed
 from kubectl_gpu import text
-from kubectl_gpu.commands.convert import classic, documents, objects_in
+from kubectl_gpu.commands.convert import documents
 from kubectl_gpu.commands.simulate import replay, timed, trace
 from kubectl_gpu.commands.simulate.timed import Job, Outcome
 
@@ -27,11 +27,11 @@ _EVICTIONS = {
 def _read_teams(path: Path) -> list[Team]:
     with path.open("rb") as file:
         read = list(documents.read(file.read(documents.MAX_BYTES + 1), str(path)))
-    items = [item for d in read if d.tree is not None for item, _ in objects_in(d.tree, d.where)]
+    items = [item for document in read for item, _ in document.objects()]
     budgets = [
         Unparsed(
             metadata=Metadata(name=str(item.get("metadata", {}).get("name", number))),
-            spec=classic.plain(item.get("spec")),
+            spec=documents.plain(item.get("spec")),
         )
         for number, item in enumerate(items)
         if item["kind"] == budget.KIND

@@ -21,8 +21,7 @@ from controller.engine import (
     occupancy_of,
     one_copy,
 )
-from gpu_core import names
-from gpu_core.api import budget
+from gpu_core.api import budget, cel_text
 from gpu_core.api.inventory import Gpu, GpuNodeSpec, Inventory
 from gpu_core.api.parameters import MAX_DEVICES
 from gpu_core.api.settings import Settings
@@ -112,17 +111,11 @@ def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -
 def read_nodes(path: Path) -> list[NodeState]:
     nodes = []
     for number, row in enumerate(_rows(path, ("cpu_milli", "memory_mib", "gpu"))):
-        model = {
-            "product_name": row.text("model"),
-            "memory_mib": _GPU_MIB,
-            "compute_capability": "8.0",
-        }
-        gpus = [
-            Gpu.model_validate(
-                {"name": f"gpu-{i}", "uuid": f"GPU-{number}-{i}", "index": i, **model}
-            )
-            for i in range(row.number("gpu", 64))
-        ]
+        model = functools.partial(
+            Gpu, product_name=row.text("model"), memory_mib=_GPU_MIB, compute_capability="8.0"
+        )
+        indexes = range(row.number("gpu", 64))
+        gpus = [model(name=f"gpu-{i}", uuid=f"GPU-{number}-{i}", index=i) for i in indexes]
         nodes.append(
             idle_node(str(number), gpus, row.number("cpu_milli"), row.number("memory_mib"))
         )
@@ -134,7 +127,7 @@ def read_nodes(path: Path) -> list[NodeState]:
 def demand_for(
     settings: Settings, count: int, cpu_milli: int, memory_mib: int, models: Sequence[str] = ()
 ) -> Demand:
-    rule = f"device.attributes['{names.DRIVER}'].productName in {json.dumps(sorted(set(models)))}"
+    rule = f"{cel_text.ATTRIBUTES}.productName in {json.dumps(sorted(set(models)))}"
     needs = DeviceNeeds(
         "trace", (compile_selector(rule),) if models else (), settings, settings, several=count > 1
     )
