@@ -1,6 +1,7 @@
 """`gpu-sandbox`: a real Kubernetes cluster on this machine, with the driver and simulated GPUs."""
 
 import argparse
+import dataclasses
 import os
 import signal
 import sys
@@ -18,23 +19,23 @@ def _parser() -> argparse.ArgumentParser:
         epilog="State lives in $GPU_SANDBOX_DIR, if that is set.",
     )
     command = parser.add_subparsers(dest="command", required=True).add_parser
-    add = command("up", help="start a cluster, and return when the driver is ready").add_argument
-    add("--gpus", default=lifecycle.Options.gpus, help="each node's GPUs, as a100-40gb+mig:2,t4:1")
+    up = command("up", help="start a cluster, and return when the driver is ready")
+    # Each flag is stored under the name of its field in Options.
+    up.set_defaults(**dataclasses.asdict(lifecycle.Options()))
+    add = up.add_argument
+    add("--gpus", help="each node's GPUs, as a100-40gb+mig:2,t4:1")
     add(
         "--driver",
-        default=lifecycle.Options.driver,
         metavar="VERSION",
         help="of the simulated GPU driver (%(default)s); from 615 it has hard memory limits",
     )
     add(
         "--cgroup-backend",
         choices=cgroups.BACKENDS,
-        default=lifecycle.Options.cgroup_backend,
         help="how that driver keeps hard limits (%(default)s); misc is for kernels before 6.14",
     )
     add(
         "--kubernetes",
-        default=lifecycle.Options.kubernetes,
         metavar="VERSION|FOLDER",
         help="a release from 1.34 on, or a folder of its programs; all but %(default)s are built with Go",
     )
@@ -43,11 +44,11 @@ def _parser() -> argparse.ArgumentParser:
         type=int,
         choices=range(1, 33),
         metavar="N",
-        default=1,
         help="those after the first have stand-in kubelets",
     )
     add(
         "--cgpu",
+        dest="cgpu_policy",
         type=int,
         choices=range(6),
         metavar="POLICY",
@@ -58,16 +59,24 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="build the image and install the chart, so that all runs as pods",
     )
-    add("--set", action="append", default=[], metavar="KEY=VALUE", help="a chart value")
+    add(
+        "--set",
+        dest="settings",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="a chart value",
+    )
     add(
         "--feature-gate",
+        dest="gates",
         action="append",
         default=[],
         metavar="NAME=BOOL",
         help="for the control plane and the kubelet",
     )
-    add("--release", default=lifecycle.Options.release, help="the Helm release's name")
-    add("--namespace", default=lifecycle.Options.namespace, help="the driver's namespace")
+    add("--release", help="the Helm release's name")
+    add("--namespace", help="the driver's namespace")
     add("--stand-in", action="store_true", help="use no real kubelet, and so no privileges")
     add = command("exec", help="run a command with kubectl, helm and our plugins").add_argument
     add("words", nargs=argparse.REMAINDER, metavar="-- CMD...")
@@ -133,26 +142,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that clean-up runs
     try:
         if flags.command == "up":
-            named = {
-                name: getattr(flags, name)
-                for name in (
-                    "gpus",
-                    "driver",
-                    "cgroup_backend",
-                    "kubernetes",
-                    "nodes",
-                    "helm",
-                    "stand_in",
-                    "release",
-                    "namespace",
-                )
-            }
-            lifecycle.up(
-                folder,
-                lifecycle.Options(
-                    cgpu_policy=flags.cgpu, settings=flags.set, gates=flags.feature_gate, **named
-                ),
-            )
+            given = {name: value for name, value in vars(flags).items() if name != "command"}
+            lifecycle.up(folder, lifecycle.Options(**given))
         elif flags.command == "down":
             lifecycle.down(folder)
         elif flags.command == "demo":

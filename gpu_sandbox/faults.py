@@ -1,5 +1,6 @@
 """What can be made to go wrong in a sandbox."""
 
+import functools
 import shutil
 import signal
 from collections.abc import Callable
@@ -42,12 +43,8 @@ def reboot(sandbox: Sandbox, node: str, *, shuffle: bool = False) -> None:
         f"{c}-{node}" for c in ("kubelet", "plugin", "mps") if not _runs_as_pod(sandbox, c, node)
     ]
     for name in names:
-        sandbox.stop(
-            name,
-            signal.SIGKILL
-            if sandbox.has_kubelet(node) or "kubelet" not in name
-            else signal.SIGTERM,
-        )
+        is_stand_in = "kubelet" in name and not sandbox.has_kubelet(node)
+        sandbox.stop(name, signal.SIGTERM if is_stand_in else signal.SIGKILL)
     if sandbox.has_kubelet(node):
         real_node.kill_containers(sandbox)
     paths = sandbox.node_paths(node)
@@ -63,11 +60,6 @@ def reboot(sandbox: Sandbox, node: str, *, shuffle: bool = False) -> None:
         sandbox.start(name)
 
 
-def kill_mps_daemons(sandbox: Sandbox, machine: Machine) -> None:
-    for pid in machine.mps_daemon_pids():
-        sandbox.run("sh", "-c", 'kill -KILL "$0"', str(pid))
-
-
 def _repair(machine: Machine, gpu: int) -> None:
     machine.repair(gpu)
     machine.install_driver()
@@ -75,7 +67,7 @@ def _repair(machine: Machine, gpu: int) -> None:
         machine.set_fault(name, present=False)
 
 
-def _fail_call(machine: Machine, gpu: int, value: str, *, once: bool) -> None:
+def _fail_call(machine: Machine, gpu: int, value: str, *, once: bool = False) -> None:
     call, _, code = value.partition("=")
     machine.fail_call(gpu, call, int(code or 999), once=once)
 
@@ -89,14 +81,8 @@ FAULTS: dict[str, tuple[str, Callable[[Machine, int, str], object]]] = {
     "xid": ("NUMBER", lambda machine, gpu, value: machine.raise_xid(gpu, int(value))),
     "lost": ("", lambda machine, gpu, value: machine.set(gpu, lost=True)),
     "hang": ("", lambda machine, gpu, value: machine.set(gpu, hangs=True)),
-    "fail": (
-        "CALL[=CODE]",
-        lambda machine, gpu, value: _fail_call(machine, gpu, value, once=False),
-    ),
-    "fail-once": (
-        "CALL[=CODE]",
-        lambda machine, gpu, value: _fail_call(machine, gpu, value, once=True),
-    ),
+    "fail": ("CALL[=CODE]", _fail_call),
+    "fail-once": ("CALL[=CODE]", functools.partial(_fail_call, once=True)),
     "mig-stuck": ("", lambda machine, gpu, value: machine.set(gpu, mig_stuck=True)),
     "mig-held-open": ("", lambda machine, gpu, value: machine.hold_instances_open(gpu)),
     "mps-server-exits": ("", lambda machine, gpu, value: machine.set(gpu, mps_server_exits=True)),
@@ -124,7 +110,8 @@ KILL_MPS = "kill-mps"
 def inject(sandbox: Sandbox, node: str, gpu: int, name: str, value: str) -> None:
     machine = sandbox.machine(node)
     if name == KILL_MPS:
-        kill_mps_daemons(sandbox, machine)
+        for pid in machine.mps_daemon_pids():
+            sandbox.run("sh", "-c", 'kill -KILL "$0"', str(pid))
         return
     needs, effect = FAULTS[name]
     if bool(needs) != bool(value):

@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -150,7 +149,3 @@ def entering(unshare_pid: int) -> list[str]:
     namespaces = {"net": "net", "mount": "mnt", "uts": "uts", "pid": "pid_for_children"}
     files = [f"--{flag}=/proc/{unshare_pid}/ns/{name}" for flag, name in namespaces.items()]
     return ["nsenter", *files, "--", "sh", "-c", 'cd "$0" 2>/dev/null; exec "$@"', str(Path.cwd())]
-
-
-def keeper_command(folder: Path) -> list[str]:
-    return [sys.executable, "-m", "gpu_sandbox.keeper", str(folder)]

@@ -1,6 +1,5 @@
 """Bringing a sandbox up, and taking it down."""
 
-import contextlib
 import functools
 import os
 import re
@@ -31,7 +30,7 @@ from gpu_sandbox.errors import SandboxError
 from gpu_sandbox.hardware.machine import CGROUP_BACKEND, DRIVER_VERSION
 from gpu_sandbox.hardware.models import parse_gpus
 from gpu_sandbox.programs import progress
-from gpu_sandbox.sandbox import Sandbox, started_at
+from gpu_sandbox.sandbox import RECORD, Sandbox, started_at
 
 _OURS = (
     "cache",
@@ -41,7 +40,7 @@ _OURS = (
     "api.sock",
     "kubeconfig",
     "values.json",
-    "sandbox.json",
+    RECORD,
 )
 
 
@@ -97,9 +96,9 @@ def _why_stand_in(options: Options) -> str | None:
 def _open(
     folder: Path, options: Options, kubernetes: releases.Kubernetes, *, isolated: bool
 ) -> Sandbox:
-    with contextlib.suppress(SandboxError):
-        if Sandbox.load(folder).alive:
-            raise FileExistsError
+    if (folder / RECORD).exists() and Sandbox.load(folder).alive:
+        remedy = "run `gpu-sandbox down`, or set GPU_SANDBOX_DIR"
+        raise SandboxError(f"a sandbox runs in {folder}; {remedy}")
     down(folder)
     for name in ("logs", "cache", "machines"):
         (folder / name).mkdir(parents=True, exist_ok=True)
@@ -123,7 +122,7 @@ def _open(
         kubernetes_folder=str(kubernetes.folder),
         gates=options.feature_gates(),
     )
-    command = isolation.keeper_command(folder)
+    command = [sys.executable, "-m", "gpu_sandbox.keeper", str(folder)]
     if isolated:
         cgroups = isolation.make_cgroups(f"gpu-sandbox-{secrets.token_hex(4)}")
         sandbox.cgroups, sandbox.ports["api"] = list(map(str, cgroups)), 443
@@ -145,18 +144,10 @@ def _open(
 
 def _start_stand_in(sandbox: Sandbox, node: str) -> None:
     paths = sandbox.node_paths(node)
-    arguments = [
-        sandbox.kubeconfig,
-        node,
-        isolation.NODE_ADDRESS,
-        paths["kubelet-root"],
-        paths["cdi-dir"],
-    ]
-    arguments.append(sandbox.machine(node).proc_root)
+    folders = [paths["kubelet-root"], paths["cdi-dir"], sandbox.machine(node).proc_root]
+    arguments: list[str | Path] = [sandbox.kubeconfig, node, *folders]
     arguments += ["--adopt"] if node in sandbox.added_nodes else []
-    sandbox.launch(
-        f"kubelet-{node}", [sys.executable, "-m", "gpu_sandbox.stand_in", *map(str, arguments)]
-    )
+    sandbox.launch(f"kubelet-{node}", [sys.executable, "-m", "gpu_sandbox.stand_in", *arguments])
 
 
 def boot_node(sandbox: Sandbox, node: str, gpus: str) -> None:
@@ -165,11 +156,6 @@ def boot_node(sandbox: Sandbox, node: str, gpus: str) -> None:
     sandbox.save()
     sandbox.machine(node).build(gpus)
     _start_stand_in(sandbox, node)
-
-
-def halt_node(sandbox: Sandbox, node: str) -> None:
-    for name in {f"{part}-{node}" for part in ("plugin", "mps", "kubelet")} & sandbox.pids().keys():
-        sandbox.stop(name)
 
 
 def wait_until_serving(sandbox: Sandbox) -> None:
@@ -249,12 +235,7 @@ def up(folder: Path, options: Options) -> Sandbox:
     if reason and options.helm:
         raise SandboxError(f"--helm needs a real kubelet, which cannot run here: {reason}")
     archive = driver_image.build(options.tree) if options.helm else None
-    try:
-        sandbox = _open(folder, options, kubernetes, isolated=reason is None)
-    except FileExistsError:
-        raise SandboxError(
-            f"a sandbox runs in {folder}; run `gpu-sandbox down`, or set GPU_SANDBOX_DIR"
-        ) from None
+    sandbox = _open(folder, options, kubernetes, isolated=reason is None)
     try:
         _populate(sandbox, options, archive)
     except BaseException:
@@ -271,10 +252,9 @@ def up(folder: Path, options: Options) -> Sandbox:
 
 def down(folder: Path) -> None:
     """Stops a sandbox and removes it, but for the logs and anything in the folder that is not ours."""
-    try:
-        sandbox = Sandbox.load(folder)
-    except SandboxError:
+    if not (folder / RECORD).exists():
         return
+    sandbox = Sandbox.load(folder)
     if sandbox.alive:
         # Ending `unshare` ends process 1 of the namespace, and with it all the rest.
         os.kill(sandbox.pid, signal.SIGKILL if sandbox.isolated else signal.SIGTERM)

@@ -1,11 +1,13 @@
 """The first node: a real kubelet and containerd."""
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from gpu_sandbox import images, isolation, programs
+from gpu_sandbox.errors import SandboxError
 from gpu_sandbox.sandbox import Sandbox
 
 _CONTAINERD = """
@@ -137,16 +139,5 @@ def start_kubelet(sandbox: Sandbox, root: Path = Path("/var/lib/kubelet")) -> No
 def kill_containers(sandbox: Sandbox) -> None:
     for task in ctr(sandbox, "tasks", "list", "--quiet").split():
         # A container's processes go with its pod's, so it may be gone already.
-        sandbox.run(
-            "sh",
-            "-c",
-            '"$@" || true',
-            "-",
-            programs.node_runtime() / "usr/bin/ctr",
-            "-n=k8s.io",
-            "tasks",
-            "kill",
-            "--all",
-            "--signal=KILL",
-            task,
-        )
+        with contextlib.suppress(SandboxError):
+            ctr(sandbox, "tasks", "kill", "--all", "--signal=KILL", task)

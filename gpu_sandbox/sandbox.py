@@ -18,7 +18,7 @@ from gpu_sandbox.releases import Kubernetes
 
 T = TypeVar("T")
 
-_RECORD = "sandbox.json"
+RECORD = "sandbox.json"
 
 
 def default_folder() -> Path:
@@ -62,7 +62,7 @@ class Sandbox:
     @classmethod
     def load(cls, folder: Path) -> "Sandbox":
         try:
-            record = json.loads((folder / _RECORD).read_text())
+            record = json.loads((folder / RECORD).read_text())
         except FileNotFoundError as error:
             raise SandboxError(
                 f"no sandbox runs in {folder}; start one with `gpu-sandbox up`"
@@ -70,7 +70,7 @@ class Sandbox:
         return cls(**record | {"folder": folder, "runtime": Path(record["runtime"])})
 
     def save(self) -> None:
-        (self.folder / _RECORD).write_text(json.dumps(dataclasses.asdict(self), default=str))
+        (self.folder / RECORD).write_text(json.dumps(dataclasses.asdict(self), default=str))
 
     @property
     def alive(self) -> bool:

@@ -31,6 +31,7 @@ from gpu_core.k8s.objects import Consumer
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime import service
 from gpu_core.runtime.clock import Clock
+from gpu_sandbox.isolation import NODE_ADDRESS
 
 Json = dict[str, Any]
 
@@ -80,14 +81,13 @@ class StandIn:
     """Plays the kubelet of one node."""
 
     def __init__(
-        self, client: Client, node: str, address: str, folders: Sequence[Path], *, registers: bool
+        self, client: Client, node: str, folders: Sequence[Path], *, registers: bool
     ) -> None:
         root, self._cdi_folder, self._proc = folders
         self._registers = registers
         """False for a Node that another program has made, and may take away."""
         self._client = client
         self._node = node
-        self._address = address
         self._registry = root / "plugins_registry"
         self._events = Recorder(client, "stand-in-kubelet")
         self._pods = Informer(client, resources.PODS, fields=f"spec.nodeName={node}")
@@ -128,7 +128,7 @@ class StandIn:
             "capacity": _CAPACITY,
             "allocatable": _CAPACITY,
             "conditions": [ready],
-            "addresses": [{"type": "InternalIP", "address": self._address}],
+            "addresses": [{"type": "InternalIP", "address": NODE_ADDRESS}],
             "nodeInfo": {"kubeletVersion": "v1.34.4", "containerRuntimeVersion": "stand-in://1"},
         }
         await self._client.patch(
@@ -289,9 +289,8 @@ class StandIn:
                 await self._queue.run(self._reconcile, 32)
             finally:
                 with anyio.CancelScope(shield=True):
-                    await _end(
-                        [process for processes in self._running.values() for process in processes]
-                    )
+                    for processes in list(self._running.values()):
+                        await _end(processes)
 
 
 async def _end(processes: list[Process]) -> None:
@@ -322,10 +321,10 @@ async def start_container(
     return container
 
 
-async def _main(kubeconfig: str, node: str, address: str, *rest: str) -> None:
+async def _main(kubeconfig: str, node: str, *rest: str) -> None:
     async with connect("stand-in-kubelet", kubeconfig) as client:
         folders = list(map(Path, rest[:3]))
-        await StandIn(client, node, address, folders, registers="--adopt" not in rest).run()
+        await StandIn(client, node, folders, registers="--adopt" not in rest).run()
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ import re
 import socket
 import uuid
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import state as store
 from .cgroups import Cgroup
 from .models import MODELS
-from .nvml import Refused, is_busy
+from .nvml import Refused, is_busy, with_result_code
 from .state import Json
 
 INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE, NO_DEVICE, NOT_FOUND = 1, 2, 46, 100, 500
@@ -114,14 +115,7 @@ class Library:
         if method is None:
             raise AttributeError(symbol)
 
-        def call(*arguments: Any) -> int:
-            try:
-                method(self, *arguments)
-            except Refused as refusal:
-                return int(refusal.args[0])
-            return 0
-
-        return call
+        return with_result_code(partial(method, self))
 
     @property
     def _device(self) -> _Device:

@@ -27,6 +27,21 @@ _HEALTHY |= {"mps_terminate_fails": False}
 _HEALTHY |= {"mps_server_exits": False, "mps_delay_seconds": False, "lookup_seconds": False}
 
 
+def _at_boot(mig: bool) -> Json:
+    """The part of a GPU's state that a reboot resets."""
+    return {
+        **_HEALTHY,
+        "mig": mig,
+        "mig_pending": mig,
+        "compute_mode": 0,
+        "time_slice": 0,
+        "cgroup_limits": {},
+        "instances": [],
+        "processes": [],
+        "failing": {},
+    }
+
+
 class Machine:
     """The handle by which the sandbox and tests build a node's hardware and change it."""
 
@@ -77,20 +92,12 @@ class Machine:
 
     def _gpu(self, minor: int, model: str, mig: bool) -> Json:
         return {
-            **_HEALTHY,
+            **_at_boot(mig),
             "model": model,
             "uuid": f"GPU-{uuid.uuid4()}",
             "minor": minor,
             "bus": 0x10 + 8 * minor,
-            "mig": mig,
-            "mig_pending": mig,
-            "compute_mode": 0,
-            "time_slice": 0,
             "vgpu": False,
-            "cgroup_limits": {},
-            "instances": [],
-            "processes": [],
-            "failing": {},
         }
 
     def _plug_in(self, gpu: Json, *, cgpu: bool) -> None:
@@ -130,14 +137,7 @@ class Machine:
         self._new_boot()
         with store.changing(self.folder) as state:
             for gpu in state["gpus"]:
-                mode = gpu["mig_pending"] and MODELS[gpu["model"]].architecture < HOPPER
-                gpu |= _HEALTHY | {
-                    "mig": mode,
-                    "mig_pending": mode,
-                    "compute_mode": 0,
-                    "time_slice": 0,
-                }
-                gpu |= {"instances": [], "processes": [], "failing": {}, "cgroup_limits": {}}
+                gpu |= _at_boot(gpu["mig_pending"] and MODELS[gpu["model"]].architecture < HOPPER)
             if shuffle:
                 state["gpus"] = state["gpus"][1:] + state["gpus"][:1]
 
@@ -168,19 +168,9 @@ class Machine:
     def set_fault(self, name: str, *, present: bool = True) -> None:
         with store.changing(self.folder) as state:
             state["faults"] = sorted({*state["faults"]} - {name} | ({name} if present else set()))
-            if name == "cgroup-v1" and present == self._has_cgroup_v2():
+            has_v2 = (self.cgroup("/").folder / cgroups.CONTROLLERS).exists()
+            if name == "cgroup-v1" and present == has_v2:
                 cgroups.mount(self.folder, state)
-
-    def _has_cgroup_v2(self) -> bool:
-        return (self.cgroup("/").folder / cgroups.CONTROLLERS).exists()
-
-    def set_cgroup_backend(self, backend: str) -> None:
-        """Changes the backend, as if the node had another kernel. Any limits are lost."""
-        with store.changing(self.folder) as state:
-            state["cgroup_backend"] = backend
-            for gpu in state["gpus"]:
-                gpu["cgroup_limits"] = {}
-            cgroups.mount(self.folder, state)
 
     def cgroup(self, name: str) -> cgroups.Cgroup:
         return cgroups.Cgroup(self.folder, name)

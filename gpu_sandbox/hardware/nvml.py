@@ -5,6 +5,7 @@ import ctypes
 import time
 import uuid
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,24 @@ _CGROUP_LIMITS_FROM = 615
 
 class Refused(Exception):
     """Ends a call with one of NVML's error codes."""
+
+
+def with_result_code(function: Callable[..., None]) -> Callable[..., int]:
+    """The function as C has it: it returns the code of its refusal."""
+
+    def call(*arguments: Any) -> int:
+        try:
+            function(*arguments)
+        except Refused as refusal:
+            return int(refusal.args[0])
+        return SUCCESS
+
+    return call
+
+
+def _with_minor(state: Json, minor: int) -> Json:
+    gpus: list[Json] = state["gpus"]
+    return next(gpu for gpu in gpus if gpu["minor"] == minor)
 
 
 def _value(argument: Any) -> Any:
@@ -368,30 +387,19 @@ class Library:
         )
         if too_new or (own is None and not hasattr(_OnGpu, name)):
             raise AttributeError(symbol)
-
-        def call(*arguments: Any) -> int:
-            try:
-                own(self, *arguments) if own else self._on_gpu(name, *arguments)
-            except Refused as refusal:
-                return int(refusal.args[0])
-            return SUCCESS
-
-        return call
+        return with_result_code(partial(own, self) if own else partial(self._on_gpu, name))
 
     def _reachable(self, minor: int, name: str) -> Json:
-        while (gpu := next(g for g in self._state()["gpus"] if g["minor"] == minor))["hangs"]:
+        while (gpu := _with_minor(self._state(), minor))["hangs"]:
             time.sleep(0.1)
         if gpu["lost"]:
             raise Refused(LOST)
         if failure := gpu["failing"].get(f"nvml{name}"):
             if failure["once"]:
                 with store.changing(self._machine) as state:
-                    next(g for g in state["gpus"] if g["minor"] == minor)["failing"].pop(
-                        f"nvml{name}", None
-                    )
+                    _with_minor(state, minor)["failing"].pop(f"nvml{name}", None)
             raise Refused(failure["code"])
-        found: Json = gpu
-        return found
+        return gpu
 
     def _on_gpu(self, name: str, handle: Any, *arguments: Any) -> None:
         instance_id, minor = divmod(_number(handle) - 1, 256)
@@ -402,7 +410,7 @@ class Library:
             if changes
             else contextlib.nullcontext(self._state()) as state
         ):
-            gpu = next(gpu for gpu in state["gpus"] if gpu["minor"] == minor)
+            gpu = _with_minor(state, minor)
             instance = next((i for i in gpu["instances"] if i["id"] == instance_id), None)
             if instance_id and instance is None:
                 raise Refused(NOT_FOUND)

@@ -26,9 +26,7 @@ def limit_gib(cluster, name):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_containers_get_hard_limits_and_the_commands_say_so(cluster, backend):
-    cluster.use_gpus(
-        "l4:2", driver_version="615.21.04", prepare=lambda m: m.set_cgroup_backend(backend)
-    )
+    cluster.use_gpus("l4:2", driver_version="615.21.04", cgroup_backend=backend)
     cluster.start("mps", make.mps(20, "2Gi", clients=3))
     cluster.start("sliced", make.sliced("4Gi"))
     assert [limit_gib(cluster, name) for name in ("mps", "sliced")] == [6, 4]

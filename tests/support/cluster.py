@@ -15,7 +15,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from gpu_sandbox import driver, isolation, lifecycle, sources
-from gpu_sandbox.hardware.machine import DRIVER_VERSION
+from gpu_sandbox.hardware.machine import CGROUP_BACKEND, DRIVER_VERSION
 from gpu_sandbox.stand_in import ANNOTATION
 from tests.support import forked, logs, make, release, skips
 from tests.support.rest import ApiError, Rest
@@ -63,7 +63,8 @@ class Cluster(Rest):
         self._controller_changed = False
         self._api_starts = []
         self._rendered = {}
-        self._hardware = (options.gpus, options.cgpu_policy is not None, False, options.driver)
+        has_cgpu = options.cgpu_policy is not None
+        self._hardware = (options.gpus, has_cgpu, False, options.driver, options.cgroup_backend)
         proxy = ["kubectl", "proxy", "--unix-socket=api.sock", f"--kubeconfig={sandbox.kubeconfig}"]
         script = 'cd "$0" && rm -f api.sock && exec "$@"'
         sandbox.launch(
@@ -324,9 +325,10 @@ class Cluster(Rest):
         settings=None,
         prepare=None,
         driver_version=DRIVER_VERSION,
+        cgroup_backend=CGROUP_BACKEND,
     ):
         """Swaps every node's hardware. `prepare` gets each machine before its plugin starts."""
-        wanted = (gpus, cgpu, multi_user, driver_version)
+        wanted = (gpus, cgpu, multi_user, driver_version, cgroup_backend)
         if wanted == self._hardware and not settings and not prepare:
             return
         sandbox = self.sandbox
@@ -334,7 +336,11 @@ class Cluster(Rest):
         for node in sandbox.nodes:
             sandbox.stop(f"plugin-{node}")
             machine = sandbox.machine(node).build(
-                gpus, cgpu=cgpu, mps_multi_user=multi_user, driver=driver_version
+                gpus,
+                cgpu=cgpu,
+                mps_multi_user=multi_user,
+                driver=driver_version,
+                cgroup_backend=cgroup_backend,
             )
             if prepare:
                 prepare(machine)

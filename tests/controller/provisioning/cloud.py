@@ -51,7 +51,9 @@ class Cloud(Background):
             nodes = self.nodes()
             for name in self._booted - nodes.keys():
                 self._booted.remove(name)
-                lifecycle.halt_node(self.cluster.sandbox, name)
+                own = {f"{part}-{name}" for part in ("plugin", "mps", "kubelet")}
+                for process in own & self.cluster.sandbox.pids().keys():
+                    self.cluster.sandbox.stop(process)
             for name, node in nodes.items():
                 with contextlib.suppress(ApiError):
                     self._tend(name, node)
