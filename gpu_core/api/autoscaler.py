@@ -9,9 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gpu_core import names
 from gpu_core.api.inventory import Mig
+from gpu_core.api.parameters import Memory
 from gpu_core.k8s.model import FieldError, Input, WholeNumber, parse, quoted
 from gpu_core.k8s.objects import DeviceClass, Metadata, Taint
-from gpu_core.k8s.quantity import memory_bytes, parse_quantity
+from gpu_core.k8s.quantity import parse_quantity
 
 Kind = Literal["none", "cluster-autoscaler", "karpenter"]
 
@@ -48,7 +49,7 @@ class ShapeGpus(Input):
 
     count: Annotated[WholeNumber, Field(ge=1, le=64)]
     product_name: str
-    memory: Annotated[int, BeforeValidator(memory_bytes)]
+    memory: Memory
     """What claims can book on one GPU, in bytes."""
     compute_capability: Annotated[str, Field(pattern=r"^[0-9]{1,2}\.[0-9]$")] = "8.0"
     hard_limits: bool = False

@@ -10,7 +10,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from gpu_core.api import node_labels
-from gpu_core.api.parameters import check_gpu_type
+from gpu_core.api.parameters import GpuType
 from gpu_core.k8s.model import FieldError, Input, Record, parse, quoted, whole_number
 from gpu_core.k8s.objects import Condition, KubeObject
 from gpu_core.k8s.quantity import GIB, MIB, parse_quantity
@@ -74,7 +74,6 @@ Bytes = Annotated[int, BeforeValidator(_memory)]
 # No type of a CRD takes both 0.5 and "0.5".
 GpuParts = Annotated[int, BeforeValidator(_gpus), WithJsonSchema({"type": "any"})]
 Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": "integer"})]
-GpuType = Annotated[str, AfterValidator(check_gpu_type)]
 
 
 class Guarantee(Input):

@@ -54,6 +54,7 @@ Clients = Annotated[int, Field(ge=1, le=MAX_MPS_CLIENTS), BeforeValidator(whole_
 Seats = Annotated[int, Field(ge=1, le=1000), BeforeValidator(whole_number)]
 Count = Annotated[int, Field(ge=1, le=MAX_DEVICES), BeforeValidator(whole_number)]
 Profile = Annotated[str, AfterValidator(check_profile)]
+GpuType = Annotated[str, AfterValidator(check_gpu_type)]
 DeviceKey = Annotated[str, BeforeValidator(_device_key)]
 
 
@@ -207,7 +208,7 @@ class GpuClaimParameters(Input):
     """Which GPUs a claim wants, and how it shares them."""
 
     count: Count | None = Field(None, description="Must agree with the request's count.")
-    gpu_type: Annotated[str, AfterValidator(check_gpu_type)] | None = Field(
+    gpu_type: GpuType | None = Field(
         None, description="The node's gke-accelerator label, else the type of the GPU's model."
     )
     selector: Selector | None = None

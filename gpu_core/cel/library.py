@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 
 from cel_expr_python import cel
 
 from gpu_core.cel.value_pb2 import Ordered
+from gpu_core.k8s.model import parses
 from gpu_core.k8s.quantity import parse_quantity
 
 _NUMBER = r"(0|[1-9][0-9]{0,17})"
@@ -72,17 +74,6 @@ def _as_integer(value: Ordered) -> int:
     return int(_amount(value))
 
 
-def _parses(parse: Callable[..., object]) -> Callable[..., bool]:
-    def check(*arguments: object) -> bool:
-        try:
-            parse(*arguments)
-        except ValueError:
-            return False
-        return True
-
-    return check
-
-
 def _table() -> list[tuple[str, list[cel.Type], cel.Type, Callable[..., Any]]]:
     """Each function's name, with a dot for a method, and its parameters, result and code."""
     ordered, types = cel.Type(Ordered.DESCRIPTOR.full_name), cel.Type
@@ -90,11 +81,11 @@ def _table() -> list[tuple[str, list[cel.Type], cel.Type, Callable[..., Any]]]:
     text, text_and_flag = [types.STRING], [types.STRING, types.BOOL]
     return [
         ("quantity", text, ordered, lambda given: quantity(parse_quantity(given))),
-        ("isQuantity", text, types.BOOL, _parses(parse_quantity)),
+        ("isQuantity", text, types.BOOL, partial(parses, parse_quantity)),
         ("semver", text, ordered, semver),
         ("semver", text_and_flag, ordered, semver),
-        ("isSemver", text, types.BOOL, _parses(semver)),
-        ("isSemver", text_and_flag, types.BOOL, _parses(semver)),
+        ("isSemver", text, types.BOOL, partial(parses, semver)),
+        ("isSemver", text_and_flag, types.BOOL, partial(parses, semver)),
         ("sign", one, types.INT, lambda a: _compare(a, quantity(0))),
         (".compareTo", two, types.INT, _compare),
         (".isGreaterThan", two, types.BOOL, lambda a, b: _compare(a, b) > 0),

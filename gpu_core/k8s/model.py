@@ -3,7 +3,7 @@
 import difflib
 import re
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, TypeVar
 
 from pydantic import (
@@ -98,6 +98,15 @@ def suggest(given: str, valid: Iterable[str], noun: str = "values") -> str:
         name for name in by_lower if len(given) > 3 and given in name
     ]
     return f"did you mean {by_lower[close[0]]}? ({listed})" if close else listed
+
+
+def parses(read: Callable[..., object], *arguments: object) -> bool:
+    """Whether a function that raises ValueError for bad text takes these arguments."""
+    try:
+        read(*arguments)
+    except ValueError:
+        return False
+    return True
 
 
 def whole_number(value: object) -> int:

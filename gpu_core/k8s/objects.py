@@ -1,7 +1,6 @@
 """Kubernetes objects, cut down to the fields that this driver reads.
 
-A class with no docstring is the part of that name in Kubernetes' API. They drop everything else,
-so they are never written back: all changes are patches.
+They drop everything else, so they are never written back: all changes are patches.
 """
 
 import re

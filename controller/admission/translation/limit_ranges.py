@@ -7,7 +7,6 @@ from typing import Any
 from controller.admission.translation import templates
 from controller.admission.translation.reuse import Asker
 from gpu_core.api import resource_names
-from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import InputError, printable
 from gpu_core.k8s.objects import Unparsed
 from gpu_core.k8s.pod import Container, peak
@@ -37,18 +36,14 @@ def defaulted(annotations: Mapping[str, str], container: str) -> set[str]:
     return {name for listed, where in found if where == container for name in listed.split(", ")}
 
 
-def _as_resources(settings: Settings) -> dict[str, int]:
-    return {
-        resource_names.GPU: settings.count or 1,
-        resource_names.HAMI_MEMORY: settings.memory_mib or 0,
-        resource_names.HAMI_CORES: settings.compute_percent or 0,
-    }
-
-
 def _amounts(asker: Asker) -> dict[str, int]:
-    if not (written := templates.amounts_in(asker.ask)):
-        return _as_resources(asker.settings)
-    return resource_names.counted(written) | written
+    if written := templates.amounts_in(asker.ask):
+        return resource_names.counted(written) | written
+    return {
+        resource_names.GPU: asker.settings.count or 1,
+        resource_names.HAMI_MEMORY: asker.settings.memory_mib or 0,
+        resource_names.HAMI_CORES: asker.settings.compute_percent or 0,
+    }
 
 
 def _most(askers: Sequence[Asker]) -> dict[str, dict[str, int]]:

@@ -13,7 +13,7 @@ from gpu_core.api.config import read_spec
 from gpu_core.api.parameters import MAX_DEVICES, check_profile
 from gpu_core.api.policy import SHARE_STRATEGIES
 from gpu_core.api.settings import Settings
-from gpu_core.k8s.model import InputError, quoted
+from gpu_core.k8s.model import InputError, parses, quoted
 from gpu_core.k8s.quantity import memory_bytes
 
 PARAMETERS, CLASS = "GpuClaimParameters", "DeviceClass"
@@ -30,14 +30,6 @@ class UnknownNameError(InputError):
     """The annotation names nothing that is known or nearly so. Its object may be still to come."""
 
 
-def _is(check: Any, text: str) -> bool:
-    try:
-        check(text)
-    except ValueError:
-        return False
-    return True
-
-
 def _is_count(text: str) -> bool:
     return bool(re.fullmatch(r"[1-9][0-9]?", text)) and int(text) <= MAX_DEVICES
 
@@ -46,14 +38,14 @@ def _share_in(text: str) -> tuple[int | None, str | None] | None:
     """The percentage and the memory, if the text is a share."""
     parts = [part.strip() for part in text.split(",")]
     percents = [int(p[:-1]) for p in parts if re.fullmatch(r"([1-9][0-9]?|100)%", p)]
-    amounts = [p for p in parts if re.search(r"[MGT]i?$", p) and _is(memory_bytes, p)]
+    amounts = [p for p in parts if re.search(r"[MGT]i?$", p) and parses(memory_bytes, p)]
     if len(percents) > 1 or len(amounts) > 1 or len(percents) + len(amounts) != len(parts):
         return None
     return next(iter(percents), None), next(iter(amounts), None)
 
 
 def is_literal(text: str) -> bool:
-    return _is_count(text) or _is(check_profile, text) or _share_in(text) is not None
+    return _is_count(text) or parses(check_profile, text) or _share_in(text) is not None
 
 
 def _respelt(part: str) -> str:

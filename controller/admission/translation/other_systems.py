@@ -20,30 +20,6 @@ def _check_count_of_class(amounts: Mapping[str, int], context: Context, where: s
                 raise InputError(f"{where}: {resource}: the size {name} is of {count}; write that")
 
 
-class _Shaping:
-    """Adds to what a container asks all that the rest of its pod says about that."""
-
-    def __init__(self, pod: Tree, context: Context) -> None:
-        annotations = trees.annotations_of(pod)
-        for_scheduler = context.policy.allocator == "scheduler"
-        self._context = context
-        self._options = {k: str(annotations[k]) for k in options.ANNOTATIONS if k in annotations}
-        self._of_nodes = functools.cache(
-            lambda whose: options.of_nodes(pod["spec"], whose, for_scheduler=for_scheduler)
-        )
-
-    def asker(self, container: Tree, runs_alone: bool, asked: Ask, where: str) -> Asker:
-        ask = asked | self._options
-        whose = templates.settings_of(ask, where).node_labels
-        try:
-            ask |= self._of_nodes(whose)
-        except ValueError as error:
-            raise InputError(f"{where}: {error}") from error
-        templates.template_for(ask, where)
-        _check_count_of_class(templates.amounts_in(ask), self._context, where)
-        return Asker(container, ask, templates.settings_of(ask, where), runs_alone)
-
-
 def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, Ask]:
     try:
         name, share = kai.read({str(k): str(v) for k, v in trees.annotations_of(pod).items()})
@@ -58,15 +34,27 @@ def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, As
 
 
 def _askers(pod: Tree, context: Context, where: str) -> Iterator[Asker]:
+    """What each container asks, with all that the rest of its pod says about that."""
     sharer, share = _kai_share(pod, context, where)
-    shaping = _Shaping(pod, context)
+    annotations, for_scheduler = trees.annotations_of(pod), context.policy.allocator == "scheduler"
+    shaping = {key: str(annotations[key]) for key in options.ANNOTATIONS if key in annotations}
+    of_nodes = functools.cache(functools.partial(options.of_nodes, pod["spec"]))
     for container, runs_alone in trees.containers_of(pod["spec"]):
-        known_names.check_resources(trees.resources_of(container), trees.inside(where, container))
-        amounts = trees.amounts_of(pod, container, context, trees.inside(where, container))
-        ask: Ask = share if container is sharer else {**amounts}
-        if ask:
-            trees.take_out(container, amounts, context)
-            yield shaping.asker(container, runs_alone, ask, trees.inside(where, container))
+        at = trees.inside(where, container)
+        known_names.check_resources(trees.resources_of(container), at)
+        amounts = trees.amounts_of(pod, container, context, at)
+        if not (asked := share if container is sharer else amounts):
+            continue
+        trees.take_out(container, amounts, context)
+        ask: Ask = {**asked, **shaping}
+        whose = templates.settings_of(ask, at).node_labels
+        try:
+            ask |= of_nodes(whose, for_scheduler=for_scheduler)
+        except ValueError as error:
+            raise InputError(f"{at}: {error}") from error
+        templates.template_for(ask, at)  # for its refusals
+        _check_count_of_class(templates.amounts_in(ask), context, at)
+        yield Asker(container, ask, templates.settings_of(ask, at), runs_alone)
 
 
 def translate(pod: Tree, context: Context, where: str) -> dict[str, Ask]:
