@@ -21,6 +21,7 @@ from gpu_core.client import resources
 from gpu_core.client.errors import KubeError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Unparsed
+from gpu_core.runtime.tasks import gather
 from kubectl_gpu import text
 from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import GpuView
@@ -154,20 +155,12 @@ async def selftest(session: Session) -> int:
     if node.status.problem:
         raise InputError(f"{node.key} offers no GPUs: {node.status.problem}")
     image = session.flags.image or await _plugin_image(session, node)
-    by_gpu, errors = {view.name: list[Result]() for view in views}, []
 
-    async def test(view: GpuView) -> None:
-        try:
-            by_gpu[view.name] = [result async for result in _results(session, view, image)]
-        except Exception as error:  # the other GPUs' tests end first, and remove their pods
-            errors.append(error)
+    async def test(view: GpuView) -> list[Result]:
+        return [result async for result in _results(session, view, image)]
 
-    async with anyio.create_task_group() as tasks:
-        for view in views:
-            tasks.start_soon(test, view)
-    if errors:
-        raise errors[0]
-    results = [result for found in by_gpu.values() for result in found]
+    # If one GPU's test fails, the others still end first, and remove their pods.
+    results = [result for found in await gather(*map(test, views)) for result in found]
     if not text.structured({"items": list(map(dataclasses.asdict, results))}, session.flags.output):
         text.say(report.HEADING, "bold")
         for result in results:
