@@ -88,15 +88,19 @@ def a_refusal_is_passed_on(cluster):
     eventually(lambda: clouds.placeholders(cluster) == [])
 
 
-def consolidation_frees_a_node(cloud, cluster):
-    cluster.run("kubectl", "delete", "job", "train", "-n", cluster.namespace)
+def favour_two_pods_on_each_node(cluster):
+    """Call it well before scaling down, or the ReplicaSet's controller may not have seen them all."""
     by_node = {}
     for pod in pods_of(cluster, "web"):
         by_node.setdefault(pod["spec"]["nodeName"], []).append(pod["metadata"]["name"])
-    # Two pods are left on each node, which the autoscaler alone would leave as they are.
     cost = {"metadata": {"annotations": {"controller.kubernetes.io/pod-deletion-cost": "1"}}}
     for name in (name for names in by_node.values() for name in names[:2]):
         cluster.patch("pods", name, cost)
+
+
+def consolidation_frees_a_node(cloud, cluster):
+    cluster.run("kubectl", "delete", "job", "train", "-n", cluster.namespace)
+    # Two pods are left on each node, which the autoscaler alone would leave as they are.
     cluster.patch("deployments", "web", {"spec": {"replicas": 4}})
     eventually(lambda: list(running_on(cluster, "web").values()) == [4], 90)
     eventually(lambda: cloud.nodes().keys() == running_on(cluster, "web").keys(), 120)
@@ -108,6 +112,7 @@ def test_nodes_come_and_go_with_the_work(cloud):
     cluster = cloud.cluster
     assert "FAIL" not in cluster.gpu("doctor")
     shares_bring_two_nodes(cloud, cluster)
+    favour_two_pods_on_each_node(cluster)
     a_gang_brings_two_more_together(cloud, cluster)
     a_refusal_is_passed_on(cluster)
     consolidation_frees_a_node(cloud, cluster)
