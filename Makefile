@@ -12,7 +12,7 @@ PYTEST = $(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo demo-ui lint test test-main test-slow test-upstream test-nightly test-rest \
-	test-seeds soak bench generate lock
+	test-rest-upstream upstream-programs test-seeds soak bench generate lock
 
 # Where Python may not write bytecode itself, each process would compile the source again.
 setup: .venv/.complete
@@ -49,19 +49,24 @@ test-slow: setup
 	$(PYTEST) -m "slow and not each_release and not upstream and not nightly"
 
 # The programs are installed first, so that progress shows and no test's time limit covers it.
-test-upstream: export TEST_KUBERNETES = $(KUBERNETES)
-test-upstream: setup
+upstream-programs test-upstream test-rest-upstream: export TEST_KUBERNETES = $(KUBERNETES)
+upstream-programs: setup
 	$(BIN)/python -m tests.support.release
 	$(BIN)/python -m tests.support.nvidia
 	$(BIN)/python -m tests.controller.provisioning.programs
-	$(PYTEST) -m "upstream or each_release"
+
+test-upstream: upstream-programs
+	$(PYTEST) -m "(upstream or each_release) and not nightly"
 
 # What the three above leave out, and then more seeds and more pods than they use.
 test-nightly: setup
-	@$(MAKE) --no-print-directory --jobs=1 --keep-going test-rest test-seeds soak
+	@$(MAKE) --no-print-directory --jobs=1 --keep-going test-rest test-rest-upstream test-seeds soak
 
 test-rest: setup
 	$(PYTEST) -m "(nightly or slow and each_release) and not upstream"
+
+test-rest-upstream: upstream-programs
+	$(PYTEST) -m "(upstream or each_release) and nightly"
 
 test-seeds: setup
 	TEAM_SEEDS=1000 $(PYTEST) --dist=load -k test_team_properties

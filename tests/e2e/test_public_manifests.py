@@ -67,6 +67,7 @@ def test_selected_gpus_get_a_long_time_slice(cluster, dialect):
     assert [gpu["time_slice"] for gpu in gpus] == [3, 0] * 4
 
 
+@pytest.mark.nightly
 def test_each_replica_fills_one_gpu_with_mig_instances(cluster, dialect):
     _, pods = apply(cluster, dialect, "gpu-test4", 4, "a100-40gb+mig:4")
     for views in pods.values():

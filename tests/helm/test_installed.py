@@ -136,6 +136,7 @@ def test_the_selftest_passes_through_real_claims(cluster):
     eventually(lambda: not cluster.list("resourceclaims") + cluster.list("pods"))
 
 
+@pytest.mark.nightly
 def test_the_selftest_fails_where_limits_are_planted_wrong(cluster):
     (index,) = (gpu["index"] for gpu in cluster.inventory()["gpus"] if "L4" in gpu["productName"])
     for fault in ("cgpu-limit-ignored", "cgroup-limit-ignored"):
@@ -258,7 +259,7 @@ def leader_pid(cluster):
     return int(cluster.run("sh", "-c", script, holder))
 
 
-@pytest.mark.parametrize("how", ["KILL", "STOP"])
+@pytest.mark.parametrize("how", ["KILL", pytest.param("STOP", marks=pytest.mark.nightly)])
 def test_a_burst_survives_the_leader_being_killed_or_frozen(cluster, how):
     pid = leader_pid(cluster)
     with checker.Watcher(cluster) as watcher:
@@ -337,6 +338,7 @@ def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster)
         point_at(443)
 
 
+@pytest.mark.nightly
 def test_upgrade_and_rollback_restart_no_workload_or_daemon_and_crds_follow(cluster, tmp_path):
     specs = {
         "mps": make.mps(50),
@@ -504,6 +506,7 @@ def test_the_controller_cannot_turn_its_webhook_on_other_objects(cluster):
     assert "may not change what its webhook is called for" in done.stderr
 
 
+@pytest.mark.nightly
 def test_the_autoscaling_recipe_is_applied_by_an_upgrade_and_undone_by_a_rollback(cluster):
     recipe = ["--reset-then-reuse-values", f"--values={cloud.RECIPES}/karpenter-values.yaml"]
     done = helm(cluster, "upgrade", sources.CHART, *recipe, "--wait")

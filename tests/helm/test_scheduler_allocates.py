@@ -276,6 +276,7 @@ def test_kube_scheduler_serves_an_extended_resource_with_no_translation(cluster)
     assert len(cluster.seen_by("next")[1]) == 2
 
 
+@pytest.mark.nightly
 def test_with_the_gates_off_whole_gpus_work_and_a_share_is_refused_with_the_reason(tmp_path):
     if release.minor() >= 38:
         pytest.skip("from 1.38 DRAPartitionableDevices cannot be turned off")

@@ -357,7 +357,7 @@ def test_inspect_cgpu_has_acks_layout(api):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_1000_nodes_with_long_names_read_well(api):
     for number in range(1000):
         add_node(api, f"gke-production-europe-west4-gpu-pool-1f2e3d4c-{number:04}", "l4:2")

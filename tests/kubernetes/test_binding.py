@@ -144,7 +144,7 @@ def test_a_shared_claim_is_freed_when_all_its_pods_are_stuck_and_not_while_one_r
     assert before[0] in allocated(api)
 
 
-@pytest.mark.slow
+@pytest.mark.nightly
 def test_pods_keep_their_gpus_while_a_slow_scheduler_works_through_those_ahead(api):
     add_node(api, "a", "a100-40gb:8")
     add_node(api, "b", "a100-40gb:8")

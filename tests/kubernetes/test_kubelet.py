@@ -64,7 +64,9 @@ def test_a_waiting_plugin_is_ready_only_if_it_could_take_over(cluster):
 
 
 @pytest.mark.upstream
-@pytest.mark.parametrize("allocator", ["controller", "scheduler"])
+@pytest.mark.parametrize(
+    "allocator", ["controller", pytest.param("scheduler", marks=pytest.mark.nightly)]
+)
 def test_a_claim_that_is_reserved_for_a_pod_group_serves_its_pods(tmp_path, allocator):
     release.need(37)
     need_real_kubelet()
