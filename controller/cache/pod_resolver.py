@@ -1,5 +1,6 @@
 """Looks up all that a pod refers to, and says what it asks for."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 
@@ -14,6 +15,7 @@ from controller.scheduler.placement.demand import Demand, NodeNeeds
 from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.pod_rules import PodRules
 from controller.scheduler.quota import resource_quotas
+from controller.scheduler.quota.teams import Teams
 from controller.scheduler.shared_claims import Join
 from controller.scheduler.workload import (
     Membership,
@@ -137,8 +139,15 @@ class PodResolver:
     """
 
     def __init__(
-        self, watches: Watches, ledger: Ledger, keeper: SnapshotKeeper, policy: Policy, clock: Clock
+        self,
+        watches: Watches,
+        ledger: Ledger,
+        keeper: SnapshotKeeper,
+        teams: Teams,
+        policy: Policy,
+        clock: Clock,
     ) -> None:
+        self._teams = teams
         self._watches = watches
         self._ledger = ledger
         self._keeper = keeper
@@ -204,7 +213,7 @@ class PodResolver:
             if not claims or not claims.allocated:
                 return None
             placed = [claim for claim, _ in claims.allocated]
-            steps = resolve.resolve(pod, placed, claims.by_alias, [], self._context)
+            steps = resolve.resolve(pod, placed, claims.by_alias, [], self._context_of(pod))
             requests, _ = await self._run(steps)
         except InputError:
             return None
@@ -245,6 +254,13 @@ class PodResolver:
                 "use fewer claims and simpler selectors"
             )
             raise ReasonError(Reason.TOO_COSTLY, message) from error
+
+    def _context_of(self, pod: Pod) -> resolve.Context:
+        team = self._teams.of(pod.metadata.namespace)
+        if not team.name:
+            return self._context
+        policy = self._policy.for_team(team.name, team.mps_scope)
+        return dataclasses.replace(self._context, policy=policy)
 
     def _tolerated(self, tolerations: Sequence[DeviceToleration]) -> frozenset[DeviceTaint]:
         return self._keeper.taint_rules.tolerated(tolerations, self._clock.wall())
@@ -325,7 +341,7 @@ class PodResolver:
         self, pod: Pod, claims: PodClaims, history: NodeHistory, membership: Membership | None
     ) -> Steps[Workload]:
         requests, constraints = yield from resolve.resolve(
-            pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context
+            pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context_of(pod)
         )
         added = yield from self._tolerations_to_add(pod, claims)
         is_bound, classes = bool(pod.spec.node_name), self._watches.classes.items.values()

@@ -7,11 +7,11 @@ from controller.engine import LiveEngine
 from controller.scheduler import events
 from controller.scheduler.workload import Rank
 from gpu_core import names
-from gpu_core.api import gangs, healing, pod_trimming
+from gpu_core.api import budget, gangs, healing, pod_trimming
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.inventory import GpuNode, GpuNodeSpec
 from gpu_core.client.queue import WorkQueue
-from gpu_core.k8s.objects import Claim, KubeObject, Node
+from gpu_core.k8s.objects import Claim, KubeObject, Node, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaintRule
 from gpu_core.runtime.steps import Steps, batches
@@ -83,6 +83,7 @@ class Routing:
         watches.taint_rules.subscribe(self._on_taint_rule)
         watches.pod_groups.subscribe(self._on_pod_group)
         watches.classes.subscribe(self._on_parameters)
+        watches.budgets.subscribe(self._on_budget)
         subscribe = self._cache.events.subscribe
         subscribe(events.PodDue, lambda due: self.pod_keys.add(due.key))
         subscribe(events.ClaimSettled, lambda claim: self._requeue_pods_of(claim.key))
@@ -196,6 +197,13 @@ class Routing:
         """A request's tolerations are resolved into the taints that they cover."""
         if (old and old.spec) != (new and new.spec):
             self._requeue(self._waiting_keys())
+
+    def _on_budget(self, old: Unparsed | None, new: Unparsed | None) -> None:
+        """Whom a pod's shares may share with depends on its team."""
+        if not (old and new) or old.spec != new.spec:
+            specs = (item.spec for item in (old, new) if item)
+            named = {name for spec in specs for name in budget.namespaces_in(spec)}
+            self._requeue(key for key in self._waiting_keys() if key.partition("/")[0] in named)
 
     def _on_parameters(self, old: KubeObject | None, new: KubeObject | None) -> None:
         """For parameters objects, which are one namespace's, and for classes, which are everyone's."""

@@ -106,6 +106,10 @@ class SchedulingKey:
     labels: frozenset[tuple[str, str]] | None = None
     """Left out until other pods' anti-affinity makes them matter, as replicas' labels often differ."""
     reach: Reach = Reach.EVICT
+    hindrance: str = ""
+    """Why no room is made for it, in words for its owner."""
+    is_unevictable: bool = False
+    """Its room could not be taken back in the ordinary way, so it borrows from no guarantee."""
 
     __hash__ = hash_once
 
@@ -148,9 +152,10 @@ class Workload:
     def unstarted_gang(self) -> str | None:
         return self.membership.gang if self.membership and self.membership.needed else None
 
-    def only_waiting(self) -> "Workload":
+    def only_waiting(self, hindrance: str = "") -> "Workload":
         """The same workload, for which no room is made."""
-        return dataclasses.replace(self, asks=dataclasses.replace(self.asks, reach=Reach.WAIT))
+        asks = dataclasses.replace(self.asks, reach=Reach.WAIT, hindrance=hindrance)
+        return dataclasses.replace(self, asks=asks)
 
     def placed_on(self, node: str, since: float = 0) -> PlacedPod | None:
         gang = self.membership.gang if self.membership else None

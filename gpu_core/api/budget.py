@@ -5,7 +5,7 @@ The CRD schemas are generated from these models, descriptions included.
 
 import re
 from fractions import Fraction
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
@@ -111,6 +111,9 @@ class BudgetSpec(Input):
     )
     min_runtime: Duration | None = Field(
         None, description="How long other teams leave its pods alone, such as 10m."
+    )
+    mps_scope: Literal["Namespace", "Team"] | None = Field(
+        None, description="Whom its MPS claims share with if they name no scope."
     )
 
     @property

@@ -1,6 +1,6 @@
 """The administrator's choices, from the chart's values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gpu_core.api.settings import Settings
@@ -20,6 +20,12 @@ class Policy:
     allocator: Allocator = "controller"
     default_strategy: str = Strategy.MPS.value
     """For a share that is asked for in the annotation."""
+    team: str = ""
+    """The budget of the claim's namespace, if it has one."""
+
+    def for_team(self, name: str, mps_scope: Scope | None) -> "Policy":
+        """As it applies to the namespaces of one budget."""
+        return replace(self, team=name, default_mps_scope=mps_scope or self.default_mps_scope)
 
     def scope_for(self, settings: Settings) -> Scope:
         if not self.allow_cluster_scope:

@@ -12,7 +12,7 @@ from pydantic.alias_generators import to_camel
 
 _STORED = ConfigDict(alias_generator=to_camel, populate_by_name=True, extra="forbid")
 
-Scope = Literal["Namespace", "Cluster"]
+Scope = Literal["Namespace", "Team", "Cluster"]
 TimeSlice = Literal["Default", "Short", "Medium", "Long"]
 HardLimit = Literal["Required", "Preferred"]
 

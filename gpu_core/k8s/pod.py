@@ -12,6 +12,8 @@ from gpu_core.k8s.model import Record, Shared
 from gpu_core.k8s.objects import Condition, KubeObject, NodeSelector, Requirement, Toleration
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+# The value of system-cluster-critical. No class that an administrator makes can be so high.
+_SYSTEM_CRITICAL = 2_000_000_000
 
 
 class Named(Record):
@@ -279,6 +281,15 @@ class Pod(KubeObject):
     def would_be_recreated(self) -> bool:
         """Whether a controller replaces it. Its other owners only have it deleted with them."""
         return self.metadata.owner is not None
+
+    @property
+    def belongs_to_node(self) -> bool:
+        """Whether it comes back to the same node whenever it ends, as a DaemonSet's pod does."""
+        return self.metadata.owner is not None and self.metadata.owner.keeps_pod_on_node
+
+    @property
+    def is_system_critical(self) -> bool:
+        return self.spec.priority >= _SYSTEM_CRITICAL
 
     @property
     def other_gates(self) -> list[str]:

@@ -9,6 +9,7 @@ from controller.scheduler.quota.costs import Cost
 from gpu_core.api import budget, node_labels
 from gpu_core.api.budget import PARTS_PER_GPU, Amount, BudgetStatus, TeamFigures, quantity_of
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.api.share import Scope
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Unparsed
 
@@ -25,6 +26,7 @@ class Team:
     gpu_limits: Mapping[str, int] = field(default_factory=dict)
     weight: int = 1
     min_runtime_seconds: float = 0
+    mps_scope: Scope | None = None
     problem: str | None = None
     """Why its budget cannot be read. Its claims then wait, and other teams leave its pods alone."""
     lost: Mapping[str, str] = field(default_factory=dict)
@@ -99,6 +101,7 @@ def _team_of(item: Unparsed) -> Team:
         {node_labels.type_key(key): parts for key, parts in (limit.gpus or {}).items()},
         spec.weight or 1,
         spec.min_runtime or 0,
+        spec.mps_scope,
     )
 
 

@@ -77,6 +77,13 @@ spec:
                 format: int-or-string
                 x-kubernetes-int-or-string: true
                 nullable: true
+              mpsScope:
+                description: Whom its MPS claims share with if they name no scope.
+                type: string
+                enum:
+                - Namespace
+                - Team
+                nullable: true
             x-kubernetes-preserve-unknown-fields: true
           status:
             description: What a team uses, and whether its budget holds.

@@ -198,6 +198,7 @@ spec:
                     type: string
                     enum:
                     - Namespace
+                    - Team
                     - Cluster
                     nullable: true
                   enforcement:

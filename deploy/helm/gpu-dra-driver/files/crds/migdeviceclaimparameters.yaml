@@ -50,6 +50,7 @@ spec:
                     type: string
                     enum:
                     - Namespace
+                    - Team
                     - Cluster
                     nullable: true
                   enforcement:
