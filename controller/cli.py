@@ -96,6 +96,12 @@ def _parse_flags() -> argparse.Namespace:
         help="how long a workload waits before GPUs are held for it",
     )
     add(
+        "--reclaim-deadline-seconds",
+        type=float,
+        default=Tuning.reclaim_deadline_seconds,
+        help="how long a workload within its team's guarantee waits at the most",
+    )
+    add(
         "--autoscaler",
         type=_autoscaler,
         default="{}",
@@ -134,6 +140,7 @@ async def _serve(flags: argparse.Namespace) -> None:
         flags.rebalance_after_seconds,
         flags.hold_after_seconds,
         flags.autoscaler,
+        flags.reclaim_deadline_seconds,
     )
     installation = Installation(flags.namespace, flags.placeholder_class, flags.release)
     leader: tuple[Leader, float] | None = None

@@ -33,6 +33,7 @@ from controller.scheduler.placement.node_state import (
 )
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import BestFit, FirstFit, Score, Scorer
+from controller.scheduler.queue import successors
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.resource_quotas import Scope, covers
@@ -49,7 +50,7 @@ from controller.scheduler.workload import (
     SchedulingKey,
     Workload,
 )
-from gpu_core.api import hold
+from gpu_core.api import budget, hold
 from gpu_core.api.hold import HoldRecord
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
@@ -140,7 +141,8 @@ class Engine:
         for workload, plan in admit.assignments:
             if charge := workload.asks.charge:
                 self.state.quota.resource_quotas.put(workload.key, charge.under(plan))
-            snapshot.add(plan, [claim.key for claim in workload.claims.unallocated])
+            claim_keys = [claim.key for claim in workload.claims.unallocated]
+            snapshot.add(plan, claim_keys, is_unevictable=workload.asks.is_unevictable)
             if placed := workload.placed_on(plan.node.name, now):
                 if won_by := _won_by(admit):
                     placed = dataclasses.replace(placed, won_by=won_by.value)
@@ -161,9 +163,14 @@ class Engine:
             self.state.reservations.put(eviction.replacement)
         for pod in eviction.pods:
             if placed := snapshot.neighbours.get(pod.key):
-                ends_by = now + pod.spec.termination_grace_period_seconds
+                ends_by = eviction.end_of(pod, now)
                 snapshot.put_pod(pod.key, dataclasses.replace(placed, ends_by=ends_by))
                 snapshot.renew(placed.node)
+
+    def keep_for_successor(self, placed: PlacedPod, now: float) -> None:
+        """For a pod that has ended in room which evictions made."""
+        if kept := successors.reservation_for(placed, self.state, self.queue.classes(), now):
+            self.state.reservations.put(kept)
 
     def give_up(self, reservation: Reservation) -> None:
         """Ends a reservation, and lets its owner look for other room."""
@@ -179,7 +186,11 @@ class LiveEngine(Engine):
         self.cache = cache
 
     def restore_reservations(self) -> Steps[None]:
-        """Books those that are stored in pods which still wait. It must come before the first cycle."""
+        """Books those that are stored in pods which still wait, and takes over the teams' deadlines.
+
+        It must come before the first cycle.
+        """
+        now = self.cache.clock.seconds()
         found: dict[str, list[tuple[Pod, HoldRecord]]] = {}
         for batch in batches(self.cache.watches.pods.items.values(), 512):
             for pod in batch:
@@ -188,8 +199,19 @@ class LiveEngine(Engine):
                     found.setdefault(record.owner, []).append((pod, record))
             yield
         for parts in found.values():
-            self.state.reservations.put(Reservation.from_records(parts, self.cache.clock.seconds()))
+            self.state.reservations.put(Reservation.from_records(parts, self.state.snapshot, now))
             yield
+        for name, stored in self.cache.watches.budgets.items.items():
+            if since := budget.waiting_since_in(stored.status):
+                self.state.deadlines.restore(name, since.timestamp(), now)
+
+    def shift_clock(self, seconds: float) -> None:
+        """For a wall clock that has been set: all that was due in a while still is."""
+        self.state.deadlines.shift(seconds)
+        self.state.reservations.shift(seconds)
+        self.cache.pods.shift(seconds)
+        self.cache.keeper.shift(seconds)
+        self._scheduler.restart_timers()
 
     def submit(self, workload: Workload, *, is_new: bool = True) -> None:
         """Queues a pod, unless it has gone or been admitted while it was being resolved."""
@@ -238,8 +260,7 @@ class LiveEngine(Engine):
     def assume_eviction(self, eviction: Eviction, now: float) -> None:
         super().assume_eviction(eviction, now)
         for pod in eviction.pods:
-            ends_by = now + pod.spec.termination_grace_period_seconds
-            self.cache.pods.of(pod).leave(ends_by, is_sent=False)
+            self.cache.pods.of(pod).leave(eviction.end_of(pod, now))
             self.cache.ledger.vacate(pod.used_claim_keys())
 
     def forget_eviction(self, eviction: Eviction) -> None:

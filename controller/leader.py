@@ -13,10 +13,12 @@ from controller.reconcilers import metrics
 from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.delegated_pods import DelegatedPods
+from controller.reconcilers.allocation.owners import Owners
 from controller.reconcilers.allocation.pending_pods import PendingPods
 from controller.reconcilers.allocation.scope_turns import ScopeTurns
 from controller.reconcilers.allocation.templates import Templates
 from controller.reconcilers.disruption.disruptor import Disruptor
+from controller.reconcilers.disruption.joiners import Joiners
 from controller.reconcilers.disruption.own_pods import OwnPods
 from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.pods import AllocatorMode, Pods
@@ -47,8 +49,9 @@ _HEAD_START_SECONDS = 1.0
 # never gets more than a quarter. The rest is for the watches, the writes and the webhook.
 _SHORT_REST_SECONDS = 0.0005
 _EXPLAIN_EVERY_SECONDS = 4 * cycle.SLICE_SECONDS
-# Timers are in the time of the wall clock, which can jump.
+# Timers are in the time of the wall clock, which can be set.
 _LONGEST_REST_SECONDS = 60
+_LEAST_CLOCK_STEP_SECONDS = 2
 _WAKES_THE_ENGINE = (
     events.SnapshotStale,
     events.WorkloadSubmitted,
@@ -97,14 +100,22 @@ class Leader:
         self._mode: AllocatorMode
         if policy.allocator == "controller":
             binding = Binding(cache, writes, timing.release_after_seconds)
-            self._mode = PendingPods(engine, writes, allocator, templates, binding)
+            self._mode = PendingPods(engine, writes, allocator, templates, binding, Owners(client, engine))
         else:
             self._mode = DelegatedPods(engine, writes, templates, ScopeTurns(client, cache))
         stuck = StuckPods(
             cache, writes, disruptor, timing.evict_after_seconds, timing.heal_after_seconds
         )
+        joiners = Joiners(engine, writes, disruptor)
         self._pods = Pods(
-            engine, writes, allocator, disruptor, self._mode, stuck, self._routing.claim_keys
+            engine,
+            writes,
+            allocator,
+            disruptor,
+            self._mode,
+            stuck,
+            joiners,
+            self._routing.claim_keys,
         )
         self._held_time = HeldTime(cache.state, clock)
         self._one_scrape, self._scrape_pacer = anyio.Lock(), Pacer(clock.cpu)
@@ -164,8 +175,13 @@ class Leader:
         """The only task that decides, so decisions never race each other."""
         engine, clock = self._engine, self.cache.clock
         pacer, explained_at = Pacer(clock.cpu), -math.inf
+        offset = clock.seconds() - clock.now()
         while True:
             self._woken.clear()
+            before, offset = offset, clock.seconds() - clock.now()
+            if abs(offset - before) >= _LEAST_CLOCK_STEP_SECONDS:
+                log.info("the clock has been set", seconds=round(offset - before))
+                engine.shift_clock(offset - before)
             await pacer.run(self.cache.keeper.refresh())
             try:
                 for decision, seconds in engine.decide(clock.seconds()):

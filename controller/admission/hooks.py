@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from controller.admission import allocators, lookups, pods, review, translation
+from controller.admission import allocators, budgets, lookups, pods, review, translation
 from controller.admission.translation import one_line, templates, updates
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
@@ -176,7 +176,17 @@ class Hooks:
             classes = await lookups.classes_of_claim(self.client, item)
         review.validate(item, self.policy, classes=classes)
         if item.get("kind") == budget.KIND:
-            review.check_overlap(item, (await self.client.list(resources.BUDGETS))[0])
+            stored, _ = await self.client.list(resources.BUDGETS)
+            review.check_overlap(item, stored)
+            return {"warnings": await lookups.budget_warnings(self.client, item, stored)}
+        return {}
+
+    async def check_join(self, change: Change) -> Json:
+        """For a pod with a nodeName, which no gate can hold back."""
+        pod = Pod.model_validate(change.item)
+        if (cost := await lookups.cost_of_joining(self.client, pod)).memory:
+            stored, _ = await self.client.list(resources.BUDGETS)
+            budgets.check_limit(change.namespace, cost, stored, change.where)
         return {}
 
     async def check_capacity(self, change: Change) -> Json:

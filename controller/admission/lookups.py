@@ -7,11 +7,12 @@ from typing import NamedTuple
 import anyio
 from pydantic import ValidationError
 
-from controller.admission import review
+from controller.admission import budgets, review
 from controller.admission.translation import one_line, templates, trees
 from controller.admission.translation.context import Context, Json
+from controller.scheduler.quota.costs import FREE, Cost
 from gpu_core import names
-from gpu_core.api import containers, precedence, resource_names
+from gpu_core.api import budget, containers, precedence, resource_names
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
@@ -19,9 +20,10 @@ from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.objects import Claim, DeviceClass, DeviceConfig
+from gpu_core.k8s.objects import Claim, DeviceClass, DeviceConfig, Unparsed
 from gpu_core.k8s.pod import Pod, PodClaim
 from gpu_core.scheduler_mode import requests
+from gpu_core.scheduler_mode.results import allocated_claim_of
 
 # A warning is not worth holding a request up for, however many claims it names.
 _PATIENCE_SECONDS = 2
@@ -65,6 +67,30 @@ async def context_for(client: Client, policy: Policy, namespace: str, pod: Json)
         parameters = []
     ranges, _ = await client.list(resources.LIMIT_RANGES, namespace=namespace)
     return Context(policy, {item.metadata.name: item.spec for item in parameters}, known, ranges)
+
+
+async def budget_warnings(client: Client, item: Json, stored: Sequence[Unparsed]) -> list[str]:
+    """Those that can be told in a moment. The budget's status gives them too."""
+    new = Unparsed.model_validate(item)
+    if budget.read_spec(new.spec, "").guaranteed_bytes:
+        with anyio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(KubeError):
+            gpu_nodes, _ = await client.list(resources.GPU_NODES)
+            nodes, _ = await client.list(resources.NODES)
+            return budgets.warnings(new, stored, gpu_nodes, {node.key: node for node in nodes})
+    return []
+
+
+async def cost_of_joining(client: Client, pod: Pod) -> Cost:
+    """What a pod with a nodeName adds to the claims in use there, as far as can be told in a moment."""
+    cost, name = FREE, pod.spec.node_name
+    with anyio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(KubeError):
+        for key in sorted(pod.used_claim_keys())[: containers.MAX_USERS]:
+            claim = await client.get(resources.CLAIMS, key)
+            allocated = claim and allocated_claim_of(claim, {})
+            if claim and allocated and (gpu_node := await client.get(resources.GPU_NODES, name)):
+                node = await client.get(resources.NODES, name)
+                cost += budgets.growth(pod, claim, allocated, gpu_node, node)
+    return cost
 
 
 async def _claim(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> Claim | None:

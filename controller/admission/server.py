@@ -57,6 +57,7 @@ def application(policy: Policy, client: Client) -> web.Application:
         "/check-annotation": hooks.check_annotation,
         "/check-translation": hooks.check_translation,
         "/check-capacity": hooks.check_capacity,
+        "/check-join": hooks.check_join,
         "/validate": hooks.validate,
         "/rewrite-claims": hooks.rewrite_claim,
     }

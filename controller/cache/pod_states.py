@@ -8,16 +8,19 @@
 A pod in any phase that takes room can also be evicted, so that is a second, small part of its state.
 """
 
+import dataclasses
 import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from controller.scheduler.decisions import Eviction
 from controller.scheduler.events import Events, PodStateChanged, QueueChanged
 from controller.scheduler.reservations import Purpose
 from controller.scheduler.state import Spared
 from controller.scheduler.workload import NodeHistory
+from gpu_core import names
 from gpu_core.api.grant import Grant
 from gpu_core.api.reasons import Reason
 from gpu_core.client.informer import Store
@@ -118,7 +121,11 @@ class PodState:
 
         self.ends_by: float | None = None
         """Set from our decision to evict it."""
-        self.is_eviction_sent = False
+        self.sent_eviction: Eviction | None = None
+        self.is_intruder = False
+        """It has joined a claim whose pods were evicted, and is to go when they have gone."""
+        self.untracked_since: float | None = None
+        """When we saw that an eviction had taken its Job's finalizer."""
         self.spared: Spared | None = None
 
     def _enter(
@@ -243,17 +250,35 @@ class PodState:
     def start(self) -> None:
         self._enter(Phase.NEW)
 
-    def leave(self, ends_by: float, *, is_sent: bool) -> None:
+    def leave(self, ends_by: float, sent: Eviction | None = None) -> None:
         """We have decided to evict it. It counts as leaving before the API server says so."""
-        self.ends_by, self.is_eviction_sent = self.ends_by or ends_by, is_sent
+        self.ends_by, self.sent_eviction = min(self.ends_by or ends_by, ends_by), sent
         self._on_change(self)
 
+    def intrude(self, ends_by: float) -> None:
+        self.is_intruder = True
+        self.leave(ends_by)
+
     def stay(self) -> None:
-        self.ends_by, self.is_eviction_sent = None, False
+        self.ends_by = self.sent_eviction = None
         self._on_change(self)
 
     def spare(self, spared: Spared) -> None:
         self.spared = spared
+
+    def see_untracked(self, now: float) -> float:
+        """Returns when that was first seen."""
+        self.untracked_since = now if self.untracked_since is None else self.untracked_since
+        return self.untracked_since
+
+    def see_tracked(self) -> None:
+        self.untracked_since = None
+
+    def shift(self, seconds: float) -> None:
+        """For a wall clock that has been set."""
+        self.ends_by, self.spared = self.ends_by and self.ends_by + seconds, None
+        if sent := self.sent_eviction:
+            self.sent_eviction = dataclasses.replace(sent, ends_by=sent.ends_by + seconds)
 
 
 _UNSEEN = PodState(0, lambda _: None)
@@ -285,6 +310,10 @@ class PodStates:
             self._by_uid[uid] = PodState(self._clock.now(), lambda s: self._on_change(key, uid, s))
         return self._by_uid[uid]
 
+    def shift(self, seconds: float) -> None:
+        for state in self._by_uid.values():
+            state.shift(seconds)
+
     def is_admitted(self, pod: Pod) -> bool:
         """Whether it is bound, or may be at any moment."""
         state = self.get(pod)
@@ -312,7 +341,9 @@ class PodStates:
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if old is None or (state := self._by_uid.get(old.metadata.uid)) is None:
             return
+        if new and names.UNTRACKED not in new.metadata.annotations:
+            state.see_tracked()
         if new is None or new.finished or new.started:
             state.start()
-            if new is None or not (state.ends_by or state.spared):
+            if new is None or not (state.ends_by or state.spared or state.untracked_since):
                 del self._by_uid[old.metadata.uid]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
@@ -167,20 +168,49 @@ class SnapshotKeeper:
             return None
         return next((allocated.node for allocated in ours if allocated), None)
 
+    def shift(self, seconds: float) -> None:
+        """For a wall clock that has been set. Each pod keeps its age, and the time that it has left."""
+        for placed in self.snapshot.neighbours.all():
+            if not placed.is_reserved:
+                self.snapshot.put_pod(placed.key, placed.shifted(seconds))
+        for name, _ in self.snapshot.named_nodes():
+            self.recheck_node(name)
+
+    def _deleted_by(self, pod: Pod, before: PlacedPod | None) -> float | None:
+        """The timestamp is read once, so that a clock which is set later does not move it."""
+        if (deleted := pod.metadata.deletion_timestamp) is None:
+            return None
+        if before and before.pod.metadata.deletion_timestamp == deleted and before.deleted_by:
+            return before.deleted_by
+        grace_seconds = pod.metadata.deletion_grace_period_seconds
+        latest = math.inf if grace_seconds is None else self._clock.seconds() + grace_seconds
+        return min(deleted.timestamp(), latest)
+
     def _placed(self, pod: Pod, node: str, before: PlacedPod | None) -> PlacedPod:
-        gang, deleted = self._watches.gang_of(pod), pod.metadata.deletion_timestamp
-        ends_by = deleted.timestamp() if deleted else self._pods.get(pod).ends_by
+        before = before if before and before.pod.metadata.uid == pod.metadata.uid else None
+        gang, deleted_by = self._watches.gang_of(pod), self._deleted_by(pod, before)
+        ends_by = min(filter(None, (deleted_by, self._pods.get(pod).ends_by)), default=None)
         is_same = before and (before.node, before.gang, before.ends_by) == (node, gang, ends_by)
         if before and before.pod is pod and is_same:
             return before
-        if started := pod.status.start_time:
-            since = started.timestamp()
-        elif before and before.pod.metadata.uid == pod.metadata.uid:
+        since, started = self._clock.seconds(), pod.status.start_time
+        if before and before.pod.status.start_time == started:
             since = before.since
-        else:
-            since = self._clock.seconds()
+        elif started:
+            since = min(since, started.timestamp())
         placed = PlacedPod.of(pod, node, since, gang)
-        return placed if placed.ends_by == ends_by else dataclasses.replace(placed, ends_by=ends_by)
+        return (
+            dataclasses.replace(placed, ends_by=ends_by, deleted_by=deleted_by)
+            if ends_by
+            else placed
+        )
+
+    def _is_given_up(self, pod: Pod) -> bool:
+        """Whether it is being deleted on a dead node, which it may never leave."""
+        if not pod.metadata.deletion_timestamp:
+            return False
+        node = self._watches.nodes.get(pod.spec.node_name)
+        return node is not None and not node.ready
 
     def _refresh_pod(self, key: str) -> None:
         pod, placed, charge = self._watches.pods.get(key), None, None
@@ -188,7 +218,11 @@ class SnapshotKeeper:
         if pod and not pod.finished:
             if node := self._destination(pod):
                 placed = self._placed(pod, node, before)
-            if pod.spec.resource_claims and self._charges.counts(pod):
+            if (
+                pod.spec.resource_claims
+                and self._charges.counts(pod)
+                and not self._is_given_up(pod)
+            ):
                 charge = self._charges.of(pod)
         self._state.quota.resource_quotas.put(key, charge)
         if placed is not before:
@@ -249,6 +283,8 @@ class SnapshotKeeper:
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if (node := new or old) and placement_inputs(old) != placement_inputs(new):
             self._hardware_changed(node.key)
+            for placed in self.snapshot.neighbours.terminating_on.members(node.key):
+                self.recheck_pod(placed.key)
             self._state.events.publish(events.LabelsChanged())  # a node with no GPU is a domain too
 
     def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
@@ -324,9 +360,15 @@ class SnapshotKeeper:
     def _build(self, node: Node, gpu_node: GpuNode) -> NodeState:
         gpus, pods = self._gpus_of(node, gpu_node), self.snapshot.neighbours.on_node(node.key)
         booked: dict[str, list[Share]] = {}
-        claims = {}
+        claims, unevictable = {}, list[Booked]()
         for allocated in self._ledger.on_node(node.key):
-            key = allocated.claim_key
+            key, users = (
+                allocated.claim_key,
+                self.snapshot.neighbours.using_claim(allocated.claim_key),
+            )
+            # The node takes no new claims, so leaving this one out only frees its team's budget.
+            if not node.ready and all(self._is_given_up(user.pod) for user in users):
+                continue
             shares = tuple(Booked(gpu, self.booked_share(key, g)) for gpu, g in allocated.on_gpus())
             for gpu_name, share in shares:
                 booked.setdefault(gpu_name, []).append(share)
@@ -334,6 +376,8 @@ class SnapshotKeeper:
             claim = self._watches.claims.get(key) if self._watches.pod_groups.items else None
             if claim is None or not claim.is_for_a_group:
                 claims[key] = shares
+            if key not in claims or any(user.is_unevictable for user in users):
+                unevictable += shares
         allocatable = {
             resource: pod_resources.amount_of(resource, text)
             for resource, text in node.status.allocatable.items()
@@ -351,7 +395,10 @@ class SnapshotKeeper:
             taints=node.spec.taints + cordon,
             closed=self._closed(node, gpu_node),
             features=node.status.declared_features,
-            capacity=_left(allocatable, (pod for pod in pods if pod.permanent)),
+            capacity=_left(
+                allocatable, (pod for pod in pods if pod.permanent and not pod.claim_keys)
+            ),
             claims=claims,
             tenure=self._tenure(node),
+            unevictable=tuple(unevictable),
         )

@@ -8,6 +8,7 @@ from anyio.abc import TaskGroup
 from controller.engine import LiveEngine
 from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.disruption.disruptor import Disruptor
+from controller.reconcilers.disruption.joiners import Joiners
 from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.writes import Writes
 from gpu_core.api import resource_names
@@ -69,6 +70,7 @@ class Pods:
         disruptor: Disruptor,
         mode: AllocatorMode,
         stuck: StuckPods,
+        joiners: Joiners,
         claim_keys: WorkQueue,
     ) -> None:
         self._engine = engine
@@ -78,6 +80,7 @@ class Pods:
         self._disruptor = disruptor
         self._mode = mode
         self._stuck = stuck
+        self._joiners = joiners
         self._claim_keys = claim_keys
 
     async def reconcile(self, key: str) -> float | None:
@@ -105,6 +108,8 @@ class Pods:
             if not self._engine.cache.pods.is_expected(pod):
                 for claim_key in pod.used_claim_keys():
                     self._claim_keys.add(claim_key)
+        if pod.spec.node_name and self._mode.allocates:
+            delays.append(await self._joiners.reconcile(pods.get(key) or pod))
         if pod.spec.node_name:
             delays.append(await self._stuck.reconcile(pods.get(key) or pod))
         return min((delay for delay in delays if delay is not None), default=None)

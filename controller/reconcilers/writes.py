@@ -1,6 +1,7 @@
 """The controller's writes to claims and pods. Each one loses the race if its input was stale."""
 
 import contextlib
+import functools
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from controller.cache.watches import Watches
 from gpu_core import names
 from gpu_core.api.grant import Grant, allocation_for
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.client import evictions
 from gpu_core.client.client import JSON_PATCH, STRATEGIC, Client
 from gpu_core.client.errors import (
     ConflictError,
@@ -68,7 +70,9 @@ class Writes:
         self._pods = watches.pods
         recorder = Recorder(client, "gpu-dra-controller", clock)
         self.note, self.warn, self.send_events = recorder.note, recorder.warn, recorder.run
-        self.evict = client.evict
+        self.evict = functools.partial(evictions.evict, client)
+        self.check_eviction = functools.partial(evictions.check, client)
+        self.track_again = functools.partial(evictions.track_again, client)
 
     async def _set_finalizers(self, claim: Claim, finalizers: Sequence[str]) -> Claim:
         claim = await set_finalizers(self._client, CLAIMS, claim, finalizers)

@@ -41,10 +41,16 @@ def refusal_by_limits(
     """What the limits say without a look at any node."""
     if no_fit := (yield from quota_refusal(state, members, min)):
         return Unschedulable(RequeueOn.QUOTA, no_fit)
+    team = state.teams.of(eq_class.namespace)
+    if any(member.workload.asks.is_unevictable for member in members):
+        price = yield from eq_class.priced(state.snapshot)
+        joins = [join for member in members for join in member.workload.asks.joins]
+        joined = shared_claims.evictable_gpus(joins, state.snapshot)
+        if no_fit := state.quota.lending.refusal(team, price, list(map(costs.size_of, joined))):
+            return Unschedulable(no_fit=no_fit)
     # A pod whose claims are all allocated has been charged already.
     if not any(member.demand.requests for member in members):
         return None
-    team = state.teams.of(eq_class.namespace)
     if team.problem:
         text = f"{team.problem}; an administrator has to mend it"
         return Unschedulable(RequeueOn.BUDGET, NoFit(Reason.INVALID_BUDGET, (text,)))

@@ -59,7 +59,9 @@ class Scheduler:
                     queue.let_go(eq_class, [workload.key for workload in outcome.workloads])
                     yield outcome, seconds
                 case MakeRoom():
-                    queue.set_head_apart(eq_class, now + revisits.EVERY_SECONDS)
+                    queue.set_apart(
+                        eq_class, outcome.reservation.owner, now + revisits.EVERY_SECONDS
+                    )
                     yield outcome, seconds
                 case Unschedulable():
                     queue.mark_inadmissible(eq_class, outcome)  # `explain` works out the reason
@@ -107,10 +109,13 @@ class Scheduler:
         preemptor = Preemptor.of(eq_class.head_key, eq_class.front(), price)
         obstacles, version = Obstacles(), state.version
         decision = yield from plan.make_room(state, preemptor, now, obstacles)
+        if eq_class.head_key != preemptor.key:
+            # Another pod has come to the front during a pause, and no search has been made for it.
+            obstacles.note_retry(now)
         eq_class.end_preemption(version, obstacles)
         self._revisits.remind(obstacles.retry_at)
-        # The head may have gone while the search was paused.
-        return decision if decision and eq_class.head_key == preemptor.key else failure
+        still_waits = eq_class.owner or preemptor.key in eq_class.members
+        return decision if decision and still_waits else failure
 
     def explain(self, now: float) -> None:
         """Works out for one slice why classes wait."""
@@ -138,6 +143,9 @@ class Scheduler:
     def due_at(self) -> float:
         """When a cycle will have work, if nothing changes."""
         return self._revisits.due_at()
+
+    def restart_timers(self) -> None:
+        self._revisits.restart()
 
     def _rounds(self) -> Iterator[None]:
         """One round, and more for as long as the slice lasts."""

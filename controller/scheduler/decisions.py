@@ -1,5 +1,6 @@
 """What the scheduler decides. A decision is data: the engine assumes it, and a reconciler writes it."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -29,6 +30,8 @@ class EvictionReason(StrEnum):
     CONSOLIDATED = "Consolidated"
     STUCK = "Evicted"
     """It cannot work where it is, or harms others."""
+    SKIPPED_THE_GATE = "SkippedTheGate"
+    """It has joined a claim without the cycle's leave, and would not have got that."""
     REPLACED = "Replaced"
     """It is one of the driver's own pods, and out of date."""
 
@@ -43,6 +46,23 @@ class Eviction:
     """What they are told."""
     replacement: Reservation | None = None
     """Room for the pod that takes a moved one's place."""
+    ends_by: float = math.inf
+    """Grace periods that would last beyond this are cut short."""
+    overrides: bool = False
+    """The pods go whatever their disruption budgets say."""
+
+    @classmethod
+    def at_once(
+        cls, pods: tuple[Pod, ...], reason: EvictionReason, cause: str, now: float
+    ) -> "Eviction":
+        """For pods that had no right to start, and so have no protection."""
+        return cls(pods, reason, cause, ends_by=now + 1, overrides=True)
+
+    def end_of(self, pod: Pod, now: float) -> float:
+        """When one of its pods will have ended, if it is evicted now."""
+        deleted = pod.metadata.deletion_timestamp
+        asked = deleted.timestamp() if deleted else now + pod.spec.termination_grace_period_seconds
+        return min(asked, self.ends_by)
 
 
 @dataclass(frozen=True)

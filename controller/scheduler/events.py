@@ -67,6 +67,10 @@ class BudgetsChanged(NamedTuple):
     """A GpuBudget has come, gone or changed."""
 
 
+class DeadlinesChanged(NamedTuple):
+    """A team has begun or ceased to wait for its guarantee."""
+
+
 class DisruptionBudgetsChanged(NamedTuple):
     """A PodDisruptionBudget may allow other evictions than before."""
 

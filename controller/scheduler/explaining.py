@@ -18,6 +18,7 @@ from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.reservations import Reservation
 from controller.scheduler.state import ClusterState
+from controller.scheduler.workload import Reach
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.k8s.model import some
 from gpu_core.runtime.steps import Steps
@@ -49,6 +50,8 @@ def why_waiting(
     if no_fit is None or not no_fit.reason.waiting_can_help:
         return no_fit
     no_fit = _with_obstacles(no_fit, eq_class.last_preemption.obstacles)
+    for hindrance in {member.workload.asks.hindrance for member in eq_class.front()} - {""}:
+        no_fit = _also(no_fit, hindrance)
     return _also(no_fit, _of_reservation(reservation)) if reservation else no_fit
 
 
@@ -136,13 +139,27 @@ def _with_occupants(
         return NoFit(Reason.TOO_LARGE, (f"{text}, so it holds nothing", *no_fit.lines[1:]))
     eq_class.set_nearest(draft.assignments[-1].plan.spot)
     occupants = _of_occupants(draft, preemptor.namespace, state)
-    return _also(no_fit, occupants) if occupants else no_fit
+    no_fit = _also(no_fit, occupants) if occupants else no_fit
+    needed = starvation.gpus_under(assignment.plan.spot for assignment in draft.assignments)
+    if needed > (most := starvation.most_gpus(state)):
+        text = f"it needs {needed} GPUs, and at most {most} are ever held for those that wait"
+        no_fit = _also(no_fit, f"{text}; a guarantee or a higher priority would get it the room")
+    if policy.is_guaranteed and not eq_class.last_preemption.obstacles.any_noted:
+        text = (
+            "it is within its team's guarantee, and no borrowed room has been found that would do"
+        )
+        no_fit = _also(no_fit, text) if preemptor.reach is Reach.EVICT else no_fit
+    return no_fit
 
 
 def _with_obstacles(no_fit: NoFit, obstacles: Obstacles) -> NoFit:
     if obstacles.too_new_until < math.inf:
         moment = clock_time(obstacles.too_new_until)
         text = f"pods that it could evict have not run long enough yet; the first has at {moment}"
+        no_fit = _also(no_fit, text)
+    if obstacles.protected_until < math.inf:
+        moment = clock_time(obstacles.protected_until)
+        text = f"pods that borrow its team's guarantee are protected, and give way at {moment}"
         no_fit = _also(no_fit, text)
     if obstacles.refused_eviction:
         # The server's own words may name another namespace's pod.

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from controller.scheduler.placement import node_state
-from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod, Stake
 from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Quota
@@ -23,6 +23,7 @@ from gpu_core.runtime.steps import Steps
 
 # More than any GPU has pods, so that a GPU which is reserved for a workload is the last to count on.
 _RESERVED_GPU_PODS = 1000
+_MAX_FORECASTS = 8
 
 
 def _reserved_parts(node: NodeState, reserved: Iterable[Spot]) -> list[float]:
@@ -31,14 +32,14 @@ def _reserved_parts(node: NodeState, reserved: Iterable[Spot]) -> list[float]:
     for name, share in (booked for spot in reserved for booked in spot.shares):
         if (gpu := place_of.get(name)) is not None:
             model = node.gpus[gpu].model
-            parts[gpu] += costs.of_share(model, share).memory / costs.size_of(model)
+            parts[gpu] += costs.taken_by(model, share).memory / costs.size_of(model)
     return parts
 
 
 class Residents:
     """One node's possible victims in a few numbers, by which a thousand nodes are ranked in a moment.
 
-    They are all its pods but the node's own, and those that are leaving anyway.
+    The numbers leave out the node's own pods, system-critical ones and those that are being deleted.
     """
 
     __slots__ = (
@@ -49,16 +50,21 @@ class Residents:
         "_pods_on_emptiest",
         "cheapest_of",
         "free_gpus",
+        "last_resorts",
         "node",
         "on_gpu",
         "pods",
+        "stakes",
     )
 
     def __init__(
-        self, node: NodeState, pods: Iterable[PlacedPod], reserved: Iterable[Spot]
+        self, node: NodeState, pods: Sequence[PlacedPod], reserved: Iterable[Spot]
     ) -> None:
         self.node = node
-        live = (p for p in pods if not (p.terminating or p.permanent or p.is_reserved))
+        pods = [pod for pod in pods if not (pod.is_reserved or pod.pod.is_system_critical)]
+        self.last_resorts = [p for p in pods if p.claim_keys and (p.terminating or p.permanent)]
+        """The pods with GPUs that only a guarantee's deadline can take them from."""
+        live = (pod for pod in pods if not (pod.terminating or pod.permanent))
         self.pods = sorted(live, key=lambda pod: (pod.priority, -pod.since))
         """Those with the least to lose first, as in all the lists here."""
         self.on_gpu: list[list[PlacedPod]] = [[] for _ in node.gpus]
@@ -71,10 +77,16 @@ class Residents:
             for name, share in shares:
                 if (gpu := place_of.get(name)) is not None:
                     model = node.gpus[gpu].model
-                    if memory := costs.of_share(model, share).memory:
+                    if memory := costs.taken_by(model, share).memory:
                         self.on_gpu[gpu].append(pod)
                         parts[gpu].append(memory / costs.size_of(model))
                     self.cheapest_of.setdefault(pod.namespace, (pod.priority, -pod.since))
+        self.stakes: dict[str, Stake] = {}
+        """By namespace, the least. It is empty if all are ordinary."""
+        if any(pod.stake is not ORDINARY for pod in self.pods if pod.claim_keys):
+            with_gpus = (pod for pod in self.pods if pod.claim_keys)
+            for pod in sorted(with_gpus, key=lambda pod: pod.stake):
+                self.stakes.setdefault(pod.namespace, pod.stake)
         self.free_gpus = sum(max(0, 1 - sum(taken)) for taken in parts)
         """Reserved room included."""
         reserved_parts = _reserved_parts(node, reserved)
@@ -131,6 +143,7 @@ class _Departures(NamedTuple):
     """By namespace."""
     valid_until: float
     """When the first of the pods counts as stuck."""
+    staying: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -140,7 +153,7 @@ class Forecast:
     snapshot: Snapshot
     """A fork, which its readers must not change."""
     used: Mapping[str, Cost]
-    leaving: Sequence[PlacedPod]
+    leaving: Mapping[str, PlacedPod]
     valid_until: float
 
     def used_by(self, team: Team) -> Cost:
@@ -159,17 +172,20 @@ class Forecaster:
         self._version = version
         self._departures: dict[str, _Departures] = {}
         self._residents: dict[str, Residents] = {}
-        self._last: tuple[int, Forecast] | None = None
+        self._made_at_version = -1
+        self._made: dict[frozenset[str], Forecast] = {}
 
-    def forecast(self, now: float) -> Steps[Forecast]:
+    def forecast(self, now: float, staying: frozenset[str] = frozenset()) -> Steps[Forecast]:
+        """`staying` has the keys of those that are being deleted, and will not be gone in time."""
         snapshot, teams, version = self._snapshot, self._teams, self._version()
-        if self._last and self._last[0] == version and now < self._last[1].valid_until:
-            return self._last[1]
+        known = self._made.get(staying) if self._made_at_version == version else None
+        if known and now < known.valid_until:
+            return known
         used = {team.name: self._quota.used(team) for team in teams.all()}
         trial, departures = snapshot.fork(), {}
         for name in sorted({*snapshot.neighbours.terminating_on, *snapshot.with_unused_claims}):
             if node := snapshot.node(name):
-                departures[name] = found = self._departures_from(node, now)
+                departures[name] = found = self._departures_from(node, now, staying)
                 trial.put_node(found.after)
                 for pod in found.pods:
                     trial.put_pod(pod.key, None)
@@ -177,23 +193,27 @@ class Forecaster:
                     team = teams.of(namespace).name
                     used[team] = used.get(team, FREE) - cost
             yield
-        leaving = [pod for found in departures.values() for pod in found.pods]
+        leaving = {pod.key: pod for found in departures.values() for pod in found.pods}
         valid_until = min((found.valid_until for found in departures.values()), default=math.inf)
         forecast = Forecast(trial, used, leaving, valid_until)
-        self._departures, self._last = departures, (version, forecast)
+        if self._made_at_version != version or len(self._made) > _MAX_FORECASTS:
+            self._made_at_version, self._made = version, {}
+        self._departures, self._made[staying] = departures, forecast
         if len(self._residents) > snapshot.node_count:
             self._residents = {n: r for n, r in self._residents.items() if snapshot.node(n)}
         return forecast
 
-    def _departures_from(self, node: NodeState, now: float) -> _Departures:
-        known = self._departures.get(node.name)
-        if known and known.before is node and now < known.valid_until:
+    def _departures_from(self, node: NodeState, now: float, staying: frozenset[str]) -> _Departures:
+        known, neighbours = self._departures.get(node.name), self._snapshot.neighbours
+        if staying:
+            staying = staying.intersection(neighbours.terminating_on.get(node.name, ()))
+        if known and known.before is node and now < known.valid_until and known.staying == staying:
             return known
-        neighbours = self._snapshot.neighbours
         # A pod that is long overdue is stuck, and its room cannot be counted on.
         deadlines = {
             pod.key: (pod.ends_by or 0) + SLACK_SECONDS
             for pod in neighbours.terminating_on.members(node.name)
+            if pod.key not in staying
         }
         deadlines = {key: deadline for key, deadline in deadlines.items() if deadline > now}
         pods = list(filter(None, map(neighbours.get, deadlines)))
@@ -205,7 +225,7 @@ class Forecaster:
         ]
         after = node.minus(spots)
         valid_until = min(deadlines.values(), default=math.inf)
-        return _Departures(node, after, pods, costs.between(after, node), valid_until)
+        return _Departures(node, after, pods, costs.between(after, node), valid_until, staying)
 
     def residents(self, name: str, node: NodeState) -> Residents:
         """The residents of a node of the snapshot itself."""

@@ -14,8 +14,9 @@ from controller.scheduler.placement import node_filters, offers
 from controller.scheduler.placement.demand import DeviceNeeds
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Spot, positions
+from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Quota
-from controller.scheduler.quota.costs import Cost
+from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
 from gpu_core.api.hold import HeldShare, HoldRecord
@@ -31,7 +32,8 @@ SLACK_SECONDS = 60
 # A new leader takes this long to queue the pods whose reservations it has read.
 _ORPHAN_SECONDS = 5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 600
-_FIRST_STARVATION_SECONDS, _LONGEST_STARVATION_SECONDS = 3600, 24 * 3600
+_FIRST_STARVATION_SECONDS, _LONGEST_STARVATION_SECONDS = 300, 4 * 3600
+_REST_FACTOR = 7
 _LATEST_SECONDS = 2**35
 
 
@@ -91,6 +93,15 @@ def _is_usable(node: NodeState | None, spot: Spot, workload: Workload | None) ->
         if workload and not any(_could_serve(info, n, share) for n in workload.demand.device_needs):
             return False
     return True
+
+
+def _cost_of(spots: Sequence[Spot], snapshot: Snapshot) -> Cost:
+    cost, trial = FREE, snapshot.fork()
+    for spot in spots:
+        if node := trial.node(spot.node):
+            cost += costs.of_adding(node, spot.shares)
+            trial.take([spot])
+    return cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,7 +194,9 @@ class Reservation:
         )
 
     @classmethod
-    def from_records(cls, parts: Sequence[tuple[Pod, HoldRecord]], now: float) -> "Reservation":
+    def from_records(
+        cls, parts: Sequence[tuple[Pod, HoldRecord]], snapshot: Snapshot, now: float
+    ) -> "Reservation":
         places = []
         for pod, record in parts:
             shares = tuple(Booked(found.gpu, found.share) for found in record.shares)
@@ -191,13 +204,14 @@ class Reservation:
             spot = Spot(record.node, shares, resources) if record.node else None
             places.append(ReservedSpot(pod, spot))
         pod, record = parts[0]
+        closed = _cost_of([spot for _, spot in places if spot], snapshot).closed
         return cls(
             record.owner,
             pod.metadata.namespace,
             min(member.spec.priority for member, _ in parts),
             Purpose(record.purpose),
             tuple(places),
-            Cost(record.memory, record.gpus),
+            Cost(record.memory, record.gpus, closed),
             now,
             record.until.timestamp(),
             record.lapses,
@@ -225,6 +239,9 @@ class Reservations:
         self._by_pod: dict[str, Reservation] = {}
         self._by_parent: dict[str, dict[str, Reservation]] = {}
         self._backoffs: dict[str, Backoff] = {}
+        self._starvation_backoffs: dict[str, Backoff] = {}
+        self.starvation_rests_until = -math.inf
+        """After GPUs have been kept in vain, none are kept against starvation for a while."""
         self.starving: dict[str, Reservation] = {}
         self.starving_on_gpus: Counter[str] = Counter()
         """How many of those keep GPUs, and not only budget, by namespace."""
@@ -241,8 +258,11 @@ class Reservations:
     def backoff(self, owner: str) -> Backoff:
         return self._backoffs.get(owner, Backoff())
 
+    def starvation_backoff(self, owner: str) -> Backoff:
+        return self._starvation_backoffs.get(owner, Backoff())
+
     def is_empty(self) -> bool:
-        return not self._by_owner and not self._backoffs
+        return not (self._by_owner or self._backoffs or self._starvation_backoffs)
 
     def put(self, reservation: Reservation) -> None:
         owner = reservation.owner
@@ -302,14 +322,19 @@ class Reservations:
                     found.append(Spot(name, tuple(shares), spot.resources))
         return found
 
-    def hand_to_replacement(self, pod: Pod) -> None:
-        """Gives a pod the room that was kept for the replacement of one of its owner's pods."""
-        owner = pod.metadata.owner
-        if owner and owner.uid in self._by_parent and pod.key not in self._by_owner:
-            kept = next(iter(self._by_parent[owner.uid].values()))
-            self.release(kept.owner)
-            places = (ReservedSpot(pod, kept.spots[0]),)
-            self.put(dataclasses.replace(kept, owner=pod.key, places=places, parent_uid=""))
+    def hand_to_replacement(self, pod: Pod, owner: str) -> None:
+        """Gives a pod, or its gang, the room that was kept after another pod of its parent."""
+        parent, has = pod.metadata.owner, self._by_owner.get(owner)
+        if not parent or parent.uid not in self._by_parent or pod.key in self._by_pod:
+            return
+        kept = next(iter(self._by_parent[parent.uid].values()))
+        self.release(kept.owner)
+        if has is None or has.is_promised:
+            places = (*(has.places if has else ()), ReservedSpot(pod, kept.spots[0]))
+            cost = kept.cost + has.cost if has else kept.cost
+            self.put(
+                dataclasses.replace(kept, owner=owner, places=places, cost=cost, parent_uid="")
+            )
 
     def review(
         self, reservation: Reservation, workloads: Mapping[str, Workload], now: float
@@ -330,14 +355,40 @@ class Reservations:
                 until = now + starvation_seconds(reservation.lapses)
                 self.put(dataclasses.replace(reservation, until=until, load_at_start=load))
                 return until
-            pause = _FIRST_PAUSE_SECONDS * 2.0 ** min(reservation.lapses, 10)
-            self._backoffs[owner] = Backoff(
-                reservation.lapses + 1,
-                now + min(_LONGEST_PAUSE_SECONDS, pause),
-                self.backoff(owner).failed_on | {spot.node for spot in reservation.spots},
-            )
+            if not reservation.parent_uid:
+                self._back_off(reservation, now)
         self.release(owner)
         return None
 
+    def _back_off(self, lapsed: Reservation, now: float) -> None:
+        if lapsed.is_promised:
+            backoffs = self._backoffs
+            pause = min(
+                _LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * 2.0 ** min(lapsed.lapses, 10)
+            )
+        else:
+            backoffs, pause = (
+                self._starvation_backoffs,
+                _REST_FACTOR * starvation_seconds(lapsed.lapses),
+            )
+            if lapsed.spots:
+                self.starvation_rests_until = max(self.starvation_rests_until, now + pause)
+        failed_on = backoffs.get(lapsed.owner, Backoff()).failed_on
+        nodes = {spot.node for spot in lapsed.spots}
+        backoffs[lapsed.owner] = Backoff(lapsed.lapses + 1, now + pause, failed_on | nodes)
+
+    def shift(self, seconds: float) -> None:
+        """For a wall clock that has been set."""
+        for kept in list(self.all()):
+            self.put(
+                dataclasses.replace(kept, since=kept.since + seconds, until=kept.until + seconds)
+            )
+        for backoffs in (self._backoffs, self._starvation_backoffs):
+            for owner, backoff in backoffs.items():
+                backoffs[owner] = backoff._replace(not_before=backoff.not_before + seconds)
+        self.starvation_rests_until += seconds
+
     def forget_backoffs(self, still_waits: Callable[[str], object]) -> None:
         self._backoffs = {key: found for key, found in self._backoffs.items() if still_waits(key)}
+        starved = self._starvation_backoffs.items()
+        self._starvation_backoffs = {key: found for key, found in starved if still_waits(key)}

@@ -1,18 +1,26 @@
 """Pods that come to a claim which is allocated already."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from controller.scheduler.placement import explain
-from controller.scheduler.placement.node_state import GpuInfo, NodeState, Occupancy, positions
+from controller.scheduler.placement.node_state import (
+    Booked,
+    GpuInfo,
+    NodeState,
+    Occupancy,
+    positions,
+)
 from controller.scheduler.snapshot import Snapshot
 from gpu_core import booking
 from gpu_core.api import devices, mps_users
+from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.grant import Grant
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.api.share import Role, Share
 from gpu_core.booking import unowned
+from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaint
 
 
@@ -84,6 +92,25 @@ def _locate(join: Join, snapshot: Snapshot) -> tuple[NodeState, int] | None:
     node, gpu_name = snapshot.node(join.grant.node), devices.gpu_name_of(join.grant.device)
     position = positions(node.gpus).get(gpu_name) if node else None
     return (node, position) if node and position is not None else None
+
+
+def shares_for(allocated: AllocatedClaim, users: Sequence[Pod]) -> list[Booked]:
+    """What a claim books while these pods use it."""
+    shares = []
+    for gpu, grant in allocated.on_gpus():
+        clients = sum(pod.clients_of(allocated.claim_key, grant.request) for pod in users)
+        shares.append(Booked(gpu, grant.share.with_clients(clients)))
+    return shares
+
+
+def evictable_gpus(joins: Iterable[Join], snapshot: Snapshot) -> list[GpuInfo]:
+    """Those of the joined GPUs that evictions could free as things stand."""
+    located = filter(None, (_locate(join, snapshot) for join in joins))
+    return [
+        node.gpus[gpu]
+        for node, gpu in dict.fromkeys(located)
+        if all(booked.gpu != node.gpus[gpu].gpu.name for booked in node.unevictable)
+    ]
 
 
 def join_all(joins: Iterable[Join], trial: Snapshot) -> NoFit | None:

@@ -176,7 +176,9 @@ class Snapshot:
     def _hide_changed(self, name: str) -> Refusal | None:
         return _CHANGED_IN_THE_FORK if name in self._own.nodes else None
 
-    def add(self, plan: Plan, claim_keys: Sequence[str] = ()) -> None:
+    def add(
+        self, plan: Plan, claim_keys: Sequence[str] = (), *, is_unevictable: bool = False
+    ) -> None:
         """Books a plan that has just been made, here or in a fork of this snapshot."""
         needs, name = plan.demand.node, plan.node.name
         node = plan.node.after(plan.fit.occupancies, () if needs.bound else needs.resources)
@@ -185,6 +187,8 @@ class Snapshot:
         if claim_keys and (known := self.node(name)):
             own = {key: shares for n, key in enumerate(claim_keys) if (shares := plan.booked(n))}
             node = dataclasses.replace(node, claims={**known.claims, **own})
+        if is_unevictable:
+            node = dataclasses.replace(node, unevictable=node.unevictable + plan.booked())
         self.put_node(node)
 
     def remove(self, plan: Plan, claim_keys: Collection[str] = ()) -> None:

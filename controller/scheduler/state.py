@@ -9,6 +9,7 @@ from controller.scheduler import events
 from controller.scheduler.forecast import Forecaster
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.quota.accounts import Quota
+from controller.scheduler.quota.deadlines import Deadlines
 from controller.scheduler.quota.teams import Teams
 from controller.scheduler.reservations import Reservations
 from controller.scheduler.snapshot import Snapshot
@@ -29,6 +30,7 @@ class Tuning:
     rebalance_after_seconds: float = 600
     hold_after_seconds: float = 600
     autoscaler: Autoscaler = field(default_factory=Autoscaler)
+    reclaim_deadline_seconds: float = 600
 
     def lets_move(self, movable: bool | None) -> bool:
         return self.movable_by_default if movable is None else movable
@@ -73,6 +75,7 @@ class ClusterState:
         self.lookups = lookups
         self.teams = Teams(self.events)
         self.quota = Quota(self.teams, self.events, lookups.resource_quotas)
+        self.deadlines = Deadlines(tuning.reclaim_deadline_seconds, self.events)
         self.reservations = Reservations(snapshot, self.quota)
         self.forecaster = Forecaster(snapshot, self.teams, self.quota, lambda: self.version)
 
@@ -84,6 +87,7 @@ class ClusterState:
             events.PodMoved,
             events.ReservationsChanged,
             events.BudgetsChanged,
+            events.DeadlinesChanged,
             events.DisruptionBudgetsChanged,
         )
 

@@ -4,8 +4,10 @@ The CRD schemas are generated from these models, descriptions included.
 """
 
 import re
+from collections.abc import Mapping
+from datetime import datetime
 from fractions import Fraction
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
@@ -162,7 +164,51 @@ class BudgetStatus(Record):
     used: Amount = Field(Amount(), description="What the team's allocated claims cost.")
     borrowed: Amount = Field(Amount(), description="The part of that beyond its guarantee.")
     waiting_pods: int = 0
+    waiting_since: str | None = Field(
+        None, description="Since when it has had a workload waiting that is within its guarantee."
+    )
     conditions: tuple[Condition, ...] = ()
+
+
+def waiting_since_in(status: Mapping[str, Any] | None) -> datetime | None:
+    """Of a status that may be wrong in any way."""
+    try:
+        return datetime.fromisoformat((status or {})["waitingSince"])
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+class Shortfall(NamedTuple):
+    """Why a guarantee cannot be met, whoever borrows."""
+
+    reason: str
+    message: str
+
+
+def shortfall(
+    guaranteed: int, gpu_limits: Mapping[str, int], of_all: int, gpus: Mapping[tuple[str, int], int]
+) -> Shortfall | None:
+    """`of_all` is all the budgets' guarantees, and `gpus` counts the usable ones by type and size."""
+    capacity = sum(size * count for (_, size), count in gpus.items())
+    if guaranteed and of_all > capacity:
+        return Shortfall(
+            "Overcommitted",
+            f"all budgets together guarantee {quantity_of(of_all)}, and the usable GPUs have "
+            f"{quantity_of(capacity)}; lower some, or add GPUs",
+        )
+    allowed = sum(
+        size
+        * min(count * PARTS_PER_GPU, gpu_limits.get(name, count * PARTS_PER_GPU))
+        // PARTS_PER_GPU
+        for (name, size), count in gpus.items()
+    )
+    if guaranteed > allowed:
+        return Shortfall(
+            "BeyondLimit",
+            f"spec.guaranteed.memory is {quantity_of(guaranteed)}, and spec.limit.gpus allows only "
+            f"{quantity_of(allowed)} of the usable GPUs; raise that, or lower the guarantee",
+        )
+    return None
 
 
 class TeamFigures(BudgetStatus):

@@ -51,10 +51,12 @@ def read(pod: Pod) -> HoldRecord | None:
         return None
 
 
-def has_evicted(pod: Pod) -> bool:
-    """Whether pods were evicted for it, and it then got its GPUs."""
+def evicted_for_at(pod: Pod) -> float | None:
+    """When it got its GPUs, if pods were evicted for that. In seconds since the epoch."""
     condition = pod.condition(names.HOLD_CONDITION)
-    return condition is not None and condition.status == "False" and condition.reason != ENDED
+    if condition is None or condition.status != "False" or condition.reason == ENDED:
+        return None
+    return condition.last_transition_time.timestamp() if condition.last_transition_time else None
 
 
 def won_by(pod: Pod) -> str | None:

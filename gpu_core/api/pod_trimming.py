@@ -1,12 +1,16 @@
 """Cuts pods down before they are kept. Most pods have no GPU, and little of them is ever read."""
 
+import functools
+
 from gpu_core import names
 from gpu_core.api import autoscaler, resource_names
 from gpu_core.k8s import pod_resources
-from gpu_core.k8s.objects import Metadata
+from gpu_core.k8s.objects import Metadata, Owner
 from gpu_core.k8s.pod import Container, Pod, PodSpec, PodStatus, Resources
 
 _PHASES = {phase: PodStatus(phase=phase) for phase in ("Pending", "Running")}
+_MARKS = (*autoscaler.POD_MARKS, names.UNTRACKED)
+_OF_A_JOB = (names.JOB_FINALIZER,)
 
 
 def is_ours(pod: Pod) -> bool:
@@ -21,7 +25,7 @@ def is_ours(pod: Pod) -> bool:
 
 def _marks(pod: Pod) -> dict[str, str]:
     annotations = pod.metadata.annotations
-    return {name: annotations[name] for name in autoscaler.POD_MARKS if name in annotations}
+    return {name: annotations[name] for name in _MARKS if name in annotations}
 
 
 def _with_own_annotations(pod: Pod) -> Pod:
@@ -33,6 +37,11 @@ def _with_own_annotations(pod: Pod) -> Pod:
     return pod.model_copy(
         update={"metadata": pod.metadata.model_copy(update={"annotations": kept})}
     )
+
+
+@functools.lru_cache(maxsize=64)
+def _owned_by(kind: str) -> tuple[Owner, ...]:
+    return (Owner(kind=kind, name="", uid="", controller=True),)
 
 
 def trim(pod: Pod) -> Pod:
@@ -54,7 +63,8 @@ def trim(pod: Pod) -> Pod:
             deletion_timestamp=meta.deletion_timestamp,
             labels=meta.labels,
             annotations=_marks(pod),
-            owner_references=tuple(o for o in meta.owner_references if o.keeps_pod_on_node),
+            owner_references=_owned_by(meta.owner.kind) if meta.owner else (),
+            finalizers=_OF_A_JOB if names.JOB_FINALIZER in meta.finalizers else (),
         ),
         spec=PodSpec(
             node_name=spec.node_name,

@@ -170,12 +170,16 @@ class Client:
         answer = await self.write("PATCH", resource.path(key, subresource), body, content_type)
         return decode(resource.model, answer)
 
-    async def delete(self, resource: Resource[T], target: KubeObject) -> None:
+    async def delete(
+        self, resource: Resource[T], target: KubeObject, *, grace_seconds: int | None = None
+    ) -> None:
         with contextlib.suppress(NotFoundError):
-            options = {"preconditions": {"uid": target.metadata.uid}}
+            options = _delete_options(target, grace_seconds)
             await self.write("DELETE", resource.path(target.key), options)
 
-    async def evict(self, pod: KubeObject, *, dry_run: bool = False) -> None:
+    async def evict(
+        self, pod: KubeObject, *, dry_run: bool = False, grace_seconds: int | None = None
+    ) -> None:
         """Raises DisruptionBudgetError while a disruption budget forbids it, or two cover the pod."""
         meta = pod.metadata
         body = {
@@ -183,7 +187,7 @@ class Client:
             "kind": "Eviction",
             "metadata": {"name": meta.name, "namespace": meta.namespace},
             "deleteOptions": {
-                "preconditions": {"uid": meta.uid},
+                **_delete_options(pod, grace_seconds),
                 "dryRun": ["All"] if dry_run else [],
             },
         }
@@ -194,6 +198,11 @@ class Client:
             await self.transport.request(
                 "POST", path, query=query, body=body, before_send=self._before_write
             )
+
+
+def _delete_options(target: KubeObject, grace_seconds: int | None) -> dict[str, object]:
+    grace = {} if grace_seconds is None else {"gracePeriodSeconds": grace_seconds}
+    return {"preconditions": {"uid": target.metadata.uid}, **grace}
 
 
 def _report(resource: Resource[T], item: KubeObject, error: UnreadableError) -> None:

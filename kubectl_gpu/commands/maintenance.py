@@ -7,7 +7,7 @@ import anyio
 
 from gpu_core import names
 from gpu_core.api.inventory import GpuNodeSpec
-from gpu_core.client import resources
+from gpu_core.client import evictions, resources
 from gpu_core.client.errors import ConflictError, DisruptionBudgetError, ThrottledError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
@@ -119,7 +119,8 @@ async def _evict(session: Session, pods: Sequence[Pod]) -> dict[str, str]:
     for pod in pods:
         try:
             if not pod.metadata.deletion_timestamp:
-                await session.client.evict(pod, dry_run=session.flags.dry_run)
+                evict = evictions.check if session.flags.dry_run else evictions.evict
+                await evict(session.client, pod)
                 _report(session, f"pod {pod.key} evicted")
                 if session.flags.dry_run:
                     continue

@@ -1,14 +1,24 @@
 """Plays the rest of Kubernetes on the stage: the scheduler, the kubelets and the pods' owners."""
 
+import contextlib
 import itertools
+import math
 from collections import defaultdict
-from datetime import timedelta
+from datetime import datetime, timedelta
 
+from controller.admission.hooks import Change, Hooks
+from gpu_core.client.client import Client
+from gpu_core.client.errors import DisruptionBudgetError
+from gpu_core.k8s.model import InputError
 from tests.support import make
-from tests.support.memory_api import START
 from tests.support.stage import GATE
 
 TICK_SECONDS = 0.5
+_RETRY_SECONDS = 60
+
+
+def is_finished(pod):
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
 class Life:
@@ -16,24 +26,32 @@ class Life:
 
     def __init__(self, stage):
         self.stage, self.api = stage, stage.api
-        self.api.on_eviction = self._evict
+        self.api.end_pod, self.api.check_eviction = self._evict, self._check_eviction
         self.evicted = []
         """The app of each evicted pod."""
         self.unschedulable = set()
+        self.dead_nodes = set()
         self.on_tick = lambda: None
+        self.jobs = {}
+        """By app, the Jobs that make their own pods."""
+        self.has_webhook = False
+        self._unadmitted, self._admitted_at = [], 0
         self._recipes = {}
         self.ends_at = {}
         self._numbers = itertools.count()
 
     def time(self, seconds=0):
-        return (START + timedelta(seconds=self.stage.loop.time() + seconds)).isoformat()
+        return (self.stage.wall() + timedelta(seconds=seconds)).isoformat()
 
     def budget(self, name, **spec):
         self.api.put("namespaces", {"metadata": {"name": name}})
         self.api.put("gpubudgets", make.budget(name, **{"namespaces": [name], **spec}))
 
     def add(self, app, namespace="team", replicas=1, **recipe):
-        """`spec` and `request` are the claim's, `notes` the annotations, and the rest the pod's."""
+        """`spec` and `request` are the claim's, `notes` the annotations, and the rest the pod's.
+
+        `kind` is that of its owner. `stops_in` is the time that it takes to end on SIGTERM.
+        """
         if namespace not in self.api.objects["namespaces"]:
             self.api.put("namespaces", {"metadata": {"name": namespace}})
         for _ in range(replicas):
@@ -45,30 +63,100 @@ class Life:
         devices, claim = fields.pop("devices", devices), fields.pop("claim", name)
         notes = {f"{make.GROUP}/{key}": text for key, text in fields.pop("notes", {}).items()}
         owner = {"kind": "ReplicaSet", "name": app, "uid": f"{namespace}-{app}", "controller": True}
+        owner["kind"] = fields.pop("kind", owner["kind"])
         owners = [owner] if fields.pop("owned", True) else []
+        finalizers, is_gated = fields.pop("finalizers", []), fields.pop("gated", True)
+        fields.pop("stops_in", None)
         labels = {"app": app, **fields.pop("labels", {})}
         if claim and f"{namespace}/{claim}" not in self.api.objects["resourceclaims"]:
             self.stage.claim(claim, devices, namespace)
-        fields |= {"schedulingGates": [GATE]} if claim else {}
+        fields |= {"schedulingGates": [GATE]} if claim and is_gated else {}
         pod = make.pod(name, claims=[claim] if claim else [], labels=labels, **fields)
         pod["metadata"] |= {"annotations": notes, "ownerReferences": owners}
-        pod["metadata"] |= {"creationTimestamp": self.time()}
-        self.stage.add("pods", pod, namespace)
+        pod["metadata"] |= {"creationTimestamp": self.time(), "finalizers": finalizers}
         self._recipes[f"{namespace}/{name}"] = (app, namespace, recipe)
+        pod["metadata"]["namespace"] = namespace
+        if is_gated or not self.has_webhook:
+            self.stage.add("pods", pod, namespace)
+        else:
+            self._unadmitted.append(pod)
 
-    def _evict(self, key):
-        pod = self.api.objects["pods"][key]
-        if key in self.ends_at:
-            return
-        app, namespace, recipe = self._recipes[key]
-        self.evicted.append(app)
-        self.end(key, pod["spec"]["terminationGracePeriodSeconds"])
-        if pod["metadata"]["ownerReferences"]:
-            self._make(app, namespace, **{k: v for k, v in recipe.items() if k != "nodeName"})
+    def _admit(self):
+        """Puts pods with a nodeName to the webhook. Their owners try again now and then."""
+        self._admitted_at = self.stage.loop.time()
+        hooks = Hooks(self.stage.policy, Client(self.api))
+        for pod in list(self._unadmitted):
+            with contextlib.suppress(InputError):
+                self.stage.loop.run_until_complete(hooks.check_join(Change(pod)))
+                self._unadmitted.remove(pod)
+                pod["metadata"]["creationTimestamp"] = self.time()
+                self.api.put("pods", pod)
+
+    def protect(self, app, namespace):
+        """Gives the app a PodDisruptionBudget that allows nothing."""
+        status = {"disruptionsAllowed": 0, "currentHealthy": 1, "desiredHealthy": 1}
+        budget = make.disruption_budget(f"keep-{app}", app) | {"status": status}
+        self.stage.add("poddisruptionbudgets", budget, namespace)
+
+    def _check_eviction(self, key):
+        if key in self._recipes and key not in self.ends_at:
+            app, namespace, _ = self._recipes[key]
+            if f"{namespace}/keep-{app}" in self.api.objects["poddisruptionbudgets"]:
+                raise DisruptionBudgetError(429, "it would violate the pod's disruption budget")
+
+    def _evict(self, key, grace_seconds):
+        if key not in self._recipes:
+            self.api.delete("pods", key)
+        elif key in self.ends_at:
+            self._shorten(key, grace_seconds)
+        else:
+            self.evicted.append(self._recipes[key][0])
+            disrupted = {"type": "DisruptionTarget", "status": "True", "reason": "Evicted"}
+            self.api.patch("pods", key, {"status": {"conditions": [disrupted]}})
+            self.delete(key, grace_seconds)
+
+    def delete(self, key, grace_seconds=None):
+        """Deletes a pod gracefully, and has its owner replace it."""
+        pod, (app, namespace, recipe) = self.api.objects["pods"][key], self._recipes[key]
+        own_seconds = pod["spec"]["terminationGracePeriodSeconds"]
+        self.end(key, own_seconds if grace_seconds is None else grace_seconds)
+        if app in self.jobs:
+            self.jobs[app].note_deletion(pod)
+        elif recipe.get("owned", True):
+            # A gated pod with a node is a test's way of putting a pod somewhere to begin with.
+            unpinned = {name: value for name, value in recipe.items() if name != "nodeName"}
+            self._make(app, namespace, **(unpinned if recipe.get("gated", True) else recipe))
 
     def end(self, key, seconds=0):
-        self.ends_at[key] = self.stage.loop.time() + seconds
-        self.api.patch("pods", key, {"metadata": {"deletionTimestamp": self.time(seconds)}})
+        stops_in = (
+            self._recipes[key][2].get("stops_in", seconds) if key in self._recipes else seconds
+        )
+        self.ends_at[key] = self.stage.loop.time() + min(seconds, stops_in)
+        deletion = {"deletionTimestamp": self.time(seconds), "deletionGracePeriodSeconds": seconds}
+        self.api.patch("pods", key, {"metadata": deletion})
+
+    def _shorten(self, key, seconds):
+        """As on a real server, the new grace period counts from the first deletion."""
+        meta = self.api.objects["pods"][key]["metadata"]
+        if seconds is not None and (less := meta["deletionGracePeriodSeconds"] - seconds) > 0:
+            moment = datetime.fromisoformat(meta["deletionTimestamp"]) - timedelta(seconds=less)
+            left = max(0, (moment - self.stage.wall()).total_seconds())
+            self.ends_at[key] = min(self.ends_at[key], self.stage.loop.time() + left)
+            deletion = {"deletionTimestamp": self.time(left), "deletionGracePeriodSeconds": seconds}
+            self.api.patch("pods", key, {"metadata": deletion})
+
+    def finish(self, key, phase="Succeeded"):
+        """The pod's containers exit by themselves."""
+        self._free_claims(self.api.patch("pods", key, {"status": {"phase": phase}}))
+
+    def kill_node(self, name):
+        """Its kubelet stops, and Kubernetes gives up its pods, which then never go."""
+        self.dead_nodes.add(name)
+        unknown = {"type": "Ready", "status": "Unknown"}
+        self.api.patch("nodes", name, {"status": {"conditions": [unknown]}})
+        for key, pod in self.pods().items():
+            if pod["spec"].get("nodeName") == name:
+                self.delete(key)
 
     def _claim_keys(self, pod):
         entries = pod["spec"].get("resourceClaims", ())
@@ -80,27 +168,46 @@ class Life:
 
     def _remove(self, key):
         pod = self.api.objects["pods"][key]
+        if any(name.startswith("example.com") for name in pod["metadata"].get("finalizers", ())):
+            self.ends_at[key] = math.inf
+            self.finish(key, "Failed")
+            return
         self.api.delete("pods", key)
         del self.ends_at[key]
-        for claim in self._claim_keys(pod):
-            users = [p for p in self.api.objects["pods"].values() if claim in self._claim_keys(p)]
+        self._free_claims(pod)
+
+    def _free_claims(self, ended):
+        claims, pods = self.api.objects["resourceclaims"], self.api.objects["pods"].values()
+        for key in (key for key in self._claim_keys(ended) if key in claims):
+            users = [pod for pod in pods if key in self._claim_keys(pod) and not is_finished(pod)]
+            reserved = claims[key].get("status", {}).get("reservedFor", ())
+            kept = [entry for entry in reserved if entry["uid"] != ended["metadata"]["uid"]]
             if not users:
-                self.api.delete("resourceclaims", claim)
-            elif not any(user["spec"].get("nodeName") for user in users):
+                self.api.delete("resourceclaims", key)
+            elif not kept and not any(user["spec"].get("nodeName") for user in users):
                 status = {"allocation": None, "reservedFor": None}
-                self.api.patch("resourceclaims", claim, {"status": status})
+                self.api.patch("resourceclaims", key, {"status": status})
+            elif reserved:
+                status = claims[key]["status"] | {"reservedFor": kept}
+                self.api.put("resourceclaims", claims[key] | {"status": status})
+
+    def _has_its_volumes(self, pod):
+        names = (v["persistentVolumeClaim"]["claimName"] for v in pod["spec"].get("volumes", ()))
+        stored, namespace = self.api.objects["persistentvolumeclaims"], pod["metadata"]["namespace"]
+        claims = (stored.get(f"{namespace}/{name}", {}) for name in names)
+        return all(claim.get("status", {}).get("phase") != "Pending" for claim in claims)
 
     def _start(self, key, pod):
-        node = pod["spec"].get("nodeName")
-        if (
-            not node
-            and key not in self.unschedulable
-            and not pod["spec"].get("schedulingGates")
-            and self.allocation(pod)
-        ):
+        node, is_gated = pod["spec"].get("nodeName"), pod["spec"].get("schedulingGates")
+        if self._claim_keys(pod) and not (node and is_gated):
+            is_held_up = is_gated or key in self.unschedulable or not self._has_its_volumes(pod)
+            if is_held_up or not (allocation := self.allocation(pod)):
+                return
+            if (pool := allocation["devices"]["results"][0]["pool"]) != (node or pool):
+                return
             self.stage.bind(pod["metadata"]["name"], pod["metadata"]["namespace"])
-            node = True
-        if node:
+            node = pool
+        if node and node not in self.dead_nodes:
             containers = [{"name": "main", "containerID": "c"}]
             status = {
                 "phase": "Running",
@@ -113,9 +220,14 @@ class Life:
         for _ in range(round(seconds / tick)):
             self.stage.run(tick)
             self.on_tick()
+            if self._unadmitted and self._admitted_at + _RETRY_SECONDS <= self.stage.loop.time():
+                self._admit()
+            for job in self.jobs.values():
+                job.tick()
             for key, pod in list(self.api.objects["pods"].items()):
                 if key in self.ends_at:
-                    if self.ends_at[key] <= self.stage.loop.time():
+                    is_due = self.ends_at[key] <= self.stage.loop.time()
+                    if is_due and pod["spec"].get("nodeName") not in self.dead_nodes:
                         self._remove(key)
                 elif "phase" not in pod.get("status", {}):
                     self._start(key, pod)
@@ -126,6 +238,7 @@ class Life:
             key: pod
             for key, pod in self.api.objects["pods"].items()
             if key not in self.ends_at
+            and not is_finished(pod)
             and app in (None, pod["metadata"]["labels"].get("app"))
             and running in (None, pod.get("status", {}).get("phase") == "Running")
         }

@@ -40,11 +40,16 @@ def _merged(target, patch, strategic, field=None):
         key = _MERGE_KEYS[field]
         entries = {entry[key]: entry for entry in target or ()}
         return list((entries | {e[key]: entries.get(e[key], {}) | e for e in patch}).values())
+    if strategic and field == "finalizers":
+        return list(dict.fromkeys([*(target or ()), *patch]))
     if not isinstance(patch, dict):
         return patch
     result = dict(target or {})
     for name, value in patch.items():
-        if value is None:
+        if name.startswith("$deleteFromPrimitiveList/"):
+            listed = name.partition("/")[2]
+            result[listed] = [entry for entry in result.get(listed, ()) if entry not in value]
+        elif value is None:
             result.pop(name, None)
         else:
             result[name] = _merged(result.get(name), value, strategic, name)
@@ -85,7 +90,10 @@ class MemoryApi:
         self.writes = []
         self.before_write = None
         """An async function of a Write. It may wait, or raise to refuse the write."""
-        self.on_eviction = lambda key: self.delete("pods", key)
+        self.end_pod = lambda key, grace_seconds: self.delete("pods", key)
+        """For a pod that is evicted or deleted. The grace period is None unless one is given."""
+        self.check_eviction = lambda key: None
+        """It may raise to refuse an eviction, or its dry run."""
         self._history = []
         self._watches = []
         self._serials = itertools.count()
@@ -164,16 +172,23 @@ class MemoryApi:
             return encode(self.put(plural, body))
         if (item := self.objects[plural].get(key)) is None:
             raise error_for(404, f"{key} not found")
-        if subresource == "eviction":
+        return encode(self._changed(item, write, content_type) if method != "GET" else item)
+
+    def _changed(self, item, write, content_type):
+        method, plural, key, body = write.method, write.plural, write.key, write.body
+        if write.subresource == "eviction":
+            self.check_eviction(key)
             if not body["deleteOptions"]["dryRun"]:
-                self.on_eviction(key)
+                self.end_pod(key, body["deleteOptions"].get("gracePeriodSeconds"))
+        elif method == "DELETE" and plural == "pods":
+            self.end_pod(key, body.get("gracePeriodSeconds"))
         elif method == "DELETE":
             self.delete(plural, key)
         elif method == "PATCH":
             item = self._patched(item, body, content_type)
-            if not is_dry_run:
+            if not write.is_dry_run:
                 item = self.put(plural, item)
-        return encode(item)
+        return item
 
     def _patched(self, item, body, content_type):
         if "json-patch" in content_type:
@@ -181,4 +196,8 @@ class MemoryApi:
         for field in ("resourceVersion", "uid"):
             if body.get("metadata", {}).get(field) not in (None, item["metadata"][field]):
                 raise error_for(409, "the object has been modified")
-        return _merged(item, body, strategic="strategic" in content_type)
+        patched = _merged(item, body, strategic="strategic" in content_type)
+        before, after = (set(found["metadata"].get("finalizers", ())) for found in (item, patched))
+        if after - before and "deletionTimestamp" in item["metadata"]:
+            raise error_for(422, "no new finalizers can be added if the object is being deleted")
+        return patched

@@ -48,6 +48,8 @@ class Stage:
         self.home = None
         self.step_seconds = STEP_SECONDS
         self.cpu_seconds = 0.0
+        self.clock_step_seconds = 0
+        """How far the whole cluster's wall clock has been set forward."""
         self._numbers = itertools.count()
         for kind in ("gpu", "mig"):
             rule = f"device.attributes['gpu.nvidia.com'].type == '{kind}'"
@@ -57,12 +59,13 @@ class Stage:
         self.cpu_seconds += self.step_seconds
         return self.cpu_seconds
 
+    def wall(self):
+        return START + timedelta(seconds=self.loop.time() + self.clock_step_seconds)
+
     def lead(self, seconds=1):
         """Starts a new term, with fresh caches."""
         self._resign()
-        clock = Clock(
-            self.loop.time, lambda: START + timedelta(seconds=self.loop.time()), self._cpu
-        )
+        clock = Clock(self.loop.time, self.wall, self._cpu)
         self.leader = Leader(
             Client(self.api), self.policy, self.timing, self.tuning, clock, self.home
         )

@@ -1,6 +1,7 @@
 """The one place where a running pod is disturbed. What to do, and why, comes as data."""
 
-import functools
+import dataclasses
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -16,12 +17,15 @@ from controller.scheduler.state import Spared
 from gpu_core import names
 from gpu_core.api import hold
 from gpu_core.client.errors import DisruptionBudgetError, KubeError, ThrottledError
+from gpu_core.client.evictions import is_untracked
 from gpu_core.k8s.pod import Pod
 
 log = structlog.get_logger()
 
 RETRY_SECONDS = 10.0
 _SPARE_SECONDS = 30
+# Longer than a request can take, so that the eviction of whoever took the finalizer has ended.
+_UNTRACKED_SECONDS = 30
 _FOR_THE_PREEMPTOR = {
     EvictionReason.MOVED: "to run elsewhere",
     EvictionReason.RECLAIMED: "from teams that borrow, as this is within its team's guarantee",
@@ -30,8 +34,17 @@ _FOR_THE_PREEMPTOR = {
 }
 
 
-def _pods_of(evictions: Iterable[Eviction]) -> list[Pod]:
-    return [pod for eviction in evictions for pod in eviction.pods]
+def _grace_seconds(pod: Pod, ends_by: float, now: float) -> int | None:
+    """The grace period by which the pod ends in time, or None if its own will do.
+
+    It is never 0, which would free the claim with the containers still running.
+    """
+    meta, own_seconds = pod.metadata, pod.spec.termination_grace_period_seconds
+    if meta.deletion_timestamp:
+        # The API server counts a shorter one from the first deletion.
+        own_seconds = meta.deletion_grace_period_seconds or 0
+        now = meta.deletion_timestamp.timestamp() - own_seconds
+    return max(1, math.floor(ends_by - now)) if ends_by < now + own_seconds - 1 else None
 
 
 class Disruptor:
@@ -69,7 +82,7 @@ class Disruptor:
                 # With the mark stored, a group is finished off even if this leader is not.
                 if len(eviction.pods) > 1:
                     await self._mark(eviction.pods, eviction.reason, eviction.cause)
-            refusals = await self._send(_pods_of(evictions))
+            refusals = await self._send(evictions)
             done = [eviction for eviction in evictions if self._has_begun(eviction, refusals)]
             for eviction in done:
                 self._announce(eviction, refusals, reservation.owner if reservation else None)
@@ -89,7 +102,7 @@ class Disruptor:
         preemptors = list(filter(None, map(self._cache.watches.pods.get, reservation.pod_keys)))
         if len(preemptors) < len(reservation.pod_keys) or any(pod.finished for pod in preemptors):
             return False
-        if await self._send(_pods_of(evictions), dry_run=True):
+        if await self._send(evictions, dry_run=True):
             return False
         if await failures_of(self.store_reservation, preemptors):
             return False
@@ -98,9 +111,13 @@ class Disruptor:
     async def _mark(self, pods: Iterable[Pod], reason: str, cause: str) -> None:
         await failures_of(lambda pod: self._writes.mark_evicting(pod, reason, cause), pods)
 
-    async def _send(self, pods: Iterable[Pod], *, dry_run: bool = False) -> dict[str, KubeError]:
+    async def _send(
+        self, evictions: Iterable[Eviction], *, dry_run: bool = False
+    ) -> dict[str, KubeError]:
         """Returns the refusals by pod. Preemption looks for other victims while those are spared."""
-        failures = await failures_of(functools.partial(self._writes.evict, dry_run=dry_run), pods)
+        each = [(pod, eviction) for eviction in evictions for pod in eviction.pods]
+        refused = await failures_of(lambda one: self._send_one(*one, dry_run=dry_run), each)
+        failures = [(pod, error) for (pod, _), error in refused]
         until = self._cache.clock.seconds() + _SPARE_SECONDS
         for pod, error in failures:
             if not isinstance(error, ThrottledError):
@@ -110,6 +127,15 @@ class Disruptor:
                     Spared(until, isinstance(error, DisruptionBudgetError))
                 )
         return {pod.key: error for pod, error in failures}
+
+    async def _send_one(self, pod: Pod, eviction: Eviction, *, dry_run: bool) -> None:
+        current = self._cache.watches.pods.get(pod.key)
+        pod = current if current and current.metadata.uid == pod.metadata.uid else pod
+        if dry_run:
+            await self._writes.check_eviction(pod, overrides=eviction.overrides)
+            return
+        grace_seconds = _grace_seconds(pod, eviction.ends_by, self._cache.clock.seconds())
+        await self._writes.evict(pod, grace_seconds=grace_seconds, overrides=eviction.overrides)
 
     def _has_begun(self, eviction: Eviction, refusals: dict[str, KubeError]) -> bool:
         """Whether one of its pods has been evicted, or marked for that."""
@@ -122,7 +148,7 @@ class Disruptor:
     ) -> None:
         for pod in eviction.pods:
             log.info("evicted", pod=pod.key, reason=eviction.reason.value, preemptor=preemptor)
-            self._expect_gone(pod)
+            self._expect_gone(pod, eviction)
             if eviction.reason is EvictionReason.REPLACED:
                 self._writes.note(pod, eviction.reason, eviction.cause)
             else:
@@ -131,9 +157,9 @@ class Disruptor:
             if pod.key in refusals:
                 self._cache.events.publish(PodDue(pod.key))
 
-    def _expect_gone(self, pod: Pod) -> None:
-        ends_by = self._cache.clock.seconds() + pod.spec.termination_grace_period_seconds
-        self._cache.pods.of(pod).leave(ends_by, is_sent=True)
+    def _expect_gone(self, pod: Pod, eviction: Eviction) -> None:
+        ends_by = eviction.end_of(pod, self._cache.clock.seconds())
+        self._cache.pods.of(pod).leave(ends_by, eviction)
 
     def _tell_preemptor(self, reservation: Reservation, done: Iterable[Eviction]) -> None:
         counts = Counter(eviction.reason for eviction in done for _ in eviction.pods)
@@ -143,28 +169,57 @@ class Disruptor:
             self._writes.note(pod, "MadeRoom", message)
 
     async def finish(self, pod: Pod) -> float | None:
-        """Evicts a pod that has to follow the rest of its gang, and is still there."""
-        cache = self._cache
-        mark = pod.condition(names.EVICTING_CONDITION)
-        state = self._cache.pods.get(pod)
+        """Completes an eviction that was left half-way, or undoes it. Returns when to try again."""
+        cache, state = self._cache, self._cache.pods.get(pod)
         if pod.metadata.deletion_timestamp:
             return None
-        if mark and state.ends_by is None:
+        if (mark := pod.condition(names.EVICTING_CONDITION)) and state.ends_by is None:
             # An earlier leader decided this, and may have marked only some.
-            group = [pod, *cache.gangs.running(cache.watches.gang_of(pod) or "")]
+            group = (pod, *cache.gangs.running(cache.watches.gang_of(pod) or ""))
+            group = tuple(p for p in group if p is pod or not p.is_system_critical)
             for member in group:
                 await self._writes.mark_evicting(member, mark.reason, mark.message)
+            eviction = self._taken_over(group, mark.reason, mark.message)
             for member in group:
-                self._expect_gone(member)
+                self._expect_gone(member, eviction)
                 self._writes.warn(member, mark.reason, mark.message)
                 cache.events.publish(PodDue(member.key))
-        elif not state.is_eviction_sent:
-            return None
-        for _, error in await failures_of(self._writes.evict, [pod]):
-            self._writes.warn(
-                pod, "EvictionBlocked", f"the rest of its gang is evicted, but: {error}"
-            )
+        if (sent := cache.pods.get(pod).sent_eviction) is None:
+            return await self._track_again(pod)
+        try:
+            await self._send_one(pod, self._by_now(sent), dry_run=False)
+        except KubeError as error:
+            text = f"the pods that it goes with are evicted, but: {error}"
+            self._writes.warn(pod, "EvictionBlocked", text)
             return RETRY_SECONDS
+        return None
+
+    def _taken_over(self, pods: tuple[Pod, ...], reason: str, cause: str) -> Eviction:
+        """The mark does not give the time that they had. A guarantee will cut it shorter if need be."""
+        known = next((r for r in EvictionReason if r == reason), EvictionReason.PREEMPTED)
+        if known is EvictionReason.SKIPPED_THE_GATE:
+            return Eviction.at_once(pods, known, cause, self._cache.clock.seconds())
+        now = self._cache.clock.seconds()
+        is_borrowed = known in (EvictionReason.RECLAIMED, EvictionReason.REBALANCED)
+        ends_by = (
+            self._cache.state.deadlines.from_now(now).free_by(now) if is_borrowed else math.inf
+        )
+        return Eviction(pods, known, cause, ends_by=ends_by)
+
+    def _by_now(self, eviction: Eviction) -> Eviction:
+        """A disruption budget keeps the rest of a borrower's gang only while it has time left."""
+        is_late = self._cache.clock.seconds() + RETRY_SECONDS >= eviction.ends_by
+        overrides = eviction.overrides or (is_late and eviction.reason is EvictionReason.RECLAIMED)
+        return dataclasses.replace(eviction, overrides=overrides)
+
+    async def _track_again(self, pod: Pod) -> float | None:
+        """Gives a Job its pod back, if whoever began to evict that has failed."""
+        state, now = self._cache.pods.get(pod), self._cache.clock.now()
+        if not is_untracked(pod) or state.ends_by is not None:
+            return None
+        if (left := self._cache.pods.of(pod).see_untracked(now) + _UNTRACKED_SECONDS - now) > 0:
+            return left
+        await self._writes.track_again(pod)
         return None
 
     async def store_reservation(self, pod: Pod) -> None:

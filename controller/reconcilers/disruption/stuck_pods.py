@@ -33,6 +33,14 @@ class Departure:
     """When it is evicted, in seconds since the epoch. None if it stays."""
 
 
+def _why_it_stays(pod: Pod) -> str | None:
+    if not pod.would_be_recreated:
+        return "nothing would recreate it, so delete it and create it again"
+    return (
+        "it is system-critical, so it is not evicted; delete it" if pod.is_system_critical else None
+    )
+
+
 def _departure(
     pod: Pod, trouble: Trouble, after_seconds: float | None, believed_since: float | None
 ) -> Departure:
@@ -40,8 +48,8 @@ def _departure(
     if after_seconds is None:
         return Departure(trouble, "it is not evicted, as health.evictAfterSeconds is null")
     # A pod in others' memory harms them by staying. The rest only suffer themselves.
-    if not pod.would_be_recreated and trouble.reason != healing.MEMORY_OVERRUN:
-        return Departure(trouble, "nothing would recreate it, so delete it and create it again")
+    if trouble.reason != healing.MEMORY_OVERRUN and (why_it_stays := _why_it_stays(pod)):
+        return Departure(trouble, why_it_stays)
     if trouble.reason == healing.GPU_DEAD:
         if believed_since is None:
             outcome = "it is not evicted, as so many GPUs seem dead that the driver may be wrong"
@@ -161,9 +169,8 @@ class StuckPods:
         return _REMINDER_SECONDS[due] - age if due < len(_REMINDER_SECONDS) else None
 
     async def _replace(self, pod: Pod, cause: str) -> float | None:
-        if pod.would_be_recreated:
+        if (remedy := _why_it_stays(pod)) is None:
             return await self._evict(pod, cause)
-        remedy = "nothing would recreate it, so delete it and create it again"
         self._writes.warn(pod, "CannotStart", f"{cause}; {remedy}")
         return None
 

@@ -45,7 +45,7 @@ class HeldTime:
             for share in occupancy.shares:
                 parts = self._dead_parts if healing.death_of(gpu, share.mig) else self._live_parts
                 key = (share.namespace, gpu.product_name)
-                parts[key] += sign * sum(costs.of_share(occupancy.model, share).gpus.values())
+                parts[key] += sign * sum(costs.taken_by(occupancy.model, share).gpus.values())
                 if not parts[key]:
                     del parts[key]
 

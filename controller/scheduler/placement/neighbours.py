@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
 from controller.scheduler.placement import pod_rules
 from controller.scheduler.placement.pod_rules import HostPort, Labels, NamespaceLabels, Term
@@ -16,6 +16,20 @@ from gpu_core.k8s.pod import Pod
 K = TypeVar("K")
 _ANY_NAMESPACE = "*"
 _NO_PORTS: frozenset[HostPort] = frozenset()
+
+QUICK_SECONDS = 30
+"""Kubernetes' default grace period. All pods that end within it count as equally quick."""
+
+
+class Stake(NamedTuple):
+    """What makes a pod a worse victim than others, whatever its size. The least goes first."""
+
+    is_bare: bool = False
+    """Nothing would recreate it."""
+    grace_seconds: float = QUICK_SECONDS
+
+
+ORDINARY = Stake()
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +54,13 @@ class PlacedPod:
     """None leaves it to the chart's default."""
     won_by: str | None
     """The purpose of its reservation, if evictions made its room."""
+    stake: Stake
     since: float = field(compare=False)
     pod: Pod = field(compare=False)
     is_reserved: bool = False
     """It still waits, and is here only so that other pods' affinity and ports take it into account."""
+    deleted_by: float | None = field(default=None, compare=False)
+    """Its deletionTimestamp, by our clock. `ends_by` is earlier while we are cutting that short."""
 
     @classmethod
     def of(cls, pod: Pod, node: str, since: float = 0, gang: str | None = None) -> "PlacedPod":
@@ -55,7 +72,7 @@ class PlacedPod:
             meta.labels,
             pod_resources.requests_of(pod),
             ends_by=meta.deletion_timestamp.timestamp() if meta.deletion_timestamp else None,
-            permanent=any(owner.keeps_pod_on_node for owner in meta.owner_references),
+            permanent=pod.belongs_to_node,
             ports=pod_rules.host_ports(pod) or _NO_PORTS,
             repels=pod_rules.repelled_by(pod),
             claim_keys=tuple(sorted(pod.used_claim_keys())),
@@ -63,8 +80,17 @@ class PlacedPod:
             gang=gang,
             movable=_movable(pod),
             won_by=hold.won_by(pod),
+            stake=_stake(pod),
             since=since,
             pod=pod,
+        )
+
+    def shifted(self, seconds: float) -> "PlacedPod":
+        return replace(
+            self,
+            since=self.since + seconds,
+            ends_by=self.ends_by and self.ends_by + seconds,
+            deleted_by=self.deleted_by and self.deleted_by + seconds,
         )
 
     @property
@@ -74,6 +100,16 @@ class PlacedPod:
     @property
     def terminating(self) -> bool:
         return self.ends_by is not None
+
+    @property
+    def is_unevictable(self) -> bool:
+        return self.permanent or self.pod.is_system_critical
+
+
+def _stake(pod: Pod) -> Stake:
+    grace_seconds = max(QUICK_SECONDS, pod.spec.termination_grace_period_seconds)
+    stake = Stake(not pod.would_be_recreated, grace_seconds)
+    return ORDINARY if stake == ORDINARY else stake
 
 
 def _movable(pod: Pod) -> bool | None:
@@ -174,6 +210,12 @@ class Neighbours:
 
     def on_node(self, name: str) -> list[PlacedPod]:
         return self._by_node.members(name)
+
+    def all(self) -> list[PlacedPod]:
+        return list(self._placed.values())
+
+    def terminating(self) -> list[PlacedPod]:
+        return [pod for pods in self.terminating_on.values() for pod in pods.values()]
 
     def in_namespace(self, name: str) -> list[PlacedPod]:
         return self._by_namespace.members(name)

@@ -168,6 +168,8 @@ class NodeState:
     claims: Mapping[str, tuple[Booked, ...]] = field(default_factory=dict)
     """By key, those of the node's claims that are freed once their pods have ended."""
     tenure: Tenure = Tenure.FIXED
+    unevictable: tuple[Booked, ...] = ()
+    """The shares that no ordinary eviction would free."""
 
     @property
     def load(self) -> float:

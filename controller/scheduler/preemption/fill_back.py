@@ -55,7 +55,7 @@ def within_limit(policy: PreemptionPolicy, victims: Victims, draft: Draft) -> St
         return _Value(
             bool(victim.pods),
             victim.priority,
-            policy.is_secured(victim),
+            policy.secured.includes(victim),
             not is_enough,
             0 if is_enough else -victim.cost.memory,
             len(victim.pods),

@@ -8,7 +8,7 @@ from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import Pass, PreemptionPolicy
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.preemption.replacements import Replacements
-from controller.scheduler.preemption.victims import PreemptionReason, Victim, Victims, VictimSet
+from controller.scheduler.preemption.victims import PreemptionReason, Victim
 from controller.scheduler.reservations import SLACK_SECONDS, Purpose, Reservation
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach
@@ -53,7 +53,7 @@ def make_room(
     own = state.reservations.get(preemptor.key)
     if own and own.is_promised and (yield from _will_come_true(policy, own)):
         return None
-    victims, moves = Victims(state.snapshot), Replacements(policy)
+    victims, moves = policy.victims(), Replacements(policy)
     # 3. Past its team's limit, only that team's own pods can make way for it.
     has_hope = policy.account.affords(preemptor.price.least) or (
         yield from fill_back.own_victims(policy, victims)
@@ -119,7 +119,7 @@ def _still_holds(old: PreemptionPolicy, draft: Draft) -> bool:
     """Checks the draft against the cluster as it is now, in one step."""
     policy = finish(PreemptionPolicy.at(old.now, old.state, old.preemptor, old.obstacles))
     policy.begin(old.this_pass)
-    victims = Victims(old.state.snapshot)
+    victims = policy.victims()
     current = list(filter(None, map(victims.unchanged, draft.taken.victims)))
     taken = policy.victim_set_of(current, draft.cost)
     if taken is None or len(current) < len(draft.taken.victims):
@@ -132,27 +132,34 @@ def _still_holds(old: PreemptionPolicy, draft: Draft) -> bool:
     return fresh.take_all(a.plan.spot for a in (*draft.assignments, *draft.replacements.values()))
 
 
-def _purpose(policy: PreemptionPolicy, taken: VictimSet) -> Purpose:
+def _purpose(policy: PreemptionPolicy, draft: Draft) -> Purpose:
     """A preemptor that is planned for again is still the cause of its earlier evictions."""
-    before = policy.state.reservations.get(policy.preemptor.key)
-    if taken.own_secured or (before and before.purpose is Purpose.RECLAIM):
+    before, taken = policy.state.reservations.get(policy.preemptor.key), draft.taken
+    if taken.own_secured.memory or (before and before.purpose is Purpose.RECLAIM):
         return Purpose.RECLAIM
-    if taken.losses and policy.is_within_guarantee(taken, policy.preemptor.price.least):
+    if taken.losses and policy.is_within_guarantee(taken, draft.cost):
         return Purpose.RECLAIM
     has_evicted = any(victim.pods for victim in taken.victims) or (before and before.purpose.evicts)
     return Purpose.EVICTION if has_evicted else Purpose.DEPARTURE
 
 
 def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: float) -> Eviction:
-    reason, cause = _TOLD[policy.reason_for(victim, draft.taken, draft.cost)]
+    way, terms = policy.reason_for(victim, draft.taken, draft.cost), policy.terms
+    (reason, cause), ends_by = _TOLD[way], terms.ends_by(victim, way)
     first = f"pod {policy.preemptor.members[0].workload.key}"
     is_neighbour = policy.preemptor.namespace == victim.namespace
     cause = cause.format(preemptor=first if is_neighbour else "a workload of another namespace")
     if len(victim.pods) > 1:
         cause += "; pods of one gang or claim go together"
+    if ends_by < victim.ends_by(policy.now):
+        cause += (
+            f"; borrowed room is returned in time, so it has {ends_by - policy.now:.0f} s to stop"
+        )
     new_place = draft.replacements.get(victim)
     kept = new_place and replacements.reservation_for(victim, new_place, policy.now, until)
-    return Eviction(tuple(placed.pod for placed in victim.pods), reason, cause, kept)
+    overrides = terms.have_run_out(victim, way) and not policy.this_pass.refills
+    pods = tuple(placed.pod for placed in victim.pods)
+    return Eviction(pods, reason, cause, kept, ends_by, overrides)
 
 
 def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
@@ -160,15 +167,16 @@ def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
     nodes, team = {assignment.node for assignment in draft.assignments}, policy.team
     awaited = (
         pod.ends_by or now
-        for pod in policy.forecast.leaving
+        for pod in policy.forecast.leaving.values()
         if pod.node in nodes or (team.has_limit and state.teams.of(pod.namespace) is team)
     )
-    until = SLACK_SECONDS + max([now, *awaited, *(now + v.grace_seconds for v in victims)])
+    ends = (policy.terms.ends_by(v, policy.reason_for(v, draft.taken, draft.cost)) for v in victims)
+    until = SLACK_SECONDS + max([now, *awaited, *ends])
     reservation = Reservation(
         preemptor.key,
         preemptor.namespace,
         preemptor.priority,
-        _purpose(policy, draft.taken),
+        _purpose(policy, draft),
         draft.places,
         draft.cost,
         now,

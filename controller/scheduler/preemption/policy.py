@@ -1,21 +1,24 @@
 """Whom a preemptor may take room from, and in what way."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from controller.scheduler.forecast import Forecast, Residents
-from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.forecast import Residents
+from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod, Stake
+from controller.scheduler.preemption.losses import Losses
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
+from controller.scheduler.preemption.prospects import Prospects, prospects_of
+from controller.scheduler.preemption.secured import Secured
+from controller.scheduler.preemption.terms import Terms
 from controller.scheduler.preemption.victims import (
     LOWEST,
-    Disruptions,
     Harm,
-    Loss,
     PreemptionReason,
     Victim,
+    Victims,
     VictimSet,
 )
-from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Account
 from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.quota.teams import NO_BUDGET, Team
@@ -26,6 +29,7 @@ from gpu_core.runtime.steps import Steps
 
 _BYSTANDERS_RISK = 0.5
 """How much of the work of a victim's MPS neighbours counts as lost with its own."""
+_LAST_RESORT = Stake(grace_seconds=math.inf)
 
 
 class Outlook(NamedTuple):
@@ -33,6 +37,7 @@ class Outlook(NamedTuple):
 
     reason: int
     own_priority: float
+    stake: Stake
     pods: int
     rest: tuple[float, ...] = ()
 
@@ -54,42 +59,53 @@ class PreemptionPolicy:
     def __init__(
         self,
         state: ClusterState,
-        forecast: Forecast,
+        prospects: Prospects,
         preemptor: Preemptor,
         now: float,
         obstacles: Obstacles,
     ) -> None:
         self.state = state
-        self.forecast = forecast
+        self.prospects = prospects
+        self.forecast = forecast = prospects.forecast
         self.preemptor = preemptor
         self.now = now
         self.obstacles = obstacles
         self.this_pass = Pass()
         self.team = team = state.teams.of(preemptor.namespace)
         own = state.reservations.get(preemptor.key)
-        self.account = state.quota.to_plan(team, forecast.used_by(team), own)
-        self.is_guaranteed = self.account.is_guaranteed(preemptor.price.least.memory)
+        account = state.quota.to_plan(team, forecast.used_by(team), own)
+        self.account = account._replace(standing=account.standing + prospects.lingering)
+        self.is_guaranteed = self.account.is_guaranteed(preemptor.price.with_closed)
         self.may_move = preemptor.reach is Reach.EVICT and state.has_movable_pods()
         self._may_evict = preemptor.reach is Reach.EVICT and state.tuning.preemption
         self._may_preempt = self._may_evict and self._has_lower_priorities()
         self._borrowers = self._find_borrowers() if self._may_evict else {}
         self.beaten = list(filter(self._beats, state.reservations.all()))
         """The reservations that would give way to it."""
-        self._reclaimed: dict[Team, int] = {}
-        self._disruptions = Disruptions(state, forecast.leaving)
+        self.secured = Secured(state, preemptor.key)
+        self.terms = Terms(state, prospects, team, now, obstacles)
+        self._losses = Losses(forecast, prospects.settled)
 
     @classmethod
     def at(
         cls, now: float, state: ClusterState, preemptor: Preemptor, obstacles: Obstacles
     ) -> Steps["PreemptionPolicy"]:
-        return cls(state, (yield from state.forecaster.forecast(now)), preemptor, now, obstacles)
+        return cls(
+            state, (yield from prospects_of(state, preemptor, now)), preemptor, now, obstacles
+        )
 
     def begin(self, this_pass: Pass) -> None:
         self.this_pass = this_pass
 
     @property
     def may_evict(self) -> bool:
-        return self._may_preempt or bool(self._borrowers)
+        """Whether it has the right to, so that room which is on its way is kept for it too."""
+        return (
+            self._may_preempt or bool(self._borrowers) or (self._may_evict and self.is_guaranteed)
+        )
+
+    def victims(self) -> Victims:
+        return Victims(self.state.snapshot, self.forecast.leaving)
 
     def account_of(self, other: Team) -> Account:
         return self.state.quota.to_plan(other, self.forecast.used_by(other))
@@ -97,14 +113,16 @@ class PreemptionPolicy:
     def _has_lower_priorities(self) -> bool:
         priorities, team_of = self.state.snapshot.neighbours.priorities, self.state.teams.of
         lower = (names for value, names in priorities.items() if value < self.preemptor.priority)
-        return any(team_of(name) in (self.team, NO_BUDGET) for names in lower for name in names)
+        teams = (self.team, NO_BUDGET) if self.is_guaranteed else (self.team,)
+        return any(team_of(name) in teams for names in lower for name in names)
 
     def _find_borrowers(self) -> dict[str, float]:
         """The namespaces of the teams that may have to give some back, each with minus its weighted share."""
         teams, found = self.state.teams, dict[str, float]()
-        own_share = self.account.weighted_share(self.preemptor.price.least.memory)
-        for team in teams.all():
-            share = team.weighted_share(self.forecast.used_by(team).memory)
+        own_share = self.account.weighted_share(self.preemptor.price.with_closed)
+        # Namespaces with no budget have made no bargain, and give way only to a guarantee.
+        for team in teams.all() if self.is_guaranteed else teams.budgeted.values():
+            share = team.weighted_share(self.forecast.used_by(team))
             # Preempting its own pods as well would lower the preemptor's share.
             is_ahead = share > own_share or (self._may_preempt and share > 0) or self.is_guaranteed
             if team is not self.team and share > 0 and is_ahead and not team.problem:
@@ -119,16 +137,15 @@ class PreemptionPolicy:
             return reservation.priority < self.preemptor.priority
         if not self.is_guaranteed:
             return False
-        account = self.account_of(team)
-        return not team.covers(
-            account.standing if reservation.is_promised else account.committed.memory
-        )
+        return not reservation.is_promised or not self.account_of(team).is_guaranteed()
 
     def may_preempt(self, pod: PlacedPod) -> bool:
-        if not self._may_preempt or pod.priority >= self.preemptor.priority:
+        if not self._may_preempt or pod.priority >= self.preemptor.priority or pod.terminating:
             return False
         team = self.state.teams.of(pod.namespace)
-        return team is self.team or (team is NO_BUDGET and not pod.claim_keys)
+        return team is self.team or (
+            team is NO_BUDGET and self.is_guaranteed and not pod.claim_keys
+        )
 
     def _may_evict_pod(self, pod: PlacedPod) -> bool:
         is_lent = bool(pod.claim_keys) and pod.namespace in self._borrowers
@@ -141,32 +158,47 @@ class PreemptionPolicy:
 
     def must_move(self, victim: Victim) -> bool:
         """Whether the only way to take it is to move it."""
-        return bool(victim.pods) and not all(map(self._may_evict_pod, victim.pods))
+        staying = [pod for pod in victim.pods if not pod.terminating] or victim.pods
+        return not all(map(self._may_evict_pod, staying))
+
+    def last_resorts(self, residents: Residents) -> list[PlacedPod]:
+        """Those of a node that have borrowed the room of a guarantee, or would keep it too long."""
+        if not residents.last_resorts or not self.this_pass.evicts or not self._borrowers:
+            return []
+        staying = (pod for pod in residents.last_resorts if pod.key not in self.forecast.leaving)
+        return [pod for pod in staying if self.is_guaranteed and pod.namespace in self._borrowers]
 
     def outlook(self, residents: Residents, size: PodSize) -> Outlook | None:
         """An estimate by which nodes are ranked. None if the node has no victim."""
         alone = residents.enough_alone(size)
         shares = self._borrowers if self.this_pass.evicts else {}
         lent = [
-            (shares[p.namespace], p.priority, -p.since)
+            (p.stake, shares[p.namespace], p.priority, -p.since)
             for p in alone or ()
             if p.namespace in shares
         ]
         if lent:
-            return Outlook(PreemptionReason.RECLAIM, LOWEST, 1, min(lent))
+            best = min(lent)
+            return Outlook(PreemptionReason.RECLAIM, LOWEST, best[0], 1, best[1:])
         count = 1 if alone is None else max(2, residents.evictions_for(size))
         if borrowing := shares.keys() & residents.cheapest_of.keys():
-            namespace = min(borrowing, key=shares.__getitem__)
+            namespace, stakes = min(borrowing, key=shares.__getitem__), residents.stakes
+            stake = min(map(stakes.__getitem__, borrowing)) if stakes else ORDINARY
             rest = (shares[namespace], *residents.cheapest_of[namespace])
-            return Outlook(PreemptionReason.RECLAIM, LOWEST, count, rest)
+            return Outlook(PreemptionReason.RECLAIM, LOWEST, stake, count, rest)
+        if self.last_resorts(residents):
+            return Outlook(PreemptionReason.RECLAIM, LOWEST, _LAST_RESORT, count)
         if (first := self._first_to_take(residents)) is None:
             return None
         starts = [p.since for p in alone or () if p.priority == first.priority and self.may_take(p)]
         count, since = (1, max(starts)) if starts else (count, first.since)
-        rest = (LOWEST, first.priority, -since)
+        rest, stake = (
+            (LOWEST, first.priority, -since),
+            residents.stakes.get(first.namespace, ORDINARY),
+        )
         if self._may_evict_pod(first):
-            return Outlook(PreemptionReason.PREEMPT, first.priority, count, rest)
-        return Outlook(PreemptionReason.MOVE, LOWEST, count, rest)
+            return Outlook(PreemptionReason.PREEMPT, first.priority, stake, count, rest)
+        return Outlook(PreemptionReason.MOVE, LOWEST, stake, count, rest)
 
     def _first_to_take(self, residents: Residents) -> PlacedPod | None:
         for pod in residents.pods:
@@ -177,7 +209,7 @@ class PreemptionPolicy:
         return None
 
     def is_within_guarantee(self, taken: VictimSet, cost: Cost) -> bool:
-        return self.account.is_guaranteed(cost.memory - taken.own_standing)
+        return self.account.is_guaranteed(cost - taken.own_standing)
 
     def affords(self, cost: Cost) -> bool:
         """Whether GPUs of this cost are worth making room on."""
@@ -185,7 +217,7 @@ class PreemptionPolicy:
             # Evicting its own team's pods can bring it within the limit.
             spent = FREE if self.this_pass.evicts else self.account.committed
             return self.team.refusal(spent, cost) is None
-        leaves_guarantee = self.is_guaranteed and not self.account.is_guaranteed(cost.memory)
+        leaves_guarantee = self.is_guaranteed and not self.account.is_guaranteed(cost)
         return not leaves_guarantee and self.account.affords(cost)
 
     def permits(self, taken: VictimSet, cost: Cost) -> bool:
@@ -194,55 +226,36 @@ class PreemptionPolicy:
 
     def allows(self, taken: VictimSet, cost: Cost) -> bool:
         """Whether these victims may go for a preemptor of this cost."""
-        teams = self.state.teams
-        if taken.own_secured:
-            secured = self._reclaimed_by(self.team) - taken.own_secured + cost.memory
+        if taken.own_secured.memory:
+            secured = self.secured.of(self.team) - taken.own_secured + cost
             if not self.team.covers(secured):
                 return False
-        return all(self._is_fair(teams.named(name), taken, cost) for name in taken.losses)
+        if not taken.losses:
+            return True
+        is_reclaim, teams = self.is_within_guarantee(taken, cost), self.state.teams
+        if taken.harm.overrides and not is_reclaim:
+            return False
+        return all(self._is_fair(teams.named(n), taken, cost, is_reclaim) for n in taken.losses)
 
-    def _reclaimed_by(self, team: Team) -> int:
-        """The memory that the team's guarantee has won it, and that it still has."""
-        if team not in self._reclaimed:
-            snapshot, memory = self.state.snapshot, 0
-            pods = (p for n in team.namespaces for p in snapshot.neighbours.reclaimed_in.members(n))
-            for name, key in {(pod.node, key) for pod in pods for key in pod.claim_keys}:
-                if node := snapshot.node(name):
-                    memory += costs.of_shares(node, node.claims.get(key, ())).memory
-            for kept in self.state.reservations.all():
-                is_other = kept.purpose is Purpose.RECLAIM and kept.owner != self.preemptor.key
-                if is_other and self.state.teams.of(kept.namespace) is team:
-                    memory += kept.cost.memory
-            self._reclaimed[team] = memory
-        return self._reclaimed[team]
-
-    def is_secured(self, victim: Victim) -> bool:
-        """What a guarantee has won back stays won, for as long as the guarantee covers it all.
-
-        No other team takes it, and its own only for a workload that it can cover in its place.
-        Otherwise two teams could take one GPU from each other in turn, for ever.
-        """
-        team = self.state.teams.of(victim.namespace)
-        return victim.has_reclaimed and team.covers(self._reclaimed_by(team))
-
-    def _is_fair(self, team: Team, taken: VictimSet, cost: Cost) -> bool:
+    def _is_fair(self, team: Team, taken: VictimSet, cost: Cost, is_reclaim: bool) -> bool:
         loss = taken.losses[team.name]
-        left = self.forecast.used_by(team).memory - loss.memory
-        if self.is_within_guarantee(taken, cost):
-            # With any one of its victims back, the team would still be borrowing.
-            is_all_lent = left + loss.smallest > team.guaranteed
-            if not is_all_lent:
+        if is_reclaim:
+            if not (is_all_lent := self._losses.is_all_lent(team, loss)):
                 self.obstacles.note_guarantee()
             return is_all_lent or self.this_pass.refills
+        if team is NO_BUDGET or loss.terminating:
+            return False
         # The preemptor's own victims may find room again. Counting them as gone must not undo an
         # earlier eviction, which could then be made a second time.
-        given_up = 0 if loss.has_winners else taken.own_standing
-        if self.account.weighted_share(cost.memory - given_up) > team.weighted_share(left):
+        has_winners = any(pod.won_by for victim in loss.running for pod in victim.pods)
+        given_up = FREE if has_winners else taken.own_standing
+        if self.account.weighted_share(cost - given_up) > team.weighted_share(loss.left):
             return False
-        settled_at = loss.last_started + self.state.tuning.rebalance_after_seconds
+        last_started = max(victim.since for victim in loss.running)
+        settled_at = last_started + self.state.tuning.rebalance_after_seconds
         if settled_at > self.now:
             self.obstacles.note_too_new(settled_at)
-        return settled_at <= self.now and left >= team.guaranteed
+        return settled_at <= self.now and not team.falls_short(loss.left)
 
     def reason_for(self, victim: Victim, taken: VictimSet, cost: Cost) -> PreemptionReason:
         if victim.reservation:
@@ -259,44 +272,50 @@ class PreemptionPolicy:
         team, reason = self.state.teams.of(victim.namespace), self.reason_for(victim, taken, cost)
         if not self._is_open_to(victim, team, reason):
             return None
-        if (disrupted := self._disruptions.plus(taken.disruptions, victim.pods)) is None:
-            self.obstacles.note_disruption_budget()
+        is_lent = not self.this_pass.refills
+        if not (taking := self.terms.taking(victim, reason, taken.disruptions, is_lent=is_lent)):
             return None
         own, standing, losses = taken.own, taken.own_standing, taken.losses
-        secured = taken.own_secured
-        minus_share, breaks, memory = LOWEST, False, victim.cost.memory
+        secured, minus_share, breaks = taken.own_secured, LOWEST, False
         if reason in (PreemptionReason.RECLAIM, PreemptionReason.REBALANCE):
-            before = losses.get(team.name, Loss(0, memory, victim.since))
-            loss = Loss(
-                before.memory + memory,
-                min(before.smallest, memory),
-                max(before.last_started, victim.since),
-                before.has_winners or any(pod.won_by for pod in victim.pods),
-            )
+            loss = self._losses.plus(team, losses.get(team.name), victim)
             losses, minus_share = {**losses, team.name: loss}, self._borrowers[victim.namespace]
-            breaks = self.forecast.used_by(team).memory - loss.memory < team.guaranteed
+            breaks = bool(loss.running) and team.falls_short(loss.left)
         elif team is self.team and reason is not PreemptionReason.MOVE:
             own += victim.cost
-            secured += memory if self.is_secured(victim) else 0
+            secured += victim.cost if self.secured.includes(victim) else FREE
             if victim.reservation is None or victim.reservation.is_promised:
-                standing += memory
-        old = taken.harm
+                standing += victim.cost
+        old, running = taken.harm, [pod for pod in victim.pods if not pod.terminating]
         harm = Harm(
             max(old.reason, reason),
             max(
                 old.own_priority, victim.priority if reason is PreemptionReason.PREEMPT else LOWEST
             ),
             old.breaks_a_guarantee or breaks,
-            old.pods + len(victim.pods),
+            old.bare_pods + sum(pod.stake.is_bare for pod in running),
+            old.overrides or taking.overrides,
+            max(old.wait_seconds, round(taking.ends_by - self.now)),
+            old.pods + len(running),
             max(old.minus_share, minus_share),
             max(old.priority, victim.priority),
             old.work_lost + self._work_of(victim),
         )
         moved = (*taken.moved, victim) if reason is PreemptionReason.MOVE else taken.moved
         more = VictimSet(
-            (*taken.victims, victim), moved, harm, own, standing, secured, losses, disrupted
+            (*taken.victims, victim),
+            moved,
+            harm,
+            own,
+            standing,
+            secured,
+            losses,
+            taking.disruptions,
         )
-        return more if losses is taken.losses or self._is_fair(team, more, cost) else None
+        is_reclaim = reason is PreemptionReason.RECLAIM
+        return (
+            more if losses is taken.losses or self._is_fair(team, more, cost, is_reclaim) else None
+        )
 
     def _work_of(self, victim: Victim) -> float:
         own = max(1, victim.cost.memory) * max(1, self.now - victim.since)
@@ -312,20 +331,12 @@ class PreemptionPolicy:
 
     def _is_open_to(self, victim: Victim, team: Team, reason: PreemptionReason) -> bool:
         is_move = reason is PreemptionReason.MOVE
-        if team is not self.team and not is_move and self.is_secured(victim):
+        if team is not self.team and not is_move and self.secured.includes(victim):
             return False
         if victim.reservation:
             return victim.reservation in self.beaten
-        if is_move and (victim.pods[1:] or not self.may_take(victim.pods[0])):
+        if is_move and (
+            victim.pods[1:] or victim.is_terminating or not self.may_take(victim.pods[0])
+        ):
             return False
-        if team is not self.team:
-            if team.problem:
-                return False
-            if team.min_runtime_seconds and victim.since + team.min_runtime_seconds > self.now:
-                self.obstacles.note_too_new(victim.since + team.min_runtime_seconds)
-                return False
-        for pod in victim.pods:
-            if (spared := self.state.lookups.spared(pod.pod)) and spared.until > self.now:
-                self.obstacles.note_spared(spared)
-                return False
-        return True
+        return team is self.team or not team.problem

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from controller.scheduler.gangs import Member
 from controller.scheduler.quota.costs import Price
-from controller.scheduler.state import Spared
 from controller.scheduler.workload import Reach
 
 
@@ -41,13 +40,24 @@ class Obstacles:
 
     def __init__(self) -> None:
         self.disruption_budget = self.refused_eviction = self.guarantee = False
-        self.too_new_until = self.retry_at = math.inf
+        self.too_new_until = self.protected_until = self.retry_at = math.inf
+
+    @property
+    def any_noted(self) -> bool:
+        """Whether there are victims, which something keeps for now."""
+        is_timed = min(self.too_new_until, self.protected_until) < math.inf
+        return is_timed or self.disruption_budget or self.refused_eviction
 
     def note_retry(self, moment: float) -> None:
         self.retry_at = min(self.retry_at, moment)
 
     def note_too_new(self, until: float) -> None:
         self.too_new_until = min(self.too_new_until, until)
+        self.note_retry(until)
+
+    def note_protected(self, until: float) -> None:
+        """Borrowed room is protected, until the deadline draws near."""
+        self.protected_until = min(self.protected_until, until)
         self.note_retry(until)
 
     def note_guarantee(self) -> None:
@@ -57,7 +67,6 @@ class Obstacles:
     def note_disruption_budget(self) -> None:
         self.disruption_budget = True
 
-    def note_spared(self, spared: Spared) -> None:
-        self.disruption_budget |= spared.by_disruption_budget
-        self.refused_eviction |= not spared.by_disruption_budget
-        self.note_retry(spared.until)
+    def note_refusal(self) -> None:
+        """The API server would not evict a pod, and not for a disruption budget."""
+        self.refused_eviction = True

@@ -109,18 +109,14 @@ class Replacements:
 
         One that was would take its room back, and the two teams would evict each other for ever.
         """
-        teams = self._policy.state.teams
-        team = teams.named(name)
-        lost = [v for v in taken.victims if v.pods and teams.of(v.namespace) is team]
-        lost = [victim for victim in lost if victim.has_gpus and victim not in taken.moved]
-        memory = self._policy.forecast.used_by(team).memory - taken.losses[name].memory
-        memory += sum(costs.of_plan(known[v].plan).memory for v in lost if v in known)
+        team, loss = self._policy.state.teams.named(name), taken.losses[name]
+        used = sum((costs.of_plan(known[v].plan) for v in loss.running if v in known), loss.left)
         found, stranded = {}, []
-        for victim in sorted(lost, key=lambda victim: -victim.cost.memory):
-            if victim not in known and team.covers(memory + victim.cost.memory):
+        for victim in sorted(loss.running, key=lambda victim: -victim.cost.memory):
+            if victim not in known and team.covers(used + victim.cost):
                 if assignment := (yield from self._book(trial, victim, taken)):
                     found[victim] = assignment
-                    memory += costs.of_plan(assignment.plan).memory
+                    used += costs.of_plan(assignment.plan)
                 else:
                     stranded.append(victim)
-        return None if any(team.covers(memory + v.cost.memory) for v in stranded) else found
+        return None if any(team.covers(used + v.cost) for v in stranded) else found

@@ -11,6 +11,7 @@ from controller.scheduler import gangs
 from controller.scheduler.forecast import Residents
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement.demand import Demand
+from controller.scheduler.placement.neighbours import ORDINARY
 from controller.scheduler.preemption.draft import Draft, place_in_free_room
 from controller.scheduler.preemption.node_search import Choice, NodeSearch, Task
 from controller.scheduler.preemption.policy import Outlook, PreemptionPolicy
@@ -180,7 +181,9 @@ class _Search:
                 if name in self._avoid:
                     continue
                 if name in yielding:
-                    ranked.append((Outlook(PreemptionReason.YIELD, 0, 0), name, residents))
+                    ranked.append(
+                        (Outlook(PreemptionReason.YIELD, 0, ORDINARY, 0), name, residents)
+                    )
                 elif outlook := policy.outlook(residents, size):
                     ranked.append((outlook, name, residents))
             yield

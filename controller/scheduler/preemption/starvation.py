@@ -1,19 +1,24 @@
 """The last resort for a workload that has waited long: it reserves the GPUs that are nearest to free."""
 
+import functools
+from collections.abc import Iterable
+
 from controller.scheduler.decisions import MakeRoom
 from controller.scheduler.forecast import Residents
-from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod
+from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.preemption import search
 from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import Outlook, Pass, PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
-from controller.scheduler.preemption.victims import Harm, Victim, Victims, VictimSet
+from controller.scheduler.preemption.victims import Harm, Victim, VictimSet
 from controller.scheduler.quota.costs import Cost, PodSize
 from controller.scheduler.reservations import Purpose, Reservation, ReservedSpot, starvation_seconds
 from controller.scheduler.state import ClusterState
 from gpu_core.runtime.steps import Steps
 
 _NODES_PER_RESERVATION = 8
+_PART_OF_THE_GPUS = 8
 # A pod that has run long is likely to run on. Below this age, that tells nothing.
 _YOUNG_SECONDS = 600
 
@@ -22,7 +27,7 @@ class _NaturalEnds(PreemptionPolicy):
     """A policy under which every pod is a victim, since it only has to end by itself."""
 
     def __init__(self, base: PreemptionPolicy, beaten: list[Reservation]) -> None:
-        super().__init__(base.state, base.forecast, base.preemptor, base.now, base.obstacles)
+        super().__init__(base.state, base.prospects, base.preemptor, base.now, base.obstacles)
         self.this_pass, self.beaten = Pass(evicts=True), beaten
 
     def may_take(self, pod: PlacedPod) -> bool:
@@ -31,8 +36,12 @@ class _NaturalEnds(PreemptionPolicy):
     def must_move(self, victim: Victim) -> bool:
         return False
 
+    def last_resorts(self, residents: Residents) -> list[PlacedPod]:
+        slow = (pod for pod in residents.last_resorts if pod.terminating)
+        return [pod for pod in slow if pod.key not in self.forecast.leaving]
+
     def outlook(self, residents: Residents, size: PodSize) -> Outlook | None:
-        return Outlook(0, 0, residents.evictions_for(size), (-residents.free_gpus,))
+        return Outlook(0, 0, ORDINARY, residents.evictions_for(size), (-residents.free_gpus,))
 
     def plus(self, taken: VictimSet, victim: Victim, cost: Cost) -> VictimSet | None:
         age = max(_YOUNG_SECONDS, self.now - victim.since)
@@ -48,43 +57,76 @@ def nearest(
 ) -> Steps[Draft | None]:
     """Where the fewest pods, and the youngest, have to end. Of reservations, only `weaker` may go."""
     ends = _NaturalEnds(policy, weaker)
-    return search.find(ends, Victims(policy.state.snapshot), Replacements(ends), avoid, effort)
+    return search.find(ends, ends.victims(), Replacements(ends), avoid, effort)
 
 
-def has_vacancy(state: ClusterState, namespace: str) -> bool:
+def most_gpus(state: ClusterState) -> int:
+    """How many GPUs these reservations may keep in all: an eighth of them, or one node's."""
+    lending = state.quota.lending
+    return max(lending.capacity.total() // _PART_OF_THE_GPUS, *lending.node_sizes, 0)
+
+
+def gpus_under(spots: Iterable[Spot]) -> int:
+    return len({(spot.node, gpu) for spot in spots for gpu, _ in spot.shares})
+
+
+def has_vacancy(state: ClusterState, namespace: str, now: float) -> bool:
     """These reservations idle GPUs, so there are few: one for eight nodes, or one for each team."""
     by_namespace, nodes = state.reservations.starving_on_gpus, state.snapshot.node_count
+    if now < state.reservations.starvation_rests_until:
+        return False
     if (count := by_namespace.total()) < max(1, nodes // _NODES_PER_RESERVATION):
         return True
     return count < nodes // 2 and state.teams.of(namespace) not in map(state.teams.of, by_namespace)
 
 
+def _weaker(policy: PreemptionPolicy) -> list[Reservation]:
+    """Two teams that are both within their guarantees do not take these from each other."""
+    teams, starving = policy.state.teams, (r for r in policy.beaten if not r.is_promised)
+    return [
+        found
+        for found in starving
+        if (team := teams.of(found.namespace)) is policy.team
+        or not team.covers(policy.account_of(team).committed)
+    ]
+
+
 def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
     state, preemptor, least = policy.state, policy.preemptor, policy.preemptor.price.least
-    before = state.reservations.get(preemptor.key)
-    weaker = [found for found in policy.beaten if not found.is_promised]
+    before, backoff = (
+        state.reservations.get(preemptor.key),
+        state.reservations.starvation_backoff(preemptor.key),
+    )
+    if policy.now < backoff.not_before:
+        policy.obstacles.note_retry(backoff.not_before)
+        return None
+    weaker, starving = _weaker(policy), state.reservations.starving.values()
     if not policy.account.affords(least):
         # Its own team's smaller workloads starve it. GPUs would only idle, so it keeps budget alone.
-        starving = state.reservations.starving.values()
         rivals = [r for r in starving if not r.spots and state.teams.of(r.namespace) is policy.team]
         if before or any(rival not in weaker for rival in rivals):
             return None
         places = tuple(ReservedSpot(member.workload.pod, None) for member in preemptor.members)
         return MakeRoom(_reservation(policy, places, least), yielded=tuple(rivals))
     weaker = [found for found in weaker if found.spots]
-    if (before and before.spots) or not (weaker or has_vacancy(state, preemptor.namespace)):
+    is_vacant = functools.partial(has_vacancy, state, preemptor.namespace, policy.now)
+    if policy.now < state.reservations.starvation_rests_until:
+        policy.obstacles.note_retry(state.reservations.starvation_rests_until)
+    if (before and before.spots) or not (weaker or is_vacant()):
         return None
-    failed_on = state.reservations.backoff(preemptor.key).failed_on
-    draft = yield from nearest(policy, weaker, failed_on)
-    if draft is None and failed_on:
+    draft = yield from nearest(policy, weaker, backoff.failed_on)
+    if draft is None and backoff.failed_on:
         draft = yield from nearest(policy, weaker)
     if draft is None:
         return None
     yielded = [victim.reservation for victim in draft.taken.victims if victim.reservation]
-    if not yielded and not has_vacancy(state, preemptor.namespace):
+    if not yielded and not is_vacant():
         if not weaker:
             return None
         yielded = weaker[:1]
+    kept = [spot for other in starving if other not in yielded for spot in other.spots]
+    if gpus_under([*kept, *(a.plan.spot for a in draft.assignments)]) > most_gpus(state):
+        return None
     return MakeRoom(_reservation(policy, draft.places, draft.cost), yielded=tuple(yielded))
 
 
@@ -92,7 +134,7 @@ def _reservation(
     policy: PreemptionPolicy, places: tuple[ReservedSpot, ...], cost: Cost
 ) -> Reservation:
     preemptor, now = policy.preemptor, policy.now
-    lapses = policy.state.reservations.backoff(preemptor.key).lapses
+    lapses = policy.state.reservations.starvation_backoff(preemptor.key).lapses
     return Reservation(
         preemptor.key,
         preemptor.namespace,

@@ -3,12 +3,12 @@
 import enum
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from controller.scheduler.placement import pod_rules
-from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.placement.neighbours import QUICK_SECONDS, PlacedPod
 from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
@@ -39,7 +39,7 @@ class Victim:
     priority: int
     """The highest of its pods'."""
     since: float
-    """When the last of them started."""
+    """When the first of them started, so that replacing one renews no protection."""
     cost: Cost
     spots: tuple[Spot, ...]
     pods: tuple[PlacedPod, ...] = ()
@@ -52,8 +52,14 @@ class Victim:
         return any(spot.shares for spot in self.spots)
 
     @property
-    def grace_seconds(self) -> int:
-        return max((p.pod.spec.termination_grace_period_seconds for p in self.pods), default=0)
+    def is_terminating(self) -> bool:
+        """Whether its pods are being deleted already, so that all that can be done is to hurry them."""
+        return bool(self.pods) and all(pod.terminating for pod in self.pods)
+
+    def ends_by(self, now: float) -> float:
+        """If it were evicted now, with all the time that its pods ask for."""
+        ends = (p.ends_by or now + p.pod.spec.termination_grace_period_seconds for p in self.pods)
+        return max(ends, default=now)
 
     @property
     def has_reclaimed(self) -> bool:
@@ -96,6 +102,10 @@ class Harm(NamedTuple):
     own_priority: float = LOWEST
     """The highest that is preempted. As in Kubernetes, it counts for more than the number of pods."""
     breaks_a_guarantee: bool = False
+    bare_pods: int = 0
+    overrides: bool = False
+    """A protection that has run out is overridden."""
+    wait_seconds: float = QUICK_SECONDS
     pods: int = 0
     minus_share: float = LOWEST
     """Higher for a team that has borrowed less. It comes first, so that priority buys nothing."""
@@ -106,11 +116,10 @@ class Harm(NamedTuple):
 class Loss(NamedTuple):
     """Another team's victims."""
 
-    memory: int
-    smallest: int
-    last_started: float
-    has_winners: bool = False
-    """Some of them got their room by evictions themselves."""
+    left: Cost
+    """What the team uses without those of them that run, and without all its terminating pods."""
+    running: tuple[Victim, ...] = ()
+    terminating: tuple[Victim, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,10 +131,10 @@ class VictimSet:
     harm: Harm = field(default_factory=Harm)
     own: Cost = FREE
     """What the preemptor's own team gives up."""
-    own_standing: int = 0
-    """The memory of that which counted against its guarantee."""
-    own_secured: int = 0
-    """The memory of that which the team had won back, and the preemptor takes over."""
+    own_standing: Cost = FREE
+    """The part of that which counted against its guarantee."""
+    own_secured: Cost = FREE
+    """The part which the team had won back, and the preemptor takes over."""
     losses: Mapping[str, Loss] = field(default_factory=dict)
     disruptions: Mapping[str, int] = field(default_factory=dict)
 
@@ -133,8 +142,10 @@ class VictimSet:
 class Victims:
     """Makes victims of pods and reservations, and gives the same object each time for the same one."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, leaving: Container[str] = ()) -> None:
+        """`leaving` has the keys of the pods that count as gone."""
         self._snapshot = snapshot
+        self._leaving = leaving
         self._by_pod: dict[str, Victim | None] = {}
         self._by_reservation: dict[Reservation, Victim] = {}
         self._clients_by_node: dict[str, dict[_Server, list[Client]]] = {}
@@ -144,10 +155,10 @@ class Victims:
         return self._by_reservation.setdefault(kept, new)
 
     def of_pod(self, pod: PlacedPod) -> Victim | None:
-        """The pod's victim, or None if a pod of that would come straight back, as a DaemonSet's does."""
+        """The pod's victim, or None if that would have a system-critical pod."""
         if pod.key not in self._by_pod:
             pods = self._tied_to(pod)
-            victim = None if any(other.permanent for other in pods) else self._victim(pods)
+            victim = None if any(p.pod.is_system_critical for p in pods) else self._victim(pods)
             self._by_pod |= {other.key: victim for other in pods}
         return self._by_pod[pod.key]
 
@@ -156,10 +167,15 @@ class Victims:
         if old.reservation:
             return old
         first = self._snapshot.neighbours.get(old.pods[0].key)
-        if not first or first.terminating or not (new := self.of_pod(first)):
+        if not first or first.key in self._leaving or not (new := self.of_pod(first)):
             return None
         old_uids, new_uids = ({pod.pod.metadata.uid for pod in v.pods} for v in (old, new))
-        return new if old_uids == new_uids and new.cost == old.cost else None
+        is_same = (old_uids, old.cost, old.is_terminating) == (
+            new_uids,
+            new.cost,
+            new.is_terminating,
+        )
+        return new if is_same else None
 
     def _tied_to(self, first: PlacedPod) -> list[PlacedPod]:
         neighbours = self._snapshot.neighbours
@@ -169,11 +185,12 @@ class Victims:
                 p for key in set(pod.claim_keys) - followed for p in neighbours.using_claim(key)
             ]
             followed.update(pod.claim_keys)
-            if pod.gang and pod.gang not in followed:
+            if pod.gang and pod.gang not in followed and not pod.terminating:
                 followed.add(pod.gang)
-                tied += neighbours.in_gang(pod.gang)
+                members = neighbours.in_gang(pod.gang)
+                tied += (p for p in members if not (p.terminating or p.pod.is_system_critical))
             for other in tied:
-                if other.key not in keys and not other.terminating:
+                if other.key not in keys and other.key not in self._leaving:
                     keys.add(other.key)
                     pods.append(other)
         return pods
@@ -204,7 +221,7 @@ class Victims:
                     if share.strategy is Strategy.MPS:
                         clients |= dict.fromkeys(self._clients_on(node).get((gpu, share.mig), ()))
         bystanders = tuple(client for client in clients if client.claim_key not in counted)
-        priority, since = max(pod.priority for pod in pods), max(pod.since for pod in pods)
+        priority, since = max(pod.priority for pod in pods), min(pod.since for pod in pods)
         return Victim(
             pods[0].namespace, priority, since, cost, tuple(spots), tuple(pods), None, bystanders
         )
@@ -213,7 +230,7 @@ class Victims:
 class Disruptions:
     """What evicting pods would take of their PodDisruptionBudgets, beside evictions under way."""
 
-    def __init__(self, state: ClusterState, leaving: Sequence[PlacedPod] = ()) -> None:
+    def __init__(self, state: ClusterState, leaving: Collection[PlacedPod] = ()) -> None:
         self._state = state
         self._leaving = leaving
         self._under_way: dict[str, Counter[str]] = {}
@@ -243,7 +260,7 @@ class Disruptions:
         for placed in pods:
             # A pod's readiness changes without a new state of its node.
             pod = (self._state.snapshot.neighbours.get(placed.key) or placed).pod
-            if pod.status.phase == "Pending":
+            if pod.status.phase == "Pending" or pod.metadata.deletion_timestamp:
                 continue
             matches = ((b, pod_rules.match_of(b.spec.selector)) for b in budgets)
             found = [b for b, match in matches if match and match.holds(placed.labels)]

@@ -151,7 +151,7 @@ class Consolidation:
         for victim in ordered:
             if (new := (yield from self._replace(trial, victim, accounts))) is None:
                 return ()
-            until = now + victim.grace_seconds + SLACK_SECONDS
+            until = victim.ends_by(now) + SLACK_SECONDS
             if kept := replacements.reservation_for(victim, new, now, until):
                 pods = (victim.pods[0].pod,)
                 moves.append(Eviction(pods, EvictionReason.CONSOLIDATED, cause, kept))

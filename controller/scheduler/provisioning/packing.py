@@ -20,6 +20,7 @@ from controller.scheduler.provisioning.shapes import NodeShape
 from controller.scheduler.provisioning.simulation import Simulator
 from controller.scheduler.queue.order import Turn
 from controller.scheduler.quota.accounts import Account, Quota, Spending
+from controller.scheduler.quota.costs import Cost
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Assignment
 from gpu_core.runtime.steps import Steps
@@ -111,7 +112,9 @@ class Packing:
             if tenant not in accounts:
                 packed = self.spending.get(tenant, Spending()).cost
                 accounts[tenant] = self.quota.to_provision(group.team).plus(packed)
-            turn = Turn.of(accounts[tenant], group.least_memory, group.bundles[0][0].workload.rank)
+            turn = Turn.of(
+                accounts[tenant], Cost(group.least_memory), group.bundles[0][0].workload.rank
+            )
             if tenant not in firsts or turn.within_team < firsts[tenant][0].within_team:
                 firsts[tenant] = turn, own
         return min(firsts.values(), key=lambda first: first[0].between_teams)[1]
@@ -123,7 +126,7 @@ class Packing:
         spending = before.get(group.tenant, Spending())
         for workload, plan in assignments:
             spending = spending.with_plan(plan, workload.asks.charge)
-        if self.quota.refusal(self.quota.to_provision(group.team), spending):
+        if not self.quota.may_buy_for(group.team, spending):
             return None
         return {**before, group.tenant: spending}
 

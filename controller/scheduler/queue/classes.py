@@ -15,7 +15,7 @@ from controller.scheduler.gangs import Member
 from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.preemption.preemptor import Obstacles
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import Price
+from controller.scheduler.quota.costs import FREE, Cost, Price
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Rank, Reach, SchedulingKey, Workload
 from gpu_core.api.reasons import NoFit
@@ -143,9 +143,13 @@ class EquivalenceClass:
         return min(w.asks.reach for w in self._first()) if self.is_gang else self.asks.reach
 
     @property
+    def least_cost(self) -> Cost:
+        """The least that its head or gang would count for, or nothing while that is not worked out."""
+        return self.price.with_closed if self.price else FREE
+
+    @property
     def least_memory(self) -> int:
-        """The least that its head or gang would be charged, or 0 while that is not worked out."""
-        return self.price.least.memory if self.price else 0
+        return self.least_cost.memory
 
     @property
     def is_hopeless(self) -> bool:

@@ -31,9 +31,9 @@ class Turn(NamedTuple):
     rank: Rank
 
     @classmethod
-    def of(cls, account: Account, memory: int, rank: Rank) -> "Turn":
-        """For a workload that would add `memory` to its team's account."""
-        return cls(not account.is_guaranteed(memory), account.weighted_share(), rank)
+    def of(cls, account: Account, cost: Cost, rank: Rank) -> "Turn":
+        """For a workload that would add `cost` to its team's account."""
+        return cls(not account.is_guaranteed(cost), account.weighted_share(), rank)
 
     @property
     def within_team(self) -> tuple[bool, Rank]:
@@ -48,7 +48,7 @@ class Turn(NamedTuple):
 def turn_of(eq_class: EquivalenceClass, state: ClusterState) -> Turn:
     """Its turn as things stand. A class that has no price yet is given the benefit of the doubt."""
     account = state.quota.to_order(state.teams.of(eq_class.namespace))
-    return Turn.of(account, eq_class.least_memory, eq_class.head.rank)
+    return Turn.of(account, eq_class.least_cost, eq_class.head.rank)
 
 
 def is_slow(job: Job[Any] | None) -> bool:
@@ -192,12 +192,12 @@ def _in_team_order(waiters: list[Waiter], account: Account) -> list[tuple[Turn, 
     for borrows in (False, True):
         later = []
         for waiter in left:
-            memory = waiter.eq_class.least_memory
-            if (turn := Turn.of(account, memory, waiter.first.rank)).borrows and not borrows:
+            cost = waiter.eq_class.least_cost
+            if (turn := Turn.of(account, cost, waiter.first.rank)).borrows and not borrows:
                 later.append(waiter)
             else:
                 found.append((turn, len(found) + 1, waiter))
-                account = account.plus(Cost(memory)) if memory else account
+                account = account.plus(cost)
         left = later
     return found
 

@@ -54,8 +54,8 @@ class PendingQueue:
         self.remove(key)
         if gang := workload.unstarted_gang:
             reservations.release(key)  # from when the gang ran without it
-        elif workload.pod:
-            reservations.hand_to_replacement(workload.pod)
+        if workload.pod:
+            reservations.hand_to_replacement(workload.pod, gang or key)
         self._put(workload.asks, workload, gang or (key if reservations.get(key) else ""))
 
     def _put(self, asks: SchedulingKey, workload: Workload, owner: str = "") -> EquivalenceClass:
@@ -113,11 +113,11 @@ class PendingQueue:
         if eq_class.members:
             self.active.add(eq_class)
 
-    def set_head_apart(self, eq_class: EquivalenceClass, preempts_from: float) -> None:
-        """For a head that is getting a reservation. It is tried again, as the room may be free."""
-        head, owner = eq_class.head, eq_class.owner
-        self.let_go(eq_class, [] if owner else [head.key])
-        own = eq_class if owner else self._put(head.asks, head, head.key)
+    def set_apart(self, eq_class: EquivalenceClass, key: str, preempts_from: float) -> None:
+        """For a pod or gang that is getting a reservation. It is tried again, as the room may be free."""
+        member = None if eq_class.owner else eq_class.members[key]
+        self.let_go(eq_class, [key] if member else [])
+        own = self._put(member.asks, member, key) if member else eq_class
         own.pause_preemption(preempts_from, 0)
 
     def mark_inadmissible(self, tried: EquivalenceClass, failure: Unschedulable) -> None:

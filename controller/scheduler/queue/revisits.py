@@ -57,7 +57,7 @@ class Revisits:
 
     def due_at(self) -> float:
         queue, state = self._queue, self._state
-        if queue.is_empty() and state.reservations.is_empty():
+        if queue.is_empty() and state.reservations.is_empty() and state.deadlines.is_idle:
             return math.inf
         has_changed = self._queue_version != queue.version or (
             self._state_version != state.version and self._depends_on_the_state()
@@ -71,10 +71,12 @@ class Revisits:
         yield from self._review_reservations(now)
         self._queue_version = queue.version
         self._top_priority, self._has_starving = None, False
-        due = []
+        due, owed = [], set[str]()
         for batch in batches(queue.classes(), 512):
             due += [eq_class for eq_class in batch if self._is_due(eq_class, now)]
+            owed.update(state.teams.of(c.namespace).name for c in batch if self._is_owed(c))
             yield
+        state.deadlines.follow(owed, now)
         due = [eq_class for eq_class in due if eq_class.members]
         due.sort(key=lambda c: (order.turn_of(c, state).borrows, c.last_preemption.not_before))
         seconds, verdicts = 0.0, dict[object, bool]()
@@ -86,6 +88,20 @@ class Revisits:
                 seconds += eq_class.last_preemption.seconds
                 eq_class.pause_preemption(0, eq_class.last_preemption.seconds)
                 queue.hints.requeue(eq_class, set())
+
+    def restart(self) -> None:
+        """For a wall clock that has been set. No pause or timer from before means anything now."""
+        self._last_at = self._timer = -math.inf
+        for eq_class in self._queue.classes():
+            eq_class.forget_preemption()
+
+    def _is_owed(self, eq_class: EquivalenceClass) -> bool:
+        """Whether it is within its team's guarantee, and lacks nothing but room."""
+        if not self._state.teams.of(eq_class.namespace).guaranteed or not eq_class.is_whole:
+            return False
+        lacks_room = eq_class.failure.calls_for_room and not eq_class.is_hopeless
+        is_ready = lacks_room and eq_class.price is not None and eq_class.reach is not Reach.WAIT
+        return is_ready and not order.turn_of(eq_class, self._state).borrows
 
     def _review_reservations(self, now: float) -> Steps[None]:
         queue, reservations = self._queue, self._state.reservations
@@ -116,7 +132,7 @@ class Revisits:
         if state.is_contested_by(head.priority) or state.reservations.get(eq_class.head_key):
             return True
         is_starving = now >= self._starves_at(eq_class)
-        return is_starving and starvation.has_vacancy(state, eq_class.namespace)
+        return is_starving and starvation.has_vacancy(state, eq_class.namespace, now)
 
     def _is_due(self, eq_class: EquivalenceClass, now: float) -> bool:
         last, lacks_room = eq_class.last_preemption, eq_class.failure.calls_for_room
@@ -129,6 +145,8 @@ class Revisits:
             self.remind(moment)
         else:
             self._has_starving = True
+            if (rested_at := self._state.reservations.starvation_rests_until) > now:
+                self.remind(rested_at)
         if not self._has_prospects(eq_class, now):
             return False
         if last.version == self._state.version and now < last.obstacles.retry_at:
@@ -146,9 +164,12 @@ class Revisits:
         if eq_class.owner or (price := eq_class.price) is None:
             return True
         is_starving = now >= self._starves_at(eq_class)
-        if is_starving and (eq_class.failure.by_budget or starvation.has_vacancy(state, namespace)):
+        if is_starving and (
+            eq_class.failure.by_budget or starvation.has_vacancy(state, namespace, now)
+        ):
             return True
-        key = (state.teams.of(namespace), head.priority, price.least.memory, eq_class.reach)
+        closes = tuple(price.with_closed.closed.devices.items())
+        key = (state.teams.of(namespace), head.priority, price.least.memory, closes, eq_class.reach)
         if key not in verdicts:
             preemptor = Preemptor.of(head.key, eq_class.front(), price)
             policy = yield from PreemptionPolicy.at(now, state, preemptor, Obstacles())

@@ -14,6 +14,7 @@ from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.lending import Lending
 from controller.scheduler.quota.resource_quotas import Charge, ResourceQuotas, Scope
 from controller.scheduler.quota.teams import NO_BUDGET, Team, Teams
 from gpu_core.api.reasons import NoFit
@@ -39,24 +40,24 @@ class Account(NamedTuple):
     team: Team
     committed: Cost
     """Against its limit."""
-    standing: int
-    """The memory that counts against its guarantee."""
+    standing: Cost
+    """Against its guarantee."""
 
     def plus(self, cost: Cost) -> "Account":
-        return Account(self.team, self.committed + cost, self.standing + cost.memory)
+        return Account(self.team, self.committed + cost, self.standing + cost)
 
     def minus(self, cost: Cost) -> "Account":
-        return self.plus(cost * -1)
+        return Account(self.team, self.committed - cost, self.standing - cost)
 
     def affords(self, cost: Cost) -> bool:
         return self.team.refusal(self.committed, cost) is None
 
-    def is_guaranteed(self, memory: int = 0) -> bool:
+    def is_guaranteed(self, cost: Cost = FREE) -> bool:
         """Whether the team would be within its guarantee with this much more."""
-        return self.team.covers(self.standing + memory)
+        return self.team.guaranteed > 0 and self.team.covers(self.standing + cost)
 
-    def weighted_share(self, memory: int = 0) -> float:
-        return self.team.weighted_share(self.standing + memory)
+    def weighted_share(self, cost: Cost = FREE) -> float:
+        return self.team.weighted_share(self.standing + cost)
 
 
 class Spending(NamedTuple):
@@ -108,6 +109,7 @@ class Quota:
         self._teams = teams
         self._events = events
         self.resource_quotas = ResourceQuotas(events, quotas_of)
+        self.lending = Lending(teams, events)
         self._used, self._promised, self._starving = _Sums(teams), _Sums(teams), _Sums(teams)
         events.subscribe(BookingsChanged, self._on_bookings)
         for sums in (self._used, self._promised, self._starving):
@@ -124,7 +126,7 @@ class Quota:
     def to_order(self, team: Team) -> Account:
         """For the queue's order, in which only claims count."""
         used = self._used.of(team)
-        return Account(team, used, used.memory)
+        return Account(team, used, used)
 
     def to_provision(self, team: Team) -> Account:
         """For asking for nodes. A starving workload is left out, as it is packed like any other."""
@@ -148,12 +150,21 @@ class Quota:
             promised -= own.cost
         elif own:
             starving -= own.cost
-        return Account(team, used + promised + starving, used.memory + promised.memory)
+        return Account(team, used + promised + starving, used + promised)
 
     def refusal(self, account: Account, spending: Spending) -> NoFit | None:
         """Which limit, of either kind, the spending would pass."""
         by_budget = account.team.refusal(account.committed, spending.cost)
         return by_budget or self.resource_quotas.refusal(spending.charges.values())
+
+    def may_buy_for(self, team: Team, spending: Spending) -> bool:
+        """Whether nodes may be asked for with this spending. Here a closed device counts in full."""
+        account = self.to_provision(team)
+        if self.refusal(account, spending):
+            return False
+        return not spending.cost.closed.devices or team.may_buy_for(
+            account.committed + spending.cost
+        )
 
     def reserve(self, namespace: str, reserved: Reserved, sign: int) -> None:
         sums = self._promised if reserved.is_promised else self._starving

@@ -8,6 +8,8 @@ import functools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import NamedTuple, TypeVar
 
 from controller.scheduler.placement import node_state, offers
 from controller.scheduler.placement.demand import Demand, DeviceNeeds, Request
@@ -15,10 +17,42 @@ from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState
 from controller.scheduler.placement.placer import Plan
 from gpu_core.api import node_labels
 from gpu_core.api.budget import PARTS_PER_GPU
-from gpu_core.api.share import Role, Share
+from gpu_core.api.share import MigPlacement, Role, Share
 from gpu_core.booking import Refusal, parts
 from gpu_core.k8s.model import InputError
 from gpu_core.runtime.steps import Steps
+
+K = TypeVar("K")
+
+# Nothing holds such a seat to any part of the GPU, and its tenant chooses the number of seats.
+_LEAST_FOR_A_SEAT = Fraction(1, 8)
+
+
+def _added(one: Mapping[K, int], other: Mapping[K, int], times: int) -> dict[K, int]:
+    total = dict(one)
+    for key, amount in other.items():
+        total[key] = total.get(key, 0) + times * amount
+        if not total[key]:
+            del total[key]
+    return total
+
+
+class Device(NamedTuple):
+    """The size of a GPU, or of a MIG instance."""
+
+    memory: int
+    gpu_type: str
+    parts: int
+
+
+class ClosedRoom(NamedTuple):
+    """The devices that shares close to all other teams, and what those shares are charged."""
+
+    charged: int = 0
+    devices: Mapping[Device, int] = {}
+
+
+_NONE_CLOSED = ClosedRoom()
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,20 +63,37 @@ class Cost:
     """In bytes."""
     gpus: Mapping[str, int] = field(default_factory=dict)
     """By type, in millionths of a GPU."""
+    closed: ClosedRoom = _NONE_CLOSED
+
+    def _plus(self, other: "Cost", times: int) -> "Cost":
+        closed = self.closed
+        if other.closed is not _NONE_CLOSED:
+            charged = closed.charged + times * other.closed.charged
+            closed = ClosedRoom(charged, _added(closed.devices, other.closed.devices, times))
+        return Cost(
+            self.memory + times * other.memory, _added(self.gpus, other.gpus, times), closed
+        )
 
     def __add__(self, other: "Cost") -> "Cost":
-        gpus = dict(self.gpus)
-        for name, amount in other.gpus.items():
-            gpus[name] = gpus.get(name, 0) + amount
-            if not gpus[name]:
-                del gpus[name]
-        return Cost(self.memory + other.memory, gpus)
-
-    def __mul__(self, times: int) -> "Cost":
-        return Cost(self.memory * times, {name: n * times for name, n in self.gpus.items()})
+        return self if other is FREE else self._plus(other, 1)
 
     def __sub__(self, other: "Cost") -> "Cost":
-        return self + other * -1
+        return self if other is FREE else self._plus(other, -1)
+
+    def __mul__(self, times: int) -> "Cost":
+        return FREE._plus(self, times)
+
+    def against(self, allowance: int) -> int:
+        """The memory that counts against a guarantee or the like, with closed devices in full.
+
+        The allowance covers as many of them as it would fill, rounded up.
+        """
+        if not (devices := self.closed.devices):
+            return self.memory
+        open_memory = self.memory - self.closed.charged
+        in_full = open_memory + sum(device.memory * count for device, count in devices.items())
+        rounding = -max(0, allowance - open_memory) % max(devices).memory
+        return max(self.memory, in_full - rounding)
 
 
 FREE = Cost()
@@ -52,32 +103,86 @@ def size_of(info: GpuInfo) -> int:
     return parts.size_of(info.gpu)
 
 
+def _of_part(model: GpuInfo, part: Fraction) -> Cost:
+    size = size_of(model)
+    memory, gpu_type = int(size * part), node_labels.type_key(model.settings.gpu_type)
+    return Cost(memory, {gpu_type: memory * PARTS_PER_GPU // size})
+
+
+def _part_of_device(model: GpuInfo, placement: MigPlacement | None) -> Fraction:
+    return parts.part_of(model.gpu, Share("", mig=placement))
+
+
+def _closes(share: Share) -> bool:
+    """Whether it keeps other teams out of more room than it pays for."""
+    return share.scope != "Cluster" and not share.whole and parts.is_charged(share)
+
+
+@functools.lru_cache(maxsize=32768)
+def taken_by(model: GpuInfo, share: Share) -> Cost:
+    """The part of its GPU that the share takes, which may be less than it is charged."""
+    return _of_part(model, parts.part_of(model.gpu, share)) if parts.is_charged(share) else FREE
+
+
 @functools.lru_cache(maxsize=32768)
 def of_share(model: GpuInfo, share: Share) -> Cost:
+    """Without the device that it may close, since other shares may be closing that too."""
     if not parts.is_charged(share):
         return FREE
-    size = size_of(model)
-    memory = int(size * parts.part_of(model.gpu, share))
-    return Cost(
-        memory, {node_labels.type_key(model.settings.gpu_type): memory * PARTS_PER_GPU // size}
-    )
+    part = parts.part_of(model.gpu, share)
+    if share.memory_mib is None:
+        least = min(Fraction(1), _LEAST_FOR_A_SEAT * share.clients) * _part_of_device(model, share.mig)
+        part = max(part, least)
+    cost = _of_part(model, part)
+    return dataclasses.replace(cost, closed=ClosedRoom(cost.memory)) if _closes(share) else cost
+
+
+@functools.lru_cache(maxsize=4096)
+def _of_closing(model: GpuInfo, placement: MigPlacement | None) -> Cost:
+    whole = _of_part(model, _part_of_device(model, placement))
+    ((gpu_type, millionths),) = whole.gpus.items()
+    return Cost(closed=ClosedRoom(0, {Device(whole.memory, gpu_type, millionths): 1}))
+
+
+def _closure(share: Share) -> tuple[MigPlacement | None, str]:
+    """The same for all the shares of a GPU that close one device together."""
+    return share.mig, "" if share.scope == "Team" else share.namespace
 
 
 def of_shares(node: NodeState, shares: Iterable[Booked]) -> Cost:
+    """Without the devices that they close."""
     place_of = node_state.positions(node.gpus)
     known = ((node.gpus[place_of[gpu]], share) for gpu, share in shares if gpu in place_of)
     return sum((of_share(info.model, share) for info, share in known), FREE)
 
 
+def of_adding(node: NodeState, shares: Sequence[Booked]) -> Cost:
+    """With the devices that they close, unless shares on the node have closed those already."""
+    cost, place_of = of_shares(node, shares), node_state.positions(node.gpus)
+    if cost.closed.charged:
+        closing = {(place_of.get(gpu), _closure(s)) for gpu, s in shares if _closes(s)}
+        for gpu, closure in closing:
+            if gpu is not None:
+                there = (_closure(s) for s in node.occupancies[gpu].shares if _closes(s))
+                cost += FREE if closure in there else _of_closing(node.gpus[gpu].model, closure[0])
+    return cost
+
+
 def of_plan(plan: Plan) -> Cost:
-    return of_shares(plan.node, plan.booked())
+    return of_adding(plan.node, plan.booked())
 
 
 @functools.lru_cache(maxsize=32768)
 def by_namespace(occupancy: Occupancy) -> Mapping[str, Cost]:
+    """A device that several namespaces of a team have closed goes under the first of them."""
     found: dict[str, Cost] = {}
-    for share in occupancy.shares:
-        found[share.namespace] = found.get(share.namespace, FREE) + of_share(occupancy.model, share)
+    closures = set()
+    for share in sorted(occupancy.shares, key=lambda share: share.namespace):
+        cost = of_share(occupancy.model, share)
+        if _closes(share) and _closure(share) not in closures:
+            closures.add(_closure(share))
+            cost += _of_closing(occupancy.model, share.mig)
+        found[share.namespace] = found.get(share.namespace, FREE) + cost
     return found
 
 
@@ -115,6 +220,8 @@ class PodSize:
     """It costs more on some GPUs than on others."""
     models: frozenset[GpuInfo] | None = None
     """Its node must have one of these. None if that cannot be told."""
+    closes: Cost = FREE
+    """The smallest device that its shares would close, if they close any."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +230,9 @@ class Price:
 
     least: Cost
     sizes: dict[Demand, PodSize]
+    counts: Mapping[Demand, int]
+    with_closed: Cost
+    """The same with the devices that it would close, unless its team has closed them already."""
 
 
 def offers_on(needs: DeviceNeeds, models: Sequence[GpuInfo]) -> Steps[list[tuple[GpuInfo, Share]]]:
@@ -152,11 +262,18 @@ def _cheapest(choices: Sequence[Cost]) -> Cost:
     """What any of the choices costs at least. So a type counts only if every choice is of it."""
     types = set.intersection(*(set(cost.gpus) for cost in choices))
     gpus = {name: min(cost.gpus[name] for cost in choices) for name in types}
-    return Cost(min(cost.memory for cost in choices), gpus)
+    charged = min(cost.closed.charged for cost in choices)
+    closed = ClosedRoom(charged) if charged else _NONE_CLOSED
+    return Cost(min(cost.memory for cost in choices), gpus, closed)
+
+
+def _smallest(closings: Iterable[Cost]) -> Cost:
+    found = (closing for closing in closings if closing.closed.devices)
+    return min(found, key=lambda closing: closing.against(0), default=FREE)
 
 
 def _size_of_request(request: Request, models: Sequence[GpuInfo]) -> Steps[PodSize]:
-    choices, parts, is_whole, usable = [], [], True, set()
+    choices, parts, is_whole, usable, closings = [], [], True, set(), []
     for option in request.options:
         offered = yield from offers_on(option.needs, models)
         if not offered and len(request.options) > 1 and not option.needs.by_device:
@@ -167,18 +284,21 @@ def _size_of_request(request: Request, models: Sequence[GpuInfo]) -> Steps[PodSi
             cost = of_share(model, share)
             usable.add(model)
             choices.append(cost * (option.count or 1))
-            parts.append(cost.memory / size_of(model))
+            parts.append(taken_by(model, share).memory / size_of(model))
+            closings.append(_of_closing(model, share.mig) if _closes(share) else FREE)
             is_whole &= share.whole and not share.mig and share.role is not Role.ADMIN
     if not choices:
         return PodSize(FREE, 1, 0, 0, varies=True)
     least, count = _cheapest(choices), min(option.count or 1 for option in request.options)
     varies = any(choice != least for choice in choices)
-    return PodSize(least, count, min(parts), count if is_whole else 0, varies, frozenset(usable))
+    closes = _smallest(closings) if least.closed.charged else FREE
+    whole_gpus = count if is_whole else 0
+    return PodSize(least, count, min(parts), whole_gpus, varies, frozenset(usable), closes)
 
 
 def price_of(demands: Iterable[Demand], models: Sequence[GpuInfo]) -> Steps[Price]:
-    sizes, least = {}, FREE
-    for demand, count in Counter(demands).items():
+    sizes, least, counts = {}, FREE, Counter(demands)
+    for demand, count in counts.items():
         each = []
         for request in demand.requests:
             each.append((yield from _size_of_request(request, models)))
@@ -189,6 +309,11 @@ def price_of(demands: Iterable[Demand], models: Sequence[GpuInfo]) -> Steps[Pric
             sum(size.whole_gpus for size in each),
             any(size.varies for size in each),
             each[0].models if each else None,
+            _smallest(size.closes for size in each),
         )
         least += sizes[demand].cost * count
-    return Price(least, sizes)
+    if (closing := _smallest(size.closes for size in sizes.values())) is FREE:
+        return Price(least, sizes, counts, least)
+    # Some of the shares may fit beside their team's others, so the count is rounded down.
+    count = max(1, least.closed.charged // closing.against(0))
+    return Price(least, sizes, counts, least + closing * count)

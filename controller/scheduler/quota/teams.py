@@ -36,16 +36,29 @@ class Team:
     def has_limit(self) -> bool:
         return self.limit is not None or bool(self.gpu_limits)
 
-    def covers(self, memory: int) -> bool:
+    def covers(self, used: Cost) -> bool:
         """Whether using this much is within its guarantee."""
-        return self.guaranteed > 0 and memory <= self.guaranteed
+        return self.guaranteed > 0 and used.against(self.guaranteed) <= self.guaranteed
 
-    def borrowed(self, memory: int) -> int:
-        return max(0, memory - self.guaranteed)
+    def borrowed(self, used: Cost) -> int:
+        return max(0, used.against(self.guaranteed) - self.guaranteed)
 
-    def weighted_share(self, memory: int) -> float:
+    def falls_short(self, used: Cost) -> bool:
+        return used.against(self.guaranteed) < self.guaranteed
+
+    def weighted_share(self, used: Cost) -> float:
         """What it would have borrowed, over its weight. Lending keeps this level between teams."""
-        return self.borrowed(memory) / self.weight
+        return self.borrowed(used) / self.weight
+
+    def may_buy_for(self, used: Cost) -> bool:
+        """Whether its limits cover the devices that it would close, rounded up as a guarantee is."""
+        if self.limit is not None and used.against(self.limit) > self.limit:
+            return False
+        for name, limit in self.gpu_limits.items():
+            closed = {d.parts: n for d, n in used.closed.devices.items() if d.gpu_type == name}
+            if closed and sum(parts * n for parts, n in closed.items()) - max(closed) >= limit:
+                return False
+        return True
 
     def _excess(self, used: Cost, cost: Cost) -> str | None:
         if self.limit is not None and cost.memory > 0 and used.memory + cost.memory > self.limit:

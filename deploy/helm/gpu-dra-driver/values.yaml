@@ -46,6 +46,9 @@ scheduling:
   preemption: true
   # Move any pod that has an owner, unless it has gpu.resource.nvidia.com/movable: "false".
   movableByDefault: false
+  # A workload within its team's guarantee starts within this time. Borrowers' disruption budgets
+  # and grace periods hold until shortly before it ends.
+  reclaimDeadlineSeconds: 600
   # A borrower may take room only from pods that have run this long.
   rebalanceAfterSeconds: 600
   # A workload that has waited this long holds the GPUs that are nearest to being free.

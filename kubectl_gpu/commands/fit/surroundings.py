@@ -46,6 +46,7 @@ def installation_of(classes: dict[str, DeviceClass]) -> Installation:
         scheduling.get("rebalanceAfterSeconds", Tuning.rebalance_after_seconds),
         scheduling.get("holdAfterSeconds", Tuning.hold_after_seconds),
         autoscaler.installed_with(classes[names.GPU_CLASS]),
+        scheduling.get("reclaimDeadlineSeconds", Tuning.reclaim_deadline_seconds),
     )
     return Installation(policy, tuning, bool((values.get("translate") or {}).get("everywhere")))
 

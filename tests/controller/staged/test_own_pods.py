@@ -42,12 +42,12 @@ def stage(stage):
 def upgrade_mps(stage, successors):
     """Plays the DaemonSet, whose new pods get this status."""
 
-    def replace(key):
+    def replace(key, _):
         node = stage.api.objects["pods"][key]["spec"]["nodeName"]
         stage.api.delete("pods", key)
         add_pod(stage, "mps", node, "new", successors)
 
-    stage.api.on_eviction = replace
+    stage.api.end_pod = replace
     notes = {"deprecated.daemonset.template.generation": "2"}
     stage.add("daemonsets", {"metadata": {"name": "gpu-mps", "annotations": notes}}, "ops")
     for number, name in enumerate(("old", "new")):

@@ -309,11 +309,11 @@ def test_a_pod_that_would_not_fit_elsewhere_is_not_moved(stage, life):
 def test_the_room_for_a_moved_pod_is_kept_from_others(stage, life):
     fragmented(stage, life, notes=MOVABLE)
 
-    def evict_and_intrude(key):
+    def evict_and_intrude(key, grace_seconds):
         life.add("intruder", spec=HALF)
-        evict(key)
+        evict(key, grace_seconds)
 
-    evict, stage.api.on_eviction = stage.api.on_eviction, evict_and_intrude
+    evict, stage.api.end_pod = stage.api.end_pod, evict_and_intrude
     life.add("whole")
     life.run(30)
     assert life.running() == {"half": 2, "whole": 1}

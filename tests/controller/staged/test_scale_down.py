@@ -162,8 +162,8 @@ def test_each_move_waits_for_the_disruption_budget(cloud, life):
         status = {"status": {"disruptionsAllowed": count}}
         life.stage.add("poddisruptionbudgets", make.disruption_budget("web", "web") | status)
 
-    evict = life.api.on_eviction
-    life.api.on_eviction = lambda key: (evict(key), allow(0))
+    evict = life.api.end_pod
+    life.api.end_pod = lambda *ending: (evict(*ending), allow(0))
     allow(0)
     spread_out(cloud)
     life.run(60, tick=2)
@@ -195,8 +195,8 @@ def test_a_refused_eviction_holds_no_room_and_is_not_repeated_at_once(cloud, lif
 
 def test_a_moved_pods_room_is_kept_for_its_replacement(cloud, life):
     spread_out(cloud, 1, spec=None)
-    evict, evicted = life.api.on_eviction, []
-    life.api.on_eviction = evicted.append
+    evict, evicted = life.api.end_pod, []
+    life.api.end_pod = lambda *ending: evicted.append(ending)
     while not evicted:
         life.run(1)
     life.add("rival", nodeSelector={"role": "busy"}, priority=10)

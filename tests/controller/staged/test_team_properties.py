@@ -5,7 +5,6 @@ TEAM_SEEDS=2000 runs more of them.
 
 import itertools
 import json
-import os
 import random
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -15,8 +14,8 @@ import pytest
 from controller.scheduler.state import Tuning
 from tests.support import checker, make
 from tests.support.memory_api import START
+from tests.support.seeds import team_seeds
 
-SEEDS = int(os.environ.get("TEAM_SEEDS", 40))
 TEAMS = "abc"
 SPECS = [
     *(None, None, make.mps(25), make.mps(50, scope="Cluster"), make.mps(30, scope="Cluster")),
@@ -50,7 +49,7 @@ def holds_in_vain(life):
 
 
 # The last three are rare cases: cycles of reclaiming and of rebalancing, and a contested limit.
-@pytest.mark.parametrize("seed", sorted({*range(SEEDS), 276, 716, 768}))
+@pytest.mark.parametrize("seed", sorted({*team_seeds(40), 276, 716, 768}))
 def test_under_fixed_demand_no_limit_is_passed_and_evictions_stop(stage, life, seed):
     chance = random.Random(seed)
     stage.tuning = Tuning(rebalance_after_seconds=20, hold_after_seconds=chance.choice([15, 600]))
@@ -148,7 +147,7 @@ def is_lawful(victims, claimant, running, guaranteed):
     return True
 
 
-@pytest.mark.parametrize("seed", range(3 * SEEDS))
+@pytest.mark.parametrize("seed", team_seeds(40, times=3))
 def test_a_guaranteed_workload_starts_if_any_lawful_victims_would_let_it(stage, life, seed):
     chance = random.Random(seed)
     gpus_of = {

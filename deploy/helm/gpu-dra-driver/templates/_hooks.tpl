@@ -170,6 +170,14 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
     - {name: not-made-by-a-deployment, expression: {{ quote $notADeployments }}}
     - name: asks-for-a-gpu
       expression: {{ print (include "gpu.hasForeignResource" (list $root $pod)) " || " (include "gpu.asksInForeignAnnotation" (list $root $pod)) | quote }}
+{{- if eq $root.Values.allocator "controller" }}
+# While it is down, the controller evicts the pods that it would have refused.
+{{ include "gpu.hook" (list . "join" "/check-join") }}
+  rules: [{{ $pods }}]
+  matchConditions:
+    - name: has-a-node-and-names-a-claim
+      expression: has(object.spec.nodeName) && object.spec.?resourceClaims.orValue([]).exists(c, has(c.resourceClaimName))
+{{- end }}
 # It only warns, of a /dev/shm that MPS will replace.
 {{ include "gpu.hook" (list . "warn" "/warn-pods") }}
   rules: [{{ $pods }}, {{ $workloads }}]

@@ -45,6 +45,7 @@ spec:
             - --movable-by-default={{ .Values.scheduling.movableByDefault }}
             - --rebalance-after-seconds={{ int .Values.scheduling.rebalanceAfterSeconds }}
             - --hold-after-seconds={{ int .Values.scheduling.holdAfterSeconds }}
+            - --reclaim-deadline-seconds={{ int (.Values.scheduling.reclaimDeadlineSeconds | default 600) }}
             {{- if include "gpu.autoscaler" . }}
             - {{ print "--autoscaler=" (toJson .Values.autoscaler) | quote }}
             - --placeholder-class={{ include "gpu.fullname" . }}-placeholder

@@ -1,0 +1,159 @@
+"""Pods that have joined an allocated claim without passing the gate, such as by `nodeName`.
+
+Nothing can keep such a pod from starting. So the cycle's checks are made afterwards, and it is
+evicted at once if it fails them. One that passes is marked, so that it is never judged again: a
+limit that is lowered later evicts nobody.
+"""
+
+from controller.engine import LiveEngine
+from controller.reconcilers.disruption.disruptor import RETRY_SECONDS, Disruptor
+from controller.reconcilers.writes import Writes
+from controller.scheduler import shared_claims
+from controller.scheduler.decisions import Eviction, EvictionReason
+from controller.scheduler.events import PodDue
+from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.quota import costs
+from controller.scheduler.quota.accounts import Spending
+from controller.scheduler.quota.costs import FREE, Cost
+from gpu_core import names
+from gpu_core.api.allocated import AllocatedClaim
+from gpu_core.api.reasons import NoFit
+from gpu_core.k8s.objects import Claim
+from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.pacing import Pacer
+
+_POLL_SECONDS = 2
+# While the webhook is down, an owner replaces such a pod as fast as it is evicted.
+_ROUND_SECONDS = 10
+_REMEDY = (
+    "leave out nodeName, and select the node with nodeSelector, so that the pod waits its turn"
+)
+
+
+def _is_accepted(placed: PlacedPod) -> bool:
+    condition = placed.pod.condition(names.POD_CONDITION)
+    return condition is not None and condition.status == "True"
+
+
+class Joiners:
+    """Holds pods that skip the gate to their team's limit, and keeps them off claims that are to be freed."""
+
+    def __init__(self, engine: LiveEngine, writes: Writes, disruptor: Disruptor) -> None:
+        self._cache = engine.cache
+        self._state = engine.state
+        self._writes = writes
+        self._disruptor = disruptor
+        self._pacer = Pacer(engine.cache.clock.cpu)
+        self._last_round: dict[str, float] = {}
+        """By claim, when pods were last evicted from it."""
+
+    async def reconcile(self, pod: Pod) -> float | None:
+        """For a pod that is bound. Returns when to look at it again."""
+        cache = self._cache
+        for claim in filter(None, cache.watches.claims_of(pod)):
+            is_vacating = cache.ledger.is_vacating(claim.key)
+            is_shared = len(cache.watches.pods_by_claim[claim.key]) > 1
+            if pod.metadata.deletion_timestamp or not (is_vacating or is_shared):
+                continue
+            await self._pacer.run(cache.keeper.refresh())
+            if not (allocated := cache.ledger.get(claim)):
+                continue
+            if is_vacating:
+                return await self._vacate(pod, claim)
+            if not cache.pods.is_leaving(pod) and (delay := await self._judge(pod, allocated)):
+                return delay
+        return None
+
+    async def _judge(self, pod: Pod, allocated: AllocatedClaim) -> float | None:
+        neighbours, team = (
+            self._state.snapshot.neighbours,
+            self._state.teams.of(pod.metadata.namespace),
+        )
+        placed, users = neighbours.get(pod.key), neighbours.using_claim(allocated.claim_key)
+        if placed is None or _is_accepted(placed) or not (team.has_limit or placed.is_unevictable):
+            return None
+        age = (pod.metadata.created_at, pod.key)
+        before = [
+            user
+            for user in users
+            if not user.terminating
+            and (_is_accepted(user) or (user.pod.metadata.created_at, user.key) < age)
+        ]
+        if no_fit := self._refusal(placed, allocated, before, users):
+            cause = (
+                f"it joined claim {allocated.claim_key} past the gate; {no_fit.lines[0]}; {_REMEDY}"
+            )
+            if seconds := self._seconds_to_next_round(allocated.claim_key, placed):
+                return seconds
+            now = self._cache.clock.seconds()
+            eviction = Eviction.at_once((pod,), EvictionReason.SKIPPED_THE_GATE, cause, now)
+            return RETRY_SECONDS if await self._disruptor.evict([eviction]) else None
+        await self._writes.set_condition(
+            pod, True, "Granted", f"its GPUs are on node {allocated.node}"
+        )
+        return None
+
+    def _seconds_to_next_round(self, claim_key: str, placed: PlacedPod) -> float:
+        """0 if the pod is to go now. One that came after the last round waits for the next."""
+        now = self._cache.clock.seconds()
+        self._last_round = {k: at for k, at in self._last_round.items() if 0 <= now - at < _ROUND_SECONDS}
+        began_at = self._last_round.setdefault(claim_key, now)
+        return began_at + _ROUND_SECONDS - now if placed.since > began_at else 0
+
+    def _refusal(
+        self,
+        placed: PlacedPod,
+        allocated: AllocatedClaim,
+        before: list[PlacedPod],
+        users: list[PlacedPod],
+    ) -> NoFit | None:
+        """What the cycle would have said, with only the users `before` on the claim."""
+        quota, team = self._state.quota, self._state.teams.of(placed.namespace)
+        was_evictable = before and not any(user.is_unevictable for user in before)
+        if placed.is_unevictable and was_evictable and (no_fit := quota.lending.overdraft(team)):
+            return no_fit
+        so_far = self._cost(allocated, before)
+        added = self._cost(allocated, [*before, placed]) - so_far
+        account = quota.to_order(team).minus(self._cost(allocated, users) - so_far)
+        return quota.refusal(account, Spending(added))
+
+    def _cost(self, allocated: AllocatedClaim, users: list[PlacedPod]) -> Cost:
+        node = self._state.snapshot.booked(allocated.node)
+        shares = shared_claims.shares_for(allocated, [user.pod for user in users])
+        return costs.of_shares(node, shares) if node else FREE
+
+    async def _vacate(self, pod: Pod, claim: Claim) -> float | None:
+        """Each evicted pod's replacement would keep the claim on its GPU for the next one, without end.
+
+        So newcomers stay only while the evicted pods do. Then the allocation is erased, after which
+        no further pod can start on it.
+        """
+        cache, users = self._cache, self._cache.watches.pods_by_claim[claim.key]
+        state, neighbours = cache.pods.of(pod), self._state.snapshot.neighbours
+        if state.ends_by is not None and not state.is_intruder:
+            return None  # it is one of the victims
+        victims = [
+            placed
+            for placed in neighbours.using_claim(claim.key)
+            if placed.ends_by and not cache.pods.get(placed.pod).is_intruder
+        ]
+        now = cache.clock.seconds()
+        state.intrude(max((victim.ends_by or now for victim in victims), default=now))
+        if victims:
+            return _POLL_SECONDS
+        # The marks come first, since they have the pods evicted whatever becomes of this leader.
+        cause = f"it joined claim {claim.key} while that was being freed for others; {_REMEDY}"
+        bound = tuple(user for user in users if user.spec.node_name)
+        for user in bound:
+            await self._writes.mark_evicting(user, EvictionReason.SKIPPED_THE_GATE, cause)
+        try:
+            marked = {user.metadata.uid for user in bound}
+            if any(consumer.uid not in marked for consumer in claim.status.reserved_for):
+                return _POLL_SECONDS
+            with cache.ledger.releasing(claim):
+                await self._writes.deallocate(claim)
+        finally:
+            for user in bound:
+                cache.pods.of(user).stay()
+                cache.events.publish(PodDue(user.key))
+        return None

@@ -1,0 +1,228 @@
+"""Works out how each team stands, and what its GpuBudget and its namespaces' GpuStandings should say."""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from controller.engine import LiveEngine
+from controller.scheduler.queue import order
+from controller.scheduler.queue.order import QueuePlace
+from controller.scheduler.quota import costs
+from controller.scheduler.quota.teams import Team, gpus_by_type
+from gpu_core.api import budget, node_labels
+from gpu_core.api.budget import (
+    MAX_LISTED,
+    Amount,
+    BudgetStatus,
+    Shortfall,
+    Standing,
+    TeamFigures,
+    WaitingWorkload,
+    quantity_of,
+)
+from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.k8s.model import printable
+from gpu_core.k8s.objects import Condition
+from gpu_core.runtime.steps import Steps
+
+_MAX_NAMES = 5
+_UNDER_WAY = (Reason.MAKING_ROOM, Reason.NODE_COMING)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """How one team stands."""
+
+    team: Team
+    used: costs.Cost
+    waiting_pods: int
+    kept_waiting: Sequence[NoFit]
+    """Of the workloads within the guarantee that are late, or for which nothing is under way."""
+    is_late: bool
+    shortfall: Shortfall | None
+    waiting_since: float | None
+
+    @property
+    def is_valid(self) -> bool:
+        return not self.team.problem and not self.team.lost
+
+    @property
+    def is_guarantee_met(self) -> bool:
+        return not self.kept_waiting and not self.shortfall
+
+
+@dataclass(frozen=True)
+class Report:
+    """How all teams stand, and who waits."""
+
+    figures: Mapping[str, Figures]
+    """By the team's name, the empty one included."""
+    places: Sequence[QueuePlace]
+    aside: Mapping[str, Reason]
+    types: Collection[str]
+    valid_until: float
+    """When the next workload's deadline passes."""
+
+
+def report(engine: LiveEngine) -> Steps[Report]:
+    state, teams = engine.state, engine.state.teams
+    places = yield from order.in_order(engine.queue.classes(), engine.queue.node_news, state)
+    aside = dict(engine.cache.pods.set_aside)
+    pods = Counter(teams.of(key.partition("/")[0]).name for key in aside)
+    kept, late, owed = dict[str, list[NoFit]](), set[str](), set[str]()
+    now, valid_until = engine.cache.clock.seconds(), math.inf
+    for place in places:
+        eq_class, first, keys, no_fit = place.waiter
+        name = teams.of(eq_class.namespace).name
+        pods[name] += len(keys)
+        # A ResourceQuota is the administrator's other word on what the team may have.
+        if not place.is_guaranteed or no_fit.reason is Reason.QUOTA_EXCEEDED:
+            continue
+        owed.add(name)
+        if (due_at := state.deadlines.of(name, first.waiting_since, now).at) <= now:
+            late.add(name)
+        else:
+            valid_until = min(valid_until, due_at)
+        if due_at <= now or no_fit.reason not in _UNDER_WAY:
+            kept.setdefault(name, []).append(no_fit)
+    of_all, gpus = sum(team.guaranteed for team in teams.all()), state.quota.lending.capacity
+    figures = {
+        team.name: Figures(
+            team,
+            state.quota.used(team),
+            pods[team.name],
+            kept.get(team.name, ()),
+            team.name in late,
+            budget.shortfall(team.guaranteed, team.gpu_limits, of_all, gpus),
+            state.deadlines.since(team.name) if team.name in owed else None,
+        )
+        for team in teams.all()
+    }
+    types = {node_labels.type_key(model.settings.gpu_type) for model in state.snapshot.models()}
+    return Report(figures, places, aside, types, valid_until)
+
+
+def _condition(kind: str, reason: str = "", message: str = "") -> Condition:
+    """True unless there is a reason against it."""
+    return Condition(
+        type=kind, status=str(not reason), reason=reason or kind, message=printable(message)
+    )
+
+
+def _some(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:_MAX_NAMES])
+
+
+def _validity(team: Team, *, names_others: bool) -> Condition:
+    if team.problem:
+        return _condition(
+            "Valid", "Invalid", f"{team.problem}. Its namespaces get no new GPUs until then."
+        )
+    if team.lost:
+        others = (
+            f"GpuBudget {_some(set(team.lost.values()))}" if names_others else "an older budget"
+        )
+        text = (
+            f"spec.namespaces: {_some(team.lost)} belongs to {others}; take it out of one of them"
+        )
+        return _condition("Valid", "Overlap", text)
+    return _condition("Valid")
+
+
+def _guarantee(figures: Figures) -> Condition:
+    if kept := figures.kept_waiting:
+        how = "have missed their deadline, or cannot start" if figures.is_late else "cannot start"
+        text = f"{len(kept)} of its workloads are within the guarantee and {how}"
+        cause = f"the first waits with {kept[0].reason}: {kept[0].message}"
+        return _condition("GuaranteeMet", "Waiting", f"{text}; {cause}")
+    return _condition("GuaranteeMet", *figures.shortfall or ())
+
+
+def _names(team: Team, types: Collection[str], namespaces: Collection[str]) -> Condition:
+    """A misspelt name would otherwise be a limit that silently holds nothing."""
+    if unknown := [name for name in team.gpu_limits if name not in types]:
+        text = f"spec.limit.gpus: no GPU has the type {_some(unknown)}; the types here are {_some(types)}"
+        return _condition("NamesFound", "UnknownType", text)
+    if missing := [name for name in team.namespaces if name not in namespaces]:
+        text = f"spec.namespaces: {_some(missing)} does not exist; create it, or correct the name"
+        return _condition("NamesFound", "UnknownNamespace", text)
+    return _condition("NamesFound")
+
+
+def budget_status(
+    figures: Figures,
+    types: Collection[str],
+    namespaces: Collection[str],
+    *,
+    names_others: bool = True,
+) -> BudgetStatus:
+    team, used, since = figures.team, figures.used, figures.waiting_since
+    return BudgetStatus(
+        used=Amount(memory=quantity_of(used.memory), gpus=gpus_by_type(used.gpus)),
+        borrowed=Amount(memory=quantity_of(team.borrowed(used))),
+        waiting_pods=figures.waiting_pods,
+        waiting_since=None
+        if since is None
+        else datetime.fromtimestamp(int(since), UTC).isoformat(),
+        conditions=(
+            _validity(team, names_others=names_others),
+            _guarantee(figures),
+            _names(team, types, namespaces),
+        ),
+    )
+
+
+def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
+    eq_class, first, keys, no_fit = place.waiter
+    names = [key.partition("/")[2] for key in keys]
+    reservation = engine.state.reservations.get(eq_class.owner)
+    news = engine.queue.node_news.get(first.key)
+    spot = next(iter(reservation.spots if reservation else ()), eq_class.nearest)
+    created = first.pod.metadata.creation_timestamp if first.pod else None
+    return WaitingWorkload(
+        pod=names[0],
+        gang=tuple(names) if eq_class.is_gang else (),
+        place=place.overall,
+        place_in_team=place.in_team,
+        within_guarantee=place.is_guaranteed,
+        priority=first.priority,
+        since=(created or datetime.fromtimestamp(0, UTC)).isoformat(),
+        reason=no_fit.reason,
+        cost=quantity_of(eq_class.least_memory) if eq_class.least_memory else None,
+        holds=reservation is not None,
+        node=spot.node if spot else None,
+        gpus=tuple(dict.fromkeys(gpu for gpu, _ in spot.shares)) if spot else (),
+        new_node=printable(news.text) if news else None,
+    )
+
+
+def standings(found: Report, engine: LiveEngine) -> Steps[dict[str, Standing]]:
+    """For each namespace that exists, and has a budget or pods that wait."""
+    namespaces, entries = engine.cache.watches.namespaces.items, dict[str, list[WaitingWorkload]]()
+    pods: Counter[str] = Counter()
+    for place in found.places:
+        namespace = place.waiter.eq_class.namespace
+        pods[namespace] += len(place.waiter.keys)
+        if len(listed := entries.setdefault(namespace, [])) < MAX_LISTED:
+            listed.append(_entry(place, engine))
+            yield
+    for key, reason in found.aside.items():
+        namespace, _, name = key.partition("/")
+        pods[namespace] += 1
+        if len(listed := entries.setdefault(namespace, [])) < MAX_LISTED:
+            listed.append(WaitingWorkload(pod=name, place=0, place_in_team=0, reason=reason))
+    teams: dict[str, TeamFigures] = {}
+    for figures in found.figures.values():
+        if figures.team.name:
+            status = budget_status(figures, found.types, namespaces, names_others=False)
+            teams |= dict.fromkeys(figures.team.namespaces, figures.team.figures(status))
+            yield
+    return {
+        name: Standing(
+            team=teams.get(name), waiting=tuple(entries.get(name, ())), waiting_pods=pods[name]
+        )
+        for name in dict.fromkeys((*entries, *teams))
+        if name in namespaces
+    }
