@@ -7,7 +7,10 @@ from collections.abc import Iterable, Sequence
 import anyio
 
 from controller.cache.ledger import Ledger
+from controller.cache.limits import Limits
+from controller.cache.other_devices import OtherDevices
 from controller.cache.snapshot_keeper import SnapshotKeeper, placement_inputs
+from controller.cache.volumes import Volumes
 from controller.cache.watches import Watches
 from controller.scheduler import cycle
 from controller.scheduler.placement import node_filters, offers, pod_rules, resolve
@@ -27,7 +30,7 @@ from controller.scheduler.workload import (
     Workload,
 )
 from gpu_core import names
-from gpu_core.api import containers, devices, hold, resource_names
+from gpu_core.api import containers, devices, gangs, hold, resource_names
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
@@ -42,7 +45,6 @@ from gpu_core.k8s.objects import (
     DeviceToleration,
     ExactRequest,
     Node,
-    NodeSelector,
     Toleration,
     name_driver,
 )
@@ -54,7 +56,6 @@ from gpu_core.runtime.steps import Steps, T
 
 _MAX_REMEMBERED = 256
 _MIX_SAMPLE = 300
-_SELECTED_NODE = "volume.kubernetes.io/selected-node"
 
 
 class _Ownership:
@@ -155,6 +156,8 @@ class PodResolver:
         self._clock = clock
         self._pacer = Pacer(clock.cpu)
         self._ownership = _Ownership(watches, keeper)
+        self.volumes = Volumes(watches)
+        self.other_devices = OtherDevices(watches)
         self._context = resolve.Context(
             watches.classes.items,
             self._parameters,
@@ -228,16 +231,13 @@ class PodResolver:
     def needs_of(
         self, pod: Pod, claims: PodClaims, added: tuple[Toleration, ...] = ()
     ) -> NodeNeeds:
-        """What the pod asks of a node besides GPUs, once we have `added` these tolerations."""
+        """What the pod asks of a node by its own spec, once we have `added` these tolerations."""
         allocations = [claim.status.allocation for claim in claims.foreign]
         elsewhere = [a.node_selector for a in allocations if a and a.node_selector]
-        of_volumes = filter(
-            None, map(self._volume_selector, dict.fromkeys(pod.volume_claim_keys()))
-        )
         resources, classes = pod_resources.requests_of(pod), self._watches.classes.items.values()
         return NodeNeeds(
             resources=resources,
-            selectors=(*node_selection.selectors_of(pod), *elsewhere, *of_volumes),
+            selectors=(*node_selection.selectors_of(pod), *elsewhere),
             tolerations=pod.spec.tolerations + added,
             pinned_to=pod.spec.node_name or next((found.node for _, found in claims.allocated), ""),
             bound=bool(pod.spec.node_name),
@@ -305,17 +305,22 @@ class PodResolver:
         present = set(pod.spec.tolerations)
         return tuple(toleration for toleration in wanted if toleration not in present)
 
-    def _volume_selector(self, key: str) -> NodeSelector | None:
-        volume_claim = self._watches.volume_claims.get(key)
-        if volume_claim is None:
-            return None
-        if not (name := volume_claim.spec.get("volumeName")):
-            # Its volume is being made there.
-            node = volume_claim.metadata.annotations.get(_SELECTED_NODE)
-            return node_selection.only_node(node) if node else None
-        volume = self._watches.volumes.get(name)
-        required = volume and volume.spec.get("nodeAffinity", {}).get("required")
-        return NodeSelector.model_validate(required) if required else None
+    def _limits_of(self, pod: Pod, claims: PodClaims) -> Steps[Limits]:
+        by_volumes = yield from self.volumes.limits_of(pod)
+        by_devices = yield from self.other_devices.limits_of(claims.foreign)
+        return Limits.of_all((by_volumes, by_devices))
+
+    def _is_unevictable(self, pod: Pod, claims: PodClaims) -> bool:
+        if pod.is_system_critical or pod.belongs_to_node:
+            return True
+        # A claim that is reserved for a PodGroup stays allocated when its pods have gone.
+        group = self._watches.pod_groups.get(gangs.pod_group_key(pod) or "")
+        shared = (
+            set(group.spec.resource_claims).intersection(pod.spec.resource_claims) if group else ()
+        )
+        return any(entry.name in claims.by_alias for entry in shared) or any(
+            claim.is_for_a_group for claim in claims.by_alias.values()
+        )
 
     def _joins_of(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Join, ...]]:
         joins = []
@@ -329,11 +334,11 @@ class PodResolver:
                 yield
         return tuple(joins)
 
-    def _reach_of(self, pod: Pod) -> Reach:
+    def _reach_of(self, pod: Pod, limits: Limits) -> Reach:
         # Pods were evicted for it once, and it was not bound. They would be again, without end.
         if hold.has_evicted(pod) and not pod.gated:
             return Reach.WAIT
-        if not all(map(self._watches.volume_claims.get, pod.volume_claim_keys())):
+        if limits.hindrance:
             return Reach.WAIT
         return Reach.RESERVE if pod.spec.preemption_policy == "Never" else Reach.EVICT
 
@@ -344,17 +349,23 @@ class PodResolver:
             pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context_of(pod)
         )
         added = yield from self._tolerations_to_add(pod, claims)
+        limits = yield from self._limits_of(pod, claims)
+        needs = self.needs_of(pod, claims, added)
+        if limits.selectors:
+            needs = dataclasses.replace(needs, selectors=needs.selectors + limits.selectors)
         is_bound, classes = bool(pod.spec.node_name), self._watches.classes.items.values()
         asks = SchedulingKey(
             pod.metadata.namespace,
-            Demand(requests, constraints, self.needs_of(pod, claims, added)),
+            Demand(requests, constraints, needs),
             # A bound pod is counted on its node and in its claims already, and cannot be moved.
             PodRules() if is_bound else pod_rules.rules_of(pod, self._watches.labels_of),
             () if is_bound else (yield from self._joins_of(pod, claims)),
             # A pod that has a GPU has passed its quota.
             None if claims.allocated else resource_quotas.of_pod(pod, claims.unallocated, classes),
             history,
-            reach=self._reach_of(pod),
+            reach=self._reach_of(pod, limits),
+            hindrance=limits.hindrance,
+            is_unevictable=self._is_unevictable(pod, claims),
         )
         is_urgent = membership is not None and membership.is_short
         rank = Rank(-pod.spec.priority) if is_urgent else Rank.of(pod)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from controller.cache import storage
+from controller.cache.other_slices import OTHER_SLICES
 from gpu_core import names
 from gpu_core.api import gangs, pod_trimming
 from gpu_core.client import resources
@@ -21,6 +23,16 @@ def template_keys(pod: Pod) -> list[str]:
     return [f"{namespace}/{e.resource_claim_template_name}" for e in pod.spec.resource_claims]
 
 
+def mounted_keys(pod: Pod | None) -> list[str]:
+    """The volume claims that a pod has on its node."""
+    return pod.volume_claim_keys() if pod and pod.spec.node_name and not pod.finished else []
+
+
+def _classes_awaited(claim: Claim) -> list[str]:
+    options = () if claim.status.allocation else claim.options().values()
+    return [option.device_class_name for option in options]
+
+
 class Watches:
     """The stores and their indexes. Indexes subscribe first, so other handlers find them current."""
 
@@ -30,14 +42,16 @@ class Watches:
         self.nodes = Informer(client, resources.NODES)
         self.gpu_nodes = Informer(client, resources.GPU_NODES)
         self.slices = Informer(client, resources.SLICES, fields=f"spec.driver={names.DRIVER}")
+        self.other_slices = Informer(client, OTHER_SLICES, fields=f"spec.driver!={names.DRIVER}")
         self.classes = Informer(client, resources.CLASSES)
         self.taint_rules = OptionalInformer(client, resources.TAINT_RULES)
         self.parameters = {kind: Informer(client, r) for kind, r in resources.PARAMETERS.items()}
         self.templates = Informer(client, resources.TEMPLATES, labels=names.TRANSLATED)
         self.namespaces = Informer(client, resources.NAMESPACES)
         self.quotas = Informer(client, resources.QUOTAS)
-        self.volume_claims = Informer(client, resources.VOLUME_CLAIMS)
-        self.volumes = Informer(client, resources.VOLUMES)
+        self.volume_claims = Informer(client, storage.VOLUME_CLAIMS)
+        self.volumes = Informer(client, storage.VOLUMES)
+        self.storage_classes = Informer(client, storage.STORAGE_CLASSES)
         self.budgets = Informer(client, resources.BUDGETS)
         self.standings = Informer(client, resources.STANDINGS)
         self.disruption_budgets = Informer(client, resources.DISRUPTION_BUDGETS)
@@ -56,6 +70,19 @@ class Watches:
         self.unbound_pods_by_volume_claim = Index(
             self.pods, lambda pod: () if pod.spec.node_name else pod.volume_claim_keys()
         )
+        self.bound_pods_by_volume_claim = Index(self.pods, mounted_keys)
+        self.unbound_pods_by_group = Index(
+            self.pods, lambda pod: () if pod.spec.node_name else [gangs.pod_group_key(pod)]
+        )
+        self.unbound_volume_claims_by_class = Index(
+            self.volume_claims, lambda claim: () if claim.spec.volume_name else [claim.class_name]
+        )
+        self.available_volumes_by_class = Index(
+            self.volumes, lambda volume: [volume.class_name] if volume.is_available else ()
+        )
+        self.volumes_by_claim = Index(self.volumes, lambda volume: [volume.claim_key])
+        self.other_slices_by_driver = Index(self.other_slices, lambda item: [item.spec.driver])
+        self.unallocated_claims_by_class = Index(self.claims, _classes_awaited)
         self.claims_by_owner = Index(
             self.claims, lambda claim: [owner.uid for owner in claim.metadata.owner_references]
         )

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 
-from controller.cache.watches import template_keys
+from controller.cache.other_slices import OtherSlice
+from controller.cache.storage import StorageClass, Volume
+from controller.cache.watches import mounted_keys, template_keys
 from controller.engine import LiveEngine
 from controller.scheduler import events
 from controller.scheduler.workload import Rank
@@ -45,7 +47,8 @@ def _pod_inputs(claim: Claim | None) -> object:
     if claim is None:
         return None
     status = claim.status
-    return status.allocation, bool(status.reserved_for), claim.metadata.deletion_timestamp
+    reserved = bool(status.reserved_for), claim.is_for_a_group
+    return status.allocation, reserved, claim.metadata.deletion_timestamp
 
 
 def _gang_inputs(pod: Pod | None) -> object:
@@ -80,6 +83,9 @@ class Routing:
         watches.gpu_nodes.subscribe(self._on_gpu_node)
         watches.templates.subscribe(self._on_template)
         watches.volume_claims.subscribe(self._on_volume_claim)
+        watches.volumes.subscribe(self._on_volume)
+        watches.storage_classes.subscribe(self._on_storage_class)
+        watches.other_slices.subscribe(self._on_other_slice)
         watches.taint_rules.subscribe(self._on_taint_rule)
         watches.pod_groups.subscribe(self._on_pod_group)
         watches.classes.subscribe(self._on_parameters)
@@ -126,6 +132,9 @@ class Routing:
             for pod in filter(None, (old, new)):
                 if (old or not pod.spec.resource_claims) and (gang := gangs.key_of(pod)):
                     self._requeue_gang(gang)
+        for key in set(mounted_keys(old)).symmetric_difference(mounted_keys(new)):
+            if (claim := self._cache.watches.volume_claims.get(key)) and claim.is_for_one_pod:
+                self._requeue_pods_mounting([key])
         if old is None:
             return
         has_ended = new is None or new.finished
@@ -183,15 +192,34 @@ class Routing:
 
     def _on_pod_group(self, old: PodGroup | None, new: PodGroup | None) -> None:
         if (group := new or old) and (old and old.spec) != (new and new.spec):
-            self._requeue_gang(gangs.key_of_group(group.key))
+            self._requeue(pod.key for pod in self._cache.watches.unbound_pods_by_group[group.key])
 
     def _on_template(self, old: KubeObject | None, new: KubeObject | None) -> None:
         if template := new or old:
             self.template_keys.add(template.key)
 
+    def _requeue_pods_mounting(self, volume_claim_keys: Iterable[str]) -> None:
+        for key in volume_claim_keys:
+            self._requeue(pod.key for pod in self._cache.watches.unbound_pods_by_volume_claim[key])
+
     def _on_volume_claim(self, old: KubeObject | None, new: KubeObject | None) -> None:
         if item := new or old:
-            self._requeue(p.key for p in self._cache.watches.unbound_pods_by_volume_claim[item.key])
+            self._requeue_pods_mounting([item.key])
+            # A pod that names its node may be waiting for GPUs all the same.
+            bound = self._cache.watches.bound_pods_by_volume_claim[item.key]
+            self._requeue(pod.key for pod in bound if not pod.started)
+
+    def _on_volume(self, old: Volume | None, new: Volume | None) -> None:
+        self._requeue_pods_mounting(self._cache.resolver.volumes.claims_touched_by(old, new))
+
+    def _on_storage_class(self, old: StorageClass | None, new: StorageClass | None) -> None:
+        if item := new or old:
+            unbound = self._cache.watches.unbound_volume_claims_by_class[item.key]
+            self._requeue_pods_mounting(claim.key for claim in unbound)
+
+    def _on_other_slice(self, old: OtherSlice | None, new: OtherSlice | None) -> None:
+        for key in self._cache.resolver.other_devices.claims_touched_by(old, new):
+            self._requeue_pods_of(key)
 
     def _on_taint_rule(self, old: DeviceTaintRule | None, new: DeviceTaintRule | None) -> None:
         """A request's tolerations are resolved into the taints that they cover."""

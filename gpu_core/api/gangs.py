@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from gpu_core import names
 from gpu_core.k8s.model import InputError, Record, quoted
 from gpu_core.k8s.objects import KubeObject, Metadata
-from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.pod import Pod, PodClaim
 
 MAX_SIZE = 1024
 
@@ -32,6 +32,8 @@ class PodGroupSpec(Record):
     """What a PodGroup asks of the scheduler."""
 
     scheduling_policy: SchedulingPolicy = SchedulingPolicy()
+    resource_claims: tuple[PodClaim, ...] = ()
+    """A pod's claim with an equal entry is reserved for the group, and not for the pod."""
 
 
 class PodGroup(KubeObject):

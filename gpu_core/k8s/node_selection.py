@@ -1,6 +1,6 @@
 """Node selectors and taints, judged as kube-scheduler judges them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from gpu_core.k8s.objects import NodeSelector, NodeTerm, Requirement, Taint, Toleration
 from gpu_core.k8s.pod import Pod
@@ -29,8 +29,32 @@ def selects(selector: NodeSelector, name: str, labels: Mapping[str, str]) -> boo
 
 
 def only_node(name: str) -> NodeSelector:
-    rule = Requirement(key="metadata.name", operator="In", values=(name,))
+    return only_nodes([name])
+
+
+def only_nodes(names: Iterable[str]) -> NodeSelector:
+    """The API server would take only one name, so this is for our own judging."""
+    rule = Requirement(key="metadata.name", operator="In", values=tuple(sorted(names)))
     return NodeSelector(node_selector_terms=(NodeTerm(match_fields=(rule,)),))
+
+
+def any_of(terms: Iterable[NodeTerm]) -> NodeSelector:
+    """Selects the nodes that meet one of the terms. Those that only list a label's values are merged."""
+    values: dict[str, set[str]] = {}
+    others = []
+    for term in terms:
+        rules = term.match_expressions
+        if len(rules) == 1 and rules[0].operator == "In" and not term.match_fields:
+            values.setdefault(rules[0].key, set()).update(rules[0].values)
+        else:
+            others.append(term)
+    merged = (
+        Requirement(key=key, operator="In", values=tuple(sorted(values[key])))
+        for key in sorted(values)
+    )
+    return NodeSelector(
+        node_selector_terms=(*(NodeTerm(match_expressions=(rule,)) for rule in merged), *others)
+    )
 
 
 def selectors_of(pod: Pod) -> tuple[NodeSelector, ...]:

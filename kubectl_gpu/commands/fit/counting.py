@@ -56,9 +56,7 @@ class Counting:
             volumes = surroundings.given(
                 items, "PersistentVolumeClaim", resources.VOLUME_CLAIMS, namespace
             )
-            replace_in(
-                watches.volume_claims, (v for v in volumes if not watches.volume_claims.get(v.key))
-            )
+            self._rehearsal.add_volume_claims(volumes)
 
     def _take_out_its_pods(self, owner: Item, admitted: Admitted, pods: Sequence[Pod]) -> int:
         """Returns how many the workload has now, which the new ones would replace."""

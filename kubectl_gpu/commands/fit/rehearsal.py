@@ -23,11 +23,12 @@ from gpu_core.client.informer import Store
 from gpu_core.client.resources import T
 from gpu_core.k8s import node_selection
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.objects import Claim, ClaimStatus
+from gpu_core.k8s.objects import Claim, ClaimStatus, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.clock import Clock
 from gpu_core.runtime.steps import finish
 from kubectl_gpu.commands.fit.surroundings import Installation
+from kubectl_gpu.session import unless_forbidden
 
 _MAX_OBSERVED = 300
 
@@ -74,8 +75,19 @@ class Rehearsal:
 
     async def load(self) -> None:
         for informer in self.watches.informers():
-            if informer is not self.watches.standings:
+            if informer is self.watches.storage_classes:
+                # Without them, only a pod with an unbound volume claim is judged less exactly.
+                with unless_forbidden():
+                    await informer.load()
+            elif informer is not self.watches.standings:
                 await informer.load()
+
+    def add_volume_claims(self, claims: Iterable[Unparsed]) -> None:
+        """Those that do not exist yet count as bound, as they mostly are a moment after they are made."""
+        for claim in claims:
+            if not self.watches.volume_claims.get(claim.key):
+                name = claim.spec.get("volumeName") if isinstance(claim.spec, dict) else None
+                self._cache.resolver.volumes.assume_bound(claim.metadata, str(name or ""))
 
     async def begin(self) -> None:
         """Does what a new leader does. Call it once the stores have all but the new pods."""

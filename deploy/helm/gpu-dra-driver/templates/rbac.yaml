@@ -23,6 +23,7 @@ rules:
   - apiGroups: [""]
     resources: [pods, nodes, namespaces, resourcequotas, persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [""], resources: [limitranges], verbs: [list]}
   - apiGroups: [""]
     resources: [pods, pods/status]
