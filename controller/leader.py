@@ -100,7 +100,9 @@ class Leader:
         self._mode: AllocatorMode
         if policy.allocator == "controller":
             binding = Binding(cache, writes, timing.release_after_seconds)
-            self._mode = PendingPods(engine, writes, allocator, templates, binding, Owners(client, engine))
+            self._mode = PendingPods(
+                engine, writes, allocator, templates, binding, Owners(client, engine)
+            )
         else:
             self._mode = DelegatedPods(engine, writes, templates, ScopeTurns(client, cache))
         stuck = StuckPods(

@@ -26,7 +26,10 @@ def _gpus_of(gpu_node: GpuNode, node: Node | None) -> tuple[node_state.GpuInfo, 
 
 
 def warnings(
-    new: Unparsed, stored: Iterable[Unparsed], gpu_nodes: Iterable[GpuNode], nodes: Mapping[str, Node]
+    new: Unparsed,
+    stored: Iterable[Unparsed],
+    gpu_nodes: Iterable[GpuNode],
+    nodes: Mapping[str, Node],
 ) -> list[str]:
     """For a valid budget whose guarantee cannot be met. It is stored all the same, as GPUs may come."""
     gpus = Counter(
@@ -39,7 +42,9 @@ def warnings(
     (team,), others = teams_of([new]), teams_of(item for item in stored if item.key != new.key)
     of_all = team.guaranteed + sum(other.guaranteed for other in others)
     found = budget.shortfall(team.guaranteed, team.gpu_limits, of_all, gpus)
-    return [f"{budget.KIND} {new.key}: its guarantee cannot be met: {found.message}"] if found else []
+    return (
+        [f"{budget.KIND} {new.key}: its guarantee cannot be met: {found.message}"] if found else []
+    )
 
 
 def growth(

@@ -16,7 +16,7 @@ from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.queue.classes import EquivalenceClass
-from controller.scheduler.reservations import Reservation
+from controller.scheduler.reservations import Reservation, gpus_under
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach
 from gpu_core.api.reasons import NoFit, Reason
@@ -140,7 +140,7 @@ def _with_occupants(
     eq_class.set_nearest(draft.assignments[-1].plan.spot)
     occupants = _of_occupants(draft, preemptor.namespace, state)
     no_fit = _also(no_fit, occupants) if occupants else no_fit
-    needed = starvation.gpus_under(assignment.plan.spot for assignment in draft.assignments)
+    needed = gpus_under(assignment.plan.spot for assignment in draft.assignments)
     if needed > (most := starvation.most_gpus(state)):
         text = f"it needs {needed} GPUs, and at most {most} are ever held for those that wait"
         no_fit = _also(no_fit, f"{text}; a guarantee or a higher priority would get it the room")

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -33,6 +33,7 @@ SLACK_SECONDS = 60
 _ORPHAN_SECONDS = 5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 600
 _FIRST_STARVATION_SECONDS, _LONGEST_STARVATION_SECONDS = 300, 4 * 3600
+# So GPUs are kept in vain for an eighth of the time at the most.
 _REST_FACTOR = 7
 _LATEST_SECONDS = 2**35
 
@@ -40,6 +41,10 @@ _LATEST_SECONDS = 2**35
 def starvation_seconds(lapses: int) -> float:
     """Each such reservation lasts twice as long as the last, so that one outlasts the pods under it."""
     return min(_LONGEST_STARVATION_SECONDS, _FIRST_STARVATION_SECONDS * 2.0 ** min(lapses, 10))
+
+
+def gpus_under(spots: Iterable[Spot]) -> int:
+    return len({(spot.node, gpu) for spot in spots for gpu, _ in spot.shares})
 
 
 class Purpose(StrEnum):
@@ -361,21 +366,20 @@ class Reservations:
         return None
 
     def _back_off(self, lapsed: Reservation, now: float) -> None:
+        backoffs = self._backoffs if lapsed.is_promised else self._starvation_backoffs
+        lapses, pause = lapsed.lapses + 1, 0.0
         if lapsed.is_promised:
-            backoffs = self._backoffs
-            pause = min(
-                _LONGEST_PAUSE_SECONDS, _FIRST_PAUSE_SECONDS * 2.0 ** min(lapsed.lapses, 10)
-            )
+            pause = _FIRST_PAUSE_SECONDS * 2.0 ** min(lapsed.lapses, 10)
+            pause = min(_LONGEST_PAUSE_SECONDS, pause)
+        elif lapsed.spots and lapsed.load(self._snapshot) >= gpus_under(lapsed.spots):
+            lapses = lapsed.lapses  # its GPUs are still full, so it has kept nobody waiting
         else:
-            backoffs, pause = (
-                self._starvation_backoffs,
-                _REST_FACTOR * starvation_seconds(lapsed.lapses),
-            )
+            pause = _REST_FACTOR * starvation_seconds(lapsed.lapses)
             if lapsed.spots:
                 self.starvation_rests_until = max(self.starvation_rests_until, now + pause)
         failed_on = backoffs.get(lapsed.owner, Backoff()).failed_on
         nodes = {spot.node for spot in lapsed.spots}
-        backoffs[lapsed.owner] = Backoff(lapsed.lapses + 1, now + pause, failed_on | nodes)
+        backoffs[lapsed.owner] = Backoff(lapses, now + pause, failed_on | nodes)
 
     def shift(self, seconds: float) -> None:
         """For a wall clock that has been set."""

@@ -197,7 +197,8 @@ class Life:
         claims = (stored.get(f"{namespace}/{name}", {}) for name in names)
         return all(claim.get("status", {}).get("phase") != "Pending" for claim in claims)
 
-    def _start(self, key, pod):
+    def start(self, key, pod):
+        """Binds and starts a pod, if it can be."""
         node, is_gated = pod["spec"].get("nodeName"), pod["spec"].get("schedulingGates")
         if self._claim_keys(pod) and not (node and is_gated):
             is_held_up = is_gated or key in self.unschedulable or not self._has_its_volumes(pod)
@@ -230,7 +231,7 @@ class Life:
                     if is_due and pod["spec"].get("nodeName") not in self.dead_nodes:
                         self._remove(key)
                 elif "phase" not in pod.get("status", {}):
-                    self._start(key, pod)
+                    self.start(key, pod)
 
     def pods(self, app=None, running=None):
         """Those that are not leaving, by key."""

@@ -65,11 +65,11 @@ class Owners:
         return self._after_no_binding(pod) or await self._after_failures(pod)
 
     def _after_no_binding(self, pod: Pod) -> Pause | None:
-        """It is as long as the pod had existed, so it doubles, and a new leader comes to the same."""
+        """It goes by how long the pod had existed, so it grows, and a new leader comes to the same."""
         won_at = None if pod.gated else hold.evicted_for_at(pod)
         if won_at is None or (age := self._cache.clock.seconds() - won_at) < -_AT_ONCE_SECONDS:
             return None
-        seconds = max(_FIRST_PAUSE_SECONDS, won_at - pod.metadata.created_at)
+        seconds = max(_FIRST_PAUSE_SECONDS, 4 * (won_at - pod.metadata.created_at))
         cause = "pods were evicted for it, and it was then not bound"
         return self._pause(cause, min(_LONGEST_PAUSE_SECONDS, seconds) - age)
 

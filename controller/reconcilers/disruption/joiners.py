@@ -96,7 +96,9 @@ class Joiners:
     def _seconds_to_next_round(self, claim_key: str, placed: PlacedPod) -> float:
         """0 if the pod is to go now. One that came after the last round waits for the next."""
         now = self._cache.clock.seconds()
-        self._last_round = {k: at for k, at in self._last_round.items() if 0 <= now - at < _ROUND_SECONDS}
+        self._last_round = {
+            k: at for k, at in self._last_round.items() if 0 <= now - at < _ROUND_SECONDS
+        }
         began_at = self._last_round.setdefault(claim_key, now)
         return began_at + _ROUND_SECONDS - now if placed.since > began_at else 0
 

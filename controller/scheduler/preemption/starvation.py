@@ -1,19 +1,23 @@
 """The last resort for a workload that has waited long: it reserves the GPUs that are nearest to free."""
 
 import functools
-from collections.abc import Iterable
 
 from controller.scheduler.decisions import MakeRoom
 from controller.scheduler.forecast import Residents
 from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod
-from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.preemption import search
 from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import Outlook, Pass, PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Harm, Victim, VictimSet
 from controller.scheduler.quota.costs import Cost, PodSize
-from controller.scheduler.reservations import Purpose, Reservation, ReservedSpot, starvation_seconds
+from controller.scheduler.reservations import (
+    Purpose,
+    Reservation,
+    ReservedSpot,
+    gpus_under,
+    starvation_seconds,
+)
 from controller.scheduler.state import ClusterState
 from gpu_core.runtime.steps import Steps
 
@@ -64,10 +68,6 @@ def most_gpus(state: ClusterState) -> int:
     """How many GPUs these reservations may keep in all: an eighth of them, or one node's."""
     lending = state.quota.lending
     return max(lending.capacity.total() // _PART_OF_THE_GPUS, *lending.node_sizes, 0)
-
-
-def gpus_under(spots: Iterable[Spot]) -> int:
-    return len({(spot.node, gpu) for spot in spots for gpu, _ in spot.shares})
 
 
 def has_vacancy(state: ClusterState, namespace: str, now: float) -> bool:

@@ -131,7 +131,9 @@ def of_share(model: GpuInfo, share: Share) -> Cost:
         return FREE
     part = parts.part_of(model.gpu, share)
     if share.memory_mib is None:
-        least = min(Fraction(1), _LEAST_FOR_A_SEAT * share.clients) * _part_of_device(model, share.mig)
+        least = min(Fraction(1), _LEAST_FOR_A_SEAT * share.clients) * _part_of_device(
+            model, share.mig
+        )
         part = max(part, least)
     cost = _of_part(model, part)
     return dataclasses.replace(cost, closed=ClosedRoom(cost.memory)) if _closes(share) else cost

@@ -81,7 +81,10 @@ def hold_room(life, purpose, size=1):
     life.stage.tuning = Tuning(hold_after_seconds=5 if purpose == "Starvation" else 600)
     for name in nodes:
         life.stage.node(name, "t4:2", RULES["nodeSelector"])
-    life.add("small", replicas=2 * len(nodes), **SLOW)
+    # Only an eighth of the GPUs may be held against starvation, and no pod here can use these.
+    for number in range(4):
+        life.stage.node(f"other-{number}", "t4:8")
+    life.add("small", replicas=2 * len(nodes), nodeSelector=RULES["nodeSelector"], **SLOW)
     life.stage.lead()
     life.run(3, tick=1)
     life.add(

@@ -388,7 +388,7 @@ def test_a_hold_under_a_pod_that_never_ends_expires_and_moves_on(stage, life):
     assert (life.evicted, life.running()) == (["stuck", "other"], {"high": 1})
 
 
-def test_a_claimant_that_is_never_bound_evicts_only_once(stage, life):
+def test_a_claimant_that_is_never_bound_evicts_ever_more_rarely(stage, life):
     stage.node("n")
     life.add("low")
     settled(stage, life)
@@ -403,9 +403,18 @@ def test_a_claimant_that_is_never_bound_evicts_only_once(stage, life):
     stage.api.patch("pods", key, {"status": {"conditions": [failure]}})
     life.unschedulable = {key}
     life.run(200, tick=2)
+    assert (
+        "was then not bound, so no more are evicted for it until"
+        in life.condition("high")["message"]
+    )
     stage.lead()
-    life.run(1000, tick=2)
+    life.run(90, tick=2)
     assert (life.evicted, life.running()) == (["low"], {"low": 1})
+    life.run(1200, tick=2)
+    assert (life.evicted, life.running()) == (["low"] * 2, {"low": 1})
+    life.unschedulable = set()
+    life.run(600, tick=2)
+    assert (life.evicted, life.running()) == (["low"] * 3, {"high": 1})
 
 
 def test_nobody_goes_unless_the_api_server_would_let_all_go(stage, life):
@@ -439,12 +448,13 @@ def test_a_starving_pod_outlasts_pods_that_run_for_hours(stage, life):
     life.run(20)
     assert (life.running(), life.reason("late")) == ({"long": 1}, "Held")
     assert "GPUs on n are held for it" in life.condition("large")["message"]
-    life.run(2 * 3600 + 60, tick=10)
-    assert life.running() == {"long": 1, "late": 1}  # the hold has expired once
-    for app in ("late", "long"):
-        life.end(*life.pods(app))
+    # Both GPUs are always taken again, each for an hour, and never come free together.
+    for _ in range(48):
+        life.run(1800, tick=60)
+        if "large" in life.running():
+            break
+        life.end(next(iter(life.pods(running=True))))
         life.add("later")
-        life.run(3000, tick=10)
     assert (life.running(), life.evicted) == ({"large": 1}, [])
 
 

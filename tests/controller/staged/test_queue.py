@@ -62,7 +62,7 @@ def test_a_line_is_left_alone_while_its_head_only_lacks_room(stage):
 def test_on_a_full_cluster_a_pod_that_could_never_start_is_not_told_to_wait(stage, fields, reason):
     stage.node("n")
     stage.pod("agent", nodeName="n", cpu="100m", labels={"app": "agent"})
-    owner = {"kind": "DaemonSet", "name": "agent", "uid": "d"}
+    owner = {"kind": "DaemonSet", "name": "agent", "uid": "d", "controller": True}
     stage.api.patch("pods", "team/agent", {"metadata": {"ownerReferences": [owner]}})
     stage.add("resourcequotas", make.quota({"requests.nvidia.com/gpu": "0"}))
     stage.lead()

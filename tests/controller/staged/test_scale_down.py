@@ -201,7 +201,7 @@ def test_a_moved_pods_room_is_kept_for_its_replacement(cloud, life):
         life.run(1)
     life.add("rival", nodeSelector={"role": "busy"}, priority=10)
     life.run(1)
-    evict(evicted[0])
+    evict(*evicted[0])
     life.run(3)
     assert (nodes_of(life, "web"), nodes_of(life, "rival")) == (["busy"], [""])
 

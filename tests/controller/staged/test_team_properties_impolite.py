@@ -96,7 +96,7 @@ class Tenants:
         self.later.append(join)
 
     def steps(self, app, namespace, recipe):
-        StagedJob(self.life, app, namespace, seconds=self.chance.choice([20, 60]), **recipe)
+        StagedJob(self.life, app, namespace, seconds=self.chance.choice([60, 200]), **recipe)
 
     def failing(self, app, namespace, recipe):
         StagedJob(self.life, app, namespace, seconds=0, fails=True, backoff_limit=3, **recipe)
