@@ -49,6 +49,33 @@ def test_it_says_how_many_would_start_where_and_at_what_cost_and_writes_nothing(
     assert api.list("resourceclaimtemplates") == api.list("pods") == api.list("gpubudgets") == []
 
 
+def test_it_suggests_no_gang_for_a_sweep_and_says_what_one_costs(api):
+    add_node(api, "a", "t4:2")
+    sweep = make.asking(make.job("sweep", 4, completions=20), "25%")
+    nightly = sweep | {
+        "kind": "CronJob",
+        "spec": {"schedule": "@daily", "jobTemplate": {"spec": sweep["spec"]}},
+    }
+    train = make.asking(make.job("train", 4), "25%")
+    by_index = {"completionMode": "Indexed", "backoffLimitPerIndex": 0}
+    for item in (sweep, nightly, train | {"spec": train["spec"] | by_index}):
+        assert warnings(api, item) == []
+    (warning,) = fit(api, train)[0]["warnings"]
+    assert "waits until there is room for all 4, and is evicted whole" in warning["message"]
+
+
+def test_a_volume_claim_in_the_manifest_counts_as_bound(api):
+    add_node(api, "a")
+    api.add_for_test(make.priority_class("high", 1000))
+    api.start("low")
+    eventually(lambda: bound_pods(api))
+    claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}}
+    volumes = [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]
+    pod = make.asking(make.pod("db", volumes=volumes, priorityClassName="high"), "1")
+    assert fit(api, pod)[0]["evicts"] == []
+    assert fit(api, claim, pod)[0]["evicts"] == [f"{api.namespace}/low"]
+
+
 def test_it_warns_of_each_trap_and_of_nothing_in_the_recipes(api):
     add_node(api, "a", "t4:4")
     full = make.asking(make.deployment("web", 2), "2")

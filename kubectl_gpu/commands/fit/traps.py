@@ -13,7 +13,7 @@ from gpu_core.api.share import Strategy
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim, DeviceClass
 from kubectl_gpu.commands.fit.admission import Admitted
-from kubectl_gpu.commands.fit.manifest import PodSet
+from kubectl_gpu.commands.fit.manifest import Item, PodSet
 from kubectl_gpu.commands.fit.surroundings import Surroundings
 from kubectl_gpu.views import kueue, rollouts
 
@@ -83,6 +83,19 @@ def _under_kueue(pod_set: PodSet, admitted: Admitted) -> Iterator[Trap]:
             yield Trap("KueueCannotCount", f"{text}; {kueue.REMEDY}")
 
 
+def _is_a_work_queue(owner: Item) -> bool:
+    """Whether it is a Job whose pods plainly work each by itself, as they do if they come in waves."""
+    if owner.kind not in ("Job", "CronJob"):
+        return False
+    spec = owner.tree.get("spec") or {}
+    if owner.kind == "CronJob":
+        spec = (spec.get("jobTemplate") or {}).get("spec") or {}
+    # Its author expects single pods to fail, and the rest to go on.
+    if spec.get("backoffLimitPerIndex") is not None:
+        return True
+    return bool((spec.get("completions") or 0) > (spec.get("parallelism") or 1))
+
+
 def of_workload(parts: Sequence[tuple[PodSet, Admitted]]) -> Iterator[Trap]:
     """The traps of a workload as a whole. `parts` are all of its pods that have GPUs."""
     first = parts[0][0]
@@ -91,9 +104,11 @@ def of_workload(parts: Sequence[tuple[PodSet, Admitted]]) -> Iterator[Trap]:
     is_gang = all(
         names.GANG_SIZE in p.metadata.annotations or p.spec.scheduling_group for p in pods
     )
-    if workers > 1 and first.owner.kind not in _SERVICES and not is_gang:
+    are_independent = first.owner.kind in _SERVICES or _is_a_work_queue(first.owner)
+    if workers > 1 and not are_independent and not is_gang:
         yield Trap(
             "NoGang",
-            f"its {workers} workers start one by one, so some may hold GPUs while the rest wait; if "
-            f'they need each other, give its pods the annotation {names.GANG_SIZE}: "{workers}"',
+            f"its {workers} workers start one by one, so some may hold GPUs while the rest wait; only "
+            f'if they need each other, give its pods the annotation {names.GANG_SIZE}: "{workers}", '
+            f"as a gang waits until there is room for all {workers}, and is evicted whole",
         )
