@@ -6,6 +6,7 @@ from controller.cache.other_devices import driver_of
 from gpu_core.k8s.objects import DeviceClass
 from tests.support import make
 from tests.support.stage import GATE
+from tests.support.staged_cloud import StagedCloud, shape
 
 HOST = "kubernetes.io/hostname"
 BOUND = {"phase": "Bound"}
@@ -208,6 +209,15 @@ def test_room_is_made_only_where_another_driver_lists_enough_devices(stage, life
     nics(stage, "c", 3)
     stage.run(5)
     assert life.evicted == ["c"]
+
+
+def test_a_node_is_asked_for_though_no_other_drivers_devices_are_listed_yet(stage, life):
+    cloud = StagedCloud(life, shape("t4x1"))
+    stage.api.put("deviceclasses", NIC_CLASS)
+    stage.lead()
+    with_nics(stage, 1)
+    stage.run(10)
+    assert len(cloud.placeholders()) == 1
 
 
 @pytest.mark.parametrize(
