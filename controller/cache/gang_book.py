@@ -1,21 +1,32 @@
 """Which gangs have started, and how many members each of the others waits for."""
 
+import contextlib
 from typing import NamedTuple
 
+from controller.cache.gang_roster import Entry, Role, Roster
 from controller.cache.ledger import Ledger
-from controller.cache.pod_states import PodStates
+from controller.cache.pod_states import Phase, PodStates
 from controller.cache.watches import Watches
-from controller.scheduler.events import Events, GangChanged
+from controller.scheduler.events import (
+    AllocationChanged,
+    Events,
+    GangChanged,
+    PodDue,
+    PodStateChanged,
+)
 from controller.scheduler.workload import Membership
 from gpu_core import names
 from gpu_core.api import gangs
-from gpu_core.api.gangs import PodGroup
+from gpu_core.api.gangs import GangStart, PodGroup
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.client import resources
 from gpu_core.client.client import Client
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
 
 _FRESH_SECONDS = 30
+_SET_ASIDE = (Phase.BLOCKED, Phase.RELEASED)
 
 
 class _Succeeded(NamedTuple):
@@ -23,11 +34,18 @@ class _Succeeded(NamedTuple):
     counted_at: float
 
 
+def _size_given(pod: Pod) -> int | None:
+    with contextlib.suppress(InputError):
+        return gangs.annotated_size(pod.metadata, "")
+    return None
+
+
 class GangBook:
     """Says what its gang means for each pod.
 
     A gang has started for as long as one of its pods has passed the gate, has GPUs and is staying.
     Gates are lifted only after all the allocations are written, so one such pod speaks for all.
+    A change is announced only to the waiting pods whose membership it alters.
     """
 
     def __init__(
@@ -39,11 +57,89 @@ class GangBook:
         self._pods = pods
         self._events = events
         self._succeeded: dict[str, _Succeeded] = {}
+        self._rosters: dict[str, Roster] = {}
+        self._gangs_of: dict[str, list[str]] = {}
+        """By pod, the rosters that it is in."""
+        self._if_started: dict[str, GangStart] = {}
+        self._starts: dict[str, GangStart] = {}
+        """By pod, for those that have been admitted in this term."""
         watches.pods.subscribe(self._on_pod)
+        watches.claims.subscribe(self._on_claim)
+        events.subscribe(PodStateChanged, lambda change: self._recheck(change.key))
+        events.subscribe(AllocationChanged, self._on_allocation)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if self._succeeded and old and (new is None or new.finished):
-            self._succeeded.pop(gangs.key_of(old) or "", None)
+        if pod := new or old:
+            self._recheck(pod.key)
+        if old and (new is None or new.finished) and (gang := gangs.key_of(old)):
+            roster = self._rosters.get(gang)
+            if roster is None:
+                self._succeeded.pop(gang, None)
+            elif old.spec.node_name and gang in self._succeeded:
+                del self._succeeded[gang]  # this one may have succeeded too
+                if not roster.running:
+                    self._events.publish(GangChanged(gang))
+
+    def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
+        if (claim := new or old) and not (old and new):
+            self._recheck_pods_of(claim.key)
+
+    def _on_allocation(self, change: AllocationChanged) -> None:
+        if allocated := change.after or change.before:
+            self._recheck_pods_of(allocated.claim_key)
+
+    def _recheck_pods_of(self, claim_key: str) -> None:
+        for pod in self._watches.pods_by_claim[claim_key]:
+            self._recheck(pod.key)
+
+    def _recheck(self, key: str) -> None:
+        pod, entries = self._watches.pods.get(key), {}
+        if pod is None or pod.finished:
+            self._if_started.pop(key, None)
+            self._starts.pop(key, None)
+        else:
+            if key in self._if_started and self._pods.get(pod).phase is Phase.ASSUMED:
+                self._starts[key] = self._if_started.pop(key)
+            entries = self._entries_of(pod)
+        for gang in dict.fromkeys([*self._gangs_of.pop(key, ()), *entries]):
+            self._put(gang, key, entries.get(gang))
+        if entries:
+            self._gangs_of[key] = list(entries)
+
+    def _entries_of(self, pod: Pod) -> dict[str, Entry]:
+        """By gang: that which the pod names, and that in which it was started."""
+        gang, start = gangs.key_of(pod), self.start_of(pod)
+        if gang is None and start is None:
+            return {}
+        claims, role = self._watches.claims_of(pod), self._role_of(pod)
+        specs = tuple(claim.spec.model_dump_json() for claim in claims if claim)
+        request = hash(specs) if len(specs) == len(claims) else None
+        entries = {gang: Entry(role, _size_given(pod), request)} if gang else {}
+        if start and role is Role.RUNNING:
+            entry = entries.get(start.gang) or Entry(role, request=request, is_member=False)
+            entries[start.gang] = entry._replace(started_with=start.pods)
+        return entries
+
+    def _put(self, gang: str, key: str, entry: Entry | None) -> None:
+        roster = self._rosters.get(gang) or self._rosters.setdefault(gang, Roster())
+        if roster.entries.get(key) == entry:
+            return
+        terms = roster.terms
+        for changed in roster.put(key, entry):
+            self._events.publish(PodDue(changed))
+        if not roster.entries:
+            del self._rosters[gang]
+        elif roster.terms != terms:
+            self._events.publish(GangChanged(gang))
+
+    def _role_of(self, pod: Pod) -> Role:
+        phase = self._pods.get(pod).phase
+        if not pod.spec.resource_claims or phase is Phase.FOREIGN:
+            return Role.WITHOUT_GPUS
+        if self._is_running(pod):
+            return Role.RUNNING
+        is_going = self._pods.is_leaving(pod) or pod.condition(names.EVICTING_CONDITION)
+        return Role.OTHER if is_going or pod.other_gates or phase in _SET_ASIDE else Role.WAITING
 
     def _is_running(self, pod: Pod) -> bool:
         if pod.gated or not self._pods.is_admitted(pod) or self._pods.is_leaving(pod):
@@ -52,7 +148,20 @@ class GangBook:
         return not is_marked and any(self._ledger.of_claims(self._watches.claims_of(pod)))
 
     def running(self, gang: str) -> list[Pod]:
-        return list(filter(self._is_running, self._watches.pods_by_gang[gang]))
+        roster = self._rosters.get(gang)
+        return [self._watches.pods.items[key] for key in roster.running] if roster else []
+
+    def start_of(self, pod: Pod) -> GangStart | None:
+        return self._starts.get(pod.key) or GangStart.of(pod)
+
+    def note_submitted(self, pod: Pod, membership: Membership | None) -> None:
+        """Notes in which gang the pod is queued, since its labels may say otherwise when it starts."""
+        self._starts.pop(pod.key, None)
+        self._if_started.pop(pod.key, None)
+        if membership and (roster := self._rosters.get(membership.gang)):
+            pods = membership.needed or roster.started_with
+            if pods and pod.key in roster.entries:
+                self._if_started[pod.key] = GangStart(membership.gang, pods)
 
     def require_group(self, pod: Pod) -> PodGroup | None:
         """The PodGroup that the pod names, if any. Raises InputError if it does not exist."""
@@ -64,29 +173,34 @@ class GangBook:
             raise ReasonError(Reason.GANG_INCOMPLETE, message)
         return group
 
-    def _size_of_group(self, pod: Pod) -> tuple[int, int] | None:
-        """Its minCount, and how many of its pods count towards that without our GPUs."""
+    def _size_of_group(self, pod: Pod) -> int | None:
         group = self.require_group(pod)
         if group is None or (policy := group.spec.scheduling_policy.gang) is None:
             return None
         if policy.min_count > gangs.MAX_SIZE:
             message = f"PodGroup {group.key}: minCount is over {gangs.MAX_SIZE}; split the gang"
             raise ReasonError(Reason.TOO_COSTLY, message)
-        members = self._watches.pods_by_gang[gangs.key_of_group(group.key)]
-        others = (p for p in members if not p.spec.resource_claims or p.key in self._pods.foreign)
-        return policy.min_count, sum(1 for _ in others)
+        return policy.min_count
 
     def membership(self, pod: Pod) -> Membership | None:
         """The pod's place in its gang. Raises InputError for a gang that is wrongly declared."""
-        size = gangs.annotated_size(pod.metadata, f"pod {pod.key}")
-        sizes = self._size_of_group(pod) if size is None else (size, 0)
-        if sizes is None or (gang := self._watches.gang_of(pod)) is None:
+        given = gangs.annotated_size(pod.metadata, f"pod {pod.key}")
+        size = given or self._size_of_group(pod)
+        if size is None:
             return None
-        size, without_gpus = sizes
+        roster = self._rosters.get(gangs.key_of(pod) or "") or Roster()
+        terms = roster.terms
+        if other := next((found for found in terms.sizes if found != size), None):
+            raise InputError(
+                f"pod {pod.key}: its {names.GANG_SIZE} is {size}, and its gang runs with {other}; "
+                f"give it the same, or a gang of its own with the label {names.GANG}"
+            )
+        if (gang := self._watches.gang_of(pod)) is None:
+            return None
+        without_gpus = 0 if given else terms.without_gpus
         needed = size - without_gpus - self._succeeded.get(gang, _Succeeded(0, 0)).pods
-        running = len(self.running(gang))
-        if running or needed <= 1:
-            return Membership(gang, size, 0, is_short=0 < running < needed)
+        if terms.has_started or needed <= 1:
+            return Membership(gang, size, 0, is_short=pod.key in roster.replacements)
         return Membership(gang, size, needed)
 
     async def count_succeeded(self, pod: Pod, gang: str, now: float) -> None:
@@ -113,6 +227,6 @@ class GangBook:
         except BaseException:
             self._succeeded.pop(gang, None)
             raise
-        if count != before.pods and self._watches.pods_by_gang[gang]:
+        if count != before.pods and gang in self._rosters:
             self._succeeded[gang] = _Succeeded(count, now)
             self._events.publish(GangChanged(gang))

@@ -9,7 +9,7 @@ from controller.engine import LiveEngine
 from controller.scheduler import events
 from controller.scheduler.workload import Rank
 from gpu_core import names
-from gpu_core.api import budget, gangs, healing, pod_trimming
+from gpu_core.api import budget, healing, pod_trimming
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.inventory import GpuNode, GpuNodeSpec
 from gpu_core.client.queue import WorkQueue
@@ -49,13 +49,6 @@ def _pod_inputs(claim: Claim | None) -> object:
     status = claim.status
     reserved = bool(status.reserved_for), claim.is_for_a_group
     return status.allocation, reserved, claim.metadata.deletion_timestamp
-
-
-def _gang_inputs(pod: Pod | None) -> object:
-    """All that the rest of its gang depends on."""
-    if pod is None or pod.finished or (gang := gangs.key_of(pod)) is None:
-        return None
-    return gang, pod.gated, bool(pod.spec.node_name), pod.metadata.deletion_timestamp
 
 
 class Routing:
@@ -127,11 +120,6 @@ class Routing:
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if new and _needs_attention(new):
             self.pod_keys.add(new.key)
-        if _gang_inputs(old) != _gang_inputs(new):
-            # A new member with claims changes nothing for the others until it is queued itself.
-            for pod in filter(None, (old, new)):
-                if (old or not pod.spec.resource_claims) and (gang := gangs.key_of(pod)):
-                    self._requeue_gang(gang)
         for key in set(mounted_keys(old)).symmetric_difference(mounted_keys(new)):
             if (claim := self._cache.watches.volume_claims.get(key)) and claim.is_for_one_pod:
                 self._requeue_pods_mounting([key])

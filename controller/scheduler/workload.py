@@ -89,7 +89,7 @@ class Membership:
     needed: int
     """How many pods with GPUs must start at once. 0 once the gang has started."""
     is_short: bool = False
-    """The gang runs with too few pods, and so may have its GPUs to no purpose."""
+    """It replaces a pod that its gang has lost, without which the rest may run to no purpose."""
 
 
 @dataclass(frozen=True)

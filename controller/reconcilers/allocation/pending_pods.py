@@ -1,5 +1,6 @@
 """Pods that have claims and have not started: hands each to the engine, or says why it cannot."""
 
+import contextlib
 import math
 
 import structlog
@@ -14,10 +15,11 @@ from controller.reconcilers.allocation.fencing import Fencing
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
 from controller.reconcilers.pods import AllocatorMode
 from controller.reconcilers.writes import Writes
-from controller.scheduler.events import GangChanged
 from controller.scheduler.workload import PodClaims
 from gpu_core import names
+from gpu_core.api.gangs import GangStart
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.client.errors import KubeError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.pacing import Pacer
@@ -102,7 +104,20 @@ class PendingPods(AllocatorMode):
         if claims.unallocated or (pod.gated and state.node is None):
             return await self._submit(pod, claims, state)
         self._engine.withdraw(pod.key)
+        pod = await self._store_gang_start(pod, state)
         return await self._binding.reconcile(pod, claims, state)
+
+    async def _store_gang_start(self, pod: Pod, state: PodState) -> Pod:
+        """Writes down for a new leader in which gang the pod started. Returns the pod as it is now."""
+        start, condition = self._cache.gangs.start_of(pod), pod.condition(names.POD_CONDITION)
+        has_failed = condition and condition.reason == Reason.PREPARE_FAILED
+        if not start or not state.node or has_failed or start == GangStart.of(pod):
+            return pod
+        # The rest of the gang may be running, so this must not keep the pod at its gate.
+        with contextlib.suppress(KubeError):
+            await self._writes.set_condition(pod, True, "Granted", start.message(state.node))
+        current = self._cache.watches.pods.get(pod.key)
+        return current if current and current.metadata.uid == pod.metadata.uid else pod
 
     async def _submit(self, pod: Pod, claims: PodClaims, state: PodState) -> float | None:
         cache, now = self._cache, self._cache.clock.now()
@@ -120,6 +135,7 @@ class PendingPods(AllocatorMode):
             return None  # the cycle has admitted it meanwhile
         state.wait()
         workload = workload.only_waiting() if state.refused_write else workload
+        cache.gangs.note_submitted(pod, membership)
         self._engine.submit(workload, is_new=not state.is_in_the_mix)
         state.join_the_mix()
         if no_fit := self._engine.queue.no_fit(pod.key):
@@ -169,8 +185,6 @@ class PendingPods(AllocatorMode):
             state.wait()
         elif state.phase is not Phase.FOREIGN:
             state.disown()  # a class or a GPU that appears later may yet make the claims ours
-            if gang := self._cache.watches.gang_of(pod):
-                self._cache.events.publish(GangChanged(gang))
         await self._writes.let_through(pod, ())
         if pod.condition(names.POD_CONDITION):
             await self._writes.set_condition(

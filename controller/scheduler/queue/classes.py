@@ -95,6 +95,8 @@ class EquivalenceClass:
         self.is_gang = is_gang
         self.members: dict[str, Workload] = {}
         self._heap: list[tuple[Rank, str]] = []
+        self._front_keys: list[str] | None = None
+        """For a gang, those that are to start next, once that has been worked out."""
         self.price: Price | None = None
 
         self.attempt: Job[Outcome | None] | None = None
@@ -153,7 +155,24 @@ class EquivalenceClass:
         return self.reported is not None and self.reported.waiting_can_help is False
 
     def _first(self) -> list[Workload]:
-        return heapq.nsmallest(self.needed, self.members.values(), lambda w: (w.rank, w.key))
+        if self._front_keys is None:
+            needed, found = self.needed, dict[str, Rank]()
+            while self._heap and len(found) < needed:
+                rank, key = heapq.heappop(self._heap)
+                if (workload := self.members.get(key)) and workload.rank == rank:
+                    found[key] = rank
+            for key, rank in found.items():
+                heapq.heappush(self._heap, (rank, key))
+            self._front_keys = list(found)
+        return [self.members[key] for key in self._front_keys]
+
+    def is_spare(self, workload: Workload) -> bool:
+        """Whether a gang would start with the same pods, with or without this one."""
+        if not (keys := self._front_keys) or len(keys) < self.needed:
+            return False
+        last = self.members[keys[-1]]
+        is_behind = (workload.rank, workload.key) > (last.rank, last.key)
+        return is_behind and workload.membership == last.membership == self.head.membership
 
     def front(self) -> list[Member]:
         """Those that are to start next, together."""
@@ -185,8 +204,8 @@ class EquivalenceClass:
         self.unreported.discard(key)
 
     def regroup(self) -> None:
-        """Nothing that was worked out for a gang holds once a member has come or gone."""
-        self.asks, self.attempt = self.head.asks, None
+        """Nothing that was worked out for a gang holds once a member that is not spare comes or goes."""
+        self.asks, self.attempt, self._front_keys = self.head.asks, None, None
         self.forget_hardware()
         self.forget_preemption()
 

@@ -63,9 +63,10 @@ class PendingQueue:
             eq_class = EquivalenceClass(asks, owner, is_gang=bool(workload.unstarted_gang))
             self._classes[owner or asks] = eq_class
             self.hints.follow(eq_class)
+        is_spare = eq_class.is_spare(workload)
         eq_class.add(workload)
         self._by_pod[workload.key] = eq_class
-        if eq_class.is_gang:
+        if eq_class.is_gang and not is_spare:
             eq_class.regroup()
             self.hints.requeue(eq_class, None)
         elif eq_class.is_inadmissible and eq_class.head is workload:
@@ -80,13 +81,14 @@ class PendingQueue:
             self._state.events.publish(QueueChanged())
         if (eq_class := self._by_pod.pop(key, None)) is None:
             return
+        is_spare = eq_class.is_spare(eq_class.members[key])
         eq_class.remove(key)
         if not eq_class.members:
             del self._classes[eq_class.owner or eq_class.asks]
             self.hints.forget(eq_class)
             self.active.discard(eq_class)
             self.to_explain.discard(eq_class)
-        elif eq_class.is_gang:
+        elif eq_class.is_gang and not is_spare:
             eq_class.regroup()
             self.hints.requeue(eq_class, None)
 

@@ -1,12 +1,16 @@
 """No tenant's input holds up another's pod. Work is counted in steps here, and never timed."""
 
+import cProfile
 import gc
 from collections import deque
 from types import FunctionType, ModuleType
 
 import pytest
 
+from controller.reconcilers.pods import Pods
 from tests.support import make
+from tests.support.life import Life
+from tests.support.stage import Stage
 
 GPU = "device.attributes['gpu.nvidia.com']"
 HUNDRED = str(list(range(100)))
@@ -161,6 +165,77 @@ def test_a_pod_with_no_gpu_keeps_only_what_placement_reads(stage):
     stage.lead()
     assert "V1" not in stage.leader.cache.watches.pods.get("team/plain").model_dump_json()
     assert "needs 5000m; 4000m is free" in stage.condition("next")["message"]
+
+
+@pytest.fixture
+def reconciled(monkeypatch):
+    """The key of each pod that is reconciled, as often as it is."""
+    keys, reconcile = [], Pods.reconcile
+
+    async def counting(self, key):
+        keys.append(key)
+        return await reconcile(self, key)
+
+    monkeypatch.setattr(Pods, "reconcile", counting)
+    return keys
+
+
+SWEEP = {"notes": {"gang-size": "2"}}
+
+
+@pytest.mark.parametrize("gpus", [2, 4])
+def test_a_pod_that_ends_in_a_large_gang_costs_the_others_nothing(stage, life, reconciled, gpus):
+    stage.node("n", f"t4:{gpus}")
+    life.add("sweep", replicas=100, **SWEEP)
+    stage.lead()
+    life.run()
+    reconciled.clear()
+    life.end(min(life.pods(running=True)))
+    life.run()
+    assert life.running() == {"sweep": gpus}
+    assert len(reconciled) < 15
+
+
+def calls_for(event, pods):
+    """The function calls that it takes, which also shows work that is not done in steps."""
+    stage, profile = Stage(), cProfile.Profile()
+    life = Life(stage)
+    stage.node("n", "t4:2")
+    life.add("sweep", replicas=0 if event == "it is created" else pods, **SWEEP)
+    stage.lead()
+    life.run()
+    with profile:
+        if event == "it is created":
+            life.add("sweep", replicas=pods, **SWEEP)
+        elif event == "it is evicted":
+            life.add("high", priority=1, request={"count": 2})
+        else:
+            for key in life.pods(running=True):
+                life.end(key)
+        life.run(6, tick=1)
+    stage.close()
+    assert life.running() == ({"high": 1} if event == "it is evicted" else {"sweep": 2})
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+@pytest.mark.parametrize("event", ["it is created", "it is evicted", "its running pods end"])
+def test_a_large_gangs_costs_grow_no_faster_than_it_does(logs, event):
+    assert calls_for(event, 400) < 4.4 * calls_for(event, 100)
+
+
+def test_a_waiting_gang_is_not_tried_again_for_each_pod_beyond_its_size(stage, life):
+    stage.node("n")
+    life.add("sweep", replicas=2, **SWEEP)
+    stage.lead(5)
+    before = stage.decisions()
+    for _ in range(50):
+        life.add("sweep", **SWEEP)
+        stage.run(0.1)
+    for key in list(life.pods())[10:20]:
+        stage.end(key.partition("/")[2])
+        stage.run(0.1)
+    assert stage.decisions() == before
+    assert {stage.reason(key.partition("/")[2]) for key in life.pods()} == {"TooLarge"}
 
 
 def entries_held_by(root, besides):

@@ -147,6 +147,114 @@ def test_a_replacement_starts_alone_and_before_older_pods(stage, life):
     assert life.running() == {"job": 3}
 
 
+SIZE, LABEL = f"{make.GROUP}/gang-size", f"{make.GROUP}/gang"
+
+
+def member(size, **recipe):
+    return {"labels": {LABEL: "x"}, **gang(size), **recipe}
+
+
+def edit(life, key, size, name="x"):
+    metadata = {"annotations": {SIZE: str(size)}, "labels": {LABEL: name}}
+    life.api.patch("pods", key, {"metadata": metadata})
+
+
+def winners(stage, life, new_leader, *ending, **newer):
+    """Who gets the room of the pods that end: an older pod of another namespace, or newer ones."""
+    life.add("older", "other", replicas=3, request=newer.get("request", {}))
+    life.run()
+    life.add("newer", **newer)
+    life.run()
+    if new_leader:
+        stage.lead()
+    for key in ending:
+        life.end(key)
+    life.run()
+    return {app: count for app, count in life.running().items() if app in ("older", "newer")}
+
+
+either_leader = pytest.mark.parametrize("new_leader", [False, True])
+
+
+@pytest.mark.parametrize(("running", "size"), [(1, 1024), (2, 3), (2, 1)])
+def test_a_pod_whose_size_differs_from_its_running_gangs_is_refused(stage, life, running, size):
+    stage.node("n", "t4:4")
+    life.add("job", replicas=running, **member(running))
+    stage.lead()
+    life.run()
+    life.add("odd", **member(size))
+    life.run()
+    assert life.reason("odd") == "InvalidParameters"
+    assert f"is {size}, and its gang runs with {running}" in life.condition("odd")["message"]
+    for key in life.pods("job"):
+        life.end(key)
+    life.run()
+    assert life.running() == {"odd": 1} if size == 1 else life.reason("odd") == "GangIncomplete"
+
+
+@either_leader
+@pytest.mark.parametrize("seed", [member(1), {}, member(2, replicas=2)], ids=["1", "none", "2"])
+def test_editing_running_pods_wins_no_head_start(stage, life, seed, new_leader):
+    stage.node("n", f"t4:{seed.get('replicas', 1) + 1}")
+    life.add("seed", **seed)
+    life.add("busy", "other")
+    stage.lead()
+    life.run()
+    for key in life.pods("seed"):
+        edit(life, key, 1024)
+    assert winners(stage, life, new_leader, *life.pods("busy"), **member(1024)) == {"older": 1}
+
+
+@either_leader
+def test_a_member_that_is_only_relabelled_leaves_no_gap(stage, life, new_leader):
+    stage.node("n", "t4:3")
+    life.add("job", replicas=2, **member(2))
+    life.add("busy", "other")
+    stage.lead()
+    life.run()
+    edit(life, min(life.pods("job")), 2, "y")
+    assert winners(stage, life, new_leader, *life.pods("busy"), **member(2)) == {"older": 1}
+
+
+@either_leader
+def test_only_as_many_pods_go_ahead_as_the_gang_has_lost(stage, life, new_leader):
+    stage.node("a", "t4:2")
+    life.add("job", replicas=2, **member(2))
+    stage.lead()
+    life.run()
+    stage.api.patch("nodes", "a", {"spec": {"unschedulable": True}})
+    life.end(min(life.pods("job")))
+    assert winners(stage, life, new_leader, replicas=5, **member(2)) == {}
+    stage.node("b", "t4:3")
+    life.run()
+    assert life.running() == {"job": 1, "newer": 1, "older": 2}
+
+
+def test_a_pod_that_asks_for_more_than_any_member_had_replaces_none(stage, life):
+    stage.node("n", "t4:4")
+    life.add("job", replicas=2, **member(2, spec=make.mps(10)))
+    life.add("busy", "other", request={"count": 3})
+    stage.lead()
+    life.run()
+    life.end(min(life.pods("job")))
+    large = member(2, request={"count": 3})
+    assert winners(stage, life, False, *life.pods("busy"), **large) == {"older": 1}
+
+
+def test_a_gang_keeps_its_head_start_when_all_its_first_pods_have_been_replaced(stage, life):
+    stage.node("n", "t4:2")
+    life.add("job", replicas=2, **gang(2))
+    stage.lead()
+    life.run()
+    life.add("older", "other")
+    for _ in range(4):
+        life.end(min(life.pods("job")), 3)
+        life.add("job", **gang(2))
+        stage.lead()
+        life.run()
+        assert life.running() == {"job": 2}
+
+
 def test_pods_beyond_the_size_start_one_by_one(stage, life):
     stage.node("n", "t4:4")
     life.add("job", replicas=5, **gang(3))
