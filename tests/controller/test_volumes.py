@@ -50,6 +50,6 @@ def test_only_the_pod_on_the_volumes_node_is_evicted_and_only_once_it_is_there(a
         api.start("db", volumes=volumes, priorityClassName="high")
         api.waiting("db", "NoRoom" if mode == "Immediate" else "NodeAffinity")
         assert pods() == {"on-a", "on-b", "on-c", "db"}
-        api.add_for_test({"apiVersion": "v1"} | volume)
+        api.create({"apiVersion": "v1"} | volume)
         assert bound(api, "db") == "c"
         eventually(lambda: pods() == {"on-a", "on-b", "db"})
