@@ -5,7 +5,17 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
-from benchmarks import autoscaling, cluster, console, isolation, packing, plain_pods, prepare, teams
+from benchmarks import (
+    autoscaling,
+    backlogs,
+    cluster,
+    console,
+    isolation,
+    packing,
+    plain_pods,
+    prepare,
+    teams,
+)
 
 Lines = Iterator[str] | AsyncIterator[str]
 
@@ -21,6 +31,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "lending": lambda _: teams.lending(),
     "victims": lambda _: teams.victims(),
     "budgets": lambda flags: cluster.with_budgets(flags.kubernetes),
+    "sweep": lambda _: backlogs.sweep(),
     "hostile": lambda _: isolation.hostile_inputs(),
     "size": lambda _: isolation.full_size(),
     "plain": lambda _: plain_pods.plain_pods(),
