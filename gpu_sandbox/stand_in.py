@@ -31,6 +31,7 @@ from gpu_core.k8s.objects import Consumer
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime import service
 from gpu_core.runtime.clock import Clock
+from gpu_sandbox import pod_endings
 from gpu_sandbox.isolation import NODE_ADDRESS
 
 Json = dict[str, Any]
@@ -172,14 +173,16 @@ class StandIn:
         if pod is None:
             return None
         current = self._pods.get(pod.key)
+        is_gone = current is None or current.metadata.uid != uid
+        if not is_gone and (seconds := pod_endings.seconds_left(pod, Clock().wall())):
+            return seconds
         try:
-            if (
-                current is None
-                or current.metadata.uid != uid
-                or pod.metadata.deletion_timestamp
-                or pod.finished
-            ):
+            if is_gone or pod.metadata.deletion_timestamp or pod.finished:
                 await self._stop(pod)
+                if not is_gone and pod.metadata.deletion_timestamp:
+                    await self._finish_deletion(pod)
+                if self._known.get(uid) is pod:  # or a later change would go unseen
+                    del self._known[uid]
             elif uid not in self._running:
                 await self._start(pod)
         except PluginError as error:
@@ -272,11 +275,22 @@ class StandIn:
                 [c for c in self._claims.get(uid, []) if c.uid not in shared],
             )
             self._claims.pop(uid, None)
-        if pod.metadata.deletion_timestamp:
-            with contextlib.suppress(NotFoundError, ConflictError):
-                options = {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
-                await self._client.write("DELETE", resources.PODS.path(pod.key), options)
-        self._known.pop(uid, None)
+
+    async def _finish_deletion(self, pod: Pod) -> None:
+        """The phase comes first: a Job keeps its finalizer, and the claim its GPU, until then."""
+        meta = pod.metadata
+        # A conflict means that the pod has changed, which brings it back to the queue.
+        with contextlib.suppress(NotFoundError, ConflictError):
+            if not pod.finished:
+                body = {
+                    "metadata": {"resourceVersion": meta.resource_version},
+                    "status": pod_endings.final_status(pod, Clock().wall()),
+                }
+                await self._client.patch(
+                    resources.PODS, pod.key, body, subresource="status", content_type=STRATEGIC
+                )
+            options = {"gracePeriodSeconds": 0, "preconditions": {"uid": meta.uid}}
+            await self._client.write("DELETE", resources.PODS.path(pod.key), options)
 
     async def run(self) -> None:
         self._registry.mkdir(parents=True, exist_ok=True)
