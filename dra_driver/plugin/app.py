@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 
 from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
-from dra_driver.plugin import checks, metrics, mps_endings, mps_watch, server
+from dra_driver.plugin import checks, metrics, mps_endings, mps_watch, overdue_pods, server
 from dra_driver.plugin.allocator import AllocatorMode
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claim_collector import ClaimCollector
@@ -77,6 +77,9 @@ class Plugin:
         self._limiter = Limiter(host, node_pods, self._inventory, self._look_again)
         self._mps_watch = MpsWatch(host, node_pods, flags.heal_after_seconds, self._republish)
         self._mps_endings = mps_endings.MpsEndings(host, node_pods, lambda: self._meter.processes)
+        self._overdue_pods = overdue_pods.OverduePods(
+            node, client, host.checkpoint, node_pods, self._mps_endings
+        )
         self._overruns = Overruns(node_pods, flags.context_margin_mib, self._republish)
         self._usage_token = secrets.token_urlsafe(32)
         preparer = Preparer(host, self._specs, self._inventory)
@@ -233,6 +236,7 @@ class Plugin:
             tasks.start_soon(self._publisher.ticker.run)
             if self._host.checkpoint.refusal:
                 return
+            self._overdue_pods.follow()  # before a sweep forgets whose claims these were
             self._started.set()
             tasks.start_soon(self._monitor.watch_xids)
             tasks.start_soon(self._limiter.serve)
@@ -242,6 +246,7 @@ class Plugin:
                 Ticker(self._limit_checks.check, _LIMIT_CHECK_SECONDS),
                 Ticker(self._mps_watch.check, mps_watch.CHECK_SECONDS),
                 Ticker(self._mps_endings.check, mps_endings.CHECK_SECONDS),
+                Ticker(self._overdue_pods.check, overdue_pods.CHECK_SECONDS),
                 Ticker(self._measure, _MEASURE_SECONDS),
             ):
                 tasks.start_soon(ticker.run)

@@ -8,12 +8,15 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+import anyio
+
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.plugin.node_pods import Holding, NodePods
 from dra_driver.plugin.usage_meter import Measured
 from dra_driver.sharing.setup import Host
 from gpu_core import names
+from gpu_core.api.share import Strategy
 from gpu_core.k8s.model import quoted
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.tasks import gather
@@ -66,6 +69,8 @@ class MpsEndings:
         self._vanished: list[_Client] = []
         self._terminated: set[int] = set()
         self._tried_at: dict[tuple[str, str], float] = {}
+        self._under_way: dict[tuple[str, str], anyio.Event] = {}
+        """Both are by pod UID and GPU UUID."""
 
     async def check(self) -> None:
         now, users = time.time(), self._node_pods.mps_users()
@@ -78,6 +83,13 @@ class MpsEndings:
         self._tried_at |= dict.fromkeys(untried, now)
         await gather(*(self._terminate(due[key]) for key in untried))
 
+    async def end_contexts(self, holdings: Sequence[Holding]) -> None:
+        """For a pod that we are about to kill. If that cannot be made safe, its neighbours are told."""
+        users = [held for held in holdings if held.grant.share.strategy is Strategy.MPS]
+        for user, is_safe in zip(users, await gather(*map(self._terminate, users)), strict=True):
+            if not is_safe:
+                self._warn_neighbours(user)
+
     def _check_annotation(self, pod: Pod) -> None:
         given = pod.metadata.annotations.get(names.MPS_TERMINATION, _LATE)
         if given not in (_EARLY, _LATE):
@@ -87,21 +99,34 @@ class MpsEndings:
             )
             self._node_pods.events.warn(pod, "InvalidAnnotation", message)
 
-    async def _terminate(self, user: Holding) -> None:
+    async def _terminate(self, user: Holding) -> bool:
+        """Returns whether a kill is now safe. A context is ended only once, so callers take turns."""
+        key = (user.pod.metadata.uid, user.grant.gpu_uuid)
+        while earlier := self._under_way.get(key):
+            await earlier.wait()
+        self._under_way[key] = anyio.Event()
+        try:
+            return await self._ask_daemon(user)
+        finally:
+            self._under_way.pop(key).set()
+
+    async def _ask_daemon(self, user: Holding) -> bool:
         pod, node_pods = user.pod, self._node_pods
         try:
             processes = await self._host.nvml.read(device.processes, user.grant.gpu_uuid) or ()
         except NodeError:
-            return  # a GPU that does not answer has no work left to protect
+            return True  # a GPU that does not answer has no work left to protect
         own = {p.pid for p in processes if node_pods.pod_uid_of(p.pid) == pod.metadata.uid}
         if pids := sorted(own - self._terminated):
             try:
                 await self._host.supervisor.terminate(user.daemon_key, pids)
             except NodeError as error:
                 message = f"its CUDA context was not ended, so killing it can harm others: {error}"
-                node_pods.events.warn(pod, "MpsTerminateFailed", message)
-            else:
-                self._terminated.update(pids)
+                if pod.metadata.name:
+                    node_pods.events.warn(pod, "MpsTerminateFailed", message)
+                return False
+            self._terminated.update(pids)
+        return True
 
     def _follow_clients(self, users: Sequence[Holding], now: float) -> None:
         before, measured, self._clients = self._clients, self._measured(), {}
@@ -132,14 +157,19 @@ class MpsEndings:
             last.metadata.deletion_timestamp or (pod and _was_killed(pod, client.container_ids))
         ):
             return False
+        self._warn_neighbours(client.user)
+        return True
+
+    def _warn_neighbours(self, user: Holding) -> None:
+        last = user.pod
         for other in self._clients.values():
             neighbour = other.user.pod
-            if other.user.daemon_key == client.user.daemon_key and neighbour.key != last.key:
+            if other.user.daemon_key == user.daemon_key and neighbour.key != last.key:
                 is_near = neighbour.metadata.namespace == last.metadata.namespace
-                who = f"pod {last.metadata.name}" if is_near else "a pod of another namespace"
+                near = f"pod {last.metadata.name}" if last.metadata.name else "a deleted pod"
+                who = near if is_near else "a pod of another namespace"
                 message = (
                     f"{who} was stopped while it was attached to the same MPS server; if it was "
                     "computing, this pod's CUDA work may hang or go wrong, and has to be restarted"
                 )
                 self._node_pods.events.warn(neighbour, "MpsNeighbourEnded", message)
-        return True

@@ -1,8 +1,8 @@
 """The pods on this node, and which prepared claims and GPU processes are theirs."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +45,11 @@ class NodePods:
     _checkpoint: Checkpoint
     events: Recorder
     _proc_root: Path
+    _remembered: Sequence[Pod] = field(init=False, default=())
+
+    def remember(self, pods: Sequence[Pod]) -> None:
+        """These pods' processes stay traceable after they have gone from the API."""
+        self._remembered = pods
 
     def pods_of(self, claim_key: str) -> list[Pod]:
         """From the pods, since a claim that is reserved for a PodGroup does not list them."""
@@ -73,11 +78,14 @@ class NodePods:
                 self.events.warn(pod, reason, message)
 
     def pod_uid_of(self, pid: int) -> str | None:
-        cgroups = read_or_none(self._proc_root / str(pid) / "cgroup") or ""
+        return self.pod_uid_in(read_or_none(self._proc_root / str(pid) / "cgroup") or "")
+
+    def pod_uid_in(self, cgroups: str) -> str | None:
+        """From the text of a process's cgroup file."""
         if found := _POD_IN_CGROUP.search(cgroups):
             return found[1].replace("_", "-")
         # Without a cgroup for each pod, only the container's id is in the path.
-        for pod in self.pods.items.values():
+        for pod in (*self.pods.items.values(), *self._remembered):
             ids = [status.container_id.rpartition("/")[2] for status in pod.status.all_containers()]
             if any(container_id and container_id in cgroups for container_id in ids):
                 return pod.metadata.uid

@@ -11,7 +11,7 @@ import pytest
 from controller.admission import renewal
 from gpu_sandbox import driver_image, faults, real_node, sources
 from tests.controller.provisioning import cloud
-from tests.support import checker, examples, make
+from tests.support import checker, examples, grace_periods, make
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
 from tests.support.rest import ApiError
 
@@ -111,6 +111,10 @@ def test_the_chart_has_the_quota_without_which_this_server_refuses_critical_pods
     with pytest.raises(ApiError, match="insufficient quota to match these scopes"):
         cluster.create(make.pod("critical", priorityClassName="system-node-critical"))
     assert pods_of(cluster, "mps")[0]["spec"]["priorityClassName"] == "system-node-critical"
+
+
+def test_the_plugins_pod_may_kill_a_container_that_was_deleted_by_force(cluster):
+    grace_periods.check_that_cutting_it_ends_the_pod(cluster, grace=0)
 
 
 def selftest(cluster, *words):
