@@ -20,7 +20,7 @@ from gpu_core.k8s.model import Record
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.files import write_atomically
 
-VERSION = 2
+VERSION = 3
 FILE_NAME = "checkpoint.json"
 _MAX_PODS = 256  # as many as Kubernetes lets a claim be reserved for
 
@@ -120,7 +120,10 @@ def checksum(state: object) -> str:
 
 def encode(state: State) -> str:
     body = state.to_json()
-    return json.dumps({"version": VERSION, "checksum": checksum(body), "state": body})
+    # Version 3 only adds grants of version 3. Without one, a rollback must find a file that it reads.
+    grants = (grant for claim in state.claims.values() for grant in claim.grants)
+    version = 3 if any(grant.version >= 3 for grant in grants) else 2
+    return json.dumps({"version": version, "checksum": checksum(body), "state": body})
 
 
 def decode(text: bytes) -> State:

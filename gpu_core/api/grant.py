@@ -12,7 +12,7 @@ from gpu_core.k8s.model import Record
 from gpu_core.k8s.objects import Claim
 
 KIND = "GpuGrant"
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 # Releases up to 0.2.0 stored a preferred hard limit as nothing but these words in `enforcement`.
 _OLD_MARK_OF_A_HARD_LIMIT = "hard memory limit per container"
 
@@ -27,7 +27,8 @@ class Grant(Record):
     # An unknown field may be a limit that this release would fail to apply.
     model_config = ConfigDict(extra="forbid")
 
-    version: Literal[1, 2] = 1
+    version: Literal[1, 2, 3] = 1
+    """3 adds scope Team. Other shares are written as 2, which earlier releases can read."""
     node: str
     request: str
     """As in the allocation result: `main` or `main/sub`."""
@@ -44,7 +45,7 @@ class Grant(Record):
         cls, share: Share, *, node: str, request: str, device: str, gpu_uuid: str, group: str
     ) -> Self:
         return cls(
-            version=VERSIONS[-1],
+            version=3 if share.scope == "Team" else 2,
             node=node,
             request=request,
             device=device,

@@ -149,7 +149,9 @@ class Sharing(Input):
         "TimeSlicing", description="How the device is shared. Only its own block may be set."
     )
     scope: Scope | None = Field(
-        None, description="Whom to share with. The default is Namespace for MPS, else Cluster."
+        None,
+        description="Whom to share with. Team is the namespaces of one GpuBudget. The default is "
+        "Cluster, but for MPS the budget's mpsScope, or else Namespace.",
     )
     enforcement: Literal["BestEffort", "Hard"] = Field(
         "BestEffort",

@@ -28,7 +28,8 @@ class Policy:
         return replace(self, team=name, default_mps_scope=mps_scope or self.default_mps_scope)
 
     def scope_for(self, settings: Settings) -> Scope:
-        if not self.allow_cluster_scope:
-            return "Namespace"
+        """A scope that cannot apply narrows to Namespace: those with no budget are not a team."""
         is_mps = settings.strategy is Strategy.MPS
-        return settings.scope or (self.default_mps_scope if is_mps else "Cluster")
+        scope = settings.scope or (self.default_mps_scope if is_mps else "Cluster")
+        applies = bool(self.team) if scope == "Team" else self.allow_cluster_scope
+        return scope if applies else "Namespace"

@@ -77,6 +77,8 @@ class Share:
     hard_limit: HardLimit | None = None
     """The GPU driver holds each container to `memory_mib`. If that is only preferred, the share
     may also run with MPS's own limit alone."""
+    team: str | None = None
+    """With scope Team, and only then: the budget of its namespace when it was granted."""
 
     def with_clients(self, live: int) -> "Share":
         """A grant cannot be edited, so pods that joined its claim later are booked on top."""

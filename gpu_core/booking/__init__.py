@@ -28,6 +28,10 @@ def _rules_of(strategy: Strategy) -> Rules:
 
 RULES = {strategy: _rules_of(strategy) for strategy in Strategy}
 _HELD_WHOLE = Refusal(Reason.NO_ROOM, "held whole by another claim")
+_OTHER_SCOPE = Refusal(
+    Reason.SCOPE_CONFLICT,
+    "shared by another namespace, and both claims need sharing.scope: Cluster, or Team in one budget",
+)
 
 
 def mode_of(share: Share) -> Mode:
@@ -73,15 +77,21 @@ def _other_mode(holder: Share, mode: str) -> Refusal:
     return Refusal(Reason.STRATEGY_CONFLICT, f"in use with {mode}")
 
 
+def _scopes_agree(one: Share, other: Share) -> bool:
+    """For shares of two namespaces. Team never mixes with Cluster, whose shares name no team."""
+    if one.scope == other.scope == "Team":
+        return one.team is not None and one.team == other.team
+    return one.scope == other.scope == "Cluster"
+
+
 def _sharing_conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:
     for peer in peers:
         if new.mig and (peer.whole or new.whole):
             return Refusal(Reason.NO_ROOM, f"no free place for {new.mig.profile}")
         if peer.whole or new.whole or peer.strategy is not new.strategy:
             return _other_mode(peer, peer.strategy)
-        if peer.namespace != new.namespace and "Namespace" in (peer.scope, new.scope):
-            text = "shared by another namespace, and both claims need sharing.scope: Cluster"
-            return Refusal(Reason.SCOPE_CONFLICT, text)
+        if peer.namespace != new.namespace and not _scopes_agree(peer, new):
+            return _OTHER_SCOPE
     return RULES[new.strategy].conflict(target, peers, new)
 
 

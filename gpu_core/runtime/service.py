@@ -52,7 +52,7 @@ def add_policy_flags(flags: argparse.ArgumentParser) -> None:
     )
     add(
         "--default-mps-scope",
-        choices=("Namespace", "Cluster"),
+        choices=("Namespace", "Team", "Cluster"),
         default=Policy.default_mps_scope,
         help="for claims that name none",
     )

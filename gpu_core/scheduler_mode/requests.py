@@ -73,6 +73,10 @@ def _refuse_what_needs_the_controller(settings: Settings) -> None:
         raise InputError(
             "placement: Spread needs allocator: controller; use topologySpreadConstraints"
         )
+    if settings.scope == "Team":
+        raise InputError(
+            "sharing.scope: Team needs allocator: controller, as budgets do; write Namespace or Cluster"
+        )
     if settings.memory_percent not in (None, 100):
         raise InputError("kube-scheduler cannot book a percentage of memory; give an amount")
 

@@ -74,7 +74,9 @@ def test_selectors_choose_the_same_gpus_as_the_controller(spec):
     } == expected
 
 
-@pytest.mark.parametrize("spec", [{"placement": "Spread"}, make.cgpu(percent=30)])
+@pytest.mark.parametrize(
+    "spec", [{"placement": "Spread"}, make.cgpu(percent=30), make.mps(10, scope="Team")]
+)
 def test_what_kube_scheduler_cannot_do_is_refused_by_name(spec):
     with pytest.raises(InputError, match="allocator"):
         rewritten(spec)

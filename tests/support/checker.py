@@ -1,6 +1,7 @@
 """Judges allocations from their raw JSON. It imports nothing of the product, on purpose."""
 
 import contextlib
+import itertools
 import json
 import math
 import socket
@@ -27,8 +28,14 @@ def _shared_device(shares, memory_mib, gpu):
     for field in ("strategy", "user", "timeSlice"):
         if len({share.get(field) for share in shares}) > 1:
             yield f"{field} differs"
-    if len({s["namespace"] for s in shares}) > 1 and any(s["scope"] == "Namespace" for s in shares):
-        yield "namespaces are mixed"
+    if any((s["scope"] == "Team") != bool(s.get("team")) for s in shares):
+        yield "scope and team disagree"
+    for one, other in itertools.combinations(shares, 2):
+        circles = {(s["scope"], s.get("team")) for s in (one, other)}
+        if one["namespace"] != other["namespace"] and (
+            len(circles) > 1 or one["scope"] == "Namespace"
+        ):
+            yield "namespaces are mixed"
     if not shares[0]["whole"] and (
         booked("memoryMib") > memory_mib or booked("computePercent") > 100
     ):

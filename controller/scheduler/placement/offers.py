@@ -185,10 +185,12 @@ def _share(
         return Refusal(
             Reason.NO_MATCH, "not named in defaultPerDevicePinnedMemoryLimit, which has no default"
         )
+    scope = needs.policy.scope_for(settings)
     base = Share(
         needs.namespace,
         settings.strategy,
-        scope=needs.policy.scope_for(settings),
+        scope=scope,
+        team=needs.policy.team if scope == "Team" else None,
         mig=placement,
         family=needs.family,
         user=needs.user if settings.strategy is Strategy.MPS else None,

@@ -61,7 +61,8 @@ def check_settings(settings: Settings, exact: ExactRequest, policy: Policy, wher
             f"{count or 'All'}; make the two agree"
         )
     if settings.scope == "Cluster" and not policy.allow_cluster_scope:
-        raise InputError(f"{where}: sharing.scope: Cluster is forbidden here; write Namespace")
+        others = "Namespace or Team" if policy.allocator == "controller" else "Namespace"
+        raise InputError(f"{where}: sharing.scope: Cluster is forbidden here; write {others}")
 
 
 def check_size(pod: Pod, by_alias: Mapping[str, Claim]) -> None:

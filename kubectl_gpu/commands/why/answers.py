@@ -25,7 +25,10 @@ _TROUBLES = {
 }
 ADVICE: dict[str, str] = {
     Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
-    Reason.SCOPE_CONFLICT: "Or set sharing.scope: Cluster on both claims, if the teams trust each other.",
+    Reason.SCOPE_CONFLICT: (
+        "Or set sharing.scope: Team on both claims, if one budget has both namespaces, or "
+        "sharing.scope: Cluster, if the teams trust each other."
+    ),
     Reason.USER_MISMATCH: "Or give the containers the same runAsUser.",
     Reason.BUDGET_LIMIT: "They have to be its own team's, unless an administrator raises the limit.",
     Reason.EVICTION_BLOCKED: "The disruption budget's owner can also relax it.",

@@ -1,5 +1,8 @@
+import dataclasses
+
 import pytest
 
+from gpu_core import booking
 from gpu_core.api.policy import Policy
 from gpu_core.k8s.model import InputError
 from tests.controller.placement.world import World
@@ -69,6 +72,48 @@ def test_namespaces_share_a_daemon_only_if_both_agree(first, second, together):
     world.share(mps(10, scope=first), namespace="a")
     outcome = world.ask(mps(10, scope=second), namespace="b")
     assert isinstance(outcome, list) if together else outcome.reason == "ScopeConflict"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "together"),
+    [
+        (("Team", "vision"), ("Team", "vision"), True),
+        (("Team", "vision"), ("Team", "speech"), False),
+        (("Team", "vision"), ("Cluster", None), False),
+        (("Team", "vision"), ("Namespace", None), False),
+        (("Team", None), ("Team", None), False),
+    ],
+)
+def test_a_team_share_joins_only_team_shares_of_its_budget(first, second, together):
+    world = World("t4")
+    (gpu,), base = world.gpus.values(), world.share(mps(10))
+    one, other = (
+        dataclasses.replace(base, namespace=namespace, scope=scope, team=team)
+        for namespace, (scope, team) in (("a", first), ("b", second))
+    )
+    for held, new in ((one, other), (other, one)):
+        refusal = booking.conflict(gpu, [held], new)
+        assert (refusal and refusal.reason) == (None if together else "ScopeConflict")
+    assert booking.conflict(gpu, [one], dataclasses.replace(other, namespace="a")) is None
+
+
+@pytest.mark.parametrize(
+    ("policy", "spec", "granted"),
+    [
+        (Policy().for_team("vision", "Team"), mps(10), ("Team", "vision")),
+        (Policy().for_team("vision", "Team"), mps(10, scope="Namespace"), ("Namespace", None)),
+        (Policy().for_team("vision", "Team"), seats(2), ("Cluster", None)),
+        (Policy("Team").for_team("vision", None), mps(10), ("Team", "vision")),
+        (Policy("Team").for_team("vision", "Namespace"), mps(10), ("Namespace", None)),
+        (Policy(allow_cluster_scope=False).for_team("vision", "Team"), mps(10), ("Team", "vision")),
+        (Policy("Cluster", allow_cluster_scope=False), mps(10), ("Namespace", None)),
+        (Policy("Team"), mps(10), ("Namespace", None)),
+        (Policy(), mps(10, scope="Team"), ("Namespace", None)),
+    ],
+)
+def test_a_share_has_a_team_only_by_its_scope_and_its_budget(policy, spec, granted):
+    share = World("t4", policy=policy).share(spec)
+    assert (share.scope, share.team) == granted
 
 
 def test_an_administrator_can_change_the_default_scope_or_forbid_cluster():

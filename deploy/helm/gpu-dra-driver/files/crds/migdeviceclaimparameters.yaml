@@ -46,7 +46,7 @@ spec:
                     - TimeSlicing
                     - CGPU
                   scope:
-                    description: Whom to share with. The default is Namespace for MPS, else Cluster.
+                    description: Whom to share with. Team is the namespaces of one GpuBudget. The default is Cluster, but for MPS the budget's mpsScope, or else Namespace.
                     type: string
                     enum:
                     - Namespace
