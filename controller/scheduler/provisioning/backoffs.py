@@ -17,7 +17,7 @@ class ProvisioningBackoff(NamedTuple):
 
 
 class ProvisioningBackoffs:
-    """The backoffs, by subject: a shape's name, a gang, or a group together with a shape's name.
+    """The backoffs, by subject: a shape's name, a workload, or a workload or tenant with a shape.
 
     After its pause a subject is on probation, until it succeeds or a day has passed.
     """

@@ -12,6 +12,7 @@ from controller.scheduler.quota.teams import Team
 from controller.scheduler.reservations import Reservation
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach, Workload
+from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps
 
 Bundle = tuple[Member, ...]
@@ -37,6 +38,18 @@ class PendingGroup:
     pod_keys: Sequence[str]
     reservation: Reservation | None
     least_memory: int
+
+    @property
+    def subjects(self) -> list[Hashable]:
+        """With its first pod's owner, since a replacement may ask for something a little different."""
+        pod = self.bundles[0][0].workload.pod
+        return [self.subject, *(owner_subjects(pod) if pod else ())]
+
+
+def owner_subjects(pod: Pod) -> list[Hashable]:
+    """A tenant can write any owner, so it counts only within the pod's namespace."""
+    meta = pod.metadata
+    return [("owner", meta.namespace, meta.owner.uid)] if meta.owner else []
 
 
 def _lacks_only_room(eq_class: EquivalenceClass, state: ClusterState) -> bool:
@@ -75,8 +88,8 @@ def _lone_bundles(workloads: Iterable[Workload], brought: set[str]) -> list[Bund
     return bundles
 
 
-def _tenant_of(eq_class: EquivalenceClass, state: ClusterState) -> str:
-    return state.teams.of(eq_class.namespace).name or f"namespace/{eq_class.namespace}"
+def tenant_of(namespace: str, state: ClusterState) -> str:
+    return state.teams.of(namespace).name or f"namespace/{namespace}"
 
 
 def groups_of(
@@ -87,7 +100,7 @@ def groups_of(
     for eq_class in classes:
         has_failed = eq_class.is_inadmissible or eq_class.reported
         if eq_class.members and has_failed and _lacks_only_room(eq_class, state):
-            by_tenant.setdefault(_tenant_of(eq_class, state), []).append(eq_class)
+            by_tenant.setdefault(tenant_of(eq_class.namespace, state), []).append(eq_class)
     firsts = [
         heapq.nsmallest(
             _MAX_CLASSES_OF_A_TENANT, own, lambda c: order.turn_of(c, state).within_team
@@ -109,7 +122,7 @@ def groups_of(
         group = PendingGroup(
             eq_class.owner if is_gang else (asks.namespace, asks.demand, asks.rules),
             state.teams.of(asks.namespace),
-            _tenant_of(eq_class, state),
+            tenant_of(eq_class.namespace, state),
             is_gang,
             bundles,
             list(eq_class.members),

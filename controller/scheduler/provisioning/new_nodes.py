@@ -19,7 +19,7 @@ from gpu_core.runtime.steps import Steps, batches
 _SETTLE_SECONDS = 60
 
 
-def _is_leaving(node: Node) -> bool:
+def is_leaving(node: Node) -> bool:
     is_tainted = any(taint.key in autoscaler.BEING_REMOVED for taint in node.spec.taints)
     return is_tainted or node.spec.unschedulable or node.metadata.deletion_timestamp is not None
 
@@ -50,7 +50,7 @@ class NodeSurvey:
     arrived: list[Node] = field(default_factory=list)
     """These have begun to serve since the last survey."""
     used: list[Node] = field(default_factory=list)
-    """These have just been initialized, as pods use them."""
+    """These have just been initialized, as pods have been given GPUs there."""
     unused: list[Node] = field(default_factory=list)
     """These have just been initialized, and no pod has gone there."""
     dead: list[tuple[str, NodeShape]] = field(default_factory=list)
@@ -118,7 +118,7 @@ class NewNodes:
         is_known = node.metadata.uid in self._starts
         start = self._starts.setdefault(node.metadata.uid, _Start(node, shape))
         is_late = now >= node.metadata.created_at + self._start_seconds
-        if _is_leaving(node):
+        if is_leaving(node):
             self.initialize(node)
         elif state is None or state.closed:
             if is_late:

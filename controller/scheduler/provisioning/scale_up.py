@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from controller.scheduler.explaining import clock_time
@@ -17,6 +17,7 @@ from controller.scheduler.provisioning.placeholders import NewPlaceholder, Place
 from controller.scheduler.provisioning.requirements import MAX_TERMS, NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
 from controller.scheduler.provisioning.simulation import Simulator
+from controller.scheduler.provisioning.trials import Trials, Wish, with_shapes
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.state import ClusterState
 from gpu_core.api.reasons import NodeNews, Reason
@@ -48,6 +49,11 @@ class Changes:
     """By the key of a waiting pod."""
 
 
+def _wishes(packing: Packing) -> list[Wish]:
+    each = ((node.offering.required, node.groups) for node in packing.nodes)
+    return [Wish(required, packing.shapes[required.shape], wanting) for required, wanting in each]
+
+
 class ScaleUp:
     """Decides which nodes to ask for. Only its placeholders are stored, and outlive a leader."""
 
@@ -58,8 +64,9 @@ class ScaleUp:
         self._new_nodes = NewNodes(self._settings.node_start_seconds)
         self._answers = Answers(self._settings.node_start_seconds)
         self._backoffs = ProvisioningBackoffs()
-        self._on_probation: dict[Hashable, str] = {}
-        """The groups that are trying a shape again, each with the shape's name."""
+        self._trials = Trials(state)
+        self._on_probation: set[Hashable] = set()
+        """What one node is being tried for in this round: shapes, and sets of subjects."""
         self._keeping_since: dict[Hashable, float] = {}
         """By gang."""
         self._batch: set[str] = set()
@@ -70,7 +77,7 @@ class ScaleUp:
     @property
     def is_watching_the_clock(self) -> bool:
         """Whether the next round may differ even if nothing changes."""
-        return bool(self._batch) or self._new_nodes.is_following
+        return bool(self._batch) or self._new_nodes.is_following or self._trials.is_following
 
     def round(self, existing: Sequence[Placeholder], now: float) -> Steps[Changes]:
         """Plans anew. Call it when the cycle is idle, so that no pod counts which has room by now."""
@@ -79,6 +86,7 @@ class ScaleUp:
         known = yield from shapes.shapes_of(self._settings.node_shapes, states.values())
         survey = yield from self._new_nodes.survey(nodes.values(), states, known, now)
         self._learn_from(survey, known, bool(existing), now)
+        yield from self._judge_trials(survey, nodes, known, now)
 
         asking = [p for p in existing if p.required.shape in known and not p.keeps]
         served = answers.matched(asking, survey.arrived, known)
@@ -90,6 +98,7 @@ class ScaleUp:
         packing, notes = yield from self._pack(waiting, asking, known, now)
         if self._find_failures(packing, survey, now):
             packing, notes = yield from self._pack(waiting, asking, known, now)
+        yield from self._trials.note_asking(_wishes(packing), now)
 
         each = [
             *self._keepers(packing, nodes, survey, existing),
@@ -113,16 +122,30 @@ class ScaleUp:
         backoffs = self._backoffs
         backoffs.forget_old(now)
         for node in survey.used:
-            working = {s.name for s in known.values() if s.selects(node.metadata.labels)}
-            for name in working:
-                backoffs.clear(name)
-            for subject, name in self._on_probation.items():
-                if name in working:
-                    backoffs.clear(subject)
+            # A shape's own backoff is for plugins that never serve. Trials judge all the rest.
+            for shape in known.values():
+                if shape.selects(node.metadata.labels):
+                    backoffs.clear(shape.name)
         for node_name, shape in survey.dead:
             # A node that went away after we had stopped asking for it has done no wrong.
             if is_asking or node_name in self._state.snapshot.neighbours.nodes:
                 backoffs.note(shape.name, f"the GPU plugin never served on node {node_name}", now)
+
+    def _judge_trials(
+        self,
+        survey: NodeSurvey,
+        nodes: Mapping[str, Node],
+        known: Mapping[str, NodeShape],
+        now: float,
+    ) -> Steps[None]:
+        for node in survey.arrived:
+            selecting = (s.name for s in known.values() if s.selects(node.metadata.labels))
+            self._trials.begin(node, list(selecting))
+        verdicts = yield from self._trials.judge(nodes, now)
+        for subject in verdicts.cleared:
+            self._backoffs.clear(subject)
+        for subject, cause in verdicts.failed.items():
+            self._backoffs.note(subject, cause, now)
 
     def _pack(
         self,
@@ -134,7 +157,7 @@ class ScaleUp:
         """Also returns what to tell the groups that get no node."""
         simulator, notes = Simulator(), dict[PendingGroup, NodeNews]()
         finder, found = Candidates(self._state.snapshot, known, simulator), []
-        self._on_probation = {}
+        self._on_probation = set()
         for group in waiting:
             candidates = yield from finder.of(group)
             if group in finder.with_too_many_terms:
@@ -165,7 +188,8 @@ class ScaleUp:
         group, allowed, bundles = (candidate.group, list[NodeRequirements](), candidate.bundles)
         on_probation: dict[NodeRequirements, list[Hashable]] = {}
         for required in candidate.suitable:
-            subjects = (required.shape, group.subject, (group.subject, required.shape))
+            own = group.subjects
+            subjects = (required.shape, *own, *with_shapes([*own, group.tenant], [required.shape]))
             found = {s: backoff for s in subjects if (backoff := self._backoffs.get(s))}
             if not found:
                 allowed.append(required)
@@ -174,29 +198,40 @@ class ScaleUp:
             if now < last.until:
                 text = f"{last.cause}, so no node of shape {required.shape} is asked for until"
                 notes[group] = NodeNews(f"{text} {clock_time(last.until)}")
-            elif required.shape in self._on_probation and not group.is_gang:
+            elif self._is_being_tried(found, required.shape, group):
                 notes[group] = NodeNews(f"{last.cause}, so only one node is asked for at first")
             else:
                 on_probation[required] = list(found)
         if not allowed and on_probation:
             allowed, bundles = (list(on_probation), bundles if group.is_gang else bundles[:1])
-            for required, subjects_tried in on_probation.items():
-                self._on_probation |= dict.fromkeys(subjects_tried, required.shape)
+            for tried in on_probation.values():
+                self._on_probation |= {*tried, frozenset(tried)}
             notes.setdefault(
                 group, NodeNews("new nodes have failed, so only one is asked for at first")
             )
         refused = self._answers.refusals
         return dataclasses.replace(candidate, bundles=bundles, suitable=allowed, refused=refused)
 
+    def _is_being_tried(
+        self, subjects: Collection[Hashable], shape: str, group: PendingGroup
+    ) -> bool:
+        """Whether these subjects, which are on probation, have their one node already."""
+        if not self._trials.awaited.isdisjoint(subjects):
+            return True
+        # By the whole set, or a workload that breaks GPUs would always take its tenant's one try.
+        is_taken = shape in self._on_probation or frozenset(subjects) in self._on_probation
+        return is_taken and not group.is_gang
+
     def _find_failures(self, packing: Packing, survey: NodeSurvey, now: float) -> bool:
         """Returns whether it has noted any."""
-        noted: dict[Hashable, str] = {}
+        noted = self._trials.end_deserted(_wishes(packing), packing.kept)
         for node in (node for node in survey.unused if node.key not in packing.kept):
             for wanted in packing.nodes:
                 required = wanted.offering.required
                 if required.is_met_by(node.metadata.labels, packing.shapes[required.shape]):
                     cause = f"it does not fit on the new node {node.key}"
-                    noted |= {(group.subject, required.shape): cause for group in wanted.groups}
+                    subjects = [subject for group in wanted.groups for subject in group.subjects]
+                    noted |= dict.fromkeys(with_shapes(subjects, [required.shape]), cause)
         # Idle nodes cost money while a gang waits for the rest.
         idle = {group.subject for name, group in packing.kept.items() if self._is_idle(name)}
         self._keeping_since = {gang: self._keeping_since.get(gang, now) for gang in idle}
