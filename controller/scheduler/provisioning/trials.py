@@ -62,6 +62,8 @@ def _troubles(node: Node | None, state: NodeState | None) -> Iterator[str]:
 
 @dataclass
 class _Trial:
+    """What has been seen of one new node."""
+
     uid: str
     shapes: Sequence[str]
     """The names of those that select it."""
@@ -75,6 +77,20 @@ class _Trial:
     booked_at: float = math.inf
     running_since: float = math.inf
     has_pods: bool = False
+
+    def note_pod(self, subjects: Iterable[Hashable], tenant: str, *, has_started: bool) -> None:
+        self.subjects.update(subjects)
+        self.tenants.add(tenant)
+        self.has_started_a_pod |= has_started
+
+    def observe(self, pods: Sequence[PlacedPod], troubles: frozenset[str], now: float) -> None:
+        self.has_pods = bool(pods)
+        if self.tenants:
+            self.booked_at = min(self.booked_at, now)
+        else:
+            self.troubles_before_use = troubles
+        if any(map(_is_running, pods)):
+            self.has_started_a_pod, self.running_since = True, min(self.running_since, now)
 
     @property
     def stakes(self) -> list[Hashable]:
@@ -135,9 +151,8 @@ class Trials:
 
     def _note_pod(self, placed: PlacedPod) -> None:
         if (trial := self._by_node.get(placed.node)) and _is_a_workload(placed):
-            trial.subjects.update(self._subjects_of(placed))
-            trial.tenants.add(groups.tenant_of(placed.namespace, self._state))
-            trial.has_started_a_pod |= placed.pod.started
+            tenant = groups.tenant_of(placed.namespace, self._state)
+            trial.note_pod(self._subjects_of(placed), tenant, has_started=placed.pod.started)
 
     def judge(self, nodes: Mapping[str, Node], now: float) -> Steps[Verdicts]:
         verdicts = Verdicts(set(), {})
@@ -157,15 +172,9 @@ class Trials:
         self, name: str, trial: _Trial, node: Node | None, verdicts: Verdicts, now: float
     ) -> bool:
         pods, had_pods = self._pods_on(name), trial.has_pods
-        running = [placed for placed in pods if placed.pod.started and not placed.terminating]
-        trial.has_pods = bool(pods)
+        running = list(filter(_is_running, pods))
         troubles = frozenset(_troubles(node, self._state.snapshot.booked(name)))
-        if trial.tenants:
-            trial.booked_at = min(trial.booked_at, now)
-        else:
-            trial.troubles_before_use = troubles
-        if running:
-            trial.has_started_a_pod, trial.running_since = True, min(trial.running_since, now)
+        trial.observe(pods, troubles, now)
         troubles -= trial.troubles_before_use
         is_going = node is None or is_leaving(node)
         if is_going and not trial.has_started_a_pod:
@@ -204,3 +213,7 @@ class Trials:
 
 def _is_a_workload(placed: PlacedPod) -> bool:
     return bool(placed.claim_keys) and not placed.permanent and not placed.is_reserved
+
+
+def _is_running(placed: PlacedPod) -> bool:
+    return placed.pod.started and not placed.terminating
