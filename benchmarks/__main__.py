@@ -32,6 +32,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "victims": lambda _: teams.victims(),
     "budgets": lambda flags: cluster.with_budgets(flags.kubernetes),
     "sweep": lambda _: backlogs.sweep(),
+    "crowd": lambda _: backlogs.crowd(),
     "hostile": lambda _: isolation.hostile_inputs(),
     "size": lambda _: isolation.full_size(),
     "plain": lambda _: plain_pods.plain_pods(),

@@ -1,18 +1,26 @@
 """What a long backlog costs the controller when little of it changes."""
 
 import asyncio
+import contextlib
 import functools
+import statistics
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import anyio
 
 from benchmarks.rig import Json, Rig, claim, control_plane, devices, each, pod
 from gpu_core import names
 from gpu_core.client import resources
+from gpu_core.client.errors import ConflictError
+from gpu_core.client.informer import Informer
+from gpu_core.client.resources import Resource
 
 _PODS = 2000
 _GPUS = 4
 _ENDINGS = 8
+_BUDGETS = 500
 # Long enough for the queue's new order to be written, which is part of what an ending costs.
 _SETTLE_SECONDS = 3
 
@@ -59,20 +67,26 @@ async def _end(rig: Rig, count: int) -> None:
     await _until_bound(rig, wanted)
 
 
+async def _cost_meter(rig: Rig) -> Callable[[Callable[[], Awaitable[None]]], Awaitable[float]]:
+    """Gives the controller's CPU time for an action until it is quiet again, less its idle use."""
+    await rig.until_quiet()
+    before = rig.cpu_seconds()
+    await asyncio.sleep(10)
+    idle_rate = (rig.cpu_seconds() - before) / 10
+
+    async def cost_of(action: Callable[[], Awaitable[None]]) -> float:
+        before, started = rig.cpu_seconds(), time.perf_counter()
+        await action()
+        await asyncio.sleep(_SETTLE_SECONDS)
+        await rig.until_quiet()
+        return rig.cpu_seconds() - before - idle_rate * (time.perf_counter() - started)
+
+    return cost_of
+
+
 async def _costs(*, is_gang: bool) -> _Costs:
     async with control_plane(1, gpus=f"h100:{_GPUS}") as rig:
-        await rig.until_quiet()
-        before = rig.cpu_seconds()
-        await asyncio.sleep(10)
-        idle_rate = (rig.cpu_seconds() - before) / 10
-
-        async def cost_of(action: Callable[[], Awaitable[None]]) -> float:
-            before, started = rig.cpu_seconds(), time.perf_counter()
-            await action()
-            await asyncio.sleep(_SETTLE_SECONDS)
-            await rig.until_quiet()
-            return rig.cpu_seconds() - before - idle_rate * (time.perf_counter() - started)
-
+        cost_of = await _cost_meter(rig)
         creation = await cost_of(lambda: _create(rig, is_gang=is_gang))
         endings = [await cost_of(lambda: _end(rig, 1)) for _ in range(_ENDINGS)]
         return _Costs(creation, sum(endings) / _ENDINGS, await cost_of(lambda: _end(rig, _GPUS)))
@@ -86,3 +100,64 @@ async def sweep() -> AsyncIterator[str]:
             f"{event}: {with_size:.2f} s of CPU with a gang-size of 2, and {without:.2f} s "
             f"without, a ratio of {with_size / without:.1f}"
         )
+
+
+async def _add_team(rig: Rig, number: int) -> None:
+    """It has two namespaces, in each of which one pod asks for a GPU."""
+    namespaces = [f"team-{number}-{side}" for side in "ab"]
+    body = {"kind": "GpuBudget", "metadata": {"name": f"team-{number}"}}
+    await rig.client.create(resources.BUDGETS, body | {"spec": {"namespaces": namespaces}})
+    for name in namespaces:
+        await rig.client.create(
+            resources.NAMESPACES, {"kind": "Namespace", "metadata": {"name": name}}
+        )
+        with contextlib.suppress(ConflictError):
+            account = {"kind": "ServiceAccount", "metadata": {"name": "default"}}
+            await rig.client.write("POST", f"/api/v1/namespaces/{name}/serviceaccounts", account)
+        member, wanted = pod(f"crowd-{name}", "gpu"), claim("gpu", devices({}))
+        member["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": "gpu"}]
+        for resource, item in ((resources.CLAIMS, wanted), (resources.PODS, member)):
+            item["metadata"]["namespace"] = name
+            await rig.client.write(
+                "POST", resource.collection(name), item | {"apiVersion": resource.api_version}
+            )
+
+
+async def crowd() -> AsyncIterator[str]:
+    async with control_plane(1, gpus="h100:8") as rig, anyio.create_task_group() as tasks:
+        writes = 0
+
+        def count(*_: object) -> None:
+            nonlocal writes
+            writes += 1
+
+        async def until_no_writes() -> None:
+            seen = -1
+            while seen != writes:
+                seen = writes
+                await asyncio.sleep(4)
+
+        written: tuple[Resource[Any], ...] = (
+            resources.BUDGETS,
+            resources.STANDINGS,
+            resources.PODS,
+            resources.CLAIMS,
+            resources.EVENTS,
+        )
+        for resource in written:
+            (informer := Informer(rig.client, resource)).subscribe(count)
+            tasks.start_soon(informer.run)
+        await each(functools.partial(_add_team, rig, number) for number in range(_BUDGETS))
+        await until_no_writes()
+        cost_of, seconds, counts = await _cost_meter(rig), [], []
+        for _ in range(_ENDINGS):
+            before = writes
+            seconds.append(await cost_of(lambda: _end(rig, 1)))
+            await until_no_writes()
+            counts.append(writes - before)
+        tasks.cancel_scope.cancel()
+    yield (
+        f"one GPU is freed, with {_BUDGETS} budgets and {2 * _BUDGETS} namespaces: a median of "
+        f"{statistics.median(seconds):.2f} s of CPU, {max(seconds):.2f} s at the most; "
+        f"{max(counts)} writes at the most, by anyone"
+    )

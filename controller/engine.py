@@ -50,6 +50,7 @@ from controller.scheduler.workload import (
     SchedulingKey,
     Workload,
 )
+from gpu_core import names
 from gpu_core.api import budget, hold
 from gpu_core.api.hold import HoldRecord
 from gpu_core.k8s.model import InputError
@@ -270,3 +271,5 @@ class LiveEngine(Engine):
         for pod in eviction.pods:
             self.cache.pods.of(pod).stay()
             self.cache.ledger.keep(pod.used_claim_keys())
+            if names.JOB_FINALIZER in pod.metadata.finalizers:
+                self.cache.events.publish(PodDue(pod.key))  # its Job may have to get it back

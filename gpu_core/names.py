@@ -14,6 +14,7 @@ POD_CONDITION = f"{GROUP}/Allocated"
 DELEGATED = "Delegated"  # that condition's reason while kube-scheduler allocates
 HOLD_CONDITION = f"{GROUP}/Hold"
 EVICTING_CONDITION = f"{GROUP}/Evicting"
+GANG_CONDITION = f"{GROUP}/GangStarted"
 HEALTH_CONDITION = f"{GROUP}/Healthy"
 NODE_CONDITION = "GpuUnhealthy"
 GPU = f"{GROUP}/gpu"

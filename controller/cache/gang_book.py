@@ -161,7 +161,7 @@ class GangBook:
         if membership and (roster := self._rosters.get(membership.gang)):
             pods = membership.needed or roster.started_with
             if pods and pod.key in roster.entries:
-                self._if_started[pod.key] = GangStart(membership.gang, pods)
+                self._if_started[pod.key] = GangStart(gang=membership.gang, pods=pods)
 
     def require_group(self, pod: Pod) -> PodGroup | None:
         """The PodGroup that the pod names, if any. Raises InputError if it does not exist."""

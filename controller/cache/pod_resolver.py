@@ -30,7 +30,7 @@ from controller.scheduler.workload import (
     Workload,
 )
 from gpu_core import names
-from gpu_core.api import containers, devices, gangs, hold, resource_names
+from gpu_core.api import containers, devices, gangs, resource_names
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
@@ -335,9 +335,6 @@ class PodResolver:
         return tuple(joins)
 
     def _reach_of(self, pod: Pod, limits: Limits) -> Reach:
-        # Pods were evicted for it once, and it was not bound. They would be again, without end.
-        if hold.has_evicted(pod) and not pod.gated:
-            return Reach.WAIT
         if limits.hindrance:
             return Reach.WAIT
         return Reach.RESERVE if pod.spec.preemption_policy == "Never" else Reach.EVICT

@@ -6,12 +6,14 @@ from controller.cache.other_slices import OtherSlice
 from controller.cache.storage import StorageClass, Volume
 from controller.cache.watches import mounted_keys, template_keys
 from controller.engine import LiveEngine
+from controller.reconcilers.disruption.joiners import is_accepted
 from controller.scheduler import events
 from controller.scheduler.workload import Rank
 from gpu_core import names
 from gpu_core.api import budget, healing, pod_trimming
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.inventory import GpuNode, GpuNodeSpec
+from gpu_core.client import evictions
 from gpu_core.client.queue import WorkQueue
 from gpu_core.k8s.objects import Claim, KubeObject, Node, Unparsed
 from gpu_core.k8s.pod import Pod
@@ -20,6 +22,8 @@ from gpu_core.runtime.steps import Steps, batches
 
 
 def _needs_attention(pod: Pod) -> bool:
+    if evictions.is_untracked(pod):
+        return True
     if not pod.started:
         return pod_trimming.is_ours(pod)
     if pod.condition(names.EVICTING_CONDITION) and not pod.metadata.deletion_timestamp:
@@ -95,8 +99,15 @@ class Routing:
     def _queue_pods(self, *, bound: bool) -> Steps[None]:
         for batch in batches(self._cache.watches.pods.items.values()):
             pods = (pod for pod in batch if bool(pod.spec.node_name) == bound)
-            self._requeue(pod.key for pod in pods if _needs_attention(pod))
+            self._requeue(
+                pod.key for pod in pods if _needs_attention(pod) or self._may_have_joined(pod)
+            )
             yield
+
+    def _may_have_joined(self, pod: Pod) -> bool:
+        """A pod that skips the gate can start before we hear of it."""
+        sharing = map(self._cache.watches.pods_by_claim.count, pod.used_claim_keys())
+        return not is_accepted(pod) and any(count > 1 for count in sharing)
 
     def catch_up(self) -> Steps[None]:
         """Queues all the other work that the objects from before `start` call for."""
@@ -118,11 +129,9 @@ class Routing:
             self.pod_keys.add(key)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if new and _needs_attention(new):
+        if new and (_needs_attention(new) or (old is None and self._may_have_joined(new))):
             self.pod_keys.add(new.key)
-        for key in set(mounted_keys(old)).symmetric_difference(mounted_keys(new)):
-            if (claim := self._cache.watches.volume_claims.get(key)) and claim.is_for_one_pod:
-                self._requeue_pods_mounting([key])
+        self._on_mounts(set(mounted_keys(old)).symmetric_difference(mounted_keys(new)))
         if old is None:
             return
         has_ended = new is None or new.finished
@@ -135,6 +144,11 @@ class Routing:
                 self.claim_keys.add(key)
             for key in template_keys(old):
                 self.template_keys.add(key)
+
+    def _on_mounts(self, volume_claim_keys: Iterable[str]) -> None:
+        for key in volume_claim_keys:
+            if (claim := self._cache.watches.volume_claims.get(key)) and claim.is_for_one_pod:
+                self._requeue_pods_mounting([key])
 
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         if claim := new or old:

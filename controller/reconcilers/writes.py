@@ -9,6 +9,7 @@ import anyio
 
 from controller.cache.watches import Watches
 from gpu_core import names
+from gpu_core.api.gangs import GangStart
 from gpu_core.api.grant import Grant, allocation_for
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client import evictions
@@ -190,6 +191,11 @@ class Writes:
         if nominate is not None and not pod.spec.node_name:
             status["nominatedNodeName"] = nominate
         await self._set_pod_status(pod, status)
+
+    async def set_gang_start(self, pod: Pod, start: GangStart) -> None:
+        record = start.model_dump_json(by_alias=True)
+        condition = self._condition(names.GANG_CONDITION, True, "Started", record)
+        await self._set_pod_status(pod, {"conditions": [condition]})
 
     async def mark_evicting(self, pod: Pod, reason: str, message: str) -> None:
         condition = self._condition(names.EVICTING_CONDITION, True, reason, message)

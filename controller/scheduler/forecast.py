@@ -155,6 +155,10 @@ class Forecast:
     used: Mapping[str, Cost]
     leaving: Mapping[str, PlacedPod]
     valid_until: float
+    borrowers: Sequence[tuple[Team, float]]
+    """The teams that borrow, each with its weighted share."""
+    frees_room: bool
+    """Some node has more pods leaving it than it has reservations."""
 
     def used_by(self, team: Team) -> Cost:
         return self.used.get(team.name, FREE)
@@ -181,7 +185,7 @@ class Forecaster:
         known = self._made.get(staying) if self._made_at_version == version else None
         if known and now < known.valid_until:
             return known
-        used = {team.name: self._quota.used(team) for team in teams.all()}
+        used = self._quota.used_by_team()
         trial, departures = snapshot.fork(), {}
         for name in sorted({*snapshot.neighbours.terminating_on, *snapshot.with_unused_claims}):
             if node := snapshot.node(name):
@@ -195,7 +199,12 @@ class Forecaster:
             yield
         leaving = {pod.key: pod for found in departures.values() for pod in found.pods}
         valid_until = min((found.valid_until for found in departures.values()), default=math.inf)
-        forecast = Forecast(trial, used, leaving, valid_until)
+        using = ((teams.named(name), cost) for name, cost in used.items())
+        borrowers = [(team, share) for team, cost in using if (share := team.weighted_share(cost))]
+        frees_room = any(
+            len(d.pods) > len(snapshot.reserved.get(n, ())) for n, d in departures.items()
+        )
+        forecast = Forecast(trial, used, leaving, valid_until, borrowers, frees_room)
         if self._made_at_version != version or len(self._made) > _MAX_FORECASTS:
             self._made_at_version, self._made = version, {}
         self._departures, self._made[staying] = departures, forecast

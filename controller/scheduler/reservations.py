@@ -161,6 +161,9 @@ class Reservation:
                 load += sum(found.load for gpu, found in enumerate(node.occupancies) if gpu in gpus)
         return load
 
+    def idles_gpus(self, snapshot: Snapshot) -> bool:
+        return self.load(snapshot) < gpus_under(self.spots)
+
     def markers(self) -> Iterator[PlacedPod]:
         """Its pods as their neighbours are to see them. The spots stand for their room."""
         for pod, spot in self.places:
@@ -371,7 +374,7 @@ class Reservations:
         if lapsed.is_promised:
             pause = _FIRST_PAUSE_SECONDS * 2.0 ** min(lapsed.lapses, 10)
             pause = min(_LONGEST_PAUSE_SECONDS, pause)
-        elif lapsed.spots and lapsed.load(self._snapshot) >= gpus_under(lapsed.spots):
+        elif lapsed.spots and not lapsed.idles_gpus(self._snapshot):
             lapses = lapsed.lapses  # its GPUs are still full, so it has kept nobody waiting
         else:
             pause = _REST_FACTOR * starvation_seconds(lapsed.lapses)

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal
+
+from pydantic import ValidationError
 
 from gpu_core import names
 from gpu_core.k8s.model import InputError, Record, quoted
@@ -15,7 +17,6 @@ LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
 _JOBSET = ("jobset.sigs.k8s.io/jobset-uid", "jobset.sigs.k8s.io/jobset-name")
 _JOBSET_ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 _JOB = "batch.kubernetes.io/controller-uid"
-_START = re.compile(r"its GPUs are on node \S+, in a gang that began with ([0-9]+) pods: (.+)")
 
 
 class GangPolicy(Record):
@@ -44,26 +45,26 @@ class PodGroup(KubeObject):
     spec: PodGroupSpec = PodGroupSpec()
 
 
-class GangStart(NamedTuple):
+class GangStart(Record):
     """That a pod got its GPUs in a gang which had started whole.
 
-    It is kept in the message of the pod's condition, which tenants cannot write.
+    It is the message of one of the pod's conditions, which tenants cannot write.
     """
 
+    version: Literal[1] = 1
     gang: str
     pods: int
     """How many started together."""
 
-    def message(self, node: str) -> str:
-        return (
-            f"its GPUs are on node {node}, in a gang that began with {self.pods} pods: {self.gang}"
-        )
-
     @classmethod
     def of(cls, pod: Pod) -> "GangStart | None":
-        condition = pod.condition(names.POD_CONDITION)
-        found = condition and condition.status == "True" and _START.fullmatch(condition.message)
-        return cls(found[2], int(found[1])) if found else None
+        """One that cannot be read counts as none, which only costs a replacement its head start."""
+        if (condition := pod.condition(names.GANG_CONDITION)) is None:
+            return None
+        try:
+            return cls.model_validate_json(condition.message)
+        except ValidationError:
+            return None
 
 
 def _jobset_labels(labels: Mapping[str, str]) -> dict[str, str]:

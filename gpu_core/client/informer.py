@@ -240,3 +240,6 @@ class Index(Generic[T]):
 
     def __getitem__(self, value: str) -> list[T]:
         return list(self._found.get(value, {}).values())
+
+    def count(self, value: str) -> int:
+        return len(self._found.get(value, ()))

@@ -107,12 +107,9 @@ def test_accounts_are_rebuilt_from_claims_after_a_gap_and_a_restart(api):
 
 
 def test_an_allocation_that_the_scheduler_erases_moves_with_all_the_pods_claims(api):
-    """Unbound volumes are kube-scheduler's to judge, so the controller's first choice is wrong."""
+    """Only kube-scheduler sees that two volume claims cannot both have a node's one volume."""
     for name in "abc":
         add_node(api, name, "t4:2" if name != "c" else "a100-80gb:2")
-    term = {
-        "matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["c"]}]
-    }
     storage = {"accessModes": ["ReadWriteOnce"], "storageClassName": "local"}
     api.apply(
         json.dumps(
@@ -125,31 +122,25 @@ def test_an_allocation_that_the_scheduler_erases_moves_with_all_the_pods_claims(
             }
         )
     )
-    volume = storage | {
-        "capacity": {"storage": "1Gi"},
-        "local": {"path": "/data"},
-        "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
-    }
-    api.create(
-        {
-            "apiVersion": "v1",
-            "kind": "PersistentVolume",
-            "metadata": {"name": "on-c"},
-            "spec": volume,
-        },
-        {
-            "apiVersion": "v1",
-            "kind": "PersistentVolumeClaim",
-            "metadata": {"name": "data"},
-            "spec": storage | {"resources": {"requests": {"storage": "1Gi"}}},
-        },
-        make.template("one", make.devices()),
-        make.template("two", make.devices()),
+    for number, node in enumerate("abcc"):
+        rule = {"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}
+        spec = storage | {
+            "capacity": {"storage": "1Gi"},
+            "local": {"path": "/data"},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}},
+        }
+        volume = {"kind": "PersistentVolume", "metadata": {"name": f"v{number}"}, "spec": spec}
+        api.create({"apiVersion": "v1"} | volume)
+    for name in ("data", "logs"):
+        spec = storage | {"resources": {"requests": {"storage": "1Gi"}}}
+        claim = {"kind": "PersistentVolumeClaim", "metadata": {"name": name}, "spec": spec}
+        api.create({"apiVersion": "v1"} | claim)
+    api.create(make.template("one", make.devices()), make.template("two", make.devices()))
+    eventually(
+        lambda: all(v["status"]["phase"] != "Pending" for v in api.list("persistentvolumes"))
     )
-    refusals, volumes = (
-        api.metric("gpu_dra_scheduler_refusals_total"),
-        [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}],
-    )
+    refusals = api.metric("gpu_dra_scheduler_refusals_total")
+    volumes = [{"name": n, "persistentVolumeClaim": {"claimName": n}} for n in ("data", "logs")]
     api.create(make.pod("first", ["one", "two"], volumes=volumes))
     assert bound(api, "first") == "c"
     assert [grant["node"] for grant in api.grants("first")] == ["c", "c"]

@@ -12,6 +12,7 @@ from controller.reconcilers import metrics
 from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.fencing import Fencing
+from controller.reconcilers.allocation.owners import Owners
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
 from controller.reconcilers.pods import AllocatorMode
 from controller.reconcilers.writes import Writes
@@ -29,6 +30,7 @@ log = structlog.get_logger()
 # Objects of one `kubectl apply` arrive a moment apart, which is not worth a warning.
 _SETTLE_SECONDS = 1.0
 _MISSING = (Reason.MISSING_CLAIM, Reason.MISSING_PARAMETERS, Reason.GANG_INCOMPLETE)
+_REFUSED = "no room is made for it while the API server refuses its allocation; its events say why"
 
 
 class PendingPods(AllocatorMode):
@@ -43,6 +45,7 @@ class PendingPods(AllocatorMode):
         allocator: AllocationWriter,
         templates: Templates,
         binding: Binding,
+        owners: Owners,
     ) -> None:
         self._engine = engine
         self._cache = engine.cache
@@ -50,6 +53,7 @@ class PendingPods(AllocatorMode):
         self._allocator = allocator
         self._templates = templates
         self._binding = binding
+        self._owners = owners
 
     async def start(self, tasks: TaskGroup) -> None:
         fencing = Fencing(self._cache, self._writes)
@@ -109,13 +113,12 @@ class PendingPods(AllocatorMode):
 
     async def _store_gang_start(self, pod: Pod, state: PodState) -> Pod:
         """Writes down for a new leader in which gang the pod started. Returns the pod as it is now."""
-        start, condition = self._cache.gangs.start_of(pod), pod.condition(names.POD_CONDITION)
-        has_failed = condition and condition.reason == Reason.PREPARE_FAILED
-        if not start or not state.node or has_failed or start == GangStart.of(pod):
+        start = self._cache.gangs.start_of(pod)
+        if not start or not state.node or start == GangStart.of(pod):
             return pod
         # The rest of the gang may be running, so this must not keep the pod at its gate.
         with contextlib.suppress(KubeError):
-            await self._writes.set_condition(pod, True, "Granted", start.message(state.node))
+            await self._writes.set_gang_start(pod, start)
         current = self._cache.watches.pods.get(pod.key)
         return current if current and current.metadata.uid == pod.metadata.uid else pod
 
@@ -129,12 +132,14 @@ class PendingPods(AllocatorMode):
         if membership and membership.needed and await self._allocator.release_own(pod, claims):
             return 0
         recheck_in = await self._allocator.recheck_refusal(pod)
+        pause = await self._owners.pause_of(pod)
         history, history_lapses_in = state.history(pod, now)
         workload = await cache.resolver.workload_of(pod, claims, history, membership)
         if state.phase is Phase.ASSUMED or (state.node and not pod.spec.node_name):
             return None  # the cycle has admitted it meanwhile
         state.wait()
-        workload = workload.only_waiting() if state.refused_write else workload
+        if state.refused_write or pause:
+            workload = workload.only_waiting(pause.hindrance if pause else _REFUSED)
         cache.gangs.note_submitted(pod, membership)
         self._engine.submit(workload, is_new=not state.is_in_the_mix)
         state.join_the_mix()
@@ -148,7 +153,11 @@ class PendingPods(AllocatorMode):
             await self._writes.report(pod, no_fit)
         tolerations_lapse_in = cache.resolver.seconds_until_tolerations_lapse(claims)
         return min(
-            filter(None, (recheck_in, history_lapses_in, tolerations_lapse_in)), default=None
+            filter(
+                None,
+                (recheck_in, history_lapses_in, tolerations_lapse_in, pause and pause.seconds_left),
+            ),
+            default=None,
         )
 
     async def _block(self, pod: Pod, no_fit: NoFit, state: PodState) -> float | None:

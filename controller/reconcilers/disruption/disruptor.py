@@ -230,9 +230,8 @@ class Disruptor:
             await self._writes.set_hold(
                 pod, record.purpose, text, record.node if record.nominates else None
             )
+        elif won_by := self._cache.pods.get(pod).won_by:
+            await self._writes.set_hold(pod, won_by.value, "", None)
         elif (condition := pod.condition(names.HOLD_CONDITION)) and condition.status == "True":
-            if won_by := self._cache.pods.get(pod).won_by:
-                await self._writes.set_hold(pod, won_by.value, "", None)
-            else:
-                was_nominated = (before := hold.read(pod)) and before.nominates
-                await self._writes.set_hold(pod, hold.ENDED, "", "" if was_nominated else None)
+            was_nominated = (before := hold.read(pod)) and before.nominates
+            await self._writes.set_hold(pod, hold.ENDED, "", "" if was_nominated else None)

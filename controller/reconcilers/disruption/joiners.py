@@ -22,6 +22,7 @@ from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.pacing import Pacer
 
+_ACCEPTED = "Joined"
 _POLL_SECONDS = 2
 # While the webhook is down, an owner replaces such a pod as fast as it is evicted.
 _ROUND_SECONDS = 10
@@ -30,9 +31,9 @@ _REMEDY = (
 )
 
 
-def _is_accepted(placed: PlacedPod) -> bool:
-    condition = placed.pod.condition(names.POD_CONDITION)
-    return condition is not None and condition.status == "True"
+def is_accepted(pod: Pod) -> bool:
+    condition = pod.condition(names.POD_CONDITION)
+    return condition is not None and condition.reason == _ACCEPTED
 
 
 class Joiners:
@@ -52,7 +53,7 @@ class Joiners:
         cache = self._cache
         for claim in filter(None, cache.watches.claims_of(pod)):
             is_vacating = cache.ledger.is_vacating(claim.key)
-            is_shared = len(cache.watches.pods_by_claim[claim.key]) > 1
+            is_shared = cache.watches.pods_by_claim.count(claim.key) > 1
             if pod.metadata.deletion_timestamp or not (is_vacating or is_shared):
                 continue
             await self._pacer.run(cache.keeper.refresh())
@@ -65,19 +66,16 @@ class Joiners:
         return None
 
     async def _judge(self, pod: Pod, allocated: AllocatedClaim) -> float | None:
-        neighbours, team = (
-            self._state.snapshot.neighbours,
-            self._state.teams.of(pod.metadata.namespace),
-        )
+        neighbours = self._state.snapshot.neighbours
         placed, users = neighbours.get(pod.key), neighbours.using_claim(allocated.claim_key)
-        if placed is None or _is_accepted(placed) or not (team.has_limit or placed.is_unevictable):
+        if placed is None or is_accepted(pod) or not self._has_changed(allocated, users):
             return None
         age = (pod.metadata.created_at, pod.key)
         before = [
             user
             for user in users
             if not user.terminating
-            and (_is_accepted(user) or (user.pod.metadata.created_at, user.key) < age)
+            and (is_accepted(user.pod) or (user.pod.metadata.created_at, user.key) < age)
         ]
         if no_fit := self._refusal(placed, allocated, before, users):
             cause = (
@@ -89,9 +87,18 @@ class Joiners:
             eviction = Eviction.at_once((pod,), EvictionReason.SKIPPED_THE_GATE, cause, now)
             return RETRY_SECONDS if await self._disruptor.evict([eviction]) else None
         await self._writes.set_condition(
-            pod, True, "Granted", f"its GPUs are on node {allocated.node}"
+            pod, True, _ACCEPTED, f"its GPUs are on node {allocated.node}"
         )
+        # The claim's first pods had nobody to be judged beside, and need the mark too.
+        for user in before:
+            if not is_accepted(user.pod):
+                self._cache.events.publish(PodDue(user.key))
         return None
+
+    def _has_changed(self, allocated: AllocatedClaim, users: list[PlacedPod]) -> bool:
+        """Whether the claim may count for more than when it was allocated."""
+        is_mixed = len({user.is_unevictable for user in users}) > 1
+        return is_mixed or self._cost(allocated, users) != self._cost(allocated, [])
 
     def _seconds_to_next_round(self, claim_key: str, placed: PlacedPod) -> float:
         """0 if the pod is to go now. One that came after the last round waits for the next."""

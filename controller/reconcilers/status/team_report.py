@@ -131,11 +131,13 @@ def _validity(team: Team, *, names_others: bool) -> Condition:
     return _condition("Valid")
 
 
-def _guarantee(figures: Figures) -> Condition:
+def _guarantee(figures: Figures, *, names_others: bool) -> Condition:
     if kept := figures.kept_waiting:
         how = "have missed their deadline, or cannot start" if figures.is_late else "cannot start"
         text = f"{len(kept)} of its workloads are within the guarantee and {how}"
-        cause = f"the first waits with {kept[0].reason}: {kept[0].message}"
+        # A pod's message may name other pods of its namespace.
+        detail = f": {kept[0].message}" if names_others else "; `kubectl gpu why` says more"
+        cause = f"the first waits with {kept[0].reason}{detail}"
         return _condition("GuaranteeMet", "Waiting", f"{text}; {cause}")
     return _condition("GuaranteeMet", *figures.shortfall or ())
 
@@ -168,7 +170,7 @@ def budget_status(
         else datetime.fromtimestamp(int(since), UTC).isoformat(),
         conditions=(
             _validity(team, names_others=names_others),
-            _guarantee(figures),
+            _guarantee(figures, names_others=names_others),
             _names(team, types, namespaces),
         ),
     )

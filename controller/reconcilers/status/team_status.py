@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import anyio
 import structlog
@@ -17,7 +18,7 @@ from gpu_core.api.budget import (
 from gpu_core.client import resources
 from gpu_core.client.client import JSON_PATCH, Client
 from gpu_core.client.errors import KubeError, NotFoundError
-from gpu_core.k8s.objects import Condition
+from gpu_core.k8s.objects import Condition, KubeObject
 from gpu_core.runtime.pacing import Pacer
 
 log = structlog.get_logger()
@@ -26,13 +27,35 @@ _EVERY_SECONDS = 1.0
 # In a burst every team's figures change all the time, and pods' own writes matter more.
 _PAUSE_SECONDS = 0.1
 _RETRY_SECONDS = 10
+# After this many writes all is worked out anew, so that news does not wait behind a long backlog.
+_MAX_WRITES = 50
+# One start moves up everybody behind it. So far back in the queue, a place may be out by a part.
+_EXACT_PLACES = 10
+_DRIFT = 0.25
 _NEEDS_CONTROLLER = Condition(
     type="Valid",
     status="False",
     reason="NeedsController",
     message="nothing enforces this budget, as that needs the chart value allocator: controller",
 )
-Write = Callable[[], Awaitable[object]]
+
+
+class _Write(NamedTuple):
+    """Of one budget or standing."""
+
+    key: str
+    send: Callable[[], Awaitable[object]]
+
+
+def _is_near_enough(stored: Standing, wanted: Standing) -> bool:
+    """Whether they differ only a little, in places that are far back."""
+    if len(stored.waiting) != len(wanted.waiting):
+        return False
+    for old, new in zip(stored.waiting, wanted.waiting, strict=True):
+        leeway = _DRIFT * new.place if min(old.place, new.place) > _EXACT_PLACES else 0
+        if abs(old.place - new.place) > leeway or vars(old) != vars(new) | {"place": old.place}:
+            return False
+    return vars(stored) == vars(wanted) | {"waiting": stored.waiting}
 
 
 class TeamStatus:
@@ -46,8 +69,18 @@ class TeamStatus:
         self._pacer = Pacer(engine.cache.clock.cpu)
         self._seen: tuple[int, int] | None = None
         self._valid_until = math.inf
-        for store in (watches.budgets, watches.standings, watches.namespaces):
-            store.subscribe(self._forget)
+        self._writing = ""
+        self._due_since: dict[str, int] = {}
+        """By key, the pass in which each write that is still to be made first came up."""
+        self._passes = 0
+        watches.namespaces.subscribe(self._forget)
+        for store in (watches.budgets, watches.standings):
+            store.subscribe(self._on_change)
+
+    def _on_change(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        is_own = old and new and new.key == self._writing
+        if not is_own:
+            self._forget()
 
     def _forget(self, *_: object) -> None:
         self._seen = None
@@ -76,29 +109,40 @@ class TeamStatus:
         found = await self._pacer.run(report(self._engine))
         self._valid_until = found.valid_until
         wanted = await self._pacer.run(standings(found, self._engine))
-        for write in (
-            *self._for_budgets(found),
-            *self._for_standings(wanted if self._allocates else {}),
-        ):
+        writes = self._for_budgets(found) + self._for_standings(wanted if self._allocates else {})
+        for write in self._in_turn(writes):
+            self._writing = write.key
             try:
-                await write()
+                await write.send()
             except KubeError as error:
                 if not isinstance(error, NotFoundError) and "being terminated" not in str(error):
                     log.warning("a team's status was not written", error=str(error))
                     has_failed = True
+            self._writing = ""
             await anyio.sleep(_PAUSE_SECONDS)
-        if has_failed:
+        if has_failed or len(writes) > _MAX_WRITES:
             self._forget()
 
-    def _for_budgets(self, found: Report) -> list[Write]:
-        watches, writes = self._watches, list[Write]()
+    def _in_turn(self, writes: list[_Write]) -> list[_Write]:
+        """Half are the newest, so that news is quick, and half the oldest, so that none waits for ever."""
+        self._passes += 1
+        self._due_since = {w.key: self._due_since.get(w.key, self._passes) for w in writes}
+        if len(writes) > _MAX_WRITES:
+            writes = sorted(writes, key=lambda write: -self._due_since[write.key])
+            writes = writes[: _MAX_WRITES // 2] + writes[-_MAX_WRITES // 2 :]
+        for write in writes:
+            del self._due_since[write.key]
+        return writes
+
+    def _for_budgets(self, found: Report) -> list[_Write]:
+        watches, writes = self._watches, list[_Write]()
         for name, stored in watches.budgets.items.items():
             if figures := found.figures.get(name):
                 status = budget_status(figures, found.types, watches.namespaces.items)
                 if not self._allocates:
                     status = status.model_copy(update={"conditions": (_NEEDS_CONTROLLER,)})
                 if status.to_json() != stored.status:
-                    writes.append(functools.partial(self._write_budget, name, status))
+                    writes.append(_Write(name, functools.partial(self._write_budget, name, status)))
         return writes
 
     async def _write_budget(self, name: str, status: BudgetStatus) -> None:
@@ -109,16 +153,20 @@ class TeamStatus:
             )
         )
 
-    def _for_standings(self, wanted: dict[str, Standing]) -> list[Write]:
-        stored, writes = self._watches.standings, list[Write]()
+    def _for_standings(self, wanted: dict[str, Standing]) -> list[_Write]:
+        stored, writes, optional = self._watches.standings, list[_Write](), list[_Write]()
         for namespace, standing in wanted.items():
-            before = stored.get(f"{namespace}/{STANDING_NAME}")
+            before = stored.get(key := f"{namespace}/{STANDING_NAME}")
             if before is None or before.status != standing:
-                writes.append(functools.partial(self._write_standing, namespace, standing))
-        unwanted = (item for item in stored.items.values() if item.metadata.namespace not in wanted)
-        return writes + [
-            functools.partial(self._client.delete, resources.STANDINGS, item) for item in unwanted
-        ]
+                can_wait = before and _is_near_enough(before.status, standing)
+                send = functools.partial(self._write_standing, namespace, standing)
+                (optional if can_wait else writes).append(_Write(key, send))
+        for item in stored.items.values():
+            if item.metadata.namespace not in wanted:
+                send = functools.partial(self._client.delete, resources.STANDINGS, item)
+                writes.append(_Write(item.key, send))
+        # Where few namespaces wait, all places are exact.
+        return writes + optional if len(optional) <= _EXACT_PLACES else writes
 
     async def _write_standing(self, namespace: str, standing: Standing) -> None:
         stored, key = self._watches.standings, f"{namespace}/{STANDING_NAME}"

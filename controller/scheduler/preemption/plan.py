@@ -69,8 +69,8 @@ def make_room(
         # 6. If the cluster has changed while the search was paused, check all of it again.
         if state.version != version and not _still_holds(policy, draft):
             obstacles.note_retry(now)
-        # Room that is on its way goes by the usual order, unless the preemptor could evict.
-        elif draft.taken.victims or policy.may_evict:
+        # Room that is on its way goes by the usual order, unless it could evict or is guaranteed.
+        elif draft.taken.victims or policy.may_await:
             return _decision(policy, draft)
         break
     # 7. With no victims to be had, a workload that has waited long reserves GPUs as they come free.
@@ -88,9 +88,9 @@ def _passes(
     varies = any(size.varies for size in policy.preemptor.price.sizes.values())
     cheap_first = varies and (policy.is_guaranteed or policy.team.has_limit)
     for avoid in dict.fromkeys((failed_on, frozenset[str]())):
-        if moves or (policy.beaten and not policy.may_evict):
+        if moves or (policy.beaten and not policy.may_await):
             yield avoid, Pass(moves=moves)
-        if policy.may_evict or policy.beaten:
+        if policy.may_await or policy.beaten:
             if cheap_first:
                 yield avoid, Pass(moves, evicts=True, only_cheap_gpus=True)
             yield avoid, Pass(moves, evicts=True)

@@ -99,10 +99,13 @@ class PreemptionPolicy:
 
     @property
     def may_evict(self) -> bool:
-        """Whether it has the right to, so that room which is on its way is kept for it too."""
-        return (
-            self._may_preempt or bool(self._borrowers) or (self._may_evict and self.is_guaranteed)
-        )
+        return self._may_preempt or bool(self._borrowers)
+
+    @property
+    def may_await(self) -> bool:
+        """Whether room that is on its way is kept for it, in place of going by the usual order."""
+        is_owed = self._may_evict and self.is_guaranteed and self.forecast.frees_room
+        return is_owed or self.may_evict
 
     def victims(self) -> Victims:
         return Victims(self.state.snapshot, self.forecast.leaving)
@@ -118,14 +121,15 @@ class PreemptionPolicy:
 
     def _find_borrowers(self) -> dict[str, float]:
         """The namespaces of the teams that may have to give some back, each with minus its weighted share."""
-        teams, found = self.state.teams, dict[str, float]()
+        found: dict[str, float] = {}
         own_share = self.account.weighted_share(self.preemptor.price.with_closed)
-        # Namespaces with no budget have made no bargain, and give way only to a guarantee.
-        for team in teams.all() if self.is_guaranteed else teams.budgeted.values():
-            share = team.weighted_share(self.forecast.used_by(team))
+        for team, share in self.forecast.borrowers:
+            # Namespaces with no budget have made no bargain, and give way only to a guarantee.
+            if team is NO_BUDGET and not self.is_guaranteed:
+                continue
             # Preempting its own pods as well would lower the preemptor's share.
-            is_ahead = share > own_share or (self._may_preempt and share > 0) or self.is_guaranteed
-            if team is not self.team and share > 0 and is_ahead and not team.problem:
+            is_ahead = share > own_share or self._may_preempt or self.is_guaranteed
+            if team is not self.team and is_ahead and not team.problem:
                 found |= dict.fromkeys(self.state.quota.namespaces_with_gpus(team), -share)
         return found
 
@@ -137,7 +141,11 @@ class PreemptionPolicy:
             return reservation.priority < self.preemptor.priority
         if not self.is_guaranteed:
             return False
-        return not reservation.is_promised or not self.account_of(team).is_guaranteed()
+        account = self.account_of(team)
+        if reservation.is_promised:
+            return not account.is_guaranteed()
+        # Whoever waits for them, idle GPUs cannot be kept from a guarantee for an unknown time.
+        return not team.covers(account.committed) or reservation.idles_gpus(self.state.snapshot)
 
     def may_preempt(self, pod: PlacedPod) -> bool:
         if not self._may_preempt or pod.priority >= self.preemptor.priority or pod.terminating:

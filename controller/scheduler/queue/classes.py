@@ -238,6 +238,14 @@ class EquivalenceClass:
         self.retry_on(nodes)
         self.is_inadmissible, self._is_requeued = False, True
 
+    @property
+    def has_no_node_to_retry(self) -> bool:
+        return self._nodes_to_retry == set()
+
+    def unqueue(self) -> None:
+        """Takes back a requeuing, as the room that it was for has gone again."""
+        self._nodes_to_retry, self.is_inadmissible = set(), True
+
     def fail(self, failure: Unschedulable, tried_as: "EquivalenceClass") -> None:
         """Ends an attempt that was made while its head was in `tried_as`, which is mostly itself."""
         if tried_as is not self:

@@ -4,6 +4,7 @@ This is asked each time that a pod ends, so it only compares numbers. It may say
 never says no wrongly.
 """
 
+import dataclasses
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
@@ -93,8 +94,15 @@ class Gain:
         )
         if not resources and not frees_a_share:
             return None
-        free = [occupancy.free_mib for occupancy in after.occupancies]
-        return cls(after.name, resources, frees_a_share, max(free, default=0), sum(free))
+        return dataclasses.replace(
+            cls.of_all(after), resources=resources, frees_a_share=frees_a_share
+        )
+
+    @classmethod
+    def of_all(cls, node: NodeState) -> "Gain":
+        """As if all the GPU memory that it has free were new."""
+        free = [occupancy.free_mib for occupancy in node.occupancies]
+        return cls(node.name, {}, True, max(free, default=0), sum(free))
 
     def has_room_for(self, demand: Demand, least: Footprint) -> bool:
         if pinned := demand.node.pinned_to:
@@ -135,6 +143,9 @@ class _BySize:
             if not groups[name]:
                 del groups[name]
 
+    def fits(self, owner: EquivalenceClass, gain: Gain) -> bool:
+        return owner not in self._entries or gain.has_room_for(*self._entries[owner])
+
     def helped_by(self, gain: Gain) -> list[EquivalenceClass]:
         near = list(self._by_node.get(gain.node, ()))
         if gain.frees_a_share:
@@ -165,6 +176,9 @@ class QueueingHints:
         self._to_explain = to_explain
         self._events: OrderedDict[object, object] = OrderedDict()
         self._by_size = _BySize()
+        self._hopeful: dict[EquivalenceClass, str] = {}
+        """The classes that are active only because one node has gained room, each with that node."""
+        self._freed_for_others: set[str] = set()
         self._gangs: dict[EquivalenceClass, None] = {}
         self._by_neighbours: set[EquivalenceClass] = set()
         self._by_budget: dict[str, dict[EquivalenceClass, None]] = {}
@@ -181,12 +195,17 @@ class QueueingHints:
     def has_events(self) -> bool:
         return bool(self._events)
 
+    def is_at_rest(self, eq_class: EquivalenceClass) -> bool:
+        """Whether it may come to wait on without another attempt."""
+        return eq_class.is_inadmissible or eq_class in self._hopeful
+
     def follow(self, eq_class: EquivalenceClass) -> None:
         if eq_class.is_gang:
             self._gangs[eq_class] = None
         self._by_size.put(eq_class, Footprint())
 
     def forget(self, eq_class: EquivalenceClass) -> None:
+        self._hopeful.pop(eq_class, None)
         self._by_size.remove(eq_class)
         self._gangs.pop(eq_class, None)
         self._by_neighbours.discard(eq_class)
@@ -200,6 +219,7 @@ class QueueingHints:
             self._by_size.put(eq_class, least)
 
     def begin_attempt(self, eq_class: EquivalenceClass) -> None:
+        self._hopeful.pop(eq_class, None)
         self._by_neighbours.add(eq_class)
 
     def end_attempt(self, eq_class: EquivalenceClass) -> None:
@@ -208,11 +228,14 @@ class QueueingHints:
             self._by_neighbours.add(eq_class)
         else:
             self._by_neighbours.discard(eq_class)
+        if eq_class.owner and eq_class.is_inadmissible:
+            self._explain_reserved_room()
         if eq_class.failure.by_budget:
             team = self._state.teams.of(eq_class.namespace)
             self._by_budget.setdefault(team.name, {})[eq_class] = None
 
     def requeue(self, eq_class: EquivalenceClass, nodes: set[str] | None) -> None:
+        self._hopeful.pop(eq_class, None)
         was_inadmissible = eq_class.is_inadmissible
         eq_class.requeue(nodes)
         if was_inadmissible:
@@ -244,21 +267,49 @@ class QueueingHints:
                     self.requeue(eq_class, {name})
                 yield
         elif self._classes and (gain := Gain.between(before, after)):
-            self._explain_reserved_room(before)
             # A reservation hides its owner's gain, and a gang's members may each need something else.
-            owners = map(self._classes.get, self._state.snapshot.reserved.get(name, ()))
-            helped = [*self._by_size.helped_by(gain), *filter(None, owners), *self._gangs]
+            reserved = self._state.snapshot.reserved.get(name, ())
+            owners = list(filter(None, map(self._classes.get, reserved)))
+            helped = [*self._by_size.helped_by(gain), *owners, *self._gangs]
+            self._freed_for_others.update([name] if reserved else ())
+            if not owners:
+                self._explain_reserved_room()
             for batch in batches(helped):
                 for eq_class in _waiting_for(batch, RequeueOn.ROOM):
-                    self.requeue(eq_class, {name})
+                    self._requeue_in_hope(eq_class, name)
                 yield
+        elif self._hopeful and before.occupancies != after.occupancies:
+            self._disappoint(name)
 
-    def _explain_reserved_room(self, before: NodeState) -> None:
-        """Room that comes free under a reservation helps nobody, but changes why the others wait."""
+    def _requeue_in_hope(self, eq_class: EquivalenceClass, node: str) -> None:
+        had_no_hope = eq_class.is_inadmissible and eq_class.has_no_node_to_retry
+        is_hopeful = had_no_hope or self._hopeful.get(eq_class) == node
+        self.requeue(eq_class, {node})
+        if is_hopeful and not eq_class.owner:
+            self._hopeful[eq_class] = node
+
+    def _disappoint(self, name: str) -> None:
+        """Once the first in line has taken a node's room, the rest need not be tried or explained."""
         snapshot = self._state.snapshot
-        booked = snapshot.booked(before.name) if before.name in snapshot.reserved else None
-        if booked and (gain := Gain.between(before, booked)):
-            for eq_class in self._by_size.helped_by(gain):
+        # Those that only a reservation keeps out have to be told so.
+        if (node := snapshot.booked(name)) is None:
+            return
+        room = Gain.of_all(node)
+        for eq_class in [found for found, hoped in self._hopeful.items() if hoped == name]:
+            if not self._by_size.fits(eq_class, room):
+                del self._hopeful[eq_class]
+                eq_class.unqueue()
+                self._active.discard(eq_class)
+
+    def _explain_reserved_room(self) -> None:
+        """Room that comes free under a reservation helps nobody, but changes why the others wait.
+
+        That is left until its owner has been tried, which mostly takes the room at once.
+        """
+        snapshot, names = self._state.snapshot, self._freed_for_others
+        self._freed_for_others = set()
+        for booked in filter(None, map(snapshot.booked, names & snapshot.reserved.keys())):
+            for eq_class in self._by_size.helped_by(Gain.of_all(booked)):
                 reported = eq_class.reported
                 if eq_class.is_inadmissible and reported and reported.reason is not Reason.HELD:
                     self._to_explain.add(eq_class)
@@ -290,6 +341,7 @@ class QueueingHints:
         for batch in batches(self._classes.values()):
             for eq_class in _waiting_for(batch, RequeueOn.ROOM, RequeueOn.BUDGET):
                 eq_class.forget_preemption()
+                self._hopeful.pop(eq_class, None)
                 eq_class.requeue(set())
                 self._active.add(eq_class)
             yield

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from controller.scheduler.events import BudgetsChanged, UseDropped
 from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.quota.accounts import Account
 from controller.scheduler.quota.costs import Cost
@@ -73,6 +74,9 @@ class _Position(NamedTuple):
     group: _Group
 
 
+_Order = tuple[int, bool, tuple[bool, float, float], str]
+
+
 class ActiveQueue:
     """The classes that are due for some work, in the order of their turns.
 
@@ -86,10 +90,22 @@ class ActiveQueue:
         self._goes_last = goes_last
         self._positions: dict[EquivalenceClass, _Position] = {}
         self._heaps: dict[_Group, list[tuple[_Position, int, EquivalenceClass]]] = {}
+        self._groups: list[tuple[_Order, _Group]] = []
+        """A heap, so that the choice among teams does not cost a look at each."""
+        self._orders: dict[_Group, _Order] = {}
+        self._unranked: set[_Group] = set()
+        """The groups whose place may have got better."""
         self._serials = itertools.count()
         self._classes_in: Counter[str] = Counter()
         self._spent: dict[str, float] = {}
         self._level_served = 0
+        state.events.subscribe(UseDropped, lambda dropped: self._rerank(dropped.team))
+        state.events.subscribe(BudgetsChanged, lambda _: self._unranked.update(self._heaps))
+
+    def _rerank(self, team: str) -> None:
+        self._unranked.update(
+            group for borrows in (False, True) if (group := _Group(team, borrows)) in self._heaps
+        )
 
     def __bool__(self) -> bool:
         return bool(self._positions)
@@ -105,20 +121,23 @@ class ActiveQueue:
         if eq_class not in self._positions:
             self._classes_in[eq_class.namespace] += 1
             self._spent.setdefault(eq_class.namespace, max(0, self._level_served - 1))
-        if self._positions.get(eq_class) != (position := self._position_of(eq_class)):
+        if (before := self._positions.get(eq_class)) != (position := self._position_of(eq_class)):
             self._positions[eq_class] = position
             heap = self._heaps.setdefault(position.group, [])
             heapq.heappush(heap, (position, next(self._serials), eq_class))
+            self._unranked.update((position.group, (before or position).group))
 
     def discard(self, eq_class: EquivalenceClass) -> None:
-        if self._positions.pop(eq_class, None) is None:
+        if (position := self._positions.pop(eq_class, None)) is None:
             return
+        self._unranked.add(position.group)
         namespace = eq_class.namespace
         self._classes_in[namespace] -= 1
         if not self._classes_in[namespace]:
             del self._classes_in[namespace], self._spent[namespace]
         if not self._positions:
-            self._heaps, self._level_served = {}, 0
+            self._heaps, self._groups, self._orders, self._level_served = {}, [], {}, 0
+            self._unranked.clear()
 
     def promote(self, team: str) -> None:
         """For a team that uses less than it did, so that more of its classes may be guaranteed."""
@@ -140,19 +159,33 @@ class ActiveQueue:
         del self._heaps[group]
         return None
 
-    def _between_teams(self, eq_class: EquivalenceClass) -> tuple[object, ...]:
+    def _between_teams(self, eq_class: EquivalenceClass) -> _Order:
         position, turn = self._positions[eq_class], turn_of(eq_class, self._state)
         return position.level, position.goes_last, turn.between_teams, position.key
 
+    def _rank_groups(self) -> None:
+        while self._unranked:
+            group = self._unranked.pop()
+            self._orders.pop(group, None)
+            if group in self._heaps and (top := self._top(group)):
+                self._orders[group] = order = self._between_teams(top)
+                heapq.heappush(self._groups, (order, group))
+
     def first(self) -> EquivalenceClass | None:
-        # Guaranteed groups come first, as a class that drops out of one joins the other.
-        tops = [self._top(group) for group in list(self._heaps) if not group.borrows]
-        tops += [self._top(group) for group in list(self._heaps) if group.borrows]
-        if not (found := list(filter(None, tops))):
-            return self.first() if self._positions else None
-        first = min(found, key=self._between_teams) if len(found) > 1 else found[0]
-        self._level_served = max(self._level_served, self._positions[first].level)
-        return first
+        """As within a group, a place that has got worse is corrected when it comes to the top."""
+        while self._positions:
+            self._rank_groups()
+            order, group = self._groups[0]
+            if self._orders.get(group) != order:
+                heapq.heappop(self._groups)
+                continue
+            top = self._top(group)
+            if top and not self._unranked and self._between_teams(top) == order:
+                self._level_served = max(self._level_served, self._positions[top].level)
+                return top
+            heapq.heappop(self._groups)
+            self._unranked.add(group)
+        return None
 
     def charge(self, eq_class: EquivalenceClass, seconds: float) -> None:
         self._spent[eq_class.namespace] += seconds / _QUANTUM_SECONDS

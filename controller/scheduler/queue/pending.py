@@ -69,11 +69,14 @@ class PendingQueue:
         if eq_class.is_gang and not is_spare:
             eq_class.regroup()
             self.hints.requeue(eq_class, None)
-        elif eq_class.is_inadmissible and eq_class.head is workload:
+        elif self.hints.is_at_rest(eq_class) and eq_class.head is workload:
             # Its priority may give it rights that the others lack.
             eq_class.forget_preemption()
             self.hints.requeue(eq_class, set())
-        (self.to_explain if eq_class.is_inadmissible else self.active).add(eq_class)
+        if self.hints.is_at_rest(eq_class):
+            self.to_explain.add(eq_class)
+        if not eq_class.is_inadmissible:
+            self.active.add(eq_class)
         return eq_class
 
     def remove(self, key: str) -> None:

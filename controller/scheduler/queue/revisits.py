@@ -4,6 +4,8 @@ Almost any change could give a preemptor a victim, and a search costs far more t
 this happens once a second at most, and takes a bounded part of the controller's time.
 """
 
+import enum
+import heapq
 import math
 
 from controller.scheduler.preemption import starvation
@@ -22,6 +24,16 @@ _SEARCH_SECONDS = 0.1
 """Of each round, as far as the classes' last searches tell."""
 # After a search in vain, a class rests for this many times as long as that took.
 _REST_FACTOR = 20
+_LEAST_PLACES = 2
+
+
+class _Right(enum.Enum):
+    """What a search could get a class."""
+
+    NONE = enum.auto()
+    RESERVE = enum.auto()
+    """Room that comes free by itself, or that is reserved for another."""
+    TAKE = enum.auto()
 
 
 def _could_use(eq_class: EquivalenceClass | None, reservation: Reservation) -> dict[str, Workload]:
@@ -77,17 +89,39 @@ class Revisits:
             owed.update(state.teams.of(c.namespace).name for c in batch if self._is_owed(c))
             yield
         state.deadlines.follow(owed, now)
-        due = [eq_class for eq_class in due if eq_class.members]
-        due.sort(key=lambda c: (order.turn_of(c, state).borrows, c.last_preemption.not_before))
-        seconds, verdicts = 0.0, dict[object, bool]()
+        yield from self._requeue([eq_class for eq_class in due if eq_class.members], now)
+
+    def _requeue(self, due: list[EquivalenceClass], now: float) -> Steps[None]:
+        """Requeues those that have rights, the longest rested first, as far as a round has time."""
+        state, verdicts = self._state, dict[object, _Right]()
+        turns = {eq_class: order.turn_of(eq_class, state) for eq_class in due}
+        due.sort(key=lambda c: (turns[c].borrows, c.last_preemption.not_before))
+        seconds, reserving = 0.0, []
         for eq_class in due:
             if seconds > _SEARCH_SECONDS:
                 self.remind(now)
-                return
-            if eq_class.members and (yield from self._has_rights(eq_class, now, verdicts)):
-                seconds += eq_class.last_preemption.seconds
-                eq_class.pause_preemption(0, eq_class.last_preemption.seconds)
-                queue.hints.requeue(eq_class, set())
+                break
+            if eq_class.members:
+                right = yield from self._right_of(eq_class, now, verdicts)
+                if right is _Right.TAKE:
+                    seconds += self._search_again(eq_class)
+                elif right is _Right.RESERVE:
+                    reserving.append(eq_class)
+        # Only a few can get room reserved. One more takes turns, in case those can use none.
+        places = max(_LEAST_PLACES, state.snapshot.node_count // 2)
+        first = heapq.nsmallest(places, reserving, key=lambda c: turns[c].between_teams)
+        for eq_class in dict.fromkeys((*first, *reserving[:1])):
+            self._search_again(eq_class)
+        if len(reserving) > places:
+            self.remind(now)
+
+    def _search_again(self, eq_class: EquivalenceClass) -> float:
+        """Returns the seconds that its last search took."""
+        seconds = eq_class.last_preemption.seconds
+        if eq_class.members:
+            eq_class.pause_preemption(0, seconds)
+            self._queue.hints.requeue(eq_class, set())
+        return seconds
 
     def restart(self) -> None:
         """For a wall clock that has been set. No pause or timer from before means anything now."""
@@ -156,23 +190,32 @@ class Revisits:
             self.remind(last.not_before)
         return now >= last.not_before
 
-    def _has_rights(
-        self, eq_class: EquivalenceClass, now: float, verdicts: dict[object, bool]
-    ) -> Steps[bool]:
+    def _right_of(
+        self, eq_class: EquivalenceClass, now: float, verdicts: dict[object, _Right]
+    ) -> Steps[_Right]:
         """A closer look than `_has_prospects`. Classes of one team, priority and size share it."""
         state, namespace, head = self._state, eq_class.namespace, eq_class.head
-        if eq_class.owner or (price := eq_class.price) is None:
-            return True
         is_starving = now >= self._starves_at(eq_class)
-        if is_starving and (
-            eq_class.failure.by_budget or starvation.has_vacancy(state, namespace, now)
+        if (
+            eq_class.owner
+            or (price := eq_class.price) is None
+            or (is_starving and eq_class.failure.by_budget)
         ):
-            return True
+            return _Right.TAKE
         closes = tuple(price.with_closed.closed.devices.items())
         key = (state.teams.of(namespace), head.priority, price.least.memory, closes, eq_class.reach)
         if key not in verdicts:
             preemptor = Preemptor.of(head.key, eq_class.front(), price)
             policy = yield from PreemptionPolicy.at(now, state, preemptor, Obstacles())
-            verdicts[key] = policy.may_evict or policy.may_move or bool(policy.beaten)
+            if policy.may_evict or policy.may_move:
+                verdicts[key] = _Right.TAKE
+            else:
+                verdicts[key] = _Right.RESERVE if policy.may_await or policy.beaten else _Right.NONE
             yield
-        return verdicts[key] and bool(eq_class.members)
+        if (
+            verdicts[key] is _Right.NONE
+            and is_starving
+            and starvation.has_vacancy(state, namespace, now)
+        ):
+            return _Right.RESERVE
+        return verdicts[key]

@@ -83,19 +83,20 @@ class _Sums:
     def __init__(self, teams: Teams) -> None:
         self._teams = teams
         self.by_namespace: dict[str, Cost] = {}
-        self._by_team: dict[str, Cost] = {}
+        self.by_team: dict[str, Cost] = {}
 
     def of(self, team: Team) -> Cost:
-        return self._by_team.get(team.name, FREE)
+        return self.by_team.get(team.name, FREE)
 
     def add(self, namespace: str, cost: Cost) -> None:
         if (total := self.by_namespace.pop(namespace, FREE) + cost) != FREE:
             self.by_namespace[namespace] = total
         team = self._teams.of(namespace)
-        self._by_team[team.name] = self.of(team) + cost
+        if (total := self.by_team.pop(team.name, FREE) + cost) != FREE:
+            self.by_team[team.name] = total
 
     def regroup(self, _: BudgetsChanged) -> None:
-        known, self.by_namespace, self._by_team = self.by_namespace, {}, {}
+        known, self.by_namespace, self.by_team = self.by_namespace, {}, {}
         for namespace, cost in known.items():
             self.add(namespace, cost)
 
@@ -118,6 +119,10 @@ class Quota:
     def used(self, team: Team) -> Cost:
         """What the team's claims cost."""
         return self._used.of(team)
+
+    def used_by_team(self) -> dict[str, Cost]:
+        """By name, for the teams that use anything."""
+        return dict(self._used.by_team)
 
     def namespaces_with_gpus(self, team: Team) -> list[str]:
         named = self._used.by_namespace if team is NO_BUDGET else team.namespaces
@@ -176,9 +181,8 @@ class Quota:
 
     def _add(self, sums: _Sums, namespace: str, cost: Cost) -> None:
         sums.add(namespace, cost)
-        team = self._teams.of(namespace)
-        if team is not NO_BUDGET and min(cost.memory, *cost.gpus.values(), 0) < 0:
-            self._events.publish(UseDropped(team.name))
+        if min(cost.memory, *cost.gpus.values(), *cost.closed.devices.values(), 0) < 0:
+            self._events.publish(UseDropped(self._teams.of(namespace).name))
 
 
 def _without_model(demand: Demand, model: GpuInfo) -> Demand:

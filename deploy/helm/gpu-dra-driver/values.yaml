@@ -25,7 +25,8 @@ tolerationKey: accelerator
 sharing:
   # For a share that a pod asks for in the annotation, such as 8Gi: MPS, CGPU or TimeSlicing.
   defaultStrategy: MPS
-  # The scope of MPS claims that name none. Clients of one MPS daemon must trust each other.
+  # The scope of MPS claims that name none: Namespace, Team (one budget's namespaces) or Cluster.
+  # Clients of one MPS daemon must trust each other.
   defaultMpsScope: Namespace
   # false: no GPU or MIG instance is shared between namespaces, by any strategy.
   allowClusterScope: true

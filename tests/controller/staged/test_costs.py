@@ -140,7 +140,7 @@ def test_a_freed_share_has_only_those_tried_that_it_could_hold(stage):
     before = stage.decisions()
     stage.end("small")
     stage.run()
-    assert (stage.node_of("p3"), stage.decisions() - before) == ("a", 2)
+    assert (stage.node_of("p3"), stage.decisions() - before) == ("a", 1)
 
 
 def test_other_namespaces_anti_affinity_costs_a_pod_nothing(stage):

@@ -40,7 +40,7 @@ class Cloud(StagedCloud):
         for key, pod in life.pods(self.only_app, running=True).items():
             if self.harm and now >= self._running_since.setdefault(key, now) + 20:
                 self.harm(self, pod["spec"]["nodeName"])
-                self.api.on_eviction(key)
+                self.life.delete(key)
 
     def assert_pauses(self, batch, slack):
         """`slack` is how long it takes from buying a node to seeing it fail."""
@@ -178,6 +178,6 @@ def test_a_gpu_that_fails_after_long_use_causes_no_pause(life):
     life.add("app")
     life.run(400, tick=10)
     withdraw_gpu(cloud, "new-0")
-    life.api.on_eviction(*life.pods())
+    life.delete(*life.pods())
     life.run(40, tick=2)
     assert (life.running(), len(cloud.bought)) == ({"app": 1}, 2)

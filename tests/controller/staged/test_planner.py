@@ -450,7 +450,7 @@ def test_a_starving_pod_outlasts_pods_that_run_for_hours(stage, life):
     assert "GPUs on n are held for it" in life.condition("large")["message"]
     # Both GPUs are always taken again, each for an hour, and never come free together.
     for _ in range(48):
-        life.run(1800, tick=60)
+        life.run(1800, tick=20)
         if "large" in life.running():
             break
         life.end(next(iter(life.pods(running=True))))

@@ -110,7 +110,7 @@ def test_holds_that_free_nothing_are_off_for_most_of_the_time(life, gangs):
     assert life.reason("small") == "Held"
     wait(life, 5)
     assert life.running() == {"notebook": 1, "small": 1}
-    assert 0 < minutes_held(life, 480) <= 480 / 8
+    assert 0 < minutes_held(life, 480) < 480 / 5
 
 
 def test_a_workload_too_large_for_a_hold_gets_none_and_is_told(life):

@@ -1,3 +1,6 @@
+{{- if and (eq .Values.sharing.defaultMpsScope "Team") (eq .Values.allocator "scheduler") }}
+{{- fail "sharing.defaultMpsScope=Team needs allocator=controller" }}
+{{- end }}
 {{- $installed := (lookup "resource.k8s.io/v1" "DeviceClass" "" "gpu.nvidia.com") }}
 {{- $allocator := dig "metadata" "annotations" "gpu.resource.nvidia.com/allocator" .Values.allocator $installed }}
 {{- if ne $allocator .Values.allocator }}

@@ -25,9 +25,12 @@ rules:
     verbs: [list, watch]
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [""], resources: [limitranges], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
   - apiGroups: [""]
     resources: [pods, pods/status]
     verbs: [patch]
+  # For a borrower whose disruption budget has run out, and a pod that has skipped the gate.
+  - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - apiGroups: [""]
     resources: [pods/eviction, events]
     verbs: [create]

@@ -58,6 +58,9 @@ spec:
                           type: string
                   waitingPods:
                     type: integer
+                  waitingSince:
+                    description: Since when it has had a workload waiting that is within its guarantee.
+                    type: string
                   conditions:
                     type: array
                     items:
