@@ -254,7 +254,8 @@ def in_order(
     for team, waiters in by_team.items():
         teams.append(_in_team_order(waiters, state.quota.to_order(team)))
         yield
-    merged = enumerate(heapq.merge(*teams, key=lambda entry: entry[0].between_teams), 1)
+    # As in the cycle, the key decides between pods of the same second.
+    merged = enumerate(heapq.merge(*teams, key=lambda e: (e[0].between_teams, e[2].first.key)), 1)
     places = [
         QueuePlace(waiter, n, in_team, not turn.borrows) for n, (turn, in_team, waiter) in merged
     ]

@@ -109,7 +109,8 @@ class Revisits:
                     reserving.append(eq_class)
         # Only a few can get room reserved. One more takes turns, in case those can use none.
         places = max(_LEAST_PLACES, state.snapshot.node_count // 2)
-        first = heapq.nsmallest(places, reserving, key=lambda c: turns[c].between_teams)
+        reserving = [eq_class for eq_class in reserving if eq_class.members]
+        first = heapq.nsmallest(places, reserving, lambda c: (turns[c].between_teams, c.head.key))
         for eq_class in dict.fromkeys((*first, *reserving[:1])):
             self._search_again(eq_class)
         if len(reserving) > places:
