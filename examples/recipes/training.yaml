@@ -14,7 +14,7 @@ spec:
   completionMode: Indexed
   completions: 2
   parallelism: 2
-  podFailurePolicy:  # so that an eviction does not count towards backoffLimit
+  podFailurePolicy:  # for others' evictions, such as a node's drain; the GPU driver's never count
     rules:
     - action: Ignore
       onPodConditions: [{type: DisruptionTarget, status: "True"}]

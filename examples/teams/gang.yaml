@@ -15,7 +15,7 @@ metadata: {namespace: vision, name: train}
 spec:
   parallelism: 2
   completions: 2
-  podFailurePolicy:  # so that an eviction does not count towards backoffLimit
+  podFailurePolicy:  # for others' evictions, such as a node's drain; the GPU driver's never count
     rules:
     - action: Ignore
       onPodConditions: [{type: DisruptionTarget}]

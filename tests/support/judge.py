@@ -149,17 +149,19 @@ def _has_room_coming(pod):
 class Judge:
     """Call `look` as time passes, and `look_at_ending` before the controller ends a pod."""
 
-    def __init__(self, objects):
-        self._objects = objects
-        self._since = {}
+    def __init__(self, api):
+        self._api, self._objects = api, api.objects
+        self._since, self._lasting, self._version = {}, {}, None
         self.faults = set()
         self.owed = set()
         """The pods that the guarantee has applied to at some time."""
 
     def look(self, now):
         """`now` is in seconds that never step."""
-        scene = Scene(self._objects)
-        lasting = dict(self._over_limits(scene)) | dict(self._broken_guarantees(scene))
+        if self._version != self._api.version:
+            scene, self._version = Scene(self._objects), self._api.version
+            self._lasting = dict(self._over_limits(scene)) | dict(self._broken_guarantees(scene))
+        lasting = self._lasting
         self._since = {fault: self._since.get(fault, now) for fault in lasting}
         self.faults |= {f for f, seconds in lasting.items() if now - self._since[f] >= seconds}
 
@@ -168,8 +170,9 @@ class Judge:
         for team in scene.budgets:
             if (limit := scene.limit(team)) is not None and scene.charged[team] > limit:
                 own = (pod for pod in scene.pods.values() if scene.team_of(pod) == team)
-                has_skipped = any("schedulingGates" not in pod["spec"] for pod in own)
-                yield f"{team} is over its limit", LAG_SECONDS if has_skipped else 0
+                # With no webhook, nothing keeps an owner from replacing a pod that skipped the gate.
+                skipped = [p["metadata"]["name"] for p in own if "schedulingGates" not in p["spec"]]
+                yield f"{team} is over its limit {skipped[-1:]}", LAG_SECONDS if skipped else 0
 
     def _broken_guarantees(self, scene):
         waiting = scene.waiting()

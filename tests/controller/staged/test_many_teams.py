@@ -39,7 +39,7 @@ def test_a_freed_gpu_costs_few_decisions_and_writes(life, guaranteed, waited_sec
     waiting = [entry for standing in standings for entry in standing["status"]["waiting"]]
     end_one(life)
     (first,) = (entry["pod"] for entry in waiting if entry["place"] == 1)
-    if not waited_seconds:  # or else it is the pod that holds that GPU
+    if guaranteed and not waited_seconds:  # or else the GPU is not reserved, or was long ago
         assert first in (pod["metadata"]["name"] for pod in life.pods(running=True).values())
     assert life.stage.decisions() - decisions < 10
     assert len(life.api.writes) - writes < 30

@@ -144,7 +144,7 @@ def test_the_promises_hold_among_careless_tenants(stage, life, logs, seed):
     for number in range(3):
         stage.node(f"n{number}", "h100:2")
     add_teams(life, chance)
-    judge, tenants, refusal_odds = Judge(stage.api.objects), Tenants(life, chance), 0.03
+    judge, tenants, refusal_odds = Judge(stage.api), Tenants(life, chance), 0.03
 
     async def before_write(write):
         if chance.random() < refusal_odds:
