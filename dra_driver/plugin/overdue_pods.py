@@ -67,14 +67,28 @@ class OverduePods:
         self._node_pods = node_pods
         self._mps_endings = mps_endings
         self._holders: dict[str, _Holder] = {}
+        self._grace_ends: dict[tuple[str, int], float] = {}
+        """By UID and grace period, counted from when we first saw that."""
         self._ended: set[str] = set()
         """Those that a prepared claim still has on record, and that need not be looked for again."""
+
+    def _past_their_grace(self) -> set[str]:
+        """For a clock that has been set back. The API server can then give no timestamp early enough."""
+        now, metas = time.monotonic(), (holder.pod.metadata for holder in self._holders.values())
+        graces = [(m.uid, m.deletion_grace_period_seconds) for m in metas]
+        self._grace_ends = {
+            (uid, seconds): self._grace_ends.get((uid, seconds), now + seconds)
+            for uid, seconds in graces
+            if seconds is not None
+        }
+        return {uid for (uid, _), end in self._grace_ends.items() if now > end + MARGIN_SECONDS}
 
     async def check(self) -> None:
         self.follow()
         now = time.time()
         holders, uid_in = self._holders, self._node_pods.pod_uid_in
         overdue = {uid for uid, holder in holders.items() if is_overdue(holder.pod, now)}
+        overdue |= self._past_their_grace()
         missing = {uid for uid, h in holders.items() if now > h.missing_since + MARGIN_SECONDS}
         if not (suspects := overdue | missing):
             return

@@ -50,9 +50,10 @@ class Containers:
 
     async def killed_after(self, seconds):
         self.overdue.follow()
-        later = time.time() + seconds
+        later, steady = time.time() + seconds, time.monotonic
         with self._monkeypatch.context() as patch:
             patch.setattr(time, "time", lambda: later)
+            patch.setattr(time, "monotonic", lambda: steady() + seconds)
             await self.overdue.check()
         return [name for name, process in self._processes.items() if self._is_killed(process)]
 
@@ -94,6 +95,13 @@ async def test_only_a_pod_with_our_claim_is_killed_and_only_past_its_time(node, 
     assert await containers.killed_after(0) == []
     assert await containers.killed_after(600 + MARGIN_SECONDS + 1) == ["late"]
     assert node.events.reasons() == [("late", "GracePeriodOver")]
+
+
+async def test_a_grace_period_ends_even_if_the_clock_has_been_set_back(containers):
+    containers.start("late", **deleted(3600), deletionGracePeriodSeconds=30)
+    assert await containers.killed_after(0) == []
+    assert await containers.killed_after(30) == []
+    assert await containers.killed_after(30 + MARGIN_SECONDS + 1) == ["late"]
 
 
 @pytest.mark.parametrize("error", [UnavailableError("no route"), error_for(404, "by a proxy")])

@@ -141,7 +141,7 @@ class Life:
         if seconds is not None and (less := meta["deletionGracePeriodSeconds"] - seconds) > 0:
             moment = datetime.fromisoformat(meta["deletionTimestamp"]) - timedelta(seconds=less)
             left = max(0, (moment - self.stage.wall()).total_seconds())
-            self.ends_at[key] = min(self.ends_at[key], self.stage.loop.time() + left)
+            self.ends_at[key] = min(self.ends_at[key], self.stage.loop.time() + min(left, seconds))
             deletion = {"deletionTimestamp": self.time(left), "deletionGracePeriodSeconds": seconds}
             self.api.patch("pods", key, {"metadata": deletion})
 

@@ -43,7 +43,7 @@ def _grace_seconds(pod: Pod, ends_by: float, now: float) -> int | None:
     if meta.deletion_timestamp:
         # The API server counts a shorter one from the first deletion.
         own_seconds = meta.deletion_grace_period_seconds or 0
-        now = meta.deletion_timestamp.timestamp() - own_seconds
+        now = min(now, meta.deletion_timestamp.timestamp() - own_seconds)
     return max(1, math.floor(ends_by - now)) if ends_by < now + own_seconds - 1 else None
 
 

@@ -1,5 +1,6 @@
 """One preemption, from the choice of victims to the decision that evicts them."""
 
+import math
 from collections.abc import Iterator
 
 from controller.scheduler.decisions import Eviction, EvictionReason, MakeRoom
@@ -145,7 +146,8 @@ def _purpose(policy: PreemptionPolicy, draft: Draft) -> Purpose:
 
 def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: float) -> Eviction:
     way, terms = policy.reason_for(victim, draft.taken, draft.cost), policy.terms
-    (reason, cause), ends_by = _TOLD[way], terms.ends_by(victim, way)
+    (reason, cause), is_lent = _TOLD[way], not policy.this_pass.refills
+    ends_by = terms.limit_for(victim, way) if is_lent else math.inf
     first = f"pod {policy.preemptor.members[0].workload.key}"
     is_neighbour = policy.preemptor.namespace == victim.namespace
     cause = cause.format(preemptor=first if is_neighbour else "a workload of another namespace")
@@ -157,7 +159,7 @@ def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: flo
         )
     new_place = draft.replacements.get(victim)
     kept = new_place and replacements.reservation_for(victim, new_place, policy.now, until)
-    overrides = terms.have_run_out(victim, way) and not policy.this_pass.refills
+    overrides = is_lent and terms.have_run_out(victim, way)
     pods = tuple(placed.pod for placed in victim.pods)
     return Eviction(pods, reason, cause, kept, ends_by, overrides)
 

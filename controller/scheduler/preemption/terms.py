@@ -1,5 +1,6 @@
 """The terms of borrowing: how long each protection of a victim holds against a preemptor."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -53,12 +54,14 @@ class Terms:
         is_reclaim = reason is PreemptionReason.RECLAIM
         return is_reclaim and self._now >= self._deadline_for(victim, reason).protections_end
 
-    def ends_by(self, victim: Victim, reason: PreemptionReason) -> float:
-        """Only borrowed room has its grace period cut short."""
-        asked = victim.ends_by(self._now)
+    def limit_for(self, victim: Victim, reason: PreemptionReason) -> float:
+        """When it has to be gone. Only borrowed room has its grace period cut short."""
         if reason not in (PreemptionReason.RECLAIM, PreemptionReason.REBALANCE):
-            return asked
-        return min(asked, self._deadline_for(victim, reason).free_by(self._now))
+            return math.inf
+        return self._deadline_for(victim, reason).free_by(self._now)
+
+    def ends_by(self, victim: Victim, reason: PreemptionReason) -> float:
+        return min(victim.ends_by(self._now), self.limit_for(victim, reason))
 
     def taking(
         self, victim: Victim, reason: PreemptionReason, before: Mapping[str, int], *, is_lent: bool

@@ -11,6 +11,7 @@ from controller.scheduler.quota.costs import Price
 from controller.scheduler.quota.teams import Team, Teams
 from gpu_core.api import node_labels
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.api.share import Role
 from gpu_core.booking import parts
 
 _WOULD_BORROW = (
@@ -28,13 +29,14 @@ def _inputs(node: NodeState) -> object:
     return node.gpus, node.closed, node.taints, node.unevictable
 
 
-def _needed_by(price: Price) -> list[int]:
+def _needed_by(price: Price, largest: int) -> list[int]:
     """The size of each GPU that a workload may come to be on, at the most."""
     sizes = []
     for demand, count in price.counts.items():
-        models, requests = price.sizes[demand].models or (), demand.requests
-        devices = sum(request.options[0].count or 1 for request in requests)
-        sizes += [max(map(costs.size_of, models), default=0)] * (devices * count)
+        size = max(map(costs.size_of, price.sizes[demand].models or ()), default=largest)
+        for request in demand.requests:
+            options = (o for o in request.options if o.needs.role is not Role.ADMIN)
+            sizes += [size] * (count * max((option.count or 1 for option in options), default=0))
     return sizes
 
 
@@ -85,11 +87,17 @@ class Lending:
 
         It may use its own team's guarantee, rounded up, and the room that nobody is guaranteed.
         """
-        sizes = [*joined, *(_needed_by(price) if price.least.memory else ())]
-        return self.overdraft(team, sizes) if sizes else None
+        sizes = [*joined, *_needed_by(price, self._largest())]
+        return self.overdraft(team, sizes, price.least.memory) if sizes else None
 
-    def overdraft(self, team: Team, more: Sequence[int] = ()) -> NoFit | None:
-        """Whether the team's unevictable pods borrow from a guarantee, with GPUs of `more` sizes too."""
+    def _largest(self) -> int:
+        return max((size for _, size in self.capacity), default=0)
+
+    def overdraft(self, team: Team, more: Sequence[int] = (), charged: int = 0) -> NoFit | None:
+        """Whether the team's unevictable pods borrow from a guarantee.
+
+        `more` has the sizes of further GPUs that they would be on, for which it would be `charged`.
+        """
         guaranteed = sum(other.guaranteed for other in self._teams.all())
         if guaranteed == team.guaranteed:
             return None
@@ -98,7 +106,9 @@ class Lending:
             taken[self._teams.of(namespace)] += memory
         borrowed = sum(max(0, memory - other.guaranteed) for other, memory in taken.items())
         spare = sum(size * count for (_, size), count in self.capacity.items()) - guaranteed
-        largest = max(more or [size for _, size in self.capacity], default=0)
-        if taken[team] - largest < team.guaranteed or borrowed <= spare:
+        is_covered = taken[team] - max(more, default=self._largest()) < team.guaranteed
+        if borrowed <= spare or (
+            is_covered and taken[team] - sum(more) + charged <= team.guaranteed
+        ):
             return None
         return NoFit(Reason.BUDGET_LIMIT, _WOULD_BORROW)

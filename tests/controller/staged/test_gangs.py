@@ -1,10 +1,13 @@
 """Gangs through failed writes, changes of leader, replacements and evictions."""
 
 import asyncio
+from pathlib import Path
 
 import pytest
 
+from gpu_core.api.gangs import GangStart
 from gpu_core.client.errors import RefusedError
+from gpu_core.k8s.pod import Pod
 from tests.support import make
 
 
@@ -295,3 +298,10 @@ def test_a_new_leader_finishes_the_eviction_of_a_gang(stage, life, stalled):
     stage.lead()
     life.run(30)
     assert (life.evicted, life.running()) == (["job"] * 3, {"job": 3})
+
+
+def test_a_stored_gang_start_is_read():
+    record = (Path(__file__).parents[2] / "fixtures/gang-start-v1.json").read_text()
+    condition = {"type": f"{make.GROUP}/GangStarted", "status": "True", "message": record}
+    start = GangStart.of(Pod.model_validate({"status": {"conditions": [condition]}}))
+    assert (start.gang, start.pods) == ("team/label:train", 4)

@@ -1,5 +1,7 @@
 """A workload within its team's guarantee starts by its deadline, whatever borrowers do."""
 
+import asyncio
+
 import pytest
 
 from controller.scheduler.state import Tuning
@@ -93,11 +95,13 @@ def test_a_pod_that_will_be_gone_in_time_is_waited_for(life):
     assert (seconds_until_it_runs(life), life.evicted) == (pytest.approx(302, abs=4), [])
 
 
-def test_borrowed_room_that_is_being_left_slowly_is_hurried(life):
+@pytest.mark.parametrize("step_seconds", [0, -3600])
+def test_borrowed_room_that_is_being_left_slowly_is_hurried(life, step_seconds):
     lend(life)
     start(life, "slow", owned=False, **SLOW)
     life.delete(*life.pods("slow"))
     life.run(1000, tick=100)
+    life.stage.clock_step_seconds = step_seconds
     life.add("want", "own")
     assert 550 < seconds_until_it_runs(life) <= 600
 
@@ -430,3 +434,28 @@ def test_why_says_that_no_borrowed_room_would_do(life):
     life.add("want", "own")
     life.run(5)
     assert "no borrowed room has been found" in life.status("own")["GuaranteeMet"]["message"]
+
+
+@pytest.mark.parametrize(
+    "spec", [None, make.mps(memory="4Gi", defaultPerDevicePinnedMemoryLimit={"0": "4Gi"})]
+)
+def test_a_token_guarantee_does_not_let_a_system_critical_pod_borrow(life, spec):
+    lend(life, gpus=2, guaranteed="160Gi")
+    life.budget("borrower", guaranteed="1Gi" if spec is None else "0")
+    life.add("hog", "borrower", spec=spec, priority=CRITICAL)
+    life.run(5)
+    assert life.reason("hog") == "BudgetLimit"
+
+
+def test_a_slow_api_server_takes_nothing_from_a_victims_grace_period(life):
+    async def delay(write):
+        if write.subresource == "eviction":
+            await asyncio.sleep(4)
+
+    lend(life, guaranteed="160Gi")
+    start(life, "low", "own", terminationGracePeriodSeconds=60)
+    (key,) = life.pods("low")
+    life.api.before_write = delay
+    life.add("want", "own", priority=1)
+    life.run(12)
+    assert life.api.objects["pods"][key]["metadata"]["deletionGracePeriodSeconds"] == 60

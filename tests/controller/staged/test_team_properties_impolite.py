@@ -110,6 +110,8 @@ class Tenants:
         volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": app}}]
         self.life.add(app, namespace, volumes=volumes, **recipe)
         bound = {"spec": {"volumeName": app}, "status": {"phase": "Bound"}}
+        bound["metadata"] = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
+        self.api.put("persistentvolumes", {"metadata": {"name": app}, "spec": {}})
         key = f"{namespace}/{app}"
         self.later.append(lambda: self.api.patch("persistentvolumeclaims", key, bound))
 
@@ -138,7 +140,7 @@ def upset(stage, life, chance):
 
 @pytest.mark.parametrize("seed", team_seeds(30))
 def test_the_promises_hold_among_careless_tenants(stage, life, logs, seed):
-    chance = random.Random(seed)
+    chance, refusals = random.Random(seed), random.Random(seed)
     stage.tuning = Tuning(rebalance_after_seconds=chance.choice([20, 600]))
     stage.step_seconds = chance.choice([0.0001, 0.001])  # the second pauses searches often
     for number in range(3):
@@ -147,8 +149,8 @@ def test_the_promises_hold_among_careless_tenants(stage, life, logs, seed):
     judge, tenants, refusal_odds = Judge(stage.api), Tenants(life, chance), 0.03
 
     async def before_write(write):
-        if chance.random() < refusal_odds:
-            raise error_for(chance.choice([403, 429, 500]), "not now")
+        if refusals.random() < refusal_odds:
+            raise error_for(refusals.choice([403, 429, 500]), "not now")
         is_eviction = write.subresource == "eviction"
         is_ending = (is_eviction or write.method == "DELETE") and not write.is_dry_run
         if is_ending and write.key in stage.api.objects["pods"]:
@@ -176,7 +178,7 @@ def test_the_promises_hold_among_careless_tenants(stage, life, logs, seed):
     for _ in range(3):
         life.run(chance.choice([TICK, 200, 530]), tick=TICK)
         upset(stage, life, chance) if life.dead_nodes else stage.lead()
-    life.run(2400, tick=TICK)
+    life.run(1800, tick=TICK)
     evicted = len(life.evicted)
     life.run(700, tick=TICK)
 
