@@ -1,11 +1,12 @@
 """`kubectl gpu budget`: each team's guarantee, use and borrowing. A tenant sees only their own."""
 
+from gpu_core.api.reasons import SEPARATOR
 from gpu_core.client import resources
 from gpu_core.client.errors import NotFoundError
 from kubectl_gpu import text
 from kubectl_gpu.session import Session, unless_forbidden
 from kubectl_gpu.views import standings
-from kubectl_gpu.views.standings import KnownTeam, limit_of
+from kubectl_gpu.views.standings import CLOSED_ROOM, KnownTeam, borrows_closed_room, limit_of
 
 
 async def _teams(session: Session) -> list[KnownTeam]:
@@ -34,6 +35,10 @@ async def budget(session: Session) -> int:
         amounts = [amount.memory or "?" for amount in (team.guaranteed, team.used, team.borrowed)]
         row = [team.name, *amounts, str(team.waiting_pods), str(team.weight), limit_of(team)]
         rows.append([*row, ",".join(namespaces)] if is_wide else row)
-        rows += [f"  ! {c.message}" for c in team.conditions if c.status == "False"]
+        faults = (c.message for c in team.conditions if c.status == "False")
+        rows += [f"  ! {fault.replace(SEPARATOR, '; ')}" for fault in faults]
     text.table(rows)
+    for team, _ in found:
+        if borrows_closed_room(team):
+            text.paragraph(f"Team {team.name} borrows more than its use shows, as {CLOSED_ROOM}.")
     return 0

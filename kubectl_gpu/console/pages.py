@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpu_core.api.budget import Amount
+from gpu_core.api.budget import Amount, TeamFigures
 from gpu_core.k8s.quantity import parse_quantity
 from kubectl_gpu.console import bars
 from kubectl_gpu.console.board import Board, Entry
@@ -36,6 +36,13 @@ STATES: Mapping[str, Callable[[Entry], object]] = {
 
 def _bytes(amount: Amount) -> int | None:
     return None if amount.memory is None else int(parse_quantity(amount.memory))
+
+
+def _counted(team: TeamFigures) -> int | None:
+    """What counts against its guarantee, which closed GPUs make more than its use."""
+    if borrowed := _bytes(team.borrowed):
+        return (_bytes(team.guaranteed) or 0) + borrowed
+    return _bytes(team.used)
 
 
 class _Badness(NamedTuple):
@@ -134,7 +141,7 @@ class Pages:
     def teams(self) -> Values:
         page = Page.of(list(filter(self._takes_team, self.board.teams)), self.query)
         rows = [
-            (team, _bytes(team.figures.used), _bytes(team.figures.guaranteed) or 0)
+            (team, _counted(team.figures), _bytes(team.figures.guaranteed) or 0)
             for team in page.items
         ]
         standings_without = (s for s in self.board.standings().values() if s.team is None)

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from controller.engine import teams_of
 from gpu_core.api.budget import BudgetStatus, Standing, TeamFigures, WaitingWorkload
 from gpu_core.k8s.objects import Unparsed
+from gpu_core.k8s.quantity import MIB, stored_quantity
+
+CLOSED_ROOM = "a GPU that its shares close to other teams counts in full"
 
 
 class KnownTeam(NamedTuple):
@@ -45,6 +48,15 @@ def teams_of_standings(standings: Mapping[str, Standing]) -> list[KnownTeam]:
             others = found[team.name].namespaces if team.name in found else ()
             found[team.name] = KnownTeam(team, (*others, namespace))
     return [found[name] for name in sorted(found)]
+
+
+def borrows_closed_room(team: TeamFigures) -> bool:
+    """Whether it borrows more than it uses beyond its guarantee. Each figure is rounded to Mi."""
+    used, guaranteed, borrowed = (
+        int(stored_quantity(amount.memory or "0"))
+        for amount in (team.used, team.guaranteed, team.borrowed)
+    )
+    return borrowed > max(0, used - guaranteed) + MIB
 
 
 def limit_of(team: TeamFigures) -> str:

@@ -12,6 +12,7 @@ from kubectl_gpu.commands.fit.admission import Admitted
 from kubectl_gpu.commands.fit.manifest import PodSet
 from kubectl_gpu.commands.fit.rehearsal import Place
 from kubectl_gpu.commands.fit.traps import Trap
+from kubectl_gpu.views.standings import CLOSED_ROOM
 
 _MAX_NAMES = 12
 
@@ -44,9 +45,16 @@ def _team(verdict: Verdict) -> dict[str, object] | None:
     return {
         "name": team.name,
         "wouldUse": quantity_of(verdict.team_uses.memory),
+        "wouldBorrow": quantity_of(team.borrowed(verdict.team_uses)),
         "guaranteed": quantity_of(team.guaranteed),
         "limit": None if team.limit is None else quantity_of(team.limit),
     }
+
+
+def _borrows_unawares(verdict: Verdict) -> bool:
+    """Whether its pods could be reclaimed, though the team's use reads as within its guarantee."""
+    team, uses = verdict.team, verdict.team_uses
+    return team is not None and uses.memory <= team.guaranteed and team.borrowed(uses) > 0
 
 
 def as_data(verdict: Verdict) -> dict[str, object]:
@@ -98,6 +106,8 @@ def _details(verdict: Verdict) -> list[str]:
                 f"; team {team['name']} would use {team['wouldUse']} (guaranteed: "
                 f"{team['guaranteed']}; limit: {team['limit'] or 'none'})"
             )
+            if _borrows_unawares(verdict):
+                lines.append(f"the team would borrow {team['wouldBorrow']}, as {CLOSED_ROOM}")
     if verdict.later:
         how = f"evicting {some(verdict.evicts, _MAX_NAMES)}" if verdict.evicts else "pods have left"
         lines.append(f"{verdict.later} more would start after {how}")

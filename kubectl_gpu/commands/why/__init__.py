@@ -16,7 +16,7 @@ from kubectl_gpu.commands.why import answers, workloads
 from kubectl_gpu.commands.why.answers import Answer
 from kubectl_gpu.commands.why.workloads import Workload
 from kubectl_gpu.session import Session, unless_forbidden
-from kubectl_gpu.views.standings import limit_of
+from kubectl_gpu.views.standings import CLOSED_ROOM, borrows_closed_room, limit_of
 
 Classes = Mapping[str, DeviceClass]
 _MAX_HOLDERS = 16
@@ -100,6 +100,8 @@ async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object],
                 f"team {team.name} uses {team.used.memory} (guaranteed: {team.guaranteed.memory}; "
                 f"limit: {limit_of(team)})"
             )
+            if borrows_closed_room(team):
+                lines.append(f"the team borrows {team.borrowed.memory}, as {CLOSED_ROOM}")
         if entry and entry.place and entry.node and (holders := await _holders(session, entry)):
             data["holders"] = holders
             lines.append(

@@ -23,6 +23,8 @@ _TROUBLES = {
     healing.MPS_FAULT: "is attached to a faulted MPS server",
     healing.MEMORY_OVERRUN: "uses GPU memory that is booked for others",
 }
+# BudgetLimit is also the reason of a pod that could not be evicted, and so may not borrow.
+_MAY_NOT_BORROW = "would not give back room"
 ADVICE: dict[str, str] = {
     Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
     Reason.SCOPE_CONFLICT: (
@@ -31,7 +33,10 @@ ADVICE: dict[str, str] = {
     ),
     Reason.USER_MISMATCH: "Or give the containers the same runAsUser.",
     Reason.BUDGET_LIMIT: "They have to be its own team's, unless an administrator raises the limit.",
-    Reason.EVICTION_BLOCKED: "The disruption budget's owner can also relax it.",
+    Reason.EVICTION_BLOCKED: (
+        "A disruption budget gives way only to a guarantee, just before its deadline. Its owner "
+        "can relax it at any time."
+    ),
     Reason.NODE_REQUESTED: "If this lasts, an administrator can run `kubectl gpu doctor`.",
     Reason.TAINT: "Add the toleration, or a gpuType that brings it.",
     Reason.DEVICE_TAINT: (
@@ -70,6 +75,8 @@ class Answer:
         """Whether waiting helps, and what else would. It is empty if that is not known."""
         if self.waiting_can_help is None:
             return ""
+        if any(_MAY_NOT_BORROW in detail for detail in self.details):
+            return "Waiting helps only if other pods end that cannot be evicted either."
         when = "the node has come" if self.awaits_node else "others end"
         helps = f"Waiting can help: it starts when {when}."
         outlook = helps if self.waiting_can_help else "Waiting alone will not help."
