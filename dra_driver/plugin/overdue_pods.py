@@ -18,6 +18,7 @@ from dra_driver.plugin.mps_endings import MpsEndings
 from dra_driver.plugin.node_pods import Holding, NodePods, by_pod
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
+from gpu_core.client.evictions import KILL_MARGIN_SECONDS
 from gpu_core.client.resources import PODS
 from gpu_core.k8s.objects import Metadata
 from gpu_core.k8s.pod import Pod
@@ -27,7 +28,7 @@ log = structlog.get_logger()
 
 CHECK_SECONDS = 1
 # The kubelet goes first. It starts its count a moment late, and adds 2 s after a preStop hook.
-MARGIN_SECONDS = 5
+MARGIN_SECONDS = KILL_MARGIN_SECONDS
 _ASK_SECONDS = 5
 
 

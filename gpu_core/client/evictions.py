@@ -20,6 +20,8 @@ from gpu_core.client.errors import (
 from gpu_core.client.resources import PODS
 from gpu_core.k8s.pod import Pod
 
+KILL_MARGIN_SECONDS = 5
+"""How long after a pod's deletionTimestamp the node plugin kills it, if the kubelet has not."""
 _DISRUPTED = {"type": "DisruptionTarget", "status": "True", "reason": "PreemptionByScheduler"}
 
 

@@ -17,7 +17,7 @@ from controller.scheduler.state import Spared
 from gpu_core import names
 from gpu_core.api import hold
 from gpu_core.client.errors import DisruptionBudgetError, KubeError, ThrottledError
-from gpu_core.client.evictions import is_untracked
+from gpu_core.client.evictions import KILL_MARGIN_SECONDS, is_untracked
 from gpu_core.k8s.pod import Pod
 
 log = structlog.get_logger()
@@ -44,7 +44,11 @@ def _grace_seconds(pod: Pod, ends_by: float, now: float) -> int | None:
         # The API server counts a shorter one from the first deletion.
         own_seconds = meta.deletion_grace_period_seconds or 0
         now = meta.deletion_timestamp.timestamp() - own_seconds
-    return max(1, math.floor(ends_by - now)) if ends_by < now + own_seconds - 1 else None
+    if ends_by >= now + own_seconds - 1:
+        return None
+    # The kubelet keeps to the period that it began with. Then the plugin kills, a little late.
+    late_seconds = KILL_MARGIN_SECONDS + 1 if meta.deletion_timestamp else 0
+    return max(1, math.floor(ends_by - now) - late_seconds)
 
 
 class Disruptor:
