@@ -105,3 +105,20 @@ def test_why_blames_no_limit_where_a_pod_may_not_borrow(api):
     api.create(make.asking(make.pod("more"), "12Gi"), namespace=limited)
     api.waiting("more", "BudgetLimit", limited)
     assert why(api, "more", limited).endswith("unless an administrator raises the limit.")
+
+
+def test_why_says_that_a_gang_waits_for_its_volume_and_names_only_some_holders(api):
+    add_node(api, "a", "t4:2")
+    owner = api.new_namespace()
+    api.add_for_test(make.budget("owner", [owner], "30Gi"))
+    for name in ("one", "two"):
+        start(api, make.asking(make.pod(name), "1"), api.namespace)
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    head = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}}
+    volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    job = make.asking(make.job("train", 2, gang_size=2, volumes=volumes), "1")
+    api.create(head | {"spec": spec}, job, namespace=owner)
+    name = eventually(lambda: api.list("pods", owner))[0]["metadata"]["name"]
+    outlook = "it starts when its volume claims are bound, and there is room."
+    eventually(lambda: why(api, name, owner).endswith(outlook))
+    eventually(lambda: "some of those GPUs of a are used by" in why(api, name, owner))

@@ -25,6 +25,7 @@ _TROUBLES = {
 }
 # BudgetLimit is also the reason of a pod that could not be evicted, and so may not borrow.
 _MAY_NOT_BORROW = "would not give back room"
+_VOLUMES_BOUND = "its volume claims are bound"
 ADVICE: dict[str, str] = {
     Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
     Reason.SCOPE_CONFLICT: (
@@ -78,6 +79,8 @@ class Answer:
         if any(_MAY_NOT_BORROW in detail for detail in self.details):
             return "Waiting helps only if other pods end that cannot be evicted either."
         when = "the node has come" if self.awaits_node else "others end"
+        if any(_VOLUMES_BOUND in detail for detail in self.details):
+            when = f"{_VOLUMES_BOUND}, and there is room"
         helps = f"Waiting can help: it starts when {when}."
         outlook = helps if self.waiting_can_help else "Waiting alone will not help."
         return f"{outlook} {ADVICE.get(self.reason, '')}".strip()
