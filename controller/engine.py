@@ -211,6 +211,7 @@ class LiveEngine(Engine):
         self.state.deadlines.shift(seconds)
         self.state.reservations.shift(seconds)
         self.cache.pods.shift(seconds)
+        self.cache.ledger.shift(seconds)
         self.cache.keeper.shift(seconds)
         self._scheduler.restart_timers()
 
@@ -262,7 +263,9 @@ class LiveEngine(Engine):
         super().assume_eviction(eviction, now)
         for pod in eviction.pods:
             self.cache.pods.of(pod).leave(eviction.end_of(pod, now))
-            self.cache.ledger.vacate(pod.used_claim_keys())
+        for key in {key for pod in eviction.pods for key in pod.used_claim_keys()}:
+            users = self.state.snapshot.neighbours.using_claim(key)
+            self.cache.ledger.vacate(key, max((user.ends_by or now for user in users), default=now))
 
     def forget_eviction(self, eviction: Eviction) -> None:
         """Takes back an eviction that has not happened."""
@@ -271,5 +274,7 @@ class LiveEngine(Engine):
         for pod in eviction.pods:
             self.cache.pods.of(pod).stay()
             self.cache.ledger.keep(pod.used_claim_keys())
+            for key in pod.used_claim_keys():
+                self.cache.keeper.recheck_pods_of(key)
             if names.JOB_FINALIZER in pod.metadata.finalizers:
                 self.cache.events.publish(PodDue(pod.key))  # its Job may have to get it back

@@ -53,7 +53,7 @@ class Cache(Lookups):
         return self.pods.get(pod).spared
 
     def is_vacating(self, claim_key: str) -> bool:
-        return self.ledger.is_vacating(claim_key)
+        return self.ledger.vacated_by(claim_key) is not None
 
     def replacement_of(self, placed: PlacedPod) -> Steps[Workload | None]:
         return self.resolver.replacement_of(placed.pod)

@@ -23,7 +23,7 @@ class Ledger:
         self._assumed: dict[str, AllocatedClaim] = {}
         self._releasing: set[str] = set()
         self._by_node: dict[str, dict[str, AllocatedClaim]] = {}
-        self._vacating: set[str] = set()
+        self._vacating: dict[str, float] = {}
         claims.subscribe(self._on_claim)
         gpu_nodes.subscribe(self._on_inventory)
 
@@ -47,15 +47,24 @@ class Ledger:
             self._releasing.discard(claim.metadata.uid)
             self._events.publish(ClaimSettled(claim.key))
 
-    def vacate(self, keys: Iterable[str]) -> None:
-        """For the claims of evicted pods. A replacement that joined one would keep it from being freed."""
-        self._vacating.update(keys)
+    def vacate(self, key: str, until: float) -> None:
+        """For the claim of evicted pods, which will have ended by then.
+
+        A replacement that joined it would keep it from being freed.
+        """
+        self._vacating[key] = min(until, self._vacating.get(key, until))
 
     def keep(self, keys: Iterable[str]) -> None:
-        self._vacating.difference_update(keys)
+        for key in keys:
+            self._vacating.pop(key, None)
 
-    def is_vacating(self, key: str) -> bool:
-        return key in self._vacating
+    def vacated_by(self, key: str) -> float | None:
+        """When the claim is to be free, if its pods were evicted."""
+        return self._vacating.get(key)
+
+    def shift(self, seconds: float) -> None:
+        """For a wall clock that has been set."""
+        self._vacating = {key: until + seconds for key, until in self._vacating.items()}
 
     def on_node(self, name: str) -> list[AllocatedClaim]:
         return list(self._by_node.get(name, {}).values())
@@ -98,5 +107,5 @@ class Ledger:
             self._by_node.setdefault(after.node, {})[uid] = after
         if before != after:
             if before and not after:
-                self._vacating.discard(before.claim_key)
+                self._vacating.pop(before.claim_key, None)
             self._events.publish(AllocationChanged(before, after))

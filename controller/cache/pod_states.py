@@ -122,8 +122,6 @@ class PodState:
         self.ends_by: float | None = None
         """Set from our decision to evict it."""
         self.sent_eviction: Eviction | None = None
-        self.is_intruder = False
-        """It has joined a claim whose pods were evicted, and is to go when they have gone."""
         self.untracked_since: float | None = None
         """When we saw that an eviction had taken its Job's finalizer."""
         self.spared: Spared | None = None
@@ -254,10 +252,6 @@ class PodState:
         """We have decided to evict it. It counts as leaving before the API server says so."""
         self.ends_by, self.sent_eviction = min(self.ends_by or ends_by, ends_by), sent
         self._on_change(self)
-
-    def intrude(self, ends_by: float) -> None:
-        self.is_intruder = True
-        self.leave(ends_by)
 
     def stay(self) -> None:
         self.ends_by = self.sent_eviction = None

@@ -186,10 +186,16 @@ class SnapshotKeeper:
         latest = math.inf if grace_seconds is None else self._clock.seconds() + grace_seconds
         return min(deleted.timestamp(), latest)
 
+    def _evicted_by(self, pod: Pod) -> float | None:
+        """A pod that has joined the claim of evicted ones is to go when they have gone."""
+        if (ends_by := self._pods.get(pod).ends_by) or not pod.spec.resource_claims:
+            return ends_by
+        return min(filter(None, map(self._ledger.vacated_by, pod.used_claim_keys())), default=None)
+
     def _placed(self, pod: Pod, node: str, before: PlacedPod | None) -> PlacedPod:
         before = before if before and before.pod.metadata.uid == pod.metadata.uid else None
         gang, deleted_by = self._watches.gang_of(pod), self._deleted_by(pod, before)
-        ends_by = min(filter(None, (deleted_by, self._pods.get(pod).ends_by)), default=None)
+        ends_by = min(filter(None, (deleted_by, self._evicted_by(pod))), default=None)
         is_same = before and (before.node, before.gang, before.ends_by) == (node, gang, ends_by)
         if before and before.pod is pod and is_same:
             return before
@@ -234,7 +240,7 @@ class SnapshotKeeper:
         if pod := new or old:
             self.recheck_pod(pod.key)
 
-    def _recheck_pods_of(self, claim_key: str) -> None:
+    def recheck_pods_of(self, claim_key: str) -> None:
         for pod in self._watches.pods_by_claim[claim_key]:
             self.recheck_pod(pod.key)
 
@@ -242,7 +248,7 @@ class SnapshotKeeper:
         """Another driver's allocation can complete a pod, and a new claim can have a charge."""
         states = [claim and bool(claim.status.allocation) for claim in (old, new)]
         if (claim := new or old) and states[0] != states[1]:
-            self._recheck_pods_of(claim.key)
+            self.recheck_pods_of(claim.key)
         is_regrouped = old and new and old.is_for_a_group != new.is_for_a_group
         if new and is_regrouped and (allocated := self._ledger.get(new)):
             self.recheck_node(allocated.node)
@@ -250,7 +256,7 @@ class SnapshotKeeper:
     def _on_allocation(self, change: events.AllocationChanged) -> None:
         for allocated in filter(None, change):
             self.recheck_node(allocated.node)
-            self._recheck_pods_of(allocated.claim_key)
+            self.recheck_pods_of(allocated.claim_key)
 
     def _on_pod_group(self, old: PodGroup | None, new: PodGroup | None) -> None:
         if group := new or old:
@@ -293,7 +299,7 @@ class SnapshotKeeper:
         # What a whole GPU counts for in a quota is known only once its node has listed it.
         if new and len(new.status.gpus) != (len(old.status.gpus) if old else 0):
             for allocated in self._ledger.on_node(new.key):
-                self._recheck_pods_of(allocated.claim_key)
+                self.recheck_pods_of(allocated.claim_key)
 
     def _on_slice(self, old: Slice | None, new: Slice | None) -> None:
         if (item := new or old) and not (old and new):

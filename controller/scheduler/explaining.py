@@ -40,7 +40,7 @@ def why_waiting(
     if no_fit is None:
         no_fit = yield from _lacking(eq_class, state)
         if no_fit and no_fit.reason.waiting_can_help:
-            eq_class.set_nearest(None)
+            eq_class.set_nearest(())
             if not eq_class.owner and (yield from _fits_but_for_reservations(demand, state)):
                 text = "the room that it would fit in is held for another workload"
                 no_fit = NoFit(Reason.HELD, (text,))
@@ -111,6 +111,7 @@ def _lacking(eq_class: EquivalenceClass, state: ClusterState) -> Steps[NoFit | N
     no_fit = yield from explain.explain(demand, trial.nodes(), barred)
     if no_fit and is_gang:
         text = f"its gang needs {_pods(len(members))} at once, and there is room for {placed}"
+        text += ", which count as claims below" if placed else ""
         return NoFit(no_fit.reason, (text, *no_fit.lines))
     return no_fit
 
@@ -137,7 +138,7 @@ def _with_occupants(
             return no_fit
         text = f"its gang of {_pods(len(members))} would not fit even if all other pods ended"
         return NoFit(Reason.TOO_LARGE, (f"{text}, so it holds nothing", *no_fit.lines[1:]))
-    eq_class.set_nearest(draft.assignments[-1].plan.spot)
+    eq_class.set_nearest([assignment.plan.spot for assignment in reversed(draft.assignments)])
     occupants = _of_occupants(draft, preemptor.namespace, state)
     no_fit = _also(no_fit, occupants) if occupants else no_fit
     needed = gpus_under(assignment.plan.spot for assignment in draft.assignments)

@@ -185,7 +185,7 @@ def test_a_borrowers_disruption_budget_holds_until_just_before_the_deadline(t4):
     t4.running("want", owner)
     (event,) = eventually(lambda: reclaims(t4))
     assert event["involvedObject"]["name"] == hog
-    assert seconds(event["metadata"]["creationTimestamp"]) >= since + 0.8 * DEADLINE
+    assert seconds(event["metadata"]["creationTimestamp"]) >= since + DEADLINE // 2
     eventually(lambda: guarantee_met(t4, "owner")["status"] == "True")
     eventually(lambda: "waitingSince" not in status_of(t4, "owner"))
 

@@ -121,4 +121,4 @@ def test_why_says_that_a_gang_waits_for_its_volume_and_names_only_some_holders(a
     name = eventually(lambda: api.list("pods", owner))[0]["metadata"]["name"]
     outlook = "it starts when its volume claims are bound, and there is room."
     eventually(lambda: why(api, name, owner).endswith(outlook))
-    eventually(lambda: "some of those GPUs of a are used by" in why(api, name, owner))
+    eventually(lambda: "those GPUs of a are used by" in why(api, name, owner))

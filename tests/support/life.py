@@ -197,9 +197,20 @@ class Life:
         claims = (stored.get(f"{namespace}/{name}", {}) for name in names)
         return all(claim.get("status", {}).get("phase") != "Pending" for claim in claims)
 
+    def _report_to(self, key, pod):
+        """Says what kube-scheduler would say of a pod that has volumes, if it cannot bind it."""
+        lacks = "" if self.allocation(pod) else "a GPU"
+        lacks = lacks if self._has_its_volumes(pod) else "a volume"
+        said = [c.get("message") for c in pod.get("status", {}).get("conditions", ())]
+        if lacks and lacks not in said:
+            failure = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+            self.api.patch("pods", key, {"status": {"conditions": [failure | {"message": lacks}]}})
+
     def start(self, key, pod):
         """Binds and starts a pod, if it can be."""
         node, is_gated = pod["spec"].get("nodeName"), pod["spec"].get("schedulingGates")
+        if pod["spec"].get("volumes") and not is_gated:
+            self._report_to(key, pod)
         if self._claim_keys(pod) and not (node and is_gated):
             is_held_up = is_gated or key in self.unschedulable or not self._has_its_volumes(pod)
             if is_held_up or not (allocation := self.allocation(pod)):

@@ -24,7 +24,9 @@ from gpu_core.runtime.pacing import Pacer
 
 _ACCEPTED = "Joined"
 _POLL_SECONDS = 2
-# While the webhook is down, an owner replaces such a pod as fast as it is evicted.
+# By then the node has killed an evicted pod, so those that still leave have come later.
+_OVERDUE_SECONDS = 10
+# With no webhook, an owner replaces such a pod as fast as it is evicted.
 _ROUND_SECONDS = 10
 _REMEDY = (
     "leave out nodeName, and select the node with nodeSelector, so that the pod waits its turn"
@@ -52,15 +54,13 @@ class Joiners:
         """For a pod that is bound. Returns when to look at it again."""
         cache = self._cache
         for claim in filter(None, cache.watches.claims_of(pod)):
-            is_vacating = cache.ledger.is_vacating(claim.key)
-            is_shared = cache.watches.pods_by_claim.count(claim.key) > 1
-            if pod.metadata.deletion_timestamp or not (is_vacating or is_shared):
+            if vacated_by := cache.ledger.vacated_by(claim.key):
+                return await self._vacate(pod, claim, vacated_by)
+            if cache.watches.pods_by_claim.count(claim.key) < 2:
                 continue
             await self._pacer.run(cache.keeper.refresh())
             if not (allocated := cache.ledger.get(claim)):
                 continue
-            if is_vacating:
-                return await self._vacate(pod, claim)
             if not cache.pods.is_leaving(pod) and (delay := await self._judge(pod, allocated)):
                 return delay
         return None
@@ -131,38 +131,30 @@ class Joiners:
         shares = shared_claims.shares_for(allocated, [user.pod for user in users])
         return costs.of_shares(node, shares) if node else FREE
 
-    async def _vacate(self, pod: Pod, claim: Claim) -> float | None:
+    async def _vacate(self, pod: Pod, claim: Claim, vacated_by: float) -> float | None:
         """Each evicted pod's replacement would keep the claim on its GPU for the next one, without end.
 
         So newcomers stay only while the evicted pods do. Then the allocation is erased, after which
         no further pod can start on it.
         """
-        cache, users = self._cache, self._cache.watches.pods_by_claim[claim.key]
-        state, neighbours = cache.pods.of(pod), self._state.snapshot.neighbours
-        if state.ends_by is not None and not state.is_intruder:
-            return None  # it is one of the victims
-        victims = [
-            placed
-            for placed in neighbours.using_claim(claim.key)
-            if placed.ends_by and not cache.pods.get(placed.pod).is_intruder
-        ]
-        now = cache.clock.seconds()
-        state.intrude(max((victim.ends_by or now for victim in victims), default=now))
-        if victims:
+        cache, now = self._cache, self._cache.clock.seconds()
+        if cache.pods.get(pod).ends_by is not None:
+            return None  # it is one of those that we have evicted
+        users = [user for user in cache.watches.pods_by_claim[claim.key] if user.spec.node_name]
+        leaving = tuple(filter(cache.pods.is_leaving, users))
+        if leaving and now < vacated_by + _OVERDUE_SECONDS:
             return _POLL_SECONDS
         # The marks come first, since they have the pods evicted whatever becomes of this leader.
         cause = f"it joined claim {claim.key} while that was being freed for others; {_REMEDY}"
-        bound = tuple(user for user in users if user.spec.node_name)
-        for user in bound:
+        for user in (user for user in users if user not in leaving):
             await self._writes.mark_evicting(user, EvictionReason.SKIPPED_THE_GATE, cause)
-        try:
-            marked = {user.metadata.uid for user in bound}
-            if any(consumer.uid not in marked for consumer in claim.status.reserved_for):
-                return _POLL_SECONDS
-            with cache.ledger.releasing(claim):
-                await self._writes.deallocate(claim)
-        finally:
-            for user in bound:
-                cache.pods.of(user).stay()
-                cache.events.publish(PodDue(user.key))
+        if leaving:
+            await self._disruptor.evict(
+                [Eviction.at_once(leaving, EvictionReason.SKIPPED_THE_GATE, cause, now)]
+            )
+        known = {user.metadata.uid for user in users}
+        if any(consumer.uid not in known for consumer in claim.status.reserved_for):
+            return _POLL_SECONDS
+        with cache.ledger.releasing(claim):
+            await self._writes.deallocate(claim)
         return None

@@ -181,7 +181,8 @@ def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
     names = [key.partition("/")[2] for key in keys]
     reservation = engine.state.reservations.get(eq_class.owner)
     news = engine.queue.node_news.get(first.key)
-    spot = next(iter(reservation.spots if reservation else ()), eq_class.nearest)
+    spots = (reservation and reservation.spots) or eq_class.nearest
+    on_first_node = [spot for spot in spots if spot.node == spots[0].node]
     created = first.pod.metadata.creation_timestamp if first.pod else None
     return WaitingWorkload(
         pod=names[0],
@@ -194,8 +195,8 @@ def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
         reason=no_fit.reason,
         cost=quantity_of(eq_class.least_memory) if eq_class.least_memory else None,
         holds=reservation is not None,
-        node=spot.node if spot else None,
-        gpus=tuple(dict.fromkeys(gpu for gpu, _ in spot.shares)) if spot else (),
+        node=spots[0].node if spots else None,
+        gpus=tuple(dict.fromkeys(gpu for spot in on_first_node for gpu, _ in spot.shares)),
         new_node=printable(news.text) if news else None,
     )
 

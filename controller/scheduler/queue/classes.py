@@ -6,6 +6,7 @@ A pod that has a reservation is a class of its own. So is a gang, whose members 
 import dataclasses
 import enum
 import heapq
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -112,7 +113,7 @@ class EquivalenceClass:
         self.failure = Unschedulable()
         self.is_vetoed = False
         self.explanation: Job[NoFit | None] | None = None
-        self.nearest: Spot | None = None
+        self.nearest: Sequence[Spot] = ()
         """Where room for it is nearest to being free."""
         self.reported: NoFit | None = None
         self.unreported: set[str] = set()
@@ -274,8 +275,8 @@ class EquivalenceClass:
     def set_explanation(self, job: Job[NoFit | None] | None) -> None:
         self.explanation = job
 
-    def set_nearest(self, spot: Spot | None) -> None:
-        self.nearest = spot
+    def set_nearest(self, spots: Sequence[Spot]) -> None:
+        self.nearest = spots
 
     def report(self, no_fit: NoFit) -> list[str]:
         """Notes why it waits. Returns the members that should now be told so."""

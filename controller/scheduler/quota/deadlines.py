@@ -7,6 +7,8 @@ from typing import NamedTuple
 from controller.scheduler.events import DeadlinesChanged, Events
 
 _LONGEST_MARGIN_SECONDS = 30
+# About what a kubelet takes from killing one pod to running the next.
+_KUBELET_SECONDS = 5
 # A wait that is broken for less than this goes on. A new leader takes a moment to queue the pods.
 _GAP_SECONDS = 10
 
@@ -59,14 +61,15 @@ class Deadlines:
 
     def of(self, team: str, created_at: float, now: float) -> Deadline:
         """For a workload within this team's guarantee."""
-        if (since := self.since(team)) is None:
+        wait = self._waits.get(team)
+        if wait is None or now > wait.ended_at + _GAP_SECONDS:
             return self.from_now(now)
-        if self._waits[team].trusts_pods and created_at <= now:
-            since = max(since, created_at)
-        return self.from_now(since)
+        is_later = wait.trusts_pods and wait.since < created_at <= now
+        return self.from_now(created_at if is_later else wait.since)
 
     def from_now(self, now: float) -> Deadline:
-        return Deadline(now + self._seconds, min(_LONGEST_MARGIN_SECONDS, self._seconds / 10))
+        margin = max(self._seconds / 10, min(_KUBELET_SECONDS, self._seconds / 4))
+        return Deadline(now + self._seconds, min(_LONGEST_MARGIN_SECONDS, margin))
 
     def follow(self, waiting: Collection[str], now: float) -> None:
         """Takes the teams that have such a workload now."""

@@ -104,9 +104,9 @@ async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object],
                 lines.append(f"the team borrows {team.borrowed.memory}, as {CLOSED_ROOM}")
         if entry and entry.place and entry.node and (holders := await _holders(session, entry)):
             data["holders"] = holders
-            # A standing has the GPUs of only one of a gang's members.
-            which = "some of those GPUs" if entry.gang else "those GPUs"
-            lines.append(f"{which} of {entry.node} are used by {', '.join(holders[:_MAX_HOLDERS])}")
+            lines.append(
+                f"those GPUs of {entry.node} are used by {', '.join(holders[:_MAX_HOLDERS])}"
+            )
     return data, lines
 
 

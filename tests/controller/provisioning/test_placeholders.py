@@ -159,6 +159,8 @@ def test_placeholders_follow_karpenters_rules_and_are_all_that_the_controller_ma
     api.create(make.pod("other", schedulerName="nobody"), namespace=namespace)
     assert "may delete only placeholders" in refusal_of("delete", "pod", "other", "-n", namespace)
     api.delete("pods", "other", namespace)
+    api.create(make.pod("borrower", claims=["any"], schedulerName="nobody"))
+    assert not refusal_of("delete", "pod", "borrower", "-n", api.namespace)
     for change, is_refused in (
         ({"metadata": {"labels": {JUDGED: "again"}}}, False),
         ({"metadata": {"labels": {"other": "x"}}}, True),

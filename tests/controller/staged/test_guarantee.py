@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from controller.scheduler.preemption import plan
 from controller.scheduler.state import Tuning
 from tests.support import make
 
@@ -162,6 +163,7 @@ def test_an_unprotected_borrower_goes_first_even_after_the_deadline(life):
     life.stage.tuning = Tuning(preemption=False)
     life.stage.lead()
     start(life, "plain")
+    life.run(100, tick=50)
     start(life, "hog")
     life.protect("hog", "borrower")
     life.add("want", "own")
@@ -207,11 +209,14 @@ def test_guaranteed_room_keeps_its_protections_for_good(life):
     life.budget("borrower", guaranteed="30Gi")
     life.stage.lead()
     start(life, "share", replicas=2, spec=make.mps(memory="20Gi", scope="Cluster"))
-    life.stage.node("small", "l4:1")
+    life.stage.node("other", "h100:1")
     life.protect("share", "borrower")
     life.add("want", "own", nodeSelector={"kubernetes.io/hostname": "n"})
     life.run(1500, tick=50)
     assert (life.evicted, is_met(life)) == ([], False)
+    assert not any(write.subresource == "eviction" for write in life.api.writes)
+    life.api.delete("poddisruptionbudgets", "borrower/keep-share")
+    assert seconds_until_it_runs(life) <= 6
 
 
 def test_a_priority_cuts_no_grace_period_and_overrides_no_disruption_budget(life):
@@ -248,11 +253,14 @@ def test_room_that_is_under_way_past_the_deadline_is_not_called_met(life):
 
 def test_a_pod_too_slow_to_move_is_reclaimed_in_time(life):
     lend(life, gpus=2)
-    half = make.mps(memory="30Gi", scope="Cluster")
-    half |= {"placement": "Spread"}
-    start(life, "slow", replicas=2, spec=half, notes={"movable": "true"}, **SLOW)
+    slow = {"spec": make.mps(memory="30Gi", scope="Cluster"), "notes": {"movable": "true"}, **SLOW}
+    start(life, "between", spec=make.mps(memory="40Gi", scope="Cluster"), owned=False)
+    start(life, "slow", replicas=2, **slow)
+    life.end(*life.pods("between"))
+    life.run(3)
     life.add("want", "own")
     assert seconds_until_it_runs(life) <= 600
+    assert "Moved" not in life.events("slow")
 
 
 def test_min_runtime_adds_to_the_deadline(life):
@@ -407,24 +415,34 @@ def test_a_clock_that_is_set_back_does_not_stop_the_search(life):
     assert seconds_until_it_runs(life) <= 6
 
 
-@pytest.mark.parametrize("gap_seconds", [0.002 * n for n in range(1, 12)])
 @pytest.mark.parametrize("change", ["overtaken", "deleted"])
 def test_a_reclaim_goes_on_when_the_first_in_line_changes_during_the_search(
-    life, gap_seconds, change
+    life, monkeypatch, change
 ):
-    life.stage.step_seconds = 0.002
-    life.stage.node("n", "h100:4")
-    life.budget("own", guaranteed="320Gi")
-    life.stage.lead()
+    search, changes = plan.make_room, [change]
+
+    def paused_search(*arguments):
+        """The change comes while the search is paused, and is the last thing that happens."""
+        if changes:
+            if changes.pop() == "overtaken":
+                life.add("a-want", "own")
+                # On a real server it would be of the same second, and so first by its name.
+                (key,) = life.pods("a-want")
+                life.api.patch("pods", key, {"metadata": {"creationTimestamp": created}})
+            else:
+                life.end(min(life.pods("want")))
+            until = life.stage.loop.time() + 0.2
+            while life.stage.loop.time() < until:
+                yield
+        return (yield from search(*arguments))
+
+    lend(life, gpus=4, guaranteed="320Gi")
     start(life, "filler", replicas=16, spec=make.mps(25))
+    monkeypatch.setattr(plan, "make_room", paused_search)
     life.add("want", "own", 2)
-    life.stage.run(gap_seconds)
-    if change == "overtaken":
-        life.add("want", "own", priority=1)
-    else:
-        life.end(min(life.pods("want")))
-    life.run(20)
-    assert life.running().get("want") == (3 if change == "overtaken" else 1)
+    created = next(iter(life.pods("want").values()))["metadata"]["creationTimestamp"]
+    life.stage.run(5)
+    assert len(life.evicted) == (12 if change == "overtaken" else 4)
 
 
 def test_why_says_that_no_borrowed_room_would_do(life):
@@ -459,3 +477,14 @@ def test_a_slow_api_server_takes_nothing_from_a_victims_grace_period(life):
     life.add("want", "own", priority=1)
     life.run(12)
     assert life.api.objects["pods"][key]["metadata"]["deletionGracePeriodSeconds"] == 60
+
+
+def test_a_new_leader_gives_a_slow_victim_only_the_time_that_is_left(life):
+    life.stage.tuning = Tuning(preemption=False)
+    lend(life)
+    start(life, "slow", **SLOW)
+    life.add("want", "own")
+    life.run(300, tick=10)
+    life.stage.tuning = Tuning()
+    life.stage.lead()
+    assert seconds_until_it_runs(life) <= 300

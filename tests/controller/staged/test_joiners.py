@@ -77,3 +77,19 @@ def test_a_system_critical_pod_does_not_shelter_a_borrowed_claim_by_joining_it(l
     life.add("want", "own")
     life.run(10)
     assert life.running() == {"want": 1}
+
+
+def test_newcomers_that_are_deleted_slowly_do_not_keep_a_claim_either(life):
+    lend(life)
+    start(life, "first", **SHARED)
+    life.add("want", "own")
+    life.stage.run(0.2)
+    for _ in range(120):
+        if life.running() == {"want": 1}:
+            break
+        life.add("pinned", "borrower", owned=False, terminationGracePeriodSeconds=9000, **PINNED)
+        life.run(1, tick=1)
+        for key in life.pods("pinned"):
+            life.delete(key)
+        life.run(4, tick=1)
+    assert life.running() == {"want": 1}

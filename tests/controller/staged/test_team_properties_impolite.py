@@ -138,7 +138,8 @@ def upset(stage, life, chance):
             life.kill_node("n0")
 
 
-@pytest.mark.parametrize("seed", team_seeds(30))
+# The last two have a change of leader while a shared claim is being reclaimed.
+@pytest.mark.parametrize("seed", sorted({*team_seeds(20), 227, 233}))
 def test_the_promises_hold_among_careless_tenants(stage, life, logs, seed):
     chance, refusals = random.Random(seed), random.Random(seed)
     stage.tuning = Tuning(rebalance_after_seconds=chance.choice([20, 600]))

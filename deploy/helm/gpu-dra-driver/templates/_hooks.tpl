@@ -171,8 +171,8 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
     - name: asks-for-a-gpu
       expression: {{ print (include "gpu.hasForeignResource" (list $root $pod)) " || " (include "gpu.asksInForeignAnnotation" (list $root $pod)) | quote }}
 {{- if eq $root.Values.allocator "controller" }}
-# While it is down, the controller evicts the pods that it would have refused.
-{{ include "gpu.hook" (list . "join" "/check-join") }}
+# It fails closed, because an owner would replace such a pod as fast as the controller evicted it.
+{{ include "gpu.hook" (list . "join" "/check-join" "closed") }}
   rules: [{{ $pods }}]
   matchConditions:
     - name: has-a-node-and-names-a-claim

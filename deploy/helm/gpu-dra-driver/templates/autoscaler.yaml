@@ -86,8 +86,11 @@ spec:
         c.?env.orValue([]).all(variable, !has(variable.valueFrom)) &&
         !c.?securityContext.?privileged.orValue(false) && !c.?securityContext.?capabilities.?add.hasValue()))
       message: a placeholder may have no token, volume, claim, command, privilege, or variable from another object
-    - expression: request.operation != 'DELETE' || variables.before.spec.schedulerName == 'gpu-dra-placeholder'
-      message: the GPU controller may delete only placeholders
+    # A borrower's pod is deleted once its disruption budget has run out.
+    - expression: >-
+        request.operation != 'DELETE' || variables.before.spec.schedulerName == 'gpu-dra-placeholder' ||
+        has(variables.before.spec.resourceClaims)
+      message: the GPU controller may delete only placeholders, and pods that have claims
     - expression: >-
         request.operation != 'UPDATE' || [variables.before.metadata].all(b, [variables.after.metadata].all(a,
         variables.after.spec == variables.before.spec &&
