@@ -249,6 +249,6 @@ def victims() -> Iterator[str]:
         for percent, namespace in ((25, "team-40"), (75, "team-42"), (100, "team-44")):
             seconds, stall, count = _decide(replay, percent, namespace, 64)
             yield (
-                f"a gang of 64 with {percent / 100:g} GPUs each: {seconds:.2f} s, "
+                f"a gang of 64 with {percent / 100:g} GPUs each: {seconds:.3f} s, "
                 f"longest stall {stall:.3f} s, {count} victims"
             )

@@ -19,6 +19,7 @@ from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.quota.teams import Team, Teams
 from controller.scheduler.reservations import SLACK_SECONDS
 from controller.scheduler.snapshot import Snapshot
+from gpu_core.k8s.pod import SYSTEM_CRITICAL
 from gpu_core.runtime.steps import Steps
 
 # More than any GPU has pods, so that a GPU which is reserved for a workload is the last to count on.
@@ -34,6 +35,13 @@ def _reserved_parts(node: NodeState, reserved: Iterable[Spot]) -> list[float]:
             model = node.gpus[gpu].model
             parts[gpu] += costs.taken_by(model, share).memory / costs.size_of(model)
     return parts
+
+
+def _least_stakes(pods: Iterable[PlacedPod]) -> dict[str, Stake]:
+    stakes: dict[str, Stake] = {}
+    for pod in sorted((pod for pod in pods if pod.claim_keys), key=lambda pod: pod.stake):
+        stakes.setdefault(pod.namespace, pod.stake)
+    return stakes
 
 
 class Residents:
@@ -61,10 +69,17 @@ class Residents:
         self, node: NodeState, pods: Sequence[PlacedPod], reserved: Iterable[Spot]
     ) -> None:
         self.node = node
-        pods = [pod for pod in pods if not (pod.is_reserved or pod.pod.is_system_critical)]
-        self.last_resorts = [p for p in pods if p.claim_keys and (p.terminating or p.permanent)]
+        self.last_resorts: list[PlacedPod] = []
         """The pods with GPUs that only a guarantee's deadline can take them from."""
-        live = (pod for pod in pods if not (pod.terminating or pod.permanent))
+        live, are_ordinary = [], True
+        for pod in pods:
+            if pod.is_reserved or pod.priority >= SYSTEM_CRITICAL:
+                continue
+            if pod.ends_by is None and not pod.permanent:
+                live.append(pod)
+                are_ordinary &= pod.stake is ORDINARY or not pod.claim_keys
+            elif pod.claim_keys:
+                self.last_resorts.append(pod)
         self.pods = sorted(live, key=lambda pod: (pod.priority, -pod.since))
         """Those with the least to lose first, as in all the lists here."""
         self.on_gpu: list[list[PlacedPod]] = [[] for _ in node.gpus]
@@ -81,12 +96,8 @@ class Residents:
                         self.on_gpu[gpu].append(pod)
                         parts[gpu].append(memory / costs.size_of(model))
                     self.cheapest_of.setdefault(pod.namespace, (pod.priority, -pod.since))
-        self.stakes: dict[str, Stake] = {}
-        """By namespace, the least. It is empty if all are ordinary."""
-        if any(pod.stake is not ORDINARY for pod in self.pods if pod.claim_keys):
-            with_gpus = (pod for pod in self.pods if pod.claim_keys)
-            for pod in sorted(with_gpus, key=lambda pod: pod.stake):
-                self.stakes.setdefault(pod.namespace, pod.stake)
+        self.stakes = {} if are_ordinary else _least_stakes(self.pods)
+        """By namespace. It is empty if all are ordinary."""
         self.free_gpus = sum(max(0, 1 - sum(taken)) for taken in parts)
         """Reserved room included."""
         reserved_parts = _reserved_parts(node, reserved)

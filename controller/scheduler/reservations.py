@@ -32,15 +32,17 @@ SLACK_SECONDS = 60
 # A new leader takes this long to queue the pods whose reservations it has read.
 _ORPHAN_SECONDS = 5
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 30, 600
-_FIRST_STARVATION_SECONDS, _LONGEST_STARVATION_SECONDS = 300, 4 * 3600
+# The first and the longest reservation against starvation. One of budget alone idles no GPU.
+_ON_GPUS_SECONDS, _ON_BUDGET_SECONDS = (300, 4 * 3600), (3600, 24 * 3600)
 # So GPUs are kept in vain for an eighth of the time at the most.
 _REST_FACTOR = 7
 _LATEST_SECONDS = 2**35
 
 
-def starvation_seconds(lapses: int) -> float:
+def starvation_seconds(lapses: int, *, keeps_gpus: bool = True) -> float:
     """Each such reservation lasts twice as long as the last, so that one outlasts the pods under it."""
-    return min(_LONGEST_STARVATION_SECONDS, _FIRST_STARVATION_SECONDS * 2.0 ** min(lapses, 10))
+    first, longest = _ON_GPUS_SECONDS if keeps_gpus else _ON_BUDGET_SECONDS
+    return min(longest, first * 2.0 ** min(lapses, 10))
 
 
 def gpus_under(spots: Iterable[Spot]) -> int:
@@ -371,15 +373,14 @@ class Reservations:
     def _back_off(self, lapsed: Reservation, now: float) -> None:
         backoffs = self._backoffs if lapsed.is_promised else self._starvation_backoffs
         lapses, pause = lapsed.lapses + 1, 0.0
-        if lapsed.is_promised:
+        if lapsed.is_promised or not lapsed.spots:
             pause = _FIRST_PAUSE_SECONDS * 2.0 ** min(lapsed.lapses, 10)
             pause = min(_LONGEST_PAUSE_SECONDS, pause)
-        elif lapsed.spots and not lapsed.idles_gpus(self._snapshot):
+        elif not lapsed.idles_gpus(self._snapshot):
             lapses = lapsed.lapses  # its GPUs are still full, so it has kept nobody waiting
         else:
             pause = _REST_FACTOR * starvation_seconds(lapsed.lapses)
-            if lapsed.spots:
-                self.starvation_rests_until = max(self.starvation_rests_until, now + pause)
+            self.starvation_rests_until = max(self.starvation_rests_until, now + pause)
         failed_on = backoffs.get(lapsed.owner, Backoff()).failed_on
         nodes = {spot.node for spot in lapsed.spots}
         backoffs[lapsed.owner] = Backoff(lapses, now + pause, failed_on | nodes)

@@ -13,7 +13,7 @@ from gpu_core.k8s.objects import Condition, KubeObject, NodeSelector, Requiremen
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 # The value of system-cluster-critical. No class that an administrator makes can be so high.
-_SYSTEM_CRITICAL = 2_000_000_000
+SYSTEM_CRITICAL = 2_000_000_000
 
 
 class Named(Record):
@@ -289,7 +289,7 @@ class Pod(KubeObject):
 
     @property
     def is_system_critical(self) -> bool:
-        return self.spec.priority >= _SYSTEM_CRITICAL
+        return self.spec.priority >= SYSTEM_CRITICAL
 
     @property
     def other_gates(self) -> list[str]:

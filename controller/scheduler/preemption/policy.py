@@ -76,6 +76,7 @@ class PreemptionPolicy:
         account = state.quota.to_plan(team, forecast.used_by(team), own)
         self.account = account._replace(standing=account.standing + prospects.lingering)
         self.is_guaranteed = self.account.is_guaranteed(preemptor.price.with_closed)
+        self._last_added, self._was_within = preemptor.price.with_closed, self.is_guaranteed
         self.may_move = preemptor.reach is Reach.EVICT and state.has_movable_pods()
         self._may_evict = preemptor.reach is Reach.EVICT and state.tuning.preemption
         self._may_preempt = self._may_evict and self._has_lower_priorities()
@@ -166,8 +167,7 @@ class PreemptionPolicy:
 
     def must_move(self, victim: Victim) -> bool:
         """Whether the only way to take it is to move it."""
-        staying = [pod for pod in victim.pods if not pod.terminating] or victim.pods
-        return not all(map(self._may_evict_pod, staying))
+        return not all(map(self._may_evict_pod, victim.running or victim.pods))
 
     def last_resorts(self, residents: Residents) -> list[PlacedPod]:
         """Those of a node that have borrowed the room of a guarantee, or would keep it too long."""
@@ -217,7 +217,11 @@ class PreemptionPolicy:
         return None
 
     def is_within_guarantee(self, taken: VictimSet, cost: Cost) -> bool:
-        return self.account.is_guaranteed(cost - taken.own_standing)
+        # A search asks this for each of its candidates in turn, with the same cost.
+        added = cost - taken.own_standing
+        if added is not self._last_added:
+            self._last_added, self._was_within = added, self.account.is_guaranteed(added)
+        return self._was_within
 
     def affords(self, cost: Cost) -> bool:
         """Whether GPUs of this cost are worth making room on."""
@@ -294,17 +298,17 @@ class PreemptionPolicy:
             secured += victim.cost if self.secured.includes(victim) else FREE
             if victim.reservation is None or victim.reservation.is_promised:
                 standing += victim.cost
-        old, running = taken.harm, [pod for pod in victim.pods if not pod.terminating]
+        old = taken.harm
         harm = Harm(
             max(old.reason, reason),
             max(
                 old.own_priority, victim.priority if reason is PreemptionReason.PREEMPT else LOWEST
             ),
             old.breaks_a_guarantee or breaks,
-            old.bare_pods + sum(pod.stake.is_bare for pod in running),
+            old.bare_pods + victim.bare_pods,
             old.overrides or taking.overrides,
             max(old.wait_seconds, round(taking.ends_by - self.now)),
-            old.pods + len(running),
+            old.pods + len(victim.running),
             max(old.minus_share, minus_share),
             max(old.priority, victim.priority),
             old.work_lost + self._work_of(victim),

@@ -143,6 +143,6 @@ def _reservation(
         places,
         cost,
         now,
-        now + starvation_seconds(lapses),
+        now + starvation_seconds(lapses, keeps_gpus=any(place.spot for place in places)),
         lapses,
     )

@@ -68,7 +68,8 @@ class Terms:
     ) -> Taking | None:
         """None if it may not go now. `is_lent` is False where some of it may be guaranteed."""
         now, team = self._now, self._state.teams.of(victim.namespace)
-        ends_by = self.ends_by(victim, reason)
+        asked = victim.ends_by(now)
+        ends_by = min(asked, self.limit_for(victim, reason))
         if victim.reservation:
             return Taking(ends_by, False, before)
         if team is not self._team and self._is_too_new(victim, team, reason):
@@ -76,12 +77,12 @@ class Terms:
         if team is not self._team or reason is PreemptionReason.MOVE:
             # What cannot be hurried is of no use unless it ends in time by itself.
             is_late = ends_by > now + self._state.tuning.reclaim_deadline_seconds
-            if is_late or (not is_lent and ends_by < victim.ends_by(now)):
+            if is_late or (not is_lent and ends_by < asked):
                 return None
         if (is_by_budget := self._is_spared_by_budget(victim)) is None:
             return None
         after = None if is_by_budget else self._disruptions.plus(before, victim.pods)
-        is_the_nodes = any(pod.permanent and not pod.terminating for pod in victim.pods)
+        is_the_nodes = any(pod.permanent for pod in victim.running)
         if after is not None and not is_the_nodes:
             return Taking(ends_by, False, after)
         if is_lent and self.have_run_out(victim, reason):

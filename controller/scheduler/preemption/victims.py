@@ -46,6 +46,10 @@ class Victim:
     reservation: Reservation | None = None
     bystanders: tuple[Client, ...] = ()
     """The other clients of its MPS servers, which its end can harm if it comes in mid-kernel."""
+    running: tuple[PlacedPod, ...] = ()
+    """Those of its pods that are not being deleted already."""
+    bare_pods: int = 0
+    """How many of those nothing would recreate."""
 
     @property
     def has_gpus(self) -> bool:
@@ -54,7 +58,7 @@ class Victim:
     @property
     def is_terminating(self) -> bool:
         """Whether its pods are being deleted already, so that all that can be done is to hurry them."""
-        return bool(self.pods) and all(pod.terminating for pod in self.pods)
+        return bool(self.pods) and not self.running
 
     def ends_by(self, now: float) -> float:
         """If it were evicted now, with all the time that its pods ask for."""
@@ -222,8 +226,17 @@ class Victims:
                         clients |= dict.fromkeys(self._clients_on(node).get((gpu, share.mig), ()))
         bystanders = tuple(client for client in clients if client.claim_key not in counted)
         priority, since = max(pod.priority for pod in pods), min(pod.since for pod in pods)
+        running = tuple(pod for pod in pods if pod.ends_by is None)
         return Victim(
-            pods[0].namespace, priority, since, cost, tuple(spots), tuple(pods), None, bystanders
+            pods[0].namespace,
+            priority,
+            since,
+            cost,
+            tuple(spots),
+            tuple(pods),
+            bystanders=bystanders,
+            running=running,
+            bare_pods=sum(pod.stake.is_bare for pod in running),
         )
 
 

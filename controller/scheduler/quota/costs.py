@@ -75,6 +75,8 @@ class Cost:
         )
 
     def __add__(self, other: "Cost") -> "Cost":
+        if self is FREE:
+            return other
         return self if other is FREE else self._plus(other, 1)
 
     def __sub__(self, other: "Cost") -> "Cost":
