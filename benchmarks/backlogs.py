@@ -5,6 +5,7 @@ import contextlib
 import functools
 import statistics
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ _PODS = 2000
 _GPUS = 4
 _ENDINGS = 8
 _BUDGETS = 500
+_STATUS: tuple[Resource[Any], ...] = (resources.BUDGETS, resources.STANDINGS)
+_OF_PODS: tuple[Resource[Any], ...] = (resources.PODS, resources.CLAIMS, resources.EVENTS)
 # Long enough for the queue's new order to be written, which is part of what an ending costs.
 _SETTLE_SECONDS = 3
 
@@ -125,39 +128,31 @@ async def _add_team(rig: Rig, number: int) -> None:
 
 async def crowd() -> AsyncIterator[str]:
     async with control_plane(1, gpus="h100:8") as rig, anyio.create_task_group() as tasks:
-        writes = 0
-
-        def count(*_: object) -> None:
-            nonlocal writes
-            writes += 1
+        writes = Counter[bool]()  # by whether they are of a team's status
 
         async def until_no_writes() -> None:
             seen = -1
-            while seen != writes:
-                seen = writes
+            while seen != writes.total():
+                seen = writes.total()
                 await asyncio.sleep(4)
 
-        written: tuple[Resource[Any], ...] = (
-            resources.BUDGETS,
-            resources.STANDINGS,
-            resources.PODS,
-            resources.CLAIMS,
-            resources.EVENTS,
-        )
-        for resource in written:
-            (informer := Informer(rig.client, resource)).subscribe(count)
+        def count(is_status: bool, *_: object) -> None:
+            writes[is_status] += 1
+
+        for resource in (*_STATUS, *_OF_PODS):
+            informer = Informer(rig.client, resource)
+            informer.subscribe(functools.partial(count, resource in _STATUS))
             tasks.start_soon(informer.run)
         await each(functools.partial(_add_team, rig, number) for number in range(_BUDGETS))
         await until_no_writes()
         cost_of, seconds, counts = await _cost_meter(rig), [], []
         for _ in range(_ENDINGS):
-            before = writes
+            writes.clear()
             seconds.append(await cost_of(lambda: _end(rig, 1)))
             await until_no_writes()
-            counts.append(writes - before)
+            counts.append((writes[True], writes[False]))
         tasks.cancel_scope.cancel()
-    yield (
-        f"one GPU is freed, with {_BUDGETS} budgets and {2 * _BUDGETS} namespaces: a median of "
-        f"{statistics.median(seconds):.2f} s of CPU, {max(seconds):.2f} s at the most; "
-        f"{max(counts)} writes at the most, by anyone"
-    )
+    yield f"one GPU is freed, with {_BUDGETS} budgets and {2 * _BUDGETS} namespaces"
+    yield f"CPU: a median of {statistics.median(seconds):.2f} s, and {max(seconds):.2f} s at the most"
+    yield f"writes of budgets and standings: {[status for status, _ in counts]}"
+    yield f"writes of pods, claims and events, by anyone: {[others for _, others in counts]}"
