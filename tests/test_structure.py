@@ -60,7 +60,7 @@ def test_each_module_and_public_class_has_a_docstring():
 
 
 def test_only_the_disruptor_evicts():
-    calls = re.compile(r"\b_?(writes|client)\.evict\b")
+    calls = re.compile(r"\b_?(writes|client|evictions)\.evict\b")
     evicting = [name for name in modules("controller") if calls.search((ROOT / name).read_text())]
     assert evicting == [
         "controller/reconcilers/disruption/disruptor.py",

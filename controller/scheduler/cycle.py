@@ -67,8 +67,11 @@ class Scheduler:
                     queue.mark_inadmissible(eq_class, outcome)  # `explain` works out the reason
                     yield Wait(), seconds
 
-    def _schedule(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome]:
-        """One pod's way, or one gang's. The outcome holds at the moment that it is returned."""
+    def _schedule(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome | None]:
+        """One pod's way, or one gang's. The outcome holds at the moment that it is returned.
+
+        With None, it has to begin again.
+        """
         state = self._state
         # 1. A gang waits until all its pods are there.
         waiting = eq_class.members.values()
@@ -109,13 +112,13 @@ class Scheduler:
         preemptor = Preemptor.of(eq_class.head_key, eq_class.front(), price)
         obstacles, version = Obstacles(), state.version
         decision = yield from plan.make_room(state, preemptor, now, obstacles)
-        if eq_class.head_key != preemptor.key:
-            # Another pod has come to the front during a pause, and no search has been made for it.
-            obstacles.note_retry(now)
+        # The head may have gone, or been overtaken, while the search was paused.
+        is_usable = decision and (eq_class.owner or preemptor.key in eq_class.members)
+        if not is_usable and eq_class.head_key != preemptor.key:
+            return None
         eq_class.end_preemption(version, obstacles)
         self._revisits.remind(obstacles.retry_at)
-        still_waits = eq_class.owner or preemptor.key in eq_class.members
-        return decision if decision and still_waits else failure
+        return decision or failure
 
     def explain(self, now: float) -> None:
         """Works out for one slice why classes wait."""
@@ -190,7 +193,7 @@ class Scheduler:
         return outcome, job.seconds
 
     def _attempt(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome | None]:
-        """None if it has only priced the class, whose turn may not have come after all."""
+        """None if there is no outcome yet. Once a class is priced, its turn may not have come after all."""
         try:
             has_guarantee = self._state.teams.of(eq_class.namespace).guaranteed
             if has_guarantee and eq_class.price is None and eq_class.is_whole:

@@ -159,7 +159,9 @@ def test_translation_everywhere_leaves_a_way_to_opt_out():
     assert rules == {name: [("NotIn", ["false"])] for name in translating}
 
 
-@pytest.mark.parametrize(("allocator", "more"), [("controller", {"gangs"}), ("scheduler", set())])
+@pytest.mark.parametrize(
+    ("allocator", "more"), [("controller", {"gangs", "join"}), ("scheduler", set())]
+)
 def test_only_the_hooks_for_pods_that_would_go_wrong_without_them_fail_closed(allocator, more):
     found = hooks(f"allocator={allocator}")
     closed = {name for name, hook in found.items() if hook["failurePolicy"] == "Fail"}
@@ -263,7 +265,7 @@ def test_monitoring_objects_carry_the_shipped_rules_and_dashboard():
 
 def test_with_the_scheduler_allocating_claims_are_rewritten_and_the_one_allocator_policy_is_off():
     assert ("ValidatingAdmissionPolicy", "one-allocator") not in render("allocator=scheduler")
-    assert hooks("allocator=scheduler").keys() ^ hooks().keys() == {"rewrite", "gangs"}
+    assert hooks("allocator=scheduler").keys() ^ hooks().keys() == {"rewrite", "gangs", "join"}
 
 
 def test_an_extended_resource_name_needs_the_scheduler_to_allocate():

@@ -120,8 +120,8 @@ def timed(tmp_path, rows, *words):
 
 
 def test_a_timed_replay_gives_waits_by_size_with_and_without_holds(tmp_path):
-    rows = [(1, 0, 1, ""), (2, 0.25, 1.25, ""), (1, 0.5, 3.5, ""), (3, 0, 1, "")]
-    for words, waits in {(): (0.75, 0.75), ("--hold-after=never",): (0, 3.25)}.items():
+    rows = [(1, 0, 0.49, ""), (2, 0.25, 1.25, ""), (1, 0.47, 3.47, ""), (3, 0, 1, "")]
+    for words, waits in {(): (0.51, 0.24), ("--hold-after=never",): (0, 3.22)}.items():
         by_size = timed(tmp_path, rows, *words)["waits_by_size"]
         assert (by_size["1"]["mean_hours"], by_size["2"]["mean_hours"]) == waits
         assert (by_size["3"]["unfinished"], by_size["2"]["unfinished"]) == (1, 0)

@@ -32,6 +32,8 @@ from gpu_core.api.share import Role
 from gpu_core.k8s.model import InputError
 from gpu_core.runtime.steps import Steps, batches
 
+_FEW = 16
+
 
 class Footprint(NamedTuple):
     """The least GPU memory that a demand books, on any node."""
@@ -289,17 +291,23 @@ class QueueingHints:
             self._hopeful[eq_class] = node
 
     def _disappoint(self, name: str) -> None:
-        """Once the first in line has taken a node's room, the rest need not be tried or explained."""
+        """Once the first in line has taken a node's room, the rest need not be tried.
+
+        What they lack may have changed in detail. That is worth a write to each only if they are few.
+        """
         snapshot = self._state.snapshot
         # Those that only a reservation keeps out have to be told so.
         if (node := snapshot.booked(name)) is None:
             return
         room = Gain.of_all(node)
-        for eq_class in [found for found, hoped in self._hopeful.items() if hoped == name]:
-            if not self._by_size.fits(eq_class, room):
-                del self._hopeful[eq_class]
-                eq_class.unqueue()
-                self._active.discard(eq_class)
+        hopeful = (found for found, hoped in self._hopeful.items() if hoped == name)
+        too_late = [found for found in hopeful if not self._by_size.fits(found, room)]
+        for eq_class in too_late:
+            del self._hopeful[eq_class]
+            eq_class.unqueue()
+            self._active.discard(eq_class)
+            if len(too_late) <= _FEW:
+                self._to_explain.add(eq_class)
 
     def _explain_reserved_room(self) -> None:
         """Room that comes free under a reservation helps nobody, but changes why the others wait.
