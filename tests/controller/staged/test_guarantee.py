@@ -441,7 +441,7 @@ def test_a_reclaim_goes_on_when_the_first_in_line_changes_during_the_search(
     monkeypatch.setattr(plan, "make_room", paused_search)
     life.add("want", "own", 2)
     created = next(iter(life.pods("want").values()))["metadata"]["creationTimestamp"]
-    life.stage.run(5)
+    life.stage.run(0.9)  # before any timer could have it search again
     assert len(life.evicted) == (12 if change == "overtaken" else 4)
 
 
