@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
-from controller.engine import EvictionReason
+from controller.engine import EvictionReason, Workload
 from controller.scheduler.placement.fragmentation import Fragmentation
 from controller.scheduler.placement.node_state import Tenure
 from controller.scheduler.provisioning import shapes
@@ -23,10 +23,11 @@ from controller.scheduler.state import Tuning
 from gpu_core.api import autoscaler
 from gpu_core.api.settings import Settings
 from gpu_core.k8s.objects import Metadata, Node
+from gpu_core.k8s.pod import ContainerStatus, PodStatus
 from gpu_core.k8s.quantity import MIB
 from gpu_core.runtime.steps import finish
 from kubectl_gpu.commands.simulate import trace
-from kubectl_gpu.commands.simulate.timed import Method, Replay
+from kubectl_gpu.commands.simulate.timed import Job, Method, Replay
 from kubectl_gpu.commands.simulate.trace import TimedPod, TracePod
 
 _HOUR = 3600
@@ -34,6 +35,7 @@ _BOOT_SECONDS = 300
 _EMPTY_SECONDS = 600
 _LOOK_SECONDS = 2
 _GPUS = 8
+_RUNNING = PodStatus(container_statuses=(ContainerStatus(name="main", container_id="main"),))
 _LABELS = {"node.kubernetes.io/instance-type": "g3"}
 # The trace's largest node, on which each of its pods fits.
 _SHAPE = {
@@ -65,6 +67,13 @@ class ElasticReplay(Replay):
         self._numbers = itertools.count()
         self.bought = 0
         self.node_seconds = 0.0
+
+    def workload_for(self, job: Job) -> Workload:
+        """A pod runs as soon as it is placed, which shows the controller that a new node works."""
+        workload = super().workload_for(job)
+        assert workload.pod
+        pod = workload.pod.model_copy(update={"status": _RUNNING})
+        return dataclasses.replace(workload, pod=pod)
 
     def _look_in(self, seconds: float) -> None:
         if (moment := self.now + seconds) not in self._looks:

@@ -9,6 +9,7 @@ from gpu_core.api import autoscaler
 from gpu_core.k8s import node_selection
 from gpu_core.k8s.pod import Pod
 from tests.support import make
+from tests.support.life import is_finished
 
 TYPE = "node.kubernetes.io/instance-type"
 ZONE = "topology.kubernetes.io/zone"
@@ -71,7 +72,8 @@ class StagedCloud:
             del self._serves_at[name]
             meta = self.api.objects["nodes"][name]["metadata"]
             self.stage.serve(name, meta["labels"][TYPE].replace("x", ":"))
-        taken |= {pod["spec"].get("nodeName") for pod in self.api.objects["pods"].values()}
+        pods = self.api.objects["pods"].values()
+        taken |= {pod["spec"].get("nodeName") for pod in pods if not is_finished(pod)}
         for name in list(self.api.objects["nodes"]):
             if name in taken or name not in self._needed_at:
                 self._needed_at[name] = now

@@ -152,7 +152,13 @@ class Trials:
     def _note_pod(self, placed: PlacedPod) -> None:
         if (trial := self._by_node.get(placed.node)) and _is_a_workload(placed):
             tenant = groups.tenant_of(placed.namespace, self._state)
-            trial.note_pod(self._subjects_of(placed), tenant, has_started=placed.pod.started)
+            trial.note_pod(self._subjects_of(placed), tenant, has_started=self._has_run(placed))
+
+    def _has_run(self, placed: PlacedPod) -> bool:
+        """A pod that runs for a moment is never seen running. It goes without being deleted."""
+        is_gone = self._state.snapshot.neighbours.get(placed.key) is None
+        has_finished = is_gone and bool(placed.pod.spec.node_name) and not placed.terminating
+        return placed.pod.started or has_finished
 
     def judge(self, nodes: Mapping[str, Node], now: float) -> Steps[Verdicts]:
         verdicts = Verdicts(set(), {})

@@ -173,6 +173,21 @@ def test_short_jobs_cause_no_pause(life):
         assert cloud.nodes() == {}
 
 
+def test_a_pod_that_ends_before_it_is_seen_running_causes_no_pause(life, monkeypatch):
+    def run_for_a_moment(key, pod):
+        if life.allocation(pod) and not pod["spec"].get("schedulingGates"):
+            life.stage.bind(pod["metadata"]["name"], pod["metadata"]["namespace"])
+            life.stage.run(1)
+            life.finish(key)
+
+    cloud = Cloud(life)
+    monkeypatch.setattr(life, "start", run_for_a_moment)
+    for number in range(4):
+        life.add(f"check-{number}", owned=False)
+        life.run(90, tick=2)
+        assert (len(cloud.bought), cloud.nodes()) == (number + 1, {})
+
+
 def test_a_gpu_that_fails_after_long_use_causes_no_pause(life):
     cloud = Cloud(life)
     life.add("app")
