@@ -50,7 +50,8 @@ def why_waiting(
     if no_fit is None or not no_fit.reason.waiting_can_help:
         return no_fit
     no_fit = _with_obstacles(no_fit, eq_class.last_preemption.obstacles)
-    for hindrance in {member.workload.asks.hindrance for member in eq_class.front()} - {""}:
+    hindrances = {member.workload.asks.hindrance for member in eq_class.front()}
+    for hindrance in sorted(hindrances - {""}):
         no_fit = _also(no_fit, hindrance)
     return _also(no_fit, _of_reservation(reservation)) if reservation else no_fit
 
