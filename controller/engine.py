@@ -170,8 +170,10 @@ class Engine:
 
     def keep_for_successor(self, placed: PlacedPod, now: float) -> None:
         """For a pod that has ended in room which evictions made."""
-        if kept := successors.reservation_for(placed, self.state, self.queue.classes(), now):
+        if kept := successors.reservation_for(placed, self.state, now):
             self.state.reservations.put(kept)
+            for rival in successors.rivals_for(kept, self.state, self.queue.classes()):
+                self.queue.requeue(rival.head_key)
 
     def give_up(self, reservation: Reservation) -> None:
         """Ends a reservation, and lets its owner look for other room."""

@@ -184,7 +184,7 @@ class Hooks:
     async def check_join(self, change: Change) -> Json:
         """For a pod with a nodeName, which no gate can hold back."""
         pod = Pod.model_validate(change.item)
-        if (cost := await lookups.cost_of_joining(self.client, pod)).memory:
+        if (cost := await lookups.cost_of_joining(self.client, pod, change.where)).memory:
             stored, _ = await self.client.list(resources.BUDGETS)
             budgets.check_limit(change.namespace, cost, stored, change.where)
         return {}

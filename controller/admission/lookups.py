@@ -80,13 +80,21 @@ async def budget_warnings(client: Client, item: Json, stored: Sequence[Unparsed]
     return []
 
 
-async def cost_of_joining(client: Client, pod: Pod) -> Cost:
-    """What a pod with a nodeName adds to the claims in use there, as far as can be told in a moment."""
+async def cost_of_joining(client: Client, pod: Pod, where: str) -> Cost:
+    """What a pod with a nodeName adds to the claims in use, as far as can be told in a moment.
+
+    Raises InputError if one of them is on another node, since the pod could not start.
+    """
     cost, name = FREE, pod.spec.node_name
     with anyio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(KubeError):
         for key in sorted(pod.used_claim_keys())[: containers.MAX_USERS]:
             claim = await client.get(resources.CLAIMS, key)
             allocated = claim and allocated_claim_of(claim, {})
+            if allocated and allocated.node != name:
+                raise InputError(
+                    f"{where}: spec.nodeName: claim {key} has its GPUs on node {allocated.node}, so "
+                    "the pod could not start; leave out nodeName, and it is placed there"
+                )
             if claim and allocated and (gpu_node := await client.get(resources.GPU_NODES, name)):
                 node = await client.get(resources.NODES, name)
                 cost += budgets.growth(pod, claim, allocated, gpu_node, node)

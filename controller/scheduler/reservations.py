@@ -342,9 +342,10 @@ class Reservations:
         if has is None or has.is_promised:
             places = (*(has.places if has else ()), ReservedSpot(pod, kept.spots[0]))
             cost = kept.cost + has.cost if has else kept.cost
-            self.put(
-                dataclasses.replace(kept, owner=owner, places=places, cost=cost, parent_uid="")
+            handed = dataclasses.replace(
+                kept, owner=owner, priority=pod.spec.priority, parent_uid=""
             )
+            self.put(dataclasses.replace(handed, places=places, cost=cost))
 
     def review(
         self, reservation: Reservation, workloads: Mapping[str, Workload], now: float

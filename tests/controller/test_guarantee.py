@@ -216,6 +216,8 @@ def test_the_webhook_holds_a_pod_with_a_node_name_to_its_teams_limit(t4):
     eventually(lambda: status_of(t4, "limited")["used"]["memory"] == "8Gi")
     with pytest.raises(ApiError, match=r"spec\.nodeName: .* past GpuBudget limited: limit\.memory"):
         t4.create(make.pod("third", claims=["shared"], nodeName="n"), namespace=limited)
+    with pytest.raises(ApiError, match=r"spec\.nodeName: .*/shared has its GPUs on node n,"):
+        t4.create(make.pod("away", claims=["shared"], nodeName="other"), namespace=limited)
     assert running(t4, 2, limited) == {"first", "second"}
 
 

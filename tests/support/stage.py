@@ -133,7 +133,9 @@ class Stage:
             node = self.node_of(entry["resourceClaimName"], namespace)
             assert node, self.condition(name, namespace)
             key = f"{namespace}/{entry['resourceClaimName']}"
-            self.api.patch("resourceclaims", key, {"status": {"reservedFor": [consumer]}})
+            known = self.api.objects["resourceclaims"][key]["status"].get("reservedFor") or []
+            reserved = known if consumer in known else [*known, consumer]
+            self.api.patch("resourceclaims", key, {"status": {"reservedFor": reserved}})
         self.api.patch("pods", f"{namespace}/{name}", {"spec": {"nodeName": node}})
 
     def running(self, name, spec=None, namespace="team", **fields):

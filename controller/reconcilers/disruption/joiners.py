@@ -7,6 +7,7 @@ limit that is lowered later evicts nobody.
 
 from controller.engine import LiveEngine
 from controller.reconcilers.disruption.disruptor import RETRY_SECONDS, Disruptor
+from controller.reconcilers.disruption.rounds import Rounds
 from controller.reconcilers.writes import Writes
 from controller.scheduler import shared_claims
 from controller.scheduler.decisions import Eviction, EvictionReason
@@ -26,8 +27,6 @@ _ACCEPTED = "Joined"
 _POLL_SECONDS = 2
 # By then the node has killed an evicted pod, so those that still leave have come later.
 _OVERDUE_SECONDS = 10
-# With no webhook, an owner replaces such a pod as fast as it is evicted.
-_ROUND_SECONDS = 10
 _REMEDY = (
     "leave out nodeName, and select the node with nodeSelector, so that the pod waits its turn"
 )
@@ -36,6 +35,25 @@ _REMEDY = (
 def is_accepted(pod: Pod) -> bool:
     condition = pod.condition(names.POD_CONDITION)
     return condition is not None and condition.reason == _ACCEPTED
+
+
+def _before(newcomer: PlacedPod, users: list[PlacedPod], claim: Claim) -> list[PlacedPod]:
+    """The claim's other pods that have a better right to it, even those that are leaving.
+
+    `reservedFor` lists them in the order in which they came, whatever has been done to the clock.
+    """
+    places = {consumer.uid: place for place, consumer in enumerate(claim.status.reserved_for)}
+
+    def arrival(user: PlacedPod) -> tuple[int, float, str]:
+        meta = user.pod.metadata
+        return places.get(meta.uid, len(places)), meta.created_at, user.key
+
+    # One that is not bound yet has come through the gate.
+    return [
+        user
+        for user in users
+        if is_accepted(user.pod) or not user.pod.spec.node_name or arrival(user) < arrival(newcomer)
+    ]
 
 
 class Joiners:
@@ -47,41 +65,32 @@ class Joiners:
         self._writes = writes
         self._disruptor = disruptor
         self._pacer = Pacer(engine.cache.clock.cpu)
-        self._last_round: dict[str, float] = {}
-        """By claim, when pods were last evicted from it."""
+        self._rounds = Rounds(engine.cache)
 
     async def reconcile(self, pod: Pod) -> float | None:
         """For a pod that is bound. Returns when to look at it again."""
-        cache = self._cache
+        cache, delays = self._cache, list[float | None]()
         for claim in filter(None, cache.watches.claims_of(pod)):
+            # A pod that one claim has refused must not be marked as accepted for another.
+            if cache.watches.pods_by_claim.count(claim.key) > 1 and not any(delays):
+                delays.append(await self._judge(pod, claim))
             if vacated_by := cache.ledger.vacated_by(claim.key):
-                return await self._vacate(pod, claim, vacated_by)
-            if cache.watches.pods_by_claim.count(claim.key) < 2:
-                continue
-            await self._pacer.run(cache.keeper.refresh())
-            if not (allocated := cache.ledger.get(claim)):
-                continue
-            if not cache.pods.is_leaving(pod) and (delay := await self._judge(pod, allocated)):
-                return delay
-        return None
+                delays.append(await self._vacate(pod, claim, vacated_by))
+        return min(filter(None, delays), default=None)
 
-    async def _judge(self, pod: Pod, allocated: AllocatedClaim) -> float | None:
-        neighbours = self._state.snapshot.neighbours
-        placed, users = neighbours.get(pod.key), neighbours.using_claim(allocated.claim_key)
-        if placed is None or is_accepted(pod) or not self._has_changed(allocated, users):
+    async def _judge(self, pod: Pod, claim: Claim) -> float | None:
+        cache = self._cache
+        await self._pacer.run(cache.keeper.refresh())
+        neighbours, allocated = self._state.snapshot.neighbours, cache.ledger.get(claim)
+        placed, users = neighbours.get(pod.key), neighbours.using_claim(claim.key)
+        if not (allocated and placed) or cache.pods.is_leaving(pod) or is_accepted(pod):
             return None
-        age = (pod.metadata.created_at, pod.key)
-        before = [
-            user
-            for user in users
-            if not user.terminating
-            and (is_accepted(user.pod) or (user.pod.metadata.created_at, user.key) < age)
-        ]
+        if not self._has_changed(allocated, users):
+            return None
+        before = _before(placed, users, claim)
         if no_fit := self._refusal(placed, allocated, before, users):
-            cause = (
-                f"it joined claim {allocated.claim_key} past the gate; {no_fit.lines[0]}; {_REMEDY}"
-            )
-            if seconds := self._seconds_to_next_round(allocated.claim_key, placed):
+            cause = f"it joined claim {claim.key} past the gate; {no_fit.lines[0]}; {_REMEDY}"
+            if seconds := self._rounds.seconds_to_wait(claim.key, pod):
                 return seconds
             now = self._cache.clock.seconds()
             eviction = Eviction.at_once((pod,), EvictionReason.SKIPPED_THE_GATE, cause, now)
@@ -91,7 +100,7 @@ class Joiners:
         )
         # The claim's first pods had nobody to be judged beside, and need the mark too.
         for user in before:
-            if not is_accepted(user.pod):
+            if not is_accepted(user.pod) and not user.terminating:
                 self._cache.events.publish(PodDue(user.key))
         return None
 
@@ -99,15 +108,6 @@ class Joiners:
         """Whether the claim may count for more than when it was allocated."""
         is_mixed = len({user.is_unevictable for user in users}) > 1
         return is_mixed or self._cost(allocated, users) != self._cost(allocated, [])
-
-    def _seconds_to_next_round(self, claim_key: str, placed: PlacedPod) -> float:
-        """0 if the pod is to go now. One that came after the last round waits for the next."""
-        now = self._cache.clock.seconds()
-        self._last_round = {
-            k: at for k, at in self._last_round.items() if 0 <= now - at < _ROUND_SECONDS
-        }
-        began_at = self._last_round.setdefault(claim_key, now)
-        return began_at + _ROUND_SECONDS - now if placed.since > began_at else 0
 
     def _refusal(
         self,

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from controller.cache import Cache
 from controller.reconcilers.disruption.disruptor import RETRY_SECONDS, Disruptor
+from controller.reconcilers.disruption.rounds import Rounds
 from controller.reconcilers.writes import Writes
 from controller.scheduler.decisions import Eviction, EvictionReason
 from gpu_core import names
@@ -84,6 +85,7 @@ class StuckPods:
         self._watches = cache.watches
         self._writes = writes
         self._disruptor = disruptor
+        self._rounds = Rounds(cache)
         self._evict_after_seconds = evict_after_seconds
         self._heal_after_seconds = heal_after_seconds
 
@@ -134,9 +136,12 @@ class StuckPods:
     async def _see_to_start(
         self, pod: Pod, ours: Mapping[str, AllocatedClaim], gpu_node: GpuNode | None
     ) -> float | None:
-        if not pod.started and (away := {a.node for a in ours.values()} - {pod.spec.node_name}):
+        away = next((found for found in ours.values() if found.node != pod.spec.node_name), None)
+        if away and not pod.started:
+            if seconds := self._rounds.seconds_to_wait(away.claim_key, pod):
+                return seconds
             return await self._replace(
-                pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {min(away)}"
+                pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {away.node}"
             )
         failures = [
             f for f in (gpu_node.status.prepare_failures if gpu_node else ()) if f.claim_uid in ours

@@ -3,6 +3,7 @@
 Otherwise the victim's replacement would take it between any two of a Job's pods, and be evicted again.
 """
 
+import heapq
 from collections.abc import Iterable
 
 from controller.scheduler.placement.neighbours import PlacedPod
@@ -14,11 +15,11 @@ from controller.scheduler.state import ClusterState
 
 # A Job makes its next pod within a second, or 10 and then 20 seconds after its first two failures.
 KEEP_SECONDS = 30
+# Each costs a search, and only one can have the room.
+_MAX_RIVALS = 8
 
 
-def reservation_for(
-    placed: PlacedPod, state: ClusterState, waiting: Iterable[EquivalenceClass], now: float
-) -> Reservation | None:
+def reservation_for(placed: PlacedPod, state: ClusterState, now: float) -> Reservation | None:
     """For a pod that has ended, and is still in the snapshot. None if nobody is likely to follow it."""
     meta, node = placed.pod.metadata, state.snapshot.booked(placed.node)
     # A ReplicaSet makes a pod's replacement before the pod has gone, or makes none.
@@ -26,27 +27,35 @@ def reservation_for(
         return None
     own_keys = (k for k in placed.claim_keys if len(state.snapshot.neighbours.using_claim(k)) == 1)
     shares = tuple(booked for key in own_keys for booked in node.claims.get(key, ()))
-    spot, team = Spot(node.name, shares, placed.requests), state.teams.of(placed.namespace)
-    cost = costs.of_adding(node.minus([spot]), shares)
-    if not shares or any(
-        state.teams.of(rival.namespace) is team and _goes_first(rival, placed, cost.memory)
-        for rival in waiting
-    ):
+    if not shares:
         return None
+    spot = Spot(node.name, shares, placed.requests)
     return Reservation(
         meta.uid,
         meta.namespace,
-        placed.priority,
+        # So it gives way to the team's waiting pods of equal priority, which are older than the next.
+        placed.priority - 1,
         Purpose(placed.won_by),
         (ReservedSpot(None, spot),),
-        cost,
+        costs.of_adding(node.minus([spot]), shares),
         now,
         now + KEEP_SECONDS,
         parent_uid=meta.owner.uid,
     )
 
 
-def _goes_first(rival: EquivalenceClass, ended: PlacedPod, memory: int) -> bool:
-    """Whether a workload of the same team could use the room, and would be ahead of the next pod."""
-    could_start = rival.is_whole and not rival.is_hopeless and rival.least_memory <= memory
-    return could_start and rival.head.priority >= ended.priority
+def rivals_for(
+    kept: Reservation, state: ClusterState, waiting: Iterable[EquivalenceClass]
+) -> list[EquivalenceClass]:
+    """The team's own workloads that are to try for the room before the owner's next pod is there."""
+    team = state.teams.of(kept.namespace)
+    rivals = (
+        rival
+        for rival in waiting
+        if state.teams.of(rival.namespace) is team
+        and rival.is_whole
+        and not rival.is_hopeless
+        and rival.least_memory <= kept.cost.memory
+        and rival.head.priority > kept.priority
+    )
+    return heapq.nsmallest(_MAX_RIVALS, rivals, key=lambda rival: rival.head.rank)

@@ -93,3 +93,40 @@ def test_newcomers_that_are_deleted_slowly_do_not_keep_a_claim_either(life):
             life.delete(key)
         life.run(4, tick=1)
     assert life.running() == {"want": 1}
+
+
+def test_a_pod_that_runs_is_not_taken_for_the_newcomer_after_the_clock_is_set_back(life):
+    lend(life, limit="20Gi")
+    start(life, "first", **SHARED)
+    life.stage.clock_step_seconds -= 3600
+    life.add("pinned", "borrower", owned=False, **PINNED)
+    life.run(20)
+    assert (life.evicted, life.running()) == (["pinned"], {"first": 1})
+
+
+@pytest.mark.parametrize("is_reclaimed", [False, True])
+def test_a_pod_that_is_slow_to_leave_still_counts_against_a_newcomer(life, is_reclaimed):
+    lend(life, limit="20Gi")
+    start(life, "first", owned=False, terminationGracePeriodSeconds=9000, **SHARED)
+    if is_reclaimed:
+        life.add("want", "own")
+    else:
+        life.delete(*life.pods("first"))
+    life.run(5)
+    life.add("pinned", "borrower", owned=False, **PINNED)
+    life.run(20)
+    assert ("pinned" in life.evicted, used(life)) == (True, "20Gi")
+
+
+def test_pods_pinned_away_from_their_claim_are_evicted_slowly_and_refused_by_the_webhook(life):
+    lend(life)
+    start(life, "first", **SHARED)
+    life.stage.node("m")
+    life.add("pinned", "borrower", **PINNED | {"nodeName": "m"})
+    life.run(60)
+    assert 3 <= len(life.evicted) <= 7
+    life.has_webhook = True
+    life.run(20)
+    evicted = len(life.evicted)
+    life.run(200, tick=5)
+    assert (len(life.evicted), life.running()) == (evicted, {"first": 1})

@@ -151,14 +151,29 @@ def test_the_room_is_kept_between_the_pods_of_one_job(life, namespace, size):
     assert life.running() == {"serve": 2}
 
 
-def test_room_is_not_kept_for_a_job_ahead_of_its_teams_older_pods(life):
+@pytest.mark.parametrize("policy", ["PreemptLowerPriority", "Never"])
+@pytest.mark.parametrize("limit", [None, "80Gi"])
+def test_room_is_not_kept_for_a_job_ahead_of_its_teams_older_pods(life, limit, policy):
     lend(life)
+    life.budget("own", guaranteed="80Gi", limit=limit)
     start(life, "serve")
     job = StagedJob(life, "steps", "own", seconds=10)
     life.run(5, tick=1)
-    life.add("older", "own")
+    life.add("older", "own", preemptionPolicy=policy)
     life.run(20, tick=1)
     assert (job.succeeded, life.running()) == (1, {"older": 1})
+
+
+def test_an_older_pod_that_cannot_use_the_room_does_not_make_a_job_lose_it(life):
+    lend(life)
+    start(life, "serve")
+    life.stage.node("m", "h100:2")
+    life.api.patch("nodes", "m", {"metadata": {"labels": {"on": "m"}}})
+    start(life, "system", "borrower", replicas=2, priority=CRITICAL)
+    life.add("older", "own", nodeSelector={"on": "m"})
+    job = StagedJob(life, "steps", "own", seconds=4, completions=6)
+    life.run(90, tick=1)
+    assert (job.succeeded, life.evicted) == (6, ["serve"])
 
 
 def test_an_owner_whose_pods_fail_at_once_evicts_ever_more_rarely(life):

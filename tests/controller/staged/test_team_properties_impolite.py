@@ -138,6 +138,20 @@ def upset(stage, life, chance):
             life.kill_node("n0")
 
 
+def evictions_under_fixed_demand(life):
+    """A failing Job's retry is new demand, so a stretch that has one does not count. They are few."""
+
+    def failures():
+        pods = life.api.objects["pods"].values()
+        return sum(pod.get("status", {}).get("phase") == "Failed" for pod in pods)
+
+    while True:
+        evicted, failed = len(life.evicted), failures()
+        life.run(700, tick=TICK)
+        if failures() == failed:
+            return life.evicted[evicted:]
+
+
 # The last two have a change of leader while a shared claim is being reclaimed.
 @pytest.mark.parametrize("seed", sorted({*team_seeds(20), 227, 233}))
 def test_the_promises_hold_among_careless_tenants(stage, life, logs, seed):
@@ -180,11 +194,9 @@ def test_the_promises_hold_among_careless_tenants(stage, life, logs, seed):
         life.run(chance.choice([TICK, 200, 530]), tick=TICK)
         upset(stage, life, chance) if life.dead_nodes else stage.lead()
     life.run(1800, tick=TICK)
-    evicted = len(life.evicted)
-    life.run(700, tick=TICK)
 
+    assert evictions_under_fixed_demand(life) == []
     assert sorted(judge.faults) == []
-    assert life.evicted[evicted:] == []
     counted = (pod for job in life.jobs.values() for pod in job.deleted_and_counted)
     assert [
         p["metadata"]["name"] for p in counted if p["spec"]["nodeName"] not in life.dead_nodes
