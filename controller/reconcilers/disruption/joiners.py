@@ -121,10 +121,12 @@ class Joiners:
         was_evictable = before and not any(user.is_unevictable for user in before)
         if placed.is_unevictable and was_evictable and (no_fit := quota.lending.overdraft(team)):
             return no_fit
-        so_far = self._cost(allocated, before)
-        added = self._cost(allocated, [*before, placed]) - so_far
+        so_far, with_it = self._cost(allocated, before), self._cost(allocated, [*before, placed])
+        if with_it == so_far:
+            # A claim costs one GPU at the most. Pods that are not accepted must not pay that for it.
+            so_far = self._cost(allocated, [user for user in before if is_accepted(user.pod)])
         account = quota.to_order(team).minus(self._cost(allocated, users) - so_far)
-        return quota.refusal(account, Spending(added))
+        return quota.refusal(account, Spending(with_it - so_far))
 
     def _cost(self, allocated: AllocatedClaim, users: list[PlacedPod]) -> Cost:
         node = self._state.snapshot.booked(allocated.node)

@@ -130,3 +130,11 @@ def test_pods_pinned_away_from_their_claim_are_evicted_slowly_and_refused_by_the
     evicted = len(life.evicted)
     life.run(200, tick=5)
     assert (len(life.evicted), life.running()) == (evicted, {"first": 1})
+
+
+def test_refused_pods_that_fill_the_gpu_do_not_let_the_next_in_for_nothing(life):
+    lend(life, limit="20Gi")
+    start(life, "first", **SHARED)
+    life.add("pinned", "borrower", 6, owned=False, **PINNED)
+    life.run(30)
+    assert (life.evicted, life.running()) == (["pinned"] * 6, {"first": 1})
