@@ -22,6 +22,8 @@ _PODS = 2000
 _GPUS = 4
 _ENDINGS = 8
 _BUDGETS = 500
+# Places far back in the queue are rewritten only once they have drifted, so later endings cost more.
+_ENDINGS_BETWEEN = 200
 _STATUS: tuple[Resource[Any], ...] = (resources.BUDGETS, resources.STANDINGS)
 _OF_PODS: tuple[Resource[Any], ...] = (resources.PODS, resources.CLAIMS, resources.EVENTS)
 # Long enough for the queue's new order to be written, which is part of what an ending costs.
@@ -145,14 +147,29 @@ async def crowd() -> AsyncIterator[str]:
             tasks.start_soon(informer.run)
         await each(functools.partial(_add_team, rig, number) for number in range(_BUDGETS))
         await until_no_writes()
-        cost_of, seconds, counts = await _cost_meter(rig), [], []
-        for _ in range(_ENDINGS):
-            writes.clear()
-            seconds.append(await cost_of(lambda: _end(rig, 1)))
-            await until_no_writes()
-            counts.append((writes[True], writes[False]))
+        cost_of = await _cost_meter(rig)
+
+        async def measure() -> str:
+            seconds, of_status, of_pods = [], [], []
+            for _ in range(_ENDINGS):
+                writes.clear()
+                seconds.append(await cost_of(lambda: _end(rig, 1)))
+                await until_no_writes()
+                of_status.append(writes[True])
+                of_pods.append(writes[False])
+            return (
+                f"a median of {statistics.median(seconds):.2f} s of CPU, and {max(seconds):.2f} s "
+                f"at the most; writes of budgets and standings: {of_status}; "
+                f"of pods, claims and events, by anyone: {of_pods}"
+            )
+
+        at_first = await measure()
+        for _ in range(_ENDINGS_BETWEEN):
+            await _end(rig, 1)
+            await asyncio.sleep(1)
+        await until_no_writes()
+        later = await measure()
         tasks.cancel_scope.cancel()
     yield f"one GPU is freed, with {_BUDGETS} budgets and {2 * _BUDGETS} namespaces"
-    yield f"CPU: a median of {statistics.median(seconds):.2f} s, and {max(seconds):.2f} s at the most"
-    yield f"writes of budgets and standings: {[status for status, _ in counts]}"
-    yield f"writes of pods, claims and events, by anyone: {[others for _, others in counts]}"
+    yield f"at first: {at_first}"
+    yield f"after {_ENDINGS_BETWEEN} more have been freed: {later}"

@@ -30,8 +30,10 @@ _RETRY_SECONDS = 10
 # After this many writes all is worked out anew, so that news does not wait behind a long backlog.
 _MAX_WRITES = 50
 # One start moves up everybody behind it. So far back in the queue, a place may be out by a part.
-_EXACT_PLACES = 10
-_DRIFT = 0.25
+# With 1,000 namespaces waiting, these two make that about 18 writes for each start.
+_EXACT_PLACES = 5
+_DRIFT = 0.5
+_FEW_NAMESPACES = 10
 _NEEDS_CONTROLLER = Condition(
     type="Valid",
     status="False",
@@ -47,13 +49,19 @@ class _Write(NamedTuple):
     send: Callable[[], Awaitable[object]]
 
 
+def _is_near(stored: int, wanted: int) -> bool:
+    leeway = _DRIFT * wanted if min(stored, wanted) > _EXACT_PLACES else 0
+    return abs(stored - wanted) <= leeway
+
+
 def _is_near_enough(stored: Standing, wanted: Standing) -> bool:
     """Whether they differ only a little, in places that are far back."""
     if len(stored.waiting) != len(wanted.waiting):
         return False
     for old, new in zip(stored.waiting, wanted.waiting, strict=True):
-        leeway = _DRIFT * new.place if min(old.place, new.place) > _EXACT_PLACES else 0
-        if abs(old.place - new.place) > leeway or vars(old) != vars(new) | {"place": old.place}:
+        if not _is_near(old.place, new.place) or not _is_near(old.place_in_team, new.place_in_team):
+            return False
+        if vars(old) != vars(new) | {"place": old.place, "place_in_team": old.place_in_team}:
             return False
     return vars(stored) == vars(wanted) | {"waiting": stored.waiting}
 
@@ -166,7 +174,7 @@ class TeamStatus:
                 send = functools.partial(self._client.delete, resources.STANDINGS, item)
                 writes.append(_Write(item.key, send))
         # Where few namespaces wait, all places are exact.
-        return writes + optional if len(optional) <= _EXACT_PLACES else writes
+        return writes + optional if len(optional) <= _FEW_NAMESPACES else writes
 
     async def _write_standing(self, namespace: str, standing: Standing) -> None:
         stored, key = self._watches.standings, f"{namespace}/{STANDING_NAME}"

@@ -45,11 +45,11 @@ def test_a_freed_gpu_costs_few_decisions_and_writes(life, guaranteed, waited_sec
     assert len(life.api.writes) - writes < 30
 
 
-def places(life):
+def places(life, field):
     """In the order in which the pods came, which is the true one here."""
     standings = life.api.objects["gpustandings"].values()
     entries = (entry for standing in standings for entry in standing["status"]["waiting"])
-    return [e["place"] for e in sorted(entries, key=lambda e: int(e["pod"].removeprefix("app-")))]
+    return [e[field] for e in sorted(entries, key=lambda e: int(e["pod"].removeprefix("app-")))]
 
 
 def test_places_are_exact_at_the_front_and_near_enough_behind(life):
@@ -60,11 +60,13 @@ def test_places_are_exact_at_the_front_and_near_enough_behind(life):
         life.add("app", f"n{number}", owned=False)
         life.run(1, tick=1)
     life.run(20)
-    for _ in range(30):
+    for _ in range(40):
+        before = len(life.api.writes)
         end_one(life)
-        shown = places(life)
-        assert shown[:10] == list(range(1, 11))
-        assert all(place <= seen <= 1.25 * place for place, seen in enumerate(shown, 1))
+        for shown in (places(life, "place"), places(life, "placeInTeam")):
+            assert shown[:5] == list(range(1, 6))
+            assert all(place <= seen <= 1.5 * place for place, seen in enumerate(shown, 1))
+        assert sum(write.plural == "gpustandings" for write in life.api.writes[before:]) <= 15
 
 
 def test_a_new_budget_gets_its_status_ahead_of_a_backlog(life):
