@@ -8,7 +8,6 @@ from typing import NamedTuple
 from controller.scheduler.preemption.draft import Draft, place_in_free_room
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.victims import Victim, Victims
-from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import Cost
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Assignment
@@ -131,14 +130,15 @@ def _sparing(
     for position in displaced:
         old, member = assignments[position].plan, members[position]
         among = {old.node.name} if are_tied else {*nodes, *roomy}
-        cost -= costs.of_plan(old)
+        cost -= policy.cost_of(old, draft.taken)
         affords = functools.partial(_affords, policy, cost)
         plan = yield from place_in_free_room(
             probe, member.workload, member.demand, affords, among=sorted(among)
         )
         if plan is None:
             return None
-        assignments[position], cost = Assignment(member.workload, plan), cost + costs.of_plan(plan)
+        assignments[position] = Assignment(member.workload, plan)
+        cost += policy.cost_of(plan, draft.taken)
         assignments[position].come(probe)
     taken = policy.victim_set_of(
         (other for other in draft.taken.victims if other is not victim), cost

@@ -19,7 +19,7 @@ from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Harm, Victim, Victims, VictimSet
-from controller.scheduler.quota import accounts, costs
+from controller.scheduler.quota import accounts
 from controller.scheduler.quota.costs import Cost, PodSize
 from controller.scheduler.workload import Assignment, Workload
 from gpu_core.api.reasons import Reason
@@ -246,7 +246,7 @@ class NodeSearch:
         task, policy = self._task, self._policy
 
         def allows(plan: Plan) -> bool:
-            total = task.others + costs.of_plan(plan)
+            total = task.others + policy.cost_of(plan, taken or task.draft.taken)
             return policy.affords(total) and (taken is None or policy.allows(taken, total))
 
         place = functools.partial(placer.place_on, scorer, node)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from controller.scheduler.forecast import Residents
 from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod, Stake
+from controller.scheduler.placement.placer import Plan
 from controller.scheduler.preemption.losses import Losses
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.preemption.prospects import Prospects, prospects_of
@@ -19,6 +20,7 @@ from controller.scheduler.preemption.victims import (
     Victims,
     VictimSet,
 )
+from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Account
 from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.quota.teams import NO_BUDGET, Team
@@ -83,6 +85,12 @@ class PreemptionPolicy:
         self._borrowers = self._find_borrowers() if self._may_evict else {}
         self.beaten = list(filter(self._beats, state.reservations.all()))
         """The reservations that would give way to it."""
+        self._unpaid = [
+            held
+            for held in state.reservations.starving.values()
+            if held is not own and state.teams.of(held.namespace) is team
+        ]
+        """Its team's other reservations that do not count against the guarantee."""
         self.secured = Secured(state, preemptor.key)
         self.terms = Terms(state, prospects, team, now, obstacles)
         self._losses = Losses(forecast, prospects.settled)
@@ -215,6 +223,17 @@ class PreemptionPolicy:
             if pod.priority >= self.preemptor.priority and not self.this_pass.moves:
                 break
         return None
+
+    def cost_of(self, plan: Plan, taken: VictimSet) -> Cost:
+        """A device that only a reservation against starvation has closed is still to be paid for."""
+        unpaid = [
+            spot
+            for held in self._unpaid
+            if not any(victim.reservation is held for victim in taken.victims)
+            for spot in held.spots
+            if spot.node == plan.node.name
+        ]
+        return costs.of_adding(plan.node.minus(unpaid) if unpaid else plan.node, plan.booked())
 
     def is_within_guarantee(self, taken: VictimSet, cost: Cost) -> bool:
         # A search asks this for each of its candidates in turn, with the same cost.

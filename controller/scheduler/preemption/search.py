@@ -17,7 +17,6 @@ from controller.scheduler.preemption.node_search import Choice, NodeSearch, Task
 from controller.scheduler.preemption.policy import Outlook, PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import PreemptionReason, Victims
-from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import PodSize
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Assignment, avoiding
@@ -130,7 +129,7 @@ class _Search:
             choice.taken,
             (*draft.assignments, choice.assignment),
             {**draft.replacements, **choice.replacements},
-            draft.cost - least + costs.of_plan(choice.assignment.plan),
+            draft.cost - least + self._policy.cost_of(choice.assignment.plan, choice.taken),
         )
 
     def _choices(
@@ -144,7 +143,7 @@ class _Search:
         plan = yield from place_in_free_room(
             draft.trial, workload, demand, task.affords, avoiding(self._avoid)
         )
-        if plan and policy.allows(draft.taken, task.others + costs.of_plan(plan)):
+        if plan and policy.allows(draft.taken, task.others + policy.cost_of(plan, draft.taken)):
             task.offer(Choice(draft.taken, Assignment(workload, plan), {}))
             if not keeps_all:
                 return task.choices

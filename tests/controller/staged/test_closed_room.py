@@ -82,3 +82,18 @@ def test_a_limit_bounds_the_gpus_that_are_bought_for_small_shares(life, limit):
         life.add("notebook", namespace, spec=NOTEBOOK)
     life.run(600, tick=5)
     assert (len(cloud.bought), life.running()) == (2, {"notebook": 2})
+
+
+def test_a_teammates_hold_does_not_pay_for_the_gpu_that_a_share_would_close(life):
+    """A second L4 would be within the guarantee, but only an H100 could be had."""
+    life.stage.node("small", "l4:1")
+    life.api.put("gpubudgets", make.budget("users", USERS, "60Gi"))
+    life.stage.lead()
+    life.add("first", USERS[0], spec=make.mps(memory="20Gi"))
+    life.run(3)
+    life.stage.node("large", "h100:1")
+    life.add("lent", "borrower")
+    life.run(3)
+    life.add("more", USERS[0], 2, spec=NOTEBOOK)
+    life.run(4000, tick=25)
+    assert (life.evicted, life.running()) == ([], {"first": 1, "lent": 1})
