@@ -48,8 +48,15 @@ def holds_in_vain(life):
     ]
 
 
-# The last three are rare cases: cycles of reclaiming and of rebalancing, and a contested limit.
-@pytest.mark.parametrize("seed", sorted({*team_seeds(40), 276, 716, 768}))
+def starvation_holds(life):
+    statuses = (pod.get("status", {}) for pod in life.pods().values())
+    conditions = (condition for status in statuses for condition in status.get("conditions", ()))
+    return {condition["message"] for condition in conditions if condition["reason"] == "Starvation"}
+
+
+# The named seeds are rare cases: rebalancing behind holds, a GPU that only a hold has closed,
+# cycles of reclaiming and of rebalancing, and a contested limit.
+@pytest.mark.parametrize("seed", sorted({*team_seeds(40), 167, 191, 204, 276, 660, 716, 768}))
 def test_under_fixed_demand_no_limit_is_passed_and_evictions_stop(stage, life, seed):
     chance = random.Random(seed)
     stage.tuning = Tuning(rebalance_after_seconds=20, hold_after_seconds=chance.choice([15, 600]))
@@ -81,11 +88,18 @@ def test_under_fixed_demand_no_limit_is_passed_and_evictions_stop(stage, life, s
             stage.run(chance.uniform(0, 0.03))  # into the middle of the writes
             stage.lead()
         life.run(chance.choice([0, 2, 8]), tick=2)
-    life.run(300, tick=3)
+    # A rebalance may have to wait for a first hold, which lapses after five minutes.
+    life.run(360, tick=3)
     evicted = len(life.evicted)
     stage.lead()
     life.run(200, tick=10)
     assert life.evicted[evicted:] == []
+    # Holds go on being taken and lapsing. Only room that one lets go may be contested anew.
+    for _ in range(56):
+        holds, so_far = starvation_holds(life), len(life.evicted)
+        life.run(50, tick=25)
+        assert life.evicted[so_far:] == [] or holds - starvation_holds(life)
+    assert len(life.evicted) - evicted <= 2
     assert faults == []
     assert checker.split_gangs(life.pods().values(), lambda pod: bool(life.allocation(pod))) == []
 
