@@ -10,7 +10,7 @@ from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import Outlook, Pass, PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Harm, Victim, VictimSet
-from controller.scheduler.quota.costs import Cost, PodSize
+from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.reservations import (
     Purpose,
     Reservation,
@@ -91,6 +91,13 @@ def _weaker(policy: PreemptionPolicy) -> list[Reservation]:
     ]
 
 
+def _may_displace(policy: PreemptionPolicy, yielded: list[Reservation], cost: Cost) -> bool:
+    """Another team's gives way only to one within the guarantee, or it could be taken straight back."""
+    own = [found for found in yielded if policy.state.teams.of(found.namespace) is policy.team]
+    given_up = sum((found.cost for found in own), FREE)
+    return own == yielded or policy.team.covers(policy.account.committed - given_up + cost)
+
+
 def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
     state, preemptor, least = policy.state, policy.preemptor, policy.preemptor.price.least
     before, backoff = (
@@ -124,6 +131,8 @@ def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
         if not weaker:
             return None
         yielded = weaker[:1]
+    if not _may_displace(policy, yielded, draft.cost):
+        return None
     kept = [spot for other in starving if other not in yielded for spot in other.spots]
     if gpus_under([*kept, *(a.plan.spot for a in draft.assignments)]) > most_gpus(state):
         return None

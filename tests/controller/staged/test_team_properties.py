@@ -95,11 +95,13 @@ def test_under_fixed_demand_no_limit_is_passed_and_evictions_stop(stage, life, s
     life.run(200, tick=10)
     assert life.evicted[evicted:] == []
     # Holds go on being taken and lapsing. Only room that one lets go may be contested anew.
+    writes = len(life.api.writes)
     for _ in range(56):
         holds, so_far = starvation_holds(life), len(life.evicted)
         life.run(50, tick=25)
         assert life.evicted[so_far:] == [] or holds - starvation_holds(life)
     assert len(life.evicted) - evicted <= 2
+    assert len(life.api.writes) - writes < 2000, "a hold goes back and forth"
     assert faults == []
     assert checker.split_gangs(life.pods().values(), lambda pod: bool(life.allocation(pod))) == []
 
