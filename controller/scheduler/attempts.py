@@ -9,6 +9,7 @@ from controller.scheduler.decisions import Admit
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.placer import Plan
+from controller.scheduler.preferences import Preferences
 from controller.scheduler.queue.classes import EquivalenceClass, RequeueOn, Unschedulable
 from controller.scheduler.quota import accounts, costs
 from controller.scheduler.quota.accounts import Spending
@@ -84,6 +85,7 @@ class Attempt:
         self._team = state.teams.of(eq_class.namespace)
         self._labels = eq_class.head.labels
         self._spending = Spending()
+        self._preferences = Preferences()
         self._failure: Unschedulable | None = None
         self.assignments: list[Assignment] = []
         self.trial = state.snapshot.fork()
@@ -208,14 +210,15 @@ class Attempt:
         others = yield from workload.others_vetoes(trial.neighbours)
         barred, is_current = own + others, trial.node(plan.node.name) is plan.node
         if is_current and not barred and history == _NO_HISTORY:
-            return plan
+            return (yield from self._preferences.improve(plan, trial, workload, (), among))
+        place = functools.partial(self._preferences.place, trial, workload, demand)
         # The nodes that the pod's scheduler is likeliest to accept come before the others.
         plan = (
             (yield from trial.place(demand, barred, [history.likely])) if history.likely else None
         )
         if plan is None and history.timed_out:
-            plan = yield from trial.place(demand, barred + avoiding(history.timed_out), among)
-        if (plan := plan or (yield from trial.place(demand, barred, among))) is None:
+            plan = yield from place(barred + avoiding(history.timed_out), among)
+        if (plan := plan or (yield from place(barred, among))) is None:
             by_labels = bool(others and (yield from trial.place(demand, own, among)))
             self._failure = Unschedulable(vetoed=True, by_labels=by_labels)
         return plan

@@ -9,7 +9,7 @@ from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbo
 from controller.scheduler.placement.node_state import GpuInfo, NodeState, Spot
 from controller.scheduler.placement.placer import Placer, Plan
 from controller.scheduler.placement.pod_filters import Veto
-from controller.scheduler.placement.scoring import Scorer
+from controller.scheduler.placement.scoring import Score, Scorer
 from gpu_core.api.reasons import Reason
 from gpu_core.booking import Refusal
 from gpu_core.k8s.objects import Node
@@ -172,6 +172,14 @@ class Snapshot:
         own = yield from self._own.place(demand, vetoes, among)
         inherited = yield from self._parent.place(demand, [self._hide_changed, *vetoes], among)
         return min(filter(None, (own, inherited)), key=lambda plan: plan.fit.score, default=None)
+
+    def scores(self, demand: Demand, among: Collection[str] | None) -> Steps[dict[str, Score]]:
+        """Every node on which an unpinned demand fits, with how well it packs there."""
+        found = (yield from self._parent.scores(demand, among)) if self._parent else {}
+        for name in self._own.nodes if found else ():
+            found.pop(name, None)
+        own = yield from self._own.scores(demand, among)
+        return found | own if found else own
 
     def _hide_changed(self, name: str) -> Refusal | None:
         return _CHANGED_IN_THE_FORK if name in self._own.nodes else None

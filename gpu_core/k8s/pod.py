@@ -3,15 +3,24 @@
 import functools
 from collections.abc import Collection, Iterable
 from datetime import datetime
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from gpu_core import names
 from gpu_core.k8s.model import Record, Shared
-from gpu_core.k8s.objects import Condition, KubeObject, NodeSelector, Requirement, Toleration
+from gpu_core.k8s.objects import (
+    Condition,
+    KubeObject,
+    NodeSelector,
+    NodeTerm,
+    Requirement,
+    Toleration,
+)
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+MAX_PREFERRED = 128
 # The value of system-cluster-critical. No class that an administrator makes can be so high.
 SYSTEM_CRITICAL = 2_000_000_000
 
@@ -106,16 +115,46 @@ class PodTerm(Record):
     topology_key: str
 
 
+class PreferredPods(Record):
+    """A term on other pods, and how much it matters."""
+
+    weight: int = 0
+    pod_affinity_term: PodTerm
+
+
+class PreferredNodes(Record):
+    """Some nodes, and how much it matters to be on one."""
+
+    weight: int = 0
+    preference: NodeTerm = NodeTerm()
+
+
+def _heaviest(terms: Any) -> Any:
+    """Any tenant's pod can have thousands, which would all be parsed and kept."""
+    if not isinstance(terms, list) or len(terms) <= MAX_PREFERRED:
+        return terms
+    try:
+        return sorted(terms, key=lambda term: -term["weight"])[:MAX_PREFERRED]
+    except (TypeError, KeyError):
+        return terms
+
+
 class PodAffinity(Record):
-    """The terms on other pods that must hold."""
+    """The terms on other pods that must hold, and those that had better."""
 
     required: tuple[PodTerm, ...] = Field((), alias=_REQUIRED)
+    preferred: Annotated[tuple[PreferredPods, ...], BeforeValidator(_heaviest)] = Field(
+        (), alias=_PREFERRED
+    )
 
 
 class NodeAffinity(Record):
-    """The nodes that a pod must be on."""
+    """The nodes that a pod must be on, and those that it prefers."""
 
     required: NodeSelector | None = Field(None, alias=_REQUIRED)
+    preferred: Annotated[tuple[PreferredNodes, ...], BeforeValidator(_heaviest)] = Field(
+        (), alias=_PREFERRED
+    )
 
 
 class Affinity(Record):

@@ -152,6 +152,16 @@ def apart(app, key="kubernetes.io/hostname"):
     return {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
 
 
+def rather_apart(app, kind="podAntiAffinity"):
+    term = {"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": "kubernetes.io/hostname"}
+    preferred = [{"weight": 100, "podAffinityTerm": term}]
+    return {kind: {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
+
+
+def rather_near(app):
+    return rather_apart(app, "podAffinity")
+
+
 def device_class(name, *expressions, **fields):
     selectors = [{"cel": {"expression": expression}} for expression in expressions]
     return {

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from controller.scheduler.placement import pod_rules
-from controller.scheduler.placement.pod_rules import HostPort, Labels, NamespaceLabels, Term
+from controller.scheduler.placement.pod_rules import HostPort, Labels, NamespaceLabels, Pull, Term
+from controller.scheduler.placement.tallies import Pulls, Tallies, Tally
 from gpu_core import names
 from gpu_core.api import hold
 from gpu_core.k8s import pod_resources
 from gpu_core.k8s.objects import Node
 from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.steps import Steps, batches
 
 K = TypeVar("K")
 _ANY_NAMESPACE = "*"
@@ -47,6 +49,7 @@ class PlacedPod:
     """It belongs to the node, as a DaemonSet's does, so waiting will not free its room."""
     ports: frozenset[HostPort]
     repels: tuple[Term, ...]
+    pulls: tuple[Pull, ...]
     claim_keys: tuple[str, ...]
     priority: int
     gang: str | None
@@ -75,6 +78,7 @@ class PlacedPod:
             permanent=pod.belongs_to_node,
             ports=pod_rules.host_ports(pod) or _NO_PORTS,
             repels=pod_rules.repelled_by(pod),
+            pulls=pod_rules.pulls_on_others(pod),
             claim_keys=tuple(sorted(pod.used_claim_keys())),
             priority=pod.spec.priority,
             gang=gang,
@@ -149,6 +153,8 @@ class Neighbours:
         self._by_port = _Groups[tuple[int, str]]()
         self._repelling: dict[str, _Groups[Term]] = {}
         """By the namespace that a term applies to."""
+        self._pulls = Pulls()
+        self._tallies = Tallies()
         self._by_gang = _Groups[str]()
         self.reclaimed_in = _Groups[str]()
         """By namespace."""
@@ -174,6 +180,9 @@ class Neighbours:
     def _index(self, key: str, pod: PlacedPod, entry: PlacedPod | None) -> None:
         self._by_namespace.put(pod.namespace, key, entry)
         self._by_node.put(pod.node, key, entry)
+        self._tallies.note(pod, 1 if entry else -1)
+        if pod.pulls:
+            self._pulls.add(pod.namespace, pod.node, pod.pulls, 1 if entry else -1)
         if pod.gang:
             self._by_gang.put(pod.gang, key, entry)
         if pod.has_reclaimed and not pod.terminating:
@@ -233,10 +242,21 @@ class Neighbours:
         """On any address."""
         return self._by_port.members((port.number, port.protocol))
 
-    def in_scope_of(self, term: Term) -> list[PlacedPod]:
+    def _covered_by(self, term: Term) -> list[str]:
         named = term.namespaces if term.namespace_labels is None else self._by_namespace
-        covered = [name for name in named if term.covers(name, self.labels_of)]
-        return [pod for name in covered for pod in self._by_namespace.members(name)]
+        return [name for name in named if term.covers(name, self.labels_of)]
+
+    def in_scope_of(self, term: Term) -> list[PlacedPod]:
+        return [pod for name in self._covered_by(term) for pod in self._by_namespace.members(name)]
+
+    def tally(self, term: Term, *, with_terminating: bool) -> Steps[Tally]:
+        """How many of the pods that the term picks are on each node."""
+        namespaces = frozenset(self._by_namespace.keys() & self._covered_by(term))
+        return self._tallies.of(term.labels, namespaces, with_terminating, self.in_namespace)
+
+    def pulling(self, namespace: str, labels: Labels) -> list[tuple[Term, Mapping[str, int]]]:
+        """The placed pods' soft terms that pick a pod, each with its weight on each node."""
+        return self._pulls.on(namespace, labels, self.labels_of)
 
     def repelling(self, namespace: str) -> list[tuple[Term, Mapping[str, PlacedPod]]]:
         """The anti-affinity terms that may apply to a namespace, each with the pods that have it."""
@@ -274,6 +294,39 @@ class ChangedNeighbours(Neighbours):
 
     def in_scope_of(self, term: Term) -> list[PlacedPod]:
         return super().in_scope_of(term) + self._shown(self._base.in_scope_of(term))
+
+    def _seen(self, key: str) -> PlacedPod | None:
+        return self.get(key) if key in self._hidden else self._in_base(key)
+
+    def _in_base(self, key: str) -> PlacedPod | None:
+        base = self._base
+        return base._seen(key) if isinstance(base, ChangedNeighbours) else base.get(key)
+
+    def _taken_away(self) -> list[PlacedPod]:
+        return list(filter(None, map(self._in_base, self._hidden)))
+
+    def tally(self, term: Term, *, with_terminating: bool) -> Steps[Tally]:
+        own = yield from super().tally(term, with_terminating=with_terminating)
+        inherited = yield from self._base.tally(term, with_terminating=with_terminating)
+        by_node = inherited.by_node
+        by_node.update(own.by_node)
+        for batch in batches(self._taken_away()):
+            for pod in batch:
+                counts = with_terminating or not pod.terminating
+                if counts and term.picks(pod.namespace, pod.labels, self.labels_of):
+                    by_node[pod.node] -= 1
+            yield
+        return Tally(by_node, own.looks + inherited.looks + len(self._hidden))
+
+    def pulling(self, namespace: str, labels: Labels) -> list[tuple[Term, Mapping[str, int]]]:
+        found = self._base.pulling(namespace, labels)
+        gone = {term: Counter[str]() for term, _ in found}
+        for pod in self._taken_away() if found else ():
+            for term, weight in pod.pulls:
+                if term in gone:
+                    gone[term][pod.node] -= weight
+        undone = [(term, weights) for term, weights in gone.items() if weights]
+        return [*super().pulling(namespace, labels), *found, *undone]
 
     def repelling(self, namespace: str) -> list[tuple[Term, Mapping[str, PlacedPod]]]:
         inherited = (

@@ -91,6 +91,9 @@ class _Verdicts:
     def drop(self, node: str) -> None:
         self._fits.pop(node, None)
 
+    def scores(self) -> dict[str, Score]:
+        return {name: fit.score for name, fit in self._fits.items()}
+
     def best(self, vetoes: Sequence[Veto]) -> _Candidate | None:
         if len(self._heap) > 2 * len(self._fits) + 16:
             self._heap = sorted({c.node: c for c in self._heap if self._counts(c)}.values())
@@ -217,22 +220,38 @@ class Placer:
         """
         if pinned := demand.node.pinned_to:
             among = (pinned,) if among is None or pinned in among else ()
-        # They are taken out while in use, so that two placings never share half-done verdicts.
-        verdicts = self._verdicts.pop(demand, None) if among is None else None
-        if verdicts is None or verdicts.epoch != self.scorer.epoch:
-            verdicts = _Verdicts(self.scorer.epoch)
+        verdicts = self._take_verdicts(demand, among)
         while True:
             yield from self._judge(demand, verdicts, among)
             while (best := verdicts.best(vetoes)) and best.node not in self.nodes:
                 verdicts.drop(best.node)
             if best is None or self._changed_at[best.node] <= verdicts.as_of:
                 break
+        self._keep_verdicts(demand, among, verdicts)
+        return Plan(demand, self.nodes[best.node], best.fit) if best else None
+
+    def scores(self, demand: Demand, among: Collection[str] | None) -> Steps[dict[str, Score]]:
+        """The nodes on which an unpinned demand fits. Some may have changed, or gone, meanwhile."""
+        verdicts = self._take_verdicts(demand, among)
+        yield from self._judge(demand, verdicts, among)
+        self._keep_verdicts(demand, among, verdicts)
+        return verdicts.scores()
+
+    def _take_verdicts(self, demand: Demand, among: Collection[str] | None) -> _Verdicts:
+        """They are taken out while in use, so that two placings never share half-done verdicts."""
+        verdicts = self._verdicts.pop(demand, None) if among is None else None
+        if verdicts is None or verdicts.epoch != self.scorer.epoch:
+            return _Verdicts(self.scorer.epoch)
+        return verdicts
+
+    def _keep_verdicts(
+        self, demand: Demand, among: Collection[str] | None, verdicts: _Verdicts
+    ) -> None:
         # A family is a claim's UID, and such entries would only push useful ones out.
         if among is None and not any(needs.family for needs in demand.device_needs):
             self._verdicts[demand] = verdicts
             if len(self._verdicts) > _MAX_DEMANDS:
                 self._verdicts.popitem(last=False)
-        return Plan(demand, self.nodes[best.node], best.fit) if best else None
 
     def _judge(
         self, demand: Demand, verdicts: _Verdicts, among: Collection[str] | None

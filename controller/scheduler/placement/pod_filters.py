@@ -11,7 +11,6 @@ from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
 from controller.scheduler.placement.pod_rules import HostPort, Labels, PodRules, Spread, Term
 from gpu_core.api.reasons import Reason
 from gpu_core.booking import Refusal
-from gpu_core.k8s import node_selection
 from gpu_core.runtime.steps import Steps, batches
 
 Veto = Callable[[str], Refusal | None]
@@ -85,13 +84,8 @@ def _affinity(rules: PodRules, around: Neighbours) -> Steps[Veto]:
 def _spread(rule: Spread, around: Neighbours) -> Steps[Veto]:
     key, eligible = rule.term.topology_key, {}
     for name, node in list(around.nodes.items()):
-        labels, tolerations = node.metadata.labels, rule.tolerations
-        is_tainted = tolerations is not None and node_selection.untolerated(
-            node.spec.taints, tolerations
-        )
-        is_selected = all(node_selection.selects(s, name, labels) for s in rule.selectors)
-        if key in labels and is_selected and not is_tainted:
-            eligible[name] = labels[key]
+        if key in node.metadata.labels and rule.includes(node, rule.tolerations):
+            eligible[name] = node.metadata.labels[key]
         yield
     peers = yield from _picked((rule.term,), around)
     counts = Counter(eligible[p.node] for p in peers if p.node in eligible and not p.terminating)

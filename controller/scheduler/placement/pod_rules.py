@@ -1,19 +1,24 @@
 """What a pod asks of the pods around it: affinity, anti-affinity, spread and host ports.
 
 The rules are plain values that say nothing of which pod has them, so replicas have equal ones.
+Soft rules only rank the nodes, so those past a limit are left out rather than refused.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from controller.scheduler.placement.demand import one_copy
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.k8s import node_selection
-from gpu_core.k8s.objects import NodeSelector, Requirement, Toleration
+from gpu_core.k8s.objects import Node, NodeSelector, Requirement, Toleration
 from gpu_core.k8s.pod import LabelSelector, Pod, PodTerm, SpreadConstraint
 
 MAX_CONDITIONS = 128
+_MAX_NODE_CONDITIONS = 2048
+# kube-scheduler's default hardPodAffinityWeight.
+_WEIGHT_OF_REQUIRED = 1
+T = TypeVar("T")
 Labels = Mapping[str, str]
 NamespaceLabels = Callable[[str], Labels]
 
@@ -54,7 +59,7 @@ class Term:
 
 @dataclass(frozen=True, slots=True)
 class Spread:
-    """A topology spread constraint that must be met."""
+    """A topology spread constraint."""
 
     term: Term
     max_skew: int
@@ -63,6 +68,13 @@ class Spread:
     selectors: tuple[NodeSelector, ...]
     """With `tolerations`: which nodes count as domains."""
     tolerations: tuple[Toleration, ...] | None
+
+    def includes(self, node: Node, tolerations: tuple[Toleration, ...] | None) -> bool:
+        """Whether the node's pods count. `tolerations` are its own, or those and more."""
+        if tolerations is not None and node_selection.untolerated(node.spec.taints, tolerations):
+            return False
+        meta = node.metadata
+        return all(node_selection.selects(s, meta.name, meta.labels) for s in self.selectors)
 
 
 class HostPort(NamedTuple):
@@ -74,6 +86,29 @@ class HostPort(NamedTuple):
     """Empty for every address."""
 
 
+class Pull(NamedTuple):
+    """A preferred term on other pods. Anti-affinity has a weight below 0."""
+
+    term: Term
+    weight: int
+
+
+class NodeWish(NamedTuple):
+    """A preferred term on nodes."""
+
+    selector: NodeSelector
+    weight: int
+
+
+@dataclass(frozen=True, slots=True)
+class SoftRules:
+    """What a pod prefers."""
+
+    nodes: tuple[NodeWish, ...] = ()
+    pulls: tuple[Pull, ...] = ()
+    spreads: tuple[Spread, ...] = ()
+
+
 @dataclass(frozen=True, slots=True)
 class PodRules:
     """All of one pod's rules about other pods."""
@@ -83,8 +118,10 @@ class PodRules:
     repelled_by: tuple[Term, ...] = ()
     spreads: tuple[Spread, ...] = ()
     ports: frozenset[HostPort] = frozenset()
+    soft: SoftRules | None = None
 
     def terms(self) -> tuple[Term, ...]:
+        """Those that can rule a node out."""
         return (*self.attracted_by, *self.repelled_by, *(spread.term for spread in self.spreads))
 
 
@@ -130,6 +167,64 @@ def host_ports(pod: Pod) -> frozenset[HostPort]:
     )
 
 
+def _values_in(rules: Iterable[Requirement]) -> int:
+    return sum(max(1, len(rule.values)) for rule in rules)
+
+
+def _conditions(*selectors: LabelSelector | None) -> int:
+    """What a term with these selectors counts as: itself, and its values."""
+    return 1 + sum(_values_in(selector.match_expressions) for selector in selectors if selector)
+
+
+def _within(limit: int, sized: Iterable[tuple[T, int]]) -> Iterator[T]:
+    """The items in their order, but for those whose sizes would pass the limit."""
+    for item, size in sized:
+        if size <= limit:
+            limit -= size
+            yield item
+
+
+def _pulls(pod: Pod, also: Iterable[PodTerm] = ()) -> tuple[Pull, ...]:
+    affinity = pod.spec.affinity
+    terms = [(p.pod_affinity_term, p.weight) for p in affinity.pod_affinity.preferred]
+    terms += [(p.pod_affinity_term, -p.weight) for p in affinity.pod_anti_affinity.preferred]
+    terms += [(term, _WEIGHT_OF_REQUIRED) for term in also]
+    sized = (
+        ((term, weight), _conditions(term.label_selector, term.namespace_selector))
+        for term, weight in sorted(terms, key=lambda pair: -abs(pair[1]))
+        if term.label_selector and weight
+    )
+    kept = _within(MAX_CONDITIONS, sized)
+    return tuple(Pull(_term(term, pod.metadata.namespace), weight) for term, weight in kept)
+
+
+def pulls_on_others(pod: Pod) -> tuple[Pull, ...]:
+    """How a placed pod draws later pods to it, or pushes them away."""
+    near, apart = pod.spec.affinity.pod_affinity, pod.spec.affinity.pod_anti_affinity
+    if not (near.required or near.preferred or apart.preferred):
+        return ()
+    return _pulls(pod, near.required[:MAX_CONDITIONS])
+
+
+def _soft_rules(pod: Pod) -> SoftRules | None:
+    wishes = (
+        (wish, 1 + _values_in(wish.preference.match_expressions + wish.preference.match_fields))
+        for wish in sorted(pod.spec.affinity.node_affinity.preferred, key=lambda w: -w.weight)
+    )
+    nodes = tuple(
+        NodeWish(NodeSelector(node_selector_terms=(wish.preference,)), wish.weight)
+        for wish in _within(_MAX_NODE_CONDITIONS, wishes)
+    )
+    constraints = (
+        (rule, _conditions(rule.label_selector))
+        for rule in pod.spec.topology_spread_constraints
+        if rule.when_unsatisfiable == "ScheduleAnyway"
+    )
+    spreads = tuple(_spread(rule, pod) for rule in _within(MAX_CONDITIONS, constraints))
+    pulls = _pulls(pod)
+    return one_copy(SoftRules(nodes, pulls, spreads)) if nodes or pulls or spreads else None
+
+
 def rules_of(pod: Pod, labels_of: NamespaceLabels) -> PodRules:
     """The pod's rules. Raises InputError if they are too many to check whenever a pod comes or goes."""
     namespace, affinity = pod.metadata.namespace, pod.spec.affinity
@@ -137,10 +232,9 @@ def rules_of(pod: Pod, labels_of: NamespaceLabels) -> PodRules:
         c for c in pod.spec.topology_spread_constraints if c.when_unsatisfiable == "DoNotSchedule"
     ]
     terms = (*affinity.pod_affinity.required, *affinity.pod_anti_affinity.required)
-    selectors = [rule.label_selector for rule in spreads]
-    selectors += [s for term in terms for s in (term.label_selector, term.namespace_selector)]
-    values = (len(rule.values) for s in selectors if s for rule in s.match_expressions)
-    if len(terms) + len(spreads) + sum(max(1, count) for count in values) > MAX_CONDITIONS:
+    sizes = [_conditions(rule.label_selector) for rule in spreads]
+    sizes += [_conditions(term.label_selector, term.namespace_selector) for term in terms]
+    if sum(sizes) > MAX_CONDITIONS:
         raise ReasonError(
             Reason.TOO_COSTLY,
             f"pod {pod.key}: its required pod affinity and topology spread have more than "
@@ -153,4 +247,5 @@ def rules_of(pod: Pod, labels_of: NamespaceLabels) -> PodRules:
         repelled_by(pod),
         tuple(_spread(rule, pod) for rule in spreads),
         host_ports(pod),
+        _soft_rules(pod),
     )

@@ -1,5 +1,6 @@
 """A plan in the making: who leaves, and where the preemptor's members and the moved pods go."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.victims import Victim, VictimSet
+from controller.scheduler.preferences import Preferences
 from controller.scheduler.quota import accounts, costs
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.reservations import ReservedSpot
@@ -58,9 +60,11 @@ def place_in_free_room(
     affords: Callable[[Cost], bool],
     also_barred: Sequence[Veto] = (),
     among: Collection[str] | None = None,
+    preferences: Preferences | None = None,
 ) -> Steps[Plan | None]:
     barred = [*also_barred, *(yield from workload.vetoes(trial.neighbours))]
+    place = functools.partial(preferences.place, trial, workload) if preferences else trial.place
     steps = accounts.place_within(
-        demand, lambda d: trial.place(d, barred, among), lambda plan: affords(costs.of_plan(plan))
+        demand, lambda d: place(d, barred, among), lambda plan: affords(costs.of_plan(plan))
     )
     return (yield from steps)

@@ -7,6 +7,7 @@ from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.preemption.draft import place_in_free_room
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.victims import Victim, VictimSet
+from controller.scheduler.preferences import Preferences
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Account
 from controller.scheduler.reservations import Purpose, Reservation, ReservedSpot
@@ -19,10 +20,16 @@ _MAX_DEMANDS = 64
 
 
 def book(
-    trial: Snapshot, workload: Workload, account: Account, also_barred: Sequence[Veto] = ()
+    trial: Snapshot,
+    workload: Workload,
+    account: Account,
+    preferences: Preferences,
+    also_barred: Sequence[Veto] = (),
 ) -> Steps[Assignment | None]:
     """Books a replacement in the trial, if it fits and the account can afford it."""
-    steps = place_in_free_room(trial, workload, workload.demand, account.affords, also_barred)
+    steps = place_in_free_room(
+        trial, workload, workload.demand, account.affords, also_barred, preferences=preferences
+    )
     if (plan := (yield from steps)) is None:
         return None
     assignment = Assignment(workload, plan)
@@ -56,6 +63,7 @@ class Replacements:
     def __init__(self, policy: PreemptionPolicy) -> None:
         self._policy = policy
         self._workloads: dict[Victim, Workload | None] = {}
+        self._preferences = Preferences()
         self._has_room: dict[Demand, bool] = {}
 
     def _workload_for(self, victim: Victim) -> Steps[Workload | None]:
@@ -84,7 +92,7 @@ class Replacements:
             account = policy.account.minus(taken.own).plus(policy.preemptor.price.least)
         else:
             account = policy.account_of(team)
-        return (yield from book(trial, workload, account.minus(victim.cost)))
+        return (yield from book(trial, workload, account.minus(victim.cost), self._preferences))
 
     def find(
         self, trial: Snapshot, taken: VictimSet, known: Mapping[Victim, Assignment]

@@ -11,6 +11,7 @@ from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.preemption import replacements
 from controller.scheduler.preemption.victims import Disruptions, Victim, Victims
+from controller.scheduler.preferences import Preferences
 from controller.scheduler.provisioning import shapes
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Account
@@ -178,7 +179,9 @@ class Consolidation:
 
         team = state.teams.of(victim.namespace)
         account = (accounts.get(team) or state.quota.to_start(team, None)).minus(victim.cost)
+        preferences = Preferences()
+        barred = [not_staying, (yield from preferences.worse_than_now(trial, workload, pod.node))]
         # The replacement is placed while the pod is still there, so both count for anti-affinity.
-        if new := (yield from replacements.book(trial, workload, account, [not_staying])):
+        if new := (yield from replacements.book(trial, workload, account, preferences, barred)):
             accounts[team] = account.plus(costs.of_plan(new.plan))
         return new
