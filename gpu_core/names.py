@@ -4,6 +4,7 @@ DRIVER = "gpu.nvidia.com"
 GPU_CLASS = "gpu.nvidia.com"
 MIG_CLASS = "mig.nvidia.com"
 OWN_CLASSES = frozenset({GPU_CLASS, MIG_CLASS})
+VFIO_CLASS = "vfio.gpu.nvidia.com"  # NVIDIA's driver has it, and this one does not
 
 GROUP = "gpu.resource.nvidia.com"
 API_VERSION = f"{GROUP}/v1alpha1"
@@ -36,6 +37,7 @@ MOVABLE = f"{GROUP}/movable"
 MPS_TERMINATION = f"{GROUP}/mps-termination"
 TRANSLATE_LABEL = f"{GROUP}/translate"
 TRANSLATED = f"{GROUP}/translated"
+SERVED = f"{GROUP}/served"
 TEMPLATES_READY = f"{GROUP}/templates-ready"
 REMINDED = f"{GROUP}/reminded"
 UNTRACKED = f"{GROUP}/untracked"
@@ -45,7 +47,11 @@ STRATEGY_LABEL = f"{GROUP}/strategy"
 PLACEHOLDER_LABEL = f"{GROUP}/placeholder"
 OUTDATED_LABEL = f"{GROUP}/outdated"
 JUDGED_LABEL = f"{GROUP}/judged"
+KEEPS_NODE = f"{GROUP}/keeps-node"
 PLACEHOLDER_SCHEDULER = "gpu-dra-placeholder"
+# The API server calls mutating webhooks in the order of their configurations' names.
+FIRST_HOOKS_PREFIX = "0-"
+LAST_HOOKS_PREFIX = "zzzzzzzz-"
 
 CLAIM_FINALIZER = "resource.kubernetes.io/delete-protection"
 JOB_FINALIZER = "batch.kubernetes.io/job-tracking"

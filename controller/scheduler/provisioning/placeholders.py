@@ -33,7 +33,6 @@ UNSCHEDULABLE = {
     "reason": "Unschedulable",
     "message": "it stands for a GPU node that waiting pods need, and never runs",
 }
-_KEEPS = f"{names.GROUP}/keeps-node"
 _MAX_REFUSAL = 500
 
 
@@ -100,7 +99,7 @@ def read(pod: Pod, event: Event | None) -> Placeholder:
         VERDICTS[event.reason] if event else None,
         printable(event.message[:_MAX_REFUSAL]).replace(SEPARATOR, "; ") if event else "",
         None if by_label else frozenset(hosts),
-        meta.annotations.get(_KEEPS, ""),
+        meta.annotations.get(names.KEEPS_NODE, ""),
     )
 
 
@@ -161,7 +160,7 @@ def manifest(
             "generateName": "gpu-node-kept-" if wanted.keeps else "gpu-node-wanted-",
             "namespace": namespace,
             "labels": {names.PLACEHOLDER_LABEL: wanted.required.shape},
-            "annotations": {_KEEPS: wanted.keeps.key} if wanted.keeps else {},
+            "annotations": {names.KEEPS_NODE: wanted.keeps.key} if wanted.keeps else {},
             "ownerReferences": [owner | {"uid": class_uid}],
         },
         "spec": {
