@@ -46,11 +46,17 @@ class Tallies:
     def __init__(self) -> None:
         self._version = 0
         self._changes: deque[tuple[Counted, int]] = deque(maxlen=_MAX_CHANGES)
+        self._noted_until = 0
+        """Once no count could catch up any more, nothing is kept."""
         self._known: OrderedDict[object, tuple[int, Counter[str]]] = OrderedDict()
 
     def note(self, pod: Counted, change: int) -> None:
         self._version += 1
-        self._changes.append((pod, change))
+        if self._version <= self._noted_until:
+            self._changes.append((pod, change))
+        elif self._changes:
+            self._changes.clear()
+            self._known.clear()
 
     def of(
         self,
@@ -62,6 +68,7 @@ class Tallies:
         if match is None or not namespaces:
             return Tally(Counter(), 0)
         key, version = (match, namespaces, with_terminating), self._version
+        self._noted_until = version + _MAX_CHANGES
         # It is taken out while in use, so that two callers never share a half-done count.
         as_of, counts = self._known.pop(key, (None, Counter[str]()))
         if as_of is not None and version - as_of <= len(self._changes):
