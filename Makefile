@@ -54,6 +54,7 @@ upstream-programs: setup
 	$(BIN)/python -m tests.support.release
 	$(BIN)/python -m tests.support.nvidia
 	$(BIN)/python -m tests.controller.provisioning.programs
+	$(BIN)/python -m tests.workloads.programs
 
 test-upstream: upstream-programs
 	$(PYTEST) -m "(upstream or each_release) and not nightly"
