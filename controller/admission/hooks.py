@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from controller.admission import allocators, budgets, lookups, pods, review, translation
+from controller.admission import allocators, budgets, kueue, lookups, pods, review, translation
 from controller.admission.translation import one_line, templates, updates
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
@@ -179,6 +179,10 @@ class Hooks:
             stored, _ = await self.client.list(resources.BUDGETS)
             review.check_overlap(item, stored)
             return {"warnings": await lookups.budget_warnings(self.client, item, stored)}
+        return {}
+
+    async def check_queue(self, change: Change) -> Json:
+        kueue.check(change.item, change.old, change.where)
         return {}
 
     async def check_join(self, change: Change) -> Json:

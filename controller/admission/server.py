@@ -58,6 +58,7 @@ def application(policy: Policy, client: Client) -> web.Application:
         "/check-translation": hooks.check_translation,
         "/check-capacity": hooks.check_capacity,
         "/check-join": hooks.check_join,
+        "/check-queue": hooks.check_queue,
         "/validate": hooks.validate,
         "/rewrite-claims": hooks.rewrite_claim,
     }

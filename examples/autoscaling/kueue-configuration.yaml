@@ -7,3 +7,6 @@ resources:
     # Each size has a quota of its own, since Kueue counts every claimed device as one.
     - name: gpu-small
       deviceClassNames: [small]
+    # Of a plain pod or a Deployment's, Kueue sees the claim that whole GPUs have become.
+    - name: nvidia.com/gpu
+      deviceClassNames: [gpu.nvidia.com]

@@ -1,15 +1,6 @@
-"""The ways of asking for a GPU that Kueue cannot count, for `doctor` and `fit`."""
+"""The claims that Kueue does not admit, for `doctor` and `fit`."""
 
-from gpu_core import names
 from gpu_core.k8s.objects import DeviceClaim
-
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-REMEDY = (
-    "ask for nvidia.com/gpu, or name a size's DeviceClass in a template with nothing else in it"
-)
-UNCOUNTED = (
-    f"Kueue cannot count the annotation {names.GPU}, so the pods pass its GPU quota for free"
-)
 
 
 def obstacle(devices: DeviceClaim) -> str | None:

@@ -165,7 +165,7 @@ def test_translation_everywhere_leaves_a_way_to_opt_out():
 def test_only_the_hooks_for_pods_that_would_go_wrong_without_them_fail_closed(allocator, more):
     found = hooks(f"allocator={allocator}")
     closed = {name for name, hook in found.items() if hook["failurePolicy"] == "Fail"}
-    assert closed == {"annotation", "translate-annotations"} | more
+    assert closed == {"annotation", "translate-annotations", "queued-workload"} | more
 
 
 @pytest.mark.parametrize(

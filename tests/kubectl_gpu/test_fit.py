@@ -94,13 +94,17 @@ def test_it_warns_of_each_trap_and_of_nothing_in_the_recipes(api):
         make.template("plain", make.devices()),
     )
     for job, expected in (
-        (make.asking(make.job("j", 1), "1"), ["KueueCannotCount"]),
+        (make.asking(make.pod("j"), "1"), []),
+        (make.asking(make.pod("j"), "tenth"), ["KueueCannotCount"]),
         (make.job("j", 1, templates=["own"]), ["KueueCannotCount"]),
         (make.job("j", 1, claims=["one"]), ["KueueCannotCount"]),
         (make.job("j", 1, templates=["plain"]), []),
     ):
         job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": "gpus"}
-        assert warnings(api, own, plain, one, job) == expected
+        tenth = make.parameters("tenth", make.mps(10))
+        assert warnings(api, own, plain, one, tenth, job) == expected
+    done = run(api, as_text([make.asking(make.job("j", 1), "1") | {"metadata": job["metadata"]}]))
+    assert "Kueue cannot count the annotation" in " ".join((done.stdout + done.stderr).split())
     for name in ("vllm", "training"):
         done = run(api, (ROOT / f"examples/recipes/{name}.yaml").read_text())
         assert ("2 of 2 would start now" in done.stdout, "!" in done.stdout) == (True, False)

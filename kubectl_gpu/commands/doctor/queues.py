@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from controller.admission import translation
+from controller.admission.kueue import GROUP, QUEUE_LABEL, REMEDY, UNCOUNTED
 from gpu_core import names
 from gpu_core.client import resources
 from gpu_core.k8s.objects import ClaimSpec, DeviceClaim, Unparsed
@@ -11,7 +12,7 @@ from kubectl_gpu.session import Session
 from kubectl_gpu.views import kueue
 
 CHECK = "Kueue"
-_GROUP, _VERSIONS = "kueue.x-k8s.io", "v1beta2 v1beta1"
+_VERSIONS = "v1beta2 v1beta1"
 
 
 def findings(
@@ -21,10 +22,10 @@ def findings(
     own_classes: Collection[str],
 ) -> Iterator[Finding]:
     claims = {t.key: ClaimSpec.model_validate(t.spec["spec"]).devices for t in templates}
-    for job in (job for job in jobs if kueue.QUEUE_LABEL in job.metadata.labels):
+    for job in (job for job in jobs if QUEUE_LABEL in job.metadata.labels):
         pod = job.spec["template"]
         if names.GPU in translation.annotations_of(pod):
-            yield Finding(CHECK, f"Job {job.key}: {kueue.UNCOUNTED}", kueue.REMEDY, fatal=False)
+            yield Finding(CHECK, f"Job {job.key}: {UNCOUNTED}", REMEDY, fatal=False)
         for entry in pod["spec"].get("resourceClaims", ()):
             key = f"{job.metadata.namespace}/{entry.get('resourceClaimTemplateName')}"
             devices = claims.get(key, DeviceClaim())
@@ -34,9 +35,9 @@ def findings(
             what = "a named claim" if "resourceClaimName" in entry else what
             if what and job.spec.get("suspend"):
                 problem = f"Job {job.key}: {kueue.refusal(entry['name'], what)}"
-                yield Finding(CHECK, problem, kueue.REMEDY, fatal=False)
+                yield Finding(CHECK, problem, REMEDY, fatal=False)
     for check in checks:
-        if check.spec.get("controllerName") == f"{_GROUP}/provisioning-request":
+        if check.spec.get("controllerName") == f"{GROUP}/provisioning-request":
             yield Finding(
                 CHECK,
                 f"AdmissionCheck {check.key} asks the autoscaler for pods whose GPUs it cannot work out",
@@ -46,14 +47,14 @@ def findings(
 
 
 async def examine(session: Session) -> list[Finding]:
-    queues = await others_objects(session, _GROUP, _VERSIONS, "localqueues")
+    queues = await others_objects(session, GROUP, _VERSIONS, "localqueues")
     if not queues:
         return []
     jobs, templates = [], []
     for namespace in sorted({queue.metadata.namespace for queue in queues}):
         jobs += await session.visible(resources.JOBS, namespace)
         templates += await session.visible(resources.WHOLE_TEMPLATES, namespace)
-    checks = await others_objects(session, _GROUP, _VERSIONS, "admissionchecks")
+    checks = await others_objects(session, GROUP, _VERSIONS, "admissionchecks")
     classes = await session.visible(resources.CLASSES)
     own_classes = {item.key for item in classes if item.names_driver(names.DRIVER)}
     return list(findings(jobs, templates, checks, own_classes))

@@ -8,7 +8,7 @@ from datetime import datetime
 from fractions import Fraction
 from typing import Any
 
-from controller.admission import pods, translation
+from controller.admission import kueue, pods, translation
 from controller.admission.translation import templates
 from gpu_core import names
 from gpu_core.api import gangs, resource_names
@@ -120,6 +120,7 @@ def admit(pod_set: PodSet, around: Surroundings) -> Admitted:
     """The pod as it would be stored. Raises InputError if it would be refused, or never served."""
     where, owner, context = pod_set.owner.where, pod_set.owner, around.context
     pods.check_keys(owner.tree, pod_set.template, where)
+    kueue.check(owner.tree, None, where)
     tree = _with_defaults(pod_set.template, around, where)
     tree, _ = pods.rewritten(tree, translation.serve_annotation, context, where)
     if around.is_translated:

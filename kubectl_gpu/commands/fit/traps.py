@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from controller.admission import translation
+from controller.admission.kueue import POD_REMEDY, REMEDY, is_queued, reads_pods_of
 from gpu_core import names
 from gpu_core.api import containers, precedence
 from gpu_core.api.config import Reference, read_spec
@@ -68,19 +68,20 @@ def of_pods(pod_set: PodSet, admitted: Admitted, around: Surroundings) -> Iterat
     uses = ((alias, r) for alias, claim in claims.items() for r in _under_mps(claim, around))
     for warning in containers.shm_warnings(pod, uses):
         yield Trap("ShmReplaced", warning)
-    if kueue.QUEUE_LABEL in (pod_set.owner.tree["metadata"].get("labels") or {}):
+    if is_queued(pod_set.owner.tree):
         yield from _under_kueue(pod_set, admitted)
 
 
 def _under_kueue(pod_set: PodSet, admitted: Admitted) -> Iterator[Trap]:
-    """What Kueue cannot count. It reads the workload as written, before the webhook adds to it."""
-    if names.GPU in translation.annotations_of(pod_set.template):
-        yield Trap("KueueCannotCount", f"{kueue.UNCOUNTED}; {kueue.REMEDY}")
-    for entry in pod_set.template["spec"].get("resourceClaims") or ():
-        template = admitted.templates.get(entry.get("name"))
+    """What Kueue does not admit. Of most kinds, it sees only the claims that are written."""
+    aliases = [entry.get("name") for entry in pod_set.template["spec"].get("resourceClaims") or ()]
+    remedy = REMEDY
+    if reads_pods_of(pod_set.owner.tree):
+        aliases, remedy = [entry.name for entry in admitted.pod.spec.resource_claims], POD_REMEDY
+    for alias in aliases:
+        template = admitted.templates.get(alias)
         if what := kueue.obstacle(template.spec.devices) if template else "a named claim":
-            text = kueue.refusal(entry.get("name"), what)
-            yield Trap("KueueCannotCount", f"{text}; {kueue.REMEDY}")
+            yield Trap("KueueCannotCount", f"{kueue.refusal(alias, what)}; {remedy}")
 
 
 def _is_a_work_queue(owner: Item) -> bool:

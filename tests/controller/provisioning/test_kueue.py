@@ -1,14 +1,16 @@
 """The recipe for Kueue, with its own program."""
 
 import copy
+import functools
 import json
 
 import pytest
 from ruamel.yaml import YAML
 
 from tests.controller.provisioning import cloud, programs
-from tests.support import make
+from tests.support import make, pods, webhooks
 from tests.support.cluster import Cluster, eventually, need_real_kubelet
+from tests.support.rest import ApiError
 
 pytestmark = pytest.mark.upstream
 
@@ -16,6 +18,18 @@ pytestmark = pytest.mark.upstream
 WITH_OWN_ETC = """
 mount -t tmpfs none /etc && mkdir -p /etc/kueue/metrics && cp -r "$0" /etc/kueue/metrics/certs && exec "$@"
 """
+QUEUED = {"kueue.x-k8s.io/queue-name": "gpus"}
+
+
+def defaulting_hook(group, kind):
+    rule = {"apiGroups": [group], "apiVersions": ["v1"], "resources": [f"{kind}s"]}
+    return {
+        "name": f"m{kind}.kb.io",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "None",
+        "clientConfig": {"service": {"path": f"/mutate-{group}-v1-{kind}"}},
+        "rules": [rule | {"operations": ["CREATE"]}],
+    }
 
 
 @pytest.fixture
@@ -24,19 +38,18 @@ def cluster(tmp_path):
     with Cluster.up(tmp_path, gpus="a100-40gb:4") as cluster:
         sandbox, folder = cluster.sandbox, programs.kueue()
         cloud.add_crds(cluster, folder)
-        config = cloud.recipe("kueue-configuration") | {
-            "internalCertManagement": {"enable": False},
-            "leaderElection": {"leaderElect": False},
-            "webhook": {"host": "127.0.0.1", "certDir": str(sandbox.folder / "tls")},
-            "metrics": {"bindAddress": "0"},
-            "health": {"healthProbeBindAddress": "0"},
-            "integrations": {"frameworks": ["batch/job"]},
-        }
+        config = cloud.recipe("kueue-configuration") | webhooks.server_settings(cluster, "kueue")
+        config["integrations"] = {"frameworks": ["batch/job", "pod", "deployment"]}
         config["featureGates"] |= {"VisibilityOnDemand": False}
         (file := sandbox.folder / "cache/kueue.json").write_text(json.dumps(config))
         own_etc = ["unshare", "--mount", "sh", "-c", WITH_OWN_ETC, sandbox.folder / "tls"]
         command = ["/usr/bin/env", *own_etc, folder / "kueue", f"--config={file}"]
         sandbox.launch("kueue", command, {"KUBECONFIG": str(sandbox.kubeconfig)})
+        kinds = (("batch", "job"), ("", "pod"), ("apps", "deployment"))
+        hooks = [defaulting_hook(*kind) for kind in kinds]
+        webhooks.register(cluster, "kueue", "MutatingWebhookConfiguration", hooks)
+        probe = ("create", "job", "probe", "--image=none", "--dry-run=server")
+        eventually(lambda: cluster.run("kubectl", *probe))
         with cluster.test():
             yield cluster
 
@@ -58,8 +71,8 @@ def test_admitted_jobs_run_and_are_counted_as_the_recipe_says(cluster):
     cluster.add_sizes()
     text = (cloud.RECIPES / "kueue.yaml").read_text()
     (cluster.namespace,) = cluster.apply(text)
-    pods = [pod["metadata"]["name"] for pod in cluster.all_running(3)]
-    limits = [cluster.seen_by(name)[0].get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT") for name in pods]
+    names = [pod["metadata"]["name"] for pod in cluster.all_running(3)]
+    limits = [cluster.seen_by(name)[0].get("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT") for name in names]
     assert limits == ["0=4096M", "0=4096M", None]
     full = {"gpu-small": "2", "nvidia.com/gpu": "1"}
     eventually(lambda: counted(cluster) == (full, 0))
@@ -76,18 +89,38 @@ def test_admitted_jobs_run_and_are_counted_as_the_recipe_says(cluster):
     )
     cluster.running(admitted["metadata"]["name"])
 
-    # What the recipe warns of: the annotation passes the quota, and parameters in a template never do.
-    def queued(job):
-        job["metadata"]["labels"] = shares["metadata"]["labels"]
-        job["spec"]["suspend"] = True
-        return job
+    check_what_kueue_cannot_count(cluster)
+    assert counted(cluster)[0] == full
+    check_that_the_annotation_counts_on_pods(cluster)
 
-    cluster.create(queued(make.asking(make.job("one-line", 1), "1")))
+
+def queued(item):
+    return item | {"metadata": item["metadata"] | {"labels": QUEUED}}
+
+
+def check_what_kueue_cannot_count(cluster):
+    one_line = make.asking(make.job("one-line", 1), "1")
+    with pytest.raises(ApiError, match=r"Job one-line is in a Kueue queue.*ask for nvidia.com/gpu"):
+        cluster.create(queued(one_line))
+
+    # One that gets past that hook, as while the webhook is down, is never given a Workload.
+    ours = cluster.sandbox.get("validatingwebhookconfigurations")["items"][0]
+    others = [hook for hook in ours["webhooks"] if not hook["name"].startswith("queue.")]
+    path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+    patch = functools.partial(
+        cluster.call,
+        "PATCH",
+        f"{path}/{ours['metadata']['name']}",
+        content_type="application/merge-patch+json",
+    )
+    patch({"webhooks": others})
+    eventually(lambda: cluster.create(queued(one_line)))
+    patch({"webhooks": ours["webhooks"]})
+    eventually(lambda: "cannot count the annotation" in cluster.log("kueue"))
+    assert cluster.get("jobs", "one-line")["spec"]["suspend"]
+
     cluster.create(make.template("own", make.devices(make.mps(10))))
     cluster.create(queued(make.job("configured", 1, templates=["own"])))
-    (free,) = eventually(lambda: cluster.list("pods", None, "labelSelector=job-name=one-line"))
-    cluster.running(free["metadata"]["name"])
-    assert counted(cluster)[0] == full
     eventually(
         lambda: "config is not supported" in json.dumps(cluster.sandbox.get("workloads", "-A"))
     )
@@ -96,3 +129,25 @@ def test_admitted_jobs_run_and_are_counted_as_the_recipe_says(cluster):
         "Job batch/configured",
         "Job batch/one-line",
     ]
+    cluster.patch("jobs", "one-line", {"spec": {"parallelism": 2}})
+
+
+def check_that_the_annotation_counts_on_pods(cluster):
+    cluster.run("kubectl", "delete", "jobs", "--all", "-n", cluster.namespace)
+    eventually(lambda: not cluster.list("pods"))
+    default = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "LocalQueue"}
+    default["metadata"] = {"name": "default", "namespace": cluster.namespace}
+    cloud.apply(cluster, default | {"spec": {"clusterQueue": "gpus"}})
+    probe = ("create", "job", "probe", "--image=none", "--dry-run=server", "-o=json")
+    eventually(lambda: "queue-name" in cluster.run("kubectl", *probe, "-n", cluster.namespace))
+    with pytest.raises(ApiError, match="Job defaulted is in a Kueue queue"):
+        cluster.create(make.asking(make.job("defaulted", 1), "1"))
+
+    cluster.create(make.asking(make.deployment("sized", 2), "small"))
+    cluster.create(make.asking(make.pod("whole"), "1"))
+    cluster.all_running(3)
+    cluster.create(make.asking(make.pod("next"), "1"))
+    eventually(lambda: counted(cluster) == ({"gpu-small": "2", "nvidia.com/gpu": "1"}, 1))
+    assert len(pods.allocated(cluster)) == 3
+    cluster.remove("whole")
+    cluster.running("next")

@@ -178,6 +178,24 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
     - name: has-a-node-and-names-a-claim
       expression: has(object.spec.nodeName) && object.spec.?resourceClaims.orValue([]).exists(c, has(c.resourceClaimName))
 {{- end }}
+{{ include "gpu.hook" (list . "queue" "/check-queue") }}
+  rules:
+    - {{ $pods }}
+    - apiGroups: [apps, batch, jobset.x-k8s.io, leaderworkerset.x-k8s.io, ray.io, kubeflow.org, trainer.kubeflow.org, sparkoperator.k8s.io, workload.codeflare.dev]
+      apiVersions: ["*"]
+      operations: [CREATE, UPDATE]
+      resources: [deployments, statefulsets, jobs, cronjobs, jobsets, leaderworkersets, rayclusters, rayjobs, rayservices, jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs, trainjobs, sparkapplications, appwrappers]
+  matchConditions:
+    - name: is-in-a-kueue-queue
+      expression: >-
+        'kueue.x-k8s.io/queue-name' in dyn(object).?spec.?jobTemplate.orValue(dyn(object)).?metadata.?labels.orValue({})
+# For what the last one misses, such as a TrainJob's runtime. It fails closed, as it refuses all that it is sent.
+{{ include "gpu.hook" (list . "queued-workload" "/check-queue" "closed") }}
+  rules: [{apiGroups: [kueue.x-k8s.io], apiVersions: ["*"], operations: [CREATE], resources: [workloads]}]
+  matchConditions:
+    - name: has-the-annotation
+      expression: >-
+        dyn(object).?spec.?podSets.orValue([]).exists(s, 'gpu.resource.nvidia.com/gpu' in s.?template.?metadata.?annotations.orValue({}))
 # It only warns, of a /dev/shm that MPS will replace.
 {{ include "gpu.hook" (list . "warn" "/warn-pods") }}
   rules: [{{ $pods }}, {{ $workloads }}]
