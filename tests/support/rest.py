@@ -13,6 +13,8 @@ _GROUPS = {
     "limitranges persistentvolumes persistentvolumeclaims",
     "apis/apps/v1": "deployments daemonsets replicasets statefulsets",
     "apis/batch/v1": "jobs cronjobs",
+    "apis/jobset.x-k8s.io/v1alpha2": "jobsets",
+    "apis/leaderworkerset.x-k8s.io/v1": "leaderworkersets",
     "apis/scheduling.k8s.io/v1": "priorityclasses",
     "apis/policy/v1": "poddisruptionbudgets",
     "apis/coordination.k8s.io/v1": "leases",

@@ -86,8 +86,9 @@ def apply(cluster, *items):
     cluster.run("kubectl", "apply", "--server-side", "-f-", stdin=text)
 
 
-def add_crds(cluster, folder):
-    cluster.run("kubectl", "apply", "--server-side", "-f", folder / "manifests")
+def add_crds(cluster, folder, pattern="*"):
+    files = (f"--filename={file}" for file in (folder / "manifests").glob(pattern))
+    cluster.run("kubectl", "apply", "--server-side", *files)
     # A new CRD has no conditions at first, which `kubectl wait` takes for an error.
     waiting = ("kubectl", "wait", "--for=condition=Established", "crds", "--all")
     eventually(lambda: cluster.run(*waiting))
