@@ -16,9 +16,10 @@ from controller.scheduler.events import (
 )
 from controller.scheduler.workload import Membership
 from gpu_core import names
-from gpu_core.api import gangs
+from gpu_core.api import gangs, topology
 from gpu_core.api.gangs import GangStart, PodGroup
 from gpu_core.api.reasons import Reason, ReasonError
+from gpu_core.api.topology import Topology
 from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.k8s.model import InputError
@@ -38,6 +39,12 @@ def _size_given(pod: Pod) -> int | None:
     with contextlib.suppress(InputError):
         return gangs.annotated_size(pod.metadata, "")
     return None
+
+
+def _topology_given(pod: Pod) -> Topology:
+    with contextlib.suppress(InputError):
+        return Topology.of_all([topology.request_of(pod.metadata, "", in_pod_group=True)])
+    return Topology()
 
 
 class GangBook:
@@ -114,7 +121,8 @@ class GangBook:
         claims, role = self._watches.claims_of(pod), self._role_of(pod)
         specs = tuple(claim.spec.model_dump_json() for claim in claims if claim)
         request = hash(specs) if len(specs) == len(claims) else None
-        entries = {gang: Entry(role, _size_given(pod), request)} if gang else {}
+        own = Entry(role, _size_given(pod), request, topology=_topology_given(pod))
+        entries = {gang: own} if gang else {}
         if start and role is Role.RUNNING:
             entry = entries.get(start.gang) or Entry(role, request=request, is_member=False)
             entries[start.gang] = entry._replace(started_with=start.pods)
@@ -182,12 +190,23 @@ class GangBook:
             raise ReasonError(Reason.TOO_COSTLY, message)
         return policy.min_count
 
+    def _topology_of(self, pod: Pod, *, is_gang: bool) -> Topology:
+        meta, where = pod.metadata, f"pod {pod.key}"
+        own = topology.request_of(meta, where, in_pod_group=True)
+        topology.check_left_to_us(meta, where, is_gang=is_gang)
+        group = self._watches.pod_groups.get(gangs.pod_group_key(pod) or "")
+        return Topology.of_all([own, group.topology()], own.part) if group else own
+
     def membership(self, pod: Pod) -> Membership | None:
         """The pod's place in its gang. Raises InputError for a gang that is wrongly declared."""
         given = gangs.annotated_size(pod.metadata, f"pod {pod.key}")
         size = given or self._size_of_group(pod)
+        asked = self._topology_of(pod, is_gang=size is not None)
         if size is None:
             return None
+        if size > 1 and gangs.key_of(pod) is None:
+            text = f"pod {pod.key} has no owner yet, which would tell its gang"
+            raise ReasonError(Reason.GANG_INCOMPLETE, f"{text}; or give it the label {names.GANG}")
         roster = self._rosters.get(gangs.key_of(pod) or "") or Roster()
         terms = roster.terms
         if other := next((found for found in terms.sizes if found != size), None):
@@ -200,8 +219,9 @@ class GangBook:
         without_gpus = 0 if given else terms.without_gpus
         needed = size - without_gpus - self._succeeded.get(gang, _Succeeded(0, 0)).pods
         if terms.has_started or needed <= 1:
-            return Membership(gang, size, 0, is_short=pod.key in roster.replacements)
-        return Membership(gang, size, needed)
+            shared = Topology.of_all([asked, *terms.topologies], asked.part)
+            return Membership(gang, size, 0, pod.key in roster.replacements, shared)
+        return Membership(gang, size, needed, topology=asked)
 
     async def count_succeeded(self, pod: Pod, gang: str, now: float) -> None:
         """Counts the pods of a Job that have done their work, as its last wave may be smaller.

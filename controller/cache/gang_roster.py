@@ -3,9 +3,14 @@
 import enum
 import itertools
 from collections import Counter
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gpu_core.api import gangs
+from gpu_core.api.topology import Topology
+
+# Members rarely differ in this at all, and each one that does is read for every replacement.
+_MAX_TOPOLOGIES = 4
+T = TypeVar("T")
 
 
 class Role(enum.Enum):
@@ -30,6 +35,8 @@ class Entry(NamedTuple):
     """For a pod that we started in this gang: how many pods the gang began with."""
     is_member: bool = True
     """False for such a pod whose labels have since been changed. It has left no gap."""
+    topology: Topology = Topology()
+    """What it asks for the whole gang."""
 
 
 class Terms(NamedTuple):
@@ -40,9 +47,11 @@ class Terms(NamedTuple):
     """Those that the running members give. Two are enough to show that they differ."""
     without_gpus: int = 0
     """Until it has started: the pods that count towards its size, and need no GPU."""
+    topologies: tuple[Topology, ...] = ()
+    """Those that the running members ask for."""
 
 
-def _count(counter: Counter[int], value: int, change: int) -> None:
+def _count(counter: Counter[T], value: T, change: int) -> None:
     counter[value] += change
     if not counter[value]:
         del counter[value]
@@ -62,6 +71,7 @@ class Roster:
         self._present = self._without_gpus = 0
         self._sizes: Counter[int] = Counter()
         self._started_with: Counter[int] = Counter()
+        self._topologies: Counter[Topology] = Counter()
         self._requests_had: dict[int | None, None] = {}
         self._waiting: dict[int | None, dict[str, None]] = {}
         """By request, those that are not replacements."""
@@ -69,7 +79,9 @@ class Roster:
     @property
     def terms(self) -> Terms:
         if self.running:
-            return Terms(True, tuple(sorted(itertools.islice(self._sizes, 2))))
+            sizes = tuple(sorted(itertools.islice(self._sizes, 2)))
+            topologies = tuple(itertools.islice(self._topologies, _MAX_TOPOLOGIES))
+            return Terms(True, sizes, topologies=topologies)
         return Terms(without_gpus=min(self._without_gpus, gangs.MAX_SIZE))
 
     @property
@@ -103,6 +115,8 @@ class Roster:
         self._present += change
         if entry.size:
             _count(self._sizes, entry.size, change)
+        if entry.topology:
+            _count(self._topologies, entry.topology, change)
         if entry.started_with:
             _count(self._started_with, entry.started_with, change)
             if entry.request is not None and len(self._requests_had) < gangs.MAX_SIZE:

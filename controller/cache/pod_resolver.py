@@ -36,6 +36,7 @@ from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import MigPlacement
+from gpu_core.api.topology import Topology
 from gpu_core.cel import CelSelector
 from gpu_core.k8s import node_selection, pod_resources
 from gpu_core.k8s.model import InputError
@@ -351,6 +352,7 @@ class PodResolver:
         if limits.selectors:
             needs = dataclasses.replace(needs, selectors=needs.selectors + limits.selectors)
         is_bound, classes = bool(pod.spec.node_name), self._watches.classes.items.values()
+        topology = membership.topology if membership else Topology()
         asks = SchedulingKey(
             pod.metadata.namespace,
             Demand(requests, constraints, needs),
@@ -363,6 +365,8 @@ class PodResolver:
             reach=self._reach_of(pod, limits),
             hindrance=limits.hindrance,
             is_unevictable=self._is_unevictable(pod, claims),
+            topology=topology,
+            gang=membership.gang if membership and topology else "",
         )
         is_urgent = membership is not None and membership.is_short
         rank = Rank(-pod.spec.priority) if is_urgent else Rank.of(pod)

@@ -28,10 +28,10 @@ def quota_refusal(
 ) -> Steps[NoFit | None]:
     """What ResourceQuotas say, with each member on the GPUs that cost least (`min`) or most (`max`)."""
     quotas, spending = state.quota.resource_quotas, Spending()
-    for workload, demand, _ in members:
-        if charge := workload.asks.charge:
+    for member in members:
+        if charge := member.workload.asks.charge:
             if quotas.meter(charge):
-                charge = yield from charge.bound(demand, state.snapshot.models(), extreme)
+                charge = yield from charge.bound(member.demand, state.snapshot.models(), extreme)
             spending = spending.plus(FREE, charge)
     return quotas.refusal(spending.charges.values())
 
@@ -100,10 +100,10 @@ class Attempt:
         self._failure = self._join(workload)
         if self._failure:
             return False
-        plan = None
-        if hint := self._hints.get(workload.key):
+        plan, among = None, self._among if member.among is None else member.among
+        if (hint := self._hints.get(workload.key)) and (among is None or hint in among):
             plan = yield from self._within_limits(workload, demand, [hint])
-        plan = plan or (yield from self._within_limits(workload, demand, self._among))
+        plan = plan or (yield from self._within_limits(workload, demand, among))
         if plan is None:
             return False
         self._failure = None

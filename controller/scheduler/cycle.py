@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 
 import structlog
 
-from controller.scheduler import attempts, explaining, gangs
+from controller.scheduler import attempts, explaining, gang_placer, gangs
 from controller.scheduler.attempts import Attempt
 from controller.scheduler.decisions import Admit, Decision, MakeRoom, Wait
+from controller.scheduler.domains import Site
 from controller.scheduler.preemption import plan
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.queue import revisits
@@ -89,7 +90,9 @@ class Scheduler:
                 return Admit((eq_class.head,))  # kube-scheduler chooses its GPUs
             # 3. It is placed in a fork of the snapshot, on the best GPUs that those limits allow.
             begin = functools.partial(Attempt, state, eq_class, eq_class.nodes_to_try, hints)
-            attempt = yield from gangs.place_gang(members, begin)
+            site = Site.of_free_room(state.snapshot, hints.values())
+            tries = yield from gang_placer.place_gang(members, begin, site)
+            attempt = tries[-1].placer
             if attempt.is_stale():
                 # With the same nodes first, a large gang is done before the cluster changes again.
                 if eq_class.is_gang:
@@ -98,7 +101,8 @@ class Scheduler:
             # 4. If it fits, it starts.
             if isinstance(outcome := attempt.outcome(), Admit):
                 return outcome
-            failure = outcome
+            outcomes = (placing.placer.outcome() for placing in tries)
+            failure = Unschedulable.of_all([o for o in outcomes if isinstance(o, Unschedulable)])
             break
         # 5. No room is made for a pod whose ResourceQuota might then refuse the GPU that it got.
         is_metered = state.quota.resource_quotas.meter(eq_class.asks.charge)

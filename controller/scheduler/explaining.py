@@ -3,11 +3,15 @@
 Tenants read it, so it names no pod outside their own namespace.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from controller.scheduler import gangs, shared_claims
+from controller.scheduler import gang_placer, gangs, shared_claims
 from controller.scheduler.attempts import Attempt
+from controller.scheduler.domains import Domain, Site
+from controller.scheduler.gangs import Member
 from controller.scheduler.placement import explain, placer
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.scoring import FirstFit
@@ -41,7 +45,8 @@ def why_waiting(
         no_fit = yield from _lacking(eq_class, state)
         if no_fit and no_fit.reason.waiting_can_help:
             eq_class.set_nearest(())
-            if not eq_class.owner and (yield from _fits_but_for_reservations(demand, state)):
+            is_free_to_go = not eq_class.owner and not eq_class.asks.topology
+            if is_free_to_go and (yield from _fits_but_for_reservations(demand, state)):
                 text = "the room that it would fit in is held for another workload"
                 no_fit = NoFit(Reason.HELD, (text,))
             # A gang always needs the search, which also tells whether it could ever fit.
@@ -99,22 +104,69 @@ def _of_occupants(draft: Draft, namespace: str, state: ClusterState) -> str | No
 
 def _lacking(eq_class: EquivalenceClass, state: ClusterState) -> Steps[NoFit | None]:
     """Why the first member that finds no room finds none."""
-    members, attempt, is_gang = eq_class.front(), Attempt(state, eq_class), eq_class.is_gang
-    if is_gang and (yield from gangs.place_members(members, attempt)):
-        return None
+    members: Sequence[Member] = eq_class.front()
+    attempt, is_gang, domain = Attempt(state, eq_class), eq_class.is_gang, None
+    if is_gang or eq_class.asks.topology:
+        begin = functools.partial(Attempt, state, eq_class, None, None)
+        tries = yield from gang_placer.place_gang(members, begin, Site.of_free_room(state.snapshot))
+        if tries[-1].is_whole:
+            return None
+        # Those for a preferred domain come first, and say nothing of what it must have.
+        tries = [t for t in tries if _is_as_wide(t.domain, tries[-1].domain)]
+        attempt, members, domain = max(tries, key=lambda placing: len(placing.placer.assignments))
+    if domain and not domain.nodes:
+        return _without_domain(members, state, is_gang=is_gang)
     placed, trial = len(attempt.assignments), attempt.trial
-    workload, demand, _ = members[placed]
+    workload, demand = members[placed].workload, members[placed].demand
+    if not is_gang and domain:
+        trial = Attempt(state, eq_class).trial  # without what the try has joined
     if not is_gang and (no_fit := shared_claims.join_all(workload.asks.joins, trial)):
         return no_fit
     barred = [] if demand.node.bound else (yield from workload.own_vetoes(trial.neighbours))
     if is_gang or eq_class.asks.labels is not None:
         barred += yield from workload.others_vetoes(trial.neighbours)
-    no_fit = yield from explain.explain(demand, trial.nodes(), barred)
+    nodes = [node for node in trial.nodes() if domain is None or node.name in domain.nodes]
+    no_fit = yield from explain.explain(demand, nodes, barred)
     if no_fit and is_gang:
-        text = f"its gang needs {_pods(len(members))} at once, and there is room for {placed}"
-        text += ", which count as claims below" if placed else ""
+        text = _of_gang(members, placed, domain)
         return NoFit(no_fit.reason, (text, *no_fit.lines))
+    if no_fit and domain:
+        return NoFit(no_fit.reason, (f"it has to join its gang in {domain}", *no_fit.lines))
     return no_fit
+
+
+def _is_as_wide(one: Domain | None, other: Domain | None) -> bool:
+    return len(one.values if one else ()) == len(other.values if other else ())
+
+
+def _in_one_domain(members: Sequence[Member]) -> str:
+    """The words for how the gang is confined, with a space before them. Empty if it is not."""
+    binding = gangs.topology_of(members).binding
+    of_parts = [label for label in gangs.confining_labels(members) if label not in binding]
+    text = f" within one {' and '.join(binding)}" if binding else ""
+    return text + (f" with a {' and '.join(of_parts)} for each group" if of_parts else "")
+
+
+def _of_gang(members: Sequence[Member], placed: int, domain: Domain | None) -> str:
+    text = f"its gang needs {_pods(len(members))} at once{_in_one_domain(members)}, and "
+    if domain:
+        part = members[placed].part
+        lacking = sum(member.part == part for member in members[placed:])
+        text += f"the nearest, {domain}, lacks room for {lacking} of them; "
+    text += f"there is room for {placed}"
+    return text + (", which count as claims below" if placed else "")
+
+
+def _without_domain(members: Sequence[Member], state: ClusterState, *, is_gang: bool) -> NoFit:
+    labels, nodes = gangs.confining_labels(members), state.snapshot.nodes()
+    if unknown := [label for label in labels if not any(label in node.labels for node in nodes)]:
+        text = f"no GPU node has the label {unknown[0]}, by which its gang is kept together"
+        return NoFit(Reason.NODE_AFFINITY, (f"{text}; label the nodes, or name another label",))
+    if is_gang:
+        text = f"its gang has to be{_in_one_domain(members)}, and there are too few such domains"
+    else:
+        text = f"it has to join its gang{_in_one_domain(members)}, and no GPU node is known there"
+    return NoFit(Reason.NODE_AFFINITY, (text,))
 
 
 def _fits_but_for_reservations(demand: Demand, state: ClusterState) -> Steps[bool]:
@@ -137,8 +189,12 @@ def _with_occupants(
     if draft is None:
         if not eq_class.is_gang:
             return no_fit
-        text = f"its gang of {_pods(len(members))} would not fit even if all other pods ended"
-        return NoFit(Reason.TOO_LARGE, (f"{text}, so it holds nothing", *no_fit.lines[1:]))
+        where = _in_one_domain(members)
+        text = (
+            f"its gang of {_pods(len(members))} would not fit{where} even if all other pods ended"
+        )
+        details = no_fit.lines if where else no_fit.lines[1:]
+        return NoFit(Reason.TOO_LARGE, (f"{text}, so it holds nothing", *details))
     eq_class.set_nearest([assignment.plan.spot for assignment in reversed(draft.assignments)])
     occupants = _of_occupants(draft, preemptor.namespace, state)
     no_fit = _also(no_fit, occupants) if occupants else no_fit

@@ -1,17 +1,17 @@
-"""The one gang placer. The cycle, preemption and scale-up differ only in where room comes from."""
+"""A gang's members: whether they are all there, their order, and placing them one by one."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
 
 from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, Request
 from controller.scheduler.workload import Assignment, Workload
 from gpu_core import names
 from gpu_core.api import mps_users
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.api.topology import Part, Topology
 from gpu_core.runtime.steps import Steps
-
-_MAX_OTHER_DOMAINS = 16
 
 
 class Member(NamedTuple):
@@ -22,6 +22,22 @@ class Member(NamedTuple):
     """Without the claims that an earlier member brings."""
     follows: int | None = None
     """The position of such a member, whose node this one has to share."""
+    among: frozenset[str] | None = None
+    """The nodes of the domain that it is being tried in. None for all."""
+
+    @property
+    def part(self) -> Part | None:
+        return self.workload.asks.topology.part
+
+
+def topology_of(members: Sequence[Member]) -> Topology:
+    return Topology.of_all(member.workload.asks.topology for member in members)
+
+
+def confining_labels(members: Sequence[Member]) -> list[str]:
+    """The node labels to one value of which the gang, or a part of it, has to keep."""
+    of_parts = (member.part.node_label for member in members if member.part)
+    return list(dict.fromkeys((*topology_of(members).binding, *of_parts)))
 
 
 def obstacle(workloads: Collection[Workload], needed: int) -> NoFit | None:
@@ -58,11 +74,23 @@ def _ease_of(workload: Workload) -> _Ease:
     return _Ease(not demand.node.pinned_to, not is_narrow, -devices, -demand.node.cpu_milli)
 
 
+def _in_order(workloads: Sequence[Workload]) -> list[Workload]:
+    """Each part's pods together, the largest part first, and the pods of no part last."""
+    sizes = Counter(filter(None, (workload.asks.topology.part for workload in workloads)))
+    ranks = {part: rank for rank, (part, _) in enumerate(sizes.most_common())}
+
+    def order(workload: Workload) -> tuple[int, _Ease]:
+        part = workload.asks.topology.part
+        return ranks[part] if part else len(ranks), _ease_of(workload)
+
+    return sorted(workloads, key=order)
+
+
 def members_of(workloads: Sequence[Workload]) -> list[Member]:
     """Puts pods in order. A claim that several name is placed once, with the clients of them all."""
     if len(workloads) == 1:
         return [Member(workloads[0], workloads[0].demand)]
-    ordered = sorted(workloads, key=_ease_of)
+    ordered = _in_order(workloads)
     device_needs: dict[tuple[str, str], list[DeviceNeeds]] = {}
     for workload in ordered:
         for request in workload.demand.requests:
@@ -110,11 +138,8 @@ class MemberPlacer(Protocol):
     def assignments(self) -> Sequence[Assignment]: ...
 
     def place(self, member: Member, demand: Demand) -> Steps[bool]:
-        """Adds an assignment for the member, with this demand, if it can."""
+        """Adds an assignment for the member, with this demand and in its domain, if it can."""
         ...
-
-
-P = TypeVar("P", bound=MemberPlacer)
 
 
 def demand_of(member: Member, placed: Sequence[Assignment]) -> Demand:
@@ -130,20 +155,3 @@ def place_members(members: Sequence[Member], placer: MemberPlacer) -> Steps[bool
         if not (yield from placer.place(member, demand_of(member, placer.assignments))):
             return False
     return True
-
-
-def place_gang(members: Sequence[Member], begin: Callable[[frozenset[str]], P]) -> Steps[P]:
-    """Places a gang, or a lone pod. `begin` makes a placer that avoids some nodes; the last is returned.
-
-    Members that attract each other follow the first into its domain, which may be too small. Then
-    the gang is tried again elsewhere.
-    """
-    avoid: frozenset[str] = frozenset()
-    for _ in range(_MAX_OTHER_DOMAINS + 1):
-        placer = begin(avoid)
-        if (yield from place_members(members, placer)) or not placer.assignments:
-            break
-        if not any(member.workload.asks.rules.attracted_by for member in members):
-            break
-        avoid |= {assignment.node for assignment in placer.assignments}
-    return placer

@@ -22,6 +22,7 @@ from controller.scheduler.workload import Workload
 from gpu_core.api.hold import HeldShare, HoldRecord
 from gpu_core.api.reasons import Reason
 from gpu_core.api.share import Share
+from gpu_core.api.topology import Topology
 from gpu_core.booking import Refusal
 from gpu_core.k8s import pod_resources
 from gpu_core.k8s.model import InputError
@@ -151,6 +152,13 @@ class Reservation:
         for pod, spot in self.places:
             workload = workloads.get(pod.key) if pod else None
             if spot and not _is_usable(snapshot.node(spot.node), spot, workload):
+                return False
+        # A node's labels may have changed since its domain was chosen.
+        asked = Topology.of_all(workload.asks.topology for workload in workloads.values())
+        nodes = list(filter(None, (snapshot.node(spot.node) for spot in self.spots)))
+        for label in asked.binding:
+            values = {node.labels.get(label) for node in nodes}
+            if len(values) > 1 or (None in values and label in asked.required):
                 return False
         return True
 

@@ -21,6 +21,7 @@ from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.containers import Use
 from gpu_core.api.grant import Grant
 from gpu_core.api.reasons import Reason
+from gpu_core.api.topology import Topology
 from gpu_core.booking import Refusal
 from gpu_core.k8s.objects import Claim, Toleration
 from gpu_core.k8s.pod import Pod
@@ -90,6 +91,8 @@ class Membership:
     """How many pods with GPUs must start at once. 0 once the gang has started."""
     is_short: bool = False
     """It replaces a pod that its gang has lost, without which the rest may run to no purpose."""
+    topology: Topology = field(default_factory=Topology)
+    """What the pod asks, together with what the running members do."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +113,9 @@ class SchedulingKey:
     """Why no room is made for it, in words for its owner."""
     is_unevictable: bool = False
     """Its room could not be taken back in the ordinary way, so it borrows from no guarantee."""
+    topology: Topology = field(default_factory=Topology)
+    gang: str = ""
+    """Set with a topology, since the pod must then join those of its gang that are placed."""
 
     __hash__ = hash_once
 

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from gpu_core import names
+from gpu_core.api.topology import Topology
 from gpu_core.k8s.model import InputError, Record, quoted
 from gpu_core.k8s.objects import KubeObject, Metadata
 from gpu_core.k8s.pod import Pod, PodClaim
@@ -17,6 +18,16 @@ LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
 _JOBSET = ("jobset.sigs.k8s.io/jobset-uid", "jobset.sigs.k8s.io/jobset-name")
 _JOBSET_ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 _JOB = "batch.kubernetes.io/controller-uid"
+_STATEFUL_POD = "statefulset.kubernetes.io/pod-name"
+# By the label that each controller gives its pods: how the name of its kind ends.
+_MAKERS = {
+    "training.kubeflow.org/job-name": "Job",
+    "ray.io/cluster": "RayCluster",
+    _JOB: "Job",
+    _STATEFUL_POD: "StatefulSet",
+    "pod-template-hash": "ReplicaSet",
+}
+_RESTORED = "velero.io/restore-name"
 
 
 class GangPolicy(Record):
@@ -31,10 +42,24 @@ class SchedulingPolicy(Record):
     gang: GangPolicy | None = None
 
 
+class TopologyConstraint(Record):
+    """A node label of which all of a PodGroup's nodes have the same value."""
+
+    key: str
+
+
+class SchedulingConstraints(Record):
+    """Where a PodGroup's pods may go."""
+
+    topology: tuple[TopologyConstraint, ...] = ()
+
+
 class PodGroupSpec(Record):
     """What a PodGroup asks of the scheduler."""
 
     scheduling_policy: SchedulingPolicy = SchedulingPolicy()
+    scheduling_constraints: SchedulingConstraints | None = None
+    parent_composite_pod_group_name: str | None = None
     resource_claims: tuple[PodClaim, ...] = ()
     """A pod's claim with an equal entry is reserved for the group, and not for the pod."""
 
@@ -43,6 +68,21 @@ class PodGroup(KubeObject):
     """Kubernetes' own object for pods that are scheduled together."""
 
     spec: PodGroupSpec = PodGroupSpec()
+
+    def topology(self) -> Topology:
+        """Raises InputError for a domain that we could not keep to, and kube-scheduler would."""
+        constraints = self.spec.scheduling_constraints or SchedulingConstraints()
+        if self.spec.parent_composite_pod_group_name:
+            raise InputError(
+                f"PodGroup {self.key}: parentCompositePodGroupName is not supported for pods with "
+                "GPUs; put them all in one PodGroup"
+            )
+        if constraints.topology and self.spec.scheduling_policy.gang is None:
+            raise InputError(
+                f"PodGroup {self.key}: schedulingConstraints.topology is honoured only for a gang; "
+                "give it schedulingPolicy.gang"
+            )
+        return Topology(required=tuple(sorted(rule.key for rule in constraints.topology)))
 
 
 class GangStart(Record):
@@ -74,6 +114,21 @@ def _jobset_labels(labels: Mapping[str, str]) -> dict[str, str]:
     )
 
 
+def _maker(meta: Metadata) -> str | None:
+    """The workload that made the pod. Its labels tell where its owner does not.
+
+    A restored pod has no owner at first, and a virtual cluster gives all its pods the same.
+    """
+    labels, owner = meta.labels, meta.owner
+    found = [label for label in _MAKERS if label in labels]
+    if not found or (owner and any(owner.kind.endswith(_MAKERS[label]) for label in found)):
+        return f"owner:{owner.uid}" if owner else None
+    if found[0] == _JOB:
+        return f"owner:{labels[_JOB]}"
+    name = labels[found[0]]
+    return f"{found[0]}:{name.rpartition('-')[0] if found[0] == _STATEFUL_POD else name}"
+
+
 def _annotated_gang(meta: Metadata) -> str | None:
     labels = meta.labels
     if name := labels.get(names.GANG):
@@ -82,7 +137,7 @@ def _annotated_gang(meta: Metadata) -> str | None:
         return f"lws:{group}"
     if jobset := _jobset_labels(labels):
         return f"jobset:{':'.join(jobset.values())}"
-    return f"owner:{meta.owner.uid}" if meta.owner else None
+    return _maker(meta)
 
 
 def pod_group_key(pod: Pod) -> str | None:
@@ -114,7 +169,8 @@ def annotated_size(meta: Metadata, where: str) -> int | None:
             f"{where}: annotation {names.GANG_SIZE}: {quoted(text)} is not a whole number from 1 "
             f'to {MAX_SIZE}; write the number of pods with GPUs, as "4"'
         )
-    if int(text) > 1 and _annotated_gang(meta) is None:
+    # A pod that is being restored waits until its owner adopts it.
+    if int(text) > 1 and _annotated_gang(meta) is None and _RESTORED not in meta.labels:
         raise InputError(
             f"{where}: it has the annotation {names.GANG_SIZE} and no owner; give all the gang's "
             f"pods the same label {names.GANG}"

@@ -3,7 +3,7 @@
 import functools
 
 from gpu_core import names
-from gpu_core.api import autoscaler, resource_names
+from gpu_core.api import autoscaler, resource_names, topology
 from gpu_core.k8s import pod_resources
 from gpu_core.k8s.objects import Metadata, Owner
 from gpu_core.k8s.pod import Container, Pod, PodSpec, PodStatus, Resources
@@ -32,6 +32,7 @@ def _with_own_annotations(pod: Pod) -> Pod:
     annotations = pod.metadata.annotations
     kept = {name: text for name, text in annotations.items() if name.startswith(names.GROUP)}
     kept |= _marks(pod)
+    kept |= {name: annotations[name] for name in topology.OTHERS_ANNOTATIONS if name in annotations}
     if len(kept) == len(annotations):
         return pod
     return pod.model_copy(

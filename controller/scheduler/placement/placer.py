@@ -190,6 +190,8 @@ class Placer:
         self._ticks = itertools.count()
         self._now = next(self._ticks)
         self._verdicts: OrderedDict[Demand, _Verdicts] = OrderedDict()
+        self._in_domain: dict[tuple[Demand, frozenset[str]], _Verdicts] = {}
+        """Only the last, which a gang's next member asks for again. A frozenset marks a domain."""
 
     def update(self, node: NodeState) -> None:
         before, self.nodes[node.name] = self.nodes.get(node.name), node
@@ -240,6 +242,8 @@ class Placer:
     def _take_verdicts(self, demand: Demand, among: Collection[str] | None) -> _Verdicts:
         """They are taken out while in use, so that two placings never share half-done verdicts."""
         verdicts = self._verdicts.pop(demand, None) if among is None else None
+        if isinstance(among, frozenset):
+            verdicts = self._in_domain.pop((demand, among), None)
         if verdicts is None or verdicts.epoch != self.scorer.epoch:
             return _Verdicts(self.scorer.epoch)
         return verdicts
@@ -247,6 +251,8 @@ class Placer:
     def _keep_verdicts(
         self, demand: Demand, among: Collection[str] | None, verdicts: _Verdicts
     ) -> None:
+        if isinstance(among, frozenset):
+            self._in_domain = {(demand, among): verdicts}
         # A family is a claim's UID, and such entries would only push useful ones out.
         if among is None and not any(needs.family for needs in demand.device_needs):
             self._verdicts[demand] = verdicts

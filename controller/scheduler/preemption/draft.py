@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from controller.scheduler.gangs import Member
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.placement.placer import Plan
@@ -31,6 +32,8 @@ class Draft:
     replacements: Mapping[Victim, Assignment] = field(default_factory=dict)
     cost: Cost = FREE
     """Of the whole preemptor: the real one for the members that are placed, the least for the rest."""
+    members: tuple[Member, ...] = ()
+    """Those of the assignments, each with the nodes of its domain."""
 
     @classmethod
     def begin(cls, policy: PreemptionPolicy) -> "Draft":

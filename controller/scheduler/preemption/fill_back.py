@@ -105,7 +105,7 @@ def _sparing(
     policy: PreemptionPolicy, draft: Draft, victim: Victim, roomy: Collection[str]
 ) -> Steps[Draft | None]:
     """The draft without this victim, if its members can be placed again and the rules still hold."""
-    members, nodes = policy.preemptor.members, {spot.node for spot in victim.spots}
+    members, nodes = draft.members, {spot.node for spot in victim.spots}
     replacements = {
         other: assignment for other, assignment in draft.replacements.items() if other is not victim
     }
@@ -130,6 +130,7 @@ def _sparing(
     for position in displaced:
         old, member = assignments[position].plan, members[position]
         among = {old.node.name} if are_tied else {*nodes, *roomy}
+        among &= among if member.among is None else member.among
         cost -= policy.cost_of(old, draft.taken)
         affords = functools.partial(_affords, policy, cost)
         plan = yield from place_in_free_room(
@@ -148,4 +149,4 @@ def _sparing(
     undo(draft.trial)
     for assignment in (*moved_here, *(assignments[n] for n in displaced)):
         assignment.come(draft.trial)
-    return Draft(draft.trial, taken, tuple(assignments), replacements, cost)
+    return Draft(draft.trial, taken, tuple(assignments), replacements, cost, members)

@@ -5,18 +5,22 @@ effort goes into a better one; until then, every node is searched.
 """
 
 import bisect
+import functools
 from collections.abc import Collection, Sequence
 
-from controller.scheduler import gangs
+from controller.scheduler import gang_placer, gangs
+from controller.scheduler.domains import Site
 from controller.scheduler.forecast import Residents
+from controller.scheduler.gang_placer import Effort, Placing
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.neighbours import ORDINARY
+from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.preemption.draft import Draft, place_in_free_room
 from controller.scheduler.preemption.node_search import Choice, NodeSearch, Task
 from controller.scheduler.preemption.policy import Outlook, PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
-from controller.scheduler.preemption.victims import PreemptionReason, Victims
+from controller.scheduler.preemption.victims import Harm, PreemptionReason, Victims
 from controller.scheduler.quota.costs import PodSize
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Assignment, avoiding
@@ -32,6 +36,10 @@ _LEAST_EFFORT = 20
 _MAX_MOVE_CHECKS = 3000
 _BACKTRACKED_MEMBERS = 8
 _MAX_BACKTRACK_CHECKS = 5000
+# The victims of several domains are compared for as long as that places no more pods than this.
+_MEMBERS_TO_COMPARE = 128
+_MAX_DOMAINS_TO_COMPARE = 8
+_MAX_FAILED_DOMAINS_FOR_MOVES = 3
 
 _Ranked = tuple[Outlook, str, Residents]
 
@@ -44,22 +52,55 @@ def find(
     effort: int | None = None,
 ) -> Steps[Draft | None]:
     """A draft in which all the preemptor's members have room, under the policy's present pass."""
-    members, searches = policy.preemptor.members, list[_Search]()
+    members, rankings = policy.preemptor.members, dict[PodSize, list[_Ranked]]()
     if effort is None:
         effort = _EFFORT_IF_LARGE if policy.state.snapshot.node_count > _LARGE_NODES else _EFFORT
     each = max(_LEAST_EFFORT, effort // len(members))
 
     def begin(also_avoid: frozenset[str]) -> _Search:
-        searches.append(_Search(policy, victims, replacements, avoid | also_avoid, each))
-        return searches[-1]
+        return _Search(policy, victims, replacements, avoid | also_avoid, each, rankings)
 
-    draft = (yield from gangs.place_gang(members, begin)).draft
-    if len(draft.assignments) == len(members):
-        return draft
-    if not searches[0].assignments or len(members) > _BACKTRACKED_MEMBERS:
-        return None
+    choices = max(1, min(_MAX_DOMAINS_TO_COMPARE, _MEMBERS_TO_COMPARE // len(members)))
+    failures = None if policy.this_pass.evicts else _MAX_FAILED_DOMAINS_FOR_MOVES
+    tries = yield from gang_placer.place_gang(
+        members, begin, _site_of(policy), Effort(choices, failures)
+    )
+    if whole := [placing for placing in tries if placing.is_whole]:
+        return min(whole, key=_harm_of).placer.draft
     # The best victims for one member may leave none that the policy permits for the next.
-    return (yield from searches[0].backtrack(Draft.begin(policy)))
+    firsts = {placing.domain: placing for placing in reversed(tries) if placing.placer.assignments}
+    for placing in reversed(firsts.values()) if len(members) <= _BACKTRACKED_MEMBERS else ():
+        if draft := (yield from placing.placer.backtrack(Draft.begin(policy), placing.members)):
+            return draft
+        if (choices := choices - 1) == 0:
+            break
+    return None
+
+
+def _harm_of(placing: Placing["_Search"]) -> tuple[Harm, int, Harm]:
+    """A gang is scattered over its preferred domains only if that spares pods."""
+    harm, labels = placing.placer.draft.taken.harm, placing.domain.values if placing.domain else ()
+    return harm._replace(minus_share=0, priority=0, work_lost=0), -len(labels), harm
+
+
+def _site_of(policy: PreemptionPolicy) -> Site:
+    own = policy.state.reservations.get(policy.preemptor.key)
+    favoured = {spot.node for spot in own.spots} if own else ()
+    at_best = functools.partial(_without_victims, policy)
+    return Site(policy.state.snapshot, policy.forecast.snapshot, at_best, favoured)
+
+
+def _without_victims(policy: PreemptionPolicy, node: NodeState) -> NodeState:
+    """The node of the forecast without its reservations, and all the pods that might be taken."""
+    snapshot, name = policy.state.snapshot, node.name
+    if (present := snapshot.node(name)) is None:
+        return node
+    residents = policy.state.forecaster.residents(name, present)
+    pods = [p for p in (*residents.pods, *policy.last_resorts(residents)) if policy.may_take(p)]
+    claims = {key for pod in pods for key in pod.claim_keys}
+    shares = tuple(booked for key in claims for booked in present.claims.get(key, ()))
+    of_pods = (Spot(name, resources=pod.requests) for pod in pods)
+    return node.minus([Spot(name, shares), *of_pods, *snapshot.reserved_on(name)])
 
 
 class _Search:
@@ -72,14 +113,16 @@ class _Search:
         replacements: Replacements,
         avoid: Collection[str],
         effort: int,
+        rankings: dict[PodSize, list[_Ranked]],
     ) -> None:
+        """`rankings` are of all nodes, and shared by the searches of all domains."""
         self._policy = policy
         self._victims = victims
         self._replacements = replacements
         self._avoid = avoid
         self._effort = effort
-        self._members = policy.preemptor.members
-        self._ranked: dict[PodSize, list[_Ranked]] = {}
+        self._rankings = rankings
+        self._ranked: dict[tuple[PodSize, frozenset[str] | None], list[_Ranked]] = {}
         self._hopeless: dict[Demand, set[str]] = {}
         self._spent_backtracking = 0
         self.draft = Draft.begin(policy)
@@ -103,10 +146,10 @@ class _Search:
                 outlook, _, residents = ranked.pop(found)
                 bisect.insort(ranked, (outlook._replace(pods=outlook.pods + 1), name, residents))
 
-    def backtrack(self, draft: Draft) -> Steps[Draft | None]:
-        if len(draft.assignments) == len(self._members):
+    def backtrack(self, draft: Draft, members: Sequence[Member]) -> Steps[Draft | None]:
+        if len(draft.assignments) == len(members):
             return draft
-        member = self._members[len(draft.assignments)]
+        member = members[len(draft.assignments)]
         demand = gangs.demand_of(member, draft.assignments)
         choices = yield from self._choices(draft, member, demand, keeps_all=True)
         for choice in sorted(choices, key=lambda choice: choice.taken.harm):
@@ -114,7 +157,7 @@ class _Search:
                 break
             self._spent_backtracking += 1
             further = self._with(draft, member, choice, draft.trial.fork())
-            if found := (yield from self.backtrack(further)):
+            if found := (yield from self.backtrack(further, members)):
                 return found
         return None
 
@@ -130,6 +173,7 @@ class _Search:
             (*draft.assignments, choice.assignment),
             {**draft.replacements, **choice.replacements},
             draft.cost - least + self._policy.cost_of(choice.assignment.plan, choice.taken),
+            (*draft.members, member),
         )
 
     def _choices(
@@ -141,7 +185,7 @@ class _Search:
         victims, moves = self._victims, self._replacements
         task = Task(policy, victims, moves, draft, workload, demand, size, effort, keeps_all)
         plan = yield from place_in_free_room(
-            draft.trial, workload, demand, task.affords, avoiding(self._avoid)
+            draft.trial, workload, demand, task.affords, avoiding(self._avoid), member.among
         )
         if plan and policy.allows(draft.taken, task.others + policy.cost_of(plan, draft.taken)):
             task.offer(Choice(draft.taken, Assignment(workload, plan), {}))
@@ -150,7 +194,7 @@ class _Search:
         barred = yield from workload.vetoes(draft.trial.neighbours)
         # In one chain of drafts room only gets scarcer, so a node that fails once stays out.
         hopeless = set() if keeps_all else self._hopeless.setdefault(demand, set())
-        for _, name, residents in (yield from self._rank(size)):
+        for _, name, residents in (yield from self._ranked_for(size, member.among)):
             if name in hopeless or demand.node.pinned_to not in ("", name):
                 continue
             if node := draft.trial.node(name):
@@ -163,9 +207,18 @@ class _Search:
         self._spent_backtracking += task.spent if keeps_all else 0
         return task.choices
 
+    def _ranked_for(self, size: PodSize, among: frozenset[str] | None) -> Steps[list[_Ranked]]:
+        if size not in self._rankings:
+            self._rankings[size] = yield from self._rank(size)
+        if (size, among) not in self._ranked:
+            self._ranked[size, among] = [
+                entry
+                for entry in self._rankings[size]
+                if entry[1] not in self._avoid and (among is None or entry[1] in among)
+            ]
+        return self._ranked[size, among]
+
     def _rank(self, size: PodSize) -> Steps[list[_Ranked]]:
-        if size in self._ranked:
-            return self._ranked[size]
         policy, state = self._policy, self._policy.state
         # The estimates count all reserved room as taken, but the preemptor can have that of these.
         reservations = filter(None, (state.reservations.get(policy.preemptor.key), *policy.beaten))
@@ -177,8 +230,6 @@ class _Search:
                 residents = state.forecaster.residents(name, node)
                 if not policy.this_pass.evicts:
                     free_gpus += residents.free_gpus
-                if name in self._avoid:
-                    continue
                 if name in yielding:
                     ranked.append(
                         (Outlook(PreemptionReason.YIELD, 0, ORDINARY, 0), name, residents)
@@ -189,6 +240,4 @@ class _Search:
         # Moves only rearrange, so they cannot help a cluster that is simply full.
         if not policy.this_pass.evicts and free_gpus < size.devices * size.part - 1e-6:
             ranked = [entry for entry in ranked if entry[1] in yielding]
-        ranked.sort()
-        self._ranked[size] = ranked
-        return ranked
+        return sorted(ranked)

@@ -54,6 +54,12 @@ class Unschedulable:
     by_quota: bool = False
     """Some GPUs would cost more than a ResourceQuota has left, so no room is made for it."""
 
+    @classmethod
+    def of_all(cls, failures: Sequence["Unschedulable"]) -> "Unschedulable":
+        """For a workload that has failed in several domains, and waits for whatever would help in any."""
+        telling = max(failures, key=lambda failure: (failure.no_fit is not None, failure.by_labels))
+        return dataclasses.replace(telling, vetoed=any(failure.vetoed for failure in failures))
+
     @property
     def calls_for_room(self) -> bool:
         """Whether preemption could do anything about it."""
@@ -226,7 +232,7 @@ class EquivalenceClass:
 
     def begin_placing(self) -> None:
         """Changes from now on count towards the next attempt."""
-        self.nodes_to_try = None if self.owner else self._nodes_to_retry
+        self.nodes_to_try = None if self.owner or self.asks.topology else self._nodes_to_retry
         self._nodes_to_retry, self._is_requeued = set(), False
 
     def retry_on(self, nodes: set[str] | None) -> None:
