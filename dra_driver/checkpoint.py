@@ -20,7 +20,7 @@ from gpu_core.k8s.model import Record
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.files import write_atomically
 
-VERSION = 3
+VERSION = 4
 FILE_NAME = "checkpoint.json"
 _MAX_PODS = 256  # as many as Kubernetes lets a claim be reserved for
 
@@ -120,9 +120,9 @@ def checksum(state: object) -> str:
 
 def encode(state: State) -> str:
     body = state.to_json()
-    # Version 3 only adds grants of version 3. Without one, a rollback must find a file that it reads.
+    # Versions 3 and 4 only add such grants. Without one, a rollback must find a file that it reads.
     grants = (grant for claim in state.claims.values() for grant in claim.grants)
-    version = 3 if any(grant.version >= 3 for grant in grants) else 2
+    version = max([2, *(grant.version for grant in grants)])
     return json.dumps({"version": version, "checksum": checksum(body), "state": body})
 
 

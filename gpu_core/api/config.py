@@ -10,7 +10,12 @@ from pydantic import Field
 
 from gpu_core import names
 from gpu_core.api.foreign import options
-from gpu_core.api.parameters import GpuClaimParameters, MigDeviceClaimParameters, NvidiaConfig
+from gpu_core.api.parameters import (
+    GpuClaimParameters,
+    MigDeviceClaimParameters,
+    NvidiaConfig,
+    Refinement,
+)
 from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import Input, InputError, WholeNumber, parse, quoted, suggest
 
@@ -20,11 +25,13 @@ PARAMETER_KINDS: dict[str, type[GpuClaimParameters | MigDeviceClaimParameters]] 
 }
 MAX_VALUES = 4096
 TRANSLATED_KIND = "TranslatedResources"
+REFINEMENT_KIND = "PodAnnotations"
 _API_VERSIONS = {
     **dict.fromkeys(PARAMETER_KINDS, names.API_VERSION),
     "GpuConfig": names.NVIDIA_API_VERSION,
     "MigDeviceConfig": names.NVIDIA_API_VERSION,
     TRANSLATED_KIND: names.API_VERSION,
+    REFINEMENT_KIND: names.API_VERSION,
 }
 
 
@@ -74,6 +81,8 @@ def read_config(parameters: Mapping[str, Any], where: str) -> Settings | Referen
     if kind == TRANSLATED_KIND:
         translated = parse(_Translated, body, where)
         return options.settings_for(translated.resources, translated.options, where)
+    if kind == REFINEMENT_KIND:
+        return parse(Refinement, body, where).settings()
     if kind not in PARAMETER_KINDS:
         return parse(NvidiaConfig, body, where).settings("gpu" if kind == "GpuConfig" else "mig")
     given = parse(_Parameters, body, where)

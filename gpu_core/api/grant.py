@@ -12,7 +12,7 @@ from gpu_core.k8s.model import Record
 from gpu_core.k8s.objects import Claim
 
 KIND = "GpuGrant"
-VERSIONS = (1, 2, 3)
+VERSIONS = (1, 2, 3, 4)
 # Releases up to 0.2.0 stored a preferred hard limit as nothing but these words in `enforcement`.
 _OLD_MARK_OF_A_HARD_LIMIT = "hard memory limit per container"
 
@@ -21,14 +21,20 @@ class UnreadableGrantError(Exception):
     """The grant is of a newer format, or damaged. Its limits are never guessed at."""
 
 
+def _version_for(share: Share) -> Literal[2, 3, 4]:
+    if share.neighbours:
+        return 4
+    return 3 if share.scope == "Team" else 2
+
+
 class Grant(Record):
     """One device of a claim, and the share of it that the claim may use."""
 
     # An unknown field may be a limit that this release would fail to apply.
     model_config = ConfigDict(extra="forbid")
 
-    version: Literal[1, 2, 3] = 1
-    """3 adds scope Team. Other shares are written as 2, which earlier releases can read."""
+    version: Literal[1, 2, 3, 4] = 1
+    """3 adds scope Team, and 4 neighbours. A share is written in the oldest that can say it."""
     node: str
     request: str
     """As in the allocation result: `main` or `main/sub`."""
@@ -45,7 +51,7 @@ class Grant(Record):
         cls, share: Share, *, node: str, request: str, device: str, gpu_uuid: str, group: str
     ) -> Self:
         return cls(
-            version=3 if share.scope == "Team" else 2,
+            version=_version_for(share),
             node=node,
             request=request,
             device=device,

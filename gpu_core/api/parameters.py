@@ -11,12 +11,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_v
 
 from gpu_core.api.selector import Selector
 from gpu_core.api.settings import Placement, Settings
-from gpu_core.api.share import Scope, Strategy, TimeSlice
+from gpu_core.api.share import Neighbours, Scope, Strategy, TimeSlice
 from gpu_core.k8s.model import FieldError, Input, quoted, whole_number
 from gpu_core.k8s.quantity import GIB, MIB, memory_bytes
 
 MAX_MPS_CLIENTS = 48
 MAX_DEVICES = 32
+MAX_GPU_TYPES = 16
 _PROFILE = re.compile(r"[1-9][0-9]?g\.[1-9][0-9]{0,3}gb([+-][a-z]{1,8}(\.[a-z]{1,8})?)?")
 
 
@@ -32,6 +33,17 @@ def check_gpu_type(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?", text):
         raise ValueError(f"{quoted(text)} is not a label value; write it as nvidia-tesla-a100")
     return text
+
+
+def check_gpu_types(text: str) -> str:
+    """Returns them joined by commas, with no spaces and each once."""
+    types = [part.strip() for part in text.split(",", MAX_GPU_TYPES)]
+    if len(types) > MAX_GPU_TYPES or not all(types):
+        raise ValueError(
+            f"{quoted(text)} is not valid; list from 1 to {MAX_GPU_TYPES} types with commas between, "
+            "as nvidia-l4,nvidia-tesla-t4"
+        )
+    return ",".join(dict.fromkeys(map(check_gpu_type, types)))
 
 
 def _whole_gib(amount: int) -> int:
@@ -157,6 +169,11 @@ class Sharing(Input):
         "BestEffort",
         description="Hard takes only devices on which the memory limit cannot be lifted.",
     )
+    neighbours: Neighbours | None = Field(
+        None,
+        description="Capped shares a device only with claims that book a percentage of its "
+        "compute, so that this claim's percentage is a floor too.",
+    )
     mps_config: MpsConfig | None = None
     time_slicing_config: TimeSlicingConfig | None = None
     cgpu_config: CgpuConfig | None = None
@@ -165,6 +182,12 @@ class Sharing(Input):
     def _matching_block(self) -> Self:
         blocks = (self.mps_config, self.time_slicing_config, self.cgpu_config)
         _refuse_other_blocks(self.strategy, dict(zip(_BLOCKS, blocks, strict=True)))
+        if self.neighbours and self.settings().compute_percent is None:
+            raise FieldError(
+                "neighbours",
+                "the share has no percentage to protect; set mpsConfig.defaultActiveThreadPercentage "
+                "or cgpuConfig.computePercentage, or remove it",
+            )
         return self
 
     def check_for_mig(self) -> None:
@@ -186,6 +209,7 @@ class Sharing(Input):
         return Settings(
             strategy=Strategy(self.strategy),
             scope=self.scope,
+            neighbours=self.neighbours,
             enforcement=self.enforcement,
             **fields,
         )
@@ -257,6 +281,19 @@ class MigDeviceClaimParameters(Input):
             self.sharing.settings() if self.sharing else Settings(),
             mig_profile=self.profile,
             parent_claim=self.gpu_claim_name or None,
+        )
+
+
+class Refinement(Input):
+    """What a pod's annotations add to the config that wins."""
+
+    gpu_type: Annotated[str, AfterValidator(check_gpu_types)] | None = None
+    placement: Placement | None = None
+    neighbours: Neighbours | None = None
+
+    def settings(self) -> Settings:
+        return Settings(
+            "winner", gpu_type=self.gpu_type, placement=self.placement, neighbours=self.neighbours
         )
 
 

@@ -3,7 +3,7 @@
 A class's configs are defaults, a claim's beat them, and a later one beats an earlier. The winner
 applies whole, but keeps an earlier choice of GPU that it says nothing of. NVIDIA's kinds each apply
 to one type of device, so GPUs and MIG instances can have different winners. A size is no default:
-what comes after it may only lower its limits.
+what comes after it may only lower its limits. A pod's annotations replace no config, and refine the winner.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gpu_core import names
+from gpu_core.api import node_labels
 from gpu_core.api.config import Reference, read_config
 from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import InputError
@@ -20,7 +21,15 @@ LookUp = Callable[[Reference], Settings]
 """Reads a named parameters object. Raises InputError if it is missing or bad."""
 
 _LOWERABLE = ("memory_mib", "compute_percent")
-_KEPT = ("count", "gpu_type", "selector", "placement", "mig_profile", "mig_memory_mib")
+_KEPT = (
+    "count",
+    "gpu_type",
+    "selector",
+    "placement",
+    "neighbours",
+    "mig_profile",
+    "mig_memory_mib",
+)
 """A config that leaves one of these out keeps the size's."""
 
 
@@ -108,6 +117,28 @@ def _after(earlier: Settings, own: Settings) -> Settings:
     )
 
 
+def refined(settings: Settings, own: Settings, where: str) -> Settings:
+    """With what a pod's annotations say. They can narrow its types, and never undo a size."""
+    allowed = set(map(node_labels.type_key, settings.gpu_types))
+    types = [t for t in own.gpu_types if not allowed or node_labels.type_key(t) in allowed]
+    if own.gpu_type and not types:
+        raise InputError(
+            f"{where}: the request's size or parameters have gpuType: {settings.gpu_type}, and not "
+            f"{own.gpu_type}; remove the annotation, or ask for another size"
+        )
+    if settings.is_size and len({own.placement, settings.placement} - {None}) > 1:
+        raise InputError(
+            f"{where}: the request's size has placement: {settings.placement}; remove the "
+            "annotation, or ask for another size"
+        )
+    return replace(
+        settings,
+        gpu_type=",".join(types) or settings.gpu_type,
+        placement=own.placement or settings.placement,
+        neighbours=own.neighbours or settings.neighbours,
+    )
+
+
 def winners(configs: Iterable[Config], request: str) -> Winners:
     """`configs` has the class's first. `request` is `main` or `main/sub`. Raises InputError."""
     found = Winners()
@@ -115,6 +146,12 @@ def winners(configs: Iterable[Config], request: str) -> Winners:
         if not config.given.covers(request) or config.settings.applies_to == "none":
             continue
         settings, is_named = config.settings, bool(config.given.requests)
+        if settings.applies_to == "winner":
+            on_gpu, on_mig = (
+                refined(s, settings, config.where) for s in (found.on_gpu, found.on_mig)
+            )
+            found = replace(found, on_gpu=on_gpu, on_mig=on_mig)
+            continue
         if found.on_gpu.is_size:
             settings = _lowered(found.on_gpu, config)
         on_gpu, on_mig = _after(found.on_gpu, settings), _after(found.on_mig, settings)

@@ -16,6 +16,7 @@ class Reason(StrEnum):
     NO_ROOM = "NoRoom"
     STRATEGY_CONFLICT = "StrategyConflict"
     SCOPE_CONFLICT = "ScopeConflict"
+    NEIGHBOUR_CONFLICT = "NeighbourConflict"
     USER_MISMATCH = "UserMismatch"
     NODE_RESOURCES = "NodeResources"
     POD_AFFINITY = "PodAffinity"
@@ -69,6 +70,7 @@ _SHORTAGES = frozenset(
         Reason.NO_ROOM,
         Reason.STRATEGY_CONFLICT,
         Reason.SCOPE_CONFLICT,
+        Reason.NEIGHBOUR_CONFLICT,
         Reason.USER_MISMATCH,
         Reason.NODE_RESOURCES,
         Reason.POD_AFFINITY,

@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import Literal
 
 from gpu_core.api.selector import Selector
-from gpu_core.api.share import Scope, Strategy, TimeSlice
+from gpu_core.api.share import Neighbours, Scope, Strategy, TimeSlice
 
 Placement = Literal["Pack", "Spread"]
 Enforcement = Literal["Hard", "BestEffort", "Cooperative"]
@@ -15,10 +15,11 @@ Enforcement = Literal["Hard", "BestEffort", "Cooperative"]
 class Settings:
     """How a request wants its devices chosen and shared."""
 
-    applies_to: Literal["gpu", "mig", "any", "none"] = "any"
-    """A config that applies to none leaves the request to its class."""
+    applies_to: Literal["gpu", "mig", "any", "none", "winner"] = "any"
+    """A config that applies to none leaves the request to its class. The last kind only refines."""
     count: int | None = None
     gpu_type: str | None = None
+    """One type, or several joined by commas."""
     selector: Selector | None = None
     placement: Placement | None = None
     mig_profile: str | None = None
@@ -27,6 +28,7 @@ class Settings:
 
     strategy: Strategy = Strategy.EXCLUSIVE
     scope: Scope | None = None
+    neighbours: Neighbours | None = None
     enforcement: Enforcement = "BestEffort"
     """BestEffort takes a hard limit where there is one. Cooperative never does."""
     whole: bool = False
@@ -47,6 +49,10 @@ class Settings:
     """Its container asked for more GPUs than these, and has the rest through other claims."""
     is_size: bool = False
     """An administrator has fixed these settings."""
+
+    @property
+    def gpu_types(self) -> list[str]:
+        return self.gpu_type.split(",") if self.gpu_type else []
 
     @property
     def wants_mig(self) -> bool:

@@ -14,6 +14,7 @@ _STORED = ConfigDict(alias_generator=to_camel, populate_by_name=True, extra="for
 
 Scope = Literal["Namespace", "Team", "Cluster"]
 TimeSlice = Literal["Default", "Short", "Medium", "Long"]
+Neighbours = Literal["Capped"]
 HardLimit = Literal["Required", "Preferred"]
 
 
@@ -79,6 +80,8 @@ class Share:
     may also run with MPS's own limit alone."""
     team: str | None = None
     """With scope Team, and only then: the budget of its namespace when it was granted."""
+    neighbours: Neighbours | None = None
+    """It shares its device only with shares that have a `compute_percent`, as it has itself."""
 
     def with_clients(self, live: int) -> "Share":
         """A grant cannot be edited, so pods that joined its claim later are booked on top."""

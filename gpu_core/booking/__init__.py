@@ -1,5 +1,6 @@
 """What fits on a GPU. The controller books by these rules and the plugin checks by them."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from gpu_core.api.inventory import Gpu, Inventory, Mode
@@ -32,6 +33,18 @@ _OTHER_SCOPE = Refusal(
     Reason.SCOPE_CONFLICT,
     "shared by another namespace, and both claims need sharing.scope: Cluster, or Team in one budget",
 )
+_UNCAPPED_PEER = Refusal(
+    Reason.NEIGHBOUR_CONFLICT,
+    "shared by a claim that books no threads, and this one asks for capped neighbours",
+)
+_KEPT_CAPPED = Refusal(
+    Reason.NEIGHBOUR_CONFLICT,
+    "shared by a claim that asks for capped neighbours, and this one books no threads",
+)
+_NO_FLOOR = Refusal(
+    Reason.STRATEGY_UNAVAILABLE,
+    "the share would book no threads, which capped neighbours need; give it a percentage",
+)
 
 
 def mode_of(share: Share) -> Mode:
@@ -42,7 +55,13 @@ def mode_of(share: Share) -> Mode:
 def size(base: Share, settings: Settings, target: Target, inventory: Inventory) -> Share | Refusal:
     """Fills in the limits of `base` for this device, or says why it can never hold them."""
     share = RULES[settings.strategy].size(base, settings, target, inventory)
-    return share if isinstance(share, Refusal) else hard_limits.enforced(share, settings, target)
+    if isinstance(share, Refusal):
+        return share
+    if settings.neighbours and not share.whole:
+        if share.compute_percent is None:
+            return _NO_FLOOR
+        share = dataclasses.replace(share, neighbours=settings.neighbours)
+    return hard_limits.enforced(share, settings, target)
 
 
 def conflict(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
@@ -92,6 +111,10 @@ def _sharing_conflict(target: Target, peers: Sequence[Share], new: Share) -> Ref
             return _other_mode(peer, peer.strategy)
         if peer.namespace != new.namespace and not _scopes_agree(peer, new):
             return _OTHER_SCOPE
+        if new.neighbours and peer.compute_percent is None:
+            return _UNCAPPED_PEER
+        if peer.neighbours and new.compute_percent is None:
+            return _KEPT_CAPPED
     return RULES[new.strategy].conflict(target, peers, new)
 
 
@@ -141,6 +164,8 @@ def _describe_sharing(share: Share) -> list[str]:
         parts.append(f"{share.clients} of {share.max_clients} seats")
     elif share.clients > 1:
         parts.append(f"x {share.clients} clients")
+    if share.neighbours:
+        parts.append("(capped neighbours)")
     return parts
 
 

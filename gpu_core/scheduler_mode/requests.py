@@ -1,6 +1,7 @@
 """Says in kube-scheduler's own language what a claim's parameters ask for."""
 
 import copy
+import json
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,8 +39,9 @@ def _memory_is(comparison: str, amount: str) -> str:
 
 
 def _selectors(settings: Settings, on_mig: bool) -> Iterator[str]:
-    if settings.gpu_type:
-        test = f".lowerAscii(){cel_text.equals(node_labels.type_key(settings.gpu_type))}"
+    if types := list(map(node_labels.type_key, settings.gpu_types)):
+        is_one_of = cel_text.equals(types[0]) if len(types) == 1 else f" in {json.dumps(types)}"
+        test = f".lowerAscii(){is_one_of}"
         yield cel_text.where(f"{cel_text.ATTRIBUTES}.{offer.GPU_TYPE}", test)
     if settings.selector:
         yield settings.selector.to_cel(on_mig=on_mig)
@@ -72,6 +74,11 @@ def _refuse_what_needs_the_controller(settings: Settings) -> None:
     if settings.placement == "Spread":
         raise InputError(
             "placement: Spread needs allocator: controller; use topologySpreadConstraints"
+        )
+    if settings.neighbours:
+        raise InputError(
+            "capped neighbours need allocator: controller, as kube-scheduler cannot keep pods that "
+            "book no threads off a GPU; remove neighbours, and ask for a MIG instance or a whole GPU"
         )
     if settings.scope == "Team":
         raise InputError(

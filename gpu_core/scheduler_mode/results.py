@@ -64,6 +64,8 @@ def _share(
     result: Result, settings: Settings, target: Target, inventory: Inventory, base: Share, user: str
 ) -> Share:
     within = _within(settings, result, target.gpu)
+    if within and settings.neighbours:  # the webhook, which refuses such a claim, was down
+        raise InputError("capped neighbours need allocator: controller; remove neighbours")
     settings = within or settings
     mps_user = user if settings.strategy is Strategy.MPS else None
     base = dataclasses.replace(base, strategy=settings.strategy, user=mps_user)

@@ -29,6 +29,8 @@ def _words(settings: Settings) -> Iterator[str]:
         yield format_mib(settings.memory_mib)
     if settings.max_clients:
         yield f"1 of {settings.max_clients} seats"
+    if settings.neighbours:
+        yield "(capped neighbours)"
     if settings.gpu_type or settings.selector:
         yield f"on {settings.gpu_type or 'selected GPUs'}"
 

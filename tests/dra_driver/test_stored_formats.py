@@ -34,13 +34,13 @@ def opened(tmp_path, text, boot=BOOT):
     return Checkpoint(tmp_path / "checkpoint.json", boot)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_version_of_the_checkpoint_opens_whole(tmp_path, version):
     text = (FIXTURES / f"checkpoint-v{version}.json").read_text()
     assert holds(opened(tmp_path, text).state.to_json(), json.loads(text)["state"])
 
 
-@pytest.mark.parametrize(("version", "count"), [(1, 5), (2, 3), (3, 2)])
+@pytest.mark.parametrize(("version", "count"), [(1, 5), (2, 3), (3, 2), (4, 1)])
 def test_each_version_of_the_grants_opens_whole(version, count):
     claims = json.loads((FIXTURES / f"claims-v{version}.json").read_text())
     assert len(claims) == count
@@ -67,17 +67,18 @@ def test_a_preferred_hard_limit_that_was_stored_as_words_is_still_one(tmp_path):
         assert [grant.share.hard_limit for grant in grants] == ["Preferred", "Required", "Required"]
 
 
-def test_only_a_team_share_is_stored_in_a_form_that_the_last_release_cannot_read():
-    def stored(scope):
+def test_only_a_share_that_needs_it_is_stored_in_a_form_that_earlier_releases_cannot_read():
+    def stored(scope, **more):
         world = World("t4", policy=Policy().for_team("vision", None))
-        grants = tuple(world.ask(make.mps(10, scope=scope)))
+        grants = tuple(world.ask({"sharing": make.mps(10, scope=scope)["sharing"] | more}))
         claim = PreparedClaim(namespace="team", name="gpu", grants=grants)
         file = json.loads(checkpoint.encode(checkpoint.State(claims={"uid": claim})))
         (grant,) = file["state"]["claims"]["uid"]["grants"]
-        return file["version"], grant["version"], "team" in grant["share"]
+        return file["version"], grant["version"], grant["share"].keys() & {"team", "neighbours"}
 
-    assert stored("Team") == (3, 3, True)
-    assert stored("Namespace") == stored("Cluster") == (2, 2, False)
+    assert stored("Team") == (3, 3, {"team"})
+    assert stored("Cluster", neighbours="Capped") == (4, 4, {"neighbours"})
+    assert stored("Namespace") == stored("Cluster") == (2, 2, set())
 
 
 def test_a_version_1_gpu_node_opens_whole():
@@ -102,7 +103,7 @@ def test_a_v1alpha1_standing_opens_whole():
     assert holds(budget.GpuStanding.model_validate(stored).status.to_json(), stored["status"])
 
 
-@pytest.mark.parametrize("change", [{"version": 4}, {"bandwidthLimit": 5}])
+@pytest.mark.parametrize("change", [{"version": 5}, {"bandwidthLimit": 5}])
 def test_a_newer_grant_is_never_guessed_at(change):
     claim = json.loads((FIXTURES / "claims-v1.json").read_text())[0]
     claim["status"]["allocation"]["devices"]["config"][0]["opaque"]["parameters"] |= change
@@ -111,7 +112,7 @@ def test_a_newer_grant_is_never_guessed_at(change):
 
 
 def test_a_newer_checkpoint_is_left_alone(tmp_path):
-    text = json.dumps({"version": 4, "anything": []})
+    text = json.dumps({"version": 5, "anything": []})
     with pytest.raises(NodeError, match="from a later release"):
         opened(tmp_path, text).set_claim("uid", None)
     assert [file.read_text() for file in tmp_path.iterdir()] == [text]

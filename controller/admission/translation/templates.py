@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping
 
-from controller.admission.translation import one_line
+from controller.admission.translation import one_line, refinements
 from controller.admission.translation.context import Ask, Json
 from gpu_core import names
 from gpu_core.api import containers, resource_names
@@ -20,7 +20,8 @@ def amounts_in(ask: Ask) -> dict[str, int]:
 
 
 def options_in(ask: Ask) -> dict[str, str]:
-    return {name: value for name, value in ask.items() if isinstance(value, str)}
+    texts = ((name, value) for name, value in ask.items() if isinstance(value, str))
+    return {name: text for name, text in texts if name not in refinements.KEYS}
 
 
 def settings_of(ask: Ask, where: str) -> Settings:
@@ -33,10 +34,10 @@ def template_name(ask: Ask) -> str:
     return f"gpu-translated-{digest[:12]}"
 
 
-def _devices(exactly: Json, parameters: Json | None) -> Json:
+def _devices(exactly: Json, *parameters: Json | None) -> Json:
     devices: Json = {"requests": [{"name": "gpu", "exactly": exactly}]}
-    if parameters:
-        devices["config"] = [{"opaque": {"driver": names.DRIVER, "parameters": parameters}}]
+    if each := list(filter(None, parameters)):
+        devices["config"] = [{"opaque": {"driver": names.DRIVER, "parameters": p}} for p in each]
     return devices
 
 
@@ -49,7 +50,8 @@ def _foreign_devices(ask: Ask, where: str) -> Json:
     if selectors := [{"cel": {"expression": text}} for text in options.selectors(given)]:
         exactly["selectors"] = selectors
     parameters = {"apiVersion": names.API_VERSION, "kind": TRANSLATED_KIND, "resources": amounts}
-    devices = _devices(exactly, parameters | ({"options": given} if given else {}))
+    parameters |= {"options": given} if given else {}
+    devices = _devices(exactly, parameters, refinements.parameters_for(ask, where))
     if constraints := options.constraints(given, count or 1):
         devices["constraints"] = constraints
     return devices
@@ -60,7 +62,8 @@ def template_for(ask: Ask, where: str = "translated resources") -> Json:
     try:
         if names.GPU in ask:
             marked = {"annotations": {names.GPU: ask[names.GPU]}}
-            spec = {"metadata": marked, "spec": {"devices": _devices(*one_line.request_for(ask))}}
+            devices = _devices(*one_line.request_for(ask), refinements.parameters_for(ask, where))
+            spec = {"metadata": marked, "spec": {"devices": devices}}
         else:
             spec = {"spec": {"devices": _foreign_devices(ask, where)}}
     except InputError:

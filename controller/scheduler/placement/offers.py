@@ -154,7 +154,8 @@ def _forbidden(info: GpuInfo, share: Share) -> Refusal | None:
 
 
 def is_of_type(info: GpuInfo, gpu_type: str) -> bool:
-    return node_labels.type_key(gpu_type) == node_labels.type_key(info.settings.gpu_type)
+    """`gpu_type` may be several, joined by commas."""
+    return node_labels.type_key(info.settings.gpu_type) in node_labels.type_key(gpu_type).split(",")
 
 
 def _share(

@@ -112,8 +112,8 @@ def gpu_types(claims: Iterable[Claim], context: Context) -> Steps[set[str]]:
         # The parameters of an allocated claim may have been deleted since.
         with contextlib.suppress(InputError):
             for winners in (yield from _winners(claim, context)).values():
-                types |= {winners.on_gpu.gpu_type, winners.on_mig.gpu_type}
-    return set(filter(None, types))
+                types |= {*winners.on_gpu.gpu_types, *winners.on_mig.gpu_types}
+    return types
 
 
 def _needs_of(

@@ -207,6 +207,10 @@ spec:
                     enum:
                     - BestEffort
                     - Hard
+                  neighbours:
+                    description: Capped shares a device only with claims that book a percentage of its compute, so that this claim's percentage is a floor too.
+                    type: string
+                    nullable: true
                   mpsConfig:
                     description: The limits and the clients of an MPS share.
                     type: object
