@@ -6,7 +6,7 @@ from controller.admission import allocators
 from controller.admission.translation.context import Json
 from controller.scheduler.placement import resolve
 from gpu_core import names
-from gpu_core.api import budget, precedence
+from gpu_core.api import budget, precedence, vfio
 from gpu_core.api.config import PARAMETER_KINDS, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
@@ -59,6 +59,8 @@ def _check_claim(
     configs = _read(devices.config, where)
     for request in devices.requests:
         for name, exact in request.options():
+            if exact.device_class_name == names.VFIO_CLASS:
+                raise InputError(f"{where}: request {name}: {vfio.UNSUPPORTED}")
             found = classes.get(exact.device_class_name, DeviceClass())
             sizes = [c for c in precedence.of_class(found) if c.settings.is_size]
             # The parameters behind a name are not known here, so the controller judges those.

@@ -11,7 +11,7 @@ from controller.reconcilers.disruption.disruptor import Disruptor
 from controller.reconcilers.disruption.joiners import Joiners
 from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.writes import Writes
-from gpu_core.api import resource_names
+from gpu_core.api import resource_names, translating
 from gpu_core.client.queue import WorkQueue
 from gpu_core.k8s import scheduler_status
 from gpu_core.k8s.objects import Claim
@@ -126,7 +126,8 @@ class Pods:
             if name in by_class and not unknown and await self._mode.leave_to_scheduler(pod):
                 return
             if unknown or name in by_class or "taint" in failure.message:
-                self._writes.warn(
-                    pod, "NotTranslated", resource_names.hint(name, pod.metadata.namespace)
-                )
+                namespace = pod.metadata.namespace
+                is_on = translating.is_on(self._watches.labels_of(namespace), classes)
+                hint = translating.hint(name, namespace, is_translated=is_on)
+                self._writes.warn(pod, "NotTranslated", hint)
                 return

@@ -8,7 +8,7 @@ from gpu_core.api import mps_users
 from gpu_core.api.grant import Grant
 from gpu_core.api.share import Role, Strategy
 from gpu_core.booking import cgpu
-from gpu_core.k8s.model import InputError
+from gpu_core.k8s.model import InputError, some
 from gpu_core.k8s.pod import Container, Pod
 
 SHM = "/dev/shm"
@@ -36,6 +36,14 @@ def user_of(pod: Pod, claim_key: str, request: str) -> str:
         uid = inherited.run_as_user if own.run_as_user is None else own.run_as_user
         users.add(mps_users.of_image(container.image) if uid is None else mps_users.of_uid(uid))
     return mps_users.of_all(users)
+
+
+def recipients(pod: Pod, claim_key: str, request: str) -> str:
+    """Words to follow a grant, which say whose it is."""
+    users = [container.name for container in pod.users_of(claim_key, request)]
+    if not users:
+        return " for no container"
+    return f" for container{'s' if len(users) > 1 else ''} {some(users, 4)}"
 
 
 def shm_warning(container: Container, *, host_ipc: bool) -> str | None:

@@ -281,10 +281,3 @@ def settings_for(amounts: Amounts, where: str) -> Settings:
     if (settings.count or 1) > MAX_DEVICES:
         raise InputError(f"{where}: {listed}: a claim holds at most {MAX_DEVICES} devices")
     return settings
-
-
-def hint(name: str, namespace: str) -> str:
-    return (
-        f"it asks for {name}, which this driver serves only as a claim; run `kubectl label namespace "
-        f"{namespace} {names.TRANSLATE_LABEL}=true` and create the pod again"
-    )

@@ -170,3 +170,30 @@ def test_an_untranslated_pod_is_told_how_to_turn_translation_on(api):
     assert f"kubectl label namespace {api.namespace} {make.GROUP}/translate=true" in api.event(
         "plain", "NotTranslated"
     )
+    api.patch(
+        "namespaces", api.namespace, {"metadata": {"labels": {f"{make.GROUP}/translate": "true"}}}
+    )
+    assert "translation is on in its namespace" in api.why("plain")["details"][0]
+
+
+def test_a_pod_that_the_webhook_missed_is_not_told_to_label_a_namespace_that_is_labelled(api):
+    add_node(api, "a")
+    api.translating()
+    api.sandbox.stop("controller")
+    api.create(make.pod("missed", limits={"nvidia.com/gpu": 1}))
+    api.sandbox.start("controller")
+    for told in (api.event("missed", "NotTranslated"), api.why("missed")["details"][0]):
+        assert ("was not reached" in told, "kubectl label" in told) == (True, False)
+
+
+def test_a_claim_for_vfio_is_refused_and_the_pod_of_a_stored_one_is_told(api):
+    add_node(api, "a")
+    devices = make.devices(device_class="vfio.gpu.nvidia.com")
+    for kind in (make.claim, make.template):
+        with pytest.raises(ApiError, match="request gpu: this driver has no VFIO"):
+            api.create(kind("card", devices))
+    api.sandbox.stop("controller")
+    api.create(make.claim("card", devices), make.pod("vm", claims=["card"]))
+    api.sandbox.start("controller")
+    eventually(lambda: "has no VFIO" in api.why("vm")["details"][0])
+    assert api.why("vm")["waitingCanHelp"] is False

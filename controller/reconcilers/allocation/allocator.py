@@ -13,6 +13,7 @@ from controller.reconcilers import metrics
 from controller.reconcilers.writes import Writes, failures_of
 from controller.scheduler.decisions import Admit
 from controller.scheduler.workload import PodClaims
+from gpu_core.api import containers
 from gpu_core.api.grant import Grant, has_grants
 from gpu_core.client.errors import (
     ConflictError,
@@ -155,7 +156,8 @@ class AllocationWriter:
         indexes = {gpu.uuid: gpu.index for gpu in gpu_node.status.gpus} if gpu_node else {}
         summary = "; ".join(
             f"{grant.describe(indexes.get(grant.gpu_uuid))} (enforcement: {grant.enforcement})"
-            for _, grants in start.granted
+            + containers.recipients(pod, claim.key, grant.request)
+            for claim, grants in start.granted
             for grant in grants
         )
         log.info("allocated", pod=pod.key, grants=summary)

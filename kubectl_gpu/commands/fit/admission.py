@@ -11,7 +11,7 @@ from typing import Any
 from controller.admission import kueue, pods, translation
 from controller.admission.translation import templates
 from gpu_core import names
-from gpu_core.api import gangs, resource_names
+from gpu_core.api import gangs, resource_names, translating
 from gpu_core.api.foreign import known_names
 from gpu_core.k8s import node_selection, pod_resources
 from gpu_core.k8s.model import InputError, parse
@@ -129,7 +129,8 @@ def admit(pod_set: PodSet, around: Surroundings) -> Admitted:
     pod = parse(Pod, {"metadata": kept, "spec": tree["spec"]}, where)
     asked = resource_names.asked_by(pod, context.classes)
     if not around.is_translated and (asked := asked or known_names.asking(kept["annotations"])):
-        raise InputError(f"{where}: {resource_names.hint(asked[0], owner.namespace)}")
+        hint = translating.hint(asked[0], owner.namespace, is_translated=False)
+        raise InputError(f"{where}: {hint}")
     claims = dict(_claims(pod, around, where))
     if owner.kind == "Deployment":
         rollouts.must_surge(owner.tree["spec"], 1)  # so that a bad strategy is found here

@@ -8,7 +8,7 @@ from typing import Any
 from controller.admission.translation import Context, one_line
 from controller.engine import Tuning
 from gpu_core import names
-from gpu_core.api import autoscaler
+from gpu_core.api import autoscaler, translating
 from gpu_core.api.policy import Policy
 from gpu_core.client import resources
 from gpu_core.client.resources import Resource, T
@@ -24,7 +24,6 @@ class Installation:
 
     policy: Policy
     tuning: Tuning
-    translates_everywhere: bool
 
 
 def installation_of(classes: dict[str, DeviceClass]) -> Installation:
@@ -48,7 +47,7 @@ def installation_of(classes: dict[str, DeviceClass]) -> Installation:
         autoscaler.installed_with(classes[names.GPU_CLASS]),
         scheduling.get("reclaimDeadlineSeconds", Tuning.reclaim_deadline_seconds),
     )
-    return Installation(policy, tuning, bool((values.get("translate") or {}).get("everywhere")))
+    return Installation(policy, tuning)
 
 
 def given(items: Sequence[Item], kind: str, resource: Resource[T], namespace: str = "") -> list[T]:
@@ -98,7 +97,7 @@ async def read(
         found = [*await session.visible(resource, where), *given(items, kind, resource, where)]
         return {item.metadata.name: item for item in found}
 
-    label = (await _namespace(session, items, namespace)).metadata.labels.get(names.TRANSLATE_LABEL)
+    labels = (await _namespace(session, items, namespace)).metadata.labels
     parameters = {kind: await merged(kind, found) for kind, found in resources.PARAMETERS.items()}
     quotas = {q.metadata.name: q for q in await session.visible(resources.QUOTAS, namespace)}
     for quota in given(items, "ResourceQuota", resources.QUOTAS, namespace):
@@ -114,7 +113,7 @@ async def read(
             classes | {c.key: c for c in given(items, "DeviceClass", resources.CLASSES)},
             list((await merged("LimitRange", resources.LIMIT_RANGES)).values()),
         ),
-        label != "false" if installation.translates_everywhere else label == "true",
+        translating.is_on(labels, classes),
         await merged("ResourceClaimTemplate", resources.WHOLE_TEMPLATES),
         {claim.metadata.name: claim for claim in claims},
         parameters,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_core.api import resource_names
+from gpu_core.api import resource_names, translating
 from gpu_core.api.budget import MAX_LISTED, WaitingWorkload
 from gpu_core.api.foreign import known_names
 from gpu_core.client import resources
@@ -64,6 +64,16 @@ def _show_groups(groups: Sequence[tuple[list[Pod], Answer]]) -> None:
         _show(f"Pod {pods[0].key}{others}", answer)
 
 
+async def _in_namespace(session: Session, pod: Pod, answer: Answer, classes: Classes) -> Answer:
+    """The answer, with the remedy that suits the pod's namespace."""
+    if answer.reason == "NotTranslated":
+        with unless_forbidden():
+            if found := await session.client.get(resources.NAMESPACES, pod.metadata.namespace):
+                is_on = translating.is_on(found.metadata.labels, classes)
+                return answers.answer_for(pod, classes, is_translated=is_on)
+    return answer
+
+
 async def _in_rollout(session: Session, pod: Pod, answer: Answer) -> Answer:
     """The answer, with what the pod's Deployment adds to it."""
     deployment = await workloads.deployment_of(session, pod) if answer.lacks_room else None
@@ -111,7 +121,8 @@ async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object],
 
 
 async def _of_pod(session: Session, pod: Pod, classes: Classes) -> None:
-    answer = await _in_rollout(session, pod, answers.answer_for(pod, classes))
+    answer = await _in_namespace(session, pod, answers.answer_for(pod, classes), classes)
+    answer = await _in_rollout(session, pod, answer)
     data, lines = await _place_in_line(session, pod) if answer.waiting_can_help else ({}, [])
     if not text.structured({"pod": pod.key, **answer.as_data(), **data}, session.flags.output):
         _show(f"Pod {pod.key}", answer, lines)
@@ -119,7 +130,7 @@ async def _of_pod(session: Session, pod: Pod, classes: Classes) -> None:
 
 async def _of_workload(session: Session, workload: Workload, classes: Classes) -> None:
     waiting, count = _waiting(workload.pods, classes), len(workload.pods)
-    groups = _groups(waiting)
+    groups = [(p, await _in_namespace(session, p[0], a, classes)) for p, a in _groups(waiting)]
     own = await workloads.refusal(session, workload) or workload.rollout(waiting)
     if own is None and groups:
         first = groups[0][1]
@@ -146,10 +157,9 @@ async def _of_all(session: Session, classes: Classes) -> None:
         or resource_names.asked_by(pod, classes)
         or known_names.asking(pod.metadata.annotations)
     ]
-    groups = [
-        (found, await _in_rollout(session, found[0], answer))
-        for found, answer in _groups(_waiting(with_gpus, classes))
-    ]
+    groups = _groups(_waiting(with_gpus, classes))
+    groups = [(p, await _in_namespace(session, p[0], a, classes)) for p, a in groups]
+    groups = [(p, await _in_rollout(session, p[0], a)) for p, a in groups]
     if not text.structured({"waiting": _groups_as_data(groups)}, session.flags.output):
         _show_groups(groups)
         if not groups:

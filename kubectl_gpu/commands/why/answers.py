@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from gpu_core import names
-from gpu_core.api import healing, resource_names
+from gpu_core.api import healing, resource_names, translating, vfio
 from gpu_core.api.foreign import known_names, options
 from gpu_core.api.reasons import SEPARATOR, NoFit, Reason
 from gpu_core.k8s import scheduler_status
@@ -119,11 +119,19 @@ def trouble_of(pod: Pod) -> Answer | None:
     return Answer(headline, health.reason, tuple(health.message.split(SEPARATOR)))
 
 
-def answer_for(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer:
-    return trouble_of(pod) or _why_waiting(pod, classes)
+def answer_for(
+    pod: Pod, classes: Mapping[str, DeviceClass], *, is_translated: bool | None = None
+) -> Answer:
+    """`is_translated` says whether its namespace has translation on, if that is known."""
+    answer = trouble_of(pod) or _why_waiting(pod, classes, is_translated)
+    if any(names.VFIO_CLASS in detail for detail in answer.details):
+        return Answer("asks for VFIO", "NoVfio", (vfio.UNSUPPORTED,), waiting_can_help=False)
+    return answer
 
 
-def _why_waiting(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer:
+def _why_waiting(
+    pod: Pod, classes: Mapping[str, DeviceClass], is_translated: bool | None
+) -> Answer:
     ours = pod.condition(names.POD_CONDITION)
     if pod.status.phase != "Pending" or pod.started:
         return Answer(
@@ -137,7 +145,7 @@ def _why_waiting(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer:
         asked = known_names.asking(pod.metadata.annotations)
     delegated = ours is not None and ours.reason == names.DELEGATED
     if asked and not delegated and not pod.spec.node_name:
-        hint = resource_names.hint(asked[0], pod.metadata.namespace)
+        hint = translating.hint(asked[0], pod.metadata.namespace, is_translated=is_translated)
         return Answer("was not translated", "NotTranslated", (hint,), waiting_can_help=False)
     if pod.other_gates:
         detail = f"it is behind the scheduling gate {pod.other_gates[0]}"

@@ -151,11 +151,13 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
     - name: not-made-from-a-template
       expression: "!('resource.kubernetes.io/pod-claim-name' in {{ $annotations }})"
     {{- end }}
-    - name: has-our-config
+    - name: has-our-config-or-asks-for-vfio
       expression: >-
         request.resource.group != 'resource.k8s.io' || 'gpu.resource.nvidia.com/asks-capacity' in {{ $annotations }} ||
         dyn(object).spec.?config.or(dyn(object).spec.?devices.?config).or(dyn(object).spec.?spec.?devices.?config)
-        .orValue([]).exists(c, c.?opaque.?driver.orValue('') == 'gpu.nvidia.com')
+        .orValue([]).exists(c, c.?opaque.?driver.orValue('') == 'gpu.nvidia.com') ||
+        dyn(object).spec.?spec.orValue(dyn(object).spec).?devices.?requests.orValue([]).exists(r,
+        (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(o, o.?deviceClassName.orValue('') == 'vfio.gpu.nvidia.com'))
 {{ include "gpu.hook" (list . "check-annotation" "/check-annotation") }}
   rules: [{{ $pods }}, {{ $workloads }}]
   matchConditions:
