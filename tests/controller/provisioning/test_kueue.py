@@ -134,6 +134,7 @@ def check_what_kueue_cannot_count(cluster):
 
 def check_that_the_annotation_counts_on_pods(cluster):
     cluster.run("kubectl", "delete", "jobs", "--all", "-n", cluster.namespace)
+    cluster.delete("pods", grace=1)
     eventually(lambda: not cluster.list("pods"))
     default = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "LocalQueue"}
     default["metadata"] = {"name": "default", "namespace": cluster.namespace}
