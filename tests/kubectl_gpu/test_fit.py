@@ -64,6 +64,24 @@ def test_it_suggests_no_gang_for_a_sweep_and_says_what_one_costs(api):
     assert "waits until there is room for all 4, and is evicted whole" in warning["message"]
 
 
+def test_it_warns_when_all_of_a_services_replicas_would_share_one_gpu(api):
+    add_node(api, "a", "l4:1")
+    web = make.asking(make.deployment("web", 3), "4Gi")
+    spread = make.template("spread", make.devices(make.mps(10) | {"placement": "Spread"}))
+    spread = spread, make.deployment("web", 3, templates=["spread"])
+    assert "another GPU needs room" in fit(api, *spread)[0]["warnings"][0]["message"]
+    add_node(api, "b", "l4:1")
+    ((reason, message),) = (warning.values() for warning in fit(api, web)[0]["warnings"])
+    assert (reason, "all 3 replicas that start would share the GPU a/0" in message) == (
+        "OneGpu",
+        True,
+    )
+    assert f"{make.GROUP}/placement: Spread" in message
+    apart = make.asking(make.deployment("web", 3, affinity=make.rather_apart("web")), "4Gi")
+    single = make.asking(make.deployment("web", 1), "4Gi")
+    assert warnings(api, *spread) == warnings(api, apart) == warnings(api, single) == []
+
+
 def test_a_volume_claim_in_the_manifest_counts_as_bound(api):
     add_node(api, "a")
     api.add_for_test(make.priority_class("high", 1000))

@@ -28,6 +28,8 @@ def _shared_device(shares, memory_mib, gpu):
     for field in ("strategy", "user", "timeSlice"):
         if len({share.get(field) for share in shares}) > 1:
             yield f"{field} differs"
+    if any("neighbours" in s for s in shares) and not all("computePercent" in s for s in shares):
+        yield "a neighbour is not capped"
     if any((s["scope"] == "Team") != bool(s.get("team")) for s in shares):
         yield "scope and team disagree"
     for one, other in itertools.combinations(shares, 2):

@@ -28,6 +28,10 @@ def hard(spec):
     return spec | {"sharing": spec.get("sharing", {}) | {"enforcement": "Hard"}}
 
 
+def capped(spec):
+    return spec | {"sharing": spec["sharing"] | {"neighbours": "Capped"}}
+
+
 def cgpu(memory=None, percent=None):
     config = {name: v for name, v in {"memory": memory, "computePercentage": percent}.items() if v}
     return {"sharing": {"strategy": "CGPU", "cgpuConfig": config}}

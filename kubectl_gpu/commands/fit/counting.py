@@ -131,8 +131,10 @@ class Counting:
         # Higher priorities first, as they would take the room of the others.
         for n, admitted in sorted(valid, key=lambda entry: -entry[1].pod.spec.priority):
             found[n], keys[n] = await self._add(found[n], admitted)
-        for n, _ in valid:
-            found[n] = self._concluded(found[n], keys[n])
+        for n, admitted in valid:
+            verdict = self._concluded(found[n], keys[n])
+            crowded = traps.of_places(verdict.pod_set, admitted, verdict.places or ())
+            found[n] = replace(verdict, traps=[*verdict.traps, *crowded])
         for n, admitted in valid:
             verdict = found[n]
             owner, running = verdict.pod_set.owner, len(verdict.places or ()) + verdict.later

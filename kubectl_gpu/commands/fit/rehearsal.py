@@ -40,6 +40,8 @@ class Place:
     node: str
     gpus: tuple[str, ...]
     """As NODE/INDEX."""
+    is_spread: bool
+    """It asked for the emptiest GPU."""
 
 
 def replace_in(store: Store[T], items: Iterable[T]) -> None:
@@ -163,7 +165,8 @@ class Rehearsal:
         pod = self.watches.pods.items[key]
         _write(self.watches.pods, pod, spec=pod.spec.model_copy(update={"scheduling_gates": ()}))
         indexes = sorted({plan.node.gpus[pick.gpu].gpu.index for pick in plan.fit.picks})
-        self.places[key] = Place(assignment.node, tuple(f"{assignment.node}/{n}" for n in indexes))
+        gpus = tuple(f"{assignment.node}/{n}" for n in indexes)
+        self.places[key] = Place(assignment.node, gpus, plan.demand.spread)
         self.evictions.pop(key, None)
 
     def why_not(self, key: str) -> NoFit:

@@ -14,6 +14,7 @@ from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim, DeviceClass
 from kubectl_gpu.commands.fit.admission import Admitted
 from kubectl_gpu.commands.fit.manifest import Item, PodSet
+from kubectl_gpu.commands.fit.rehearsal import Place
 from kubectl_gpu.commands.fit.surroundings import Surroundings
 from kubectl_gpu.views import kueue, rollouts
 
@@ -82,6 +83,25 @@ def _under_kueue(pod_set: PodSet, admitted: Admitted) -> Iterator[Trap]:
         template = admitted.templates.get(alias)
         if what := kueue.obstacle(template.spec.devices) if template else "a named claim":
             yield Trap("KueueCannotCount", f"{kueue.refusal(alias, what)}; {remedy}")
+
+
+def of_places(pod_set: PodSet, admitted: Admitted, places: Sequence[Place]) -> Iterator[Trap]:
+    """For a service whose pods would start there. Those that name one claim have their own warning."""
+    names_a_claim = any(entry.resource_claim_name for entry in admitted.pod.spec.resource_claims)
+    if pod_set.owner.kind not in _SERVICES or len(places) < 2 or names_a_claim:
+        return
+    if common := set(places[0].gpus).intersection(*(place.gpus for place in places)):
+        remedy = (
+            "they ask to be spread, so another GPU needs room for them, or has to be emptier"
+            if places[0].is_spread
+            else f"to part them, give its pods the annotation {names.PLACEMENT}: Spread, or a "
+            "podAntiAffinity or topologySpreadConstraints"
+        )
+        yield Trap(
+            "OneGpu",
+            f"all {len(places)} replicas that start would share the GPU {min(common)}, and one fault "
+            f"would stop them all; {remedy}",
+        )
 
 
 def _is_a_work_queue(owner: Item) -> bool:

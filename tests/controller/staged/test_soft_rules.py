@@ -9,6 +9,7 @@ import pytest
 from controller.scheduler import preferences
 from controller.scheduler.placement import pod_rules
 from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbours, PlacedPod
+from controller.scheduler.state import Tuning
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import finish
 from tests.support import make
@@ -210,3 +211,17 @@ def test_the_indexes_agree_with_counting_afresh(seed):
             for _ in range(10):
                 change(around, in_fork)
             check(around, in_fork)
+
+
+@pytest.mark.parametrize("tuning", [Tuning(), Tuning(preemption=False)])
+@pytest.mark.parametrize("policy", ["PreemptLowerPriority", "Never"])
+def test_a_gang_that_fits_only_against_its_wishes_starts(stage, life, tuning, policy):
+    stage.tuning = tuning
+    for name in "ab":
+        stage.node(name)
+    gang = {"notes": {"gang-size": "3"}, "preemptionPolicy": policy}
+    life.add("web", replicas=2, spec=SMALL, cpu="2", **gang, **APART[0])
+    life.add("web", cpu="1", **gang)
+    stage.lead()
+    life.run(3)
+    assert life.running() == {"web": 3}
