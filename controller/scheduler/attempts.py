@@ -75,6 +75,7 @@ class Attempt:
         among: Collection[str] | None = None,
         hints: Mapping[str, str] | None = None,
         avoid: Collection[str] = (),
+        preferences: Preferences | None = None,
     ) -> None:
         """`among` are the only nodes to look at, and `hints` those to try first, by pod."""
         self._state = state
@@ -85,7 +86,7 @@ class Attempt:
         self._team = state.teams.of(eq_class.namespace)
         self._labels = eq_class.head.labels
         self._spending = Spending()
-        self._preferences = Preferences()
+        self._preferences = preferences or Preferences()
         self._failure: Unschedulable | None = None
         self.assignments: list[Assignment] = []
         self.trial = state.snapshot.fork()

@@ -16,6 +16,7 @@ from controller.scheduler.decisions import Admit, Decision, MakeRoom, Wait
 from controller.scheduler.domains import Site
 from controller.scheduler.preemption import plan
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
+from controller.scheduler.preferences import Preferences
 from controller.scheduler.queue import revisits
 from controller.scheduler.queue.classes import EquivalenceClass, Outcome, RequeueOn, Unschedulable
 from controller.scheduler.queue.order import is_slow
@@ -81,6 +82,7 @@ class Scheduler:
         reservation = state.reservations.get(eq_class.head_key)
         places = reservation.places if reservation else ()
         hints = {pod.key: spot.node for pod, spot in places if pod and spot}
+        preferences = Preferences()
         while True:
             # 2. Its budget and its quotas must allow the least that it could cost.
             members = eq_class.front()
@@ -89,7 +91,9 @@ class Scheduler:
             if eq_class.asks.demand is None:
                 return Admit((eq_class.head,))  # kube-scheduler chooses its GPUs
             # 3. It is placed in a fork of the snapshot, on the best GPUs that those limits allow.
-            begin = functools.partial(Attempt, state, eq_class, eq_class.nodes_to_try, hints)
+            begin = functools.partial(
+                Attempt, state, eq_class, eq_class.nodes_to_try, hints, preferences=preferences
+            )
             site = Site.of_free_room(state.snapshot, hints.values())
             tries = yield from gang_placer.place_gang(members, begin, site)
             attempt = tries[-1].placer
@@ -101,6 +105,8 @@ class Scheduler:
             # 4. If it fits, it starts.
             if isinstance(outcome := attempt.outcome(), Admit):
                 return outcome
+            if eq_class.is_gang and preferences.give_way():
+                continue  # one member's wish may have taken the only room of another
             outcomes = (placing.placer.outcome() for placing in tries)
             failure = Unschedulable.of_all([o for o in outcomes if isinstance(o, Unschedulable)])
             break

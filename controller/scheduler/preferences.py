@@ -31,6 +31,12 @@ class Preferences:
 
     def __init__(self) -> None:
         self._looks = 0
+        self._has_swayed = False
+
+    def give_way(self) -> bool:
+        """Weighs nothing from now on. Returns whether a pod has gone where packing would not."""
+        had_swayed, self._has_swayed, self._looks = self._has_swayed, False, MAX_LOOKS + 1
+        return had_swayed
 
     def place(
         self,
@@ -72,6 +78,7 @@ class Preferences:
         best = [node.name for node, total in zip(nodes, totals, strict=True) if total == most]
         if best and packed.node.name not in best:
             chosen = min(best, key=lambda name: (packing[name], name))
+            self._has_swayed = True
         else:
             chosen = packed.node.name
         if plan := (yield from trial.place(demand, vetoes, [chosen])):

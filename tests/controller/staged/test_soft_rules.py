@@ -225,3 +225,18 @@ def test_a_gang_that_fits_only_against_its_wishes_starts(stage, life, tuning, po
     stage.lead()
     life.run(3)
     assert life.running() == {"web": 3}
+
+
+def test_a_wish_does_not_take_the_only_node_that_a_later_member_may_have(stage, life):
+    """The gang's volume is not bound, so no room would be made for it."""
+    for name in "ab":
+        stage.node(name)
+    life.add("foe", claim=None, nodeName="a", affinity=make.apart("second"))
+    stage.add("persistentvolumeclaims", {"metadata": {"name": "data"}, "spec": {}})
+    volumes = [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]
+    gang = {"notes": {"gang-size": "2"}, "labels": {f"{make.GROUP}/gang": "g"}, "volumes": volumes}
+    life.add("first", affinity={"nodeAffinity": {PREFERRED: [liking("b")]}}, **gang)
+    life.add("second", **gang)
+    stage.lead()
+    life.run(3)
+    assert (nodes_of(life, "first"), nodes_of(life, "second")) == ({"a": 1}, {"b": 1})
