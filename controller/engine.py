@@ -7,12 +7,16 @@ from here the types in which the engine is asked and answers.
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from controller.cache import Cache
 from controller.cache.pod_states import Phase
+from controller.scheduler import awaited, gang_placer, gangs
+from controller.scheduler.attempts import Attempt
 from controller.scheduler.cycle import Scheduler
 from controller.scheduler.decisions import Admit, Decision, Eviction, EvictionReason, MakeRoom, Wait
+from controller.scheduler.domains import Site
 from controller.scheduler.events import PodDue, WorkloadSubmitted
 from controller.scheduler.placement import free_room
 from controller.scheduler.placement.demand import (
@@ -34,6 +38,7 @@ from controller.scheduler.placement.node_state import (
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import BestFit, FirstFit, Score, Scorer
 from controller.scheduler.queue import successors
+from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.resource_quotas import Scope, covers
@@ -118,8 +123,10 @@ class Engine:
         for decision, seconds in self._scheduler.cycle(now):
             if isinstance(decision, MakeRoom):
                 self._assume_room(decision, now)
-            elif isinstance(decision, Admit) and not self._assume_start(decision, now):
-                decision = Wait()
+            elif isinstance(decision, Admit):
+                stands = self._assume_start(decision, now)
+                self._keep_room(decision, now, stands=stands)
+                decision = decision.without_awaited() if stands else Wait()
             yield decision, seconds
 
     def explain(self, now: float) -> None:
@@ -140,6 +147,9 @@ class Engine:
         for workload in () if admit.assignments else admit.workloads:
             self.state.quota.resource_quotas.put(workload.key, workload.asks.charge)
         for workload, plan in admit.assignments:
+            if workload.is_awaited:
+                snapshot.add(plan)  # for a moment, as each plan builds on those before it
+                continue
             if charge := workload.asks.charge:
                 self.state.quota.resource_quotas.put(workload.key, charge.under(plan))
             claim_keys = [claim.key for claim in workload.claims.unallocated]
@@ -150,11 +160,30 @@ class Engine:
                 snapshot.put_pod(workload.key, placed)
         return True
 
+    def _keep_room(self, admit: Admit, now: float, *, stands: bool) -> None:
+        """Turns the bookings of awaited members into reservations."""
+        for assignment in (found for found in admit.assignments if found.workload.is_awaited):
+            self.state.snapshot.remove(assignment.plan)
+            if stands:
+                self.state.reservations.put(
+                    awaited.reservation_for(assignment, _won_by(admit), now)
+                )
+
+    def keep_room_for(self, missing: Sequence[Workload], since: float) -> Steps[None]:
+        """For the awaited members of a gang that has started, if they all still fit. Not in a cycle."""
+        gang = EquivalenceClass(missing[0].asks, missing[0].key, is_gang=True)
+        gang.add(missing[0])
+        begin = functools.partial(Attempt, self.state, gang, None, None)
+        site = Site.of_free_room(self.state.snapshot)
+        tries = yield from gang_placer.place_gang(gangs.members_of(missing), begin, site)
+        for assignment in tries[-1].placer.assignments if tries[-1].is_whole else ():
+            self.state.reservations.put(awaited.reservation_for(assignment, None, since))
+
     def _assume_room(self, decision: MakeRoom, now: float) -> None:
         for weaker in decision.yielded:
             self.give_up(weaker)
         self.state.reservations.put(decision.reservation)
-        for eviction in decision.evictions:
+        for eviction in (*decision.evictions, *decision.broken_gangs):
             self.assume_eviction(eviction, now)
 
     def assume_eviction(self, eviction: Eviction, now: float) -> None:
@@ -229,6 +258,7 @@ class LiveEngine(Engine):
         # The snapshot is now rebuilt from what really holds, which also undoes a stale decision.
         for assignment in admit.assignments:
             cache.keeper.recheck_node(assignment.node)
+        admit = admit.without_awaited()
         for workload in admit.workloads:
             cache.keeper.recheck_pod(workload.key)
             cache.events.publish(PodDue(workload.key))

@@ -13,6 +13,7 @@ from controller.reconcilers import metrics
 from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.delegated_pods import DelegatedPods
+from controller.reconcilers.allocation.late_members import LateMembers
 from controller.reconcilers.allocation.owners import Owners
 from controller.reconcilers.allocation.pending_pods import PendingPods
 from controller.reconcilers.allocation.scope_turns import ScopeTurns
@@ -101,7 +102,13 @@ class Leader:
         if policy.allocator == "controller":
             binding = Binding(cache, writes, timing.release_after_seconds)
             self._mode = PendingPods(
-                engine, writes, allocator, templates, binding, Owners(client, engine)
+                engine,
+                writes,
+                allocator,
+                templates,
+                binding,
+                Owners(client, engine),
+                LateMembers(client, engine, policy),
             )
         else:
             self._mode = DelegatedPods(engine, writes, templates, ScopeTurns(client, cache))

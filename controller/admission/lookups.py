@@ -101,7 +101,7 @@ async def cost_of_joining(client: Client, pod: Pod, where: str) -> Cost:
     return cost
 
 
-async def _claim(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> Claim | None:
+async def claim_of(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> Claim | None:
     if entry.resource_claim_name:
         return await client.get(resources.CLAIMS, f"{namespace}/{entry.resource_claim_name}")
     if ask := templates.read_annotation(pod.metadata.annotations, "").get(entry.name):
@@ -124,7 +124,7 @@ async def _read(
 
 async def _requests(client: Client, namespace: str, pod: Pod) -> AsyncIterator[Requested]:
     for entry in pod.spec.resource_claims[: containers.MAX_USERS]:
-        if (claim := await _claim(client, namespace, pod, entry)) is None:
+        if (claim := await claim_of(client, namespace, pod, entry)) is None:
             continue
         own = await _read(client, namespace, claim.spec.devices.config)
         for name, exact in claim.options().items():

@@ -16,12 +16,13 @@ from controller.scheduler.events import (
 )
 from controller.scheduler.workload import Membership
 from gpu_core import names
-from gpu_core.api import gangs, topology
+from gpu_core.api import gangs, stages, topology
 from gpu_core.api.gangs import GangStart, PodGroup
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.api.topology import Topology
 from gpu_core.client import resources
 from gpu_core.client.client import Client
+from gpu_core.client.errors import RefusedError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
@@ -159,6 +160,20 @@ class GangBook:
         roster = self._rosters.get(gang)
         return [self._watches.pods.items[key] for key in roster.running] if roster else []
 
+    def started_in_part(self, earliest: float) -> list[tuple[Pod, float]]:
+        """The gangs that have started since then, and lack pods. Each by its first pod, with the time."""
+        found = []
+        for gang, roster in self._rosters.items():
+            if 0 < len(roster.running) < roster.started_with:
+                pods = (pod for pod in self.running(gang) if stages.is_of_a_set(pod.metadata))
+                each = ((pod, pod.condition(names.GANG_CONDITION)) for pod in pods)
+                starts = [
+                    (p, c.last_transition_time) for p, c in each if c and c.last_transition_time
+                ]
+                if starts and (first := min(starts, key=lambda s: s[1]))[1].timestamp() >= earliest:
+                    found.append((first[0], first[1].timestamp()))
+        return found
+
     def start_of(self, pod: Pod) -> GangStart | None:
         return self._starts.get(pod.key) or GangStart.of(pod)
 
@@ -226,27 +241,43 @@ class GangBook:
     async def count_succeeded(self, pod: Pod, gang: str, now: float) -> None:
         """Counts the pods of a Job that have done their work, as its last wave may be smaller.
 
-        Such pods are not watched, so they are listed, and only for a gang that lacks members.
+        Such pods are not watched, so they are looked up, and only for a gang that lacks members.
+        The pods may have been deleted, and under a virtual cluster there is no Job, so both are asked.
         """
         before = self._succeeded.get(gang, _Succeeded(0, now - _FRESH_SECONDS))
         if not (labels := gangs.run_selector(pod)) or now < before.counted_at + _FRESH_SECONDS:
             return
-        self._succeeded[gang], count = _Succeeded(before.pods, now), 0
-        pages = self._client.pages(
-            resources.PODS,
-            namespace=pod.metadata.namespace,
-            fields="status.phase=Succeeded",
-            labels=",".join(f"{name}={value}" for name, value in labels.items()),
-        )
+        self._succeeded[gang] = _Succeeded(before.pods, now)
+        selector = ",".join(f"{name}={value}" for name, value in labels.items())
         try:
-            async for page in pages:
-                done = (p for p in page.items if p.status.phase == "Succeeded")
-                count += sum(gangs.key_of(p) == gang for p in done if p.spec.resource_claims)
-                if count >= gangs.MAX_SIZE:
-                    break
+            count = await self._succeeded_pods(pod, gang, selector)
+            count = max(count, await self._succeeded_in_jobs(pod, selector))
         except BaseException:
             self._succeeded.pop(gang, None)
             raise
         if count != before.pods and gang in self._rosters:
             self._succeeded[gang] = _Succeeded(count, now)
             self._events.publish(GangChanged(gang))
+
+    async def _succeeded_pods(self, pod: Pod, gang: str, selector: str) -> int:
+        namespace, count = pod.metadata.namespace, 0
+        async for page in self._client.pages(
+            resources.PODS, namespace=namespace, fields="status.phase=Succeeded", labels=selector
+        ):
+            done = (p for p in page.items if p.status.phase == "Succeeded")
+            count += sum(gangs.key_of(p) == gang for p in done if p.spec.resource_claims)
+            if count >= gangs.MAX_SIZE:
+                break
+        return count
+
+    async def _succeeded_in_jobs(self, pod: Pod, selector: str) -> int:
+        meta, kind = pod.metadata, resources.COUNTED_JOBS
+        if meta.owner is None or meta.owner.kind != "Job":
+            return 0
+        with contextlib.suppress(RefusedError):  # as under a role from an older chart
+            if stages.JOBSET_NAME in meta.labels:
+                jobs, _ = await self._client.list(kind, namespace=meta.namespace, labels=selector)
+                return sum(j.succeeded for j in jobs if stages.is_in_gang_of(j.spec.template, meta))
+            job = await self._client.get(kind, f"{meta.namespace}/{meta.owner.name}")
+            return job.succeeded if job and job.metadata.uid == meta.owner.uid else 0
+        return 0

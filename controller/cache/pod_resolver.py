@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import anyio
 
@@ -167,9 +167,12 @@ class PodResolver:
             self._tolerated,
         )
 
-    async def claims_of(self, pod: Pod) -> PodClaims | None:
-        """The pod's claims, or None while Kubernetes is still making them from their templates."""
-        return await self._run(self._claims_of(pod))
+    async def claims_of(self, pod: Pod, foretold: Mapping[str, Claim] = {}) -> PodClaims | None:
+        """The pod's claims, or None while Kubernetes is still making them from their templates.
+
+        `foretold` has, by key, those of a pod that does not exist yet.
+        """
+        return await self._run(self._claims_of(pod, foretold))
 
     async def is_ours(self, claim: Claim) -> bool:
         return await self._run(self._ownership.is_ours(claim))
@@ -274,12 +277,12 @@ class PodResolver:
             raise ReasonError(Reason.MISSING_PARAMETERS, message)
         return read_spec(reference.kind, found.spec, where)
 
-    def _claims_of(self, pod: Pod) -> Steps[PodClaims | None]:
+    def _claims_of(self, pod: Pod, foretold: Mapping[str, Claim] = {}) -> Steps[PodClaims | None]:
         keys, found, ours = pod.claim_keys(), PodClaims(), dict[str | None, Claim]()
         if None in keys.values():
             return None
         for key in dict.fromkeys(keys.values()):
-            claim = self._watches.claims.get(key or "")
+            claim = foretold.get(key or "") or self._watches.claims.get(key or "")
             allocated = claim and self._ledger.get(claim)
             if claim is None or (claim.metadata.deletion_timestamp and not allocated):
                 message = f"ResourceClaim {key} does not exist; create it"

@@ -75,9 +75,8 @@ class Scheduler:
         With None, it has to begin again.
         """
         state = self._state
-        # 1. A gang waits until all its pods are there.
-        waiting = eq_class.members.values()
-        if eq_class.is_gang and (no_fit := gangs.obstacle(waiting, eq_class.needed)):
+        # 1. A gang waits until all its pods are there, or are known to come once these start.
+        if eq_class.is_gang and (no_fit := self._obstacle(eq_class)):
             return Unschedulable(RequeueOn.NEVER, no_fit)
         reservation = state.reservations.get(eq_class.head_key)
         places = reservation.places if reservation else ()
@@ -129,6 +128,11 @@ class Scheduler:
         eq_class.end_preemption(version, obstacles)
         self._revisits.remind(obstacles.retry_at)
         return decision or failure
+
+    def _obstacle(self, gang: EquivalenceClass) -> NoFit | None:
+        # While room is kept for its late members, others of it have just been admitted.
+        awaited = () if self._state.reservations.keeps_room_for(gang.owner) else gang.awaited
+        return gangs.obstacle([*gang.members.values(), *awaited], gang.needed)
 
     def explain(self, now: float) -> None:
         """Works out for one slice why classes wait."""

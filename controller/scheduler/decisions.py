@@ -19,6 +19,14 @@ class Admit:
     reservation: Reservation | None = None
     """The one that it had."""
 
+    def without_awaited(self) -> "Admit":
+        """Only the pods that exist."""
+        return Admit(
+            tuple(workload for workload in self.workloads if not workload.is_awaited),
+            tuple(found for found in self.assignments if not found.workload.is_awaited),
+            self.reservation,
+        )
+
 
 class EvictionReason(StrEnum):
     """Why a pod is evicted, as its event and the metrics say."""
@@ -72,6 +80,8 @@ class MakeRoom:
     reservation: Reservation
     evictions: tuple[Eviction, ...] = ()
     yielded: tuple[Reservation, ...] = ()
+    broken_gangs: tuple[Eviction, ...] = ()
+    """Those that cannot be whole without what is yielded. The workload does not wait for them."""
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def members_of(workloads: Sequence[Workload]) -> list[Member]:
         return [Member(workloads[0], workloads[0].demand)]
     ordered = _in_order(workloads)
     device_needs: dict[tuple[str, str], list[DeviceNeeds]] = {}
-    for workload in ordered:
+    for workload in (workload for workload in ordered if not workload.is_awaited):
         for request in workload.demand.requests:
             for option in request.options:
                 key = workload.claims.unallocated[request.claim].key
@@ -100,6 +100,9 @@ def members_of(workloads: Sequence[Workload]) -> list[Member]:
     brought_by: dict[str, int] = {}
     members = []
     for position, workload in enumerate(ordered):
+        if workload.is_awaited:  # it has only a model of the claims that it will get
+            members.append(Member(workload, workload.demand))
+            continue
         keys = [claim.key for claim in workload.claims.unallocated]
         bringers = [brought_by.setdefault(key, position) for key in keys]
         own = {number for number, bringer in enumerate(bringers) if bringer == position}

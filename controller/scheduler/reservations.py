@@ -50,6 +50,10 @@ def gpus_under(spots: Iterable[Spot]) -> int:
     return len({(spot.node, gpu) for spot in spots for gpu, _ in spot.shares})
 
 
+def seat_key(gang: str, seat: str) -> str:
+    return f"{gang}:{seat}"
+
+
 class Purpose(StrEnum):
     """Why room is reserved. The words are stored in pods."""
 
@@ -76,6 +80,10 @@ class ReservedSpot(NamedTuple):
     """None while the pod is not there yet."""
     spot: Spot | None
     """None if only budget is reserved."""
+
+    @classmethod
+    def of(cls, workload: Workload, spot: Spot | None) -> "ReservedSpot":
+        return cls(None if workload.is_awaited else workload.pod, spot)
 
 
 def _could_serve(info: GpuInfo, needs: DeviceNeeds, share: Share) -> bool:
@@ -130,9 +138,11 @@ class Reservation:
     nominates: bool = False
     """kube-scheduler has to keep the CPU and RAM too, as they come from pods that it places alone."""
     parent_uid: str = ""
-    """Until a replacement is there: the owner that will make it."""
+    """Until a replacement is there: the owner that will make it. For an awaited pod, its seat."""
     load_at_start: float | None = None
     """What was booked on its GPUs when it began, or was last renewed."""
+    gang: str = ""
+    """Until an awaited pod is there: the gang that has started without it."""
 
     @property
     def is_promised(self) -> bool:
@@ -149,6 +159,8 @@ class Reservation:
 
     def is_valid(self, snapshot: Snapshot, workloads: Mapping[str, Workload]) -> bool:
         """Whether its pods could still start on its nodes and GPUs, once those were free."""
+        if self.gang and not self.started_members(snapshot):
+            return False
         for pod, spot in self.places:
             workload = workloads.get(pod.key) if pod else None
             if spot and not _is_usable(snapshot.node(spot.node), spot, workload):
@@ -161,6 +173,10 @@ class Reservation:
             if len(values) > 1 or (None in values and label in asked.required):
                 return False
         return True
+
+    def started_members(self, snapshot: Snapshot) -> list[PlacedPod]:
+        """Those of its gang that run, and are of no use without the awaited pod."""
+        return [pod for pod in snapshot.neighbours.in_gang(self.gang) if not pod.terminating]
 
     def load(self, snapshot: Snapshot) -> float:
         """How much is still booked on its GPUs."""
@@ -256,6 +272,7 @@ class Reservations:
         self._by_owner: dict[str, Reservation] = {}
         self._by_pod: dict[str, Reservation] = {}
         self._by_parent: dict[str, dict[str, Reservation]] = {}
+        self._awaited_by_gang: Counter[str] = Counter()
         self._backoffs: dict[str, Backoff] = {}
         self._starvation_backoffs: dict[str, Backoff] = {}
         self.starvation_rests_until = -math.inf
@@ -272,6 +289,10 @@ class Reservations:
 
     def of_pod(self, key: str) -> Reservation | None:
         return self._by_pod.get(key)
+
+    def keeps_room_for(self, gang: str) -> bool:
+        """Whether the gang has started, and still awaits members."""
+        return gang in self._awaited_by_gang
 
     def backoff(self, owner: str) -> Backoff:
         return self._backoffs.get(owner, Backoff())
@@ -318,6 +339,8 @@ class Reservations:
         for marker in reservation.markers():
             snapshot.put_pod(marker.key, marker if sign > 0 else None)
         self._quota.reserve(reservation.namespace, reservation, sign)
+        if reservation.gang:
+            self._awaited_by_gang += Counter({reservation.gang: sign})
         if by_node and not reservation.is_promised:
             self.starving_on_gpus += Counter({reservation.namespace: sign})
         snapshot.events.publish(ReservationsChanged())
@@ -354,6 +377,24 @@ class Reservations:
                 kept, owner=owner, priority=pod.spec.priority, parent_uid=""
             )
             self.put(dataclasses.replace(handed, places=places, cost=cost))
+
+    def hand_to_member(self, workload: Workload) -> None:
+        """Gives a pod that its gang has awaited the room that was kept for it."""
+        pod, gang = workload.pod, workload.membership.gang if workload.membership else ""
+        if not pod or not self.keeps_room_for(gang) or pod.key in self._by_pod:
+            return
+        if kept := next(
+            iter(self._by_parent.get(seat_key(gang, workload.seat), {}).values()), None
+        ):
+            self.release(kept.owner)
+            # If the room turns out not to suit it, it must soon be free to look elsewhere.
+            until = min(kept.until, pod.metadata.created_at + SLACK_SECONDS)
+            places = (ReservedSpot(pod, kept.places[0].spot),)
+            self.put(
+                dataclasses.replace(
+                    kept, owner=pod.key, places=places, until=until, parent_uid="", gang=""
+                )
+            )
 
     def review(
         self, reservation: Reservation, workloads: Mapping[str, Workload], now: float

@@ -16,7 +16,7 @@ from controller.scheduler.placement.pod_rules import Labels, PodRules
 from controller.scheduler.quota.resource_quotas import Charge
 from controller.scheduler.shared_claims import Join
 from controller.scheduler.snapshot import Snapshot
-from gpu_core.api import containers
+from gpu_core.api import containers, stages
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.containers import Use
 from gpu_core.api.grant import Grant
@@ -133,6 +133,14 @@ class Workload:
     tolerations: tuple[Toleration, ...] = ()
     """Those that the demand counts on our adding to the pod."""
     membership: Membership | None = None
+    awaited: tuple["Workload", ...] = ()
+    """The members of its gang that its owner makes only once the first have started."""
+    is_awaited: bool = False
+    """It is one of those. Its pod and claims are made up, and only room is kept for it."""
+
+    @property
+    def seat(self) -> str:
+        return stages.seat_of(self.pod.metadata) if self.pod else ""
 
     @property
     def demand(self) -> Demand:

@@ -15,6 +15,7 @@ from gpu_core.k8s.pod import Pod, PodClaim
 MAX_SIZE = 1024
 
 LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
+_LWS_REVISION = "leaderworkerset.sigs.k8s.io/template-revision-hash"
 _JOBSET = ("jobset.sigs.k8s.io/jobset-uid", "jobset.sigs.k8s.io/jobset-name")
 _JOBSET_ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 _JOB = "batch.kubernetes.io/controller-uid"
@@ -134,7 +135,8 @@ def _annotated_gang(meta: Metadata) -> str | None:
     if name := labels.get(names.GANG):
         return f"label:{name}"
     if group := labels.get(LWS_GROUP):
-        return f"lws:{group}"
+        # In a rolling update the new leader may come while the old workers still run.
+        return ":".join(filter(None, ("lws", group, labels.get(_LWS_REVISION))))
     if jobset := _jobset_labels(labels):
         return f"jobset:{':'.join(jobset.values())}"
     return _maker(meta)

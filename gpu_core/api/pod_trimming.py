@@ -3,13 +3,14 @@
 import functools
 
 from gpu_core import names
-from gpu_core.api import autoscaler, resource_names, topology
+from gpu_core.api import autoscaler, resource_names, stages, topology
 from gpu_core.k8s import pod_resources
 from gpu_core.k8s.objects import Metadata, Owner
 from gpu_core.k8s.pod import Container, Pod, PodSpec, PodStatus, Resources
 
 _PHASES = {phase: PodStatus(phase=phase) for phase in ("Pending", "Running")}
 _MARKS = (*autoscaler.POD_MARKS, names.UNTRACKED)
+_ABOUT_GANGS = (*topology.OTHERS_ANNOTATIONS, stages.JOB_INDEX)
 _OF_A_JOB = (names.JOB_FINALIZER,)
 
 
@@ -32,7 +33,7 @@ def _with_own_annotations(pod: Pod) -> Pod:
     annotations = pod.metadata.annotations
     kept = {name: text for name, text in annotations.items() if name.startswith(names.GROUP)}
     kept |= _marks(pod)
-    kept |= {name: annotations[name] for name in topology.OTHERS_ANNOTATIONS if name in annotations}
+    kept |= {name: annotations[name] for name in _ABOUT_GANGS if name in annotations}
     if len(kept) == len(annotations):
         return pod
     return pod.model_copy(

@@ -8,6 +8,7 @@ from gpu_core import names
 from gpu_core.api.budget import GpuStanding
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.inventory import GpuNode
+from gpu_core.api.stages import Job, JobSet, LeaderWorkerSet
 from gpu_core.k8s import objects
 from gpu_core.k8s.disruption import DisruptionBudget
 from gpu_core.k8s.objects import KubeObject, Unparsed
@@ -55,6 +56,9 @@ STATEFUL_SETS = Resource("apps/v1", "statefulsets", Unparsed)
 DAEMON_SETS = Resource("apps/v1", "daemonsets", Unparsed)
 REVISIONS = Resource("apps/v1", "controllerrevisions", objects.Revision)
 JOBS = Resource("batch/v1", "jobs", Unparsed)
+COUNTED_JOBS = Resource("batch/v1", "jobs", Job)
+JOB_SETS = Resource("jobset.x-k8s.io/v1alpha2", "jobsets", JobSet)
+LEADER_WORKER_SETS = Resource("leaderworkerset.x-k8s.io/v1", "leaderworkersets", LeaderWorkerSet)
 LEASES = Resource("coordination.k8s.io/v1", "leases", Unparsed)
 WEBHOOK_CONFIGURATIONS = tuple(
     Resource("admissionregistration.k8s.io/v1", plural, objects.WebhookConfiguration)

@@ -1,6 +1,7 @@
 """Pods that have claims and have not started: hands each to the engine, or says why it cannot."""
 
 import contextlib
+import dataclasses
 import math
 
 import structlog
@@ -12,12 +13,14 @@ from controller.reconcilers import metrics
 from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.fencing import Fencing
+from controller.reconcilers.allocation.late_members import LateMembers
 from controller.reconcilers.allocation.owners import Owners
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
 from controller.reconcilers.pods import AllocatorMode
 from controller.reconcilers.writes import Writes
 from controller.scheduler.workload import PodClaims
 from gpu_core import names
+from gpu_core.api import stages
 from gpu_core.api.gangs import GangStart
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client.errors import KubeError
@@ -46,6 +49,7 @@ class PendingPods(AllocatorMode):
         templates: Templates,
         binding: Binding,
         owners: Owners,
+        late_members: LateMembers,
     ) -> None:
         self._engine = engine
         self._cache = engine.cache
@@ -54,6 +58,7 @@ class PendingPods(AllocatorMode):
         self._templates = templates
         self._binding = binding
         self._owners = owners
+        self._late_members = late_members
 
     async def start(self, tasks: TaskGroup) -> None:
         fencing = Fencing(self._cache, self._writes)
@@ -61,6 +66,7 @@ class PendingPods(AllocatorMode):
         await self._cache.resolver.learn_the_mix(seconds=1)
         await fencing.wait()
         await Pacer(self._cache.clock.cpu).run(self._engine.restore_reservations())
+        await self._late_members.restore()
 
     async def reconcile(self, pod: Pod) -> float | None:
         state, now = self._cache.pods.of(pod), self._cache.clock.now()
@@ -79,7 +85,9 @@ class PendingPods(AllocatorMode):
             # Nothing tells us when a template that was refused would be taken.
             is_translated = names.TRANSLATED in pod.metadata.annotations
             lacks_template = is_translated and None in pod.claim_keys().values()
-            return delay or (RETRY_SECONDS if lacks_template else None)
+            # Nor do we watch the owner, whose later pods may be at fault.
+            may_pass = lacks_template or stages.is_of_a_set(pod.metadata)
+            return delay or (RETRY_SECONDS if may_pass else None)
 
     async def _route(self, pod: Pod, claims: PodClaims, state: PodState) -> float | None:
         if not claims.by_alias:
@@ -135,6 +143,8 @@ class PendingPods(AllocatorMode):
         pause = await self._owners.pause_of(pod)
         history, history_lapses_in = state.history(pod, now)
         workload = await cache.resolver.workload_of(pod, claims, history, membership)
+        if workload.unstarted_gang and (late := await self._late_members.awaited_by(workload)):
+            workload = dataclasses.replace(workload, awaited=late)
         if state.phase is Phase.ASSUMED or (state.node and not pod.spec.node_name):
             return None  # the cycle has admitted it meanwhile
         state.wait()

@@ -58,17 +58,20 @@ class Disruptor:
         self._engine = engine
         self._cache = engine.cache
         self._writes = writes
-        self._to_write: dict[str, list[MakeRoom]] = {}
+        self._to_write: dict[str, list[tuple[Sequence[Eviction], Reservation | None]]] = {}
 
     def submit(self, decision: MakeRoom) -> None:
         """Notes a decision, which the worker of the preemptor's first pod then carries out."""
+        key = decision.reservation.pod_keys[0]
         if decision.evictions:
-            self._to_write.setdefault(decision.reservation.pod_keys[0], []).append(decision)
+            self._to_write.setdefault(key, []).append((decision.evictions, decision.reservation))
+        if decision.broken_gangs:
+            self._to_write.setdefault(key, []).append((decision.broken_gangs, None))
 
     async def write(self, key: str) -> None:
         """Carries out what has been decided for the pod with this key, if anything has."""
-        for decision in self._to_write.pop(key, ()):
-            await self.evict(decision.evictions, decision.reservation)
+        for evictions, reservation in self._to_write.pop(key, ()):
+            await self.evict(evictions, reservation)
 
     async def evict(
         self, evictions: Sequence[Eviction], reservation: Reservation | None = None

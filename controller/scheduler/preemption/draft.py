@@ -44,7 +44,7 @@ class Draft:
 
     @property
     def places(self) -> tuple[ReservedSpot, ...]:
-        return tuple(ReservedSpot(workload.pod, plan.spot) for workload, plan in self.assignments)
+        return tuple(ReservedSpot.of(workload, plan.spot) for workload, plan in self.assignments)
 
     def take_all(self, spots: Iterable[Spot]) -> bool:
         """Books the spots in the trial, one by one, for as long as they fit."""

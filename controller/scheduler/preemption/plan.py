@@ -1,7 +1,7 @@
 """One preemption, from the choice of victims to the decision that evicts them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from controller.scheduler.decisions import Eviction, EvictionReason, MakeRoom
 from controller.scheduler.preemption import fill_back, replacements, search, starvation
@@ -102,8 +102,9 @@ def _passes(
 def _will_come_true(policy: PreemptionPolicy, reservation: Reservation) -> Steps[bool]:
     """Whether the reserved room is free once the pods that are leaving have gone."""
     draft = Draft.begin(policy)
-    workloads = {member.workload.key: member.workload for member in policy.preemptor.members}
-    if set(reservation.pod_keys) != workloads.keys():
+    members = policy.preemptor.members
+    workloads = {m.workload.key: m.workload for m in members if not m.workload.is_awaited}
+    if set(reservation.pod_keys) != workloads.keys() or len(reservation.places) != len(members):
         return False
     for pod, spot in reservation.places:
         if pod and spot and not workloads[pod.key].asks.rules.attracted_by:
@@ -148,7 +149,8 @@ def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: flo
     way, terms = policy.reason_for(victim, draft.taken, draft.cost), policy.terms
     (reason, cause), is_lent = _TOLD[way], not policy.this_pass.refills
     ends_by = terms.limit_for(victim, way) if is_lent else math.inf
-    first = f"pod {policy.preemptor.members[0].workload.key}"
+    there = (m.workload for m in policy.preemptor.members if not m.workload.is_awaited)
+    first = f"pod {next(there).key}"
     is_neighbour = policy.preemptor.namespace == victim.namespace
     cause = cause.format(preemptor=first if is_neighbour else "a workload of another namespace")
     if len(victim.pods) > 1:
@@ -162,6 +164,19 @@ def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: flo
     overrides = is_lent and terms.have_run_out(victim, way)
     pods = tuple(placed.pod for placed in victim.pods)
     return Eviction(pods, reason, cause, kept, ends_by, overrides)
+
+
+def _of_broken_gangs(policy: PreemptionPolicy, victims: Sequence[Victim]) -> Iterator[Eviction]:
+    """A gang that loses the room of an awaited member is evicted whole, as if that had run."""
+    going = {pod.gang for victim in victims for pod in victim.pods}
+    yielded = filter(None, (victim.reservation for victim in victims))
+    for kept in {kept.gang: kept for kept in yielded if kept.gang not in ("", *going)}.values():
+        started = kept.started_members(policy.state.snapshot)
+        if pods := tuple(placed.pod for placed in started if not placed.pod.is_system_critical):
+            is_own = policy.state.teams.of(kept.namespace) is policy.team
+            reason = EvictionReason.PREEMPTED if is_own else EvictionReason.RECLAIMED
+            cause = "the room that was kept for the rest of its gang has gone to a stronger claim"
+            yield Eviction(pods, reason, cause)
 
 
 def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
@@ -187,4 +202,5 @@ def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
         nominates=any(victim.pods and not victim.has_gpus for victim in victims),
     )
     evictions = tuple(_eviction(policy, draft, victim, until) for victim in victims if victim.pods)
-    return MakeRoom(reservation, evictions, tuple(v.reservation for v in victims if v.reservation))
+    yielded = tuple(victim.reservation for victim in victims if victim.reservation)
+    return MakeRoom(reservation, evictions, yielded, tuple(_of_broken_gangs(policy, victims)))

@@ -145,6 +145,9 @@ class PreemptionPolicy:
     def _beats(self, reservation: Reservation) -> bool:
         if reservation.owner == self.preemptor.key or reservation.purpose is Purpose.REPLACEMENT:
             return False
+        # Room for a gang's awaited members goes only with those that have started.
+        if reservation.gang and (not self._may_evict or reservation.gang == self.preemptor.gang):
+            return False
         team = self.state.teams.of(reservation.namespace)
         if team is self.team:
             return reservation.priority < self.preemptor.priority

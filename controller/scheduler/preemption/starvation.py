@@ -113,7 +113,7 @@ def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
         rivals = [r for r in starving if not r.spots and state.teams.of(r.namespace) is policy.team]
         if before or any(rival not in weaker for rival in rivals):
             return None
-        places = tuple(ReservedSpot(member.workload.pod, None) for member in preemptor.members)
+        places = tuple(ReservedSpot.of(member.workload, None) for member in preemptor.members)
         return MakeRoom(_reservation(policy, places, least), yielded=tuple(rivals))
     weaker = [found for found in weaker if found.spots]
     is_vacant = functools.partial(has_vacancy, state, preemptor.namespace, policy.now)

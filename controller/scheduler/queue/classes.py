@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from controller.scheduler import gangs
+from controller.scheduler import awaited, gangs
 from controller.scheduler.decisions import Admit, MakeRoom
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement.node_state import Spot
@@ -104,6 +104,9 @@ class EquivalenceClass:
         self._heap: list[tuple[Rank, str]] = []
         self._front_keys: list[str] | None = None
         """For a gang, those that are to start next, once that has been worked out."""
+        self._awaiting: set[str] = set()
+        """The members that come with awaited workloads."""
+        self._awaited: list[Workload] | None = None
         self.price: Price | None = None
 
         self.attempt: Job[Outcome | None] | None = None
@@ -145,7 +148,19 @@ class EquivalenceClass:
 
     @property
     def is_whole(self) -> bool:
-        return bool(self.members) and len(self.members) >= self.needed
+        return bool(self.members) and len(self.members) + len(self.awaited) >= self.needed
+
+    @property
+    def awaited(self) -> list[Workload]:
+        """Those that stand in for as many of the gang's late members as it lacks."""
+        if not self._awaiting or (lacking := self.needed - len(self.members)) <= 0:
+            return []
+        if self._awaited is None:
+            given = {id(self.members[key].awaited): key for key in sorted(self._awaiting)}
+            each = {w.key: w for key in given.values() for w in self.members[key].awaited}
+            seats = (member.seat for member in self.members.values())
+            self._awaited = awaited.still_missing(each.values(), seats)[:lacking]
+        return self._awaited
 
     @property
     def reach(self) -> Reach:
@@ -187,7 +202,7 @@ class EquivalenceClass:
 
     def front(self) -> list[Member]:
         """Those that are to start next, together."""
-        return gangs.members_of(self._first() if self.is_gang else [self.head])
+        return gangs.members_of(self._first() + self.awaited if self.is_gang else [self.head])
 
     def priced(self, snapshot: Snapshot) -> Steps[Price]:
         if (price := self.price) is None:
@@ -198,6 +213,8 @@ class EquivalenceClass:
     def add(self, workload: Workload) -> None:
         self.members[workload.key] = workload
         self.unreported.add(workload.key)
+        if workload.awaited and self.is_gang:
+            self._awaiting.add(workload.key)
         heapq.heappush(self._heap, (workload.rank, workload.key))
         if len(self._heap) > 2 * len(self.members):
             self._heap = sorted((member.rank, key) for key, member in self.members.items())
@@ -206,17 +223,20 @@ class EquivalenceClass:
         """Takes a member's newer form, and returns True, if it asks what it did and ranks as it did."""
         old = self.members[workload.key]
         asks_the_same = old.asks == workload.asks and old.labels == workload.labels
-        if asks_the_same and old.rank == workload.rank and old.membership == workload.membership:
+        in_the_same_gang = (old.membership, old.awaited) == (workload.membership, workload.awaited)
+        if asks_the_same and old.rank == workload.rank and in_the_same_gang:
             self.members[workload.key] = workload
         return self.members[workload.key] is workload
 
     def remove(self, key: str) -> None:
         del self.members[key]
         self.unreported.discard(key)
+        self._awaiting.discard(key)
 
     def regroup(self) -> None:
         """Nothing that was worked out for a gang holds once a member that is not spare comes or goes."""
         self.asks, self.attempt, self._front_keys = self.head.asks, None, None
+        self._awaited = None
         self.forget_hardware()
         self.forget_preemption()
 

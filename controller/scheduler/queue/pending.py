@@ -54,6 +54,8 @@ class PendingQueue:
         self.remove(key)
         if gang := workload.unstarted_gang:
             reservations.release(key)  # from when the gang ran without it
+        else:
+            reservations.hand_to_member(workload)
         if workload.pod:
             reservations.hand_to_replacement(workload.pod, gang or key)
         self._put(workload.asks, workload, gang or (key if reservations.get(key) else ""))

@@ -146,8 +146,8 @@ class Revisits:
                 workloads = _could_use(queue.class_of(owner), reservation)
                 if (moment := reservations.review(reservation, workloads, now)) is not None:
                     self.remind(moment)
-                elif workloads:
-                    queue.requeue(owner)
+                elif workloads or reservation.gang:
+                    queue.requeue(reservation.gang or owner)
             yield
 
     def _depends_on_the_state(self) -> bool:

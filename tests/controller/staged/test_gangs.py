@@ -305,3 +305,57 @@ def test_a_stored_gang_start_is_read():
     condition = {"type": f"{make.GROUP}/GangStarted", "status": "True", "message": record}
     start = GangStart.of(Pod.model_validate({"status": {"conditions": [condition]}}))
     assert (start.gang, start.pods) == ("team/label:train", 4)
+
+
+JOB_UID, STATEFUL_POD = "batch.kubernetes.io/controller-uid", "statefulset.kubernetes.io/pod-name"
+
+
+def own_all_by_one(stage):
+    owner = {"kind": "VirtualCluster", "name": "inner", "uid": "inner", "controller": True}
+    for key in stage.api.objects["pods"]:
+        stage.api.patch("pods", key, {"metadata": {"ownerReferences": [owner]}})
+
+
+@pytest.mark.parametrize("is_restored", [False, True])
+@pytest.mark.parametrize("label", [JOB_UID, STATEFUL_POD, "pod-template-hash", "ray.io/cluster"])
+def test_labels_tell_gangs_apart_where_owners_do_not(stage, life, label, is_restored):
+    stage.node("n", "t4:3")
+    for app in ("first", "second"):
+        for number in range(2):
+            value = f"{app}-{number}" if label == STATEFUL_POD else app
+            life.add(app, labels={label: value}, owned=False, **gang(2))
+    if not is_restored:
+        own_all_by_one(stage)
+    stage.lead()
+    life.run()
+    assert (life.running(), holding(life, "second")) == ({"first": 2}, 0)
+
+
+def test_a_restored_pod_that_no_label_places_waits_until_it_is_adopted(stage, life):
+    stage.node("n", "t4:2")
+    life.add("job", replicas=2, owned=False, labels={"velero.io/restore-name": "r"}, **gang(2))
+    stage.lead()
+    life.run()
+    assert (life.running(), life.reason("job")) == ({}, "GangIncomplete")
+    own_all_by_one(stage)
+    life.run()
+    assert life.running() == {"job": 2}
+
+
+@pytest.mark.parametrize(("succeeded", "running"), [(0, {}), (1, {"job": 1})])
+@pytest.mark.parametrize("in_a_jobset", [False, True])
+def test_a_retry_starts_alone_by_its_jobs_count_when_the_finished_pods_have_gone(
+    stage, life, in_a_jobset, succeeded, running
+):
+    stage.node("n", "t4:3")
+    labels = {JOB_UID: "team-job"}
+    labels |= {f"{JOBSET}/jobset-name": "s", f"{JOBSET}/jobset-uid": "u"} if in_a_jobset else {}
+    template = {"metadata": {"annotations": {f"{make.GROUP}/gang-size": "3"}}}
+    done = {"metadata": {"name": "job", "uid": "team-job"}, "spec": {"template": template}}
+    status = {"succeeded": succeeded, "uncountedTerminatedPods": {"succeeded": ["x"]}}
+    stage.add("jobs", done | {"status": status})
+    stage.add("jobs", {"metadata": {"name": "with-no-gpus"}, "status": {"succeeded": 5}})
+    life.add("job", kind="Job", labels=labels, **gang(3))
+    stage.lead()
+    life.run()
+    assert life.running() == running

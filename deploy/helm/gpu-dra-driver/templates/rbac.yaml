@@ -59,6 +59,10 @@ rules:
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpustandings], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [podgroups], verbs: [list, watch]}
+  # A gang's owner says how many of its pods have succeeded, and which it has yet to make.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
   # To keep a GpuNode's settings while its Node is away.
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes], verbs: [patch, delete]}
   - {apiGroups: [gpu.resource.nvidia.com], resources: [gpunodes/status], verbs: [patch]}

@@ -1,0 +1,245 @@
+"""Gangs whose owner makes some members only once the first have started."""
+
+import hashlib
+
+import pytest
+
+from gpu_core.client.errors import RefusedError
+from tests.support import make
+
+RACK = "example.com/rack"
+LWS, JOBSET = "leaderworkerset.sigs.k8s.io", "jobset.sigs.k8s.io"
+INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+def template(size, gpus=1):
+    notes = {f"{make.GROUP}/gpu": str(gpus), f"{make.GROUP}/gang-size": str(size)}
+    return {"metadata": {"annotations": notes}, "spec": {"containers": [{"name": "main"}]}}
+
+
+def add(life, app, size, labels, annotations=None, gpus=1, **recipe):
+    before = set(life.pods())
+    recipe |= {"request": {"count": gpus}, "owned": False}
+    life.add(app, labels=labels, notes={"gang-size": str(size)}, **recipe)
+    for key in set(life.pods()) - before:
+        life.api.patch("pods", key, {"metadata": {"annotations": annotations or {}}})
+
+
+def leader_worker_set(stage, size, gpus=1, policy="LeaderReady", workers=None):
+    group = {"size": size, "workerTemplate": workers or template(size, gpus)}
+    spec = {"startupPolicy": policy, "leaderWorkerTemplate": group}
+    stage.add("leaderworkersets", {"metadata": {"name": "llm"}, "spec": spec})
+
+
+def of_group(index, revision="one"):
+    labels = {"name": "llm", "group-key": "k", "worker-index": str(index)}
+    return {f"{LWS}/{k}": v for k, v in (labels | {"template-revision-hash": revision}).items()}
+
+
+def nodes_of(life, app):
+    return sorted(pod["spec"]["nodeName"] for pod in life.pods(app, running=True).values())
+
+
+def kept(stage):
+    return sum(len(s.shares) for r in stage.leader.cache.state.reservations.all() for s in r.spots)
+
+
+@pytest.mark.parametrize("fails_over", [False, True])
+def test_a_leader_starts_only_with_room_kept_for_its_larger_workers(stage, life, fails_over):
+    stage.node("n", "t4:6")
+    life.add("other", replicas=2)
+    stage.lead()
+    life.run()
+    leader_worker_set(stage, 3, gpus=2)
+    add(life, "leader", 3, of_group(0))
+    life.run()
+    assert (life.running(), life.reason("leader")) == ({"other": 2}, "NoRoom")
+    assert "its gang needs 3 pods at once" in life.condition("leader")["message"]
+    life.finish("team/other-0")
+    life.run()
+    life.add("rival")
+    if fails_over:
+        stage.lead()
+    life.run(300, tick=20)
+    assert (life.running(), life.reason("rival")) == ({"other": 1, "leader": 1}, "Held")
+    for index in (1, 2):
+        add(life, "worker", 3, of_group(index), gpus=2)
+    life.run()
+    assert (life.running(), kept(stage)) == ({"other": 1, "leader": 1, "worker": 2}, 0)
+
+
+def test_a_plain_group_still_waits_for_its_workers(stage, life):
+    stage.node("n", "t4:4")
+    leader_worker_set(stage, 2, policy="LeaderCreated")
+    add(life, "leader", 2, of_group(0))
+    stage.lead()
+    life.run()
+    assert (life.running(), life.reason("leader")) == ({}, "GangIncomplete")
+
+
+def test_an_exclusive_leader_takes_a_rack_for_its_group_even_with_no_owner_to_read(stage, life):
+    for name, rack in {"a0": "a", "b0": "b", "b1": "b"}.items():
+        stage.node(name, "t4:2", {RACK: rack})
+    exclusive = {f"{LWS}/exclusive-topology": RACK}
+    add(life, "leader", 3, of_group(0), exclusive)
+    stage.lead()
+    life.run()
+    life.add("rival", replicas=4)
+    life.run()
+    assert life.running() == {"leader": 1, "rival": 3}
+    for index in (1, 2):
+        add(life, "worker", 3, of_group(index), exclusive)
+    life.run()
+    assert [node[0] for node in nodes_of(life, "leader") + nodes_of(life, "worker")] == ["b"] * 3
+
+
+@pytest.mark.parametrize("ending", ["the leader ends", "no worker comes"])
+def test_the_room_is_not_kept_for_ever(stage, life, ending):
+    stage.node("n", "t4:3")
+    leader_worker_set(stage, 3)
+    add(life, "leader", 3, of_group(0))
+    stage.lead()
+    life.run()
+    life.add("rival", replicas=2)
+    life.run()
+    assert life.running() == {"leader": 1}
+    if ending == "the leader ends":
+        life.finish("team/leader-0", "Failed")
+        life.run()
+    else:
+        life.run(1840, tick=20)
+    assert life.running()["rival"] == 2
+
+
+def test_room_is_made_for_the_workers_too(stage, life):
+    stage.node("n", "t4:4")
+    life.add("low", replicas=4, priority=-1)
+    stage.lead()
+    life.run()
+    leader_worker_set(stage, 3)
+    add(life, "leader", 3, of_group(0))
+    life.run(60)
+    assert (life.running(), life.evicted, kept(stage)) == ({"low": 1, "leader": 1}, ["low"] * 3, 2)
+
+
+def test_kept_room_is_charged_and_a_guarantee_takes_it_back_with_the_leader(stage, life):
+    stage.node("n", "h100:3")
+    life.budget("team")
+    life.budget("owner", guaranteed="80Gi")
+    leader_worker_set(stage, 3)
+    add(life, "leader", 3, of_group(0))
+    stage.lead()
+    life.run()
+    life.add("rightful", "owner")
+    life.run(60)
+    assert (life.running(), life.evicted, kept(stage)) == ({"rightful": 1}, ["leader"], 0)
+
+
+def test_a_limit_counts_the_workers_before_they_exist(stage, life):
+    stage.node("n", "h100:4")
+    life.budget("team", limit="160Gi")
+    leader_worker_set(stage, 3)
+    add(life, "leader", 3, of_group(0))
+    stage.lead()
+    life.run()
+    assert (life.running(), life.reason("leader")) == ({}, "TooLarge")
+
+
+def test_a_leader_is_told_what_is_wrong_with_its_workers_until_that_is_mended(stage, life):
+    stage.node("n", "t4:4")
+    leader_worker_set(stage, 2, gpus="8Gb")
+    add(life, "leader", 2, of_group(0))
+    stage.lead()
+    life.run()
+    assert "which its gang is to get later" in life.condition("leader")["message"]
+    leader_worker_set(stage, 2)
+    life.run(45)
+    assert life.running() == {"leader": 1}
+
+
+def test_a_new_revisions_leader_does_not_pass_for_a_replacement(stage, life):
+    stage.node("n", "t4:2")
+    leader_worker_set(stage, 2)
+    add(life, "leader", 2, of_group(0))
+    add(life, "worker", 2, of_group(1))
+    stage.lead()
+    life.run()
+    life.delete("team/leader-0", 0)
+    add(life, "new", 2, of_group(0, "two"))
+    life.run()
+    assert life.running() == {"worker": 1}
+    life.delete("team/worker-1", 0)
+    life.run()
+    assert (life.running(), kept(stage)) == ({"new": 1}, 1)
+
+
+def jobset(stage, jobs, annotations=None, **spec):
+    metadata = {"name": "set", "annotations": annotations or {}}
+    stage.add("jobsets", {"metadata": metadata, "spec": {"replicatedJobs": jobs, **spec}})
+
+
+def job(name, pods, of_template, **fields):
+    spec = {"parallelism": pods, "completions": pods, "template": of_template}
+    return {"name": name, "template": {"spec": spec}, **fields}
+
+
+def of_job(name, replica=0, index=0):
+    key = hashlib.sha1(f"team/set-{name}-{replica}".encode(), usedforsecurity=False).hexdigest()
+    labels = {"jobset-name": "set", "jobset-uid": "u", "job-key": key}
+    return {f"{JOBSET}/{k}": v for k, v in labels.items()} | {INDEX: str(index)}
+
+
+@pytest.mark.parametrize("way", ["dependsOn", "InOrder"])
+def test_a_jobsets_first_stage_starts_whole_with_room_for_the_second(stage, life, way):
+    stage.node("n", "t4:4")
+    after = {"dependsOn": [{"name": "nodes", "status": "Ready"}]} if way == "dependsOn" else {}
+    order = {"startupPolicy": {"startupPolicyOrder": way}} if way == "InOrder" else {}
+    jobset(
+        stage, [job("nodes", 2, template(3)), job("launcher", 1, template(3, 2), **after)], **order
+    )
+    add(life, "nodes", 3, of_job("nodes"))
+    stage.lead()
+    life.run()
+    assert (life.running(), life.reason("nodes")) == ({}, "GangIncomplete")
+    add(life, "nodes", 3, of_job("nodes", index=1))
+    life.run()
+    life.add("rival")
+    life.run()
+    assert (life.running(), kept(stage)) == ({"nodes": 2}, 2)
+    add(life, "launcher", 3, of_job("launcher"), gpus=2)
+    life.run()
+    assert (life.running(), kept(stage)) == ({"nodes": 2, "launcher": 1}, 0)
+
+
+def test_each_exclusive_job_gets_a_rack_of_its_own_that_holds_it(stage, life):
+    for name, gpus in {"a": 3, "b": 1, "c": 8, "d": 2}.items():
+        stage.node(name, f"t4:{gpus}", {RACK: name})
+    exclusive = {f"alpha.{JOBSET}/exclusive-topology": RACK}
+    jobset(stage, [job("work", 3, template(6), replicas=2)], exclusive)
+    for replica in (0, 1):
+        add(life, f"job{replica}", 6, of_job("work", replica), exclusive)
+    stage.lead()
+    life.run()
+    assert (life.running(), kept(stage)) == ({"job0": 1, "job1": 1}, 4)
+    for replica in (1, 0):
+        for index in (1, 2):
+            add(life, f"job{replica}", 6, of_job("work", replica, index), exclusive)
+    life.run()
+    assert sorted([nodes_of(life, "job0"), nodes_of(life, "job1")]) == [["a"] * 3, ["c"] * 3]
+
+
+def test_a_gang_whose_allocation_fails_keeps_no_room_and_starts_later(stage, life):
+    async def refuse(write):
+        if write.has("allocationTimestamp"):
+            raise RefusedError(403, "by policy")
+
+    stage.node("n", "t4:4")
+    stage.api.before_write = refuse
+    leader_worker_set(stage, 2)
+    add(life, "leader", 2, of_group(0))
+    stage.lead()
+    life.run(20)
+    assert life.running() == {}
+    stage.api.before_write = None
+    life.run(90)
+    assert (life.running(), kept(stage)) == ({"leader": 1}, 1)
