@@ -2,10 +2,9 @@
 
 import contextlib
 import copy
-import dataclasses
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import structlog
@@ -36,12 +35,11 @@ _MAX_TEMPLATES = 32
 _RESTORE_SECONDS = 2
 
 
-@dataclasses.dataclass
-class _Reading:
+class _Reading(NamedTuple):
     """What one gang's owner says. The gang's pods share it, and one of them reads it."""
 
     at: float
-    lock: anyio.Lock = dataclasses.field(default_factory=anyio.Lock)
+    lock: anyio.Lock
     found: tuple[Workload, ...] | InputError | None = None
 
 
@@ -80,25 +78,26 @@ class LateMembers:
             return ()
         if stages.LWS_NAME in first.labels and first.seat:
             return ()  # a worker waits for nobody who comes later
-        reading = self._reading_of(first.membership.gang)
-        async with reading.lock:
-            if reading.found is None:
+        gang = first.membership.gang
+        async with self._reading_of(gang).lock:
+            if (found := self._reading_of(gang).found) is None:
                 late = await self._late_pods(first.pod.metadata, first.membership.size)
                 if any(pod.template is None for pod in late):
                     return await self._workloads(late, first)  # they are this pod's alone
                 try:
-                    reading.found = await self._workloads(late, first)
+                    found = await self._workloads(late, first)
                 except InputError as error:
-                    reading.found = error
-        if isinstance(reading.found, InputError):
-            raise reading.found.with_traceback(None)
-        return reading.found
+                    found = error
+                self._readings[gang] = self._reading_of(gang)._replace(found=found)
+        if isinstance(found, InputError):
+            raise found.with_traceback(None)
+        return found
 
     def _reading_of(self, gang: str) -> _Reading:
         now, readings = self._cache.clock.now(), self._readings
         while readings and next(iter(readings.values())).at + FRESH_SECONDS <= now:
             readings.popitem(last=False)
-        return readings.setdefault(gang, _Reading(now))
+        return readings.setdefault(gang, _Reading(now, anyio.Lock()))
 
     async def _get(self, resource: Resource[T], meta: Metadata, label: str) -> T | None:
         """None also where we may not read it, as under a role from an older chart."""

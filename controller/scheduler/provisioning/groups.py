@@ -120,7 +120,7 @@ def groups_of(
         elif not (bundles := _lone_bundles(eq_class.members.values(), brought)):
             continue
         group = PendingGroup(
-            eq_class.owner if is_gang else (asks.namespace, asks.demand, asks.rules),
+            eq_class.owner if is_gang else (asks.namespace, asks.demand, asks.rules, asks.gang),
             state.teams.of(asks.namespace),
             tenant_of(eq_class.namespace, state),
             is_gang,

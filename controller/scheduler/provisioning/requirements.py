@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from controller.scheduler import gangs
 from controller.scheduler.gangs import Member
 from controller.scheduler.provisioning.shapes import Labels, NodeShape
 from gpu_core import names
@@ -107,7 +108,13 @@ def requirements_for(
 ) -> list[NodeRequirements]:
     """Those that would suit pods which share a node. `domains` has their topology keys' values."""
     selectors = (selector for member in members for selector in member.demand.node.selectors)
-    alternatives = _by_selectors(selectors, shape)
+    # A learnt shape's nodes have agreed in such a label so far, and the next one has to.
+    learnt = shape.empty.labels.keys() - shape.selector.keys()
+    kept = {
+        Requirement(key=key, operator="In", values=(shape.empty.labels[key],))
+        for key in learnt.intersection(gangs.confining_labels(members))
+    }
+    alternatives = [rules | kept for rules in _by_selectors(selectors, shape)]
     for key in sorted(domains.keys() - shape.empty.labels.keys()):
         alternatives = _first(
             r for rules in alternatives for r in _by_domain(rules, key, domains[key])

@@ -5,11 +5,13 @@ import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from controller.scheduler.domains import Values
 from controller.scheduler.explaining import clock_time
 from controller.scheduler.provisioning import answers, groups, placeholders, shapes
 from controller.scheduler.provisioning.answers import Answers
 from controller.scheduler.provisioning.backoffs import ProvisioningBackoffs
 from controller.scheduler.provisioning.candidates import Candidate, Candidates
+from controller.scheduler.provisioning.confining import Confinement
 from controller.scheduler.provisioning.groups import PendingGroup
 from controller.scheduler.provisioning.new_nodes import NewNodes, NodeSurvey
 from controller.scheduler.provisioning.packing import Offering, Packing
@@ -28,6 +30,10 @@ from gpu_core.runtime.steps import Steps
 _QUIET_SECONDS = 2
 _LONGEST_BATCH_SECONDS = 10
 _NO_SHAPE = NodeNews("no node is asked for, as it would not fit on a new node of any known shape")
+_NO_DOMAIN = NodeNews(
+    "no node is asked for, as no node and no shape shows a domain in which to buy for its gang; "
+    "give a shape in autoscaler.nodeShapes the label of its topology"
+)
 _TOO_COSTLY = NodeNews("no node is asked for, as its team's claims take too much work to pack")
 _TOO_MANY_TERMS = NodeNews(
     f"no node is asked for, as its nodeSelector, node affinity and tolerations have over {MAX_TERMS} "
@@ -69,6 +75,8 @@ class ScaleUp:
         """What one node is being tried for in this round: shapes, and sets of subjects."""
         self._keeping_since: dict[Hashable, float] = {}
         """By gang."""
+        self._domains: Mapping[Hashable, Values] = {}
+        """Those in which the last round bought for gangs."""
         self._batch: set[str] = set()
         self._batch_began_at = self._batch_grew_at = math.inf
         self.awaits_nodes = False
@@ -158,13 +166,19 @@ class ScaleUp:
         simulator, notes = Simulator(), dict[PendingGroup, NodeNews]()
         finder, found = Candidates(self._state.snapshot, known, simulator), []
         self._on_probation = set()
-        for group in waiting:
+        refusals = self._answers.refusals
+        confinement = Confinement(self._state.snapshot, known, finder, refusals, self._domains)
+        for anywhere in waiting:
+            if (group := (yield from confinement.of(anywhere))) is None:
+                notes[anywhere] = _NO_DOMAIN if known else _NO_SHAPE
+                continue
             candidates = yield from finder.of(group)
             if group in finder.with_too_many_terms:
                 notes[group] = _TOO_MANY_TERMS
             elif not any(candidate.suitable for candidate in candidates):
                 notes[group] = _TOO_COSTLY if simulator.is_over_limit(group) else _NO_SHAPE
             found.append([self._allowed(candidate, notes, now) for candidate in candidates])
+        self._domains = confinement.chosen
         spare = (Offering(p.required, self._is_refused(p), p) for p in asking)
         most, state = self._settings.max_placeholders, self._state
         packing = Packing(known, most, simulator, state.snapshot.fork(), state.quota, list(spare))
