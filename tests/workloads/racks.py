@@ -1,6 +1,7 @@
 """Two racks of two nodes, with two T4s in each node, and the verbs for gangs on them."""
 
 import json
+import re
 
 from gpu_sandbox.stand_in import ANNOTATION
 from tests.support import make, pods
@@ -19,7 +20,7 @@ def gpus_of(pod):
     """Each GPU that the plugin gave to the pod, with its node."""
     given = json.loads(pod["metadata"]["annotations"][ANNOTATION]).values()
     paths = {path for container in given for path in container["devices"]}
-    return {(pod["spec"]["nodeName"], path) for path in paths if path[-1].isdigit()}
+    return {(pod["spec"]["nodeName"], path) for path in paths if re.search(r"nvidia\d+$", path)}
 
 
 def racks_of(found):

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support import make, pods
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import ROOT, Cluster, eventually
 from tests.workloads import gangs, operators
-from tests.workloads.racks import OPTIONS, Racks, racks_of, uids
+from tests.workloads.racks import OPTIONS, Racks, gpus_of, racks_of, uids
 
 pytestmark = [pytest.mark.upstream, pytest.mark.minutes(4)]
 
@@ -93,3 +93,33 @@ def test_a_leader_worker_set_starts_whole_is_reclaimed_whole_restarts_and_rolls(
     cluster.patch("leaderworkersets", gangs.NAME, {"spec": {"leaderWorkerTemplate": templates}})
     members = racks.whole(after=members)
     assert {pod["metadata"]["labels"]["version"] for pod in members} == {"2"}
+
+
+def apply_recipe(cluster, name):
+    file = ROOT / f"examples/recipes/{name}.yaml"
+    done = cluster.attempt("kubectl", "apply", "-n", cluster.namespace, "-f", file)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_serving_recipe_keeps_each_group_in_a_rack_and_rolls_over_on_full_gpus(racks):
+    def assert_one_rack_each(members):
+        leader_0, worker_0, leader_1, worker_1 = members
+        found = [*racks_of([leader_0, worker_0]), *racks_of([leader_1, worker_1])]
+        assert sorted(found) == ["a", "b"]
+        assert [len(gpus_of(pod)) for pod in members] == [2] * 4
+
+    cluster = racks.cluster
+    racks.fill("node-2", "node-3")
+    apply_recipe(cluster, "serving")
+    eventually(lambda: len(cluster.list("pods")) == 4)
+    racks.waits_with_nothing()
+    racks.free("node-2")
+    racks.free("node-3")
+    assert_one_rack_each(members := racks.whole())
+    selector = cluster.get("services", "llm-api")["spec"]["selector"]
+    served = [p["metadata"] for p in members if selector.items() <= p["metadata"]["labels"].items()]
+    assert [metadata["name"] for metadata in served] == ["llm-0", "llm-1"]
+
+    changed = {"workerTemplate": {"metadata": {"labels": {"version": "2"}}}}
+    cluster.patch("leaderworkersets", "llm", {"spec": {"leaderWorkerTemplate": changed}})
+    assert_one_rack_each(racks.whole(after=members))
