@@ -14,6 +14,7 @@ import anyio
 import structlog
 
 from controller.admission import renewal
+from gpu_core import names
 from gpu_core.client import resources
 from gpu_core.client.client import JSON_PATCH, Client
 from gpu_core.client.errors import ConflictError, KubeError
@@ -82,15 +83,15 @@ class ChartSecrets:
             return
         service = f"{self._release}-webhook"
         # Read before the Secret, so that a slow replica cannot put an older bundle back.
-        configurations = {
-            resource: await self._client.get(resource, service)
-            for resource in resources.WEBHOOK_CONFIGURATIONS
-        }
+        mutating, validating = resources.WEBHOOK_CONFIGURATIONS
+        prefixes = ("", names.FIRST_HOOKS_PREFIX, names.LAST_HOOKS_PREFIX)
+        wanted = [(validating, service), *((mutating, prefix + service) for prefix in prefixes)]
+        configurations = [(kind, await self._client.get(kind, name)) for kind, name in wanted]
         host = f"{service}.{self._namespace}.svc"
         data = await self._update(
             self._certificate_secret, lambda old: renewal.renewed(old, host, datetime.now(UTC))
         )
-        for resource, configuration in configurations.items():
+        for resource, configuration in configurations:
             if configuration:
                 await self._trust(resource, configuration, data[renewal.TRUSTED])
         # The server loads both files when the certificate changes, so the key goes first.

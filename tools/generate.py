@@ -1,4 +1,4 @@
-"""Writes the generated files: gRPC stubs from proto/, and the chart's CRDs and foreign names.
+"""Writes the generated files: gRPC stubs from proto/, and the chart's CRDs and lists of names.
 It also copies the release's number to wherever that has to be spelt out.
 
 With --check it writes nothing, and fails if a committed file is out of date.
@@ -16,6 +16,7 @@ from typing import Any
 from pydantic import BaseModel
 from ruamel.yaml import YAML
 
+from controller.admission import keys
 from gpu_core import VERSION, names
 from gpu_core.api.budget import BudgetSpec, BudgetStatus, Standing
 from gpu_core.api.config import PARAMETER_KINDS
@@ -25,6 +26,7 @@ from gpu_core.api.inventory import GpuNodeSpec, Inventory
 ROOT = Path(__file__).resolve().parent.parent
 CRDS = Path("deploy/helm/gpu-dra-driver/files/crds")
 FOREIGN_NAMES = CRDS.with_name("foreign-names.json")
+OWN_NAMES = CRDS.with_name("own-names.json")
 NUMBERED = (CRDS.parent.with_name("Chart.yaml"), Path("README.md"), Path("docs/install.md"))
 Schema = dict[str, Any]
 
@@ -151,14 +153,20 @@ def crds() -> dict[Path, str]:
     return files
 
 
-def foreign_names() -> dict[Path, str]:
+def hook_names() -> dict[Path, str]:
     resources = (row for row in known_names.ROWS if row.kind is known_names.Kind.RESOURCE)
     found = {
         "resources": known_names.pattern_of(resources),
         "annotations": known_names.pattern_of(known_names.ABOUT_GPUS),
         "askingPrefixes": known_names.ASKING_PREFIXES,
     }
-    return {FOREIGN_NAMES: json.dumps(found, indent=2) + "\n"}
+    own = {
+        "uncheckedKeys": keys.UNCHECKED,
+        "first": names.FIRST_HOOKS_PREFIX,
+        "last": names.LAST_HOOKS_PREFIX,
+    }
+    files = {FOREIGN_NAMES: found, OWN_NAMES: own}
+    return {path: json.dumps(content, indent=2) + "\n" for path, content in files.items()}
 
 
 def release_numbers() -> dict[Path, str]:
@@ -167,7 +175,7 @@ def release_numbers() -> dict[Path, str]:
 
 
 def main() -> None:
-    generated = stubs() | crds() | foreign_names() | release_numbers()
+    generated = stubs() | crds() | hook_names() | release_numbers()
     files = {ROOT / path: text for path, text in generated.items()}
     stale = [path for path, text in files.items() if not path.exists() or path.read_text() != text]
     if stale and "--check" in sys.argv:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from controller.admission import owners
 from controller.admission.translation import annotations_of, templates
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
@@ -41,6 +42,17 @@ class Allocator:
     def check_budget(self, where: str) -> None:
         """Raises InputError if GpuBudgets would not be kept to."""
 
+    def check_topology(self, annotations: Mapping[str, Any], where: str) -> None:
+        """Raises InputError if a gang would not be kept within a domain."""
+
+    def check_gang(self, item: Json, old: Json | None, where: str) -> list[owners.Finding]:
+        """For a pod or a workload with a gang's size. Raises InputError, and returns warnings."""
+        return owners.check(item, old, where)
+
+    def gate_holds(self, pod: Json) -> bool:
+        """Whether this pod would get past its gang or its quota without the gate."""
+        return names.GANG_SIZE in annotations_of(pod)
+
 
 class _KubeScheduler(Allocator):
     async def needs_gate(self, read_settings: ReadSettings) -> bool:
@@ -64,6 +76,22 @@ class _KubeScheduler(Allocator):
 
     def check_budget(self, where: str) -> None:
         raise InputError(f"{where}: budgets need the chart value allocator: controller")
+
+    def check_topology(self, annotations: Mapping[str, Any], where: str) -> None:
+        for key in filter(annotations.__contains__, (names.TOPOLOGY, names.PREFERRED_TOPOLOGY)):
+            raise InputError(
+                f"{where}: annotation {key} needs the chart value allocator: controller, as "
+                "kube-scheduler places each pod by itself; remove it, and use podAffinity"
+            )
+
+    def check_gang(self, item: Json, old: Json | None, where: str) -> list[owners.Finding]:
+        text = (
+            f"the annotation {names.GANG_SIZE} does nothing here, as it needs allocator: controller"
+        )
+        return [owners.Finding("NeedsController", text)]
+
+    def gate_holds(self, pod: Json) -> bool:
+        return names.TRANSLATED in annotations_of(pod)
 
 
 def of(policy: Policy) -> Allocator:

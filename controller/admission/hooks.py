@@ -8,8 +8,20 @@ from dataclasses import dataclass
 
 import anyio
 
-from controller.admission import allocators, budgets, kueue, lookups, pods, review, translation
-from controller.admission.translation import one_line, templates, updates
+from controller.admission import (
+    allocators,
+    budgets,
+    kueue,
+    lookups,
+    manifests,
+    outside,
+    owners,
+    pods,
+    review,
+    serving,
+    translation,
+)
+from controller.admission.translation import choice, one_line, templates, updates
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
 from gpu_core.api import budget, containers
@@ -26,6 +38,8 @@ from gpu_core.scheduler_mode import requests
 # Kubernetes warns on a pod whose template its own cache does not have yet.
 _TEMPLATE_LEAD_SECONDS = 0.1
 _TEMPLATE_PATIENCE_SECONDS = 2
+# Each of a workload's templates costs look-ups. The pods of the rest are checked as they are made.
+_MAX_TEMPLATES = 16
 _OUR_REFUSAL = f'{names.GROUP}" denied the request: '
 
 
@@ -56,6 +70,11 @@ def _patched(patch: list[Json]) -> Json:
     return {"patchType": "JSONPatch", "patch": encoded} if patch else {}
 
 
+def _as_pod(tree: Json) -> Pod:
+    metadata = {"annotations": translation.annotations_of(tree)}
+    return Pod.model_validate({"metadata": metadata, "spec": tree["spec"]})
+
+
 @dataclass(frozen=True)
 class Hooks:
     """The webhook's routes. Each returns fields for the response, or raises InputError to refuse."""
@@ -74,19 +93,29 @@ class Hooks:
 
         if not await allocators.of(self.policy).needs_gate(read_settings):
             return {}
-        return _patched(pods.patch_between(pod, pods.gated(pod, change.where)))
+        return _patched(pods.patch_between(pod, pods.gated(pod)))
 
     async def serve_annotation(self, change: Change) -> Json:
-        return await self._rewrite_pod(change, translation.serve_annotation)
+        return await self._serve(change, translating=False)
 
     async def translate(self, change: Change) -> Json:
-        return await self._rewrite_pod(change, translation.translate)
+        return await self._serve(change, translating=True)
 
-    async def _rewrite_pod(self, change: Change, rewrite: pods.Rewrite) -> Json:
+    async def serve_again(self, change: Change) -> Json:
+        """Once the other webhooks have had their turn. As a rule there is nothing to look up."""
+        pod = change.item
+        if serving.is_untouched(pod, change.where):
+            return _patched(pods.patch_between(pod, pods.gated(pod)))
+        return await self._serve(change, translating=False)
+
+    async def _serve(self, change: Change, *, translating: bool) -> Json:
         context = await lookups.context_for(self.client, self.policy, change.namespace, change.item)
-        pod, claims = pods.rewritten(change.item, rewrite, context, change.where)
-        pod = pods.gated(pod, change.where) if claims else pod
-        await self._provide(claims, context, change, creates=not change.is_dry_run)
+        try:
+            pod, asks = serving.served(change.item, context, change.where, translating=translating)
+        except choice.NoSuchContainerError:
+            return {}  # the validating hook says so, unless another webhook has added it by then
+        pod = pods.gated(pod) if asks else pod
+        await self._provide(asks, context, change, creates=not change.is_dry_run)
         return _patched(pods.patch_between(change.item, pod))
 
     async def _provide(
@@ -123,49 +152,87 @@ class Hooks:
         return _patched(pods.patch_between(change.item, change.item | {"spec": spec}))
 
     async def check_annotation(self, change: Change) -> Json:
-        pod = pods.pod_in(change.item)
-        if change.old and _asks_of(change.old) == _asks_of(change.item):
-            return {}
-        pods.check_keys(change.item, pod, change.where)
-        if pod is change.item:
-            return {}
-        return await self._check_workload(change, translation.serve_annotation)
+        return await self._check(change, translating=False)
 
     async def check_translation(self, change: Change) -> Json:
-        if change.old and pods.pod_in(change.old) == pods.pod_in(change.item):
-            return {}
-        return await self._check_workload(change, translation.translate)
+        return await self._check(change, translating=True)
 
-    async def _check_workload(self, change: Change, rewrite: pods.Rewrite) -> Json:
+    async def _check(self, change: Change, *, translating: bool) -> Json:
+        item, old, where = change.item, change.old, change.where
+        warnings = manifests.check_keys(item, old, where)
+        if old and owners.is_a_pod(item):
+            return {}
+        if await self._asks_us_for_topology(change, translating=translating):
+            warnings += manifests.check_topology(item, old, self.policy, where)
+        if change.keeps_spec:
+            return {}
+        found = manifests.check_gang(item, old, self.policy, where)
+        warnings += [f"{where}: {finding.message}" for finding in found]
+        if owners.is_a_pod(item):
+            await self._check_is_served(change, translating=translating)
+        else:
+            before = owners.pods_in(old or {})[:_MAX_TEMPLATES]
+            for pod in owners.pods_in(item)[:_MAX_TEMPLATES]:
+                if pod not in before:
+                    warnings += await self._check_template(change, pod, translating=translating)
+        return {"warnings": warnings} if warnings else {}
+
+    async def _asks_us_for_topology(self, change: Change, *, translating: bool) -> bool:
+        """A workload whose devices are all another system's may say what it likes to that system."""
+        if not manifests.asks_for_topology(change.item):
+            return False
+        found = owners.pods_in(change.item)
+        written = (key for pod in found for key in translation.annotations_of(pod))
+        if translating or any(key.startswith(names.GROUP) for key in written):
+            return True
+        for pod in found[:_MAX_TEMPLATES]:
+            if await lookups.has_our_claim(self.client, change.namespace, _as_pod(pod)):
+                return True
+        return False
+
+    async def _check_is_served(self, change: Change, *, translating: bool) -> None:
+        """The last word on a new pod, which no webhook can change after this."""
+        pod, where = change.item, change.where
+        if pods.is_mirror(pod):
+            return
+        if translating or not serving.is_untouched(pod, where):
+            if translating or serving.has_asked(pod):
+                context = await lookups.context_for(self.client, self.policy, change.namespace, pod)
+                wanted, _ = serving.served(pod, context, where, translating=translating)
+                serving.check_is_as(pod, wanted, where)
+            serving.check_claims_are_used(pod, where)
+        if allocators.of(self.policy).gate_holds(pod):
+            serving.check_gate(pod, where)
+
+    async def _check_template(self, change: Change, pod: Json, *, translating: bool) -> list[str]:
         """Tells a workload now what its pods would be told later, where few people look."""
-        pod = pods.pod_in(change.item)
         try:
             context = await lookups.context_for(self.client, self.policy, change.namespace, pod)
-            pod, claims = pods.rewritten(pod, rewrite, context, change.where)
+            pod, asks = serving.served(pod, context, change.where, translating=translating)
         except one_line.UnknownNameError as error:
-            return {"warnings": [str(error)]}
+            return [str(error)]
         except KubeError:
-            return {}
-        await self._provide(claims, context, change, creates=False)
+            return []
+        await self._provide(asks, context, change, creates=False)
         return await self._warn_of_shm(change.namespace, pod)
 
     async def warn(self, change: Change) -> Json:
-        if change.keeps_spec:
-            return {}
-        return await self._warn_of_shm(change.namespace, pods.pod_in(change.item))
+        warnings = []
+        for pod in [] if change.keeps_spec else owners.pods_in(change.item)[:_MAX_TEMPLATES]:
+            warnings += await self._warn_of_shm(change.namespace, pod)
+            warnings += filter(None, [outside.warning(pod)])
+        return {"warnings": warnings} if warnings else {}
 
-    async def _warn_of_shm(self, namespace: str, tree: Json) -> Json:
+    async def _warn_of_shm(self, namespace: str, tree: Json) -> list[str]:
         """Warns if MPS would replace a container's /dev/shm. The plugin warns on the pod too."""
-        pod = Pod.model_validate(
-            {**tree, "metadata": {"annotations": translation.annotations_of(tree)}}
-        )
+        pod = _as_pod(tree)
         if not any(
             containers.shm_warning(c, host_ipc=pod.spec.host_ipc) for c in pod.spec.all_containers()
         ):
-            return {}
+            return []
         found = await lookups.requests_of(self.client, namespace, pod)
         uses = ((r.alias, r.request) for r in found if r.settings.strategy is Strategy.MPS)
-        return {"warnings": containers.shm_warnings(pod, uses)}
+        return containers.shm_warnings(pod, uses)
 
     async def validate(self, change: Change) -> Json:
         item = change.item
@@ -208,8 +275,3 @@ class Hooks:
         classes = await lookups.classes_of_claim(self.client, change.item)
         around = requests.ClaimContext(classes, change.namespace, self.policy)
         return _patched(allocators.claim_patch(devices, specs, around, change.where))
-
-
-def _asks_of(workload: Json) -> object:
-    """What a workload says of GPUs. While that stays, it can be scaled and deleted unchecked."""
-    return pods.pod_in(workload), translation.annotations_of(workload).get(names.GPU)

@@ -51,6 +51,7 @@ async def classes_for(client: Client, pod: Json) -> dict[str, DeviceClass]:
     """All the classes if the pod may name one, and else none."""
     each = (trees.resources_of(c) for c, _ in trees.containers_of(pod["spec"]))
     by_resource = any(name.startswith(resource_names.CLASS_PREFIX) for r in each for name in r)
+    by_resource |= resource_names.CLASS_PREFIX in trees.annotations_of(pod).get(names.SERVED, "")
     value = trees.annotations_of(pod).get(names.GPU)
     by_name = value is not None and not one_line.is_literal(value.strip())
     return await classes(client) if by_resource or by_name else {}
@@ -109,6 +110,21 @@ async def claim_of(client: Client, namespace: str, pod: Pod, entry: PodClaim) ->
     key = f"{namespace}/{entry.resource_claim_template_name}"
     template = await client.get(resources.WHOLE_TEMPLATES, key)
     return Claim.model_validate(template.spec) if template else None
+
+
+async def has_our_claim(client: Client, namespace: str, pod: Pod) -> bool:
+    """Whether one of the pod's claims is for our devices, as far as can be told in a moment."""
+    with (
+        anyio.move_on_after(_PATIENCE_SECONDS),
+        contextlib.suppress(InputError, KubeError, ValidationError),
+    ):
+        known = await classes(client)
+        ours = {name for name, found in known.items() if found.names_driver(names.DRIVER)}
+        for entry in pod.spec.resource_claims[: containers.MAX_USERS]:
+            claim = await claim_of(client, namespace, pod, entry)
+            if claim and any(o.device_class_name in ours for o in claim.options().values()):
+                return True
+    return False
 
 
 async def _read(

@@ -1,37 +1,24 @@
-"""The webhook's decisions on pods and on the workloads that make them, as pure functions."""
+"""Rewrites and gates a pod, and makes the patch for that, as pure functions."""
 
 import copy
 import itertools
 import json
-import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from controller.admission import allocators, translation
-from controller.admission.translation import templates, trees
+from controller.admission.translation import earlier, templates, trees
 from controller.admission.translation.context import Ask, Context, Json, Tree
 from gpu_core import names
-from gpu_core.api import gangs
-from gpu_core.k8s.model import InputError, printable
-from gpu_core.k8s.objects import Metadata
 
 Rewrite = Callable[[Tree, Context, str], dict[str, Ask]]
 """`translation.serve_annotation` or `translation.translate`."""
 
 _MIRROR = "kubernetes.io/config.mirror"
-_MAX_MANAGERS = 32
-_OUR_PREFIX, _NEAR_PREFIX = re.escape(names.GROUP), r"gpu[^/]{0,16}nvidia[^/]{0,8}"
-_SLIPS = {
-    names.GPU: re.compile(rf"{_OUR_PREFIX}/(gp|gu|pg).*|{_NEAR_PREFIX}/gpus?", re.IGNORECASE),
-    names.CONTAINER: re.compile(rf"{_OUR_PREFIX}/con.*|{_NEAR_PREFIX}/container", re.IGNORECASE),
-}
 
 
-def pod_in(item: Json) -> Json:
-    """A pod itself, or the template of the pods that a workload makes."""
-    spec = item.get("spec") or {}
-    spec = (spec.get("jobTemplate") or {}).get("spec") or spec
-    return spec.get("template") or item
+def is_mirror(pod: Json) -> bool:
+    """A static pod's mirror only reports what the kubelet runs anyway."""
+    return _MIRROR in translation.annotations_of(pod)
 
 
 def _taken_resources(pod: Json, changed: Json) -> Iterator[list[str]]:
@@ -42,7 +29,7 @@ def _taken_resources(pod: Json, changed: Json) -> Iterator[list[str]]:
             path = ["f:spec", f"f:{key}", f'k:{{"name":"{given.get("name")}"}}', "f:resources"]
             for section in ("limits", "requests"):
                 asked = (given.get("resources") or {}).get(section) or {}
-                if not (kept := stored["resources"].get(section)):
+                if not (kept := (stored.get("resources") or {}).get(section)):
                     yield [*path, f"f:{section}"]
                     continue
                 taken = (name for name, amount in asked.items() if kept.get(name) != amount)
@@ -53,7 +40,9 @@ def _managed_fields(pod: Json, changed: Json) -> list[Json]:
     """Takes those resources from their managers, which would conflict with the next to apply."""
     patch, paths = [], list(_taken_resources(pod, changed))
     entries = (pod.get("metadata") or {}).get("managedFields") or ()
-    for (position, entry), path in itertools.product(enumerate(entries[:_MAX_MANAGERS]), paths):
+    for (position, entry), path in itertools.product(
+        enumerate(entries[: trees.MAX_MANAGERS]), paths
+    ):
         owned = entry.get("fieldsV1")
         for step in path:
             owned = (owned or {}).get(step)
@@ -76,14 +65,12 @@ def patch_between(pod: Json, changed: Json) -> list[Json]:
     return patch + _managed_fields(pod, changed) if patch else []
 
 
-def gated(pod: Json, where: str) -> Json:
+def gated(pod: Json) -> Json:
     """Gates a pod that has claims. The controller knows whose they are, and lets it go."""
-    spec, metadata = pod["spec"], pod.get("metadata") or {}
-    if names.GANG_SIZE in translation.annotations_of(pod):
-        gangs.annotated_size(
-            Metadata.model_validate({k: v for k, v in metadata.items() if v}), where
-        )
-    gates, ours = spec.get("schedulingGates") or [], {"name": names.SCHEDULING_GATE}
+    spec = pod["spec"]
+    gates, ours = spec.get("schedulingGates") or [], trees.GATE
+    if spec.get("nodeName") and ours in gates:  # another webhook has named a node since
+        return pod | {"spec": spec | {"schedulingGates": [gate for gate in gates if gate != ours]}}
     if spec.get("resourceClaims") and not spec.get("nodeName") and ours not in gates:
         return pod | {"spec": spec | {"schedulingGates": [*gates, ours]}}
     return pod
@@ -91,8 +78,7 @@ def gated(pod: Json, where: str) -> Json:
 
 def rewritten(pod: Json, rewrite: Rewrite, context: Context, where: str) -> tuple[Json, list[Ask]]:
     """The pod with claims in place of what it asked, and the ask behind each. Raises InputError."""
-    # A static pod's mirror only reports what the kubelet runs anyway.
-    if _MIRROR in translation.annotations_of(pod):
+    if is_mirror(pod):
         return pod, []
     trees.check_size(pod, where)
     pod = copy.deepcopy(pod)
@@ -103,33 +89,10 @@ def rewritten(pod: Json, rewrite: Rewrite, context: Context, where: str) -> tupl
     if claims:
         annotations, spec = translation.annotations_of(pod), pod["spec"]
         aliases = {entry["name"] for entry in spec["resourceClaims"]}
-        earlier = templates.read_annotation(annotations, where)
-        record = json.dumps(
-            {alias: t for alias, t in (earlier | claims).items() if alias in aliases}
-        )
+        asks = earlier.recorded(pod, where) | claims
+        record = json.dumps({alias: asks[alias] for alias in sorted(aliases & asks.keys())})
         pod.setdefault("metadata", {})["annotations"] = {**annotations, names.TRANSLATED: record}
         # Now, since a later change to the list would conflict with `kubectl apply --server-side`.
-        toleration = {"key": names.GPU_TAINT, "operator": "Exists", "effect": "NoSchedule"}
-        if toleration not in (tolerations := spec.get("tolerations") or []):
-            spec["tolerations"] = [*tolerations, toleration]
+        if trees.TOLERATION not in (tolerations := spec.get("tolerations") or []):
+            spec["tolerations"] = [*tolerations, dict(trees.TOLERATION)]
     return pod, different
-
-
-def check_keys(item: Mapping[str, Any], pod: Mapping[str, Any], where: str) -> None:
-    """Refuses an annotation that is misspelt or misplaced, as its pod would start with no GPU."""
-    trees.check_size(pod, where)
-    annotations = translation.annotations_of(pod)
-    for key, (meant, slip) in itertools.product(annotations, _SLIPS.items()):
-        if key != meant and slip.fullmatch(str(key)):
-            raise InputError(f"{where}: annotation {printable(str(key))}: did you mean {meant}?")
-    if names.GPU in annotations:
-        return
-    if names.GPU in ((pod.get("metadata") or {}).get("labels") or {}):
-        raise InputError(f"{where}: {names.GPU} is among the labels; move it to the annotations")
-    if names.CONTAINER in annotations:
-        raise InputError(f"{where}: annotation {names.CONTAINER} needs {names.GPU} beside it")
-    if names.GPU in translation.annotations_of(item):
-        raise InputError(
-            f"{where}: annotation {names.GPU} does nothing on a {item.get('kind')} itself; move it "
-            "to the metadata of its pod template"
-        )

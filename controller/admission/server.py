@@ -52,6 +52,7 @@ def application(policy: Policy, client: Client) -> web.Application:
         "/gate-pods": hooks.gate,
         "/serve-pods": hooks.serve_annotation,
         "/translate-pods": hooks.translate,
+        "/serve-pods-again": hooks.serve_again,
         "/keep-pods": hooks.keep,
         "/warn-pods": hooks.warn,
         "/check-annotation": hooks.check_annotation,

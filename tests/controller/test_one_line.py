@@ -4,7 +4,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from controller.admission import pods
 from controller.admission.translation import one_line
 from controller.admission.translation.context import Context
 from gpu_core.api.policy import Policy
@@ -182,27 +181,6 @@ def test_a_copy_of_a_stored_pod_gets_what_its_annotation_says_now():
 def test_a_second_way_of_asking_is_not_dropped(item, message):
     with pytest.raises(InputError, match=message):
         translated(item)
-
-
-@pytest.mark.parametrize(
-    "key",
-    [f"{make.GROUP}/gpus", f"{make.GROUP}/GPU", "gpu.nvidia.com/gpu", f"{make.GROUP}/gpu-memory"],
-)
-def test_a_misspelt_key_is_refused(key):
-    item = make.noted(make.pod("p"), {key: "8Gi"})
-    with pytest.raises(InputError, match=f"did you mean {KEY}"):
-        pods.check_keys(item, item, "Pod p")
-
-
-def test_other_keys_are_no_misspellings():
-    keys = [
-        f"{make.GROUP}/gang",
-        f"{make.GROUP}/gang-size",
-        "nvidia.com/gpu",
-        "gpu.example.com/gpu",
-    ]
-    item = make.noted(make.pod("p"), dict.fromkeys(keys, "1"))
-    assert pods.check_keys(item, item, "Pod p") is None
 
 
 @pytest.mark.parametrize(

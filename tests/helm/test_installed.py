@@ -303,21 +303,14 @@ def test_a_burst_survives_the_leader_being_killed_or_frozen(cluster, how):
 
 def test_with_the_webhook_down_ordinary_pods_and_claim_pods_still_start(cluster):
     def point_at(port):
-        for kind in ("mutatingwebhookconfiguration", "validatingwebhookconfiguration"):
-            stored = json.loads(cluster.run("kubectl", "get", kind, f"{PREFIX}-webhook", "-o=json"))
+        kinds = "mutatingwebhookconfiguration,validatingwebhookconfiguration"
+        for stored in json.loads(cluster.run("kubectl", "get", kinds, "-o=json"))["items"]:
             steps = [
                 {"op": "replace", "path": f"/webhooks/{n}/clientConfig/service/port", "value": port}
                 for n in range(len(stored["webhooks"]))
             ]
-            cluster.run(
-                "kubectl",
-                "patch",
-                kind,
-                f"{PREFIX}-webhook",
-                "--type=json",
-                "-p",
-                json.dumps(steps),
-            )
+            named = (stored["kind"], stored["metadata"]["name"])
+            cluster.run("kubectl", "patch", *named, "--type=json", "-p", json.dumps(steps))
 
     point_at(444)
     try:
@@ -477,7 +470,7 @@ def test_a_certificate_that_nears_its_end_is_renewed_with_no_pod_refused(cluster
 
     def bundles():
         kinds = "mutatingwebhookconfiguration,validatingwebhookconfiguration"
-        listed = json.loads(cluster.run("kubectl", "get", kinds, f"{PREFIX}-webhook", "-o=json"))
+        listed = json.loads(cluster.run("kubectl", "get", kinds, "-o=json"))
         hooks = (hook for item in listed["items"] for hook in item["webhooks"])
         return {base64.b64decode(hook["clientConfig"]["caBundle"]).decode() for hook in hooks}
 

@@ -144,8 +144,7 @@ def test_cert_manager_replaces_the_charts_own_certificate():
 
 def hooks(*settings):
     found = render(*settings)
-    kinds = ("MutatingWebhookConfiguration", "ValidatingWebhookConfiguration")
-    every = (hook for kind in kinds for hook in found[kind, "webhook"]["webhooks"])
+    every = (hook for item in found.values() for hook in item.get("webhooks", ()))
     return {hook["name"].partition(".")[0]: hook for hook in every}
 
 
@@ -155,17 +154,27 @@ def test_translation_everywhere_leaves_a_way_to_opt_out():
         for name, hook in hooks("translate.everywhere=true").items()
         if "namespaceSelector" in hook
     }
-    translating = ("translate", "translate-annotations", "check-translation")
+    translating = ["translate", "translate-annotations", "late-translate"]
+    translating += ["translated", "check-translation"]
     assert rules == {name: [("NotIn", ["false"])] for name in translating}
 
 
-@pytest.mark.parametrize(
-    ("allocator", "more"), [("controller", {"gangs", "join"}), ("scheduler", set())]
-)
+@pytest.mark.parametrize(("allocator", "more"), [("controller", {"join"}), ("scheduler", set())])
 def test_only_the_hooks_for_pods_that_would_go_wrong_without_them_fail_closed(allocator, more):
     found = hooks(f"allocator={allocator}")
     closed = {name for name, hook in found.items() if hook["failurePolicy"] == "Fail"}
-    assert closed == {"annotation", "translate-annotations", "queued-workload"} | more
+    of_pods = {"annotation", "late-annotation", "translate-annotations", "served", "translated"}
+    assert closed == {*of_pods, "queued-workload", *more}
+    is_gang_closed = "gang-size" in found["served"]["matchConditions"][0]["expression"]
+    assert is_gang_closed == (allocator == "controller")
+
+
+def test_the_controller_may_fill_in_the_authority_of_every_configuration():
+    found = render()
+    names = {item["metadata"]["name"] for item in found.values() if "webhooks" in item}
+    rules = found["ClusterRole", "controller"]["rules"]
+    (rule,) = (rule for rule in rules if "mutatingwebhookconfigurations" in rule["resources"])
+    assert (set(rule["resourceNames"]), len(names)) == (names, 3)
 
 
 @pytest.mark.parametrize(
@@ -265,7 +274,7 @@ def test_monitoring_objects_carry_the_shipped_rules_and_dashboard():
 
 def test_with_the_scheduler_allocating_claims_are_rewritten_and_the_one_allocator_policy_is_off():
     assert ("ValidatingAdmissionPolicy", "one-allocator") not in render("allocator=scheduler")
-    assert hooks("allocator=scheduler").keys() ^ hooks().keys() == {"rewrite", "gangs", "join"}
+    assert hooks("allocator=scheduler").keys() ^ hooks().keys() == {"rewrite", "join"}
 
 
 def test_an_extended_resource_name_needs_the_scheduler_to_allocate():

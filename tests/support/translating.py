@@ -1,6 +1,6 @@
 """Translation on its own: a pod in, and the claims of each of its containers out."""
 
-from controller.admission import pods, translation
+from controller.admission import serving, translation
 from controller.admission.translation import templates
 from controller.admission.translation.context import Context
 from gpu_core import booking
@@ -8,9 +8,7 @@ from gpu_core import booking
 
 def translated(pod, context=None):
     """The pod as it is stored in a namespace with translation on."""
-    for rewrite in (translation.serve_annotation, translation.translate):
-        pod, _ = pods.rewritten(pod, rewrite, context or Context(), "Pod p")
-    return pod
+    return serving.served(pod, context or Context(), "Pod p", translating=True)[0]
 
 
 def claims_of(pod, context=None):

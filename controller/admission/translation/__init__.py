@@ -7,6 +7,14 @@ and `translate` return what each new entry of resourceClaims stands for, and rai
 from controller.admission.translation.context import Ask, Context
 from controller.admission.translation.other_systems import translate
 from controller.admission.translation.own_annotation import serve_annotation
-from controller.admission.translation.trees import annotations_of, containers_of
+from controller.admission.translation.trees import annotations_of, check_size, containers_of
 
-__all__ = ["Ask", "Context", "annotations_of", "containers_of", "serve_annotation", "translate"]
+__all__ = [
+    "Ask",
+    "Context",
+    "annotations_of",
+    "check_size",
+    "containers_of",
+    "serve_annotation",
+    "translate",
+]

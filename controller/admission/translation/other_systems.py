@@ -4,7 +4,15 @@ import functools
 import itertools
 from collections.abc import Iterator, Mapping
 
-from controller.admission.translation import limit_ranges, one_line, reuse, templates, trees
+from controller.admission.translation import (
+    choice,
+    earlier,
+    limit_ranges,
+    one_line,
+    reuse,
+    templates,
+    trees,
+)
 from controller.admission.translation.context import Ask, Context, Tree
 from controller.admission.translation.reuse import Asker
 from gpu_core.api import containers, resource_names
@@ -27,8 +35,8 @@ def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, As
         raise InputError(f"{where}: {printable(str(error))}") from error
     if not share:
         return None, {}
-    container, _ = trees.chosen(pod["spec"], name, kai.CONTAINER, where)
-    trees.forget(pod, lambda recorded: not recorded.keys().isdisjoint(kai.OPTIONS), where)
+    container, _ = choice.chosen(pod, name, kai.CONTAINER, where)
+    earlier.forget(pod, lambda recorded: not recorded.keys().isdisjoint(kai.OPTIONS), where)
     trees.refuse_resources(pod, container, min(share), context, where)
     return container, dict(share)
 
@@ -77,4 +85,5 @@ def translate(pod: Tree, context: Context, where: str) -> dict[str, Ask]:
         raise InputError(
             f"{where}: more than {containers.MAX_USERS} containers ask for GPUs; split the pod"
         )
+    earlier.forget_unrecorded(pod, [asker.container for asker in askers])
     return trees.attach(spec, claims)

@@ -1,6 +1,14 @@
 """Turns the annotation in which a pod asks for a GPU into a claim."""
 
-from controller.admission.translation import limit_ranges, one_line, reuse, templates, trees
+from controller.admission.translation import (
+    choice,
+    earlier,
+    limit_ranges,
+    one_line,
+    reuse,
+    templates,
+    trees,
+)
 from controller.admission.translation.context import Ask, Context, Tree
 from controller.admission.translation.reuse import Asker
 from gpu_core import names
@@ -30,11 +38,12 @@ def serve_annotation(pod: Tree, context: Context, where: str) -> dict[str, Ask]:
             f"{at} cannot be combined with {printable(others[0])}; remove that, and name "
             "GpuClaimParameters if you need a gpuType or a selector"
         )
-    container, runs_alone = trees.chosen(
-        spec, annotations.get(names.CONTAINER), names.CONTAINER, where
+    container, runs_alone = choice.chosen(
+        pod, annotations.get(names.CONTAINER), names.CONTAINER, where
     )
     asker = Asker(container, ask, _settings_of_line(ask, context, at), runs_alone)
-    trees.forget(pod, lambda recorded: names.GPU in recorded, where)
+    earlier.forget(pod, lambda recorded: names.GPU in recorded, where)
+    earlier.forget_unrecorded(pod, [container])
     trees.refuse_resources(pod, container, names.GPU, context, where)
     limit_ranges.check(context.limit_ranges, [asker], where)
     return trees.attach(spec, [reuse.SharedClaim(ask, [asker])])

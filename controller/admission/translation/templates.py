@@ -14,6 +14,8 @@ from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim
 
+_PREFIX = "gpu-translated-"
+
 
 def amounts_in(ask: Ask) -> dict[str, int]:
     return {name: value for name, value in ask.items() if isinstance(value, int)}
@@ -31,7 +33,12 @@ def settings_of(ask: Ask, where: str) -> Settings:
 
 def template_name(ask: Ask) -> str:
     digest = hashlib.sha256(json.dumps(ask, sort_keys=True).encode()).hexdigest()
-    return f"gpu-translated-{digest[:12]}"
+    return f"{_PREFIX}{digest[:12]}"
+
+
+def is_ours(entry: Mapping[str, object]) -> bool:
+    """Whether an entry of a pod's resourceClaims names a template that was made from an ask."""
+    return str(entry.get("resourceClaimTemplateName")).startswith(_PREFIX)
 
 
 def _devices(exactly: Json, *parameters: Json | None) -> Json:

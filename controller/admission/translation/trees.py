@@ -1,15 +1,19 @@
 """Reads and edits a pod, or a pod template, as a tree."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from controller.admission.translation import limit_ranges, reuse, templates
 from controller.admission.translation.context import Ask, Context, Tree
-from gpu_core.api import containers, resource_names
-from gpu_core.k8s.model import InputError, printable, quoted, suggest
+from gpu_core import names
+from gpu_core.api import resource_names
+from gpu_core.k8s.model import InputError, printable
 
 MAX_ENTRIES = 10_000
+MAX_MANAGERS = 32
+GATE = {"name": names.SCHEDULING_GATE}
+TOLERATION = {"key": names.GPU_TAINT, "operator": "Exists", "effect": "NoSchedule"}
 
 
 class PodContainer(NamedTuple):
@@ -68,15 +72,15 @@ def inside(where: str, container: Tree) -> str:
     return f"{where}: container {printable(str(container.get('name')))}"
 
 
-def chosen(spec: Tree, name: object, key: str, where: str) -> PodContainer:
-    """The container that the annotation `key` names, or else the first."""
-    if name is None and spec.get("containers"):
-        return PodContainer(spec["containers"][0], runs_alone=False)
-    by_name = {str(found.tree.get("name")): found for found in containers_of(spec)}
-    if name not in by_name:
-        hint = suggest(str(name), list(by_name)[: containers.MAX_USERS], "names")
-        raise InputError(f"{where}: annotation {key}: there is no container {quoted(name)}; {hint}")
-    return by_name[str(name)]
+def aliases_of(container: Mapping[str, Any]) -> set[str]:
+    """The names of the pod's claims that the container uses."""
+    return {str(use.get("name")) for use in (container.get("resources") or {}).get("claims") or ()}
+
+
+def user_of(spec: Mapping[str, Any], aliases: Set[str]) -> str | None:
+    """The name of the first container that uses one of these claims."""
+    users = (container for container, _ in containers_of(spec) if aliases & aliases_of(container))
+    return next((str(container.get("name")) for container in users), None)
 
 
 def take_out(container: Tree, taken: Mapping[str, int], context: Context) -> None:
@@ -104,17 +108,6 @@ def refuse_resources(pod: Tree, container: Tree, key: str, context: Context, whe
             f"the annotation {key}; keep one"
         )
     take_out(container, amounts, context)
-
-
-def forget(pod: Tree, is_stale: Callable[[Ask], bool], where: str) -> None:
-    """Drops the stale claims that a copy of a stored pod has, as its annotations may have been edited."""
-    recorded, spec = templates.read_annotation(annotations_of(pod), where), pod["spec"]
-    stale = {alias for alias, ask in recorded.items() if is_stale(ask)}
-    owners = [(spec, "resourceClaims")]
-    owners += [(c.get("resources") or {}, "claims") for c, _ in containers_of(spec)]
-    for owner, key in owners if stale else ():
-        if owner.get(key):
-            owner[key] = [entry for entry in owner[key] if entry.get("name") not in stale]
 
 
 def attach(spec: Tree, claims: Sequence[reuse.SharedClaim]) -> dict[str, Ask]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from controller.admission import pods, translation
+from controller.admission import manifests, translation
 from controller.admission.translation import Ask, Context, one_line, templates
 from gpu_core import names
 from gpu_core.api.foreign import known_names
@@ -61,8 +61,9 @@ def to_claims(
     known = Context(
         context.policy, {n: s for n, s in specs.items() if s is not None}, context.classes
     )
+    manifests.check_keys(item, None, where)
     for pod in pods_in(item):
-        pods.check_keys(item, pod, where)
+        translation.check_size(pod, where)
         claims = _serve(pod, known, context, where)
         claims |= translation.translate(pod, known, where) if translate else {}
         # What has been served goes, or the webhook would serve it again.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from controller.admission import review
+from controller.admission import manifests, review
 from gpu_core import names
 from gpu_core.api import budget
 from gpu_core.api.config import PARAMETER_KINDS
@@ -45,7 +45,12 @@ def _has_gpus(admitted: Admitted, around: Surroundings) -> bool:
 
 def _judge(pod_sets: Sequence[PodSet], around: Surroundings) -> Iterator[Verdict]:
     """All that can be said of one workload without a look at the GPUs."""
-    found = []
+    found, owner, policy = [], pod_sets[0].owner, around.context.policy
+    try:
+        manifests.check_keys(owner.tree, None, owner.where)
+    except InputError as error:
+        yield Verdict(pod_sets[0], error=str(error))
+        return
     for pod_set in pod_sets:
         try:
             admitted = admission.admit(pod_set, around)
@@ -54,9 +59,19 @@ def _judge(pod_sets: Sequence[PodSet], around: Surroundings) -> Iterator[Verdict
             continue
         if _has_gpus(admitted, around):
             found.append((pod_set, admitted))
+    if not found:
+        return
+    try:
+        manifests.check_topology(owner.tree, None, policy, owner.where)
+        of_gang = manifests.check_gang(owner.tree, None, policy, owner.where)
+    except InputError as error:
+        yield from (Verdict(pod_set, error=str(error)) for pod_set, _ in found)
+        return
     for pod_set, admitted in found:
         own = list(traps.of_pods(pod_set, admitted, around))
-        own += traps.of_workload(found) if pod_set is found[-1][0] else ()
+        if pod_set is found[-1][0]:
+            own += traps.of_workload(found)
+            own += (traps.Trap(finding.reason, finding.message) for finding in of_gang)
         yield Verdict(pod_set, admitted, traps=own)
 
 

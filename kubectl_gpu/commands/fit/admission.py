@@ -8,19 +8,18 @@ from datetime import datetime
 from fractions import Fraction
 from typing import Any
 
-from controller.admission import kueue, pods, translation
+from controller.admission import kueue, serving, translation
 from controller.admission.translation import templates
 from gpu_core import names
 from gpu_core.api import gangs, resource_names, translating
 from gpu_core.api.foreign import known_names
-from gpu_core.k8s import node_selection, pod_resources
+from gpu_core.k8s import node_selection, pod_resources, rollouts
 from gpu_core.k8s.model import InputError, parse
 from gpu_core.k8s.objects import Claim, Metadata, Owner, Unparsed
 from gpu_core.k8s.pod import Named, NodeAffinity, Pod, PodClaim, PodStatus, peak
 from gpu_core.k8s.quantity import parse_quantity
 from kubectl_gpu.commands.fit.manifest import Json, PodSet
 from kubectl_gpu.commands.fit.surroundings import Surroundings
-from kubectl_gpu.views import rollouts
 
 _DEVICES = ".deviceclass.resource.k8s.io/devices"
 
@@ -119,12 +118,9 @@ def _usage(tree: Json, pod: Pod, claims: Mapping[str, Claim]) -> dict[str, Fract
 def admit(pod_set: PodSet, around: Surroundings) -> Admitted:
     """The pod as it would be stored. Raises InputError if it would be refused, or never served."""
     where, owner, context = pod_set.owner.where, pod_set.owner, around.context
-    pods.check_keys(owner.tree, pod_set.template, where)
     kueue.check(owner.tree, None, where)
     tree = _with_defaults(pod_set.template, around, where)
-    tree, _ = pods.rewritten(tree, translation.serve_annotation, context, where)
-    if around.is_translated:
-        tree, _ = pods.rewritten(tree, translation.translate, context, where)
+    tree, _ = serving.served(tree, context, where, translating=around.is_translated)
     kept = {key: tree["metadata"].get(key) or {} for key in ("labels", "annotations")}
     pod = parse(Pod, {"metadata": kept, "spec": tree["spec"]}, where)
     asked = resource_names.asked_by(pod, context.classes)

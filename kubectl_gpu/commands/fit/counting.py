@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client import resources
+from gpu_core.k8s import rollouts
 from gpu_core.k8s.objects import Claim, Owner
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.clock import Clock
@@ -16,7 +17,6 @@ from kubectl_gpu.commands.fit.manifest import Item, PodSet
 from kubectl_gpu.commands.fit.rehearsal import Rehearsal, replace_in
 from kubectl_gpu.commands.fit.surroundings import Surroundings
 from kubectl_gpu.commands.fit.verdicts import Verdict
-from kubectl_gpu.views import rollouts
 
 
 def _is_of(pod: Pod, item: Item) -> bool:

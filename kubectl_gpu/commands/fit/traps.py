@@ -10,13 +10,14 @@ from gpu_core.api import containers, precedence
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Strategy
+from gpu_core.k8s import rollouts
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim, DeviceClass
 from kubectl_gpu.commands.fit.admission import Admitted
 from kubectl_gpu.commands.fit.manifest import Item, PodSet
 from kubectl_gpu.commands.fit.rehearsal import Place
 from kubectl_gpu.commands.fit.surroundings import Surroundings
-from kubectl_gpu.views import kueue, rollouts
+from kubectl_gpu.views import kueue
 
 # The pods of these kinds do their work each by itself.
 _SERVICES = ("Pod", "Deployment", "ReplicaSet", "ReplicationController", "StatefulSet", "DaemonSet")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from gpu_core.client import resources
 from gpu_core.client.resources import Resource
+from gpu_core.k8s import rollouts
 from gpu_core.k8s.model import InputError, quoted
 from gpu_core.k8s.objects import KubeObject, Unparsed
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu.commands.why.answers import Answer
 from kubectl_gpu.session import Session, unless_forbidden
-from kubectl_gpu.views import rollouts
 
 KINDS: dict[str, Resource[Unparsed]] = {
     "Deployment": resources.DEPLOYMENTS,

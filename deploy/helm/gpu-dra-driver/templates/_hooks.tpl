@@ -1,6 +1,7 @@
 {{/*
 What every hook has. It takes (list hook name path flag...), where a flag is one of:
   closed      the object is refused while the webhook is down
+  again       it is called once more if another webhook changes the pod after it
   writes      it may make templates
   translated  only for the namespaces in which translation is on
 */}}
@@ -12,6 +13,9 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
   sideEffects: {{ ternary "NoneOnDryRun" "None" (has "writes" $flags) }}
   failurePolicy: {{ ternary "Fail" "Ignore" (has "closed" $flags) }}
   timeoutSeconds: 5
+  {{- if has "again" $flags }}
+  reinvocationPolicy: IfNeeded
+  {{- end }}
   clientConfig:
     service: {name: {{ $hook.service }}, namespace: {{ $hook.root.Release.Namespace | quote }}, path: {{ index . 2 }}}
     {{- with $hook.authority }}
@@ -28,10 +32,15 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
   {{- end }}
 {{- end }}
 
-{{/* These two are tests in CEL. They take (list $ pod), where pod is the expression of a pod or its template. */}}
+{{/* These are tests in CEL. They take (list $ pod), where pod is the expression of a pod or its template. */}}
 {{- define "gpu.hasForeignResource" -}}
 {{- $foreign := (first .).Files.Get "files/foreign-names.json" | fromJson -}}
-({{ last . }}.spec.containers + {{ last . }}.spec.?initContainers.orValue([])).exists(c, [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts, amounts.exists(name, name.matches(r'{{ $foreign.resources }}'))))
+({{ last . }}.?spec.?containers.orValue([]) + {{ last . }}.?spec.?initContainers.orValue([])).exists(c, [c.?resources.?limits.orValue({}), c.?resources.?requests.orValue({})].exists(amounts, amounts.exists(name, name.matches(r'{{ $foreign.resources }}'))))
+{{- end }}
+
+{{/* Translation leaves a zero where a LimitRange names the resource. */}}
+{{- define "gpu.hasUnservedResource" -}}
+{{ include "gpu.hasForeignResource" . | replace "amounts.exists(name, " "amounts.exists(name, amounts[name] != '0' && " }}
 {{- end }}
 
 {{- define "gpu.asksInForeignAnnotation" -}}
@@ -39,12 +48,65 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
 {{ last . }}.?metadata.?annotations.orValue({}).exists(key, {{ toJson $foreign.askingPrefixes }}.exists(prefix, key.startsWith(prefix)))
 {{- end }}
 
-{{/* The API server calls them in this order. */}}
+{{/*
+They serve a pod as it was written, before another webhook can put a container first or replace its ask.
+Those for annotations fail closed, because the pod would start with no GPU.
+*/}}
+{{- define "gpu.firstHooks" -}}
+{{- $newPods := `[{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}]` }}
+{{- $inAnnotation := include "gpu.asksInForeignAnnotation" (list .root "object") }}
+{{- include "gpu.hook" (list . "annotation" "/serve-pods" "closed" "writes") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - name: has-the-annotation
+      expression: "'gpu.resource.nvidia.com/gpu' in object.metadata.?annotations.orValue({})"
+{{ include "gpu.hook" (list . "translate-annotations" "/translate-pods" "closed" "writes" "translated") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - {name: asks-in-an-annotation, expression: {{ quote $inAnnotation }}}
+{{ include "gpu.hook" (list . "translate" "/translate-pods" "writes" "translated") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - name: asks-for-a-gpu
+      expression: {{ include "gpu.hasForeignResource" (list .root "object") | quote }}
+{{- end }}
+
+{{/*
+They serve what other webhooks have asked for or undone since. The API server calls them in this order, and
+calls again only those that it has called once. So `again` is called for every pod that has been served.
+*/}}
+{{- define "gpu.lastHooks" -}}
+{{- $newPods := `[{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}]` }}
+{{- $annotations := "object.metadata.?annotations.orValue({})" }}
+{{- $isServed := printf "('gpu.resource.nvidia.com/translated' in %s)" $annotations }}
+{{- $isUngated := "!object.spec.?schedulingGates.orValue([]).exists(g, g.name == 'gpu.resource.nvidia.com/allocation')" }}
+{{- include "gpu.hook" (list . "late-annotation" "/serve-pods" "closed" "writes") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - name: has-got-the-annotation
+      expression: "'gpu.resource.nvidia.com/gpu' in {{ $annotations }} && !{{ $isServed }}"
+{{ include "gpu.hook" (list . "late-translate" "/translate-pods" "again" "writes" "translated") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - name: has-come-to-ask-for-a-gpu
+      expression: {{ printf "%s || !%s && %s" (include "gpu.hasUnservedResource" (list .root "object")) $isServed (include "gpu.asksInForeignAnnotation" (list .root "object")) | quote }}
+{{ include "gpu.hook" (list . "again" "/serve-pods-again" "again" "writes") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - name: has-asked
+      expression: "['gpu', 'translated', 'served'].exists(name, 'gpu.resource.nvidia.com/' + name in {{ $annotations }})"
+{{ include "gpu.hook" (list . "gate" "/gate-pods" "again") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - name: has-claims-and-no-gate
+      expression: has(object.spec.resourceClaims) && !has(object.spec.nodeName) && {{ $isUngated }}
+{{- end }}
+
+{{/* Those whose order among other webhooks does not matter. */}}
 {{- define "gpu.mutatingHooks" -}}
 {{- $root := .root }}
 {{- $forScheduler := eq $root.Values.allocator "scheduler" }}
 {{- $foreign := $root.Files.Get "files/foreign-names.json" | fromJson }}
-{{- $newPods := `[{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}]` }}
 {{- $annotations := "object.metadata.?annotations.orValue({})" }}
 {{- if $forScheduler }}
 {{ include "gpu.hook" (list . "rewrite" "/rewrite-claims") }}
@@ -74,35 +136,6 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
       expression: >-
         dyn(object).spec.?spec.orValue(dyn(object).spec).?devices.?requests.orValue([]).exists(r,
         r.?exactly.?capacity.hasValue() || r.?firstAvailable.orValue([]).exists(o, has(o.capacity)))
-{{ include "gpu.hook" (list . "gate" "/gate-pods") }}
-  rules: {{ $newPods }}
-  matchConditions:
-    - name: has-claims
-      expression: has(object.spec.resourceClaims) && !has(object.spec.nodeName)
-# This one and the next fail closed, because the pod would start with no GPU.
-{{ include "gpu.hook" (list . "annotation" "/serve-pods" "closed" "writes") }}
-  rules: {{ $newPods }}
-  matchConditions:
-    - name: has-the-annotation
-      expression: "'gpu.resource.nvidia.com/gpu' in {{ $annotations }}"
-{{ include "gpu.hook" (list . "translate-annotations" "/translate-pods" "closed" "writes" "translated") }}
-  rules: {{ $newPods }}
-  matchConditions:
-    - name: asks-in-an-annotation
-      expression: {{ include "gpu.asksInForeignAnnotation" (list $root "object") | quote }}
-{{ include "gpu.hook" (list . "translate" "/translate-pods" "writes" "translated") }}
-  rules: {{ $newPods }}
-  matchConditions:
-    - name: asks-for-a-gpu
-      expression: {{ include "gpu.hasForeignResource" (list $root "object") | quote }}
-{{- if not $forScheduler }}
-# It fails closed, because a member without the gate would start without the rest of its gang.
-{{ include "gpu.hook" (list . "gangs" "/gate-pods" "closed") }}
-  rules: {{ $newPods }}
-  matchConditions:
-    - name: is-in-a-gang
-      expression: "'gpu.resource.nvidia.com/gang-size' in {{ $annotations }}"
-{{- end }}
 # It lets a pod's manifest be applied again, and refuses a change to what the pod asked for.
 {{ include "gpu.hook" (list . "keep" "/keep-pods") }}
   rules:
@@ -125,10 +158,23 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
 {{- define "gpu.validatingHooks" -}}
 {{- $root := .root }}
 {{- $annotations := "object.metadata.?annotations.orValue({})" }}
-{{- /* A pod itself, or the template of a workload's pods. */}}
-{{- $pod := "dyn(object).spec.?jobTemplate.?spec.?template.or(dyn(object).spec.?template).orValue(dyn(object))" }}
+{{- $own := $root.Files.Get "files/own-names.json" | fromJson }}
+{{- $jobs := "(dyn(object).spec.?replicatedJobs.orValue([]).map(j, j.template) + [?dyn(object).spec.?jobTemplate])" }}
+{{- $group := "dyn(object).spec.?leaderWorkerTemplate" }}
+{{- $templates := printf "(%s.map(j, j.spec.template) + [?%s.?leaderTemplate, ?%s.?workerTemplate, ?dyn(object).spec.?template])" $jobs $group $group }}
+{{- $hasKaiTopology := "part.?metadata.?annotations.orValue({}).exists(key, key.startsWith('kai.scheduler/') && key.contains('topology'))" }}
+{{- $isLikeOurs := printf "key.matches('(?i)^gpu[^/]*nvidia[^/]*/') && !(key in %s)" (toJson $own.uncheckedKeys) }}
+{{- $hasKeyLikeOurs := printf "[part.?metadata.?annotations.orValue({}), part.?metadata.?labels.orValue({})].exists(all, all.exists(key, %s))" $isLikeOurs }}
+{{- $closedFor := list "gpu" "translated" "served" }}
+{{- if eq $root.Values.allocator "controller" }}
+{{- $closedFor = append $closedFor "gang-size" }}
+{{- end }}
+{{- $hasAsked := printf "%s.exists(name, 'gpu.resource.nvidia.com/' + name in %s)" (toJson $closedFor) $annotations }}
 {{- $pods := `{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}` }}
 {{- $workloads := `{apiGroups: ["", apps, batch], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [deployments, statefulsets, daemonsets, replicasets, replicationcontrollers, jobs, cronjobs]}` }}
+{{- $workloads = print $workloads `, {apiGroups: [jobset.x-k8s.io, leaderworkerset.x-k8s.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [jobsets, leaderworkersets]}` }}
+{{- /* Of these, only a key on the object itself brings a call. Their pods are checked as they are made. */}}
+{{- $otherWorkloads := `{apiGroups: [kubeflow.org, ray.io], apiVersions: ["*"], operations: [CREATE, UPDATE], resources: [jaxjobs, mpijobs, paddlejobs, pytorchjobs, tfjobs, xgboostjobs, rayclusters, rayjobs, rayservices]}` }}
 {{- $notADeployments := "request.resource.resource != 'replicasets' || !has(object.metadata.ownerReferences)" }}
 {{- include "gpu.hook" (list . "validate" "/validate") }}
   rules:
@@ -158,20 +204,50 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
         .orValue([]).exists(c, c.?opaque.?driver.orValue('') == 'gpu.nvidia.com') ||
         dyn(object).spec.?spec.orValue(dyn(object).spec).?devices.?requests.orValue([]).exists(r,
         (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(o, o.?deviceClassName.orValue('') == 'vfio.gpu.nvidia.com'))
+# These two have the last word on a pod that has asked, and fail closed: it could start without its GPU or its gang.
+{{ include "gpu.hook" (list . "served" "/check-annotation" "closed") }}
+  rules: [{{ $pods }}]
+  matchConditions:
+    - name: has-asked-or-has-lost-its-claim
+      expression: >-
+        {{ $hasAsked }} ||
+        object.spec.?resourceClaims.orValue([]).exists(entry, entry.?resourceClaimTemplateName.orValue('').startsWith('gpu-translated-') &&
+        !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?claims.orValue([]).exists(use, use.name == entry.name)))
+{{ include "gpu.hook" (list . "translated" "/check-translation" "closed" "translated") }}
+  rules: [{{ $pods }}]
+  matchConditions:
+    - name: is-not-served
+      expression: "!('gpu.resource.nvidia.com/translated' in {{ $annotations }})"
+    - name: asks-in-an-annotation
+      expression: {{ include "gpu.asksInForeignAnnotation" (list $root "object") | quote }}
 {{ include "gpu.hook" (list . "check-annotation" "/check-annotation") }}
-  rules: [{{ $pods }}, {{ $workloads }}]
+  rules: [{{ $pods }}, {{ $workloads }}, {{ $otherWorkloads }}]
   matchConditions:
     - {name: not-made-by-a-deployment, expression: {{ quote $notADeployments }}}
-    - name: has-something-like-the-annotation
+    - name: not-a-pod-that-has-asked
       expression: >-
-        [{{ $annotations }}, {{ $pod }}.?metadata.?annotations.orValue({}), {{ $pod }}.?metadata.?labels.orValue({})]
-        .exists(all, all.exists(key, key.matches('(?i)^gpu[^/]*nvidia[^/]*/(gp|gu|pg|con)')))
+        request.resource.resource != 'pods' || !{{ $hasAsked }}
+    - name: has-a-key-like-ours-or-kais-topology
+      expression: >-
+        ([dyn(object)] + {{ $jobs }} + {{ $templates }}).exists(part, {{ $hasKeyLikeOurs }} ||
+        {{ $hasKaiTopology }} && (request.resource.resource != 'pods' || has(dyn(object).spec.resourceClaims)))
+{{ include "gpu.hook" (list . "check-edit" "/check-annotation") }}
+  rules: [{apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}]
+  matchConditions:
+    - name: has-a-new-key-like-ours
+      expression: >-
+        ['annotations', 'labels'].exists(section, dyn(object).metadata[?section].orValue({}).exists(key,
+        !(key in dyn(oldObject).metadata[?section].orValue({})) && {{ $isLikeOurs }}))
 {{ include "gpu.hook" (list . "check-translation" "/check-translation" "translated") }}
-  rules: [{{ $workloads }}]
+  rules: [{{ $pods }}, {{ $workloads }}, {{ $otherWorkloads }}]
   matchConditions:
     - {name: not-made-by-a-deployment, expression: {{ quote $notADeployments }}}
     - name: asks-for-a-gpu
-      expression: {{ print (include "gpu.hasForeignResource" (list $root $pod)) " || " (include "gpu.asksInForeignAnnotation" (list $root $pod)) | quote }}
+      expression: >-
+        request.resource.resource == 'pods' ? {{ include "gpu.hasUnservedResource" (list $root "dyn(object)") }} :
+        [dyn(object)].exists(part, {{ $hasKaiTopology }}) || {{ $templates }}.exists(pod,
+        {{ include "gpu.hasForeignResource" (list $root "pod") }} ||
+        {{ include "gpu.asksInForeignAnnotation" (list $root "pod") }})
 {{- if eq $root.Values.allocator "controller" }}
 # It fails closed, because an owner would replace such a pod as fast as the controller evicted it.
 {{ include "gpu.hook" (list . "join" "/check-join" "closed") }}
@@ -198,14 +274,18 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
     - name: has-the-annotation
       expression: >-
         dyn(object).?spec.?podSets.orValue([]).exists(s, 'gpu.resource.nvidia.com/gpu' in s.?template.?metadata.?annotations.orValue({}))
-# It only warns, of a /dev/shm that MPS will replace.
+# It only warns: of a /dev/shm that MPS will replace, and of GPUs that are taken outside our books.
 {{ include "gpu.hook" (list . "warn" "/warn-pods") }}
   rules: [{{ $pods }}, {{ $workloads }}]
   matchConditions:
     - {name: not-made-by-a-deployment, expression: {{ quote $notADeployments }}}
-    - name: has-claims-and-its-own-shm
+    - name: has-claims-and-its-own-shm-or-uses-nvidias-runtime
       expression: >-
-        [{{ $pod }}.spec].exists(spec, has(spec.resourceClaims) && (spec.?hostIPC.orValue(false) ||
-        (spec.containers + spec.?initContainers.orValue([])).exists(c,
-        c.?volumeMounts.orValue([]).exists(m, m.mountPath.contains('dev/shm')))))
+        (request.resource.resource == 'pods' ? [dyn(object)] : {{ $templates }}).exists(pod,
+        [pod.spec.containers + pod.spec.?initContainers.orValue([])].exists(containers,
+        has(pod.spec.resourceClaims) && (pod.spec.?hostIPC.orValue(false) ||
+        containers.exists(c, c.?volumeMounts.orValue([]).exists(m, m.mountPath.contains('dev/shm')))) ||
+        !has(object.metadata.ownerReferences) && (
+        !has(pod.spec.resourceClaims) && pod.spec.?runtimeClassName.orValue('').startsWith('nvidia') ||
+        containers.exists(c, !c.?resources.?claims.hasValue() && c.?env.orValue([]).exists(v, v.name == 'NVIDIA_VISIBLE_DEVICES')))))
 {{- end }}

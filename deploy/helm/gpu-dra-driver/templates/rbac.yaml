@@ -74,7 +74,8 @@ rules:
   {{- if include "gpu.ownsCertificate" . }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
-    resourceNames: [{{ $name }}-webhook]
+    {{- $own := .Files.Get "files/own-names.json" | fromJson }}
+    resourceNames: [{{ $name }}-webhook, {{ $own.first }}{{ $name }}-webhook, {{ $own.last }}{{ $name }}-webhook]
     verbs: [get, patch]
   {{- end }}
 ---

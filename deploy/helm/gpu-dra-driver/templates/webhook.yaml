@@ -48,14 +48,17 @@ metadata:
 {{- end }}
 {{- end }}
 
-{{- /* The two configurations are here because they need the authority that is read above. */}}
+{{- /* The configurations are here because they need the authority that is read above. */}}
 {{- $hook := dict "root" $ "service" $name "authority" $authority }}
-{{- range $kind, $hooks := dict "Mutating" "gpu.mutatingHooks" "Validating" "gpu.validatingHooks" }}
+{{- $own := .Files.Get "files/own-names.json" | fromJson }}
+{{- /* The API server calls mutating webhooks in the order of these names. */}}
+{{- $prefixes := dict "gpu.firstHooks" $own.first "gpu.mutatingHooks" "" "gpu.lastHooks" $own.last "gpu.validatingHooks" "" }}
+{{- range $hooks, $prefix := $prefixes }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
-kind: {{ $kind }}WebhookConfiguration
+kind: {{ ternary "Validating" "Mutating" (eq $hooks "gpu.validatingHooks") }}WebhookConfiguration
 metadata:
-  {{- include "gpu.clusterMetadata" (list $ "webhook") | nindent 2 }}
+  {{- include "gpu.clusterMetadata" (list $ "webhook") | trimPrefix "name: " | print "name: " $prefix | nindent 2 }}
   annotations:
     # AKS would rewrite each namespaceSelector, and the next upgrade would conflict with that.
     admissions.enforcer/disabled: "true"
