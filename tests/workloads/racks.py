@@ -48,6 +48,18 @@ class Racks:
     def free(self, node):
         self.cluster.remove(node, namespace=self._others)
 
+    def allow_pods(self, count):
+        """A ResourceQuota keeps a gang's later pods from being made, until the test deletes it."""
+        self.cluster.create(make.quota({"pods": str(count)}))
+        eventually(lambda: self.cluster.get("resourcequotas", "gpus")["status"].get("hard"))
+
+    def succeed(self, pod):
+        """Ends the pod well, and removes it once its Job has counted it."""
+        name = pod["metadata"]["name"]
+        self.cluster.patch("pods", f"{name}/status", {"status": {"phase": "Succeeded"}})
+        eventually(lambda: not self.cluster.get("pods", name)["metadata"].get("finalizers"))
+        self.cluster.remove(name)
+
     def whole(self, count=SIZE, after=()):
         """Waits until just so many pods run, each with GPUs of its own, and none is among `after`."""
 

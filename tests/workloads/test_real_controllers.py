@@ -31,9 +31,7 @@ def start_in_just_enough_room(racks, way):
     # Two GPUs are free. For a gang that needs one rack, two are free in each.
     racks.fill("node-2", "node-3", *([] if "exclusive" in way else ["node-4"]))
     if way not in gangs.MADE_AT_ONCE:
-        # This keeps the later pods from being made, for as long as the test needs.
-        cluster.create(make.quota({"pods": "1"}))
-        eventually(lambda: cluster.get("resourcequotas", "gpus")["status"].get("hard"))
+        racks.allow_pods(1)
     cluster.create(gangs.ALL[way])
     racks.waits_with_nothing()
     if "exclusive" in way:
@@ -43,7 +41,11 @@ def start_in_just_enough_room(racks, way):
         return racks.whole()
 
     first = racks.whole(1)
-    rivals = cluster.new_namespace()
+    return keep_room_from_a_rival(racks, first)
+
+
+def keep_room_from_a_rival(racks, first):
+    cluster, rivals = racks.cluster, racks.cluster.new_namespace()
     cluster.create(make.asking(make.pod("rival"), "1"), namespace=rivals)
     cluster.waiting("rival", "Held", rivals)
     cluster.delete("resourcequotas", "gpus")
@@ -93,6 +95,73 @@ def test_a_leader_worker_set_starts_whole_is_reclaimed_whole_restarts_and_rolls(
     cluster.patch("leaderworkersets", gangs.NAME, {"spec": {"leaderWorkerTemplate": templates}})
     members = racks.whole(after=members)
     assert {pod["metadata"]["labels"]["version"] for pod in members} == {"2"}
+
+
+@pytest.mark.parametrize("way", ["jobset-exclusive", "lws-leader-ready"])
+def test_room_for_the_later_pods_outlives_our_controller(racks, way):
+    racks.fill("node-3", "node-4")
+    racks.allow_pods(1)
+    racks.cluster.create(gangs.ALL[way])
+    first = racks.whole(1)
+    racks.cluster.set_controller()
+    keep_room_from_a_rival(racks, first)
+
+
+@pytest.mark.parametrize(
+    "halves",
+    [
+        gangs.jobset(gangs.jobs("half", 2, replicas=2), annotations=gangs.JOB_IN_A_RACK),
+        gangs.leader_worker_set(gangs.SUBGROUP_IN_A_RACK, subGroupPolicy={"subGroupSize": 2}),
+    ],
+    ids=["jobs", "subgroups"],
+)
+def test_halves_that_each_need_a_rack_wait_until_both_have_one(racks, halves):
+    racks.fill("node-3", "node-4")
+    racks.cluster.create(halves)
+    racks.waits_with_nothing()
+    racks.free("node-4")
+    members = racks.whole()
+    assert sorted([*racks_of(members[:2]), *racks_of(members[2:])]) == ["a", "b"]
+
+
+def test_an_exclusive_group_leaves_alone_a_free_rack_that_another_group_has(racks):
+    cluster = racks.cluster
+    idle = gangs.template(has_gpu=False, nodeSelector={gangs.RACK: "a"})
+    other = gangs.leader_worker_set(
+        gangs.GROUP_IN_A_RACK, name="other", size=1, leaderTemplate=idle
+    )
+    cluster.create(other)
+    cluster.running("other-0")
+    racks.fill("node-3")
+    cluster.create(gangs.ALL["lws-exclusive"])
+    cluster.waiting("gang-0", "NoRoom")
+    racks.free("node-3")
+    eventually(lambda: len(pods.allocated(cluster)) == 4)
+    cluster.delete("leaderworkersets", "other")
+    assert racks_of(racks.whole()) == {"b"}
+
+
+def test_steps_with_no_gpu_run_before_and_after_the_gang(racks):
+    """As in Kubeflow Trainer's runtimes, which fetch the data first."""
+    cluster = racks.cluster
+    steps = [gangs.jobs("fetch", 1, has_gpu=False), gangs.jobs("node", 4, fetch="Complete")]
+    cluster.create(gangs.jobset(*steps, gangs.jobs("launcher", 1, has_gpu=False, node="Ready")))
+    (fetching,) = eventually(lambda: pods.bound_pods(cluster))
+    racks.fill("node-2", "node-3", "node-4")
+    racks.succeed(cluster.running(fetching["metadata"]["name"]))
+    racks.waits_with_nothing()
+    racks.free("node-2")
+    eventually(lambda: len(pods.bound_pods(cluster)) == 5)
+    assert len(pods.allocated(cluster)) == 4
+
+
+def test_members_that_wait_for_another_to_complete_start_once_it_has_gone(racks):
+    racks.fill("node-3", "node-4")
+    steps = gangs.jobs("prepare", 1), gangs.jobs("workers", 3, prepare="Complete")
+    racks.cluster.create(gangs.jobset(*steps))
+    (first,) = racks.whole(1)
+    racks.succeed(first)
+    racks.whole(3, after=[first])
 
 
 def apply_recipe(cluster, name):
