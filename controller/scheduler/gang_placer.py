@@ -106,9 +106,14 @@ class _Search(Generic[P]):
             return
         found, count = (yield from self._domains(())), len(self.tries)
         yield from self._try_each(found)
-        # 3. If none is worth a try, the nearest shows what it lacks.
-        if len(self.tries) == count and self._effort is None:
-            yield from self._try(max(found, key=lambda domain: domain.room, default=_NOWHERE))
+        # 3. Of those not worth a try, the nearest shows what it lacks, unless a try came nearer.
+        if self._effort is None and not self._has_succeeded():
+            tries = self.tries[count:]
+            tried = {placing.domain for placing in tries}
+            rest = (domain for domain in found if domain not in tried)
+            nearest = max(rest, key=lambda domain: domain.room, default=_NOWHERE)
+            if all(len(placing.placer.assignments) < nearest.room for placing in tries):
+                yield from self._try(nearest)
 
     def _has_succeeded(self) -> bool:
         return bool(self.tries) and self.tries[-1].is_whole

@@ -134,7 +134,7 @@ def test_an_exclusive_group_leaves_alone_a_free_rack_that_another_group_has(rack
     cluster.running("other-0")
     racks.fill("node-3")
     cluster.create(gangs.ALL["lws-exclusive"])
-    cluster.waiting("gang-0", "NoRoom")
+    assert "rack=b, lacks room for 2" in cluster.waiting("gang-0", "NoRoom")
     racks.free("node-3")
     eventually(lambda: len(pods.allocated(cluster)) == 4)
     cluster.delete("leaderworkersets", "other")
