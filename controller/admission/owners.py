@@ -69,12 +69,12 @@ def _anywhere_in(item: Item) -> Iterator[Template]:
     while left:
         part = left.pop()
         if isinstance(part, list):
-            left += reversed(part)
+            left += list(part)[::-1]
         elif isinstance(part, dict):
             if isinstance(spec := part.get("spec"), dict) and "containers" in spec:
                 yield Template(part, 1)
             else:
-                left += (child for key, child in reversed(part.items()) if key != "status")
+                left += [child for key, child in part.items() if key != "status"][::-1]
 
 
 def _templates(item: Item) -> Iterator[Template]:
