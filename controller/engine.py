@@ -271,6 +271,7 @@ class LiveEngine(Engine):
             for claim, grants in assignment.grants():
                 cache.ledger.assume(claim, grants)
             cache.pods.of(pod).assume(pod, assignment.node, _won_by(admit), cache.clock.now())
+            cache.others.promise(assignment)
         return True
 
     def _unchanged_pod(self, workload: Workload) -> Pod | None:
@@ -286,10 +287,12 @@ class LiveEngine(Engine):
             with contextlib.suppress(InputError):
                 if (membership := cache.gangs.membership(pod)) and membership.needed:
                     return None
+        if cache.others.promised_to_others(claims.foreign, pod.key) != claims.promised:
+            return None
         for claim, allocated in (*claims.allocated, *((c, None) for c in claims.unallocated)):
             if cache.ledger.is_being_written(claim) or cache.ledger.get(claim) != allocated:
                 return None
-        return pod if all(map(cache.watches.still_unallocated, claims.unallocated)) else None
+        return pod if all(map(cache.watches.still_unallocated, claims.numbered())) else None
 
     def assume_eviction(self, eviction: Eviction, now: float) -> None:
         super().assume_eviction(eviction, now)

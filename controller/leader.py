@@ -158,7 +158,7 @@ class Leader:
             with anyio.move_on_after(_HEAD_START_SECONDS):
                 while not routing.pod_keys.idle:
                     await anyio.sleep(0.01)
-            tasks.start_soon(self._schedule)
+            tasks.start_soon(self._schedule, tasks)
             self._start_the_rest(tasks)
             log.info("serving", nodes=cache.state.snapshot.node_count)
             self.serving.set()
@@ -180,7 +180,7 @@ class Leader:
             if autoscaler.consolidate:
                 tasks.start_soon(consolidating.run, engine, self._disruptor, placeholders.scale_up)
 
-    async def _schedule(self) -> None:
+    async def _schedule(self, tasks: TaskGroup) -> None:
         """The only task that decides, so decisions never race each other."""
         engine, clock = self._engine, self.cache.clock
         pacer, explained_at = Pacer(clock.cpu), -math.inf
@@ -196,7 +196,7 @@ class Leader:
                 for decision, seconds in engine.decide(clock.seconds()):
                     metrics.DECISION_SECONDS.observe(seconds)
                     if isinstance(decision, Admit):
-                        self._allocator.submit(decision)
+                        self._allocator.submit(decision, tasks)
                     elif isinstance(decision, MakeRoom):
                         self._disruptor.submit(decision)
                 if engine.queue.to_explain and clock.now() - explained_at >= _EXPLAIN_EVERY_SECONDS:

@@ -62,6 +62,7 @@ GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 GKE_STRATEGY = "cloud.google.com/gke-gpu-sharing-strategy"
 GKE_MAX_CLIENTS = "cloud.google.com/gke-max-shared-clients-per-gpu"
 GKE_PARTITION = "cloud.google.com/gke-gpu-partition-size"
+COMPUTE_DOMAIN_DRIVER = "compute-domain.nvidia.com"  # the part of NVIDIA's that can run beside us
 GFD_CLIQUE = "nvidia.com/gpu.clique"
 GFD_PRODUCT = "nvidia.com/gpu.product"
 GFD_STRATEGY = "nvidia.com/gpu.sharing-strategy"

@@ -147,6 +147,8 @@ async def _requests(client: Client, namespace: str, pod: Pod) -> AsyncIterator[R
             found = None
             if exact.device_class_name not in names.OWN_CLASSES:
                 found = await client.get(resources.CLASSES, exact.device_class_name)
+            if found and found.rules_out(names.DRIVER):
+                continue
             defaults = await _read(client, namespace, found.spec.config if found else ())
             winners = precedence.winners([*defaults, *own], name)
             settings = winners.on(mig=exact.device_class_name == names.MIG_CLASS)

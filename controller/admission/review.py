@@ -6,7 +6,7 @@ from controller.admission import allocators
 from controller.admission.translation.context import Json
 from controller.scheduler.placement import resolve
 from gpu_core import names
-from gpu_core.api import budget, precedence, vfio
+from gpu_core.api import budget, mixed_claims, precedence, vfio
 from gpu_core.api.config import PARAMETER_KINDS, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
@@ -56,18 +56,26 @@ def _read(configs: tuple[DeviceConfig, ...], where: str) -> list[precedence.Conf
 def _check_claim(
     devices: DeviceClaim, policy: Policy, classes: Mapping[str, DeviceClass], where: str
 ) -> None:
-    configs = _read(devices.config, where)
+    configs, others, has_gpus = _read(devices.config, where), set(), False
     for request in devices.requests:
         for name, exact in request.options():
             if exact.device_class_name == names.VFIO_CLASS:
                 raise InputError(f"{where}: request {name}: {vfio.UNSUPPORTED}")
             found = classes.get(exact.device_class_name, DeviceClass())
+            if found.rules_out(names.DRIVER):
+                others.add(name)
+                continue
+            has_gpus |= exact.device_class_name in names.OWN_CLASSES or found.names_driver(
+                names.DRIVER
+            )
             sizes = [c for c in precedence.of_class(found) if c.settings.is_size]
             # The parameters behind a name are not known here, so the controller judges those.
             own = [c for c in configs if not sizes or not precedence.references([c.given], "")]
             winners = precedence.winners([*sizes, *own], name)
             for settings in (winners.on_gpu, winners.on_mig):
                 resolve.check_settings(settings, exact, policy, f"{where}: request {name}")
+    if has_gpus and policy.allocator == "controller":
+        mixed_claims.check(devices, others, where)
 
 
 def validate(

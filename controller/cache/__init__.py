@@ -39,6 +39,7 @@ class Cache(Lookups):
         charging = Charges if policy.allocator == "controller" else DelegatedCharges
         self.charges = charging(watches, ledger, pods, self.state)
         self.keeper = SnapshotKeeper(watches, ledger, pods, self.charges, self.state, clock)
+        self.others = self.keeper.others
         self.resolver = PodResolver(watches, ledger, self.keeper, self.state.teams, policy, clock)
         self.gangs = GangBook(client, watches, ledger, pods, events)
         self.dead_gpus = DeadGpus(watches.gpu_nodes, events, clock)

@@ -14,7 +14,7 @@ from controller.cache.volumes import Volumes
 from controller.cache.watches import Watches
 from controller.scheduler import cycle
 from controller.scheduler.placement import node_filters, offers, pod_rules, resolve
-from controller.scheduler.placement.demand import Demand, NodeNeeds
+from controller.scheduler.placement.demand import Demand, NodeNeeds, OtherNeeds
 from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.pod_rules import PodRules
 from controller.scheduler.quota import resource_quotas
@@ -22,6 +22,7 @@ from controller.scheduler.quota.teams import Teams
 from controller.scheduler.shared_claims import Join
 from controller.scheduler.workload import (
     Membership,
+    MixedClaim,
     NodeHistory,
     PodClaims,
     Rank,
@@ -30,7 +31,7 @@ from controller.scheduler.workload import (
     Workload,
 )
 from gpu_core import names
-from gpu_core.api import containers, devices, gangs, resource_names
+from gpu_core.api import containers, devices, gangs, mixed_claims, resource_names
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
@@ -120,18 +121,18 @@ class _Ownership:
         except InputError:
             return name_driver(exact.selectors, names.DRIVER)
 
-    def is_ours(self, claim: Claim) -> Steps[bool]:
-        """Whether it asks for our devices. Raises InputError for a claim that mixes drivers."""
-        verdicts = {}
+    def ours_in(self, claim: Claim) -> Steps[set[str]]:
+        """The names of the claim's requests and alternatives that are for our devices."""
+        if allocation := claim.status.allocation:
+            others = (r for r in allocation.devices.results if r.driver != names.DRIVER)
+            theirs = {result.request.partition("/")[0] for result in others}
+            ours = claim.options() if claim.results_of(names.DRIVER) else ()
+            return {name for name in ours if name.partition("/")[0] not in theirs}
+        found = set()
         for name, exact in claim.options().items():
-            verdicts[name] = yield from self._request_is_ours(exact)
-        if any(verdicts.values()) and not all(verdicts.values()):
-            other = next(name for name, ours in verdicts.items() if not ours)
-            raise InputError(
-                f"claim {claim.key}: request {other} is not for {names.DRIVER}, and one claim cannot "
-                "mix drivers; move it to a claim of its own"
-            )
-        return any(verdicts.values())
+            if (yield from self._request_is_ours(exact)):
+                found.add(name)
+        return found
 
 
 class PodResolver:
@@ -175,7 +176,7 @@ class PodResolver:
         return await self._run(self._claims_of(pod, foretold))
 
     async def is_ours(self, claim: Claim) -> bool:
-        return await self._run(self._ownership.is_ours(claim))
+        return bool(await self._run(self._ownership.ours_in(claim)))
 
     async def tolerations_to_add(self, pod: Pod, claims: PodClaims) -> tuple[Toleration, ...]:
         return await self._run(self._tolerations_to_add(pod, claims))
@@ -192,7 +193,8 @@ class PodResolver:
             # Another driver's devices may not be had anywhere else.
             if claims is None or claims.foreign or not claims.allocated:
                 return None
-            anew = PodClaims(claims.by_alias, [claim for claim, _ in claims.allocated])
+            ours = [claim for claim, _ in claims.allocated]
+            anew = PodClaims(claims.by_alias, ours, mixed=claims.mixed)
             unbound = pod.model_copy(update={"spec": pod.spec.model_copy(update={"node_name": ""})})
             return (yield from self._workload_of(unbound, anew, NodeHistory(), None))
         except InputError:
@@ -279,6 +281,7 @@ class PodResolver:
 
     def _claims_of(self, pod: Pod, foretold: Mapping[str, Claim] = {}) -> Steps[PodClaims | None]:
         keys, found, ours = pod.claim_keys(), PodClaims(), dict[str | None, Claim]()
+        mixed: dict[str, MixedClaim] = {}
         if None in keys.values():
             return None
         for key in dict.fromkeys(keys.values()):
@@ -287,17 +290,22 @@ class PodResolver:
             if claim is None or (claim.metadata.deletion_timestamp and not allocated):
                 message = f"ResourceClaim {key} does not exist; create it"
                 raise ReasonError(Reason.MISSING_CLAIM, message)
+            for_gpus = yield from self._ownership.ours_in(claim)
+            if for_gpus and (others := frozenset(claim.options().keys() - for_gpus)):
+                mixed[claim.key] = MixedClaim(claim, others)
+                claim = mixed_claims.with_requests(claim, for_gpus)
             if allocated:
                 ours[key] = claim
                 found.allocated.append((claim, allocated))
-            elif not claim.status.allocation and (yield from self._ownership.is_ours(claim)):
+            elif for_gpus and not claim.status.allocation:
                 ours[key] = claim
                 found.unallocated.append(claim)
             else:
                 found.foreign.append(claim)
             yield
         by_alias = {alias: ours[key] for alias, key in keys.items() if key in ours}
-        return PodClaims(by_alias, found.unallocated, found.allocated, found.foreign)
+        promised = self._keeper.others.promised_to_others(found.foreign, pod.key)
+        return dataclasses.replace(found, by_alias=by_alias, mixed=mixed, promised=promised)
 
     def _tolerations_to_add(self, pod: Pod, claims: PodClaims) -> Steps[tuple[Toleration, ...]]:
         if pod.spec.node_name:
@@ -309,10 +317,9 @@ class PodResolver:
         present = set(pod.spec.tolerations)
         return tuple(toleration for toleration in wanted if toleration not in present)
 
-    def _limits_of(self, pod: Pod, claims: PodClaims) -> Steps[Limits]:
+    def _limits_of(self, pod: Pod, claims: PodClaims, others: OtherNeeds | None) -> Steps[Limits]:
         by_volumes = yield from self.volumes.limits_of(pod)
-        by_devices = yield from self.other_devices.limits_of(claims.foreign)
-        return Limits.of_all((by_volumes, by_devices))
+        return Limits.of_all((by_volumes, self.other_devices.limits_of(claims, others)))
 
     def _is_unevictable(self, pod: Pod, claims: PodClaims) -> bool:
         if pod.is_system_critical or pod.belongs_to_node:
@@ -350,15 +357,21 @@ class PodResolver:
             pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context_of(pod)
         )
         added = yield from self._tolerations_to_add(pod, claims)
-        limits = yield from self._limits_of(pod, claims)
+        others = yield from self.other_devices.needs_of(pod, claims)
+        limits = yield from self._limits_of(pod, claims, others)
         needs = self.needs_of(pod, claims, added)
         if limits.selectors:
             needs = dataclasses.replace(needs, selectors=needs.selectors + limits.selectors)
         is_bound, classes = bool(pod.spec.node_name), self._watches.classes.items.values()
         topology = membership.topology if membership else Topology()
+        if membership and self.other_devices.has_channel(claims):
+            # NVLink reaches only within a clique. Nodes that are in none work without it.
+            topology = Topology.of_all(
+                [topology, Topology(matching=(names.GFD_CLIQUE,))], topology.part
+            )
         asks = SchedulingKey(
             pod.metadata.namespace,
-            Demand(requests, constraints, needs),
+            Demand(requests, constraints, needs, others),
             # A bound pod is counted on its node and in its claims already, and cannot be moved.
             PodRules() if is_bound else pod_rules.rules_of(pod, self._watches.labels_of),
             () if is_bound else (yield from self._joins_of(pod, claims)),

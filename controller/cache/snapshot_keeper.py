@@ -10,6 +10,7 @@ import structlog
 
 from controller.cache.charges import Charges
 from controller.cache.ledger import Ledger
+from controller.cache.other_ledger import OtherLedger
 from controller.cache.pod_states import PodStates
 from controller.cache.watches import Watches
 from controller.scheduler import events
@@ -88,6 +89,7 @@ class SnapshotKeeper:
         self._rules: TaintRules | None = None
         self._stale_pods: set[str] = set()
         self._stale_nodes: set[str] = set()
+        self.others = OtherLedger(watches, pods, state.events, self.recheck_node)
         watches.pods.subscribe(self._on_pod)
         watches.claims.subscribe(self._on_claim)
         watches.nodes.subscribe(self._on_node)
@@ -407,4 +409,5 @@ class SnapshotKeeper:
             claims=claims,
             tenure=self._tenure(node),
             unevictable=tuple(unevictable),
+            others=self.others.on_node(node.key),
         )

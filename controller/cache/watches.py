@@ -14,6 +14,9 @@ from gpu_core.client.resources import UNFINISHED_PODS
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
 
+NO_NODE = "*"
+"""Under this are the slices that are not of one node."""
+
 
 def template_keys(pod: Pod) -> list[str]:
     """The templates that a translated pod needs us to make."""
@@ -81,7 +84,10 @@ class Watches:
             self.volumes, lambda volume: [volume.class_name] if volume.is_available else ()
         )
         self.volumes_by_claim = Index(self.volumes, lambda volume: [volume.claim_key])
-        self.other_slices_by_driver = Index(self.other_slices, lambda item: [item.spec.driver])
+        self.other_slices_by_pool = Index(self.other_slices, lambda item: [item.spec.pool_key])
+        self.other_slices_by_node = Index(
+            self.other_slices, lambda item: [item.spec.node_name or NO_NODE]
+        )
         self.unallocated_claims_by_class = Index(self.claims, _classes_awaited)
         self.claims_by_owner = Index(
             self.claims, lambda claim: [owner.uid for owner in claim.metadata.owner_references]

@@ -11,6 +11,7 @@ from controller.cache.watches import Watches
 from gpu_core import names
 from gpu_core.api.gangs import GangStart
 from gpu_core.api.grant import Grant, allocation_for
+from gpu_core.api.mixed_claims import Additions
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client import evictions
 from gpu_core.client.client import JSON_PATCH, STRATEGIC, Client
@@ -32,6 +33,7 @@ from gpu_core.runtime.steps import T, batches
 
 _MAX_MESSAGE = 2048
 _AT_ONCE = 16
+_CHECKED = f"{names.GROUP}/checked"
 
 
 async def failures_of(
@@ -86,21 +88,25 @@ class Writes:
         self._claims.refresh(claim)
         return claim
 
-    async def _prepare(self, claim: Claim, grants: Sequence[Grant]) -> tuple[Claim, dict[str, Any]]:
+    async def _prepare(
+        self, claim: Claim, grants: Sequence[Grant], more: Additions | None = None
+    ) -> tuple[Claim, dict[str, Any]]:
         if names.CLAIM_FINALIZER not in claim.metadata.finalizers:
             # Without it, Kubernetes would never free the claim.
             finalizers = [*claim.metadata.finalizers, names.CLAIM_FINALIZER]
             claim = await self._set_finalizers(claim, finalizers)
-        return claim, {"allocation": allocation_for(claim, grants, timestamp(self._clock.wall()))}
+        return claim, {
+            "allocation": allocation_for(claim, grants, timestamp(self._clock.wall()), more)
+        }
 
     async def try_allocating(self, claim: Claim, grants: Sequence[Grant]) -> None:
         """Raises what `allocate` would. Only the finalizer is really written."""
         claim, status = await self._prepare(claim, grants)
         await self._client.try_patching(CLAIMS.path(claim.key, "status"), {"status": status})
 
-    async def allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
+    async def allocate(self, claim: Claim, grants: Sequence[Grant], more: Additions | None) -> None:
         """Returns only if the allocation is stored, and raises only once it can no longer be."""
-        claim, status = await self._prepare(claim, grants)
+        claim, status = await self._prepare(claim, grants, more)
         try:
             await self._set_status(claim, status)
         except UnavailableError:
@@ -128,6 +134,13 @@ class Writes:
     async def deallocate(self, claim: Claim) -> None:
         status = {"allocation": None, "devices": None, "reservedFor": None}
         await self.drop_finalizer(await self._set_status(claim, status))
+
+    async def touch(self, claim: Claim) -> Claim:
+        """Gives the claim a new version, which the watch is then sure to bring."""
+        claim = await self._client.get(CLAIMS, claim.key) or claim
+        meta = claim.metadata
+        mark = {_CHECKED: meta.resource_version}
+        return await set_finalizers(self._client, CLAIMS, claim, meta.finalizers, mark)
 
     async def drop_finalizer(self, claim: Claim) -> None:
         kept = [name for name in claim.metadata.finalizers if name != names.CLAIM_FINALIZER]

@@ -243,6 +243,11 @@ class Forecaster:
             for key, shares in node.claims.items()
             if all(user.key in deadlines for user in neighbours.using_claim(key))
         ]
+        spots += [
+            Spot(node.name, devices=devices)
+            for key, devices in node.others.claims.items()
+            if all(user.key in deadlines for user in neighbours.using_claim(key))
+        ]
         after = node.minus(spots)
         valid_until = min(deadlines.values(), default=math.inf)
         return _Departures(node, after, pods, costs.between(after, node), valid_until, staying)

@@ -63,6 +63,7 @@ class _Ease(NamedTuple):
 
     is_unpinned: bool
     takes_any_node: bool
+    minus_other_selectors: int
     minus_devices: int
     minus_cpu: int
 
@@ -71,7 +72,9 @@ def _ease_of(workload: Workload) -> _Ease:
     demand = workload.demand
     devices = sum(request.options[0].count or 1 for request in demand.requests)
     is_narrow = bool(demand.node.selectors) or any(n.on_gpu.gpu_type for n in demand.device_needs)
-    return _Ease(not demand.node.pinned_to, not is_narrow, -devices, -demand.node.cpu_milli)
+    others = demand.others.wanted if demand.others else ()
+    picky = max((len(wanted.selectors) for wanted in others), default=0)
+    return _Ease(not demand.node.pinned_to, not is_narrow, -picky, -devices, -demand.node.cpu_milli)
 
 
 def _in_order(workloads: Sequence[Workload]) -> list[Workload]:
@@ -103,13 +106,25 @@ def members_of(workloads: Sequence[Workload]) -> list[Member]:
         if workload.is_awaited:  # it has only a model of the claims that it will get
             members.append(Member(workload, workload.demand))
             continue
-        keys = [claim.key for claim in workload.claims.unallocated]
+        keys = _keys_of(workload)
         bringers = [brought_by.setdefault(key, position) for key in keys]
         own = {number for number, bringer in enumerate(bringers) if bringer == position}
         follows = next((bringer for bringer in bringers if bringer != position), None)
         demand = _for_all(workload.demand, own, keys, device_needs)
         members.append(Member(workload, demand, follows))
     return members
+
+
+def _keys_of(workload: Workload) -> list[str]:
+    """Of its claims, by their numbers. One whose devices are not counted ties it to no other pod."""
+    others, claims = workload.demand.others, workload.claims
+    counted = {request.claim for request in others.requests} if others else ()
+    return [
+        claim.key
+        if number < len(claims.unallocated) or number in counted
+        else f"{workload.key}:own"
+        for number, claim in enumerate(claims.numbered())
+    ]
 
 
 def _for_all(
@@ -131,6 +146,7 @@ def _for_all(
         demand,
         requests=tuple(request for request in demand.requests if request.claim in own),
         constraints=tuple(rule for rule in demand.constraints if rule.claim in own),
+        others=demand.others and demand.others.of_claims(own),
     ).with_device_needs(needs_for)
 
 

@@ -14,6 +14,7 @@ from controller.scheduler.placement import node_filters, offers
 from controller.scheduler.placement.demand import DeviceNeeds
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Spot, positions
+from controller.scheduler.placement.other_state import DeviceId
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Quota
 from controller.scheduler.quota.costs import FREE, Cost
@@ -108,7 +109,7 @@ def _is_usable(node: NodeState | None, spot: Spot, workload: Workload | None) ->
             return False
         if workload and not any(_could_serve(info, n, share) for n in workload.demand.device_needs):
             return False
-    return True
+    return set(spot.devices) <= {device.id for device in node.others.stock.devices}
 
 
 def _cost_of(spots: Sequence[Spot], snapshot: Snapshot) -> Cost:
@@ -151,7 +152,8 @@ class Reservation:
 
     @property
     def spots(self) -> list[Spot]:
-        return [place.spot for place in self.places if place.spot]
+        spots = (place.spot for place in self.places if place.spot)
+        return [dataclasses.replace(s, is_held=True) if s.devices else s for s in spots]
 
     @property
     def pod_keys(self) -> list[str]:
@@ -221,6 +223,7 @@ class Reservation:
             lapses=self.lapses,
             node=spot.node if spot else None,
             shares=tuple(HeldShare(gpu=gpu, share=share) for gpu, share in shares),
+            devices=spot.devices if spot and spot.devices else None,
             nominates=self.nominates,
             memory=self.cost.memory,
             gpus=dict(self.cost.gpus),
@@ -235,7 +238,8 @@ class Reservation:
         for pod, record in parts:
             shares = tuple(Booked(found.gpu, found.share) for found in record.shares)
             resources = () if pod.spec.node_name else pod_resources.requests_of(pod)
-            spot = Spot(record.node, shares, resources) if record.node else None
+            devices = tuple(DeviceId(*device) for device in record.devices or ())
+            spot = Spot(record.node, shares, resources, devices) if record.node else None
             places.append(ReservedSpot(pod, spot))
         pod, record = parts[0]
         closed = _cost_of([spot for _, spot in places if spot], snapshot).closed
@@ -360,7 +364,7 @@ class Reservations:
             for owner, spots in self._snapshot.reserved.get(name, {}).items():
                 for spot in spots if owner != reservation.owner else ():
                     shares = (b for b in spot.shares if (name, b.gpu) in gpus and not b.share.mig)
-                    found.append(Spot(name, tuple(shares), spot.resources))
+                    found.append(dataclasses.replace(spot, shares=tuple(shares)))
         return found
 
     def hand_to_replacement(self, pod: Pod, owner: str) -> None:

@@ -112,7 +112,7 @@ class Snapshot:
             self.drop_node(name)
             return
         self.put_node(node)
-        if not all(map(self.neighbours.is_used, node.claims)):
+        if not all(map(self.neighbours.is_used, (*node.claims, *node.others.claims))):
             self.with_unused_claims.add(name)
 
     def invent_node(self, node: Node, state: NodeState) -> None:
@@ -190,6 +190,8 @@ class Snapshot:
         """Books a plan that has just been made, here or in a fork of this snapshot."""
         needs, name = plan.demand.node, plan.node.name
         node = plan.node.after(plan.fit.occupancies, () if needs.bound else needs.resources)
+        if plan.fit.others:
+            node = node.plus([Spot(name, devices=plan.other_devices)])
         if name in self.reserved:
             node = node.minus(self.reserved_on(name))
         if claim_keys and (known := self.node(name)):

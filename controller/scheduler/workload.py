@@ -34,15 +34,31 @@ def avoiding(nodes: Collection[str]) -> list[Veto]:
     return [dict.fromkeys(nodes, _REFUSED).get] if nodes else []
 
 
+class MixedClaim(NamedTuple):
+    """A claim that asks for another driver's devices beside GPUs."""
+
+    whole: Claim
+    others: frozenset[str]
+    """The names of the requests and alternatives that are not for GPUs."""
+
+
 @dataclass(frozen=True)
 class PodClaims:
-    """One pod's claims, as they were when it was resolved."""
+    """One pod's claims, as they were when it was resolved. Ours have only their requests for GPUs."""
 
     by_alias: dict[str, Claim] = field(default_factory=dict)
     """Ours, by their names in the pod's resourceClaims."""
     unallocated: list[Claim] = field(default_factory=list)
     allocated: list[tuple[Claim, AllocatedClaim]] = field(default_factory=list)
     foreign: list[Claim] = field(default_factory=list)
+    mixed: dict[str, MixedClaim] = field(default_factory=dict)
+    """By key."""
+    promised: dict[str, str] = field(default_factory=dict)
+    """By key, the node of each foreign claim that is about to be allocated for another pod."""
+
+    def numbered(self) -> list[Claim]:
+        """Those that await devices, in the order to which a demand's requests refer."""
+        return [*self.unallocated, *(c for c in self.foreign if not c.status.allocation)]
 
     def granted_uses(self) -> list[Use]:
         each = (containers.uses_of(claim.key, found.grants) for claim, found in self.allocated)

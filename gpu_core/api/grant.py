@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from gpu_core import booking, names
+from gpu_core.api.mixed_claims import Additions
 from gpu_core.api.share import Role, Share
 from gpu_core.k8s import taints
 from gpu_core.k8s.model import Record
@@ -127,7 +128,9 @@ def read_grants(claim: Claim) -> tuple[Grant, ...]:
     return tuple(grants)
 
 
-def allocation_for(claim: Claim, grants: Iterable[Grant], timestamp: str) -> dict[str, Any]:
+def allocation_for(
+    claim: Claim, grants: Iterable[Grant], timestamp: str, more: Additions | None = None
+) -> dict[str, Any]:
     """The `status.allocation` of a claim whose grants are all on one node."""
     requests = claim.options()
     results, configs, node = [], [], ""
@@ -147,6 +150,9 @@ def allocation_for(claim: Claim, grants: Iterable[Grant], timestamp: str) -> dic
         parameters = {"apiVersion": names.API_VERSION, "kind": KIND, **grant.to_json()}
         opaque = {"driver": names.DRIVER, "parameters": parameters}
         configs.append({"source": "FromClass", "requests": [grant.request], "opaque": opaque})
+    if more:
+        results += more.results
+        configs += more.config
     # 1.36 recognises a claim's node only in exactly this shape.
     on_node = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     return {

@@ -32,6 +32,8 @@ class HoldRecord(Record):
     lapses: int = 0
     node: str | None = None
     shares: tuple[HeldShare, ...] = ()
+    devices: tuple[tuple[str, str, str], ...] | None = None
+    """Other drivers', each by driver, pool and name. Releases that do not count them skip this."""
     nominates: bool = False
     memory: int = 0
     """With `gpus`: what the whole hold costs."""

@@ -2,7 +2,9 @@
 
 import functools
 import re
-from typing import Any
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 from cel_expr_python import cel
 from cel_expr_python.ext import ext_bindings, ext_lists, ext_optional, ext_strings
@@ -22,6 +24,21 @@ MAX_COST = 500_000
 
 Reading = tuple[tuple[tuple[str, Attribute], ...], tuple[tuple[str, int], ...]]
 """The attributes, and the capacities, that a selector reads of one device."""
+
+
+class OtherDescription(NamedTuple):
+    """Another driver's device, as selectors see it. Each name has its domain."""
+
+    driver: str
+    attributes: tuple[tuple[str, Attribute | tuple[Attribute, ...]], ...] = ()
+    capacity: tuple[tuple[str, Fraction], ...] = ()
+    is_shared: bool = False
+
+
+def _given(value: Attribute | tuple[Attribute, ...]) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_given, value))
+    return library.semver(value.text) if isinstance(value, Version) else value
 
 
 @functools.cache
@@ -49,6 +66,7 @@ class CelSelector:
         self._program = self._compile(checked=True)
         self._domains = analysis.domains | (analysis.texts if analysis.reads_all else set())
         keys = [key for name in sorted(analysis.names) for key in (name, f"{STANDARD}/{name}")]
+        self._names = analysis.names
         self._keys = None if analysis.reads_all else keys
         # A selector that only compares `uuid` with constants cannot tell any other two apart.
         self._only_compared = analysis.names - analysis.inspected
@@ -107,18 +125,52 @@ class CelSelector:
 
     def evaluate(self, reading: Reading) -> bool | str:
         """The verdict, or what went wrong."""
+        return self._run(names.DRIVER, *reading, is_shared=False)
+
+    def evaluate_other(self, device: OtherDescription) -> bool | str:
+        lengths = [len(value) for _, value in device.attributes if isinstance(value, tuple)]
+        if lengths:
+            analysis = Analysis(library.NAMES, max(lengths))
+            analysis.run(self._parse())
+            if analysis.cost > MAX_COST:
+                return self._problem(describe_excess(analysis.cost))
+        try:
+            return self._run(device.driver, device.attributes, device.capacity, device.is_shared)
+        except ValueError as error:
+            return self._problem(f"fails: {error}")
+
+    def verdict_on_other(self, device: OtherDescription) -> bool | str:
+        """As `verdict`, for another driver's device."""
+        if self._keys is not None:
+            read = self._names
+            device = OtherDescription(
+                device.driver,
+                tuple([a for a in device.attributes if a[0].rpartition("/")[2] in read]),
+                tuple([c for c in device.capacity if c[0].rpartition("/")[2] in read]),
+                device.is_shared,
+            )
+        # 1 and true are equal keys of a cache, and different values to a selector.
+        return _evaluate_other_once(self, device, repr(device.attributes))
+
+    def _run(
+        self,
+        driver: str,
+        values: Iterable[tuple[str, Attribute | tuple[Attribute, ...]]],
+        amounts: Iterable[tuple[str, Fraction | int]],
+        is_shared: bool,
+    ) -> bool | str:
         # Kubernetes gives an empty map for any domain; a dict can only do so for those named.
         attributes: dict[str, dict[str, Any]] = {domain: {} for domain in self._domains}
         capacity: dict[str, dict[str, Any]] = {domain: {} for domain in self._domains}
-        for key, value in reading[0]:
+        for key, value in values:
             domain, _, name = key.rpartition("/")
-            given = library.semver(value.text) if isinstance(value, Version) else value
-            attributes.setdefault(domain or names.DRIVER, {})[name] = given
-        for name, amount in reading[1]:
-            capacity.setdefault(names.DRIVER, {})[name] = library.quantity(amount)
+            attributes.setdefault(domain or driver, {})[name] = _given(value)
+        for key, amount in amounts:
+            domain, _, name = key.rpartition("/")
+            capacity.setdefault(domain or driver, {})[name] = library.quantity(amount)
         data = {
-            "driver": names.DRIVER,
-            "allowMultipleAllocations": False,
+            "driver": driver,
+            "allowMultipleAllocations": is_shared,
             "attributes": attributes,
             "capacity": capacity,
         }
@@ -145,6 +197,11 @@ class CelSelector:
 
 
 _evaluate_once = functools.lru_cache(maxsize=32768)(CelSelector.evaluate)
+
+
+@functools.lru_cache(maxsize=32768)
+def _evaluate_other_once(selector: CelSelector, device: OtherDescription, _: str) -> bool | str:
+    return selector.evaluate_other(device)
 
 
 def describe_excess(cost: int) -> str:

@@ -127,6 +127,8 @@ class Analysis:
     """One walk over a selector. `python_functions` names those that are slow to call."""
 
     python_functions: Collection[str]
+    list_length: int = 0
+    """Of the longest attribute that is a list."""
     cost: int = 0
     domains: set[str] = field(default_factory=set)
     texts: set[str] = field(default_factory=set)
@@ -139,7 +141,8 @@ class Analysis:
     """One of the device's maps is used whole, or with a key that is not written out."""
 
     def run(self, root: syntax.Node) -> None:
-        self._value(root, {"device": _DEVICE})
+        count = max(_DEVICE.count, self.list_length)
+        self._value(root, {"device": replace(_DEVICE, inner_count=count)})
 
     def _value(self, node: syntax.Node, scope: Mapping[str, _Bound]) -> _Bound:
         """For a place where the whole of a value may be read."""
@@ -183,8 +186,11 @@ class Analysis:
             self.domains.add(key)
         elif depth == _NAMES:
             self.names.add(key)
+        if depth == _NAMES and (length := self.list_length):
+            return _Bound(length * _ATTRIBUTE.size, length, _ATTRIBUTE.size, attribute=key)
+        if depth == _NAMES:
             return replace(_ATTRIBUTE, attribute=key)
-        if depth == _NAMES or (depth == 0 and key in ("driver", "allowMultipleAllocations")):
+        if depth == 0 and key in ("driver", "allowMultipleAllocations"):
             return _ATTRIBUTE
         return replace(owner, device_depth=depth + 1)
 

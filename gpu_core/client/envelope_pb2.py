@@ -24,17 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egpu_core/client/envelope.proto\x12\x07gpu_dra\"\xa6\x01\n\x08\x45nvelope\x12(\n\x06object\x18\x02 \x01(\x0b\x32\x18.gpu_dra.Envelope.Object\x1a\x38\n\x08Metadata\x12\x18\n\x10resource_version\x18\x06 \x01(\t\x12\x12\n\nfinalizers\x18\x0e \x03(\t\x1a\x36\n\x06Object\x12,\n\x08metadata\x18\x01 \x01(\x0b\x32\x1a.gpu_dra.Envelope.Metadatab\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1egpu_core/client/envelope.proto\x12\x07gpu_dra\"\x9d\x02\n\x08\x45nvelope\x12(\n\x06object\x18\x02 \x01(\x0b\x32\x18.gpu_dra.Envelope.Object\x1a\xae\x01\n\x08Metadata\x12\x18\n\x10resource_version\x18\x06 \x01(\t\x12@\n\x0b\x61nnotations\x18\x0c \x03(\x0b\x32+.gpu_dra.Envelope.Metadata.AnnotationsEntry\x12\x12\n\nfinalizers\x18\x0e \x03(\t\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x36\n\x06Object\x12,\n\x08metadata\x18\x01 \x01(\x0b\x32\x1a.gpu_dra.Envelope.Metadatab\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpu_core.client.envelope_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ENVELOPE_METADATA_ANNOTATIONSENTRY']._loaded_options = None
+  _globals['_ENVELOPE_METADATA_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_ENVELOPE']._serialized_start=44
-  _globals['_ENVELOPE']._serialized_end=210
-  _globals['_ENVELOPE_METADATA']._serialized_start=98
-  _globals['_ENVELOPE_METADATA']._serialized_end=154
-  _globals['_ENVELOPE_OBJECT']._serialized_start=156
-  _globals['_ENVELOPE_OBJECT']._serialized_end=210
+  _globals['_ENVELOPE']._serialized_end=329
+  _globals['_ENVELOPE_METADATA']._serialized_start=99
+  _globals['_ENVELOPE_METADATA']._serialized_end=273
+  _globals['_ENVELOPE_METADATA_ANNOTATIONSENTRY']._serialized_start=223
+  _globals['_ENVELOPE_METADATA_ANNOTATIONSENTRY']._serialized_end=273
+  _globals['_ENVELOPE_OBJECT']._serialized_start=275
+  _globals['_ENVELOPE_OBJECT']._serialized_end=329
 # @@protoc_insertion_point(module_scope)

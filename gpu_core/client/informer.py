@@ -133,6 +133,10 @@ class Informer(Store[T]):
                 failures += 1
             await anyio.sleep(min(5, 0.05 * 2 ** min(failures, 8)) * random.uniform(0.5, 1))
 
+    def has_followed_to(self, item: KubeObject) -> bool:
+        """Whether all changes up to this version of an object have been taken in."""
+        return int(self._version or 0) >= _version(item)
+
     async def load(self) -> None:
         """Lists once, for a program that needs no watch. Raises KubeError."""
         await self._list()

@@ -13,6 +13,8 @@ from pydantic import Base64Str, Field
 from gpu_core.k8s.model import Record, Shared
 
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+# Only as the first term of a plain conjunction is the test sure to bind.
+_DRIVER_TEST = re.compile(r"""\s*device\.driver\s*==\s*(["'])([\w.-]+)\1\s*(&&[^|?]*)?""")
 
 
 class Owner(Record):
@@ -353,6 +355,15 @@ class DeviceClass(KubeObject):
     """A named kind of device that requests can ask for."""
 
     spec: ClassSpec = ClassSpec()
+
+    @property
+    def only_driver(self) -> str | None:
+        """The only driver whose devices the class selects, if it plainly says so."""
+        tests = (_DRIVER_TEST.fullmatch(s.cel.expression) for s in self.spec.selectors if s.cel)
+        return next((test[2] for test in tests if test), None)
+
+    def rules_out(self, driver: str) -> bool:
+        return self.only_driver not in (None, driver)
 
     def names_driver(self, driver: str) -> bool:
         selects = name_driver(self.spec.selectors, driver)

@@ -10,7 +10,7 @@ from gpu_core.k8s.model import Record
 from gpu_core.k8s.objects import DeviceSelector, DeviceToleration, KubeObject, Taint
 
 NO_EXECUTE = "NoExecute"
-_BARRING_EFFECTS = ("NoSchedule", NO_EXECUTE)
+BARRING_EFFECTS = ("NoSchedule", NO_EXECUTE)
 
 
 class RuleTaint(Taint):
@@ -47,7 +47,7 @@ class DeviceTaintRule(KubeObject):
         """None if the rule can bar no device of this driver. No selector selects nothing."""
         selector = self.spec.device_selector
         ours = selector is not None and selector.driver in (None, names.DRIVER)
-        return selector if ours and self.spec.taint.effect in _BARRING_EFFECTS else None
+        return selector if ours and self.spec.taint.effect in BARRING_EFFECTS else None
 
     @property
     def taint(self) -> "DeviceTaint":

@@ -120,7 +120,9 @@ def _rewrite(exact: Tree, settings: Settings, around: ClaimContext) -> Tree | No
 def _rewrite_request(request: Tree, configs: list[precedence.Config], around: ClaimContext) -> None:
     def rewrite(exact: Tree, name: str) -> Tree | None:
         class_name = exact.get("deviceClassName", "")
-        defaults = precedence.of_class(around.classes.get(class_name, DeviceClass()))
+        if (found := around.classes.get(class_name, DeviceClass())).rules_out(names.DRIVER):
+            return None  # a config that names no request is still only for our devices
+        defaults = precedence.of_class(found)
         winners = precedence.winners([*defaults, *configs], name)
         settings = winners.on(mig=class_name == names.MIG_CLASS)
         is_all = exact.get("allocationMode") == "All"

@@ -57,16 +57,6 @@ def test_a_class_that_selects_everything_is_served_and_causes_no_double_allocati
     assert api.grants("broad")[0]["kind"] == "GpuGrant"
 
 
-def test_a_claim_that_mixes_drivers_is_refused_by_name(api):
-    api.create(make.device_class("fpga", "device.driver == 'fpga.example.com'"))
-    requests = [
-        {"name": "gpu", "exactly": make.exactly()},
-        {"name": "fpga", "exactly": make.exactly("fpga")},
-    ]
-    api.create(make.claim("mixed", {"requests": requests}), make.pod("mixed", claims=["mixed"]))
-    assert "request fpga is not for gpu.nvidia.com" in api.waiting("mixed", "InvalidParameters")
-
-
 @pytest.mark.parametrize(
     ("spec", "message"),
     [

@@ -1,20 +1,25 @@
 """Writes the allocations that the engine has assumed, and takes back those that nothing uses."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import anyio
 import structlog
+from anyio.abc import TaskGroup
 
 from controller.cache import Cache
 from controller.cache.pod_states import Phase
 from controller.reconcilers import metrics
+from controller.reconcilers.allocation.device_turns import ContestedError, DeviceTurns, Turn
+from controller.reconcilers.allocation.rivals import Interest
 from controller.reconcilers.writes import Writes, failures_of
 from controller.scheduler.decisions import Admit
-from controller.scheduler.workload import PodClaims
+from controller.scheduler.events import PodDue
+from controller.scheduler.workload import Assignment, PodClaims
 from gpu_core.api import containers
 from gpu_core.api.grant import Grant, has_grants
+from gpu_core.api.mixed_claims import Additions
 from gpu_core.client.errors import (
     ConflictError,
     KubeError,
@@ -40,12 +45,39 @@ class _Start(NamedTuple):
     node: str
     granted: Sequence[tuple[Claim, tuple[Grant, ...]]]
     tolerations: Sequence[Toleration]
+    claims: PodClaims
+    additions: Mapping[str, Additions]
+    """By the key of a mixed claim."""
+    interest: Interest | None
+
+    @property
+    def mixed(self) -> list[Claim]:
+        """Those with other drivers' devices that no scheduler has reserved yet."""
+        ours = (claim for claim, _ in (*self.granted, *self.claims.allocated))
+        return [c for c in ours if c.key in self.claims.mixed and not c.status.reserved_for]
+
+
+def _waves(starts: Sequence[_Start]) -> list[list[_Start]]:
+    """Members that ask differently of one node's devices go to kube-scheduler in the order in
+    which they were placed. Otherwise it might give one what only another could do with.
+    """
+    waves, last = list[list[_Start]](), dict[str, tuple[object, int]]()
+    for start in starts:
+        wave = 0
+        if start.interest and (asks := start.interest.separate):
+            before, wave = last.get(start.node, (asks, 0))
+            wave += 0 if before == asks else 1
+            last[start.node] = asks, wave
+        waves += [[]] if wave == len(waves) else []
+        waves[wave].append(start)
+    return waves
 
 
 class AllocationWriter:
     """Stores and erases allocations. One stays booked until its write has ended, one way or another.
 
     A gang's allocations are all written before any gate is lifted, and all undone if one fails.
+    One that counts on other drivers' devices has to wait for its turn, so no pod's worker writes it.
     """
 
     def __init__(self, cache: Cache, writes: Writes, orphan_seconds: float) -> None:
@@ -54,14 +86,28 @@ class AllocationWriter:
         self._orphan_seconds = orphan_seconds
         self._to_write: dict[str, tuple[list[_Start], anyio.Lock]] = {}
         self._orphaned_at: dict[str, float] = {}
+        self.turns = DeviceTurns(cache, writes)
 
-    def submit(self, admit: Admit) -> None:
+    def _start_of(self, assignment: Assignment) -> _Start:
+        workload, cache = assignment.workload, self._cache
+        mixed = (whole for whole, _ in workload.claims.mixed.values())
+        return _Start(
+            cache.watches.pods.items[workload.key],
+            assignment.node,
+            assignment.grants(),
+            workload.tolerations,
+            workload.claims,
+            {claim.key: cache.others.additions(claim) for claim in mixed},
+            Interest.of(assignment),
+        )
+
+    def submit(self, admit: Admit, tasks: TaskGroup) -> None:
         """Notes a decision, which the worker of any of its pods then writes."""
-        pods = self._cache.watches.pods.items
-        starts = [
-            _Start(pods[a.workload.key], a.node, a.grants(), a.workload.tolerations)
-            for a in admit.assignments
-        ]
+        starts = list(map(self._start_of, admit.assignments))
+        if interests := [start.interest for start in starts if start.interest]:
+            turn = self.turns.join((start.pod.key for start in starts), interests)
+            tasks.start_soon(self._write_in_turn, starts, turn)
+            return
         work = (starts, anyio.Lock(fast_acquire=True))
         self._to_write |= dict.fromkeys((start.pod.key for start in starts), work)
 
@@ -88,17 +134,63 @@ class AllocationWriter:
         if own.pod.gated and own.granted:
             await self._writes.let_through(own.pod, own.tolerations)
 
-    async def _allocate_together(self, starts: Sequence[_Start]) -> None:
+    async def _write_in_turn(self, starts: Sequence[_Start], turn: Turn) -> None:
         cache = self._cache
+        async with self.turns.taking(turn):
+            try:
+                await self._allocate_together(starts, turn)
+            except ContestedError as error:
+                for start in starts:
+                    self._writes.warn(start.pod, "DeviceContested", f"{error}; it is placed anew")
+                return
+            except KubeError as error:
+                log.warning("the allocation failed", pod=starts[0].pod.key, error=str(error))
+                return
+            except Exception:  # whatever it is, the other pods must go on
+                log.exception("the allocation failed", pod=starts[0].pod.key)
+                return
+            finally:
+                for start in starts:
+                    for claim, _ in start.granted:
+                        cache.ledger.settle(claim)
+                    cache.events.publish(PodDue(start.pod.key))
+            earlier: list[str] = []
+            for wave in _waves(starts):
+                await self.turns.outwait_members(earlier)
+                for start in wave:
+                    self._confirm(start)
+                await self.turns.let_through([(start.pod.key, start.interest) for start in wave])
+                earlier = [start.pod.key for start in wave]
+
+    def _check(self, starts: Sequence[_Start]) -> None:
+        """Raises ContestedError if the decision has not outlasted the wait."""
+        for start in starts:
+            pods, claims = self._cache.pods, start.claims
+            is_bound = pods.get(start.pod).phase is Phase.NEW and not start.pod.gated
+            if pods.get(start.pod).phase is not Phase.ASSUMED and not is_bound:
+                raise ContestedError(f"pod {start.pod.key} has changed meanwhile")
+            self.turns.check([*start.mixed, *claims.foreign])
+
+    async def _allocate_together(self, starts: Sequence[_Start], turn: Turn | None = None) -> None:
+        cache, mixed = self._cache, [claim for start in starts for claim in start.mixed]
         try:
+            if turn:
+                await self.turns.outwait_rivals(turn)
+                self._check(starts)
             writing = [start for start in starts if start.granted]
             for _, error in await failures_of(self._allocate_all, writing, stops_early=True):
                 raise error
-        except Exception:
+            if turn and mixed:
+                await self.turns.verify(turn, mixed[0])
+            if turn:
+                self._check(starts)
+        except Exception as failure:
+            avoided = failure.nodes if isinstance(failure, ContestedError) else ()
             for start in starts:
-                cache.pods.of(start.pod).fail(cache.clock.now())
+                node = start.node if start.node in avoided else None
+                cache.pods.of(start.pod).fail(cache.clock.now(), erased_on=node)
             claims = (claim for start in starts for claim, _ in start.granted)
-            for claim in claims if len(starts) > 1 else ():
+            for claim in (*claims, *mixed) if len(starts) > 1 or turn else ():
                 current = cache.watches.claims.get(claim.key)
                 if current and has_grants(current) and self._is_unused(current):
                     # What cannot be freed now is freed when its pod is next reconciled.
@@ -110,7 +202,7 @@ class AllocationWriter:
         if not (pod := start.pod).gated:
             # kube-scheduler acts the moment it sees the allocation, and must accept the node.
             await self._writes.let_through(pod, start.tolerations)
-        failures = await failures_of(lambda each: self._allocate(*each), start.granted)
+        failures = await failures_of(lambda each: self._allocate(start, *each), start.granted)
         for (claim, grants), error in failures:
             is_stale = isinstance(error, ConflictError | NotFoundError)
             if isinstance(error, RefusedError) and not is_stale:
@@ -119,13 +211,13 @@ class AllocationWriter:
         if failures:
             raise failures[0][1]
 
-    async def _allocate(self, claim: Claim, grants: Sequence[Grant]) -> None:
+    async def _allocate(self, start: _Start, claim: Claim, grants: Sequence[Grant]) -> None:
         """Keeps the booking through passing trouble, or a lower priority would take the room."""
         for pause in (*_RETRY_PAUSES_SECONDS, None):
             if (current := self._cache.watches.still_unallocated(claim)) is None:
                 raise ConflictError(409, f"claim {claim.key} no longer needs this allocation")
             try:
-                await self._writes.allocate(current, grants)
+                await self._writes.allocate(current, grants, start.additions.get(claim.key))
                 return
             except (ConflictError, ThrottledError, UnavailableError):
                 if pause is None:
@@ -187,6 +279,14 @@ class AllocationWriter:
                 await self._take_back(claim)
                 released = True
         return released
+
+    async def yield_if_double(self, claims: PodClaims) -> bool:
+        """Frees an unbound pod's mixed claim, if another claim has one of its devices too."""
+        for claim, _ in claims.allocated if claims.mixed else ():
+            if self._cache.others.lost(claim) and self._is_unused(claim):
+                await self._take_back(claim)
+                return True
+        return False
 
     async def free_if_orphaned(self, key: str) -> float | None:
         """Frees a claim that no pod is going to use. Kubernetes frees only those that were reserved."""

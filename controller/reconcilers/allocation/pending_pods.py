@@ -59,8 +59,10 @@ class PendingPods(AllocatorMode):
         self._binding = binding
         self._owners = owners
         self._late_members = late_members
+        self._tasks: TaskGroup
 
     async def start(self, tasks: TaskGroup) -> None:
+        self._tasks = tasks
         fencing = Fencing(self._cache, self._writes)
         tasks.start_soon(fencing.run)
         await self._cache.resolver.learn_the_mix(seconds=1)
@@ -102,6 +104,8 @@ class PendingPods(AllocatorMode):
             if state.phase in (Phase.BLOCKED, Phase.FOREIGN):
                 state.wait()
             return None
+        if await self._allocator.yield_if_double(claims):
+            return 0
         if len({allocated.node for _, allocated in claims.allocated}) > 1:
             if await self._allocator.release_own(pod, claims):
                 return 0
@@ -204,6 +208,10 @@ class PendingPods(AllocatorMode):
             state.wait()
         elif state.phase is not Phase.FOREIGN:
             state.disown()  # a class or a GPU that appears later may yet make the claims ours
+        # Our gate goes last, so that we decide when kube-scheduler may choose its devices.
+        turns = self._allocator.turns
+        if pod.gated and (pod.other_gates or not await turns.may_pass(pod, self._tasks)):
+            return
         await self._writes.let_through(pod, ())
         if pod.condition(names.POD_CONDITION):
             await self._writes.set_condition(

@@ -143,6 +143,9 @@ class StuckPods:
             return await self._replace(
                 pod, f"it is bound to {pod.spec.node_name}, but its GPUs are on {away.node}"
             )
+        for claim in () if pod.started else filter(None, self._watches.claims_of(pod)):
+            if claim.metadata.uid in ours and (device := self._cache.others.lost(claim)):
+                return await self._evict(pod, f"another claim has its device {'/'.join(device)}")
         failures = [
             f for f in (gpu_node.status.prepare_failures if gpu_node else ()) if f.claim_uid in ours
         ]

@@ -11,6 +11,8 @@ The scheduler's speed comes from process-wide caches, which rely on these identi
   `is` proves that nothing changed, and `is not` proves nothing.
 - `NodeState.gpus` is one tuple for as long as the node's hardware stays the same. `Placer.update`
   and `queue/hints.py` take another tuple for new hardware, which costs a retry of all that waits.
+- A `Stock` is one object for as long as other drivers publish the same on its node. It keys the
+  selectors' answers in `other_matching`, and `queue/hints.py` takes another for new hardware.
 - A `NodeState` is never changed, only replaced. `Snapshot.is_current`, `forecast.py`
   and `Fragmentation.score` keep what they know of a node while it `is` the same, and else redo it.
 - `DeviceNeeds` and `Term` are interned by `one_copy`, but compared by value, as `Demand` is. A

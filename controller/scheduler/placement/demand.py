@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -115,6 +116,62 @@ class Constraint:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """What a request asks of each single device of another driver."""
+
+    device_class: str
+    selectors: tuple[CelSelector, ...] = ()
+    tolerations: tuple[Toleration, ...] = ()
+    capacity: tuple[tuple[str, Fraction], ...] = ()
+    is_admin: bool = False
+    is_mixed: bool = False
+    """Its claim has GPUs too, so we allocate the device. Otherwise kube-scheduler does."""
+    is_hopeless: bool = False
+    """Its class does not exist."""
+    note: str = ""
+    """What to add when a node has no such device."""
+
+    __hash__ = hash_once
+
+
+@dataclass(frozen=True)
+class OtherOption:
+    """An exact request for another driver's devices, or one alternative of `firstAvailable`."""
+
+    name: str
+    wanted: Wanted
+    count: int | None = 1
+    """None for every matching device of the node, and 0 if they cannot be counted."""
+
+
+@dataclass(frozen=True)
+class OtherRequest:
+    """One request for another driver's devices."""
+
+    claim: int
+    """Separate claims are numbered after the pod's claims with GPUs."""
+    options: tuple[OtherOption, ...]
+
+
+@dataclass(frozen=True)
+class OtherNeeds:
+    """What a pod asks of other drivers' devices on its node."""
+
+    requests: tuple[OtherRequest, ...]
+    constraints: tuple[Constraint, ...] = ()
+    """They may name options for GPUs too."""
+
+    @cached_property
+    def wanted(self) -> tuple[Wanted, ...]:
+        return tuple(dict.fromkeys(o.wanted for request in self.requests for o in request.options))
+
+    def of_claims(self, claims: Container[int]) -> "OtherNeeds | None":
+        requests = tuple(request for request in self.requests if request.claim in claims)
+        constraints = tuple(rule for rule in self.constraints if rule.claim in claims)
+        return OtherNeeds(requests, constraints) if requests else None
+
+
+@dataclass(frozen=True)
 class NodeNeeds:
     """What a pod asks of a node, apart from its GPUs."""
 
@@ -150,6 +207,7 @@ class Demand:
     requests: tuple[Request, ...] = ()
     constraints: tuple[Constraint, ...] = ()
     node: NodeNeeds = NodeNeeds()
+    others: OtherNeeds | None = None
 
     __hash__ = hash_once
 
@@ -175,6 +233,16 @@ class Demand:
             for r in self.requests
         )
         return replace(self, requests=tuple(requests))
+
+    def without_others(self) -> "Demand":
+        """For a node whose other devices are not known. What ties GPUs to them goes too."""
+        tied = self.others.constraints if self.others else ()
+        kept = (
+            rule
+            for rule in self.constraints
+            if not any((t.claim, t.attribute) == (rule.claim, rule.attribute) for t in tied)
+        )
+        return replace(self, constraints=tuple(kept), others=None)
 
     def pinned_to(self, node: str) -> "Demand":
         return replace(self, node=replace(self.node, pinned_to=node))

@@ -9,11 +9,12 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
-from controller.scheduler.placement import likeness, node_filters, offers, search
+from controller.scheduler.placement import likeness, node_filters, offers, other_matching, search
 from controller.scheduler.placement.counting import Room
 from controller.scheduler.placement.demand import Demand, Option
 from controller.scheduler.placement.likeness import Views
 from controller.scheduler.placement.node_state import GpuInfo, NodeState, occupancy_of
+from controller.scheduler.placement.other_state import Others
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import FirstFit
 from gpu_core.api import mps_users
@@ -75,7 +76,7 @@ def _emptied(node: NodeState, demand: Demand) -> NodeState:
         occupancy_of(o.model, (share for share in o.shares if share.family in families))
         for o in node.occupancies
     )
-    return dataclasses.replace(node, occupancies=tuple(kept))
+    return dataclasses.replace(node, occupancies=tuple(kept), others=Others(node.others.stock))
 
 
 def _shares_on_offer(option: Option, node: NodeState, views: Views) -> list[tuple[GpuInfo, Share]]:
@@ -103,6 +104,22 @@ def _has_several_users(demand: Demand, node: NodeState, views: Views) -> bool:
     return mps_users.of_all({share.user for _, share in shares if share.user}) == mps_users.MIXED
 
 
+def _not_together(demand: Demand) -> str:
+    if demand.others is None or not demand.others.constraints:
+        return _NOT_TOGETHER
+    attribute = demand.others.constraints[0].attribute.rpartition("/")[2]
+    classes = other_matching.names_in(demand.others)
+    return f"{_NOT_TOGETHER} (its GPUs and {classes}, by {attribute})"
+
+
+def _of_others(demand: Demand, node: NodeState, *, is_idle: bool) -> Steps[list[_Finding]]:
+    matcher = demand.others and other_matching.Matcher(demand.others, node.others)
+    if not matcher or not (refusal := (yield from matcher.refusal())):
+        return []
+    is_shortage = is_idle and refusal.reason.waiting_can_help
+    return [_Finding("node", _for_good(refusal) if is_shortage else refusal)]
+
+
 def _by_counting(
     demand: Demand, node: NodeState, views: Views, *, is_idle: bool
 ) -> Steps[list[_Finding]]:
@@ -123,6 +140,8 @@ def _by_counting(
 
 def _lasting(demand: Demand, idle: NodeState, views: Views) -> Steps[list[_Finding]]:
     """Why the idle node's GPUs could not serve the demand. Empty if they could."""
+    if findings := (yield from _of_others(demand, idle, is_idle=True)):
+        return findings
     if findings := (yield from _by_counting(demand, idle, views, is_idle=True)):
         # Only processes that no claim owns make an idle GPU short, and they can end.
         return [] if any(f.refusal.reason.waiting_can_help for f in findings) else findings
@@ -133,17 +152,22 @@ def _lasting(demand: Demand, idle: NodeState, views: Views) -> Steps[list[_Findi
         return [_Finding("node", _GAVE_UP)]
     if _has_several_users(demand, idle, views):
         return [_Finding("node", Refusal(Reason.STRATEGY_UNAVAILABLE, _SEVERAL_USERS))]
-    return [_Finding("node", Refusal(Reason.TOO_LARGE, f"{_NOT_TOGETHER}, even on an idle node"))]
+    return [
+        _Finding(
+            "node", Refusal(Reason.TOO_LARGE, f"{_not_together(demand)}, even on an idle node")
+        )
+    ]
 
 
 def _passing(demand: Demand, node: NodeState, views: Views) -> Steps[list[_Finding]]:
     """Why the node's GPUs cannot serve the demand now. Empty if they certainly can."""
     findings = yield from _by_counting(demand, node, views, is_idle=False)
+    findings += yield from _of_others(demand, node, is_idle=False)
     if findings or demand.single or not demand.requests:
         return findings
     if _has_several_users(demand, node, views):
         return [_Finding("node", Refusal(Reason.USER_MISMATCH, _SEVERAL_USERS))]
-    return [_Finding("node", Refusal(Reason.NO_ROOM, _NOT_TOGETHER))]
+    return [_Finding("node", Refusal(Reason.NO_ROOM, _not_together(demand)))]
 
 
 class _Explainer:

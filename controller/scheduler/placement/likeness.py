@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Hashable, Mapping
 
-from controller.scheduler.placement import offers
+from controller.scheduler.placement import offers, other_matching
 from controller.scheduler.placement.demand import Demand, DeviceNeeds
 from controller.scheduler.placement.node_state import GpuInfo, NodeState
 from gpu_core import names
@@ -61,6 +61,8 @@ _kinds_of = functools.lru_cache(maxsize=512)(_Kinds)
 
 def views_of(demand: Demand, node: NodeState) -> Steps[Views]:
     views = {}
+    if demand.others:
+        yield from other_matching.look_at(demand.others, node.others.stock)
     for needs in demand.device_needs:
         if needs.reads_identity:
             kinds, gpus = _kinds_of(needs), []
@@ -85,7 +87,9 @@ def _pattern(gpus: tuple[GpuInfo, ...], attribute: str) -> tuple[int | None, ...
 
 def of_gpus(demand: Demand, node: NodeState, views: Views) -> Hashable:
     """A key that is equal for two nodes only if the demand's requests fit on both or on neither."""
-    if not views and not demand.constraints:
+    if not views and not demand.constraints and not demand.others:
         return node.occupancies
     attributes = dict.fromkeys(constraint.attribute for constraint in demand.constraints)
-    return node.occupancies, *views.values(), *(_pattern(node.gpus, name) for name in attributes)
+    others = demand.others and other_matching.likeness(demand.others, node)
+    patterns = (_pattern(node.gpus, name) for name in attributes)
+    return node.occupancies, others, *views.values(), *patterns

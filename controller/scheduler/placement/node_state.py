@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from controller.scheduler.placement.other_state import NO_OTHERS, DeviceId, Others
 from gpu_core import booking
 from gpu_core.api import node_labels
 from gpu_core.api.inventory import Gpu, GpuNodeSpec, Inventory, Mode
@@ -131,6 +132,10 @@ class Spot:
     node: str
     shares: tuple[Booked, ...] = ()
     resources: tuple[tuple[str, int], ...] = ()
+    devices: tuple[DeviceId, ...] = ()
+    """Of other drivers."""
+    is_held: bool = False
+    """Those devices are only reserved."""
 
 
 @functools.lru_cache(maxsize=32768)
@@ -170,6 +175,7 @@ class NodeState:
     tenure: Tenure = Tenure.FIXED
     unevictable: tuple[Booked, ...] = ()
     """The shares that no ordinary eviction would free."""
+    others: Others = NO_OTHERS
 
     @property
     def load(self) -> float:
@@ -204,7 +210,10 @@ class NodeState:
     def _changed(self, spots: Iterable[Spot], sign: int) -> "NodeState":
         """Adds spots or takes them away. Shares and GPUs that are not there are passed over."""
         index_of, free, booked = positions(self.gpus), dict(self.free), dict[int, list[Share]]()
+        others = self.others
         for spot in spots:
+            if spot.devices:
+                others = others.changed(spot.devices, sign, is_held=spot.is_held)
             for name, amount in spot.resources:
                 if name in free:
                     free[name] -= sign * amount
@@ -218,7 +227,7 @@ class NodeState:
         occupancies = list(self.occupancies)
         for gpu, shares in booked.items():
             occupancies[gpu] = occupancy_of(occupancies[gpu].model, shares)
-        return dataclasses.replace(self, occupancies=tuple(occupancies), free=free)
+        return dataclasses.replace(self, occupancies=tuple(occupancies), free=free, others=others)
 
     def has_room_for(self, spot: Spot) -> bool:
         """Whether exactly these shares fit on exactly these GPUs."""
@@ -231,4 +240,4 @@ class NodeState:
                 return False
             booked.append(share)
         fits = all(amount <= self.free.get(name, amount) for name, amount in spot.resources)
-        return fits and not self.closed
+        return fits and not self.closed and all(map(self.others.is_free, spot.devices))

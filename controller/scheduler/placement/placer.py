@@ -14,6 +14,7 @@ from typing import NamedTuple
 from controller.scheduler.placement import likeness, node_filters, offers, search
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Spot
+from controller.scheduler.placement.other_state import DeviceId
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.scoring import Score, Scorer
 from controller.scheduler.placement.search import Fit
@@ -42,7 +43,13 @@ class Plan:
     @property
     def spot(self) -> Spot:
         needs = self.demand.node
-        return Spot(self.node.name, self.booked(), () if needs.bound else needs.resources)
+        resources = () if needs.bound else needs.resources
+        return Spot(self.node.name, self.booked(), resources, self.other_devices)
+
+    @property
+    def other_devices(self) -> tuple[DeviceId, ...]:
+        stock, picks = self.node.others.stock.devices, self.fit.others
+        return tuple(stock[p.device].id for p in picks if not p.option.wanted.is_admin)
 
     def grants(self, claim: int) -> tuple[Grant, ...]:
         return tuple(
@@ -165,7 +172,7 @@ class _Judge:
         if fit is None:
             self._hopeless.add(gpus)
         else:
-            fit = self._fits[alike] = Fit((node.reluctance, *fit.score), fit.picks, fit.occupancies)
+            fit = self._fits[alike] = fit.ranked(node.reluctance)
         return fit
 
 

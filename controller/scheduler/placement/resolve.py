@@ -211,7 +211,7 @@ def _requests(pod: Pod, claim: Claim, position: int, context: Context) -> Steps[
     ]
 
 
-def _constraints(claim: Claim, position: int) -> Iterator[Constraint]:
+def constraints_of(claim: Claim, position: int) -> Iterator[Constraint]:
     options = claim.options()
     for rule in claim.spec.devices.constraints:
         named = set(rule.requests)
@@ -281,5 +281,5 @@ def resolve(
         if option.needs.role is not Role.MIG_PARENT
     ]
     check_containers(pod, [*granted, *uses])
-    constraints = (c for i, claim in enumerate(placing) for c in _constraints(claim, i))
+    constraints = (c for i, claim in enumerate(placing) for c in constraints_of(claim, i))
     return tuple(requests), tuple(constraints)

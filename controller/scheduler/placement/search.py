@@ -1,16 +1,20 @@
 """Fits all of a pod's requests on one node."""
 
 import contextlib
+import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from controller.scheduler.placement import likeness, offers
+from controller.scheduler.placement import likeness, offers, other_matching
 from controller.scheduler.placement.counting import Room
-from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option
+from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, OtherNeeds
 from controller.scheduler.placement.likeness import Views
 from controller.scheduler.placement.node_state import GpuInfo, NodeState, Occupancy
+from controller.scheduler.placement.other_matching import GaveUpError as GaveUpError
+from controller.scheduler.placement.other_matching import Matcher, OtherPick, Ties
 from controller.scheduler.placement.scoring import Score, Scorer, spread_score
 from gpu_core.api import node_labels
 from gpu_core.api.parameters import MAX_DEVICES
@@ -41,6 +45,11 @@ class Fit:
     score: Score
     picks: tuple[Pick, ...]
     occupancies: tuple[Occupancy, ...]
+    others: tuple[OtherPick, ...] = ()
+
+    def ranked(self, first: float) -> "Fit":
+        """With something that counts for more than its score."""
+        return Fit((first, *self.score), self.picks, self.occupancies, self.others)
 
 
 class _Position(NamedTuple):
@@ -56,10 +65,6 @@ class _Branch(NamedTuple):
     occupancy: Occupancy
     """Of the pick's GPU, with the pick made."""
     position: _Position
-
-
-class GaveUpError(Exception):
-    """The bound on the search was reached."""
 
 
 def _score(
@@ -99,7 +104,10 @@ class _Search:
     the GPUs that it cannot tell apart it tries only one, and it remembers the states that failed.
     """
 
-    def __init__(self, scorer: Scorer, room: Room, gpus: Sequence[int]) -> None:
+    def __init__(
+        self, scorer: Scorer, room: Room, gpus: Sequence[int], matcher: Matcher | None
+    ) -> None:
+        self._matcher = matcher
         self._scorer = scorer
         self._node = node = room.node
         self._demand = demand = room.demand
@@ -133,11 +141,31 @@ class _Search:
             undo.append(self._occupancies[pick.gpu])
             self._occupancies[pick.gpu] = occupancy
             self._picks.append(pick)
-            if not position.missing and position.request == len(self._demand.requests) - 1:
+            is_whole = not position.missing and position.request == len(self._demand.requests) - 1
+            others = (yield from self._others(self._matcher, is_whole)) if self._matcher else ()
+            if is_whole and others is not None:
                 score = _score(self._scorer, self._node, self._demand, self._occupancies, pick.gpu)
-                return Fit(score, tuple(self._picks), tuple(self._occupancies))
-            untried.append(self._branches(position))
+                return Fit(score, tuple(self._picks), tuple(self._occupancies), others)
+            untried.append(iter(()) if others is None else self._branches(position))
         return None
+
+    def _others(self, matcher: Matcher, is_whole: bool) -> Steps[tuple[OtherPick, ...] | None]:
+        """Other drivers' devices to go with the picks so far. Most dead ends show early by this."""
+        ties: Ties | None = {}
+        for rule in self._demand.others.constraints if self._demand.others else ():
+            for pick in self._picks:
+                if (
+                    ties is not None
+                    and pick.claim == rule.claim
+                    and pick.option.name in rule.options
+                ):
+                    device = offers.device_of(self._node.gpus[pick.gpu], pick.share.mig)
+                    values = other_matching.values_of(device.attribute(rule.attribute))
+                    ties = other_matching.tie(ties, [rule], [values])
+        if ties is None:
+            return None
+        gpus = Counter(pick.claim for pick in self._picks)
+        return (yield from matcher.match(ties, gpus, only_tied=not is_whole))
 
     def _branches(self, position: _Position) -> Iterator[_Branch | None]:
         """The picks that can come next. None stands for one that was looked at and ruled out."""
@@ -154,7 +182,12 @@ class _Search:
     def _fill(self, index: int, option: Option, missing: int) -> Iterator[_Branch | None]:
         # Picks made in another order lead to the same state, and need not be tried again.
         bound = frozenset(
-            (pick.claim, pick.option.group, pick.gpu, pick.share.mig)
+            (
+                pick.claim,
+                pick.option.name if self._matcher else pick.option.group,
+                pick.gpu,
+                pick.share.mig,
+            )
             for pick in self._picks
             if self._demand.constraints or pick.option.group == option.group
         )
@@ -253,7 +286,32 @@ def fit(
     scorer: Scorer, node: NodeState, demand: Demand, views: Views, max_picks: int = MAX_STEPS
 ) -> Steps[Fit | None]:
     """The best fit. Raises GaveUpError after `max_picks`, and InputError if a selector fails."""
-    if demand.single and not spreads_within(node, demand):
+    if demand.others is None:
+        return _fit_gpus(scorer, node, demand, views, max_picks, None)
+    return _fit_with_others(scorer, node, demand, demand.others, views, max_picks)
+
+
+def _fit_with_others(
+    scorer: Scorer, node: NodeState, demand: Demand, needs: OtherNeeds, views: Views, max_picks: int
+) -> Steps[Fit | None]:
+    matcher = Matcher(needs, node.others)
+    if matcher.shortage() or (others := (yield from matcher.match({}))) is None:
+        return None
+    if any(wanted.is_mixed for wanted in needs.wanted):
+        return (yield from _fit_gpus(scorer, node, demand, views, max_picks, matcher))
+    found = yield from _fit_gpus(scorer, node, demand, views, max_picks, None)
+    return found and dataclasses.replace(found, others=others)
+
+
+def _fit_gpus(
+    scorer: Scorer,
+    node: NodeState,
+    demand: Demand,
+    views: Views,
+    max_picks: int,
+    matcher: Matcher | None,
+) -> Steps[Fit | None]:
+    if demand.single and not matcher and not spreads_within(node, demand):
         return _fit_single(scorer, node, demand, demand.single, views)
     if not demand.requests:  # a pod that only joins claims, or one with no GPU in a replay
         return Fit(scorer.score(node, demand, node.occupancies, 0), (), node.occupancies)
@@ -261,21 +319,21 @@ def fit(
     yield from room.measure()
     if room.short_request() or (yield from room.joint_shortage()):
         return None
-    anywhere = yield from _Search(scorer, room, range(len(node.gpus))).run(max_picks)
+    anywhere = yield from _Search(scorer, room, range(len(node.gpus)), matcher).run(max_picks)
     if anywhere is None or demand.single:
         return anywhere
     if demand.spread or len({pick.gpu for pick in anywhere.picks}) == 1:
-        return Fit((0, *anywhere.score), anywhere.picks, anywhere.occupancies)
+        return anywhere.ranked(0)
     chosen, tiers = [pick.option for pick in anywhere.picks], layout(node.gpus)
     for distance, groups in enumerate(tiers):
         close = []
         for gpus in groups:
             with contextlib.suppress(GaveUpError):
-                found = yield from _Search(scorer, room, gpus).run(max_picks // 10)
+                found = yield from _Search(scorer, room, gpus, matcher).run(max_picks // 10)
                 # Closeness never outweighs the order of firstAvailable.
                 if found and [pick.option for pick in found.picks] == chosen:
                     close.append(found)
         if close:
             best = min(close, key=lambda found: found.score)
-            return Fit((distance, *best.score), best.picks, best.occupancies)
-    return Fit((len(tiers), *anywhere.score), anywhere.picks, anywhere.occupancies)
+            return best.ranked(distance)
+    return anywhere.ranked(len(tiers))

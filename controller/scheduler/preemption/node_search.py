@@ -175,7 +175,8 @@ class NodeSearch:
                     is_stuck = policy.must_move(victim) and not (
                         yield from task.replacements.is_possible(victim)
                     )
-                    if not is_stuck and (victim.has_gpus or not pod.claim_keys):
+                    frees_devices = task.demand.others and any(s.devices for s in victim.spots)
+                    if not is_stuck and (victim.has_gpus or frees_devices or not pod.claim_keys):
                         candidates[victim] = None
                 yield
         return [victim for victim in candidates if victim not in self._taken_before]

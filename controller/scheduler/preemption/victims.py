@@ -219,7 +219,7 @@ class Victims:
             counted |= keys
             if node:
                 shares = tuple(share for key in keys for share in node.claims.get(key, ()))
-                spots.append(Spot(node.name, shares, pod.requests))
+                spots.append(Spot(node.name, shares, pod.requests, node.others.of_claims(keys)))
                 cost += costs.of_shares(node, shares)
                 for gpu, share in shares:
                     if share.strategy is Strategy.MPS:

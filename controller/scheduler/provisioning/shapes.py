@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from controller.scheduler.placement import node_state
 from controller.scheduler.placement.node_state import NodeState
+from controller.scheduler.placement.other_state import Others
 from controller.scheduler.quota import costs
 from gpu_core import names
 from gpu_core.api import autoscaler
@@ -110,6 +111,11 @@ def _inventory_like(node: NodeState) -> Inventory:
     return node.gpus[0].settings.inventory.model_copy(update={"gpus": gpus})
 
 
+def _stocked_like(sample: NodeState | None, empty: NodeState) -> NodeState:
+    """With the devices that other drivers have on a live node of the shape."""
+    return dataclasses.replace(empty, others=Others(sample.others.stock)) if sample else empty
+
+
 def _is_sound(node: NodeState) -> bool:
     """Whether a new node would be like this one."""
     if node.closed or not node.gpus or node.gpus[0].settings.inventory.mps.problem:
@@ -123,7 +129,7 @@ def _declared(name: str, declared: DeclaredShape, live: Sequence[NodeState]) -> 
     inventory = _inventory_like(sample) if sample else _declared_inventory(declared.gpus)
     amounts = {key: pod_resources.amount_of(key, text) for key, text in declared.resources.items()}
     empty = _empty_node(inventory, declared.labels, declared.taints, _UNLESS_DECLARED | amounts)
-    return NodeShape(name, declared.labels, empty, declared.price)
+    return NodeShape(name, declared.labels, _stocked_like(sample, empty), declared.price)
 
 
 def _learnt(selector: Labels, live: Sequence[NodeState]) -> NodeShape | None:
@@ -139,7 +145,9 @@ def _learnt(selector: Labels, live: Sequence[NodeState]) -> NodeShape | None:
     )
     empty = _empty_node(_inventory_like(sample), labels, taints, sample.capacity or sample.free)
     digest = zlib.crc32(repr(sorted(selector.items())).encode())
-    return NodeShape(f"{next(iter(selector.values()))[:54]}-{digest:08x}", selector, empty)
+    return NodeShape(
+        f"{next(iter(selector.values()))[:54]}-{digest:08x}", selector, _stocked_like(sample, empty)
+    )
 
 
 def _priced(shapes: Sequence[NodeShape]) -> dict[str, NodeShape]:

@@ -7,8 +7,10 @@ from functools import lru_cache, partial
 
 from controller.scheduler import gangs
 from controller.scheduler.gangs import Member
-from controller.scheduler.placement import placer
-from controller.scheduler.placement.demand import Demand
+from controller.scheduler.placement import other_matching, placer
+from controller.scheduler.placement.demand import Demand, OtherNeeds
+from controller.scheduler.placement.node_state import NodeState
+from controller.scheduler.placement.other_state import Others
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.provisioning.groups import Bundle, PendingGroup
 from controller.scheduler.provisioning.requirements import UNKNOWN, NodeRequirements
@@ -48,6 +50,12 @@ def _on_any_labels(demand: Demand) -> Demand:
     return dataclasses.replace(demand, node=needs)
 
 
+def _is_stocked_for(needs: OtherNeeds, node: NodeState) -> Steps[bool]:
+    """Whether the shape is known to have such devices of other drivers. If not, it may yet have."""
+    yield from other_matching.look_at(needs, node.others.stock)
+    return other_matching.Matcher(needs, Others(node.others.stock)).shortage() is None
+
+
 def _only_live(name: str) -> Refusal | None:
     return _SIMULATED if name.startswith(UNKNOWN) else None
 
@@ -57,6 +65,8 @@ def _on_simulated(
 ) -> Steps[Plan | None]:
     node = trial.node(name)
     assert node
+    if demand.others and not (yield from _is_stocked_for(demand.others, node)):
+        demand = demand.without_others()
     if (plan := (yield from placer.place_on(trial.scorer, node, _on_any_labels(demand)))) is None:
         return None
     barred = yield from workload.vetoes(trial.neighbours)

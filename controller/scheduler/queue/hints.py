@@ -68,9 +68,14 @@ def _footprint(demand: Demand, models: Sequence[GpuInfo]) -> Steps[Footprint]:
 
 def _is_other_hardware(before: NodeState, after: NodeState) -> bool:
     """Whether more has changed than what is booked."""
-    return before.gpus is not after.gpus or any(
-        getattr(before, name) != getattr(after, name)
-        for name in ("labels", "taints", "closed", "features")
+    is_restocked = before.others.stock is not after.others.stock
+    return (
+        is_restocked
+        or before.gpus is not after.gpus
+        or any(
+            getattr(before, name) != getattr(after, name)
+            for name in ("labels", "taints", "closed", "features")
+        )
     )
 
 
@@ -90,7 +95,8 @@ class Gain:
         """For two states of the same hardware."""
         amounts = {name: (before.free.get(name, 0), free) for name, free in after.free.items()}
         resources = {name: (old, new) for name, (old, new) in amounts.items() if new > old}
-        frees_a_share = any(
+        # Another driver's device counts as one, since whoever has room on the GPUs may have lacked it.
+        frees_a_share = after.others.has_more_than(before.others) or any(
             old is not new and Counter(old.shares) - Counter(new.shares)
             for old, new in zip(before.occupancies, after.occupancies, strict=True)
         )

@@ -25,11 +25,11 @@ def reservation_for(placed: PlacedPod, state: ClusterState, now: float) -> Reser
     # A ReplicaSet makes a pod's replacement before the pod has gone, or makes none.
     if not (placed.won_by and node and meta.owner) or meta.owner.kind == "ReplicaSet":
         return None
-    own_keys = (k for k in placed.claim_keys if len(state.snapshot.neighbours.using_claim(k)) == 1)
+    own_keys = [k for k in placed.claim_keys if len(state.snapshot.neighbours.using_claim(k)) == 1]
     shares = tuple(booked for key in own_keys for booked in node.claims.get(key, ()))
     if not shares:
         return None
-    spot = Spot(node.name, shares, placed.requests)
+    spot = Spot(node.name, shares, placed.requests, node.others.of_claims(own_keys))
     return Reservation(
         meta.uid,
         meta.namespace,

@@ -18,7 +18,7 @@ from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.quota import costs
 from gpu_core import names
-from gpu_core.api import precedence, resource_names
+from gpu_core.api import mixed_claims, precedence, resource_names
 from gpu_core.api.config import translated_amounts
 from gpu_core.api.inventory import Gpu
 from gpu_core.api.reasons import BEYOND_QUOTA, NoFit, Reason
@@ -163,7 +163,7 @@ def demand_for_scheduler(claims: Sequence[Claim], classes: Mapping[str, DeviceCl
     """Roughly what kube-scheduler will give these claims. Raises InputError."""
     requests = []
     for position, claim in enumerate(claims):
-        for name, exact in list(claim.options().items())[:1]:
+        for name, exact in list(mixed_claims.maybe_for_gpus(claim, classes).items())[:1]:
             found = classes.get(exact.device_class_name) or DeviceClass()
             given = (*found.spec.config, *claim.spec.devices.config)
             winners = precedence.winners(precedence.read(given, "", lambda _: Settings()), name)

@@ -158,8 +158,10 @@ class Rehearsal:
 
     def _start(self, assignment: Assignment) -> None:
         key, plan = assignment.workload.key, assignment.plan
-        for claim, grants in assignment.grants():
-            status = ClaimStatus.model_validate({"allocation": allocation_for(claim, grants, "")})
+        for for_gpus, grants in assignment.grants():
+            claim = self.watches.claims.items[for_gpus.key]
+            allocation = allocation_for(claim, grants, "", self._cache.others.additions(claim))
+            status = ClaimStatus.model_validate({"allocation": allocation})
             _write(self.watches.claims, claim, status=status)
             self._cache.ledger.settle(claim)
         pod = self.watches.pods.items[key]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from controller.admission.kueue import POD_REMEDY, REMEDY, is_queued, reads_pods_of
 from gpu_core import names
-from gpu_core.api import containers, precedence
+from gpu_core.api import containers, mixed_claims, precedence
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Strategy
@@ -51,7 +51,7 @@ def _under_mps(claim: Claim, around: Surroundings) -> Iterator[str]:
 
     with contextlib.suppress(InputError):
         own = list(precedence.read(claim.spec.devices.config, "", look_up))
-        for name, exact in claim.options().items():
+        for name, exact in mixed_claims.maybe_for_gpus(claim, around.context.classes).items():
             found = around.context.classes.get(exact.device_class_name, DeviceClass())
             winners = precedence.winners([*precedence.of_class(found, look_up), *own], name)
             if winners.on(mig=exact.device_class_name == names.MIG_CLASS).strategy is Strategy.MPS:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from controller.cache.other_devices import driver_of
 from gpu_core.k8s.objects import DeviceClass
 from tests.support import make
 from tests.support.stage import GATE
@@ -176,6 +175,7 @@ def test_a_volume_costs_only_the_pods_that_it_could_serve_and_each_of_them_littl
 def nics(stage, node, count, **device):
     devices = [{"name": f"nic-{number}", **device} for number in range(count)]
     spec = {"driver": "dra.net", "devices": devices} | ({"nodeName": node} if node else {})
+    spec["pool"] = {"name": node or "network", "generation": 1, "resourceSliceCount": 1}
     stage.api.put("resourceslices", {"metadata": {"name": f"nics-{node}"}, "spec": spec})
 
 
@@ -244,7 +244,7 @@ def test_devices_that_nodes_or_requests_share_are_not_counted(
     ],
 )
 def test_a_class_names_its_driver_only_if_it_could_select_no_other(expression, driver):
-    assert driver_of(DeviceClass.model_validate(make.device_class("c", expression))) == driver
+    assert DeviceClass.model_validate(make.device_class("c", expression)).only_driver == driver
 
 
 @pytest.mark.parametrize("kind", ["plain", "critical", "daemon", "group's claim", "own claim"])

@@ -197,13 +197,16 @@ calls again only those that it has called once. So `again` is called for every p
     - name: not-made-from-a-template
       expression: "!('resource.kubernetes.io/pod-claim-name' in {{ $annotations }})"
     {{- end }}
-    - name: has-our-config-or-asks-for-vfio
+    - name: has-our-config-or-vfio-or-mixes-drivers
       expression: >-
         request.resource.group != 'resource.k8s.io' || 'gpu.resource.nvidia.com/asks-capacity' in {{ $annotations }} ||
         dyn(object).spec.?config.or(dyn(object).spec.?devices.?config).or(dyn(object).spec.?spec.?devices.?config)
         .orValue([]).exists(c, c.?opaque.?driver.orValue('') == 'gpu.nvidia.com') ||
         dyn(object).spec.?spec.orValue(dyn(object).spec).?devices.?requests.orValue([]).exists(r,
-        (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(o, o.?deviceClassName.orValue('') == 'vfio.gpu.nvidia.com'))
+        (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(o, o.?deviceClassName.orValue('') == 'vfio.gpu.nvidia.com')) ||
+        [true, false].all(ours, dyn(object).spec.?spec.orValue(dyn(object).spec).?devices.?requests.orValue([]).exists(r,
+        (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(o, ours ==
+        (o.?deviceClassName.orValue('') in {{ keys (default dict $root.Values.sizes) | sortAlpha | concat (list "gpu.nvidia.com" "mig.nvidia.com") | toJson }}))))
 # These two have the last word on a pod that has asked, and fail closed: it could start without its GPU or its gang.
 {{ include "gpu.hook" (list . "served" "/check-annotation" "closed") }}
   rules: [{{ $pods }}]

@@ -1,0 +1,127 @@
+"""Other drivers' devices, against a real API server and kube-scheduler. Their slices are made up."""
+
+import json
+import time
+from collections import Counter
+
+import pytest
+
+from tests.support import hardware, make, nics
+from tests.support.cluster import eventually
+from tests.support.pods import allocated, bound, bound_pods, end
+from tests.support.rest import ApiError
+
+GANG_SIZE = f"{make.GROUP}/gang-size"
+
+
+def config(text, **fields):
+    return {"opaque": {"driver": nics.DRIVER, "parameters": {"note": text}}, **fields}
+
+
+@pytest.fixture
+def api(api):
+    api.add_for_test(nics.CLASS | {"spec": nics.CLASS["spec"] | {"config": [config("class")]}})
+    return api
+
+
+def add_node(api, name, roots, gpus=2):
+    """GPU n is under the root pci{n}."""
+    cards = [hardware.gpu("t4", False, n, name, pcie_root=f"pci{n}") for n in range(gpus)]
+    hardware.add_node(api, name, cards)
+    if roots:
+        publish(api, name, roots)
+
+
+def publish(api, name, roots):
+    api.create(nics.slice_of(name, [nics.device(f"nic-{n}", f"pci{n}") for n in roots]))
+
+
+def job(name, templates, size=2):
+    spec = make.pod(name, templates, restartPolicy="Never")["spec"]
+    template = {"metadata": {"annotations": {GANG_SIZE: str(size)}}, "spec": spec}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name},
+        "spec": {"parallelism": size, "completions": size, "template": template},
+    }
+
+
+def test_a_gang_with_nic_claims_starts_whole_and_fit_and_why_name_the_nic(api):
+    add_node(api, "a", [0])
+    add_node(api, "b", [])
+    api.create(make.template("gpu", make.devices()), make.template("nic", nics.alone()))
+    train = job("train", ["gpu", "nic"])
+    fit = api.attempt("kubectl", "gpu", "fit", "-f-", "-n", api.namespace, stdin=json.dumps(train))
+    assert "0 of 2" in fit.stdout
+    assert "no device of DeviceClass nic for request nic" in " ".join(fit.stdout.split())
+    api.create(train)
+    name = eventually(lambda: api.list("pods"))[0]["metadata"]["name"]
+    api.waiting(name, "TooLarge")
+    assert "DeviceClass nic" in json.dumps(api.why(name))
+    assert allocated(api) == []
+    publish(api, "b", [0])
+    eventually(lambda: sorted(pod["spec"]["nodeName"] for pod in bound_pods(api)) == ["a", "b"])
+
+
+def test_one_claim_gets_a_gpu_and_a_nic_under_one_root_with_the_nics_config(api):
+    add_node(api, "a", [1])
+    devices = nics.with_gpu(make.mps(25, "1Gi"))
+    devices["config"] += [config("claim", requests=["nic"]), config("not its", requests=["gpu"])]
+    api.create(make.template("both", devices), make.pod("first", ["both"]))
+    assert bound(api, "first") == "a"
+    (allocation,) = allocated(api)
+    assert [(r["request"], r["driver"]) for r in allocation["devices"]["results"]] == [
+        ("gpu", make.DRIVER),
+        ("nic", nics.DRIVER),
+    ]
+    grant, *theirs = allocation["devices"]["config"]
+    assert grant["opaque"]["parameters"]["gpuUUID"] == api.inventory("a")["gpus"][1]["uuid"]
+    assert theirs == [
+        config("class", source="FromClass", requests=["nic"]),
+        config("claim", source="FromClaim", requests=["nic"]),
+    ]
+    assert "first" in api.gpu("list")
+    api.create(make.pod("second", ["both"]))
+    assert "too few free devices of DeviceClass nic" in api.waiting("second", "NodeResources")
+    end(api, "first")
+    assert bound(api, "second") == "a"
+
+
+def test_what_only_kube_scheduler_could_allocate_is_refused_in_a_claim_with_a_gpu(api):
+    ways = [make.exactly(name="gpu"), make.exactly("nic", name="nic")]
+    with pytest.raises(ApiError, match="request any: firstAvailable cannot choose between a GPU"):
+        api.create(make.template("t", {"requests": [{"name": "any", "firstAvailable": ways}]}))
+    api.namespace = api.new_namespace({"resource.kubernetes.io/admin-access": "true"})
+    with pytest.raises(ApiError, match=r"request nic: adminAccess is not .* a claim of its own"):
+        api.create(make.claim("c", nics.with_gpu(adminAccess=True)))
+
+
+@pytest.mark.slow
+@pytest.mark.each_release
+def test_no_nic_is_in_two_claims_while_kube_scheduler_and_the_controller_race_for_them(api):
+    add_node(api, "a", range(4), gpus=4)
+    api.create(make.template("both", nics.with_gpu()), make.template("nic", nics.alone()))
+    winners, doubles = Counter(), set()
+
+    def is_full():
+        # One list is of one moment, so a device that is in it twice was booked twice.
+        given = Counter(nic for claim in api.list("resourceclaims") for nic in nics.results(claim))
+        doubles.update(nic for nic, count in given.items() if count > 1)
+        waiting = [
+            p["status"].get("conditions") for p in api.list("pods") if "nodeName" not in p["spec"]
+        ]
+        assert len(bound_pods(api)) == len(given) == 4, (given, waiting)
+        return True
+
+    for turn in range(8):
+        kinds = ["both", "both", "nic"] if turn % 2 else ["nic", "both", "both"]
+        for number, kind in enumerate(kinds * (1 if turn else 2)):
+            api.create(make.pod(f"{kind}-{turn}-{number}", [kind]))
+            time.sleep(0.01 * turn)
+        eventually(is_full)
+        names = [pod["metadata"]["name"] for pod in bound_pods(api)]
+        winners.update(name.partition("-")[0] for name in names)
+        end(api, *names[:3])
+    assert doubles == set()
+    assert set(winners) == {"both", "nic"}
