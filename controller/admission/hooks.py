@@ -2,11 +2,13 @@
 
 import base64
 import contextlib
+import copy
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import anyio
+from pydantic import ValidationError
 
 from controller.admission import (
     allocators,
@@ -71,8 +73,15 @@ def _patched(patch: list[Json]) -> Json:
 
 
 def _as_pod(tree: Json) -> Pod:
+    """Without its amounts, which a custom resource may have as numbers."""
+    spec = copy.deepcopy(tree["spec"]) | {"resources": {}, "overhead": {}}
+    for container, _ in translation.containers_of(spec):
+        container["resources"] = {"claims": (container.get("resources") or {}).get("claims") or ()}
     metadata = {"annotations": translation.annotations_of(tree)}
-    return Pod.model_validate({"metadata": metadata, "spec": tree["spec"]})
+    try:
+        return Pod.model_validate({"metadata": metadata, "spec": spec})
+    except ValidationError:
+        return Pod()  # the API server says what is wrong when the pod is made
 
 
 @dataclass(frozen=True)
@@ -220,8 +229,14 @@ class Hooks:
         warnings = []
         for pod in [] if change.keeps_spec else owners.pods_in(change.item)[:_MAX_TEMPLATES]:
             warnings += await self._warn_of_shm(change.namespace, pod)
-            warnings += filter(None, [outside.warning(pod)])
+            warnings += filter(None, [outside.runtime_warning(pod)])
         return {"warnings": warnings} if warnings else {}
+
+    async def warn_untranslated(self, change: Change) -> Json:
+        """Unlike one that asks in its resources, a pod that asks in KAI's annotations would start."""
+        found = owners.pods_in(change.item) if not change.keeps_spec else []
+        warnings = (outside.unserved_warning(pod, change.namespace) for pod in found)
+        return {"warnings": list(dict.fromkeys(filter(None, warnings)))}
 
     async def _warn_of_shm(self, namespace: str, tree: Json) -> list[str]:
         """Warns if MPS would replace a container's /dev/shm. The plugin warns on the pod too."""

@@ -21,11 +21,13 @@ _KAI_TOPOLOGY = re.compile(r"kai\.scheduler/(segment-)?topology-(required|prefer
 def _refuse_new(found: Collection[str], before: Collection[str]) -> list[str]:
     for problem in (problem for problem in found if problem not in before):
         raise InputError(problem)
-    return [f"{problem} (new pods may be refused until then)" for problem in found]
+    return [f"{problem} (it is let through only because it was stored so)" for problem in found]
 
 
 def check_keys(item: Json, old: Json | None, where: str) -> list[str]:
     """Raises InputError for a key that is misspelt or misplaced. Returns warnings."""
+    if old:  # the garbage collector takes its owner away, and must not be refused for that
+        old = old | {"metadata": old["metadata"] | {"ownerReferences": None}}
     found, before = (
         [f"{where}: {text}" for text in keys.problems(each)] for each in (item, old or {})
     )

@@ -1,4 +1,4 @@
-"""Tells a pod that would reach GPUs by NVIDIA's runtime, which books nothing."""
+"""Warnings for pods that ask for GPUs in ways that this driver does not serve, and start all the same."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from controller.admission import owners
 from controller.admission.translation import annotations_of, trees
 from gpu_core import names
+from gpu_core.api import translating
 from gpu_core.api.foreign import known_names
 from gpu_core.k8s.model import printable
 
@@ -37,7 +38,17 @@ def _takers(pod: Mapping[str, Any]) -> Iterator[str]:
             yield printable(str(container.get("name")))
 
 
-def warning(pod: Mapping[str, Any]) -> str | None:
+def unserved_warning(pod: Mapping[str, Any], namespace: str) -> str | None:
+    """For a namespace without translation. Another scheduler may serve the annotation there."""
+    asked = known_names.asking(annotations_of(pod))
+    if not asked or pod["spec"].get("schedulerName") not in (None, "default-scheduler"):
+        return None
+    hint = translating.hint(printable(asked[0]), namespace, is_translated=False)
+    return f"the pod would start with no GPU: {hint}"
+
+
+def runtime_warning(pod: Mapping[str, Any]) -> str | None:
+    """NVIDIA's runtime gives a container GPUs, and books nothing."""
     spec = pod["spec"]
     if name := next(_takers(pod), None):
         return (

@@ -55,6 +55,7 @@ def application(policy: Policy, client: Client) -> web.Application:
         "/serve-pods-again": hooks.serve_again,
         "/keep-pods": hooks.keep,
         "/warn-pods": hooks.warn,
+        "/warn-untranslated": hooks.warn_untranslated,
         "/check-annotation": hooks.check_annotation,
         "/check-translation": hooks.check_translation,
         "/check-capacity": hooks.check_capacity,

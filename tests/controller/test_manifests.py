@@ -16,6 +16,7 @@ from tests.support.rest import ApiError
 
 OURS = f"{make.GROUP}/"
 KAI = "kai.scheduler/topology-required-placement"
+SHM = {"name": "shm", "mountPath": "/dev/shm"}
 VISIBLE = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}
 
 
@@ -134,6 +135,13 @@ def test_a_key_on_the_job_of_a_cron_job_is_refused():
         manifests.check_keys(item, None, "It")
 
 
+def test_a_stored_replica_set_with_its_deployments_mistake_can_be_orphaned():
+    orphan = with_own(app("ReplicaSet", template()), annotations={f"{OURS}gang-size": "2"})
+    owned = with_own(orphan, ownerReferences=[make.owner()])
+    assert manifests.check_keys(owned, None, "It") == []
+    assert "stored so" in manifests.check_keys(orphan, owned, "It")[0]
+
+
 def test_known_keys_other_projects_keys_and_a_charts_common_ones_pass():
     others = ["nvidia.com/gpu", "gpu.example.com/gpu", "gpu.nvidia.com/class"]
     notes = dict.fromkeys([*keys.ANNOTATIONS, *keys.UNCHECKED, *others], "1")
@@ -246,7 +254,7 @@ def running(*variables, gpu=None, **spec):
     ],
 )
 def test_gpus_outside_the_books_are_warned_of(pods, words):
-    warning = outside.warning(pods)
+    warning = outside.runtime_warning(pods)
     assert warning.startswith(words) if words else warning is None
 
 
@@ -289,6 +297,10 @@ def test_the_api_server_sends_each_kind_to_the_webhook(api):
     for message, item in NEVER.items():
         assert message in refusal(item)
     assert [refusal(item) for item in WHOLE[:-1]] == [""] * len(WHOLE[:-1])
+    numbers = make.container(resources={"requests": {"cpu": 1}}, volumeMounts=[SHM])
+    sharing = json.dumps(groups(2, template(gpu="8Gi", containers=[numbers])))
+    done = api.attempt("kubectl", "create", "-n", api.namespace, "-f-", stdin=sharing)
+    assert (done.returncode, "replaces its volume at /dev/shm" in done.stderr) == (0, True)
     assert "'8GB' is not valid" in refusal(groups(2, template(gpu="8GB")))
     assert "is not honoured" in refusal(with_own(by_claim, annotations={KAI: "rack"}))
     for_kai = [with_own(item, annotations={KAI: "rack"}) for item in (job(by_resource), torch)]
@@ -319,6 +331,10 @@ def test_apply_shows_the_warnings_and_fit_says_the_same(api):
     for item in (pod, app("Deployment", running(runtimeClassName="nvidia"))):
         taken, said = apply(api, item, "--dry-run=server")
         assert (taken, "outside the GPU driver's books" in said) == (True, True)
+    for_kai = app("Deployment", template(gpu=None, notes={"gpu-fraction": "0.5"}))
+    assert "would start with no GPU" in apply(api, for_kai, "--dry-run=server")[1]
+    api.translating()
+    assert apply(api, for_kai, "--dry-run=server") == (True, "")
 
 
 def test_what_was_stored_with_a_mistake_can_be_edited_scaled_and_deleted(api):

@@ -194,7 +194,10 @@ def test_pods_run_on_what_other_webhooks_asked_for_and_the_event_names_the_conta
     api.create(pod() | {"metadata": {"name": "executor", "labels": {LABEL: "true"}}})
     webhooks.edits = {BEFORE_ALL: [putting_a_proxy_first]}
     api.create(pod({KEY: "1Gi"}))
-    for name in ("executor", "p"):
+    webhooks.edits = {LATE: [replacing_annotations({})]}
+    stripped = pod({KEY: "2Gi"})
+    api.create(stripped | {"metadata": stripped["metadata"] | {"name": "stripped"}})
+    for name in ("executor", "p", "stripped"):
         bound(api, name)
         assert len(api.grants(name)) == 1
         assert api.event(name, "Granted").endswith(") for container main")

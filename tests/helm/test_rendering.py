@@ -156,6 +156,7 @@ def test_translation_everywhere_leaves_a_way_to_opt_out():
     }
     translating = ["translate", "translate-annotations", "late-translate"]
     translating += ["translated", "check-translation"]
+    assert rules.pop("warn-untranslated") == [("In", ["false"])]
     assert rules == {name: [("NotIn", ["false"])] for name in translating}
 
 

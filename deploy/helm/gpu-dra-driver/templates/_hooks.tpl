@@ -4,6 +4,7 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
   again       it is called once more if another webhook changes the pod after it
   writes      it may make templates
   translated  only for the namespaces in which translation is on
+  elsewhere   only for the others
 */}}
 {{- define "gpu.hook" -}}
 {{- $hook := first . }}
@@ -21,13 +22,14 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
     {{- with $hook.authority }}
     caBundle: {{ . }}
     {{- end }}
-  {{- if has "translated" $flags }}
+  {{- $isOn := has "translated" $flags }}
+  {{- if or $isOn (has "elsewhere" $flags) }}
   namespaceSelector:
     matchExpressions:
       {{- if $hook.root.Values.translate.everywhere }}
-      - {key: gpu.resource.nvidia.com/translate, operator: NotIn, values: ["false"]}
+      - {key: gpu.resource.nvidia.com/translate, operator: {{ ternary "NotIn" "In" $isOn }}, values: ["false"]}
       {{- else }}
-      - {key: gpu.resource.nvidia.com/translate, operator: In, values: ["true"]}
+      - {key: gpu.resource.nvidia.com/translate, operator: {{ ternary "In" "NotIn" $isOn }}, values: ["true"]}
       {{- end }}
   {{- end }}
 {{- end }}
@@ -277,6 +279,14 @@ calls again only those that it has called once. So `again` is called for every p
     - name: has-the-annotation
       expression: >-
         dyn(object).?spec.?podSets.orValue([]).exists(s, 'gpu.resource.nvidia.com/gpu' in s.?template.?metadata.?annotations.orValue({}))
+{{ include "gpu.hook" (list . "warn-untranslated" "/warn-untranslated" "elsewhere") }}
+  rules: [{{ $pods }}, {{ $workloads }}]
+  matchConditions:
+    - name: is-applied-and-asks-the-default-scheduler-in-an-annotation
+      expression: >-
+        !has(object.metadata.ownerReferences) && (request.resource.resource == 'pods' ? [dyn(object)] : {{ $templates }}).exists(pod,
+        {{ include "gpu.asksInForeignAnnotation" (list $root "pod") }} &&
+        pod.spec.?schedulerName.orValue('default-scheduler') == 'default-scheduler')
 # It only warns: of a /dev/shm that MPS will replace, and of GPUs that are taken outside our books.
 {{ include "gpu.hook" (list . "warn" "/warn-pods") }}
   rules: [{{ $pods }}, {{ $workloads }}]
