@@ -145,13 +145,12 @@ class Weighing:
     def _pulls(
         self, rules: SoftRules, of_others: Iterable[tuple[Term, Mapping[str, int]]]
     ) -> Steps[list[int]]:
-        by_key: dict[str, dict[str | None, int]] = {}
+        by_key: dict[str, dict[str, int]] = {}
 
         def add(key: str, by_node: Mapping[str, int], weight: int) -> None:
-            sums, domain_of = by_key.setdefault(key, {}), self._around.domain
+            sums = by_key.setdefault(key, {})
             for name, amount in by_node.items():
-                if (domain := domain_of(name, key)) is not None:
-                    sums[domain] = sums.get(domain, 0) + amount * weight
+                sums[name] = sums.get(name, 0) + amount * weight
             self.looks += len(by_node)
 
         for term, weights in of_others:
@@ -161,12 +160,17 @@ class Weighing:
             add(term.topology_key, (yield from self._tally(term, with_terminating=True)), weight)
             yield
         scores = [0] * len(self._nodes)
-        for key, sums in by_key.items():
+        for key, on_nodes in by_key.items():
+            sums: dict[str | None, int] = {}
+            for name, amount in on_nodes.items():
+                if (domain := self._around.domain(name, key)) is not None:
+                    sums[domain] = sums.get(domain, 0) + amount
             if sums:
                 pairs = zip(scores, self._nodes, strict=True)
                 scores = [score + sums.get(node.labels.get(key), 0) for score, node in pairs]
                 self.looks += len(scores)
-                yield
+            self.looks += len(on_nodes)
+            yield
         return scores
 
     def _peers_by_domain(self, rule: Spread, keys: set[str]) -> Steps[Mapping[str, int]]:
