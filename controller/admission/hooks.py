@@ -23,7 +23,7 @@ from controller.admission import (
     serving,
     translation,
 )
-from controller.admission.translation import choice, one_line, templates, updates
+from controller.admission.translation import choice, one_line, refinements, templates, updates
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
 from gpu_core.api import budget, containers
@@ -210,6 +210,8 @@ class Hooks:
                 wanted, _ = serving.served(pod, context, where, translating=translating)
                 serving.check_is_as(pod, wanted, where)
             serving.check_claims_are_used(pod, where)
+        if problem := refinements.unserved(translation.annotations_of(pod)):
+            raise InputError(f"{where}: {problem}")
         if allocators.of(self.policy).gate_holds(pod):
             serving.check_gate(pod, where)
 
@@ -218,6 +220,9 @@ class Hooks:
         try:
             context = await lookups.context_for(self.client, self.policy, change.namespace, pod)
             pod, asks = serving.served(pod, context, change.where, translating=translating)
+            problem = refinements.unserved(translation.annotations_of(pod))
+            if problem and not await lookups.is_translated(self.client, change.namespace):
+                raise InputError(f"{change.where}: {problem}")
         except one_line.UnknownNameError as error:
             return [str(error)]
         except KubeError:

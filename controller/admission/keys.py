@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator, Set
 
 from controller.admission import owners
-from controller.admission.translation import annotations_of
+from controller.admission.translation import annotations_of, containers_of, refinements
 from controller.admission.translation.context import Json
 from gpu_core import names
+from gpu_core.api.foreign import known_names
 from gpu_core.k8s.model import printable
 
 ANNOTATIONS = (
@@ -86,6 +87,10 @@ def _of_pod(pod: Json) -> Iterator[str]:
             yield f"{key} is among the annotations; move it to the labels"
     if names.CONTAINER in annotations and names.GPU not in annotations:
         yield f"annotation {names.CONTAINER} needs {names.GPU} beside it"
+    if problem := refinements.unserved(annotations):
+        containers = (container for container, _ in containers_of(pod["spec"]))
+        if not (known_names.asking(annotations) or any(map(owners.asks_in_resources, containers))):
+            yield problem
 
 
 def _of_holder(holder: Json, what: str, of_pods: Set[str]) -> Iterator[str]:

@@ -12,7 +12,7 @@ from controller.admission.translation import one_line, templates, trees
 from controller.admission.translation.context import Context, Json
 from controller.scheduler.quota.costs import FREE, Cost
 from gpu_core import names
-from gpu_core.api import budget, containers, precedence, resource_names
+from gpu_core.api import budget, containers, precedence, resource_names, translating
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
@@ -39,6 +39,11 @@ class Requested(NamedTuple):
 
 async def classes(client: Client) -> dict[str, DeviceClass]:
     return {found.key: found for found in (await client.list(resources.CLASSES))[0]}
+
+
+async def is_translated(client: Client, namespace: str) -> bool:
+    found, _ = await client.list(resources.NAMESPACES, fields=f"metadata.name={namespace}")
+    return translating.is_on(found[0].metadata.labels if found else {}, await classes(client))
 
 
 async def classes_of_claim(client: Client, item: Json) -> dict[str, DeviceClass]:

@@ -13,6 +13,7 @@ from tests.controller.placement.world import World
 from tests.support import hardware, make, release
 from tests.support.cluster import Cluster, eventually
 from tests.support.rest import ApiError
+from tests.support.translating import claims_of
 
 pytestmark = pytest.mark.each_release
 
@@ -189,6 +190,14 @@ def test_the_selectors_written_for_kube_scheduler_are_accepted_and_choose_the_ri
     request = requests.rewritten(make.devices(spec), {}.get, "claim")
     expected = "none" if index is None else [INVENTORY.gpus[index].name]
     assert their_verdict(scheduler, f"rewritten-{str(index).lower()}", request) == expected
+
+
+def test_the_most_types_that_a_pod_may_list_are_accepted_and_choose_the_right_gpu(scheduler):
+    types = ", ".join([*(f"type-{n}-{'x' * 50}" for n in range(15)), "NVIDIA-L4"])
+    pod = make.asking(make.annotated(make.pod("p"), gpu_type=types), "1")
+    (asked,) = claims_of(pod).values()
+    request = requests.rewritten(asked, {}.get, "claim")
+    assert their_verdict(scheduler, "types", request) == [INVENTORY.gpus[2].name]
 
 
 def test_we_bar_the_same_tainted_devices(scheduler):

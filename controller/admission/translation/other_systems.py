@@ -9,6 +9,7 @@ from controller.admission.translation import (
     earlier,
     limit_ranges,
     one_line,
+    refinements,
     reuse,
     templates,
     trees,
@@ -17,15 +18,19 @@ from controller.admission.translation.context import Ask, Context, Tree
 from controller.admission.translation.reuse import Asker
 from gpu_core.api import containers, resource_names
 from gpu_core.api.foreign import kai, known_names, options
+from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import InputError, printable
 
 
-def _check_count_of_class(amounts: Mapping[str, int], context: Context, where: str) -> None:
+def _settings_of_class(amounts: Mapping[str, int], context: Context, where: str) -> Settings | None:
+    """Those of the DeviceClass that a resource names. Refuses another count than a size's."""
     for resource, amount in amounts.items():
         if (name := resource.removeprefix(resource_names.CLASS_PREFIX)) in context.classes:
-            count = one_line.named_settings(one_line.CLASS, name, context).count
-            if count not in (None, amount):
+            settings = one_line.named_settings(one_line.CLASS, name, context)
+            if (count := settings.count) not in (None, amount):
                 raise InputError(f"{where}: {resource}: the size {name} is of {count}; write that")
+            return settings
+    return None
 
 
 def _kai_share(pod: Tree, context: Context, where: str) -> tuple[Tree | None, Ask]:
@@ -61,8 +66,10 @@ def _askers(pod: Tree, context: Context, where: str) -> Iterator[Asker]:
         except ValueError as error:
             raise InputError(f"{at}: {error}") from error
         templates.template_for(ask, at)  # for its refusals
-        _check_count_of_class(templates.amounts_in(ask), context, at)
-        yield Asker(container, ask, templates.settings_of(ask, at), runs_alone)
+        settings = templates.settings_of(ask, at)
+        of_class = _settings_of_class(templates.amounts_in(ask), context, at)
+        ask |= refinements.of(annotations, of_class or settings, at)
+        yield Asker(container, ask, settings, runs_alone)
 
 
 def translate(pod: Tree, context: Context, where: str) -> dict[str, Ask]:

@@ -5,6 +5,7 @@ from controller.admission.translation import (
     earlier,
     limit_ranges,
     one_line,
+    refinements,
     reuse,
     templates,
     trees,
@@ -35,13 +36,15 @@ def serve_annotation(pod: Tree, context: Context, where: str) -> dict[str, Ask]:
     ask = one_line.ask_of(annotations[names.GPU], context, at)
     if others := known_names.about_gpus(annotations):
         raise InputError(
-            f"{at} cannot be combined with {printable(others[0])}; remove that, and name "
-            "GpuClaimParameters if you need a gpuType or a selector"
+            f"{at} cannot be combined with {printable(others[0])}; remove that, and use "
+            f"{names.GPU_TYPE} for a type, or name GpuClaimParameters for a selector"
         )
     container, runs_alone = choice.chosen(
         pod, annotations.get(names.CONTAINER), names.CONTAINER, where
     )
-    asker = Asker(container, ask, _settings_of_line(ask, context, at), runs_alone)
+    settings = _settings_of_line(ask, context, at)
+    ask |= refinements.of(annotations, settings, where)
+    asker = Asker(container, ask, settings, runs_alone)
     earlier.forget(pod, lambda recorded: names.GPU in recorded, where)
     earlier.forget_unrecorded(pod, [container])
     trees.refuse_resources(pod, container, names.GPU, context, where)

@@ -34,8 +34,7 @@ def _value(key: str, given: object) -> str:
     return _CHOICES[key][text]
 
 
-def read(annotations: Mapping[str, Any], where: str) -> Ask:
-    """What they add to an ask. Raises InputError."""
+def _read(annotations: Mapping[str, Any], where: str) -> Ask:
     found: Ask = {}
     for key in filter(annotations.__contains__, KEYS):
         try:
@@ -43,6 +42,18 @@ def read(annotations: Mapping[str, Any], where: str) -> Ask:
         except ValueError as error:
             raise InputError(f"{where}: annotation {key}: {error}") from error
     return found
+
+
+def unserved(annotations: Mapping[str, Any]) -> str | None:
+    """What to tell a pod that has one of them, and no claim made for it unless it is translated."""
+    keys = [key for key in KEYS if key in annotations]
+    if not keys or names.GPU in annotations or names.TRANSLATED in annotations:
+        return None
+    return (
+        f"annotation {keys[0]} needs {names.GPU} beside it, or GPU resources in a namespace with "
+        f"the label {names.TRANSLATE_LABEL}=true; for a claim of your own, say it in the claim's "
+        "GpuClaimParameters"
+    )
 
 
 def parameters_for(ask: Ask, where: str) -> Json | None:
@@ -62,7 +73,7 @@ def _lack_of_a_percentage(settings: Settings) -> str:
 
 def of(annotations: Mapping[str, Any], settings: Settings, where: str) -> Ask:
     """What they add to an ask that means these settings. Raises InputError if they cannot apply."""
-    added = read(annotations, where)
+    added = _read(annotations, where)
     if names.NEIGHBOURS in added and settings.compute_percent is None:
         raise InputError(
             f"{where}: annotation {names.NEIGHBOURS}: {_lack_of_a_percentage(settings)}"

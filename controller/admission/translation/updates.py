@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from controller.admission.translation import reuse, templates, trees
+from controller.admission.translation import refinements, reuse, templates, trees
 from controller.admission.translation.context import Ask, Context, Tree
 from gpu_core import names
 from gpu_core.api.foreign import known_names
@@ -16,7 +16,7 @@ _REMEDY = "a pod's GPUs cannot change, so delete the pod and create it again"
 
 def _refuse_new_annotations(pod: Json, old: Json, where: str) -> None:
     now, before = trees.annotations_of(pod), trees.annotations_of(old)
-    keys = [names.GPU, names.CONTAINER]
+    keys = [names.GPU, names.CONTAINER, *refinements.KEYS]
     if names.TRANSLATED in before:
         keys += known_names.about_gpus({**before, **now})
     for key in keys:

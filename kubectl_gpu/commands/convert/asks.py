@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from controller.admission import manifests, translation
-from controller.admission.translation import Ask, Context, one_line, templates
+from controller.admission.translation import Ask, Context, one_line, refinements, templates
 from gpu_core import names
 from gpu_core.api.foreign import known_names
 from gpu_core.k8s.model import parse
@@ -37,7 +37,7 @@ def _serve(pod: Any, known: Context, context: classic.Context, where: str) -> di
         return translation.serve_annotation(pod, known, where)
     except one_line.UnknownNameError as error:
         name = str(translation.annotations_of(pod)[names.GPU]).strip()
-        if context.for_scheduler:
+        if context.for_scheduler or names.NEIGHBOURS in translation.annotations_of(pod):
             raise one_line.UnknownNameError(
                 f"{where}: {name} is not in the input; add `kubectl get deviceclass {name} -o yaml`"
             ) from error
@@ -68,7 +68,12 @@ def to_claims(
         claims |= translation.translate(pod, known, where) if translate else {}
         # What has been served goes, or the webhook would serve it again.
         annotations = translation.annotations_of(pod)
-        served = [names.GPU, names.CONTAINER, *known_names.about_gpus(annotations)]
+        served = [
+            names.GPU,
+            names.CONTAINER,
+            *refinements.KEYS,
+            *known_names.about_gpus(annotations),
+        ]
         if claims and annotations.keys() & set(served):
             kept = {key: text for key, text in annotations.items() if key not in served}
             replace_keys(pod["metadata"], ["annotations"], {"annotations": kept} if kept else {})

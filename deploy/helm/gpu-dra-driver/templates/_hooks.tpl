@@ -145,7 +145,8 @@ calls again only those that it has called once. So `again` is called for every p
   matchConditions:
     - name: undoes-our-changes
       expression: >-
-        object.metadata.?annotations[?'gpu.resource.nvidia.com/gpu'] != oldObject.metadata.?annotations[?'gpu.resource.nvidia.com/gpu'] ||
+        ['gpu', 'gpu-type', 'placement', 'neighbours'].map(name, 'gpu.resource.nvidia.com/' + name).exists(key,
+        object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) ||
         has(oldObject.spec.resourceClaims) && (
         oldObject.spec.?tolerations.orValue([]).exists(t, !(t in object.spec.?tolerations.orValue([]))) ||
         'gpu.resource.nvidia.com/translated' in oldObject.metadata.?annotations.orValue({}) && (
