@@ -14,6 +14,7 @@ from benchmarks import (
     packing,
     plain_pods,
     prepare,
+    soft_rules,
     teams,
 )
 
@@ -39,6 +40,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "full": lambda _: cluster.full_cluster(),
     "memory": lambda _: cluster.memory(),
     "apart": lambda _: cluster.kept_apart(),
+    "soft": lambda _: soft_rules.soft_rules(),
     "console": lambda _: console.console(),
     "prepare": lambda _: prepare.prepare(),
 }

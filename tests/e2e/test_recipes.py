@@ -58,6 +58,21 @@ def test_vllm_gets_its_shares_and_rolls_over_on_a_full_gpu(cluster):
         cluster.run("kubectl", "rollout", *verb, "deploy/vllm", "-n", cluster.namespace)
 
 
+@pytest.mark.slow
+def test_the_service_with_a_latency_target_is_spread_and_has_no_uncapped_neighbour(cluster):
+    cluster.use_gpus("l4:4")
+    cluster.create(make.asking(make.pod("loose"), "16Gi"))
+    _, taken = cluster.seen_by("loose")
+    apply_asleep(cluster, (RECIPES / "latency.yaml").read_text())
+    replicas = [(env, listed) for env, listed in views(cluster, 4) if listed != taken]
+    assert [(env[THREADS], env[MEMORY]) for env, _ in replicas] == [("30", "0=4096M")] * 3
+    assert len({listed[0].partition("UUID")[2] for _, listed in replicas}) == 3
+    assert cluster.warnings() == []
+    cluster.create(make.asking(make.pod("batch"), "8Gi"), make.asking(make.pod("fair"), "50%,8Gi"))
+    assert "3 GPUs: shared by a claim that asks for capped" in cluster.waiting("batch", "NoRoom")
+    cluster.running("fair")
+
+
 @pytest.mark.nightly
 def test_each_jupyterhub_profile_gets_its_gpu(cluster):
     cluster.use_gpus("h100:3")

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tests.support import make
-from tests.support.cluster import eventually
+from tests.support.cluster import ROOT, eventually
 from tests.support.hardware import add_node
 from tests.support.pods import bound, bound_pods, end
 
@@ -156,3 +156,18 @@ def test_replicas_are_packed_unless_they_ask_to_be_apart(api, rules, nodes):
     eventually(lambda: len(bound_pods(api)) == 4)
     replicas = [pod for pod in bound_pods(api) if pod["metadata"]["name"] != "last"]
     assert len({pod["spec"]["nodeName"] for pod in replicas}) == nodes
+
+
+def test_the_recipe_with_a_latency_target_takes_a_node_for_each_replica(api):
+    """The emptiest GPUs are all on one node."""
+    for name in NODES[1:3]:
+        add_node(api, name, "l4:1")
+        api.start(name, make.mps(10), nodeSelector={HOST: name})
+        bound(api, name)
+    add_node(api, NODES[0], "l4:4")
+    api.start("probe", nodeSelector={HOST: NODES[0]})
+    bound(api, "probe")
+    api.run("kubectl", "apply", "-n", api.namespace, "-f", ROOT / "examples/recipes/latency.yaml")
+    eventually(lambda: len(bound_pods(api)) == 6)
+    replicas = [pod for pod in bound_pods(api) if pod["metadata"]["name"].startswith("ranker")]
+    assert sorted(pod["spec"]["nodeName"] for pod in replicas) == NODES[:3]
