@@ -15,6 +15,7 @@ from benchmarks import (
     plain_pods,
     prepare,
     soft_rules,
+    racks,
     teams,
 )
 
@@ -31,6 +32,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "autoscaling": lambda flags: autoscaling.autoscaling(flags.trace),
     "lending": lambda _: teams.lending(),
     "victims": lambda _: teams.victims(),
+    "racks": lambda _: racks.racks(),
     "budgets": lambda flags: cluster.with_budgets(flags.kubernetes),
     "sweep": lambda _: backlogs.sweep(),
     "crowd": lambda _: backlogs.crowd(),

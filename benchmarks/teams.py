@@ -31,11 +31,11 @@ from kubectl_gpu.commands.simulate.timed import Job, Method, Replay
 from kubectl_gpu.commands.simulate.trace import TimedPod, TracePod
 
 _HOUR = 3600
-_CARD = 32 * GIB
+CARD = 32 * GIB
 _AMPLE = 10**7
 
 
-def _nodes(count: int) -> list[NodeState]:
+def idle_nodes(count: int) -> list[NodeState]:
     """Of eight GPUs each, with so much CPU and RAM that only GPUs count."""
 
     def gpu(node: int, index: int) -> Gpu:
@@ -48,7 +48,7 @@ def _nodes(count: int) -> list[NodeState]:
     ]
 
 
-def _pod(percent: int) -> TracePod:
+def trace_pod(percent: int) -> TracePod:
     share = Settings(strategy=Strategy.MPS, compute_percent=percent, scope="Cluster")
     settings, count = (share, 1) if percent < 100 else (Settings(), percent // 100)
     return TracePod(trace.demand_for(settings, count, 1000, 1024), 10 * percent)
@@ -68,7 +68,7 @@ def waits(folder: Path) -> Iterator[str]:
     for count in (6, 5, 7):
         means = []
         for name, tuning in tunings.items():
-            outcome = timed.replay(_nodes(count), rows, Fragmentation(), Method(tuning))
+            outcome = timed.replay(idle_nodes(count), rows, Fragmentation(), Method(tuning))
             means.append(_mean_hours(outcome.jobs, large=True))
             yield (
                 f"{8 * count} GPUs, {name}: 8-GPU pods wait {means[-1]:.2f} h "
@@ -99,7 +99,7 @@ def _bursty_demand(seed: int, load: float) -> list[TimedPod]:
                 seconds = 60 + chance.expovariate(1 / (run_hours * _HOUR))
                 rows.append(
                     TimedPod(
-                        _pod(chance.choice(sizes)), moment + chance.uniform(0, 600), seconds, team
+                        trace_pod(chance.choice(sizes)), moment + chance.uniform(0, 600), seconds, team
                     )
                 )
             moment += chance.expovariate(1 / (gap_hours * _HOUR))
@@ -123,7 +123,7 @@ class _GuaranteeWatch:
                 account = state.quota.to_plan(
                     team, state.quota.used(team), state.reservations.get(key)
                 )
-                if account.committed.memory + job.gpus * _CARD <= team.guaranteed:
+                if account.committed.memory + job.gpus * CARD <= team.guaranteed:
                     within.add(key)
         self.waits += [
             replay.now - since for key, since in self._since.items() if key not in within
@@ -132,13 +132,13 @@ class _GuaranteeWatch:
 
 
 def lending() -> Iterator[str]:
-    guaranteed = _GUARANTEED_GPUS * _CARD
+    guaranteed = _GUARANTEED_GPUS * CARD
     for load, seed in itertools.product((1, 0.6), (1, 2)):
         served = []
         for limit in (guaranteed, None):
             teams = [Team(name, (name,), guaranteed, limit) for name in _DEMAND]
             method = Method(teams=teams, restarts=True, until=_DAYS * 24 * _HOUR)
-            replay = Replay(_nodes(6), Fragmentation(), method)
+            replay = Replay(idle_nodes(6), Fragmentation(), method)
             for row in _bursty_demand(seed, load):
                 replay.add(row)
             watch = _GuaranteeWatch(replay)
@@ -159,10 +159,10 @@ def lending() -> Iterator[str]:
 
 _TEAMS = 50
 # Forty claims to 16 GPUs, and so 20,000 on 1,000 nodes.
-_GPU_FILLS = (*[(100,)] * 4, *[(50, 50)] * 4, *[(50, 25, 25)] * 4, *[(25, 25, 25, 25)] * 4)
+GPU_FILLS = (*[(100,)] * 4, *[(50, 50)] * 4, *[(50, 25, 25)] * 4, *[(25, 25, 25, 25)] * 4)
 
 
-def _put(replay: Replay, row: TimedPod, name: str, gpu: int) -> None:
+def put_on(replay: Replay, row: TimedPod, name: str, gpu: int) -> None:
     """Books a pod on exactly this GPU."""
     snapshot, workload = replay.snapshot, replay.workload_for(Job(row, "holder", math.inf))
     node, demand = snapshot.node(name), workload.asks.demand
@@ -181,24 +181,24 @@ def _put(replay: Replay, row: TimedPod, name: str, gpu: int) -> None:
 def _full_cluster(chance: random.Random) -> Replay:
     """Half of the teams borrow. Pods have random teams, priorities and ages."""
     names = [f"team-{number}" for number in range(_TEAMS)]
-    teams = [Team(name, (name,), (80 if n % 2 else 260) * _CARD) for n, name in enumerate(names)]
-    replay = Replay(_nodes(1000), Fragmentation(), Method(teams=teams), time.thread_time)
-    fills = chance.sample(_GPU_FILLS * 500, 8000)
+    teams = [Team(name, (name,), (80 if n % 2 else 260) * CARD) for n, name in enumerate(names)]
+    replay = Replay(idle_nodes(1000), Fragmentation(), Method(teams=teams), time.thread_time)
+    fills = chance.sample(GPU_FILLS * 500, 8000)
     for node in replay.snapshot.nodes():
         for gpu in range(8):
             for percent in fills.pop():
                 row = TimedPod(
-                    _pod(percent), 0, math.inf, chance.choice(names), chance.randrange(3)
+                    trace_pod(percent), 0, math.inf, chance.choice(names), chance.randrange(3)
                 )
                 replay.now = chance.uniform(0, 24 * _HOUR)
-                _put(replay, row, node.name, gpu)
+                put_on(replay, row, node.name, gpu)
     replay.now = 48 * _HOUR
     return replay
 
 
 def _decide(replay: Replay, percent: int, namespace: str, members: int) -> tuple[float, float, int]:
     """The seconds until the victims are chosen, the longest stall, and the number of victims."""
-    engine, row = replay.engine, TimedPod(_pod(percent), replay.now, math.inf, namespace, 1)
+    engine, row = replay.engine, TimedPod(trace_pod(percent), replay.now, math.inf, namespace, 1)
     gang = Membership(f"{namespace}/gang:{replay.now}", members, members) if members > 1 else None
     for _ in range(members):
         workload = replay.workload_for(Job(row, "preemptor", math.inf))
@@ -219,7 +219,7 @@ def _decide(replay: Replay, percent: int, namespace: str, members: int) -> tuple
 
 
 @contextlib.contextmanager
-def _collecting_as_the_controller_does() -> Iterator[None]:
+def collecting_as_the_controller_does() -> Iterator[None]:
     before = gc.get_threshold()
     gc.set_threshold(*GC_THRESHOLDS)
     gc.freeze()
@@ -235,7 +235,7 @@ def victims() -> Iterator[str]:
     replay = _full_cluster(chance)
     while replay.engine.is_busy():
         list(replay.engine.decide(replay.now))
-    with _collecting_as_the_controller_does():
+    with collecting_as_the_controller_does():
         seconds, stall, _ = _decide(replay, 100, "team-0", 1)
         yield f"{len(replay.jobs) - 1} claims"
         yield f"a new leader's first choice: {1000 * seconds:.0f} ms, longest stall {stall:.3f} s"
