@@ -99,7 +99,10 @@ def _bursty_demand(seed: int, load: float) -> list[TimedPod]:
                 seconds = 60 + chance.expovariate(1 / (run_hours * _HOUR))
                 rows.append(
                     TimedPod(
-                        trace_pod(chance.choice(sizes)), moment + chance.uniform(0, 600), seconds, team
+                        trace_pod(chance.choice(sizes)),
+                        moment + chance.uniform(0, 600),
+                        seconds,
+                        team,
                     )
                 )
             moment += chance.expovariate(1 / (gap_hours * _HOUR))

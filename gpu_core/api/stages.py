@@ -145,19 +145,13 @@ def _is_first_of_its_job(meta: Metadata) -> bool:
     return meta.labels.get(JOB_INDEX, meta.annotations.get(JOB_INDEX, "0")) == "0"
 
 
-def _is_exclusive(annotations: Mapping[str, str]) -> bool:
-    """Whether a Job's other pods wait for its first to be bound."""
-    is_by_selector = topology.JOBSET_BY_NODE_SELECTOR in annotations
-    return topology.JOBSET_EXCLUSIVE in annotations and not is_by_selector
-
-
 def seat_of(meta: Metadata) -> str:
     """Equal for those pods of a gang that could take each other's room. Empty for no such owner."""
     labels = meta.labels
     if LWS_NAME in labels and labels.get(_WORKER_INDEX, "0") != "0":
         return f"worker:{labels.get(topology.LWS_SUBGROUP, '')}"
     if JOBSET_NAME in labels:
-        leads = _is_exclusive(meta.annotations) and _is_first_of_its_job(meta)
+        leads = topology.is_exclusive_job(meta.annotations) and _is_first_of_its_job(meta)
         return f"{'first' if leads else 'other'}:{labels.get(topology.JOBSET_JOB, '')}"
     return ""
 
@@ -202,8 +196,7 @@ def late_workers(leader: Metadata, owner: LeaderWorkerSet | None, size: int) -> 
     for index in range(1, size):
         labels = _of_project(leader.labels, "leaderworkerset.") | {_WORKER_INDEX: str(index)}
         if each > 0:
-            leader_is_extra = (size - 1) % each == 0 and size % each != 0
-            subgroup = (index - 1 if leader_is_extra else index) // each
+            subgroup = topology.subgroup_of(index, size, each)
             labels[topology.LWS_SUBGROUP] = _key(f"{leader.name}/{subgroup}")
         yield LatePod(f"{leader.name}-{index}", labels, kept, template)
 
@@ -212,7 +205,7 @@ def _followers(first: Metadata, size: int) -> Iterator[LatePod]:
     """With no JobSet to read, its Jobs are taken to be of one size."""
     jobs = first.labels.get(_JOBS_IN_THE_SET, "1")
     count = size // max(1, int(jobs)) if jobs.isascii() and jobs.isdigit() else size
-    if _is_exclusive(first.annotations) and _is_first_of_its_job(first):
+    if topology.is_exclusive_job(first.annotations) and _is_first_of_its_job(first):
         for index in range(1, count):
             yield LatePod(f"{first.name}-{index}", {JOB_INDEX: str(index)}, {}, None)
 
@@ -239,7 +232,7 @@ def _of_jobset(meta: Metadata, owner: JobSet) -> Iterator[LatePod]:
         given = {**owner.metadata.annotations, **job.template.metadata.annotations}
         kept = _only(given, topology.JOBSET_EXCLUSIVE, topology.JOBSET_BY_NODE_SELECTOR)
         indexes = range(0 if job.name in late else 1, job.template.spec.at_once)
-        if not indexes or not (job.name in late or _is_exclusive(kept)):
+        if not indexes or not (job.name in late or topology.is_exclusive_job(kept)):
             continue
         for replica in range(job.replicas):
             name = f"{owner.metadata.name}-{job.name}-{replica}"

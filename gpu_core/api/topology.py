@@ -101,6 +101,17 @@ def _labels(annotations: Mapping[str, str], keys: Iterable[str], where: str) -> 
     return tuple(sorted(labels))
 
 
+def is_exclusive_job(annotations: Mapping[str, str]) -> bool:
+    """Whether a JobSet's Job follows its first pod to a domain, and is not given one beforehand."""
+    return JOBSET_EXCLUSIVE in annotations and JOBSET_BY_NODE_SELECTOR not in annotations
+
+
+def subgroup_of(index: int, size: int, each: int) -> int:
+    """For the pod of this index in a LeaderWorkerSet's group. A leader that is left over joins the first."""
+    leader_is_extra = (size - 1) % each == 0 and size % each != 0
+    return max(0, index - 1 if leader_is_extra else index) // each
+
+
 def _part(meta: Metadata, where: str) -> Part | None:
     if JOBSET_BY_NODE_SELECTOR in meta.annotations:
         return None

@@ -18,6 +18,7 @@ from gpu_core.k8s.model import InputError, parse
 from gpu_core.k8s.objects import Claim, Metadata, Owner, Unparsed
 from gpu_core.k8s.pod import Named, NodeAffinity, Pod, PodClaim, PodStatus, peak
 from gpu_core.k8s.quantity import parse_quantity
+from kubectl_gpu.commands.fit import exclusive
 from kubectl_gpu.commands.fit.manifest import Json, PodSet
 from kubectl_gpu.commands.fit.surroundings import Surroundings
 
@@ -138,7 +139,7 @@ def replica(
 ) -> tuple[Pod, list[Claim]]:
     """One pod of the set, and the claims that are made for it."""
     owner, pod = pod_set.owner, admitted.pod
-    labels = {**pod.metadata.labels, "pod-template-hash": "new"}
+    labels = {**pod.metadata.labels, "pod-template-hash": f"new-{owner.kind}-{owner.name}"}
     if owner.kind == "Job":
         labels |= {"job-name": owner.name, "batch.kubernetes.io/job-name": owner.name}
     if pod_set.per_group:
@@ -170,4 +171,5 @@ def replica(
         affinity = pod.spec.affinity.model_copy(update={"node_affinity": pinned})
         changes |= {"node_name": "", "affinity": affinity}
     status = PodStatus(resource_claim_statuses=tuple(statuses))
-    return Pod(metadata=meta, spec=pod.spec.model_copy(update=changes), status=status), claims
+    made = Pod(metadata=meta, spec=pod.spec.model_copy(update=changes), status=status)
+    return exclusive.with_its_domain(made, pod_set, number), claims
