@@ -14,8 +14,8 @@ from benchmarks import (
     packing,
     plain_pods,
     prepare,
-    soft_rules,
     racks,
+    soft_rules,
     teams,
 )
 

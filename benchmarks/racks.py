@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from benchmarks import teams
-from controller.engine import Admit, MakeRoom, Wait
+from controller.scheduler.decisions import Admit, MakeRoom, Wait
 from controller.scheduler.placement.fragmentation import Fragmentation
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.workload import Membership

@@ -6,7 +6,7 @@ from controller.admission import translation
 from gpu_core.api import gangs, topology
 from gpu_core.k8s.objects import Requirement
 from gpu_core.k8s.pod import LabelSelector, Pod, PodTerm
-from kubectl_gpu.commands.fit.manifest import PodSet
+from kubectl_gpu.commands.fit.manifest import Json, PodSet
 
 
 def _apart(pod: Pod, annotation: str, node_label: str, pod_label: str, group: str) -> Pod:
@@ -33,7 +33,7 @@ def _apart(pod: Pod, annotation: str, node_label: str, pod_label: str, group: st
 
 def _in_jobset(pod: Pod, pod_set: PodSet, number: int, of_set: Mapping[str, str]) -> Pod:
     jobs = pod_set.owner.tree["spec"].get("replicatedJobs") or ()
-    job = next((job for job in jobs if job.get("name") == pod_set.role), {})
+    job: Json = next((job for job in jobs if job.get("name") == pod_set.role), {})
     given = {**of_set, **translation.annotations_of(job.get("template") or {})}
     if not topology.is_exclusive_job(given):
         return pod
