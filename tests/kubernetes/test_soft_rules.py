@@ -162,7 +162,9 @@ def test_the_recipe_with_a_latency_target_takes_a_node_for_each_replica(api):
     """The emptiest GPUs are all on one node."""
     for name in NODES[1:3]:
         add_node(api, name, "l4:1")
-        api.start(name, make.mps(10), nodeSelector={HOST: name})
+        # Of the recipe's image, since the MPS daemon here serves one user.
+        same = [make.container(claims=[name], image="registry.example.com/ranker:0.9")]
+        api.start(name, make.mps(10), nodeSelector={HOST: name}, containers=same)
         bound(api, name)
     add_node(api, NODES[0], "l4:4")
     api.start("probe", nodeSelector={HOST: NODES[0]})
