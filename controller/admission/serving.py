@@ -97,13 +97,18 @@ def check_is_as(pod: Json, wanted: Json, where: str) -> None:
 
 
 def check_claims_are_used(pod: Json, where: str) -> None:
-    """Refuses a pod that has lost both its ask and a part of what that was turned into."""
+    """Refuses a pod that has lost both its ask and what that was turned into, or a part of it."""
     spec = pod["spec"]
     listed = {
         entry["name"] for entry in spec.get("resourceClaims") or () if templates.is_ours(entry)
     }
     made = listed.union(templates.read_annotation(translation.annotations_of(pod), where))
     used = set[str]().union(*(trees.aliases_of(c) for c, _ in trees.containers_of(spec)))
+    if not made and f"f:{names.GPU}" in trees.written_in(pod, "metadata", "annotations"):
+        raise InputError(
+            f"{where}: it was written with the annotation {names.GPU}, which a mutating webhook has "
+            "dropped, so it would run with no GPU; keep that webhook off the pod"
+        )
     if lost := made - (listed & used):
         raise InputError(
             f"{where}: no container has the claim {printable(min(lost))}, which was made for the "

@@ -208,6 +208,11 @@ def test_a_pod_that_loses_both_its_ask_and_its_claim_or_a_gangs_gate_is_refused(
     webhooks.edits = {EARLY: [replacing_annotations({}), replacing(containers=BARE)]}
     with pytest.raises(ApiError, match="no container has the claim gpu-0"):
         admitted(api, ASKS["line"])
+    no_trace = [replacing_annotations({}), *HARMLESS["the whole spec"]]
+    for edits in ({LATE: no_trace}, {BEFORE_ALL: [replacing_annotations({})]}):
+        webhooks.edits = edits
+        with pytest.raises(ApiError, match="which a mutating webhook has dropped"):
+            admitted(api, ASKS["line"])
     member = make.annotated(make.pod("p", ["t"], labels={LABEL: "true"}), gang_size="1")
     webhooks.edits = {LATE: [replacing(schedulingGates=[])]}
     assert admitted(api, member)["spec"]["schedulingGates"] == [GATE]

@@ -20,11 +20,9 @@ class NoSuchContainerError(InputError):
 
 
 def _as_written(pod: Mapping[str, Any], present: Mapping[str, PodContainer]) -> list[str]:
-    """The containers that no webhook has added. The API server notes who wrote what before those run."""
-    written: set[str] = set()
-    for entry in ((pod.get("metadata") or {}).get("managedFields") or ())[: trees.MAX_MANAGERS]:
-        spec = (entry.get("fieldsV1") or {}).get("f:spec") or {}
-        written.update(spec.get("f:containers") or (), spec.get("f:initContainers") or ())
+    """The containers that no webhook has added."""
+    written = trees.written_in(pod, "spec", "containers")
+    written |= trees.written_in(pod, "spec", "initContainers")
     return [name for name in present if f'k:{{"name":{json.dumps(name)}}}' in written]
 
 

@@ -27,6 +27,16 @@ def annotations_of(pod: Mapping[str, Any]) -> Mapping[str, Any]:
     return (pod.get("metadata") or {}).get("annotations") or {}
 
 
+def written_in(pod: Mapping[str, Any], part: str, field: str) -> set[str]:
+    """The entries of a map or list that the pod's author wrote, as managedFields spells them.
+
+    The API server notes those before any webhook runs.
+    """
+    entries = ((pod.get("metadata") or {}).get("managedFields") or ())[:MAX_MANAGERS]
+    parts = ((entry.get("fieldsV1") or {}).get(f"f:{part}") or {} for entry in entries)
+    return {key for found in parts for key in found.get(f"f:{field}") or ()}
+
+
 def containers_of(spec: Mapping[str, Any]) -> Iterator[PodContainer]:
     """The containers, in the order in which they start."""
     for container in spec.get("initContainers") or ():
