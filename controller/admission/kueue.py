@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from controller.admission import owners
 from controller.admission.translation import annotations_of, one_line
 from controller.admission.translation.context import Json
 from gpu_core import names
@@ -25,7 +26,7 @@ _NEVER_ADMITTED = f"Kueue cannot count a share or a MIG profile that is written 
 _READ_AS_PODS = ("Pod", "Deployment")
 # These pass the label on to what they make, and were judged themselves. A CronJob is not among
 # them, as Kueue may put each of its Jobs in the default queue.
-_JUDGED_OWNERS = ("ReplicaSet", "StatefulSet", "LeaderWorkerSet", "JobSet", "RayJob", "RayService")
+_JUDGED_OWNERS = ("ReplicaSet", "StatefulSet", "RayJob", "RayService")
 
 
 def reads_pods_of(item: Json) -> bool:
@@ -72,8 +73,8 @@ def check(item: Json, old: Json | None, where: str) -> None:
     metadata = item.get("metadata") or {}
     if metadata.get("deletionTimestamp") or (old and _objection(old)):
         return
-    owners = (o.get("kind") for o in metadata.get("ownerReferences") or () if o.get("controller"))
-    if item.get("kind") != "Workload" and next(owners, None) in _JUDGED_OWNERS:
+    was_judged = owners.made_by(item) in _JUDGED_OWNERS or owners.is_part_of_a_set(item)
+    if was_judged and item.get("kind") != "Workload":
         return
     if objection := _objection(item):
         raise InputError(f"{where} is in a Kueue queue. {objection}")

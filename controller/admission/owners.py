@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from controller.admission.translation import annotations_of, trees
 from controller.admission.translation.context import Json
 from gpu_core import names
-from gpu_core.api import gangs, resource_names
+from gpu_core.api import gangs, resource_names, stages
 from gpu_core.api.foreign import known_names
 from gpu_core.k8s import rollouts
 from gpu_core.k8s.model import InputError, parse
@@ -16,7 +16,6 @@ Item = Mapping[str, Any]
 
 _GROUPS = ("", "apps", "batch", "jobset.x-k8s.io", "leaderworkerset.x-k8s.io")
 _REPLICATED = ("Deployment", "ReplicaSet", "ReplicationController", "StatefulSet")
-# The pods of such a Job or StatefulSet are only a part of their gang.
 _PARTS_OF = ("JobSet", "LeaderWorkerSet")
 
 
@@ -112,13 +111,20 @@ def holders_in(item: Json) -> list[Json]:
     return [] if is_a_pod(item) else [item, *jobs]
 
 
-def _made_by(item: Item) -> str | None:
+def made_by(item: Item) -> str | None:
     references = (item.get("metadata") or {}).get("ownerReferences") or ()
     return next((str(found.get("kind")) for found in references if found.get("controller")), None)
 
 
+def is_part_of_a_set(item: Item) -> bool:
+    """Whether it is a JobSet's Job or a LeaderWorkerSet's StatefulSet, and so only a part of a gang."""
+    if made_by(item) == "Pod":  # a group's workers belong to its leader
+        return stages.LWS_NAME in (item["metadata"].get("labels") or {})
+    return made_by(item) in _PARTS_OF
+
+
 def is_made_by_another(item: Item) -> bool:
-    return _made_by(item) is not None
+    return made_by(item) is not None
 
 
 def may_have_gpus(pod: Item) -> bool:
@@ -219,7 +225,7 @@ def findings(item: Item, where: str) -> list[Finding]:
             "are one gang; write the number of all its pods with GPUs on each"
         )
         return [Finding("GangNeverWhole", text, is_fatal=True)]
-    if sizes in ([], [1]) or _made_by(item) in _PARTS_OF:
+    if sizes in ([], [1]) or is_part_of_a_set(item):
         return []
     members = [template for template, _ in sized]
     if kind in _PARTS_OF:

@@ -58,6 +58,14 @@ def test_what_an_owner_makes_is_judged_unless_the_owner_was(owner, is_refused):
     assert bool(refusal(queued(pod, ownerReferences=owners))) == is_refused
 
 
+def test_the_workers_of_a_stored_leader_worker_set_can_still_be_made():
+    labels = LABELS | {"leaderworkerset.sigs.k8s.io/name": "llm"}
+    metadata = {"labels": labels, "ownerReferences": [make.owner() | {"kind": "Pod"}]}
+    workers = {"kind": "StatefulSet", "metadata": metadata, "spec": SPECS["StatefulSet"]}
+    assert refusal(workers) is None
+    assert refusal(queued(workers))
+
+
 def test_what_was_stored_stays_editable():
     plain = make.job("j", 1)
     job = make.asking(plain, "1")

@@ -2,10 +2,10 @@
 
 import pytest
 
-from tests.support import make, pods
+from tests.support import make, nics, pods
 from tests.support.cluster import ROOT, Cluster, eventually
 from tests.workloads import gangs, operators
-from tests.workloads.racks import OPTIONS, Racks, gpus_of, racks_of, uids
+from tests.workloads.racks import OPTIONS, RACKS, Racks, gpus_of, racks_of, uids
 
 pytestmark = [pytest.mark.upstream, pytest.mark.minutes(4)]
 
@@ -192,3 +192,25 @@ def test_the_serving_recipe_keeps_each_group_in_a_rack_and_rolls_over_on_full_gp
     changed = {"workerTemplate": {"metadata": {"labels": {"version": "2"}}}}
     cluster.patch("leaderworkersets", "llm", {"spec": {"leaderWorkerTemplate": changed}})
     assert_one_rack_each(racks.whole(after=members))
+
+
+def test_the_training_recipe_takes_the_rack_where_each_gpu_has_a_nic_beside_it(racks):
+    cluster = racks.cluster
+    for node in RACKS:
+        # The simulator has a node's first two GPUs on root 00.
+        near = "pci0000:7f" if node == "node-2" else "pci0000:00"
+        devices = [nics.device("far", "pci0000:7f", rdma=True)]
+        devices += [nics.device("ethernet", near, rdma=False)]
+        devices += [nics.device(f"near-{n}", near, rdma=True) for n in range(2)]
+        cluster.add_for_test(nics.slice_of(node, devices))
+    # Only node-1 and node-4 can take a worker now, and they are in different racks.
+    racks.fill("node-3")
+    apply_recipe(cluster, "training-in-a-rack")
+    eventually(lambda: len(cluster.list("pods")) == 2)
+    racks.waits_with_nothing()
+    racks.free("node-3")
+    members = racks.whole(2)
+    assert (racks_of(members), [len(gpus_of(pod)) for pod in members]) == ({"b"}, [2, 2])
+    given = [sorted(nics.results(claim)) for claim in cluster.list("resourceclaims")]
+    assert sorted(given) == [[f"{n}/near-0", f"{n}/near-1"] for n in ("node-3", "node-4")]
+    cluster.delete("deviceclasses", "rdma-nic")
