@@ -178,6 +178,11 @@ WHOLE = [
     job(LABELLED, parallelism=1),
     job(template(1)),
     with_own(job(FOUR, parallelism=2), ownerReferences=[make.owner() | {"kind": "JobSet"}]),
+    with_own(
+        app("StatefulSet", FOUR, replicas=3, podManagementPolicy="Parallel"),
+        labels={"leaderworkerset.sigs.k8s.io/name": "w"},
+        ownerReferences=[make.owner() | {"kind": "Pod"}],
+    ),
     app("Deployment", FOUR, replicas=4, strategy={"type": "Recreate"}),
     app("Deployment", FOUR, replicas=4, strategy=rolling(maxSurge="100%")),
     app("Deployment", FOUR, replicas=4, strategy=rolling(maxSurge=2, maxUnavailable=2)),
