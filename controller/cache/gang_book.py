@@ -160,18 +160,18 @@ class GangBook:
         roster = self._rosters.get(gang)
         return [self._watches.pods.items[key] for key in roster.running] if roster else []
 
-    def started_in_part(self, earliest: float) -> list[tuple[Pod, float]]:
-        """The gangs that have started since then, and lack pods. Each by its first pod, with the time."""
+    def started_in_part(self, earliest: float) -> list[tuple[str, float]]:
+        """The gangs of sets that have started since then and lack pods, each with the time."""
         found = []
         for gang, roster in self._rosters.items():
             if 0 < len(roster.running) < roster.started_with:
                 pods = (pod for pod in self.running(gang) if stages.is_of_a_set(pod.metadata))
-                each = ((pod, pod.condition(names.GANG_CONDITION)) for pod in pods)
-                starts = [
-                    (p, c.last_transition_time) for p, c in each if c and c.last_transition_time
-                ]
-                if starts and (first := min(starts, key=lambda s: s[1]))[1].timestamp() >= earliest:
-                    found.append((first[0], first[1].timestamp()))
+                marks = filter(None, (pod.condition(names.GANG_CONDITION) for pod in pods))
+                since = min(
+                    filter(None, (mark.last_transition_time for mark in marks)), default=None
+                )
+                if since and since.timestamp() >= earliest:
+                    found.append((gang, since.timestamp()))
         return found
 
     def start_of(self, pod: Pod) -> GangStart | None:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from controller.scheduler.quota import costs
 from controller.scheduler.reservations import Purpose, Reservation, ReservedSpot, seat_key
-from controller.scheduler.workload import Assignment, Workload
+from controller.scheduler.workload import Assignment, Awaited, Workload
 from gpu_core.api import stages, topology
 from gpu_core.api.topology import Topology
 
@@ -18,29 +18,40 @@ KEEP_SECONDS = 1800
 """Long enough for a leader to pull its image and load a model before it is ready."""
 
 
-def still_missing(awaited: Iterable[Workload], seats: Iterable[str]) -> list[Workload]:
-    """Those that have not come, where pods with these seats are there."""
+def still_missing(each: Iterable[Awaited], seats: Iterable[str], most: int) -> list[Awaited]:
+    """Up to so many of those that have not come, where pods with these seats are there."""
     present, missing = Counter(seats), []
-    for workload in awaited:
-        present[workload.seat] -= 1
-        if present[workload.seat] < 0:
-            missing.append(workload)
+    for seat, found in {found.seat: found for found in each}.items():
+        if (pods := min(most, found.pods - present[seat])) > 0:
+            missing.append(found._replace(pods=pods))
+            most -= pods
     return missing
 
 
-def like(model: Workload, late: stages.LatePod) -> Workload:
-    """The workload of a late pod that asks for what `model` does."""
+def workloads_of(each: Iterable[Awaited]) -> list[Workload]:
+    """One for each pod. They are not kept, since a single pod can bring a thousand."""
+    return [
+        dataclasses.replace(found.model, key=f"{found.model.key}:{number}")
+        for found in each
+        for number in range(found.pods)
+    ]
+
+
+def like(model: Workload, late: stages.LatePods) -> Awaited:
+    """Late pods that ask for what `model` does."""
     assert model.pod
     assert model.membership
-    meta = model.pod.metadata
-    changes = {"labels": {**meta.labels, **late.labels}, "name": f"{late.name}:awaited"}
-    changes["annotations"] = {**meta.annotations, **late.annotations}
-    pod = model.pod.model_copy(update={"metadata": meta.model_copy(update=changes)})
-    own = topology.request_of(pod.metadata, f"pod {meta.namespace}/{late.name}")
+    meta, gang = model.pod.metadata, model.membership.gang
+    labels, annotations = {**meta.labels, **late.labels}, {**meta.annotations, **late.annotations}
+    meta = meta.model_copy(update={"name": late.name, "labels": labels, "annotations": annotations})
+    pod, seat = model.pod.model_copy(update={"metadata": meta}), stages.seat_of(meta)
+    own = topology.request_of(meta, f"pod {pod.key}")
     asked = Topology.of_all([own, model.asks.topology], own.part)
-    gang = model.membership.gang if asked else ""
-    asks = dataclasses.replace(model.asks, topology=asked, gang=gang, joins=())
-    return dataclasses.replace(model, key=pod.key, asks=asks, pod=pod, is_awaited=True)
+    asks = dataclasses.replace(model.asks, topology=asked, gang=gang if asked else "", joins=())
+    made_up = dataclasses.replace(
+        model, key=seat_key(gang, seat), asks=asks, pod=pod, is_awaited=True
+    )
+    return Awaited(seat, late.pods, made_up)
 
 
 def reservation_for(assignment: Assignment, purpose: Purpose | None, since: float) -> Reservation:

@@ -96,7 +96,7 @@ class Scheduler:
             site = Site.of_free_room(state.snapshot, hints.values())
             tries = yield from gang_placer.place_gang(members, begin, site)
             attempt = tries[-1].placer
-            if attempt.is_stale():
+            if attempt.is_stale() or gangs.is_split(attempt.assignments):
                 # With the same nodes first, a large gang is done before the cluster changes again.
                 if eq_class.is_gang:
                     hints = {found.workload.key: found.node for found in attempt.assignments}
@@ -131,8 +131,8 @@ class Scheduler:
 
     def _obstacle(self, gang: EquivalenceClass) -> NoFit | None:
         # While room is kept for its late members, others of it have just been admitted.
-        awaited = () if self._state.reservations.keeps_room_for(gang.owner) else gang.awaited
-        return gangs.obstacle([*gang.members.values(), *awaited], gang.needed)
+        awaited = 0 if self._state.reservations.keeps_room_for(gang.owner) else gang.awaited_pods
+        return gangs.obstacle(gang.members.values(), gang.needed, awaited)
 
     def explain(self, now: float) -> None:
         """Works out for one slice why classes wait."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from controller.scheduler.gangs import Member
-from controller.scheduler.placement import node_filters, offers
-from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option
+from controller.scheduler.placement import node_filters, offers, other_matching
+from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, OtherNeeds
 from controller.scheduler.placement.node_state import NodeState, Occupancy
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
@@ -108,7 +108,7 @@ def _is_one_to_a_node(workload: Workload) -> bool:
     return repels_itself or bool(rules.ports)
 
 
-def kinds_of(members: Iterable[Member]) -> Counter[_Kind]:
+def _kinds_of(members: Iterable[Member]) -> Counter[_Kind]:
     return Counter(_Kind(m.demand, _is_one_to_a_node(m.workload)) for m in members)
 
 
@@ -120,6 +120,18 @@ def _on_one_gpu(needs: DeviceNeeds, occupancy: Occupancy, *, is_single: bool) ->
         if share.mig and not is_single:  # a search may lay the instances out better
             break
     return _ANY_NUMBER
+
+
+def _by_other_devices(needs: OtherNeeds, node: NodeState) -> Steps[int]:
+    """At least as many pods as the node's free NICs and the like would serve."""
+    yield from other_matching.look_at(needs, stock := node.others.stock)
+    most = _ANY_NUMBER
+    for (option,) in (request.options for request in needs.requests if len(request.options) == 1):
+        offer = other_matching.offer_for(option.wanted, stock)
+        if option.count and not (offer.is_unlimited or option.wanted.is_admin):
+            free = sum(node.others.is_free(stock.devices[index].id) for index in offer.usable)
+            most = min(most, free // option.count)
+    return most
 
 
 class Survey:
@@ -156,12 +168,18 @@ class Survey:
             most = min(most, devices // (options[0].count or 1))
         return most
 
-    def _room(self, nodes: Sequence[NodeState], kinds: Counter[_Kind]) -> Steps[int]:
+    def _room(
+        self, nodes: Sequence[NodeState], kinds: Counter[_Kind], *, is_now: bool
+    ) -> Steps[int]:
+        """Other drivers' devices count only now, as it is not known here which would be freed."""
         room = math.inf
         for kind, count in kinds.most_common(_MAX_KINDS):
             most = 0
             for node in nodes:
-                most += self._most_on(node, kind)
+                here = self._most_on(node, kind)
+                if here and is_now and kind.demand.others:
+                    here = min(here, (yield from _by_other_devices(kind.demand.others, node)))
+                most += here
                 yield
             room = min(room, most * kinds.total() // count)
         return int(room)
@@ -173,7 +191,7 @@ class Survey:
         self, keys: Sequence[str], members: Sequence[Member], within: Domain | None = None
     ) -> Steps[list[Domain]]:
         """Those that have room for all the members, the fullest first. Then the nearest to that."""
-        kinds = kinds_of(members)
+        kinds = _kinds_of(members)
         asked = (tuple(keys), frozenset(kinds.items()), within and within.values)
         if asked in self._measured:
             return self._measured[asked]
@@ -186,7 +204,7 @@ class Survey:
         for values, nodes in groups.items():
             usable = (o for n in nodes if not n.closed for o in n.occupancies)
             free_gpus = round(sum(1 - occupancy.load for occupancy in usable), 6)
-            room = yield from self._room(nodes, kinds)
+            room = yield from self._room(nodes, kinds, is_now=True)
             found.append(Domain(values, frozenset(n.name for n in nodes), room, free_gpus))
 
         def order(domain: Domain) -> tuple[bool, int, float, str]:
@@ -206,4 +224,4 @@ class Survey:
             self._at_best[node.name] = self._site.at_best(node)
             yield
         nodes = list(filter(None, map(self._at_best.get, domain.nodes)))
-        return (yield from self._room(nodes, kinds_of(members))) >= len(members)
+        return (yield from self._room(nodes, _kinds_of(members), is_now=False)) >= len(members)

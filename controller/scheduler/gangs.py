@@ -34,24 +34,32 @@ def topology_of(members: Sequence[Member]) -> Topology:
     return Topology.of_all(member.workload.asks.topology for member in members)
 
 
+def is_split(assignments: Sequence[Assignment]) -> bool:
+    """True only if a node's labels have changed while the gang was being placed."""
+    if len(assignments) < 2:
+        return False
+    asked = Topology.of_all(found.workload.asks.topology for found in assignments)
+    return not asked.is_kept_on([found.plan.node.labels for found in assignments])
+
+
 def confining_labels(members: Sequence[Member]) -> list[str]:
     """The node labels to one value of which the gang, or a part of it, has to keep."""
     of_parts = (member.part.node_label for member in members if member.part)
     return list(dict.fromkeys((*topology_of(members).binding, *of_parts)))
 
 
-def obstacle(workloads: Collection[Workload], needed: int) -> NoFit | None:
-    """Why a gang with these waiting members cannot be whole."""
+def obstacle(workloads: Collection[Workload], needed: int, awaited: int) -> NoFit | None:
+    """Why a gang with these waiting members, and so many to come after them, cannot be whole."""
     sizes = sorted({w.membership.size for w in workloads if w.membership})
     if len(sizes) > 1:
         text = f"the gang's pods differ in {names.GANG_SIZE} ({sizes[0]} and {sizes[-1]})"
         return NoFit(Reason.INVALID_PARAMETERS, (f"{text}; give them all the same",))
-    if len(workloads) >= needed:
+    if len(workloads) + awaited >= needed:
         return None
     return NoFit(
         Reason.GANG_INCOMPLETE,
         (
-            f"its gang needs {needed} pods with GPUs, and has {len(workloads)} that could start",
+            f"its gang needs {needed} pods with GPUs, and has {len(workloads) + awaited} that could start",
             "it holds nothing until the rest are there; check the size, the other pods' reasons, "
             "ResourceQuotas, and that the owner does not wait for these before it makes more",
         ),

@@ -52,6 +52,7 @@ class Repacking:
         )
         takes = tuple(node_filters.refusal(node, demand.node) is None for demand in self._demands)
         gpus = frozenset(Counter(node.occupancies).items())
+        is_unique |= any(demand.others or demand.constraints for demand in self._demands)
         return node.name if is_unique else "", takes, gpus, frozenset(node.free.items())
 
     def _search(self, position: int, nodes: dict[NodeState, Hashable]) -> Steps[list[str] | None]:

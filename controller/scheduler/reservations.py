@@ -169,12 +169,8 @@ class Reservation:
                 return False
         # A node's labels may have changed since its domain was chosen.
         asked = Topology.of_all(workload.asks.topology for workload in workloads.values())
-        nodes = list(filter(None, (snapshot.node(spot.node) for spot in self.spots)))
-        for label in asked.binding:
-            values = {node.labels.get(label) for node in nodes}
-            if len(values) > 1 or (None in values and label in asked.required):
-                return False
-        return True
+        nodes = filter(None, (snapshot.node(spot.node) for spot in self.spots))
+        return asked.is_kept_on([node.labels for node in nodes])
 
     def started_members(self, snapshot: Snapshot) -> list[PlacedPod]:
         """Those of its gang that run, and are of no use without the awaited pod."""

@@ -149,7 +149,7 @@ class Workload:
     tolerations: tuple[Toleration, ...] = ()
     """Those that the demand counts on our adding to the pod."""
     membership: Membership | None = None
-    awaited: tuple["Workload", ...] = ()
+    awaited: tuple["Awaited", ...] = ()
     """The members of its gang that its owner makes only once the first have started."""
     is_awaited: bool = False
     """It is one of those. Its pod and claims are made up, and only room is kept for it."""
@@ -203,6 +203,14 @@ class Workload:
         if self.demand.node.bound:
             return []
         return (yield from self.own_vetoes(around)) + (yield from self.others_vetoes(around))
+
+
+class Awaited(NamedTuple):
+    """Members of a gang that do not exist yet, and ask for the same."""
+
+    seat: str
+    pods: int
+    model: Workload
 
 
 class Assignment(NamedTuple):

@@ -5,7 +5,7 @@ exclusive placement or `LeaderReady`. This module foretells those late pods from
 """
 
 import hashlib
-import itertools
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 """A label and an annotation."""
 _WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
+_REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
 _JOBS_IN_THE_SET = "jobset.sigs.k8s.io/global-replicas"
 
 
@@ -123,15 +124,17 @@ class JobSet(KubeObject):
     spec: JobSetSpec = JobSetSpec()
 
 
-class LatePod(NamedTuple):
-    """A pod that its owner has yet to make."""
+class LatePods(NamedTuple):
+    """Pods with one seat, which their owner has yet to make."""
 
     name: str
+    """Of one of them."""
+    pods: int
     labels: Mapping[str, str]
     annotations: Mapping[str, str]
-    """With `labels`: what its owner adds to the template's."""
+    """With `labels`: what their owner adds to the template's."""
     template: Json | None
-    """None if the owner cannot be read. It is then taken to be like the pod that is there."""
+    """None if the owner cannot be read. They are then taken to be like the pod that is there."""
 
 
 def is_of_a_set(meta: Metadata) -> bool:
@@ -146,14 +149,15 @@ def _is_first_of_its_job(meta: Metadata) -> bool:
 
 
 def seat_of(meta: Metadata) -> str:
-    """Equal for those pods of a gang that could take each other's room. Empty for no such owner."""
+    """Equal for those pods of a gang that could take each other's room. Empty if none is ever late."""
     labels = meta.labels
     if LWS_NAME in labels and labels.get(_WORKER_INDEX, "0") != "0":
-        return f"worker:{labels.get(topology.LWS_SUBGROUP, '')}"
-    if JOBSET_NAME in labels:
-        leads = topology.is_exclusive_job(meta.annotations) and _is_first_of_its_job(meta)
-        return f"{'first' if leads else 'other'}:{labels.get(topology.JOBSET_JOB, '')}"
-    return ""
+        is_exclusive = topology.LWS_SUBGROUP_EXCLUSIVE in meta.annotations
+        return f"worker:{labels.get(topology.LWS_SUBGROUP) if is_exclusive else ''}"
+    if JOBSET_NAME in labels and topology.is_exclusive_job(meta.annotations):
+        role = "first" if _is_first_of_its_job(meta) else "follower"
+        return f"{role}:{labels.get(topology.JOBSET_JOB)}"
+    return f"job:{labels.get(_REPLICATED_JOB)}" if JOBSET_NAME in labels else ""
 
 
 def is_in_gang_of(template: Json, meta: Metadata) -> bool:
@@ -177,7 +181,7 @@ def _of_project(labels: Mapping[str, str], domain: str) -> dict[str, str]:
     return {key: value for key, value in labels.items() if key.startswith(domain)}
 
 
-def late_workers(leader: Metadata, owner: LeaderWorkerSet | None, size: int) -> Iterator[LatePod]:
+def late_workers(leader: Metadata, owner: LeaderWorkerSet | None, size: int) -> Iterator[LatePods]:
     """The workers that wait for this leader. `size` is its gang's."""
     is_staged = topology.LWS_EXCLUSIVE in leader.annotations
     template, each = None, 0
@@ -186,63 +190,68 @@ def late_workers(leader: Metadata, owner: LeaderWorkerSet | None, size: int) -> 
         is_staged |= owner.spec.startup_policy == "LeaderReady"
         template, size = group.worker_template, min(group.size, gangs.MAX_SIZE)
         each = group.sub_group_policy.sub_group_size if group.sub_group_policy else 0
-    if (
-        seat_of(leader)
-        or not is_staged
-        or not (template is None or is_in_gang_of(template, leader))
-    ):
+    if not is_staged or not (template is None or is_in_gang_of(template, leader)):
         return
     kept = _only(leader.annotations, topology.LWS_EXCLUSIVE, topology.LWS_SUBGROUP_EXCLUSIVE)
-    for index in range(1, size):
-        labels = _of_project(leader.labels, "leaderworkerset.") | {_WORKER_INDEX: str(index)}
-        if each > 0:
-            subgroup = topology.subgroup_of(index, size, each)
-            labels[topology.LWS_SUBGROUP] = _key(f"{leader.name}/{subgroup}")
-        yield LatePod(f"{leader.name}-{index}", labels, kept, template)
+    labels = _of_project(leader.labels, "leaderworkerset.") | {_WORKER_INDEX: "1"}
+    if each <= 0 or topology.LWS_SUBGROUP_EXCLUSIVE not in kept:
+        yield LatePods(f"{leader.name}-1", size - 1, labels, kept, template)
+        return
+    subgroups = Counter(topology.subgroup_of(index, size, each) for index in range(1, size))
+    for subgroup, count in subgroups.items():
+        own = labels | {topology.LWS_SUBGROUP: _key(f"{leader.name}/{subgroup}")}
+        yield LatePods(f"{leader.name}-1", count, own, kept, template)
 
 
-def _followers(first: Metadata, size: int) -> Iterator[LatePod]:
-    """With no JobSet to read, its Jobs are taken to be of one size."""
-    jobs = first.labels.get(_JOBS_IN_THE_SET, "1")
+def _followers(first: Metadata, owner: JobSet | None, size: int) -> LatePods:
+    """The rest of an exclusive Job. With no JobSet to read, its Jobs are taken to be of one size."""
+    labels = _of_project(first.labels, "jobset.") | {JOB_INDEX: "1"}
+    kept, name = _only(first.annotations, topology.JOBSET_EXCLUSIVE), f"{first.name}-1"
+    for job in owner.spec.replicated_jobs if owner else ():
+        if job.name == first.labels.get(_REPLICATED_JOB):
+            spec = job.template.spec
+            return LatePods(name, spec.at_once - 1, labels, kept, spec.template)
+    jobs = first.labels.get(_JOBS_IN_THE_SET, "")
     count = size // max(1, int(jobs)) if jobs.isascii() and jobs.isdigit() else size
-    if topology.is_exclusive_job(first.annotations) and _is_first_of_its_job(first):
-        for index in range(1, count):
-            yield LatePod(f"{first.name}-{index}", {JOB_INDEX: str(index)}, {}, None)
+    return LatePods(name, count - 1, labels, kept, None)
 
 
-def _late_jobs(owner: JobSet, members: set[str]) -> set[str]:
-    """The replicated Jobs that wait for some of the gang. One can depend only on earlier ones."""
-    policy, late = owner.spec.startup_policy, set[str]()
-    is_in_order, any_before = bool(policy and policy.startup_policy_order == "InOrder"), False
+def _late_jobs(meta: Metadata, owner: JobSet) -> Iterator[ReplicatedJob]:
+    """The gang's replicated Jobs that wait for others of it. One can depend only on earlier ones."""
+    policy, awaited = owner.spec.startup_policy, set[str]()
+    is_in_order = bool(policy and policy.startup_policy_order == "InOrder")
     for job in owner.spec.replicated_jobs:
-        depends = any(other.name in members or other.name in late for other in job.depends_on)
-        if depends or (is_in_order and any_before):
-            late.add(job.name)
-        any_before |= job.name in members
-    return late
+        is_member = is_in_gang_of(job.template.spec.template, meta)
+        is_late = any(other.name in awaited for other in job.depends_on) or (
+            is_in_order and awaited
+        )
+        if is_member and is_late:
+            yield job
+        if is_member or is_late:
+            awaited.add(job.name)
 
 
-def _of_jobset(meta: Metadata, owner: JobSet) -> Iterator[LatePod]:
-    jobs = [j for j in owner.spec.replicated_jobs if is_in_gang_of(j.template.spec.template, meta)]
-    late, common = (
-        _late_jobs(owner, {job.name for job in jobs}),
-        _of_project(meta.labels, "jobset."),
-    )
-    for job in jobs:
-        given = {**owner.metadata.annotations, **job.template.metadata.annotations}
-        kept = _only(given, topology.JOBSET_EXCLUSIVE, topology.JOBSET_BY_NODE_SELECTOR)
-        indexes = range(0 if job.name in late else 1, job.template.spec.at_once)
-        if not indexes or not (job.name in late or topology.is_exclusive_job(kept)):
-            continue
-        for replica in range(job.replicas):
-            name = f"{owner.metadata.name}-{job.name}-{replica}"
-            labels = common | {topology.JOBSET_JOB: _key(f"{meta.namespace}/{name}")}
-            for index in indexes:
-                own = labels | {JOB_INDEX: str(index)}
-                yield LatePod(f"{name}-{index}", own, kept, job.template.spec.template)
+def _of_late_job(meta: Metadata, owner: JobSet, job: ReplicatedJob) -> Iterator[LatePods]:
+    given = {**owner.metadata.annotations, **job.template.metadata.annotations}
+    kept = _only(given, topology.JOBSET_EXCLUSIVE, topology.JOBSET_BY_NODE_SELECTOR)
+    spec = job.template.spec
+    for replica in range(job.replicas if spec.at_once else 0):
+        name = f"{owner.metadata.name}-{job.name}-{replica}"
+        labels = _of_project(meta.labels, "jobset.") | {_REPLICATED_JOB: job.name, JOB_INDEX: "0"}
+        labels[topology.JOBSET_JOB] = _key(f"{meta.namespace}/{name}")
+        if not topology.is_exclusive_job(kept):
+            yield LatePods(f"{name}-0", job.replicas * spec.at_once, labels, kept, spec.template)
+            return
+        yield LatePods(f"{name}-0", 1, labels, kept, spec.template)
+        yield LatePods(
+            f"{name}-1", spec.at_once - 1, labels | {JOB_INDEX: "1"}, kept, spec.template
+        )
 
 
-def late_job_pods(meta: Metadata, owner: JobSet | None, size: int) -> Iterator[LatePod]:
-    """The pods of this one's gang that its JobSet makes only once others have started."""
-    late = _of_jobset(meta, owner) if owner else _followers(meta, size)
-    return itertools.islice(late, gangs.MAX_SIZE)
+def late_job_pods(meta: Metadata, owner: JobSet | None, size: int) -> Iterator[LatePods]:
+    """The pods that wait for this one of a JobSet: the rest of its Job, and the gang's later Jobs."""
+    if topology.is_exclusive_job(meta.annotations) and _is_first_of_its_job(meta):
+        yield _followers(meta, owner, size)
+    if owner:
+        for job in _late_jobs(meta, owner):
+            yield from _of_late_job(meta, owner, job)

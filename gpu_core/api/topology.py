@@ -4,7 +4,7 @@ A domain is the nodes that have one value of a label.
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -76,6 +76,12 @@ class Topology:
     def binding(self) -> tuple[str, ...]:
         """The labels in which the gang's nodes must not differ."""
         return tuple(dict.fromkeys((*self.required, *self.matching)))
+
+    def is_kept_on(self, nodes: Collection[Mapping[str, str]]) -> bool:
+        """Whether nodes with these labels are all in one domain."""
+        if not all(label in labels for label in self.required for labels in nodes):
+            return False
+        return all(len({labels.get(key) for labels in nodes}) <= 1 for key in self.binding)
 
     @classmethod
     def of_all(cls, each: Iterable["Topology"], part: Part | None = None) -> "Topology":

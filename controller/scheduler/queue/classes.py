@@ -18,7 +18,7 @@ from controller.scheduler.preemption.preemptor import Obstacles
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost, Price
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.workload import Rank, Reach, SchedulingKey, Workload
+from controller.scheduler.workload import Awaited, Rank, Reach, SchedulingKey, Workload
 from gpu_core.api.reasons import NoFit
 from gpu_core.runtime.steps import Job, Steps
 
@@ -106,7 +106,7 @@ class EquivalenceClass:
         """For a gang, those that are to start next, once that has been worked out."""
         self._awaiting: set[str] = set()
         """The members that come with awaited workloads."""
-        self._awaited: list[Workload] | None = None
+        self._awaited: list[Awaited] | None = None
         self.price: Price | None = None
 
         self.attempt: Job[Outcome | None] | None = None
@@ -148,18 +148,20 @@ class EquivalenceClass:
 
     @property
     def is_whole(self) -> bool:
-        return bool(self.members) and len(self.members) + len(self.awaited) >= self.needed
+        return bool(self.members) and len(self.members) + self.awaited_pods >= self.needed
 
     @property
-    def awaited(self) -> list[Workload]:
-        """Those that stand in for as many of the gang's late members as it lacks."""
+    def awaited_pods(self) -> int:
+        return sum(found.pods for found in self._missing())
+
+    def _missing(self) -> list[Awaited]:
+        """As many of the gang's late members as it lacks."""
         if not self._awaiting or (lacking := self.needed - len(self.members)) <= 0:
             return []
         if self._awaited is None:
-            given = {id(self.members[key].awaited): key for key in sorted(self._awaiting)}
-            each = {w.key: w for key in given.values() for w in self.members[key].awaited}
+            each = (found for key in sorted(self._awaiting) for found in self.members[key].awaited)
             seats = (member.seat for member in self.members.values())
-            self._awaited = awaited.still_missing(each.values(), seats)[:lacking]
+            self._awaited = awaited.still_missing(each, seats, lacking)
         return self._awaited
 
     @property
@@ -202,7 +204,9 @@ class EquivalenceClass:
 
     def front(self) -> list[Member]:
         """Those that are to start next, together."""
-        return gangs.members_of(self._first() + self.awaited if self.is_gang else [self.head])
+        if not self.is_gang:
+            return gangs.members_of([self.head])
+        return gangs.members_of(self._first() + awaited.workloads_of(self._missing()))
 
     def priced(self, snapshot: Snapshot) -> Steps[Price]:
         if (price := self.price) is None:

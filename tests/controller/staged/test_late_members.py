@@ -185,7 +185,7 @@ def job(name, pods, of_template, **fields):
 
 def of_job(name, replica=0, index=0):
     key = hashlib.sha1(f"team/set-{name}-{replica}".encode(), usedforsecurity=False).hexdigest()
-    labels = {"jobset-name": "set", "jobset-uid": "u", "job-key": key}
+    labels = {"jobset-name": "set", "jobset-uid": "u", "replicatedjob-name": name, "job-key": key}
     return {f"{JOBSET}/{k}": v for k, v in labels.items()} | {INDEX: str(index)}
 
 
@@ -243,3 +243,30 @@ def test_a_gang_whose_allocation_fails_keeps_no_room_and_starts_later(stage, lif
     stage.api.before_write = None
     life.run(90)
     assert (life.running(), kept(stage)) == ({"leader": 1}, 1)
+
+
+def test_leaders_that_each_promise_a_thousand_workers_keep_nobody_else_waiting(stage, life):
+    stage.node("n", "t4:4", {RACK: "a"})
+    for number in range(30):
+        labels = of_group(0) | {f"{LWS}/group-key": str(number)}
+        add(life, "leader", 1024, labels, {f"{LWS}/exclusive-topology": RACK})
+    stage.lead()
+    life.add("polite", "elsewhere")
+    life.run(1)
+    assert life.running() == {"polite": 1}
+    life.run(60)
+    assert life.reason("leader") == "TooLarge"
+    waiting = stage.leader._engine.queue.classes()
+    assert [len(gang.head.awaited) for gang in waiting] == [1] * 30
+
+
+def test_a_gang_with_too_many_late_groups_is_told_so(stage, life):
+    stage.node("n", "t4:4", {RACK: "a"})
+    late = job("late", 2, template(999), replicas=10**9, dependsOn=[{"name": "first"}])
+    jobset(
+        stage, [job("first", 1, template(999)), late], {f"alpha.{JOBSET}/exclusive-topology": RACK}
+    )
+    add(life, "first", 999, of_job("first"))
+    stage.lead()
+    life.run()
+    assert "over 64 groups of its gang's pods" in life.condition("first")["message"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import make
+from tests.support import make, nics
 
 RACK = "example.com/rack"
 
@@ -251,3 +251,19 @@ def test_a_pod_group_that_is_no_gang_is_told_that_its_key_needs_one(stage, life)
     stage.lead()
     life.run()
     assert "give it schedulingPolicy.gang" in life.condition("job")["message"]
+
+
+@pytest.mark.parametrize(
+    ("key", "size", "expected"), [("topology", 2, "bb"), ("preferred_topology", 3, "abb")]
+)
+def test_a_rack_counts_for_as_many_members_as_it_has_nics(stage, life, key, size, expected):
+    racks(stage, "t4:4", a=1, b=1, c=1)
+    stage.api.put("deviceclasses", nics.CLASS)
+    for node, count in {"a0": 1, "b0": 2, "c0": 1}.items():
+        stage.api.put("resourceslices", nics.slice_of(node, count))
+    devices = make.devices()
+    devices["requests"].append(nics.request())
+    life.add("job", devices=devices, **gang(size, **{key: RACK}))
+    stage.lead()
+    life.run(20)
+    assert "".join(racks_of(life, "job")) == expected
