@@ -183,6 +183,8 @@ def test_the_serving_recipe_keeps_each_group_in_a_rack_and_rolls_over_on_full_gp
     eventually(lambda: len(cluster.list("pods")) == 4)
     racks.waits_with_nothing()
     racks.free("node-2")
+    eventually(lambda: len(pods.bound_pods(cluster)) == 2)
+    assert len(pods.allocated(cluster)) == 2
     racks.free("node-3")
     assert_one_rack_each(members := racks.whole())
     selector = cluster.get("services", "llm-api")["spec"]["selector"]
