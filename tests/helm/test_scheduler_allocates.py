@@ -185,6 +185,18 @@ def test_each_form_of_the_annotation_runs(cluster, strategy, forms):
     assert cluster.warnings() == []
 
 
+def test_a_list_of_types_is_served_and_the_other_two_annotations_are_refused(cluster):
+    use(cluster, "MPS")
+    typed = make.annotated(make.pod("p"), gpu="25%,4Gi", gpu_type="nvidia-b200, nvidia-l4")
+    cluster.create(typed)
+    env, listed = cluster.seen_by("p")
+    assert (env["CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"], "L4" in listed[0]) == ("0=4096M", True)
+    web = make.asking(make.deployment("web", 2), "25%,4Gi")
+    for name, value in (("placement", "Spread"), ("neighbours", "capped")):
+        with pytest.raises(ApiError, match=r"needs? allocator: controller"):
+            cluster.create(make.noted(web, {f"{make.GROUP}/{name}": value}))
+
+
 def test_a_claim_gets_a_size_by_its_class_and_cannot_raise_it(cluster):
     use(cluster, "MPS")
     cluster.add_sizes()

@@ -222,7 +222,7 @@ def _soft_rules(pod: Pod) -> SoftRules | None:
     )
     spreads = tuple(_spread(rule, pod) for rule in _within(MAX_CONDITIONS, constraints))
     pulls = _pulls(pod)
-    return one_copy(SoftRules(nodes, pulls, spreads)) if nodes or pulls or spreads else None
+    return SoftRules(nodes, pulls, spreads) if nodes or pulls or spreads else None
 
 
 def rules_of(pod: Pod, labels_of: NamespaceLabels) -> PodRules:

@@ -9,6 +9,8 @@ import pytest
 from controller.scheduler import preferences
 from controller.scheduler.placement import pod_rules
 from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbours, PlacedPod
+from controller.scheduler.placement.node_state import NodeState
+from controller.scheduler.placement.soft_scores import Weighing
 from controller.scheduler.state import Tuning
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import finish
@@ -240,3 +242,19 @@ def test_a_wish_does_not_take_the_only_node_that_a_later_member_may_have(stage, 
     stage.lead()
     life.run(3)
     assert (nodes_of(life, "first"), nodes_of(life, "second")) == ({"a": 1}, {"b": 1})
+
+
+@pytest.mark.parametrize(("max_skew", "points"), [(1, [20, 60, 100, 0]), (2, [33, 66, 100, 16])])
+def test_a_spread_gives_the_points_that_kube_schedulers_own_tests_expect(max_skew, points):
+    def web(name, **fields):
+        pod = make.pod(name, labels={"app": "web"}, **fields)
+        return Pod.model_validate(pod | {"metadata": pod["metadata"] | {"namespace": "team"}})
+
+    around, fields = Neighbours(), spread("web")
+    for number, node in enumerate("aabddd"):
+        around.put(f"team/p{number}", PlacedPod.of(web(f"p{number}"), node))
+    fields["topologySpreadConstraints"][0]["maxSkew"] = max_skew
+    rules = pod_rules.rules_of(web("new", **fields), around.labels_of).soft
+    nodes = [NodeState(name, (), (), {}, {HOST: name}) for name in "abcd"]
+    scores = finish(Weighing(nodes, around, ()).scores(rules, ()))
+    assert scores.totals(4) == [2 * each for each in points]
