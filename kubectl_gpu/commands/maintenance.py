@@ -17,6 +17,7 @@ from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import GpuView
 
 _POLL_SECONDS = 1
+_COMPUTE_DOMAIN = "resource.nvidia.com/computeDomain"
 
 
 def _report(session: Session, line: str) -> None:
@@ -100,9 +101,26 @@ async def uncordon(session: Session) -> int:
     return 0
 
 
+async def _of_compute_domains(session: Session, node: str) -> set[str]:
+    """The claims of the pods that have the GPU driver open for NVIDIA's ComputeDomains."""
+    claims, _ = await session.client.list(resources.CLAIMS)
+    return {
+        claim.key
+        for claim in claims
+        if any(result.pool == node for result in claim.results_of(names.COMPUTE_DOMAIN_DRIVER))
+    }
+
+
+def _is_imex_daemon(pod: Pod) -> bool:
+    """Its DaemonSet would make it again at once, and ends it when the node's channel is free."""
+    return pod.belongs_to_node and _COMPUTE_DOMAIN in pod.metadata.labels
+
+
 async def _pods_on(session: Session) -> list[Pod]:
     views = await session.targets()
     claims = {holder.claim for view in views for holder in view.holders}
+    if session.flags.maintenance and "/" not in session.flags.target:
+        claims |= await _of_compute_domains(session, views[0].node.key)
     pods = [
         pod
         for namespace in {claim.partition("/")[0] for claim in claims}
@@ -117,6 +135,10 @@ async def _evict(session: Session, pods: Sequence[Pod]) -> dict[str, str]:
     """Evicts the pods, and returns what keeps each that is still there."""
     obstacles = {}
     for pod in pods:
+        if _is_imex_daemon(pod):
+            if not session.flags.dry_run:
+                obstacles[pod.key] = "its ComputeDomain has yet to leave the node"
+            continue
         try:
             if not pod.metadata.deletion_timestamp:
                 evict = evictions.check if session.flags.dry_run else evictions.evict

@@ -108,15 +108,14 @@ def test_no_nic_is_in_two_claims_while_kube_scheduler_and_the_controller_race_fo
         # One list is of one moment, so a device that is in it twice was booked twice.
         given = Counter(nic for claim in api.list("resourceclaims") for nic in nics.results(claim))
         doubles.update(nic for nic, count in given.items() if count > 1)
-        waiting = [
-            p["status"].get("conditions") for p in api.list("pods") if "nodeName" not in p["spec"]
-        ]
-        assert len(bound_pods(api)) == len(given) == 4, (given, waiting)
-        return True
+        return len(bound_pods(api)) == len(given) == 4
 
-    for turn in range(8):
-        kinds = ["both", "both", "nic"] if turn % 2 else ["nic", "both", "both"]
-        for number, kind in enumerate(kinds * (1 if turn else 2)):
+    for turn in range(12):
+        # One at a time: before 1.34.4, kube-scheduler can give two of its own the same device.
+        waiting = (p["metadata"]["name"] for p in api.list("pods") if "nodeName" not in p["spec"])
+        kinds = ["both"] * (2 if turn else 5)
+        kinds.insert(turn % 3, "both" if any(n.startswith("nic") for n in waiting) else "nic")
+        for number, kind in enumerate(kinds):
             api.create(make.pod(f"{kind}-{turn}-{number}", [kind]))
             time.sleep(0.01 * turn)
         eventually(is_full)

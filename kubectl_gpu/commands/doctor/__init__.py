@@ -13,12 +13,18 @@ from gpu_core.k8s.model import InputError, some
 from gpu_core.k8s.objects import Node, Slice, Unparsed
 from gpu_core.k8s.version import parse_version
 from kubectl_gpu import text
-from kubectl_gpu.commands.doctor import autoscalers, own_pods, queues
+from kubectl_gpu.commands.doctor import autoscalers, compute_domains, own_pods, queues
 from kubectl_gpu.commands.doctor.finding import Finding
 from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import describe_unowned
 
-_BEFORE_INSTALL = ("Kubernetes version", "CDI", "rival drivers", autoscalers.CHECK)
+_BEFORE_INSTALL = (
+    "Kubernetes version",
+    "CDI",
+    "rival drivers",
+    compute_domains.CHECK,
+    autoscalers.CHECK,
+)
 _AFTER_INSTALL = (
     "controller",
     *own_pods.CHECKS,
@@ -62,7 +68,7 @@ def _of_node(node: Node, slices: Sequence[Slice], *, installed: bool) -> Iterato
             fix = "remove that device plugin from the node, or both will hand out the same GPUs"
             yield Finding("rival drivers", f"a device plugin offers {resource}", fix)
     if slices and not installed:
-        fix = "uninstall NVIDIA's DRA driver, or turn its GPU part off"
+        fix = "uninstall NVIDIA's DRA driver, or set resources.gpus.enabled=false in its chart"
         yield Finding("rival drivers", f"another DRA driver publishes {names.DRIVER}", fix)
 
 
@@ -151,6 +157,7 @@ async def _examine(session: Session) -> tuple[list[Finding], bool]:
         # An earlier install may have left a Lease in another namespace.
         newest = max(leases, key=lambda lease: (lease.spec or {}).get("renewTime") or "")
         findings += await own_pods.examine(session, newest.metadata.namespace, gpu_nodes)
+    findings += await compute_domains.examine(session, nodes)
     scaling = await autoscalers.read(session, nodes, gpu_nodes, installed=installed)
     findings += autoscalers.findings(scaling, datetime.now(UTC))
     findings += await queues.examine(session) if installed else []
