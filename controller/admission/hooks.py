@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from controller.admission import (
     allocators,
     budgets,
+    earmarked,
     kueue,
     lookups,
     manifests,
@@ -34,7 +35,9 @@ from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError, RefusedError
 from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Allocation
 from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.clock import Clock
 from gpu_core.scheduler_mode import requests
 
 # Kubernetes warns on a pod whose template its own cache does not have yet.
@@ -278,6 +281,14 @@ class Hooks:
         if (cost := await lookups.cost_of_joining(self.client, pod, change.where)).memory:
             stored, _ = await self.client.list(resources.BUDGETS)
             budgets.check_limit(change.namespace, cost, stored, change.where)
+        return {}
+
+    async def check_allocation(self, change: Change) -> Json:
+        """For a claim that something other than the controller is allocating."""
+        allocation = Allocation.model_validate(change.item["status"]["allocation"])
+        # Other drivers' pods must not depend on our look-ups.
+        with contextlib.suppress(KubeError):
+            await earmarked.check(self.client, allocation, Clock().seconds())
         return {}
 
     async def check_capacity(self, change: Change) -> Json:

@@ -59,6 +59,7 @@ def application(policy: Policy, client: Client) -> web.Application:
         "/check-annotation": hooks.check_annotation,
         "/check-translation": hooks.check_translation,
         "/check-capacity": hooks.check_capacity,
+        "/check-allocation": hooks.check_allocation,
         "/check-join": hooks.check_join,
         "/check-queue": hooks.check_queue,
         "/validate": hooks.validate,

@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+import structlog
+
 from controller.cache.other_slices import pool_key
 from controller.cache.other_stocks import OtherStocks
 from controller.cache.pod_states import PodStates
@@ -21,6 +23,8 @@ from gpu_core import names
 from gpu_core.api import mixed_claims
 from gpu_core.api.mixed_claims import Additions
 from gpu_core.k8s.objects import Claim, Result
+
+log = structlog.get_logger()
 
 
 class Promised(NamedTuple):
@@ -106,6 +110,10 @@ class OtherLedger:
             for device in after:
                 (users := self._users.setdefault(device, {}))[new.key] = new
                 if len(users) > 1 and device not in before:
+                    # Once either claim is freed, kube-scheduler takes the device to be free.
+                    log.warning(
+                        "a device is in two claims", device="/".join(device), claims=[*users]
+                    )
                     self._alert(users)
         for key in {pool_key(device.driver, device.pool) for device in (*before, *after)}:
             for node in self._stocks.nodes_of(key):

@@ -24,7 +24,7 @@ from gpu_core.client.errors import (
 )
 from gpu_core.client.events import Recorder, timestamp
 from gpu_core.client.finalizers import set_finalizers
-from gpu_core.client.resources import CLAIMS, PODS
+from gpu_core.client.resources import CLAIMS, GPU_NODES, PODS
 from gpu_core.k8s.model import printable
 from gpu_core.k8s.objects import Claim, Toleration
 from gpu_core.k8s.pod import Pod
@@ -134,6 +134,9 @@ class Writes:
     async def deallocate(self, claim: Claim) -> None:
         status = {"allocation": None, "devices": None, "reservedFor": None}
         await self.drop_finalizer(await self._set_status(claim, status))
+
+    async def annotate_gpu_node(self, name: str, annotations: Mapping[str, str | None]) -> None:
+        await self._client.patch(GPU_NODES, name, {"metadata": {"annotations": annotations}})
 
     async def touch(self, claim: Claim) -> Claim:
         """Gives the claim a new version, which the watch is then sure to bring."""

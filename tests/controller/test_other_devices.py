@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tests.support import hardware, make, nics
-from tests.support.cluster import eventually
+from tests.support.cluster import Cluster, eventually
 from tests.support.pods import allocated, bound, bound_pods, end
 from tests.support.rest import ApiError
 
@@ -82,6 +82,14 @@ def test_one_claim_gets_a_gpu_and_a_nic_under_one_root_with_the_nics_config(api)
         config("claim", source="FromClaim", requests=["nic"]),
     ]
     assert "first" in api.gpu("list")
+    late = api.create(make.claim("late", nics.alone()))["metadata"]["name"]
+    devices = {"results": allocation["devices"]["results"][1:]}
+    with pytest.raises(ApiError, match=r"dra\.net/a/nic-1 has just been given to a claim"):
+        api.patch(
+            "resourceclaims",
+            f"{late}/status",
+            {"status": {"allocation": allocation | {"devices": devices}}},
+        )
     api.create(make.pod("second", ["both"]))
     assert "too few free devices of DeviceClass nic" in api.waiting("second", "NodeResources")
     end(api, "first")
@@ -97,12 +105,21 @@ def test_what_only_kube_scheduler_could_allocate_is_refused_in_a_claim_with_a_gp
         api.create(make.claim("c", nics.with_gpu(adminAccess=True)))
 
 
+def skip_the_gate(api, name):
+    """As a pod does that asks by an extended resource, or comes while the webhook is down."""
+    api.patch("pods", name, {"spec": {"schedulingGates": None}})
+
+
 @pytest.mark.slow
 @pytest.mark.each_release
-def test_no_nic_is_in_two_claims_while_kube_scheduler_and_the_controller_race_for_them(api):
+@pytest.mark.parametrize("is_polite", [True, False])
+def test_no_nic_is_in_two_claims_while_kube_scheduler_and_the_controller_race_for_them(
+    api, is_polite
+):
     add_node(api, "a", range(4), gpus=4)
     api.create(make.template("both", nics.with_gpu()), make.template("nic", nics.alone()))
     winners, doubles = Counter(), set()
+    logged = len(api.log("controller"))
 
     def is_full():
         # One list is of one moment, so a device that is in it twice was booked twice.
@@ -117,10 +134,80 @@ def test_no_nic_is_in_two_claims_while_kube_scheduler_and_the_controller_race_fo
         kinds.insert(turn % 3, "both" if any(n.startswith("nic") for n in waiting) else "nic")
         for number, kind in enumerate(kinds):
             api.create(make.pod(f"{kind}-{turn}-{number}", [kind]))
-            time.sleep(0.01 * turn)
+            if kind == "nic" and not is_polite:
+                skip_the_gate(api, f"{kind}-{turn}-{number}")
+            time.sleep(0.05 * turn)
         eventually(is_full)
         names = [pod["metadata"]["name"] for pod in bound_pods(api)]
         winners.update(name.partition("-")[0] for name in names)
         end(api, *names[:3])
     assert doubles == set()
+    assert "in two claims" not in api.log("controller")[logged:]
     assert set(winners) == {"both", "nic"}
+
+
+@pytest.mark.slow
+def test_a_nic_that_kube_scheduler_keeps_in_memory_while_it_waits_for_a_volume_is_left_to_it(api):
+    add_node(api, "a", [0, 1])
+    storage = {
+        "apiVersion": "storage.k8s.io/v1",
+        "kind": "StorageClass",
+        "metadata": {"name": "slow"},
+    }
+    api.add_for_test(
+        storage | {"provisioner": "example.com/none", "volumeBindingMode": "WaitForFirstConsumer"}
+    )
+    size = {"accessModes": ["ReadWriteOnce"], "storageClassName": "slow"}
+    asked = size | {"resources": {"requests": {"storage": "1Gi"}}}
+    head = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "data"}}
+    volume_claim = api.create(head | {"spec": asked})
+    mounted = [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]
+    api.create(make.claim("nic", nics.alone()), make.pod("plain", claims=["nic"], volumes=mounted))
+    eventually(lambda: "selected-node" in json.dumps(api.get("persistentvolumeclaims", "data")))
+    api.create(make.claim("both", nics.with_gpu()), make.pod("both", claims=["both"]))
+    assert "keeps devices on a" in api.event("both", "DeviceContested")
+    assert allocated(api) == []
+    owner = {key: volume_claim["metadata"][key] for key in ("namespace", "name", "uid")}
+    given = size | {
+        "capacity": {"storage": "1Gi"},
+        "hostPath": {"path": "/none"},
+        "claimRef": owner,
+    }
+    volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "v"}}
+    api.create(volume | {"spec": given})
+    assert bound(api, "plain") == "a"
+    assert nics.results(api.get("resourceclaims", "nic")) == ["a/nic-0"]
+
+
+@pytest.mark.slow
+def test_when_kube_scheduler_allocates_it_serves_a_share_and_a_nic_in_one_claim(tmp_path):
+    options = {"gpus": "t4:4", "stand_in": True, "settings": ["allocator=scheduler"]}
+    with Cluster.up(tmp_path, **options) as cluster, cluster.test():
+        cluster.patch(
+            "nodes", "node-1", {"metadata": {"labels": {f"{make.GROUP}/strategy": "MPS"}}}
+        )
+        check_the_container_gets_the_gpu_beside_the_nic(cluster)
+
+
+@pytest.mark.slow
+def test_the_plugin_prepares_its_part_of_a_claim_with_a_nic(tmp_path):
+    with Cluster.up(tmp_path, gpus="t4:4", stand_in=True) as cluster, cluster.test():
+        check_the_container_gets_the_gpu_beside_the_nic(cluster)
+
+
+def check_the_container_gets_the_gpu_beside_the_nic(cluster):
+    gpus = eventually(lambda: cluster.inventory().get("gpus"))
+    cluster.add_for_test(
+        nics.CLASS, nics.slice_of("node-1", [nics.device("nic", gpus[3]["pcieRoot"])])
+    )
+    cluster.create(
+        make.template("both", nics.with_gpu(make.mps(25, "1Gi"))), make.pod("p", ["both"])
+    )
+    variables, _ = cluster.seen_by("p")
+    assert variables["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] == "25"
+    (claim,) = cluster.list("resourceclaims")
+    assert nics.results(claim) == ["node-1/nic"]
+    beside = [f"node-1/{gpu['name']}" for gpu in gpus if gpu["pcieRoot"] == gpus[3]["pcieRoot"]]
+    assert len(beside) == 2
+    assert nics.results(claim, make.DRIVER)[0] in beside
+    assert f"{cluster.namespace}/p" in cluster.gpu("list")

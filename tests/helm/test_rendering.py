@@ -275,7 +275,7 @@ def test_monitoring_objects_carry_the_shipped_rules_and_dashboard():
 
 def test_with_the_scheduler_allocating_claims_are_rewritten_and_the_one_allocator_policy_is_off():
     assert ("ValidatingAdmissionPolicy", "one-allocator") not in render("allocator=scheduler")
-    assert hooks("allocator=scheduler").keys() ^ hooks().keys() == {"rewrite", "join"}
+    assert hooks("allocator=scheduler").keys() ^ hooks().keys() == {"rewrite", "join", "allocation"}
 
 
 def test_an_extended_resource_name_needs_the_scheduler_to_allocate():

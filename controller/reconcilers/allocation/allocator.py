@@ -1,7 +1,7 @@
 """Writes the allocations that the engine has assumed, and takes back those that nothing uses."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import anyio
@@ -16,6 +16,7 @@ from controller.reconcilers.allocation.rivals import Interest
 from controller.reconcilers.writes import Writes, failures_of
 from controller.scheduler.decisions import Admit
 from controller.scheduler.events import PodDue
+from controller.scheduler.placement.other_state import DeviceId
 from controller.scheduler.workload import Assignment, PodClaims
 from gpu_core.api import containers
 from gpu_core.api.grant import Grant, has_grants
@@ -55,6 +56,17 @@ class _Start(NamedTuple):
         """Those with other drivers' devices that no scheduler has reserved yet."""
         ours = (claim for claim, _ in (*self.granted, *self.claims.allocated))
         return [c for c in ours if c.key in self.claims.mixed and not c.status.reserved_for]
+
+
+def _to_earmark(starts: Iterable[_Start]) -> dict[str, dict[DeviceId, Claim]]:
+    """By node, the other drivers' devices that we are about to allocate."""
+    by_node: dict[str, dict[DeviceId, Claim]] = {}
+    for start in starts:
+        for claim, _ in start.granted:
+            for result in start.additions.get(claim.key, Additions()).results:
+                device = DeviceId(result["driver"], result["pool"], result["device"])
+                by_node.setdefault(start.node, {})[device] = claim
+    return by_node
 
 
 def _waves(starts: Sequence[_Start]) -> list[list[_Start]]:
@@ -173,15 +185,19 @@ class AllocationWriter:
 
     async def _allocate_together(self, starts: Sequence[_Start], turn: Turn | None = None) -> None:
         cache, mixed = self._cache, [claim for start in starts for claim in start.mixed]
+        earmarked: dict[str, dict[DeviceId, Claim]] = {}
         try:
             if turn:
                 await self.turns.outwait_rivals(turn)
+                self._check(starts)
+            if earmarked := _to_earmark(starts):
+                await self.turns.earmark(earmarked)
                 self._check(starts)
             writing = [start for start in starts if start.granted]
             for _, error in await failures_of(self._allocate_all, writing, stops_early=True):
                 raise error
             if turn and mixed:
-                await self.turns.verify(turn, mixed[0])
+                await self.turns.outwait_latecomers(turn, mixed[0])
             if turn:
                 self._check(starts)
         except Exception as failure:
@@ -196,6 +212,7 @@ class AllocationWriter:
                     # What cannot be freed now is freed when its pod is next reconciled.
                     with contextlib.suppress(KubeError):
                         await self._take_back(current)
+            await self.turns.drop_earmarks(earmarked)
             raise
 
     async def _allocate_all(self, start: _Start) -> None:

@@ -6,7 +6,7 @@ and has shown that it knows what we allocated.
 """
 
 import contextlib
-from collections.abc import AsyncIterator, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import anyio
@@ -19,8 +19,11 @@ from controller.reconcilers.allocation.rivals import (
     Interests,
     Rivals,
 )
-from controller.reconcilers.writes import Writes
+from controller.reconcilers.writes import Writes, failures_of
 from controller.scheduler.events import PodDue
+from controller.scheduler.placement.other_state import DeviceId
+from gpu_core.api import earmarks
+from gpu_core.api.earmarks import Earmark
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.pacing import Pacer
@@ -28,8 +31,9 @@ from gpu_core.runtime.steps import Steps, batches
 from gpu_core.runtime.wakeup import Wakeup
 
 _LOOK_AGAIN_SECONDS = 0.1
-# For a pod that has skipped our gate, and of which we have not heard yet.
-_LEAST_QUIET_SECONDS = 0.5
+# For an allocation that the webhook let pass just before our earmark to be stored.
+_COMMIT_SECONDS = 0.5
+_MAX_EARMARKS = 256
 
 
 class ContestedError(Exception):
@@ -114,14 +118,51 @@ class DeviceTurns:
             if current and (device := self._cache.others.lost(current)):
                 raise ContestedError(f"the device {'/'.join(device)} has gone to another claim")
 
-    async def verify(self, turn: Turn, mixed: Claim) -> None:
-        """After a write: returns once we know all that kube-scheduler did in ignorance of it."""
-        await anyio.sleep(_LEAST_QUIET_SECONDS)
+    def _spent_earmarks(self, node: str) -> dict[str, str | None]:
+        """A device's next earmark replaces its last, so they pile up only if devices change names."""
+        watches = self._cache.watches
+        gpu_node = watches.gpu_nodes.get(node)
+        marks = earmarks.read(gpu_node.metadata.annotations) if gpu_node else {}
+        spent = (key for key, mark in marks.items() if not watches.claims.get(mark.claim))
+        return dict.fromkeys(spent if len(marks) > _MAX_EARMARKS else ())
+
+    async def earmark(self, by_node: Mapping[str, Mapping[DeviceId, Claim]]) -> None:
+        """Returns once nobody else can allocate these devices, and we know of all who have."""
+        until = round(self._cache.clock.seconds()) + earmarks.SECONDS
+
+        async def mark(node: str) -> None:
+            marks = self._spent_earmarks(node)
+            for device, claim in by_node[node].items():
+                earmark = Earmark(claim=claim.key, uid=claim.metadata.uid, until=until)
+                marks[earmarks.key_of(device)] = earmark.model_dump_json()
+            await self._writes.annotate_gpu_node(node, marks)
+
+        for _, error in await failures_of(mark, by_node, stops_early=True):
+            raise error
+        await anyio.sleep(_COMMIT_SECONDS)
+        claim = next(claim for devices in by_node.values() for claim in devices.values())
+        await self._catch_up(await self._writes.touch(claim))
+
+    async def drop_earmarks(self, by_node: Mapping[str, Iterable[DeviceId]]) -> None:
+        """One that cannot be dropped lapses by itself."""
+
+        async def drop(node: str) -> None:
+            keys = map(earmarks.key_of, by_node[node])
+            await self._writes.annotate_gpu_node(node, dict.fromkeys(keys))
+
+        await failures_of(drop, by_node)
+
+    async def outwait_latecomers(self, turn: Turn, written: Claim) -> None:
+        """After our write. With the webhook off or down, neither gates nor earmarks stop anyone."""
+        await anyio.sleep(_COMMIT_SECONDS)
         await self.outwait_rivals(turn)
-        # The watch brings changes in order, so all that are older come before this one.
-        marked, claims = await self._writes.touch(mixed), self._cache.watches.claims
+        await self._catch_up(self._cache.watches.claims.get(written.key) or written)
+
+    async def _catch_up(self, written: Claim) -> None:
+        """The watch brings changes in order, so with this version we have all that are older."""
+        claims = self._cache.watches.claims
         with anyio.move_on_after(PATIENCE_SECONDS):
-            while not claims.has_followed_to(marked):
+            while not claims.has_followed_to(written):
                 await anyio.sleep(_LOOK_AGAIN_SECONDS / 10)
             return
         raise ContestedError("the controller's view of claims is behind")
@@ -140,14 +181,22 @@ class DeviceTurns:
     async def outwait_members(self, keys: Collection[str]) -> None:
         await self._outwait(keys, Interests(()))
 
+    def _has_turn_against(self, interests: Interests) -> bool:
+        ours = (interest for turn in self._turns for interest in turn.interests if interest.node)
+        return any(map(interests.clash_with, ours))
+
+    async def _is_contested(self, interests: Interests) -> bool:
+        """Turns may begin and end while this is paused, so it looks at them first and last."""
+        if self._has_turn_against(interests):
+            return True
+        unsettled = await self._pacer.run(self._rivals.ours_against(interests))
+        return bool(unsettled) or self._has_turn_against(interests)
+
     async def may_pass(self, pod: Pod, tasks: TaskGroup) -> bool:
         """Whether a gated pod with no GPU may go to its scheduler. If not, it is due again when it may."""
-        if pod.key in self._passing or (interest := self._rivals.interest_of(pod)) is None:
-            return True
-        own = Interests([interest])
-        is_contested = await self._pacer.run(self._rivals.ours_against(own))
-        ours = (i for turn in self._turns for i in turn.interests if i.node)
-        if not is_contested and not any(map(own.clash_with, ours)):
+        interest = None if pod.key in self._passing else self._rivals.interest_of(pod)
+        if interest is None or not await self._is_contested(Interests([interest])):
+            self._rivals.expect(pod.key)
             return True
         if self._waiting is None:
             self._waiting = self.join((), [Interest()])

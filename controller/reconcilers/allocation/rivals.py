@@ -108,12 +108,16 @@ class Rivals:
         elif _is_with_a_scheduler(new) and (new.spec.resource_claims or _extended_resources(new)):
             self._since.setdefault(new.key, self._cache.clock.now())
 
+    def expect(self, key: str) -> None:
+        """For a pod whose gate is being lifted. kube-scheduler may hear of that before we do."""
+        if self._watches.pods.get(key):
+            self._since[key] = self._cache.clock.now()
+
     def note(self, key: str, interest: Interest) -> None:
         """For one of our pods that is about to be let through."""
-        if self._watches.pods.get(key):
-            self._known[key] = interest
+        self.expect(key)
         if key in self._since:
-            self._since[key] = self._cache.clock.now()
+            self._known[key] = interest
 
     def _classes(self, pod: Pod) -> list[DeviceClass]:
         """Those of which it has yet to be given devices."""

@@ -1,8 +1,16 @@
 """Other drivers' devices are counted, and never booked twice, whenever kube-scheduler acts."""
 
+import asyncio
+import contextlib
+
 import pytest
 
+from controller.admission import earmarked
 from gpu_core import names
+from gpu_core.client.client import Client
+from gpu_core.k8s.model import InputError
+from gpu_core.k8s.node_selection import only_node
+from gpu_core.k8s.objects import Allocation
 from tests.support import hardware, make, nics
 from tests.support.stage import GATE
 from tests.support.staged_cloud import StagedCloud, shape
@@ -158,17 +166,73 @@ def test_a_pod_with_no_gpu_waits_at_its_gate_until_the_scheduler_has_seen_the_ga
     assert not stage.is_gated("plain")
 
 
+def test_a_pod_counts_as_a_rival_from_before_its_gate_is_lifted(stage, scheduler):
+    node(stage, "a", 1)
+    stage.lead()
+
+    async def answer_late(write):
+        await asyncio.sleep(3 if write.key == "team/plain" and write.has("schedulingGates") else 0)
+
+    stage.api.before_write = answer_late
+    add(stage, "plain", nics.alone())
+    scheduler.run(0.1)
+    add(stage, "both", nics.with_gpu())
+    scheduler.run()
+    assert set(scheduler.bound()) == {"plain"}
+    assert not [write for write in stage.api.writes if write.has('"results"')]
+
+
+def test_the_webhook_refuses_an_earmarked_nic_to_others_for_as_long_as_it_is_ours(stage, scheduler):
+    def is_refused(device):
+        result = {"request": "nic", "driver": nics.DRIVER, "pool": "a", "device": device}
+        given = {"devices": {"results": [result]}, "nodeSelector": only_node("a").to_json()}
+        check = earmarked.check(Client(stage.api), Allocation(**given), stage.wall().timestamp())
+        with contextlib.suppress(InputError):
+            stage.loop.run_until_complete(check)
+            return False
+        return True
+
+    node(stage, "a", 2, gpus=1)
+    stage.lead()
+    add(stage, "both", nics.with_gpu())
+    stage.run(0.2)
+    assert holds_nothing(stage, "both")
+    assert (is_refused("nic-0"), is_refused("nic-1")) == (True, False)
+    scheduler.run(2)
+    stage.run(120)
+    assert is_refused("nic-0")
+    end(stage, "both")
+    assert not is_refused("nic-0")
+
+
+def test_an_allocation_that_just_beat_the_earmark_is_found_before_ours_is_written(stage, scheduler):
+    node(stage, "a", 1)
+    stage.lead()
+    add(stage, "both", nics.with_gpu())
+    stage.run(0.2)
+    add(stage, "plain", nics.alone(), gated=False)
+    scheduler.run()
+    assert set(scheduler.bound()) == {"plain"}
+    assert not [write for write in stage.api.writes if write.has('"results"')]
+    assert not stage.api.objects["gpunodes"]["a"]["metadata"]["annotations"]
+
+
 @pytest.mark.parametrize("restarts", [False, True])
-def test_a_write_that_the_scheduler_has_not_seen_is_taken_back_behind_the_gate(
+def test_with_no_webhook_a_write_that_the_scheduler_missed_is_taken_back_behind_the_gate(
     stage, scheduler, restarts
 ):
     node(stage, "a", 1)
     stage.lead()
     scheduler.unseen = {"team/both-0"}
+
+    async def come_with_the_write(write):
+        if write.has('"results"') and "team/plain" not in stage.api.objects["pods"]:
+            add(stage, "plain", nics.alone(), gated=False)
+
+    stage.api.before_write = come_with_the_write
     add(stage, "both", nics.with_gpu())
-    stage.run(0.2)
+    stage.run(0.8)
     assert nics.results(stage.get("resourceclaims", "both-0")) == ["a/nic-0"]
-    add(stage, "plain", nics.alone(), gated=False)
     if restarts:
         stage.lead(0.1)
     scheduler.run()
@@ -222,7 +286,7 @@ def test_a_node_on_which_the_scheduler_keeps_devices_for_minutes_is_passed_over(
     scheduler.run(30)
     assert holds_nothing(stage, "p")
     node(stage, "b", 1)
-    scheduler.run(5)
+    scheduler.run()
     assert scheduler.bound() == {"p": "b"}
 
 

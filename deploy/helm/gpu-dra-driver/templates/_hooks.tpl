@@ -290,6 +290,16 @@ calls again only those that it has called once. So `again` is called for every p
         !has(object.metadata.ownerReferences) && (request.resource.resource == 'pods' ? [dyn(object)] : {{ $templates }}).exists(pod,
         {{ include "gpu.asksInForeignAnnotation" (list $root "pod") }} &&
         pod.spec.?schedulerName.orValue('default-scheduler') == 'default-scheduler')
+{{- if eq $root.Values.allocator "controller" }}
+# kube-scheduler writes a device that it chose earlier without another look, and we may have taken it since.
+{{ include "gpu.hook" (list . "allocation" "/check-allocation") }}
+  rules: [{apiGroups: [resource.k8s.io], apiVersions: [v1], operations: [UPDATE], resources: [resourceclaims/status]}]
+  matchConditions:
+    - name: allocates-only-other-drivers-devices
+      expression: >-
+        object.?status.?allocation.hasValue() && !oldObject.?status.?allocation.hasValue() &&
+        !object.status.allocation.?devices.?results.orValue([]).exists(r, r.driver == 'gpu.nvidia.com')
+{{- end }}
 # It only warns: of a /dev/shm that MPS will replace, and of GPUs that are taken outside our books.
 {{ include "gpu.hook" (list . "warn" "/warn-pods") }}
   rules: [{{ $pods }}, {{ $workloads }}]
