@@ -186,8 +186,8 @@ def _of_replicas(kind: str, spec: Item, size: int) -> Iterator[Finding]:
     elif kind == "Deployment" and (new := rollouts.new_pods(spec, replicas or size)) < size:
         yield Finding(
             "GangStallsRollout",
-            f"a rolling update would stall, as it makes {new} new pods and waits for them, while "
-            f"they wait for the rest of their gang of {size}; set strategy.type: Recreate, or "
+            f"a rolling update would stall, as it makes only {new} of the {size} new pods that the "
+            "gang needs, and then waits for a ready one; set strategy.type: Recreate, or "
             "strategy.rollingUpdate.maxSurge: 100% if there is room for two gangs",
         )
 
@@ -230,6 +230,9 @@ def findings(item: Item, where: str) -> list[Finding]:
     members = [template for template, _ in sized]
     if kind in _PARTS_OF:
         return list(_of_groups(kind, members, sizes[0]))
+    labels = (members[0].pod.get("metadata") or {}).get("labels") or {}
+    if stages.LWS_NAME in labels or stages.JOBSET_NAME in labels:
+        return []  # such a part is restored before its owner
     if kind in ("Job", "CronJob"):
         return list(_of_a_job(members[0].job["spec"] if members[0].job else spec, sizes[0]))
     return list(_of_replicas(kind, spec, sizes[0])) if kind in _REPLICATED else []

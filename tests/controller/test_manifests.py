@@ -168,8 +168,8 @@ NEVER = {
 }
 WARNED = {
     "its autoscaler's minimum": app("Deployment", FOUR),
-    "makes 2 new pods.*Recreate.*maxSurge: 100%": app("Deployment", FOUR, replicas=4),
-    "makes 3 new pods": app("Deployment", FOUR, replicas=8, strategy=rolling(maxSurge=1)),
+    "only 2 of the 4 new pods.*Recreate.*maxSurge: 100%": app("Deployment", FOUR, replicas=4),
+    "only 3 of the 4": app("Deployment", FOUR, replicas=8, strategy=rolling(maxSurge=1)),
     "would stall": app("Deployment", FOUR, replicas=0),
 }
 WHOLE = [
@@ -177,6 +177,7 @@ WHOLE = [
     job(FOUR, parallelism=0),
     job(LABELLED, parallelism=1),
     job(template(1)),
+    job(template(4, labels={"jobset.sigs.k8s.io/jobset-name": "restored"})),
     with_own(job(FOUR, parallelism=2), ownerReferences=[make.owner() | {"kind": "JobSet"}]),
     with_own(
         app("StatefulSet", FOUR, replicas=3, podManagementPolicy="Parallel"),
