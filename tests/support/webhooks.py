@@ -4,6 +4,7 @@ import base64
 import json
 
 from gpu_sandbox import control_plane
+from tests.support.cluster import eventually
 
 
 def server_settings(cluster, program):
@@ -22,6 +23,7 @@ def server_settings(cluster, program):
 def register(cluster, program, kind, hooks):
     """`hooks` name a Service, as in the program's manifests."""
     sandbox = cluster.sandbox
+    eventually(lambda: "Serving webhook server" in cluster.log(program))
     address = f"https://127.0.0.1:{control_plane.port(sandbox, f'{program}-webhook')}"
     authority = base64.b64encode((sandbox.folder / "tls/tls.crt").read_bytes()).decode()
 

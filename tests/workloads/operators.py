@@ -6,7 +6,6 @@ from ruamel.yaml import YAML
 
 from tests.controller.provisioning import cloud
 from tests.support import webhooks
-from tests.support.cluster import eventually
 from tests.workloads import programs
 
 
@@ -22,7 +21,6 @@ def _start(cluster, name, program, pod_label):
     for found in YAML(typ="safe").load_all(manifests / "manifests.yaml"):
         hooks = [h | own_pods if "pod." in h["name"] else h for h in found["webhooks"]]
         webhooks.register(cluster, name, found["kind"], hooks)
-    eventually(lambda: "Serving webhook server" in cluster.log(name))
 
 
 def start_jobset(cluster):

@@ -48,8 +48,6 @@ def cluster(tmp_path):
         kinds = (("batch", "job"), ("", "pod"), ("apps", "deployment"))
         hooks = [defaulting_hook(*kind) for kind in kinds]
         webhooks.register(cluster, "kueue", "MutatingWebhookConfiguration", hooks)
-        probe = ("create", "job", "probe", "--image=none", "--dry-run=server")
-        eventually(lambda: cluster.run("kubectl", *probe))
         with cluster.test():
             yield cluster
 
@@ -104,7 +102,7 @@ def check_what_kueue_cannot_count(cluster):
         cluster.create(queued(one_line))
 
     # One that gets past that hook, as while the webhook is down, is never given a Workload.
-    ours = cluster.sandbox.get("validatingwebhookconfigurations")["items"][0]
+    (ours,) = cluster.sandbox.get("validatingwebhookconfigurations")["items"]
     others = [hook for hook in ours["webhooks"] if not hook["name"].startswith("queue.")]
     path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
     patch = functools.partial(
