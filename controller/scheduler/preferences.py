@@ -17,7 +17,7 @@ from gpu_core.booking import Refusal
 from gpu_core.runtime.steps import Steps, batches
 
 # About a second of work.
-MAX_LOOKS = 3_000_000
+MAX_LOOKS = 1_500_000
 _NO_RULES = SoftRules()
 _LESS_LIKED = Refusal(Reason.NO_ROOM, "it suits the pod's soft rules less")
 

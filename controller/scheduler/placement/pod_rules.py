@@ -4,15 +4,16 @@ The rules are plain values that say nothing of which pod has them, so replicas h
 Soft rules only rank the nodes, so those past a limit are left out rather than refused.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from controller.scheduler.placement.demand import one_copy
+from controller.scheduler.placement.demand import hash_once, one_copy
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.k8s import node_selection
 from gpu_core.k8s.objects import Node, NodeSelector, Requirement, Toleration
-from gpu_core.k8s.pod import LabelSelector, Pod, PodTerm, SpreadConstraint
+from gpu_core.k8s.pod import Affinity, LabelSelector, Pod, PodTerm, SpreadConstraint
 
 MAX_CONDITIONS = 128
 _MAX_NODE_CONDITIONS = 2048
@@ -36,7 +37,7 @@ class LabelMatch:
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Term:
     """An affinity term, which picks out pods. Nodes with one value of its topology key are one domain."""
 
@@ -45,6 +46,8 @@ class Term:
     namespace_labels: LabelMatch | None
     labels: LabelMatch | None
     """None picks no pod."""
+
+    __hash__ = hash_once
 
     def covers(self, namespace: str, labels_of: NamespaceLabels) -> bool:
         by_label = self.namespace_labels
@@ -184,8 +187,23 @@ def _within(limit: int, sized: Iterable[tuple[T, int]]) -> Iterator[T]:
             yield item
 
 
-def _pulls(pod: Pod, also: Iterable[PodTerm] = ()) -> tuple[Pull, ...]:
-    affinity = pod.spec.affinity
+@dataclass(frozen=True, eq=False)
+class _Written:
+    """Compared by the identity of the affinity, which replicas share and which cannot be hashed."""
+
+    affinity: Affinity
+
+    def __hash__(self) -> int:
+        return id(self.affinity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Written) and self.affinity is other.affinity
+
+
+@functools.lru_cache(maxsize=32)
+def _pulls(written: _Written, namespace: str, *, with_required: bool) -> tuple[Pull, ...]:
+    affinity = written.affinity
+    also = affinity.pod_affinity.required[:MAX_CONDITIONS] if with_required else ()
     terms = [(p.pod_affinity_term, p.weight) for p in affinity.pod_affinity.preferred]
     terms += [(p.pod_affinity_term, -p.weight) for p in affinity.pod_anti_affinity.preferred]
     terms += [(term, _WEIGHT_OF_REQUIRED) for term in also]
@@ -195,7 +213,7 @@ def _pulls(pod: Pod, also: Iterable[PodTerm] = ()) -> tuple[Pull, ...]:
         if term.label_selector and weight
     )
     kept = _within(MAX_CONDITIONS, sized)
-    return tuple(Pull(_term(term, pod.metadata.namespace), weight) for term, weight in kept)
+    return tuple(Pull(_term(term, namespace), weight) for term, weight in kept)
 
 
 def pulls_on_others(pod: Pod) -> tuple[Pull, ...]:
@@ -203,7 +221,7 @@ def pulls_on_others(pod: Pod) -> tuple[Pull, ...]:
     near, apart = pod.spec.affinity.pod_affinity, pod.spec.affinity.pod_anti_affinity
     if not (near.required or near.preferred or apart.preferred):
         return ()
-    return _pulls(pod, near.required[:MAX_CONDITIONS])
+    return _pulls(_Written(pod.spec.affinity), pod.metadata.namespace, with_required=True)
 
 
 def _soft_rules(pod: Pod) -> SoftRules | None:
@@ -221,7 +239,7 @@ def _soft_rules(pod: Pod) -> SoftRules | None:
         if rule.when_unsatisfiable == "ScheduleAnyway"
     )
     spreads = tuple(_spread(rule, pod) for rule in _within(MAX_CONDITIONS, constraints))
-    pulls = _pulls(pod)
+    pulls = _pulls(_Written(pod.spec.affinity), pod.metadata.namespace, with_required=False)
     return SoftRules(nodes, pulls, spreads) if nodes or pulls or spreads else None
 
 

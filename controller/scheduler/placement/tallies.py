@@ -122,8 +122,9 @@ class Pulls:
             for label in _needed_labels(term.labels):
                 owners = self._index.setdefault((scope, label), {})
                 terms = owners.setdefault(namespace, {})
-                _add(terms.setdefault(term, Counter()), node, sign * weight)
-                if not terms[term]:
+                weights = terms[term] = terms.get(term) or Counter()
+                _add(weights, node, sign * weight)
+                if not weights:
                     del terms[term]
                 if not terms:
                     del owners[namespace]
