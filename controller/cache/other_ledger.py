@@ -57,12 +57,6 @@ def devices_of(claim: Claim | None) -> list[DeviceId]:
     ]
 
 
-def _is_freed_with_its_pods(claim: Claim) -> bool:
-    """Kubernetes frees a claim when its last pod has gone, and we free one of ours that has none."""
-    is_tracked = claim.status.reserved_for or claim.results_of(names.DRIVER)
-    return bool(is_tracked) and not claim.is_for_a_group
-
-
 def _promises_in(assignment: Assignment) -> Iterator[tuple[Claim, Promise]]:
     plan = assignment.plan
     stock, needs = plan.node.others.stock, plan.demand.others
@@ -172,6 +166,7 @@ class OtherLedger:
         stock = self._stocks.on_node(node).devices
         free = {device.id for device in stock if device.id not in self._users}
         named = {device for promise in promises for _, device, _ in promise.devices}
+        given = set[DeviceId]()
         for promise in promises:
             kept, lost = [], None
             for _, device, instead in promise.devices:
@@ -182,8 +177,11 @@ class OtherLedger:
                 )
                 if found is None or (found != device and promise.is_exact):
                     lost = device
-                free.discard(found or device)
-                kept.append(found or device)
+                # One that goes short stands in line for a device in use, which may yet be freed.
+                found = found or next((d for d in (device, *instead) if d not in given), device)
+                free.discard(found)
+                given.add(found)
+                kept.append(found)
             yield promise, tuple(kept), lost
 
     def lost(self, claim: Claim) -> DeviceId | None:
@@ -192,6 +190,15 @@ class OtherLedger:
             return next((lost for p, _, lost in self._kept(promise.node) if p is promise), None)
         ours = devices_of(claim) if claim.results_of(names.DRIVER) else ()
         return next((device for device in ours if len(self._users.get(device, ())) > 1), None)
+
+    def _is_freed_with_its_pods(self, claim: Claim) -> bool:
+        """Kubernetes frees a claim when its last pod has gone, and we free one of ours that has none."""
+        if claim.is_for_a_group or claim.results_of(names.DRIVER):
+            return not claim.is_for_a_group
+        # A pod that is being bound is on no node yet, and its claim would seem to have been left.
+        reserved = {consumer.uid for consumer in claim.status.reserved_for}
+        pods = (p for p in self._watches.pods_by_claim[claim.key] if p.metadata.uid in reserved)
+        return bool(reserved) and all(p.spec.node_name or self._pods.get(p).node for p in pods)
 
     def on_node(self, name: str) -> Others:
         for key, promise in list(self._by_node.get(name, {}).items()):
@@ -203,7 +210,7 @@ class OtherLedger:
         for device in (device.id for device in stock.devices):
             for key, claim in self._users.get(device, {}).items():
                 taken[device] += 1
-                if _is_freed_with_its_pods(claim):
+                if self._is_freed_with_its_pods(claim):
                     claims[key] = (*claims.get(key, ()), device)
         for promise, devices, _ in self._kept(name):
             taken.update(devices)

@@ -109,7 +109,9 @@ def _is_usable(node: NodeState | None, spot: Spot, workload: Workload | None) ->
             return False
         if workload and not any(_could_serve(info, n, share) for n in workload.demand.device_needs):
             return False
-    return set(spot.devices) <= {device.id for device in node.others.stock.devices}
+    return not spot.devices or set(spot.devices) <= {
+        device.id for device in node.others.stock.devices
+    }
 
 
 def _cost_of(spots: Sequence[Spot], snapshot: Snapshot) -> Cost:

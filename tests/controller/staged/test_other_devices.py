@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 
 import pytest
 
@@ -469,3 +470,56 @@ def test_a_gang_with_channels_has_a_node_for_each_member_all_in_one_clique(stage
     stage.lead(5)
     assert "".join(sorted(filter(None, map(stage.node_of, ("g0-0", "g1-0"))))) == nodes
     assert nodes or names.GFD_CLIQUE in stage.condition("g0")["message"]
+
+
+def test_nobody_is_evicted_for_the_nic_of_a_pod_that_is_being_bound(stage, scheduler):
+    node(stage, "a", 1, gpus=1)
+    stage.lead()
+    add(stage, "plain", nics.alone(), priority=100)
+    add(stage, "low", make.devices())
+    scheduler.run(2)
+    scheduler.ignored = {"plain"}
+    stage.api.patch("pods", "team/plain", {"spec": {"nodeName": None}})
+    add(stage, "urgent", *separate(), priority=10)
+    scheduler.run()
+    assert scheduler.bound() == {"low": "a"}
+
+
+@pytest.mark.parametrize("seed", [*range(5), 121])
+def test_under_churn_gangs_are_whole_and_no_nic_stays_idle_beside_a_pod_that_waits(
+    stage, scheduler, seed
+):
+    dice, pods = random.Random(seed), stage.api.objects["pods"]
+    beside_no_nic = make.devices(cel="device.attributes['gpu.nvidia.com'].index >= 3")
+    counts = {name: dice.randint(0, 3) for name in "abc"}
+    for name, count in counts.items():
+        node(stage, name, count, gpus=12)
+    stage.api.end_pod = lambda key, _: end(stage, key.removeprefix("team/"))
+    stage.lead()
+    for number in range(14):
+        claims = dice.choice([(beside_no_nic, nics.alone()), (nics.with_gpu(),)])
+        kind, priority = dice.choice(["gang", "gang", "pod", "plain", "end"]), dice.randint(0, 2)
+        if kind == "gang":
+            gang(stage, f"g{number}m", claims, priority=priority)
+        elif kind == "end" and scheduler.bound():
+            first = dice.choice(sorted(scheduler.bound()))
+            for name in [k[5:] for k in pods if k[5:].split("m")[0] == first.split("m")[0]]:
+                end(stage, name)
+        else:
+            add(
+                stage,
+                f"p{number}",
+                *(claims if kind == "pod" else [nics.alone()]),
+                priority=priority,
+            )
+        if dice.random() < 0.1:
+            stage.lead(0.1)
+        scheduler.run(dice.choice([0.1, 0.3, 1, 3]))
+    scheduler.run(40)
+    bound = scheduler.bound()
+    waiting = {key[5:] for key in pods} - bound.keys()
+    started = {name.split("m")[0] for name in bound}
+    assert not [name for name in waiting if name.split("m")[0] in started]
+    free = sum(counts.values()) - len(scheduler.in_use())
+    assert all(free < (2 if "m" in name else 1) for name in waiting)
+    assert not [name for name in waiting if nics.results(stage.get("resourceclaims", f"{name}-0"))]
