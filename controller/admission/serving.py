@@ -63,8 +63,8 @@ def served(pod: Json, context: Context, where: str, *, translating: bool) -> tup
     if pods.is_mirror(pod):
         return pod, []
     trees.check_size(pod, where)
-    if translating := translating or _was_translated(pod, where):
-        pod = copy.deepcopy(pod)
+    if _was_translated(pod, where):
+        translating, pod = True, copy.deepcopy(pod)
         earlier.put_resources_back(pod, context, where)
     pod, asks = pods.rewritten(pod, translation.serve_annotation, context, where)
     if translating:

@@ -10,7 +10,7 @@ from controller.admission import keys, manifests, outside, owners
 from gpu_core.api.policy import Policy
 from gpu_core.k8s.model import InputError
 from tests.support import make
-from tests.support.cluster import eventually
+from tests.support.cluster import ROOT, eventually
 from tests.support.hardware import add_node
 from tests.support.rest import ApiError
 
@@ -148,6 +148,12 @@ def test_known_keys_other_projects_keys_and_a_charts_common_ones_pass():
     labels = dict.fromkeys([*keys.LABELS, *keys.UNCHECKED, "gpu.nvidia.com/gpu-type"], "1")
     item = with_own(job(template(labels=labels, notes=notes)), annotations=notes, labels=labels)
     assert manifests.check_keys(item, None, "It") == []
+
+
+def test_the_reference_lists_every_key_that_users_write():
+    section = (ROOT / "docs/reference.md").read_text().partition("## On pods")[2]
+    written = (key.removeprefix(OURS) for key in (*keys.ANNOTATIONS, *keys.LABELS))
+    assert [name for name in written if f"`{name}`" not in section] == []
 
 
 FOUR, CPU_ONLY = template(4), template(4, gpu=None)
