@@ -147,6 +147,7 @@ def test_no_nic_is_in_two_claims_while_kube_scheduler_and_the_controller_race_fo
 
 
 @pytest.mark.slow
+@pytest.mark.each_release
 def test_a_nic_that_kube_scheduler_keeps_in_memory_while_it_waits_for_a_volume_is_left_to_it(api):
     add_node(api, "a", [0, 1])
     storage = {
@@ -165,18 +166,27 @@ def test_a_nic_that_kube_scheduler_keeps_in_memory_while_it_waits_for_a_volume_i
     api.create(make.claim("nic", nics.alone()), make.pod("plain", claims=["nic"], volumes=mounted))
     eventually(lambda: "selected-node" in json.dumps(api.get("persistentvolumeclaims", "data")))
     api.create(make.claim("both", nics.with_gpu()), make.pod("both", claims=["both"]))
-    assert "keeps devices on a" in api.event("both", "DeviceContested")
-    assert allocated(api) == []
+
+    def given(claim):
+        return nics.results(api.get("resourceclaims", claim))
+
+    # Later releases write the claim while they wait, and then there is nothing to guess.
+    eventually(lambda: given("nic") or "DeviceContested" in api.events("both"))
+    if given("nic"):
+        assert (bound(api, "both"), given("both")) == ("a", ["a/nic-1"])
+    else:
+        assert "keeps devices on a" in api.events("both")["DeviceContested"]
+        assert allocated(api) == []
     owner = {key: volume_claim["metadata"][key] for key in ("namespace", "name", "uid")}
-    given = size | {
+    offered = size | {
         "capacity": {"storage": "1Gi"},
         "hostPath": {"path": "/none"},
         "claimRef": owner,
     }
     volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "v"}}
-    api.create(volume | {"spec": given})
+    api.create(volume | {"spec": offered})
     assert bound(api, "plain") == "a"
-    assert nics.results(api.get("resourceclaims", "nic")) == ["a/nic-0"]
+    assert given("nic") == ["a/nic-0"]
 
 
 @pytest.mark.slow
