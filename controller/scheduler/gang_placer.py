@@ -55,7 +55,7 @@ def place_gang(
     """
     if len(members) == 1 and not members[0].workload.asks.topology:
         placer = begin(frozenset())
-        yield from gangs.place_members(members, placer)
+        yield from placer.place(members[0], members[0].demand)
         return [Placing(placer, members)]
     search = _Search(members, begin, site, effort)
     yield from search.run()

@@ -71,6 +71,7 @@ def test_fit_gives_each_exclusive_group_a_rack_and_tells_deployments_apart(api):
     assert "two: 0 of 6 would start now" in fit(api, *services)
 
 
+@pytest.mark.slow
 def test_a_retry_starts_alone_when_the_pods_that_succeeded_have_gone(api):
     racks(api, a1=3)
     train = job("train", 3)
