@@ -7,16 +7,13 @@ from here the types in which the engine is asked and answers.
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from controller.cache import Cache
 from controller.cache.pod_states import Phase
-from controller.scheduler import awaited, gang_placer, gangs
-from controller.scheduler.attempts import Attempt
+from controller.scheduler import awaited
 from controller.scheduler.cycle import Scheduler
 from controller.scheduler.decisions import Admit, Decision, Eviction, EvictionReason, MakeRoom, Wait
-from controller.scheduler.domains import Site
 from controller.scheduler.events import PodDue, WorkloadSubmitted
 from controller.scheduler.placement import free_room
 from controller.scheduler.placement.demand import (
@@ -38,7 +35,6 @@ from controller.scheduler.placement.node_state import (
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import BestFit, FirstFit, Score, Scorer
 from controller.scheduler.queue import successors
-from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.resource_quotas import Scope, covers
@@ -168,16 +164,6 @@ class Engine:
                 self.state.reservations.put(
                     awaited.reservation_for(assignment, _won_by(admit), now)
                 )
-
-    def keep_room_for(self, missing: Sequence[Workload], since: float) -> Steps[None]:
-        """For the awaited members of a gang that has started, if they all still fit. Not in a cycle."""
-        gang = EquivalenceClass(missing[0].asks, missing[0].key, is_gang=True)
-        gang.add(missing[0])
-        begin = functools.partial(Attempt, self.state, gang, None, None)
-        site = Site.of_free_room(self.state.snapshot)
-        tries = yield from gang_placer.place_gang(gangs.members_of(missing), begin, site)
-        for assignment in tries[-1].placer.assignments if tries[-1].is_whole else ():
-            self.state.reservations.put(awaited.reservation_for(assignment, None, since))
 
     def _assume_room(self, decision: MakeRoom, now: float) -> None:
         for weaker in decision.yielded:

@@ -174,6 +174,12 @@ class GangBook:
                     found.append((gang, since.timestamp()))
         return found
 
+    async def lacking(self, gang: str, member: Pod) -> int:
+        """How many of the pods that it was started for neither run nor have succeeded."""
+        succeeded = await self._look_up_succeeded(member, gang)
+        roster = self._rosters.get(gang) or Roster()
+        return roster.started_with - len(roster.running) - succeeded
+
     def start_of(self, pod: Pod) -> GangStart | None:
         return self._starts.get(pod.key) or GangStart.of(pod)
 
@@ -245,19 +251,24 @@ class GangBook:
         The pods may have been deleted, and under a virtual cluster there is no Job, so both are asked.
         """
         before = self._succeeded.get(gang, _Succeeded(0, now - _FRESH_SECONDS))
-        if not (labels := gangs.run_selector(pod)) or now < before.counted_at + _FRESH_SECONDS:
+        if not gangs.run_selector(pod) or now < before.counted_at + _FRESH_SECONDS:
             return
         self._succeeded[gang] = _Succeeded(before.pods, now)
-        selector = ",".join(f"{name}={value}" for name, value in labels.items())
         try:
-            count = await self._succeeded_pods(pod, gang, selector)
-            count = max(count, await self._succeeded_in_jobs(pod, selector))
+            count = await self._look_up_succeeded(pod, gang)
         except BaseException:
             self._succeeded.pop(gang, None)
             raise
         if count != before.pods and gang in self._rosters:
             self._succeeded[gang] = _Succeeded(count, now)
             self._events.publish(GangChanged(gang))
+
+    async def _look_up_succeeded(self, pod: Pod, gang: str) -> int:
+        if not (labels := gangs.run_selector(pod)):
+            return 0
+        selector = ",".join(f"{name}={value}" for name, value in labels.items())
+        count = await self._succeeded_pods(pod, gang, selector)
+        return max(count, await self._succeeded_in_jobs(pod, selector))
 
     async def _succeeded_pods(self, pod: Pod, gang: str, selector: str) -> int:
         namespace, count = pod.metadata.namespace, 0

@@ -27,7 +27,8 @@ def quota_refusal(
     state: ClusterState, members: Sequence[Member], extreme: Callable[[list[Amount]], Amount]
 ) -> Steps[NoFit | None]:
     """What ResourceQuotas say, with each member on the GPUs that cost least (`min`) or most (`max`)."""
-    quotas, spending = state.quota.resource_quotas, Spending()
+    quotas, kept = state.quota.resource_quotas, state.reservations.of_pod(members[0].workload.key)
+    spending = kept.credit() if kept else Spending()
     for member in members:
         if charge := member.workload.asks.charge:
             if quotas.meter(charge):
@@ -85,12 +86,12 @@ class Attempt:
         self._avoid = avoid
         self._team = state.teams.of(eq_class.namespace)
         self._labels = eq_class.head.labels
-        self._spending = Spending()
         self._preferences = preferences or Preferences()
         self._failure: Unschedulable | None = None
         self.assignments: list[Assignment] = []
         self.trial = state.snapshot.fork()
         self._reservation = reservation = state.reservations.get(eq_class.head_key)
+        self._spending = reservation.credit() if reservation else Spending()
         self._ignored = state.reservations.beside(reservation) if reservation else []
         if reservation:
             reservation.lift_in(self.trial)

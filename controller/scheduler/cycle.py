@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import structlog
 
-from controller.scheduler import attempts, explaining, gang_placer, gangs
+from controller.scheduler import attempts, explaining, gang_placer, gangs, kept_room
 from controller.scheduler.attempts import Attempt
 from controller.scheduler.decisions import Admit, Decision, MakeRoom, Wait
 from controller.scheduler.domains import Site
@@ -43,7 +43,7 @@ class Scheduler:
         self._state = state
         self._queue = queue
         self._cpu = cpu
-        self._revisits = Revisits(queue, state)
+        self._revisits = Revisits(queue, state, kept_room.move)
         self._requeuing: Job[None] | None = None
         self._explained = 0
         """The classes that have been taken up since all were last explained."""
@@ -131,7 +131,7 @@ class Scheduler:
 
     def _obstacle(self, gang: EquivalenceClass) -> NoFit | None:
         # While room is kept for its late members, others of it have just been admitted.
-        awaited = 0 if self._state.reservations.keeps_room_for(gang.owner) else gang.awaited_pods
+        awaited = 0 if self._state.reservations.awaited_by(gang.owner) else gang.awaited_pods
         return gangs.obstacle(gang.members.values(), gang.needed, awaited)
 
     def explain(self, now: float) -> None:

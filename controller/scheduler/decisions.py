@@ -81,7 +81,7 @@ class MakeRoom:
     evictions: tuple[Eviction, ...] = ()
     yielded: tuple[Reservation, ...] = ()
     broken_gangs: tuple[Eviction, ...] = ()
-    """Those that cannot be whole without what is yielded. The workload does not wait for them."""
+    """Those that yield their awaited members' room. They go even if the workload starts there at once."""
 
 
 @dataclass(frozen=True)

@@ -5,15 +5,16 @@ placement has the last word.
 """
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from controller.scheduler.gangs import Member
+from controller.scheduler.gangs import Member, topology_of
 from controller.scheduler.placement import node_filters, offers, other_matching
 from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, OtherNeeds
-from controller.scheduler.placement.node_state import NodeState, Occupancy
+from controller.scheduler.placement.node_state import NodeState, Occupancy, occupancy_of
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
 from gpu_core import names
@@ -93,12 +94,16 @@ def peers_nodes(workload: Workload, snapshot: Snapshot, part: Part | None = None
 
 
 def home_of(peers: Sequence[str], keys: Sequence[str], snapshot: Snapshot) -> Values | None:
-    """The domain of the pods on these nodes. None if there are none, and any domain will do."""
+    """The domain of the pods on these nodes, or of the most if nodes have been relabelled.
+
+    None if there are none, and any domain will do.
+    """
     if not peers:
         return None
     # Where their nodes have all gone, this is a domain that no node is in.
-    node = next(filter(None, map(snapshot.neighbours.nodes.get, peers)), None)
-    return values_of(node.metadata.labels if node else {}, keys)
+    nodes = filter(None, map(snapshot.neighbours.nodes.get, peers))
+    counts = Counter(values_of(node.metadata.labels, keys) for node in nodes)
+    return max(counts, key=counts.__getitem__, default=values_of({}, keys))
 
 
 def _is_one_to_a_node(workload: Workload) -> bool:
@@ -225,3 +230,18 @@ class Survey:
             yield
         nodes = list(filter(None, map(self._at_best.get, domain.nodes)))
         return (yield from self._room(nodes, _kinds_of(members), is_now=False)) >= len(members)
+
+
+def _emptied(node: NodeState) -> NodeState:
+    """With CPU and RAM to spare too, since a change to those is not told apart from a pod's end."""
+    occupancies = tuple(occupancy_of(info.model, ()) for info in node.gpus)
+    return replace(node, occupancies=occupancies, free=dict.fromkeys(node.free, sys.maxsize))
+
+
+def have_too_few_gpus(members: Sequence[Member], snapshot: Snapshot) -> Steps[bool]:
+    """Whether it is certain that only other hardware could let a gang start."""
+    survey = Survey(Site(snapshot, snapshot, _emptied))
+    for domain in (yield from survey.domains(topology_of(members).binding, members)):
+        if (yield from survey.could_hold(domain, members)):
+            return False
+    return True

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from controller.scheduler import gang_placer, gangs, shared_claims
+from controller.scheduler import domains, gang_placer, gangs, shared_claims
 from controller.scheduler.attempts import Attempt
 from controller.scheduler.domains import Domain, Site
 from controller.scheduler.gangs import Member
@@ -185,10 +185,13 @@ def _with_occupants(
     preemptor = Preemptor.of(key, members, (yield from eq_class.priced(state.snapshot)))
     policy = yield from PreemptionPolicy.at(now, state, preemptor, Obstacles())
     others = [found for found in state.reservations.all() if found.owner != key]
+    others = [found for found in others if not found.goes_with_its_gang]
     draft = yield from starvation.nearest(policy, others, effort=_EFFORT)
     if draft is None:
         if not eq_class.is_gang:
             return no_fit
+        if (yield from domains.have_too_few_gpus(members, state.snapshot)):
+            eq_class.note_too_large()
         where = _in_one_domain(members)
         text = (
             f"its gang of {_pods(len(members))} would not fit{where} even if all other pods ended"

@@ -16,8 +16,9 @@ from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Spot, positions
 from controller.scheduler.placement.other_state import DeviceId
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.accounts import Quota
+from controller.scheduler.quota.accounts import Quota, Spending
 from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.resource_quotas import Charge
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
 from gpu_core.api.hold import HeldShare, HoldRecord
@@ -27,7 +28,7 @@ from gpu_core.api.topology import Topology
 from gpu_core.booking import Refusal
 from gpu_core.k8s import pod_resources
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.pod import SYSTEM_CRITICAL, Pod
 
 SLACK_SECONDS = 60
 """Beyond a pod's grace period, for the kubelet to let go of it and for its claims to be freed."""
@@ -144,8 +145,20 @@ class Reservation:
     """Until a replacement is there: the owner that will make it. For an awaited pod, its seat."""
     load_at_start: float | None = None
     """What was booked on its GPUs when it began, or was last renewed."""
-    gang: str = ""
-    """Until an awaited pod is there: the gang that has started without it."""
+    awaited: Workload | None = None
+    """Until it is there: the member without which a gang has started."""
+    charge: Charge | None = None
+    """What such a member will count for in its ResourceQuotas."""
+
+    @property
+    def gang(self) -> str:
+        """That of the awaited member, if any."""
+        return self.awaited.membership.gang if self.awaited and self.awaited.membership else ""
+
+    @property
+    def goes_with_its_gang(self) -> bool:
+        """Whether it is taken only by evicting the started members, which may be system-critical."""
+        return self.awaited is not None and self.priority < SYSTEM_CRITICAL
 
     @property
     def is_promised(self) -> bool:
@@ -166,7 +179,7 @@ class Reservation:
         if self.gang and not self.started_members(snapshot):
             return False
         for pod, spot in self.places:
-            workload = workloads.get(pod.key) if pod else None
+            workload = workloads.get(pod.key) if pod else self.awaited
             if spot and not _is_usable(snapshot.node(spot.node), spot, workload):
                 return False
         # A node's labels may have changed since its domain was chosen.
@@ -177,6 +190,10 @@ class Reservation:
     def started_members(self, snapshot: Snapshot) -> list[PlacedPod]:
         """Those of its gang that run, and are of no use without the awaited pod."""
         return [pod for pod in snapshot.neighbours.in_gang(self.gang) if not pod.terminating]
+
+    def credit(self) -> Spending:
+        """What its pod need not find in its ResourceQuotas a second time."""
+        return Spending().plus(FREE, self.charge and self.charge.negated())
 
     def load(self, snapshot: Snapshot) -> float:
         """How much is still booked on its GPUs."""
@@ -192,11 +209,12 @@ class Reservation:
 
     def markers(self) -> Iterator[PlacedPod]:
         """Its pods as their neighbours are to see them. The spots stand for their room."""
-        for pod, spot in self.places:
+        for there, spot in self.places:
+            pod = self.awaited.pod if self.awaited else there
             if pod and spot and not pod.spec.node_name:
                 yield dataclasses.replace(
                     PlacedPod.of(pod, spot.node),
-                    key=f"{pod.key}:reserved",
+                    key=f"{there.key if there else self.owner}:reserved",
                     requests=(),
                     claim_keys=(),
                     movable=False,
@@ -265,6 +283,13 @@ class Backoff(NamedTuple):
     """The nodes of its expired reservations, which come last from now on."""
 
 
+def _leave(groups: dict[str, dict[str, Reservation]], name: str, owner: str) -> None:
+    if name:
+        del groups[name][owner]
+        if not groups[name]:
+            del groups[name]
+
+
 class Reservations:
     """All reservations. Each is booked in the snapshot and charged to its team while it is here."""
 
@@ -274,7 +299,7 @@ class Reservations:
         self._by_owner: dict[str, Reservation] = {}
         self._by_pod: dict[str, Reservation] = {}
         self._by_parent: dict[str, dict[str, Reservation]] = {}
-        self._awaited_by_gang: Counter[str] = Counter()
+        self._by_gang: dict[str, dict[str, Reservation]] = {}
         self._backoffs: dict[str, Backoff] = {}
         self._starvation_backoffs: dict[str, Backoff] = {}
         self.starvation_rests_until = -math.inf
@@ -292,9 +317,13 @@ class Reservations:
     def of_pod(self, key: str) -> Reservation | None:
         return self._by_pod.get(key)
 
-    def keeps_room_for(self, gang: str) -> bool:
-        """Whether the gang has started, and still awaits members."""
-        return gang in self._awaited_by_gang
+    def awaited_by(self, gang: str) -> Collection[Reservation]:
+        """Those for the members that a gang has started without."""
+        return self._by_gang.get(gang, {}).values()
+
+    def gangs_awaiting_on(self, node: str) -> list[str]:
+        each = (self._by_owner.get(owner) for owner in self._snapshot.reserved.get(node, ()))
+        return list(dict.fromkeys(found.gang for found in each if found and found.awaited))
 
     def backoff(self, owner: str) -> Backoff:
         return self._backoffs.get(owner, Backoff())
@@ -316,6 +345,8 @@ class Reservations:
             self.starving[owner] = reservation
         if reservation.parent_uid:
             self._by_parent.setdefault(reservation.parent_uid, {})[owner] = reservation
+        if reservation.gang:
+            self._by_gang.setdefault(reservation.gang, {})[owner] = reservation
         self._by_pod |= dict.fromkeys(reservation.pod_keys, reservation)
         self._book(reservation, 1)
 
@@ -323,10 +354,8 @@ class Reservations:
         if (reservation := self._by_owner.pop(owner, None)) is None:
             return
         self.starving.pop(owner, None)
-        if parent := reservation.parent_uid:
-            del self._by_parent[parent][owner]
-            if not self._by_parent[parent]:
-                del self._by_parent[parent]
+        _leave(self._by_parent, reservation.parent_uid, owner)
+        _leave(self._by_gang, reservation.gang, owner)
         for key in reservation.pod_keys:
             if self._by_pod.get(key) is reservation:
                 del self._by_pod[key]
@@ -341,8 +370,8 @@ class Reservations:
         for marker in reservation.markers():
             snapshot.put_pod(marker.key, marker if sign > 0 else None)
         self._quota.reserve(reservation.namespace, reservation, sign)
-        if reservation.gang:
-            self._awaited_by_gang += Counter({reservation.gang: sign})
+        charge = reservation.charge if sign > 0 else None
+        self._quota.resource_quotas.put(f"{reservation.owner}:reserved", charge)
         if by_node and not reservation.is_promised:
             self.starving_on_gpus += Counter({reservation.namespace: sign})
         snapshot.events.publish(ReservationsChanged())
@@ -352,7 +381,7 @@ class Reservations:
     def beside(self, reservation: Reservation) -> list[Spot]:
         """What others have reserved of its own GPUs and nodes, and need not keep it waiting.
 
-        All those reservations will fit together. A MIG instance is left in, as it has its own place.
+        All those reservations will fit together. A MIG instance or a NIC is left in, as it is one's alone.
         """
         if not reservation.is_promised:
             return []
@@ -362,7 +391,7 @@ class Reservations:
             for owner, spots in self._snapshot.reserved.get(name, {}).items():
                 for spot in spots if owner != reservation.owner else ():
                     shares = (b for b in spot.shares if (name, b.gpu) in gpus and not b.share.mig)
-                    found.append(dataclasses.replace(spot, shares=tuple(shares)))
+                    found.append(dataclasses.replace(spot, shares=tuple(shares), devices=()))
         return found
 
     def hand_to_replacement(self, pod: Pod, owner: str) -> None:
@@ -383,7 +412,7 @@ class Reservations:
     def hand_to_member(self, workload: Workload) -> None:
         """Gives a pod that its gang has awaited the room that was kept for it."""
         pod, gang = workload.pod, workload.membership.gang if workload.membership else ""
-        if not pod or not self.keeps_room_for(gang) or pod.key in self._by_pod:
+        if not pod or gang not in self._by_gang or pod.key in self._by_pod:
             return
         if kept := next(
             iter(self._by_parent.get(seat_key(gang, workload.seat), {}).values()), None
@@ -394,7 +423,7 @@ class Reservations:
             places = (ReservedSpot(pod, kept.places[0].spot),)
             self.put(
                 dataclasses.replace(
-                    kept, owner=pod.key, places=places, until=until, parent_uid="", gang=""
+                    kept, owner=pod.key, places=places, until=until, parent_uid="", awaited=None
                 )
             )
 

@@ -10,9 +10,9 @@ import structlog
 
 from controller.engine import LiveEngine
 from controller.reconcilers.allocation.foretelling import Foreteller
-from controller.scheduler import awaited
+from controller.scheduler import awaited, kept_room
 from controller.scheduler.workload import Awaited, NodeHistory, Workload
-from gpu_core.api import gangs, stages
+from gpu_core.api import stages
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.api.stages import LatePods
@@ -103,7 +103,6 @@ class LateMembers:
 
     def __init__(self, client: Client, engine: LiveEngine, policy: Policy) -> None:
         self._client = client
-        self._engine = engine
         self._cache = engine.cache
         self._foreteller = Foreteller(client, engine.cache, policy)
         self._pacer = Pacer(engine.cache.clock.cpu)
@@ -134,12 +133,14 @@ class LateMembers:
         with anyio.move_on_after(_RESTORE_SECONDS):
             for gang, since in self._cache.gangs.started_in_part(earliest):
                 try:
-                    await self._restore(self._cache.gangs.running(gang), since)
+                    await self._restore(gang, since)
                 except (InputError, KubeError) as error:
                     log.warning("no room is kept for a gang", gang=gang, error=str(error))
 
-    async def _restore(self, running: list[Pod], since: float) -> None:
-        cache, late = self._cache, list[Awaited]()
+    async def _restore(self, gang: str, since: float) -> None:
+        cache, late, running = self._cache, list[Awaited](), self._cache.gangs.running(gang)
+        if not running or (lacking := await cache.gangs.lacking(gang, running[0])) <= 0:
+            return
         seats = [stages.seat_of(pod.metadata) for pod in running]
         for pod in dict(zip(seats, running, strict=True)).values():
             claims, membership = await cache.resolver.claims_of(pod), cache.gangs.membership(pod)
@@ -148,5 +149,6 @@ class LateMembers:
                 late += await self.awaited_by(first)
         # A pod that has its GPUs asks for none, and so is no model for others.
         late = [found for found in late if found.model.demand.requests]
-        if missing := awaited.still_missing(late, seats, gangs.MAX_SIZE):
-            await self._pacer.run(self._engine.keep_room_for(awaited.workloads_of(missing), since))
+        if missing := awaited.still_missing(late, seats, lacking):
+            workloads = awaited.workloads_of(missing)
+            await self._pacer.run(kept_room.find_again(cache.state, workloads, since))

@@ -121,6 +121,7 @@ class Placeholders:
             waited = self._clock.now() - began
             is_timed = self.scale_up.is_watching_the_clock
             has_work = is_timed or self._pods.items or queue.node_news or not queue.is_empty()
+            has_work = has_work or bool(self.scale_up.nodes_awaiting_members())
             versions = (self._engine.state.version, queue.version)
             if has_work and (is_timed or versions != self._seen or waited >= _LONGEST_REST_SECONDS):
                 break

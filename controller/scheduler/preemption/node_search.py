@@ -166,7 +166,8 @@ class NodeSearch:
         here = policy.state.snapshot.reserved.get(node.name, ())
         found = [reservation for reservation in policy.beaten if reservation.owner in here]
         candidates = dict.fromkeys(map(task.victims.of_reservation, found))
-        for pod in (*self._residents.pods, *policy.last_resorts(self._residents)):
+        others = (*policy.last_resorts(self._residents), *policy.awaiting_on(node.name))
+        for pod in (*self._residents.pods, *others):
             # A pod with no GPU is of use only where CPU, RAM or the like is short.
             if (pod.claim_keys or refusal) and policy.may_take(pod):
                 task.spend()

@@ -1,7 +1,7 @@
 """One preemption, from the choice of victims to the decision that evicts them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from controller.scheduler.decisions import Eviction, EvictionReason, MakeRoom
 from controller.scheduler.preemption import fill_back, replacements, search, starvation
@@ -166,19 +166,6 @@ def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: flo
     return Eviction(pods, reason, cause, kept, ends_by, overrides)
 
 
-def _of_broken_gangs(policy: PreemptionPolicy, victims: Sequence[Victim]) -> Iterator[Eviction]:
-    """A gang that loses the room of an awaited member is evicted whole, as if that had run."""
-    going = {pod.gang for victim in victims for pod in victim.pods}
-    yielded = filter(None, (victim.reservation for victim in victims))
-    for kept in {kept.gang: kept for kept in yielded if kept.gang not in ("", *going)}.values():
-        started = kept.started_members(policy.state.snapshot)
-        if pods := tuple(placed.pod for placed in started if not placed.pod.is_system_critical):
-            is_own = policy.state.teams.of(kept.namespace) is policy.team
-            reason = EvictionReason.PREEMPTED if is_own else EvictionReason.RECLAIMED
-            cause = "the room that was kept for the rest of its gang has gone to a stronger claim"
-            yield Eviction(pods, reason, cause)
-
-
 def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
     state, preemptor, now, victims = policy.state, policy.preemptor, policy.now, draft.taken.victims
     nodes, team = {assignment.node for assignment in draft.assignments}, policy.team
@@ -201,6 +188,8 @@ def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
         state.reservations.backoff(preemptor.key).lapses,
         nominates=any(victim.pods and not victim.has_gpus for victim in victims),
     )
-    evictions = tuple(_eviction(policy, draft, victim, until) for victim in victims if victim.pods)
-    yielded = tuple(victim.reservation for victim in victims if victim.reservation)
-    return MakeRoom(reservation, evictions, yielded, tuple(_of_broken_gangs(policy, victims)))
+    each = {victim: _eviction(policy, draft, victim, until) for victim in victims if victim.pods}
+    evictions = tuple(eviction for victim, eviction in each.items() if not victim.awaited)
+    broken_gangs = tuple(eviction for victim, eviction in each.items() if victim.awaited)
+    yielded = tuple(kept for victim in victims for kept in victim.reservations)
+    return MakeRoom(reservation, evictions, yielded, broken_gangs)

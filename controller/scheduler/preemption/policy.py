@@ -117,7 +117,7 @@ class PreemptionPolicy:
         return is_owed or self.may_evict
 
     def victims(self) -> Victims:
-        return Victims(self.state.snapshot, self.forecast.leaving)
+        return Victims(self.state, self.forecast.leaving)
 
     def account_of(self, other: Team) -> Account:
         return self.state.quota.to_plan(other, self.forecast.used_by(other))
@@ -145,8 +145,7 @@ class PreemptionPolicy:
     def _beats(self, reservation: Reservation) -> bool:
         if reservation.owner == self.preemptor.key or reservation.purpose is Purpose.REPLACEMENT:
             return False
-        # Room for a gang's awaited members goes only with those that have started.
-        if reservation.gang and (not self._may_evict or reservation.gang == self.preemptor.gang):
+        if reservation.goes_with_its_gang:
             return False
         team = self.state.teams.of(reservation.namespace)
         if team is self.team:
@@ -187,6 +186,19 @@ class PreemptionPolicy:
         staying = (pod for pod in residents.last_resorts if pod.key not in self.forecast.leaving)
         return [pod for pod in staying if self.is_guaranteed and pod.namespace in self._borrowers]
 
+    def awaiting_on(self, node: str) -> list[PlacedPod]:
+        """For each gang that has room kept there, a started member that could be a victim."""
+        neighbours, gangs = (
+            self.state.snapshot.neighbours,
+            self.state.reservations.gangs_awaiting_on,
+        )
+        found = []
+        for gang in gangs(node):
+            live = (p for p in neighbours.in_gang(gang) if not p.terminating)
+            first = next((p for p in live if not p.pod.is_system_critical), None)
+            found += [first] if first and self.may_take(first) else []
+        return found
+
     def outlook(self, residents: Residents, size: PodSize) -> Outlook | None:
         """An estimate by which nodes are ranked. None if the node has no victim."""
         alone = residents.enough_alone(size)
@@ -208,7 +220,7 @@ class PreemptionPolicy:
         if self.last_resorts(residents):
             return Outlook(PreemptionReason.RECLAIM, LOWEST, _LAST_RESORT, count)
         if (first := self._first_to_take(residents)) is None:
-            return None
+            return self._outlook_by_awaited(residents.node.name, count)
         starts = [p.since for p in alone or () if p.priority == first.priority and self.may_take(p)]
         count, since = (1, max(starts)) if starts else (count, first.since)
         rest, stake = (
@@ -218,6 +230,13 @@ class PreemptionPolicy:
         if self._may_evict_pod(first):
             return Outlook(PreemptionReason.PREEMPT, first.priority, stake, count, rest)
         return Outlook(PreemptionReason.MOVE, LOWEST, stake, count, rest)
+
+    def _outlook_by_awaited(self, node: str, count: int) -> Outlook | None:
+        if (first := min(self.awaiting_on(node), key=lambda p: p.priority, default=None)) is None:
+            return None
+        if first.namespace in self._borrowers:
+            return Outlook(PreemptionReason.RECLAIM, LOWEST, first.stake, count + 1)
+        return Outlook(PreemptionReason.PREEMPT, first.priority, first.stake, count + 1)
 
     def _first_to_take(self, residents: Residents) -> PlacedPod | None:
         for pod in residents.pods:
@@ -330,7 +349,7 @@ class PreemptionPolicy:
             old.bare_pods + victim.bare_pods,
             old.overrides or taking.overrides,
             max(old.wait_seconds, round(taking.ends_by - self.now)),
-            old.pods + len(victim.running),
+            old.pods + len(victim.running) + len(victim.awaited),
             max(old.minus_share, minus_share),
             max(old.priority, victim.priority),
             old.work_lost + self._work_of(victim),

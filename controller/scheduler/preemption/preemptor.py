@@ -21,11 +21,6 @@ class Preemptor:
     reach: Reach
     waiting_since: float
 
-    @property
-    def gang(self) -> str:
-        membership = self.members[0].workload.membership
-        return membership.gang if membership else ""
-
     @classmethod
     def of(cls, key: str, members: Sequence[Member], price: Price) -> "Preemptor":
         workloads = [member.workload for member in members]

@@ -50,6 +50,12 @@ class Victim:
     """Those of its pods that are not being deleted already."""
     bare_pods: int = 0
     """How many of those nothing would recreate."""
+    awaited: tuple[Reservation, ...] = ()
+    """The room of its gang's members that are yet to come, which goes with those that have."""
+
+    @property
+    def reservations(self) -> tuple[Reservation, ...]:
+        return (self.reservation,) if self.reservation else self.awaited
 
     @property
     def has_gpus(self) -> bool:
@@ -75,7 +81,7 @@ class Victim:
         return [spot for spot in self.spots if spot.node == node]
 
     def as_neighbours(self) -> list[PlacedPod]:
-        return list(self.reservation.markers() if self.reservation else self.pods)
+        return [*self.pods, *(marker for kept in self.reservations for marker in kept.markers())]
 
     def leave(self, trial: Snapshot) -> None:
         trial.free(self.spots)
@@ -146,9 +152,10 @@ class VictimSet:
 class Victims:
     """Makes victims of pods and reservations, and gives the same object each time for the same one."""
 
-    def __init__(self, snapshot: Snapshot, leaving: Container[str] = ()) -> None:
+    def __init__(self, state: ClusterState, leaving: Container[str] = ()) -> None:
         """`leaving` has the keys of the pods that count as gone."""
-        self._snapshot = snapshot
+        self._snapshot = state.snapshot
+        self._reservations = state.reservations
         self._leaving = leaving
         self._by_pod: dict[str, Victim | None] = {}
         self._by_reservation: dict[Reservation, Victim] = {}
@@ -227,16 +234,20 @@ class Victims:
         bystanders = tuple(client for client in clients if client.claim_key not in counted)
         priority, since = max(pod.priority for pod in pods), min(pod.since for pod in pods)
         running = tuple(pod for pod in pods if pod.ends_by is None)
+        gangs = dict.fromkeys(pod.gang for pod in running if pod.gang)
+        each = (kept for gang in gangs for kept in self._reservations.awaited_by(gang))
+        awaited = tuple(kept for kept in each if kept.goes_with_its_gang)
         return Victim(
             pods[0].namespace,
             priority,
             since,
-            cost,
-            tuple(spots),
+            sum((kept.cost for kept in awaited), cost),
+            (*spots, *(spot for kept in awaited for spot in kept.spots)),
             tuple(pods),
             bystanders=bystanders,
             running=running,
             bare_pods=sum(pod.stake.is_bare for pod in running),
+            awaited=awaited,
         )
 
 

@@ -139,7 +139,7 @@ class Consolidation:
     def _moves_off(self, name: str, now: float) -> Steps[Sequence[Eviction]]:
         """One for each of the node's pods with GPUs, or none if any of them has to stay."""
         snapshot, node = self._state.snapshot, self._state.snapshot.node(name)
-        victims = [Victims(snapshot).of_pod(pod) for pod in self._with_gpus(name)]
+        victims = [Victims(self._state).of_pod(pod) for pod in self._with_gpus(name)]
         are_movable = all(self._may_move(victim, now) for victim in victims)
         if not (node and are_movable and self._can_go(node, now)):
             return ()

@@ -87,6 +87,11 @@ class ScaleUp:
         """Whether the next round may differ even if nothing changes."""
         return bool(self._batch) or self._new_nodes.is_following or self._trials.is_following
 
+    def nodes_awaiting_members(self) -> list[str]:
+        """Those with room for the pods that a started gang is yet to get."""
+        awaiting = self._state.reservations.gangs_awaiting_on
+        return [name for name in self._state.snapshot.reserved if awaiting(name)]
+
     def round(self, existing: Sequence[Placeholder], now: float) -> Steps[Changes]:
         """Plans anew. Call it when the cycle is idle, so that no pod counts which has room by now."""
         state, classes = self._state, self._queue.classes()
@@ -283,9 +288,10 @@ class ScaleUp:
         survey: NodeSurvey,
         existing: Sequence[Placeholder],
     ) -> Iterator[Placeholder | NewPlaceholder]:
-        """Those that keep the autoscaler from removing a gang's first nodes before its last come."""
+        """Those that keep the autoscaler from removing a gang's nodes before its last nodes or pods come."""
         keeping = {p.keeps: p for p in existing if p.keeps}
-        idle = [nodes[name] for name in packing.kept if name in nodes and self._is_idle(name)]
+        kept = dict.fromkeys((*packing.kept, *self.nodes_awaiting_members()))
+        idle = [nodes[name] for name in kept if name in nodes and self._is_idle(name)]
         for node in idle[: self._settings.max_placeholders]:
             selecting = [s for s in packing.shapes.values() if s.selects(node.metadata.labels)]
             if selecting and node not in survey.starting:

@@ -121,6 +121,8 @@ class EquivalenceClass:
         self.is_inadmissible = False
         self.failure = Unschedulable()
         self.is_vetoed = False
+        self.is_too_large = False
+        """It is a gang that no pod's end can help."""
         self.explanation: Job[NoFit | None] | None = None
         self.nearest: Sequence[Spot] = ()
         """Where room for it is nearest to being free."""
@@ -246,6 +248,10 @@ class EquivalenceClass:
 
     def forget_hardware(self) -> None:
         self.explanation = self.price = None
+        self.is_too_large = False
+
+    def note_too_large(self) -> None:
+        self.is_too_large = True
 
     def mind_labels(self) -> None:
         """From now on its head's labels are part of what it asks. Only for a class with an owner."""

@@ -278,7 +278,8 @@ class QueueingHints:
             # A reservation hides its owner's gain, and a gang's members may each need something else.
             reserved = self._state.snapshot.reserved.get(name, ())
             owners = list(filter(None, map(self._classes.get, reserved)))
-            helped = [*self._by_size.helped_by(gain), *owners, *self._gangs]
+            gangs = (gang for gang in self._gangs if not gang.is_too_large)
+            helped = [*self._by_size.helped_by(gain), *owners, *gangs]
             self._freed_for_others.update([name] if reserved else ())
             if not owners:
                 self._explain_reserved_room()
@@ -333,7 +334,8 @@ class QueueingHints:
         around = self._state.snapshot.neighbours
         for batch in batches(self._by_neighbours, 32):
             for eq_class in _waiting_for(batch, RequeueOn.ROOM):
-                if moved is None or eq_class.is_gang or _matters_to(eq_class, moved, around):
+                matters = moved is None or eq_class.is_gang or _matters_to(eq_class, moved, around)
+                if matters and not eq_class.is_too_large:
                     self.requeue(eq_class, None)
             yield
 

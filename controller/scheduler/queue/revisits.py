@@ -7,6 +7,7 @@ this happens once a second at most, and takes a bounded part of the controller's
 import enum
 import heapq
 import math
+from collections.abc import Callable, Sequence
 
 from controller.scheduler.preemption import starvation
 from controller.scheduler.preemption.policy import PreemptionPolicy
@@ -47,7 +48,14 @@ def _could_use(eq_class: EquivalenceClass | None, reservation: Reservation) -> d
 class Revisits:
     """The scheduler's one timer, and the choice of who may search for victims when."""
 
-    def __init__(self, queue: PendingQueue, state: ClusterState) -> None:
+    def __init__(
+        self,
+        queue: PendingQueue,
+        state: ClusterState,
+        move: Callable[[ClusterState, Sequence[Reservation], float], Steps[None]],
+    ) -> None:
+        """`move` finds other room for a gang's awaited members, whose reservations have ended."""
+        self._move = move
         self._queue = queue
         self._state = state
         self._last_at = -math.inf
@@ -141,14 +149,20 @@ class Revisits:
     def _review_reservations(self, now: float) -> Steps[None]:
         queue, reservations = self._queue, self._state.reservations
         reservations.forget_backoffs(queue.class_of)
+        of_gangs: dict[str, list[Reservation]] = {}
         for reservation in list(reservations.all()):
             if reservations.get(owner := reservation.owner) is reservation:
                 workloads = _could_use(queue.class_of(owner), reservation)
                 if (moment := reservations.review(reservation, workloads, now)) is not None:
                     self.remind(moment)
-                elif workloads or reservation.gang:
-                    queue.requeue(reservation.gang or owner)
+                elif reservation.gang:
+                    of_gangs.setdefault(reservation.gang, []).append(reservation)
+                elif workloads:
+                    queue.requeue(owner)
             yield
+        for gang, ended in of_gangs.items():
+            queue.requeue(gang)
+            yield from self._move(self._state, ended, now)
 
     def _depends_on_the_state(self) -> bool:
         """False where pods' coming and going can give no waiting class a victim or a reservation."""

@@ -33,6 +33,9 @@ class Reserved(Protocol):
     @property
     def is_promised(self) -> bool: ...
 
+    @property
+    def gang(self) -> str: ...
+
 
 class Account(NamedTuple):
     """What counts against one team's budget."""
@@ -117,7 +120,7 @@ class Quota:
             events.subscribe(BudgetsChanged, sums.regroup)
 
     def used(self, team: Team) -> Cost:
-        """What the team's claims cost."""
+        """What the team's claims cost, and the room of its started gangs' awaited members."""
         return self._used.of(team)
 
     def used_by_team(self) -> dict[str, Cost]:
@@ -129,7 +132,7 @@ class Quota:
         return [name for name in named if self._teams.of(name) is team]
 
     def to_order(self, team: Team) -> Account:
-        """For the queue's order, in which only claims count."""
+        """For the queue's order, in which only what is used counts."""
         used = self._used.of(team)
         return Account(team, used, used)
 
@@ -173,7 +176,8 @@ class Quota:
 
     def reserve(self, namespace: str, reserved: Reserved, sign: int) -> None:
         sums = self._promised if reserved.is_promised else self._starving
-        self._add(sums, namespace, reserved.cost * sign)
+        # Room for a started gang's awaited members is used, and borrowed, as if they ran.
+        self._add(self._used if reserved.gang else sums, namespace, reserved.cost * sign)
 
     def _on_bookings(self, change: BookingsChanged) -> None:
         for namespace, cost in costs.between(change.before, change.after).items():

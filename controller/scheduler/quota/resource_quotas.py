@@ -71,6 +71,9 @@ class Charge:
             amounts[name] = amounts.get(name, 0) + amount
         return dataclasses.replace(self, amounts=tuple(sorted(amounts.items())))
 
+    def negated(self) -> "Charge":
+        return dataclasses.replace(self, amounts=tuple((name, -n) for name, n in self.amounts))
+
     def merged(self, other: "Charge") -> "Charge":
         """The sum for two pods of one namespace and scope."""
         by_class, meters = self.by_class | other.by_class, (self.metered | other.metered,)
@@ -250,7 +253,7 @@ class ResourceQuotas:
     def _exceeded(self, quota: Unparsed, charge: Charge) -> Iterator[NoFit]:
         hard, counted = (quota.spec or {}).get("hard", {}), (quota.status or {}).get("used", {})
         for name, amount in charge.amounts:
-            for key in _keys_for(name, quota) if amount else ():
+            for key in _keys_for(name, quota) if amount > 0 else ():
                 used = sum(
                     taken
                     for (scope, resource), taken in self._used.get(charge.namespace, {}).items()

@@ -5,7 +5,9 @@ import hashlib
 import pytest
 
 from gpu_core.client.errors import RefusedError
-from tests.support import make
+from tests.support import make, nics
+from tests.support.staged_cloud import StagedCloud, shape
+from tests.support.translating import claims_of
 
 RACK = "example.com/rack"
 LWS, JOBSET = "leaderworkerset.sigs.k8s.io", "jobset.sigs.k8s.io"
@@ -135,6 +137,116 @@ def test_kept_room_is_charged_and_a_guarantee_takes_it_back_with_the_leader(stag
     assert (life.running(), life.evicted, kept(stage)) == ({"rightful": 1}, ["leader"], 0)
 
 
+def start_leader(stage, life, size=3, workers=None, **recipe):
+    leader_worker_set(stage, size, workers=workers)
+    add(life, "leader", size, of_group(0), **recipe)
+    stage.lead()
+    life.run()
+    assert life.running() == {"leader": 1}
+
+
+@pytest.mark.parametrize(("namespace", "priority"), [("owner", 0), ("team", 5)])
+def test_one_pod_gives_way_before_a_gang_that_awaits_members(stage, life, namespace, priority):
+    stage.node("n", "h100:4")
+    life.budget("team", guaranteed="240Gi")
+    life.budget("owner", guaranteed="80Gi")
+    start_leader(stage, life)
+    life.add("extra")
+    life.run()
+    life.add("strong", namespace, priority=priority)
+    life.run(90, tick=5)
+    assert (life.running(), life.evicted, kept(stage)) == ({"leader": 1, "strong": 1}, ["extra"], 2)
+
+
+@pytest.mark.parametrize("protection", ["disruption budget", "minRuntime"])
+def test_kept_room_has_the_protection_of_the_pods_that_have_started(stage, life, protection):
+    stage.node("a", "h100:1", {"role": "leader"})
+    stage.node("b", "h100:2")
+    # The leader is within the guarantee, and only its workers' room is borrowed.
+    life.budget("team", guaranteed="80Gi", minRuntime="5m" if protection == "minRuntime" else "0s")
+    life.budget("owner", guaranteed="160Gi")
+    start_leader(stage, life, nodeSelector={"role": "leader"})
+    if protection == "disruption budget":
+        life.protect("leader", "team")
+    life.add("rightful", "owner", request={"count": 2})
+    life.run(200, tick=20)
+    assert (life.running(), kept(stage)) == ({"leader": 1}, 2)
+    life.run(400, tick=20)
+    assert (life.running(), kept(stage)) == ({"rightful": 1}, 0)
+
+
+def test_the_workers_part_of_a_resource_quota_is_kept_for_them(stage, life):
+    stage.node("n", "t4:8")
+    stage.add("resourcequotas", make.quota({"requests.nvidia.com/gpu": "3"}))
+    (one,) = claims_of(make.pod("p", limits={"nvidia.com/gpu": 1})).values()
+    start_leader(stage, life, devices=one)
+    life.add("rival", devices=one)
+    life.run()
+    for index in (1, 2):
+        add(life, "worker", 3, of_group(index), devices=one)
+    life.run()
+    assert (life.running(), life.reason("rival")) == ({"leader": 1, "worker": 2}, "QuotaExceeded")
+
+
+def test_a_workers_host_port_is_kept_for_it(stage, life):
+    stage.node("n", "t4:4")
+    workers, ports = template(2), [{"containerPort": 80, "hostPort": 80}]
+    containers = workers["spec"]["containers"] = [make.container(ports=ports)]
+    start_leader(stage, life, 2, workers)
+    life.add("rival", containers=containers)
+    life.run()
+    add(life, "worker", 2, of_group(1), containers=containers)
+    life.run()
+    assert life.running() == {"leader": 1, "worker": 1}
+
+
+@pytest.mark.parametrize("fails_over", [False, True])
+def test_each_worker_gets_the_nic_that_was_kept_for_it(stage, life, fails_over):
+    stage.node("n", "t4:6")
+    stage.api.put("deviceclasses", nics.CLASS)
+    stage.api.put("resourceslices", nics.slice_of("n", 2))
+    stage.add("resourceclaimtemplates", make.template("nic", nics.alone()))
+    workers, both = template(3), make.devices()
+    workers["spec"]["resourceClaims"] = [{"name": "nic", "resourceClaimTemplateName": "nic"}]
+    both["requests"].append(nics.request())
+    start_leader(stage, life, workers=workers)
+    if fails_over:
+        stage.lead()
+    life.add("rival", devices=both)
+    for index in (1, 2):
+        life.run()
+        add(life, "worker", 3, of_group(index), devices=both)
+    life.run()
+    assert life.running() == {"leader": 1, "worker": 2}
+
+
+def test_kept_room_moves_off_a_node_that_is_cordoned(stage, life):
+    for name in "abc":
+        stage.node(name, "t4:1")
+    start_leader(stage, life, 2)
+    (name,) = stage.leader.cache.state.snapshot.reserved
+    stage.api.patch("nodes", name, {"spec": {"unschedulable": True}})
+    life.run()
+    life.add("rival")
+    life.run()
+    add(life, "worker", 2, of_group(1))
+    life.run()
+    assert life.running() == {"leader": 1, "worker": 1}
+
+
+@pytest.mark.parametrize("kind", ["karpenter", "cluster-autoscaler"])
+def test_the_autoscaler_keeps_the_workers_nodes_for_as_long_as_the_room_is_kept(stage, life, kind):
+    cloud = StagedCloud(life, shape("t4x1"), kind=kind)
+    leader_worker_set(stage, 3)
+    add(life, "leader", 3, of_group(0))
+    stage.lead()
+    life.run(150, tick=2)
+    assert (life.running(), cloud.nodes(), len(cloud.bought)) == ({"leader": 1}, {"t4x1": 3}, 3)
+    life.finish("team/leader-0", "Failed")
+    life.run(60, tick=2)
+    assert cloud.nodes() == {}
+
+
 def test_a_limit_counts_the_workers_before_they_exist(stage, life):
     stage.node("n", "h100:4")
     life.budget("team", limit="160Gi")
@@ -211,6 +323,20 @@ def test_a_jobsets_first_stage_starts_whole_with_room_for_the_second(stage, life
     assert (life.running(), kept(stage)) == ({"nodes": 2, "launcher": 1}, 0)
 
 
+def test_a_new_leader_keeps_no_room_for_members_that_have_succeeded(stage, life):
+    stage.node("n", "t4:2")
+    late = job("late", 1, template(2), dependsOn=[{"name": "first"}])
+    jobset(stage, [job("first", 1, template(2)), late])
+    stage.lead()
+    for name in ("first", "late"):
+        add(life, name, 2, of_job(name))
+        life.run()
+    life.finish("team/late-1")
+    stage.lead()
+    life.run()
+    assert (life.running(), kept(stage)) == ({"first": 1}, 0)
+
+
 def test_each_exclusive_job_gets_a_rack_of_its_own_that_holds_it(stage, life):
     for name, gpus in {"a": 3, "b": 1, "c": 8, "d": 2}.items():
         stage.node(name, f"t4:{gpus}", {RACK: name})
@@ -258,6 +384,25 @@ def test_leaders_that_each_promise_a_thousand_workers_keep_nobody_else_waiting(s
     assert life.reason("leader") == "TooLarge"
     waiting = stage.leader._engine.queue.classes()
     assert [len(gang.head.awaited) for gang in waiting] == [1] * 30
+    decisions = stage.decisions()
+    life.finish(*life.pods("polite"))
+    life.run()
+    assert stage.decisions() == decisions
+
+
+def test_a_gang_that_was_too_large_starts_in_room_that_is_freed_after_a_node_has_come(stage, life):
+    stage.node("a", "t4:2")
+    life.add("other")
+    leader_worker_set(stage, 3)
+    add(life, "leader", 3, of_group(0))
+    stage.lead()
+    life.run()
+    assert life.reason("leader") == "TooLarge"
+    stage.node("b", "t4:1")
+    life.run()
+    life.finish("team/other-0")
+    life.run()
+    assert life.running() == {"leader": 1}
 
 
 def test_a_gang_with_too_many_late_groups_is_told_so(stage, life):

@@ -104,6 +104,18 @@ def test_a_replacement_joins_its_gangs_rack_or_waits(stage, life, fails_over):
     assert racks_of(life, "job") == ["a"] * 3
 
 
+def test_a_replacement_does_not_follow_one_relabelled_node_out_of_the_rack(stage, life):
+    racks(stage, "t4:1", a=4, b=1)
+    life.add("job", **gang(4, topology=RACK))
+    stage.lead()
+    life.run()
+    (_, first), *_, (key, last) = life.pods("job").items()
+    stage.api.patch("nodes", first["spec"]["nodeName"], {"metadata": {"labels": {RACK: "b"}}})
+    life.delete(key, 0)
+    life.run()
+    assert last["spec"]["nodeName"] in [p["spec"]["nodeName"] for p in life.pods("job").values()]
+
+
 def test_room_is_made_in_the_one_rack_where_the_fewest_pods_go(stage, life):
     racks(stage, a=2, b=2, c=2)
     fill(life, "low", ["a0", "a0", "a1", "b0", "b1"], priority=-1)
