@@ -213,6 +213,7 @@ class Hooks:
                 wanted, _ = serving.served(pod, context, where, translating=translating)
                 serving.check_is_as(pod, wanted, where)
             serving.check_claims_are_used(pod, where)
+        serving.check_keeps_its_keys(pod, where)
         if problem := refinements.unserved(translation.annotations_of(pod)):
             raise InputError(f"{where}: {problem}")
         if allocators.of(self.policy).gate_holds(pod):

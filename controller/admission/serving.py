@@ -9,8 +9,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from controller.admission import pods, translation
-from controller.admission.translation import earlier, record, templates, trees
+from controller.admission import keys, pods, translation
+from controller.admission.translation import earlier, record, refinements, templates, trees
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
 from gpu_core.k8s.model import InputError, printable
@@ -116,6 +116,22 @@ def check_claims_are_used(pod: Json, where: str) -> None:
             "its resources, keep that webhook off the pod; in a copy that needs no GPU, remove the "
             f"claim and the annotation {names.TRANSLATED}"
         )
+
+
+def check_keeps_its_keys(pod: Json, where: str) -> None:
+    """Refuses a pod that has lost a key of ours since it was written. Its value is gone with it."""
+    spared = {names.GPU}  # `check_claims_are_used` looks after that one
+    if earlier.unrecorded(pod):  # these claims were made before the loss, and say the same
+        spared |= {names.CONTAINER, *refinements.KEYS}
+    for kind, ours in (("annotation", keys.ANNOTATIONS), ("label", keys.LABELS)):
+        written = trees.written_in(pod, "metadata", f"{kind}s")
+        kept = spared.union(pod["metadata"].get(f"{kind}s") or ())
+        for key in (key for key in ours if f"f:{key}" in written and key not in kept):
+            raise InputError(
+                f"{where}: it was written with the {kind} {key}, which a mutating webhook has "
+                f"dropped; have that webhook add to the {kind}s and not replace them, or keep that "
+                "webhook off the pod"
+            )
 
 
 def check_gate(pod: Json, where: str) -> None:

@@ -226,6 +226,33 @@ def test_a_pod_that_loses_both_its_ask_and_its_claim_or_a_gangs_gate_is_refused(
         admitted(api, pod({KEY: "1", CONTAINER: "mian"}))
 
 
+def test_a_pod_that_loses_one_of_our_keys_is_refused_unless_its_claims_say_the_same(api, webhooks):
+    api.translating()
+    gang = {f"{make.GROUP}/gang-size": "1"}
+    own_claim = make.noted(make.pod("p", ["t"], labels={LABEL: "true"}), gang)
+    typed = pod({KEY: "1", f"{make.GROUP}/gpu-type": "nvidia-l4"})
+    in_a_rack = pod(gang | {KEY: "1", f"{make.GROUP}/topology": "rack"})
+    labelled = pod(gang | {KEY: "1"})
+    labelled["metadata"]["labels"][f"{make.GROUP}/gang"] = "a"
+    clearing, asking = replacing_annotations({}), replacing_annotations({KEY: "1"})
+    for item, place, edit, lost in (
+        (pod(gang | {KEY: "1"}), EARLY, clearing, "gang-size"),
+        (pod(gang, {GPU: 1}), BEFORE_ALL, clearing, "gang-size"),
+        (own_claim, LATE, clearing, "gang-size"),
+        (in_a_rack, LATE, replacing_annotations(gang | {KEY: "1"}), "topology"),
+        (typed, LATE, asking, "gpu-type"),
+        (ASKS["named"], BEFORE_ALL, asking, "container"),
+        (labelled, LATE, lambda item: item["metadata"].update(labels={LABEL: "true"}), "gang"),
+    ):
+        webhooks.edits = {place: [edit]}
+        with pytest.raises(ApiError, match=f"/{lost}, which a mutating webhook has dropped"):
+            admitted(api, item)
+    webhooks.edits = {LATE: [clearing]}
+    assert (
+        gets(admitted(api, typed)) == gets(translated(typed)) != gets(translated(pod({KEY: "1"})))
+    )
+
+
 def test_a_plain_pod_brings_no_call_and_one_with_a_gpu_three(api):
     def calls():
         lines = api.call("GET", "/metrics").splitlines()

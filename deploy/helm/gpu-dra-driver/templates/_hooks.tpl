@@ -214,11 +214,12 @@ calls again only those that it has called once. So `again` is called for every p
 {{ include "gpu.hook" (list . "served" "/check-annotation" "closed") }}
   rules: [{{ $pods }}]
   matchConditions:
-    - name: has-asked-or-has-lost-its-annotation-or-claim
+    - name: has-asked-or-has-lost-a-key-or-its-claim
       expression: >-
         {{ $hasAsked }} ||
-        dyn(object).metadata.?managedFields.orValue([]).exists(entry,
-        'f:gpu.resource.nvidia.com/gpu' in entry.?fieldsV1[?'f:metadata'][?'f:annotations'].orValue({})) ||
+        dyn(object).metadata.?managedFields.orValue([]).exists(entry, ['annotations', 'labels'].exists(section,
+        entry.?fieldsV1[?'f:metadata'][?('f:' + section)].orValue({}).exists(field, field.startsWith('f:gpu.resource.nvidia.com/') &&
+        !(field.substring(2) in dyn(object).metadata[?section].orValue({})) && !(field.substring(2) in {{ toJson $own.uncheckedKeys }})))) ||
         object.spec.?resourceClaims.orValue([]).exists(entry, entry.?resourceClaimTemplateName.orValue('').startsWith('gpu-translated-') &&
         !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?claims.orValue([]).exists(use, use.name == entry.name)))
 {{ include "gpu.hook" (list . "translated" "/check-translation" "closed" "translated") }}
