@@ -37,6 +37,7 @@ from controller.scheduler.placement.scoring import BestFit, FirstFit, Score, Sco
 from controller.scheduler.queue import successors
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.costs import of_plan as cost_of_plan
 from controller.scheduler.quota.resource_quotas import Scope, covers
 from controller.scheduler.quota.teams import Team, gpus_text, teams_of
 from controller.scheduler.reservations import Purpose, Reservation
@@ -64,8 +65,8 @@ __all__ = [
     "Eviction", "EvictionReason", "FirstFit", "Fragmentation", "LiveEngine", "Lookups", "MakeRoom",
     "NodeHistory", "NodeNeeds", "NodeState", "Occupancy", "Option", "PlacedPod", "Plan", "PodClaims",
     "Rank", "Reach", "Request", "SchedulingKey", "Scope", "Score", "Scorer", "Team", "Tuning",
-    "Workload", "covers", "free_room", "gpu_infos_of", "gpus_text", "occupancy_of", "one_copy",
-    "teams_of",
+    "Workload", "cost_of_plan", "covers", "free_room", "gpu_infos_of", "gpus_text", "occupancy_of",
+    "one_copy", "teams_of",
 ]
 # fmt: on
 

@@ -10,7 +10,7 @@ from controller.admission.translation import annotations_of, containers_of, refi
 from controller.admission.translation.context import Json
 from gpu_core import names
 from gpu_core.api.foreign import known_names
-from gpu_core.k8s.model import printable
+from gpu_core.k8s.model import printable, quoted
 
 ANNOTATIONS = (
     names.GPU,
@@ -41,6 +41,9 @@ UNCHECKED = (
 
 _PREFIX = f"{names.GROUP}/"
 _NEAR_PREFIX = re.compile(r"gpu[^/]{0,16}nvidia[^/]{0,8}", re.IGNORECASE)
+_SHORT_PREFIXES = ("nvidia.com", "resource.nvidia.com")
+# Of the keys under those, which many projects use, only these can hardly be anyone else's.
+_TELLING_NAMES = ("gang-size", "preferred-topology", "neighbours", "mps-termination")
 _NAMES = [key.removeprefix(_PREFIX) for key in (*ANNOTATIONS, *LABELS)]
 _BY_START = {"gp": "gpu", "gu": "gpu", "pg": "gpu", "con": "container"}
 _MAX_PROBLEMS = 16
@@ -48,6 +51,8 @@ _MAX_PROBLEMS = 16
 
 def _nearest(name: str) -> str | None:
     name = name[:64].lower().replace("_", "-")
+    if "topo" in name:  # by spelling alone, required-topology would be nearest to the preferred one
+        return "preferred-topology" if "pref" in name else "topology"
     close = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.6)
     by_start = (meant for start, meant in _BY_START.items() if name.startswith(start))
     return next(itertools.chain(close, by_start), None)
@@ -55,7 +60,10 @@ def _nearest(name: str) -> str | None:
 
 def _unknown(key: str, kind: str) -> str | None:
     prefix, _, name = key.partition("/")
-    if key in (*ANNOTATIONS, *LABELS, *UNCHECKED) or not _NEAR_PREFIX.fullmatch(prefix):
+    is_near = _NEAR_PREFIX.fullmatch(prefix) or (
+        prefix in _SHORT_PREFIXES and name in _TELLING_NAMES
+    )
+    if key in (*ANNOTATIONS, *LABELS, *UNCHECKED) or not is_near:
         return None
     # Others have keys of their own under prefixes that look like ours.
     is_one_of_ours = kind == "annotation" and name.lower() in (*_NAMES, "gpus")
@@ -87,6 +95,9 @@ def _of_pod(pod: Json) -> Iterator[str]:
             yield f"{key} is among the annotations; move it to the labels"
     if names.CONTAINER in annotations and names.GPU not in annotations:
         yield f"annotation {names.CONTAINER} needs {names.GPU} beside it"
+    movable = annotations.get(names.MOVABLE, "true")
+    if str(movable).strip().lower() not in ("true", "false"):
+        yield f'annotation {names.MOVABLE}: {quoted(movable)} is not valid; write "true" or "false"'
     if problem := refinements.unserved(annotations):
         containers = (container for container, _ in containers_of(pod["spec"]))
         if not (known_names.asking(annotations) or any(map(owners.asks_in_resources, containers))):

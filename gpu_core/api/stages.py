@@ -26,6 +26,7 @@ JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 _WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
 _JOBS_IN_THE_SET = "jobset.sigs.k8s.io/global-replicas"
+_JOBS_OF_ITS_NAME = "jobset.sigs.k8s.io/replicatedjob-replicas"
 
 
 class SubGroupPolicy(Record):
@@ -211,7 +212,7 @@ def _followers(first: Metadata, owner: JobSet | None, size: int) -> LatePods:
         if job.name == first.labels.get(_REPLICATED_JOB):
             spec = job.template.spec
             return LatePods(name, spec.at_once - 1, labels, kept, spec.template)
-    jobs = first.labels.get(_JOBS_IN_THE_SET, "")
+    jobs = first.labels.get(_JOBS_IN_THE_SET) or first.labels.get(_JOBS_OF_ITS_NAME, "")
     count = size // max(1, int(jobs)) if jobs.isascii() and jobs.isdigit() else size
     return LatePods(name, count - 1, labels, kept, None)
 

@@ -182,6 +182,11 @@ def test_a_claim_for_vfio_is_refused_and_the_pod_of_a_stored_one_is_told(api):
     for kind in (make.claim, make.template):
         with pytest.raises(ApiError, match="request gpu: this driver has no VFIO"):
             api.create(kind("card", devices))
+    api.create(make.pod("refused", claims=["gone"]))
+    api.waiting("refused", "MissingClaim")
+    told = api.attempt("kubectl", "gpu", "why", "-n", api.namespace, "refused").stdout
+    assert "is waiting for a claim" in told
+    assert "it may have been refused" in " ".join(told.split())
     api.sandbox.stop("controller")
     api.create(make.claim("card", devices), make.pod("vm", claims=["card"]))
     api.sandbox.start("controller")

@@ -95,6 +95,11 @@ def apply(api, item, *flags):
         (f"{OURS}neighbors", f"did you mean {OURS}neighbours?"),
         (f"{OURS}gpuType", f"did you mean {OURS}gpu-type?"),
         (f"{OURS}prefered-topology", f"did you mean {OURS}preferred-topology?"),
+        (f"{OURS}required-topology", f"did you mean {OURS}topology?"),
+        (f"{OURS}topology-preferred", f"did you mean {OURS}preferred-topology?"),
+        ("nvidia.com/gang-size", f"did you mean {OURS}gang-size?"),
+        ("resource.nvidia.com/gang-size", f"did you mean {OURS}gang-size?"),
+        (f"{OURS}movable", '\'2\' is not valid; write "true" or "false"'),
         (f"{OURS}gangs", f"did you mean the label {OURS}gang?"),
         (f"{OURS}gang", "move it to the labels"),
         (f"{OURS}max-runtime", "there is no such key; remove it (valid annotations: gpu, "),
@@ -145,6 +150,7 @@ def test_a_stored_replica_set_with_its_deployments_mistake_can_be_orphaned():
 def test_known_keys_other_projects_keys_and_a_charts_common_ones_pass():
     others = ["nvidia.com/gpu", "gpu.example.com/gpu", "gpu.nvidia.com/class"]
     notes = dict.fromkeys([*keys.ANNOTATIONS, *keys.UNCHECKED, *others], "1")
+    notes[f"{OURS}movable"] = "True"
     labels = dict.fromkeys([*keys.LABELS, *keys.UNCHECKED, "gpu.nvidia.com/gpu-type"], "1")
     item = with_own(job(template(labels=labels, notes=notes)), annotations=notes, labels=labels)
     assert manifests.check_keys(item, None, "It") == []

@@ -104,6 +104,12 @@ def test_it_warns_of_each_trap_and_of_nothing_in_the_recipes(api):
     )
     one = make.claim("one", make.devices())
     assert warnings(api, one, make.deployment("web", 3, claims=["one"])) == ["SharedClaim"]
+    rdma = {"selectors": [{"cel": {"expression": 'device.driver == "dra.net"'}}]}
+    nics = one | {"kind": "DeviceClass", "metadata": {"name": "rdma"}, "spec": rdma}
+    nic = make.claim("nic", make.devices(device_class="rdma"))
+    assert (
+        warnings(api, nics, nic, make.asking(make.deployment("web", 3, claims=["nic"]), "1")) == []
+    )
     assert warnings(api, make.asking(make.job("train", 2), "1")) == ["NoGang"]
     mounts = [make.limited("c", {}, volumeMounts=[{"name": "shm", "mountPath": "/dev/shm"}])]
     assert warnings(api, make.asking(make.pod("p", containers=mounts), "4Gi")) == ["ShmReplaced"]

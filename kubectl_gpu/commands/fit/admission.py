@@ -34,6 +34,8 @@ class Admitted:
     """What each entry of resourceClaims that names a template would become."""
     usage: Mapping[str, Fraction]
     """What each pod counts for in the quotas that Kubernetes itself enforces."""
+    of_set: exclusive.Set | None
+    """Its owner, if that may give each group of pods a domain."""
 
 
 def _quantities(given: Mapping[str, Any] | None, where: str) -> dict[str, str]:
@@ -131,7 +133,7 @@ def admit(pod_set: PodSet, around: Surroundings) -> Admitted:
     claims = dict(_claims(pod, around, where))
     if owner.kind == "Deployment":
         rollouts.must_surge(owner.tree["spec"], 1)  # so that a bad strategy is found here
-    return Admitted(pod, claims, _usage(tree, pod, claims))
+    return Admitted(pod, claims, _usage(tree, pod, claims), exclusive.owner_of(pod_set))
 
 
 def replica(
@@ -172,4 +174,4 @@ def replica(
         changes |= {"node_name": "", "affinity": affinity}
     status = PodStatus(resource_claim_statuses=tuple(statuses))
     made = Pod(metadata=meta, spec=pod.spec.model_copy(update=changes), status=status)
-    return exclusive.with_its_domain(made, pod_set, number), claims
+    return exclusive.with_its_domain(made, pod_set, number, admitted.of_set), claims

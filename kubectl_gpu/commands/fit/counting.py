@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from controller.engine import FREE
+from gpu_core.api import stages
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client import resources
 from gpu_core.k8s import rollouts
@@ -18,6 +20,8 @@ from kubectl_gpu.commands.fit.rehearsal import Rehearsal, replace_in
 from kubectl_gpu.commands.fit.surroundings import Surroundings
 from kubectl_gpu.commands.fit.verdicts import Verdict
 
+_SET_NAMES = {"JobSet": stages.JOBSET_NAME, "LeaderWorkerSet": stages.LWS_NAME}
+
 
 def _is_of(pod: Pod, item: Item) -> bool:
     meta = pod.metadata
@@ -25,6 +29,8 @@ def _is_of(pod: Pod, item: Item) -> bool:
     if item.kind == "Deployment":
         of_revision = f"{item.name}-{meta.labels.get('pod-template-hash')}"
         return (owner.kind, owner.name) == ("ReplicaSet", of_revision)
+    if label := _SET_NAMES.get(item.kind):
+        return meta.labels.get(label) == item.name
     return (owner.kind, owner.name) == (item.kind, item.name)
 
 
@@ -74,13 +80,13 @@ class Counting:
         return admission.replica(pod_set, admitted, number, f"{name}#{self._made[name]}", self._now)
 
     async def _add(self, verdict: Verdict, admitted: Admitted) -> tuple[Verdict, list[str]]:
-        """Submits the pods. Returns the verdict with their cost, and their keys."""
+        """Submits the pods. Returns the verdict with what their team would use, and their keys."""
         rehearsal, pod_set = self._rehearsal, verdict.pod_set
         if pod_set.owner.kind == "DaemonSet":
             nodes = rehearsal.nodes_for(admitted.pod)
             pod_set = replace(pod_set, replicas=len(nodes), nodes=nodes)
         team, keys = rehearsal.team_of(pod_set.owner.namespace), []
-        allowance, before = self._allowances[pod_set.owner.namespace], rehearsal.used_by(team)
+        allowance = self._allowances[pod_set.owner.namespace]
         for number in range(pod_set.replicas):
             if refusal := allowance.refusal(admitted):
                 verdict = replace(verdict, no_fit=NoFit(Reason.QUOTA_EXCEEDED, (refusal,)))
@@ -89,18 +95,17 @@ class Counting:
             pod, claims = self._replica(pod_set, admitted, number)
             await rehearsal.add(pod, claims)
             keys.append(pod.key)
-        used = rehearsal.used_by(team)
-        return replace(
-            verdict, pod_set=pod_set, team=team, team_uses=used, cost=used - before
-        ), keys
+        return replace(verdict, pod_set=pod_set, team=team, team_uses=rehearsal.used_by(team)), keys
 
     def _concluded(self, verdict: Verdict, keys: Sequence[str]) -> Verdict:
         rehearsal = self._rehearsal
         later = [rehearsal.evictions[key] for key in keys if key in rehearsal.evictions]
         waiting = [k for k in keys if k not in rehearsal.places and k not in rehearsal.evictions]
+        places = [rehearsal.places[key] for key in keys if key in rehearsal.places]
         return replace(
             verdict,
-            places=[rehearsal.places[key] for key in keys if key in rehearsal.places],
+            places=places,
+            cost=sum((place.cost for place in places), FREE),
             later=len(later),
             evicts=sorted({key for found in later for key in found}),
             no_fit=rehearsal.why_not(waiting[0]) if waiting else verdict.no_fit,
@@ -131,8 +136,11 @@ class Counting:
         # Higher priorities first, as they would take the room of the others.
         for n, admitted in sorted(valid, key=lambda entry: -entry[1].pod.spec.priority):
             found[n], keys[n] = await self._add(found[n], admitted)
+        # A gang of several templates starts only with its last.
+        uses = {found[n].pod_set.owner.where: found[n].team_uses for n in keys}
         for n, admitted in valid:
             verdict = self._concluded(found[n], keys[n])
+            verdict = replace(verdict, team_uses=uses[verdict.pod_set.owner.where])
             crowded = traps.of_places(verdict.pod_set, admitted, verdict.places or ())
             found[n] = replace(verdict, traps=[*verdict.traps, *crowded])
         for n, admitted in valid:

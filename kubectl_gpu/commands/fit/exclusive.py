@@ -1,12 +1,14 @@
 """What a JobSet or a LeaderWorkerSet adds to its pods when each group is to have a domain to itself."""
 
-from collections.abc import Mapping
+from typing import Any
 
-from controller.admission import translation
-from gpu_core.api import gangs, topology
+from gpu_core.api import gangs, stages, topology
+from gpu_core.k8s.model import parse
 from gpu_core.k8s.objects import Requirement
 from gpu_core.k8s.pod import LabelSelector, Pod, PodTerm
-from kubectl_gpu.commands.fit.manifest import Json, PodSet
+from kubectl_gpu.commands.fit.manifest import PodSet
+
+Set = stages.JobSet | stages.LeaderWorkerSet
 
 
 def _apart(pod: Pod, annotation: str, node_label: str, pod_label: str, group: str) -> Pod:
@@ -31,40 +33,53 @@ def _apart(pod: Pod, annotation: str, node_label: str, pod_label: str, group: st
     return pod.model_copy(update={"metadata": meta.model_copy(update=marked), "spec": spec})
 
 
-def _in_jobset(pod: Pod, pod_set: PodSet, number: int, of_set: Mapping[str, str]) -> Pod:
-    jobs = pod_set.owner.tree["spec"].get("replicatedJobs") or ()
-    job: Json = next((job for job in jobs if job.get("name") == pod_set.role), {})
-    given = {**of_set, **translation.annotations_of(job.get("template") or {})}
+def _in_jobset(pod: Pod, pod_set: PodSet, number: int, owner: stages.JobSet) -> Pod:
+    job = next((job for job in owner.spec.replicated_jobs if job.name == pod_set.role), None)
+    if job is None:
+        return pod
+    given = {**owner.metadata.annotations, **job.template.metadata.annotations}
     if not topology.is_exclusive_job(given):
         return pod
-    each = max(1, pod_set.replicas // (job.get("replicas") or 1))
-    name = f"{pod_set.owner.name}-{pod_set.role}-{number // each}"
+    name = f"{pod_set.owner.name}-{job.name}-{number // max(1, job.template.spec.at_once)}"
     key = topology.JOBSET_EXCLUSIVE
     return _apart(pod, key, given[key], topology.JOBSET_JOB, name)
 
 
-def _in_group(pod: Pod, pod_set: PodSet, number: int, of_set: Mapping[str, str]) -> Pod:
-    group = pod.metadata.labels[gangs.LWS_GROUP]
+def _in_group(pod: Pod, pod_set: PodSet, number: int, owner: stages.LeaderWorkerSet) -> Pod:
+    group, of_set = pod.metadata.labels[gangs.LWS_GROUP], owner.metadata.annotations
     if label := of_set.get(topology.LWS_EXCLUSIVE):
         pod = _apart(pod, topology.LWS_EXCLUSIVE, label, gangs.LWS_GROUP, group)
-    template = pod_set.owner.tree["spec"].get("leaderWorkerTemplate") or {}
-    each = (template.get("subGroupPolicy") or {}).get("subGroupSize")
-    if (
-        (label := of_set.get(topology.LWS_SUBGROUP_EXCLUSIVE))
-        and isinstance(each, int)
-        and each > 0
-    ):
-        size = template.get("size") or 1
-        first = 0 if pod_set.role == "leader" else size - pod_set.per_group
-        subgroup = topology.subgroup_of(first + number % pod_set.per_group, size, each)
+    template = owner.spec.leader_worker_template
+    each = template.sub_group_policy.sub_group_size if template.sub_group_policy else 0
+    if (label := of_set.get(topology.LWS_SUBGROUP_EXCLUSIVE)) and each > 0:
+        first = 0 if pod_set.role == "leader" else template.size - pod_set.per_group
+        subgroup = topology.subgroup_of(first + number % pod_set.per_group, template.size, each)
         name = f"{group}-{subgroup}"
         pod = _apart(pod, topology.LWS_SUBGROUP_EXCLUSIVE, label, topology.LWS_SUBGROUP, name)
     return pod
 
 
-def with_its_domain(pod: Pod, pod_set: PodSet, number: int) -> Pod:
-    """The set's pod of this number, as its owner's controller and webhook would leave it."""
-    of_set = translation.annotations_of(pod_set.owner.tree)
+def _without_nulls(part: Any) -> Any:
+    """The API server drops a field with no value. An annotation with none is a mistake."""
+    if isinstance(part, list):
+        return list(map(_without_nulls, part))
+    if not isinstance(part, dict):
+        return part
+    kept = ((key, value) for key, value in part.items() if value is not None)
+    return {key: value if key == "annotations" else _without_nulls(value) for key, value in kept}
+
+
+def owner_of(pod_set: PodSet) -> Set | None:
+    """Raises InputError for one with a field of the wrong type."""
+    item = pod_set.owner
+    tree = _without_nulls({key: item.tree.get(key) for key in ("metadata", "spec")})
     if pod_set.per_group:
-        return _in_group(pod, pod_set, number, of_set)
-    return _in_jobset(pod, pod_set, number, of_set) if pod_set.owner.kind == "JobSet" else pod
+        return parse(stages.LeaderWorkerSet, tree, item.where)
+    return parse(stages.JobSet, tree, item.where) if item.kind == "JobSet" else None
+
+
+def with_its_domain(pod: Pod, pod_set: PodSet, number: int, owner: Set | None) -> Pod:
+    """The set's pod of this number, as its owner's controller and webhook would leave it."""
+    if isinstance(owner, stages.LeaderWorkerSet):
+        return _in_group(pod, pod_set, number, owner)
+    return _in_jobset(pod, pod_set, number, owner) if owner else pod

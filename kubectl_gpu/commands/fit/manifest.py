@@ -82,6 +82,8 @@ def _copies(part: Mapping[str, Any], where: str) -> int:
 
 def _of_groups(owner: Item, part: Json, groups: int) -> Iterator[PodSet]:
     size, leader = _number(part, "size", 1, owner.where), part.get("leaderTemplate")
+    if not size:
+        raise InputError(f"{owner.where}: size: 0 is too small, as it counts the leader too")
     workers = size - 1 if leader else size
     if leader:
         yield PodSet(owner, leader, groups, "leader", 1)

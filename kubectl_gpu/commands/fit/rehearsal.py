@@ -15,6 +15,7 @@ from controller.engine import (
     Rank,
     Team,
     Workload,
+    cost_of_plan,
 )
 from gpu_core.api.grant import allocation_for
 from gpu_core.api.reasons import NoFit, Reason
@@ -42,6 +43,7 @@ class Place:
     """As NODE/INDEX."""
     is_spread: bool
     """It asked for the emptiest GPU."""
+    cost: Cost
 
 
 def replace_in(store: Store[T], items: Iterable[T]) -> None:
@@ -168,7 +170,7 @@ class Rehearsal:
         _write(self.watches.pods, pod, spec=pod.spec.model_copy(update={"scheduling_gates": ()}))
         indexes = sorted({plan.node.gpus[pick.gpu].gpu.index for pick in plan.fit.picks})
         gpus = tuple(f"{assignment.node}/{n}" for n in indexes)
-        self.places[key] = Place(assignment.node, gpus, plan.demand.spread)
+        self.places[key] = Place(assignment.node, gpus, plan.demand.spread, cost_of_plan(plan))
         self.evictions.pop(key, None)
 
     def why_not(self, key: str) -> NoFit:

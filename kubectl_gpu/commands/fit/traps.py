@@ -61,7 +61,9 @@ def _under_mps(claim: Claim, around: Surroundings) -> Iterator[str]:
 def of_pods(pod_set: PodSet, admitted: Admitted, around: Surroundings) -> Iterator[Trap]:
     pod, claims = admitted.pod, claims_of(admitted, around)
     for entry in pod.spec.resource_claims if pod_set.replicas > 1 else ():
-        if entry.resource_claim_name:
+        claim = claims.get(entry.name)
+        has_gpus = not claim or mixed_claims.maybe_for_gpus(claim, around.context.classes)
+        if entry.resource_claim_name and has_gpus:
             yield Trap(
                 "SharedClaim",
                 f"all {pod_set.replicas} pods use the one claim {entry.resource_claim_name}, so they "

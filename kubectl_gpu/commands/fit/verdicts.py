@@ -35,7 +35,7 @@ class Verdict:
     cost: Cost = FREE
     team: Team | None = None
     team_uses: Cost = FREE
-    """With these pods, and those before them."""
+    """With this workload, and those before it."""
     traps: list[Trap] = field(default_factory=list)
 
 

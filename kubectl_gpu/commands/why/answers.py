@@ -17,6 +17,7 @@ _HEADLINES = {
     Reason.PREPARE_FAILED: "has its GPU, but the node cannot set it up",
     Reason.NO_SCHEDULER: "is waiting for a scheduler",
     Reason.GANG_INCOMPLETE: "is waiting for the rest of its gang",
+    Reason.MISSING_CLAIM: "is waiting for a claim",
 }
 _TROUBLES = {
     healing.GPU_DEAD: "is on a dead GPU",
@@ -31,6 +32,10 @@ ADVICE: dict[str, str] = {
     Reason.SCOPE_CONFLICT: (
         "Or set sharing.scope: Team on both claims, if one budget has both namespaces, or "
         "sharing.scope: Cluster, if the teams trust each other."
+    ),
+    Reason.MISSING_CLAIM: (
+        "If your manifest has what is missing, it may have been refused, as one for VFIO is; "
+        "`kubectl gpu fit -f FILE` says why."
     ),
     Reason.USER_MISMATCH: "Or give the containers the same runAsUser.",
     Reason.BUDGET_LIMIT: "They have to be its own team's, unless an administrator raises the limit.",
