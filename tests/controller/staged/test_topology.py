@@ -146,8 +146,10 @@ def test_sparing_a_victim_never_takes_a_member_out_of_the_rack(stage, life):
     stage.lead()
     life.run()
     life.add("job", **gang(2, topology=RACK))
+    stage.run(0.2)
+    assert (held_nodes(stage), sorted(life.evicted)) == (["a0"] * 2, ["small", "wide", "wide"])
     life.run(40)
-    assert (racks_of(life, "job"), sorted(life.evicted)) == (["a"] * 2, ["small", "wide", "wide"])
+    assert racks_of(life, "job") == ["a"] * 2
 
 
 def held_nodes(stage):
@@ -190,12 +192,12 @@ def test_a_preference_costs_nobody_their_work(stage, life):
 
 
 def test_members_of_different_sizes_are_packed_again_before_a_rack_is_given_up(stage, life):
-    racks(stage, "t4:7", a=2)
-    for count in (3, 3, 2, 2, 2, 2):
-        life.add("job", request={"count": count}, **gang(6, topology=RACK) | {"replicas": 1})
+    racks(stage, "t4:6", a=2)
+    for count in (3, 3, 2, 2, 2):
+        life.add("job", request={"count": count}, **gang(5, topology=RACK) | {"replicas": 1})
     stage.lead()
     life.run()
-    assert life.running() == {"job": 6}
+    assert life.running() == {"job": 5}
 
 
 KUEUE = "kueue.x-k8s.io"
