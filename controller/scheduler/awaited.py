@@ -68,6 +68,7 @@ def reservation_for(assignment: Assignment, purpose: Purpose | None, since: floa
         since,
         since + KEEP_SECONDS,
         parent_uid=seat_key(workload.membership.gang, workload.seat),
+        gang=workload.membership.gang,
         awaited=workload,
         charge=workload.asks.charge and workload.asks.charge.under(plan),
     )

@@ -45,6 +45,8 @@ class Site:
     """One of those nodes, without all that could give way."""
     favoured: Collection[str] = ()
     """The nodes that are kept for the gang, whose domain comes first."""
+    is_promising: Callable[[frozenset[str], Sequence[Member]], Steps[bool]] | None = None
+    """An estimate of whether enough may give way on some nodes, all at once."""
 
     @classmethod
     def of_free_room(cls, snapshot: Snapshot, favoured: Iterable[str] = ()) -> "Site":
@@ -220,6 +222,13 @@ class Survey:
 
         self._measured[asked] = sorted(found, key=order)
         return self._measured[asked]
+
+    def is_promising(self, domain: Domain, members: Sequence[Member]) -> Steps[bool]:
+        """False for one that is to be tried last, since trying them all in vain takes too long."""
+        site = self._site
+        if domain.room >= len(members) or not domain.nodes.isdisjoint(site.favoured):
+            return True
+        return site.is_promising is None or (yield from site.is_promising(domain.nodes, members))
 
     def could_hold(self, domain: Domain, members: Sequence[Member]) -> Steps[bool]:
         """False if the domain would be too small whatever gave way."""

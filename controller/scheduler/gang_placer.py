@@ -128,8 +128,15 @@ class _Search(Generic[P]):
 
     def _try_each(self, found: Sequence[Domain]) -> Steps[None]:
         effort, successes, failures = self._effort or Effort(1), 0, 0
-        for domain in found:
-            if not (yield from self._survey.could_hold(domain, self._members)):
+        queue = list(found)
+        for position, domain in enumerate(queue):
+            if position >= len(found):
+                if successes:
+                    return
+            elif not (yield from self._survey.could_hold(domain, self._members)):
+                continue
+            elif not (yield from self._survey.is_promising(domain, self._members)):
+                queue.append(domain)
                 continue
             yield from self._try(domain)
             if self._has_succeeded():
@@ -227,8 +234,9 @@ class _Search(Generic[P]):
         home = domains.home_of(peers, labels, snapshot)
         found = _with_labels((yield from self._survey.domains(labels, own, within)), labels)
         found = [d for d in found if d.values not in taken and home in (None, d.values)]
-        holding = []
+        promising, unlikely = list[Domain](), list[Domain]()
         for domain in found:
             if (yield from self._survey.could_hold(domain, own)):
-                holding.append(domain)
-        return holding or found[:1] or [_NOWHERE]
+                is_promising = yield from self._survey.is_promising(domain, own)
+                (promising if is_promising else unlikely).append(domain)
+        return promising + unlikely or found[:1] or [_NOWHERE]

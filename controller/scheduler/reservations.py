@@ -145,20 +145,17 @@ class Reservation:
     """Until a replacement is there: the owner that will make it. For an awaited pod, its seat."""
     load_at_start: float | None = None
     """What was booked on its GPUs when it began, or was last renewed."""
+    gang: str = ""
+    """The gang that has started without the member for which this is."""
     awaited: Workload | None = None
-    """Until it is there: the member without which a gang has started."""
+    """That member, until its pod is there."""
     charge: Charge | None = None
-    """What such a member will count for in its ResourceQuotas."""
-
-    @property
-    def gang(self) -> str:
-        """That of the awaited member, if any."""
-        return self.awaited.membership.gang if self.awaited and self.awaited.membership else ""
+    """What that member will count for in its ResourceQuotas."""
 
     @property
     def goes_with_its_gang(self) -> bool:
         """Whether it is taken only by evicting the started members, which may be system-critical."""
-        return self.awaited is not None and self.priority < SYSTEM_CRITICAL
+        return bool(self.gang) and self.priority < SYSTEM_CRITICAL
 
     @property
     def is_promised(self) -> bool:
@@ -323,7 +320,7 @@ class Reservations:
 
     def gangs_awaiting_on(self, node: str) -> list[str]:
         each = (self._by_owner.get(owner) for owner in self._snapshot.reserved.get(node, ()))
-        return list(dict.fromkeys(found.gang for found in each if found and found.awaited))
+        return list(dict.fromkeys(found.gang for found in each if found and found.gang))
 
     def backoff(self, owner: str) -> Backoff:
         return self._backoffs.get(owner, Backoff())

@@ -12,7 +12,7 @@ from controller.engine import LiveEngine
 from controller.reconcilers.allocation.foretelling import Foreteller
 from controller.scheduler import awaited, kept_room
 from controller.scheduler.workload import Awaited, NodeHistory, Workload
-from gpu_core.api import stages
+from gpu_core.api import gangs, stages
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.api.stages import LatePods
@@ -130,14 +130,26 @@ class LateMembers:
     async def restore(self) -> None:
         """Keeps room again for the gangs that an earlier leader started, and that still lack pods."""
         earliest = self._cache.clock.seconds() - awaited.KEEP_SECONDS
+        started = self._cache.gangs.started_in_part(earliest)
+        reservations, with_room = self._cache.state.reservations, dict[str | None, list[Pod]]()
+        for pod in (place.pod for found in reservations.all() for place in found.places):
+            if pod:
+                with_room.setdefault(gangs.key_of(pod), []).append(pod)
+        # Those against starvation may lie on top of that room, as they do on running pods.
+        starving = list(reservations.starving.values()) if started else []
+        for reservation in starving:
+            reservations.release(reservation.owner)
         with anyio.move_on_after(_RESTORE_SECONDS):
-            for gang, since in self._cache.gangs.started_in_part(earliest):
+            for gang, since in started:
                 try:
-                    await self._restore(gang, since)
+                    await self._restore(gang, since, with_room.get(gang, []))
                 except (InputError, KubeError) as error:
                     log.warning("no room is kept for a gang", gang=gang, error=str(error))
+        for reservation in starving:
+            reservations.put(reservation)
 
-    async def _restore(self, gang: str, since: float) -> None:
+    async def _restore(self, gang: str, since: float, with_room: list[Pod]) -> None:
+        """`with_room` are its pods that wait, and have reservations of their own."""
         cache, late, running = self._cache, list[Awaited](), self._cache.gangs.running(gang)
         if not running or (lacking := await cache.gangs.lacking(gang, running[0])) <= 0:
             return
@@ -149,6 +161,7 @@ class LateMembers:
                 late += await self.awaited_by(first)
         # A pod that has its GPUs asks for none, and so is no model for others.
         late = [found for found in late if found.model.demand.requests]
-        if missing := awaited.still_missing(late, seats, lacking):
+        seats += [stages.seat_of(pod.metadata) for pod in with_room]
+        if missing := awaited.still_missing(late, seats, lacking - len(with_room)):
             workloads = awaited.workloads_of(missing)
             await self._pacer.run(kept_room.find_again(cache.state, workloads, since))

@@ -175,6 +175,12 @@ class PreemptionPolicy:
         is_movable = self.this_pass.moves and self.state.tuning.lets_move(pod.movable)
         return is_movable or self._may_evict_pod(pod)
 
+    def may_lose(self, team: Team) -> float:
+        """Roughly the most GPU memory that can be taken from a team."""
+        if team is self.team or self.this_pass.refills or not self.this_pass.evicts:
+            return math.inf
+        return team.borrowed(self.forecast.used_by(team))
+
     def must_move(self, victim: Victim) -> bool:
         """Whether the only way to take it is to move it."""
         return not all(map(self._may_evict_pod, victim.running or victim.pods))

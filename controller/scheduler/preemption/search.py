@@ -21,7 +21,9 @@ from controller.scheduler.preemption.node_search import Choice, NodeSearch, Task
 from controller.scheduler.preemption.policy import Outlook, PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Harm, PreemptionReason, Victims
+from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import PodSize
+from controller.scheduler.quota.teams import Team
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Assignment, avoiding
 from gpu_core.runtime.steps import Steps, batches
@@ -87,7 +89,45 @@ def _site_of(policy: PreemptionPolicy) -> Site:
     own = policy.state.reservations.get(policy.preemptor.key)
     favoured = {spot.node for spot in own.spots} if own else ()
     at_best = functools.partial(_without_victims, policy)
-    return Site(policy.state.snapshot, policy.forecast.snapshot, at_best, favoured)
+    snapshot, room = policy.state.snapshot, policy.forecast.snapshot
+    return Site(snapshot, room, at_best, favoured, _Yields(policy).are_enough)
+
+
+class _Yields:
+    """How much GPU memory some nodes could yield, where each team loses only what it has borrowed."""
+
+    def __init__(self, policy: PreemptionPolicy) -> None:
+        self._policy = policy
+        self._known: dict[frozenset[str], float] = {}
+
+    def are_enough(self, nodes: frozenset[str], members: Sequence[Member]) -> Steps[bool]:
+        if nodes not in self._known:
+            self._known[nodes] = yield from self._of(nodes)
+        sizes = self._policy.preemptor.price.sizes
+        return self._known[nodes] >= sum(sizes[member.demand].cost.memory for member in members)
+
+    def _of(self, names: frozenset[str]) -> Steps[float]:
+        policy, state = self._policy, self._policy.state
+        free, by_team = 0.0, dict[Team, list[int]]()
+        for node in filter(None, map(state.snapshot.node, names)):
+            residents = state.forecaster.residents(node.name, node)
+            free += residents.free_gpus * max(
+                (costs.size_of(g.model) for g in node.gpus), default=0
+            )
+            for pod in filter(policy.may_take, residents.pods):
+                shares = [booked for key in pod.claim_keys for booked in node.claims.get(key, ())]
+                sizes = by_team.setdefault(state.teams.of(pod.namespace), [])
+                sizes.append(costs.of_shares(node, shares).memory)
+            yield
+        return free + sum(_taken_of(sizes, policy.may_lose(t)) for t, sizes in by_team.items())
+
+
+def _taken_of(sizes: list[int], most: float) -> int:
+    """The pod that takes a team past what it has borrowed goes whole."""
+    taken = 0
+    for size in sorted(sizes, reverse=True):
+        taken += size if taken < most else 0
+    return taken
 
 
 def _without_victims(policy: PreemptionPolicy, node: NodeState) -> NodeState:

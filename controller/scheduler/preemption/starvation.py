@@ -1,6 +1,6 @@
 """The last resort for a workload that has waited long: it reserves the GPUs that are nearest to free."""
 
-import functools
+import math
 
 from controller.scheduler.decisions import MakeRoom
 from controller.scheduler.forecast import Residents
@@ -11,6 +11,7 @@ from controller.scheduler.preemption.policy import Outlook, Pass, PreemptionPoli
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Harm, Victim, VictimSet
 from controller.scheduler.quota.costs import FREE, Cost, PodSize
+from controller.scheduler.quota.teams import Team
 from controller.scheduler.reservations import (
     Purpose,
     Reservation,
@@ -36,6 +37,9 @@ class _NaturalEnds(PreemptionPolicy):
 
     def may_take(self, pod: PlacedPod) -> bool:
         return True
+
+    def may_lose(self, team: Team) -> float:
+        return math.inf
 
     def must_move(self, victim: Victim) -> bool:
         return False
@@ -98,6 +102,17 @@ def _may_displace(policy: PreemptionPolicy, yielded: list[Reservation], cost: Co
     return own == yielded or policy.team.covers(policy.account.committed - given_up + cost)
 
 
+def _budget_alone(policy: PreemptionPolicy, weaker: list[Reservation]) -> MakeRoom | None:
+    """For one that its own team's smaller workloads starve. GPUs would only idle."""
+    state, preemptor = policy.state, policy.preemptor
+    starving = state.reservations.starving.values()
+    rivals = [r for r in starving if not r.spots and state.teams.of(r.namespace) is policy.team]
+    if any(rival not in weaker for rival in rivals):
+        return None
+    places = tuple(ReservedSpot.of(member.workload, None) for member in preemptor.members)
+    return MakeRoom(_reservation(policy, places, preemptor.price.least), yielded=tuple(rivals))
+
+
 def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
     state, preemptor, least = policy.state, policy.preemptor, policy.preemptor.price.least
     before, backoff = (
@@ -109,17 +124,17 @@ def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
         return None
     weaker, starving = _weaker(policy), state.reservations.starving.values()
     if not policy.account.affords(least):
-        # Its own team's smaller workloads starve it. GPUs would only idle, so it keeps budget alone.
-        rivals = [r for r in starving if not r.spots and state.teams.of(r.namespace) is policy.team]
-        if before or any(rival not in weaker for rival in rivals):
-            return None
-        places = tuple(ReservedSpot.of(member.workload, None) for member in preemptor.members)
-        return MakeRoom(_reservation(policy, places, least), yielded=tuple(rivals))
+        return None if before else _budget_alone(policy, weaker)
     weaker = [found for found in weaker if found.spots]
-    is_vacant = functools.partial(has_vacancy, state, preemptor.namespace, policy.now)
+    # Only pods store their parts, so after a failover a gang's lacks those of its awaited members.
+    is_partial = bool(before and before.spots and len(before.places) < len(preemptor.members))
+
+    def is_vacant() -> bool:
+        return is_partial or has_vacancy(state, preemptor.namespace, policy.now)
+
     if policy.now < state.reservations.starvation_rests_until:
         policy.obstacles.note_retry(state.reservations.starvation_rests_until)
-    if (before and before.spots) or not (weaker or is_vacant()):
+    if (before and before.spots and not is_partial) or not (weaker or is_vacant()):
         return None
     draft = yield from nearest(policy, weaker, backoff.failed_on)
     if draft is None and backoff.failed_on:
@@ -133,7 +148,7 @@ def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
         yielded = weaker[:1]
     if not _may_displace(policy, yielded, draft.cost):
         return None
-    kept = [spot for other in starving if other not in yielded for spot in other.spots]
+    kept = [spot for other in starving if other not in (*yielded, before) for spot in other.spots]
     if gpus_under([*kept, *(a.plan.spot for a in draft.assignments)]) > most_gpus(state):
         return None
     return MakeRoom(_reservation(policy, draft.places, draft.cost), yielded=tuple(yielded))

@@ -155,13 +155,12 @@ class Revisits:
                 workloads = _could_use(queue.class_of(owner), reservation)
                 if (moment := reservations.review(reservation, workloads, now)) is not None:
                     self.remind(moment)
-                elif reservation.gang:
+                elif workloads or reservation.gang:
+                    queue.requeue(owner if workloads else reservation.gang)
+                if moment is None and reservation.awaited:
                     of_gangs.setdefault(reservation.gang, []).append(reservation)
-                elif workloads:
-                    queue.requeue(owner)
             yield
-        for gang, ended in of_gangs.items():
-            queue.requeue(gang)
+        for ended in of_gangs.values():
             yield from self._move(self._state, ended, now)
 
     def _depends_on_the_state(self) -> bool:

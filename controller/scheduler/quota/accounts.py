@@ -144,6 +144,8 @@ class Quota:
         """For starting a workload now. It leaves alone the reservations that are ahead of its own."""
         if own is None:
             return self.to_plan(team, self._used.of(team))
+        if own.gang:
+            return self.to_order(team).minus(own.cost)
         # Promised reservations were planned to be within the limit all together. One against
         # starvation may pass the limit, and has no claim on what victims give up.
         return self.to_order(team) if own.is_promised else self.to_provision(team)

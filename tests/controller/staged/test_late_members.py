@@ -175,6 +175,17 @@ def test_kept_room_has_the_protection_of_the_pods_that_have_started(stage, life,
     assert (life.running(), kept(stage)) == ({"rightful": 1}, 0)
 
 
+def test_a_rival_that_may_not_evict_the_gang_does_not_get_its_room_as_a_worker_comes(stage, life):
+    stage.node("n", "h100:2")
+    life.budget("team", limit="160Gi")
+    start_leader(stage, life, 2)
+    life.protect("leader", "team")
+    life.add("rival", priority=5)
+    add(life, "worker", 2, of_group(1))
+    life.run()
+    assert life.running() == {"leader": 1, "worker": 1}
+
+
 def test_the_workers_part_of_a_resource_quota_is_kept_for_them(stage, life):
     stage.node("n", "t4:8")
     stage.add("resourcequotas", make.quota({"requests.nvidia.com/gpu": "3"}))
@@ -245,6 +256,36 @@ def test_the_autoscaler_keeps_the_workers_nodes_for_as_long_as_the_room_is_kept(
     life.finish("team/leader-0", "Failed")
     life.run(60, tick=2)
     assert cloud.nodes() == {}
+
+
+def test_a_hold_against_starvation_covers_the_workers_after_a_failover_too(stage, life):
+    stage.node("n", "t4:3")
+    life.add("small", replicas=3)
+    stage.lead()
+    life.run()
+    leader_worker_set(stage, 3)
+    add(life, "leader", 3, of_group(0))
+    life.run(620, tick=20)
+    stage.lead()
+    life.add("later", replicas=3)
+    for key in life.pods("small"):
+        life.run()
+        life.finish(key)
+    life.run()
+    assert (life.running(), kept(stage)) == ({"leader": 1}, 2)
+
+
+def test_a_hold_against_starvation_does_not_cost_the_workers_their_room_at_a_failover(stage, life):
+    stage.node("n", "t4:3")
+    start_leader(stage, life)
+    life.add("large", request={"count": 3})
+    life.run(620, tick=20)
+    assert kept(stage) == 2 + 3
+    stage.lead()
+    for index in (1, 2):
+        add(life, "worker", 3, of_group(index))
+    life.run()
+    assert life.running() == {"leader": 1, "worker": 2}
 
 
 def test_a_limit_counts_the_workers_before_they_exist(stage, life):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from controller.scheduler import cycle
 from tests.support import make, nics
 
 RACK = "example.com/rack"
@@ -125,6 +126,24 @@ def test_room_is_made_in_the_one_rack_where_the_fewest_pods_go(stage, life):
     life.add("job", **gang(4, topology=RACK))
     life.run(40)
     assert (racks_of(life, "job"), life.evicted) == (["b"] * 4, ["low"] * 2)
+
+
+def test_racks_whose_teams_have_borrowed_too_little_do_not_use_up_the_work(
+    stage, life, monkeypatch
+):
+    racks(stage, "h100:4", **{f"r{number:02}": 1 for number in range(24)})
+    nodes = sorted(stage.api.objects["nodes"])
+    # Each of four teams has borrowed one GPU, and only the last rack has pods of them all.
+    for team, own in {"a": nodes + nodes[:-1], "b": nodes, "c": nodes, "d": nodes[-1:]}.items():
+        life.budget(team, guaranteed=f"{80 * (len(own) - 1)}Gi")
+        fill(life, team, own, team)
+    life.budget("team", guaranteed="320Gi")
+    stage.lead()
+    life.run()
+    monkeypatch.setattr(cycle, "LIMIT_SECONDS", 600 * stage.step_seconds)
+    life.add("job", **gang(4, topology=RACK))
+    life.run()
+    assert sorted(life.evicted) == ["a", "b", "c", "d"]
 
 
 def test_nobody_is_evicted_where_no_one_rack_could_be_freed(stage, life):
