@@ -23,7 +23,9 @@ def width() -> int:
 
 def say(line: str = "", colour: str = "") -> None:
     coloured = colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    print(f"\x1b[{_COLOURS[colour]}m{printable(line)}\x1b[0m" if coloured else printable(line))
+    encoding = sys.stdout.encoding or "utf-8"
+    line = printable(line).encode(encoding, "backslashreplace").decode(encoding)
+    print(f"\x1b[{_COLOURS[colour]}m{line}\x1b[0m" if coloured else line)
 
 
 def paragraph(text: str, prefix: str = "", colour: str = "") -> None:

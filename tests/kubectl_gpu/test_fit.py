@@ -192,6 +192,7 @@ def test_bad_input_gets_a_message_that_names_the_cause(api):
     for item, message in (
         (make.asking(web, "8GB"), 'did you mean "8Gi"'),
         (web | {"kind": "deployment"}, "did you mean Deployment"),
+        (web | {"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "Jobset"}, "did you mean JobSet"),
         (make.asking(web, 2), "put it in quotes"),
         (make.pod("p", limits={GPU: 1}), "translate=true"),
         (make.pod("p", ["absent"]), "no ResourceClaimTemplate absent"),

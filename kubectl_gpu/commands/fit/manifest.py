@@ -10,10 +10,12 @@ from kubectl_gpu.commands.convert import asks, documents
 Json = dict[str, Any]
 
 MAX_PODS = 10_000
-_BUILT_IN = {
+_KNOWN_KINDS = {
     "v1": ("Pod", "PodTemplate", "ReplicationController"),
     "apps/v1": ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet"),
     "batch/v1": ("Job", "CronJob"),
+    "jobset.x-k8s.io/v1alpha2": ("JobSet",),
+    "leaderworkerset.x-k8s.io/v1": ("LeaderWorkerSet",),
 }
 
 
@@ -110,7 +112,7 @@ def _below(owner: Item, part: Any, copies: int, role: str) -> Iterator[PodSet]:
 def pod_sets(item: Item) -> list[PodSet]:
     """The pods of any kind with pod templates, by the `replicas` and `parallelism` above each."""
     found = list(_below(item, item.tree, 1, ""))
-    kinds = _BUILT_IN.get(str(item.tree.get("apiVersion")))
+    kinds = _KNOWN_KINDS.get(str(item.tree.get("apiVersion")))
     if found and kinds and item.kind not in kinds:
         raise InputError(
             f"{item.where}: this kind makes no pods; {suggest(item.kind, kinds, 'kinds')}"

@@ -65,7 +65,12 @@ def _show_groups(groups: Sequence[tuple[list[Pod], Answer]]) -> None:
 
 
 async def _in_namespace(session: Session, pod: Pod, answer: Answer, classes: Classes) -> Answer:
-    """The answer, with the remedy that suits the pod's namespace."""
+    """The answer, with the remedy that suits the pod's namespace and the claims in it."""
+    if answer.reason == "Scheduler":
+        with unless_forbidden():
+            for alias, key in pod.claim_keys().items():
+                if not (key and await session.client.get(resources.CLAIMS, key)):
+                    return answers.for_missing_claim(alias, key)
     if answer.reason == "NotTranslated":
         with unless_forbidden():
             if found := await session.client.get(resources.NAMESPACES, pod.metadata.namespace):

@@ -26,6 +26,7 @@ _TROUBLES = {
 }
 # BudgetLimit is also the reason of a pod that could not be evicted, and so may not borrow.
 _MAY_NOT_BORROW = "would not give back room"
+_NO_DEVICES = "cannot allocate all claims"
 _VOLUMES_BOUND = "its volume claims are bound"
 ADVICE: dict[str, str] = {
     Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
@@ -68,7 +69,7 @@ class Answer:
     @property
     def lacks_room(self) -> bool:
         """Whether it waits for room, and none is being made for it."""
-        by_scheduler = any("cannot allocate all claims" in detail for detail in self.details)
+        by_scheduler = any(_NO_DEVICES in detail for detail in self.details)
         is_coming = self.reason == Reason.MAKING_ROOM or self.awaits_node
         return not is_coming and bool(self.waiting_can_help or by_scheduler)
 
@@ -163,5 +164,18 @@ def _why_waiting(
             f"it is starting on {pod.spec.node_name}; `kubectl describe pod` shows how far it is"
         )
         return Answer("is not held up by a GPU", "Starting", (detail,))
-    what = "is waiting for its scheduler" if delegated else "is not held up by a GPU"
-    return Answer(what, "Scheduler", (scheduler_status.quote(pod),))
+    said = scheduler_status.quote(pod)
+    what = (
+        "is waiting for a GPU or another device"
+        if _NO_DEVICES in said
+        else "is not held up by a GPU"
+    )
+    return Answer("is waiting for its scheduler" if delegated else what, "Scheduler", (said,))
+
+
+def for_missing_claim(alias: str, key: str | None) -> Answer:
+    """kube-scheduler says nothing of a pod that lacks a claim. `key` is None if none was made."""
+    detail = f"no claim has been made for {alias}; check that its ResourceClaimTemplate exists"
+    detail = f"ResourceClaim {key} does not exist; create it" if key else detail
+    reason = Reason.MISSING_CLAIM
+    return Answer(_HEADLINES[reason], reason.value, (detail,), waiting_can_help=False)
