@@ -96,6 +96,8 @@ def _of_occupants(draft: Draft, namespace: str, state: ClusterState) -> str | No
         parts.append(f"{_pods(len(pods) - of_team)} of other teams")
     if any(victim.reservation for victim in victims):
         parts.append("a hold for another workload")
+    if any(victim.awaited for victim in victims):
+        parts.append("a hold for the later pods of a gang that has started")
     if not parts:
         return None
     nodes = some(sorted({assignment.node for assignment in draft.assignments}), _MAX_NAMES)
@@ -196,8 +198,7 @@ def _with_occupants(
         text = (
             f"its gang of {_pods(len(members))} would not fit{where} even if all other pods ended"
         )
-        details = no_fit.lines if where else no_fit.lines[1:]
-        return NoFit(Reason.TOO_LARGE, (f"{text}, so it holds nothing", *details))
+        return NoFit(Reason.TOO_LARGE, (f"{text}, so it holds nothing", *no_fit.lines))
     eq_class.set_nearest([assignment.plan.spot for assignment in reversed(draft.assignments)])
     occupants = _of_occupants(draft, preemptor.namespace, state)
     no_fit = _also(no_fit, occupants) if occupants else no_fit

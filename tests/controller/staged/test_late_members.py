@@ -105,6 +105,7 @@ def test_the_room_is_not_kept_for_ever(stage, life, ending):
     life.add("rival", replicas=2)
     life.run()
     assert life.running() == {"leader": 1}
+    assert "a hold for the later pods of a gang" in life.condition("rival")["message"]
     if ending == "the leader ends":
         life.finish("team/leader-0", "Failed")
         life.run()
@@ -439,6 +440,7 @@ def test_a_gang_that_was_too_large_starts_in_room_that_is_freed_after_a_node_has
     stage.lead()
     life.run()
     assert life.reason("leader") == "TooLarge"
+    assert "there is room for 1, which count as claims below" in life.condition("leader")["message"]
     stage.node("b", "t4:1")
     life.run()
     life.finish("team/other-0")
