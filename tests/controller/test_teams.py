@@ -324,7 +324,7 @@ def test_a_gangs_pods_are_refused_if_it_is_unclear_or_nothing_could_hold_them_ba
     with pytest.raises(ApiError, match="'0' is not a whole number from 1 to 1024"):
         api.create(make.annotated(pod, gang_size="0"))
     api.sandbox.stop("controller")
-    with pytest.raises(ApiError, match=r"gangs\.gpu\.resource\.nvidia\.com"):
+    with pytest.raises(ApiError, match=r"served\.gpu\.resource\.nvidia\.com"):
         api.create(make.annotated(pod, gang_size="1"))
 
 
