@@ -231,7 +231,7 @@ def findings(item: Item, where: str) -> list[Finding]:
     if kind in _PARTS_OF:
         return list(_of_groups(kind, members, sizes[0]))
     labels = (members[0].pod.get("metadata") or {}).get("labels") or {}
-    if stages.LWS_NAME in labels or stages.JOBSET_NAME in labels:
+    if stages.LWS_NAME in labels or gangs.JOBSET_NAME in labels:
         return []  # such a part is restored before its owner
     if kind in ("Job", "CronJob"):
         return list(_of_a_job(members[0].job["spec"] if members[0].job else spec, sizes[0]))

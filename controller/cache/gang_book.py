@@ -286,7 +286,7 @@ class GangBook:
         if meta.owner is None or meta.owner.kind != "Job":
             return 0
         with contextlib.suppress(RefusedError):  # as under a role from an older chart
-            if stages.JOBSET_NAME in meta.labels:
+            if gangs.JOBSET_NAME in meta.labels:
                 jobs, _ = await self._client.list(kind, namespace=meta.namespace, labels=selector)
                 return sum(j.succeeded for j in jobs if stages.is_in_gang_of(j.spec.template, meta))
             job = await self._client.get(kind, f"{meta.namespace}/{meta.owner.name}")

@@ -127,26 +127,29 @@ class _Search(Generic[P]):
         return [domain for domain in found if home in (None, domain.values[: len(binding)])]
 
     def _try_each(self, found: Sequence[Domain]) -> Steps[None]:
-        effort, successes, failures = self._effort or Effort(1), 0, 0
-        queue = list(found)
-        for position, domain in enumerate(queue):
-            if position >= len(found):
-                if successes:
-                    return
-            elif not (yield from self._survey.could_hold(domain, self._members)):
+        """Those that promise little come last, and are tried only until one has held the gang."""
+        held, unlikely = list[bool](), list[Domain]()
+        for domain in found:
+            if not (yield from self._survey.could_hold(domain, self._members)):
                 continue
-            elif not (yield from self._survey.is_promising(domain, self._members)):
-                queue.append(domain)
+            if not (yield from self._survey.is_promising(domain, self._members)):
+                unlikely.append(domain)
                 continue
             yield from self._try(domain)
-            if self._has_succeeded():
-                successes += 1
-            else:
-                failures += 1
-            # With one choice in hand, a failure counts as another.
-            has_enough = successes and successes + failures >= effort.choices
-            if has_enough or failures == effort.failures:
+            held.append(self._has_succeeded())
+            if self._is_enough(held):
                 return
+        for domain in unlikely:
+            if any(held) or self._is_enough(held):
+                return
+            yield from self._try(domain)
+            held.append(self._has_succeeded())
+
+    def _is_enough(self, held: list[bool]) -> bool:
+        """`held` says of each domain so far whether it has held the gang."""
+        effort = self._effort or Effort(1)
+        # With one choice in hand, a failure counts as another.
+        return (any(held) and len(held) >= effort.choices) or held.count(False) == effort.failures
 
     def _try(self, domain: Domain | None) -> Steps[None]:
         if any(member.part for member in self._members):

@@ -11,7 +11,7 @@ from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.quota.accounts import Quota
 from controller.scheduler.quota.deadlines import Deadlines
 from controller.scheduler.quota.teams import Teams
-from controller.scheduler.reservations import Reservations
+from controller.scheduler.reservation_book import Reservations
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
 from gpu_core.api.autoscaler import Autoscaler

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gpu_core import names
 from gpu_core.api.inventory import Mig
 from gpu_core.api.parameters import Memory
-from gpu_core.k8s.model import FieldError, Input, WholeNumber, parse, quoted
+from gpu_core.k8s.model import LABEL_VALUE, FieldError, Input, WholeNumber, parse, quoted
 from gpu_core.k8s.objects import DeviceClass, Metadata, Taint
 from gpu_core.k8s.quantity import parse_quantity
 
@@ -36,7 +36,7 @@ def _amount(value: object) -> str:
 
 
 def _label_value(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?", text):
+    if not re.fullmatch(LABEL_VALUE, text):
         raise ValueError("a shape's name must be a label value, such as l4x4")
     return text
 

@@ -16,7 +16,8 @@ MAX_SIZE = 1024
 
 LWS_GROUP = "leaderworkerset.sigs.k8s.io/group-key"
 _LWS_REVISION = "leaderworkerset.sigs.k8s.io/template-revision-hash"
-_JOBSET = ("jobset.sigs.k8s.io/jobset-uid", "jobset.sigs.k8s.io/jobset-name")
+JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
+_JOBSET = ("jobset.sigs.k8s.io/jobset-uid", JOBSET_NAME)
 _JOBSET_ATTEMPT = "jobset.sigs.k8s.io/restart-attempt"
 _JOB = "batch.kubernetes.io/controller-uid"
 _STATEFUL_POD = "statefulset.kubernetes.io/pod-name"

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_v
 from gpu_core.api.selector import Selector
 from gpu_core.api.settings import Placement, Settings
 from gpu_core.api.share import Neighbours, Scope, Strategy, TimeSlice
-from gpu_core.k8s.model import FieldError, Input, quoted, whole_number
+from gpu_core.k8s.model import LABEL_VALUE, FieldError, Input, quoted, whole_number
 from gpu_core.k8s.quantity import GIB, MIB, memory_bytes
 
 MAX_MPS_CLIENTS = 48
@@ -30,7 +30,7 @@ def check_profile(text: str) -> str:
 
 
 def check_gpu_type(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?", text):
+    if not re.fullmatch(LABEL_VALUE, text):
         raise ValueError(f"{quoted(text)} is not a label value; write it as nvidia-tesla-a100")
     return text
 

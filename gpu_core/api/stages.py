@@ -9,120 +9,20 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from pydantic import Field
-
 from gpu_core import names
 from gpu_core.api import gangs, topology
-from gpu_core.k8s.model import Record
-from gpu_core.k8s.objects import KubeObject, Metadata
-from gpu_core.k8s.pod import Named
+from gpu_core.k8s.jobs import JobSet, LeaderWorkerSet, ReplicatedJob
+from gpu_core.k8s.objects import Metadata
 
 Json = dict[str, Any]
 
 LWS_NAME = "leaderworkerset.sigs.k8s.io/name"
-JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
 JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 """A label and an annotation."""
 _WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
 _JOBS_IN_THE_SET = "jobset.sigs.k8s.io/global-replicas"
 _JOBS_OF_ITS_NAME = "jobset.sigs.k8s.io/replicatedjob-replicas"
-
-
-class SubGroupPolicy(Record):
-    """How a LeaderWorkerSet divides each group."""
-
-    sub_group_size: int = 0
-
-
-class LeaderWorkerTemplate(Record):
-    """One group of a LeaderWorkerSet."""
-
-    size: int = 1
-    worker_template: Json = Field(default_factory=dict)
-    sub_group_policy: SubGroupPolicy | None = None
-
-
-class LeaderWorkerSetSpec(Record):
-    """What a LeaderWorkerSet makes, and in which order."""
-
-    startup_policy: str = ""
-    leader_worker_template: LeaderWorkerTemplate = LeaderWorkerTemplate()
-
-
-class LeaderWorkerSet(KubeObject):
-    """Groups of pods, each with a leader."""
-
-    spec: LeaderWorkerSetSpec = LeaderWorkerSetSpec()
-
-
-class JobSpec(Record):
-    """The pods of one Job."""
-
-    parallelism: int = 1
-    completions: int | None = None
-    template: Json = Field(default_factory=dict)
-
-    @property
-    def at_once(self) -> int:
-        return (
-            self.parallelism
-            if self.completions is None
-            else min(self.parallelism, self.completions)
-        )
-
-
-class UncountedPods(Record):
-    """Pods that have ended, and are about to be added to a Job's counts."""
-
-    succeeded: tuple[str, ...] = ()
-
-
-class JobStatus(Record):
-    """How far a Job has got."""
-
-    succeeded: int = 0
-    uncounted_terminated_pods: UncountedPods = UncountedPods()
-
-
-class Job(KubeObject):
-    """A Job, or the template of one."""
-
-    spec: JobSpec = JobSpec()
-    status: JobStatus = JobStatus()
-
-    @property
-    def succeeded(self) -> int:
-        """How many of its pods have, whether or not they still exist."""
-        return self.status.succeeded + len(self.status.uncounted_terminated_pods.succeeded)
-
-
-class ReplicatedJob(Record):
-    """Some Jobs of a JobSet."""
-
-    name: str
-    replicas: int = 1
-    depends_on: tuple[Named, ...] = ()
-    template: Job = Job()
-
-
-class StartupPolicy(Record):
-    """Whether a JobSet makes its Jobs one after the other."""
-
-    startup_policy_order: str = ""
-
-
-class JobSetSpec(Record):
-    """What a JobSet makes, and in which order."""
-
-    replicated_jobs: tuple[ReplicatedJob, ...] = ()
-    startup_policy: StartupPolicy | None = None
-
-
-class JobSet(KubeObject):
-    """Jobs that run together."""
-
-    spec: JobSetSpec = JobSetSpec()
 
 
 class LatePods(NamedTuple):
@@ -141,7 +41,7 @@ class LatePods(NamedTuple):
 def is_of_a_set(meta: Metadata) -> bool:
     """Whether the pod's owner is of a kind that may make its gang in stages."""
     return names.GANG_SIZE in meta.annotations and (
-        LWS_NAME in meta.labels or JOBSET_NAME in meta.labels
+        LWS_NAME in meta.labels or gangs.JOBSET_NAME in meta.labels
     )
 
 
@@ -155,10 +55,10 @@ def seat_of(meta: Metadata) -> str:
     if LWS_NAME in labels and labels.get(_WORKER_INDEX, "0") != "0":
         is_exclusive = topology.LWS_SUBGROUP_EXCLUSIVE in meta.annotations
         return f"worker:{labels.get(topology.LWS_SUBGROUP) if is_exclusive else ''}"
-    if JOBSET_NAME in labels and topology.is_exclusive_job(meta.annotations):
+    if gangs.JOBSET_NAME in labels and topology.is_exclusive_job(meta.annotations):
         role = "first" if _is_first_of_its_job(meta) else "follower"
         return f"{role}:{labels.get(topology.JOBSET_JOB)}"
-    return f"job:{labels.get(_REPLICATED_JOB)}" if JOBSET_NAME in labels else ""
+    return f"job:{labels.get(_REPLICATED_JOB)}" if gangs.JOBSET_NAME in labels else ""
 
 
 def is_in_gang_of(template: Json, meta: Metadata) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu_core import names
-from gpu_core.k8s.model import InputError, quoted
+from gpu_core.k8s.model import LABEL_VALUE, OBJECT_NAME, InputError, quoted
 from gpu_core.k8s.objects import Metadata
 
 LWS_EXCLUSIVE = "leaderworkerset.sigs.k8s.io/exclusive-topology"
@@ -43,9 +43,7 @@ OTHERS_ANNOTATIONS = (
 )
 """All that is read here of other projects'."""
 
-_LABEL = re.compile(
-    r"([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-)
+_LABEL = re.compile(f"({OBJECT_NAME}/)?{LABEL_VALUE}")
 
 
 class Part(NamedTuple):

@@ -8,9 +8,9 @@ from gpu_core import names
 from gpu_core.api.budget import GpuStanding
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.inventory import GpuNode
-from gpu_core.api.stages import Job, JobSet, LeaderWorkerSet
 from gpu_core.k8s import objects
 from gpu_core.k8s.disruption import DisruptionBudget
+from gpu_core.k8s.jobs import Job, JobSet, LeaderWorkerSet
 from gpu_core.k8s.objects import KubeObject, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaintRule

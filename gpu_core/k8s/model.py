@@ -19,6 +19,10 @@ from pydantic_core import ErrorDetails
 
 _MAX_ECHO = 80
 
+OBJECT_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
+LABEL_VALUE = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+"""A pattern for a label's key too, without its prefix."""
+
 
 class InputError(ValueError):
     """What a user wrote cannot be used. The message is meant for that user."""

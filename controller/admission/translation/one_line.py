@@ -13,7 +13,7 @@ from gpu_core.api.config import read_spec
 from gpu_core.api.parameters import MAX_DEVICES, check_profile
 from gpu_core.api.policy import SHARE_STRATEGIES
 from gpu_core.api.settings import Settings
-from gpu_core.k8s.model import InputError, parses, quoted
+from gpu_core.k8s.model import OBJECT_NAME, InputError, parses, quoted
 from gpu_core.k8s.quantity import memory_bytes
 
 PARAMETERS, CLASS = "GpuClaimParameters", "DeviceClass"
@@ -21,7 +21,7 @@ _FORMS = (
     'write 8Gi, 25%, "25%,8Gi", a MIG profile such as 1g.10gb, a number of whole GPUs, or a name '
     "from `kubectl gpu sizes`"
 )
-_NAME = re.compile(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?")
+_NAME = re.compile(OBJECT_NAME)
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]{1,6})?|\.[0-9]{1,6})"
 _MAX_LENGTH = 253
 

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from controller.admission import lookups, pods, translation
+from controller.admission import lookups, serving, translation
 from controller.cache import Cache
 from controller.scheduler.workload import NodeHistory, Workload
 from gpu_core import names
@@ -46,9 +46,9 @@ class Foreteller:
     async def _admitted(self, tree: Json, namespace: str, where: str) -> Json:
         """The pod as our webhook will rewrite it."""
         context = await lookups.context_for(self._client, self._policy, namespace, tree)
-        tree, _ = pods.rewritten(tree, translation.serve_annotation, context, where)
-        if self._cache.watches.labels_of(namespace).get(names.TRANSLATE_LABEL) == "true":
-            tree, _ = pods.rewritten(tree, translation.translate, context, where)
+        labels = self._cache.watches.labels_of(namespace)
+        is_translated = labels.get(names.TRANSLATE_LABEL) == "true"
+        tree, _ = serving.served(tree, context, where, translating=is_translated)
         return tree
 
     async def workload_of(self, template: Json, name: str, first: Workload) -> Workload | None:

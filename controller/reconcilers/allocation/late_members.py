@@ -63,7 +63,7 @@ class _Reading:
         if stages.LWS_NAME in meta.labels:
             groups = await self._owner(resources.LEADER_WORKER_SETS, meta, stages.LWS_NAME)
             return stages.late_workers(meta, groups, size)
-        jobs = await self._owner(resources.JOB_SETS, meta, stages.JOBSET_NAME)
+        jobs = await self._owner(resources.JOB_SETS, meta, gangs.JOBSET_NAME)
         return stages.late_job_pods(meta, jobs, size)
 
     async def _model(self, late: LatePods, first: Workload) -> Workload | None:

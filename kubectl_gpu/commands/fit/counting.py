@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from controller.engine import FREE
-from gpu_core.api import stages
+from gpu_core.api import gangs, stages
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client import resources
 from gpu_core.k8s import rollouts
@@ -20,7 +20,7 @@ from kubectl_gpu.commands.fit.rehearsal import Rehearsal, replace_in
 from kubectl_gpu.commands.fit.surroundings import Surroundings
 from kubectl_gpu.commands.fit.verdicts import Verdict
 
-_SET_NAMES = {"JobSet": stages.JOBSET_NAME, "LeaderWorkerSet": stages.LWS_NAME}
+_SET_NAMES = {"JobSet": gangs.JOBSET_NAME, "LeaderWorkerSet": stages.LWS_NAME}
 
 
 def _is_of(pod: Pod, item: Item) -> bool:

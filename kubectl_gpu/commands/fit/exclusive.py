@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from gpu_core.api import gangs, stages, topology
+from gpu_core.api import gangs, topology
+from gpu_core.k8s.jobs import JobSet, LeaderWorkerSet
 from gpu_core.k8s.model import parse
 from gpu_core.k8s.objects import Requirement
 from gpu_core.k8s.pod import LabelSelector, Pod, PodTerm
 from kubectl_gpu.commands.fit.manifest import PodSet
 
-Set = stages.JobSet | stages.LeaderWorkerSet
+Set = JobSet | LeaderWorkerSet
 
 
 def _apart(pod: Pod, annotation: str, node_label: str, pod_label: str, group: str) -> Pod:
@@ -33,7 +34,7 @@ def _apart(pod: Pod, annotation: str, node_label: str, pod_label: str, group: st
     return pod.model_copy(update={"metadata": meta.model_copy(update=marked), "spec": spec})
 
 
-def _in_jobset(pod: Pod, pod_set: PodSet, number: int, owner: stages.JobSet) -> Pod:
+def _in_jobset(pod: Pod, pod_set: PodSet, number: int, owner: JobSet) -> Pod:
     job = next((job for job in owner.spec.replicated_jobs if job.name == pod_set.role), None)
     if job is None:
         return pod
@@ -45,7 +46,7 @@ def _in_jobset(pod: Pod, pod_set: PodSet, number: int, owner: stages.JobSet) -> 
     return _apart(pod, key, given[key], topology.JOBSET_JOB, name)
 
 
-def _in_group(pod: Pod, pod_set: PodSet, number: int, owner: stages.LeaderWorkerSet) -> Pod:
+def _in_group(pod: Pod, pod_set: PodSet, number: int, owner: LeaderWorkerSet) -> Pod:
     group, of_set = pod.metadata.labels[gangs.LWS_GROUP], owner.metadata.annotations
     if label := of_set.get(topology.LWS_EXCLUSIVE):
         pod = _apart(pod, topology.LWS_EXCLUSIVE, label, gangs.LWS_GROUP, group)
@@ -74,12 +75,12 @@ def owner_of(pod_set: PodSet) -> Set | None:
     item = pod_set.owner
     tree = _without_nulls({key: item.tree.get(key) for key in ("metadata", "spec")})
     if pod_set.per_group:
-        return parse(stages.LeaderWorkerSet, tree, item.where)
-    return parse(stages.JobSet, tree, item.where) if item.kind == "JobSet" else None
+        return parse(LeaderWorkerSet, tree, item.where)
+    return parse(JobSet, tree, item.where) if item.kind == "JobSet" else None
 
 
 def with_its_domain(pod: Pod, pod_set: PodSet, number: int, owner: Set | None) -> Pod:
     """The set's pod of this number, as its owner's controller and webhook would leave it."""
-    if isinstance(owner, stages.LeaderWorkerSet):
+    if isinstance(owner, LeaderWorkerSet):
         return _in_group(pod, pod_set, number, owner)
     return _in_jobset(pod, pod_set, number, owner) if owner else pod
