@@ -26,8 +26,8 @@ MAX_LISTED = 200
 """Of one namespace's waiting workloads, in its GpuStanding."""
 
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
-_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([hms])")
-_UNIT_SECONDS = {"h": 3600, "m": 60, "s": 1}
+_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([dhms])")
+_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def _is_scalar(value: object) -> bool:
@@ -58,7 +58,7 @@ def _gpus(value: object) -> int:
 def _seconds(value: object) -> float:
     text = str(value)
     if text != "0" and (not text or len(text) > 64 or _DURATION.sub("", text)):
-        raise ValueError(f"{quoted(value)} is not a duration; write it as 90s, 10m or 1h30m")
+        raise ValueError(f"{quoted(value)} is not a duration; write it as 90s, 10m, 1h30m or 2d")
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION.findall(text))
 
 
@@ -82,6 +82,9 @@ class Guarantee(Input):
     """What a team can always have."""
 
     memory: Bytes | None = Field(None, description="GPU memory, such as 160Gi.")
+    gpus: dict[GpuType, GpuParts] | None = Field(
+        None, description="A number of GPUs for each gpuType. It adds to the memory."
+    )
 
 
 class Limit(Input):
@@ -106,6 +109,7 @@ class BudgetSpec(Input):
     namespaces: tuple[Annotated[str, AfterValidator(_namespace)], ...] = Field(
         description="The team's namespaces. Each belongs to one budget at most."
     )
+    parent: str | None = Field(None, description="The GpuBudget of its department.")
     guaranteed: Guarantee | None = Field(None, description="What the team can always take back.")
     limit: Limit | None = Field(None, description="What it never passes, borrowing included.")
     weight: Annotated[int, Field(ge=1, le=MAX_WEIGHT), BeforeValidator(whole_number)] | None = (
@@ -113,6 +117,12 @@ class BudgetSpec(Input):
     )
     min_runtime: Duration | None = Field(
         None, description="How long other teams leave its pods alone, such as 10m."
+    )
+    max_runtime: Duration | None = Field(
+        None, description="The default and the most for each pod's time limit, such as 24h."
+    )
+    user_label: str | None = Field(
+        None, description="The pod label that names its user. If unset, each namespace is one user."
     )
     mps_scope: Literal["Namespace", "Team"] | None = Field(
         None, description="Whom its MPS claims share with if they name no scope."

@@ -31,6 +31,12 @@ class Team:
     """Why its budget cannot be read. Its claims then wait, and other teams leave its pods alone."""
     lost: Mapping[str, str] = field(default_factory=dict)
     """The namespaces that it names and older budgets have, each with that budget's name."""
+    parent: str = ""
+    """The name of the team above it, if it has one."""
+    guaranteed_gpus: Mapping[str, int] = field(default_factory=dict)
+    """By type, in millionths of a GPU. `guaranteed` is in bytes, and comes on top."""
+    user_label: str = ""
+    max_runtime_seconds: float | None = None
 
     @property
     def has_limit(self) -> bool:
@@ -99,22 +105,30 @@ def gpus_by_type(parts: Mapping[str, int]) -> dict[str, str] | None:
     return {name: gpus_text(amount) for name, amount in parts.items()} or None
 
 
+def _by_type(gpus: Mapping[str, int] | None) -> dict[str, int]:
+    return {node_labels.type_key(name): parts for name, parts in (gpus or {}).items()}
+
+
 def _team_of(item: Unparsed) -> Team:
     name, namespaces = item.key, budget.namespaces_in(item.spec)
     try:
         spec = budget.read_spec(item.spec, f"{budget.KIND} {name}")
     except InputError as error:
         return Team(name, namespaces, problem=str(error))
-    limit = spec.limit or budget.Limit()
+    limit, guaranteed = spec.limit or budget.Limit(), spec.guaranteed or budget.Guarantee()
     return Team(
         name,
         namespaces,
         spec.guaranteed_bytes,
         limit.memory,
-        {node_labels.type_key(key): parts for key, parts in (limit.gpus or {}).items()},
+        _by_type(limit.gpus),
         spec.weight or 1,
         spec.min_runtime or 0,
         spec.mps_scope,
+        parent=spec.parent or "",
+        guaranteed_gpus=_by_type(guaranteed.gpus),
+        user_label=spec.user_label or "",
+        max_runtime_seconds=spec.max_runtime,
     )
 
 

@@ -32,6 +32,10 @@ spec:
                 type: array
                 items:
                   type: string
+              parent:
+                description: The GpuBudget of its department.
+                type: string
+                nullable: true
               guaranteed:
                 description: What the team can always take back.
                 type: object
@@ -41,6 +45,13 @@ spec:
                     type: string
                     format: int-or-string
                     x-kubernetes-int-or-string: true
+                    nullable: true
+                  gpus:
+                    description: A number of GPUs for each gpuType. It adds to the memory.
+                    type: object
+                    additionalProperties:
+                      x-kubernetes-preserve-unknown-fields: true
+                      nullable: true
                     nullable: true
                 x-kubernetes-preserve-unknown-fields: true
                 nullable: true
@@ -76,6 +87,16 @@ spec:
                 type: string
                 format: int-or-string
                 x-kubernetes-int-or-string: true
+                nullable: true
+              maxRuntime:
+                description: The default and the most for each pod's time limit, such as 24h.
+                type: string
+                format: int-or-string
+                x-kubernetes-int-or-string: true
+                nullable: true
+              userLabel:
+                description: The pod label that names its user. If unset, each namespace is one user.
+                type: string
                 nullable: true
               mpsScope:
                 description: Whom its MPS claims share with if they name no scope.
