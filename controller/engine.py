@@ -257,7 +257,8 @@ class LiveEngine(Engine):
         for pod, assignment in zip(pods, admit.assignments, strict=False):
             for claim, grants in assignment.grants():
                 cache.ledger.assume(claim, grants)
-            cache.pods.of(pod).assume(pod, assignment.node, _won_by(admit), cache.clock.now())
+            state, limit = cache.pods.of(pod), assignment.workload.asks.time_limit
+            state.assume(pod, assignment.node, _won_by(admit), limit, cache.clock.now())
             cache.others.promise(assignment)
         return True
 

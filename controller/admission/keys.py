@@ -21,6 +21,7 @@ ANNOTATIONS = (
     names.GANG_SIZE,
     names.TOPOLOGY,
     names.PREFERRED_TOPOLOGY,
+    names.MAX_RUNTIME,
     names.MOVABLE,
     names.MPS_TERMINATION,
 )

@@ -17,7 +17,7 @@ from controller.scheduler.placement import node_filters, offers, pod_rules, reso
 from controller.scheduler.placement.demand import Demand, NodeNeeds, OtherNeeds
 from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.pod_rules import PodRules
-from controller.scheduler.quota import resource_quotas
+from controller.scheduler.quota import ceilings, resource_quotas
 from controller.scheduler.quota.teams import Teams
 from controller.scheduler.shared_claims import Join
 from controller.scheduler.workload import (
@@ -31,7 +31,7 @@ from controller.scheduler.workload import (
     Workload,
 )
 from gpu_core import names
-from gpu_core.api import containers, devices, gangs, mixed_claims, resource_names
+from gpu_core.api import containers, devices, gangs, mixed_claims, resource_names, time_limits
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
@@ -234,6 +234,10 @@ class PodResolver:
         tolerations = [toleration for option in options for toleration in option.tolerations]
         return self._keeper.taint_rules.seconds_until_lapse(tolerations, self._clock.wall())
 
+    def time_limit_of(self, pod: Pod) -> float | None:
+        """The limit that a GPU pod gets if it starts now."""
+        return time_limits.limit_of(pod, ceilings.ceiling_of(self._teams, pod.metadata.namespace))
+
     def needs_of(
         self, pod: Pod, claims: PodClaims, added: tuple[Toleration, ...] = ()
     ) -> NodeNeeds:
@@ -369,6 +373,7 @@ class PodResolver:
             topology = Topology.of_all(
                 [topology, Topology(matching=(names.GFD_CLIQUE,))], topology.part
             )
+        time_limit = self.time_limit_of(pod)
         asks = SchedulingKey(
             pod.metadata.namespace,
             Demand(requests, constraints, needs, others),
@@ -383,6 +388,8 @@ class PodResolver:
             is_unevictable=self._is_unevictable(pod, claims),
             topology=topology,
             gang=membership.gang if membership and topology else "",
+            time_limit=time_limit,
+            overtime=time_limits.overtime_of(pod, time_limit),
         )
         is_urgent = membership is not None and membership.is_short
         rank = Rank(-pod.spec.priority) if is_urgent else Rank.of(pod)

@@ -106,6 +106,8 @@ class PodState:
         self.is_in_the_mix = False
         """The scorer has learnt what it asks for."""
         self.won_by: Purpose | None = None
+        self.time_limit: float | None = None
+        """The one with which it was last assumed. Nothing that its owner changes later raises it."""
         self.refused_write: RefusedWrite | None = None
         self._failures = 0
 
@@ -159,8 +161,10 @@ class PodState:
     def delegate(self) -> None:
         self._enter(Phase.DELEGATED)
 
-    def assume(self, pod: Pod, node: str, won_by: Purpose | None, now: float) -> None:
-        self.won_by = won_by or self.won_by
+    def assume(
+        self, pod: Pod, node: str, won_by: Purpose | None, time_limit: float | None, now: float
+    ) -> None:
+        self.won_by, self.time_limit = won_by or self.won_by, time_limit
         if node in self._timed_out_on:
             self._timed_out_on.clear()  # all the others have had their turn
         self._expect(Phase.ASSUMED, pod, node, now)

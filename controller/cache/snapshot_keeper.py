@@ -18,7 +18,7 @@ from controller.scheduler.placement import node_filters, node_state
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Tenure
 from controller.scheduler.state import ClusterState
-from gpu_core.api import autoscaler, gangs
+from gpu_core.api import autoscaler, gangs, time_limits
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import GpuNode
@@ -198,8 +198,11 @@ class SnapshotKeeper:
         before = before if before and before.pod.metadata.uid == pod.metadata.uid else None
         gang, deleted_by = self._watches.gang_of(pod), self._deleted_by(pod, before)
         ends_by = min(filter(None, (deleted_by, self._evicted_by(pod))), default=None)
+        state = self._pods.get(pod)
+        decided = state.time_limit if state.node else None
+        limit = time_limits.least(pod.spec.active_deadline_seconds, decided)
         is_same = before and (before.node, before.gang, before.ends_by) == (node, gang, ends_by)
-        if before and before.pod is pod and is_same:
+        if before and before.pod is pod and is_same and before.time_limit == limit:
             return before
         since, started = self._clock.seconds(), pod.status.start_time
         if before and before.pod.status.start_time == started:
@@ -207,6 +210,7 @@ class SnapshotKeeper:
         elif started:
             since = min(since, started.timestamp())
         placed = PlacedPod.of(pod, node, since, gang)
+        placed = placed.limited_to(decided, time_limits.overtime_of(pod, decided))
         return (
             dataclasses.replace(placed, ends_by=ends_by, deleted_by=deleted_by)
             if ends_by

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -170,6 +171,14 @@ class Writes:
             self._pods.refresh(
                 await self._client.patch(PODS, pod.key, [same_pod, *steps], content_type=JSON_PATCH)
             )
+
+    async def limit_time(self, pod: Pod, seconds: float | None) -> None:
+        """Has the kubelet end the pod so long after its start, unless it is to end sooner."""
+        stored = pod.spec.active_deadline_seconds
+        if seconds is not None and (stored is None or seconds < stored):
+            spec = {"activeDeadlineSeconds": math.ceil(seconds)}
+            body = {"metadata": {"uid": pod.metadata.uid}, "spec": spec}
+            self._pods.refresh(await self._client.patch(PODS, pod.key, body))
 
     async def set_condition(self, pod: Pod, allocated: bool, reason: str, message: str) -> None:
         await self._set_condition(pod, names.POD_CONDITION, allocated, reason, message)

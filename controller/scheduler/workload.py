@@ -132,8 +132,17 @@ class SchedulingKey:
     topology: Topology = field(default_factory=Topology)
     gang: str = ""
     """Set with a topology, since the pod must then join those of its gang that are placed."""
+    time_limit: float | None = None
+    """In seconds from its start: the least of its own limits and its budgets'."""
+    overtime: float = 0
+    """The most that it takes to end once that is reached."""
 
     __hash__ = hash_once
+
+    @property
+    def free_after(self) -> float | None:
+        """The latest moment, in seconds from its start, at which its GPUs would be free again."""
+        return None if self.time_limit is None else self.time_limit + self.overtime
 
 
 @dataclass(frozen=True)
@@ -189,7 +198,8 @@ class Workload:
 
     def placed_on(self, node: str, since: float = 0) -> PlacedPod | None:
         gang = self.membership.gang if self.membership else None
-        return PlacedPod.of(self.pod, node, since, gang) if self.pod else None
+        placed = PlacedPod.of(self.pod, node, since, gang) if self.pod else None
+        return placed and placed.limited_to(self.asks.time_limit, self.asks.overtime)
 
     def own_vetoes(self, around: Neighbours) -> Steps[list[Veto]]:
         """The nodes that its own rules, or its scheduler, rule out."""

@@ -46,6 +46,13 @@ def _owned_by(kind: str) -> tuple[Owner, ...]:
     return (Owner(kind=kind, name="", uid="", controller=True),)
 
 
+def _status(pod: Pod) -> PodStatus:
+    status = pod.status
+    if pod.spec.active_deadline_seconds is not None:
+        return PodStatus(phase=status.phase, start_time=status.start_time)
+    return _PHASES.get(status.phase) or PodStatus(phase=status.phase)
+
+
 def trim(pod: Pod) -> Pod:
     """A pod with no GPU keeps what PlacedPod reads, with its requests added up."""
     if is_ours(pod):
@@ -73,9 +80,10 @@ def trim(pod: Pod) -> Pod:
             priority=spec.priority,
             scheduling_group=spec.scheduling_group,
             termination_grace_period_seconds=spec.termination_grace_period_seconds,
+            active_deadline_seconds=spec.active_deadline_seconds,
             resources=Resources(requests=totals),
             containers=(Container(name="all", ports=ports),) if ports else (),
             affinity=spec.affinity,
         ),
-        status=_PHASES.get(pod.status.phase) or PodStatus(phase=pod.status.phase),
+        status=_status(pod),
     )

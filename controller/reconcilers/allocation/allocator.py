@@ -50,6 +50,7 @@ class _Start(NamedTuple):
     additions: Mapping[str, Additions]
     """By the key of a mixed claim."""
     interest: Interest | None
+    time_limit: float | None
 
     @property
     def mixed(self) -> list[Claim]:
@@ -111,6 +112,7 @@ class AllocationWriter:
             workload.claims,
             {claim.key: cache.others.additions(claim) for claim in mixed},
             Interest.of(assignment),
+            workload.asks.time_limit,
         )
 
     def submit(self, admit: Admit, tasks: TaskGroup) -> None:
@@ -187,6 +189,10 @@ class AllocationWriter:
         cache, mixed = self._cache, [claim for start in starts for claim in start.mixed]
         earmarked: dict[str, dict[DeviceId, Claim]] = {}
         try:
+            # First, so that no pod has a GPU without the limit on which others' starts were planned.
+            limited = [start for start in starts if start.time_limit is not None]
+            for _, error in await failures_of(self._limit_time, limited, stops_early=True):
+                raise error
             if turn:
                 await self.turns.outwait_rivals(turn)
                 self._check(starts)
@@ -214,6 +220,9 @@ class AllocationWriter:
                         await self._take_back(current)
             await self.turns.drop_earmarks(earmarked)
             raise
+
+    async def _limit_time(self, start: _Start) -> None:
+        await self._writes.limit_time(start.pod, start.time_limit)
 
     async def _allocate_all(self, start: _Start) -> None:
         if not (pod := start.pod).gated:

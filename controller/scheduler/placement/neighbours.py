@@ -9,7 +9,7 @@ from controller.scheduler.placement import pod_rules
 from controller.scheduler.placement.pod_rules import HostPort, Labels, NamespaceLabels, Pull, Term
 from controller.scheduler.placement.tallies import Pulls, Tallies, Tally
 from gpu_core import names
-from gpu_core.api import hold
+from gpu_core.api import hold, time_limits
 from gpu_core.k8s import pod_resources
 from gpu_core.k8s.objects import Node
 from gpu_core.k8s.pod import Pod
@@ -59,15 +59,26 @@ class PlacedPod:
     """The purpose of its reservation, if evictions made its room."""
     stake: Stake
     since: float = field(compare=False)
+    """Its status.startTime, from which its time limit counts, or when we saw that if it was earlier.
+
+    Until its kubelet has reported one, it is when the pod was assumed, so the real start is later.
+    A new leader reads the same startTime. For a pod with none yet, it takes when it first saw the pod.
+    """
     pod: Pod = field(compare=False)
     is_reserved: bool = False
     """It still waits, and is here only so that other pods' affinity and ports take it into account."""
     deleted_by: float | None = field(default=None, compare=False)
     """Its deletionTimestamp, by our clock. `ends_by` is earlier while we are cutting that short."""
+    time_limit: float | None = None
+    """In seconds from its start: its activeDeadlineSeconds, or what we are about to write there."""
+    overtime: float = 0
+    """The most that it takes to end once its limit is reached."""
+    is_counting: bool = False
+    """It has a limit and a startTime, so `since` will not move again."""
 
     @classmethod
     def of(cls, pod: Pod, node: str, since: float = 0, gang: str | None = None) -> "PlacedPod":
-        meta = pod.metadata
+        meta, limit = pod.metadata, pod.spec.active_deadline_seconds
         return cls(
             pod.key,
             node,
@@ -87,7 +98,21 @@ class PlacedPod:
             stake=_stake(pod),
             since=since,
             pod=pod,
+            time_limit=limit,
+            overtime=time_limits.overtime_of(pod, limit),
+            is_counting=limit is not None and pod.status.start_time is not None,
         )
+
+    def limited_to(self, seconds: float | None, overtime: float) -> "PlacedPod":
+        """With a limit that has been decided on, unless it has a lower one."""
+        if seconds is None or (self.time_limit is not None and self.time_limit < seconds):
+            return self
+        return replace(self, time_limit=seconds, overtime=overtime)
+
+    @property
+    def free_after(self) -> float | None:
+        """The latest moment, in seconds from `since`, at which its limit has freed its room."""
+        return None if self.time_limit is None else self.time_limit + self.overtime
 
     def shifted(self, seconds: float) -> "PlacedPod":
         return replace(
