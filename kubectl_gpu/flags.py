@@ -12,15 +12,20 @@ _OUTPUTS = ("wide", "json", "yaml")
 
 
 def _seconds(text: str) -> float:
-    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
-    return float(text[:-1]) * unit if unit else float(text)
+    """A bare number is in seconds."""
+    from gpu_core.k8s import duration
+
+    try:
+        return duration.parse(f"{text}s" if text.replace(".", "", 1).isdecimal() else text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _patience(text: str) -> float:
-    seconds = float("inf") if text == "never" else _seconds(text)
-    if not seconds >= 0:
-        raise argparse.ArgumentTypeError("write a time such as 10m, or never")
-    return seconds
+    try:
+        return float("inf") if text == "never" else _seconds(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error} (or write never)") from error
 
 
 def _count(text: str) -> int:

@@ -79,14 +79,6 @@ def bar(fraction: float) -> str:
     return "#" * filled + "." * (_BAR_CELLS - filled)
 
 
-def duration(seconds: float) -> str:
-    whole = max(0, int(seconds))
-    for unit, size in (("d", 86400), ("h", 3600), ("m", 60)):
-        if whole >= 2 * size:
-            return f"{whole // size}{unit}"
-    return f"{whole}s"
-
-
 def structured(data: object, output: str | None) -> bool:
     """Prints `data` if the output format is one for programs."""
     if output == "json":

@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
-from gpu_core.api import node_labels
+from gpu_core.api import node_labels, time_limits
 from gpu_core.api.parameters import GpuType
+from gpu_core.k8s import duration
 from gpu_core.k8s.model import FieldError, Input, Record, parse, quoted, whole_number
 from gpu_core.k8s.objects import Condition, KubeObject
 from gpu_core.k8s.quantity import GIB, MIB, parse_quantity
@@ -26,8 +27,6 @@ MAX_LISTED = 200
 """Of one namespace's waiting workloads, in its GpuStanding."""
 
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
-_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([dhms])")
-_UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def _is_scalar(value: object) -> bool:
@@ -55,13 +54,6 @@ def _gpus(value: object) -> int:
     return int(Fraction(str(value)) * PARTS_PER_GPU)
 
 
-def _seconds(value: object) -> float:
-    text = str(value)
-    if text != "0" and (not text or len(text) > 64 or _DURATION.sub("", text)):
-        raise ValueError(f"{quoted(value)} is not a duration; write it as 90s, 10m, 1h30m or 2d")
-    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _DURATION.findall(text))
-
-
 def is_namespace(name: str) -> bool:
     return _NAMESPACE.fullmatch(name) is not None
 
@@ -75,7 +67,8 @@ def _namespace(name: str) -> str:
 Bytes = Annotated[int, BeforeValidator(_memory)]
 # No type of a CRD takes both 0.5 and "0.5".
 GpuParts = Annotated[int, BeforeValidator(_gpus), WithJsonSchema({"type": "any"})]
-Duration = Annotated[float, BeforeValidator(_seconds), WithJsonSchema({"type": "integer"})]
+Duration = Annotated[float, BeforeValidator(duration.parse), WithJsonSchema({"type": "integer"})]
+TimeLimit = Annotated[int, BeforeValidator(time_limits.parse)]
 
 
 class Guarantee(Input):
@@ -118,7 +111,7 @@ class BudgetSpec(Input):
     min_runtime: Duration | None = Field(
         None, description="How long other teams leave its pods alone, such as 10m."
     )
-    max_runtime: Duration | None = Field(
+    max_runtime: TimeLimit | None = Field(
         None, description="The default and the most for each pod's time limit, such as 24h."
     )
     user_label: str | None = Field(

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 from gpu_core.api.budget import Standing, WaitingWorkload
 from gpu_core.client import resources
+from gpu_core.k8s import duration
 from kubectl_gpu import text
 from kubectl_gpu.session import Session, unless_forbidden
 from kubectl_gpu.views.standings import line_of, pods_left_out
@@ -21,7 +22,7 @@ async def _standings(session: Session) -> dict[str, Standing]:
 def age(since: str) -> str:
     if not since:
         return "-"
-    return text.duration((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds())
+    return duration.rough((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds())
 
 
 def _row(namespace: str, team: str, entry: WaitingWorkload, *, is_wide: bool) -> list[str]:

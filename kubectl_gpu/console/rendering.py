@@ -12,9 +12,9 @@ from markupsafe import Markup
 
 from gpu_core import booking
 from gpu_core.api.usage import PodUsage
+from gpu_core.k8s import duration
 from gpu_core.k8s.model import printable
 from gpu_core.k8s.quantity import MIB, format_mib, parse_quantity
-from kubectl_gpu import text
 from kubectl_gpu.commands import queue
 from kubectl_gpu.console import details
 from kubectl_gpu.console.bars import Use
@@ -108,7 +108,7 @@ _TEMPLATES.filters |= {
     "compute": _compute,
     "count": lambda count: f"{count:,}",
     "gpus": lambda amount: f"{amount:,.2f}".rstrip("0").rstrip("."),
-    "duration": text.duration,
+    "duration": duration.rough,
     "age": queue.age,
     "share": booking.describe,
     "enforcement": booking.enforcement,

@@ -298,7 +298,7 @@ def test_cpu_is_taken_from_a_pod_with_no_gpu_and_kept_from_its_replacement(api, 
         ({"weight": "high"}, "spec.weight: 'high' is not a whole number"),
         (
             {"minRuntime": 10},
-            "spec.minRuntime: 10 is not a duration; write it as 90s, 10m or 1h30m",
+            "spec.minRuntime: 10 is not a duration; give it a unit, as in 10s, 10m, 10h or 10d",
         ),
         ({"namespaces": ["vision-*"]}, "'vision-*' is not a namespace's name"),
         ({"namespaces": ["taken"]}, "spec.namespaces: taken belongs to GpuBudget first already"),

@@ -1,14 +1,13 @@
 """The period of a report, as people write it."""
 
-import re
+import contextlib
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from gpu_core.k8s import duration
+from gpu_core.k8s.duration import DAY_SECONDS
 from gpu_core.k8s.model import InputError, quoted
 
-DAY_SECONDS = 86400
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": DAY_SECONDS, "w": 7 * DAY_SECONDS}
-_AGO = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([smhdw])")
 _MAX_DAYS = 3660
 
 
@@ -33,8 +32,8 @@ def _moment(flag: str, given: str, now: float) -> float:
     text = given.strip()
     if text == "now":
         return now
-    if text and not _AGO.sub("", text):
-        return now - sum(float(number) * _UNITS[unit] for number, unit in _AGO.findall(text))
+    with contextlib.suppress(ValueError):
+        return now - duration.parse(text)
     try:
         moment = datetime.fromisoformat(text)
     except ValueError as error:
