@@ -146,3 +146,33 @@ def test_a_timed_replay_names_what_is_wrong_with_its_input(tmp_path, files):
     assert "--movable needs --timed" in simulate(*files, "--movable")
     assert "pods.csv:2: deletion_time is before" in timed(tmp_path, [(1, 2, 1, "")])
     assert "pods.csv:2: namespace: 'Speech' is not" in timed(tmp_path, [(1, 0, 1, "Speech,0")])
+
+
+def replayed(tmp_path, rows, *objects, words=()):
+    """On four T4s. Each row has GPUs, the hours of its start and end, and the other columns."""
+    (tmp_path / "nodes.csv").write_text("cpu_milli,memory_mib,gpu,model\n32000,99999,4,T4\n")
+    header = TIMED.replace("priority", "max_runtime,user,gang_size")
+    lines = (f"1,1,{gpus},1000,{a * 3600},{b * 3600},{rest}\n" for gpus, a, b, rest in rows)
+    (tmp_path / "pods.csv").write_text(header + "".join(lines))
+    (tmp_path / "budgets.yaml").write_text("\n---\n".join(map(json.dumps, objects)))
+    budgets = [f"--budgets={tmp_path}/budgets.yaml"] if objects else []
+    return simulate(tmp_path / "nodes.csv", tmp_path / "pods.csv", "--timed", *budgets, *words)
+
+
+def budget(name, **spec):
+    return make.budget(name, [name]) | {"spec": spec}
+
+
+def test_a_timed_replay_ends_pods_at_their_limits_and_refuses_those_that_ask_too_much(tmp_path):
+    rows = [(1, 0, 9, "a,2h"), (1, 0, 9, "a,"), (1, 0, 1, "a,5h"), (1, 0, 3, "a,10800")]
+    outcome = replayed(tmp_path, rows, budget("a", namespaces=["a"], maxRuntime="4h"))
+    assert (outcome["ended_at_time_limit"], outcome["refused"]) == (2, 1)
+    assert outcome["gpu_hours_served"] == 2 + 4 + 3
+
+
+def test_a_gang_in_a_timed_replay_starts_whole_and_is_evicted_whole(tmp_path):
+    rows = [(1, 0, 2, "a,,,2"), (1, 1, 4, "a,,,3"), (2, 3, 4, "b")]
+    outcome = replayed(tmp_path, rows, budget("b", namespaces=["b"], guaranteed={"memory": "64Gi"}))
+    assert outcome["waits_by_size"]["3"]["mean_hours"] == pytest.approx(2, abs=0.02)
+    assert (outcome["evictions"]["reclaim"], outcome["gpu_hours_lost"]) == (1, 3)
+    assert outcome["gpu_hours_served"] == 4 + 9 + 2

@@ -1,9 +1,10 @@
 """Replays a trace with its arrival times and durations, through the controller's own cycle.
 
 Pods start the moment that they are admitted. An evicted pod takes its grace period to end, and its
-owner makes another at once.
+owner makes another at once. One that reaches its time limit takes as long, and has no successor.
 """
 
+import enum
 import heapq
 import itertools
 import math
@@ -19,6 +20,7 @@ from controller.engine import (
     EvictionReason,
     Lookups,
     MakeRoom,
+    Membership,
     NodeState,
     PlacedPod,
     Plan,
@@ -29,7 +31,12 @@ from controller.engine import (
     Team,
     Tuning,
     Workload,
+    ceiling_of,
+    user_label_of,
 )
+from gpu_core import names
+from gpu_core.api import time_limits
+from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim, Metadata, Owner
 from gpu_core.k8s.pod import Container, Pod, PodClaim, PodSpec, Resources
 from gpu_core.runtime.steps import Steps
@@ -50,6 +57,15 @@ class Method:
     until: float = math.inf
 
 
+class Ending(enum.Enum):
+    """How a job has ended."""
+
+    DONE = enum.auto()
+    TIMED_OUT = enum.auto()
+    REFUSED = enum.auto()
+    """It asked for more time than its budget allows, and so never had a pod."""
+
+
 @dataclass
 class Job:
     """One row of the trace, through all the pods that it has."""
@@ -61,11 +77,22 @@ class Job:
     waited_seconds: float = 0
     """Before each of its starts, added up."""
     started_at: float | None = None
-    is_done: bool = False
+    ran_seconds: float = 0
+    """Until its last pods stopped, added up."""
+    time_limit: float | None = None
+    """Of each of its pods: its own, or else its budget's."""
+    ending: Ending | None = None
+    keys: list[str] = field(default_factory=list)
+    """Of the pods that it has now."""
+
+    @property
+    def is_done(self) -> bool:
+        return self.ending is Ending.DONE
 
     @property
     def gpus(self) -> float:
-        return self.row.pod.gpu_milli / 1000
+        """Over all the pods of a gang."""
+        return self.row.gang_size * self.row.pod.gpu_milli / 1000
 
 
 @dataclass
@@ -96,7 +123,7 @@ class Replay(Lookups):
         self.now = 0.0
         self.outcome = Outcome()
         self.jobs: dict[str, Job] = {}
-        """By the key of the pod that each has now."""
+        """By the key of each pod that they have now."""
         self._method = method
         self._placed: dict[str, tuple[Workload, Plan]] = {}
         self._events: list[tuple[float, int, Callable[[], None]]] = []
@@ -108,7 +135,7 @@ class Replay(Lookups):
     def add(self, row: TimedPod) -> None:
         job = Job(row, f"job-{len(self.outcome.jobs)}", row.seconds)
         self.outcome.jobs.append(job)
-        self._at(row.arrives_at, lambda: self._submit(job))
+        self._at(row.arrives_at, lambda: self._arrive(job))
 
     def replacement_of(self, placed: PlacedPod) -> Steps[Workload | None]:
         yield
@@ -119,9 +146,12 @@ class Replay(Lookups):
         name, namespace = f"{job.name}-{next(self._serials):09}", job.row.namespace
         demand = trace.in_namespace(job.row.pod.demand, namespace)
         requests = {"cpu": f"{demand.node.cpu_milli}m", "memory": str(demand.node.ram_bytes)}
+        teams, limit = self.engine.state.teams, job.time_limit
+        user_label = user_label_of(teams, teams.of(namespace))
         metadata = Metadata(
             name=name,
             namespace=namespace,
+            labels={user_label: job.row.user} if user_label and job.row.user else {},
             uid=name,
             creation_timestamp=datetime.fromtimestamp(self.now, UTC),
             owner_references=(Owner(kind="Job", name=job.name, uid=job.name, controller=True),),
@@ -129,54 +159,90 @@ class Replay(Lookups):
         spec = PodSpec(
             priority=job.row.priority,
             termination_grace_period_seconds=GRACE_SECONDS,
+            active_deadline_seconds=None if limit is None else math.ceil(limit),
             containers=(Container(name="main", resources=Resources(requests=requests)),),
             resource_claims=(PodClaim(name="gpu", resource_claim_name=name),),
         )
         pod = Pod(metadata=metadata, spec=spec)
         claims = PodClaims(unallocated=[Claim(metadata=metadata)])
         self.jobs[pod.key], job.queued_at, job.started_at = job, self.now, None
-        return Workload(pod.key, Rank.of(pod), SchedulingKey(namespace, demand), pod, claims)
+        overtime = time_limits.overtime_of(pod, limit)
+        asks = SchedulingKey(namespace, demand, time_limit=limit, overtime=overtime)
+        return Workload(pod.key, Rank.of(pod), asks, pod, claims)
+
+    def _arrive(self, job: Job) -> None:
+        limit, ceiling = job.row.time_limit, ceiling_of(self.engine.state.teams, job.row.namespace)
+        asked = {} if limit is None else {names.MAX_RUNTIME: f"{max(1, math.ceil(limit))}s"}
+        try:
+            job.time_limit = time_limits.limit_of(
+                Pod(metadata=Metadata(annotations=asked)), ceiling
+            )
+        except InputError:
+            job.ending = Ending.REFUSED
+        else:
+            self._submit(job)
 
     def _submit(self, job: Job) -> None:
-        self.engine.submit(self.workload_for(job))
+        size = job.row.gang_size
+        workloads = [self.workload_for(job) for _ in range(size)]
+        job.keys = [workload.key for workload in workloads]
+        membership = Membership(job.keys[0], size, size) if size > 1 else None
+        for workload in workloads:
+            self.engine.submit(replace(workload, membership=membership))
 
-    def _start(self, workload: Workload, plan: Plan) -> None:
-        key, job = workload.key, self.jobs[workload.key]
-        self._placed[key] = workload, plan
+    def _start(self, admit: Admit) -> None:
+        self._placed |= {found.workload.key: found for found in admit.assignments}
+        key = admit.workloads[0].key
+        job = self.jobs[key]
         job.started_at = self.now
         job.waited_seconds += self.now - job.queued_at
-        self._at(self.now + job.seconds_left, lambda: self._finish(key))
+        if job.time_limit and job.time_limit < job.seconds_left:
+            self._at(self.now + job.time_limit, lambda: self._time_out(key))
+        else:
+            self._at(self.now + job.seconds_left, lambda: self._finish(key))
 
-    def _stop_the_clock(self, key: str) -> tuple[Job, float]:
-        job = self.jobs.pop(key)
-        ran_seconds = self.now - (job.started_at or 0)
-        self.outcome.busy_gpu_seconds += job.gpus * ran_seconds
-        return job, ran_seconds
+    def _stop(self, job: Job) -> float:
+        """Takes its pods from it. Returns the seconds for which they have run."""
+        for key in job.keys:
+            del self.jobs[key]
+        seconds = self.now - (job.started_at or 0)
+        job.ran_seconds += seconds
+        self.outcome.busy_gpu_seconds += job.gpus * seconds
+        return seconds
 
     def _finish(self, key: str) -> None:
-        if key in self.jobs:
-            self._stop_the_clock(key)[0].is_done = True
-            self._remove(key)
+        if job := self.jobs.get(key):
+            self._stop(job)
+            job.ending = Ending.DONE
+            self._remove(job.keys)
 
-    def _remove(self, key: str) -> None:
-        self.snapshot.put_pod(key, None)
-        self.snapshot.remove(self._placed.pop(key)[1], [key])
+    def _time_out(self, key: str) -> None:
+        if job := self.jobs.get(key):
+            self._stop(job)
+            job.ending = Ending.TIMED_OUT
+            self._at(self.now + GRACE_SECONDS, lambda: self._remove(job.keys))
+
+    def _remove(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self.snapshot.put_pod(key, None)
+            self.snapshot.remove(self._placed.pop(key)[1], [key])
 
     def _evict(self, eviction: Eviction) -> None:
-        (key,) = (pod.key for pod in eviction.pods)  # a trace has no gangs or shared claims
-        job, ran_seconds = self._stop_the_clock(key)
+        """Its pods are those of one job, as a trace has no shared claims."""
+        if (job := self.jobs.get(eviction.pods[0].key)) is None:
+            return  # they are ending already
+        keys, ran_seconds = job.keys, self._stop(job)
         self.outcome.evictions[eviction.reason] += 1
         self.outcome.lost_gpu_seconds += job.gpus * ran_seconds
         if not self._method.restarts:
             job.seconds_left -= ran_seconds
         self._at(self.now, lambda: self._submit(job))
-        self._at(self.now + GRACE_SECONDS, lambda: self._remove(key))
+        self._at(self.now + GRACE_SECONDS, lambda: self._remove(keys))
 
     def _decide(self) -> None:
         for decision, _ in self.engine.decide(self.now):
             if isinstance(decision, Admit):
-                for workload, plan in decision.assignments:
-                    self._start(workload, plan)
+                self._start(decision)
             elif isinstance(decision, MakeRoom):
                 for eviction in decision.evictions:
                     self._evict(eviction)
@@ -198,11 +264,11 @@ class Replay(Lookups):
     def close(self) -> Outcome:
         if self._method.until < math.inf:
             self.now = self._method.until
-        for key, job in list(self.jobs.items()):
+        for job in {job.name: job for job in self.jobs.values()}.values():
             if job.started_at is None:
                 job.waited_seconds += self.now - job.queued_at
             else:
-                self._stop_the_clock(key)
+                self._stop(job)
         first = min(job.row.arrives_at for job in self.outcome.jobs)
         return replace(self.outcome, seconds=self.now - first)
 

@@ -13,7 +13,7 @@ from gpu_core.k8s.objects import Metadata, Unparsed
 from kubectl_gpu import text
 from kubectl_gpu.commands.convert import documents
 from kubectl_gpu.commands.simulate import replay, timed, trace
-from kubectl_gpu.commands.simulate.timed import Job, Outcome
+from kubectl_gpu.commands.simulate.timed import Ending, Job, Outcome
 
 _HOUR = 3600
 _EVICTIONS = {
@@ -67,7 +67,8 @@ def _waits(jobs: Sequence[Job]) -> dict[str, float]:
 def figures(outcome: Outcome, gpus: int) -> dict[str, Any]:
     by_size: dict[str, list[Job]] = {}
     by_namespace: dict[str, list[Job]] = {}
-    for job in sorted(outcome.jobs, key=lambda job: job.gpus):
+    admitted = (job for job in outcome.jobs if job.ending is not Ending.REFUSED)
+    for job in sorted(admitted, key=lambda job: job.gpus):
         by_size.setdefault("share" if job.gpus < 1 else f"{job.gpus:g}", []).append(job)
         by_namespace.setdefault(job.row.namespace, []).append(job)
     return {
@@ -79,6 +80,8 @@ def figures(outcome: Outcome, gpus: int) -> dict[str, Any]:
         ),
         "evictions": {name: outcome.evictions[reason] for name, reason in _EVICTIONS.items()},
         "gpu_hours_lost": round(outcome.lost_gpu_seconds / _HOUR, 1),
+        "ended_at_time_limit": sum(job.ending is Ending.TIMED_OUT for job in outcome.jobs),
+        "refused": sum(job.ending is Ending.REFUSED for job in outcome.jobs),
         "waits_by_size": {size: _waits(jobs) for size, jobs in by_size.items()},
         "waits_by_namespace": {name: _waits(by_namespace[name]) for name in sorted(by_namespace)},
     }

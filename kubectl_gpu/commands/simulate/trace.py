@@ -21,7 +21,7 @@ from controller.engine import (
     occupancy_of,
     one_copy,
 )
-from gpu_core.api import budget, cel_text
+from gpu_core.api import budget, cel_text, gangs, time_limits
 from gpu_core.api.inventory import Gpu, GpuNodeSpec, Inventory
 from gpu_core.api.parameters import MAX_DEVICES
 from gpu_core.api.settings import Settings
@@ -55,6 +55,11 @@ class TimedPod:
     seconds: float
     namespace: str = "default"
     priority: int = 0
+    time_limit: float | None = None
+    """In seconds, as its owner gives it."""
+    user: str = ""
+    gang_size: int = 1
+    """It stands for so many pods, which start together."""
 
 
 @dataclass(frozen=True)
@@ -169,6 +174,17 @@ def read_pods(path: Path) -> list[TracePod]:
     return [pod for pod, _ in _pods(path)]
 
 
+def _limit(row: _Row) -> float | None:
+    if not (text := row.text("max_runtime")):
+        return None
+    try:
+        return time_limits.parse(text if text[-1].isalpha() else f"{row.number('max_runtime')}s")
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{row.where}: max_runtime: {error}") from error
+
+
 def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
     """The row with its times. None for a pod that never ran, as nobody knows how long it would have."""
     has_start = "scheduled_time" in row.cells
@@ -184,7 +200,12 @@ def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
             f"{row.where}: namespace: {quoted(namespace)} is not a namespace's name; "
             "write lower-case letters, digits and hyphens"
         )
-    return TimedPod(pod, created, ended - started, namespace, priority)
+    gang_size = row.number("gang_size", gangs.MAX_SIZE) if row.text("gang_size") else 1
+    if not gang_size:
+        raise InputError(f"{row.where}: gang_size is 0; write 1 for a pod that starts alone")
+    return TimedPod(
+        pod, created, ended - started, namespace, priority, _limit(row), row.text("user"), gang_size
+    )
 
 
 def read_timed_pods(path: Path) -> list[TimedPod]:
