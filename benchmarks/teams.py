@@ -124,7 +124,7 @@ class _GuaranteeWatch:
             if job.started_at is None:
                 team = state.teams.of(job.row.namespace)
                 account = state.quota.to_plan(
-                    team, state.quota.used(team), state.reservations.get(key)
+                    team, state.quota.used_by_team(), state.reservations.get(key)
                 )
                 if account.committed.memory + job.gpus * CARD <= team.guaranteed:
                     within.add(key)

@@ -76,7 +76,7 @@ class DisruptionBudgetsChanged(NamedTuple):
 
 
 class UseDropped(NamedTuple):
-    """A team uses or reserves less than it did."""
+    """A team uses or reserves less than it did. One comes for each of its ancestors too."""
 
     team: str
 

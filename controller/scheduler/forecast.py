@@ -205,13 +205,15 @@ class Forecaster:
                 for pod in found.pods:
                     trial.put_pod(pod.key, None)
                 for namespace, cost in found.freed.items():
-                    team = teams.of(namespace).name
-                    used[team] = used.get(team, FREE) - cost
+                    for level in teams.of(namespace).levels:
+                        used[level.name] = used.get(level.name, FREE) - cost
             yield
         leaving = {pod.key: pod for found in departures.values() for pod in found.pods}
         valid_until = min((found.valid_until for found in departures.values()), default=math.inf)
         using = ((teams.named(name), cost) for name, cost in used.items())
-        borrowers = [(team, share) for team, cost in using if (share := team.weighted_share(cost))]
+        borrowers = [
+            (team, share) for team, cost in using if (share := team.borrowed(cost) / team.weight)
+        ]
         frees_room = any(
             len(d.pods) > len(snapshot.reserved.get(n, ())) for n, d in departures.items()
         )

@@ -75,7 +75,7 @@ class PreemptionPolicy:
         self.this_pass = Pass()
         self.team = team = state.teams.of(preemptor.namespace)
         own = state.reservations.get(preemptor.key)
-        account = state.quota.to_plan(team, forecast.used_by(team), own)
+        account = state.quota.to_plan(team, forecast.used, own)
         self.account = account._replace(standing=account.standing + prospects.lingering)
         self.is_guaranteed = self.account.is_guaranteed(preemptor.price.with_closed)
         self._last_added, self._was_within = preemptor.price.with_closed, self.is_guaranteed
@@ -120,7 +120,7 @@ class PreemptionPolicy:
         return Victims(self.state, self.forecast.leaving)
 
     def account_of(self, other: Team) -> Account:
-        return self.state.quota.to_plan(other, self.forecast.used_by(other))
+        return self.state.quota.to_plan(other, self.forecast.used)
 
     def _has_lower_priorities(self) -> bool:
         priorities, team_of = self.state.snapshot.neighbours.priorities, self.state.teams.of
@@ -156,7 +156,9 @@ class PreemptionPolicy:
         if reservation.is_promised:
             return not account.is_guaranteed()
         # Whoever waits for them, idle GPUs cannot be kept from a guarantee for an unknown time.
-        return not team.covers(account.committed) or reservation.idles_gpus(self.state.snapshot)
+        return not account.guarantee.covers(account.committed) or reservation.idles_gpus(
+            self.state.snapshot
+        )
 
     def may_preempt(self, pod: PlacedPod) -> bool:
         if not self._may_preempt or pod.priority >= self.preemptor.priority or pod.terminating:
@@ -287,7 +289,7 @@ class PreemptionPolicy:
         """Whether these victims may go for a preemptor of this cost."""
         if taken.own_secured.memory:
             secured = self.secured.of(self.team) - taken.own_secured + cost
-            if not self.team.covers(secured):
+            if not self.account.guarantee.covers(secured):
                 return False
         if not taken.losses:
             return True
@@ -308,13 +310,15 @@ class PreemptionPolicy:
         # earlier eviction, which could then be made a second time.
         has_winners = any(pod.won_by for victim in loss.running for pod in victim.pods)
         given_up = FREE if has_winners else taken.own_standing
-        if self.account.weighted_share(cost - given_up) > team.weighted_share(loss.left):
+        if self.account.weighted_share(cost - given_up) > team.borrowed(loss.left) / team.weight:
             return False
         last_started = max(victim.since for victim in loss.running)
         settled_at = last_started + self.state.tuning.rebalance_after_seconds
         if settled_at > self.now:
             self.obstacles.note_too_new(settled_at)
-        return settled_at <= self.now and not team.falls_short(loss.left)
+        return settled_at <= self.now and not self.state.quota.entitlements.of(team).falls_short(
+            loss.left
+        )
 
     def reason_for(self, victim: Victim, taken: VictimSet, cost: Cost) -> PreemptionReason:
         if victim.reservation:
@@ -339,7 +343,9 @@ class PreemptionPolicy:
         if reason in (PreemptionReason.RECLAIM, PreemptionReason.REBALANCE):
             loss = self._losses.plus(team, losses.get(team.name), victim)
             losses, minus_share = {**losses, team.name: loss}, self._borrowers[victim.namespace]
-            breaks = bool(loss.running) and team.falls_short(loss.left)
+            breaks = bool(loss.running) and self.state.quota.entitlements.of(team).falls_short(
+                loss.left
+            )
         elif team is self.team and reason is not PreemptionReason.MOVE:
             own += victim.cost
             secured += victim.cost if self.secured.includes(victim) else FREE

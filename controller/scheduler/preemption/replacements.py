@@ -119,12 +119,12 @@ class Replacements:
         """
         team, loss = self._policy.state.teams.named(name), taken.losses[name]
         used = sum((costs.of_plan(known[v].plan) for v in loss.running if v in known), loss.left)
-        found, stranded = {}, []
+        found, stranded, covers = {}, [], self._policy.account_of(team).guarantee.covers
         for victim in sorted(loss.running, key=lambda victim: -victim.cost.memory):
-            if victim not in known and team.covers(used + victim.cost):
+            if victim not in known and covers(used + victim.cost):
                 if assignment := (yield from self._book(trial, victim, taken)):
                     found[victim] = assignment
                     used += costs.of_plan(assignment.plan)
                 else:
                     stranded.append(victim)
-        return None if any(team.covers(used + v.cost) for v in stranded) else found
+        return None if any(covers(used + v.cost) for v in stranded) else found

@@ -27,7 +27,7 @@ class Secured:
         if not victim.has_reclaimed:
             return False
         team = self._state.teams.of(victim.namespace)
-        return team.covers(self.of(team))
+        return self._state.quota.entitlements.of(team).covers(self.of(team))
 
     def of(self, team: Team) -> Cost:
         """All that the team would keep from others, so what it has that cannot be evicted counts too."""

@@ -91,7 +91,7 @@ def _weaker(policy: PreemptionPolicy) -> list[Reservation]:
         found
         for found in starving
         if (team := teams.of(found.namespace)) is policy.team
-        or not team.covers(policy.account_of(team).committed)
+        or not policy.account_of(team).guarantee.covers(policy.account_of(team).committed)
     ]
 
 
@@ -99,7 +99,9 @@ def _may_displace(policy: PreemptionPolicy, yielded: list[Reservation], cost: Co
     """Another team's gives way only to one within the guarantee, or it could be taken straight back."""
     own = [found for found in yielded if policy.state.teams.of(found.namespace) is policy.team]
     given_up = sum((found.cost for found in own), FREE)
-    return own == yielded or policy.team.covers(policy.account.committed - given_up + cost)
+    return own == yielded or policy.account.guarantee.covers(
+        policy.account.committed - given_up + cost
+    )
 
 
 def _budget_alone(policy: PreemptionPolicy, weaker: list[Reservation]) -> MakeRoom | None:

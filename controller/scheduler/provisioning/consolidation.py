@@ -133,7 +133,7 @@ class Consolidation:
         if victim is None or len(victim.pods) > 1:
             return False
         (pod,), team = victim.pods, self._state.teams.of(victim.namespace)
-        is_protected = team.problem or now < pod.since + team.min_runtime_seconds
+        is_protected = team.problem or now < pod.since + (team.min_runtime_seconds or 0)
         return pod.movable is not False and not pod.gang and not is_protected
 
     def _moves_off(self, name: str, now: float) -> Steps[Sequence[Eviction]]:

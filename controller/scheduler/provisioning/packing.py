@@ -126,7 +126,7 @@ class Packing:
         spending = before.get(group.tenant, Spending())
         for workload, plan in assignments:
             spending = spending.with_plan(plan, workload.asks.charge)
-        if not self.quota.may_buy_for(group.team, spending):
+        if not self.quota.may_buy_for(self.quota.to_provision(group.team), spending):
             return None
         return {**before, group.tenant: spending}
 

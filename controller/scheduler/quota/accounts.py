@@ -5,7 +5,7 @@ against a budget depends on who asks, and `Quota` has a method for each such que
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from controller.scheduler.events import BookingsChanged, BudgetsChanged, Events, UseDropped
@@ -14,6 +14,8 @@ from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.placer import Plan
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.entitlements import Entitlements
+from controller.scheduler.quota.guarantees import Guarantee
 from controller.scheduler.quota.lending import Lending
 from controller.scheduler.quota.resource_quotas import Charge, ResourceQuotas, Scope
 from controller.scheduler.quota.teams import NO_BUDGET, Team, Teams
@@ -38,29 +40,65 @@ class Reserved(Protocol):
 
 
 class Account(NamedTuple):
-    """What counts against one team's budget."""
+    """What counts against one budget, and through `above` against each of its ancestors'."""
 
     team: Team
     committed: Cost
     """Against its limit."""
     standing: Cost
     """Against its guarantee."""
+    guarantee: Guarantee
+    above: "Account | None" = None
+
+    @property
+    def levels(self) -> tuple["Account", ...]:
+        """From the root down to itself, as in `Team.levels`."""
+        return (*self.above.levels, self) if self.above else (self,)
 
     def plus(self, cost: Cost) -> "Account":
-        return Account(self.team, self.committed + cost, self.standing + cost)
+        """At every level."""
+        if cost is FREE:
+            return self
+        committed = self.committed + cost
+        standing = committed if self.standing is self.committed else self.standing + cost
+        above = self.above and self.above.plus(cost)
+        return Account(self.team, committed, standing, self.guarantee, above)
 
     def minus(self, cost: Cost) -> "Account":
-        return Account(self.team, self.committed - cost, self.standing - cost)
+        return self if cost is FREE else self.plus(cost * -1)
+
+    def changed(self, changes: Mapping[str, Cost]) -> "Account":
+        """With other teams' changes, which `Quota.by_level` has added up."""
+        if not changes:
+            return self
+        change = changes.get(self.team.name, FREE)
+        committed, standing = self.committed + change, self.standing + change
+        above = self.above and self.above.changed(changes)
+        return Account(self.team, committed, standing, self.guarantee, above)
+
+    def refusal(self, cost: Cost) -> NoFit | None:
+        """The nearest limit that this much more would pass."""
+        own = self.team.refusal(self.committed, cost)
+        return own or (self.above.refusal(cost) if self.above else None)
 
     def affords(self, cost: Cost) -> bool:
-        return self.team.refusal(self.committed, cost) is None
+        return self.refusal(cost) is None
+
+    def has_room(self, cost: Cost = FREE) -> bool:
+        """Whether this much more would be within this one level's guarantee."""
+        return self.guarantee.has_room(self.standing, cost)
 
     def is_guaranteed(self, cost: Cost = FREE) -> bool:
-        """Whether the team would be within its guarantee with this much more."""
-        return self.team.guaranteed > 0 and self.team.covers(self.standing + cost)
+        """Whether this much more would be within its guarantee, or an ancestor's."""
+        return self.has_room(cost) or (self.above is not None and self.above.is_guaranteed(cost))
+
+    def borrowed(self, cost: Cost = FREE) -> int:
+        """By this one level, in bytes, with this much more."""
+        return self.guarantee.borrowed(self.standing + cost)
 
     def weighted_share(self, cost: Cost = FREE) -> float:
-        return self.team.weighted_share(self.standing + cost)
+        """What this one level borrows, over its weight. Lending keeps that even among siblings."""
+        return self.borrowed(cost) / self.team.weight
 
 
 class Spending(NamedTuple):
@@ -81,7 +119,7 @@ class Spending(NamedTuple):
 
 
 class _Sums:
-    """Costs by namespace, and the same added up by team."""
+    """Costs by namespace, and the same added up for each of their teams' levels."""
 
     def __init__(self, teams: Teams) -> None:
         self._teams = teams
@@ -94,9 +132,9 @@ class _Sums:
     def add(self, namespace: str, cost: Cost) -> None:
         if (total := self.by_namespace.pop(namespace, FREE) + cost) != FREE:
             self.by_namespace[namespace] = total
-        team = self._teams.of(namespace)
-        if (total := self.by_team.pop(team.name, FREE) + cost) != FREE:
-            self.by_team[team.name] = total
+        for team in self._teams.of(namespace).levels:
+            if (total := self.by_team.pop(team.name, FREE) + cost) != FREE:
+                self.by_team[team.name] = total
 
     def regroup(self, _: BudgetsChanged) -> None:
         known, self.by_namespace, self.by_team = self.by_namespace, {}, {}
@@ -113,67 +151,98 @@ class Quota:
         self._teams = teams
         self._events = events
         self.resource_quotas = ResourceQuotas(events, quotas_of)
+        self.entitlements = Entitlements(teams, events)
         self.lending = Lending(teams, events)
         self._used, self._promised, self._starving = _Sums(teams), _Sums(teams), _Sums(teams)
+        self._to_order: dict[Team, Account] = {}
         events.subscribe(BookingsChanged, self._on_bookings)
+        events.subscribe(BudgetsChanged, lambda _: self._to_order.clear())
         for sums in (self._used, self._promised, self._starving):
             events.subscribe(BudgetsChanged, sums.regroup)
 
     def used(self, team: Team) -> Cost:
-        """What the team's claims cost, and the room of its started gangs' awaited members."""
+        """What the team's claims cost, and the room of its started gangs' awaited members.
+
+        A parent's includes its descendants'.
+        """
         return self._used.of(team)
 
     def used_by_team(self) -> dict[str, Cost]:
-        """By name, for the teams that use anything."""
+        """By name, for the teams' levels that use anything."""
         return dict(self._used.by_team)
+
+    def by_level(self, by_namespace: Iterable[tuple[str, Cost]]) -> dict[str, Cost]:
+        """Adds up costs for each level of their namespaces' teams."""
+        sums = _Sums(self._teams)
+        for namespace, cost in by_namespace:
+            sums.add(namespace, cost)
+        return sums.by_team
 
     def namespaces_with_gpus(self, team: Team) -> list[str]:
         named = self._used.by_namespace if team is NO_BUDGET else team.namespaces
         return [name for name in named if self._teams.of(name) is team]
 
+    def of_subtree(self, team: Team) -> Account:
+        """What the team and its descendants use."""
+        if (known := self._to_order.get(team)) is None:
+            used, above = self._used.of(team), self.of_subtree(team.above) if team.above else None
+            known = Account(team, used, used, self.entitlements.of(team), above)
+            self._to_order[team] = known
+        return known
+
     def to_order(self, team: Team) -> Account:
         """For the queue's order, in which only what is used counts."""
-        used = self._used.of(team)
-        return Account(team, used, used)
+        return self.of_subtree(team.levels[-1])
 
     def to_provision(self, team: Team) -> Account:
         """For asking for nodes. A starving workload is left out, as it is packed like any other."""
-        return self.to_order(team).plus(self._promised.of(team))
+        return self.to_order(team).changed(self._promised.by_team)
 
-    def to_start(self, team: Team, own: Reserved | None) -> Account:
-        """For starting a workload now. It leaves alone the reservations that are ahead of its own."""
+    def to_start(
+        self, team: Team, own: Reserved | None, changes: Mapping[str, Cost] | None = None
+    ) -> Account:
+        """For starting a workload now. It leaves alone the reservations that are ahead of its own.
+
+        `changes` has what each namespace is to use more, or less, than it does.
+        """
+        if changes:
+            return self.to_start(team, own).changed(self.by_level(changes.items()))
         if own is None:
-            return self.to_plan(team, self._used.of(team))
+            return self.to_plan(team, self._used.by_team)
         if own.gang:
             return self.to_order(team).minus(own.cost)
         # Promised reservations were planned to be within the limit all together. One against
         # starvation may pass the limit, and has no claim on what victims give up.
         return self.to_order(team) if own.is_promised else self.to_provision(team)
 
-    def to_plan(self, team: Team, used: Cost, own: Reserved | None = None) -> Account:
-        """For making room, on top of a forecast of the team's use. All others' reservations count.
+    def to_plan(self, team: Team, used: Mapping[str, Cost], own: Reserved | None = None) -> Account:
+        """For making room, on top of a forecast of each level's use. Others' reservations count.
 
         Those against starvation give way to guaranteed workloads, so they use none of the guarantee.
         """
-        promised, starving = self._promised.of(team), self._starving.of(team)
-        if own and own.is_promised:
-            promised -= own.cost
-        elif own:
-            starving -= own.cost
-        return Account(team, used + promised + starving, used + promised)
+        account = None
+        for level in team.levels:
+            promised, starving = self._promised.of(level), self._starving.of(level)
+            if own and own.is_promised:
+                promised -= own.cost
+            elif own:
+                starving -= own.cost
+            standing, guarantee = used.get(level.name, FREE) + promised, self.entitlements.of(level)
+            account = Account(level, standing + starving, standing, guarantee, account)
+        assert account
+        return account
 
     def refusal(self, account: Account, spending: Spending) -> NoFit | None:
         """Which limit, of either kind, the spending would pass."""
-        by_budget = account.team.refusal(account.committed, spending.cost)
+        by_budget = account.refusal(spending.cost)
         return by_budget or self.resource_quotas.refusal(spending.charges.values())
 
-    def may_buy_for(self, team: Team, spending: Spending) -> bool:
+    def may_buy_for(self, account: Account, spending: Spending) -> bool:
         """Whether nodes may be asked for with this spending. Here a closed device counts in full."""
-        account = self.to_provision(team)
         if self.refusal(account, spending):
             return False
-        return not spending.cost.closed.devices or team.may_buy_for(
-            account.committed + spending.cost
+        return not spending.cost.closed.devices or all(
+            level.team.may_buy_for(level.committed + spending.cost) for level in account.levels
         )
 
     def reserve(self, namespace: str, reserved: Reserved, sign: int) -> None:
@@ -182,13 +251,16 @@ class Quota:
         self._add(self._used if reserved.gang else sums, namespace, reserved.cost * sign)
 
     def _on_bookings(self, change: BookingsChanged) -> None:
+        self._to_order.clear()  # what is spare of a type may have changed too
         for namespace, cost in costs.between(change.before, change.after).items():
             self._add(self._used, namespace, cost)
 
     def _add(self, sums: _Sums, namespace: str, cost: Cost) -> None:
         sums.add(namespace, cost)
+        self._to_order.clear()
         if min(cost.memory, *cost.gpus.values(), *cost.closed.devices.values(), 0) < 0:
-            self._events.publish(UseDropped(self._teams.of(namespace).name))
+            for team in self._teams.of(namespace).path:
+                self._events.publish(UseDropped(team.name))
 
 
 def _without_model(demand: Demand, model: GpuInfo) -> Demand:

@@ -50,9 +50,86 @@ class ClosedRoom(NamedTuple):
 
     charged: int = 0
     devices: Mapping[Device, int] = {}
+    parts: Mapping[str, int] = {}
+    """What they are charged by type."""
 
 
 _NONE_CLOSED = ClosedRoom()
+
+
+class Extent(NamedTuple):
+    """How far some shares reach, all in one unit."""
+
+    charged: int = 0
+    open: int = 0
+    """The part of that which closes no device."""
+    closed: int = 0
+    """The devices that the rest closes, in full."""
+    largest: int = 0
+    """Of those."""
+
+    def __bool__(self) -> bool:
+        return self.in_full > 0
+
+    @property
+    def in_full(self) -> int:
+        return max(self.charged, self.open + self.closed)
+
+    def against(self, allowance: int) -> int:
+        """An allowance covers as many closed devices as it would fill, rounded up."""
+        rounding = -max(0, allowance - self.open) % self.largest if self.largest else 0
+        return max(self.charged, self.open + self.closed - rounding)
+
+    def beyond(self, allowance: int) -> "Extent":
+        room = max(0, allowance - self.open)
+        return self._without(allowance, room + (-room % self.largest if self.largest else 0))
+
+    def strictly_beyond(self, allowance: int) -> "Extent":
+        """For an allowance that is not rounded up."""
+        return self._without(allowance, max(0, allowance - self.open))
+
+    def _without(self, charged: int, closed: int) -> "Extent":
+        return Extent(
+            max(0, self.charged - charged),
+            max(0, self.open - charged),
+            max(0, self.closed - closed),
+            self.largest,
+        )
+
+    def plus(self, other: "Extent") -> "Extent":
+        return Extent(
+            self.charged + other.charged,
+            self.open + other.open,
+            self.closed + other.closed,
+            max(self.largest, other.largest),
+        )
+
+    def minus(self, part: "Extent") -> "Extent":
+        closed = self.closed - part.closed
+        largest = self.largest if closed else 0
+        return Extent(self.charged - part.charged, self.open - part.open, closed, largest)
+
+
+class Option(NamedTuple):
+    """The least that a request costs on one type of GPU."""
+
+    memory: int
+    gpu_type: str
+    parts: int
+    closes: Device | None
+
+    def fit_in(self, parts: int) -> int:
+        """How many such requests fit in this much of its type, rounded up to a closed device."""
+        if self.closes and parts > 0:
+            parts += -parts % self.closes.parts
+        return max(0, parts) // max(1, self.parts)
+
+    def times(self, count: int) -> "Cost":
+        memory, gpus = self.memory * count, {self.gpu_type: self.parts * count}
+        if self.closes is None:
+            return Cost(memory, gpus)
+        devices = {self.closes: max(1, memory // self.closes.memory)}
+        return Cost(memory, gpus, ClosedRoom(memory, devices, gpus))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,15 +141,21 @@ class Cost:
     gpus: Mapping[str, int] = field(default_factory=dict)
     """By type, in millionths of a GPU."""
     closed: ClosedRoom = _NONE_CLOSED
+    undecided: Mapping[tuple[Option, ...], int] = field(default_factory=dict)
+    """The requests that could have several types, by their options. `memory` has the first's."""
 
     def _plus(self, other: "Cost", times: int) -> "Cost":
-        closed = self.closed
+        closed, undecided = self.closed, self.undecided
         if other.closed is not _NONE_CLOSED:
-            charged = closed.charged + times * other.closed.charged
-            closed = ClosedRoom(charged, _added(closed.devices, other.closed.devices, times))
-        return Cost(
-            self.memory + times * other.memory, _added(self.gpus, other.gpus, times), closed
-        )
+            closed = ClosedRoom(
+                closed.charged + times * other.closed.charged,
+                _added(closed.devices, other.closed.devices, times),
+                _added(closed.parts, other.closed.parts, times),
+            )
+        if other.undecided:
+            undecided = _added(undecided, other.undecided, times)
+        memory, gpus = self.memory + times * other.memory, _added(self.gpus, other.gpus, times)
+        return Cost(memory, gpus, closed, undecided)
 
     def __add__(self, other: "Cost") -> "Cost":
         if self is FREE:
@@ -86,19 +169,37 @@ class Cost:
         return FREE._plus(self, times)
 
     def against(self, allowance: int) -> int:
-        """The memory that counts against a guarantee or the like, with closed devices in full.
-
-        The allowance covers as many of them as it would fill, rounded up.
-        """
+        """The memory that counts against a guarantee or the like, with closed devices in full."""
         if not (devices := self.closed.devices):
             return self.memory
+        closed = sum(device.memory * count for device, count in devices.items())
         open_memory = self.memory - self.closed.charged
-        in_full = open_memory + sum(device.memory * count for device, count in devices.items())
-        rounding = -max(0, allowance - open_memory) % max(devices).memory
-        return max(self.memory, in_full - rounding)
+        return Extent(self.memory, open_memory, closed, max(devices).memory).against(allowance)
+
+    @property
+    def types(self) -> set[str]:
+        """Those that it is of, or could be."""
+        possible = (option.gpu_type for options in self.undecided for option in options)
+        return {*self.gpus, *(device.gpu_type for device in self.closed.devices), *possible}
+
+    def extent(self, gpu_type: str) -> Extent:
+        """In millionths of a GPU."""
+        charged = self.gpus.get(gpu_type, 0)
+        devices = [(d.parts, n) for d, n in self.closed.devices.items() if d.gpu_type == gpu_type]
+        if not devices:
+            return Extent(charged, charged)
+        closed, largest = sum(parts * count for parts, count in devices), max(devices)[0]
+        return Extent(charged, charged - self.closed.parts.get(gpu_type, 0), closed, largest)
 
 
 FREE = Cost()
+
+
+def without_undecided(cost: Cost) -> Cost:
+    """The requests whose type is known."""
+    memory = cost.memory - sum(options[0].memory * n for options, n in cost.undecided.items())
+    devices = {d: n for d, n in cost.closed.devices.items() if d.gpu_type in cost.closed.parts}
+    return Cost(memory, cost.gpus, ClosedRoom(cost.closed.charged, devices, cost.closed.parts))
 
 
 def size_of(info: GpuInfo) -> int:
@@ -138,7 +239,8 @@ def of_share(model: GpuInfo, share: Share) -> Cost:
         )
         part = max(part, least)
     cost = _of_part(model, part)
-    return dataclasses.replace(cost, closed=ClosedRoom(cost.memory)) if _closes(share) else cost
+    closed = ClosedRoom(cost.memory, {}, cost.gpus) if _closes(share) else _NONE_CLOSED
+    return Cost(cost.memory, cost.gpus, closed)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -262,13 +364,26 @@ def offers_on(needs: DeviceNeeds, models: Sequence[GpuInfo]) -> Steps[list[tuple
     return found
 
 
-def _cheapest(choices: Sequence[Cost]) -> Cost:
+def _options(choices: Sequence[Cost], closings: Sequence[Cost]) -> tuple[Option, ...]:
+    """The cheapest choice of each type, the cheapest first."""
+    found: dict[str, Option] = {}
+    for cost, closing in sorted(zip(choices, closings, strict=True), key=lambda c: c[0].memory):
+        for name, millionths in cost.gpus.items():
+            closes = next(iter(closing.closed.devices), None)
+            found.setdefault(name, Option(cost.memory, name, millionths, closes))
+    return tuple(found.values())
+
+
+def _cheapest(choices: Sequence[Cost], closings: Sequence[Cost]) -> Cost:
     """What any of the choices costs at least. So a type counts only if every choice is of it."""
     types = set.intersection(*(set(cost.gpus) for cost in choices))
     gpus = {name: min(cost.gpus[name] for cost in choices) for name in types}
     charged = min(cost.closed.charged for cost in choices)
-    closed = ClosedRoom(charged) if charged else _NONE_CLOSED
-    return Cost(min(cost.memory for cost in choices), gpus, closed)
+    closed = ClosedRoom(charged, {}, gpus) if charged else _NONE_CLOSED
+    memory = min(cost.memory for cost in choices)
+    if gpus or not memory:
+        return Cost(memory, gpus, closed)
+    return Cost(memory, gpus, closed, {_options(choices, closings): 1})
 
 
 def _smallest(closings: Iterable[Cost]) -> Cost:
@@ -293,7 +408,8 @@ def _size_of_request(request: Request, models: Sequence[GpuInfo]) -> Steps[PodSi
             is_whole &= share.whole and not share.mig and share.role is not Role.ADMIN
     if not choices:
         return PodSize(FREE, 1, 0, 0, varies=True)
-    least, count = _cheapest(choices), min(option.count or 1 for option in request.options)
+    least = _cheapest(choices, closings)
+    count = min(option.count or 1 for option in request.options)
     varies = any(choice != least for choice in choices)
     closes = _smallest(closings) if least.closed.charged else FREE
     whole_gpus = count if is_whole else 0

@@ -1,11 +1,13 @@
 """The teams that budgets make of namespaces."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from controller.scheduler.events import BudgetsChanged, Events
-from controller.scheduler.quota.costs import Cost
+from controller.scheduler.quota.costs import FREE, Cost
 from gpu_core.api import budget, node_labels
 from gpu_core.api.budget import PARTS_PER_GPU, Amount, BudgetStatus, TeamFigures, quantity_of
 from gpu_core.api.reasons import NoFit, Reason
@@ -25,7 +27,7 @@ class Team:
     limit: int | None = None
     gpu_limits: Mapping[str, int] = field(default_factory=dict)
     weight: int = 1
-    min_runtime_seconds: float = 0
+    min_runtime_seconds: float | None = None
     mps_scope: Scope | None = None
     problem: str | None = None
     """Why its budget cannot be read. Its claims then wait, and other teams leave its pods alone."""
@@ -37,24 +39,60 @@ class Team:
     """By type, in millionths of a GPU. `guaranteed` is in bytes, and comes on top."""
     user_label: str = ""
     max_runtime_seconds: float | None = None
+    above: "Team | None" = field(default=None, repr=False)
+    """Its parent. `Teams` fills this in, and the next."""
+    children: tuple["Team", ...] = field(default=(), repr=False)
+    """Their terms. `Teams.named` has each as it is linked."""
+
+    @functools.cached_property
+    def path(self) -> tuple["Team", ...]:
+        """From the root of its tree down to itself."""
+        return (*self.above.path, self) if self.above else (self,)
+
+    @functools.cached_property
+    def levels(self) -> tuple["Team", ...]:
+        """What its pods count for: its path, and in a parent its own namespaces as one more child.
+
+        They have the part of its guarantee that no child has, and a name that no budget can have.
+        """
+        if not self.children:
+            return self.path
+        memory, gpus = _guaranteed_to(self.children)
+        own = Team(
+            f"{self.name}/",
+            self.namespaces,
+            self.guaranteed - memory,
+            guaranteed_gpus=Counter(self.guaranteed_gpus) - gpus,
+            above=self,
+        )
+        return (*self.path, own)
+
+    @functools.cached_property
+    def limited(self) -> tuple["Team", ...]:
+        """Those on its path that set a limit, the nearest first."""
+        return tuple(t for t in reversed(self.path) if t.limit is not None or t.gpu_limits)
 
     @property
     def has_limit(self) -> bool:
-        return self.limit is not None or bool(self.gpu_limits)
+        """Its own, or an ancestor's."""
+        return bool(self.limited)
 
-    def covers(self, used: Cost) -> bool:
-        """Whether using this much is within its guarantee."""
-        return self.guaranteed > 0 and used.against(self.guaranteed) <= self.guaranteed
+    @functools.cached_property
+    def has_guarantee(self) -> bool:
+        """Its own, or an ancestor's."""
+        return any(team.guaranteed or team.guaranteed_gpus for team in self.path)
+
+    def shared_levels(self, other: "Team") -> int:
+        """How many of their `levels` two teams have in common. At that index their paths part."""
+        count = 0
+        for mine, theirs in zip(self.levels, other.levels, strict=False):
+            if mine.name != theirs.name:
+                break
+            count += 1
+        return count
 
     def borrowed(self, used: Cost) -> int:
         return max(0, used.against(self.guaranteed) - self.guaranteed)
-
-    def falls_short(self, used: Cost) -> bool:
-        return used.against(self.guaranteed) < self.guaranteed
-
-    def weighted_share(self, used: Cost) -> float:
-        """What it would have borrowed, over its weight. Lending keeps this level between teams."""
-        return self.borrowed(used) / self.weight
 
     def may_buy_for(self, used: Cost) -> bool:
         """Whether its limits cover the devices that it would close, rounded up as a guarantee is."""
@@ -78,9 +116,13 @@ class Team:
         return None
 
     def refusal(self, used: Cost, cost: Cost) -> NoFit | None:
-        """Which of its limits `cost` would pass, on top of `used`."""
+        """Which of its own limits `cost` would pass, on top of `used`."""
         excess = self._excess(used, cost) if self.has_limit else None
         return NoFit(Reason.BUDGET_LIMIT, (f"GpuBudget {self.name}: {excess}",)) if excess else None
+
+    def too_large(self, cost: Cost) -> NoFit | None:
+        """Which limit on its path `cost` would pass even with nothing used."""
+        return next(filter(None, (team.refusal(FREE, cost) for team in self.limited)), None)
 
     def figures(self, status: BudgetStatus) -> TeamFigures:
         """Its terms and its status together, as a tenant is shown them."""
@@ -123,13 +165,59 @@ def _team_of(item: Unparsed) -> Team:
         limit.memory,
         _by_type(limit.gpus),
         spec.weight or 1,
-        spec.min_runtime or 0,
+        spec.min_runtime,
         spec.mps_scope,
         parent=spec.parent or "",
-        guaranteed_gpus=_by_type(guaranteed.gpus),
+        guaranteed_gpus=+Counter(_by_type(guaranteed.gpus)),
         user_label=spec.user_label or "",
         max_runtime_seconds=spec.max_runtime,
     )
+
+
+def _guaranteed_to(teams: Iterable[Team]) -> tuple[int, Counter[str]]:
+    memory, gpus = 0, Counter[str]()
+    for team in teams:
+        memory += team.guaranteed
+        gpus.update(team.guaranteed_gpus)
+    return memory, gpus
+
+
+def _with_children(team: Team, by_parent: Mapping[str, list[Team]]) -> Team:
+    """A parent is guaranteed at least what its children are."""
+    if not (children := [_with_children(t, by_parent) for t in by_parent.get(team.name, ())]):
+        return team
+    memory, gpus = _guaranteed_to(children)
+    return dataclasses.replace(
+        team,
+        guaranteed=max(team.guaranteed, memory),
+        guaranteed_gpus=Counter(team.guaranteed_gpus) | gpus,
+        children=tuple(children),
+    )
+
+
+def _with_descendants(team: Team) -> Iterator[Team]:
+    """Each is linked to its parent, and has that one's terms where it sets none."""
+    yield team
+    for child in team.children:
+        least = child.min_runtime_seconds
+        yield from _with_descendants(
+            dataclasses.replace(
+                child,
+                above=team,
+                min_runtime_seconds=team.min_runtime_seconds if least is None else least,
+                mps_scope=child.mps_scope or team.mps_scope,
+            )
+        )
+
+
+def _linked(teams: Iterable[Team]) -> dict[str, Team]:
+    """By name, in the same order."""
+    found, by_parent = {team.name: team for team in teams}, dict[str, list[Team]]()
+    for team in found.values():
+        by_parent.setdefault(team.parent if team.parent in found else "", []).append(team)
+    for root in by_parent.get("", ()):
+        found |= {team.name: team for team in _with_descendants(_with_children(root, by_parent))}
+    return found
 
 
 class Teams:
@@ -160,7 +248,7 @@ class Teams:
         self.set(teams)
 
     def set(self, teams: Iterable[Team]) -> None:
-        self.budgeted = {team.name: team for team in teams}
+        self.budgeted = _linked(teams)
         self._by_namespace = {n: team for team in self.budgeted.values() for n in team.namespaces}
         self._events.publish(BudgetsChanged())
 
@@ -172,6 +260,12 @@ class Teams:
 
     def named(self, name: str) -> Team:
         return self.budgeted.get(name, NO_BUDGET)
+
+    def under(self, team: Team) -> Iterator[Team]:
+        """The team and all its descendants."""
+        yield team
+        for child in team.children:
+            yield from self.under(self.budgeted.get(child.name, child))
 
 
 def teams_of(budgets: Iterable[Unparsed]) -> list[Team]:
