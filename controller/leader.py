@@ -18,6 +18,7 @@ from controller.reconcilers.allocation.owners import Owners
 from controller.reconcilers.allocation.pending_pods import PendingPods
 from controller.reconcilers.allocation.scope_turns import ScopeTurns
 from controller.reconcilers.allocation.templates import Templates
+from controller.reconcilers.allocation.time_limits import TimeLimits
 from controller.reconcilers.disruption.disruptor import Disruptor
 from controller.reconcilers.disruption.joiners import Joiners
 from controller.reconcilers.disruption.own_pods import OwnPods
@@ -98,6 +99,7 @@ class Leader:
         self._disruptor = disruptor = Disruptor(engine, writes)
         self._templates = templates = Templates(client, cache.watches, writes, clock)
         self._routing = Routing(engine)
+        time_limits = TimeLimits(cache, writes)
         self._mode: AllocatorMode
         if policy.allocator == "controller":
             binding = Binding(cache, writes, timing.release_after_seconds)
@@ -109,6 +111,7 @@ class Leader:
                 binding,
                 Owners(client, engine),
                 LateMembers(client, engine, policy),
+                time_limits,
             )
         else:
             self._mode = DelegatedPods(engine, writes, templates, ScopeTurns(client, cache))
@@ -124,6 +127,7 @@ class Leader:
             self._mode,
             stuck,
             joiners,
+            time_limits,
             self._routing.claim_keys,
         )
         self._held_time = HeldTime(cache.state, clock)

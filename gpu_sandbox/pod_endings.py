@@ -1,8 +1,10 @@
-"""When a deleted pod ends under a stand-in kubelet, and what its status then says."""
+"""When a stand-in kubelet ends a pod that is deleted or has a time limit, and what its status says."""
 
+import math
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from gpu_core.api import time_limits
 from gpu_core.client.events import timestamp
 from gpu_core.k8s.pod import Pod
 
@@ -29,6 +31,20 @@ def seconds_left(pod: Pod, now: datetime) -> float:
     if kill_at and pod.started and not pod.finished and _reaction(pod).waits_for_the_kill:
         return max(0, (kill_at - now).total_seconds())
     return 0
+
+
+def seconds_to_its_limit(pod: Pod, now: datetime) -> float:
+    """How much longer its activeDeadlineSeconds lets its containers run."""
+    if (moment := time_limits.ends_at(pod)) is None or pod.finished:
+        return math.inf
+    is_deaf = _reaction(pod).waits_for_the_kill
+    return max(0, (time_limits.killed_at(pod, 0) if is_deaf else moment) - now.timestamp())
+
+
+def status_at_its_limit(pod: Pod, now: datetime) -> dict[str, Any]:
+    message = "Pod was active on the node longer than the specified deadline"
+    failed = {"phase": "Failed", "reason": time_limits.RUN_OUT, "message": message}
+    return final_status(pod, now) | failed
 
 
 def final_status(pod: Pod, now: datetime) -> dict[str, Any]:

@@ -7,6 +7,7 @@ containers: what each would have been given is written to an annotation on its p
 import contextlib
 import hashlib
 import json
+import math
 import shutil
 import sys
 import tempfile
@@ -174,7 +175,10 @@ class StandIn:
             return None
         current = self._pods.get(pod.key)
         is_gone = current is None or current.metadata.uid != uid
-        if not is_gone and (seconds := pod_endings.seconds_left(pod, Clock().wall())):
+        to_its_limit = pod_endings.seconds_to_its_limit(pod, Clock().wall())
+        if not is_gone and (
+            seconds := min(to_its_limit, pod_endings.seconds_left(pod, Clock().wall()))
+        ):
             return seconds
         try:
             if is_gone or pod.metadata.deletion_timestamp or pod.finished:
@@ -185,6 +189,10 @@ class StandIn:
                     del self._known[uid]
             elif uid not in self._running:
                 await self._start(pod)
+            elif to_its_limit:
+                return None if to_its_limit == math.inf else to_its_limit
+            else:
+                await self._end_with(pod, pod_endings.status_at_its_limit(pod, Clock().wall()))
         except PluginError as error:
             self._events.warn(pod, "FailedPrepareDynamicResources", str(error))
             return _RETRY_SECONDS
@@ -244,6 +252,7 @@ class StandIn:
             )
         status = {
             "phase": "Running",
+            "startTime": timestamp(pod.status.start_time or Clock().wall()),
             "conditions": [{"type": "Ready", "status": "True"}],
             "containerStatuses": statuses,
         }
@@ -276,19 +285,20 @@ class StandIn:
             )
             self._claims.pop(uid, None)
 
+    async def _end_with(self, pod: Pod, status: Json) -> None:
+        await _end(self._running.get(pod.metadata.uid, []))
+        body = {"metadata": {"resourceVersion": pod.metadata.resource_version}, "status": status}
+        await self._client.patch(
+            resources.PODS, pod.key, body, subresource="status", content_type=STRATEGIC
+        )
+
     async def _finish_deletion(self, pod: Pod) -> None:
         """The phase comes first: a Job keeps its finalizer, and the claim its GPU, until then."""
         meta = pod.metadata
         # A conflict means that the pod has changed, which brings it back to the queue.
         with contextlib.suppress(NotFoundError, ConflictError):
             if not pod.finished:
-                body = {
-                    "metadata": {"resourceVersion": meta.resource_version},
-                    "status": pod_endings.final_status(pod, Clock().wall()),
-                }
-                await self._client.patch(
-                    resources.PODS, pod.key, body, subresource="status", content_type=STRATEGIC
-                )
+                await self._end_with(pod, pod_endings.final_status(pod, Clock().wall()))
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": meta.uid}}
             await self._client.write("DELETE", resources.PODS.path(pod.key), options)
 

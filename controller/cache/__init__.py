@@ -41,7 +41,7 @@ class Cache(Lookups):
         self.keeper = SnapshotKeeper(watches, ledger, pods, self.charges, self.state, clock)
         self.others = self.keeper.others
         self.resolver = PodResolver(watches, ledger, self.keeper, self.state.teams, policy, clock)
-        self.gangs = GangBook(client, watches, ledger, pods, events)
+        self.gangs = GangBook(client, watches, ledger, pods, events, clock)
         self.dead_gpus = DeadGpus(watches.gpu_nodes, events, clock)
 
     def resource_quotas(self, namespace: str) -> Sequence[Unparsed]:

@@ -16,7 +16,7 @@ from controller.scheduler.events import (
 )
 from controller.scheduler.workload import Membership
 from gpu_core import names
-from gpu_core.api import gangs, stages, topology
+from gpu_core.api import gangs, stages, time_limits, topology
 from gpu_core.api.gangs import GangStart, PodGroup
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.api.topology import Topology
@@ -26,6 +26,7 @@ from gpu_core.client.errors import RefusedError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
+from gpu_core.runtime.clock import Clock
 
 _FRESH_SECONDS = 30
 _SET_ASIDE = (Phase.BLOCKED, Phase.RELEASED)
@@ -57,13 +58,20 @@ class GangBook:
     """
 
     def __init__(
-        self, client: Client, watches: Watches, ledger: Ledger, pods: PodStates, events: Events
+        self,
+        client: Client,
+        watches: Watches,
+        ledger: Ledger,
+        pods: PodStates,
+        events: Events,
+        clock: Clock,
     ) -> None:
         self._client = client
         self._watches = watches
         self._ledger = ledger
         self._pods = pods
         self._events = events
+        self._clock = clock
         self._succeeded: dict[str, _Succeeded] = {}
         self._rosters: dict[str, Roster] = {}
         self._gangs_of: dict[str, list[str]] = {}
@@ -147,14 +155,19 @@ class GangBook:
             return Role.WITHOUT_GPUS
         if self._is_running(pod):
             return Role.RUNNING
-        is_going = self._pods.is_leaving(pod) or pod.condition(names.EVICTING_CONDITION)
-        return Role.OTHER if is_going or pod.other_gates or phase in _SET_ASIDE else Role.WAITING
+        is_out = self._is_going(pod) or pod.other_gates or phase in _SET_ASIDE
+        return Role.OTHER if is_out else Role.WAITING
+
+    def _is_going(self, pod: Pod) -> bool:
+        """Members reach their time limits a moment apart, and must not be replaced one by one."""
+        if self._pods.is_leaving(pod) or pod.condition(names.EVICTING_CONDITION):
+            return True
+        return time_limits.is_running_out(pod, self._clock.seconds())
 
     def _is_running(self, pod: Pod) -> bool:
-        if pod.gated or not self._pods.is_admitted(pod) or self._pods.is_leaving(pod):
+        if pod.gated or not self._pods.is_admitted(pod) or self._is_going(pod):
             return False
-        is_marked = pod.condition(names.EVICTING_CONDITION)
-        return not is_marked and any(self._ledger.of_claims(self._watches.claims_of(pod)))
+        return any(self._ledger.of_claims(self._watches.claims_of(pod)))
 
     def running(self, gang: str) -> list[Pod]:
         roster = self._rosters.get(gang)

@@ -236,7 +236,17 @@ class PodResolver:
 
     def time_limit_of(self, pod: Pod) -> float | None:
         """The limit that a GPU pod gets if it starts now."""
-        return time_limits.limit_of(pod, ceilings.ceiling_of(self._teams, pod.metadata.namespace))
+        return time_limits.limit_of(pod, self.ceiling_of(pod), self.job_labels_of(pod))
+
+    def ceiling_of(self, pod: Pod) -> time_limits.Ceiling | None:
+        return ceilings.ceiling_of(self._teams, pod.metadata.namespace)
+
+    def job_labels_of(self, pod: Pod) -> Mapping[str, str]:
+        """Those of its Job, if Kueue's time limit is among them. Kueue does not pass that on."""
+        if (owner := pod.metadata.owner) is None:
+            return {}
+        job = self._watches.limited_jobs.get(f"{pod.metadata.namespace}/{owner.name}")
+        return job.metadata.labels if job and job.metadata.uid == owner.uid else {}
 
     def needs_of(
         self, pod: Pod, claims: PodClaims, added: tuple[Toleration, ...] = ()

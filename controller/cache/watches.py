@@ -6,7 +6,7 @@ from typing import Any
 from controller.cache import storage
 from controller.cache.other_slices import OTHER_SLICES
 from gpu_core import names
-from gpu_core.api import gangs, pod_trimming
+from gpu_core.api import gangs, pod_trimming, time_limits
 from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.informer import Index, Informer, OptionalInformer
@@ -58,6 +58,7 @@ class Watches:
         self.budgets = Informer(client, resources.BUDGETS)
         self.standings = Informer(client, resources.STANDINGS)
         self.disruption_budgets = Informer(client, resources.DISRUPTION_BUDGETS)
+        self.limited_jobs = Informer(client, resources.BARE_JOBS, labels=time_limits.KUEUE_LABEL)
         self.pod_groups = OptionalInformer(client, resources.POD_GROUPS)
 
         self.pods_by_gang = Index(

@@ -7,6 +7,7 @@ from anyio.abc import TaskGroup
 
 from controller.engine import LiveEngine
 from controller.reconcilers.allocation.allocator import AllocationWriter
+from controller.reconcilers.allocation.time_limits import TimeLimits
 from controller.reconcilers.disruption.disruptor import Disruptor
 from controller.reconcilers.disruption.joiners import Joiners
 from controller.reconcilers.disruption.stuck_pods import StuckPods
@@ -71,6 +72,7 @@ class Pods:
         mode: AllocatorMode,
         stuck: StuckPods,
         joiners: Joiners,
+        time_limits: TimeLimits,
         claim_keys: WorkQueue,
     ) -> None:
         self._engine = engine
@@ -81,6 +83,7 @@ class Pods:
         self._mode = mode
         self._stuck = stuck
         self._joiners = joiners
+        self._time_limits = time_limits
         self._claim_keys = claim_keys
 
     async def reconcile(self, key: str) -> float | None:
@@ -102,7 +105,7 @@ class Pods:
             return 0
         if not pod.spec.node_name:
             await self._hint_at_translation(pod)
-        delays = []
+        delays = [await self._time_limits.reconcile(pod)]
         if not pod.started and (pod.spec.resource_claims or pod.gated):
             delays.append(await self._mode.reconcile(pod))
             if not self._engine.cache.pods.is_expected(pod):

@@ -24,8 +24,9 @@ from gpu_core.runtime.steps import Steps, batches
 def _needs_attention(pod: Pod) -> bool:
     if evictions.is_untracked(pod):
         return True
-    if not pod.started:
-        return pod_trimming.is_ours(pod)
+    has_limit = pod.spec.active_deadline_seconds or names.MAX_RUNTIME in pod.metadata.annotations
+    if (has_limit or not pod.started) and pod_trimming.is_ours(pod):
+        return True
     if pod.condition(names.EVICTING_CONDITION) and not pod.metadata.deletion_timestamp:
         return True
     conditions = map(pod.condition, (names.POD_CONDITION, names.HEALTH_CONDITION))

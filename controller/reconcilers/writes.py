@@ -194,6 +194,9 @@ class Writes:
     async def set_health(self, pod: Pod, healthy: bool, reason: str, message: str) -> None:
         await self._set_condition(pod, names.HEALTH_CONDITION, healthy, reason, message)
 
+    async def set_time_limit(self, pod: Pod, reason: str, message: str) -> None:
+        await self._set_condition(pod, names.TIME_LIMIT_CONDITION, True, reason, message)
+
     async def _set_condition(
         self, pod: Pod, kind: str, holds: bool, reason: str, message: str
     ) -> None:

@@ -1,7 +1,8 @@
 """Kills the containers of pods whose time is up, and which would otherwise keep their GPUs.
 
 Once the kubelet has begun to stop a container, it waits out the grace period that it began with. It
-does so even if that is shortened, or the pod is deleted by force and its GPU given to another.
+does so even if that is shortened, or the pod is deleted by force and its GPU given to another. Nor does
+it look at a pod's time limit while it waits so, or for a hook.
 """
 
 import math
@@ -16,6 +17,7 @@ from dra_driver.checkpoint import Checkpoint
 from dra_driver.plugin import container_processes
 from dra_driver.plugin.mps_endings import MpsEndings
 from dra_driver.plugin.node_pods import Holding, NodePods, by_pod
+from gpu_core.api import time_limits
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
 from gpu_core.client.evictions import KILL_MARGIN_SECONDS
@@ -70,6 +72,8 @@ class OverduePods:
         self._holders: dict[str, _Holder] = {}
         self._grace_ends: dict[tuple[str, int], float] = {}
         """By UID and grace period, counted from when we first saw that."""
+        self._limits_end: dict[str, float] = {}
+        """By UID, when its time limit and the grace period after that are over."""
         self._ended: set[str] = set()
         """Those that a prepared claim still has on record, and that need not be looked for again."""
 
@@ -84,12 +88,20 @@ class OverduePods:
         }
         return {uid for (uid, _), end in self._grace_ends.items() if now > end + MARGIN_SECONDS}
 
+    def _past_their_limit(self, now: float) -> set[str]:
+        """A limit that is lowered to a time that is past leaves a grace period, but never a later end."""
+        self._limits_end = {
+            uid: min(self._limits_end.get(uid, math.inf), time_limits.killed_at(holder.pod, now))
+            for uid, holder in self._holders.items()
+        }
+        return {uid for uid, end in self._limits_end.items() if now > end + MARGIN_SECONDS}
+
     async def check(self) -> None:
         self.follow()
         now = time.time()
         holders, uid_in = self._holders, self._node_pods.pod_uid_in
         overdue = {uid for uid, holder in holders.items() if is_overdue(holder.pod, now)}
-        overdue |= self._past_their_grace()
+        overdue |= self._past_their_grace() | self._past_their_limit(now)
         missing = {uid for uid, h in holders.items() if now > h.missing_since + MARGIN_SECONDS}
         if not (suspects := overdue | missing):
             return

@@ -18,6 +18,8 @@ def is_ours(pod: Pod) -> bool:
     """Whether the controller may have to do anything for the pod, beyond counting its room."""
     if pod.spec.resource_claims or pod.gated or pod.status.extended_resource_claim_status:
         return True
+    if names.MAX_RUNTIME in pod.metadata.annotations:
+        return True
     asked = (
         name for c in pod.spec.all_containers() for name in c.resources.requests if "/" in name
     )

@@ -288,6 +288,7 @@ class PodStatus(ResourceStatus):
     """How far a pod has got."""
 
     phase: str = "Pending"
+    reason: str = ""
     nominated_node_name: str = ""
     start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()

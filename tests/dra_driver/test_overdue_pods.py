@@ -97,6 +97,36 @@ async def test_only_a_pod_with_our_claim_is_killed_and_only_past_its_time(node, 
     assert node.events.reasons() == [("late", "GracePeriodOver")]
 
 
+def limited(node, pod, seconds, *, ran=0):
+    spec = {"active_deadline_seconds": seconds, "termination_grace_period_seconds": 86400}
+    status = {"start_time": datetime.now(UTC) - timedelta(seconds=ran)}
+    parts = {
+        "spec": pod.spec.model_copy(update=spec),
+        "status": pod.status.model_copy(update=status),
+    }
+    node.node_pods.pods.remove(pod)
+    node.node_pods.pods.put(pod.model_copy(update=parts))
+
+
+async def test_no_grace_period_keeps_a_pod_long_past_its_time_limit(node, containers):
+    limited(node, containers.start("short"), 10)
+    limited(node, containers.start("deleted", **deleted(86400)), 3600)
+    limited(node, containers.start("not-ours", "another-claim"), 10)
+    assert await containers.killed_after(0) == []
+    assert await containers.killed_after(40) == []
+    assert await containers.killed_after(40 + MARGIN_SECONDS + 1) == ["short"]
+    assert await containers.killed_after(4200) == ["short"]
+    assert await containers.killed_after(4200 + MARGIN_SECONDS + 1) == ["short", "deleted"]
+
+
+async def test_a_limit_that_is_set_in_the_past_leaves_one_grace_period(node, containers):
+    limited(node, pod := containers.start("stopped"), 2, ran=7200)
+    assert await containers.killed_after(0) == []
+    limited(node, pod, 1, ran=7200)
+    assert await containers.killed_after(600) == []
+    assert await containers.killed_after(600 + MARGIN_SECONDS + 1) == ["stopped"]
+
+
 async def test_a_grace_period_ends_even_if_the_clock_has_been_set_back(containers):
     containers.start("late", **deleted(3600), deletionGracePeriodSeconds=30)
     assert await containers.killed_after(0) == []

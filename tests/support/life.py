@@ -7,9 +7,11 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 
 from controller.admission.hooks import Change, Hooks
+from gpu_core.api import time_limits
 from gpu_core.client.client import Client
 from gpu_core.client.errors import DisruptionBudgetError
 from gpu_core.k8s.model import InputError
+from gpu_core.k8s.pod import Pod
 from tests.support import make
 from tests.support.stage import GATE
 
@@ -29,6 +31,8 @@ class Life:
         self.api.end_pod, self.api.check_eviction = self._evict, self._check_eviction
         self.evicted = []
         """The app of each evicted pod."""
+        self.timed_out = []
+        """The app of each pod that has ended at its time limit."""
         self.unschedulable = set()
         self.dead_nodes = set()
         self.on_tick = lambda: None
@@ -228,6 +232,29 @@ class Life:
             }
             self.api.patch("pods", key, {"status": status})
 
+    def _is_past_its_limit(self, key, pod):
+        limit, status = pod["spec"].get("activeDeadlineSeconds"), pod.get("status", {})
+        if (
+            not limit
+            or status.get("phase") != "Running"
+            or pod["spec"]["nodeName"] in self.dead_nodes
+        ):
+            return False
+        stops_in = self._recipes[key][2].get("stops_in", math.inf) if key in self._recipes else 0
+        grace = min(stops_in, time_limits.grace_of(Pod.model_validate(pod), limit))
+        ran = self.stage.wall() - datetime.fromisoformat(status["startTime"])
+        return ran.total_seconds() >= limit + grace
+
+    def _end_at_its_limit(self, key, pod):
+        """A ReplicaSet replaces it."""
+        status = {"phase": "Failed", "reason": time_limits.RUN_OUT}
+        self._free_claims(self.api.patch("pods", key, {"status": status}))
+        self.timed_out.append(pod["metadata"]["labels"].get("app"))
+        if key in self._recipes and key not in self.ends_at:
+            app, namespace, recipe = self._recipes[key]
+            if recipe.get("owned", True) and app not in self.jobs:
+                self._make(app, namespace, **recipe)
+
     def run(self, seconds=5, tick=TICK_SECONDS):
         for _ in range(round(seconds / tick)):
             self.stage.run(tick)
@@ -237,7 +264,9 @@ class Life:
             for job in self.jobs.values():
                 job.tick()
             for key, pod in list(self.api.objects["pods"].items()):
-                if key in self.ends_at:
+                if self._is_past_its_limit(key, pod):
+                    self._end_at_its_limit(key, pod)
+                elif key in self.ends_at:
                     is_due = self.ends_at[key] <= self.stage.loop.time()
                     if is_due and pod["spec"].get("nodeName") not in self.dead_nodes:
                         self._remove(key)

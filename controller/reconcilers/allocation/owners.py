@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from controller.engine import LiveEngine
 from controller.scheduler.explaining import clock_time
-from gpu_core.api import hold
+from gpu_core.api import hold, time_limits
 from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
@@ -93,7 +93,7 @@ class Owners:
                     resources.PODS, namespace=namespace, fields=fields
                 )
                 pod = next((p for p in found if p.metadata.uid == pod.metadata.uid), pod)
-        return pod.status.phase == "Failed"
+        return pod.status.phase == "Failed" and not time_limits.has_run_out(pod)
 
     def _pause(self, cause: str, seconds_left: float) -> Pause | None:
         if seconds_left <= 0:

@@ -16,6 +16,7 @@ from controller.reconcilers.allocation.fencing import Fencing
 from controller.reconcilers.allocation.late_members import LateMembers
 from controller.reconcilers.allocation.owners import Owners
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
+from controller.reconcilers.allocation.time_limits import LimitRefusedError, TimeLimits
 from controller.reconcilers.pods import AllocatorMode
 from controller.reconcilers.writes import Writes
 from controller.scheduler.workload import PodClaims
@@ -50,6 +51,7 @@ class PendingPods(AllocatorMode):
         binding: Binding,
         owners: Owners,
         late_members: LateMembers,
+        time_limits: TimeLimits,
     ) -> None:
         self._engine = engine
         self._cache = engine.cache
@@ -59,6 +61,7 @@ class PendingPods(AllocatorMode):
         self._binding = binding
         self._owners = owners
         self._late_members = late_members
+        self._time_limits = time_limits
         self._tasks: TaskGroup
 
     async def start(self, tasks: TaskGroup) -> None:
@@ -89,6 +92,7 @@ class PendingPods(AllocatorMode):
             lacks_template = is_translated and None in pod.claim_keys().values()
             # Nor do we watch the owner, whose later pods may be at fault.
             may_pass = lacks_template or stages.is_of_a_set(pod.metadata)
+            may_pass |= isinstance(error, LimitRefusedError)
             return delay or (RETRY_SECONDS if may_pass else None)
 
     async def _route(self, pod: Pod, claims: PodClaims, state: PodState) -> float | None:
@@ -143,6 +147,7 @@ class PendingPods(AllocatorMode):
         # What an earlier try has left allocated is a part of a gang, which must not be kept.
         if membership and membership.needed and await self._allocator.release_own(pod, claims):
             return 0
+        pod = await self._time_limits.before_queueing(pod)
         recheck_in = await self._allocator.recheck_refusal(pod)
         pause = await self._owners.pause_of(pod)
         history, history_lapses_in = state.history(pod, now)

@@ -192,6 +192,12 @@ def covers(spec: Mapping[str, Any], scope: Scope) -> bool:
     )
 
 
+def depends_on_a_deadline(quota: Unparsed, pod: Pod) -> bool:
+    """Whether giving the pod an activeDeadlineSeconds would move it into the quota, or out of it."""
+    spec, scope = quota.spec or {}, Scope.of(pod)
+    return covers(spec, scope) != covers(spec, scope._replace(has_deadline=True))
+
+
 def _keys_for(name: str, quota: Unparsed) -> list[str]:
     hard = (quota.spec or {}).get("hard", {})
     return [key for key in (name, f"limits.{name}", f"requests.{name}") if key in hard]

@@ -83,7 +83,7 @@ class Rehearsal:
                 # Without them, only a pod with an unbound volume claim is judged less exactly.
                 with unless_forbidden():
                     await informer.load()
-            elif informer is not self.watches.standings:
+            elif informer not in (self.watches.standings, self.watches.limited_jobs):
                 await informer.load()
 
     def add_volume_claims(self, claims: Iterable[Unparsed]) -> None:

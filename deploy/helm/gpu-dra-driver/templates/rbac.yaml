@@ -60,7 +60,8 @@ rules:
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [podgroups], verbs: [list, watch]}
   # A gang's owner says how many of its pods have succeeded, and which it has yet to make.
-  - {apiGroups: [batch], resources: [jobs], verbs: [get, list]}
+  # Jobs are watched for Kueue's time limit, which their pods lack.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get, list, watch]}
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
   # To keep a GpuNode's settings while its Node is away.
