@@ -101,6 +101,7 @@ def test_on_the_public_trace_best_fit_is_near_its_published_figure_and_pack_beat
 )
 def test_lists_as_spreadsheets_save_them_give_the_same_result(files, text):
     expected = simulate(*files)
+    assert expected["gpus"] == 14
     files[1].write_text(text)
     assert simulate(*files) == expected
 

@@ -1,6 +1,5 @@
 """Reads and edits manifests as people write them, keeping their order and their comments."""
 
-import codecs
 import io
 import json
 import re
@@ -22,12 +21,6 @@ MAX_DEPTH = 64
 MAX_NODES = 1_000_000
 """In one document, with every alias expanded."""
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 # kubectl reads YAML 1.1, in which these are not text.
 _KEYWORDS = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"}
 
@@ -123,14 +116,13 @@ def files_named(given: Iterable[str]) -> list[tuple[str, bytes]]:
 def decode(data: bytes, name: str, max_bytes: int = MAX_BYTES) -> str:
     if len(data) > max_bytes:
         raise InputError(f"{name} is larger than {max_bytes // 2**20} MiB; split it")
-    encoding = next((encoding for bom, encoding in _BOMS if data.startswith(bom)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
-            f"{name}: byte {error.start} is not {encoding.upper()}; save the file as UTF-8"
+            f"{name}:{line}: byte {error.start} is not {error.encoding.upper()}; "
+            "save the file as UTF-8"
         ) from error
     # Files that were joined with `cat` have their BOMs in the middle.
     return re.sub(r"(?m)^\ufeff", "", re.sub(r"\r\n?", "\n", text))

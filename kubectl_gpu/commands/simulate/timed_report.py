@@ -103,7 +103,8 @@ def _print_waits(heading: str, waits: dict[str, dict[str, float]]) -> None:
 
 
 def simulate(flags: argparse.Namespace) -> int:
-    nodes, rows = trace.read_nodes(flags.nodes), trace.read_timed_pods(flags.pods)
+    nodes = trace.read_nodes(flags.nodes, text.warn)
+    rows = trace.read_timed_pods(flags.pods, text.warn)
     hold_after = Tuning.hold_after_seconds if flags.hold_after is None else flags.hold_after
     tuning = Tuning(not flags.no_preemption, flags.movable, hold_after_seconds=hold_after)
     method = timed.Method(

@@ -1,13 +1,9 @@
 """Reads node and pod lists in the format of Alibaba's cluster-trace-gpu-v2023."""
 
-import csv
 import functools
-import io
 import json
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from pathlib import Path
 
 from controller.engine import (
@@ -29,12 +25,19 @@ from gpu_core.api.share import Strategy
 from gpu_core.cel import compile_selector
 from gpu_core.k8s.model import InputError, printable, quoted
 from gpu_core.k8s.quantity import MIB
-from kubectl_gpu.commands.convert.documents import decode
+from kubectl_gpu.commands.simulate import sheets
+from kubectl_gpu.commands.simulate.sheets import Columns, Note, Row
 
 # The trace gives no memory sizes. With this one, a percentage of a GPU is a whole number of MiB.
 _GPU_MIB = 32000
-_MAX_BYTES = 256 * 2**20
 _MAX_SECONDS = 2**33
+_NODES = Columns(("cpu_milli", "memory_mib", "gpu"), optional=("model",))
+_PODS = Columns(("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), optional=("gpu_spec",))
+_TIMED_PODS = Columns(
+    _PODS.amounts,
+    ("creation_time", "deletion_time"),
+    ("gpu_spec", "scheduled_time", "namespace", "priority", "max_runtime", "user", "gang_size"),
+)
 
 
 @dataclass(frozen=True)
@@ -62,48 +65,8 @@ class TimedPod:
     """It stands for so many pods, which start together."""
 
 
-@dataclass(frozen=True)
-class _Row:
-    where: str
-    cells: dict[str, str]
-
-    def text(self, column: str) -> str:
-        return (self.cells.get(column) or "").strip()
-
-    def number(self, column: str, most: int = 2**50) -> int:
-        text = self.text(column)
-        # A dot before exactly three digits may be a thousands separator, so it is not guessed at.
-        plain = re.fullmatch(
-            r"[0-9]{1,18}(\.0{0,2}|\.0{4,9}|(\.[0-9]{1,18})?[eE]\+?[0-9]{1,2})?", text
-        )
-        if not plain or (value := Fraction(text)).denominator != 1:
-            raise InputError(
-                f"{self.where}: {column}: {quoted(text)} is not a whole number in plain digits"
-            )
-        if value > most:
-            raise InputError(f"{self.where}: {column}: {quoted(text)} is more than {most}")
-        return int(value)
-
-
-def _rows(path: Path, required: Sequence[str]) -> Iterator[_Row]:
-    name = printable(str(path))
-    with path.open("rb") as file:
-        text = decode(file.read(_MAX_BYTES + 1), name, _MAX_BYTES)
-    try:
-        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-        reader = csv.DictReader(
-            io.StringIO(text.lstrip()), delimiter=delimiter, skipinitialspace=True
-        )
-        reader.fieldnames = [column.strip().lower() for column in reader.fieldnames or ()]
-        if missing := [column for column in required if column not in reader.fieldnames]:
-            raise InputError(
-                f"{name} has no column {missing[0]}; its first line must name {', '.join(required)}"
-            )
-        for cells in reader:
-            if any(str(cell or "").strip() for cell in cells.values()):
-                yield _Row(f"{name}:{reader.line_num}", cells)
-    except csv.Error as error:
-        raise InputError(f"{name}: not valid CSV: {error}") from error
+def _unheard(_: str) -> None:
+    """For a caller that knows its files."""
 
 
 def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -> NodeState:
@@ -113,9 +76,9 @@ def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -
     return NodeState(name, infos, idle, resources, capacity=resources)
 
 
-def read_nodes(path: Path) -> list[NodeState]:
+def read_nodes(path: Path, note: Note = _unheard) -> list[NodeState]:
     nodes = []
-    for number, row in enumerate(_rows(path, ("cpu_milli", "memory_mib", "gpu"))):
+    for number, row in enumerate(sheets.read(path, _NODES, note)):
         model = functools.partial(
             Gpu, product_name=row.text("model"), memory_mib=_GPU_MIB, compute_capability="8.0"
         )
@@ -149,15 +112,15 @@ def in_namespace(demand: Demand, namespace: str) -> Demand:
     return replace(demand, requests=(Request(0, (moved,)),))
 
 
-def _pods(path: Path, more_columns: Sequence[str] = ()) -> list[tuple[TracePod, _Row]]:
+def _pods(path: Path, columns: Columns, note: Note) -> list[tuple[TracePod, Row]]:
     pods, known = [], dict[object, TracePod]()
-    for row in _rows(path, ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli", *more_columns)):
+    for row in sheets.read(path, columns, note):
         count, milli = row.number("num_gpu", MAX_DEVICES), row.number("gpu_milli", 1000)
         if count and not milli:
             raise InputError(
                 f"{row.where}: gpu_milli is 0 for a pod with GPUs; write 1000 for whole ones"
             )
-        models = tuple(filter(None, row.text("gpu_spec").split("|")))
+        models = tuple(filter(None, map(str.strip, row.text("gpu_spec").split("|"))))
         shape = (count, row.number("cpu_milli"), row.number("memory_mib"), models)
         if (milli, shape) not in known:
             share = Settings(strategy=Strategy.MPS, compute_percent=-(-milli // 10))
@@ -170,11 +133,11 @@ def _pods(path: Path, more_columns: Sequence[str] = ()) -> list[tuple[TracePod, 
     return pods
 
 
-def read_pods(path: Path) -> list[TracePod]:
-    return [pod for pod, _ in _pods(path)]
+def read_pods(path: Path, note: Note = _unheard) -> list[TracePod]:
+    return [pod for pod, _ in _pods(path, _PODS, note)]
 
 
-def _limit(row: _Row) -> float | None:
+def _limit(row: Row) -> float | None:
     if not (text := row.text("max_runtime")):
         return None
     try:
@@ -185,11 +148,8 @@ def _limit(row: _Row) -> float | None:
         raise InputError(f"{row.where}: max_runtime: {error}") from error
 
 
-def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
-    """The row with its times. None for a pod that never ran, as nobody knows how long it would have."""
+def _timed(pod: TracePod, row: Row) -> TimedPod:
     has_start = "scheduled_time" in row.cells
-    if not pod.gpu_milli or (has_start and not row.text("scheduled_time")):
-        return None
     created = row.number("creation_time", _MAX_SECONDS)
     started = row.number("scheduled_time", _MAX_SECONDS) if has_start else created
     if (ended := row.number("deletion_time", _MAX_SECONDS)) < started:
@@ -208,9 +168,18 @@ def _timed(pod: TracePod, row: _Row) -> TimedPod | None:
     )
 
 
-def read_timed_pods(path: Path) -> list[TimedPod]:
+def read_timed_pods(path: Path, note: Note = _unheard) -> list[TimedPod]:
     """The pods with GPUs, in the order of their arrival."""
-    found = (_timed(pod, row) for pod, row in _pods(path, ("creation_time", "deletion_time")))
-    if not (pods := sorted(filter(None, found), key=lambda pod: pod.arrives_at)):
-        raise InputError(f"{printable(str(path))} lists no pod with a GPU and a scheduled_time")
-    return pods
+    file, pods, without_gpus, never_ran = printable(str(path)), [], [], []
+    for pod, row in _pods(path, _TIMED_PODS, note):
+        if not pod.gpu_milli:
+            without_gpus.append(row.line)
+        elif row.cells.get("scheduled_time") == "":
+            never_ran.append(row.line)  # nobody knows for how long it would have
+        else:
+            pods.append(_timed(pod, row))
+    if not pods:
+        raise InputError(f"{file} lists no pod with a GPU and a scheduled_time")
+    sheets.tell_left_out(file, without_gpus, "pods with no GPU", note)
+    sheets.tell_left_out(file, never_ran, "pods with no scheduled_time", note)
+    return sorted(pods, key=lambda pod: pod.arrives_at)
