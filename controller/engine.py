@@ -39,8 +39,9 @@ from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota.ceilings import ceiling_of
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.costs import of_plan as cost_of_plan
+from controller.scheduler.quota.organisation import Organisation, teams_of
 from controller.scheduler.quota.resource_quotas import Scope, covers
-from controller.scheduler.quota.teams import Team, gpus_text, teams_of
+from controller.scheduler.quota.teams import Team, gpus_text
 from controller.scheduler.quota.users import label_of as user_label_of
 from controller.scheduler.quota.users import user_of
 from controller.scheduler.reservations import Purpose, Reservation
@@ -67,8 +68,8 @@ from gpu_core.runtime.steps import Steps, batches
 __all__ = [
     "FREE", "Admit", "Assignment", "BestFit", "Cache", "Cost", "Demand", "DeviceNeeds", "Engine",
     "Eviction", "EvictionReason", "FirstFit", "Fragmentation", "LiveEngine", "Lookups", "MakeRoom",
-    "Membership", "NodeHistory", "NodeNeeds", "NodeState", "Occupancy", "Option", "PlacedPod",
-    "Plan", "PodClaims", "Rank", "Reach", "Request", "SchedulingKey", "Scope", "Score", "Scorer",
+    "Membership", "NodeHistory", "NodeNeeds", "NodeState", "Occupancy", "Option", "Organisation",
+    "PlacedPod", "Plan", "PodClaims", "Rank", "Reach", "Request", "SchedulingKey", "Scope", "Score", "Scorer",
     "Team", "Tuning", "Workload", "ceiling_of", "cost_of_plan", "covers", "free_room",
     "gpu_infos_of", "gpus_text", "occupancy_of", "one_copy", "teams_of", "user_label_of", "user_of",
 ]

@@ -135,7 +135,8 @@ def crds() -> dict[Path, str]:
     columns = {"Driver": ".status.driverVersion", "Problem": ".status.summary"}
     documents.append(crd("GpuNode", "gpunodes", "Cluster", parts, columns))
     parts = {"spec": schema_of(BudgetSpec, by_people=True), "status": schema_of(BudgetStatus)}
-    columns = {"Guaranteed": ".spec.guaranteed.memory", "Limit": ".spec.limit.memory"}
+    columns = {"Parent": ".spec.parent", "Guaranteed": ".spec.guaranteed.memory"}
+    columns |= {"Limit": ".spec.limit.memory"}
     columns |= {"Used": ".status.used.memory", "Borrowed": ".status.borrowed.memory"}
     columns |= {"Valid": '.status.conditions[?(@.type=="Valid")].status'}
     documents.append(crd("GpuBudget", "gpubudgets", "Cluster", parts, columns))

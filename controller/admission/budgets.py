@@ -1,23 +1,39 @@
 """What the webhook can tell of budgets from stored objects alone, as pure functions."""
 
+import difflib
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 from controller.scheduler.placement import node_state
-from controller.scheduler.quota import costs
+from controller.scheduler.quota import costs, faults
 from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.quota.teams import teams_of
+from controller.scheduler.quota.organisation import organisation_of, teams_of
+from controller.scheduler.quota.teams import Fault, Team
 from gpu_core.api import budget, node_labels
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.budget import BudgetStatus
 from gpu_core.api.inventory import GpuNode
-from gpu_core.k8s.model import InputError
+from gpu_core.k8s.model import InputError, printable
 from gpu_core.k8s.objects import Claim, Node, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.quantity import MIB, stored_quantity
 
 _ROUNDING = Fraction(1, 2000)
+_MAX_WARNINGS = 5
+
+
+class Around(NamedTuple):
+    """The stored budgets, and what decides between them for some namespaces."""
+
+    budgets: Sequence[Unparsed]
+    labels: Mapping[str, Mapping[str, str]]
+    had: Mapping[str, str]
+    """The team in each namespace's GpuStanding."""
+
+    def teams(self) -> list[Team]:
+        return teams_of(*self)
 
 
 def _gpus_of(gpu_node: GpuNode, node: Node | None) -> tuple[node_state.GpuInfo, ...]:
@@ -25,9 +41,55 @@ def _gpus_of(gpu_node: GpuNode, node: Node | None) -> tuple[node_state.GpuInfo, 
     return node_state.gpu_infos_of(gpu_node.status, gpu_node.spec, labels)
 
 
-def warnings(
-    new: Unparsed,
-    stored: Iterable[Unparsed],
+def _check_lists(new: Unparsed, others: Iterable[Unparsed], where: str) -> None:
+    wanted = set(budget.namespaces_in(new.spec))
+    for other in others:
+        if both := wanted.intersection(budget.namespaces_in(other.spec)):
+            raise InputError(
+                f"{where}: spec.namespaces: {min(both)} belongs to {budget.KIND} {other.key} "
+                "already; take it out of one of them"
+            )
+
+
+def _warning(team: Team, fault: Fault, parent: str, names: Iterable[str]) -> str:
+    text = fault.message if team.fault else f"{budget.KIND} {team.name}: {fault.message}"
+    if parent and fault.reason == "MissingParent":
+        close = difflib.get_close_matches(parent, names, n=1, cutoff=0.8)
+        text += f" Did you mean {close[0]}?" if close else ""
+    return printable(text)
+
+
+def review(name: str, new: Unparsed | None, around: Around) -> tuple[list[Team], list[str]]:
+    """The teams once this budget is stored, or deleted, and the warnings for that. Raises InputError.
+
+    Budgets are applied in any order, and some tools try them all before they store one. So what a
+    change to another budget could mend is only warned of.
+    """
+    others = [item for item in around.budgets if item.key != name]
+    if new:
+        _check_lists(new, others, f"{budget.KIND} {name}")
+    organisation = organisation_of(around.budgets, around.labels, around.had)
+    before = {team.name: faults.of(team) for team in organisation.teams()}
+    if new:
+        organisation.put_budget(new)
+    else:
+        organisation.remove_budget(name)
+    teams, found = organisation.teams(), dict[str, str]()
+    for team in sorted(teams, key=lambda team: team.name != name):
+        fault = faults.of(team)
+        if fault and team.name == name and fault.reason == "Loop":
+            raise InputError(printable(team.problem or ""))
+        if fault and (team.name == name or fault != before[team.name]):
+            # One overdrawn parent, or one missing, is the same news for each child.
+            key = fault.message.removeprefix(f"{budget.KIND} {team.name}: ").partition(". ")[0]
+            parent = budget.parent_in(new.spec) if new and team.name == name else ""
+            found.setdefault(key, _warning(team, fault, parent, (other.key for other in others)))
+    return teams, list(found.values())[:_MAX_WARNINGS]
+
+
+def guarantee_warnings(
+    team: Team,
+    teams: Iterable[Team],
     gpu_nodes: Iterable[GpuNode],
     nodes: Mapping[str, Node],
 ) -> list[str]:
@@ -39,11 +101,12 @@ def warnings(
         for info in _gpus_of(gpu_node, node)
         if info.is_usable
     )
-    (team,), others = teams_of([new]), teams_of(item for item in stored if item.key != new.key)
-    of_all = team.guaranteed + sum(other.guaranteed for other in others)
+    of_all = sum(other.guaranteed for other in teams if not other.parent)
     found = budget.shortfall(team.guaranteed, team.gpu_limits, of_all, gpus)
     return (
-        [f"{budget.KIND} {new.key}: its guarantee cannot be met: {found.message}"] if found else []
+        [f"{budget.KIND} {team.name}: its guarantee cannot be met: {found.message}"]
+        if found
+        else []
     )
 
 
@@ -61,12 +124,12 @@ def growth(
     return cost
 
 
-def check_limit(namespace: str, cost: Cost, stored: Sequence[Unparsed], where: str) -> None:
+def check_limit(namespace: str, cost: Cost, around: Around, where: str) -> None:
     """Raises InputError if the cost would pass the limit of the namespace's team, by its last status."""
-    team = next((team for team in teams_of(stored) if namespace in team.namespaces), None)
+    team = next((team for team in around.teams() if namespace in team.namespaces), None)
     if team is None:
         return
-    status = next(item.status for item in stored if item.key == team.name)
+    status = next(item.status for item in around.budgets if item.key == team.name)
     used = BudgetStatus.model_validate(status or {}).used
     # A status is rounded, which must not refuse a pod that just fits. The leader has the last word.
     gpus = {

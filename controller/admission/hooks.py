@@ -267,9 +267,15 @@ class Hooks:
             classes = await lookups.classes_of_claim(self.client, item)
         review.validate(item, self.policy, classes=classes)
         if item.get("kind") == budget.KIND:
-            stored, _ = await self.client.list(resources.BUDGETS)
-            review.check_overlap(item, stored)
-            return {"warnings": await lookups.budget_warnings(self.client, item, stored)}
+            name = item["metadata"].get("name", "")
+            return {"warnings": await lookups.budget_warnings(self.client, name, item)}
+        return {}
+
+    async def warn_of_children(self, change: Change) -> Json:
+        """For a budget that is being deleted. Nothing may keep that from happening."""
+        with contextlib.suppress(KubeError):
+            name = change.item["metadata"]["name"]
+            return {"warnings": await lookups.budget_warnings(self.client, name, None)}
         return {}
 
     async def check_queue(self, change: Change) -> Json:
@@ -280,8 +286,8 @@ class Hooks:
         """For a pod with a nodeName, which no gate can hold back."""
         pod = Pod.model_validate(change.item)
         if (cost := await lookups.cost_of_joining(self.client, pod, change.where)).memory:
-            stored, _ = await self.client.list(resources.BUDGETS)
-            budgets.check_limit(change.namespace, cost, stored, change.where)
+            around = await lookups.budgets_around(self.client, change.namespace)
+            budgets.check_limit(change.namespace, cost, around, change.where)
         return {}
 
     async def check_allocation(self, change: Change) -> Json:

@@ -75,15 +75,37 @@ async def context_for(client: Client, policy: Policy, namespace: str, pod: Json)
     return Context(policy, {item.metadata.name: item.spec for item in parameters}, known, ranges)
 
 
-async def budget_warnings(client: Client, item: Json, stored: Sequence[Unparsed]) -> list[str]:
-    """Those that can be told in a moment. The budget's status gives them too."""
-    new = Unparsed.model_validate(item)
-    if budget.read_spec(new.spec, "").guaranteed_bytes:
+async def budgets_around(client: Client, namespace: str) -> budgets.Around:
+    """All the budgets, with what it takes to tell this one namespace's team."""
+    stored, _ = await client.list(resources.BUDGETS)
+    if not any(budget.may_select(item.spec) for item in stored):
+        return budgets.Around(stored, {}, {})
+    found, _ = await client.list(resources.NAMESPACES, fields=f"metadata.name={namespace}")
+    standings, _ = await client.list(resources.STANDINGS, namespace=namespace)
+    had = budget.teams_in(standings)
+    return budgets.Around(stored, {item.key: item.metadata.labels for item in found}, had)
+
+
+async def budget_warnings(client: Client, name: str, item: Json | None) -> list[str]:
+    """For a valid budget, or the deletion of one. Raises InputError if it cannot stand beside the others.
+
+    These are the warnings that can be told in a moment. The budgets' statuses give them too.
+    """
+    new, labels = item and Unparsed.model_validate(item), {}
+    stored, _ = await client.list(resources.BUDGETS)
+    if new and any(budget.may_select(other.spec) for other in (new, *stored)):
+        with anyio.move_on_after(_PATIENCE_SECONDS / 2), contextlib.suppress(KubeError):
+            labels = {
+                n.key: n.metadata.labels for n in (await client.list(resources.NAMESPACES))[0]
+            }
+    teams, warnings = budgets.review(name, new or None, budgets.Around(stored, labels, {}))
+    team = next((team for team in teams if team.name == name), None)
+    if team and (team.guaranteed or team.guaranteed_gpus):
         with anyio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(KubeError):
             gpu_nodes, _ = await client.list(resources.GPU_NODES)
-            nodes, _ = await client.list(resources.NODES)
-            return budgets.warnings(new, stored, gpu_nodes, {node.key: node for node in nodes})
-    return []
+            nodes = {node.key: node for node in (await client.list(resources.NODES))[0]}
+            warnings += budgets.guarantee_warnings(team, teams, gpu_nodes, nodes)
+    return warnings
 
 
 async def cost_of_joining(client: Client, pod: Pod, where: str) -> Cost:

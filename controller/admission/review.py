@@ -1,6 +1,6 @@
 """The webhook's decisions on claims, parameters and budgets, as pure functions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from controller.admission import allocators
 from controller.admission.translation.context import Json
@@ -17,7 +17,6 @@ from gpu_core.k8s.objects import (
     DeviceClass,
     DeviceConfig,
     ExactRequest,
-    Unparsed,
 )
 from gpu_core.scheduler_mode import requests
 
@@ -100,17 +99,3 @@ def validate(
         devices = DeviceClaim.model_validate(devices_of(item))
         _check_claim(devices, policy, classes or {}, f"{where}: {path}.devices")
         allocators.check_capacity_is_kept(item, devices_of(item), where)
-
-
-def check_overlap(item: Json, stored: Iterable[Unparsed]) -> None:
-    """Raises InputError if a valid GpuBudget names a namespace that another one has."""
-    where, own_name = describe(item), item["metadata"].get("name")
-    wanted = set(budget.read_spec(item.get("spec"), where).namespaces)
-    for other in stored:
-        if other.key != own_name and (
-            both := wanted.intersection(budget.namespaces_in(other.spec))
-        ):
-            raise InputError(
-                f"{where}: spec.namespaces: {min(both)} belongs to GpuBudget {other.key} already; "
-                "take it out of one of them"
-            )

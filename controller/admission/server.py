@@ -29,7 +29,8 @@ def _handler(
         try:
             given = decoding.loads(await request.read())["request"]
             response = {"uid": given["uid"], "allowed": True}
-            change = Change(given["object"], given.get("oldObject"), bool(given.get("dryRun")))
+            item = given["oldObject" if given.get("operation") == "DELETE" else "object"]
+            change = Change(item, given.get("oldObject"), bool(given.get("dryRun")))
         except (ValueError, KeyError, TypeError) as error:
             raise web.HTTPBadRequest(text="expected an AdmissionReview") from error
         try:
@@ -56,6 +57,7 @@ def application(policy: Policy, client: Client) -> web.Application:
         "/keep-pods": hooks.keep,
         "/warn-pods": hooks.warn,
         "/warn-untranslated": hooks.warn_untranslated,
+        "/warn-budgets": hooks.warn_of_children,
         "/check-annotation": hooks.check_annotation,
         "/check-translation": hooks.check_translation,
         "/check-capacity": hooks.check_capacity,

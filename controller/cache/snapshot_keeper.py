@@ -12,6 +12,7 @@ from controller.cache.charges import Charges
 from controller.cache.ledger import Ledger
 from controller.cache.other_ledger import OtherLedger
 from controller.cache.pod_states import PodStates
+from controller.cache.team_keeper import TeamKeeper
 from controller.cache.watches import Watches
 from controller.scheduler import events
 from controller.scheduler.placement import node_filters, node_state
@@ -90,6 +91,7 @@ class SnapshotKeeper:
         self._stale_pods: set[str] = set()
         self._stale_nodes: set[str] = set()
         self.others = OtherLedger(watches, pods, state.events, self.recheck_node)
+        self.teams = TeamKeeper(watches, state)
         watches.pods.subscribe(self._on_pod)
         watches.claims.subscribe(self._on_claim)
         watches.nodes.subscribe(self._on_node)
@@ -98,7 +100,6 @@ class SnapshotKeeper:
         watches.taint_rules.subscribe(self._on_taint_rule)
         watches.classes.subscribe(self._on_class)
         watches.quotas.subscribe(self._on_quota)
-        watches.budgets.subscribe(self._on_budget)
         watches.disruption_budgets.subscribe(self._on_disruption_budget)
         watches.namespaces.subscribe(self._on_namespace)
         watches.pod_groups.subscribe(self._on_pod_group)
@@ -113,6 +114,7 @@ class SnapshotKeeper:
 
     def refresh(self) -> Steps[None]:
         """Takes in the changes that have been noted so far. Several callers may be at it at once."""
+        yield from self.teams.refresh()
         yield from self.refresh_pods()
         # By name, because the order in which nodes first come decides between equal ones.
         for name in sorted(self._stale_nodes):
@@ -272,10 +274,6 @@ class SnapshotKeeper:
     def _on_quota(self, old: Unparsed | None, new: Unparsed | None) -> None:
         if (quota := new or old) and _quota_inputs(old) != _quota_inputs(new):
             self._state.events.publish(events.QuotaFreed(quota.metadata.namespace))
-
-    def _on_budget(self, old: Unparsed | None, new: Unparsed | None) -> None:
-        if not (old and new) or old.spec != new.spec:
-            self._state.teams.read(self._watches.budgets.items.values())
 
     def _on_disruption_budget(
         self, old: DisruptionBudget | None, new: DisruptionBudget | None

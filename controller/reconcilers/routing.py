@@ -10,12 +10,12 @@ from controller.reconcilers.disruption.joiners import is_accepted
 from controller.scheduler import events
 from controller.scheduler.workload import Rank
 from gpu_core import names
-from gpu_core.api import budget, healing, pod_trimming
+from gpu_core.api import healing, pod_trimming
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.inventory import GpuNode, GpuNodeSpec
 from gpu_core.client import evictions
 from gpu_core.client.queue import WorkQueue
-from gpu_core.k8s.objects import Claim, KubeObject, Node, Unparsed
+from gpu_core.k8s.objects import Claim, KubeObject, Node
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaintRule
 from gpu_core.runtime.steps import Steps, batches
@@ -87,11 +87,11 @@ class Routing:
         watches.taint_rules.subscribe(self._on_taint_rule)
         watches.pod_groups.subscribe(self._on_pod_group)
         watches.classes.subscribe(self._on_parameters)
-        watches.budgets.subscribe(self._on_budget)
         subscribe = self._cache.events.subscribe
         subscribe(events.PodDue, lambda due: self.pod_keys.add(due.key))
         subscribe(events.ClaimSettled, lambda claim: self._requeue_pods_of(claim.key))
         subscribe(events.GangChanged, lambda gang: self._requeue_gang(gang.key))
+        subscribe(events.TeamsRead, self._on_teams)
         subscribe(events.HealingPauseChanged, self._on_healing_pause)
         for store in watches.parameters.values():
             store.subscribe(self._on_parameters)
@@ -229,11 +229,9 @@ class Routing:
         if (old and old.spec) != (new and new.spec):
             self._requeue(self._waiting_keys())
 
-    def _on_budget(self, old: Unparsed | None, new: Unparsed | None) -> None:
+    def _on_teams(self, read: events.TeamsRead) -> None:
         """Whom a pod's shares may share with depends on its team."""
-        if not (old and new) or old.spec != new.spec:
-            specs = (item.spec for item in (old, new) if item)
-            named = {name for spec in specs for name in budget.namespaces_in(spec)}
+        if named := set(filter(self._cache.keeper.teams.has_pods, read.namespaces)):
             self._requeue(key for key in self._waiting_keys() if key.partition("/")[0] in named)
 
     def _on_parameters(self, old: KubeObject | None, new: KubeObject | None) -> None:

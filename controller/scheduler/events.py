@@ -64,7 +64,13 @@ class ReservationsChanged(NamedTuple):
 
 
 class BudgetsChanged(NamedTuple):
-    """A GpuBudget has come, gone or changed."""
+    """A GpuBudget has come, gone or changed, or has gained or lost a namespace that is in use."""
+
+
+class TeamsRead(NamedTuple):
+    """The teams follow the budgets and labels again. These namespaces have other terms than before."""
+
+    namespaces: frozenset[str]
 
 
 class DeadlinesChanged(NamedTuple):

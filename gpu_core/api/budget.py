@@ -4,23 +4,32 @@ The CRD schemas are generated from these models, descriptions included.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from fractions import Fraction
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
 from gpu_core.api import node_labels, time_limits
+from gpu_core.api.namespace_selector import NamespaceSelector
 from gpu_core.api.parameters import GpuType
 from gpu_core.k8s import duration
-from gpu_core.k8s.model import FieldError, Input, Record, parse, quoted, whole_number
-from gpu_core.k8s.objects import Condition, KubeObject
+from gpu_core.k8s.model import OBJECT_NAME, FieldError, Input, Record, parse, quoted, whole_number
+from gpu_core.k8s.objects import Condition, KubeObject, Requirement
 from gpu_core.k8s.quantity import GIB, MIB, parse_quantity
 
 KIND = "GpuBudget"
 PARTS_PER_GPU = 10**6
 MAX_NAMESPACES = 1000
+MAX_LEVELS = 5
 MAX_WEIGHT = 1000
 STANDING_NAME = "gpu"
 MAX_LISTED = 200
@@ -64,6 +73,19 @@ def _namespace(name: str) -> str:
     return name
 
 
+def _budget_name(name: str) -> str:
+    if not re.fullmatch(OBJECT_NAME, name):
+        raise ValueError(
+            f"{quoted(name)} is not a {KIND}'s name; write it as in that budget's metadata.name"
+        )
+    return name
+
+
+def _check_each_type_once(gpus: Mapping[str, int] | None) -> None:
+    if len({node_labels.type_key(name) for name in gpus or ()}) < len(gpus or ()):
+        raise FieldError("gpus", "names a type twice; case does not matter, so keep one")
+
+
 Bytes = Annotated[int, BeforeValidator(_memory)]
 # No type of a CRD takes both 0.5 and "0.5".
 GpuParts = Annotated[int, BeforeValidator(_gpus), WithJsonSchema({"type": "any"})]
@@ -79,6 +101,11 @@ class Guarantee(Input):
         None, description="A number of GPUs for each gpuType. It adds to the memory."
     )
 
+    @model_validator(mode="after")
+    def _each_type_once(self) -> Self:
+        _check_each_type_once(self.gpus)
+        return self
+
 
 class Limit(Input):
     """The most that a team may have."""
@@ -91,8 +118,7 @@ class Limit(Input):
 
     @model_validator(mode="after")
     def _each_type_once(self) -> Self:
-        if len({node_labels.type_key(name) for name in self.gpus or ()}) < len(self.gpus or ()):
-            raise FieldError("gpus", "names a type twice; case does not matter, so keep one")
+        _check_each_type_once(self.gpus)
         return self
 
 
@@ -100,9 +126,14 @@ class BudgetSpec(Input):
     """What one team is guaranteed, and what it may borrow."""
 
     namespaces: tuple[Annotated[str, AfterValidator(_namespace)], ...] = Field(
-        description="The team's namespaces. Each belongs to one budget at most."
+        (), description="The team's namespaces. Each belongs to one budget at most."
     )
-    parent: str | None = Field(None, description="The GpuBudget of its department.")
+    namespace_selector: NamespaceSelector | None = Field(
+        None, description="Namespaces with these labels are the team's too."
+    )
+    parent: Annotated[str, AfterValidator(_budget_name)] | None = Field(
+        None, description=f"The GpuBudget of its department. A tree has up to {MAX_LEVELS} levels."
+    )
     guaranteed: Guarantee | None = Field(None, description="What the team can always take back.")
     limit: Limit | None = Field(None, description="What it never passes, borrowing included.")
     weight: Annotated[int, Field(ge=1, le=MAX_WEIGHT), BeforeValidator(whole_number)] | None = (
@@ -127,11 +158,21 @@ class BudgetSpec(Input):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if not 1 <= len(self.namespaces) <= MAX_NAMESPACES:
-            raise FieldError("namespaces", f"list from 1 to {MAX_NAMESPACES} namespaces")
+        if (
+            "namespaces" in self.model_fields_set
+            and not 1 <= len(self.namespaces) <= MAX_NAMESPACES
+        ):
+            text = f"list from 1 to {MAX_NAMESPACES} namespaces, or leave the field out"
+            raise FieldError("namespaces", text)
         most = self.limit.memory if self.limit else None
         if most is not None and most < self.guaranteed_bytes:
             raise FieldError("limit.memory", "is below guaranteed.memory; raise it, or lower that")
+        owed = (self.guaranteed and self.guaranteed.gpus) or {}
+        by_key = {node_labels.type_key(name): parts for name, parts in owed.items()}
+        for name, parts in ((self.limit and self.limit.gpus) or {}).items():
+            if parts < by_key.get(node_labels.type_key(name), 0):
+                text = f"is below guaranteed.gpus.{name}; raise it, or lower that"
+                raise FieldError(f"limit.gpus.{name}", text)
         return self
 
 
@@ -144,6 +185,26 @@ def namespaces_in(spec: object) -> tuple[str, ...]:
     listed = spec.get("namespaces") if isinstance(spec, dict) else None
     names = listed if isinstance(listed, list) else [listed]
     return tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
+
+
+def selector_in(spec: object) -> tuple[Requirement, ...]:
+    """That of a spec that may be wrong in any way. It is empty if there is none that can be read."""
+    if not isinstance(spec, dict) or not may_select(spec):
+        return ()
+    try:
+        return NamespaceSelector.model_validate(spec["namespaceSelector"]).requirements
+    except ValidationError:
+        return ()
+
+
+def may_select(spec: object) -> bool:
+    return isinstance(spec, dict) and "namespaceSelector" in spec
+
+
+def parent_in(spec: object) -> str:
+    """That of a spec that may be wrong in any way."""
+    name = spec.get("parent") if isinstance(spec, dict) else None
+    return name if isinstance(name, str) else ""
 
 
 def quantity_of(size_bytes: int) -> str:
@@ -161,6 +222,14 @@ class Amount(Record):
     gpus: dict[str, str] | None = Field(None, description="By gpuType.")
 
 
+class Accepted(Record):
+    """A child's terms when it was last valid. They tell whose change has overdrawn the parent."""
+
+    parent: str = ""
+    memory_bytes: int = 0
+    gpu_millionths: dict[str, int] = Field(default_factory=dict, description="By gpuType.")
+
+
 class BudgetStatus(Record):
     """What a team uses, and whether its budget holds."""
 
@@ -170,6 +239,7 @@ class BudgetStatus(Record):
     waiting_since: str | None = Field(
         None, description="Since when it has had a workload waiting that is within its guarantee."
     )
+    accepted: Accepted | None = None
     conditions: tuple[Condition, ...] = ()
 
 
@@ -178,6 +248,14 @@ def waiting_since_in(status: Mapping[str, Any] | None) -> datetime | None:
     try:
         return datetime.fromisoformat((status or {})["waitingSince"])
     except (KeyError, TypeError, ValueError):
+        return None
+
+
+def accepted_in(status: Mapping[str, Any] | None) -> Accepted | None:
+    """Of a status that may be wrong in any way."""
+    try:
+        return Accepted.model_validate((status or {})["accepted"])
+    except (KeyError, TypeError, ValidationError):
         return None
 
 
@@ -214,13 +292,19 @@ def shortfall(
     return None
 
 
-class TeamFigures(BudgetStatus):
-    """A team's terms and its use, as its tenants may see them."""
+class Terms(Record):
+    """What a budget guarantees and allows."""
 
     name: str = Field(description="Of the GpuBudget.")
     guaranteed: Amount = Amount()
     limit: Amount = Amount()
     weight: int = 1
+
+
+class TeamFigures(BudgetStatus, Terms):
+    """A team's terms and its use, as its tenants may see them."""
+
+    above: tuple[Terms, ...] = Field((), description="Its departments, the highest first.")
 
 
 class WaitingWorkload(Record):
@@ -261,3 +345,8 @@ class GpuStanding(KubeObject):
     """All that one namespace may know of the budgets and the queue. It names no other team."""
 
     status: Standing = Standing()
+
+
+def teams_in(standings: Iterable[GpuStanding]) -> dict[str, str]:
+    """The team that each namespace was last published to be in."""
+    return {s.metadata.namespace: s.status.team.name for s in standings if s.status.team}

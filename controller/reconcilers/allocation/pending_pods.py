@@ -31,6 +31,9 @@ from gpu_core.runtime.pacing import Pacer
 
 log = structlog.get_logger()
 
+# A pod can be heard of before its new namespace, whose labels decide which limits it has.
+_NAMESPACE_LAG_SECONDS = 0.1
+
 # Objects of one `kubectl apply` arrive a moment apart, which is not worth a warning.
 _SETTLE_SECONDS = 1.0
 _MISSING = (Reason.MISSING_CLAIM, Reason.MISSING_PARAMETERS, Reason.GANG_INCOMPLETE)
@@ -143,6 +146,9 @@ class PendingPods(AllocatorMode):
         if state.phase is Phase.BACKING_OFF and state.paused_until > now:
             self._engine.withdraw(pod.key)
             return state.paused_until - now
+        if not cache.keeper.teams.knows(pod.metadata.namespace):
+            return _NAMESPACE_LAG_SECONDS
+        await Pacer(cache.clock.cpu).run(cache.keeper.teams.refresh())
         membership = cache.gangs.membership(pod)
         # What an earlier try has left allocated is a part of a gang, which must not be kept.
         if membership and membership.needed and await self._allocator.release_own(pod, claims):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from controller.engine import LiveEngine
 from controller.scheduler.queue import order
 from controller.scheduler.queue.order import QueuePlace
-from controller.scheduler.quota import costs
+from controller.scheduler.quota import costs, faults
 from controller.scheduler.quota.teams import Team, gpus_by_type
 from gpu_core.api import budget, node_labels
 from gpu_core.api.budget import (
@@ -27,7 +27,6 @@ from gpu_core.k8s.model import printable
 from gpu_core.k8s.objects import Condition
 from gpu_core.runtime.steps import Steps
 
-_MAX_NAMES = 5
 _UNDER_WAY = (Reason.MAKING_ROOM, Reason.NODE_COMING)
 
 
@@ -46,7 +45,7 @@ class Figures:
 
     @property
     def is_valid(self) -> bool:
-        return not self.team.problem and not self.team.lost
+        return not self.team.fault and not self.team.lost
 
     @property
     def is_guarantee_met(self) -> bool:
@@ -111,24 +110,8 @@ def _condition(kind: str, reason: str = "", message: str = "") -> Condition:
     )
 
 
-def _some(names: Collection[str]) -> str:
-    return ", ".join(sorted(names)[:_MAX_NAMES])
-
-
 def _validity(team: Team, *, names_others: bool) -> Condition:
-    if team.problem:
-        return _condition(
-            "Valid", "Invalid", f"{team.problem}. Its namespaces get no new GPUs until then."
-        )
-    if team.lost:
-        others = (
-            f"GpuBudget {_some(set(team.lost.values()))}" if names_others else "an older budget"
-        )
-        text = (
-            f"spec.namespaces: {_some(team.lost)} belongs to {others}; take it out of one of them"
-        )
-        return _condition("Valid", "Overlap", text)
-    return _condition("Valid")
+    return _condition("Valid", *faults.of(team, names_others=names_others) or ())
 
 
 def _guarantee(figures: Figures, *, names_others: bool) -> Condition:
@@ -143,14 +126,7 @@ def _guarantee(figures: Figures, *, names_others: bool) -> Condition:
 
 
 def _names(team: Team, types: Collection[str], namespaces: Collection[str]) -> Condition:
-    """A misspelt name would otherwise be a limit that silently holds nothing."""
-    if unknown := [name for name in team.gpu_limits if name not in types]:
-        text = f"spec.limit.gpus: no GPU has the type {_some(unknown)}; the types here are {_some(types)}"
-        return _condition("NamesFound", "UnknownType", text)
-    if missing := [name for name in team.namespaces if name not in namespaces]:
-        text = f"spec.namespaces: {_some(missing)} does not exist; create it, or correct the name"
-        return _condition("NamesFound", "UnknownNamespace", text)
-    return _condition("NamesFound")
+    return _condition("NamesFound", *faults.of_names(team, types, namespaces) or ())
 
 
 def budget_status(
@@ -168,6 +144,7 @@ def budget_status(
         waiting_since=None
         if since is None
         else datetime.fromtimestamp(int(since), UTC).isoformat(),
+        accepted=team.accepted,
         conditions=(
             _validity(team, names_others=names_others),
             _guarantee(figures, names_others=names_others),

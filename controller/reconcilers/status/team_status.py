@@ -10,6 +10,7 @@ import structlog
 
 from controller.engine import LiveEngine
 from controller.reconcilers.status.team_report import Report, budget_status, report, standings
+from controller.scheduler.events import TeamsRead
 from gpu_core.api.budget import (
     STANDING_NAME,
     BudgetStatus,
@@ -81,13 +82,18 @@ class TeamStatus:
         self._due_since: dict[str, int] = {}
         """By key, the pass in which each write that is still to be made first came up."""
         self._passes = 0
-        watches.namespaces.subscribe(self._forget)
+        watches.namespaces.subscribe(self._on_namespace)
+        engine.state.events.subscribe(TeamsRead, self._forget)
         for store in (watches.budgets, watches.standings):
             store.subscribe(self._on_change)
 
     def _on_change(self, old: KubeObject | None, new: KubeObject | None) -> None:
         is_own = old and new and new.key == self._writing
         if not is_own:
+            self._forget()
+
+    def _on_namespace(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        if not (old and new):
             self._forget()
 
     def _forget(self, *_: object) -> None:
@@ -114,6 +120,7 @@ class TeamStatus:
 
     async def _write_all(self) -> None:
         has_failed = False
+        await self._pacer.run(self._engine.cache.keeper.teams.refresh())
         found = await self._pacer.run(report(self._engine))
         self._valid_until = found.valid_until
         wanted = await self._pacer.run(standings(found, self._engine))

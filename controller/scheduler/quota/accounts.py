@@ -178,6 +178,12 @@ class Quota:
             sums.add(namespace, cost)
         return sums.by_team
 
+    def counts(self, namespace: str) -> bool:
+        """Whether the namespace uses or reserves anything."""
+        return any(
+            namespace in s.by_namespace for s in (self._used, self._promised, self._starving)
+        )
+
     def namespaces_with_gpus(self, team: Team) -> list[str]:
         named = self._used.by_namespace if team is NO_BUDGET else team.namespaces
         return [name for name in named if self._teams.of(name) is team]

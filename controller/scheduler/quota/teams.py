@@ -5,18 +5,32 @@ import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from controller.scheduler.events import BudgetsChanged, Events
 from controller.scheduler.quota.costs import FREE, Cost
-from gpu_core.api import budget, node_labels
-from gpu_core.api.budget import PARTS_PER_GPU, Amount, BudgetStatus, TeamFigures, quantity_of
+from gpu_core.api.budget import (
+    PARTS_PER_GPU,
+    Accepted,
+    Amount,
+    BudgetStatus,
+    TeamFigures,
+    Terms,
+    quantity_of,
+)
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.api.share import Scope
-from gpu_core.k8s.model import InputError
-from gpu_core.k8s.objects import Unparsed
 
 
-@dataclass(frozen=True, eq=False)
+class Fault(NamedTuple):
+    """Why a budget is not valid."""
+
+    reason: str
+    message: str
+    """It names no budget but this one and those above it."""
+
+
+@dataclass(eq=False)
 class Team:
     """The namespaces of one GpuBudget, with its guarantee and its limits."""
 
@@ -30,9 +44,9 @@ class Team:
     min_runtime_seconds: float | None = None
     mps_scope: Scope | None = None
     problem: str | None = None
-    """Why its budget cannot be read. Its claims then wait, and other teams leave its pods alone."""
+    """Why its terms cannot be known. Its claims then wait, and other teams leave its pods alone."""
     lost: Mapping[str, str] = field(default_factory=dict)
-    """The namespaces that it names and older budgets have, each with that budget's name."""
+    """The namespaces that it wants and does not have, each with another budget that wants it."""
     parent: str = ""
     """The name of the team above it, if it has one."""
     guaranteed_gpus: Mapping[str, int] = field(default_factory=dict)
@@ -43,6 +57,18 @@ class Team:
     """Its parent. `Teams` fills this in, and the next."""
     children: tuple["Team", ...] = field(default=(), repr=False)
     """Their terms. `Teams.named` has each as it is linked."""
+    fault: Fault | None = None
+    """A team with a problem has one, and so has a parent whose children have asked for too much."""
+    accepted: Accepted | None = None
+    has_selector: bool = False
+
+    def take_namespaces(self, of: "Team") -> None:
+        """The one change that leaves it the same team."""
+        for level in (self, self.levels[-1]):
+            level._rehouse(of)
+
+    def _rehouse(self, of: "Team") -> None:
+        self.namespaces, self.lost = of.namespaces, of.lost
 
     @functools.cached_property
     def path(self) -> tuple["Team", ...]:
@@ -124,16 +150,22 @@ class Team:
         """Which limit on its path `cost` would pass even with nothing used."""
         return next(filter(None, (team.refusal(FREE, cost) for team in self.limited)), None)
 
-    def figures(self, status: BudgetStatus) -> TeamFigures:
-        """Its terms and its status together, as a tenant is shown them."""
+    @functools.cached_property
+    def terms(self) -> Terms:
         limit = None if self.limit is None else quantity_of(self.limit)
-        return TeamFigures(
-            **dict(status),
+        return Terms(
             name=self.name,
-            guaranteed=Amount(memory=quantity_of(self.guaranteed)),
+            guaranteed=Amount(
+                memory=quantity_of(self.guaranteed), gpus=gpus_by_type(self.guaranteed_gpus)
+            ),
             limit=Amount(memory=limit, gpus=gpus_by_type(self.gpu_limits)),
             weight=self.weight,
         )
+
+    def figures(self, status: BudgetStatus) -> TeamFigures:
+        """Its terms and its status together, as a tenant is shown them."""
+        above = tuple(team.terms for team in self.path[:-1])
+        return TeamFigures(**dict(status) | {"accepted": None}, **dict(self.terms), above=above)
 
 
 NO_BUDGET = Team("")
@@ -145,33 +177,6 @@ def gpus_text(parts: int) -> str:
 
 def gpus_by_type(parts: Mapping[str, int]) -> dict[str, str] | None:
     return {name: gpus_text(amount) for name, amount in parts.items()} or None
-
-
-def _by_type(gpus: Mapping[str, int] | None) -> dict[str, int]:
-    return {node_labels.type_key(name): parts for name, parts in (gpus or {}).items()}
-
-
-def _team_of(item: Unparsed) -> Team:
-    name, namespaces = item.key, budget.namespaces_in(item.spec)
-    try:
-        spec = budget.read_spec(item.spec, f"{budget.KIND} {name}")
-    except InputError as error:
-        return Team(name, namespaces, problem=str(error))
-    limit, guaranteed = spec.limit or budget.Limit(), spec.guaranteed or budget.Guarantee()
-    return Team(
-        name,
-        namespaces,
-        spec.guaranteed_bytes,
-        limit.memory,
-        _by_type(limit.gpus),
-        spec.weight or 1,
-        spec.min_runtime,
-        spec.mps_scope,
-        parent=spec.parent or "",
-        guaranteed_gpus=+Counter(_by_type(guaranteed.gpus)),
-        user_label=spec.user_label or "",
-        max_runtime_seconds=spec.max_runtime,
-    )
 
 
 def _guaranteed_to(teams: Iterable[Team]) -> tuple[int, Counter[str]]:
@@ -210,7 +215,7 @@ def _with_descendants(team: Team) -> Iterator[Team]:
         )
 
 
-def _linked(teams: Iterable[Team]) -> dict[str, Team]:
+def linked(teams: Iterable[Team]) -> dict[str, Team]:
     """By name, in the same order."""
     found, by_parent = {team.name: team for team in teams}, dict[str, list[Team]]()
     for team in found.values():
@@ -227,30 +232,17 @@ class Teams:
         self._events = events
         self.budgeted: dict[str, Team] = {}
         self._by_namespace: dict[str, Team] = {}
-        self._known: dict[str, tuple[object, Team]] = {}
-
-    def read(self, budgets: Iterable[Unparsed]) -> None:
-        """Makes teams of budgets, and parses again only those that have changed.
-
-        A namespace that several budgets name belongs to the oldest.
-        """
-        known, self._known = self._known, {}
-        teams, owners = [], dict[str, str]()
-        for item in sorted(budgets, key=lambda item: (item.metadata.created_at, item.key)):
-            spec, team = known.get(item.key) or (item.spec, _team_of(item))
-            team = team if spec == item.spec else _team_of(item)
-            self._known[item.key] = item.spec, team
-            if lost := {name: owners[name] for name in team.namespaces if name in owners}:
-                kept = tuple(name for name in team.namespaces if name not in lost)
-                team = dataclasses.replace(team, namespaces=kept, lost=lost)
-            owners |= dict.fromkeys(team.namespaces, team.name)
-            teams.append(team)
-        self.set(teams)
 
     def set(self, teams: Iterable[Team]) -> None:
-        self.budgeted = _linked(teams)
+        self.budgeted = linked(teams)
         self._by_namespace = {n: team for team in self.budgeted.values() for n in team.namespaces}
         self._events.publish(BudgetsChanged())
+
+    def regroup_idle(self, teams: Iterable[Team]) -> None:
+        """As `set`, where only namespaces that neither have nor want GPUs have changed their team."""
+        for team in teams:
+            self.budgeted[team.name].take_namespaces(team)
+        self._by_namespace = {n: team for team in self.budgeted.values() for n in team.namespaces}
 
     def all(self) -> list[Team]:
         return [*self.budgeted.values(), NO_BUDGET]
@@ -266,9 +258,3 @@ class Teams:
         yield team
         for child in team.children:
             yield from self.under(self.budgeted.get(child.name, child))
-
-
-def teams_of(budgets: Iterable[Unparsed]) -> list[Team]:
-    teams = Teams(Events())
-    teams.read(budgets)
-    return list(teams.budgeted.values())

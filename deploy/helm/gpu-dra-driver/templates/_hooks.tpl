@@ -210,6 +210,8 @@ calls again only those that it has called once. So `again` is called for every p
         [true, false].all(ours, dyn(object).spec.?spec.orValue(dyn(object).spec).?devices.?requests.orValue([]).exists(r,
         (has(r.exactly) ? [r.exactly] : r.?firstAvailable.orValue([])).exists(o, ours ==
         (o.?deviceClassName.orValue('') in {{ keys (default dict $root.Values.sizes) | sortAlpha | concat (list "gpu.nvidia.com" "mig.nvidia.com") | toJson }}))))
+{{ include "gpu.hook" (list . "children" "/warn-budgets") }}
+  rules: [{apiGroups: [gpu.resource.nvidia.com], apiVersions: [v1alpha1], operations: [DELETE], resources: [gpubudgets]}]
 # These two have the last word on a pod that has asked, and fail closed: it could start without its GPU or its gang.
 {{ include "gpu.hook" (list . "served" "/check-annotation" "closed") }}
   rules: [{{ $pods }}]

@@ -24,16 +24,52 @@ spec:
           spec:
             description: What one team is guaranteed, and what it may borrow.
             type: object
-            required:
-            - namespaces
             properties:
               namespaces:
                 description: The team's namespaces. Each belongs to one budget at most.
                 type: array
                 items:
                   type: string
+              namespaceSelector:
+                description: Namespaces with these labels are the team's too.
+                type: object
+                properties:
+                  matchLabels:
+                    description: Labels that it must have.
+                    type: object
+                    additionalProperties:
+                      type: string
+                      nullable: true
+                    nullable: true
+                  matchExpressions:
+                    type: array
+                    items:
+                      description: One test of a namespace's label.
+                      type: object
+                      required:
+                      - key
+                      - operator
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          type: string
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                        values:
+                          description: For In and NotIn.
+                          type: array
+                          items:
+                            type: string
+                      x-kubernetes-preserve-unknown-fields: true
+                    nullable: true
+                x-kubernetes-preserve-unknown-fields: true
+                nullable: true
               parent:
-                description: The GpuBudget of its department.
+                description: The GpuBudget of its department. A tree has up to 5 levels.
                 type: string
                 nullable: true
               guaranteed:
@@ -137,6 +173,19 @@ spec:
               waitingSince:
                 description: Since when it has had a workload waiting that is within its guarantee.
                 type: string
+              accepted:
+                description: A child's terms when it was last valid. They tell whose change has overdrawn the parent.
+                type: object
+                properties:
+                  parent:
+                    type: string
+                  memoryBytes:
+                    type: integer
+                  gpuMillionths:
+                    description: By gpuType.
+                    type: object
+                    additionalProperties:
+                      type: integer
               conditions:
                 type: array
                 items:
@@ -157,6 +206,9 @@ spec:
                     lastTransitionTime:
                       type: string
     additionalPrinterColumns:
+    - name: Parent
+      type: string
+      jsonPath: .spec.parent
     - name: Guaranteed
       type: string
       jsonPath: .spec.guaranteed.memory

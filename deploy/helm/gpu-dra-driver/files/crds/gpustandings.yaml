@@ -34,52 +34,6 @@ spec:
                 required:
                 - name
                 properties:
-                  used:
-                    description: What the team's allocated claims cost.
-                    type: object
-                    properties:
-                      memory:
-                        type: string
-                      gpus:
-                        description: By gpuType.
-                        type: object
-                        additionalProperties:
-                          type: string
-                  borrowed:
-                    description: The part of that beyond its guarantee.
-                    type: object
-                    properties:
-                      memory:
-                        type: string
-                      gpus:
-                        description: By gpuType.
-                        type: object
-                        additionalProperties:
-                          type: string
-                  waitingPods:
-                    type: integer
-                  waitingSince:
-                    description: Since when it has had a workload waiting that is within its guarantee.
-                    type: string
-                  conditions:
-                    type: array
-                    items:
-                      description: One entry of a status's conditions.
-                      type: object
-                      required:
-                      - type
-                      - status
-                      properties:
-                        type:
-                          type: string
-                        status:
-                          type: string
-                        reason:
-                          type: string
-                        message:
-                          type: string
-                        lastTransitionTime:
-                          type: string
                   name:
                     description: Of the GpuBudget.
                     type: string
@@ -107,6 +61,101 @@ spec:
                           type: string
                   weight:
                     type: integer
+                  used:
+                    description: What the team's allocated claims cost.
+                    type: object
+                    properties:
+                      memory:
+                        type: string
+                      gpus:
+                        description: By gpuType.
+                        type: object
+                        additionalProperties:
+                          type: string
+                  borrowed:
+                    description: The part of that beyond its guarantee.
+                    type: object
+                    properties:
+                      memory:
+                        type: string
+                      gpus:
+                        description: By gpuType.
+                        type: object
+                        additionalProperties:
+                          type: string
+                  waitingPods:
+                    type: integer
+                  waitingSince:
+                    description: Since when it has had a workload waiting that is within its guarantee.
+                    type: string
+                  accepted:
+                    description: A child's terms when it was last valid. They tell whose change has overdrawn the parent.
+                    type: object
+                    properties:
+                      parent:
+                        type: string
+                      memoryBytes:
+                        type: integer
+                      gpuMillionths:
+                        description: By gpuType.
+                        type: object
+                        additionalProperties:
+                          type: integer
+                  conditions:
+                    type: array
+                    items:
+                      description: One entry of a status's conditions.
+                      type: object
+                      required:
+                      - type
+                      - status
+                      properties:
+                        type:
+                          type: string
+                        status:
+                          type: string
+                        reason:
+                          type: string
+                        message:
+                          type: string
+                        lastTransitionTime:
+                          type: string
+                  above:
+                    description: Its departments, the highest first.
+                    type: array
+                    items:
+                      description: What a budget guarantees and allows.
+                      type: object
+                      required:
+                      - name
+                      properties:
+                        name:
+                          description: Of the GpuBudget.
+                          type: string
+                        guaranteed:
+                          description: GPU memory, and GPUs by type.
+                          type: object
+                          properties:
+                            memory:
+                              type: string
+                            gpus:
+                              description: By gpuType.
+                              type: object
+                              additionalProperties:
+                                type: string
+                        limit:
+                          description: GPU memory, and GPUs by type.
+                          type: object
+                          properties:
+                            memory:
+                              type: string
+                            gpus:
+                              description: By gpuType.
+                              type: object
+                              additionalProperties:
+                                type: string
+                        weight:
+                          type: integer
               waiting:
                 description: The first ones, in order.
                 type: array

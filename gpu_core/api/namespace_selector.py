@@ -1,0 +1,72 @@
+"""A budget's `namespaceSelector`: Kubernetes' label selector, read as strictly as the rest of a budget."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from gpu_core.k8s.model import LABEL_VALUE, OBJECT_NAME, FieldError, Input, quoted
+from gpu_core.k8s.objects import Requirement
+
+MAX_TESTS = 16
+MAX_VALUES = 1000
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch(f"({OBJECT_NAME}/)?{LABEL_VALUE}", text):
+        raise ValueError(f"{quoted(text)} is not a label's key; write it as example.com/team")
+    return text
+
+
+def _value(text: str) -> str:
+    if text and not re.fullmatch(LABEL_VALUE, text):
+        raise ValueError(f"{quoted(text)} is not a label's value; write one in full, as vision")
+    return text
+
+
+_Key = Annotated[str, AfterValidator(_key)]
+_Value = Annotated[str, AfterValidator(_value)]
+
+
+class LabelTest(Input):
+    """One test of a namespace's label."""
+
+    key: _Key
+    operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
+    values: tuple[_Value, ...] = Field((), description="For In and NotIn.")
+
+    @model_validator(mode="after")
+    def _has_its_values(self) -> Self:
+        if self.operator in ("In", "NotIn"):
+            if not 1 <= len(self.values) <= MAX_VALUES:
+                raise FieldError("values", f"list from 1 to {MAX_VALUES} for {self.operator}")
+        elif self.values:
+            raise FieldError("values", f"{self.operator} takes none; leave them out, or use In")
+        return self
+
+
+class NamespaceSelector(Input):
+    """Tests that a namespace's labels must all pass."""
+
+    match_labels: dict[_Key, _Value] | None = Field(None, description="Labels that it must have.")
+    match_expressions: tuple[LabelTest, ...] | None = None
+
+    @property
+    def requirements(self) -> tuple[Requirement, ...]:
+        pairs, tests = (self.match_labels or {}).items(), self.match_expressions or ()
+        return (
+            *(Requirement(key=key, operator="In", values=(value,)) for key, value in pairs),
+            *(Requirement(key=t.key, operator=t.operator, values=t.values) for t in tests),
+        )
+
+    @model_validator(mode="after")
+    def _is_bounded(self) -> Self:
+        # Kubernetes reads an empty selector as everything, and a template with a value missing makes one.
+        if not self.requirements:
+            raise ValueError(
+                "is empty; write it as {matchLabels: {team: vision}}, or to take every namespace, as "
+                "{matchExpressions: [{key: kubernetes.io/metadata.name, operator: Exists}]}"
+            )
+        if len(self.requirements) > MAX_TESTS:
+            raise ValueError(f"has more than {MAX_TESTS} tests; give the namespaces one label")
+        return self
