@@ -122,6 +122,7 @@ class Engine:
 
     def decide(self, now: float) -> Iterator[tuple[Decision, float]]:
         """Runs the cycle for one slice. Each decision comes assumed, and with the seconds it took."""
+        self.state.history.advance(now)
         for decision, seconds in self._scheduler.cycle(now):
             if isinstance(decision, MakeRoom):
                 self._assume_room(decision, now)
@@ -130,6 +131,7 @@ class Engine:
                 self._keep_room(decision, now, stands=stands)
                 decision = decision.without_awaited() if stands else Wait()
             yield decision, seconds
+        self.state.history.advance(now)
 
     def explain(self, now: float) -> None:
         """Works out for one slice why pods wait. `queue.no_fit` then has the answers."""
@@ -232,6 +234,7 @@ class LiveEngine(Engine):
     def shift_clock(self, seconds: float) -> None:
         """For a wall clock that has been set: all that was due in a while still is."""
         self.state.deadlines.shift(seconds)
+        self.state.history.shift(seconds)
         self.state.reservations.shift(seconds)
         self.cache.pods.shift(seconds)
         self.cache.ledger.shift(seconds)

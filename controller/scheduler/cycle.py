@@ -53,8 +53,10 @@ class Scheduler:
         queue = self._queue
         for _ in self._rounds():
             # All whom a change could help are requeued first, so that they compete for what is new.
-            if not self._requeue(now) or (eq_class := queue.active.first()) is None:
+            if not self._requeue(now) or not queue.active:
                 return
+            if (eq_class := queue.active.first()) is None:
+                continue
             outcome, seconds = self._advance(eq_class, now)
             match outcome:
                 case Admit():
@@ -138,8 +140,10 @@ class Scheduler:
         """Works out for one slice why classes wait."""
         queue = self._queue
         for _ in self._rounds():
-            if (eq_class := queue.to_explain.first()) is None:
+            if not queue.to_explain:
                 return
+            if (eq_class := queue.to_explain.first()) is None:
+                continue
             if (job := eq_class.explanation) is None:
                 self._explained += 1
                 steps = self._explain(eq_class, now, self._explained <= _MAX_WITH_OCCUPANTS)
@@ -209,8 +213,7 @@ class Scheduler:
     def _attempt(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome | None]:
         """None if there is no outcome yet. Once a class is priced, its turn may not have come after all."""
         try:
-            has_guarantee = self._state.teams.of(eq_class.namespace).guaranteed
-            if has_guarantee and eq_class.price is None and eq_class.is_whole:
+            if self._state.teams.budgeted and eq_class.price is None and eq_class.is_whole:
                 yield from eq_class.priced(self._state.snapshot)
                 return None
             self._queue.begin_attempt(eq_class)

@@ -81,6 +81,23 @@ class DisruptionBudgetsChanged(NamedTuple):
     """A PodDisruptionBudget may allow other evictions than before."""
 
 
+class UseChanged(NamedTuple):
+    """A team's own namespaces use another amount than they did."""
+
+    team: str
+
+
+class UserChanged(NamedTuple):
+    """One of a team's users has another amount than before."""
+
+    team: str
+    user: str
+
+
+class HistoryRead(NamedTuple):
+    """The order goes by new figures for the teams' past borrowing."""
+
+
 class UseDropped(NamedTuple):
     """A team uses or reserves less than it did. One comes for each of its ancestors too."""
 

@@ -10,7 +10,9 @@ from controller.scheduler.forecast import Forecaster
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.quota.accounts import Quota
 from controller.scheduler.quota.deadlines import Deadlines
+from controller.scheduler.quota.history import History
 from controller.scheduler.quota.teams import Teams
+from controller.scheduler.quota.users import Users
 from controller.scheduler.reservation_book import Reservations
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
@@ -31,6 +33,7 @@ class Tuning:
     hold_after_seconds: float = 600
     autoscaler: Autoscaler = field(default_factory=Autoscaler)
     reclaim_deadline_seconds: float = 600
+    fair_share_half_life_hours: float = 24
 
     def lets_move(self, movable: bool | None) -> bool:
         return self.movable_by_default if movable is None else movable
@@ -75,6 +78,9 @@ class ClusterState:
         self.lookups = lookups
         self.teams = Teams(self.events)
         self.quota = Quota(self.teams, self.events, lookups.resource_quotas)
+        self.users = Users(self.teams, snapshot)
+        half_life_seconds = 3600 * tuning.fair_share_half_life_hours
+        self.history = History(half_life_seconds, self.teams, self.quota, self.events)
         self.deadlines = Deadlines(tuning.reclaim_deadline_seconds, self.events)
         self.reservations = Reservations(snapshot, self.quota)
         self.forecaster = Forecaster(snapshot, self.teams, self.quota, lambda: self.version)

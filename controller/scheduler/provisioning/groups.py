@@ -2,18 +2,21 @@
 
 import heapq
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from controller.scheduler.gangs import Member
 from controller.scheduler.queue import order
 from controller.scheduler.queue.classes import EquivalenceClass, RequeueOn
-from controller.scheduler.quota.teams import Team
+from controller.scheduler.queue.turns import Bid, Contest, Tally, Turn
+from controller.scheduler.quota import users
+from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.teams import NO_BUDGET, Team
 from controller.scheduler.reservations import Reservation
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach, Workload
 from gpu_core.k8s.pod import Pod
-from gpu_core.runtime.steps import Steps
+from gpu_core.runtime.steps import Steps, batches
 
 Bundle = tuple[Member, ...]
 """Pods that have to share a node, as they share a claim. Nearly always it is one pod."""
@@ -37,7 +40,7 @@ class PendingGroup:
     bundles: Sequence[Bundle]
     pod_keys: Sequence[str]
     reservation: Reservation | None
-    least_memory: int
+    least_cost: Cost
 
     @property
     def subjects(self) -> list[Hashable]:
@@ -80,7 +83,7 @@ def _gang_bundles(members: Sequence[Member]) -> list[Bundle]:
 def _lone_bundles(workloads: Iterable[Workload], brought: set[str]) -> list[Bundle]:
     """A claim that several pods name needs its GPUs only once."""
     bundles: list[Bundle] = []
-    for workload in heapq.nsmallest(_MAX_PODS_OF_A_CLASS, workloads, lambda w: (w.rank, w.key)):
+    for workload in workloads:
         keys = [claim.key for claim in workload.claims.unallocated]
         if brought.isdisjoint(keys):
             brought.update(keys)
@@ -101,13 +104,16 @@ def groups_of(
         has_failed = eq_class.is_inadmissible or eq_class.reported
         if eq_class.members and has_failed and _lacks_only_room(eq_class, state):
             by_tenant.setdefault(tenant_of(eq_class.namespace, state), []).append(eq_class)
-    firsts = [
-        heapq.nsmallest(
-            _MAX_CLASSES_OF_A_TENANT, own, lambda c: order.turn_of(c, state).within_team
-        )
-        for own in by_tenant.values()
-    ]
-    firsts.sort(key=lambda own: order.turn_of(own[0], state).between_teams)
+    lines = {}
+    for own in by_tenant.values():
+        turns: dict[EquivalenceClass, Turn] = {}
+        for batch in batches(own):
+            turns |= {c: order.turn_of(c, state) for c in batch if c.members}
+            yield
+        if line := heapq.nsmallest(_MAX_CLASSES_OF_A_TENANT, turns, turns.__getitem__):
+            lines[line[0]] = line
+    heads = yield from order.first_in_order(lines, state, _MAX_CLASSES, heads_only=True)
+    firsts = [lines[found.eq_class] for found in heads]
     chosen = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*firsts)))
     groups, brought = [], set[str]()
     for eq_class in itertools.islice(chosen, _MAX_CLASSES):
@@ -117,7 +123,10 @@ def groups_of(
         asks, is_gang = eq_class.asks, eq_class.is_gang
         if is_gang:
             bundles = _gang_bundles(eq_class.front())
-        elif not (bundles := _lone_bundles(eq_class.members.values(), brought)):
+        else:
+            first = yield from order.first_in_order([eq_class], state, _MAX_PODS_OF_A_CLASS)
+            bundles = _lone_bundles((found.workload for found in first), brought)
+        if not bundles or not eq_class.members:
             continue
         group = PendingGroup(
             eq_class.owner if is_gang else (asks.namespace, asks.demand, asks.rules, asks.gang),
@@ -127,7 +136,35 @@ def groups_of(
             bundles,
             list(eq_class.members),
             state.reservations.get(eq_class.head_key),
-            eq_class.least_memory,
+            eq_class.least_cost,
         )
         groups.append(group)
     return groups
+
+
+def next_group(
+    groups: Sequence[PendingGroup], packed: Mapping[str, Cost], state: ClusterState
+) -> int:
+    """The position of the one whose turn it is, with what each tenant has packed counted as used."""
+    tally, teams = Tally(state, adds_nodes=True), state.teams
+    team_of = {tenant: teams.named(tenant) for tenant in (*packed, *(g.tenant for g in groups))}
+    for team in dict.fromkeys(team_of.values()):
+        tally.start_from(state.quota.to_provision(team))
+    for tenant, cost in packed.items():
+        tally.count(team_of[tenant], cost)
+    turns: dict[Team, list[tuple[Turn, int]]] = {}
+    for position, group in enumerate(groups):
+        first, team = group.bundles[0][0].workload, team_of[group.tenant]
+        use = state.users.use_of(
+            team.name, users.user_of(teams, first.asks.namespace, first.labels)
+        )
+        if team is NO_BUDGET:  # each of its tenants is one user
+            use += packed.get(group.tenant, FREE).memory
+        turn = Turn.of(first, tally.tier(team, group.least_cost), use)
+        turns.setdefault(team, []).append((turn, position))
+    contest = Contest(tally)
+    for team, own in turns.items():
+        turn, position = min(own)
+        least = min((groups[n].least_cost for _, n in own), key=lambda cost: cost.memory)
+        contest.put(team, Bid(team.name, turn, groups[position].least_cost, least))
+    return min(turns[teams.named(bid.team)])[1] if (bid := contest.first()) else 0

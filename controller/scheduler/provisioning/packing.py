@@ -13,15 +13,14 @@ from typing import NamedTuple
 
 from controller.scheduler.provisioning import simulation
 from controller.scheduler.provisioning.candidates import Candidate
-from controller.scheduler.provisioning.groups import PendingGroup
+from controller.scheduler.provisioning.groups import PendingGroup, next_group
 from controller.scheduler.provisioning.placeholders import Placeholder
 from controller.scheduler.provisioning.requirements import NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
 from controller.scheduler.provisioning.simulation import Simulator
-from controller.scheduler.queue.order import Turn
-from controller.scheduler.quota.accounts import Account, Quota, Spending
-from controller.scheduler.quota.costs import Cost
+from controller.scheduler.quota.accounts import Spending
 from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Assignment
 from gpu_core.runtime.steps import Steps
 
@@ -79,7 +78,7 @@ class Packing:
     """Of planned nodes."""
     simulator: Simulator
     trial: Snapshot
-    quota: Quota
+    state: ClusterState
     spare: list[Offering]
     """For the placeholders that no planned node has taken yet."""
     spending: _Spendings = field(default_factory=dict)
@@ -105,19 +104,9 @@ class Packing:
             yield
 
     def _next(self, groups: Iterable[Sequence[Candidate]]) -> Sequence[Candidate]:
-        firsts: dict[str, tuple[Turn, Sequence[Candidate]]] = {}
-        accounts: dict[str, Account] = {}
-        for own in groups:
-            group, tenant = own[0].group, own[0].group.tenant
-            if tenant not in accounts:
-                packed = self.spending.get(tenant, Spending()).cost
-                accounts[tenant] = self.quota.to_provision(group.team).plus(packed)
-            turn = Turn.of(
-                accounts[tenant], Cost(group.least_memory), group.bundles[0][0].workload.rank
-            )
-            if tenant not in firsts or turn.within_team < firsts[tenant][0].within_team:
-                firsts[tenant] = turn, own
-        return min(firsts.values(), key=lambda first: first[0].between_teams)[1]
+        spent = {tenant: spending.cost for tenant, spending in self.spending.items()}
+        listed = list(groups)
+        return listed[next_group([own[0].group for own in listed], spent, self.state)]
 
     def _spend(
         self, before: _Spendings, group: PendingGroup, assignments: Iterable[Assignment]
@@ -126,7 +115,7 @@ class Packing:
         spending = before.get(group.tenant, Spending())
         for workload, plan in assignments:
             spending = spending.with_plan(plan, workload.asks.charge)
-        if not self.quota.may_buy_for(self.quota.to_provision(group.team), spending):
+        if not self.state.quota.may_buy_for(self.state.quota.to_provision(group.team), spending):
             return None
         return {**before, group.tenant: spending}
 

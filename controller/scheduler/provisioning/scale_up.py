@@ -186,7 +186,7 @@ class ScaleUp:
         self._domains = confinement.chosen
         spare = (Offering(p.required, self._is_refused(p), p) for p in asking)
         most, state = self._settings.max_placeholders, self._state
-        packing = Packing(known, most, simulator, state.snapshot.fork(), state.quota, list(spare))
+        packing = Packing(known, most, simulator, state.snapshot.fork(), state, list(spare))
         # What the autoscaler has refused comes last, or one team's could use up the cap for good.
         for refused in (False, True):
             yield from packing.pack(

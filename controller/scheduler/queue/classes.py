@@ -5,8 +5,7 @@ A pod that has a reservation is a class of its own. So is a gang, whose members 
 
 import dataclasses
 import enum
-import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,10 +14,11 @@ from controller.scheduler.decisions import Admit, MakeRoom
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.preemption.preemptor import Obstacles
+from controller.scheduler.queue.by_user import ByUser
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost, Price
 from controller.scheduler.snapshot import Snapshot
-from controller.scheduler.workload import Awaited, Rank, Reach, SchedulingKey, Workload
+from controller.scheduler.workload import Awaited, Reach, SchedulingKey, Workload
 from gpu_core.api.reasons import NoFit
 from gpu_core.runtime.steps import Job, Steps
 
@@ -93,7 +93,15 @@ class EquivalenceClass:
     It is never empty. While it is inadmissible, its head fits on no node but those to retry.
     """
 
-    def __init__(self, asks: SchedulingKey, owner: str = "", *, is_gang: bool = False) -> None:
+    def __init__(
+        self,
+        asks: SchedulingKey,
+        owner: str = "",
+        *,
+        is_gang: bool = False,
+        use_of: Callable[[str], int] = lambda _: 0,
+    ) -> None:
+        """`use_of` gives what a user of its team has."""
         self.asks = asks
         """For a gang, what its head asks."""
         self.namespace = asks.namespace
@@ -101,7 +109,8 @@ class EquivalenceClass:
         """The key of the gang, or of the pod that has the class to itself."""
         self.is_gang = is_gang
         self.members: dict[str, Workload] = {}
-        self._heap: list[tuple[Rank, str]] = []
+        self.line = ByUser[str](use_of)
+        """The members' keys, in the order of their turns."""
         self._front_keys: list[str] | None = None
         """For a gang, those that are to start next, once that has been worked out."""
         self._awaiting: set[str] = set()
@@ -132,11 +141,7 @@ class EquivalenceClass:
 
     @property
     def head(self) -> Workload:
-        while True:
-            rank, key = self._heap[0]
-            if (workload := self.members.get(key)) and workload.rank == rank:
-                return workload
-            heapq.heappop(self._heap)
+        return self.members[self.line.first()]
 
     @property
     def head_key(self) -> str:
@@ -186,14 +191,7 @@ class EquivalenceClass:
 
     def _first(self) -> list[Workload]:
         if self._front_keys is None:
-            needed, found = self.needed, dict[str, Rank]()
-            while self._heap and len(found) < needed:
-                rank, key = heapq.heappop(self._heap)
-                if (workload := self.members.get(key)) and workload.rank == rank:
-                    found[key] = rank
-            for key, rank in found.items():
-                heapq.heappush(self._heap, (rank, key))
-            self._front_keys = list(found)
+            self._front_keys = self.line.leading(self.needed)
         return [self.members[key] for key in self._front_keys]
 
     def is_spare(self, workload: Workload) -> bool:
@@ -216,14 +214,17 @@ class EquivalenceClass:
             price = self.price = yield from costs.price_of(demands, snapshot.models())
         return price
 
-    def add(self, workload: Workload) -> None:
+    def add(self, workload: Workload, user: str = "") -> None:
+        """A gang's members have no users, as they start together."""
         self.members[workload.key] = workload
         self.unreported.add(workload.key)
         if workload.awaited and self.is_gang:
             self._awaiting.add(workload.key)
-        heapq.heappush(self._heap, (workload.rank, workload.key))
-        if len(self._heap) > 2 * len(self.members):
-            self._heap = sorted((member.rank, key) for key, member in self.members.items())
+        self.line_up(workload, user)
+
+    def line_up(self, member: Workload, user: str) -> None:
+        rank = member.rank
+        self.line.put(member.key, user, rank.minus_priority, (rank.since, member.key))
 
     def refresh(self, workload: Workload) -> bool:
         """Takes a member's newer form, and returns True, if it asks what it did and ranks as it did."""
@@ -236,6 +237,7 @@ class EquivalenceClass:
 
     def remove(self, key: str) -> None:
         del self.members[key]
+        self.line.discard(key)
         self.unreported.discard(key)
         self._awaiting.discard(key)
 

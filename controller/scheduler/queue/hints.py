@@ -18,13 +18,15 @@ from controller.scheduler.events import (
     PodMoved,
     QuotaFreed,
     UseDropped,
+    UserChanged,
 )
 from controller.scheduler.placement import offers, pod_filters
 from controller.scheduler.placement.demand import Demand, DeviceNeeds
 from controller.scheduler.placement.neighbours import Neighbours, PlacedPod
 from controller.scheduler.placement.node_state import GpuInfo, NodeState
+from controller.scheduler.queue.active import ActiveQueue
 from controller.scheduler.queue.classes import EquivalenceClass, RequeueOn
-from controller.scheduler.queue.order import ActiveQueue
+from controller.scheduler.queue.heads import Heads
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import SchedulingKey
 from gpu_core.api.reasons import Reason
@@ -177,11 +179,13 @@ class QueueingHints:
         classes: Mapping[SchedulingKey | str, EquivalenceClass],
         active: ActiveQueue,
         to_explain: ActiveQueue,
+        heads: Heads,
     ) -> None:
         self._state = state
         self._classes = classes
         self._active = active
         self._to_explain = to_explain
+        self._heads = heads
         self._events: OrderedDict[object, object] = OrderedDict()
         self._by_size = _BySize()
         self._hopeful: dict[EquivalenceClass, str] = {}
@@ -192,6 +196,11 @@ class QueueingHints:
         self._by_budget: dict[str, dict[EquivalenceClass, None]] = {}
         for kind in _CHANGES:
             state.events.subscribe(kind, self._note)
+        state.events.subscribe(UserChanged, self._note_user)
+
+    def _note_user(self, change: UserChanged) -> None:
+        if self._heads.depend_on(change):
+            self._note(change)
 
     def _note(self, event: object) -> None:
         """A class that comes later is tried on all nodes, and needs no news of the past."""
@@ -261,7 +270,10 @@ class QueueingHints:
                 case QuotaFreed(namespace):
                     yield from self._on_quotas(namespace)
                 case BudgetsChanged():
+                    yield from self._heads.on_budgets()
                     yield from self._on_budgets()
+                case UserChanged(_, user):
+                    yield from self._heads.on_user(user)
                 case UseDropped(team):
                     yield from self._on_use_dropped(team)
 
@@ -364,8 +376,7 @@ class QueueingHints:
 
     def _on_use_dropped(self, name: str) -> Steps[None]:
         quota, team = self._state.quota, self._state.teams.named(name)
-        if quota.to_order(team).is_guaranteed():
-            self._active.promote(name)
+        yield from self._active.promote(name)
         for batch in batches(limited := self._by_budget.get(name, {})):
             account = quota.to_order(team)
             for eq_class in _waiting_for(batch, RequeueOn.ROOM, RequeueOn.BUDGET):

@@ -1,55 +1,26 @@
-"""Who goes next. The cycle, the queue that users see, and scale-up all go by `Turn`.
+"""The order of the waiting workloads as a list, for users and for those who plan ahead."""
 
-First come those within their team's guarantee, then the team that has borrowed least for its weight,
-and within a team priority and then age.
-"""
-
-import heapq
-import itertools
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from controller.scheduler.events import BudgetsChanged, UseDropped
+from controller.scheduler.queue.by_user import ByUser
 from controller.scheduler.queue.classes import EquivalenceClass
-from controller.scheduler.quota.accounts import Account
-from controller.scheduler.quota.costs import Cost
+from controller.scheduler.queue.turns import BORROWS, Bid, Contest, Tally, Turn
+from controller.scheduler.quota import users
+from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.state import ClusterState
-from controller.scheduler.workload import Rank, Workload
+from controller.scheduler.workload import Workload
 from gpu_core.api.reasons import NodeNews, NoFit
 from gpu_core.runtime.steps import Job, Steps, batches
 
-_QUANTUM_SECONDS = 0.1
 _SLOW_SECONDS = 0.05
-
-
-class Turn(NamedTuple):
-    """A workload's place in the order. Of two keys, the lower goes first."""
-
-    borrows: bool
-    weighted_share: float
-    rank: Rank
-
-    @classmethod
-    def of(cls, account: Account, cost: Cost, rank: Rank) -> "Turn":
-        """For a workload that would add `cost` to its team's account."""
-        return cls(not account.is_guaranteed(cost), account.weighted_share(), rank)
-
-    @property
-    def within_team(self) -> tuple[bool, Rank]:
-        return self.borrows, self.rank
-
-    @property
-    def between_teams(self) -> tuple[bool, float, float]:
-        """Priority is left out, since it means nothing to another team."""
-        return self.borrows, self.weighted_share, self.rank.since
-
-
-def turn_of(eq_class: EquivalenceClass, state: ClusterState) -> Turn:
-    """Its turn as things stand. A class that has no price yet is given the benefit of the doubt."""
-    account = state.quota.to_order(state.teams.of(eq_class.namespace))
-    return Turn.of(account, eq_class.least_cost, eq_class.head.rank)
+_BATCH = 128
+# Far back in the list a team takes several places at a time, which puts a place out by a quarter.
+_EXACT_PLACES = 256
+_EXACT_PLACES_PER_TEAM = 4
 
 
 def is_slow(job: Job[Any] | None) -> bool:
@@ -57,138 +28,171 @@ def is_slow(job: Job[Any] | None) -> bool:
     return job is not None and job.seconds > _SLOW_SECONDS
 
 
-class _Group(NamedTuple):
-    """Classes whose order among themselves does not depend on what their team uses."""
-
-    team: str
-    borrows: bool
-
-
-class _Position(NamedTuple):
-    """A class's place within its group."""
-
-    level: int
-    goes_last: bool
-    rank: Rank
-    key: str
-    group: _Group
+def turn_of(eq_class: EquivalenceClass, state: ClusterState) -> Turn:
+    """Its turn as things stand. A class that has no price yet is given the benefit of the doubt."""
+    team, head = state.teams.of(eq_class.namespace), eq_class.head
+    use = state.users.use_of(team.name, users.user_of(state.teams, eq_class.namespace, head.labels))
+    return Turn.of(head, Tally(state).tier(team, eq_class.least_cost), use)
 
 
-_Order = tuple[int, bool, tuple[bool, float, float], str]
+def goes_before(one: EquivalenceClass, other: EquivalenceClass, state: ClusterState) -> bool:
+    """Whether the cycle would try `one` first, if only these two waited.
 
-
-class ActiveQueue:
-    """The classes that are due for some work, in the order of their turns.
-
-    Priority is a tenant's to choose, so time that a namespace spends in vain moves its classes back,
-    one level for each quantum, until it has none left here. A namespace that comes later starts ahead
-    of those that have had a quantum. Within a level, those for which `goes_last` holds come last.
+    Among three teams this can go round in a circle, so only `first_in_order` ranks many.
     """
+    teams = [state.teams.of(found.namespace) for found in (one, other)]
+    if teams[0] is teams[1]:
+        return turn_of(one, state) < turn_of(other, state)
+    contest = Contest(Tally(state))
+    for team, found in zip(teams, (one, other), strict=True):
+        contest.put(team, Bid(team.name, turn_of(found, state), found.least_cost, found.least_cost))
+    return (first := contest.first()) is not None and first.team == teams[0].name
 
-    def __init__(self, state: ClusterState, goes_last: Callable[[EquivalenceClass], bool]) -> None:
+
+class Next(NamedTuple):
+    """A lone pod, or a gang's first member, in the order."""
+
+    eq_class: EquivalenceClass
+    workload: Workload
+    tier: int
+    user: str
+    cost: Cost
+
+    @property
+    def is_guaranteed(self) -> bool:
+        return self.tier != BORROWS
+
+
+class _Line:
+    """What one team has waiting. A class's head can stand for the rest until the team gets a place."""
+
+    def __init__(self, team: Team, state: ClusterState, tally: Tally) -> None:
+        self.team = team
         self._state = state
-        self._goes_last = goes_last
-        self._positions: dict[EquivalenceClass, _Position] = {}
-        self._heaps: dict[_Group, list[tuple[_Position, int, EquivalenceClass]]] = {}
-        self._groups: list[tuple[_Order, _Group]] = []
-        """A heap, so that the choice among teams does not cost a look at each."""
-        self._orders: dict[_Group, _Order] = {}
-        self._unranked: set[_Group] = set()
-        """The groups whose place may have got better."""
-        self._serials = itertools.count()
-        self._classes_in: Counter[str] = Counter()
-        self._spent: dict[str, float] = {}
-        self._level_served = 0
-        state.events.subscribe(UseDropped, lambda dropped: self._rerank(dropped.team))
-        state.events.subscribe(BudgetsChanged, lambda _: self._unranked.update(self._heaps))
+        self._tally = tally
+        self._taken: dict[str, int] = {}
+        self._order = ByUser[str](self._use_of)
+        self._waiting: dict[str, Next] = {}
+        self._unopened: list[EquivalenceClass] = []
+        self._last: Next | None = None
+        self._least: Cost | None = None
 
-    def _rerank(self, team: str) -> None:
-        self._unranked.update(
-            group for borrows in (False, True) if (group := _Group(team, borrows)) in self._heaps
-        )
+    def _use_of(self, user: str) -> int:
+        return self._state.users.use_of(self.team.name, user) + self._taken.get(user, 0)
 
-    def __bool__(self) -> bool:
-        return bool(self._positions)
+    def _put(self, found: Next) -> None:
+        key, rank = found.workload.key, found.workload.rank
+        self._waiting[key] = found
+        self._order.put(key, found.user, (found.tier, rank.minus_priority), (rank.since, key))
 
-    def _position_of(self, eq_class: EquivalenceClass) -> _Position:
-        namespace, turn = eq_class.namespace, turn_of(eq_class, self._state)
-        group = _Group(self._state.teams.of(namespace).name, turn.borrows)
-        level = int(self._spent[namespace])
-        return _Position(level, self._goes_last(eq_class), turn.rank, eq_class.head.key, group)
+    def add(
+        self, eq_class: EquivalenceClass, workload: Workload, *, has_more: bool = False
+    ) -> None:
+        if (like := self._last) is None or like.eq_class is not eq_class:
+            cost = eq_class.least_cost
+            like = self._last = Next(
+                eq_class, workload, self._tally.tier(self.team, cost), "", cost
+            )
+            if self._least is None or cost.memory < self._least.memory:
+                self._least = cost
+        user = users.user_of(self._state.teams, eq_class.namespace, workload.labels)
+        self._put(Next(eq_class, workload, like.tier, user, like.cost))
+        if has_more:
+            self._unopened.append(eq_class)
 
-    def add(self, eq_class: EquivalenceClass) -> None:
-        """Also for a class that is here already, and may now deserve a better place."""
-        if eq_class not in self._positions:
-            self._classes_in[eq_class.namespace] += 1
-            self._spent.setdefault(eq_class.namespace, max(0, self._level_served - 1))
-        if (before := self._positions.get(eq_class)) != (position := self._position_of(eq_class)):
-            self._positions[eq_class] = position
-            heap = self._heaps.setdefault(position.group, [])
-            heapq.heappush(heap, (position, next(self._serials), eq_class))
-            self._unranked.update((position.group, (before or position).group))
+    def open(self, count: float) -> Steps[None]:
+        """Adds those behind the heads that could be among the first `count`."""
+        while self._unopened:
+            eq_class = self._unopened.pop()
+            for batch in batches(eq_class.line.leading(int(count)), _BATCH):
+                for member in filter(None, map(eq_class.members.get, batch)):
+                    self.add(eq_class, member)
+                yield
 
-    def discard(self, eq_class: EquivalenceClass) -> None:
-        if (position := self._positions.pop(eq_class, None)) is None:
-            return
-        self._unranked.add(position.group)
-        namespace = eq_class.namespace
-        self._classes_in[namespace] -= 1
-        if not self._classes_in[namespace]:
-            del self._classes_in[namespace], self._spent[namespace]
-        if not self._positions:
-            self._heaps, self._groups, self._orders, self._level_served = {}, [], {}, 0
-            self._unranked.clear()
+    def first(self) -> Next | None:
+        return self._waiting[self._order.first()] if self._order else None
 
-    def promote(self, team: str) -> None:
-        """For a team that uses less than it did, so that more of its classes may be guaranteed."""
-        for _, _, eq_class in list(self._heaps.get(_Group(team, borrows=True), ())):
-            if eq_class in self._positions:
-                self.add(eq_class)
+    def correct(self) -> Steps[bool]:
+        """Moves back those in front whose guarantee others have used up. Returns whether any were."""
+        has_moved = False
+        while (first := self.first()) and first.is_guaranteed:
+            if (tier := self._tally.tier(self.team, first.cost)) <= first.tier:
+                break
+            self._put(first._replace(tier=tier))
+            has_moved = True
+            yield
+        return has_moved
 
-    def _top(self, group: _Group) -> EquivalenceClass | None:
-        """A place that has got worse since `add` is corrected when it comes to the top."""
-        heap = self._heaps[group]
-        while heap:
-            position, _, eq_class = heap[0]
-            if self._positions.get(eq_class) != position:
-                heapq.heappop(heap)
-            elif self._position_of(eq_class) != position:
-                self.add(eq_class)
-            else:
-                return eq_class
-        del self._heaps[group]
-        return None
+    def bid(self) -> Bid | None:
+        if (first := self.first()) is None:
+            return None
+        turn = Turn.of(first.workload, first.tier, 0)
+        return Bid(self.team.name, turn, first.cost, self._least or FREE)
 
-    def _between_teams(self, eq_class: EquivalenceClass) -> _Order:
-        position, turn = self._positions[eq_class], turn_of(eq_class, self._state)
-        return position.level, position.goes_last, turn.between_teams, position.key
+    def take(self, most: int) -> list[Next]:
+        """Counts the first as having started, and up to `most` in all if they borrow."""
+        taken, cost, past = list[Next](), FREE, 0.0
+        while len(taken) < most and (first := self.first()):
+            taken.append(first)
+            self._taken[first.user] = self._taken.get(first.user, 0) + first.cost.memory
+            self._order.discard(first.workload.key)
+            cost, past = cost + first.cost, past + self._tally.past_of(first.workload, first.cost)
+            if first.is_guaranteed:
+                break
+        self._tally.count(self.team, cost, past)
+        return taken
 
-    def _rank_groups(self) -> None:
-        while self._unranked:
-            group = self._unranked.pop()
-            self._orders.pop(group, None)
-            if group in self._heaps and (top := self._top(group)):
-                self._orders[group] = order = self._between_teams(top)
-                heapq.heappush(self._groups, (order, group))
 
-    def first(self) -> EquivalenceClass | None:
-        """As within a group, a place that has got worse is corrected when it comes to the top."""
-        while self._positions:
-            self._rank_groups()
-            order, group = self._groups[0]
-            if self._orders.get(group) != order:
-                heapq.heappop(self._groups)
-                continue
-            top = self._top(group)
-            if top and not self._unranked and self._between_teams(top) == order:
-                self._level_served = max(self._level_served, self._positions[top].level)
-                return top
-            heapq.heappop(self._groups)
-            self._unranked.add(group)
-        return None
+class _Lines:
+    """All the teams' lines."""
 
-    def charge(self, eq_class: EquivalenceClass, seconds: float) -> None:
-        self._spent[eq_class.namespace] += seconds / _QUANTUM_SECONDS
+    def __init__(self, state: ClusterState) -> None:
+        self._state = state
+        self._tally = Tally(state)
+        self._lines: dict[str, _Line] = {}
+
+    def of(self, eq_class: EquivalenceClass) -> _Line:
+        if (team := self._state.teams.of(eq_class.namespace)).name not in self._lines:
+            self._lines[team.name] = _Line(team, self._state, self._tally)
+        return self._lines[team.name]
+
+    def merged(self, count: float) -> Steps[list[Next]]:
+        contest, places = Contest(self._tally), list[Next]()
+        # All at one moment, as the budgets may have changed since the first line was begun.
+        teams = {team.name: team for team in self._state.teams.all()}
+        for name in self._lines.keys() & teams.keys():
+            contest.put(teams[name], self._lines[name].bid())
+        exact = _EXACT_PLACES + _EXACT_PLACES_PER_TEAM * len(self._lines)
+        while len(places) < count and (bid := contest.first()):
+            line, left = self._lines[bid.team], count - len(places)
+            yield from line.open(left)
+            if not (yield from line.correct()):
+                places += line.take(int(min(1 + len(places) // exact, left)))
+                yield from line.correct()
+            contest.put(teams[bid.team], line.bid())
+            yield
+        return places
+
+
+def first_in_order(
+    classes: Iterable[EquivalenceClass],
+    state: ClusterState,
+    count: int,
+    *,
+    heads_only: bool = False,
+) -> Steps[list[Next]]:
+    """The first workloads of these classes, in the order in which they would get room if all fitted.
+
+    Each gets its turn as if those before it had started, and were to run until their time limits.
+    It looks once at each class, and at a class's other pods only as far as they may be needed.
+    """
+    lines = _Lines(state)
+    for batch in batches(classes, _BATCH):
+        for eq_class in (found for found in batch if found.members):
+            has_more = len(eq_class.members) > 1 and not (eq_class.is_gang or heads_only)
+            lines.of(eq_class).add(eq_class, eq_class.head, has_more=has_more)
+        yield
+    return (yield from lines.merged(count))
 
 
 class Waiter(NamedTuple):
@@ -212,51 +216,31 @@ class QueuePlace(NamedTuple):
 def _waiters(eq_class: EquivalenceClass, node_news: Mapping[str, NodeNews]) -> Iterator[Waiter]:
     if (reported := eq_class.reported) is None or not eq_class.members:
         return
-    for first in [eq_class.head] if eq_class.is_gang else eq_class.members.values():
+    for first in [eq_class.head] if eq_class.is_gang else list(eq_class.members.values()):
         keys = sorted(eq_class.members) if eq_class.is_gang else [first.key]
         news = node_news.get(first.key)
         yield Waiter(eq_class, first, keys, news.added_to(reported) if news else reported)
 
 
-def _in_team_order(waiters: list[Waiter], account: Account) -> list[tuple[Turn, int, Waiter]]:
-    """Each gets its turn as if those before it had started."""
-    left = sorted(waiters, key=lambda w: (w.first.rank, w.first.key))
-    found: list[tuple[Turn, int, Waiter]] = []
-    for borrows in (False, True):
-        later = []
-        for waiter in left:
-            cost = waiter.eq_class.least_cost
-            if (turn := Turn.of(account, cost, waiter.first.rank)).borrows and not borrows:
-                later.append(waiter)
-            else:
-                found.append((turn, len(found) + 1, waiter))
-                account = account.plus(cost)
-        left = later
-    return found
-
-
 def in_order(
     classes: Iterable[EquivalenceClass], node_news: Mapping[str, NodeNews], state: ClusterState
 ) -> Steps[list[QueuePlace]]:
-    """The queue as users see it: in the order in which they would get room if all of them fitted."""
-    by_team: dict[Team, list[Waiter]] = {}
-    hopeless = []
-    for eq_class in classes:
-        for batch in batches(_waiters(eq_class, node_news), 512):
-            for waiter in batch:
-                if waiter.no_fit.waiting_can_help is False:
-                    hopeless.append(QueuePlace(waiter))
-                else:
-                    by_team.setdefault(state.teams.of(eq_class.namespace), []).append(waiter)
-            if len(batch) > 1:
-                yield
-    teams = []
-    for team, waiters in by_team.items():
-        teams.append(_in_team_order(waiters, state.quota.to_order(team)))
+    """The queue as users see it, in the order of `first_in_order`."""
+    lines, hopeful, hopeless = _Lines(state), dict[str, Waiter](), list[QueuePlace]()
+    each = (waiter for eq_class in classes for waiter in _waiters(eq_class, node_news))
+    for number, waiter in enumerate(each, 1):
+        if waiter.no_fit.waiting_can_help is False:
+            hopeless.append(QueuePlace(waiter))
+        else:
+            hopeful[waiter.first.key] = waiter
+            lines.of(waiter.eq_class).add(waiter.eq_class, waiter.first)
+        if number % _BATCH == 0:
+            yield
+    places, in_team = list[QueuePlace](), Counter[str]()
+    for batch in batches((yield from lines.merged(math.inf)), _BATCH):
+        for found in batch:
+            in_team[team := state.teams.of(found.eq_class.namespace).name] += 1
+            waiter = hopeful[found.workload.key]
+            places.append(QueuePlace(waiter, len(places) + 1, in_team[team], found.is_guaranteed))
         yield
-    # As in the cycle, the key decides between pods of the same second.
-    merged = enumerate(heapq.merge(*teams, key=lambda e: (e[0].between_teams, e[2].first.key)), 1)
-    places = [
-        QueuePlace(waiter, n, in_team, not turn.borrows) for n, (turn, in_team, waiter) in merged
-    ]
     return places + hopeless

@@ -1,13 +1,16 @@
 """The pods that wait for the scheduler, in their equivalence classes, and what each has been told."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterable
 
 from controller.scheduler.events import PodDue, QueueChanged
+from controller.scheduler.queue.active import ActiveQueue
 from controller.scheduler.queue.classes import EquivalenceClass, Unschedulable
+from controller.scheduler.queue.heads import Heads
 from controller.scheduler.queue.hints import QueueingHints
-from controller.scheduler.queue.order import ActiveQueue, is_slow
+from controller.scheduler.queue.order import is_slow
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import SchedulingKey, Workload
 from gpu_core.api.reasons import NodeNews, NoFit, Reason
@@ -26,7 +29,8 @@ class PendingQueue:
         self.to_explain = ActiveQueue(
             state, lambda found: is_slow(found.explanation) or not found.unreported
         )
-        self.hints = QueueingHints(state, self._classes, self.active, self.to_explain)
+        self._heads = Heads(state, self.active)
+        self.hints = QueueingHints(state, self._classes, self.active, self.to_explain, self._heads)
 
     @property
     def version(self) -> int:
@@ -62,11 +66,13 @@ class PendingQueue:
 
     def _put(self, asks: SchedulingKey, workload: Workload, owner: str = "") -> EquivalenceClass:
         if (eq_class := self._classes.get(owner or asks)) is None:
-            eq_class = EquivalenceClass(asks, owner, is_gang=bool(workload.unstarted_gang))
+            is_gang = bool(workload.unstarted_gang)
+            use_of = functools.partial(self._heads.use_of, asks.namespace)
+            eq_class = EquivalenceClass(asks, owner, is_gang=is_gang, use_of=use_of)
             self._classes[owner or asks] = eq_class
             self.hints.follow(eq_class)
         is_spare = eq_class.is_spare(workload)
-        eq_class.add(workload)
+        self._heads.add(eq_class, workload)
         self._by_pod[workload.key] = eq_class
         if eq_class.is_gang and not is_spare:
             eq_class.regroup()
@@ -87,7 +93,7 @@ class PendingQueue:
         if (eq_class := self._by_pod.pop(key, None)) is None:
             return
         is_spare = eq_class.is_spare(eq_class.members[key])
-        eq_class.remove(key)
+        self._heads.remove(eq_class, key)
         if not eq_class.members:
             del self._classes[eq_class.owner or eq_class.asks]
             self.hints.forget(eq_class)

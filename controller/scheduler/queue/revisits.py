@@ -5,7 +5,6 @@ this happens once a second at most, and takes a bounded part of the controller's
 """
 
 import enum
-import heapq
 import math
 from collections.abc import Callable, Sequence
 
@@ -102,8 +101,11 @@ class Revisits:
     def _requeue(self, due: list[EquivalenceClass], now: float) -> Steps[None]:
         """Requeues those that have rights, the longest rested first, as far as a round has time."""
         state, verdicts = self._state, dict[object, _Right]()
-        turns = {eq_class: order.turn_of(eq_class, state) for eq_class in due}
-        due.sort(key=lambda c: (turns[c].borrows, c.last_preemption.not_before))
+        borrowing = set[EquivalenceClass]()
+        for batch in batches(due):
+            borrowing.update(c for c in batch if c.members and order.turn_of(c, state).borrows)
+            yield
+        due.sort(key=lambda c: (c in borrowing, c.last_preemption.not_before))
         seconds, reserving = 0.0, []
         for eq_class in due:
             if seconds > _SEARCH_SECONDS:
@@ -118,8 +120,8 @@ class Revisits:
         # Only a few can get room reserved. One more takes turns, in case those can use none.
         places = max(_LEAST_PLACES, state.snapshot.node_count // 2)
         reserving = [eq_class for eq_class in reserving if eq_class.members]
-        first = heapq.nsmallest(places, reserving, lambda c: (turns[c].between_teams, c.head.key))
-        for eq_class in dict.fromkeys((*first, *reserving[:1])):
+        first = yield from order.first_in_order(reserving, state, places, heads_only=True)
+        for eq_class in dict.fromkeys((*(found.eq_class for found in first), *reserving[:1])):
             self._search_again(eq_class)
         if len(reserving) > places:
             self.remind(now)

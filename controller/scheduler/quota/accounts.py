@@ -8,7 +8,13 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from controller.scheduler.events import BookingsChanged, BudgetsChanged, Events, UseDropped
+from controller.scheduler.events import (
+    BookingsChanged,
+    BudgetsChanged,
+    Events,
+    UseChanged,
+    UseDropped,
+)
 from controller.scheduler.placement.demand import Demand, Request
 from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.placer import Plan
@@ -264,6 +270,8 @@ class Quota:
     def _add(self, sums: _Sums, namespace: str, cost: Cost) -> None:
         sums.add(namespace, cost)
         self._to_order.clear()
+        if sums is self._used:
+            self._events.publish(UseChanged(self._teams.of(namespace).name))
         if min(cost.memory, *cost.gpus.values(), *cost.closed.devices.values(), 0) < 0:
             for team in self._teams.of(namespace).path:
                 self._events.publish(UseDropped(team.name))

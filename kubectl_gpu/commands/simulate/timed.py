@@ -147,7 +147,7 @@ class Replay(Lookups):
         demand = trace.in_namespace(job.row.pod.demand, namespace)
         requests = {"cpu": f"{demand.node.cpu_milli}m", "memory": str(demand.node.ram_bytes)}
         teams, limit = self.engine.state.teams, job.time_limit
-        user_label = user_label_of(teams, teams.of(namespace))
+        user_label = user_label_of(teams.of(namespace))
         metadata = Metadata(
             name=name,
             namespace=namespace,
