@@ -36,6 +36,7 @@ from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import BestFit, FirstFit, Score, Scorer
 from controller.scheduler.queue import successors
 from controller.scheduler.queue.pending import PendingQueue
+from controller.scheduler.quota import faults
 from controller.scheduler.quota.ceilings import ceiling_of
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.costs import of_plan as cost_of_plan
@@ -43,7 +44,6 @@ from controller.scheduler.quota.organisation import Organisation, teams_of
 from controller.scheduler.quota.resource_quotas import Scope, covers
 from controller.scheduler.quota.teams import Team, gpus_text
 from controller.scheduler.quota.users import label_of as user_label_of
-from controller.scheduler.quota.users import user_of
 from controller.scheduler.reservations import Purpose, Reservation
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState, Lookups, Tuning
@@ -70,8 +70,8 @@ __all__ = [
     "Eviction", "EvictionReason", "FirstFit", "Fragmentation", "LiveEngine", "Lookups", "MakeRoom",
     "Membership", "NodeHistory", "NodeNeeds", "NodeState", "Occupancy", "Option", "Organisation",
     "PlacedPod", "Plan", "PodClaims", "Rank", "Reach", "Request", "SchedulingKey", "Scope", "Score", "Scorer",
-    "Team", "Tuning", "Workload", "ceiling_of", "cost_of_plan", "covers", "free_room",
-    "gpu_infos_of", "gpus_text", "occupancy_of", "one_copy", "teams_of", "user_label_of", "user_of",
+    "Team", "Tuning", "Workload", "ceiling_of", "cost_of_plan", "covers", "faults", "free_room",
+    "gpu_infos_of", "gpus_text", "occupancy_of", "one_copy", "teams_of", "user_label_of",
 ]
 # fmt: on
 

@@ -129,6 +129,10 @@ def _convert(parser: Parser) -> None:
     add("--allocator", choices=allocators, default="controller", help="as in the chart")
     summary = "as sharing.defaultStrategy in the chart"
     add("--default-strategy", choices=strategies, default="MPS", help=summary)
+    summary = "the type of the GPUs that KAI's or Kueue's queues count"
+    _repeated(parser, "--gpu-type", "[FLAVOR=]TYPE", summary)
+    add("--gpu-memory", metavar="SIZE", help="or what each of them is worth, such as 80Gi")
+    _switch(parser, "--keep-queues", "leave KAI's and Kueue's queues as they are")
 
 
 def _simulate(parser: Parser) -> None:
@@ -150,6 +154,8 @@ def _simulate(parser: Parser) -> None:
     add("--hold-after", type=_patience, metavar="TIME", help=wait)
     switch("--restart", "with --timed: an evicted pod begins its work again")
     add("--budgets", type=Path, metavar="YAML", help="with --timed: GpuBudgets for the namespaces")
+    fades = "with --timed: the time in which past borrowing halves (24h)"
+    add("--half-life", type=_seconds, metavar="TIME", help=fades)
     add("--plot", type=Path, metavar="SVG", help="draw every policy's curve into this file")
 
 
@@ -185,7 +191,7 @@ def commands() -> tuple[Parser, dict[str, Parser]]:
     version = command("version", "the versions of these plugins, the driver and Kubernetes")
     _switch(version, "--client", "only that of the plugins, with no cluster")
     _selftest(command("selftest", "run CUDA through real claims, and see that limits hold"))
-    _convert(command("convert", "print manifests with resource.k8s.io/v1 claims"))
+    _convert(command("convert", "print manifests with v1 claims, and queues as GpuBudgets"))
     _simulate(command("simulate", "replay a trace through the controller's placement, offline"))
     return parser, dict(subparsers.choices)
 

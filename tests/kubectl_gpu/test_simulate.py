@@ -6,6 +6,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from gpu_core.k8s.model import InputError
+from kubectl_gpu.commands.simulate import budgets, trace
 from tests.support import make
 from tests.support.cluster import shared_data
 
@@ -177,3 +179,59 @@ def test_a_gang_in_a_timed_replay_starts_whole_and_is_evicted_whole(tmp_path):
     assert outcome["waits_by_size"]["3"]["mean_hours"] == pytest.approx(2, abs=0.02)
     assert (outcome["evictions"]["reclaim"], outcome["gpu_hours_lost"]) == (1, 3)
     assert outcome["gpu_hours_served"] == 4 + 9 + 2
+
+
+def namespace(name, **labels):
+    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}
+
+
+def test_a_timed_replay_takes_a_tree_of_budgets_and_gives_figures_by_team_and_user(tmp_path):
+    by_label = {"namespaceSelector": {"matchLabels": {"team": "a"}}, "parent": "lab"}
+    objects = (
+        budget("lab", limit={"gpus": {"nvidia-tesla-t4": 3}}, userLabel="user"),
+        budget("a", **by_label, guaranteed={"gpus": {"nvidia-tesla-t4": 2}}),
+        namespace("a1", team="a"),
+    )
+    rows = [*[(1, 0, 2, "a1,,ana")] * 6, (1, 1, 3, "a1,,bo"), (1, 0, 6, "other")]
+    outcome = replayed(tmp_path, rows, *objects)
+    shares = {
+        name: (w["gpu_hours"], w["share_percent"]) for name, w in outcome["waits_by_team"].items()
+    }
+    assert shares == {"lab": (14, 70), "lab/a": (14, 70), "(none)": (6, 30)}
+    # Bo came last, and goes before Ana's second three.
+    longest = {name: w["longest_hours"] for name, w in outcome["waits_by_user"].items()}
+    assert longest == {"ana": 4, "bo": 1, "(none)": 0}
+
+
+def test_a_timed_replay_lets_past_borrowing_fade_as_the_half_life_says(tmp_path):
+    rows = [(4, 0, 10, "a"), (4, 10, 12, "b"), (4, 11, 12, "a"), (4, 11, 12, "b")]
+    teams = [budget(name, namespaces=[name]) for name in "ab"]
+    for half_life, waits in {"24h": 2, "1h": 1}.items():
+        words = f"--half-life={half_life}", "--hold-after=never"
+        outcome = replayed(tmp_path, rows, *teams, words=words)
+        assert outcome["waits_by_team"]["a"]["longest_hours"] == waits
+
+
+@pytest.mark.parametrize(
+    ("spec", "text"),
+    [
+        ({"limit": {"gpus": {"t4": 1}}}, "the type t4; the types here are nvidia-tesla-t4"),
+        ({"parent": "lab"}, "there is no GpuBudget lab"),
+        ({"namespaceSelector": {"matchLabels": {"a": "b"}}}, "gives no namespace's labels"),
+    ],
+)
+def test_budgets_that_would_not_bind_the_trace_are_refused(tmp_path, spec, text):
+    (tmp_path / "nodes.csv").write_text(NODES.replace("V100", "T4"))
+    (tmp_path / "budgets.yaml").write_text(json.dumps(budget("a", **spec)))
+    with pytest.raises(InputError, match=text):
+        budgets.read(
+            tmp_path / "budgets.yaml", trace.read_nodes(tmp_path / "nodes.csv"), ["a"], print
+        )
+
+
+def test_a_list_of_nodes_may_give_the_size_that_budgets_charge(tmp_path):
+    (tmp_path / "budgets.yaml").write_text(json.dumps(make.budget("a", ["a"], None, "80Gi")))
+    (tmp_path / "nodes.csv").write_text("cpu_milli,memory_mib,gpu,gpu_memory_mib\n9,9,4,81559\n")
+    (tmp_path / "pods.csv").write_text(TIMED + "1,1,1,250,0,3600,a\n" * 8)
+    words = "--timed", f"--budgets={tmp_path}/budgets.yaml"
+    assert simulate(tmp_path / "nodes.csv", tmp_path / "pods.csv", *words)["hours"] == 2

@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from controller.admission import review, translation
@@ -15,8 +15,9 @@ from gpu_core.api.policy import Allocator, Policy
 from gpu_core.k8s.model import InputError
 from gpu_core.scheduler_mode import requests
 from kubectl_gpu import text
-from kubectl_gpu.commands.convert import asks, classic, documents, nos
+from kubectl_gpu.commands.convert import asks, classic, documents, nos, queues
 from kubectl_gpu.commands.convert.documents import Document, as_tree, maps_in, replace_keys
+from kubectl_gpu.commands.convert.drafts import Hardware
 
 
 def _untranslated(item: Any) -> bool:
@@ -44,7 +45,7 @@ def _for_scheduler(item: Any, context: classic.Context, where: str) -> None:
             replace_keys(spec, ["devices"], {"devices": after})
 
 
-def _leave_out(tree: Any, unwanted: list[int]) -> None:
+def _leave_out(tree: Any, unwanted: Collection[int]) -> None:
     if documents.is_list(tree):
         for index in reversed(range(len(tree["items"]))):
             _leave_out(tree["items"][index], unwanted)
@@ -81,6 +82,8 @@ def convert(
     translate: bool = False,
     allocator: Allocator = "controller",
     default_strategy: str = Policy.default_strategy,
+    hardware: Hardware | None = None,
+    keep_queues: bool = False,
 ) -> str:
     """The files' objects in v1. An InputError leaves no output: half a manifest must not be applied."""
     read = [document for name, data in files for document in documents.read(data, name)]
@@ -98,14 +101,26 @@ def convert(
             specs[key] = classic.tidy_parameters(item, where)
     policy = Policy(allocator=allocator, default_strategy=default_strategy)
     context, output, made = classic.Context(specs, note, policy, asks.classes_in(every)), [], []
+    converted = queues.convert(() if keep_queues else every, hardware or Hardware(), note)
+    # They come first, so that no workload starts before its limit holds.
+    for item, where in converted.budgets:
+        review.validate(item, policy, where)
+        output.append(Document("", None, as_tree(item), dash_offset=2))
+    replaced = set(map(id, converted.replaced))
     for document, found, original in zip(read, objects, before, strict=True):
+        if found and all(id(item) in replaced for item, _ in found):
+            continue
         outcomes = [
-            (item, _convert_object(item, where, context, translate)) for item, where in found
+            (
+                item,
+                None if id(item) in replaced else _convert_object(item, where, context, translate),
+            )
+            for item, where in found
         ]
         for template in (t for _, templates in outcomes for t in templates or () if t not in made):
             made.append(template)
             output.append(Document("", None, template))
-        if unwanted := [id(item) for item, templates in outcomes if templates is None]:
+        if unwanted := {id(item) for item, templates in outcomes if templates is None}:
             _leave_out(document.tree, unwanted)
         if id(document.tree) not in unwanted:
             is_same = repr(documents.plain(document.tree)) == original
@@ -114,9 +129,9 @@ def convert(
 
 
 def run(flags: argparse.Namespace) -> int:
-    options = {
-        name: getattr(flags, name) for name in ("translate", "allocator", "default_strategy")
-    }
+    given = ("translate", "allocator", "default_strategy", "keep_queues")
+    options = {name: getattr(flags, name) for name in given}
+    options["hardware"] = Hardware.read(flags.gpu_type, flags.gpu_memory)
     converted = convert(documents.files_named(flags.filename), text.warn, **options)
     sys.stdout.buffer.write(converted.encode())
     return 0

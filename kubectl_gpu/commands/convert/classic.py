@@ -76,6 +76,13 @@ def refuse_unknown_fields(spec: Any, fields: Sequence[str], where: str) -> None:
         raise InputError(f"{where}.{unknown[0]}: unknown field; {hint}")
 
 
+def fields_of(value: Any, fields: Sequence[str], where: str) -> dict[str, Any]:
+    """Those that are set, in a map of another project's that may be left out."""
+    given = {} if value is None else require_map(value, where)
+    refuse_unknown_fields(given, fields, where)
+    return {key: found for key, found in given.items() if found is not None}
+
+
 def tidy_parameters(item: Any, where: str) -> dict[str, Any]:
     """Brings a parameters object into today's spelling, checks it, and returns its spec."""
     for part in maps_in(item.get("spec")):

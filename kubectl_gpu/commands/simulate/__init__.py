@@ -14,6 +14,7 @@ def _check_flags(flags: argparse.Namespace) -> None:
         "--hold-after": flags.hold_after is not None,
         "--restart": flags.restart,
         "--budgets": flags.budgets,
+        "--half-life": flags.half_life is not None,
     }
     untimed_only = {
         "--as-listed": flags.as_listed,

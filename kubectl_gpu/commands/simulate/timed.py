@@ -77,6 +77,8 @@ class Job:
     waited_seconds: float = 0
     """Before each of its starts, added up."""
     started_at: float | None = None
+    teams: tuple[str, ...] = ()
+    """The budgets that it counts for, from the root down."""
     ran_seconds: float = 0
     """Until its last pods stopped, added up."""
     time_limit: float | None = None
@@ -171,12 +173,12 @@ class Replay(Lookups):
         return Workload(pod.key, Rank.of(pod), asks, pod, claims)
 
     def _arrive(self, job: Job) -> None:
-        limit, ceiling = job.row.time_limit, ceiling_of(self.engine.state.teams, job.row.namespace)
+        teams, namespace, limit = self.engine.state.teams, job.row.namespace, job.row.time_limit
+        job.teams = tuple(team.name for team in teams.of(namespace).path if team.name)
         asked = {} if limit is None else {names.MAX_RUNTIME: f"{max(1, math.ceil(limit))}s"}
+        pod = Pod(metadata=Metadata(annotations=asked))
         try:
-            job.time_limit = time_limits.limit_of(
-                Pod(metadata=Metadata(annotations=asked)), ceiling
-            )
+            job.time_limit = time_limits.limit_of(pod, ceiling_of(teams, namespace))
         except InputError:
             job.ending = Ending.REFUSED
         else:

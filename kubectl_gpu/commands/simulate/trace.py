@@ -28,10 +28,10 @@ from gpu_core.k8s.quantity import MIB
 from kubectl_gpu.commands.simulate import sheets
 from kubectl_gpu.commands.simulate.sheets import Columns, Note, Row
 
-# The trace gives no memory sizes. With this one, a percentage of a GPU is a whole number of MiB.
+# Alibaba's trace gives no memory sizes. With this one, a percentage of a GPU is a whole number of MiB.
 _GPU_MIB = 32000
 _MAX_SECONDS = 2**33
-_NODES = Columns(("cpu_milli", "memory_mib", "gpu"), optional=("model",))
+_NODES = Columns(("cpu_milli", "memory_mib", "gpu"), optional=("model", "gpu_memory_mib"))
 _PODS = Columns(("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), optional=("gpu_spec",))
 _TIMED_PODS = Columns(
     _PODS.amounts,
@@ -76,11 +76,19 @@ def idle_node(name: str, gpus: Sequence[Gpu], cpu_milli: int, memory_mib: int) -
     return NodeState(name, infos, idle, resources, capacity=resources)
 
 
+def _gpu_mib(row: Row) -> int:
+    if not row.text("gpu_memory_mib") or not row.number("gpu"):
+        return _GPU_MIB
+    if (mib := row.number("gpu_memory_mib", 2**24)) < 1024:
+        raise InputError(f"{row.where}: gpu_memory_mib: {mib} is too little; write 80Gi as 81920")
+    return mib
+
+
 def read_nodes(path: Path, note: Note = _unheard) -> list[NodeState]:
     nodes = []
     for number, row in enumerate(sheets.read(path, _NODES, note)):
         model = functools.partial(
-            Gpu, product_name=row.text("model"), memory_mib=_GPU_MIB, compute_capability="8.0"
+            Gpu, product_name=row.text("model"), memory_mib=_gpu_mib(row), compute_capability="8.0"
         )
         indexes = range(row.number("gpu", 64))
         gpus = [model(name=f"gpu-{i}", uuid=f"GPU-{number}-{i}", index=i) for i in indexes]

@@ -1,0 +1,32 @@
+"""Puts GpuBudgets in the place of KAI's and Kueue's queues."""
+
+from typing import Any, NamedTuple
+
+from kubectl_gpu.commands.convert import budget_files, drafts, kai, kueue
+from kubectl_gpu.commands.convert.budget_files import Objects
+from kubectl_gpu.commands.convert.classic import Note
+from kubectl_gpu.commands.convert.drafts import Hardware
+
+
+class Converted(NamedTuple):
+    """What comes, and what goes."""
+
+    budgets: Objects = ()
+    """In the order in which to apply them."""
+    replaced: tuple[Any, ...] = ()
+
+
+def convert(objects: Objects, hardware: Hardware, note: Note) -> Converted:
+    """A scheduler's objects stay as they are if none of its queues is about GPUs."""
+    made, replaced, notes = [], [], []
+    for scheduler in (kai, kueue):
+        said: list[str] = []
+        if found := scheduler.convert(objects, hardware, said.append):
+            made += drafts.budgets_of(found, said.append)
+            replaced += [item for item, _ in objects if scheduler.is_queue(item)]
+            notes += said
+    if made:
+        budget_files.teams_in([*objects, *made], budget_files.namespace_labels(objects))
+    for text in notes:
+        note(text)
+    return Converted(made, tuple(replaced))
