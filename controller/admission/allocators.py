@@ -23,6 +23,8 @@ class Allocator:
     """What admission asks of whoever allocates, with the controller's own answers."""
 
     policy: Policy
+    starts_pods = True
+    """Whether the controller decides when a pod with our claims starts."""
 
     async def needs_gate(self, read_settings: ReadSettings) -> bool:
         """Whether a pod with claims waits behind our gate, given a way to read its requests."""
@@ -55,6 +57,8 @@ class Allocator:
 
 
 class _KubeScheduler(Allocator):
+    starts_pods = False
+
     async def needs_gate(self, read_settings: ReadSettings) -> bool:
         # Namespaces take turns for these, so that no two get the same idle GPU.
         shares = (s for s in await read_settings() if s.strategy is not Strategy.EXCLUSIVE)

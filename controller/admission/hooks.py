@@ -22,6 +22,7 @@ from controller.admission import (
     pods,
     review,
     serving,
+    time_limits,
     translation,
 )
 from controller.admission.translation import choice, one_line, refinements, templates, updates
@@ -161,7 +162,41 @@ class Hooks:
     async def keep(self, change: Change) -> Json:
         context = Context(self.policy, classes=await lookups.classes_for(self.client, change.item))
         spec = updates.restored(change.item, change.old or change.item, context, change.where)
-        return _patched(pods.patch_between(change.item, change.item | {"spec": spec}))
+        spec, warnings = time_limits.kept(spec, change.old or change.item, change.where)
+        patched = _patched(pods.patch_between(change.item, change.item | {"spec": spec}))
+        return patched | ({"warnings": warnings} if warnings else {})
+
+    async def limit(self, change: Change) -> Json:
+        """Writes the time limit of a pod that may start before the controller has seen it."""
+        pod, ceiling = change.item, None
+        if pod["spec"].get("resourceClaims") and allocators.of(self.policy).starts_pods:
+            if not await lookups.joins_our_claim(self.client, Pod.model_validate(pod)):
+                return {}
+            ceiling = await lookups.ceiling_for(self.client, change.namespace)
+        elif names.MAX_RUNTIME not in translation.annotations_of(pod):
+            return {}
+        return _patched(pods.patch_between(pod, time_limits.limited(pod, ceiling)))
+
+    async def check_time(self, change: Change) -> Json:
+        """Holds a pod or a workload to its budget's maxRuntime."""
+        item, old, where = change.item, change.old, change.where
+        warnings = time_limits.check_edit(item, old, where) if old and owners.is_a_pod(item) else []
+        # The controller holds them to it too, so a look-up that fails refuses nothing.
+        with contextlib.suppress(KubeError):
+            judged = time_limits.to_judge(item, old)
+            if judged and (ceiling := await lookups.ceiling_for(self.client, change.namespace)):
+                for pod in judged:
+                    if await self._asks_us(pod, change.namespace):
+                        warnings += time_limits.check(item, pod, old, ceiling, where)
+        return {"warnings": list(dict.fromkeys(warnings))} if warnings else {}
+
+    async def _asks_us(self, pod: Json, namespace: str) -> bool:
+        """For a pod or a template that may have GPUs."""
+        if serving.has_asked(pod):
+            return True
+        if pod["spec"].get("resourceClaims"):
+            return await lookups.has_our_claim(self.client, namespace, _as_pod(pod))
+        return await lookups.is_translated(self.client, namespace)
 
     async def check_annotation(self, change: Change) -> Json:
         return await self._check(change, translating=False)

@@ -9,8 +9,9 @@ from controller.admission import owners
 from controller.admission.translation import annotations_of, containers_of, refinements
 from controller.admission.translation.context import Json
 from gpu_core import names
+from gpu_core.api import time_limits
 from gpu_core.api.foreign import known_names
-from gpu_core.k8s.model import printable, quoted
+from gpu_core.k8s.model import InputError, printable, quoted
 
 ANNOTATIONS = (
     names.GPU,
@@ -54,6 +55,8 @@ def _nearest(name: str) -> str | None:
     name = name[:64].lower().replace("_", "-")
     if "topo" in name:  # by spelling alone, required-topology would be nearest to the preferred one
         return "preferred-topology" if "pref" in name else "topology"
+    if re.search("time|deadline|duration|wall|ttl", name):
+        return "max-runtime"
     close = difflib.get_close_matches(name, _NAMES, n=1, cutoff=0.6)
     by_start = (meant for start, meant in _BY_START.items() if name.startswith(start))
     return next(itertools.chain(close, by_start), None)
@@ -99,6 +102,10 @@ def _of_pod(pod: Json) -> Iterator[str]:
     movable = annotations.get(names.MOVABLE, "true")
     if str(movable).strip().lower() not in ("true", "false"):
         yield f'annotation {names.MOVABLE}: {quoted(movable)} is not valid; write "true" or "false"'
+    try:
+        time_limits.asked(annotations)
+    except InputError as error:
+        yield str(error)
     if problem := refinements.unserved(annotations):
         containers = (container for container, _ in containers_of(pod["spec"]))
         if not (known_names.asking(annotations) or any(map(owners.asks_in_resources, containers))):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import anyio
 from pydantic import ValidationError
 
-from controller.admission import budgets, review
+from controller.admission import budgets, review, time_limits
 from controller.admission.translation import one_line, templates, trees
 from controller.admission.translation.context import Context, Json
 from controller.scheduler.quota.costs import FREE, Cost
@@ -16,6 +16,7 @@ from gpu_core.api import budget, containers, precedence, resource_names, transla
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
+from gpu_core.api.time_limits import Ceiling
 from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
@@ -127,6 +128,19 @@ async def cost_of_joining(client: Client, pod: Pod, where: str) -> Cost:
                 node = await client.get(resources.NODES, name)
                 cost += budgets.growth(pod, claim, allocated, gpu_node, node)
     return cost
+
+
+async def ceiling_for(client: Client, namespace: str) -> Ceiling | None:
+    """The most time that the namespace's budgets allow a pod."""
+    return time_limits.ceiling_in(namespace, *await budgets_around(client, namespace))
+
+
+async def joins_our_claim(client: Client, pod: Pod) -> bool:
+    """Whether it names a claim that has GPUs already, and so could start with no word from us."""
+    for key in sorted(pod.used_claim_keys())[: containers.MAX_USERS]:
+        if (claim := await client.get(resources.CLAIMS, key)) and claim.results_of(names.DRIVER):
+            return True
+    return False
 
 
 async def claim_of(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> Claim | None:

@@ -1,20 +1,26 @@
 """What a pod or a workload is told of its time limit as it is applied, as pure functions."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
-from controller.admission import owners
+from controller.admission import manifests, owners
 from controller.admission.translation import annotations_of
 from controller.admission.translation.context import Json
+from controller.scheduler.events import Events
+from controller.scheduler.quota import ceilings
+from controller.scheduler.quota.organisation import teams_of
+from controller.scheduler.quota.teams import Teams
 from gpu_core import names
 from gpu_core.api import time_limits
 from gpu_core.api.time_limits import Ceiling
 from gpu_core.k8s import duration
 from gpu_core.k8s.model import InputError
+from gpu_core.k8s.objects import Unparsed
 
 _DEADLINE = "activeDeadlineSeconds"
 # Our hooks have judged these themselves. After a budget is lowered, their pods wait and say why.
-_JUDGED_OWNERS = ("Job", "ReplicaSet", "StatefulSet", "DaemonSet", "CronJob")
+_JUDGED_OWNERS = ("Job", "ReplicaSet", "StatefulSet", "DaemonSet", "CronJob", "JobSet")
+_MAX_TEMPLATES = 16
 
 
 def _asked(pod: Json) -> int | None:
@@ -36,15 +42,30 @@ def _deadline(pod: Json) -> int | None:
 
 
 def _own_limit(item: Json, pod: Json) -> float | None:
-    jobs = (found.job or item for found in owners.templates_in(item) if found.pod is pod)
+    jobs = (found.job or item for found in owners.templates_in(item) if found.pod == pod)
     return time_limits.least(_asked(pod), _deadline(pod), _of_kueue(pod), *map(_of_kueue, jobs))
 
 
-def to_judge(item: Json) -> list[Json]:
+def ceiling_in(
+    namespace: str,
+    stored: Sequence[Unparsed],
+    labels: Mapping[str, Mapping[str, str]],
+    had: Mapping[str, str],
+) -> Ceiling | None:
+    """The most time that these budgets allow the namespace's pods. The rest is as for `teams_of`."""
+    if not any(isinstance(item.spec, dict) and "maxRuntime" in item.spec for item in stored):
+        return None
+    (teams := Teams(Events())).set(teams_of(stored, labels, had))
+    return ceilings.ceiling_of(teams, namespace)
+
+
+def to_judge(item: Json, old: Json | None = None) -> list[Json]:
     """Its pods that may have GPUs, and give a limit that a budget could have something to say about."""
-    if owners.made_by(item) in _JUDGED_OWNERS:
+    if old is None and owners.made_by(item) in _JUDGED_OWNERS:
         return []
-    pods = filter(owners.may_have_gpus, owners.pods_in(item))
+    if old and owners.is_a_pod(item) and item["spec"].get("nodeName"):
+        return []  # a budget binds a pod only until it starts
+    pods = filter(owners.may_have_gpus, owners.pods_in(item)[:_MAX_TEMPLATES])
     return [pod for pod in pods if _own_limit(item, pod) is not None]
 
 
@@ -65,8 +86,10 @@ def check(item: Json, pod: Json, old: Json | None, ceiling: Ceiling, where: str)
 
 
 def check_edit(pod: Json, old: Json, where: str) -> list[str]:
-    """Raises InputError for an annotation that promises more than the pod will get. Returns warnings."""
+    """Raises InputError for a new value that is none, or more than the pod will get. Returns warnings."""
     stored, asked, before = _deadline(old), _asked(pod), _asked(old)
+    if asked is None and names.MAX_RUNTIME in annotations_of(pod):
+        manifests.check_keys(pod, old, where)
     if stored is None or asked == before:
         return []
     fixed = (

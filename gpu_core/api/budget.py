@@ -329,11 +329,19 @@ class WaitingWorkload(Record):
         return self.gang or (self.pod,)
 
 
+class MaxRuntime(Record):
+    """The time limit that a namespace's GPU pods get by default, and may not pass."""
+
+    seconds: int
+    budget: str = Field(description="The one that sets it: the team's, or one above.")
+
+
 class Standing(Record):
     """The figures of one namespace's team, and its workloads that wait."""
 
     version: int = Field(1, description="The version of this status format.")
     team: TeamFigures | None = None
+    max_runtime: MaxRuntime | None = None
     waiting: tuple[WaitingWorkload, ...] = Field((), description="The first ones, in order.")
     waiting_pods: int = 0
 

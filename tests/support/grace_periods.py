@@ -5,12 +5,12 @@ from tests.support import make
 from tests.support.cluster import eventually
 
 DAY = 86400
-_SCRIPT = "trap 'echo SIGTERM' TERM; echo ready; while :; do sleep 1; done"
+DEAF = "trap 'echo SIGTERM' TERM; echo ready; while :; do sleep 1; done"
 
 
 def _start_deaf(cluster, name):
     """Returns the id of its container, which the kubelet has begun to stop and will give a day."""
-    container = make.container(claims=[name], command=["sh", "-c", _SCRIPT])
+    container = make.container(claims=[name], command=["sh", "-c", DEAF])
     spec = make.mps(40) | make.on_index(0)
     cluster.start(name, spec, containers=[container], terminationGracePeriodSeconds=DAY)
     (status,) = cluster.running(name)["status"]["containerStatuses"]

@@ -9,13 +9,14 @@ from datetime import UTC, datetime
 from controller.engine import LiveEngine
 from controller.scheduler.queue import order
 from controller.scheduler.queue.order import QueuePlace
-from controller.scheduler.quota import costs, faults
+from controller.scheduler.quota import ceilings, costs, faults
 from controller.scheduler.quota.teams import Team, gpus_by_type
 from gpu_core.api import budget, node_labels
 from gpu_core.api.budget import (
     MAX_LISTED,
     Amount,
     BudgetStatus,
+    MaxRuntime,
     Shortfall,
     Standing,
     TeamFigures,
@@ -194,14 +195,21 @@ def standings(found: Report, engine: LiveEngine) -> Steps[dict[str, Standing]]:
         if len(listed := entries.setdefault(namespace, [])) < MAX_LISTED:
             listed.append(WaitingWorkload(pod=name, place=0, place_in_team=0, reason=reason))
     teams: dict[str, TeamFigures] = {}
+    most: dict[str, MaxRuntime] = {}
     for figures in found.figures.values():
         if figures.team.name:
             status = budget_status(figures, found.types, namespaces, names_others=False)
             teams |= dict.fromkeys(figures.team.namespaces, figures.team.figures(status))
+            if ceiling := ceilings.of_team(figures.team):
+                limit = MaxRuntime(seconds=int(ceiling.seconds), budget=ceiling.budget)
+                most |= dict.fromkeys(figures.team.namespaces, limit)
             yield
     return {
         name: Standing(
-            team=teams.get(name), waiting=tuple(entries.get(name, ())), waiting_pods=pods[name]
+            team=teams.get(name),
+            max_runtime=most.get(name),
+            waiting=tuple(entries.get(name, ())),
+            waiting_pods=pods[name],
         )
         for name in dict.fromkeys((*entries, *teams))
         if name in namespaces

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from controller.admission import manifests, review
+from controller.admission import manifests, review, time_limits
 from gpu_core import names
 from gpu_core.api import budget
 from gpu_core.api.config import PARAMETER_KINDS
@@ -64,6 +64,14 @@ def _judge(pod_sets: Sequence[PodSet], around: Surroundings) -> Iterator[Verdict
     try:
         manifests.check_topology(owner.tree, None, policy, owner.where)
         of_gang = manifests.check_gang(owner.tree, None, policy, owner.where)
+        of_time = [
+            warning
+            for pod_set, _ in found
+            if around.ceiling
+            for warning in time_limits.check(
+                owner.tree, pod_set.template, None, around.ceiling, owner.where
+            )
+        ]
     except InputError as error:
         yield from (Verdict(pod_set, error=str(error)) for pod_set, _ in found)
         return
@@ -72,6 +80,7 @@ def _judge(pod_sets: Sequence[PodSet], around: Surroundings) -> Iterator[Verdict
         if pod_set is found[-1][0]:
             own += traps.of_workload(found)
             own += (traps.Trap(finding.reason, finding.message) for finding in of_gang)
+            own += (traps.Trap("TimeLimitCut", warning) for warning in dict.fromkeys(of_time))
         yield Verdict(pod_set, admitted, traps=own)
 
 

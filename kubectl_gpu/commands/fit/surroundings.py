@@ -1,15 +1,18 @@
 """The objects that decide what becomes of a namespace's pods: the cluster's, and the manifest's."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from controller.admission.time_limits import ceiling_in
 from controller.admission.translation import Context, one_line
 from controller.engine import Tuning
 from gpu_core import names
 from gpu_core.api import autoscaler, translating
+from gpu_core.api.budget import Standing
 from gpu_core.api.policy import Policy
+from gpu_core.api.time_limits import Ceiling
 from gpu_core.client import resources
 from gpu_core.client.resources import Resource, T
 from gpu_core.k8s.model import parse
@@ -75,6 +78,7 @@ class Surroundings:
     """By kind."""
     quotas: dict[str, Unparsed]
     priority_classes: dict[str, PriorityClass]
+    ceiling: Ceiling | None
 
 
 async def _namespace(session: Session, items: Sequence[Item], name: str) -> KubeObject:
@@ -84,6 +88,20 @@ async def _namespace(session: Session, items: Sequence[Item], name: str) -> Kube
     with unless_forbidden():
         return await session.client.get(resources.NAMESPACES, name) or KubeObject()
     return KubeObject()
+
+
+async def _ceiling(
+    session: Session, items: Sequence[Item], namespace: str, labels: Mapping[str, str]
+) -> Ceiling | None:
+    """By the budgets, or for a user who may not list them by the namespace's standing."""
+    standing = Standing()
+    with unless_forbidden():
+        standing = await session.standing(namespace)
+    if not (stored := await session.visible(resources.BUDGETS)) and (most := standing.max_runtime):
+        return Ceiling(most.seconds, most.budget)
+    budgets = {item.key: item for item in (*stored, *given(items, "GpuBudget", resources.BUDGETS))}
+    had = {namespace: standing.team.name} if standing.team else {}
+    return ceiling_in(namespace, list(budgets.values()), {namespace: labels}, had)
 
 
 async def read(
@@ -119,4 +137,5 @@ async def read(
         parameters,
         quotas,
         await merged("PriorityClass", resources.PRIORITY_CLASSES, ""),
+        await _ceiling(session, items, namespace, labels),
     )

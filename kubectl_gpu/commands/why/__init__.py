@@ -144,11 +144,15 @@ async def _of_workload(session: Session, workload: Workload, classes: Classes) -
     else:
         answer = own or Answer(f"has none of its {count} pods waiting", "NotWaiting")
     data = {"kind": workload.kind, "name": workload.item.key, **answer.as_data()}
+    last = answers.out_of_time(workload.out_of_time[0]) if workload.out_of_time else None
+    ended = [(workload.out_of_time, last)] if last else []
+    data |= {"outOfTime": _groups_as_data(ended)} if ended else {}
     if not text.structured(data | {"waiting": _groups_as_data(groups)}, session.flags.output):
         summary = own or replace(answer, details=(), waiting_can_help=None)
         _show(f"{workload.kind} {workload.item.key}", summary)
         # A workload's own reason says whether waiting helps, for its pods too.
         _show_groups([(p, replace(a, waiting_can_help=None) if own else a) for p, a in groups])
+        _show_groups(ended)
 
 
 async def _of_all(session: Session, classes: Classes) -> None:

@@ -1,13 +1,14 @@
 """Why one pod waits: the controller's own reasons, or word that the cause lies elsewhere."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
 from gpu_core import names
-from gpu_core.api import healing, resource_names, translating, vfio
+from gpu_core.api import healing, resource_names, time_limits, translating, vfio
 from gpu_core.api.foreign import known_names, options
 from gpu_core.api.reasons import SEPARATOR, NoFit, Reason
-from gpu_core.k8s import scheduler_status
+from gpu_core.k8s import duration, scheduler_status
 from gpu_core.k8s.objects import Condition, DeviceClass
 from gpu_core.k8s.pod import Pod
 
@@ -125,11 +126,32 @@ def trouble_of(pod: Pod) -> Answer | None:
     return Answer(headline, health.reason, tuple(health.message.split(SEPARATOR)))
 
 
+def out_of_time(pod: Pod) -> Answer | None:
+    """For a pod that has ended at its time limit."""
+    if not time_limits.has_run_out(pod) or not (limit := pod.spec.active_deadline_seconds):
+        return None
+    warned = pod.condition(names.TIME_LIMIT_CONDITION)
+    source = warned.message.split(SEPARATOR)[1:2] if warned else [time_limits.source_of(pod)]
+    remedy = "a limit counts from the pod's start, and only a new pod can have a longer one"
+    return Answer(
+        f"has ended at its time limit of {duration.exact(limit)}", "TimeLimit", (*source, remedy)
+    )
+
+
+def _time_left(pod: Pod) -> tuple[str, ...]:
+    limit, ends_at = pod.spec.active_deadline_seconds, time_limits.ends_at(pod)
+    if not limit or not ends_at or pod.finished:
+        return ()
+    left = ends_at - time.time()
+    when = f"ends it in {duration.rough(left)}" if left > 0 else "is up, and it is being stopped"
+    return (f"its time limit of {duration.exact(limit)} {when}",)
+
+
 def answer_for(
     pod: Pod, classes: Mapping[str, DeviceClass], *, is_translated: bool | None = None
 ) -> Answer:
     """`is_translated` says whether its namespace has translation on, if that is known."""
-    answer = trouble_of(pod) or _why_waiting(pod, classes, is_translated)
+    answer = out_of_time(pod) or trouble_of(pod) or _why_waiting(pod, classes, is_translated)
     if any(names.VFIO_CLASS in detail for detail in answer.details):
         return Answer("asks for VFIO", "NoVfio", (vfio.UNSUPPORTED,), waiting_can_help=False)
     return answer
@@ -143,6 +165,7 @@ def _why_waiting(
         return Answer(
             f"is not waiting for a GPU: it is {pod.status.phase} on {pod.spec.node_name}",
             "NotWaiting",
+            _time_left(pod),
         )
     if ours and ours.status == "False":
         return _from_condition(pod, ours)

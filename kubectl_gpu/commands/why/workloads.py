@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpu_core.api import time_limits
 from gpu_core.client import resources
 from gpu_core.client.resources import Resource
 from gpu_core.k8s import rollouts
@@ -43,6 +44,8 @@ class Workload:
     maker: Unparsed
     """What makes its new pods: the newest ReplicaSet of a Deployment, or else the object itself."""
     pods: list[Pod]
+    out_of_time: list[Pod]
+    """Those that have ended at their time limits, the last first."""
 
     def rollout(self, answers: Sequence[tuple[Pod, Answer]]) -> Answer | None:
         """An answer, if its new pods wait for room and its old ones for the new."""
@@ -78,8 +81,9 @@ async def read(session: Session, kind: str, item: Unparsed) -> Workload:
     # Revisions are numbers, so the longest text is the highest.
     revisions = [maker.metadata.annotations.get(_REVISION, "") for maker in makers]
     newest = makers[revisions.index(max(revisions, key=lambda text: (len(text), text)))]
-    own = [pod for pod in pods if _is_owned(pod, *makers) and not pod.finished]
-    return Workload(kind, item, newest, own)
+    own = [pod for pod in pods if _is_owned(pod, *makers)]
+    ended = sorted(filter(time_limits.has_run_out, own), key=lambda pod: -pod.metadata.created_at)
+    return Workload(kind, item, newest, [pod for pod in own if not pod.finished], ended)
 
 
 async def deployment_of(session: Session, pod: Pod) -> Workload | None:

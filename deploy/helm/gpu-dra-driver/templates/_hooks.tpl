@@ -102,6 +102,16 @@ calls again only those that it has called once. So `again` is called for every p
   matchConditions:
     - name: has-claims-and-no-gate
       expression: has(object.spec.resourceClaims) && !has(object.spec.nodeName) && {{ $isUngated }}
+{{ include "gpu.hook" (list . "limit" "/limit-pods") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - name: may-start-unseen-with-a-time-limit
+      {{- $hasLimit := printf "'gpu.resource.nvidia.com/max-runtime' in %s" $annotations }}
+      {{- if eq .root.Values.allocator "controller" }}
+      expression: "has(object.spec.resourceClaims) ? object.spec.resourceClaims.exists(c, has(c.resourceClaimName)) : {{ $hasLimit }}"
+      {{- else }}
+      expression: {{ quote $hasLimit }}
+      {{- end }}
 {{- end }}
 
 {{/* Those whose order among other webhooks does not matter. */}}
@@ -147,6 +157,8 @@ calls again only those that it has called once. So `again` is called for every p
       expression: >-
         ['gpu', 'gpu-type', 'placement', 'neighbours'].map(name, 'gpu.resource.nvidia.com/' + name).exists(key,
         object.metadata.?annotations[?key] != oldObject.metadata.?annotations[?key]) ||
+        (has(oldObject.spec.resourceClaims) || 'gpu.resource.nvidia.com/max-runtime' in {{ $annotations }}) && has(oldObject.spec.activeDeadlineSeconds) &&
+        (!has(object.spec.activeDeadlineSeconds) || object.spec.activeDeadlineSeconds > oldObject.spec.activeDeadlineSeconds) ||
         has(oldObject.spec.resourceClaims) && (
         oldObject.spec.?tolerations.orValue([]).exists(t, !(t in object.spec.?tolerations.orValue([]))) ||
         'gpu.resource.nvidia.com/translated' in oldObject.metadata.?annotations.orValue({}) && (
@@ -249,6 +261,23 @@ calls again only those that it has called once. So `again` is called for every p
       expression: >-
         ['annotations', 'labels'].exists(section, dyn(object).metadata[?section].orValue({}).exists(key,
         !(key in dyn(oldObject).metadata[?section].orValue({})) && {{ $isLikeOurs }}))
+{{- $limitOf := "%s.?metadata.?annotations[?'gpu.resource.nvidia.com/max-runtime']" }}
+{{ include "gpu.hook" (list . "time" "/check-time") }}
+  rules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods]}, {{ $workloads }}]
+  matchConditions:
+    - {name: not-made-by-a-deployment, expression: {{ quote $notADeployments }}}
+    - name: is-new-or-changed
+      expression: >-
+        request.operation == 'CREATE' || (request.resource.resource == 'pods'
+        ? {{ printf $limitOf "dyn(object)" }} != {{ printf $limitOf "dyn(oldObject)" }} : dyn(object).spec != dyn(oldObject).spec)
+    - name: has-a-time-limit
+      expression: >-
+        request.resource.resource == 'pods' && request.operation == 'UPDATE'
+        {{- if eq $root.Values.allocator "controller" }} ||
+        (request.resource.resource == 'pods' ? [dyn(object)] : {{ $templates }}).exists(pod, {{ printf $limitOf "pod" }}.hasValue() ||
+        (has(pod.spec.activeDeadlineSeconds) || ([dyn(object), pod] + {{ $jobs }}).exists(part, part.?metadata.?labels[?'kueue.x-k8s.io/max-exec-time-seconds'].hasValue())) &&
+        (has(pod.spec.resourceClaims) || pod.?metadata.?annotations[?'gpu.resource.nvidia.com/gpu'].hasValue() || {{ include "gpu.hasForeignResource" (list $root "pod") }}))
+        {{- end }}
 {{ include "gpu.hook" (list . "check-translation" "/check-translation" "translated") }}
   rules: [{{ $pods }}, {{ $workloads }}, {{ $otherWorkloads }}]
   matchConditions:

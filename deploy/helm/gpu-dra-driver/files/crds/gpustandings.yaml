@@ -156,6 +156,18 @@ spec:
                                 type: string
                         weight:
                           type: integer
+              maxRuntime:
+                description: The time limit that a namespace's GPU pods get by default, and may not pass.
+                type: object
+                required:
+                - seconds
+                - budget
+                properties:
+                  seconds:
+                    type: integer
+                  budget:
+                    description: "The one that sets it: the team's, or one above."
+                    type: string
               waiting:
                 description: The first ones, in order.
                 type: array
