@@ -1,8 +1,9 @@
 """What the webhook can tell of budgets from stored objects alone, as pure functions."""
 
 import difflib
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from gpu_core.api import budget, node_labels
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.budget import BudgetStatus
 from gpu_core.api.inventory import GpuNode
+from gpu_core.api.namespace_selector import labels_for_both
 from gpu_core.k8s.model import InputError, printable
 from gpu_core.k8s.objects import Claim, Node, Unparsed
 from gpu_core.k8s.pod import Pod
@@ -59,6 +61,17 @@ def _warning(team: Team, fault: Fault, parent: str, names: Iterable[str]) -> str
     return printable(text)
 
 
+def _overlaps_to_come(new: Unparsed, others: Iterable[Unparsed]) -> Iterator[str]:
+    own = budget.selector_in(new.spec)
+    for other in others if own else ():
+        if (labels := labels_for_both(own, budget.selector_in(other.spec))) is not None:
+            text = ",".join(f"{key}={value}" for key, value in labels.items()) or "none"
+            yield (
+                f"{budget.KIND} {new.key}: spec.namespaceSelector: a namespace with the labels "
+                f"{text} would be in {budget.KIND} {other.key} too; narrow one of the selectors"
+            )
+
+
 def review(name: str, new: Unparsed | None, around: Around) -> tuple[list[Team], list[str]]:
     """The teams once this budget is stored, or deleted, and the warnings for that. Raises InputError.
 
@@ -84,7 +97,10 @@ def review(name: str, new: Unparsed | None, around: Around) -> tuple[list[Team],
             key = fault.message.removeprefix(f"{budget.KIND} {team.name}: ").partition(". ")[0]
             parent = budget.parent_in(new.spec) if new and team.name == name else ""
             found.setdefault(key, _warning(team, fault, parent, (other.key for other in others)))
-    return teams, list(found.values())[:_MAX_WARNINGS]
+    rivals = {rival for team in teams if team.name == name for rival in team.lost.values()}
+    rivals |= {team.name for team in teams if name in team.lost.values()}
+    later = _overlaps_to_come(new, (o for o in others if o.key not in rivals)) if new else ()
+    return teams, list(itertools.islice(itertools.chain(found.values(), later), _MAX_WARNINGS))
 
 
 def guarantee_warnings(

@@ -8,7 +8,7 @@ from controller.scheduler import events
 from controller.scheduler.quota.organisation import Organisation
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.state import ClusterState
-from gpu_core.api.budget import STANDING_NAME
+from gpu_core.api.budget import team_in
 from gpu_core.client.informer import Index
 from gpu_core.k8s.objects import KubeObject, Unparsed
 from gpu_core.runtime.steps import Steps
@@ -33,7 +33,7 @@ class TeamKeeper:
     def __init__(self, watches: Watches, state: ClusterState) -> None:
         self._watches = watches
         self._state = state
-        self._organisation = Organisation(self._published_team)
+        self._organisation = Organisation(lambda name: team_in(watches.standings.items, name))
         self._last: dict[str, Team] = {}
         self._pods_with_claims = Index(
             watches.pods, lambda pod: [pod.metadata.namespace] if pod.spec.resource_claims else ()
@@ -41,22 +41,13 @@ class TeamKeeper:
         watches.budgets.subscribe(self._on_budget)
         watches.namespaces.subscribe(self._on_namespace)
 
-    def _published_team(self, namespace: str) -> str:
-        standing = self._watches.standings.get(f"{namespace}/{STANDING_NAME}")
-        return standing.status.team.name if standing and standing.status.team else ""
-
     def _on_budget(self, old: Unparsed | None, new: Unparsed | None) -> None:
-        if new and (old is None or old.spec != new.spec):
-            self._organisation.put_budget(new)
-        elif old and new is None:
-            self._organisation.remove_budget(old.key)
+        self._organisation.follow_budget(old, new)
         self._note()
 
     def _on_namespace(self, old: KubeObject | None, new: KubeObject | None) -> None:
-        before, labels = (item.metadata.labels if item else None for item in (old, new))
-        if (namespace := new or old) and before != labels:
-            self._organisation.put_namespace(namespace.key, labels)
-            self._note()
+        self._organisation.follow_namespace(old, new)
+        self._note()
 
     def _note(self) -> None:
         if self._organisation.is_stale:

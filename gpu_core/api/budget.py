@@ -358,3 +358,9 @@ class GpuStanding(KubeObject):
 def teams_in(standings: Iterable[GpuStanding]) -> dict[str, str]:
     """The team that each namespace was last published to be in."""
     return {s.metadata.namespace: s.status.team.name for s in standings if s.status.team}
+
+
+def team_in(standings: Mapping[str, GpuStanding], namespace: str) -> str:
+    """The same for one namespace, or nothing. `standings` is by key."""
+    found = standings.get(f"{namespace}/{STANDING_NAME}")
+    return found.status.team.name if found and found.status.team else ""

@@ -1,6 +1,7 @@
 """A budget's `namespaceSelector`: Kubernetes' label selector, read as strictly as the rest of a budget."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -70,3 +71,33 @@ class NamespaceSelector(Input):
         if len(self.requirements) > MAX_TESTS:
             raise ValueError(f"has more than {MAX_TESTS} tests; give the namespaces one label")
         return self
+
+
+def _common_labels(rules: Sequence[Requirement]) -> dict[str, str] | None:
+    """The fewest labels that pass all these tests, if any do."""
+    found = {}
+    for key in {rule.key: None for rule in rules if needs_label(rule)}:
+        own = [rule for rule in rules if rule.key == key]
+        allowed = [set(rule.values) for rule in own if rule.operator == "In"]
+        barred = {value for rule in own if rule.operator == "NotIn" for value in rule.values}
+        values = (set.intersection(*allowed) if allowed else {"*"}) - barred
+        if not values or any(rule.operator == "DoesNotExist" for rule in own):
+            return None
+        found[key] = min(values)
+    return found
+
+
+def needs_label(rule: Requirement) -> bool:
+    return rule.operator in ("In", "Exists")
+
+
+def labels_for_both(
+    one: Sequence[Requirement], other: Sequence[Requirement]
+) -> dict[str, str] | None:
+    """Labels that were meant for one selector, and that the other takes too.
+
+    Selectors on unrelated keys can meet as well, but only if somebody gives a namespace both labels.
+    """
+    keys, other_keys = ({rule.key for rule in rules if needs_label(rule)} for rules in (one, other))
+    is_related = one and other and (keys <= other_keys or other_keys <= keys)
+    return _common_labels([*one, *other]) if is_related else None

@@ -1,29 +1,67 @@
 """`kubectl gpu budget`: each team's guarantee, use and borrowing. A tenant sees only their own."""
 
+from controller.engine import teams_of
+from gpu_core.api.budget import Terms, may_select, teams_in
 from gpu_core.api.reasons import SEPARATOR
 from gpu_core.client import resources
 from gpu_core.client.errors import NotFoundError
 from kubectl_gpu import text
 from kubectl_gpu.session import Session, unless_forbidden
 from kubectl_gpu.views import standings
-from kubectl_gpu.views.standings import CLOSED_ROOM, KnownTeam, borrows_closed_room, limit_of
+from kubectl_gpu.views.standings import CLOSED_ROOM, KnownTeam
+
+_INDENT = "  "
+
+
+async def _all_teams(session: Session) -> list[KnownTeam]:
+    budgets, _ = await session.client.list(resources.BUDGETS)
+    labels, published = {}, {}
+    if any(may_select(item.spec) for item in budgets):
+        labels = {n.key: n.metadata.labels for n in await session.visible(resources.NAMESPACES, "")}
+        published = teams_in(await session.visible(resources.STANDINGS, ""))
+    by_name = {item.key: item for item in budgets}
+    teams = teams_of(budgets, labels, published)
+    return standings.teams_of_budgets(teams, by_name, {} if labels else published)
 
 
 async def _teams(session: Session) -> list[KnownTeam]:
     try:
         with unless_forbidden():
-            found = standings.teams_of_budgets((await session.client.list(resources.BUDGETS))[0])
-            return [t for t in found if not t.namespaces or any(map(session.shows, t.namespaces))]
+            found = await _all_teams(session)
+            departments = {name for team in found for name in team.path[:-1]}
+            shown = (
+                team
+                for team in found
+                if any(map(session.shows, team.namespaces))
+                or not (team.namespaces or team.figures.name in departments)
+            )
+            return standings.with_departments(shown, found)
     except NotFoundError:
         return []
     own = {session.namespace: await session.standing(session.namespace)}
     return standings.teams_of_standings(own)
 
 
+def _as_data(team: KnownTeam) -> dict[str, object]:
+    data = team.figures.to_json()
+    kept = data.keys() - {"above"} if team.shows_use else Terms.model_fields
+    place = {"parent": team.path[-2] if team.figures.above else None, "level": len(team.path)}
+    return {key: data[key] for key in data if key in kept} | place | {"namespaces": team.namespaces}
+
+
+def _cells(known: KnownTeam) -> list[str]:
+    team, use = known.figures, ["-", "-", "-"]
+    if known.shows_use:
+        by_type = ", ".join(standings.use_by_type(team))
+        used = f"{team.used.memory} ({by_type})" if by_type else team.used.memory
+        use = [used or "?", team.borrowed.memory or "?", str(team.waiting_pods)]
+    name = _INDENT * len(team.above) + team.name
+    return [name, standings.guarantee_of(team), *use, str(team.weight), standings.limit_of(team)]
+
+
 async def budget(session: Session) -> int:
     found = await _teams(session)
-    data = [team.to_json() | {"namespaces": namespaces} for team, namespaces in found]
-    if text.structured({"budgets": data}, session.flags.output):
+    if text.structured({"budgets": list(map(_as_data, found))}, session.flags.output):
         return 0
     if not found:
         text.paragraph("No GpuBudget applies, so nothing is guaranteed and nothing is limited.")
@@ -31,14 +69,18 @@ async def budget(session: Session) -> int:
     is_wide = session.flags.output == "wide"
     heading = ["TEAM", "GUARANTEED", "USED", "BORROWED", "WAITING", "WEIGHT", "LIMIT"]
     rows: list[text.Row] = [[*heading, "NAMESPACES"] if is_wide else heading]
-    for team, namespaces in found:
-        amounts = [amount.memory or "?" for amount in (team.guaranteed, team.used, team.borrowed)]
-        row = [team.name, *amounts, str(team.waiting_pods), str(team.weight), limit_of(team)]
-        rows.append([*row, ",".join(namespaces)] if is_wide else row)
-        faults = (c.message for c in team.conditions if c.status == "False")
-        rows += [f"  ! {fault.replace(SEPARATOR, '; ')}" for fault in faults]
+    for team in found:
+        rows.append([*_cells(team), ",".join(team.namespaces)] if is_wide else _cells(team))
+        faults = (c.message for c in team.figures.conditions if c.status == "False")
+        rows += [f"{_INDENT * len(team.path)}! {f.replace(SEPARATOR, '; ')}" for f in faults]
     text.table(rows)
-    for team, _ in found:
-        if borrows_closed_room(team):
-            text.paragraph(f"Team {team.name} borrows more than its use shows, as {CLOSED_ROOM}.")
+    if any(team.figures.above for team in found):
+        text.paragraph(
+            "A department's figures include the teams under it, and its limit binds them."
+        )
+    for figures in (team.figures for team in found):
+        if standings.borrows_closed_room(figures):
+            text.paragraph(
+                f"Team {figures.name} borrows more than its use shows, as {CLOSED_ROOM}."
+            )
     return 0

@@ -3,14 +3,15 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from controller.engine import Organisation
 from gpu_core import names
 from gpu_core.api import hold
-from gpu_core.api.budget import Standing, WaitingWorkload
+from gpu_core.api.budget import Standing, WaitingWorkload, team_in, teams_in
 from gpu_core.api.inventory import GpuNode
 from gpu_core.booking import parts
 from gpu_core.cel.device_taints import TaintRules
 from gpu_core.client.informer import Index
-from gpu_core.k8s.objects import Claim, Node
+from gpu_core.k8s.objects import Claim, KubeObject, Node, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps
 from gpu_core.scheduler_mode.results import allocated_claim_of
@@ -68,6 +69,7 @@ class Board:
         self.nodes_in_use: dict[str, GpuNode] = {}
         self.teams: list[KnownTeam] = []
         self._team_names: dict[str, str] = {}
+        self._paths: dict[str, tuple[str, ...]] = {}
         self._claims_by_node = Index(sources.claims, _nodes_of)
         self._pods_by_claim = Index(sources.pods, Pod.used_claim_keys)
         self._pods_by_hold = Index(sources.pods, lambda pod: [_node_of_hold(pod)])
@@ -81,8 +83,10 @@ class Board:
         sources.nodes.subscribe(self._on_node)
         for store in (sources.taint_rules, sources.classes):
             store.subscribe(self._on_taints)
-        for store_of_teams in (sources.budgets, sources.standings):
-            store_of_teams.subscribe(self._on_teams)
+        self._organisation = Organisation(self._published_team)
+        sources.budgets.subscribe(self._on_budget)
+        sources.namespaces.subscribe(self._on_namespace)
+        sources.standings.subscribe(self._on_standing)
 
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         self._stale.update(_nodes_of(old), _nodes_of(new))
@@ -105,11 +109,25 @@ class Board:
         self._rules = None
         self._stale.update(self.by_node)
 
-    def _on_teams(self, *_: object) -> None:
+    def _on_budget(self, old: Unparsed | None, new: Unparsed | None) -> None:
+        self._organisation.follow_budget(old, new)
         self._are_teams_stale = True
+
+    def _on_namespace(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        self._organisation.follow_namespace(old, new)
+        self._are_teams_stale |= self._organisation.is_stale
+
+    def _on_standing(self, *_: object) -> None:
+        self._are_teams_stale = True
+
+    def _published_team(self, namespace: str) -> str:
+        return team_in(self.sources.standings.items, namespace)
 
     def team_of(self, namespace: str) -> str:
         return self._team_names.get(namespace, NO_BUDGET)
+
+    def path_of(self, team: str) -> tuple[str, ...]:
+        return self._paths.get(team, (team,))
 
     def standings(self) -> dict[str, Standing]:
         return {s.metadata.namespace: s.status for s in self.sources.standings.items.values()}
@@ -165,9 +183,12 @@ class Board:
 
     def _refresh_teams(self) -> None:
         self._are_teams_stale = False
+        sources = self.sources
+        published = {} if sources.namespaces.items else teams_in(sources.standings.items.values())
         self.teams = standings.teams_of_budgets(
-            self.sources.budgets.items.values()
+            self._organisation.teams(), sources.budgets.items, published
         ) or standings.teams_of_standings(self.standings())
+        self._paths = {team.figures.name: team.path for team in self.teams}
         teams = {name: team.figures.name for team in self.teams for name in team.namespaces}
         if teams != self._team_names:
             self._team_names = teams

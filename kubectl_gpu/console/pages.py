@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gpu_core.api.budget import Amount, TeamFigures
-from gpu_core.k8s.quantity import parse_quantity
-from kubectl_gpu.console import bars
+from kubectl_gpu.console import bars, budget_bars
 from kubectl_gpu.console.board import Board, Entry
 from kubectl_gpu.console.meter import Meter
 from kubectl_gpu.console.query import Page, Query, number
 from kubectl_gpu.views import totals
 from kubectl_gpu.views.gpus import GpuView
-from kubectl_gpu.views.standings import InLine, KnownTeam
+from kubectl_gpu.views.standings import InLine, KnownTeam, with_departments
 from kubectl_gpu.views.waste import Finding
 
 Values = dict[str, Any]
@@ -32,17 +30,6 @@ STATES: Mapping[str, Callable[[Entry], object]] = {
     "cordoned": lambda entry: entry.view.cordoned,
     "held": lambda entry: entry.held_for,
 }
-
-
-def _bytes(amount: Amount) -> int | None:
-    return None if amount.memory is None else int(parse_quantity(amount.memory))
-
-
-def _counted(team: TeamFigures) -> int | None:
-    """What counts against its guarantee, which closed GPUs make more than its use."""
-    if borrowed := _bytes(team.borrowed):
-        return (_bytes(team.guaranteed) or 0) + borrowed
-    return _bytes(team.used)
 
 
 class _Badness(NamedTuple):
@@ -83,7 +70,8 @@ class Pages:
         query, by_node = self.query, self.board.by_node
         found = [entry for name in query.nodes_among(by_node) for entry in by_node[name]]
         if query.team:
-            found = [entry for entry in found if query.team in entry.by_team]
+            under = {t for e in found for t in e.by_team if query.team in self.board.path_of(t)}
+            found = [entry for entry in found if not under.isdisjoint(entry.by_team)]
         if query.namespace:
             found = [entry for entry in found if query.namespace in entry.namespaces]
         if query.model:
@@ -93,7 +81,9 @@ class Pages:
     def _takes_pod(self, namespace: str, *words: str) -> bool:
         team = self.board.team_of(namespace)
         text = " ".join((team, *words)).lower()
-        return self.query.takes_holder(team, namespace) and self.query.finds(text)
+        return self.query.takes_holder(self.board.path_of(team), namespace) and self.query.finds(
+            text
+        )
 
     def own_claims(self) -> Values:
         claims = (claim for _, claim in sorted(self.board.sources.claims.items.items()))
@@ -134,23 +124,25 @@ class Pages:
         }
 
     def _takes_team(self, team: KnownTeam) -> bool:
-        query, name = self.query, team.figures.name
-        is_named = query.team in ("", name) and query.namespace in ("", *team.namespaces)
-        return is_named and query.finds(" ".join((name, *team.namespaces)))
+        query = self.query
+        is_named = query.team in ("", *team.path) and query.namespace in ("", *team.namespaces)
+        return is_named and query.finds(" ".join((*team.path, *team.namespaces)))
 
     def teams(self) -> Values:
-        page = Page.of(list(filter(self._takes_team, self.board.teams)), self.query)
-        rows = [
-            (team, _counted(team.figures), _bytes(team.figures.guaranteed) or 0)
-            for team in page.items
-        ]
+        known = self.board.teams
+        page = Page.of(with_departments(filter(self._takes_team, known), known), self.query)
+        rows = [(team, budget_bars.bars_of(team.figures)) for team in page.items]
         standings_without = (s for s in self.board.standings().values() if s.team is None)
+        gpus: defaultdict[str, float] = defaultdict(float)
+        for name, part in _by_team(itertools.chain(*self.board.by_node.values())).items():
+            for level in self.board.path_of(name):
+                gpus[level] += part
         return {
             "page": page,
             "rows": rows,
-            # One scale for all, so that the bars can be compared.
-            "scale": 1.25 * max([1, *(max(used or 0, guaranteed) for _, used, guaranteed in rows)]),
-            "gpus": _by_team(itertools.chain.from_iterable(self.board.by_node.values())),
+            "scales": budget_bars.scales_of(bar for _, found in rows for bar in found),
+            "has_departments": any(team.figures.above for team in known),
+            "gpus": gpus,
             "waiting_without": sum(standing.waiting_pods for standing in standings_without),
         }
 

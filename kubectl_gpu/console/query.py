@@ -61,8 +61,9 @@ class Query:
         """Whether the text, which is in lower case, has every word that is searched for."""
         return all(word in text for word in self._words)
 
-    def takes_holder(self, team: str, namespace: str) -> bool:
-        return self.team in ("", team) and self.namespace in ("", namespace)
+    def takes_holder(self, path: Collection[str], namespace: str) -> bool:
+        """`path` has its team, and the departments above that."""
+        return self.team in ("", *path) and self.namespace in ("", namespace)
 
     def nodes_among(self, names: Collection[str]) -> list[str]:
         """The nodes that the filter takes. A whole name means one, so node-1 does not bring node-10."""

@@ -11,6 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from gpu_core import booking
+from gpu_core.api.budget import Amount, Terms
 from gpu_core.api.usage import PodUsage
 from gpu_core.k8s import duration
 from gpu_core.k8s.model import printable
@@ -78,6 +79,12 @@ def _rounded(quantity: str) -> str:
     return _grouped(format_mib(mib)) if mib else "0"
 
 
+def _guarantee(terms: Terms) -> str:
+    rounded = _rounded(terms.guaranteed.memory or "0")
+    amount = Amount(memory=rounded, gpus=terms.guaranteed.gpus)
+    return standings.guarantee_of(Terms(name=terms.name, guaranteed=amount))
+
+
 def _compute(use: Use | PodUsage | None) -> str:
     if use is None or use.compute_percent is None:
         return "unknown"
@@ -113,6 +120,7 @@ _TEMPLATES.filters |= {
     "share": booking.describe,
     "enforcement": booking.enforcement,
     "quantity": lambda text: "unknown" if text is None else _rounded(text),
+    "guarantee": _guarantee,
     "limit": lambda team: _grouped(standings.limit_of(team)),
 }
 

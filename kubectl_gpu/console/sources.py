@@ -57,6 +57,8 @@ async def rights_of(session: Session) -> Rights:
         await _readable(client, [resources.STANDINGS], ("", own)),
         await _readable(client, [resources.BUDGETS]),
     ]
+    if found[-1]:
+        found.append(await _readable(client, [resources.NAMESPACES]))
     if not tenant_of:
         nodes = await _readable(client, [resources.NODES])
         if session.flags.selector and not nodes:
@@ -87,6 +89,7 @@ class Sources:
         self.pods = self._store(resources.PODS, fields=UNFINISHED_PODS, trim=_trimmed)
         self.nodes = self._store(resources.NODES, labels=node_labels)
         self.budgets = self._store(resources.BUDGETS)
+        self.namespaces = self._store(resources.NAMESPACES)
         self.standings = self._store(resources.STANDINGS)
         self.taint_rules = self._store(resources.TAINT_RULES[0])
         self.classes = self._store(resources.CLASSES)

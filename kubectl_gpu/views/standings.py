@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from controller.engine import teams_of
-from gpu_core.api.budget import BudgetStatus, Standing, TeamFigures, WaitingWorkload
+from controller.engine import Team
+from gpu_core.api.budget import Amount, BudgetStatus, Standing, TeamFigures, Terms, WaitingWorkload
 from gpu_core.k8s.objects import Unparsed
 from gpu_core.k8s.quantity import MIB, stored_quantity
 
@@ -17,6 +17,13 @@ class KnownTeam(NamedTuple):
     figures: TeamFigures
     namespaces: tuple[str, ...]
     """Those that the reader may know of."""
+    shows_use: bool = True
+    """False for a tenant's department, of which they see only the terms."""
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The names from the top of its tree down to its own."""
+        return (*(terms.name for terms in self.figures.above), self.figures.name)
 
 
 class InLine(NamedTuple):
@@ -31,23 +38,43 @@ class InLine(NamedTuple):
         return [f"{self.namespace}/{pod}" for pod in self.workload.pods]
 
 
-def teams_of_budgets(budgets: Iterable[Unparsed]) -> list[KnownTeam]:
-    by_name = {item.key: item for item in budgets}
+def _as_tree(teams: Iterable[KnownTeam]) -> list[KnownTeam]:
+    """Each department is followed by those under it, by name."""
+    return sorted(teams, key=lambda team: team.path)
+
+
+def teams_of_budgets(
+    teams: Iterable[Team], budgets: Mapping[str, Unparsed], published: Mapping[str, str]
+) -> list[KnownTeam]:
+    """`published` has the team of each namespace whose labels the reader may not see."""
+    selected: dict[str, list[str]] = {}
+    for namespace, name in sorted(published.items()):
+        selected.setdefault(name, []).append(namespace)
     found = []
-    for team in sorted(teams_of(by_name.values()), key=lambda team: team.name):
-        status = BudgetStatus.model_validate(by_name[team.name].status or {})
-        found.append(KnownTeam(team.figures(status), team.namespaces))
-    return found
+    for team in teams:
+        figures = team.figures(BudgetStatus.model_validate(budgets[team.name].status or {}))
+        more = selected.get(team.name, ()) if team.has_selector else ()
+        found.append(KnownTeam(figures, tuple(dict.fromkeys((*team.namespaces, *more)))))
+    return _as_tree(found)
 
 
 def teams_of_standings(standings: Mapping[str, Standing]) -> list[KnownTeam]:
     """The teams, for a reader who may not list the budgets. `standings` is by namespace."""
-    found: dict[str, KnownTeam] = {}
+    own: dict[str, KnownTeam] = {}
+    departments: dict[str, KnownTeam] = {}
     for namespace, standing in sorted(standings.items()):
         if team := standing.team:
-            others = found[team.name].namespaces if team.name in found else ()
-            found[team.name] = KnownTeam(team, (*others, namespace))
-    return [found[name] for name in sorted(found)]
+            others = own[team.name].namespaces if team.name in own else ()
+            own[team.name] = KnownTeam(team, (*others, namespace))
+            for level, terms in enumerate(team.above):
+                figures = TeamFigures(**dict(terms), above=team.above[:level])
+                departments[terms.name] = KnownTeam(figures, (), shows_use=False)
+    return _as_tree((departments | own).values())
+
+
+def with_departments(chosen: Iterable[KnownTeam], known: Iterable[KnownTeam]) -> list[KnownTeam]:
+    names = {name for team in chosen for name in team.path}
+    return [team for team in known if team.figures.name in names]
 
 
 def borrows_closed_room(team: TeamFigures) -> bool:
@@ -59,9 +86,32 @@ def borrows_closed_room(team: TeamFigures) -> bool:
     return borrowed > max(0, used - guaranteed) + MIB
 
 
-def limit_of(team: TeamFigures) -> str:
-    parts = [f"{count} {name}" for name, count in (team.limit.gpus or {}).items()]
-    return ", ".join(filter(None, (team.limit.memory, *parts))) or "none"
+def _parts_of(amount: Amount) -> list[str]:
+    by_type = [f"{count} {name}" for name, count in (amount.gpus or {}).items()]
+    return [amount.memory, *by_type] if amount.memory else by_type
+
+
+def limit_of(terms: Terms) -> str:
+    return ", ".join(_parts_of(terms.limit)) or "none"
+
+
+def guarantee_of(terms: Terms) -> str:
+    """Its parts add up, where a limit's each hold alone."""
+    return " + ".join(part for part in _parts_of(terms.guaranteed) if part != "0") or "0"
+
+
+def use_by_type(team: TeamFigures) -> list[str]:
+    """Its use of each type that it is guaranteed or limited by."""
+    named = {**(team.guaranteed.gpus or {}), **(team.limit.gpus or {})}
+    return [f"{count} {name}" for name, count in (team.used.gpus or {}).items() if name in named]
+
+
+def limits_above(team: TeamFigures) -> list[str]:
+    return [
+        f"it shares the limit of {terms.name} with the rest of that department: {limit_of(terms)}"
+        for terms in reversed(team.above)
+        if _parts_of(terms.limit)
+    ]
 
 
 def line_of(standings: Mapping[str, Standing]) -> list[InLine]:

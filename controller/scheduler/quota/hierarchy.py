@@ -124,11 +124,11 @@ def _check_family(
             for child in children
             if _guarantee([teams[child]]) <= _accepted_guarantee(teams[child], accepted)
         }
-        if _excess(parent, (teams[child] for child in modest), adds_up=adds_up):
-            teams[name] = _halted(parent, "OverGuaranteed", text)
+        has_shrunk = _excess(parent, (teams[child] for child in modest), adds_up=adds_up)
+        for member in (name, *children) if has_shrunk else set(children) - modest:
+            teams[member] = _halted(teams[member], "OverGuaranteed", text)
+        if has_shrunk:
             return
-        for child in set(children) - modest:
-            teams[child] = _halted(teams[child], "OverGuaranteed", text)
         teams[name] = replace(parent, fault=Fault("OverGuaranteed", f"{KIND} {name}: {text}"))
     if adds_up:
         total = _guarantee(teams[child] for child in children)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from gpu_core.api.namespace_selector import needs_label
 from gpu_core.k8s import node_selection
 from gpu_core.k8s.objects import Requirement
 from gpu_core.runtime.steps import Steps, batches
@@ -74,8 +75,8 @@ class Membership:
                 self._note(self._selected_by, namespace, name, True)
 
     def _matching(self, wanted: Wanted) -> set[str]:
-        narrowed = [set(self._labels)] if not any(map(_needs_label, wanted.selector)) else []
-        for rule in filter(_needs_label, wanted.selector):
+        narrowed = [set(self._labels)] if not any(map(needs_label, wanted.selector)) else []
+        for rule in filter(needs_label, wanted.selector):
             by_value = self._by_label.get(rule.key, {})
             narrowed.append(set().union(*(by_value.get(v, ()) for v in rule.values or by_value)))
         return {name for name in min(narrowed, key=len) if wanted.selects(self._labels[name])}
@@ -150,10 +151,6 @@ class Membership:
         """The namespaces that the budget wants and does not have, each with another that wants it."""
         wanted = (*self._wanted[name].listed, *self._selected.get(name, ()))
         return {n: self._lost[n][name] for n in wanted if name in self._lost.get(n, ())}
-
-
-def _needs_label(rule: Requirement) -> bool:
-    return rule.operator in ("In", "Exists")
 
 
 def _mark(index: dict[str, set[str]], key: str, name: str, holds: bool) -> None:

@@ -10,7 +10,7 @@ from controller.scheduler.quota.teams import Fault, Team, linked
 from gpu_core.api import budget, node_labels
 from gpu_core.api.budget import Accepted
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.objects import Unparsed
+from gpu_core.k8s.objects import KubeObject, Unparsed
 from gpu_core.runtime.steps import Steps, finish
 
 
@@ -93,6 +93,17 @@ class Organisation:
     def put_namespace(self, name: str, labels: Labels | None) -> None:
         """None for one that has gone."""
         self._membership.put_namespace(name, labels)
+
+    def follow_budget(self, old: Unparsed | None, new: Unparsed | None) -> None:
+        if new and (old is None or old.spec != new.spec):
+            self.put_budget(new)
+        elif old and new is None:
+            self.remove_budget(old.key)
+
+    def follow_namespace(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        before, labels = (item.metadata.labels if item else None for item in (old, new))
+        if (namespace := new or old) and before != labels:
+            self.put_namespace(namespace.key, labels)
 
     def _check_terms(self) -> None:
         oldest_first = sorted(self._written.values(), key=lambda t: self._membership.age(t.name))

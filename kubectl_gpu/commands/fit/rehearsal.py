@@ -79,11 +79,12 @@ class Rehearsal:
 
     async def load(self) -> None:
         for informer in self.watches.informers():
-            if informer is self.watches.storage_classes:
-                # Without them, only a pod with an unbound volume claim is judged less exactly.
+            if informer in (self.watches.storage_classes, self.watches.standings):
+                # Without them, only a pod with an unbound volume claim, or in a namespace that
+                # budgets contend for, is judged less exactly.
                 with unless_forbidden():
                     await informer.load()
-            elif informer not in (self.watches.standings, self.watches.limited_jobs):
+            elif informer is not self.watches.limited_jobs:
                 await informer.load()
 
     def add_volume_claims(self, claims: Iterable[Unparsed]) -> None:

@@ -16,7 +16,13 @@ from kubectl_gpu.commands.why import answers, workloads
 from kubectl_gpu.commands.why.answers import Answer
 from kubectl_gpu.commands.why.workloads import Workload
 from kubectl_gpu.session import Session, unless_forbidden
-from kubectl_gpu.views.standings import CLOSED_ROOM, borrows_closed_room, limit_of
+from kubectl_gpu.views.standings import (
+    CLOSED_ROOM,
+    borrows_closed_room,
+    guarantee_of,
+    limit_of,
+    limits_above,
+)
 
 Classes = Mapping[str, DeviceClass]
 _MAX_HOLDERS = 16
@@ -112,9 +118,10 @@ async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object],
         if team := standing.team:
             data["team"] = team.to_json()
             lines.append(
-                f"team {team.name} uses {team.used.memory} (guaranteed: {team.guaranteed.memory}; "
+                f"team {team.name} uses {team.used.memory} (guaranteed: {guarantee_of(team)}; "
                 f"limit: {limit_of(team)})"
             )
+            lines += limits_above(team)
             if borrows_closed_room(team):
                 lines.append(f"the team borrows {team.borrowed.memory}, as {CLOSED_ROOM}")
         if entry and entry.place and entry.node and (holders := await _holders(session, entry)):
