@@ -13,7 +13,7 @@ from controller.scheduler.preferences import Preferences
 from controller.scheduler.queue.classes import EquivalenceClass, RequeueOn, Unschedulable
 from controller.scheduler.quota import accounts, costs
 from controller.scheduler.quota.accounts import Spending
-from controller.scheduler.quota.costs import FREE
+from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.resource_quotas import Amount
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Assignment, NodeHistory, Workload, avoiding
@@ -48,7 +48,7 @@ def refusal_by_limits(
         price = yield from eq_class.priced(state.snapshot)
         joins = [join for member in members for join in member.workload.asks.joins]
         joined = shared_claims.evictable_gpus(joins, state.snapshot)
-        if no_fit := state.quota.lending.refusal(team, price, list(map(costs.size_of, joined))):
+        if no_fit := state.quota.lending.refusal(team, price, joined):
             return Unschedulable(no_fit=no_fit)
     # A pod whose claims are all allocated has been charged already.
     if not any(member.demand.requests for member in members):
@@ -59,7 +59,7 @@ def refusal_by_limits(
     if not team.has_limit:
         return None
     least = (yield from eq_class.priced(state.snapshot)).least
-    if never := team.refusal(FREE, least):
+    if never := team.too_large(least):
         return Unschedulable(RequeueOn.BUDGET, NoFit(Reason.TOO_LARGE, never.lines))
     account = state.quota.to_start(team, state.reservations.get(eq_class.head_key))
     no_fit = state.quota.refusal(account, Spending(least))
@@ -89,6 +89,7 @@ class Attempt:
         self._preferences = preferences or Preferences()
         self._failure: Unschedulable | None = None
         self.assignments: list[Assignment] = []
+        self._cost = FREE
         self.trial = state.snapshot.fork()
         self._reservation = reservation = state.reservations.get(eq_class.head_key)
         self._spending = reservation.credit() if reservation else Spending()
@@ -105,6 +106,8 @@ class Attempt:
         plan, among = None, self._among if member.among is None else member.among
         if (hint := self._hints.get(workload.key)) and (among is None or hint in among):
             plan = yield from self._within_limits(workload, demand, [hint])
+        if not plan and (is_guaranteed := self._on_guaranteed_type(member)):
+            plan = yield from self._within_limits(workload, demand, among, is_guaranteed)
         plan = plan or (yield from self._within_limits(workload, demand, among))
         if plan is None:
             return False
@@ -113,6 +116,7 @@ class Attempt:
         if self._team.has_limit or workload.asks.charge:
             self._spending = self._spending.with_plan(plan, workload.asks.charge)
         if self._class.is_gang:
+            self._cost += costs.of_plan(plan)
             self.trial.add(plan)
             self.trial.put_pod(workload.key, workload.placed_on(plan.node.name))
         return True
@@ -173,14 +177,26 @@ class Attempt:
         no_fit = self._refusal(Spending(self._spending.cost))
         return Unschedulable(RequeueOn.BUDGET, no_fit, by_budget=True) if no_fit else None
 
+    def _on_guaranteed_type(self, member: Member) -> Callable[[Cost], bool] | None:
+        """For a member that could have several types, and is guaranteed only some of them."""
+        size = self._class.price.sizes.get(member.demand) if self._class.price else None
+        if size is None or not size.cost.undecided or not self._state.quota.entitlements.gpus:
+            return None
+        account = self._state.quota.to_start(self._team, self._reservation).plus(self._cost)
+        return account.as_guaranteed_as(size.cost)
+
     def _within_limits(
-        self, workload: Workload, demand: Demand, among: Collection[str] | None
+        self,
+        workload: Workload,
+        demand: Demand,
+        among: Collection[str] | None,
+        suits: Callable[[Cost], bool] | None = None,
     ) -> Steps[Plan | None]:
         """If there is no plan, it notes why."""
         self._failure, charge = Unschedulable(), workload.asks.charge
         place = functools.partial(self._on_best_node, workload, among)
         is_metered = self._state.quota.resource_quotas.meter(charge)
-        if not self._team.has_limit and not is_metered:
+        if not self._team.has_limit and not is_metered and not suits:
             return (yield from place(demand))
         refusals: list[NoFit] = []
 
@@ -188,7 +204,7 @@ class Attempt:
             spending = self._spending.with_plan(plan, charge)
             if refusal := self._refusal(spending if is_metered else Spending(spending.cost)):
                 refusals.append(refusal)
-            return refusal is None
+            return refusal is None and (suits is None or suits(costs.of_plan(plan)))
 
         if plan := (yield from accounts.place_within(demand, place, allows)):
             return plan

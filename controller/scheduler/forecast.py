@@ -15,6 +15,7 @@ from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod, Stake
 from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Quota
+from controller.scheduler.quota.borrowers import Borrower, Borrowers
 from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.quota.teams import Team, Teams
 from controller.scheduler.reservations import SLACK_SECONDS
@@ -164,10 +165,10 @@ class Forecast:
     snapshot: Snapshot
     """A fork, which its readers must not change."""
     used: Mapping[str, Cost]
+    """By the names of the teams' levels."""
     leaving: Mapping[str, PlacedPod]
     valid_until: float
-    borrowers: Sequence[tuple[Team, float]]
-    """The teams that borrow, each with its weighted share."""
+    borrowers: Sequence[Borrower]
     frees_room: bool
     """Some node has more pods leaving it than it has reservations."""
 
@@ -187,6 +188,7 @@ class Forecaster:
         self._version = version
         self._departures: dict[str, _Departures] = {}
         self._residents: dict[str, Residents] = {}
+        self._borrowers = Borrowers()
         self._made_at_version = -1
         self._made: dict[frozenset[str], Forecast] = {}
 
@@ -210,10 +212,7 @@ class Forecaster:
             yield
         leaving = {pod.key: pod for found in departures.values() for pod in found.pods}
         valid_until = min((found.valid_until for found in departures.values()), default=math.inf)
-        using = ((teams.named(name), cost) for name, cost in used.items())
-        borrowers = [
-            (team, share) for team, cost in using if (share := team.borrowed(cost) / team.weight)
-        ]
+        borrowers = self._borrowers.among(teams.all(), used, self._quota.entitlements.of)
         frees_room = any(
             len(d.pods) > len(snapshot.reserved.get(n, ())) for n, d in departures.items()
         )

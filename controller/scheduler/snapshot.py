@@ -9,6 +9,7 @@ from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbo
 from controller.scheduler.placement.node_state import GpuInfo, NodeState, Spot
 from controller.scheduler.placement.placer import Placer, Plan
 from controller.scheduler.placement.pod_filters import Veto
+from controller.scheduler.placement.reach import ReachableTypes
 from controller.scheduler.placement.scoring import Score, Scorer
 from gpu_core.api.reasons import Reason
 from gpu_core.booking import Refusal
@@ -47,6 +48,9 @@ class Snapshot:
         self.with_unused_claims: set[str] = set()
         """The nodes that have a claim which no pod uses, and which is therefore about to be freed."""
         self._without_reservations: dict[str, NodeState] = {}
+        self.reachable: ReachableTypes = parent.reachable if parent else ReachableTypes(self.nodes)
+        if parent is None:
+            self.events.subscribe(NodeChanged, lambda c: self.reachable.note(c.before, c.after))
 
     @property
     def node_count(self) -> int:

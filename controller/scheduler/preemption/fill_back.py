@@ -1,10 +1,11 @@
-"""Completes a draft: adds the victims that the team's limit calls for, and spares the needless ones."""
+"""Completes a draft: adds the victims that the limits call for, and spares the needless ones."""
 
 import dataclasses
 import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
+from controller.scheduler.preemption import shared_limits
 from controller.scheduler.preemption.draft import Draft, place_in_free_room
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.victims import Victim, Victims
@@ -44,17 +45,20 @@ class _Value(NamedTuple):
 
 
 def within_limit(policy: PreemptionPolicy, victims: Victims, draft: Draft) -> Steps[Draft | None]:
-    """Takes the team's own lowest priorities until its limit allows the preemptor."""
-    taken = draft.taken
-    if policy.permits(taken, draft.cost):
+    """Takes what relatives have borrowed, and then the team's own lowest priorities, until every
+    limit allows the preemptor.
+    """
+    if not policy.permits(draft.taken, draft.cost):
+        draft = yield from shared_limits.take_back(policy, victims, draft)
+    if policy.permits(taken := draft.taken, draft.cost):
         return draft
 
     def value_of(victim: Victim) -> _Value:
-        is_enough = policy.account.minus(taken.own + victim.cost).affords(draft.cost)
+        is_enough = policy.rights.without(taken).minus(victim.cost).affords(draft.cost)
         return _Value(
             bool(victim.pods),
             victim.priority,
-            policy.secured.includes(victim),
+            policy.secured_depth(victim, len(policy.team.levels), draft.cost) > 0,
             not is_enough,
             0 if is_enough else -victim.cost.memory,
             len(victim.pods),

@@ -4,7 +4,13 @@ import math
 from collections.abc import Iterator
 
 from controller.scheduler.decisions import Eviction, EvictionReason, MakeRoom
-from controller.scheduler.preemption import fill_back, replacements, search, starvation
+from controller.scheduler.preemption import (
+    fill_back,
+    replacements,
+    search,
+    shared_limits,
+    starvation,
+)
 from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import Pass, PreemptionPolicy
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
@@ -55,9 +61,9 @@ def make_room(
     if own and own.is_promised and (yield from _will_come_true(policy, own)):
         return None
     victims, moves = policy.victims(), Replacements(policy)
-    # 3. Past its team's limit, only that team's own pods can make way for it.
+    # 3. Past a limit, only pods under that limit can make way for it.
     has_hope = policy.account.affords(preemptor.price.least) or (
-        yield from fill_back.own_victims(policy, victims)
+        shared_limits.may_take_back(policy) or (yield from fill_back.own_victims(policy, victims))
     )
     for avoid, this_pass in _passes(policy, backoff.failed_on) if has_hope else ():
         # 4. Find the least harmful victims, by the mildest means that will do.
@@ -94,6 +100,8 @@ def _passes(
         if policy.may_await or policy.beaten:
             if cheap_first:
                 yield avoid, Pass(moves, evicts=True, only_cheap_gpus=True)
+            if varies and policy.is_guaranteed and shared_limits.may_take_back(policy):
+                yield avoid, Pass(moves, evicts=True, only_guaranteed_gpus=True)
             yield avoid, Pass(moves, evicts=True)
             if policy.is_guaranteed and policy.obstacles.guarantee:
                 yield avoid, Pass(moves, evicts=True, only_cheap_gpus=cheap_first, refills=True)
@@ -139,7 +147,7 @@ def _purpose(policy: PreemptionPolicy, draft: Draft) -> Purpose:
     before, taken = policy.state.reservations.get(policy.preemptor.key), draft.taken
     if taken.own_secured.memory or (before and before.purpose is Purpose.RECLAIM):
         return Purpose.RECLAIM
-    if taken.losses and policy.is_within_guarantee(taken, draft.cost):
+    if policy.has_reclaimed(taken, draft.cost):
         return Purpose.RECLAIM
     has_evicted = any(victim.pods for victim in taken.victims) or (before and before.purpose.evicts)
     return Purpose.EVICTION if has_evicted else Purpose.DEPARTURE
@@ -172,7 +180,7 @@ def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
     awaited = (
         pod.ends_by or now
         for pod in policy.forecast.leaving.values()
-        if pod.node in nodes or (team.has_limit and state.teams.of(pod.namespace) is team)
+        if pod.node in nodes or team.shares_a_limit_with(state.teams.of(pod.namespace))
     )
     ends = (policy.terms.ends_by(v, policy.reason_for(v, draft.taken, draft.cost)) for v in victims)
     until = SLACK_SECONDS + max([now, *awaited, *ends])

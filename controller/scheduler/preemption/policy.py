@@ -7,21 +7,21 @@ from typing import NamedTuple
 from controller.scheduler.forecast import Residents
 from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod, Stake
 from controller.scheduler.placement.placer import Plan
-from controller.scheduler.preemption.losses import Losses
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.preemption.prospects import Prospects, prospects_of
+from controller.scheduler.preemption.rights import Rights
 from controller.scheduler.preemption.secured import Secured
 from controller.scheduler.preemption.terms import Terms
 from controller.scheduler.preemption.victims import (
     LOWEST,
     Harm,
+    Loss,
     PreemptionReason,
     Victim,
     Victims,
     VictimSet,
 )
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.accounts import Account
 from controller.scheduler.quota.costs import FREE, Cost, PodSize
 from controller.scheduler.quota.teams import NO_BUDGET, Team
 from controller.scheduler.reservations import Purpose, Reservation
@@ -41,7 +41,7 @@ class Outlook(NamedTuple):
     own_priority: float
     stake: Stake
     pods: int
-    rest: tuple[float, ...] = ()
+    rest: tuple[object, ...] = ()
 
 
 class Pass(NamedTuple):
@@ -51,6 +51,8 @@ class Pass(NamedTuple):
     evicts: bool = False
     only_cheap_gpus: bool = False
     """Take only GPUs that keep the team within its limit, and within its guarantee if any would."""
+    only_guaranteed_gpus: bool = False
+    """The same, but relatives may have to give back some of a limit that they share."""
     refills: bool = False
     """A team may lose more than it has borrowed, if what is guaranteed to it fits elsewhere."""
 
@@ -68,21 +70,27 @@ class PreemptionPolicy:
     ) -> None:
         self.state = state
         self.prospects = prospects
-        self.forecast = forecast = prospects.forecast
+        self.forecast = prospects.forecast
         self.preemptor = preemptor
         self.now = now
         self.obstacles = obstacles
         self.this_pass = Pass()
         self.team = team = state.teams.of(preemptor.namespace)
         own = state.reservations.get(preemptor.key)
-        account = state.quota.to_plan(team, forecast.used, own)
-        self.account = account._replace(standing=account.standing + prospects.lingering)
-        self.is_guaranteed = self.account.is_guaranteed(preemptor.price.with_closed)
-        self._last_added, self._was_within = preemptor.price.with_closed, self.is_guaranteed
+        self.rights = Rights(state, prospects, preemptor, now, obstacles)
+        self.account = self.rights.account
+        self.is_guaranteed = self.rights.depth > 0
         self.may_move = preemptor.reach is Reach.EVICT and state.has_movable_pods()
         self._may_evict = preemptor.reach is Reach.EVICT and state.tuning.preemption
         self._may_preempt = self._may_evict and self._has_lower_priorities()
-        self._borrowers = self._find_borrowers() if self._may_evict else {}
+        self.borrowers = (
+            self.rights.borrowers(frees_own=self._may_preempt) if self._may_evict else {}
+        )
+        self._borrowers = {
+            namespace: minus_shares
+            for other, minus_shares in self.borrowers.items()
+            for namespace in state.quota.namespaces_with_gpus(other)
+        }
         self.beaten = list(filter(self._beats, state.reservations.all()))
         """The reservations that would give way to it."""
         self._unpaid = [
@@ -93,7 +101,6 @@ class PreemptionPolicy:
         """Its team's other reservations that do not count against the guarantee."""
         self.secured = Secured(state, preemptor.key)
         self.terms = Terms(state, prospects, team, now, obstacles)
-        self._losses = Losses(forecast, prospects.settled)
 
     @classmethod
     def at(
@@ -119,46 +126,20 @@ class PreemptionPolicy:
     def victims(self) -> Victims:
         return Victims(self.state, self.forecast.leaving)
 
-    def account_of(self, other: Team) -> Account:
-        return self.state.quota.to_plan(other, self.forecast.used)
-
     def _has_lower_priorities(self) -> bool:
         priorities, team_of = self.state.snapshot.neighbours.priorities, self.state.teams.of
         lower = (names for value, names in priorities.items() if value < self.preemptor.priority)
         teams = (self.team, NO_BUDGET) if self.is_guaranteed else (self.team,)
         return any(team_of(name) in teams for names in lower for name in names)
 
-    def _find_borrowers(self) -> dict[str, float]:
-        """The namespaces of the teams that may have to give some back, each with minus its weighted share."""
-        found: dict[str, float] = {}
-        own_share = self.account.weighted_share(self.preemptor.price.with_closed)
-        for team, share in self.forecast.borrowers:
-            # Namespaces with no budget have made no bargain, and give way only to a guarantee.
-            if team is NO_BUDGET and not self.is_guaranteed:
-                continue
-            # Preempting its own pods as well would lower the preemptor's share.
-            is_ahead = share > own_share or self._may_preempt or self.is_guaranteed
-            if team is not self.team and is_ahead and not team.problem:
-                found |= dict.fromkeys(self.state.quota.namespaces_with_gpus(team), -share)
-        return found
-
     def _beats(self, reservation: Reservation) -> bool:
         if reservation.owner == self.preemptor.key or reservation.purpose is Purpose.REPLACEMENT:
             return False
         if reservation.goes_with_its_gang:
             return False
-        team = self.state.teams.of(reservation.namespace)
-        if team is self.team:
+        if self.state.teams.of(reservation.namespace) is self.team:
             return reservation.priority < self.preemptor.priority
-        if not self.is_guaranteed:
-            return False
-        account = self.account_of(team)
-        if reservation.is_promised:
-            return not account.is_guaranteed()
-        # Whoever waits for them, idle GPUs cannot be kept from a guarantee for an unknown time.
-        return not account.guarantee.covers(account.committed) or reservation.idles_gpus(
-            self.state.snapshot
-        )
+        return self.is_guaranteed and self.rights.beats(reservation)
 
     def may_preempt(self, pod: PlacedPod) -> bool:
         if not self._may_preempt or pod.priority >= self.preemptor.priority or pod.terminating:
@@ -181,7 +162,7 @@ class PreemptionPolicy:
         """Roughly the most GPU memory that can be taken from a team."""
         if team is self.team or self.this_pass.refills or not self.this_pass.evicts:
             return math.inf
-        return team.borrowed(self.forecast.used_by(team))
+        return self.rights.most_from(team)
 
     def must_move(self, victim: Victim) -> bool:
         """Whether the only way to take it is to move it."""
@@ -223,8 +204,8 @@ class PreemptionPolicy:
         if borrowing := shares.keys() & residents.cheapest_of.keys():
             namespace, stakes = min(borrowing, key=shares.__getitem__), residents.stakes
             stake = min(map(stakes.__getitem__, borrowing)) if stakes else ORDINARY
-            rest = (shares[namespace], *residents.cheapest_of[namespace])
-            return Outlook(PreemptionReason.RECLAIM, LOWEST, stake, count, rest)
+            first_lent = (shares[namespace], *residents.cheapest_of[namespace])
+            return Outlook(PreemptionReason.RECLAIM, LOWEST, stake, count, first_lent)
         if self.last_resorts(residents):
             return Outlook(PreemptionReason.RECLAIM, LOWEST, _LAST_RESORT, count)
         if (first := self._first_to_take(residents)) is None:
@@ -265,121 +246,121 @@ class PreemptionPolicy:
         ]
         return costs.of_adding(plan.node.minus(unpaid) if unpaid else plan.node, plan.booked())
 
-    def is_within_guarantee(self, taken: VictimSet, cost: Cost) -> bool:
-        # A search asks this for each of its candidates in turn, with the same cost.
-        added = cost - taken.own_standing
-        if added is not self._last_added:
-            self._last_added, self._was_within = added, self.account.is_guaranteed(added)
-        return self._was_within
+    def has_reclaimed(self, taken: VictimSet, cost: Cost) -> bool:
+        losses = taken.losses.values()
+        return any(self.rights.reclaims(loss.shared_levels, taken, cost) for loss in losses)
 
     def affords(self, cost: Cost) -> bool:
         """Whether GPUs of this cost are worth making room on."""
-        if not self.this_pass.only_cheap_gpus:
-            # Evicting its own team's pods can bring it within the limit.
-            spent = FREE if self.this_pass.evicts else self.account.committed
-            return self.team.refusal(spent, cost) is None
-        leaves_guarantee = self.is_guaranteed and not self.account.is_guaranteed(cost)
-        return not leaves_guarantee and self.account.affords(cost)
+        this_pass, rights = self.this_pass, self.rights
+        is_choosy = this_pass.only_cheap_gpus or this_pass.only_guaranteed_gpus
+        if is_choosy and rights.depth and self.account.guaranteed_levels(cost) < rights.depth:
+            return False
+        if this_pass.only_cheap_gpus or not this_pass.evicts:
+            return self.account.affords(cost)
+        # Evicting its own team's pods, or its relatives', can bring it within the limits.
+        return self.team.too_large(cost) is None
 
     def permits(self, taken: VictimSet, cost: Cost) -> bool:
-        """The last word on a plan: it is within the team's limit, and its victims may go."""
-        return self.account.minus(taken.own).affords(cost) and self.allows(taken, cost)
+        """The last word on a plan: it is within every limit, and its victims may go."""
+        return self.rights.without(taken).affords(cost) and self.allows(taken, cost)
 
     def allows(self, taken: VictimSet, cost: Cost) -> bool:
         """Whether these victims may go for a preemptor of this cost."""
-        if taken.own_secured.memory:
-            secured = self.secured.of(self.team) - taken.own_secured + cost
-            if not self.account.guarantee.covers(secured):
+        rights = self.rights
+        if taken.own_secured.memory and not rights.reclaims(taken.secured_depth, taken, cost):
+            level = self.account.levels[taken.secured_depth - 1]
+            secured = self.secured.of(level.team) - taken.own_secured
+            if not level.guarantee.has_room(secured, cost):
                 return False
-        if not taken.losses:
-            return True
-        is_reclaim, teams = self.is_within_guarantee(taken, cost), self.state.teams
-        if taken.harm.overrides and not is_reclaim:
+        if rights.is_by_type and not all(self._is_owed(v, taken, cost) for v in taken.victims):
             return False
-        return all(self._is_fair(teams.named(n), taken, cost, is_reclaim) for n in taken.losses)
-
-    def _is_fair(self, team: Team, taken: VictimSet, cost: Cost, is_reclaim: bool) -> bool:
-        loss = taken.losses[team.name]
-        if is_reclaim:
-            if not (is_all_lent := self._losses.is_all_lent(team, loss)):
-                self.obstacles.note_guarantee()
-            return is_all_lent or self.this_pass.refills
-        if team is NO_BUDGET or loss.terminating:
-            return False
-        # The preemptor's own victims may find room again. Counting them as gone must not undo an
-        # earlier eviction, which could then be made a second time.
-        has_winners = any(pod.won_by for victim in loss.running for pod in victim.pods)
-        given_up = FREE if has_winners else taken.own_standing
-        if self.account.weighted_share(cost - given_up) > team.borrowed(loss.left) / team.weight:
-            return False
-        last_started = max(victim.since for victim in loss.running)
-        settled_at = last_started + self.state.tuning.rebalance_after_seconds
-        if settled_at > self.now:
-            self.obstacles.note_too_new(settled_at)
-        return settled_at <= self.now and not self.state.quota.entitlements.of(team).falls_short(
-            loss.left
+        return all(
+            (not taken.harm.overrides or rights.reclaims(loss.shared_levels, taken, cost))
+            and rights.is_fair(loss, taken, cost, refills=self.this_pass.refills)
+            for loss in taken.losses.values()
         )
+
+    def _is_owed(self, victim: Victim, taken: VictimSet, cost: Cost) -> bool:
+        """Another team's holds, and its pods with no GPU, give way only on a guaranteed type."""
+        team = self.state.teams.of(victim.namespace)
+        if team is self.team or (victim.pods and victim.has_gpus) or victim in taken.moved:
+            return True
+        return self.rights.reclaims(self.rights.shared_levels(team), taken, cost)
 
     def reason_for(self, victim: Victim, taken: VictimSet, cost: Cost) -> PreemptionReason:
         if victim.reservation:
             return PreemptionReason.YIELD
         if self.must_move(victim):
             return PreemptionReason.MOVE
-        if self.state.teams.of(victim.namespace) is self.team or not victim.has_gpus:
+        if (team := self.state.teams.of(victim.namespace)) is self.team or not victim.has_gpus:
             return PreemptionReason.PREEMPT
-        is_guaranteed = self.is_within_guarantee(taken, cost)
-        return PreemptionReason.RECLAIM if is_guaranteed else PreemptionReason.REBALANCE
+        reclaims = self.rights.reclaims(self.rights.shared_levels(team), taken, cost)
+        return PreemptionReason.RECLAIM if reclaims else PreemptionReason.REBALANCE
 
     def plus(self, taken: VictimSet, victim: Victim, cost: Cost) -> VictimSet | None:
         """The set with one more victim, if that may be taken. Add the own team's victims first."""
         team, reason = self.state.teams.of(victim.namespace), self.reason_for(victim, taken, cost)
-        if not self._is_open_to(victim, team, reason):
+        rights, is_move = self.rights, reason is PreemptionReason.MOVE
+        shared = rights.shared_levels(team)
+        secured_depth = 0 if is_move else self.secured_depth(victim, shared, cost)
+        if secured_depth > shared or not self._is_open_to(victim, team, reason):
             return None
         is_lent = not self.this_pass.refills
         if not (taking := self.terms.taking(victim, reason, taken.disruptions, is_lent=is_lent)):
             return None
-        own, standing, losses = taken.own, taken.own_standing, taken.losses
-        secured, minus_share, breaks = taken.own_secured, LOWEST, False
+        own, standing, of_relatives = taken.own, taken.own_standing, taken.of_relatives
+        losses, minus_share = dict[str, Loss](), taken.harm.minus_share
         if reason in (PreemptionReason.RECLAIM, PreemptionReason.REBALANCE):
-            loss = self._losses.plus(team, losses.get(team.name), victim)
-            losses, minus_share = {**losses, team.name: loss}, self._borrowers[victim.namespace]
-            breaks = bool(loss.running) and self.state.quota.entitlements.of(team).falls_short(
-                loss.left
-            )
-        elif team is self.team and reason is not PreemptionReason.MOVE:
+            losses = rights.losses_with(taken, victim, team)
+            minus_share = max(minus_share, self._borrowers[victim.namespace])
+        if team is self.team and not is_move:
             own += victim.cost
-            secured += victim.cost if self.secured.includes(victim) else FREE
             if victim.reservation is None or victim.reservation.is_promised:
                 standing += victim.cost
+        # A pod that is given other room goes on counting against the limits.
+        elif shared and not is_move and (is_lent or victim.reservation):
+            names = (level.name for level in team.levels[:shared])
+            of_relatives = {
+                **of_relatives,
+                **{name: of_relatives.get(name, FREE) - victim.cost for name in names},
+            }
         old = taken.harm
         harm = Harm(
             max(old.reason, reason),
             max(
                 old.own_priority, victim.priority if reason is PreemptionReason.PREEMPT else LOWEST
             ),
-            old.breaks_a_guarantee or breaks,
+            old.breaks_a_guarantee or rights.breaks_a_guarantee(losses.values(), victim, cost),
             old.bare_pods + victim.bare_pods,
             old.overrides or taking.overrides,
             max(old.wait_seconds, round(taking.ends_by - self.now)),
             old.pods + len(victim.running) + len(victim.awaited),
-            max(old.minus_share, minus_share),
+            minus_share,
             max(old.priority, victim.priority),
             old.work_lost + self._work_of(victim),
         )
-        moved = (*taken.moved, victim) if reason is PreemptionReason.MOVE else taken.moved
         more = VictimSet(
             (*taken.victims, victim),
-            moved,
+            (*taken.moved, victim) if is_move else taken.moved,
             harm,
             own,
             standing,
-            secured,
-            losses,
+            taken.own_secured + victim.cost if secured_depth else taken.own_secured,
+            min(filter(None, (taken.secured_depth, secured_depth)), default=0),
+            of_relatives,
+            {**taken.losses, **losses} if losses else taken.losses,
             taking.disruptions,
         )
-        is_reclaim = reason is PreemptionReason.RECLAIM
-        return (
-            more if losses is taken.losses or self._is_fair(team, more, cost, is_reclaim) else None
+        are_fair = (
+            rights.is_fair(loss, more, cost, refills=not is_lent) for loss in losses.values()
+        )
+        return more if all(are_fair) else None
+
+    def secured_depth(self, victim: Victim, shared_levels: int, cost: Cost) -> int:
+        """How many of its team's levels there are down to the last that secures it."""
+        return self.secured.depth_of(
+            victim, lambda level: self.rights.guarantee_of(level, shared_levels, cost)
         )
 
     def _work_of(self, victim: Victim) -> float:
@@ -396,8 +377,6 @@ class PreemptionPolicy:
 
     def _is_open_to(self, victim: Victim, team: Team, reason: PreemptionReason) -> bool:
         is_move = reason is PreemptionReason.MOVE
-        if team is not self.team and not is_move and self.secured.includes(victim):
-            return False
         if victim.reservation:
             return victim.reservation in self.beaten
         if is_move and (

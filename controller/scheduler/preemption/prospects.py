@@ -1,5 +1,6 @@
 """Which of the pods that are being deleted a preemptor can wait for, and what it then sees."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from controller.scheduler.forecast import Forecast
@@ -21,8 +22,8 @@ class Prospects(NamedTuple):
     """Without the pods that will be gone in time."""
     settled: Forecast
     """Without the slower ones too."""
-    lingering: Cost
-    """What the forecast frees of its own team's use, and which still counts against the guarantee."""
+    standing: Mapping[str, Cost]
+    """Each level's use for its guarantee. Its own tree's slow pods count, though they are leaving."""
 
 
 def _was_evicted(placed: PlacedPod) -> bool:
@@ -43,17 +44,20 @@ def prospects_of(state: ClusterState, preemptor: Preemptor, now: float) -> Steps
     soon = min(horizon, now + QUICK_SECONDS)
     for pod in state.snapshot.neighbours.terminating():
         if (ends_by := pod.ends_by or now) > soon:
-            is_own = state.teams.of(pod.namespace) is team
+            other = state.teams.of(pod.namespace)
+            is_own = other is team
             # A team that has preempted its own pod waits for it, or it would go on to preempt more.
             if is_own and (_was_evicted(pod) or (own and not pod.claim_keys)):
                 continue
             if ends_by > horizon:
                 slow.add(pod.key)
-            elif is_own and team.guaranteed:
+            elif team.has_guarantee and (
+                is_own or (other.path[0] is team.path[0] and not _was_evicted(pod))
+            ):
                 own_slow.add(pod.key)
     settled = yield from forecaster.forecast(now)
     forecast = (yield from forecaster.forecast(now, frozenset(slow))) if slow else settled
     strict = (
         (yield from forecaster.forecast(now, frozenset(slow | own_slow))) if own_slow else forecast
     )
-    return Prospects(deadline, forecast, settled, strict.used_by(team) - forecast.used_by(team))
+    return Prospects(deadline, forecast, settled, strict.used)

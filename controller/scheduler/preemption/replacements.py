@@ -1,15 +1,17 @@
 """Finds new room for the victims that must not simply lose theirs."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.preemption.draft import place_in_free_room
 from controller.scheduler.preemption.policy import PreemptionPolicy
-from controller.scheduler.preemption.victims import Victim, VictimSet
+from controller.scheduler.preemption.victims import Loss, Victim, VictimSet
 from controller.scheduler.preferences import Preferences
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Account
+from controller.scheduler.quota.costs import Cost
 from controller.scheduler.reservations import Purpose, Reservation, ReservedSpot
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Assignment, Workload
@@ -23,12 +25,17 @@ def book(
     trial: Snapshot,
     workload: Workload,
     account: Account,
+    suits: Callable[[Cost], bool] | None,
     preferences: Preferences,
     also_barred: Sequence[Veto] = (),
 ) -> Steps[Assignment | None]:
-    """Books a replacement in the trial, if it fits and the account can afford it."""
+    """Books a replacement in the trial, if it fits on GPUs that suit it and that it can afford."""
+
+    def affords(cost: Cost) -> bool:
+        return account.affords(cost) and (suits is None or suits(cost))
+
     steps = place_in_free_room(
-        trial, workload, workload.demand, account.affords, also_barred, preferences=preferences
+        trial, workload, workload.demand, affords, also_barred, preferences=preferences
     )
     if (plan := (yield from steps)) is None:
         return None
@@ -84,15 +91,27 @@ class Replacements:
             self._has_room[demand] = bool((yield from self._policy.forecast.snapshot.place(demand)))
         return self._has_room.get(demand, False)
 
-    def _book(self, trial: Snapshot, victim: Victim, taken: VictimSet) -> Steps[Assignment | None]:
+    def _book(
+        self,
+        trial: Snapshot,
+        victim: Victim,
+        taken: VictimSet,
+        suits: Callable[[Cost], bool] | None = None,
+    ) -> Steps[Assignment | None]:
         policy = self._policy
         if (workload := (yield from self._workload_for(victim))) is None:
             return None
         if (team := policy.state.teams.of(victim.namespace)) is policy.team:
-            account = policy.account.minus(taken.own).plus(policy.preemptor.price.least)
+            account = policy.account
         else:
-            account = policy.account_of(team)
-        return (yield from book(trial, workload, account.minus(victim.cost), self._preferences))
+            account = policy.rights.account_of(team)
+        # The levels that it shares with the preemptor have to afford both.
+        change = [(policy.preemptor.namespace, policy.preemptor.price.least - taken.own)]
+        account = account.changed(policy.state.quota.by_level(change)).changed(taken.of_relatives)
+        account = account.minus(victim.cost)
+        # On a type that it is not guaranteed, it would be a borrower.
+        suits = suits or account.as_guaranteed_as(victim.cost)
+        return (yield from book(trial, workload, account, suits, self._preferences))
 
     def find(
         self, trial: Snapshot, taken: VictimSet, known: Mapping[Victim, Assignment]
@@ -104,27 +123,44 @@ class Replacements:
                 if (assignment := (yield from self._book(trial, victim, taken))) is None:
                     return None
                 found[victim] = assignment
-        for name in taken.losses if self._policy.this_pass.refills else ():
-            if (more := (yield from self._refill(trial, taken, name, known))) is None:
-                return None
-            found |= more
-        return found
+        if not self._policy.this_pass.refills:
+            return found
+        more = yield from self._refill(trial, taken, known)
+        return None if more is None else found | more
 
     def _refill(
-        self, trial: Snapshot, taken: VictimSet, name: str, known: Mapping[Victim, Assignment]
+        self, trial: Snapshot, taken: VictimSet, known: Mapping[Victim, Assignment]
     ) -> Steps[dict[Victim, Assignment] | None]:
-        """Replaces a team's victims until none of the rest is within its guarantee.
+        """Replaces other teams' victims until none of the rest is within a guarantee.
 
         One that was would take its room back, and the two teams would evict each other for ever.
         """
-        team, loss = self._policy.state.teams.named(name), taken.losses[name]
-        used = sum((costs.of_plan(known[v].plan) for v in loss.running if v in known), loss.left)
-        found, stranded, covers = {}, [], self._policy.account_of(team).guarantee.covers
-        for victim in sorted(loss.running, key=lambda victim: -victim.cost.memory):
-            if victim not in known and covers(used + victim.cost):
-                if assignment := (yield from self._book(trial, victim, taken)):
-                    found[victim] = assignment
-                    used += costs.of_plan(assignment.plan)
-                else:
-                    stranded.append(victim)
-        return None if any(covers(used + v.cost) for v in stranded) else found
+        rights, teams = self._policy.rights, self._policy.state.teams
+        used = {
+            name: sum((costs.of_plan(known[v].plan) for v in loss.running if v in known), loss.left)
+            for name, loss in taken.losses.items()
+        }
+
+        def losses_of(victim: Victim) -> list[Loss]:
+            names = (level.name for level in teams.of(victim.namespace).levels)
+            return [taken.losses[name] for name in names if name in taken.losses]
+
+        def is_guaranteed(victim: Victim, cost: Cost) -> bool:
+            return any(
+                rights.guarantee_of(level, shared, rights.least).has_room(used[level.name], cost)
+                for level, shared, *_ in losses_of(victim)
+            )
+
+        running = dict.fromkeys(v for loss in taken.losses.values() for v in loss.running)
+        found, stranded = {}, []
+        for victim in sorted(running, key=lambda victim: -victim.cost.memory):
+            if victim in known or not is_guaranteed(victim, victim.cost):
+                continue
+            suits = functools.partial(is_guaranteed, victim) if rights.is_by_type else None
+            if assignment := (yield from self._book(trial, victim, taken, suits)):
+                found[victim] = assignment
+                for loss in losses_of(victim):
+                    used[loss.level.name] += costs.of_plan(assignment.plan)
+            else:
+                stranded.append(victim)
+        return None if any(is_guaranteed(victim, victim.cost) for victim in stranded) else found

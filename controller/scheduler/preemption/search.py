@@ -82,7 +82,7 @@ def find(
 def _harm_of(placing: Placing["_Search"]) -> tuple[Harm, int, Harm]:
     """A gang is scattered over its preferred domains only if that spares pods."""
     harm, labels = placing.placer.draft.taken.harm, placing.domain.values if placing.domain else ()
-    return harm._replace(minus_share=0, priority=0, work_lost=0), -len(labels), harm
+    return harm._replace(minus_share=(), priority=0, work_lost=0), -len(labels), harm
 
 
 def _site_of(policy: PreemptionPolicy) -> Site:

@@ -70,8 +70,8 @@ def nearest(
 
 def most_gpus(state: ClusterState) -> int:
     """How many GPUs these reservations may keep in all: an eighth of them, or one node's."""
-    lending = state.quota.lending
-    return max(lending.capacity.total() // _PART_OF_THE_GPUS, *lending.node_sizes, 0)
+    cluster = state.quota.entitlements
+    return max(cluster.capacity.total() // _PART_OF_THE_GPUS, *cluster.node_sizes, 0)
 
 
 def has_vacancy(state: ClusterState, namespace: str, now: float) -> bool:
@@ -90,17 +90,23 @@ def _weaker(policy: PreemptionPolicy) -> list[Reservation]:
     return [
         found
         for found in starving
-        if (team := teams.of(found.namespace)) is policy.team
-        or not policy.account_of(team).guarantee.covers(policy.account_of(team).committed)
+        if teams.of(found.namespace) is policy.team
+        or not policy.rights.is_guaranteed_to_owner(found)
     ]
 
 
 def _may_displace(policy: PreemptionPolicy, yielded: list[Reservation], cost: Cost) -> bool:
     """Another team's gives way only to one within the guarantee, or it could be taken straight back."""
-    own = [found for found in yielded if policy.state.teams.of(found.namespace) is policy.team]
-    given_up = sum((found.cost for found in own), FREE)
-    return own == yielded or policy.account.guarantee.covers(
-        policy.account.committed - given_up + cost
+    teams = [policy.state.teams.of(found.namespace) for found in yielded]
+    own = (found.cost for found, team in zip(yielded, teams, strict=True) if team is policy.team)
+    levels = policy.account.minus(sum(own, FREE)).levels
+    return all(
+        any(
+            level.guarantee.has_room(level.committed, cost)
+            for level in levels[policy.team.shared_levels(team) :]
+        )
+        for team in teams
+        if team is not policy.team
     )
 
 

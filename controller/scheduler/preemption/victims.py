@@ -12,6 +12,7 @@ from controller.scheduler.placement.neighbours import QUICK_SECONDS, PlacedPod
 from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.teams import Team
 from controller.scheduler.reservations import Purpose, Reservation
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
@@ -117,17 +118,20 @@ class Harm(NamedTuple):
     """A protection that has run out is overridden."""
     wait_seconds: float = QUICK_SECONDS
     pods: int = 0
-    minus_share: float = LOWEST
-    """Higher for a team that has borrowed less. It comes first, so that priority buys nothing."""
+    minus_share: tuple[float, ...] = ()
+    """Higher for a team that has borrowed less, from its root down. So priority buys nothing."""
     priority: float = LOWEST
     work_lost: float = 0
 
 
 class Loss(NamedTuple):
-    """Another team's victims."""
+    """The victims under one level of another team."""
 
+    level: Team
+    shared_levels: int
+    """How many that team has in common with the preemptor's."""
     left: Cost
-    """What the team uses without those of them that run, and without all its terminating pods."""
+    """What the level uses without those of them that run, and without all its terminating pods."""
     running: tuple[Victim, ...] = ()
     terminating: tuple[Victim, ...] = ()
 
@@ -144,7 +148,11 @@ class VictimSet:
     own_standing: Cost = FREE
     """The part of that which counted against its guarantee."""
     own_secured: Cost = FREE
-    """The part which the team had won back, and the preemptor takes over."""
+    """What a level of the preemptor's had won back, and the preemptor takes over."""
+    secured_depth: int = 0
+    """How many levels there are down to that one."""
+    of_relatives: Mapping[str, Cost] = field(default_factory=dict)
+    """How other teams' victims change the use of the levels that they share with the preemptor."""
     losses: Mapping[str, Loss] = field(default_factory=dict)
     disruptions: Mapping[str, int] = field(default_factory=dict)
 

@@ -14,8 +14,7 @@ from controller.scheduler.preemption.victims import Disruptions, Victim, Victims
 from controller.scheduler.preferences import Preferences
 from controller.scheduler.provisioning import shapes
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.accounts import Account
-from controller.scheduler.quota.teams import Team
+from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.reservations import SLACK_SECONDS
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
@@ -143,14 +142,14 @@ class Consolidation:
         are_movable = all(self._may_move(victim, now) for victim in victims)
         if not (node and are_movable and self._can_go(node, now)):
             return ()
-        trial, moves, accounts = snapshot.fork(), [], dict[Team, Account]()
+        trial, moves, changes = snapshot.fork(), [], dict[str, Cost]()
         cause = (
             f"node {name} is little used, and is being emptied so that it can be removed; "
             "room is held for this pod's replacement"
         )
         ordered = sorted(filter(None, victims), key=lambda victim: -victim.cost.memory)
         for victim in ordered:
-            if (new := (yield from self._replace(trial, victim, accounts))) is None:
+            if (new := (yield from self._replace(trial, victim, changes))) is None:
                 return ()
             until = victim.ends_by(now) + SLACK_SECONDS
             if kept := replacements.reservation_for(victim, new, now, until):
@@ -165,9 +164,9 @@ class Consolidation:
         return placed is not None and Disruptions(self._state).plus({}, [placed]) is not None
 
     def _replace(
-        self, trial: Snapshot, victim: Victim, accounts: dict[Team, Account]
+        self, trial: Snapshot, victim: Victim, changes: dict[str, Cost]
     ) -> Steps[Assignment | None]:
-        """Books the victim's replacement. `accounts` has the teams as the moves so far leave them."""
+        """Books the victim's replacement. `changes` has what the moves so far add, by namespace."""
         state, pod = self._state, victim.pods[0]
         workload = yield from state.lookups.replacement_of(pod)
         if workload is None or workload.asks.demand is None:
@@ -178,10 +177,13 @@ class Consolidation:
             return _NOT_STAYING if node is None or node.reluctance or name == pod.node else None
 
         team = state.teams.of(victim.namespace)
-        account = (accounts.get(team) or state.quota.to_start(team, None)).minus(victim.cost)
-        preferences = Preferences()
+        account = state.quota.to_start(team, None, changes).minus(victim.cost)
+        suits, preferences = account.as_guaranteed_as(victim.cost), Preferences()
         barred = [not_staying, (yield from preferences.worse_than_now(trial, workload, pod.node))]
         # The replacement is placed while the pod is still there, so both count for anti-affinity.
-        if new := (yield from replacements.book(trial, workload, account, preferences, barred)):
-            accounts[team] = account.plus(costs.of_plan(new.plan))
+        if new := (
+            yield from replacements.book(trial, workload, account, suits, preferences, barred)
+        ):
+            added = costs.of_plan(new.plan) - victim.cost
+            changes[victim.namespace] = changes.get(victim.namespace, FREE) + added
         return new

@@ -18,6 +18,7 @@ from controller.scheduler.provisioning.placeholders import Placeholder
 from controller.scheduler.provisioning.requirements import NodeRequirements
 from controller.scheduler.provisioning.shapes import NodeShape
 from controller.scheduler.provisioning.simulation import Simulator
+from controller.scheduler.quota import accounts
 from controller.scheduler.quota.accounts import Spending
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
@@ -115,7 +116,11 @@ class Packing:
         spending = before.get(group.tenant, Spending())
         for workload, plan in assignments:
             spending = spending.with_plan(plan, workload.asks.charge)
-        if not self.state.quota.may_buy_for(self.state.quota.to_provision(group.team), spending):
+        account, teams = self.state.quota.to_provision(group.team), self.state.teams
+        if group.team.has_limit and len(group.team.levels) > 1:
+            others = ((teams.named(t), s.cost) for t, s in before.items() if t != group.tenant)
+            account = account.changed(accounts.by_level(others))
+        if not self.state.quota.may_buy_for(account, spending):
             return None
         return {**before, group.tenant: spending}
 

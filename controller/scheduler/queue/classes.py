@@ -15,7 +15,7 @@ from controller.scheduler.gangs import Member
 from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.preemption.preemptor import Obstacles
 from controller.scheduler.queue.by_user import ByUser
-from controller.scheduler.quota import costs
+from controller.scheduler.quota import prices
 from controller.scheduler.quota.costs import FREE, Cost, Price
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Awaited, Reach, SchedulingKey, Workload
@@ -211,7 +211,7 @@ class EquivalenceClass:
     def priced(self, snapshot: Snapshot) -> Steps[Price]:
         if (price := self.price) is None:
             demands = [member.demand for member in self.front()]
-            price = self.price = yield from costs.price_of(demands, snapshot.models())
+            price = self.price = yield from prices.price_of(demands, snapshot)
         return price
 
     def add(self, workload: Workload, user: str = "") -> None:

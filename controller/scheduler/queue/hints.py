@@ -226,7 +226,11 @@ class QueueingHints:
         self._by_size.remove(eq_class)
         self._gangs.pop(eq_class, None)
         self._by_neighbours.discard(eq_class)
-        self._by_budget.get(self._state.teams.of(eq_class.namespace).name, {}).pop(eq_class, None)
+        self._forget_limits(eq_class)
+
+    def _forget_limits(self, eq_class: EquivalenceClass) -> None:
+        for team in self._state.teams.of(eq_class.namespace).limited:
+            self._by_budget.get(team.name, {}).pop(eq_class, None)
 
     def measure(self, eq_class: EquivalenceClass) -> Steps[None]:
         """Works out the least that the class needs, so that smaller gains leave it alone."""
@@ -248,8 +252,8 @@ class QueueingHints:
         if eq_class.owner and eq_class.is_inadmissible:
             self._explain_reserved_room()
         if eq_class.failure.by_budget:
-            team = self._state.teams.of(eq_class.namespace)
-            self._by_budget.setdefault(team.name, {})[eq_class] = None
+            for team in self._state.teams.of(eq_class.namespace).limited:
+                self._by_budget.setdefault(team.name, {})[eq_class] = None
 
     def requeue(self, eq_class: EquivalenceClass, nodes: set[str] | None) -> None:
         self._hopeful.pop(eq_class, None)
@@ -375,13 +379,13 @@ class QueueingHints:
             yield
 
     def _on_use_dropped(self, name: str) -> Steps[None]:
-        quota, team = self._state.quota, self._state.teams.named(name)
+        quota, teams = self._state.quota, self._state.teams
         yield from self._active.promote(name)
-        for batch in batches(limited := self._by_budget.get(name, {})):
-            account = quota.to_order(team)
+        for batch in batches(self._by_budget.get(name, {})):
             for eq_class in _waiting_for(batch, RequeueOn.ROOM, RequeueOn.BUDGET):
+                account = quota.to_order(teams.of(eq_class.namespace))
                 if eq_class.price is None or account.affords(eq_class.price.least):
-                    limited.pop(eq_class, None)
+                    self._forget_limits(eq_class)
                     self.requeue(eq_class, None)
             yield
 

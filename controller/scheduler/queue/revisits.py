@@ -142,7 +142,7 @@ class Revisits:
 
     def _is_owed(self, eq_class: EquivalenceClass) -> bool:
         """Whether it is within its team's guarantee, and lacks nothing but room."""
-        if not self._state.teams.of(eq_class.namespace).guaranteed or not eq_class.is_whole:
+        if not self._state.teams.of(eq_class.namespace).has_guarantee or not eq_class.is_whole:
             return False
         lacks_room = eq_class.failure.calls_for_room and not eq_class.is_hopeless
         is_ready = lacks_room and eq_class.price is not None and eq_class.reach is not Reach.WAIT
@@ -218,8 +218,7 @@ class Revisits:
             or (is_starving and eq_class.failure.by_budget)
         ):
             return _Right.TAKE
-        closes = tuple(price.with_closed.closed.devices.items())
-        key = (state.teams.of(namespace), head.priority, price.least.memory, closes, eq_class.reach)
+        key = (state.teams.of(namespace), head.priority, price.with_closed.key, eq_class.reach)
         if key not in verdicts:
             preemptor = Preemptor.of(head.key, eq_class.front(), price)
             policy = yield from PreemptionPolicy.at(now, state, preemptor, Obstacles())

@@ -74,7 +74,7 @@ class Account(NamedTuple):
         return self if cost is FREE else self.plus(cost * -1)
 
     def changed(self, changes: Mapping[str, Cost]) -> "Account":
-        """With other teams' changes, which `Quota.by_level` has added up."""
+        """With other teams' changes, which `by_level` has added up."""
         if not changes:
             return self
         change = changes.get(self.team.name, FREE)
@@ -97,6 +97,18 @@ class Account(NamedTuple):
     def is_guaranteed(self, cost: Cost = FREE) -> bool:
         """Whether this much more would be within its guarantee, or an ancestor's."""
         return self.has_room(cost) or (self.above is not None and self.above.is_guaranteed(cost))
+
+    def guaranteed_levels(self, cost: Cost) -> int:
+        """How many levels there are down to the last that has room for this much more."""
+        if self.has_room(cost):
+            return len(self.team.path)
+        return self.above.guaranteed_levels(cost) if self.above else 0
+
+    def as_guaranteed_as(self, other: Cost) -> Callable[[Cost], bool] | None:
+        """Tests whether a cost is guaranteed as well as this other one. None if no type would matter."""
+        if self.guarantee.spare and (depth := self.guaranteed_levels(other)):
+            return lambda cost: self.guaranteed_levels(cost) >= depth
+        return None
 
     def borrowed(self, cost: Cost = FREE) -> int:
         """By this one level, in bytes, with this much more."""
@@ -122,6 +134,15 @@ class Spending(NamedTuple):
 
     def with_plan(self, plan: Plan, charge: Charge | None) -> "Spending":
         return self.plus(costs.of_plan(plan), charge and charge.under(plan))
+
+
+def by_level(by_team: Iterable[tuple[Team, Cost]]) -> dict[str, Cost]:
+    """Adds up costs for each level of their teams, by its name."""
+    sums: dict[str, Cost] = {}
+    for team, cost in by_team:
+        for level in team.levels:
+            sums[level.name] = sums.get(level.name, FREE) + cost
+    return sums
 
 
 class _Sums:
@@ -158,7 +179,7 @@ class Quota:
         self._events = events
         self.resource_quotas = ResourceQuotas(events, quotas_of)
         self.entitlements = Entitlements(teams, events)
-        self.lending = Lending(teams, events)
+        self.lending = Lending(teams, self.entitlements, events)
         self._used, self._promised, self._starving = _Sums(teams), _Sums(teams), _Sums(teams)
         self._to_order: dict[Team, Account] = {}
         events.subscribe(BookingsChanged, self._on_bookings)
@@ -173,16 +194,17 @@ class Quota:
         """
         return self._used.of(team)
 
+    def promised(self, team: Team) -> Cost:
+        """The room that has been made for workloads which have not started yet."""
+        return self._promised.of(team)
+
     def used_by_team(self) -> dict[str, Cost]:
         """By name, for the teams' levels that use anything."""
         return dict(self._used.by_team)
 
     def by_level(self, by_namespace: Iterable[tuple[str, Cost]]) -> dict[str, Cost]:
-        """Adds up costs for each level of their namespaces' teams."""
-        sums = _Sums(self._teams)
-        for namespace, cost in by_namespace:
-            sums.add(namespace, cost)
-        return sums.by_team
+        """As the function of that name, for namespaces."""
+        return by_level((self._teams.of(namespace), cost) for namespace, cost in by_namespace)
 
     def counts(self, namespace: str) -> bool:
         """Whether the namespace uses or reserves anything."""
@@ -227,10 +249,17 @@ class Quota:
         # starvation may pass the limit, and has no claim on what victims give up.
         return self.to_order(team) if own.is_promised else self.to_provision(team)
 
-    def to_plan(self, team: Team, used: Mapping[str, Cost], own: Reserved | None = None) -> Account:
+    def to_plan(
+        self,
+        team: Team,
+        used: Mapping[str, Cost],
+        own: Reserved | None = None,
+        standing: Mapping[str, Cost] | None = None,
+    ) -> Account:
         """For making room, on top of a forecast of each level's use. Others' reservations count.
 
         Those against starvation give way to guaranteed workloads, so they use none of the guarantee.
+        `standing` has the use that counts against the guarantees, where that is more.
         """
         account = None
         for level in team.levels:
@@ -239,8 +268,9 @@ class Quota:
                 promised -= own.cost
             elif own:
                 starving -= own.cost
-            standing, guarantee = used.get(level.name, FREE) + promised, self.entitlements.of(level)
-            account = Account(level, standing + starving, standing, guarantee, account)
+            kept = used.get(level.name, FREE) + promised
+            counted = kept if standing is None else standing.get(level.name, FREE) + promised
+            account = Account(level, kept + starving, counted, self.entitlements.of(level), account)
         assert account
         return account
 

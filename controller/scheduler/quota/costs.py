@@ -3,24 +3,21 @@
 Fractions are rounded down, so shares that add up to a limit never pass it by a rounding error.
 """
 
-import dataclasses
 import functools
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
-from controller.scheduler.placement import node_state, offers
-from controller.scheduler.placement.demand import Demand, DeviceNeeds, Request
+from controller.scheduler.placement import node_state
+from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Occupancy
 from controller.scheduler.placement.placer import Plan
+from controller.scheduler.quota.extents import Extent
 from gpu_core.api import node_labels
 from gpu_core.api.budget import PARTS_PER_GPU
-from gpu_core.api.share import MigPlacement, Role, Share
-from gpu_core.booking import Refusal, parts
-from gpu_core.k8s.model import InputError
-from gpu_core.runtime.steps import Steps
+from gpu_core.api.share import MigPlacement, Share
+from gpu_core.booking import parts
 
 K = TypeVar("K")
 
@@ -54,60 +51,7 @@ class ClosedRoom(NamedTuple):
     """What they are charged by type."""
 
 
-_NONE_CLOSED = ClosedRoom()
-
-
-class Extent(NamedTuple):
-    """How far some shares reach, all in one unit."""
-
-    charged: int = 0
-    open: int = 0
-    """The part of that which closes no device."""
-    closed: int = 0
-    """The devices that the rest closes, in full."""
-    largest: int = 0
-    """Of those."""
-
-    def __bool__(self) -> bool:
-        return self.in_full > 0
-
-    @property
-    def in_full(self) -> int:
-        return max(self.charged, self.open + self.closed)
-
-    def against(self, allowance: int) -> int:
-        """An allowance covers as many closed devices as it would fill, rounded up."""
-        rounding = -max(0, allowance - self.open) % self.largest if self.largest else 0
-        return max(self.charged, self.open + self.closed - rounding)
-
-    def beyond(self, allowance: int) -> "Extent":
-        room = max(0, allowance - self.open)
-        return self._without(allowance, room + (-room % self.largest if self.largest else 0))
-
-    def strictly_beyond(self, allowance: int) -> "Extent":
-        """For an allowance that is not rounded up."""
-        return self._without(allowance, max(0, allowance - self.open))
-
-    def _without(self, charged: int, closed: int) -> "Extent":
-        return Extent(
-            max(0, self.charged - charged),
-            max(0, self.open - charged),
-            max(0, self.closed - closed),
-            self.largest,
-        )
-
-    def plus(self, other: "Extent") -> "Extent":
-        return Extent(
-            self.charged + other.charged,
-            self.open + other.open,
-            self.closed + other.closed,
-            max(self.largest, other.largest),
-        )
-
-    def minus(self, part: "Extent") -> "Extent":
-        closed = self.closed - part.closed
-        largest = self.largest if closed else 0
-        return Extent(self.charged - part.charged, self.open - part.open, closed, largest)
+NONE_CLOSED = ClosedRoom()
 
 
 class Option(NamedTuple):
@@ -132,6 +76,15 @@ class Option(NamedTuple):
         return Cost(memory, gpus, ClosedRoom(memory, devices, gpus))
 
 
+class Undecided(NamedTuple):
+    """A request that several types of GPU could serve."""
+
+    memory: int
+    """The least that it costs."""
+    options: tuple[Option, ...]
+    """The cheapest first."""
+
+
 @dataclass(frozen=True, slots=True)
 class Cost:
     """What some shares count for against a budget."""
@@ -140,13 +93,13 @@ class Cost:
     """In bytes."""
     gpus: Mapping[str, int] = field(default_factory=dict)
     """By type, in millionths of a GPU."""
-    closed: ClosedRoom = _NONE_CLOSED
-    undecided: Mapping[tuple[Option, ...], int] = field(default_factory=dict)
-    """The requests that could have several types, by their options. `memory` has the first's."""
+    closed: ClosedRoom = NONE_CLOSED
+    undecided: Mapping[Undecided, int] = field(default_factory=dict)
+    """How many there are of each such request. They count in `memory`, and not in `gpus`."""
 
     def _plus(self, other: "Cost", times: int) -> "Cost":
         closed, undecided = self.closed, self.undecided
-        if other.closed is not _NONE_CLOSED:
+        if other.closed is not NONE_CLOSED:
             closed = ClosedRoom(
                 closed.charged + times * other.closed.charged,
                 _added(closed.devices, other.closed.devices, times),
@@ -177,9 +130,15 @@ class Cost:
         return Extent(self.memory, open_memory, closed, max(devices).memory).against(allowance)
 
     @property
+    def key(self) -> Hashable:
+        """The same for costs that no limit or guarantee can tell apart."""
+        parts = (self.gpus, self.closed.devices, self.undecided)
+        return self.memory, *(frozenset(part.items()) for part in parts)
+
+    @property
     def types(self) -> set[str]:
         """Those that it is of, or could be."""
-        possible = (option.gpu_type for options in self.undecided for option in options)
+        possible = (option.gpu_type for found in self.undecided for option in found.options)
         return {*self.gpus, *(device.gpu_type for device in self.closed.devices), *possible}
 
     def extent(self, gpu_type: str) -> Extent:
@@ -197,7 +156,7 @@ FREE = Cost()
 
 def without_undecided(cost: Cost) -> Cost:
     """The requests whose type is known."""
-    memory = cost.memory - sum(options[0].memory * n for options, n in cost.undecided.items())
+    memory = cost.memory - sum(request.memory * n for request, n in cost.undecided.items())
     devices = {d: n for d, n in cost.closed.devices.items() if d.gpu_type in cost.closed.parts}
     return Cost(memory, cost.gpus, ClosedRoom(cost.closed.charged, devices, cost.closed.parts))
 
@@ -206,9 +165,14 @@ def size_of(info: GpuInfo) -> int:
     return parts.size_of(info.gpu)
 
 
+def kind_of(info: GpuInfo) -> tuple[str, int]:
+    """Its type and its size."""
+    return node_labels.type_key(info.settings.gpu_type), size_of(info)
+
+
 def _of_part(model: GpuInfo, part: Fraction) -> Cost:
-    size = size_of(model)
-    memory, gpu_type = int(size * part), node_labels.type_key(model.settings.gpu_type)
+    gpu_type, size = kind_of(model)
+    memory = int(size * part)
     return Cost(memory, {gpu_type: memory * PARTS_PER_GPU // size})
 
 
@@ -239,7 +203,7 @@ def of_share(model: GpuInfo, share: Share) -> Cost:
         )
         part = max(part, least)
     cost = _of_part(model, part)
-    closed = ClosedRoom(cost.memory, {}, cost.gpus) if _closes(share) else _NONE_CLOSED
+    closed = ClosedRoom(cost.memory, {}, cost.gpus) if _closes(share) else NONE_CLOSED
     return Cost(cost.memory, cost.gpus, closed)
 
 
@@ -248,6 +212,11 @@ def _of_closing(model: GpuInfo, placement: MigPlacement | None) -> Cost:
     whole = _of_part(model, _part_of_device(model, placement))
     ((gpu_type, millionths),) = whole.gpus.items()
     return Cost(closed=ClosedRoom(0, {Device(whole.memory, gpu_type, millionths): 1}))
+
+
+def closed_by(model: GpuInfo, share: Share) -> Cost:
+    """The device that the share would close, if it were the first there."""
+    return _of_closing(model, share.mig) if _closes(share) else FREE
 
 
 def _closure(share: Share) -> tuple[MigPlacement | None, str]:
@@ -339,101 +308,3 @@ class Price:
     counts: Mapping[Demand, int]
     with_closed: Cost
     """The same with the devices that it would close, unless its team has closed them already."""
-
-
-def offers_on(needs: DeviceNeeds, models: Sequence[GpuInfo]) -> Steps[list[tuple[GpuInfo, Share]]]:
-    """What each model would give, or nothing if that cannot be told. Models have no identity."""
-    if needs.by_device:
-        return []
-    if needs.reads_identity:
-        needs = dataclasses.replace(
-            needs,
-            selectors=tuple(s for s in needs.selectors if not s.reads_identity),
-            on_gpu=dataclasses.replace(needs.on_gpu, selector=None),
-            on_mig=dataclasses.replace(needs.on_mig, selector=None),
-        )
-    found = []
-    for model in models:
-        try:
-            offered = offers.offers(needs, model, 0)
-        except InputError:
-            return []
-        if not isinstance(offered, Refusal):
-            found += [(model, share) for share in offered]
-        yield
-    return found
-
-
-def _options(choices: Sequence[Cost], closings: Sequence[Cost]) -> tuple[Option, ...]:
-    """The cheapest choice of each type, the cheapest first."""
-    found: dict[str, Option] = {}
-    for cost, closing in sorted(zip(choices, closings, strict=True), key=lambda c: c[0].memory):
-        for name, millionths in cost.gpus.items():
-            closes = next(iter(closing.closed.devices), None)
-            found.setdefault(name, Option(cost.memory, name, millionths, closes))
-    return tuple(found.values())
-
-
-def _cheapest(choices: Sequence[Cost], closings: Sequence[Cost]) -> Cost:
-    """What any of the choices costs at least. So a type counts only if every choice is of it."""
-    types = set.intersection(*(set(cost.gpus) for cost in choices))
-    gpus = {name: min(cost.gpus[name] for cost in choices) for name in types}
-    charged = min(cost.closed.charged for cost in choices)
-    closed = ClosedRoom(charged, {}, gpus) if charged else _NONE_CLOSED
-    memory = min(cost.memory for cost in choices)
-    if gpus or not memory:
-        return Cost(memory, gpus, closed)
-    return Cost(memory, gpus, closed, {_options(choices, closings): 1})
-
-
-def _smallest(closings: Iterable[Cost]) -> Cost:
-    found = (closing for closing in closings if closing.closed.devices)
-    return min(found, key=lambda closing: closing.against(0), default=FREE)
-
-
-def _size_of_request(request: Request, models: Sequence[GpuInfo]) -> Steps[PodSize]:
-    choices, parts, is_whole, usable, closings = [], [], True, set(), []
-    for option in request.options:
-        offered = yield from offers_on(option.needs, models)
-        if not offered and len(request.options) > 1 and not option.needs.by_device:
-            continue
-        if not offered:
-            return PodSize(FREE, 1, 0, 0, varies=True)
-        for model, share in offered:
-            cost = of_share(model, share)
-            usable.add(model)
-            choices.append(cost * (option.count or 1))
-            parts.append(taken_by(model, share).memory / size_of(model))
-            closings.append(_of_closing(model, share.mig) if _closes(share) else FREE)
-            is_whole &= share.whole and not share.mig and share.role is not Role.ADMIN
-    if not choices:
-        return PodSize(FREE, 1, 0, 0, varies=True)
-    least = _cheapest(choices, closings)
-    count = min(option.count or 1 for option in request.options)
-    varies = any(choice != least for choice in choices)
-    closes = _smallest(closings) if least.closed.charged else FREE
-    whole_gpus = count if is_whole else 0
-    return PodSize(least, count, min(parts), whole_gpus, varies, frozenset(usable), closes)
-
-
-def price_of(demands: Iterable[Demand], models: Sequence[GpuInfo]) -> Steps[Price]:
-    sizes, least, counts = {}, FREE, Counter(demands)
-    for demand, count in counts.items():
-        each = []
-        for request in demand.requests:
-            each.append((yield from _size_of_request(request, models)))
-        sizes[demand] = PodSize(
-            sum((size.cost for size in each), FREE),
-            max((size.devices for size in each), default=0),
-            max((size.part for size in each), default=0),
-            sum(size.whole_gpus for size in each),
-            any(size.varies for size in each),
-            each[0].models if each else None,
-            _smallest(size.closes for size in each),
-        )
-        least += sizes[demand].cost * count
-    if (closing := _smallest(size.closes for size in sizes.values())) is FREE:
-        return Price(least, sizes, counts, least)
-    # Some of the shares may fit beside their team's others, so the count is rounded down.
-    count = max(1, least.closed.charged // closing.against(0))
-    return Price(least, sizes, counts, least + closing * count)

@@ -8,13 +8,18 @@ from controller.scheduler.placement import node_filters
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.guarantees import Guarantee
-from controller.scheduler.quota.teams import Team, Teams
-from gpu_core.api import node_labels
+from controller.scheduler.quota.teams import Team, Teams, guaranteed_to
 from gpu_core.api.budget import PARTS_PER_GPU
 
 
 def is_open(node: NodeState) -> bool:
     return not node.closed and node_filters.UNSCHEDULABLE not in node.taints
+
+
+def room_under(parent: Team, gpu_type: str) -> int | None:
+    """What its limit on a type leaves beside what it is guaranteed of that, if it has both."""
+    limit, guaranteed = parent.gpu_limits.get(gpu_type), parent.guaranteed_gpus.get(gpu_type)
+    return None if limit is None or not guaranteed else max(0, limit - guaranteed)
 
 
 class Entitlements:
@@ -40,15 +45,18 @@ class Entitlements:
 
     def of(self, team: Team) -> Guarantee:
         if (known := self._known.get(team)) is None:
-            known = Guarantee(team.guaranteed, team.guaranteed_gpus, self.spare, self.sizes)
+            spare = self._spare_under(team.above) if team.above else self.spare
+            known = Guarantee(team.guaranteed, team.guaranteed_gpus, spare, self.sizes)
             self._known[team] = known
         return known
 
+    def _spare_under(self, parent: Team) -> Mapping[str, int]:
+        spare = self.of(parent).spare
+        rooms = ((name, room_under(parent, name)) for name in parent.gpu_limits)
+        return {**spare, **{t: min(n, spare.get(t, 0)) for t, n in rooms if n is not None}}
+
     def _on_budgets(self, _: BudgetsChanged) -> None:
-        roots = [team for team in self._teams.budgeted.values() if team.above is None]
-        self.memory, self.gpus = sum(team.guaranteed for team in roots), Counter()
-        for team in roots:
-            self.gpus.update(team.guaranteed_gpus)
+        self.memory, self.gpus = guaranteed_to(t for t in self._teams.all() if t.above is None)
         self._renew()
 
     def _on_bookings(self, change: BookingsChanged) -> None:
@@ -65,7 +73,7 @@ class Entitlements:
         if is_open(node):
             self.node_sizes[len(node.gpus)] += sign
         for info in node.gpus:
-            gpu_type, size = node_labels.type_key(info.settings.gpu_type), costs.size_of(info)
+            gpu_type, size = costs.kind_of(info)
             if size > self.sizes.get(gpu_type, 0):
                 self.sizes = {**self.sizes, gpu_type: size}
             if info.is_usable and is_open(node):

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import FREE, Cost, Extent, Option
+from controller.scheduler.quota.costs import FREE, Cost, Option
+from controller.scheduler.quota.extents import Extent
 from gpu_core.api.budget import PARTS_PER_GPU
 
 _NOTHING = Extent()
@@ -63,8 +64,11 @@ class Guarantee:
         """Whether some is borrowed, of one of these types if any are given."""
         if not self.spare:
             return used.against(self.memory) > self.memory
-        borrowed = self._borrowed_types(self._split(self._decided(FREE, used)))
+        borrowed = self.borrowed_types(used)
         return not borrowed.isdisjoint(types) if types else bool(borrowed)
+
+    def borrowed_types(self, used: Cost) -> set[str]:
+        return self._borrowed_types(self._split(self._decided(FREE, used))) if self else used.types
 
     def borrowed(self, used: Cost) -> int:
         """In bytes."""
@@ -97,15 +101,16 @@ class Guarantee:
                 return True
         return False
 
-    def covers_by_type(self, used: Cost, cost: Cost) -> bool:
-        """Whether `cost` is within it on top of `used`, with no need of its memory."""
-        by_type = Guarantee(0, self.gpus, self.spare, self.sizes)
-        return bool(self.gpus) and by_type.has_room(used, cost)
+    def has_room_of(self, name: str, used: Cost, cost: Cost) -> bool:
+        """Whether its GPUs of one type cover what `cost` has of that, on top of `used`."""
+        own = self.gpus.get(name, 0)
+        return own > 0 and not self._decided(FREE, used + cost).extent(name).beyond(own)
 
     def on_memory(self, used: Cost, name: str) -> int:
         """How much of this type it could keep by its memory."""
-        extent = self._split(self._decided(FREE, used)).on_memory.get(name, _NOTHING)
-        return extent.in_full - extent.beyond(self._in_parts(name, self.memory)).in_full
+        extent = used.extent(name).beyond(self.gpus.get(name, 0))
+        kept = extent.in_full - extent.beyond(self._in_parts(name, self.memory)).in_full
+        return min(kept, self.spare.get(name, kept))
 
     def covered(self, used: Cost) -> Cost:
         """Roughly the part of some use that is within it."""
@@ -154,8 +159,8 @@ class Guarantee:
         if not cost.undecided:
             return cost
         decided = costs.without_undecided(cost)
-        for options, count in sorted(cost.undecided.items(), key=lambda entry: len(entry[0])):
-            decided += self._best(used + decided, options, count)
+        for request in sorted(cost.undecided, key=lambda request: len(request.options)):
+            decided += self._best(used + decided, request.options, cost.undecided[request])
         return decided
 
     def _best(self, used: Cost, options: tuple[Option, ...], count: int) -> Cost:

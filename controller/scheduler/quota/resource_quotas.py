@@ -16,7 +16,7 @@ from controller.scheduler.placement import resolve
 from controller.scheduler.placement.demand import Demand, DeviceNeeds, Option, Request
 from controller.scheduler.placement.node_state import GpuInfo
 from controller.scheduler.placement.placer import Plan
-from controller.scheduler.quota import costs
+from controller.scheduler.quota import prices
 from gpu_core import names
 from gpu_core.api import mixed_claims, precedence, resource_names
 from gpu_core.api.config import translated_amounts
@@ -101,7 +101,7 @@ class Charge:
             if not (metered := self.meters[request.claim]):
                 continue
             option = request.options[0]
-            offered = yield from costs.offers_on(option.needs, models)
+            offered = yield from prices.offers_on(option.needs, models)
             for name in metered:
                 unit = resource_names.UNITS[name]
                 each = [_measure(unit, info.gpu, share) for info, share in offered]

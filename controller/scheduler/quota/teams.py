@@ -83,7 +83,7 @@ class Team:
         """
         if not self.children:
             return self.path
-        memory, gpus = _guaranteed_to(self.children)
+        memory, gpus = guaranteed_to(self.children)
         own = Team(
             f"{self.name}/",
             self.namespaces,
@@ -110,6 +110,8 @@ class Team:
 
     def shared_levels(self, other: "Team") -> int:
         """How many of their `levels` two teams have in common. At that index their paths part."""
+        if self.path[0].name != other.path[0].name:
+            return 0
         count = 0
         for mine, theirs in zip(self.levels, other.levels, strict=False):
             if mine.name != theirs.name:
@@ -119,6 +121,9 @@ class Team:
 
     def borrowed(self, used: Cost) -> int:
         return max(0, used.against(self.guaranteed) - self.guaranteed)
+
+    def shares_a_limit_with(self, other: "Team") -> bool:
+        return bool(self.limited) and self.shared_levels(other) >= len(self.limited[-1].path)
 
     def may_buy_for(self, used: Cost) -> bool:
         """Whether its limits cover the devices that it would close, rounded up as a guarantee is."""
@@ -179,7 +184,8 @@ def gpus_by_type(parts: Mapping[str, int]) -> dict[str, str] | None:
     return {name: gpus_text(amount) for name, amount in parts.items()} or None
 
 
-def _guaranteed_to(teams: Iterable[Team]) -> tuple[int, Counter[str]]:
+def guaranteed_to(teams: Iterable[Team]) -> tuple[int, Counter[str]]:
+    """Their memory together, and their GPUs by type."""
     memory, gpus = 0, Counter[str]()
     for team in teams:
         memory += team.guaranteed
@@ -191,7 +197,7 @@ def _with_children(team: Team, by_parent: Mapping[str, list[Team]]) -> Team:
     """A parent is guaranteed at least what its children are."""
     if not (children := [_with_children(t, by_parent) for t in by_parent.get(team.name, ())]):
         return team
-    memory, gpus = _guaranteed_to(children)
+    memory, gpus = guaranteed_to(children)
     return dataclasses.replace(
         team,
         guaranteed=max(team.guaranteed, memory),
@@ -252,6 +258,11 @@ class Teams:
 
     def named(self, name: str) -> Team:
         return self.budgeted.get(name, NO_BUDGET)
+
+    def below(self, team: Team) -> list[Team]:
+        """The levels right under it: its children, and then its own namespaces."""
+        children = [self.budgeted.get(child.name, child) for child in team.children]
+        return [*children, team.levels[-1]] if children else []
 
     def under(self, team: Team) -> Iterator[Team]:
         """The team and all its descendants."""
