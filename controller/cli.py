@@ -102,6 +102,12 @@ def _parse_flags() -> argparse.Namespace:
         help="how long a workload within its team's guarantee waits at the most",
     )
     add(
+        "--fair-share-half-life-hours",
+        type=float,
+        default=Tuning.fair_share_half_life_hours,
+        help="after how long past borrowing counts half; 0 keeps none",
+    )
+    add(
         "--autoscaler",
         type=_autoscaler,
         default="{}",
@@ -141,6 +147,7 @@ async def _serve(flags: argparse.Namespace) -> None:
         flags.hold_after_seconds,
         flags.autoscaler,
         flags.reclaim_deadline_seconds,
+        flags.fair_share_half_life_hours,
     )
     installation = Installation(flags.namespace, flags.placeholder_class, flags.release)
     leader: tuple[Leader, float] | None = None

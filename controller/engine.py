@@ -228,6 +228,8 @@ class LiveEngine(Engine):
             self.state.reservations.put(Reservation.from_records(parts, self.state.snapshot, now))
             yield
         for name, stored in self.cache.watches.budgets.items.items():
+            if team := self.state.teams.budgeted.get(name):
+                self.state.history.restore(team, stored.status, now)
             if since := budget.waiting_since_in(stored.status):
                 self.state.deadlines.restore(name, since.timestamp(), now)
 

@@ -21,8 +21,18 @@ from pydantic import (
 from gpu_core.api import node_labels, time_limits
 from gpu_core.api.namespace_selector import NamespaceSelector
 from gpu_core.api.parameters import GpuType
+from gpu_core.api.past_borrowing import PastBorrowing
 from gpu_core.k8s import duration
-from gpu_core.k8s.model import OBJECT_NAME, FieldError, Input, Record, parse, quoted, whole_number
+from gpu_core.k8s.model import (
+    LABEL_VALUE,
+    OBJECT_NAME,
+    FieldError,
+    Input,
+    Record,
+    parse,
+    quoted,
+    whole_number,
+)
 from gpu_core.k8s.objects import Condition, KubeObject, Requirement
 from gpu_core.k8s.quantity import GIB, MIB, parse_quantity
 
@@ -35,6 +45,7 @@ STANDING_NAME = "gpu"
 MAX_LISTED = 200
 """Of one namespace's waiting workloads, in its GpuStanding."""
 
+_LABEL_KEY = re.compile(f"({OBJECT_NAME}/)?{LABEL_VALUE}")
 _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
@@ -65,6 +76,12 @@ def _gpus(value: object) -> int:
 
 def is_namespace(name: str) -> bool:
     return _NAMESPACE.fullmatch(name) is not None
+
+
+def _label_key(key: str) -> str:
+    if not _LABEL_KEY.fullmatch(key):
+        raise ValueError(f"{quoted(key)} is not a label's key; write one such as example.com/user")
+    return key
 
 
 def _namespace(name: str) -> str:
@@ -145,7 +162,7 @@ class BudgetSpec(Input):
     max_runtime: TimeLimit | None = Field(
         None, description="The default and the most for each pod's time limit, such as 24h."
     )
-    user_label: str | None = Field(
+    user_label: Annotated[str, AfterValidator(_label_key)] | None = Field(
         None, description="The pod label that names its user. If unset, each namespace is one user."
     )
     mps_scope: Literal["Namespace", "Team"] | None = Field(
@@ -235,6 +252,10 @@ class BudgetStatus(Record):
 
     used: Amount = Field(Amount(), description="What the team's allocated claims cost.")
     borrowed: Amount = Field(Amount(), description="The part of that beyond its guarantee.")
+    past_borrowing: PastBorrowing | None = Field(None, description="It orders the borrowers.")
+    own_past_borrowing: PastBorrowing | None = Field(
+        None, description="The same for a parent's own namespaces, without its children."
+    )
     waiting_pods: int = 0
     waiting_since: str | None = Field(
         None, description="Since when it has had a workload waiting that is within its guarantee."
@@ -316,6 +337,7 @@ class WaitingWorkload(Record):
     place_in_team: int
     within_guarantee: bool = False
     priority: int = 0
+    user: str | None = Field(None, description="The value of its budget's userLabel.")
     since: str = ""
     reason: str = ""
     cost: str | None = Field(None, description="The least that it would be charged.")

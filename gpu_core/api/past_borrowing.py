@@ -63,9 +63,9 @@ class PastBorrowing(Record):
         return spell.average_at(now, self.half_life_seconds)
 
 
-def in_status(status: Mapping[str, Any] | None) -> PastBorrowing | None:
+def in_status(status: Mapping[str, Any] | None, field: str) -> PastBorrowing | None:
     """Of a status that may be wrong in any way."""
     try:
-        return PastBorrowing.model_validate((status or {})["pastBorrowing"])
+        return PastBorrowing.model_validate((status or {})[field])
     except (KeyError, TypeError, ValueError):
         return None

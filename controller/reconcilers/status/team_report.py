@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from controller.engine import LiveEngine
 from controller.scheduler.queue import order
 from controller.scheduler.queue.order import QueuePlace
-from controller.scheduler.quota import ceilings, costs, faults
+from controller.scheduler.quota import ceilings, costs, faults, users
 from controller.scheduler.quota.teams import Team, gpus_by_type
 from gpu_core.api import budget, node_labels
 from gpu_core.api.budget import (
@@ -23,6 +23,7 @@ from gpu_core.api.budget import (
     WaitingWorkload,
     quantity_of,
 )
+from gpu_core.api.past_borrowing import PastBorrowing
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.k8s.model import printable
 from gpu_core.k8s.objects import Condition
@@ -43,6 +44,8 @@ class Figures:
     is_late: bool
     shortfall: Shortfall | None
     waiting_since: float | None
+    past: PastBorrowing | None
+    own_past: PastBorrowing | None
 
     @property
     def is_valid(self) -> bool:
@@ -63,7 +66,7 @@ class Report:
     aside: Mapping[str, Reason]
     types: Collection[str]
     valid_until: float
-    """When the next workload's deadline passes."""
+    """When the next workload's deadline passes, or past borrowing may have changed the order."""
 
 
 def report(engine: LiveEngine) -> Steps[Report]:
@@ -72,7 +75,8 @@ def report(engine: LiveEngine) -> Steps[Report]:
     aside = dict(engine.cache.pods.set_aside)
     pods = Counter(teams.of(key.partition("/")[0]).name for key in aside)
     kept, late, owed = dict[str, list[NoFit]](), set[str](), set[str]()
-    now, valid_until = engine.cache.clock.seconds(), math.inf
+    now = engine.cache.clock.seconds()
+    valid_until = state.history.next_look(now) if places else math.inf
     for place in places:
         eq_class, first, keys, no_fit = place.waiter
         name = teams.of(eq_class.namespace).name
@@ -97,6 +101,8 @@ def report(engine: LiveEngine) -> Steps[Report]:
             team.name in late,
             budget.shortfall(team.guaranteed, team.gpu_limits, of_all, gpus),
             state.deadlines.since(team.name) if team.name in owed else None,
+            state.history.record(team),
+            state.history.record(team.levels[-1]) if team.children else None,
         )
         for team in teams.all()
     }
@@ -141,6 +147,8 @@ def budget_status(
     return BudgetStatus(
         used=Amount(memory=quantity_of(used.memory), gpus=gpus_by_type(used.gpus)),
         borrowed=Amount(memory=quantity_of(team.borrowed(used))),
+        past_borrowing=figures.past,
+        own_past_borrowing=figures.own_past,
         waiting_pods=figures.waiting_pods,
         waiting_since=None
         if since is None
@@ -169,6 +177,7 @@ def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
         place_in_team=place.in_team,
         within_guarantee=place.is_guaranteed,
         priority=first.priority,
+        user=first.labels.get(users.label_of(engine.state.teams.of(eq_class.namespace))) or None,
         since=(created or datetime.fromtimestamp(0, UTC)).isoformat(),
         reason=no_fit.reason,
         cost=quantity_of(eq_class.least_memory) if eq_class.least_memory else None,

@@ -54,6 +54,9 @@ scheduling:
   rebalanceAfterSeconds: 600
   # A workload that has waited this long holds the GPUs that are nearest to being free.
   holdAfterSeconds: 600
+  # Borrowers take turns by what they have borrowed, which counts half after this long. With 0, only
+  # what they borrow at present counts.
+  fairShareHalfLifeHours: 24
 
 # With allocator: controller. See docs/autoscaling.md.
 autoscaler:

@@ -49,6 +49,7 @@ def installation_of(classes: dict[str, DeviceClass]) -> Installation:
         scheduling.get("holdAfterSeconds", Tuning.hold_after_seconds),
         autoscaler.installed_with(classes[names.GPU_CLASS]),
         scheduling.get("reclaimDeadlineSeconds", Tuning.reclaim_deadline_seconds),
+        scheduling.get("fairShareHalfLifeHours", Tuning.fair_share_half_life_hours),
     )
     return Installation(policy, tuning)
 

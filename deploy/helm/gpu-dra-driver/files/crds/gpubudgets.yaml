@@ -168,6 +168,40 @@ spec:
                     type: object
                     additionalProperties:
                       type: string
+              pastBorrowing:
+                description: It orders the borrowers.
+                type: object
+                properties:
+                  version:
+                    description: The version of this record's format.
+                    type: integer
+                  since:
+                    type: string
+                  averageMib:
+                    description: What the team had borrowed on average until then.
+                    type: integer
+                  borrowingMib:
+                    description: What it has borrowed since.
+                    type: integer
+                  halfLifeSeconds:
+                    type: number
+              ownPastBorrowing:
+                description: The same for a parent's own namespaces, without its children.
+                type: object
+                properties:
+                  version:
+                    description: The version of this record's format.
+                    type: integer
+                  since:
+                    type: string
+                  averageMib:
+                    description: What the team had borrowed on average until then.
+                    type: integer
+                  borrowingMib:
+                    description: What it has borrowed since.
+                    type: integer
+                  halfLifeSeconds:
+                    type: number
               waitingPods:
                 type: integer
               waitingSince:
