@@ -168,14 +168,16 @@ class Hooks:
 
     async def limit(self, change: Change) -> Json:
         """Writes the time limit of a pod that may start before the controller has seen it."""
-        pod, ceiling = change.item, None
-        if pod["spec"].get("resourceClaims") and allocators.of(self.policy).starts_pods:
+        pod, namespace, ceiling, bound = change.item, change.namespace, None, None
+        has_claims = bool(pod["spec"].get("resourceClaims"))
+        if has_claims and allocators.of(self.policy).starts_pods:
             if not await lookups.joins_our_claim(self.client, Pod.model_validate(pod)):
                 return {}
-            ceiling = await lookups.ceiling_for(self.client, change.namespace)
-        elif names.MAX_RUNTIME not in translation.annotations_of(pod):
-            return {}
-        return _patched(pods.patch_between(pod, time_limits.limited(pod, ceiling)))
+            ceiling = await lookups.ceiling_for(self.client, namespace)
+        if ceiling or (has_claims and await self._asks_us(pod, namespace)):
+            job_labels = await lookups.job_labels_of(self.client, namespace, pod)
+            bound = time_limits.bound_on(pod, job_labels, ceiling)
+        return _patched(pods.patch_between(pod, time_limits.limited(pod, bound)))
 
     async def check_time(self, change: Change) -> Json:
         """Holds a pod or a workload to its budget's maxRuntime."""

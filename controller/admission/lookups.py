@@ -1,7 +1,7 @@
 """What the webhook reads from the API server. It keeps no caches, as every replica serves it."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import anyio
@@ -21,7 +21,7 @@ from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.objects import Claim, DeviceClass, DeviceConfig, Unparsed
+from gpu_core.k8s.objects import Claim, DeviceClass, DeviceConfig, Metadata, Unparsed
 from gpu_core.k8s.pod import Pod, PodClaim
 from gpu_core.scheduler_mode import requests
 from gpu_core.scheduler_mode.results import allocated_claim_of
@@ -133,6 +133,17 @@ async def cost_of_joining(client: Client, pod: Pod, where: str) -> Cost:
 async def ceiling_for(client: Client, namespace: str) -> Ceiling | None:
     """The most time that the namespace's budgets allow a pod."""
     return time_limits.ceiling_in(namespace, *await budgets_around(client, namespace))
+
+
+async def job_labels_of(client: Client, namespace: str, pod: Json) -> Mapping[str, str]:
+    """Those of the Job that makes the pod, as far as can be told in a moment."""
+    owner = Metadata.model_validate(pod.get("metadata") or {}).owner
+    if owner and owner.kind == "Job":
+        with anyio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(KubeError):
+            job = await client.get(resources.BARE_JOBS, f"{namespace}/{owner.name}")
+            if job and job.metadata.uid == owner.uid:
+                return job.metadata.labels
+    return {}
 
 
 async def joins_our_claim(client: Client, pod: Pod) -> bool:

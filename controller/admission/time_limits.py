@@ -102,9 +102,15 @@ def check_edit(pod: Json, old: Json, where: str) -> list[str]:
     return [] if asked else [f"{where}: {fixed}"]
 
 
-def limited(pod: Json, ceiling: Ceiling | None) -> Json:
+def bound_on(pod: Json, job_labels: Mapping[str, str], ceiling: Ceiling | None) -> float | None:
+    """The least of the limits that bind it only because it has GPUs."""
+    of_job = _of_kueue({"metadata": {"labels": job_labels}})
+    return time_limits.least(_of_kueue(pod), of_job, ceiling.seconds if ceiling else None)
+
+
+def limited(pod: Json, bound: float | None) -> Json:
     """With its limit written, for a pod that may start with no word from the controller."""
-    seconds = time_limits.least(_own_limit(pod, pod), ceiling.seconds if ceiling else None)
+    seconds = time_limits.least(_asked(pod), _deadline(pod), bound)
     return pod if seconds is None else pod | {"spec": pod["spec"] | {_DEADLINE: int(seconds)}}
 
 

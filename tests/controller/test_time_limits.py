@@ -1,14 +1,16 @@
 """Time limits under the API server's own admission, quotas and validation."""
 
 import json
+import re
 
 import pytest
+from ruamel.yaml import YAML
 
 from gpu_core import names
-from gpu_core.api.time_limits import KUEUE_LABEL
+from gpu_core.api.time_limits import KUEUE_LABEL, RUN_OUT
 from tests.controller.test_asking import apply, workloads
 from tests.support import make
-from tests.support.cluster import Cluster, eventually
+from tests.support.cluster import ROOT, Cluster, eventually
 from tests.support.hardware import add_node
 from tests.support.pods import bound, end
 from tests.support.rest import ApiError
@@ -28,6 +30,16 @@ def gpu_pod(name, limit=None, **fields):
 
 def deadline(api, name):
     return api.get("pods", name)["spec"].get("activeDeadlineSeconds")
+
+
+def queued(item):
+    return item | {"metadata": item["metadata"] | {"labels": {KUEUE_LABEL: "600"}}}
+
+
+def pod_of(api, job):
+    """Creates the Job, and returns the name of its pod."""
+    selector = f"labelSelector=job-name={api.create(job)['metadata']['name']}"
+    return eventually(lambda: api.list("pods", None, selector))[0]["metadata"]["name"]
 
 
 def within(api, most):
@@ -90,13 +102,38 @@ def test_pods_that_the_cycle_may_not_see_are_made_with_their_limits(api):
 
 @pytest.mark.slow
 def test_kueues_label_is_read_on_the_job(api):
-    add_node(api, "a", "t4:1")
+    add_node(api, "a", "t4:2")
     api.create(make.template("gpu", make.devices()))
-    job = make.job("queued", 1, templates=["gpu"])
-    api.create(job | {"metadata": job["metadata"] | {"labels": {KUEUE_LABEL: "600"}}})
-    (pod,) = eventually(lambda: api.list("pods"))
-    bound(api, pod["metadata"]["name"])
-    assert deadline(api, pod["metadata"]["name"]) == 600
+    name = pod_of(api, queued(make.job("queued", 1, templates=["gpu"])))
+    bound(api, name)
+    assert deadline(api, name) == 600
+    api.create(make.claim("shared", make.devices()), make.pod("first", claims=["shared"]))
+    bound(api, "first")
+    pinned = make.job("pinned", 1, claims=["shared"], nodeName="a")
+    assert deadline(api, pod_of(api, queued(pinned))) == 600
+
+
+@pytest.mark.slow
+def test_the_manuals_job_ends_and_is_refused_as_it_says(api):
+    add_node(api, "a", "t4:1")
+    page = (ROOT / "docs/time-limits.md").read_text()
+    job, budget = map(YAML(typ="safe").load, re.findall(r"```yaml\n(.*?)```", page, re.S)[:2])
+    name = pod_of(api, job)
+    bound(api, name)
+    assert deadline(api, name) == 4 * HOUR
+    api.patch("pods", f"{name}/status", {"status": {"phase": "Failed", "reason": RUN_OUT}})
+    eventually(lambda: api.get("jobs", "train")["status"].get("failed"))
+    shown = re.search(r"\$ kubectl gpu why .*?\n(.*?)```", page, re.S)[1]
+    shown = shown.replace("team-a/train-x7k2p", f"{api.namespace}/{name}")
+    for subject in (name, "job/train"):
+        assert " ".join(shown.split()) in " ".join(
+            api.gpu("why", subject, "-n", api.namespace).split()
+        )
+
+    api.add_for_test(budget | {"spec": budget["spec"] | {"namespaces": [api.namespace]}})
+    with pytest.raises(ApiError) as refusal:
+        api.call("POST", f"{api.path('jobs')}?dryRun=All", job)
+    assert re.search(r"```text\n(.*)\n", page)[1] in str(refusal.value)
 
 
 @pytest.mark.slow
@@ -127,3 +164,7 @@ def test_the_annotation_works_when_kube_scheduler_allocates(tmp_path):
         assert "its time limit of 6s ends it at" in api.event("short", "TimeLimitNear")
         api.running("next")
         assert api.why("short")["headline"] == "has ended at its time limit of 6s"
+        assert api.create(queued(gpu_pod("labelled")))["spec"]["activeDeadlineSeconds"] == 600
+        assert "activeDeadlineSeconds" not in api.create(queued(make.pod("plain")))["spec"]
+        api.create(make.template("gpu", make.devices()))
+        assert deadline(api, pod_of(api, queued(make.job("job", 1, templates=["gpu"])))) == 600

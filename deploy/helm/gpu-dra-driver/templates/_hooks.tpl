@@ -110,7 +110,10 @@ calls again only those that it has called once. So `again` is called for every p
       {{- if eq .root.Values.allocator "controller" }}
       expression: "has(object.spec.resourceClaims) ? object.spec.resourceClaims.exists(c, has(c.resourceClaimName)) : {{ $hasLimit }}"
       {{- else }}
-      expression: {{ quote $hasLimit }}
+      expression: >-
+        {{ $hasLimit }} || has(object.spec.resourceClaims) && (
+        object.metadata.?labels[?'kueue.x-k8s.io/max-exec-time-seconds'].hasValue() ||
+        object.metadata.?ownerReferences.orValue([]).exists(owner, owner.kind == 'Job'))
       {{- end }}
 {{- end }}
 
