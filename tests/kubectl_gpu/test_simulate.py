@@ -8,7 +8,7 @@ import pytest
 
 from gpu_core.k8s.model import InputError
 from kubectl_gpu.commands.simulate import budgets, trace
-from tests.support import make
+from tests.support import make, transcripts
 from tests.support.cluster import shared_data
 
 NODES = (
@@ -235,3 +235,8 @@ def test_a_list_of_nodes_may_give_the_size_that_budgets_charge(tmp_path):
     (tmp_path / "pods.csv").write_text(TIMED + "1,1,1,250,0,3600,a\n" * 8)
     words = "--timed", f"--budgets={tmp_path}/budgets.yaml"
     assert simulate(tmp_path / "nodes.csv", tmp_path / "pods.csv", *words)["hours"] == 2
+
+
+def test_the_manuals_policy_gives_the_figures_that_it_shows(tmp_path):
+    (figures,) = transcripts.replay("kubectl.md", "Try a policy", tmp_path)
+    assert "research/vision" in figures
