@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     autoscaling,
+    backfill,
     backlogs,
     cluster,
     console,
@@ -29,6 +30,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "decision": lambda flags: packing.decision(flags.trace),
     "throughput": lambda flags: cluster.throughput(flags.kubernetes),
     "waits": lambda flags: teams.waits(flags.trace),
+    "backfill": lambda flags: backfill.backfill(flags.trace),
     "autoscaling": lambda flags: autoscaling.autoscaling(flags.trace),
     "lending": lambda _: teams.lending(),
     "victims": lambda _: teams.victims(),
@@ -46,7 +48,15 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "console": lambda _: console.console(),
     "prepare": lambda _: prepare.prepare(),
 }
-_NEED_THE_TRACE = ("packing", "deployed", "departures", "decision", "waits", "autoscaling")
+_NEED_THE_TRACE = (
+    "packing",
+    "deployed",
+    "departures",
+    "decision",
+    "waits",
+    "backfill",
+    "autoscaling",
+)
 
 
 async def _show(name: str, lines: Lines) -> None:

@@ -54,7 +54,7 @@ def trace_pod(percent: int) -> TracePod:
     return TracePod(trace.demand_for(settings, count, 1000, 1024), 10 * percent)
 
 
-def _mean_hours(jobs: list[Job], *, large: bool) -> float:
+def mean_hours(jobs: list[Job], *, large: bool) -> float:
     return statistics.fmean(j.waited_seconds / _HOUR for j in jobs if (j.gpus == 8) == large)
 
 
@@ -69,11 +69,11 @@ def waits(folder: Path) -> Iterator[str]:
         means = []
         for name, tuning in tunings.items():
             outcome = timed.replay(idle_nodes(count), rows, Fragmentation(), Method(tuning))
-            means.append(_mean_hours(outcome.jobs, large=True))
+            means.append(mean_hours(outcome.jobs, large=True))
             yield (
                 f"{8 * count} GPUs, {name}: 8-GPU pods wait {means[-1]:.2f} h "
                 f"({means[-1] / means[0]:.2f} times), the others "
-                f"{_mean_hours(outcome.jobs, large=False):.2f} h; "
+                f"{mean_hours(outcome.jobs, large=False):.2f} h; "
                 f"{outcome.evictions[EvictionReason.MOVED]} moves "
                 f"lose {outcome.lost_gpu_seconds / _HOUR:.0f} "
                 f"of {outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours"

@@ -47,6 +47,7 @@ from controller.scheduler.quota.users import label_of as user_label_of
 from controller.scheduler.reservations import Purpose, Reservation
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState, Lookups, Tuning
+from controller.scheduler.timetable import PlannedStart
 from controller.scheduler.workload import (
     Assignment,
     Membership,
@@ -137,6 +138,10 @@ class Engine:
         """Works out for one slice why pods wait. `queue.no_fit` then has the answers."""
         self._scheduler.explain(now)
 
+    def plan(self, now: float) -> Steps[None]:
+        """A round of planning starts, for a caller that cannot wait until the cycle gets to it."""
+        return self._scheduler.planner.run(now)
+
     def is_busy(self) -> bool:
         return self._scheduler.is_busy()
 
@@ -148,6 +153,8 @@ class Engine:
         snapshot = self.state.snapshot
         if admit.reservation:
             self.state.reservations.release(admit.reservation.owner)
+        for planned in filter(None, (self.state.timetable.of_pod(w.key) for w in admit.workloads)):
+            self.state.timetable.release(planned.owner)
         for workload in () if admit.assignments else admit.workloads:
             self.state.quota.resource_quotas.put(workload.key, workload.asks.charge)
         for workload, plan in admit.assignments:
@@ -225,7 +232,11 @@ class LiveEngine(Engine):
                     found.setdefault(record.owner, []).append((pod, record))
             yield
         for parts in found.values():
-            self.state.reservations.put(Reservation.from_records(parts, self.state.snapshot, now))
+            if parts[0][1].purpose == hold.PLANNED:
+                self.state.timetable.put(PlannedStart.from_records(parts, self.state.snapshot, now))
+            else:
+                reservation = Reservation.from_records(parts, self.state.snapshot, now)
+                self.state.reservations.put(reservation)
             yield
         for name, stored in self.cache.watches.budgets.items.items():
             if team := self.state.teams.budgeted.get(name):
@@ -238,6 +249,8 @@ class LiveEngine(Engine):
         self.state.deadlines.shift(seconds)
         self.state.history.shift(seconds)
         self.state.reservations.shift(seconds)
+        self.state.timetable.shift(seconds)
+        self.state.endings.forget()
         self.cache.pods.shift(seconds)
         self.cache.ledger.shift(seconds)
         self.cache.keeper.shift(seconds)

@@ -7,7 +7,7 @@ from controller.cache.dead_gpus import DeadGpus
 from controller.cache.gang_book import GangBook
 from controller.cache.ledger import Ledger
 from controller.cache.pod_resolver import PodResolver
-from controller.cache.pod_states import PodStates
+from controller.cache.pod_states import Phase, PodStates
 from controller.cache.snapshot_keeper import SnapshotKeeper
 from controller.cache.watches import Watches
 from controller.scheduler.events import Events
@@ -52,6 +52,13 @@ class Cache(Lookups):
 
     def spared(self, pod: Pod) -> Spared | None:
         return self.pods.get(pod).spared
+
+    def is_waiting(self, pod: Pod) -> bool:
+        current = self.watches.pods.get(pod.key)
+        if current is None or current.metadata.uid != pod.metadata.uid or current.finished:
+            return False
+        is_held_up = current.other_gates or current.metadata.deletion_timestamp
+        return not is_held_up and self.pods.get(current).phase in (Phase.NEW, Phase.WAITING)
 
     def is_vacating(self, claim_key: str) -> bool:
         return self.ledger.vacated_by(claim_key) is not None

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from controller.scheduler import shared_claims
+from controller.scheduler.backfill import Window
 from controller.scheduler.decisions import Admit
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement.demand import Demand
@@ -77,8 +78,12 @@ class Attempt:
         hints: Mapping[str, str] | None = None,
         avoid: Collection[str] = (),
         preferences: Preferences | None = None,
+        window: Window | None = None,
     ) -> None:
-        """`among` are the only nodes to look at, and `hints` those to try first, by pod."""
+        """`among` are the only nodes to look at, and `hints` those to try first, by pod.
+
+        With a `window` it delays no planned start, and may itself be for a moment that is to come.
+        """
         self._state = state
         self._class = eq_class
         self._among = among
@@ -90,13 +95,19 @@ class Attempt:
         self._failure: Unschedulable | None = None
         self.assignments: list[Assignment] = []
         self._cost = FREE
-        self.trial = state.snapshot.fork()
+        self.trial = ((window and window.future) or state.snapshot).fork()
         self._reservation = reservation = state.reservations.get(eq_class.head_key)
         self._spending = reservation.credit() if reservation else Spending()
         self._ignored = state.reservations.beside(reservation) if reservation else []
         if reservation:
             reservation.lift_in(self.trial)
             self.trial.free(self._ignored)
+        self._window, self._planned = window, window.needs(among) if window else []
+        if window:
+            self.trial.take(self._planned)
+            window.mark_in(self.trial)
+            for charge in window.charged(eq_class.namespace).charges.values():
+                self._spending = self._spending.plus(FREE, charge)
 
     def place(self, member: Member, demand: Demand) -> Steps[bool]:
         workload = member.workload
@@ -147,16 +158,21 @@ class Attempt:
         if not self._team.has_limit and not spending.charges:
             return None
         quota = self._state.quota
-        return quota.refusal(quota.to_start(self._team, self._reservation), spending)
+        for change in self._window.changes if self._window else [None]:
+            account = quota.to_start(self._team, self._reservation, change)
+            if no_fit := quota.refusal(account, spending):
+                return no_fit
+        return None
 
     def _bookable(self, plan: Plan) -> Plan:
-        """The plan with the ignored reservations back on its node, where it will be booked."""
-        spots = [spot for spot in self._ignored if spot.node == plan.node.name]
-        if not spots:
+        """The plan on its node as that really is: with all reservations, and no planned starts."""
+        ignored = [spot for spot in self._ignored if spot.node == plan.node.name]
+        planned = [spot for spot in self._planned if spot.node == plan.node.name]
+        if not ignored and not planned:
             return plan
-        occupancies = plan.node.after(plan.fit.occupancies, ()).plus(spots).occupancies
-        fit = dataclasses.replace(plan.fit, occupancies=occupancies)
-        return Plan(plan.demand, plan.node.plus(spots), fit)
+        after = plan.node.after(plan.fit.occupancies, ()).plus(ignored).minus(planned)
+        fit = dataclasses.replace(plan.fit, occupancies=after.occupancies)
+        return Plan(plan.demand, plan.node.plus(ignored).minus(planned), fit)
 
     def _join(self, workload: Workload) -> Unschedulable | None:
         """Books the pod's clients in those of its claims that are allocated already."""
@@ -169,6 +185,8 @@ class Attempt:
                     f"claim {key} is being freed for another workload, and is then allocated anew"
                 )
                 return Unschedulable(no_fit=NoFit(Reason.HELD, (text,)))
+        if self._window and any(map(self._window.is_delayed_by, joins)):
+            return Unschedulable()
         before = trial.node(joins[0].grant.node)
         if no_fit := shared_claims.join_all(joins, trial):
             return Unschedulable(no_fit=no_fit)

@@ -6,14 +6,17 @@ and taken up again in a later cycle, after the quick work that has come meanwhil
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator
 
 import structlog
 
 from controller.scheduler import attempts, explaining, gang_placer, gangs, kept_room
 from controller.scheduler.attempts import Attempt
+from controller.scheduler.backfill import Backfill
 from controller.scheduler.decisions import Admit, Decision, MakeRoom, Wait
 from controller.scheduler.domains import Site
+from controller.scheduler.planner import Planner
 from controller.scheduler.preemption import plan
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.preferences import Preferences
@@ -34,6 +37,8 @@ LIMIT_SECONDS = 5.0
 """For one attempt, or one explanation, in a cluster of up to 1,000 nodes. It grows with larger ones."""
 # Finding who has a pod's room costs more than its reason does. In a backlog, only the first get it.
 _MAX_WITH_OCCUPANTS = 100
+# While workloads are being decided, starts are planned in one slice for so many seconds.
+_PLAN_EVERY_SECONDS = 0.05
 
 
 class Scheduler:
@@ -44,6 +49,9 @@ class Scheduler:
         self._queue = queue
         self._cpu = cpu
         self._revisits = Revisits(queue, state, kept_room.move)
+        self.planner = Planner(state, queue, cpu)
+        self._busy_since = math.inf
+        """From when the planner has had to wait for the queue."""
         self._requeuing: Job[None] | None = None
         self._explained = 0
         """The classes that have been taken up since all were last explained."""
@@ -53,7 +61,11 @@ class Scheduler:
         queue = self._queue
         for _ in self._rounds():
             # All whom a change could help are requeued first, so that they compete for what is new.
-            if not self._requeue(now) or not queue.active:
+            if not self._requeue(now):
+                return
+            if self._plan(now):
+                continue
+            if not queue.active:
                 return
             if (eq_class := queue.active.first()) is None:
                 continue
@@ -71,6 +83,15 @@ class Scheduler:
                     queue.mark_inadmissible(eq_class, outcome)  # `explain` works out the reason
                     yield Wait(), seconds
 
+    def _plan(self, now: float) -> bool:
+        """Gives the planner a slice, if it is its turn and it has work."""
+        if self._queue.active:
+            self._busy_since = min(self._busy_since, now)
+            if now < self._busy_since + _PLAN_EVERY_SECONDS:
+                return False
+        self._busy_since = math.inf
+        return self.planner.advance(now, SLICE_SECONDS)
+
     def _schedule(self, eq_class: EquivalenceClass, now: float) -> Steps[Outcome | None]:
         """One pod's way, or one gang's. The outcome holds at the moment that it is returned.
 
@@ -80,40 +101,11 @@ class Scheduler:
         # 1. A gang waits until all its pods are there, or are known to come once these start.
         if eq_class.is_gang and (no_fit := self._obstacle(eq_class)):
             return Unschedulable(RequeueOn.NEVER, no_fit)
-        reservation = state.reservations.get(eq_class.head_key)
-        places = reservation.places if reservation else ()
-        hints = {pod.key: spot.node for pod, spot in places if pod and spot}
-        preferences = Preferences()
-        while True:
-            # 2. Its budget and its quotas must allow the least that it could cost.
-            members = eq_class.front()
-            if failure := (yield from attempts.refusal_by_limits(state, eq_class, members)):
-                break
-            if eq_class.asks.demand is None:
-                return Admit((eq_class.head,))  # kube-scheduler chooses its GPUs
-            # 3. It is placed in a fork of the snapshot, on the best GPUs that those limits allow.
-            begin = functools.partial(
-                Attempt, state, eq_class, eq_class.nodes_to_try, hints, preferences=preferences
-            )
-            site = Site.of_free_room(state.snapshot, hints.values())
-            tries = yield from gang_placer.place_gang(members, begin, site)
-            attempt = tries[-1].placer
-            if attempt.is_stale() or gangs.is_split(attempt.assignments):
-                # With the same nodes first, a large gang is done before the cluster changes again.
-                if eq_class.is_gang:
-                    hints = {found.workload.key: found.node for found in attempt.assignments}
-                continue
-            # 4. If it fits, it starts.
-            if isinstance(outcome := attempt.outcome(), Admit):
-                return outcome
-            if eq_class.is_gang and preferences.give_way():
-                continue  # one member's wish may have taken the only room of another
-            outcomes = (placing.placer.outcome() for placing in tries)
-            failure = Unschedulable.of_all([o for o in outcomes if isinstance(o, Unschedulable)])
-            break
+        if isinstance(failure := (yield from self._in_free_room(eq_class, now)), Admit):
+            return failure
         # 5. No room is made for a pod whose ResourceQuota might then refuse the GPU that it got.
         is_metered = state.quota.resource_quotas.meter(eq_class.asks.charge)
-        if is_metered and (yield from attempts.quota_refusal(state, members, max)):
+        if is_metered and (yield from attempts.quota_refusal(state, eq_class.front(), max)):
             return dataclasses.replace(failure, by_quota=True)
         if not failure.calls_for_room or not self._revisits.may_preempt(eq_class, now):
             return failure
@@ -130,6 +122,43 @@ class Scheduler:
         eq_class.end_preemption(version, obstacles)
         self._revisits.remind(obstacles.retry_at)
         return decision or failure
+
+    def _in_free_room(self, eq_class: EquivalenceClass, now: float) -> Steps[Admit | Unschedulable]:
+        state, preferences = self._state, Preferences()
+        reservation = state.room_kept_for(eq_class.head_key)
+        places = reservation.places if reservation else ()
+        hints = {pod.key: spot.node for pod, spot in places if pod and spot}
+        backfill = Backfill(state, eq_class.namespace, eq_class.head_key, now)
+        while True:
+            # 2. Its budget and its quotas must allow the least that it could cost.
+            members, among = eq_class.front(), eq_class.nodes_to_try
+            if failure := (yield from attempts.refusal_by_limits(state, eq_class, members)):
+                return failure
+            if eq_class.asks.demand is None:
+                return Admit((eq_class.head,))  # kube-scheduler chooses its GPUs
+            # 3. It is placed in a fork of the snapshot, on the best GPUs that those limits allow.
+            begin = functools.partial(
+                Attempt, state, eq_class, among, hints, window=backfill.window
+            )
+            begin = functools.partial(begin, preferences=preferences)
+            site = Site.of_free_room(state.snapshot, hints.values())
+            tries = yield from gang_placer.place_gang(members, begin, site)
+            attempt = tries[-1].placer
+            if attempt.is_stale() or gangs.is_split(attempt.assignments):
+                # With the same nodes first, a large gang is done before the cluster changes again.
+                if eq_class.is_gang:
+                    hints = {found.workload.key: found.node for found in attempt.assignments}
+                continue
+            # 4. If it fits, it starts, unless that would delay a planned start.
+            if isinstance(outcome := attempt.outcome(), Admit):
+                if (yield from backfill.objects_to(outcome.assignments)):
+                    continue
+                return outcome
+            if eq_class.is_gang and preferences.give_way():
+                continue  # one member's wish may have taken the only room of another
+            if not (yield from backfill.give_way(eq_class.head.priority, eq_class.least_cost)):
+                outcomes = (placing.placer.outcome() for placing in tries)
+                return Unschedulable.of_all([o for o in outcomes if isinstance(o, Unschedulable)])
 
     def _obstacle(self, gang: EquivalenceClass) -> NoFit | None:
         # While room is kept for its late members, others of it have just been admitted.
@@ -159,14 +188,16 @@ class Scheduler:
 
     def is_busy(self) -> bool:
         """Whether the next cycle has work to do already."""
-        return bool(self._queue.active or self._requeuing or self._queue.hints.has_events())
+        has_events = self._requeuing or self._queue.hints.has_events()
+        return bool(self._queue.active or has_events or self.planner.is_busy)
 
     def due_at(self) -> float:
         """When a cycle will have work, if nothing changes."""
-        return self._revisits.due_at()
+        return min(self._revisits.due_at(), self.planner.due_at())
 
     def restart_timers(self) -> None:
         self._revisits.restart()
+        self.planner.restart()
 
     def _rounds(self) -> Iterator[None]:
         """One round, and more for as long as the slice lasts."""

@@ -63,6 +63,10 @@ class ReservationsChanged(NamedTuple):
     """A reservation has begun or ended."""
 
 
+class TimetableChanged(NamedTuple):
+    """A planned start has been given, moved or dropped."""
+
+
 class BudgetsChanged(NamedTuple):
     """A GpuBudget has come, gone or changed, or has gained or lost a namespace that is in use."""
 

@@ -3,17 +3,20 @@
 Tenants read it, so it names no pod outside their own namespace.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from controller.scheduler import domains, gang_placer, gangs, shared_claims
+from controller.scheduler import domains, endings, gang_placer, gangs, shared_claims, start_times
 from controller.scheduler.attempts import Attempt
+from controller.scheduler.backfill import Window
 from controller.scheduler.domains import Domain, Site
 from controller.scheduler.gangs import Member
 from controller.scheduler.placement import explain, placer
 from controller.scheduler.placement.demand import Demand
+from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.scoring import FirstFit
 from controller.scheduler.preemption import starvation
 from controller.scheduler.preemption.draft import Draft
@@ -22,7 +25,7 @@ from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.reservations import Reservation, gpus_under
 from controller.scheduler.state import ClusterState
-from controller.scheduler.workload import Reach
+from controller.scheduler.workload import Assignment, Reach
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.k8s.model import some
 from gpu_core.runtime.steps import Steps
@@ -42,23 +45,47 @@ def why_waiting(
     if reservation and reservation.is_promised:
         return NoFit(Reason.MAKING_ROOM, (_of_reservation(reservation),))
     if no_fit is None:
-        no_fit = yield from _lacking(eq_class, state)
+        no_fit = yield from _lacking(eq_class, state, now)
         if no_fit and no_fit.reason.waiting_can_help:
             eq_class.set_nearest(())
             is_free_to_go = not eq_class.owner and not eq_class.asks.topology
-            if is_free_to_go and (yield from _fits_but_for_reservations(demand, state)):
+            if (
+                is_free_to_go
+                and no_fit.reason is not Reason.HELD
+                and (yield from _fits_but_for_reservations(demand, state))
+            ):
                 text = "the room that it would fit in is held for another workload"
                 no_fit = NoFit(Reason.HELD, (text,))
             # A gang always needs the search, which also tells whether it could ever fit.
             if names_occupants or eq_class.is_gang:
                 no_fit = yield from _with_occupants(no_fit, eq_class, state, now)
+    elif names_occupants:
+        in_the_way = start_times.under_the_limit(state, eq_class.namespace)
+        no_fit = _unless_planned(no_fit, eq_class, state, in_the_way, now)
     if no_fit is None or not no_fit.reason.waiting_can_help:
         return no_fit
     no_fit = _with_obstacles(no_fit, eq_class.last_preemption.obstacles)
     hindrances = {member.workload.asks.hindrance for member in eq_class.front()}
     for hindrance in sorted(hindrances - {""}):
         no_fit = _also(no_fit, hindrance)
+    if planned := state.timetable.get(eq_class.head_key):
+        no_fit = _also(no_fit, start_times.promised(planned))
+        return dataclasses.replace(no_fit, starts_by=planned.starts_by)
     return _also(no_fit, _of_reservation(reservation)) if reservation else no_fit
+
+
+def _unless_planned(
+    no_fit: NoFit,
+    eq_class: EquivalenceClass,
+    state: ClusterState,
+    in_the_way: Sequence[PlacedPod],
+    now: float,
+) -> NoFit:
+    """Adds why its start is not known."""
+    if state.timetable.get(eq_class.head_key):
+        return no_fit
+    gpus = eq_class.price.gpus if eq_class.price else 1
+    return _also(no_fit, start_times.unknown(state, eq_class.namespace, in_the_way, gpus, now))
 
 
 def clock_time(moment: float) -> str:
@@ -104,7 +131,7 @@ def _of_occupants(draft: Draft, namespace: str, state: ClusterState) -> str | No
     return f"the room nearest to free, on {nodes}, is taken by {'; '.join(parts)}"
 
 
-def _lacking(eq_class: EquivalenceClass, state: ClusterState) -> Steps[NoFit | None]:
+def _lacking(eq_class: EquivalenceClass, state: ClusterState, now: float) -> Steps[NoFit | None]:
     """Why the first member that finds no room finds none."""
     members: Sequence[Member] = eq_class.front()
     attempt, is_gang, domain = Attempt(state, eq_class), eq_class.is_gang, None
@@ -112,7 +139,7 @@ def _lacking(eq_class: EquivalenceClass, state: ClusterState) -> Steps[NoFit | N
         begin = functools.partial(Attempt, state, eq_class, None, None)
         tries = yield from gang_placer.place_gang(members, begin, Site.of_free_room(state.snapshot))
         if tries[-1].is_whole:
-            return None
+            return _held_for_a_start(eq_class, state, tries[-1].placer.assignments, now)
         # Those for a preferred domain come first, and say nothing of what it must have.
         tries = [t for t in tries if _is_as_wide(t.domain, tries[-1].domain)]
         attempt, members, domain = max(tries, key=lambda placing: len(placing.placer.assignments))
@@ -129,12 +156,27 @@ def _lacking(eq_class: EquivalenceClass, state: ClusterState) -> Steps[NoFit | N
         barred += yield from workload.others_vetoes(trial.neighbours)
     nodes = [node for node in trial.nodes() if domain is None or node.name in domain.nodes]
     no_fit = yield from explain.explain(demand, nodes, barred)
+    if no_fit is None and state.timetable and (plan := (yield from trial.place(demand, barred))):
+        return _held_for_a_start(eq_class, state, [Assignment(workload, plan)], now)
     if no_fit and is_gang:
         text = _of_gang(members, placed, domain)
         return NoFit(no_fit.reason, (text, *no_fit.lines))
     if no_fit and domain:
         return NoFit(no_fit.reason, (f"it has to join its gang in {domain}", *no_fit.lines))
     return no_fit
+
+
+def _held_for_a_start(
+    eq_class: EquivalenceClass, state: ClusterState, assignments: Sequence[Assignment], now: float
+) -> NoFit | None:
+    """For a workload that would have these places, if no start were planned."""
+    seconds = endings.seconds_of(assignment.workload for assignment in assignments)
+    window = Window.from_now(state, now, seconds, eq_class.head_key)
+    if not window.is_touched_by(assignments):
+        return None
+    nodes = {assignment.node for assignment in assignments}
+    first = min(window.planned, key=lambda p: (nodes.isdisjoint(p.by_node), p.starts_by))
+    return NoFit(Reason.HELD, (start_times.held_from(first),))
 
 
 def _is_as_wide(one: Domain | None, other: Domain | None) -> bool:
@@ -203,9 +245,12 @@ def _with_occupants(
     occupants = _of_occupants(draft, preemptor.namespace, state)
     no_fit = _also(no_fit, occupants) if occupants else no_fit
     needed = gpus_under(assignment.plan.spot for assignment in draft.assignments)
-    if needed > (most := starvation.most_gpus(state)):
+    in_the_way = [pod for victim in draft.taken.victims for pod in victim.pods]
+    no_fit = _unless_planned(no_fit, eq_class, state, in_the_way, now)
+    if needed > (most := starvation.most_gpus(state)) and not state.timetable.get(key):
         text = f"it needs {needed} GPUs, and at most {most} are ever held for those that wait"
-        no_fit = _also(no_fit, f"{text}; a guarantee or a higher priority would get it the room")
+        remedy = "a guarantee, a higher priority or a planned start would get it the room"
+        no_fit = _also(no_fit, f"{text}; {remedy}")
     if policy.is_guaranteed and not eq_class.last_preemption.obstacles.any_noted:
         text = (
             "it is within its team's guarantee, and no borrowed room has been found that would do"

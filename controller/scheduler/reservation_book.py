@@ -222,9 +222,7 @@ class Reservations:
     def shift(self, seconds: float) -> None:
         """For a wall clock that has been set."""
         for kept in list(self.all()):
-            self.put(
-                dataclasses.replace(kept, since=kept.since + seconds, until=kept.until + seconds)
-            )
+            self.put(kept.shifted(seconds))
         for backoffs in (self._backoffs, self._starvation_backoffs):
             for owner, backoff in backoffs.items():
                 backoffs[owner] = backoff._replace(not_before=backoff.not_before + seconds)

@@ -62,6 +62,8 @@ class Purpose(StrEnum):
     """It has waited long, and the room is kept for it as pods end by themselves."""
     REPLACEMENT = "Landing"
     """The room is for the replacement of a pod that is being moved."""
+    PLANNED = "Planned"
+    """The pods in its way end by `until`. It is in the timetable, and others use its room meanwhile."""
 
     @property
     def evicts(self) -> bool:
@@ -176,6 +178,9 @@ class Reservation:
         asked = Topology.of_all(workload.asks.topology for workload in workloads.values())
         nodes = filter(None, (snapshot.node(spot.node) for spot in self.spots))
         return asked.is_kept_on([node.labels for node in nodes])
+
+    def shifted(self, seconds: float) -> "Reservation":
+        return dataclasses.replace(self, since=self.since + seconds, until=self.until + seconds)
 
     def started_members(self, snapshot: Snapshot) -> list[PlacedPod]:
         """Those of its gang that run, and are of no use without the awaited pod."""

@@ -6,6 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from controller.scheduler import events
+from controller.scheduler.endings import Endings
 from controller.scheduler.forecast import Forecaster
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.quota.accounts import Quota
@@ -14,7 +15,9 @@ from controller.scheduler.quota.history import History
 from controller.scheduler.quota.teams import Teams
 from controller.scheduler.quota.users import Users
 from controller.scheduler.reservation_book import Reservations
+from controller.scheduler.reservations import Reservation
 from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.timetable import Timetable
 from controller.scheduler.workload import Workload
 from gpu_core.api.autoscaler import Autoscaler
 from gpu_core.k8s.disruption import DisruptionBudget
@@ -58,6 +61,10 @@ class Lookups:
     def spared(self, pod: Pod) -> Spared | None:
         return None
 
+    def is_waiting(self, pod: Pod) -> bool:
+        """Whether a pod that is not in the queue may be about to join it."""
+        return False
+
     def is_vacating(self, claim_key: str) -> bool:
         """Whether the claim's pods were evicted, so that it is to be freed."""
         return False
@@ -83,6 +90,8 @@ class ClusterState:
         self.history = History(half_life_seconds, self.teams, self.quota, self.events)
         self.deadlines = Deadlines(tuning.reclaim_deadline_seconds, self.events)
         self.reservations = Reservations(snapshot, self.quota)
+        self.endings = Endings(snapshot)
+        self.timetable = Timetable(snapshot, self.teams)
         self.forecaster = Forecaster(snapshot, self.teams, self.quota, lambda: self.version)
 
     @property
@@ -92,10 +101,16 @@ class ClusterState:
             events.NodeChanged,
             events.PodMoved,
             events.ReservationsChanged,
+            events.TimetableChanged,
             events.BudgetsChanged,
             events.DeadlinesChanged,
             events.DisruptionBudgetsChanged,
         )
+
+    def room_kept_for(self, owner: str) -> Reservation | None:
+        """Its reservation, or else that of its planned start."""
+        planned = self.timetable.get(owner)
+        return self.reservations.get(owner) or (planned.reservation if planned else None)
 
     def has_movable_pods(self) -> bool:
         counts = self.snapshot.neighbours.movables

@@ -344,6 +344,10 @@ class WaitingWorkload(Record):
     holds: bool = False
     node: str | None = Field(None, description="Where it holds room, or room is nearest to free.")
     gpus: tuple[str, ...] = ()
+    starts_by: str | None = Field(
+        None, description="Its planned start, unless a higher claim comes."
+    )
+    start_unknown: str | None = Field(None, description="Why it has no planned start.")
     new_node: str | None = Field(None, description="What has come of asking for a node for it.")
 
     @property

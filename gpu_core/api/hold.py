@@ -1,6 +1,6 @@
 """A hold as it is stored in a pod's status, which tenants cannot write. It names no other pod."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import Field, ValidationError
@@ -12,7 +12,7 @@ from gpu_core.k8s.pod import Pod
 
 RECLAIM, EVICTION = "Reclaim", "Eviction"
 """Purposes that stay as the condition's reason once the pod has got its GPUs by them."""
-ENDED = "Ended"
+ENDED, PLANNED = "Ended", "Planned"
 
 
 class HeldShare(Record):
@@ -25,10 +25,12 @@ class HeldShare(Record):
 class HoldRecord(Record):
     """One pod's part of a hold. It is the message of the pod's condition."""
 
-    version: Literal[1, 2] = 2
+    version: Literal[1, 2, 3] = 2
+    """Only a planned start is version 3."""
     owner: str
-    purpose: Literal["Reclaim", "Eviction", "Departure", "Starvation", "Landing"]
+    purpose: Literal["Reclaim", "Eviction", "Departure", "Starvation", "Landing", "Planned"]
     until: datetime
+    """For a planned start, the moment by which it starts."""
     lapses: int = 0
     node: str | None = None
     shares: tuple[HeldShare, ...] = ()
@@ -40,6 +42,13 @@ class HoldRecord(Record):
     gpus: dict[str, int] = Field(default_factory=dict)
     load_at_start: float | None = None
     """Against starvation: what was booked on its GPUs when it began. Version 1 lacks it."""
+    keeps_seconds: float | None = None
+    """How long a planned start's pods may keep the room, if they have time limits."""
+
+
+def start_text(moment: datetime) -> str:
+    """A planned start, which is always on a whole minute."""
+    return moment.astimezone(UTC).strftime("%H:%M UTC on %Y-%m-%d")
 
 
 def read(pod: Pod) -> HoldRecord | None:

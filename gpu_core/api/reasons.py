@@ -6,6 +6,7 @@ from enum import StrEnum
 from gpu_core.k8s.model import InputError
 
 SEPARATOR = " | "
+START_UNKNOWN = "its start is not known: "
 BEYOND_QUOTA = "that is more than the whole quota; ask for less, or have the quota raised"
 
 
@@ -99,6 +100,8 @@ class NoFit:
 
     reason: Reason
     lines: tuple[str, ...]
+    starts_by: float | None = None
+    """Its planned start, in seconds since the epoch. A line says it too."""
 
     @classmethod
     def of(cls, error: InputError) -> "NoFit":
@@ -108,6 +111,11 @@ class NoFit:
     @property
     def message(self) -> str:
         return SEPARATOR.join(self.lines)
+
+    @property
+    def why_start_is_unknown(self) -> str | None:
+        told = (line for line in self.lines if line.startswith(START_UNKNOWN))
+        return next((line.removeprefix(START_UNKNOWN) for line in told), None)
 
     @property
     def waiting_can_help(self) -> bool | None:
@@ -124,7 +132,7 @@ class NodeNews:
 
     def added_to(self, no_fit: NoFit) -> NoFit:
         if self.reason is None:
-            return NoFit(no_fit.reason, (*no_fit.lines, self.text))
+            return NoFit(no_fit.reason, (*no_fit.lines, self.text), no_fit.starts_by)
         # That no present node could ever serve the pod is beside the point once one is asked for.
         shortages = no_fit.lines if no_fit.waiting_can_help else ()
-        return NoFit(self.reason, (self.text, *shortages))
+        return NoFit(self.reason, (self.text, *shortages), no_fit.starts_by)

@@ -117,6 +117,7 @@ _TEMPLATES.filters |= {
     "gpus": lambda amount: f"{amount:,.2f}".rstrip("0").rstrip("."),
     "duration": duration.rough,
     "age": queue.age,
+    "start": queue.start,
     "share": booking.describe,
     "enforcement": booking.enforcement,
     "quantity": lambda text: "unknown" if text is None else _rounded(text),

@@ -231,8 +231,9 @@ class Disruptor:
 
     async def store_reservation(self, pod: Pod) -> None:
         """Makes the pod's condition say what is reserved for it now, for a new leader to read."""
-        if reservation := self._engine.state.reservations.of_pod(pod.key):
-            record = reservation.record_for(pod.key)
+        state = self._engine.state
+        if kept := state.reservations.of_pod(pod.key) or state.timetable.of_pod(pod.key):
+            record = kept.record_for(pod.key)
             text = record.model_dump_json(by_alias=True, exclude_none=True)
             await self._writes.set_hold(
                 pod, record.purpose, text, record.node if record.nominates else None

@@ -58,7 +58,8 @@ def _of_teams(engine: LiveEngine) -> Steps[list[Family]]:
             if team and (value := value_of(figures)) is not None:
                 gauge.add((team,), value)
     reservations = Family("holds", "Workloads for which room is held.", ("purpose",))
-    for reservation in engine.state.reservations.all():
+    planned = (found.reservation for found in engine.state.timetable)
+    for reservation in (*engine.state.reservations.all(), *planned):
         reservations.add((reservation.purpose.value,), 1)
     gangs = Family("waiting_gangs", "Gangs that wait.", ("reason",))
     for waiter in (place.waiter for place in found.places):

@@ -165,8 +165,11 @@ def budget_status(
 def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
     eq_class, first, keys, no_fit = place.waiter
     names = [key.partition("/")[2] for key in keys]
-    reservation = engine.state.reservations.get(eq_class.owner)
-    news = engine.queue.node_news.get(first.key)
+    reservation = engine.state.room_kept_for(eq_class.owner)
+    news, planned = (
+        engine.queue.node_news.get(first.key),
+        engine.state.timetable.get(eq_class.owner),
+    )
     spots = (reservation and reservation.spots) or eq_class.nearest
     on_first_node = [spot for spot in spots if spot.node == spots[0].node]
     created = first.pod.metadata.creation_timestamp if first.pod else None
@@ -184,6 +187,8 @@ def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
         holds=reservation is not None,
         node=spots[0].node if spots else None,
         gpus=tuple(dict.fromkeys(gpu for spot in on_first_node for gpu, _ in spot.shares)),
+        starts_by=datetime.fromtimestamp(planned.starts_by, UTC).isoformat() if planned else None,
+        start_unknown=None if planned else no_fit.why_start_is_unknown,
         new_node=printable(news.text) if news else None,
     )
 

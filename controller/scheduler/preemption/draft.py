@@ -37,7 +37,7 @@ class Draft:
 
     @classmethod
     def begin(cls, policy: PreemptionPolicy) -> "Draft":
-        trial = policy.forecast.snapshot.fork()
+        trial = policy.room.fork()
         if own := policy.state.reservations.get(policy.preemptor.key):
             own.lift_in(trial)
         return cls(trial, cost=policy.preemptor.price.least)
@@ -45,6 +45,10 @@ class Draft:
     @property
     def places(self) -> tuple[ReservedSpot, ...]:
         return tuple(ReservedSpot.of(workload, plan.spot) for workload, plan in self.assignments)
+
+    @property
+    def evicts(self) -> bool:
+        return any(victim.pods for victim in self.taken.victims)
 
     def take_all(self, spots: Iterable[Spot]) -> bool:
         """Books the spots in the trial, one by one, for as long as they fit."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from controller.scheduler.backfill import Window
 from controller.scheduler.decisions import Eviction, EvictionReason, MakeRoom
 from controller.scheduler.preemption import (
     fill_back,
@@ -60,31 +61,53 @@ def make_room(
     own = state.reservations.get(preemptor.key)
     if own and own.is_promised and (yield from _will_come_true(policy, own)):
         return None
-    victims, moves = policy.victims(), Replacements(policy)
-    # 3. Past a limit, only pods under that limit can make way for it.
-    has_hope = policy.account.affords(preemptor.price.least) or (
-        shared_limits.may_take_back(policy) or (yield from fill_back.own_victims(policy, victims))
-    )
-    for avoid, this_pass in _passes(policy, backoff.failed_on) if has_hope else ():
-        # 4. Find the least harmful victims, by the mildest means that will do.
-        policy.begin(this_pass)
-        draft = yield from search.find(policy, victims, moves, avoid)
-        if not (draft := draft and (yield from fill_back.within_limit(policy, victims, draft))):
-            continue
-        # 5. Spare each victim that turns out not to be needed.
-        draft = yield from fill_back.fill_back(policy, draft)
+    # 3. It leaves planned starts their room. One that evicts takes the place of a small one.
+    firm, window = _window(policy, evicts=False), _window(policy, evicts=policy.may_evict)
+    draft = yield from _best_draft(policy, window, backoff.failed_on)
+    if draft and not draft.evicts and firm.needs_any(a.plan.spot for a in draft.assignments):
+        draft = yield from _best_draft(policy, window := firm, backoff.failed_on)
+    if draft and (yield from window.allows(policy.team, draft.cost - draft.taken.own)):
         # 6. If the cluster has changed while the search was paused, check all of it again.
         if state.version != version and not _still_holds(policy, draft):
             obstacles.note_retry(now)
         # Room that is on its way goes by the usual order, unless it could evict or is guaranteed.
         elif draft.taken.victims or policy.may_await:
             return _decision(policy, draft)
-        break
     # 7. With no victims to be had, a workload that has waited long reserves GPUs as they come free.
     if now < (starves_at := preemptor.waiting_since + state.tuning.hold_after_seconds):
         obstacles.note_retry(starves_at)
         return None
-    return None if own and own.is_promised else (yield from starvation.reserve(policy))
+    if (own and own.is_promised) or state.timetable.get(preemptor.key):
+        return None
+    policy.keep_clear_of(firm)
+    decision = yield from starvation.reserve(policy)
+    if decision and _window(policy, evicts=False).needs_any(decision.reservation.spots):
+        return None
+    return decision
+
+
+def _window(policy: PreemptionPolicy, *, evicts: bool) -> Window:
+    claimant = policy.claimant._replace(evicts=evicts)
+    return Window.for_ever(policy.state, policy.now, claimant, policy.preemptor.key)
+
+
+def _best_draft(
+    policy: PreemptionPolicy, window: Window, failed_on: frozenset[str]
+) -> Steps[Draft | None]:
+    policy.keep_clear_of(window)
+    victims, moves = policy.victims(), Replacements(policy)
+    # Past a limit, only pods under that limit can make way for it.
+    has_hope = policy.account.affords(policy.preemptor.price.least) or (
+        shared_limits.may_take_back(policy) or (yield from fill_back.own_victims(policy, victims))
+    )
+    for avoid, this_pass in _passes(policy, failed_on) if has_hope else ():
+        # 4. Find the least harmful victims, by the mildest means that will do.
+        policy.begin(this_pass)
+        draft = yield from search.find(policy, victims, moves, avoid)
+        if draft := draft and (yield from fill_back.within_limit(policy, victims, draft)):
+            # 5. Spare each victim that turns out not to be needed.
+            return (yield from fill_back.fill_back(policy, draft))
+    return None
 
 
 def _passes(
@@ -129,6 +152,7 @@ def _still_holds(old: PreemptionPolicy, draft: Draft) -> bool:
     """Checks the draft against the cluster as it is now, in one step."""
     policy = finish(PreemptionPolicy.at(old.now, old.state, old.preemptor, old.obstacles))
     policy.begin(old.this_pass)
+    policy.keep_clear_of(_window(policy, evicts=draft.evicts))
     victims = policy.victims()
     current = list(filter(None, map(victims.unchanged, draft.taken.victims)))
     taken = policy.victim_set_of(current, draft.cost)

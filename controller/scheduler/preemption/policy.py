@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from controller.scheduler.backfill import Claimant, Window
 from controller.scheduler.forecast import Residents
 from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod, Stake
 from controller.scheduler.placement.placer import Plan
@@ -71,6 +72,8 @@ class PreemptionPolicy:
         self.state = state
         self.prospects = prospects
         self.forecast = prospects.forecast
+        self.room = prospects.forecast.snapshot
+        """The forecast, with the room of the planned starts that it keeps clear of taken."""
         self.preemptor = preemptor
         self.now = now
         self.obstacles = obstacles
@@ -112,6 +115,16 @@ class PreemptionPolicy:
 
     def begin(self, this_pass: Pass) -> None:
         self.this_pass = this_pass
+
+    def keep_clear_of(self, window: Window) -> None:
+        self.room = self.forecast.snapshot.fork() if window.planned else self.forecast.snapshot
+        window.close_in(self.room)
+
+    @property
+    def claimant(self) -> Claimant:
+        """One that would replace its own team's pods is within the guarantee if they are."""
+        is_guaranteed = self.is_guaranteed or (self._may_preempt and self.account.is_guaranteed())
+        return Claimant(self.team, self.preemptor.priority, is_guaranteed)
 
     @property
     def may_evict(self) -> bool:

@@ -33,7 +33,7 @@ class _NaturalEnds(PreemptionPolicy):
 
     def __init__(self, base: PreemptionPolicy, beaten: list[Reservation]) -> None:
         super().__init__(base.state, base.prospects, base.preemptor, base.now, base.obstacles)
-        self.this_pass, self.beaten = Pass(evicts=True), beaten
+        self.this_pass, self.beaten, self.room = Pass(evicts=True), beaten, base.room
 
     def may_take(self, pod: PlacedPod) -> bool:
         return True
@@ -157,6 +157,7 @@ def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
     if not _may_displace(policy, yielded, draft.cost):
         return None
     kept = [spot for other in starving if other not in (*yielded, before) for spot in other.spots]
+    kept += (spot for p in state.timetable if p.is_large for spot in p.reservation.spots)
     if gpus_under([*kept, *(a.plan.spot for a in draft.assignments)]) > most_gpus(state):
         return None
     return MakeRoom(_reservation(policy, draft.places, draft.cost), yielded=tuple(yielded))

@@ -84,6 +84,8 @@ def _tells_all(old: NoFit | None, new: NoFit) -> bool:
     """Kinds of shortage alternate as pods come and go, which is not worth a write to each pod."""
     if old is None or old.waiting_can_help != new.waiting_can_help:
         return True
+    if old.starts_by != new.starts_by:
+        return True
     return old.reason != new.reason and not new.waiting_can_help
 
 
@@ -128,6 +130,7 @@ class EquivalenceClass:
         self.last_preemption = LastPreemption()
 
         self.is_inadmissible = False
+        self.has_failed = False
         self.failure = Unschedulable()
         self.is_vetoed = False
         self.is_too_large = False
@@ -295,6 +298,7 @@ class EquivalenceClass:
             self._nodes_to_retry = None
         if failure != self.failure:
             self.failure, self.explanation = failure, None
+        self.has_failed = True
         self.is_inadmissible = not tried_as._is_requeued or failure.requeue_on is RequeueOn.NEVER
 
     def begin_preemption(self, failure: Unschedulable) -> None:

@@ -62,7 +62,8 @@ class PendingQueue:
             reservations.hand_to_member(workload)
         if workload.pod:
             reservations.hand_to_replacement(workload.pod, gang or key)
-        self._put(workload.asks, workload, gang or (key if reservations.get(key) else ""))
+        has_room_kept = reservations.get(key) or self._state.timetable.get(key)
+        self._put(workload.asks, workload, gang or (key if has_room_kept else ""))
 
     def _put(self, asks: SchedulingKey, workload: Workload, owner: str = "") -> EquivalenceClass:
         if (eq_class := self._classes.get(owner or asks)) is None:
@@ -107,6 +108,18 @@ class PendingQueue:
         """For a pod or gang that has lost its reservation, and may need another."""
         if eq_class := self.class_of(owner):
             self.hints.requeue(eq_class, None)
+
+    def single_out(self, owner: str) -> None:
+        """For a pod or gang whose planned start has changed. It is tried, and told, by itself."""
+        if (eq_class := self.class_of(owner)) is None:
+            return
+        if eq_class.owner:
+            eq_class.set_explanation(None)
+            self.hints.requeue(eq_class, None)
+        else:
+            workload = eq_class.members[owner]
+            self.remove(owner)
+            self.add(workload)
 
     def begin_attempt(self, eq_class: EquivalenceClass) -> None:
         eq_class.begin_placing()

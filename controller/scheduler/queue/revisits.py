@@ -172,6 +172,8 @@ class Revisits:
         return self._top_priority is not None and self._state.is_contested_by(self._top_priority)
 
     def _starves_at(self, eq_class: EquivalenceClass) -> float:
+        if eq_class.owner and self._state.timetable.get(eq_class.owner):
+            return math.inf
         return eq_class.head.waiting_since + self._state.tuning.hold_after_seconds
 
     def _has_prospects(self, eq_class: EquivalenceClass, now: float) -> bool:

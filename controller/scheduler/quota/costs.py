@@ -308,3 +308,8 @@ class Price:
     counts: Mapping[Demand, int]
     with_closed: Cost
     """The same with the devices that it would close, unless its team has closed them already."""
+
+    @property
+    def gpus(self) -> float:
+        """Roughly how many it fills."""
+        return sum(size.part * size.devices * self.counts[d] for d, size in self.sizes.items())

@@ -108,6 +108,7 @@ class Counting:
             cost=sum((place.cost for place in places), FREE),
             later=len(later),
             evicts=sorted({key for found in later for key in found}),
+            starts=sorted(filter(None, map(rehearsal.start_of, waiting))),
             no_fit=rehearsal.why_not(waiting[0]) if waiting else verdict.no_fit,
         )
 

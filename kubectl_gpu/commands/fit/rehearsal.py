@@ -100,10 +100,16 @@ class Rehearsal:
         await self._cache.resolver.learn_the_mix()
         # A leader learns from the pods that wait too, as it queues them.
         waiting = [pod for pod in self.watches.pods.items.values() if pod.gated]
+        finish(self._engine.restore_reservations())
         for pod in sorted(waiting, key=Rank.of)[:_MAX_OBSERVED]:
             with contextlib.suppress(InputError):
-                self._engine.learn(await self._workload_of(pod))
-        finish(self._engine.restore_reservations())
+                workload = await self._workload_of(pod)
+                # Where starts are planned, those that wait already get theirs first.
+                if self._cache.state.endings:
+                    self._engine.submit(workload)
+                else:
+                    self._engine.learn(workload)
+        self._decide()
 
     def team_of(self, namespace: str) -> Team:
         return self._cache.state.teams.of(namespace)
@@ -147,6 +153,15 @@ class Rehearsal:
             self._refusals[pod.key] = NoFit.of(error)
             return
         self._engine.submit(workload if may_evict else workload.only_waiting(), is_new=may_evict)
+        self._decide()
+
+    def _decide(self) -> None:
+        self._run_the_cycle()
+        if self._cache.state.endings and not self._engine.queue.is_empty():
+            finish(self._engine.plan(self._cache.clock.seconds()))
+            self._run_the_cycle()
+
+    def _run_the_cycle(self) -> None:
         finish(self._cache.keeper.refresh())
         while self._engine.is_busy():
             for decision, _ in self._engine.decide(self._cache.clock.seconds()):
@@ -173,6 +188,10 @@ class Rehearsal:
         gpus = tuple(f"{assignment.node}/{n}" for n in indexes)
         self.places[key] = Place(assignment.node, gpus, plan.demand.spread, cost_of_plan(plan))
         self.evictions.pop(key, None)
+
+    def start_of(self, key: str) -> float | None:
+        planned = self._cache.state.timetable.of_pod(key)
+        return planned.starts_by if planned else None
 
     def why_not(self, key: str) -> NoFit:
         while self._engine.queue.to_explain:

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 
 from controller.engine import FREE, Cost, Team, gpus_text
+from gpu_core.api import hold
 from gpu_core.api.budget import quantity_of
 from gpu_core.api.reasons import NoFit
 from gpu_core.k8s.model import some
@@ -32,6 +34,8 @@ class Verdict:
     evicts: list[str] = field(default_factory=list)
     replaces: int = 0
     no_fit: NoFit | None = None
+    starts: list[float] = field(default_factory=list)
+    """The planned starts of those that would wait, the earliest first."""
     cost: Cost = FREE
     team: Team | None = None
     team_uses: Cost = FREE
@@ -74,6 +78,7 @@ def as_data(verdict: Verdict) -> dict[str, object]:
         "replaces": verdict.replaces,
         "reason": no_fit and no_fit.reason.value,
         "details": no_fit.lines if no_fit else (),
+        "startsBy": [datetime.fromtimestamp(moment, UTC).isoformat() for moment in verdict.starts],
         "error": verdict.error,
         "cost": None if places is None else cost,
         "team": _team(verdict),
@@ -114,6 +119,9 @@ def _details(verdict: Verdict) -> list[str]:
     if no_fit := verdict.no_fit:
         rest = verdict.pod_set.replicas - len(verdict.places or ()) - verdict.later
         lines.append(f"{rest} would wait ({no_fit.reason.value}): {'; '.join(no_fit.lines)}")
+        if verdict.starts and verdict.starts != [no_fit.starts_by] * rest:
+            last = hold.start_text(datetime.fromtimestamp(verdict.starts[-1], UTC))
+            lines.append(f"{len(verdict.starts)} of those would have started by {last}")
     return lines
 
 

@@ -83,6 +83,8 @@ class Job:
     """Until its last pods stopped, added up."""
     time_limit: float | None = None
     """Of each of its pods: its own, or else its budget's."""
+    told: list[float] = field(default_factory=list)
+    """The planned starts that its present pods have been given, in order."""
     ending: Ending | None = None
     keys: list[str] = field(default_factory=list)
     """Of the pods that it has now."""
@@ -103,6 +105,8 @@ class Outcome:
 
     jobs: list[Job] = field(default_factory=list)
     evictions: Counter[EvictionReason] = field(default_factory=Counter)
+    slack_seconds: list[float] = field(default_factory=list)
+    """For each start time that was given, how much earlier the start came. Below 0 it was missed."""
     busy_gpu_seconds: float = 0
     lost_gpu_seconds: float = 0
     """What the evicted pods had run for since their last start."""
@@ -198,6 +202,8 @@ class Replay(Lookups):
         job = self.jobs[key]
         job.started_at = self.now
         job.waited_seconds += self.now - job.queued_at
+        self.outcome.slack_seconds += (moment - self.now for moment in job.told)
+        job.told = []
         if job.time_limit and job.time_limit < job.seconds_left:
             self._at(self.now + job.time_limit, lambda: self._time_out(key))
         else:
@@ -248,6 +254,10 @@ class Replay(Lookups):
             elif isinstance(decision, MakeRoom):
                 for eviction in decision.evictions:
                     self._evict(eviction)
+        for planned in self.engine.state.timetable:
+            job = self.jobs[planned.reservation.pod_keys[0]]
+            if planned.starts_by not in job.told[-1:]:
+                job.told.append(planned.starts_by)
 
     def step(self) -> bool:
         """Goes on to the next moment at which anything happens. Returns False at the end."""

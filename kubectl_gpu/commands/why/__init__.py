@@ -115,6 +115,8 @@ async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object],
             lines.append(f"its place is {entry.place} in the cluster's line{of_team}")
         elif entry is None and len(standing.waiting) >= MAX_LISTED:
             lines.append(f"at least {MAX_LISTED} workloads of its namespace are ahead of it")
+        if entry and entry.starts_by:
+            data["startsBy"] = entry.starts_by
         if team := standing.team:
             data["team"] = team.to_json()
             lines.append(

@@ -249,6 +249,12 @@ spec:
                       type: array
                       items:
                         type: string
+                    startsBy:
+                      description: Its planned start, unless a higher claim comes.
+                      type: string
+                    startUnknown:
+                      description: Why it has no planned start.
+                      type: string
                     newNode:
                       description: What has come of asking for a node for it.
                       type: string

@@ -1,0 +1,287 @@
+"""What the planned starts leave to a workload that would run for some stretch of time."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from controller.scheduler import endings
+from controller.scheduler.endings import Ending
+from controller.scheduler.placement.node_state import Booked, Spot
+from controller.scheduler.placement.pod_rules import PodRules
+from controller.scheduler.quota import costs
+from controller.scheduler.quota.accounts import Account, Spending
+from controller.scheduler.quota.costs import FREE, Cost
+from controller.scheduler.quota.teams import Team
+from controller.scheduler.reservations import Reservation
+from controller.scheduler.shared_claims import Join
+from controller.scheduler.snapshot import Snapshot
+from controller.scheduler.state import ClusterState
+from controller.scheduler.timetable import PlannedStart
+from controller.scheduler.workload import Assignment
+from gpu_core.runtime.steps import Steps
+
+_NO_RULES = PodRules()
+
+
+class Claimant(NamedTuple):
+    """What decides whether a workload has a higher claim than a planned start."""
+
+    team: Team
+    priority: int
+    is_guaranteed: bool
+    evicts: bool = False
+    """It may have pods evicted, for its priority or for its team's fair share."""
+
+    @classmethod
+    def of(cls, state: ClusterState, namespace: str, priority: int, cost: Cost) -> "Claimant":
+        team = state.teams.of(namespace)
+        return cls(team, priority, state.quota.to_order(team).is_guaranteed(cost))
+
+    @classmethod
+    def behind(cls, state: ClusterState, kept: Reservation) -> "Claimant":
+        return cls.of(state, kept.namespace, kept.priority, kept.cost)
+
+    def outranks(self, state: ClusterState, planned: PlannedStart) -> bool:
+        """Priorities are compared only within a team, as everywhere."""
+        if state.teams.of(planned.namespace) is not self.team:
+            return self.is_guaranteed or (self.evicts and not planned.is_large)
+        other = Claimant.behind(state, planned.reservation)
+        return (self.is_guaranteed, self.priority) > (other.is_guaranteed, other.priority)
+
+
+def shares_a_limit(state: ClusterState, team: Team, namespace: str) -> bool:
+    return team.has_limit and team.limited[-1] in state.teams.of(namespace).path
+
+
+def endings_under(state: ClusterState, team: Team, now: float) -> Steps[list[Ending]]:
+    """Those that give back some of a limit which binds the team."""
+    teams = state.teams.under(team.limited[-1]) if team.has_limit else ()
+    return state.endings.of_namespaces({name for one in teams for name in one.namespaces}, now)
+
+
+def change_by(
+    moment: float, ended: Iterable[Ending], planned: Iterable[PlannedStart]
+) -> dict[str, Cost]:
+    """How much more each namespace uses at that moment than it does now."""
+    change: dict[str, Cost] = {}
+    for ending in ended:
+        change[ending.namespace] = change.get(ending.namespace, FREE) - ending.cost
+    for running in (found for found in planned if found.runs_at(moment)):
+        change[running.namespace] = change.get(running.namespace, FREE) + running.reservation.cost
+    return change
+
+
+def account_after(state: ClusterState, team: Team, change: Mapping[str, Cost]) -> Account:
+    return state.quota.to_order(team).changed(state.quota.by_level(change.items()))
+
+
+class _Room(NamedTuple):
+    """Room on one node, in a form that can be compared."""
+
+    shares: Counter[Booked]
+    resources: Counter[str]
+
+    @classmethod
+    def of(cls, spots: Iterable[Spot]) -> "_Room":
+        room = cls(Counter(), Counter())
+        for spot in spots:
+            room.shares.update(spot.shares)
+            room.resources.update(dict(spot.resources))
+        return room
+
+    def beyond(self, other: "_Room") -> "_Room":
+        return _Room(self.shares - other.shares, self.resources - other.resources)
+
+    def at_least(self, other: "_Room") -> "_Room":
+        return _Room(self.shares | other.shares, self.resources | other.resources)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The time for which one workload would keep its room, and the planned starts within it."""
+
+    state: ClusterState
+    now: float
+    start: float
+    end: float
+    planned: Sequence[PlannedStart]
+    """Those that it must not delay."""
+    own: PlannedStart | None = None
+    future: Snapshot | None = None
+    """The cluster at its start, if that is still to come."""
+    changes: Sequence[Mapping[str, Cost]] = ({},)
+    """For each moment at which use rises, how much more each namespace uses than it does now."""
+
+    @classmethod
+    def from_now(cls, state: ClusterState, now: float, seconds: float, owner: str) -> "Window":
+        own, end = state.timetable.get(owner), now + seconds
+        # One that is a little late must not be kept out by those that were planned to follow it.
+        if own and seconds <= own.seconds:
+            end = min(end, own.ends_by)
+        planned = [p for p in state.timetable if p is not own and p.overlaps(now, end)]
+        return cls(state, now, now, end, planned, own)
+
+    @classmethod
+    def for_ever(cls, state: ClusterState, now: float, claimant: Claimant, owner: str) -> "Window":
+        """For room that is to be reserved, since a reservation does not say when it will be used."""
+        return cls.from_now(state, now, math.inf, owner).yielding_to(claimant)
+
+    def yielding_to(self, claimant: Claimant) -> "Window":
+        planned = [p for p in self.planned if not claimant.outranks(self.state, p)]
+        return dataclasses.replace(self, planned=planned)
+
+    def with_changes(self, team: Team, freeing: Sequence[Ending]) -> "Window":
+        """`freeing` are the endings under the team's limits, the earliest first."""
+        planned = [p for p in self.planned if shares_a_limit(self.state, team, p.namespace)]
+        changes = []
+        for moment in self._moments(planned):
+            # What is overdue still counts in the present.
+            is_to_come = self.future is not None or moment > self.start
+            ended = (ending for ending in freeing if is_to_come and ending.at <= moment)
+            changes.append(change_by(moment, ended, planned))
+        return dataclasses.replace(self, changes=changes)
+
+    def affords(self, team: Team, cost: Cost) -> bool:
+        """Whether the team's limits allow this much more throughout."""
+        return all(account_after(self.state, team, c).affords(cost) for c in self.changes)
+
+    def allows(self, team: Team, cost: Cost) -> Steps[bool]:
+        """Whether this much more leaves the planned starts their part of the team's limits."""
+        if not any(shares_a_limit(self.state, team, p.namespace) for p in self.planned):
+            return True
+        freeing = yield from endings_under(self.state, team, self.now)
+        # The present is for the caller to judge, who knows which pods are leaving.
+        to_come = dataclasses.replace(self, start=self.now - 1).with_changes(team, freeing)
+        return dataclasses.replace(self, changes=to_come.changes[1:]).affords(team, cost)
+
+    def _moments(self, planned: Iterable[PlannedStart]) -> list[float]:
+        """Those at which more may be in use than just before."""
+        return sorted({self.start, *(max(self.start, p.starts_by) for p in planned)})
+
+    def _follows(self, planned: PlannedStart) -> bool:
+        """Whether it was planned with the workload's own start in place, and so leaves room for that."""
+        return self.own is not None and planned.starts_by >= self.own.starts_by
+
+    def _spots_of(self, planned: PlannedStart, name: str) -> list[Spot]:
+        spots = planned.by_node[name]
+        if not (self.own and self._follows(planned) and name in self.own.by_node):
+            return spots
+        gpus = {gpu for spot in self.own.by_node[name] for gpu, _ in spot.shares}
+        # A MIG instance or a NIC is left in, as it is one's alone.
+        shares = (b for spot in spots for b in spot.shares if b.gpu not in gpus or b.share.mig)
+        return [Spot(name, tuple(shares), devices=tuple(d for s in spots for d in s.devices))]
+
+    def _needs_on(self, name: str, ending: Sequence[Ending]) -> Spot:
+        here = [(p, self._spots_of(p, name)) for p in self.planned if name in p.by_node]
+        most = _Room.of(())
+        for moment in self._moments(planned for planned, _ in here):
+            running = _Room.of(s for p, spots in here if p.runs_at(moment) for s in spots)
+            most = most.at_least(running.beyond(_Room.of(e.spot for e in ending if e.at <= moment)))
+        devices = {device: None for _, spots in here for spot in spots for device in spot.devices}
+        shares, resources = tuple(most.shares.elements()), tuple(most.resources.items())
+        return Spot(name, shares, resources, tuple(devices), is_held=True)
+
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(name for planned in self.planned for name in planned.by_node))
+
+    def needs(self, among: Collection[str] | None) -> list[Spot]:
+        """The most that the planned starts come to need on each node, beyond what it has at first."""
+        gone_by, found = self.start if self.future else -math.inf, []
+        for name in self.nodes():
+            if among is None or name in among:
+                ending = [e for e in self.state.endings.on(name, self.now) if e.at > gone_by]
+                found.append(self._needs_on(name, ending))
+        return found
+
+    def mark_in(self, trial: Snapshot) -> None:
+        """Shows the planned pods to the rules of affinity and ports."""
+        for planned in self.planned:
+            for marker in () if self._follows(planned) else planned.markers:
+                trial.put_pod(marker.key, marker)
+
+    def close_in(self, trial: Snapshot) -> None:
+        """Takes all the planned room in a fork, in which pods may then be taken away."""
+        trial.take([self._needs_on(name, ()) for name in self.nodes()])
+        self.mark_in(trial)
+
+    def charged(self, namespace: str) -> Spending:
+        """What the planned starts will take of a namespace's ResourceQuotas."""
+        spending = Spending()
+        for planned in self.planned:
+            if planned.namespace == namespace and not self._follows(planned):
+                for charge in planned.spending.charges.values():
+                    spending = spending.plus(FREE, charge)
+        return spending
+
+    def needs_any(self, spots: Iterable[Spot]) -> bool:
+        """Whether a start is planned on one of their GPUs."""
+        gpus = {(spot.node, gpu) for spot in spots for gpu, _ in spot.shares}
+        kept = (spot for p in self.planned for spots in p.by_node.values() for spot in spots)
+        return any((spot.node, gpu) in gpus for spot in kept for gpu, _ in spot.shares)
+
+    def is_delayed_by(self, join: Join) -> bool:
+        """Whether a further pod would keep a claim on a GPU that is planned for another."""
+        node, key = self.state.snapshot.booked(join.grant.node), join.claim_key
+        if node is None or self.state.endings.of_claim(key) >= self.end:
+            return False
+        return self.needs_any([Spot(node.name, node.claims.get(key, ()))])
+
+    def is_touched_by(self, assignments: Sequence[Assignment]) -> bool:
+        """False where these certainly delay nobody. It is quick."""
+        asks = [assignment.workload.asks for assignment in assignments]
+        if not {assignment.node for assignment in assignments}.isdisjoint(self.nodes()):
+            return True
+        if any(p.keeps_pods_away for p in self.planned) or any(a.rules != _NO_RULES for a in asks):
+            return bool(self.planned)
+        team = self.state.teams.of(asks[0].namespace)
+        cost = sum((costs.of_plan(assignment.plan) for assignment in assignments), FREE)
+        is_affordable = not team.has_limit or self.with_changes(team, ()).affords(team, cost)
+        return not is_affordable or bool(self.charged(asks[0].namespace).charges)
+
+
+class Backfill:
+    """Keeps one attempt from delaying planned starts. Most never come near one, and pay nothing."""
+
+    def __init__(self, state: ClusterState, namespace: str, owner: str, now: float) -> None:
+        self._state = state
+        self._namespace = namespace
+        self._owner = owner
+        self._now = now
+        self._minded: set[PlannedStart] = set()
+        self.window: Window | None = None
+        """Set once a placing has come near a planned start."""
+
+    def objects_to(self, assignments: Sequence[Assignment]) -> Steps[bool]:
+        """Whether the workload has to be placed again, within `window`. It pauses only if so."""
+        state = self._state
+        if not state.timetable:
+            return False
+        # Such a reservation was made with the planned starts in view.
+        if (reservation := state.reservations.get(self._owner)) and reservation.is_promised:
+            return False
+        workloads = [assignment.workload for assignment in assignments]
+        window = Window.from_now(state, self._now, endings.seconds_of(workloads), self._owner)
+        new = [planned for planned in window.planned if planned not in self._minded]
+        if not new or not dataclasses.replace(window, planned=new).is_touched_by(assignments):
+            return False
+        self._minded.update(new)
+        team = state.teams.of(self._namespace)
+        if any(shares_a_limit(state, team, planned.namespace) for planned in window.planned):
+            window = window.with_changes(team, (yield from endings_under(state, team, self._now)))
+        self.window = window
+        return True
+
+    def give_way(self, priority: int, cost: Cost) -> Steps[bool]:
+        """Leaves out the starts that the workload outranks. Returns whether there were any."""
+        if self.window is None:
+            return False
+        claimant = Claimant.of(self._state, self._namespace, priority, cost)
+        window = self.window.yielding_to(claimant)
+        if len(window.planned) == len(self.window.planned):
+            return False
+        freeing = yield from endings_under(self._state, claimant.team, self._now)
+        self.window = window.with_changes(claimant.team, freeing)
+        return True
