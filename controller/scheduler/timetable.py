@@ -76,6 +76,10 @@ class PlannedStart:
         return self.gpus > 1
 
     @functools.cached_property
+    def waiting_since(self) -> float:
+        return max(pod.metadata.created_at for pod, _ in self.reservation.places if pod)
+
+    @functools.cached_property
     def markers(self) -> list[PlacedPod]:
         return list(self.reservation.markers())
 
@@ -114,6 +118,7 @@ class Timetable:
         self._teams = teams
         self._by_owner: dict[str, PlannedStart] = {}
         self._by_pod: dict[str, PlannedStart] = {}
+        self._large: dict[str, PlannedStart] = {}
 
     def __len__(self) -> int:
         return len(self._by_owner)
@@ -128,15 +133,24 @@ class Timetable:
     def of_pod(self, key: str) -> PlannedStart | None:
         return self._by_pod.get(key)
 
+    def has_large_for(self, namespace: str, waiting_since: float) -> bool:
+        """Whether several GPUs are planned for a workload of that team which has waited as long."""
+        team = self._teams.of(namespace)
+        older = (p for p in self._large.values() if p.waiting_since <= waiting_since)
+        return any(self._teams.of(planned.namespace) is team for planned in older)
+
     def put(self, planned: PlannedStart) -> None:
         self.release(planned.owner)
         self._by_owner[planned.owner] = planned
+        if planned.is_large:
+            self._large[planned.owner] = planned
         self._by_pod |= dict.fromkeys(planned.reservation.pod_keys, planned)
         self._announce(planned)
 
     def release(self, owner: str) -> None:
         if (planned := self._by_owner.pop(owner, None)) is None:
             return
+        self._large.pop(owner, None)
         for key in planned.reservation.pod_keys:
             if self._by_pod.get(key) is planned:
                 del self._by_pod[key]

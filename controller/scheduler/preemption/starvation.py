@@ -74,10 +74,15 @@ def most_gpus(state: ClusterState) -> int:
     return max(cluster.capacity.total() // _PART_OF_THE_GPUS, *cluster.node_sizes, 0)
 
 
-def has_vacancy(state: ClusterState, namespace: str, now: float) -> bool:
-    """These reservations idle GPUs, so there are few: one for eight nodes, or one for each team."""
+def has_vacancy(state: ClusterState, namespace: str, waiting_since: float, now: float) -> bool:
+    """These reservations idle GPUs, so there are few: one for eight nodes, or one for each team.
+
+    A large planned start idles GPUs too, so those of its team that came later wait for it.
+    """
     by_namespace, nodes = state.reservations.starving_on_gpus, state.snapshot.node_count
     if now < state.reservations.starvation_rests_until:
+        return False
+    if state.timetable.has_large_for(namespace, waiting_since):
         return False
     if (count := by_namespace.total()) < max(1, nodes // _NODES_PER_RESERVATION):
         return True
@@ -138,7 +143,9 @@ def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
     is_partial = bool(before and before.spots and len(before.places) < len(preemptor.members))
 
     def is_vacant() -> bool:
-        return is_partial or has_vacancy(state, preemptor.namespace, policy.now)
+        return is_partial or has_vacancy(
+            state, preemptor.namespace, preemptor.waiting_since, policy.now
+        )
 
     if policy.now < state.reservations.starvation_rests_until:
         policy.obstacles.note_retry(state.reservations.starvation_rests_until)
@@ -157,7 +164,6 @@ def reserve(policy: PreemptionPolicy) -> Steps[MakeRoom | None]:
     if not _may_displace(policy, yielded, draft.cost):
         return None
     kept = [spot for other in starving if other not in (*yielded, before) for spot in other.spots]
-    kept += (spot for p in state.timetable if p.is_large for spot in p.reservation.spots)
     if gpus_under([*kept, *(a.plan.spot for a in draft.assignments)]) > most_gpus(state):
         return None
     return MakeRoom(_reservation(policy, draft.places, draft.cost), yielded=tuple(yielded))

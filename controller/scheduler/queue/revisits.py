@@ -183,8 +183,12 @@ class Revisits:
             return False
         if state.is_contested_by(head.priority) or state.reservations.get(eq_class.head_key):
             return True
+        return self._may_reserve(eq_class, now)
+
+    def _may_reserve(self, eq_class: EquivalenceClass, now: float) -> bool:
+        namespace, since = eq_class.namespace, eq_class.head.waiting_since
         is_starving = now >= self._starves_at(eq_class)
-        return is_starving and starvation.has_vacancy(state, eq_class.namespace, now)
+        return is_starving and starvation.has_vacancy(self._state, namespace, since, now)
 
     def _is_due(self, eq_class: EquivalenceClass, now: float) -> bool:
         last, lacks_room = eq_class.last_preemption, eq_class.failure.calls_for_room
@@ -229,10 +233,6 @@ class Revisits:
             else:
                 verdicts[key] = _Right.RESERVE if policy.may_await or policy.beaten else _Right.NONE
             yield
-        if (
-            verdicts[key] is _Right.NONE
-            and is_starving
-            and starvation.has_vacancy(state, namespace, now)
-        ):
+        if verdicts[key] is _Right.NONE and self._may_reserve(eq_class, now):
             return _Right.RESERVE
         return verdicts[key]
