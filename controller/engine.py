@@ -37,6 +37,7 @@ from controller.scheduler.placement.scoring import BestFit, FirstFit, Score, Sco
 from controller.scheduler.queue import successors
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota import faults
+from controller.scheduler.quota.accounts import Account
 from controller.scheduler.quota.ceilings import ceiling_of
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.costs import of_plan as cost_of_plan
@@ -67,7 +68,7 @@ from gpu_core.runtime.steps import Steps, batches
 
 # fmt: off
 __all__ = [
-    "FREE", "Admit", "Assignment", "BestFit", "Cache", "Cost", "Demand", "DeviceNeeds", "Engine",
+    "FREE", "Account", "Admit", "Assignment", "BestFit", "Cache", "Cost", "Demand", "DeviceNeeds", "Engine",
     "Eviction", "EvictionReason", "FirstFit", "Fragmentation", "LiveEngine", "Lookups", "MakeRoom",
     "Membership", "NodeHistory", "NodeNeeds", "NodeState", "Occupancy", "Option", "Organisation",
     "PlacedPod", "Plan", "PodClaims", "Rank", "Reach", "Request", "SchedulingKey", "Scope", "Score", "Scorer",

@@ -11,7 +11,8 @@ from controller.scheduler.placement import node_state
 from controller.scheduler.quota import costs, faults
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.organisation import organisation_of, teams_of
-from controller.scheduler.quota.teams import Fault, Team
+from controller.scheduler.quota.shortfalls import Shortfalls
+from controller.scheduler.quota.teams import NO_BUDGET, Fault, Team
 from gpu_core.api import budget, node_labels
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.budget import BudgetStatus
@@ -117,8 +118,7 @@ def guarantee_warnings(
         for info in _gpus_of(gpu_node, node)
         if info.is_usable
     )
-    of_all = sum(other.guaranteed for other in teams if not other.parent)
-    found = budget.shortfall(team.guaranteed, team.gpu_limits, of_all, gpus)
+    found = Shortfalls(teams, gpus).of(team)
     return (
         [f"{budget.KIND} {team.name}: its guarantee cannot be met: {found.message}"]
         if found
@@ -140,21 +140,23 @@ def growth(
     return cost
 
 
-def check_limit(namespace: str, cost: Cost, around: Around, where: str) -> None:
-    """Raises InputError if the cost would pass the limit of the namespace's team, by its last status."""
-    team = next((team for team in around.teams() if namespace in team.namespaces), None)
-    if team is None:
-        return
-    status = next(item.status for item in around.budgets if item.key == team.name)
-    used = BudgetStatus.model_validate(status or {}).used
-    # A status is rounded, which must not refuse a pod that just fits. The leader has the last word.
+def _least_used(item: Unparsed) -> Cost:
+    """A status is rounded, which must not refuse a pod that just fits. The leader has the last word."""
+    used = BudgetStatus.model_validate(item.status or {}).used
     gpus = {
         name: int((stored_quantity(text) - _ROUNDING) * budget.PARTS_PER_GPU)
         for name, text in (used.gpus or {}).items()
     }
-    memory = max(0, int(stored_quantity(used.memory or "0")) - MIB + 1)
-    if no_fit := team.refusal(Cost(memory, gpus), cost):
-        raise InputError(
-            f"{where}: spec.nodeName: it would join a claim in use, past {no_fit.message}; leave out "
-            "nodeName, and select the node with nodeSelector, so that the pod waits its turn"
-        )
+    return Cost(max(0, int(stored_quantity(used.memory or "0")) - MIB + 1), gpus)
+
+
+def check_limit(namespace: str, cost: Cost, around: Around, where: str) -> None:
+    """Raises InputError if the cost would pass a limit on the namespace, by the last statuses."""
+    team = next((team for team in around.teams() if namespace in team.namespaces), NO_BUDGET)
+    stored = {item.key: item for item in around.budgets}
+    for limited in team.limited:
+        if no_fit := limited.refusal(_least_used(stored[limited.name]), cost):
+            raise InputError(
+                f"{where}: spec.nodeName: it would join a claim in use, past {no_fit.message}; leave "
+                "out nodeName, and select the node with nodeSelector, so that the pod waits its turn"
+            )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from fractions import Fraction
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -278,39 +278,6 @@ def accepted_in(status: Mapping[str, Any] | None) -> Accepted | None:
         return Accepted.model_validate((status or {})["accepted"])
     except (KeyError, TypeError, ValidationError):
         return None
-
-
-class Shortfall(NamedTuple):
-    """Why a guarantee cannot be met, whoever borrows."""
-
-    reason: str
-    message: str
-
-
-def shortfall(
-    guaranteed: int, gpu_limits: Mapping[str, int], of_all: int, gpus: Mapping[tuple[str, int], int]
-) -> Shortfall | None:
-    """`of_all` is all the budgets' guarantees, and `gpus` counts the usable ones by type and size."""
-    capacity = sum(size * count for (_, size), count in gpus.items())
-    if guaranteed and of_all > capacity:
-        return Shortfall(
-            "Overcommitted",
-            f"all budgets together guarantee {quantity_of(of_all)}, and the usable GPUs have "
-            f"{quantity_of(capacity)}; lower some, or add GPUs",
-        )
-    allowed = sum(
-        size
-        * min(count * PARTS_PER_GPU, gpu_limits.get(name, count * PARTS_PER_GPU))
-        // PARTS_PER_GPU
-        for (name, size), count in gpus.items()
-    )
-    if guaranteed > allowed:
-        return Shortfall(
-            "BeyondLimit",
-            f"spec.guaranteed.memory is {quantity_of(guaranteed)}, and spec.limit.gpus allows only "
-            f"{quantity_of(allowed)} of the usable GPUs; raise that, or lower the guarantee",
-        )
-    return None
 
 
 class Terms(Record):

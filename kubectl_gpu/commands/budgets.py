@@ -28,13 +28,8 @@ async def _teams(session: Session) -> list[KnownTeam]:
     try:
         with unless_forbidden():
             found = await _all_teams(session)
-            departments = {name for team in found for name in team.path[:-1]}
-            shown = (
-                team
-                for team in found
-                if any(map(session.shows, team.namespaces))
-                or not (team.namespaces or team.figures.name in departments)
-            )
+            # A budget with no namespace shows only where none is asked for.
+            shown = (team for team in found if any(map(session.shows, team.namespaces or [""])))
             return standings.with_departments(shown, found)
     except NotFoundError:
         return []
@@ -52,7 +47,7 @@ def _as_data(team: KnownTeam) -> dict[str, object]:
 def _cells(known: KnownTeam) -> list[str]:
     team, use = known.figures, ["-", "-", "-"]
     if known.shows_use:
-        by_type = ", ".join(standings.use_by_type(team))
+        by_type = standings.use_by_type(team)
         used = f"{team.used.memory} ({by_type})" if by_type else team.used.memory
         use = [used or "?", team.borrowed.memory or "?", str(team.waiting_pods)]
     name = _INDENT * len(team.above) + team.name

@@ -83,7 +83,8 @@ def borrows_closed_room(team: TeamFigures) -> bool:
         int(stored_quantity(amount.memory or "0"))
         for amount in (team.used, team.guaranteed, team.borrowed)
     )
-    return borrowed > max(0, used - guaranteed) + MIB
+    # Guaranteed memory does not cover the GPUs that others are guaranteed by type.
+    return borrowed > (used if team.borrowed.gpus else max(0, used - guaranteed)) + MIB
 
 
 def _parts_of(amount: Amount) -> list[str]:
@@ -100,10 +101,11 @@ def guarantee_of(terms: Terms) -> str:
     return " + ".join(part for part in _parts_of(terms.guaranteed) if part != "0") or "0"
 
 
-def use_by_type(team: TeamFigures) -> list[str]:
+def use_by_type(team: TeamFigures) -> str:
     """Its use of each type that it is guaranteed or limited by."""
     named = {**(team.guaranteed.gpus or {}), **(team.limit.gpus or {})}
-    return [f"{count} {name}" for name, count in (team.used.gpus or {}).items() if name in named]
+    by_type = [f"{count} {name}" for name, count in (team.used.gpus or {}).items() if name in named]
+    return ", ".join(by_type)
 
 
 def limits_above(team: TeamFigures) -> list[str]:

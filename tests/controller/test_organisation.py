@@ -6,6 +6,7 @@ import pytest
 
 from controller.admission import budgets
 from controller.scheduler.quota import faults
+from controller.scheduler.quota.costs import Cost
 from controller.scheduler.quota.organisation import Organisation, organisation_of, teams_of
 from gpu_core.api.budget import read_spec
 from gpu_core.k8s import node_selection
@@ -272,3 +273,13 @@ def test_the_webhook_warns_of_selectors_that_overlap_now_or_are_bound_to():
     assert warnings(budget("a", namespaceSelector=expression("NotIn", "b")), selecting("b")) == []
     assert warnings(selecting("a", "project"), selecting("b")) == []
     assert warnings(selecting("a"), selecting("b")) == []
+
+
+def test_a_pod_that_skips_the_gate_is_held_to_its_departments_limit():
+    parent = budget("p", limit=memory(80)) | {"status": {"used": memory(70)}}
+    child = selecting("a", parent="p", limit=memory(80)) | {"status": {"used": memory(10)}}
+    around = budgets.Around(stored(parent, child), {"n": {"team": "a"}}, {})
+    budgets.check_limit("n", Cost(10 * GIB), around, "Pod n/x")
+    budgets.check_limit("other", Cost(99 * GIB), around, "Pod other/x")
+    with pytest.raises(InputError, match=r"past GpuBudget p: limit.memory: needs 11Gi"):
+        budgets.check_limit("n", Cost(11 * GIB), around, "Pod n/x")

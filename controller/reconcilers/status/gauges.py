@@ -1,14 +1,12 @@
 """The leader's gauges. They are read off the present state, so series end with their pods."""
 
 from collections import Counter
-from collections.abc import Callable
 
 from controller.cache import Cache
 from controller.engine import LiveEngine
-from controller.reconcilers.status import team_report
+from controller.reconcilers.status import team_gauges, team_report
 from controller.reconcilers.status.held_time import HeldTime
 from controller.reconcilers.status.series import Family
-from controller.reconcilers.status.team_report import Figures
 from controller.scheduler.placement.node_state import NodeState
 from gpu_core import booking
 from gpu_core.api.share import Role
@@ -42,21 +40,7 @@ def _add_pods(node: NodeState, cache: Cache, memory: Family, part: Family) -> St
 
 def _of_teams(engine: LiveEngine) -> Steps[list[Family]]:
     found = yield from team_report.report(engine)
-    values: dict[tuple[str, str], Callable[[Figures], float | None]] = {
-        ("used_bytes", "What the team's claims cost."): lambda f: f.used.memory,
-        ("guaranteed_bytes", "Its guarantee."): lambda f: f.team.guaranteed,
-        ("limit_bytes", "Its limit on memory."): lambda f: f.team.limit,
-        ("borrowed_bytes", "Its use beyond its guarantee."): lambda f: f.team.borrowed(f.used),
-        ("waiting_pods", "Its pods that wait."): lambda f: f.waiting_pods,
-        ("guarantee_met", "0 while it cannot have its guarantee."): lambda f: f.is_guarantee_met,
-        ("budget_valid", "0 for a budget that is wrong, or overlaps."): lambda f: f.is_valid,
-    }
-    gauges = []
-    for (name, text), value_of in values.items():
-        gauges.append(gauge := Family(f"team_{name}", text, ("team",)))
-        for team, figures in found.figures.items():
-            if team and (value := value_of(figures)) is not None:
-                gauge.add((team,), value)
+    gauges = team_gauges.families(found, engine.state.quota)
     reservations = Family("holds", "Workloads for which room is held.", ("purpose",))
     planned = (found.reservation for found in engine.state.timetable)
     for reservation in (*engine.state.reservations.all(), *planned):

@@ -9,15 +9,15 @@ from datetime import UTC, datetime
 from controller.engine import LiveEngine
 from controller.scheduler.queue import order
 from controller.scheduler.queue.order import QueuePlace
-from controller.scheduler.quota import ceilings, costs, faults, users
-from controller.scheduler.quota.teams import Team, gpus_by_type
-from gpu_core.api import budget, node_labels
+from controller.scheduler.quota import ceilings, faults, users
+from controller.scheduler.quota.accounts import Account
+from controller.scheduler.quota.shortfalls import Shortfall, Shortfalls
+from controller.scheduler.quota.teams import Team
+from gpu_core.api import node_labels
 from gpu_core.api.budget import (
     MAX_LISTED,
-    Amount,
     BudgetStatus,
     MaxRuntime,
-    Shortfall,
     Standing,
     TeamFigures,
     WaitingWorkload,
@@ -37,8 +37,10 @@ class Figures:
     """How one team stands."""
 
     team: Team
-    used: costs.Cost
+    account: Account
     waiting_pods: int
+    """These two include the teams under it."""
+    own_waiting_pods: int
     kept_waiting: Sequence[NoFit]
     """Of the workloads within the guarantee that are late, or for which nothing is under way."""
     is_late: bool
@@ -91,15 +93,16 @@ def report(engine: LiveEngine) -> Steps[Report]:
             valid_until = min(valid_until, due_at)
         if due_at <= now or no_fit.reason not in _UNDER_WAY:
             kept.setdefault(name, []).append(no_fit)
-    of_all, gpus = sum(team.guaranteed for team in teams.all()), state.quota.lending.capacity
+    shortfalls = Shortfalls(teams.all(), state.quota.entitlements.capacity)
     figures = {
         team.name: Figures(
             team,
-            state.quota.used(team),
+            state.quota.of_subtree(team),
+            sum(pods[below.name] for below in teams.under(team)),
             pods[team.name],
             kept.get(team.name, ()),
             team.name in late,
-            budget.shortfall(team.guaranteed, team.gpu_limits, of_all, gpus),
+            shortfalls.of(team),
             state.deadlines.since(team.name) if team.name in owed else None,
             state.history.record(team),
             state.history.record(team.levels[-1]) if team.children else None,
@@ -143,10 +146,10 @@ def budget_status(
     *,
     names_others: bool = True,
 ) -> BudgetStatus:
-    team, used, since = figures.team, figures.used, figures.waiting_since
+    team, use, since = figures.team, figures.account.status(), figures.waiting_since
     return BudgetStatus(
-        used=Amount(memory=quantity_of(used.memory), gpus=gpus_by_type(used.gpus)),
-        borrowed=Amount(memory=quantity_of(team.borrowed(used))),
+        used=use.used,
+        borrowed=use.borrowed,
         past_borrowing=figures.past,
         own_past_borrowing=figures.own_past,
         waiting_pods=figures.waiting_pods,

@@ -24,7 +24,8 @@ from controller.scheduler.quota.entitlements import Entitlements
 from controller.scheduler.quota.guarantees import Guarantee
 from controller.scheduler.quota.lending import Lending
 from controller.scheduler.quota.resource_quotas import Charge, ResourceQuotas, Scope
-from controller.scheduler.quota.teams import NO_BUDGET, Team, Teams
+from controller.scheduler.quota.teams import NO_BUDGET, Team, Teams, gpus_by_type
+from gpu_core.api.budget import Amount, BudgetStatus, quantity_of
 from gpu_core.api.reasons import NoFit
 from gpu_core.k8s.objects import Unparsed
 from gpu_core.runtime.steps import Steps
@@ -117,6 +118,14 @@ class Account(NamedTuple):
     def weighted_share(self, cost: Cost = FREE) -> float:
         """What this one level borrows, over its weight. Lending keeps that even among siblings."""
         return self.borrowed(cost) / self.team.weight
+
+    def status(self) -> BudgetStatus:
+        """What this one level uses and borrows, as users are shown it."""
+        used, by_type = self.standing, self.guarantee.borrowed_gpus(self.standing)
+        return BudgetStatus(
+            used=Amount(memory=quantity_of(used.memory), gpus=gpus_by_type(used.gpus)),
+            borrowed=Amount(memory=quantity_of(self.borrowed()), gpus=gpus_by_type(by_type)),
+        )
 
 
 class Spending(NamedTuple):

@@ -41,6 +41,11 @@ class Guarantee:
     def __bool__(self) -> bool:
         return self.memory > 0 or bool(self.gpus)
 
+    @property
+    def in_bytes(self) -> int:
+        """Its memory, with that of its GPUs by type."""
+        return self.memory + sum(self._bytes(name, parts) for name, parts in self.gpus.items())
+
     def has_room(self, used: Cost, cost: Cost = FREE) -> bool:
         """Whether `cost` is within it, on top of `used`. What is borrowed of other types is no bar."""
         if not self.spare:

@@ -119,9 +119,6 @@ class Team:
             count += 1
         return count
 
-    def borrowed(self, used: Cost) -> int:
-        return max(0, used.against(self.guaranteed) - self.guaranteed)
-
     def shares_a_limit_with(self, other: "Team") -> bool:
         return bool(self.limited) and self.shared_levels(other) >= len(self.limited[-1].path)
 

@@ -49,7 +49,9 @@ class Counting:
         watches = self._rehearsal.watches
         replace_in(watches.budgets, surroundings.given(items, "GpuBudget", resources.BUDGETS))
         replace_in(watches.classes, surroundings.given(items, "DeviceClass", resources.CLASSES))
-        replace_in(watches.namespaces, surroundings.given(items, "Namespace", resources.NAMESPACES))
+        for given in surroundings.given(items, "Namespace", resources.NAMESPACES):
+            stored = watches.namespaces.get(given.key)
+            replace_in(watches.namespaces, [surroundings.once_applied(given.key, stored, given)])
         for namespace, around in self._by_namespace.items():
             replace_in(watches.quotas, around.quotas.values())
             replace_in(
@@ -85,7 +87,7 @@ class Counting:
         if pod_set.owner.kind == "DaemonSet":
             nodes = rehearsal.nodes_for(admitted.pod)
             pod_set = replace(pod_set, replicas=len(nodes), nodes=nodes)
-        team, keys = rehearsal.team_of(pod_set.owner.namespace), []
+        keys = []
         allowance = self._allowances[pod_set.owner.namespace]
         for number in range(pod_set.replicas):
             if refusal := allowance.refusal(admitted):
@@ -95,7 +97,8 @@ class Counting:
             pod, claims = self._replica(pod_set, admitted, number)
             await rehearsal.add(pod, claims)
             keys.append(pod.key)
-        return replace(verdict, pod_set=pod_set, team=team, team_uses=rehearsal.used_by(team)), keys
+        account = rehearsal.account_of(pod_set.owner.namespace)
+        return replace(verdict, pod_set=pod_set, account=account), keys
 
     def _concluded(self, verdict: Verdict, keys: Sequence[str]) -> Verdict:
         rehearsal = self._rehearsal
@@ -138,10 +141,10 @@ class Counting:
         for n, admitted in sorted(valid, key=lambda entry: -entry[1].pod.spec.priority):
             found[n], keys[n] = await self._add(found[n], admitted)
         # A gang of several templates starts only with its last.
-        uses = {found[n].pod_set.owner.where: found[n].team_uses for n in keys}
+        uses = {found[n].pod_set.owner.where: found[n].account for n in keys}
         for n, admitted in valid:
             verdict = self._concluded(found[n], keys[n])
-            verdict = replace(verdict, team_uses=uses[verdict.pod_set.owner.where])
+            verdict = replace(verdict, account=uses[verdict.pod_set.owner.where])
             crowded = traps.of_places(verdict.pod_set, admitted, verdict.places or ())
             found[n] = replace(verdict, traps=[*verdict.traps, *crowded])
         for n, admitted in valid:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from controller.engine import (
+    Account,
     Admit,
     Assignment,
     Cache,
@@ -13,7 +14,6 @@ from controller.engine import (
     MakeRoom,
     NodeHistory,
     Rank,
-    Team,
     Workload,
     cost_of_plan,
 )
@@ -111,12 +111,10 @@ class Rehearsal:
                     self._engine.learn(workload)
         self._decide()
 
-    def team_of(self, namespace: str) -> Team:
-        return self._cache.state.teams.of(namespace)
-
-    def used_by(self, team: Team) -> Cost:
+    def account_of(self, namespace: str) -> Account:
+        """What its team uses, and the departments above that."""
         finish(self._cache.keeper.refresh())
-        return self._cache.state.quota.used(team)
+        return self._cache.state.quota.of_subtree(self._cache.state.teams.of(namespace))
 
     def nodes_for(self, pod: Pod) -> list[str]:
         """Those on which a DaemonSet would put it."""

@@ -82,13 +82,22 @@ class Surroundings:
     ceiling: Ceiling | None
 
 
+def once_applied(name: str, *versions: KubeObject | None) -> KubeObject:
+    """A namespace with the labels by which a budget would select it.
+
+    `kubectl apply` leaves those that the manifest does not name, and the API server adds one.
+    """
+    labels = {k: v for item in filter(None, versions) for k, v in item.metadata.labels.items()}
+    labels["kubernetes.io/metadata.name"] = name
+    return KubeObject.model_validate({"metadata": {"name": name, "labels": labels}})
+
+
 async def _namespace(session: Session, items: Sequence[Item], name: str) -> KubeObject:
-    for found in given(items, "Namespace", resources.NAMESPACES):
-        if found.key == name:
-            return found
+    stored = None
     with unless_forbidden():
-        return await session.client.get(resources.NAMESPACES, name) or KubeObject()
-    return KubeObject()
+        stored = await session.client.get(resources.NAMESPACES, name)
+    written = (item for item in given(items, "Namespace", resources.NAMESPACES) if item.key == name)
+    return once_applied(name, stored, *written)
 
 
 async def _ceiling(

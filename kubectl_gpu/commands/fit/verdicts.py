@@ -4,17 +4,17 @@ from collections import Counter
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from controller.engine import FREE, Cost, Team, gpus_text
+from controller.engine import FREE, Account, Cost, gpus_text
 from gpu_core.api import hold
 from gpu_core.api.budget import quantity_of
 from gpu_core.api.reasons import NoFit
 from gpu_core.k8s.model import some
 from kubectl_gpu import text
+from kubectl_gpu.commands.fit import team_use
 from kubectl_gpu.commands.fit.admission import Admitted
 from kubectl_gpu.commands.fit.manifest import PodSet
 from kubectl_gpu.commands.fit.rehearsal import Place
 from kubectl_gpu.commands.fit.traps import Trap
-from kubectl_gpu.views.standings import CLOSED_ROOM
 
 _MAX_NAMES = 12
 
@@ -37,28 +37,9 @@ class Verdict:
     starts: list[float] = field(default_factory=list)
     """The planned starts of those that would wait, the earliest first."""
     cost: Cost = FREE
-    team: Team | None = None
-    team_uses: Cost = FREE
-    """With this workload, and those before it."""
+    account: Account | None = None
+    """Its team's, with this workload, and those before it."""
     traps: list[Trap] = field(default_factory=list)
-
-
-def _team(verdict: Verdict) -> dict[str, object] | None:
-    if not (team := verdict.team) or not team.name:
-        return None
-    return {
-        "name": team.name,
-        "wouldUse": quantity_of(verdict.team_uses.memory),
-        "wouldBorrow": quantity_of(team.borrowed(verdict.team_uses)),
-        "guaranteed": quantity_of(team.guaranteed),
-        "limit": None if team.limit is None else quantity_of(team.limit),
-    }
-
-
-def _borrows_unawares(verdict: Verdict) -> bool:
-    """Whether its pods could be reclaimed, though the team's use reads as within its guarantee."""
-    team, uses = verdict.team, verdict.team_uses
-    return team is not None and uses.memory <= team.guaranteed and team.borrowed(uses) > 0
 
 
 def as_data(verdict: Verdict) -> dict[str, object]:
@@ -81,7 +62,7 @@ def as_data(verdict: Verdict) -> dict[str, object]:
         "startsBy": [datetime.fromtimestamp(moment, UTC).isoformat() for moment in verdict.starts],
         "error": verdict.error,
         "cost": None if places is None else cost,
-        "team": _team(verdict),
+        "team": team_use.as_data(verdict.account),
         "warnings": [trap._asdict() for trap in verdict.traps],
     }
 
@@ -105,14 +86,7 @@ def _details(verdict: Verdict) -> list[str]:
         spots = Counter("+".join(place.gpus) or place.node for place in verdict.places)
         places = [spot if count == 1 else f"{spot} ({count} pods)" for spot, count in spots.items()]
         lines.append(f"on {some(places, _MAX_NAMES)}")
-        lines.append(f"cost: {quantity_of(verdict.cost.memory)}")
-        if team := _team(verdict):
-            lines[-1] += (
-                f"; team {team['name']} would use {team['wouldUse']} (guaranteed: "
-                f"{team['guaranteed']}; limit: {team['limit'] or 'none'})"
-            )
-            if _borrows_unawares(verdict):
-                lines.append(f"the team would borrow {team['wouldBorrow']}, as {CLOSED_ROOM}")
+        lines += team_use.lines(quantity_of(verdict.cost.memory), verdict.account)
     if verdict.later:
         how = f"evicting {some(verdict.evicts, _MAX_NAMES)}" if verdict.evicts else "pods have left"
         lines.append(f"{verdict.later} more would start after {how}")
