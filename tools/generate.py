@@ -136,7 +136,7 @@ def crds() -> dict[Path, str]:
     documents.append(crd("GpuNode", "gpunodes", "Cluster", parts, columns))
     parts = {"spec": schema_of(BudgetSpec, by_people=True), "status": schema_of(BudgetStatus)}
     columns = {"Parent": ".spec.parent", "Guaranteed": ".spec.guaranteed.memory"}
-    columns |= {"Limit": ".spec.limit.memory"}
+    columns |= {"By type": ".spec.guaranteed.gpus", "Limit": ".spec.limit.memory"}
     columns |= {"Used": ".status.used.memory", "Borrowed": ".status.borrowed.memory"}
     columns |= {"Valid": '.status.conditions[?(@.type=="Valid")].status'}
     documents.append(crd("GpuBudget", "gpubudgets", "Cluster", parts, columns))

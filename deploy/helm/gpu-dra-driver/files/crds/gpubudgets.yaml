@@ -246,6 +246,9 @@ spec:
     - name: Guaranteed
       type: string
       jsonPath: .spec.guaranteed.memory
+    - name: By type
+      type: string
+      jsonPath: .spec.guaranteed.gpus
     - name: Limit
       type: string
       jsonPath: .spec.limit.memory
