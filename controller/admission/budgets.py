@@ -10,9 +10,9 @@ from typing import NamedTuple
 from controller.scheduler.placement import node_state
 from controller.scheduler.quota import costs, faults
 from controller.scheduler.quota.costs import FREE, Cost
-from controller.scheduler.quota.organisation import organisation_of, teams_of
+from controller.scheduler.quota.organisation import limits_on, organisation_of
 from controller.scheduler.quota.shortfalls import Shortfalls
-from controller.scheduler.quota.teams import NO_BUDGET, Fault, Team
+from controller.scheduler.quota.teams import Fault, Team
 from gpu_core.api import budget, node_labels
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.budget import BudgetStatus
@@ -34,9 +34,6 @@ class Around(NamedTuple):
     labels: Mapping[str, Mapping[str, str]]
     had: Mapping[str, str]
     """The team in each namespace's GpuStanding."""
-
-    def teams(self) -> list[Team]:
-        return teams_of(*self)
 
 
 def _gpus_of(gpu_node: GpuNode, node: Node | None) -> tuple[node_state.GpuInfo, ...]:
@@ -152,9 +149,8 @@ def _least_used(item: Unparsed) -> Cost:
 
 def check_limit(namespace: str, cost: Cost, around: Around, where: str) -> None:
     """Raises InputError if the cost would pass a limit on the namespace, by the last statuses."""
-    team = next((team for team in around.teams() if namespace in team.namespaces), NO_BUDGET)
     stored = {item.key: item for item in around.budgets}
-    for limited in team.limited:
+    for limited in limits_on(namespace, *around).limited:
         if no_fit := limited.refusal(_least_used(stored[limited.name]), cost):
             raise InputError(
                 f"{where}: spec.nodeName: it would join a claim in use, past {no_fit.message}; leave "

@@ -6,10 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from controller.admission import manifests, owners
 from controller.admission.translation import annotations_of
 from controller.admission.translation.context import Json
-from controller.scheduler.events import Events
 from controller.scheduler.quota import ceilings
-from controller.scheduler.quota.organisation import teams_of
-from controller.scheduler.quota.teams import Teams
+from controller.scheduler.quota.organisation import limits_on
 from gpu_core import names
 from gpu_core.api import time_limits
 from gpu_core.api.time_limits import Ceiling
@@ -55,8 +53,7 @@ def ceiling_in(
     """The most time that these budgets allow the namespace's pods. The rest is as for `teams_of`."""
     if not any(isinstance(item.spec, dict) and "maxRuntime" in item.spec for item in stored):
         return None
-    (teams := Teams(Events())).set(teams_of(stored, labels, had))
-    return ceilings.ceiling_of(teams, namespace)
+    return ceilings.of_team(limits_on(namespace, stored, labels, had))
 
 
 def to_judge(item: Json, old: Json | None = None) -> list[Json]:

@@ -1,10 +1,10 @@
-# After borrowers.yaml. Alice asks for two H100s, for four hours at the most.
+# After borrowers.yaml. Alice asks for two H100s at a time, each for four hours at the most.
 apiVersion: batch/v1
 kind: Job
 metadata: {namespace: vision-lab, name: train}
 spec:
   parallelism: 2
-  completions: 2
+  completions: 4
   template:
     metadata:
       labels: {app: train, example.com/user: alice}

@@ -67,6 +67,7 @@ def test_who_may_label_their_namespace_is_as_the_manual_says(api, role, may):
     assert (done.returncode == 0, "forbidden" in done.stderr) == (may, not may)
 
 
+@pytest.mark.slow
 def test_budgets_converge_in_any_order_and_each_mistake_is_told(api):
     def apply(*items):
         text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})

@@ -1,5 +1,6 @@
 """Reading budgets into a tree of teams, and what the webhook says of one."""
 
+import itertools
 import random
 
 import pytest
@@ -7,7 +8,12 @@ import pytest
 from controller.admission import budgets
 from controller.scheduler.quota import faults
 from controller.scheduler.quota.costs import Cost
-from controller.scheduler.quota.organisation import Organisation, organisation_of, teams_of
+from controller.scheduler.quota.organisation import (
+    Organisation,
+    limits_on,
+    organisation_of,
+    teams_of,
+)
 from gpu_core.api.budget import read_spec
 from gpu_core.k8s import node_selection
 from gpu_core.k8s.model import InputError
@@ -244,6 +250,39 @@ def test_any_changes_leave_a_sound_tree_and_each_namespace_with_a_budget_that_wa
                 assert team.guaranteed_gpus.get(H100, 0) == (written.guaranteed.gpus or {}).get(
                     H100, 0
                 )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_namespaces_limits_are_the_same_without_reading_every_budget(seed):
+    chance = random.Random(seed)
+    items = stored(*(random_budget(chance, name) for name in chance.sample("abcdefgh", 7)))
+    for namespace in (f"n{number}" for number in range(8)):
+        labels = {namespace: {key: chance.choice("xyz") for key in "kl"}}
+        had = {namespace: chance.choice("abcdefgh")} if chance.random() < 0.5 else {}
+        teams = [team for team in teams_of(items, labels, had) if namespace in team.namespaces]
+        expected = [above.name for team in teams for above in team.path] or [""]
+        assert [team.name for team in limits_on(namespace, items, labels, had).path] == expected
+
+
+def test_budgets_that_are_applied_in_any_order_end_as_the_same_sound_tree():
+    def family(top, a, b):
+        return stored(
+            budget("top", guaranteed=h100s(top)),
+            budget("middle", parent="top"),
+            selecting("a", parent="middle", guaranteed=h100s(a)),
+            selecting("b", parent="middle", guaranteed=h100s(b)),
+        )
+
+    for before in ([], family(4, 3, 1), family(9, 1, 8)):
+        for order in itertools.permutations(family(6, 2, 4)):
+            organisation = organisation_of(before, {"n": {"team": "a"}}, {})
+            for item in order:
+                organisation.teams()
+                organisation.put_budget(item)
+            teams = organisation.teams()
+            assert (reasons(teams), owners(teams)) == ({}, {"n": "a"})
+            found = {team.name: team.guaranteed_gpus[H100] / 1e6 for team in teams}
+            assert found == {"top": 6, "middle": 6, "a": 2, "b": 4}
 
 
 def warnings(new, *others, **labels):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from controller.scheduler.quota import hierarchy
 from controller.scheduler.quota.membership import Labels, Membership, Wanted
-from controller.scheduler.quota.teams import Fault, Team, linked
+from controller.scheduler.quota.teams import NO_BUDGET, Fault, Team, linked
 from gpu_core.api import budget, node_labels
 from gpu_core.api.budget import Accepted
 from gpu_core.k8s.model import InputError
@@ -44,6 +44,11 @@ def _team_of(item: Unparsed) -> Team:
     )
 
 
+def _wanted_by(item: Unparsed, *, is_readable: bool = True) -> Wanted:
+    age = (item.metadata.created_at, item.key)
+    return Wanted(age, budget.namespaces_in(item.spec), budget.selector_in(item.spec), is_readable)
+
+
 class Organisation:
     """Takes in budgets and namespaces one by one, and gives the teams that they make.
 
@@ -75,13 +80,7 @@ class Organisation:
         self._without_guarantee.discard(name)
         if not team.problem and "guaranteed" not in (item.spec or {}):
             self._without_guarantee.add(name)
-        wanted = Wanted(
-            (item.metadata.created_at, name),
-            budget.namespaces_in(item.spec),
-            budget.selector_in(item.spec),
-            is_readable=not team.problem,
-        )
-        self._membership.put_budget(name, wanted)
+        self._membership.put_budget(name, _wanted_by(item, is_readable=not team.problem))
 
     def remove_budget(self, name: str) -> None:
         self._written.pop(name, None)
@@ -159,3 +158,26 @@ def teams_of(
     `had` has the team in each namespace's GpuStanding.
     """
     return organisation_of(budgets, labels, had).teams()
+
+
+def limits_on(
+    namespace: str,
+    budgets: Iterable[Unparsed],
+    labels: Mapping[str, Labels],
+    had: Mapping[str, str],
+) -> Team:
+    """One namespace's team as in `teams_of`, for the limits on its path alone.
+
+    This is asked for single pods, so it reads only the budgets that want the namespace, and their
+    ancestors. Guarantees depend on the others too.
+    """
+    unread, read = {item.key: item for item in budgets}, []
+    own, names = labels.get(namespace, {}), [had.get(namespace, "")]
+    for name, item in unread.items():
+        if namespace in (wanted := _wanted_by(item)).listed or wanted.selects(own):
+            names.append(name)
+    for name in names:
+        if found := unread.pop(name, None):
+            read.append(found)
+            names.append(budget.parent_in(found.spec))
+    return next((t for t in teams_of(read, labels, had) if namespace in t.namespaces), NO_BUDGET)

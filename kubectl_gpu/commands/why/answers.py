@@ -40,7 +40,9 @@ ADVICE: dict[str, str] = {
         "`kubectl gpu fit -f FILE` says why."
     ),
     Reason.USER_MISMATCH: "Or give the containers the same runAsUser.",
-    Reason.BUDGET_LIMIT: "They have to be its own team's, unless an administrator raises the limit.",
+    Reason.BUDGET_LIMIT: (
+        "They have to count against that same limit, unless an administrator raises the limit."
+    ),
     Reason.EVICTION_BLOCKED: (
         "A disruption budget gives way only to a guarantee, just before its deadline. Its owner "
         "can relax it at any time."

@@ -102,6 +102,12 @@ def department(stage, life):
 MISTAKES = {
     "MissingParent": lambda life: life.api.delete("gpubudgets", "research"),
     "Loop": lambda life: put(life, budget("research", parent="vision")),
+    "TooDeep": lambda life: put(
+        life,
+        budget("l1"),
+        *(budget(f"l{level + 1}", parent=f"l{level}") for level in range(1, 4)),
+        budget("research", parent="l4", guaranteed=h100s(4), limit=h100s(5)),
+    ),
     "InvalidParent": lambda life: put(life, budget("research", limit=memory("much"))),
     "Invalid": lambda life: put(life, budget("vision", parent="research", namespaceSelector={})),
     "OverGuaranteed": lambda life: put(life, budget("research", guaranteed=h100s(1))),
