@@ -323,6 +323,8 @@ def test_what_cannot_be_converted_is_named(objects, text):
     with pytest.raises(InputError) as refusal:
         converted(*objects)
     assert text in str(refusal.value)
+    assert converted(*objects, keep_queues=True)[0] == objects
+    assert str(refusal.value).endswith("add --keep-queues)")
 
 
 def test_they_are_refused_where_kube_scheduler_allocates():

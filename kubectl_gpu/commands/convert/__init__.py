@@ -101,10 +101,9 @@ def convert(
             specs[key] = classic.tidy_parameters(item, where)
     policy = Policy(allocator=allocator, default_strategy=default_strategy)
     context, output, made = classic.Context(specs, note, policy, asks.classes_in(every)), [], []
-    converted = queues.convert(() if keep_queues else every, hardware or Hardware(), note)
+    converted = queues.convert(() if keep_queues else every, hardware or Hardware(), policy, note)
     # They come first, so that no workload starts before its limit holds.
-    for item, where in converted.budgets:
-        review.validate(item, policy, where)
+    for item, _ in converted.budgets:
         output.append(Document("", None, as_tree(item), dash_offset=2))
     replaced = set(map(id, converted.replaced))
     for document, found, original in zip(read, objects, before, strict=True):

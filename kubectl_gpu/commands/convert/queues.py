@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from controller.admission import review
+from gpu_core.api.policy import Policy
+from gpu_core.k8s.model import InputError
 from kubectl_gpu.commands.convert import budget_files, drafts, kai, kueue
 from kubectl_gpu.commands.convert.budget_files import Objects
 from kubectl_gpu.commands.convert.classic import Note
@@ -16,8 +19,7 @@ class Converted(NamedTuple):
     replaced: tuple[Any, ...] = ()
 
 
-def convert(objects: Objects, hardware: Hardware, note: Note) -> Converted:
-    """A scheduler's objects stay as they are if none of its queues is about GPUs."""
+def _convert(objects: Objects, hardware: Hardware, policy: Policy, note: Note) -> Converted:
     made, replaced, notes = [], [], []
     for scheduler in (kai, kueue):
         said: list[str] = []
@@ -27,6 +29,16 @@ def convert(objects: Objects, hardware: Hardware, note: Note) -> Converted:
             notes += said
     if made:
         budget_files.teams_in([*objects, *made], budget_files.namespace_labels(objects))
+    for item, where in made:
+        review.validate(item, policy, where)
     for text in notes:
         note(text)
     return Converted(made, tuple(replaced))
+
+
+def convert(objects: Objects, hardware: Hardware, policy: Policy, note: Note) -> Converted:
+    """A scheduler's objects stay as they are if none of its queues is about GPUs."""
+    try:
+        return _convert(objects, hardware, policy, note)
+    except InputError as error:
+        raise InputError(f"{error} (to make no budgets of queues, add --keep-queues)") from error
