@@ -274,6 +274,13 @@ def test_what_kubectl_lists_converts_and_only_settings_that_were_changed_are_nam
         assert set(re.findall(r"spec\.(\w+) is dropped", notes)) == set(named)
 
 
+def test_a_schedulers_other_objects_stay_and_are_named():
+    others = [kueue("AdmissionCheck", "check"), kai("typo") | {"kind": "QUEUE"}]
+    output, notes = converted(*FLAVORS, queue("a", groups(h=1)), kai("b"), *others)
+    assert output[2:] == others
+    assert re.findall(r"(\w+) is left as it is", notes) == ["typo", "check"]
+
+
 def test_queues_stay_if_they_have_no_gpus_or_are_to_be_kept():
     cpus = [flavor("f", {}), queue("a", groups("cpu", f=1)), local("a", "a")]
     assert converted(*cpus) == (cpus, "")

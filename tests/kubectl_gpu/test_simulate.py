@@ -173,6 +173,20 @@ def test_a_timed_replay_ends_pods_at_their_limits_and_refuses_those_that_ask_too
     assert outcome["gpu_hours_served"] == 2 + 4 + 3
 
 
+def test_a_timed_replay_counts_the_start_times_that_it_gave_and_those_that_held(tmp_path):
+    def told(rows, *objects):
+        return list(replayed(tmp_path, rows, *objects)["start_times"].values())
+
+    # The first ends an hour before its limit, to which the planner adds two minutes for ending.
+    rows = [(4, 0, 2, "a,3h"), (4, 1, 2, "a,1h")]
+    assert told(rows) == [1, 1, 62]
+    assert told([(4, 0, 2, "a"), rows[1]]) == [0, 0, None]
+    # A guarantee is a higher claim, and takes the room that the second was to have.
+    owner = budget("b", namespaces=["b"], guaranteed={"gpus": {"nvidia-tesla-t4": 4}})
+    given, held, _ = told([(4, 0, 4, "a,4h"), rows[1], (4, 2, 12, "b")], owner)
+    assert held < given
+
+
 def test_a_gang_in_a_timed_replay_starts_whole_and_is_evicted_whole(tmp_path):
     rows = [(1, 0, 2, "a,,,2"), (1, 1, 4, "a,,,3"), (2, 3, 4, "b")]
     outcome = replayed(tmp_path, rows, budget("b", namespaces=["b"], guaranteed={"memory": "64Gi"}))

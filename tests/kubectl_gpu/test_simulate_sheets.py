@@ -134,6 +134,10 @@ def test_the_forms_of_a_sheet_give_the_same_nodes(tmp_path, text, left_out):
         (f"{HEADER}{A}a-3,64000,262144,2.5,T4\n", ":4: gpu: '2.5' is not a whole number"),
         (f"{HEADER}{A}a-3,,,,T4\n", ":4: cpu_milli|:4: gpu: is empty"),
         (f"{HEADER}{A}a-3,n/a,n/a,n/a,T4\n", ":4: gpu: 'n/a' is not a whole number"),
+        (
+            f"{HEADER}-,cores,GiB,-,-\n{A}",
+            ":2: '-, cores, GiB, -, -' has no number; if it gives units",
+        ),
         (f'{HEADER}a-0,1,1,1,"T4\n{A}', ":2: not valid CSV"),
         (f"{HEADER}{A}sn,gpu,cpu_milli,memory_mib\nb,1,2,3\n", ":4: this header differs"),
         (f"gpu,{HEADER}1,{B}", ":1: two columns are gpu"),

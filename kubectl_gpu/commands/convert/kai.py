@@ -12,7 +12,7 @@ from kubectl_gpu.commands.convert.classic import Note, fields_of
 from kubectl_gpu.commands.convert.documents import maps_in
 from kubectl_gpu.commands.convert.drafts import MEMORY, Draft, Hardware
 
-_GROUP = "scheduling.run.ai/"
+GROUP = "scheduling.run.ai/"
 _LABEL = "kai.scheduler/queue"
 _FIELDS = (
     *("displayName", "parentQueue", "resources", "priority"),
@@ -31,7 +31,7 @@ class _Terms(NamedTuple):
 
 
 def is_queue(item: Any) -> bool:
-    return item["kind"] == "Queue" and str(item.get("apiVersion")).startswith(_GROUP)
+    return item["kind"] == "Queue" and str(item.get("apiVersion")).startswith(GROUP)
 
 
 def _terms(given: Any, where: str) -> _Terms:

@@ -15,7 +15,7 @@ from kubectl_gpu.commands.convert.documents import plain, require_map
 from kubectl_gpu.commands.convert.drafts import MEMORY, Amounts, Draft, Hardware
 from kubectl_gpu.commands.convert.flavors import Flavor
 
-_GROUP = "kueue.x-k8s.io/"
+GROUP = "kueue.x-k8s.io/"
 _KINDS = ("ClusterQueue", "Cohort", "LocalQueue", "ResourceFlavor")
 _LABEL = "kueue.x-k8s.io/cluster-queue-name"
 _PARENT_FIELDS = {
@@ -64,7 +64,7 @@ class _Queue:
 
 def is_queue(item: Any) -> bool:
     """Or one of the objects that only serve queues."""
-    return item["kind"] in _KINDS and str(item.get("apiVersion")).startswith(_GROUP)
+    return item["kind"] in _KINDS and str(item.get("apiVersion")).startswith(GROUP)
 
 
 def _of_kind(objects: Objects, kind: str) -> Objects:
@@ -114,9 +114,9 @@ def _quotas(spec: Mapping[str, Any], where: str, note: Note) -> list[_Quota]:
 
 
 def _read(item: Any, where: str, note: Note) -> _Queue:
-    kind, version = item["kind"], str(item["apiVersion"]).removeprefix(_GROUP)
+    kind, version = item["kind"], str(item["apiVersion"]).removeprefix(GROUP)
     if (parent_field := _PARENT_FIELDS.get((kind, version))) is None:
-        raise InputError(f"{where}: apiVersion: this version is not known; write {_GROUP}v1beta2")
+        raise InputError(f"{where}: apiVersion: this version is not known; write {GROUP}v1beta2")
     is_cohort = kind == "Cohort"
     own = () if is_cohort else ("namespaceSelector", *_DROPPED)
     spec = fields_of(item.get("spec"), (parent_field, *_SHARED_FIELDS, *own), f"{where}: spec")

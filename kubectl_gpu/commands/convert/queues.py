@@ -27,6 +27,12 @@ def _convert(objects: Objects, hardware: Hardware, policy: Policy, note: Note) -
             made += drafts.budgets_of(found, said.append)
             replaced += [item for item, _ in objects if scheduler.is_queue(item)]
             notes += said
+            notes += (
+                f"{where} is left as it is; budgets have no counterpart for its kind"
+                for item, where in objects
+                if str(item.get("apiVersion")).startswith(scheduler.GROUP)
+                and not scheduler.is_queue(item)
+            )
     if made:
         budget_files.teams_in([*objects, *made], budget_files.namespace_labels(objects))
     for item, where in made:

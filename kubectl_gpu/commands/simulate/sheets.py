@@ -228,6 +228,15 @@ def read(path: Path, columns: Columns, note: Note) -> list[Row]:
     verdicts = totals.verdicts(_entries(found, at, columns, notation)) if found else ()
     rows = []
     for (line, _), verdict in zip(found, verdicts, strict=True):
+        if (
+            verdict is not Verdict.TOTAL
+            and not rows
+            and not any(map(numbers.is_number, line.cells))
+        ):
+            raise InputError(
+                f"{file}:{line.number}: {line.shown()} has no number; if it gives units, see that "
+                "they are those of the header, and delete it"
+            )
         if verdict is Verdict.UNCLEAR:
             raise InputError(
                 f"{file}:{line.number}: {line.shown()} may be a row of totals; delete it if it is, "

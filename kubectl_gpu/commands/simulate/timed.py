@@ -279,6 +279,7 @@ class Replay(Lookups):
         for job in {job.name: job for job in self.jobs.values()}.values():
             if job.started_at is None:
                 job.waited_seconds += self.now - job.queued_at
+                self.outcome.slack_seconds += (at - self.now for at in job.told if at < self.now)
             else:
                 self._stop(job)
         first = min(job.row.arrives_at for job in self.outcome.jobs)

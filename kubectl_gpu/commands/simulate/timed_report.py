@@ -53,6 +53,14 @@ def _groups(jobs: Sequence[Job]) -> dict[str, dict[str, list[Job]]]:
     return {"size": by_size, "team": by_team, "namespace": by_namespace, "user": by_user}
 
 
+def _start_times(slacks: Sequence[float]) -> dict[str, float | None]:
+    return {
+        "given": len(slacks),
+        "held": sum(slack >= 0 for slack in slacks),
+        "median_slack_minutes": round(statistics.median(slacks) / 60, 1) if slacks else None,
+    }
+
+
 def figures(outcome: Outcome, gpus: int) -> dict[str, Any]:
     waits = {
         f"waits_by_{key}": {n: _waits(jobs, outcome.busy_gpu_seconds) for n, jobs in groups.items()}
@@ -69,6 +77,7 @@ def figures(outcome: Outcome, gpus: int) -> dict[str, Any]:
         "gpu_hours_lost": round(outcome.lost_gpu_seconds / _HOUR, 1),
         "ended_at_time_limit": sum(job.ending is Ending.TIMED_OUT for job in outcome.jobs),
         "refused": sum(job.ending is Ending.REFUSED for job in outcome.jobs),
+        "start_times": _start_times(outcome.slack_seconds),
         **waits,
     }
 
@@ -111,6 +120,10 @@ def simulate(flags: argparse.Namespace) -> int:
         return 0
     tables = {heading: data.pop(f"waits_by_{key}") for key, heading in _HEADINGS.items()}
     data["evictions"] = ", ".join(f"{count} {means}" for means, count in data["evictions"].items())
+    told = "{given} given, {held} held, with a median slack of {median_slack_minutes} min"
+    data["start_times"] = (
+        told.format(**data["start_times"]) if outcome.slack_seconds else "none given"
+    )
     text.figures(data)
     for heading, waits in tables.items():
         if len(waits) > 1 or heading == _HEADINGS["size"]:
