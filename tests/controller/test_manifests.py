@@ -102,7 +102,9 @@ def apply(api, item, *flags):
         (f"{OURS}movable", '\'2\' is not valid; write "true" or "false"'),
         (f"{OURS}gangs", f"did you mean the label {OURS}gang?"),
         (f"{OURS}gang", "move it to the labels"),
-        (f"{OURS}max-runtime", "there is no such key; remove it (valid annotations: gpu, "),
+        (f"{OURS}max-runtime", "'2' is not a duration; give it a unit"),
+        (f"{OURS}time-limit", f"did you mean {OURS}max-runtime?"),
+        (f"{OURS}cost-centre", "there is no such key; remove it (valid annotations: gpu, "),
         (f"{OURS}suspend", "there is no such key"),
     ],
 )
@@ -150,7 +152,7 @@ def test_a_stored_replica_set_with_its_deployments_mistake_can_be_orphaned():
 def test_known_keys_other_projects_keys_and_a_charts_common_ones_pass():
     others = ["nvidia.com/gpu", "gpu.example.com/gpu", "gpu.nvidia.com/class"]
     notes = dict.fromkeys([*keys.ANNOTATIONS, *keys.UNCHECKED, *others], "1")
-    notes[f"{OURS}movable"] = "True"
+    notes |= {f"{OURS}movable": "True", f"{OURS}max-runtime": "1d"}
     labels = dict.fromkeys([*keys.LABELS, *keys.UNCHECKED, "gpu.nvidia.com/gpu-type"], "1")
     item = with_own(job(template(labels=labels, notes=notes)), annotations=notes, labels=labels)
     assert manifests.check_keys(item, None, "It") == []

@@ -226,7 +226,7 @@ def read(path: Path, columns: Columns, note: Note) -> list[Row]:
             found.append((line, section))
     notation = Notation.of(line.cells[at[c]] for line, _ in found for c in columns.amounts)
     verdicts = totals.verdicts(_entries(found, at, columns, notation)) if found else ()
-    rows = []
+    rows: list[Row] = []
     for (line, _), verdict in zip(found, verdicts, strict=True):
         if (
             verdict is not Verdict.TOTAL
