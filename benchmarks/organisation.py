@@ -4,9 +4,7 @@ import contextlib
 import itertools
 import math
 import random
-import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +17,7 @@ from controller.scheduler.quota.teams import Team
 from gpu_core.api.budget import BudgetStatus
 from gpu_core.k8s.duration import DAY_SECONDS
 from gpu_core.runtime.steps import Job
+from kubectl_gpu.commands.simulate import timed
 from kubectl_gpu.commands.simulate.timed import Method, Outcome, Replay
 from kubectl_gpu.commands.simulate.trace import TimedPod
 
@@ -51,7 +50,7 @@ def _fail_over(replay: Replay, teams: Sequence[Team]) -> None:
 def contest(teams: Sequence[Team], gang: TimedPod, nodes: int, seconds: float) -> Outcome:
     """Each team always has one such gang waiting. The leader changes half way."""
     replay = Replay(idle_nodes(nodes), Fragmentation(), Method(teams=teams, until=seconds))
-    newest, fails_at = {}, seconds / 2
+    newest, fails_at = dict[str, timed.Job](), seconds / 2
     while True:
         for team in teams:
             if team.name not in newest or newest[team.name].started_at is not None:
@@ -200,12 +199,11 @@ def _speed(teams: Sequence[Team], *, has_limits: bool) -> _Speed:
 def organisation() -> Iterator[str]:
     flat = _speed(_flat(), has_limits=False)
     runs = {
-        "flat budgets with no users": lambda: flat,
-        "a tree with users": lambda: _speed(_tree(), has_limits=False),
-        "a tree with users and time limits": lambda: _speed(_tree(), has_limits=True),
+        "flat budgets with no users": flat,
+        "a tree with users": _speed(_tree(), has_limits=False),
+        "a tree with users and time limits": _speed(_tree(), has_limits=True),
     }
-    for name, run in runs.items():
-        found = run()
+    for name, found in runs.items():
         yield (
             f"{name}: a decision takes {1000 * found.filling:.1f} ms while the cluster fills "
             f"({found.filling / flat.filling:.2f} times), and {1000 * found.full:.1f} ms once it is "

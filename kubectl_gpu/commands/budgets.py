@@ -1,10 +1,13 @@
 """`kubectl gpu budget`: each team's guarantee, use and borrowing. A tenant sees only their own."""
 
+import time
+
 from controller.engine import teams_of
-from gpu_core.api.budget import Terms, may_select, teams_in
+from gpu_core.api.budget import Terms, may_select, quantity_of, teams_in
 from gpu_core.api.reasons import SEPARATOR
 from gpu_core.client import resources
 from gpu_core.client.errors import NotFoundError
+from gpu_core.k8s.quantity import GIB, MIB
 from kubectl_gpu import text
 from kubectl_gpu.session import Session, unless_forbidden
 from kubectl_gpu.views import standings
@@ -54,6 +57,16 @@ def _cells(known: KnownTeam) -> list[str]:
     return [name, standings.guarantee_of(team), *use, str(team.weight), standings.limit_of(team)]
 
 
+def _past(known: KnownTeam) -> str:
+    """What it has borrowed on average until now."""
+    if not known.shows_use:
+        return "-"
+    record = known.figures.past_borrowing
+    average = record.average_at(time.time()) if record else 0
+    unit = GIB if average >= 10 * GIB else MIB
+    return quantity_of(unit * round(average / unit))
+
+
 async def budget(session: Session) -> int:
     found = await _teams(session)
     if text.structured({"budgets": list(map(_as_data, found))}, session.flags.output):
@@ -63,9 +76,10 @@ async def budget(session: Session) -> int:
         return 0
     is_wide = session.flags.output == "wide"
     heading = ["TEAM", "GUARANTEED", "USED", "BORROWED", "WAITING", "WEIGHT", "LIMIT"]
-    rows: list[text.Row] = [[*heading, "NAMESPACES"] if is_wide else heading]
+    rows: list[text.Row] = [[*heading, "PAST BORROWING", "NAMESPACES"] if is_wide else heading]
     for team in found:
-        rows.append([*_cells(team), ",".join(team.namespaces)] if is_wide else _cells(team))
+        more = [_past(team), ",".join(team.namespaces)] if is_wide else []
+        rows.append([*_cells(team), *more])
         faults = (c.message for c in team.figures.conditions if c.status == "False")
         rows += [f"{_INDENT * len(team.path)}! {f.replace(SEPARATOR, '; ')}" for f in faults]
     text.table(rows)

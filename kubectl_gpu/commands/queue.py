@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from gpu_core.api import hold
-from gpu_core.api.budget import Standing, WaitingWorkload
+from gpu_core.api.budget import Standing
 from gpu_core.client import resources
 from gpu_core.k8s import duration
 from kubectl_gpu import text
@@ -33,13 +33,13 @@ def start(moment: str | None) -> str:
     return hold.start_text(datetime.fromisoformat(moment)) if moment else "unknown"
 
 
-def _row(
-    namespace: str, team: str, entry: WaitingWorkload, *, is_wide: bool, has_starts: bool
-) -> list[str]:
+def _row(found: InLine, *, is_wide: bool, has_users: bool, has_starts: bool) -> list[str]:
+    namespace, team, entry = found
     gang = f" +{len(entry.gang) - 1}" if len(entry.gang) > 1 else ""
     notes = (("guaranteed", entry.within_guarantee), ("holds", entry.holds))
     reason = ", ".join([entry.reason, *(note for note, applies in notes if applies)])
-    row = [str(entry.place or "-"), f"{namespace}/{entry.pod}{gang}", team or "-", age(entry.since)]
+    row = [str(entry.place or "-"), f"{namespace}/{entry.pod}{gang}", team or "-"]
+    row += [*([entry.user or "-"] if has_users else []), age(entry.since)]
     more = [str(entry.priority), entry.cost or "-", entry.node or "-"] if is_wide else []
     return [*row, *more, *([start(entry.starts_by)] if has_starts else []), reason]
 
@@ -67,8 +67,9 @@ async def queue(session: Session) -> int:
     more = ["PRIORITY", "COST", "NEAREST"] if is_wide else []
     has_starts = any(found.workload.starts_by for found in entries)
     more += ["STARTS BY"] if has_starts else []
-    rows = (_row(*found, is_wide=is_wide, has_starts=has_starts) for found in entries)
-    text.table([["PLACE", "POD", "TEAM", "WAITED", *more, "REASON"], *rows])
+    user = ["USER"] if any(found.workload.user for found in entries) else []
+    rows = (_row(e, is_wide=is_wide, has_users=bool(user), has_starts=has_starts) for e in entries)
+    text.table([["PLACE", "POD", "TEAM", *user, "WAITED", *more, "REASON"], *rows])
     if left_out:
         text.say(f"... and {left_out} more pods behind these")
     if has_starts:

@@ -391,3 +391,27 @@ def test_two_borrowers_are_levelled(api, teams):
     teams.reach(evicted=2, first=2, second=2)
     teams.waiting(b, "second", "NoRoom")
     assert api.metric('gpu_dra_evictions_total{reason="Rebalanced"}') == 2
+
+
+def test_a_colleague_does_not_stand_behind_one_users_whole_job(api, teams):
+    teams.set_controller("scheduling.fairShareHalfLifeHours=0.001")
+    add_node(api, "n", "t4:2")
+    lab = teams.team("lab", userLabel="example.com/user")
+    sweep = make.job("sweep", 10, templates=["gpu"])
+    sweep["spec"]["template"]["metadata"]["labels"]["example.com/user"] = "ann"
+    api.create(make.template("gpu", make.devices()), sweep, namespace=lab)
+    teams.reach(sweep=2)
+    eventually(lambda: api.get("gpubudgets", "lab")["status"]["waitingPods"] == 8)
+    api.create(make.pod("notebook", ["gpu"], labels={"example.com/user": "bob"}), namespace=lab)
+
+    def is_in_line():
+        rows = [row.split() for row in api.gpu("queue", "-n", lab).splitlines()[:10]]
+        assert [row[3:4] for row in rows] == [["USER"], ["bob"], *[["ann"]] * 8], rows
+        return rows
+
+    assert eventually(is_in_line)[1][:3] == ["1", f"{lab}/notebook", "lab"]
+    succeed(api, [p for p in teams.pods(lab, "sweep") if p["status"]["phase"] == "Running"][:1])
+    teams.reach(sweep=1, notebook=1)
+    tenant = f"--kubeconfig={api.tenant_kubeconfig(lab)}"
+    figures = [f"lab 0 30Gi 30Gi 8 1 none 30Gi {lab}"]
+    eventually(lambda: words(api.gpu("budget", "-o", "wide", tenant))[1:] == figures)

@@ -35,20 +35,6 @@ def turn_of(eq_class: EquivalenceClass, state: ClusterState) -> Turn:
     return Turn.of(head, Tally(state).tier(team, eq_class.least_cost), use)
 
 
-def goes_before(one: EquivalenceClass, other: EquivalenceClass, state: ClusterState) -> bool:
-    """Whether the cycle would try `one` first, if only these two waited.
-
-    Among three teams this can go round in a circle, so only `first_in_order` ranks many.
-    """
-    teams = [state.teams.of(found.namespace) for found in (one, other)]
-    if teams[0] is teams[1]:
-        return turn_of(one, state) < turn_of(other, state)
-    contest = Contest(Tally(state))
-    for team, found in zip(teams, (one, other), strict=True):
-        contest.put(team, Bid(team.name, turn_of(found, state), found.least_cost, found.least_cost))
-    return (first := contest.first()) is not None and first.team == teams[0].name
-
-
 class Next(NamedTuple):
     """A lone pod, or a gang's first member, in the order."""
 

@@ -57,10 +57,6 @@ class History:
         """When what goes by these figures is worth another look, if nothing else has changed."""
         return now + self._half_life / _LOOKS_PER_HALF_LIFE if self._spells else math.inf
 
-    def is_behind(self, level: Team, sibling: Team) -> bool:
-        """Whether it has borrowed more over time than the sibling, for its weight."""
-        return self.of(level) * sibling.weight > self.of(sibling) * level.weight
-
     def _read_soon(self) -> None:
         self._read_at = -math.inf
 

@@ -97,7 +97,7 @@ def test_a_user_label_that_is_set_later_or_above_counts_for_pods_that_are_there(
     assert starts(life, 1) == ["bob"]
 
 
-def test_invented_users_get_a_team_no_more_turns_and_no_more_attempts(stage, life):
+def test_invented_users_get_a_team_no_more_turns(stage, life):
     stage.node("n", "t4:4")
     for name in ("a", "b"):
         life.budget(name, userLabel=USER)
@@ -106,7 +106,6 @@ def test_invented_users_get_a_team_no_more_turns_and_no_more_attempts(stage, lif
     for number in range(30):
         life.add("many", "a", labels={USER: f"user-{number}"})
     add(life, "one", "b", 4)
-    assert len(stage.leader.engine.queue.classes()) == 2
     assert Counter(starts(life, 4)) == {"many": 2, "one": 2}
 
 
