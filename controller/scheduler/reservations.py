@@ -158,6 +158,12 @@ class Reservation:
         return self.purpose is not Purpose.STARVATION
 
     @property
+    def made_at(self) -> float:
+        """For one against starvation. Unlike `since`, it outlives the leader."""
+        keeps_gpus = any(place.spot for place in self.places)
+        return min(self.since, self.until - starvation_seconds(self.lapses, keeps_gpus=keeps_gpus))
+
+    @property
     def spots(self) -> list[Spot]:
         spots = (place.spot for place in self.places if place.spot)
         return [dataclasses.replace(s, is_held=True) if s.devices else s for s in spots]

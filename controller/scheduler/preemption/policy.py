@@ -134,7 +134,7 @@ class PreemptionPolicy:
     def may_await(self) -> bool:
         """Whether room that is on its way is kept for it, in place of going by the usual order."""
         is_owed = self._may_evict and self.is_guaranteed and self.forecast.frees_room
-        return is_owed or self.may_evict
+        return is_owed or self.may_evict or self.rights.passes_holds
 
     def victims(self) -> Victims:
         return Victims(self.state, self.forecast.leaving)

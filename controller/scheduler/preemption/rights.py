@@ -38,14 +38,32 @@ class Rights:
         self._team = team = state.teams.of(preemptor.namespace)
         own = state.reservations.get(preemptor.key)
         self.account = state.quota.to_plan(team, self._forecast.used, own, prospects.standing)
-        self._levels = self.account.levels
         self.least = preemptor.price.with_closed
         self.depth = self.account.guaranteed_levels(self.least)
         """How many of its levels there are down to the last that has room for its least cost."""
         self._last_asked = self.least, FREE, self.depth
+        later = [] if own and not own.is_promised else self._later_holds(preemptor)
+        self.passes_holds = bool(later)
+        if later:
+            held = state.quota.by_level((found.namespace, found.cost) for found in later)
+            self.account = self.account.unreserved(held)
+        self._levels = self.account.levels
         self.is_by_type = bool(state.quota.entitlements.gpus)
         self._rations = self._find_rations() if self.depth and self.is_by_type else {}
         self._losses = Losses(self._forecast, self._settled)
+
+    def _later_holds(self, preemptor: Preemptor) -> list[Reservation]:
+        """Those under its own guarantee that took part of a limit once its deadline was running."""
+        state = self._state
+        since = state.deadlines.since(self._team.name)
+        if since is None or not self.depth or not self._team.has_limit:
+            return []
+        return [
+            held
+            for held in state.reservations.starving.values()
+            if held.made_at > max(since, preemptor.waiting_since)
+            and self.shared_levels(state.teams.of(held.namespace)) >= self.depth
+        ]
 
     def _find_rations(self) -> dict[str, Rations]:
         """Of the types that the preemptor is guaranteed, and could use."""

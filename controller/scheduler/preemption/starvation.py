@@ -115,12 +115,25 @@ def _may_displace(policy: PreemptionPolicy, yielded: list[Reservation], cost: Co
     )
 
 
+def _is_rival(policy: PreemptionPolicy, held: Reservation) -> bool:
+    """Whether it waits for the same limit. With a reservation each, the smaller would go first."""
+    team = policy.state.teams.of(held.namespace)
+    theirs, least = policy.state.quota.to_provision(team).levels, policy.preemptor.price.least
+    shared = zip(policy.account.levels[: policy.team.shared_levels(team)], theirs, strict=False)
+    return team is policy.team or any(
+        own.team.refusal(own.committed, least) and own.team.refusal(other.committed, held.cost)
+        for own, other in shared
+    )
+
+
 def _budget_alone(policy: PreemptionPolicy, weaker: list[Reservation]) -> MakeRoom | None:
-    """For one that its own team's smaller workloads starve. GPUs would only idle."""
+    """For one that smaller workloads under the same limit starve. GPUs would only idle."""
     state, preemptor = policy.state, policy.preemptor
     starving = state.reservations.starving.values()
-    rivals = [r for r in starving if not r.spots and state.teams.of(r.namespace) is policy.team]
+    rivals = [r for r in starving if not r.spots and _is_rival(policy, r)]
     if any(rival not in weaker for rival in rivals):
+        return None
+    if not _may_displace(policy, rivals, preemptor.price.least):
         return None
     places = tuple(ReservedSpot.of(member.workload, None) for member in preemptor.members)
     return MakeRoom(_reservation(policy, places, preemptor.price.least), yielded=tuple(rivals))

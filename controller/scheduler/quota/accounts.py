@@ -83,6 +83,11 @@ class Account(NamedTuple):
         above = self.above and self.above.changed(changes)
         return Account(self.team, committed, standing, self.guarantee, above)
 
+    def unreserved(self, held: Mapping[str, Cost]) -> "Account":
+        """Without some reservations against starvation, which `by_level` has added up."""
+        committed = self.committed - held.get(self.team.name, FREE)
+        return self._replace(committed=committed, above=self.above and self.above.unreserved(held))
+
     def refusal(self, cost: Cost) -> NoFit | None:
         """The nearest limit that this much more would pass."""
         own = self.team.refusal(self.committed, cost)
@@ -268,6 +273,7 @@ class Quota:
         """For making room, on top of a forecast of each level's use. Others' reservations count.
 
         Those against starvation give way to guaranteed workloads, so they use none of the guarantee.
+        Nor do they count against each other, or each could keep the others from making room.
         `standing` has the use that counts against the guarantees, where that is more.
         """
         account = None
@@ -276,7 +282,7 @@ class Quota:
             if own and own.is_promised:
                 promised -= own.cost
             elif own:
-                starving -= own.cost
+                starving = FREE
             kept = used.get(level.name, FREE) + promised
             counted = kept if standing is None else standing.get(level.name, FREE) + promised
             account = Account(level, kept + starving, counted, self.entitlements.of(level), account)

@@ -20,6 +20,7 @@ _WOULD_BORROW = (
     "room that it borrowed from a guarantee",
     "each GPU that such a pod is on counts in full; raise its team's guarantee, or add GPUs",
 )
+_ANY_TYPE = "it could get a type that others are guaranteed; the annotation gpu-type rules that out"
 _Kind = tuple[str, int]
 """A GPU's type and its size."""
 
@@ -118,7 +119,8 @@ class Lending:
         for worst in (None, *sorted(possible)):
             more = [max(kinds, key=lambda kind: (kind[0] == worst, kind[1])) for kinds in each]
             if no_fit := self.overdraft(team, more, price.least.memory):
-                return no_fit
+                has_choice = len(possible) > 1 and team.guaranteed_gpus.keys() & possible
+                return NoFit(no_fit.reason, (*no_fit.lines, _ANY_TYPE)) if has_choice else no_fit
         return None
 
     def _needed_by(self, price: Price) -> Iterator[Sequence[_Kind]]:
