@@ -1,5 +1,7 @@
 """A guarantee by GPU type is reclaimed, on the real kubelet."""
 
+import pytest
+
 from tests.support import make, organisation
 from tests.support.cluster import eventually
 from tests.support.tree_judge import H100, L4
@@ -9,6 +11,7 @@ def wanting(name, gpu_type):
     return make.asking(make.annotated(make.pod(name), gpu_type=gpu_type), "1")
 
 
+@pytest.mark.slow
 def test_the_team_that_paid_for_the_h100_gets_it_from_one_that_paid_for_l4s(cluster):
     cluster.use_gpus("h100:1,l4:4")
     paid, other = cluster.namespace, cluster.new_namespace()

@@ -52,6 +52,22 @@ def test_a_guarantee_that_was_bought_as_l4s_does_not_keep_anothers_h100(life, bo
     assert life.status("paid")["borrowed"] == {"memory": "0"}
 
 
+@pytest.mark.parametrize(
+    ("guaranteed", "on_h100s", "on_l4s", "borrowed"),
+    [
+        (l4s(4), 1, 0, "80Gi"),
+        (memory(160), 1, 3, "0"),
+        (memory(160), 2, 0, "80Gi"),
+        (h100s(1) | memory(46), 1, 4, "46Gi"),
+    ],
+)
+def test_what_a_team_borrows_as_in_the_manual(life, guaranteed, on_h100s, on_l4s, borrowed):
+    set_up(life, "h100:3,l4:4", vision={"guaranteed": h100s(2)}, speech={"guaranteed": guaranteed})
+    ask(life, "speech", on_h100s, H100)
+    ask(life, "speech", on_l4s, L4)
+    assert life.status("speech")["borrowed"]["memory"] == borrowed
+
+
 def test_only_the_type_that_is_borrowed_is_taken(life):
     set_up(life, "h100:2,l4:2", one={"guaranteed": h100s(2)}, two={"guaranteed": l4s(2)})
     ask(life, "one", 2, H100, app="owned")
