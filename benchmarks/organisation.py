@@ -5,6 +5,7 @@ import itertools
 import math
 import random
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,7 +18,6 @@ from controller.scheduler.quota.teams import Team
 from gpu_core.api.budget import BudgetStatus
 from gpu_core.k8s.duration import DAY_SECONDS
 from gpu_core.runtime.steps import Job
-from kubectl_gpu.commands.simulate import timed
 from kubectl_gpu.commands.simulate.timed import Method, Outcome, Replay
 from kubectl_gpu.commands.simulate.trace import TimedPod
 
@@ -48,14 +48,14 @@ def _fail_over(replay: Replay, teams: Sequence[Team]) -> None:
 
 
 def contest(teams: Sequence[Team], gang: TimedPod, nodes: int, seconds: float) -> Outcome:
-    """Each team always has one such gang waiting. The leader changes half way."""
+    """Each team always has gangs waiting for all the GPUs. The leader changes half way."""
     replay = Replay(idle_nodes(nodes), Fragmentation(), Method(teams=teams, until=seconds))
-    newest, fails_at = dict[str, timed.Job](), seconds / 2
+    wanted, fails_at = math.ceil(8000 * nodes / (gang.gang_size * gang.pod.gpu_milli)), seconds / 2
     while True:
+        waiting = Counter(j.row.namespace for j in replay.outcome.jobs if j.started_at is None)
         for team in teams:
-            if team.name not in newest or newest[team.name].started_at is not None:
+            for _ in range(wanted - waiting[team.name]):
                 replay.add(replace(gang, arrives_at=replay.now, namespace=team.name))
-                newest[team.name] = replay.outcome.jobs[-1]
         if not replay.step():
             return replay.close()
         if replay.now >= fails_at:
