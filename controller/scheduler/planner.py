@@ -185,7 +185,7 @@ class Planner:
             yielding = self._yielding_to(alone, price, behind)
             firm = [planned for planned in state.timetable if planned not in yielding]
             # Nobody behind it is planned either, or that would take its turn.
-            if self._has_enough_planned(alone.namespace, price, firm):
+            if self._has_enough_planned(alone.namespace, price, firm, yielding):
                 return
             found = None
             if self._is_due(owner, now):
@@ -227,12 +227,21 @@ class Planner:
         return found
 
     def _has_enough_planned(
-        self, namespace: str, price: Price, firm: Sequence[PlannedStart]
+        self,
+        namespace: str,
+        price: Price,
+        firm: Sequence[PlannedStart],
+        yielding: Sequence[PlannedStart],
     ) -> bool:
-        """Large starts keep GPUs from others, so past its first a team gets as many as holds may have."""
+        """Large starts keep GPUs from others, so past its first a team gets as many as holds may have.
+
+        It may also take the places of those that yield to it, which would else go before their turn.
+        """
         state, team = self._state, self._state.teams.of(namespace)
         kept = sum(p.gpus for p in firm if p.is_large and state.teams.of(p.namespace) is team)
-        return price.gpus > 1 and kept > 0 and kept + price.gpus > starvation.most_gpus(state)
+        most = max(starvation.most_gpus(state), price.gpus)
+        yielded = sum(planned.gpus for planned in yielding if planned.is_large)
+        return price.gpus > 1 and kept + price.gpus > most + yielded
 
     def _search(
         self,

@@ -208,13 +208,23 @@ def test_a_record_that_cannot_be_read_counts_as_no_past(stage, life, change):
     assert past_mib(life, "a") < 1
 
 
-@pytest.mark.parametrize("limit", [None, HOUR])
-@pytest.mark.parametrize(("weight", "percent"), [(1, 50), (3, 75)])
-def test_gangs_that_need_all_gpus_share_them_over_time_by_weight(limit, weight, percent):
+@pytest.mark.parametrize(
+    ("gpus", "pods", "limit", "weight", "percent"),
+    [
+        (8, 2, None, 1, 50),
+        (8, 2, None, 3, 75),
+        (8, 2, HOUR, 3, 75),
+        (8, 1, HOUR, 3, 75),
+        (4, 1, HOUR, 3, 75),
+    ],
+)
+def test_teams_that_both_want_all_gpus_share_them_over_time_by_weight(
+    gpus, pods, limit, weight, percent
+):
     teams = [Team("a", ("a",), weight=weight), Team("b", ("b",))]
-    gang = TimedPod(trace_pod(800), 0, HOUR, time_limit=limit, gang_size=2)
-    outcome = organisation.contest(teams, gang, 2, 12 * HOUR)
-    assert organisation.part_of("a", outcome) == pytest.approx(percent, abs=100 / 12 + 0.1)
+    gang = TimedPod(trace_pod(100 * gpus), 0, HOUR, time_limit=limit, gang_size=pods)
+    outcome = organisation.contest(teams, gang, 2, 8 * HOUR)
+    assert organisation.part_of("a", outcome) == pytest.approx(percent, abs=100 / 16 + 0.1)
     assert outcome.evictions.total() == 0
 
 
