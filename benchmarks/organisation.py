@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import random
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -131,7 +132,9 @@ class _Timed(Replay):
         super().__init__(idle_nodes(_NODES), Fragmentation(), Method(teams=teams), time.thread_time)
         self.cpu_seconds = self.longest_stall = 0.0
         self.decisions = 0
-        self.has_refused = False
+        self.is_full = False
+        self.searches: list[float] = []
+        """The seconds of each decision that has made room."""
 
     @contextlib.contextmanager
     def without_a_pause(self) -> Iterator[None]:
@@ -144,15 +147,17 @@ class _Timed(Replay):
 
     def _decide(self) -> None:
         with self.without_a_pause():
-            decisions = [decision for decision, _ in self.engine.decide(self.now)]
+            decisions = list(self.engine.decide(self.now))
         self.decisions += len(decisions)
-        for decision in decisions:
+        for decision, seconds in decisions:
             if isinstance(decision, Admit):
                 self._start(decision)
             else:
-                self.has_refused = True
-            for eviction in decision.evictions if isinstance(decision, MakeRoom) else ():
-                self._evict(eviction)
+                self.is_full = True
+            if isinstance(decision, MakeRoom):
+                self.searches.append(seconds)
+                for eviction in decision.evictions:
+                    self._evict(eviction)
         if self.engine.is_busy():
             self._at(self.now, lambda: None)
 
@@ -169,6 +174,7 @@ class _Speed(NamedTuple):
 
     filling: float
     full: float
+    making_room: float
     longest_stall: float
 
 
@@ -179,7 +185,7 @@ def _speed(teams: Sequence[Team], *, has_limits: bool) -> _Speed:
     replay.step()
     with collecting_as_the_controller_does():
         filling = replay.seconds_a_decision(lambda: replay.decisions >= _FIRST_DECISIONS)
-        replay.seconds_a_decision(lambda: replay.has_refused)
+        replay.seconds_a_decision(lambda: replay.is_full)
         replay.now += _SHORTEST_SECONDS
         until = replay.cpu_seconds + _FULL_SECONDS
         full = replay.seconds_a_decision(lambda: replay.cpu_seconds >= until)
@@ -193,7 +199,7 @@ def _speed(teams: Sequence[Team], *, has_limits: bool) -> _Speed:
         until = replay.cpu_seconds + 2
         while replay.cpu_seconds < until and replay.step():
             pass
-    return _Speed(filling, full, replay.longest_stall)
+    return _Speed(filling, full, statistics.median(replay.searches), replay.longest_stall)
 
 
 def organisation() -> Iterator[str]:
@@ -204,8 +210,11 @@ def organisation() -> Iterator[str]:
         "a tree with users and time limits": _speed(_tree(), has_limits=True),
     }
     for name, found in runs.items():
+        filling, full, making_room = (
+            f"{1000 * seconds:.1f} ms ({seconds / base:.2f} times)"
+            for seconds, base in zip(found[:3], flat[:3], strict=True)
+        )
         yield (
-            f"{name}: a decision takes {1000 * found.filling:.1f} ms while the cluster fills "
-            f"({found.filling / flat.filling:.2f} times), and {1000 * found.full:.1f} ms once it is "
-            f"full ({found.full / flat.full:.2f} times); longest stall {found.longest_stall:.3f} s"
+            f"{name}: a decision takes {filling} while the cluster fills, {full} once it is full, "
+            f"and {making_room} if it makes room; longest stall {found.longest_stall:.3f} s"
         )
