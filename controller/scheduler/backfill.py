@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -78,25 +77,18 @@ def account_after(state: ClusterState, team: Team, change: Mapping[str, Cost]) -
     return state.quota.to_order(team).changed(state.quota.by_level(change.items()))
 
 
-class _Room(NamedTuple):
-    """Room on one node, in a form that can be compared."""
-
-    shares: Counter[Booked]
-    resources: Counter[str]
-
-    @classmethod
-    def of(cls, spots: Iterable[Spot]) -> "_Room":
-        room = cls(Counter(), Counter())
-        for spot in spots:
-            room.shares.update(spot.shares)
-            room.resources.update(dict(spot.resources))
-        return room
-
-    def beyond(self, other: "_Room") -> "_Room":
-        return _Room(self.shares - other.shares, self.resources - other.resources)
-
-    def at_least(self, other: "_Room") -> "_Room":
-        return _Room(self.shares | other.shares, self.resources | other.resources)
+def _peak_on(name: str, changes: Iterable[tuple[float, int, Spot]]) -> Spot:
+    """The most of each share and resource that comes to be taken (1) beyond what is freed (-1)."""
+    taken: dict[Booked | str, int] = {}
+    most: dict[Booked | str, int] = {}
+    for _, sign, spot in sorted(changes, key=lambda change: change[:2]):
+        for what, amount in (*((share, 1) for share in spot.shares), *spot.resources):
+            taken[what] = level = taken.get(what, 0) + sign * amount
+            if sign > 0 and level > most.get(what, 0):
+                most[what] = level
+    shares = (what for what, n in most.items() if isinstance(what, Booked) for _ in range(n))
+    resources = ((what, amount) for what, amount in most.items() if isinstance(what, str))
+    return Spot(name, tuple(shares), tuple(resources), is_held=True)
 
 
 @dataclass(frozen=True)
@@ -175,14 +167,13 @@ class Window:
         return [Spot(name, tuple(shares), devices=tuple(d for s in spots for d in s.devices))]
 
     def _needs_on(self, name: str, ending: Sequence[Ending]) -> Spot:
-        here = [(p, self._spots_of(p, name)) for p in self.planned if name in p.by_node]
-        most = _Room.of(())
-        for moment in self._moments(planned for planned, _ in here):
-            running = _Room.of(s for p, spots in here if p.runs_at(moment) for s in spots)
-            most = most.at_least(running.beyond(_Room.of(e.spot for e in ending if e.at <= moment)))
-        devices = {device: None for _, spots in here for spot in spots for device in spot.devices}
-        shares, resources = tuple(most.shares.elements()), tuple(most.resources.items())
-        return Spot(name, shares, resources, tuple(devices), is_held=True)
+        here = [(p, s) for p in self.planned if name in p.by_node for s in self._spots_of(p, name)]
+        changes = [(max(self.start, planned.starts_by), 1, spot) for planned, spot in here]
+        last = max(moment for moment, *_ in changes)
+        changes += ((p.ends_by, -1, spot) for p, spot in here if p.ends_by <= last)
+        changes += ((found.at, -1, found.spot) for found in ending if found.at <= last)
+        devices = {device: None for _, spot in here for device in spot.devices}
+        return dataclasses.replace(_peak_on(name, changes), devices=tuple(devices))
 
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(name for planned in self.planned for name in planned.by_node))

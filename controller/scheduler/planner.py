@@ -34,7 +34,7 @@ _EVERY_SECONDS = 1.0
 _ROUND_REST, _SEARCH_REST = 4, 20
 _MAX_SEARCH_SECONDS = 5.0
 # An earlier start is looked for once this part of the wait has passed, and taken if it saves as much.
-_PART_OF_THE_WAIT, _LEAST_LOOK_SECONDS = 1 / 20, 10
+_PART_OF_THE_WAIT, _LEAST_LOOK_SECONDS = 1 / 10, 300
 
 
 def _lacks_only_room(eq_class: EquivalenceClass) -> bool:
