@@ -34,7 +34,7 @@ _EVERY_SECONDS = 1.0
 _ROUND_REST, _SEARCH_REST = 4, 20
 _MAX_SEARCH_SECONDS = 5.0
 # An earlier start is looked for once this part of the wait has passed, and taken if it saves as much.
-_PART_OF_THE_WAIT, _LEAST_LOOK_SECONDS = 1 / 10, 300
+_PART_OF_THE_WAIT, _LEAST_GAIN_SECONDS, _LEAST_REST_SECONDS = 1 / 10, 300, 10
 
 
 def _lacks_only_room(eq_class: EquivalenceClass) -> bool:
@@ -60,6 +60,8 @@ class Planner:
         """By workload, when it may be searched for again."""
         self._searched_at: dict[str, int] = {}
         """By workload, the version of the state in which it last was."""
+        self._doubted: set[PlannedStart] = set()
+        """Those that seemed to have lost their room in the last round."""
 
     @property
     def is_busy(self) -> bool:
@@ -106,11 +108,16 @@ class Planner:
 
     def _review(self, now: float) -> Steps[None]:
         state, kept = self._state, list[PlannedStart]()
+        doubted, self._doubted = self._doubted, set()
         for planned in state.timetable:
             is_wanted = self._is_wanted(planned) and now < planned.starts_by + OVERDUE_SECONDS
             if is_wanted and (yield from feasibility.can_start(state, planned, kept, now)):
                 kept.append(planned)
                 self._remind(planned.starts_by + OVERDUE_SECONDS)
+            elif is_wanted and planned not in doubted:
+                # A node's bookings can be out of step with its claims until it is next rebuilt.
+                self._doubted.add(planned)
+                self._remind(now)
             elif state.timetable.get(planned.owner) is planned:
                 self._drop(planned)
             yield
@@ -146,10 +153,12 @@ class Planner:
         state, eq_class = self._state, self._queue.class_of(planned.owner)
         if not eq_class or not eq_class.is_whole or not self._is_due(planned.owner, now):
             return
-        step = max(_LEAST_LOOK_SECONDS, (planned.starts_by - now) * _PART_OF_THE_WAIT)
+        step = max(_LEAST_GAIN_SECONDS, (planned.starts_by - now) * _PART_OF_THE_WAIT)
         others = [other for other in state.timetable if other is not planned]
         found = yield from self._search(eq_class, planned.starts_by - step, [others], now)
-        self._not_before[planned.owner] = max(self._not_before[planned.owner], now + step)
+        # Large ones are few, and their room is what others would fill meanwhile.
+        rest = _LEAST_REST_SECONDS if planned.is_large else step
+        self._not_before[planned.owner] = max(self._not_before[planned.owner], now + rest)
         if found and state.timetable.get(planned.owner) is planned:
             yield from self._adopt(found.as_old_as(planned), (), now)
 
@@ -254,7 +263,8 @@ class Planner:
         self._searched_at[owner] = self._state.version
         job = Job(Search(self._state, eq_class, now).run(before, choices), self._cpu)
         try:
-            while not job.done and job.seconds < _MAX_SEARCH_SECONDS:
+            # The workload may start, or go, while the search is paused.
+            while eq_class.members and not job.done and job.seconds < _MAX_SEARCH_SECONDS:
                 job.advance(0)
                 yield
             found = job.result if job.done else None

@@ -4,8 +4,10 @@ Pods go only to nodes that are in use, so each emptied node lowers the number of
 moves cannot go round in a circle.
 """
 
+import math
 from collections.abc import Sequence
 
+from controller.scheduler.backfill import Window
 from controller.scheduler.decisions import Eviction, EvictionReason
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import NodeState
@@ -112,7 +114,8 @@ class Consolidation:
         snapshot, declared = self._state.snapshot, self._settings.node_shapes.values()
         found = snapshot.neighbours.nodes.get(node.name)
         pods = snapshot.neighbours.on_node(node.name)
-        is_reserved = node.name in snapshot.reserved
+        is_planned = any(node.name in planned.by_node for planned in self._state.timetable)
+        is_reserved = is_planned or node.name in snapshot.reserved
         if found is None or is_reserved or autoscaler.forbids_emptying(found.metadata):
             return False
         has_shape = any(key in node.labels for key in shapes.GROUP_LABELS) or any(
@@ -143,6 +146,7 @@ class Consolidation:
         if not (node and are_movable and self._can_go(node, now)):
             return ()
         trial, moves, changes = snapshot.fork(), [], dict[str, Cost]()
+        Window.from_now(self._state, now, math.inf, "").close_in(trial)
         cause = (
             f"node {name} is little used, and is being emptied so that it can be removed; "
             "room is held for this pod's replacement"

@@ -6,6 +6,7 @@ Otherwise the victim's replacement would take it between any two of a Job's pods
 import heapq
 from collections.abc import Iterable
 
+from controller.scheduler.backfill import Claimant, Window
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.queue.classes import EquivalenceClass
@@ -30,6 +31,9 @@ def reservation_for(placed: PlacedPod, state: ClusterState, now: float) -> Reser
     if not shares:
         return None
     spot = Spot(node.name, shares, placed.requests, node.others.of_claims(own_keys))
+    claimant = Claimant(state.teams.of(meta.namespace), placed.priority, placed.has_reclaimed)
+    if Window.for_ever(state, now, claimant, meta.uid).needs_any([spot]):
+        return None
     return Reservation(
         meta.uid,
         meta.namespace,

@@ -1,0 +1,246 @@
+"""A waiting workload is told when it starts, and others use its room until then."""
+
+from pathlib import Path
+
+import pytest
+
+from gpu_core import names
+from gpu_core.api import hold
+from gpu_core.k8s.pod import Pod
+from tests.support import make
+
+MINUTE = 60
+
+
+def job(minutes=None, gpus=1, gang=None, **recipe):
+    """A pod that runs until its limit, and is not replaced."""
+    notes = {"max-runtime": f"{minutes}m"} if minutes else {}
+    notes |= {"gang-size": str(gang)} if gang else {}
+    labels = {f"{make.GROUP}/gang": "gang"} if gang else {}
+    return {"notes": notes, "labels": labels, "request": {"count": gpus}, "owned": False, **recipe}
+
+
+def told(life, app):
+    """The planned start in the status of the app's first pod that waits."""
+    pod = Pod.model_validate(next(iter(life.pods(app, running=False).values())))
+    record = hold.read(pod)
+    return record.until if record and record.purpose == hold.PLANNED else None
+
+
+def minutes_until(life, moment):
+    return (moment - life.stage.wall()).total_seconds() / MINUTE
+
+
+def run_until(life, moment):
+    life.run((moment - life.stage.wall()).total_seconds(), tick=10)
+
+
+def arrive(life, app, namespace="team", replicas=1, **recipe):
+    life.add(app, namespace, replicas, **job(**recipe))
+    life.run(4)
+
+
+@pytest.fixture
+def planned(life):
+    """One of two GPUs is in use for 20 minutes, and `large` waits for both."""
+    life.stage.node("n", "h100:2")
+    life.stage.lead()
+    arrive(life, "first", minutes=20)
+    arrive(life, "large", minutes=10, gpus=2)
+    return told(life, "large")
+
+
+def test_it_is_told_its_start_and_starts_by_then(life, planned):
+    assert 20 < minutes_until(life, planned) < 23
+    text = f"it starts by {planned:%H:%M} UTC on {planned:%Y-%m-%d} at the latest, unless a higher"
+    assert text in life.condition("large")["message"]
+    run_until(life, planned)
+    assert (life.running(), life.evicted) == ({"large": 1}, [])
+
+
+@pytest.mark.parametrize("namespace", ["team", "other"])
+def test_only_pods_that_end_before_it_run_in_its_room(life, planned, namespace):
+    arrive(life, "endless", namespace)
+    arrive(life, "long", namespace, minutes=30)
+    assert life.running() == {"first": 1}
+    assert life.reason("long") == "Held"
+    assert "only for pods whose time limits end before" in life.condition("long")["message"]
+    arrive(life, "short", namespace, 3, minutes=7)
+    assert life.running() == {"first": 1, "short": 1}
+    run_until(life, planned)
+    assert (life.running(), life.timed_out.count("short")) == ({"large": 1}, 2)
+
+
+def test_a_long_grace_period_counts_as_time_in_the_room(life, planned):
+    arrive(life, "slow", minutes=15, terminationGracePeriodSeconds=600)
+    assert life.running() == {"first": 1}
+
+
+def test_starts_are_planned_one_after_another(life, planned):
+    arrive(life, "second", minutes=30)
+    arrive(life, "third", minutes=30)
+    later = told(life, "second")
+    assert later == told(life, "third")
+    assert 10 < (later - planned).total_seconds() / MINUTE < 14
+    run_until(life, later)
+    assert life.running() == {"second": 1, "third": 1}
+
+
+def test_it_starts_as_soon_as_the_pods_in_its_way_have_ended(life, planned):
+    life.finish(*life.pods("first"))
+    life.run(3)
+    assert life.running() == {"large": 1}
+    assert not life.stage.leader.cache.state.timetable
+
+
+def test_its_start_is_brought_forward_when_the_last_pod_in_its_way_ends_early(life):
+    life.stage.node("n", "h100:3")
+    life.stage.lead()
+    arrive(life, "first", minutes=20)
+    arrive(life, "generous", minutes=120)
+    arrive(life, "large", minutes=10, gpus=3)
+    assert minutes_until(life, told(life, "large")) > 120
+    life.finish(*life.pods("generous"))
+    life.run(15)
+    assert minutes_until(life, told(life, "large")) < 23
+
+
+def test_its_room_is_free_again_once_it_is_deleted(life, planned):
+    arrive(life, "endless")
+    life.delete(*life.pods("large"), 0)
+    life.run(5)
+    assert life.running() == {"first": 1, "endless": 1}
+
+
+def test_a_new_leader_keeps_the_start(life, planned):
+    life.add("endless", **job())
+    life.stage.lead()
+    life.run(5)
+    assert (life.running(), told(life, "large")) == ({"first": 1}, planned)
+    run_until(life, planned)
+    assert life.running() == {"large": 1}
+
+
+def test_a_gang_is_planned_as_one(life):
+    for name in "ab":
+        life.stage.node(name, "h100:2")
+    life.stage.lead()
+    arrive(life, "first", minutes=10, gpus=2)
+    arrive(life, "gang", replicas=4, minutes=10, gang=4)
+    planned = told(life, "gang")
+    arrive(life, "endless", replicas=2)
+    life.stage.lead()
+    arrive(life, "short", replicas=2, minutes=5)
+    assert life.running() == {"first": 1, "short": 2}
+    run_until(life, planned)
+    assert life.running() == {"gang": 4}
+
+
+def test_shares_of_a_gpu_are_planned_for(life):
+    life.stage.node("n", "h100:1")
+    life.stage.lead()
+    arrive(life, "first", minutes=10, spec=make.mps(50, "30Gi"))
+    arrive(life, "wide", minutes=10, spec=make.mps(80, "30Gi"))
+    planned = told(life, "wide")
+    arrive(life, "too-wide", spec=make.mps(30, "10Gi"))
+    arrive(life, "short", minutes=5, spec=make.mps(30, "10Gi"))
+    assert life.running() == {"first": 1, "short": 1}
+    run_until(life, planned)
+    assert life.running() == {"wide": 1}
+
+
+def test_a_start_under_a_limit_keeps_its_part_of_the_budget(life):
+    life.stage.node("a", "h100:2")
+    life.stage.node("b", "h100:2")
+    life.budget("team", limit="160Gi")
+    life.stage.lead()
+    arrive(life, "first", minutes=20)
+    arrive(life, "large", minutes=10, gpus=2)
+    planned = told(life, "large")
+    arrive(life, "endless")
+    arrive(life, "short", minutes=5)
+    assert life.running() == {"first": 1, "short": 1}
+    run_until(life, planned)
+    assert life.running() == {"large": 1}
+
+
+def test_a_pod_that_would_keep_a_shared_claim_past_the_start_waits(life):
+    life.stage.node("n", "h100:2")
+    life.stage.lead()
+    shared = {"spec": make.seats(4), "claim": "shared"}
+    arrive(life, "first", minutes=20, **shared)
+    arrive(life, "large", minutes=10, gpus=2)
+    planned = told(life, "large")
+    arrive(life, "long", minutes=60, **shared)
+    arrive(life, "short", minutes=5, **shared)
+    assert (life.running(), life.reason("long")) == ({"first": 1, "short": 1}, "Held")
+    run_until(life, planned)
+    assert life.running() == {"large": 1}
+
+
+def test_a_higher_priority_of_its_own_team_goes_first_and_it_is_told_again(life, planned):
+    arrive(life, "urgent", minutes=60, priority=10)
+    assert life.running() == {"first": 1, "urgent": 1}
+    assert 60 < minutes_until(life, told(life, "large")) < 63
+
+
+def test_a_guarantee_goes_first_and_another_teams_priority_does_not(life, planned):
+    life.budget("rival")
+    life.budget("own", guaranteed="80Gi")
+    arrive(life, "pushy", "rival", priority=1000)
+    assert told(life, "large") == planned
+    arrive(life, "owed", "own")
+    assert life.running() == {"first": 1, "owed": 1}
+    assert told(life, "large") is None
+    assert "a pod of another team has no time limit" in life.condition("large")["message"]
+
+
+def test_a_pod_with_no_limit_is_named_as_what_makes_the_start_unknown(life):
+    life.stage.node("n", "h100:2")
+    life.stage.lead()
+    arrive(life, "first", minutes=20)
+    arrive(life, "endless")
+    arrive(life, "large", gpus=2)
+    text = "its start is not known: pod endless-1 has no time limit"
+    assert text in life.condition("large")["message"]
+
+
+def test_a_start_is_taken_back_when_its_node_is_lost(life, planned):
+    life.stage.node("b", "h100:2")
+    arrive(life, "second", minutes=10, gpus=2)
+    before = told(life, "second")
+    life.kill_node("b")
+    life.run(10)
+    assert told(life, "second") == planned > before
+
+
+def test_a_pod_that_is_stuck_past_its_limit_is_no_longer_counted_on(life, planned):
+    life.dead_nodes.add("n")
+    run_until(life, planned)
+    life.run(7 * MINUTE, tick=10)
+    assert told(life, "large") is None
+    assert "pod first-0 should have ended, and has not" in life.condition("large")["message"]
+
+
+def test_only_the_first_of_a_long_queue_are_planned(life):
+    life.stage.node("n", "h100:4")
+    life.stage.lead()
+    arrive(life, "many", replicas=60, minutes=10)
+    life.run(20)
+    pods = [Pod.model_validate(pod) for pod in life.pods("many", running=False).values()]
+    unplanned = [pod.metadata.name for pod in pods if hold.read(pod) is None]
+    assert (len(pods), len(unplanned)) == (56, 24)
+    last = life.stage.condition(unplanned[-1])["message"]
+    assert "the workloads ahead of it come first" in last
+
+
+def test_a_stored_planned_start_is_read(life):
+    gpu = life.stage.node("n").gpus[0].name
+    record = (Path(__file__).parents[2] / "fixtures/hold-v3.json").read_text()
+    life.add("older")
+    life.add("planned", **job(10))
+    stored = {"type": names.HOLD_CONDITION, "status": "True", "message": record.replace("GPU", gpu)}
+    life.api.patch("pods", "team/planned-1", {"status": {"conditions": [stored]}})
+    life.stage.lead()
+    life.run(5)
+    assert life.running() == {"planned": 1}

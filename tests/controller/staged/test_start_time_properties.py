@@ -1,0 +1,138 @@
+"""No workload starts later than it was told, unless a higher claim came. TEAM_SEEDS runs more."""
+
+import json
+import math
+import random
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import pytest
+
+from gpu_core import names
+from tests.support import checker, make
+from tests.support.seeds import team_seeds
+
+TICK = 10
+SPECS = [None, None, None, make.mps(50, "8Gi"), make.mps(30, "4Gi"), make.seats(3)]
+SPECS += [make.mig("1g.10gb"), make.mig("3g.40gb")]
+
+
+@dataclass
+class App:
+    """One pod, or one gang."""
+
+    name: str
+    team: str
+    priority: int
+    gpus: int
+    """It is 1 for a share too."""
+    arrived: float
+    runs_for: float
+    started: float = math.inf
+    told: dict[float, float] = field(default_factory=dict)
+    """When it was first told each start."""
+
+
+class Organisation:
+    """Random teams and workloads, and a record of what each was told and when it started."""
+
+    def __init__(self, life, chance, *, is_contested):
+        self.life, self.chance, self.apps = life, chance, {}
+        self.priorities = [0, 0, 0, 1] if is_contested else [0]
+        self.teams = "abc" if is_contested else "a"
+        self.guaranteed = set()
+        for number in range(chance.choice([1, 2, 3])):
+            life.stage.node(f"n{number}", chance.choice(["h100:2", "h100:4", "h100:1,l4:2"]))
+        life.budget("top", limit=chance.choice([None, None, "240Gi"]))
+        for team in self.teams:
+            self._add_budget(team, is_contested)
+        life.on_tick = self._watch
+        life.stage.lead()
+
+    def _add_budget(self, team, is_contested):
+        chance = self.chance
+        spec = {"limit": chance.choice([None, None, "170Gi"])}
+        if is_contested and chance.random() < 0.2:
+            spec["guaranteed"] = chance.choice(["40Gi", {"gpus": {"nvidia-l4": 1}}])
+            self.guaranteed.add(team)
+        elif chance.random() < 0.5:
+            spec["parent"] = "top"
+        self.life.budget(team, **spec)
+
+    def now(self):
+        return self.life.stage.wall().timestamp()
+
+    def arrive(self):
+        chance, name = self.chance, f"app{len(self.apps)}"
+        spec, limit = chance.choice(SPECS), chance.choice([100, 200, 400, 900])
+        count, pods = (1, 1) if spec else chance.choice([(1, 1), (1, 1), (2, 1), (1, 2), (1, 3)])
+        notes = {"gang-size": str(pods)} if pods > 1 else {}
+        notes |= {"max-runtime": f"{limit}s"} if chance.random() < 0.93 else {}
+        team, priority = chance.choice(self.teams), chance.choice(self.priorities)
+        runs_for = limit * chance.choice([0.2, 0.7, 2])
+        self.apps[name] = App(name, team, priority, count * pods, self.now(), runs_for)
+        recipe = {"spec": spec, "request": {"count": count}, "notes": notes, "priority": priority}
+        recipe |= {"labels": {f"{make.GROUP}/gang": name} if pods > 1 else {}, "owned": False}
+        recipe |= {"terminationGracePeriodSeconds": chance.choice([0, 30])}
+        self.life.add(name, team, pods, cpu=chance.choice(["1", "1", "20"]), **recipe)
+
+    def _watch(self):
+        for key, pod in self.life.pods().items():
+            app = self.apps[pod["metadata"]["labels"]["app"]]
+            if self.life.allocation(pod):
+                app.started = min(app.started, self.now())
+                if pod["spec"].get("nodeName") and self.now() > app.started + app.runs_for:
+                    self.life.finish(key)
+            for found in pod.get("status", {}).get("conditions", ()):
+                if found["type"] == names.HOLD_CONDITION and found["reason"] == "Planned":
+                    until = datetime.fromisoformat(json.loads(found["message"])["until"])
+                    app.told.setdefault(until.timestamp(), self.now())
+
+    def _is_higher(self, other, app, told_at):
+        if other.team == app.team:
+            return other.priority > app.priority or app.team in self.guaranteed
+        # Another team's turn may come before it, but a smaller workload never delays a large one.
+        has_its_turn = app.gpus == 1 or other.gpus > 1
+        return other.team in self.guaranteed or (has_its_turn and other.arrived > told_at - TICK)
+
+    def promises(self):
+        """For each start that was told: whether it held, or else whether a higher claim came."""
+        for app in self.apps.values():
+            for moment, told_at in app.told.items():
+                rivals = [
+                    other
+                    for other in self.apps.values()
+                    if other is not app and other.arrived < moment and other.started > told_at - TICK
+                ]
+                is_excused = any(self._is_higher(other, app, told_at) for other in rivals)
+                yield app, moment, app.started <= moment + TICK, is_excused
+
+
+def played(life, seed, *, is_contested):
+    chance = random.Random(seed)
+    found = Organisation(life, chance, is_contested=is_contested)
+    for _ in range(4):
+        for _ in range(chance.choice([2, 5, 8])):
+            found.arrive()
+            life.run(chance.choice([0, 0, 10]), tick=TICK)
+        if chance.random() < 0.4:
+            life.stage.lead()
+        life.run(chance.choice([30, 150, 400]), tick=TICK)
+    while any(app.started > found.now() < max(app.told, default=0) + TICK for app in found.apps.values()):
+        life.run(60, tick=TICK)
+    assert checker.split_gangs(life.pods().values(), lambda pod: bool(life.allocation(pod))) == []
+    return list(found.promises())
+
+
+@pytest.mark.parametrize("seed", team_seeds(3))
+def test_among_equals_every_start_time_holds(life, seed):
+    promises = played(life, seed, is_contested=False)
+    print("PROM", len(promises), sum(p[2] for p in promises))
+    assert [(app, moment) for app, moment, has_held, _ in promises if not has_held] == []
+
+
+@pytest.mark.parametrize("seed", team_seeds(3))
+def test_among_teams_only_a_higher_claim_delays_a_start(life, seed):
+    promises = played(life, seed, is_contested=True)
+    print("PROM", len(promises), sum(p[2] for p in promises), sum(p[3] for p in promises))
+    assert [(app, at) for app, at, has_held, is_excused in promises if not (has_held or is_excused)] == []
