@@ -62,7 +62,7 @@ def refusal_by_limits(
     least = (yield from eq_class.priced(state.snapshot)).least
     if never := team.too_large(least):
         return Unschedulable(RequeueOn.BUDGET, NoFit(Reason.TOO_LARGE, never.lines))
-    account = state.quota.to_start(team, state.reservations.get(eq_class.head_key))
+    account = state.quota.to_start(team, state.room_kept_for(eq_class.head_key))
     no_fit = state.quota.refusal(account, Spending(least))
     return Unschedulable(RequeueOn.BUDGET, no_fit, by_budget=True) if no_fit else None
 
@@ -98,10 +98,11 @@ class Attempt:
         self.trial = ((window and window.future) or state.snapshot).fork()
         self._reservation = reservation = state.reservations.get(eq_class.head_key)
         self._spending = reservation.credit() if reservation else Spending()
-        self._ignored = state.reservations.beside(reservation) if reservation else []
+        self._kept = state.room_kept_for(eq_class.head_key)
+        self._ignored = state.reservations.beside(self._kept) if self._kept else []
         if reservation:
             reservation.lift_in(self.trial)
-            self.trial.free(self._ignored)
+        self.trial.free(self._ignored)
         self._window, self._planned = window, window.needs(among) if window else []
         if window:
             self.trial.take(self._planned)
@@ -159,7 +160,7 @@ class Attempt:
             return None
         quota = self._state.quota
         for change in self._window.changes if self._window else [None]:
-            account = quota.to_start(self._team, self._reservation, change)
+            account = quota.to_start(self._team, self._kept, change)
             if no_fit := quota.refusal(account, spending):
                 return no_fit
         return None
@@ -200,7 +201,7 @@ class Attempt:
         size = self._class.price.sizes.get(member.demand) if self._class.price else None
         if size is None or not size.cost.undecided or not self._state.quota.entitlements.gpus:
             return None
-        account = self._state.quota.to_start(self._team, self._reservation).plus(self._cost)
+        account = self._state.quota.to_start(self._team, self._kept).plus(self._cost)
         return account.as_guaranteed_as(size.cost)
 
     def _within_limits(

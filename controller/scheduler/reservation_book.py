@@ -11,6 +11,7 @@ from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.quota.accounts import Quota
 from controller.scheduler.reservations import (
     SLACK_SECONDS,
+    Purpose,
     Reservation,
     ReservedSpot,
     seat_key,
@@ -136,6 +137,10 @@ class Reservations:
 
         All those reservations will fit together. A MIG instance or a NIC is left in, as it is one's alone.
         """
+        if reservation.purpose is Purpose.PLANNED:
+            # Those against starvation may have come on top of it, and wait their turn.
+            nodes = {spot.node for spot in reservation.spots}
+            return [s for held in self.starving.values() for s in held.spots if s.node in nodes]
         if not reservation.is_promised:
             return []
         gpus = {(spot.node, gpu) for spot in reservation.spots for gpu, _ in spot.shares}

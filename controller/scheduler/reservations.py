@@ -155,7 +155,7 @@ class Reservation:
     @property
     def is_promised(self) -> bool:
         """Whether its room is on its way. Against starvation it only waits for pods to end."""
-        return self.purpose is not Purpose.STARVATION
+        return self.purpose not in (Purpose.STARVATION, Purpose.PLANNED)
 
     @property
     def made_at(self) -> float:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from controller.scheduler.backfill import Window
 from controller.scheduler.decisions import Eviction, EvictionReason, MakeRoom
@@ -79,11 +80,9 @@ def make_room(
         return None
     if (own and own.is_promised) or state.timetable.get(preemptor.key):
         return None
-    policy.keep_clear_of(firm)
-    decision = yield from starvation.reserve(policy)
-    if decision and _window(policy, evicts=False).needs_any(decision.reservation.spots):
-        return None
-    return decision
+    # Small planned starts go ahead under it, or a stream of them would keep it out for ever.
+    policy.keep_clear_of(replace(firm, planned=[p for p in firm.planned if p.is_large]))
+    return (yield from starvation.reserve(policy))
 
 
 def _window(policy: PreemptionPolicy, *, evicts: bool) -> Window:

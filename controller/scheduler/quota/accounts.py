@@ -260,7 +260,7 @@ class Quota:
         if own.gang:
             return self.to_order(team).minus(own.cost)
         # Promised reservations were planned to be within the limit all together. One against
-        # starvation may pass the limit, and has no claim on what victims give up.
+        # starvation may pass the limit, and has no claim on what victims or planned starts need.
         return self.to_order(team) if own.is_promised else self.to_provision(team)
 
     def to_plan(

@@ -102,7 +102,9 @@ class Organisation:
                 rivals = [
                     other
                     for other in self.apps.values()
-                    if other is not app and other.arrived < moment and other.started > told_at - TICK
+                    if other is not app
+                    and other.arrived < moment
+                    and other.started > told_at - TICK
                 ]
                 is_excused = any(self._is_higher(other, app, told_at) for other in rivals)
                 yield app, moment, app.started <= moment + TICK, is_excused
@@ -118,7 +120,9 @@ def played(life, seed, *, is_contested):
         if chance.random() < 0.4:
             life.stage.lead()
         life.run(chance.choice([30, 150, 400]), tick=TICK)
-    while any(app.started > found.now() < max(app.told, default=0) + TICK for app in found.apps.values()):
+    while any(
+        app.started > found.now() < max(app.told, default=0) + TICK for app in found.apps.values()
+    ):
         life.run(60, tick=TICK)
     assert checker.split_gangs(life.pods().values(), lambda pod: bool(life.allocation(pod))) == []
     return list(found.promises())
@@ -127,12 +131,12 @@ def played(life, seed, *, is_contested):
 @pytest.mark.parametrize("seed", team_seeds(3))
 def test_among_equals_every_start_time_holds(life, seed):
     promises = played(life, seed, is_contested=False)
-    print("PROM", len(promises), sum(p[2] for p in promises))
     assert [(app, moment) for app, moment, has_held, _ in promises if not has_held] == []
 
 
 @pytest.mark.parametrize("seed", team_seeds(3))
 def test_among_teams_only_a_higher_claim_delays_a_start(life, seed):
     promises = played(life, seed, is_contested=True)
-    print("PROM", len(promises), sum(p[2] for p in promises), sum(p[3] for p in promises))
-    assert [(app, at) for app, at, has_held, is_excused in promises if not (has_held or is_excused)] == []
+    assert [
+        (app, at) for app, at, has_held, is_excused in promises if not (has_held or is_excused)
+    ] == []
