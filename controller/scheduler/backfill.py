@@ -82,7 +82,8 @@ def _peak_on(name: str, changes: Iterable[tuple[float, int, Spot]]) -> Spot:
     taken: dict[Booked | str, int] = {}
     most: dict[Booked | str, int] = {}
     for _, sign, spot in sorted(changes, key=lambda change: change[:2]):
-        for what, amount in (*((share, 1) for share in spot.shares), *spot.resources):
+        amounts: list[tuple[Booked | str, int]] = [(share, 1) for share in spot.shares]
+        for what, amount in (*amounts, *spot.resources):
             taken[what] = level = taken.get(what, 0) + sign * amount
             if sign > 0 and level > most.get(what, 0):
                 most[what] = level

@@ -12,7 +12,7 @@ from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.state import ClusterState
 from controller.scheduler.timetable import PlannedStart, horizon_for
 from gpu_core.api.hold import start_text
-from gpu_core.api.reasons import START_UNKNOWN
+from gpu_core.api.reasons import START_UNKNOWN, STARTS_BY
 from gpu_core.k8s import duration
 
 _MAX_PODS = 256
@@ -24,7 +24,7 @@ def _minute(moment: float) -> str:
 
 
 def promised(planned: PlannedStart) -> str:
-    return f"it starts by {_minute(planned.starts_by)} at the latest, unless a higher claim comes"
+    return f"{STARTS_BY}{_minute(planned.starts_by)} at the latest, unless a higher claim comes"
 
 
 def held_from(planned: PlannedStart) -> str:

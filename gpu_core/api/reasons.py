@@ -6,7 +6,7 @@ from enum import StrEnum
 from gpu_core.k8s.model import InputError
 
 SEPARATOR = " | "
-START_UNKNOWN = "its start is not known: "
+STARTS_BY, START_UNKNOWN = "it starts by ", "its start is not known: "
 BEYOND_QUOTA = "that is more than the whole quota; ask for less, or have the quota raised"
 
 

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from gpu_core import booking
 from gpu_core.api.budget import Amount, Terms
+from gpu_core.api.reasons import START_UNKNOWN, STARTS_BY
 from gpu_core.api.usage import PodUsage
 from gpu_core.k8s import duration
 from gpu_core.k8s.model import printable
@@ -124,6 +125,7 @@ _TEMPLATES.filters |= {
     "guarantee": _guarantee,
     "limit": lambda team: _grouped(standings.limit_of(team)),
 }
+_TEMPLATES.tests["about_start"] = lambda line: line.startswith((STARTS_BY, START_UNKNOWN))
 
 
 def _chosen(query: Query, board: Board) -> tuple[str, Callable[[Pages], Values]]:

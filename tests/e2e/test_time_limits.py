@@ -1,11 +1,11 @@
-"""A time limit ends a pod after its warning, on the real kubelet."""
+"""A time limit ends a pod after its warning, and a short pod runs in held room, on the real kubelet."""
 
 from datetime import datetime
 
 import pytest
 
 from gpu_core import names
-from tests.controller.test_time_limits import gpu_pod
+from tests.controller.test_time_limits import gpu_pod, limited
 from tests.support import grace_periods, make
 from tests.support.cluster import eventually
 
@@ -45,6 +45,21 @@ def test_a_pod_is_warned_and_ended_and_only_then_is_its_gpu_given_away(cluster):
     why = cluster.why("short")
     assert why["headline"] == "has ended at its time limit of 6s"
     assert why["details"][0] == f"that is its annotation {names.MAX_RUNTIME}"
+
+
+def test_a_short_pod_runs_in_room_that_is_held_for_a_large_one(cluster):
+    cluster.use_gpus("t4:2")
+    cluster.create(gpu_pod("first", "1h"))
+    cluster.running("first")
+    cluster.create(limited(make.asking(make.pod("large"), "2"), "1h"))
+    told = eventually(lambda: cluster.why("large").get("startsBy"))
+    cluster.create(gpu_pod("long", "2h"), gpu_pod("short", "30m"))
+    cluster.running("short")
+    assert cluster.why("long")["reason"] == "Held"
+    assert cluster.why("large")["startsBy"] == told
+    cluster.remove("short", "first")
+    assert moment(cluster.running("large")["status"]["startTime"]) <= moment(told)
+    assert cluster.get("pods", "long")["spec"]["schedulingGates"]
 
 
 @pytest.mark.slow

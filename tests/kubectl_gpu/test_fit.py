@@ -41,7 +41,8 @@ def test_it_says_how_many_would_start_where_and_at_what_cost_and_writes_nothing(
     assert " ".join(done.stdout.split()) == (
         f"Deployment {api.namespace}/web: 4 of 5 would start now. - on a/0 (2 pods), a/1 (2 pods) "
         "- cost: 24Gi; team vision would use 24Gi (guaranteed: 16Gi; limit: 24Gi) - 1 would wait "
-        "(BudgetLimit): GpuBudget vision: limit.memory: needs 6Gi; 24Gi of 24Gi is used or held "
+        "(BudgetLimit): GpuBudget vision: limit.memory: needs 6Gi; 24Gi of 24Gi is used or held; "
+        "its start is not known: a pod of web has no time limit "
         "! NoRoomToSurge: a rolling update starts a new pod before it ends an old one, and there "
         "would be no room for that pod; set strategy.rollingUpdate.maxUnavailable: 1, or "
         "strategy.type: Recreate"

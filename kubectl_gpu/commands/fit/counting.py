@@ -1,5 +1,6 @@
 """Plays a manifest's pods through a rehearsal, and adds to each verdict what became of them."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -32,6 +33,12 @@ def _is_of(pod: Pod, item: Item) -> bool:
     if label := _SET_NAMES.get(item.kind):
         return meta.labels.get(label) == item.name
     return (owner.kind, owner.name) == (item.kind, item.name)
+
+
+def _by_owner(no_fit: NoFit) -> NoFit:
+    """Without the names that were made up for the manifest's pods."""
+    lines = (re.sub(r"(?<=: )pod (\S+)#\d+ ", r"a pod of \1 ", line) for line in no_fit.lines)
+    return replace(no_fit, lines=tuple(lines))
 
 
 class Counting:
@@ -112,7 +119,7 @@ class Counting:
             later=len(later),
             evicts=sorted({key for found in later for key in found}),
             starts=sorted(filter(None, map(rehearsal.start_of, waiting))),
-            no_fit=rehearsal.why_not(waiting[0]) if waiting else verdict.no_fit,
+            no_fit=_by_owner(rehearsal.why_not(waiting[0])) if waiting else verdict.no_fit,
         )
 
     async def _has_room_to_surge(self, verdict: Verdict, admitted: Admitted) -> bool:
