@@ -70,7 +70,7 @@ test-rest-upstream: upstream-programs
 	$(PYTEST) -m "(upstream or each_release) and nightly"
 
 test-seeds: setup
-	TEAM_SEEDS=1000 $(PYTEST) --dist=load -k test_team_properties
+	TEAM_SEEDS=1000 $(PYTEST) --dist=load -k "test_team_properties or test_start_time_properties"
 
 soak: setup
 	SOAK_PODS=2000 $(BIN)/pytest -s --timeout=3600 -k test_soak
