@@ -15,6 +15,7 @@ GIB = {H100: 80, L4: 23}
 DEADLINE_SECONDS = 600
 LAG_SECONDS = 45
 """A status may lag by this much."""
+_UNDER_WAY = {"Reclaim", "Eviction", "Departure"}
 
 
 def gib_of(gpus):
@@ -246,6 +247,19 @@ class TreeJudge:
     def _status(self, level):
         return self._objects["gpubudgets"][level.name.removesuffix("/")].get("status", {})
 
+    def _says_met(self, level):
+        conditions = self._status(level).get("conditions", ())
+        return any((c["type"], c["status"]) == ("GuaranteeMet", "True") for c in conditions)
+
+    def _is_ignored(self, scene, path, at):
+        """Another workload may be ahead of it for the same guarantee."""
+        firsts = (pods[0] for pods in scene.waiting.values())
+        return all(
+            _purposes(pod).isdisjoint(_UNDER_WAY) and self._says_met(scene.path_of(pod)[-1])
+            for pod in firsts
+            if _shared(path, scene.path_of(pod)) > at
+        )
+
     def _broken_guarantees(self, scene):
         """Each fault comes with the seconds for which it may last."""
         for name, pods in scene.waiting.items():
@@ -254,6 +268,8 @@ class TreeJudge:
                 fault = f"{name} is within {path[at].name}'s guarantee, and late"
                 if fault in self._since or not scene.waits_behind_its_own(pods, at):
                     yield fault, DEADLINE_SECONDS
+                    if self._is_ignored(scene, path, at):
+                        yield f"nothing is done for {name}, and its budget says met", LAG_SECONDS
 
     def _wrong_figures(self, scene):
         for path in self._paths.values():

@@ -53,17 +53,21 @@ class Rights:
         self._losses = Losses(self._forecast, self._settled)
 
     def _later_holds(self, preemptor: Preemptor) -> list[Reservation]:
-        """Those under its own guarantee that took part of a limit once its deadline was running."""
-        state = self._state
+        """Those under its own guarantee that took part of a limit once its deadline was running.
+
+        Its own team's lower priorities are left out, as it takes theirs as victims.
+        """
+        state, found = self._state, list[Reservation]()
         since = state.deadlines.since(self._team.name)
         if since is None or not self.depth or not self._team.has_limit:
-            return []
-        return [
-            held
-            for held in state.reservations.starving.values()
-            if held.made_at > max(since, preemptor.waiting_since)
-            and self.shared_levels(state.teams.of(held.namespace)) >= self.depth
-        ]
+            return found
+        for held in state.reservations.starving.values():
+            team = state.teams.of(held.namespace)
+            is_victim = team is self._team and held.priority < preemptor.priority
+            is_later = held.made_at > max(since, preemptor.waiting_since)
+            if is_later and not is_victim and self.shared_levels(team) >= self.depth:
+                found.append(held)
+        return found
 
     def _find_rations(self) -> dict[str, Rations]:
         """Of the types that the preemptor is guaranteed, and could use."""

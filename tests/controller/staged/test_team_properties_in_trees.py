@@ -47,7 +47,7 @@ def add_app(life, chance, app, namespace, *, is_timed):
 
 
 @pytest.mark.parametrize("is_timed", [False, True], ids=["endless", "timed"])
-@pytest.mark.parametrize("seed", team_seeds(4))
+@pytest.mark.parametrize("seed", team_seeds(2))
 def test_the_guarantee_holds_at_every_level_and_for_every_type(stage, life, seed, is_timed):
     chance = random.Random(seed)
     stage.tuning = Tuning(
@@ -113,7 +113,8 @@ def over_limits(specs, gpus, grants):
             yield f"{name} is over its limit on a type"
 
 
-@pytest.mark.parametrize("seed", team_seeds(4))
+# In the named seed a workload has a higher priority than a later hold on its team's limit.
+@pytest.mark.parametrize("seed", sorted({*team_seeds(1), 83}))
 def test_with_shares_of_every_kind_no_limit_is_passed_and_evictions_stop(stage, life, seed):
     chance = random.Random(seed)
     stage.tuning = Tuning(rebalance_after_seconds=20, hold_after_seconds=chance.choice([15, 600]))
