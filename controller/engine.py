@@ -294,6 +294,9 @@ class LiveEngine(Engine):
             return None
         if pod.metadata.uid != old.metadata.uid or pod.spec.node_name != old.spec.node_name:
             return None
+        # The edit of a budget that lets it start reaches the cycle before the pod is resolved again.
+        if workload.terms and workload.terms != cache.resolver.terms_of(pod):
+            return None
         # Its gang may have been evicted since, and must then start again as a whole.
         if workload.membership and not workload.unstarted_gang:
             with contextlib.suppress(InputError):

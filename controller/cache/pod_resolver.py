@@ -241,6 +241,11 @@ class PodResolver:
     def ceiling_of(self, pod: Pod) -> time_limits.Ceiling | None:
         return ceilings.ceiling_of(self._teams, pod.metadata.namespace)
 
+    def terms_of(self, pod: Pod) -> object:
+        """All that its budgets add to what it asks for."""
+        team = self._teams.of(pod.metadata.namespace)
+        return team.name, team.mps_scope, ceilings.of_team(team)
+
     def job_labels_of(self, pod: Pod) -> Mapping[str, str]:
         """Those of its Job, if Kueue's time limit is among them. Kueue does not pass that on."""
         if (owner := pod.metadata.owner) is None:
@@ -367,6 +372,7 @@ class PodResolver:
     def _workload_of(
         self, pod: Pod, claims: PodClaims, history: NodeHistory, membership: Membership | None
     ) -> Steps[Workload]:
+        terms = self.terms_of(pod)
         requests, constraints = yield from resolve.resolve(
             pod, claims.unallocated, claims.by_alias, claims.granted_uses(), self._context_of(pod)
         )
@@ -403,4 +409,4 @@ class PodResolver:
         )
         is_urgent = membership is not None and membership.is_short
         rank = Rank(-pod.spec.priority) if is_urgent else Rank.of(pod)
-        return Workload(pod.key, rank, asks, pod, claims, added, membership)
+        return Workload(pod.key, rank, asks, pod, claims, added, membership, terms=terms)

@@ -162,6 +162,8 @@ class Workload:
     """The members of its gang that its owner makes only once the first have started."""
     is_awaited: bool = False
     """It is one of those. Its pod and claims are made up, and only room is kept for it."""
+    terms: object = None
+    """What its budgets said when `asks` was worked out. None where there are no budgets."""
 
     @property
     def seat(self) -> str:

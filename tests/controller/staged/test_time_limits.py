@@ -185,3 +185,20 @@ def test_a_gang_that_reaches_its_limit_waits_its_turn_again_as_a_whole(life):
     assert life.running() == {"first": 2}
     life.run(30)
     assert (life.timed_out, life.running()) == (["first"] * 2, {"second": 2})
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "recipe", "expected"),
+    [("1h", "2d", {}, 2 * DAY), ("1w", "1h", asking("2d"), None), ("1w", "1h", {}, HOUR)],
+)
+def test_an_edit_that_lets_a_pod_start_gives_it_the_new_limit(
+    life, before, after, recipe, expected
+):
+    lend(life, maxRuntime=before)
+    life.budget("borrower", maxRuntime=before, limit="0")
+    life.add("app", "borrower", **recipe)
+    life.run(3)
+    assert not life.running()
+    life.budget("borrower", maxRuntime=after)
+    life.run(3)
+    assert (bool(life.running()), limits(life, "app")) == (expected is not None, [expected])
