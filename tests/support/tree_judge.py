@@ -127,7 +127,7 @@ class Scene:
             gpu, share = map(config["opaque"]["parameters"].get, ("gpuUUID", "share"))
             self.gpus_of.setdefault(key, []).append(gpu)
             self.holders[gpu], kind = self.path_of(pod), self.kinds[gpu]
-            self.kept_for_good.update([gpu] if pod["spec"].get("priority", 0) > 10**9 else [])
+            self.kept_for_good.update([gpu] if _cannot_be_evicted(pod) else [])
             for level in self.path_of(pod):
                 gib = GIB[kind] if share["whole"] else share["memoryMib"] // 1024
                 self.charged[level.name][kind] += gib
@@ -159,6 +159,7 @@ class Scene:
             return True
         leaves = {levels[-1].name: levels[-1] for levels in self._paths.values()}.values()
         on_memory = sum((self.has[t.name] - t.gpus)[kind] for t in leaves if t.gib)
+        on_memory += sum(self.kinds[gpu] == kind for gpu in self.kept_for_good)
         is_spare = on_memory <= self._spare(path, at, kind)
         return is_spare and self.is_within_by_memory(path, at, Counter())
 

@@ -82,6 +82,7 @@ class Rights:
                 name,
                 lambda level: self._settled.used_by(level) + state.quota.promised(level),
                 lambda level: self._forecast.used_by(level) + state.quota.promised(level),
+                state.quota.lending.kept_for_good(name),
             )
             for name in root.guaranteed_gpus
             if name in possible or not possible

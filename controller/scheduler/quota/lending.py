@@ -107,6 +107,22 @@ class Lending:
         """In its own namespaces."""
         return sum((self._unevictable.get(name, FREE) for name in team.namespaces), FREE)
 
+    def kept_for_good(self, gpu_type: str) -> Counter[str | None]:
+        """How much of a type they have beyond guarantees of that type: by level, and under None in all."""
+        found = Counter[str | None]()
+        for holder, cost in self._by_holder().items():
+            beyond = cost.gpus.get(gpu_type, 0) - holder.guaranteed_gpus.get(gpu_type, 0)
+            for name in (None, *(level.name for level in holder.path)) if beyond > 0 else ():
+                found[name] += beyond
+        return found
+
+    def _by_holder(self) -> dict[Team, Cost]:
+        taken: dict[Team, Cost] = {}
+        for namespace, cost in self._unevictable.items():
+            level = _holder(self._teams.of(namespace))
+            taken[level] = taken.get(level, FREE) + cost
+        return taken
+
     def refusal(self, team: Team, price: Price, joined: Sequence[GpuInfo]) -> NoFit | None:
         """For a workload that could not be evicted, and joins claims on these GPUs.
 
@@ -140,11 +156,8 @@ class Lending:
 
         `more` are further GPUs that they would be on, for which it would be `charged`.
         """
-        holder = _holder(team)
-        taken = {holder: _whole(more)}
-        for namespace, cost in self._unevictable.items():
-            level = _holder(self._teams.of(namespace))
-            taken[level] = taken.get(level, FREE) + cost
+        holder, taken = _holder(team), self._by_holder()
+        taken[holder] = taken.get(holder, FREE) + _whole(more)
         for pool in self._pools(holder):
             inside = {t: cost for t, cost in taken.items() if pool.under in (None, *t.path)}
             fits_by_type = self._fits_by_type(pool, holder, inside, more, charged)

@@ -102,6 +102,16 @@ def test_two_guarantees_of_memory_do_not_together_keep_a_gpu_that_is_guaranteed_
     assert (life.running()["paid"], len(life.evicted)) == (1, 1)
 
 
+@pytest.mark.parametrize("guaranteed", [0, 160])
+def test_spare_gpus_that_cannot_be_evicted_leave_less_for_a_guarantee_of_memory(life, guaranteed):
+    terms = {"node": {"guaranteed": memory(guaranteed)}, "other": {"guaranteed": memory(160)}}
+    set_up(life, "h100:4,l4:8", paid={"guaranteed": h100s(2)}, **terms)
+    ask(life, "node", 2, H100, priority=CRITICAL)
+    ask(life, "other", 2, H100)
+    ask(life, "paid", 2, H100, notes={"gang-size": "2"})
+    settles_as(life, {"node": 2, "paid": 2}, ["other", "other"])
+
+
 def test_a_closed_gpu_counts_in_full_against_a_guarantee_by_type(life):
     set_up(life, "h100:1,l4:1", paid={"guaranteed": h100s(1)}, other={"guaranteed": l4s(1)})
     life.add("notebook", "other", devices=of_type(H100, make.mps(memory="4Gi")))
