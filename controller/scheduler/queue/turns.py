@@ -104,8 +104,11 @@ class Tally:
     def tier(self, team: Team, cost: Cost) -> int:
         if team.has_guarantee:
             for level in reversed(team.levels):
-                if self._account(level).has_room(cost):
+                if (account := self._account(level)).has_room(cost):
                     return tier_under(level)
+                # A department's guarantee is of no use past the limit of a team in it.
+                if level.above and level.refusal(account.committed, cost):
+                    break
         return BORROWS
 
     def _capacity(self) -> int:

@@ -47,7 +47,9 @@ def add_app(life, chance, app, namespace, *, is_timed):
 
 
 @pytest.mark.parametrize("is_timed", [False, True], ids=["endless", "timed"])
-@pytest.mark.parametrize("seed", team_seeds(2))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] if seed else []) for seed in team_seeds(6)]
+)
 def test_the_guarantee_holds_at_every_level_and_for_every_type(stage, life, seed, is_timed):
     chance = random.Random(seed)
     stage.tuning = Tuning(

@@ -184,6 +184,19 @@ def test_a_parents_idle_guarantee_goes_to_its_own_children_first(life):
     settles_as(life, {"sibling": 1, "idle": 1}, ["outsider", "outsider", "sibling"])
 
 
+def test_a_team_at_its_own_limit_is_not_owed_its_parents_guarantee(life):
+    capped = CHILD | {"limit": h100s(1)}
+    set_up(life, "h100:2", dept={"guaranteed": h100s(2)}, capped=capped, sibling=CHILD, borrower={})
+    ask(life, "capped", 2, H100)
+    life.protect("borrower", "borrower")
+    ask(life, "borrower")
+    ask(life, "sibling")
+    life.run(300, tick=10)
+    assert life.status("capped")["GuaranteeMet"]["status"] == "True"
+    life.stage.lead()
+    assert seconds_until_it_runs(life, "sibling", most=295)
+
+
 def test_borrowers_are_levelled_where_their_paths_part(life):
     set_up(life, "h100:4", dept={}, one=CHILD, two=CHILD, alone={})
     ask(life, "one", 4)
