@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from controller.scheduler.placement import node_state
-from controller.scheduler.quota import costs, faults
+from controller.scheduler.quota import ceilings, costs, faults
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.organisation import limits_on, organisation_of
 from controller.scheduler.quota.shortfalls import Shortfalls
@@ -18,13 +18,18 @@ from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.budget import BudgetStatus
 from gpu_core.api.inventory import GpuNode
 from gpu_core.api.namespace_selector import labels_for_both
-from gpu_core.k8s.model import InputError, printable
+from gpu_core.k8s import duration
+from gpu_core.k8s.model import InputError, printable, some
 from gpu_core.k8s.objects import Claim, Node, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.quantity import MIB, stored_quantity
 
 _ROUNDING = Fraction(1, 2000)
 _MAX_WARNINGS = 5
+_MAX_NAMES = 5
+_WAIT_ITS_TURN = (
+    "leave out nodeName, and select the node with nodeSelector, so that the pod waits its turn"
+)
 
 
 class Around(NamedTuple):
@@ -70,6 +75,16 @@ def _overlaps_to_come(new: Unparsed, others: Iterable[Unparsed]) -> Iterator[str
             )
 
 
+def _needless_time(teams: Iterable[Team]) -> Iterator[str]:
+    for team in teams:
+        own, ceiling = team.max_runtime_seconds, ceilings.of_team(team)
+        if own and ceiling and ceiling.seconds < own:
+            yield (
+                f"{budget.KIND} {team.name}: spec.maxRuntime: its pods will not get "
+                f"{duration.exact(own)}, as {ceiling}; lower this, or raise that"
+            )
+
+
 def review(name: str, new: Unparsed | None, around: Around) -> tuple[list[Team], list[str]]:
     """The teams once this budget is stored, or deleted, and the warnings for that. Raises InputError.
 
@@ -85,7 +100,7 @@ def review(name: str, new: Unparsed | None, around: Around) -> tuple[list[Team],
         organisation.put_budget(new)
     else:
         organisation.remove_budget(name)
-    teams, found = organisation.teams(), dict[str, str]()
+    teams, found = organisation.teams(), dict[str, list[str]]()
     for team in sorted(teams, key=lambda team: team.name != name):
         fault = faults.of(team)
         if fault and team.name == name and fault.reason == "Loop":
@@ -94,27 +109,37 @@ def review(name: str, new: Unparsed | None, around: Around) -> tuple[list[Team],
             # One overdrawn parent, or one missing, is the same news for each child.
             key = fault.message.removeprefix(f"{budget.KIND} {team.name}: ").partition(". ")[0]
             parent = budget.parent_in(new.spec) if new and team.name == name else ""
-            found.setdefault(key, _warning(team, fault, parent, (other.key for other in others)))
+            if key in found:
+                found[key].append(team.name)
+            else:
+                found[key] = [_warning(team, fault, parent, (other.key for other in others))]
     rivals = {rival for team in teams if team.name == name for rival in team.lost.values()}
     rivals |= {team.name for team in teams if name in team.lost.values()}
     later = _overlaps_to_come(new, (o for o in others if o.key not in rivals)) if new else ()
-    return teams, list(itertools.islice(itertools.chain(found.values(), later), _MAX_WARNINGS))
+    told = (
+        f"{text.removesuffix('.')}. This also concerns {some(rest, _MAX_NAMES)}." if rest else text
+        for text, *rest in found.values()
+    )
+    on_time = _needless_time(team for team in teams if team.name == name)
+    return teams, list(itertools.islice(itertools.chain(told, on_time, later), _MAX_WARNINGS))
 
 
-def guarantee_warnings(
+def gpu_warnings(
     team: Team,
     teams: Iterable[Team],
     gpu_nodes: Iterable[GpuNode],
     nodes: Mapping[str, Node],
 ) -> list[str]:
-    """For a valid budget whose guarantee cannot be met. It is stored all the same, as GPUs may come."""
-    gpus = Counter(
-        (node_labels.type_key(info.settings.gpu_type), costs.size_of(info))
-        for gpu_node in gpu_nodes
-        if (node := nodes.get(gpu_node.key)) and node.ready and not node.spec.unschedulable
-        for info in _gpus_of(gpu_node, node)
-        if info.is_usable
-    )
+    """For a type that no GPU has, or a guarantee that cannot be met. GPUs may come, so neither is refused."""
+    types, gpus = set[str](), Counter[tuple[str, int]]()
+    for gpu_node in gpu_nodes:
+        node = nodes.get(gpu_node.key)
+        for info in _gpus_of(gpu_node, node):
+            types.add(name := node_labels.type_key(info.settings.gpu_type))
+            if node and node.ready and not node.spec.unschedulable and info.is_usable:
+                gpus[name, costs.size_of(info)] += 1
+    if types and (fault := faults.of_types(team, types)):
+        return [printable(f"{budget.KIND} {team.name}: {fault.message}")]
     found = Shortfalls(teams, gpus).of(team)
     return (
         [f"{budget.KIND} {team.name}: its guarantee cannot be met: {found.message}"]
@@ -153,6 +178,16 @@ def check_limit(namespace: str, cost: Cost, around: Around, where: str) -> None:
     for limited in limits_on(namespace, *around).limited:
         if no_fit := limited.refusal(_least_used(stored[limited.name]), cost):
             raise InputError(
-                f"{where}: spec.nodeName: it would join a claim in use, past {no_fit.message}; leave "
-                "out nodeName, and select the node with nodeSelector, so that the pod waits its turn"
+                f"{where}: spec.nodeName: it would join a claim in use, past {no_fit.message}; "
+                f"{_WAIT_ITS_TURN}"
+            )
+
+
+def check_halted(namespace: str, around: Around, where: str) -> None:
+    """Raises InputError if a mistake hides some of the namespace's limits, for a pod that cannot wait."""
+    for team in limits_on(namespace, *around).path:
+        if team.fault and team.fault.reason in ("Invalid", "MissingParent", "Loop"):
+            raise InputError(
+                f"{where}: spec.nodeName: it would join a claim in use while its limits are not "
+                f"known ({printable(team.fault.message)}); {_WAIT_ITS_TURN}"
             )

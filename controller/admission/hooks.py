@@ -173,7 +173,10 @@ class Hooks:
         if has_claims and allocators.of(self.policy).starts_pods:
             if not await lookups.joins_our_claim(self.client, Pod.model_validate(pod)):
                 return {}
-            ceiling = await lookups.ceiling_for(self.client, namespace)
+            around = await lookups.budgets_around(self.client, namespace)
+            if pod["spec"].get("nodeName"):
+                budgets.check_halted(namespace, around, change.where)
+            ceiling = time_limits.ceiling_in(namespace, *around)
         if ceiling or (has_claims and await self._asks_us(pod, namespace)):
             job_labels = await lookups.job_labels_of(self.client, namespace, pod)
             bound = time_limits.bound_on(pod, job_labels, ceiling)

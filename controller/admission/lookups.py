@@ -101,11 +101,11 @@ async def budget_warnings(client: Client, name: str, item: Json | None) -> list[
             }
     teams, warnings = budgets.review(name, new or None, budgets.Around(stored, labels, {}))
     team = next((team for team in teams if team.name == name), None)
-    if team and (team.guaranteed or team.guaranteed_gpus):
+    if team and (team.guaranteed or team.guaranteed_gpus or team.gpu_limits):
         with anyio.move_on_after(_PATIENCE_SECONDS), contextlib.suppress(KubeError):
             gpu_nodes, _ = await client.list(resources.GPU_NODES)
             nodes = {node.key: node for node in (await client.list(resources.NODES))[0]}
-            warnings += budgets.guarantee_warnings(team, teams, gpu_nodes, nodes)
+            warnings += budgets.gpu_warnings(team, teams, gpu_nodes, nodes)
     return warnings
 
 

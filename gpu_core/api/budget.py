@@ -287,6 +287,7 @@ class Terms(Record):
     guaranteed: Amount = Amount()
     limit: Amount = Amount()
     weight: int = 1
+    max_runtime: str | None = Field(None, description="Its own. A department's may be less.")
 
 
 class TeamFigures(BudgetStatus, Terms):

@@ -9,6 +9,7 @@ _UNITS = {"w": 7 * DAY_SECONDS, "d": DAY_SECONDS, "h": 3600, "m": 60, "s": 1}
 _PART = re.compile(r"([0-9]{1,10}(?:\.[0-9]{1,9})?)([wdhms])")
 _MAX_LENGTH = 64
 _WORDS = re.compile(r"(week|day|hour|hr|minute|min|second|sec)s?")
+_SLURM = re.compile(r"(?:([0-9]{1,4})-)?([0-9]{1,4}):([0-9]{2}):([0-9]{2})")
 _EXAMPLES = "write it as 90s, 10m, 1h30m or 2d"
 
 
@@ -19,6 +20,10 @@ def _is_one(text: str) -> bool:
 def _remedy(text: str) -> str:
     if re.fullmatch(r"[0-9]{1,10}(\.[0-9]{1,9})?", text):
         return f"give it a unit, as in {text}s, {text}m, {text}h or {text}d"
+    if clock := _SLURM.fullmatch(text):
+        parts = zip(clock.groups("0"), "dhms", strict=True)
+        if seconds := sum(int(count) * _UNITS[unit] for count, unit in parts):
+            return f"did you mean {exact(seconds)}?"
     meant = _WORDS.sub(lambda word: word[0][0], text[:_MAX_LENGTH].lower()).replace(" ", "")
     # An M may be meant as months.
     is_clear = _is_one(meant) and len(text) <= _MAX_LENGTH and not text.endswith("M")

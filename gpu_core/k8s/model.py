@@ -143,7 +143,7 @@ def _describe(detail: ErrorDetails, path: str) -> str:
     context = detail.get("ctx", {})
     cause = context.get("error")
     steps = [*detail["loc"], *([cause.field] if isinstance(cause, FieldError) else [])]
-    for step in steps:
+    for step in (step for step in steps if step != "[key]"):  # pydantic's mark for a bad key
         path += f"[{step}]" if isinstance(step, int) else f".{printable(step)[:_MAX_ECHO]}"
     given = quoted(detail["input"])
     match detail["type"]:

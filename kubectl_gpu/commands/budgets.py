@@ -54,7 +54,7 @@ def _cells(known: KnownTeam) -> list[str]:
         used = f"{team.used.memory} ({by_type})" if by_type else team.used.memory
         use = [used or "?", team.borrowed.memory or "?", str(team.waiting_pods)]
     name = _INDENT * len(team.above) + team.name
-    return [name, standings.guarantee_of(team), *use, str(team.weight), standings.limit_of(team)]
+    return [name, standings.guarantee_of(team), *use, str(team.weight), standings.limits_of(team)]
 
 
 def _past(known: KnownTeam) -> str:

@@ -123,7 +123,7 @@ _TEMPLATES.filters |= {
     "enforcement": booking.enforcement,
     "quantity": lambda text: "unknown" if text is None else _rounded(text),
     "guarantee": _guarantee,
-    "limit": lambda team: _grouped(standings.limit_of(team)),
+    "limit": lambda team: _grouped(standings.limits_of(team)),
 }
 _TEMPLATES.tests["about_start"] = lambda line: line.startswith((STARTS_BY, START_UNKNOWN))
 

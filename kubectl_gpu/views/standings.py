@@ -96,6 +96,12 @@ def limit_of(terms: Terms) -> str:
     return ", ".join(_parts_of(terms.limit)) or "none"
 
 
+def limits_of(terms: Terms) -> str:
+    """With that on time."""
+    time = [f"{terms.max_runtime} per pod"] if terms.max_runtime else []
+    return ", ".join([*_parts_of(terms.limit), *time]) or "none"
+
+
 def guarantee_of(terms: Terms) -> str:
     """Its parts add up, where a limit's each hold alone."""
     return " + ".join(part for part in _parts_of(terms.guaranteed) if part != "0") or "0"

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from tests.support.cluster import ROOT, eventually
 from tests.support.hardware import add_node
 from tests.support.kubelets import Kubelets
-from tests.support.organisation import budget, h100s, memory, selecting
+from tests.support.organisation import H100, budget, h100s, memory, selecting
 
 GUIDE = (ROOT / "docs/organisation.md").read_text()
 
@@ -95,6 +95,10 @@ def test_budgets_converge_in_any_order_and_each_mistake_is_told(api):
     done = apply(selecting("child", parent="top", guaranteed=h100s(3)))
     assert done.stderr.startswith("Warning: GpuBudget child: spec.guaranteed.gpus.")
     reach(child="OverGuaranteed", top="OverGuaranteed")
+    for field in ("limit", "guaranteed"):
+        text = json.dumps(budget("typo", **{field: {"gpus": {"h100": 3}}}))
+        said = api.attempt("kubectl", "apply", "--dry-run=server", "-f-", stdin=text).stderr
+        assert f"spec.{field}.gpus: no GPU has the type h100; the types here are {H100}" in said
     assert apply(budget("top", guaranteed=h100s(3))).stderr == ""
 
     api.add_for_test(budget("rival"))

@@ -218,6 +218,10 @@ def test_the_webhook_holds_a_pod_with_a_node_name_to_its_teams_limit(t4):
         t4.create(make.pod("third", claims=["shared"], nodeName="n"), namespace=limited)
     with pytest.raises(ApiError, match=r"spec\.nodeName: .*/shared has its GPUs on node n,"):
         t4.create(make.pod("away", claims=["shared"], nodeName="other"), namespace=limited)
+    orphan = json.dumps(make.budget("limited", [limited], parent="gone"))
+    assert t4.attempt("kubectl", "apply", "-f-", stdin=orphan).returncode == 0
+    with pytest.raises(ApiError, match=r"spec\.nodeName: .* not known .* no GpuBudget gone"):
+        t4.create(make.pod("third", claims=["shared"], nodeName="n"), namespace=limited)
     assert running(t4, 2, limited) == {"first", "second"}
 
 

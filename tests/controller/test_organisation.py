@@ -57,6 +57,7 @@ def expression(operator, *values, key="team"):
             {"namespaceSelector": {"matchLabels": {f"k{n}": "v" for n in range(17)}}},
             "has more than 16 tests",
         ),
+        ({"limit": {"gpus": {"nvidia.com/gpu": 1}}}, "spec.limit.gpus.nvidia.com/gpu: 'nvidia"),
         ({"namespaces": []}, "spec.namespaces: list from 1 to 1000 namespaces, or leave"),
         ({"parent": "Research"}, "spec.parent: 'Research' is not a GpuBudget's name"),
         ({"parent": ""}, "spec.parent: '' is not a GpuBudget's name"),
@@ -304,6 +305,20 @@ def test_the_webhook_refuses_a_loop_and_warns_of_what_another_change_could_mend(
     assert warnings(budget("p", guaranteed=h100s(4)), *family) == []
 
 
+def test_the_webhook_names_each_team_that_a_deletion_halts():
+    around = budgets.Around(stored(budget("p"), *(budget(n, parent="p") for n in "abc")), {}, {})
+    (said,) = budgets.review("p", None, around)[1]
+    assert said.startswith("GpuBudget a: spec.parent: there is no GpuBudget p")
+    assert said.endswith("until then. This also concerns b, c.")
+
+
+def test_the_webhook_warns_of_more_time_than_a_department_allows():
+    parent = budget("p", maxRuntime="24h")
+    (said,) = warnings(budget("a", parent="p", maxRuntime="2d"), parent)
+    assert "spec.maxRuntime: its pods will not get 2d, as GpuBudget p allows at most 24h" in said
+    assert warnings(budget("a", parent="p", maxRuntime="1d"), parent) == []
+
+
 def test_the_webhook_warns_of_selectors_that_overlap_now_or_are_bound_to():
     (said,) = warnings(selecting("a", "project"), selecting("b"), n={"team": "b", "project": "a"})
     assert said.startswith("GpuBudget a: spec.namespaceSelector: namespace n is in GpuBudget b too")
@@ -322,3 +337,15 @@ def test_a_pod_that_skips_the_gate_is_held_to_its_departments_limit():
     budgets.check_limit("other", Cost(99 * GIB), around, "Pod other/x")
     with pytest.raises(InputError, match=r"past GpuBudget p: limit.memory: needs 11Gi"):
         budgets.check_limit("n", Cost(11 * GIB), around, "Pod n/x")
+
+
+@pytest.mark.parametrize("above", [{"parent": "gone"}, {"parent": "a"}, {"maxRuntime": 24}])
+def test_a_pod_that_skips_the_gate_is_refused_while_a_mistake_hides_its_limits(above):
+    def around(**spec):
+        items = stored(budget("p", **spec), selecting("a", parent="p"))
+        return budgets.Around(items, {"n": {"team": "a"}}, {})
+
+    budgets.check_halted("n", around(), "Pod n/x")
+    budgets.check_halted("other", around(**above), "Pod other/x")
+    with pytest.raises(InputError, match=r"Pod n/x: spec.nodeName: .* not known \(GpuBudget"):
+        budgets.check_halted("n", around(**above), "Pod n/x")

@@ -37,12 +37,21 @@ def of(team: Team, *, names_others: bool = True) -> Fault | None:
     return team.fault
 
 
-def of_names(team: Team, types: Collection[str], namespaces: Collection[str]) -> Fault | None:
-    """A misspelt name would otherwise be a limit that silently holds nothing."""
+def of_types(team: Team, types: Collection[str]) -> Fault | None:
     for field, gpus in (("limit", team.gpu_limits), ("guaranteed", team.guaranteed_gpus)):
         if unknown := [name for name in gpus if name not in types]:
-            text = f"no GPU has the type {_some(unknown)}; the types here are {_some(types)}"
+            # Of many types, those that are listed must include the one that was meant.
+            near = [name for name in types if unknown[0] in name or name in unknown[0]]
+            listed = some(sorted(types, key=lambda name: (name not in near, name)), _MAX_NAMES)
+            text = f"no GPU has the type {_some(unknown)}; the types here are {listed}"
             return Fault("UnknownType", f"spec.{field}.gpus: {text}")
+    return None
+
+
+def of_names(team: Team, types: Collection[str], namespaces: Collection[str]) -> Fault | None:
+    """A misspelt name would otherwise be a limit that silently holds nothing."""
+    if fault := of_types(team, types):
+        return fault
     if missing := [name for name in team.namespaces if name not in namespaces]:
         text = f"spec.namespaces: {_some(missing)} does not exist; create it, or correct the name"
         return Fault("UnknownNamespace", text)

@@ -20,6 +20,7 @@ from gpu_core.api.budget import (
 )
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.api.share import Scope
+from gpu_core.k8s import duration
 
 
 class Fault(NamedTuple):
@@ -162,6 +163,7 @@ class Team:
             ),
             limit=Amount(memory=limit, gpus=gpus_by_type(self.gpu_limits)),
             weight=self.weight,
+            max_runtime=duration.exact(most) if (most := self.max_runtime_seconds) else None,
         )
 
     def figures(self, status: BudgetStatus) -> TeamFigures:

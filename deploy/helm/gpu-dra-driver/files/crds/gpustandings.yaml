@@ -61,6 +61,9 @@ spec:
                           type: string
                   weight:
                     type: integer
+                  maxRuntime:
+                    description: Its own. A department's may be less.
+                    type: string
                   used:
                     description: What the team's allocated claims cost.
                     type: object
@@ -190,6 +193,9 @@ spec:
                                 type: string
                         weight:
                           type: integer
+                        maxRuntime:
+                          description: Its own. A department's may be less.
+                          type: string
               maxRuntime:
                 description: The time limit that a namespace's GPU pods get by default, and may not pass.
                 type: object
