@@ -174,3 +174,16 @@ def test_a_timed_trace_names_the_pods_and_the_columns_that_it_does_not_use(tmp_p
         ": left out pods with no GPU: line 4",
         ": left out pods with no scheduled_time: line 5",
     ]
+
+
+def test_slurms_columns_and_times_are_named_with_what_to_write(tmp_path):
+    header = "cpu_milli,memory_mib,num_gpu,gpu_milli,creation_time,deletion_time,{},{}\n"
+    row = "1,1,1,1000,0,9,lab,1-04:00:00\n"
+    assert read(tmp_path, header.format("Account", "Timelimit") + row, trace.read_timed_pods)[
+        1
+    ] == [
+        ":1: the column 'Account' is not read; rename it if it is namespace",
+        ":1: the column 'Timelimit' is not read; rename it if it is max_runtime",
+    ]
+    with pytest.raises(InputError, match=r":2: max_runtime: '1-04:00:00' .* did you mean 28h"):
+        read(tmp_path, header.format("namespace", "max_runtime") + row, trace.read_timed_pods)

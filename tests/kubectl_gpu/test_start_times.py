@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from gpu_core import names
+from gpu_core.k8s.pod import Pod
+from kubectl_gpu.commands.why import answers
 from tests.controller.test_time_limits import gpu_pod, limited
 from tests.kubectl_gpu.test_fit import as_text, run
 from tests.support import console, make
@@ -73,3 +76,16 @@ def test_the_console_gives_each_start_once(api, start):
         page.get_by_role("link", name="Queue").click()
         expect(page.get_by_text(f"starts by {words(start)} at the latest")).to_have_count(1)
         expect(page.get_by_text("its start is not known: pod large is ahead")).to_have_count(1)
+
+
+@pytest.mark.parametrize("status", [{}, {"phase": "Failed", "reason": "DeadlineExceeded"}])
+def test_why_says_that_a_pod_with_a_node_name_uses_up_its_time_while_it_waits(status):
+    waits = {"type": names.POD_CONDITION, "status": "False", "reason": "NoRoom", "message": "full"}
+    status = {
+        "phase": "Pending",
+        "startTime": "2026-01-01T00:00:00Z",
+        "conditions": [waits],
+    } | status
+    pod = make.pod("named", nodeName="n", activeDeadlineSeconds=60) | {"status": status}
+    last = answers.answer_for(Pod.model_validate(pod), {}).details[-1]
+    assert "with spec.nodeName, the time that it waits counts too" in last

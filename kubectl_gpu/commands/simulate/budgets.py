@@ -32,7 +32,10 @@ def read(
         # A namespace that has no pod in the trace is no mistake.
         if fault := faults.of_names(team, types, team.namespaces):
             if fault.reason == "UnknownType":
-                raise InputError(f"{where}: {fault.message}, by the nodes' column `model`")
+                raise InputError(
+                    f"{where}: {fault.message}, by the nodes' column `model`; write the budget's "
+                    "type in that column, or correct the budget"
+                )
             if team.has_selector and not has_labels:
                 raise InputError(
                     f"{where}: spec.namespaceSelector: the file gives no namespace's labels; add "

@@ -22,6 +22,11 @@ _MAX_BYTES = 256 * 2**20
 _MAX_ROWS_ABOVE_HEADER = 100
 _MAX_NAMED_LINES = 10
 _DELIMITERS = ",;\t|"
+# What other schedulers' exports call these columns.
+_ALSO = {
+    "max_runtime": "maxruntime|timelimit|walltime|maxtime|deadline",
+    "namespace": "namespace|account|queue|project|team",
+}
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -129,7 +134,7 @@ def _positions(header: _Line, file: str, columns: Columns, note: Note) -> dict[s
     for position, (heading, key) in enumerate(zip(header.cells, keys, strict=True)):
         if key in known and found.setdefault(known[key], position) != position:
             raise InputError(f"{file}:{header.number}: two columns are {known[key]}; delete one")
-        like = [other for other in absent if other in key]
+        like = [other for other in absent if re.search(_ALSO.get(known[other], other), key)]
         if key not in known and (like := like or difflib.get_close_matches(key, absent, 1, 0.7)):
             note(
                 f"{file}:{header.number}: the column {quoted(heading)} is not read; "

@@ -148,10 +148,10 @@ def read_pods(path: Path, note: Note = _unheard) -> list[TracePod]:
 def _limit(row: Row) -> float | None:
     if not (text := row.text("max_runtime")):
         return None
+    if not text[-1].isalpha() and ":" not in text:
+        text = f"{row.number('max_runtime')}s"
     try:
-        return time_limits.parse(text if text[-1].isalpha() else f"{row.number('max_runtime')}s")
-    except InputError:
-        raise
+        return time_limits.parse(text)
     except ValueError as error:
         raise InputError(f"{row.where}: max_runtime: {error}") from error
 

@@ -151,7 +151,10 @@ async def _of_workload(session: Session, workload: Workload, classes: Classes) -
         state = "waiting" if all(_is_pending(pod) for pod, _ in waiting) else "in trouble"
         answer = replace(first, headline=f"has {len(waiting)} of its {count} pods {state}")
     else:
-        answer = own or Answer(f"has none of its {count} pods waiting", "NotWaiting")
+        headline = (
+            f"has none of its {count} pods waiting" if count else "has no pod that waits or runs"
+        )
+        answer = own or Answer(headline, "NotWaiting")
     data = {"kind": workload.kind, "name": workload.item.key, **answer.as_data()}
     last = answers.out_of_time(workload.out_of_time[0]) if workload.out_of_time else None
     ended = [(workload.out_of_time, last)] if last else []

@@ -29,6 +29,7 @@ _TROUBLES = {
 _MAY_NOT_BORROW = "would not give back room"
 _NO_DEVICES = "cannot allocate all claims"
 _VOLUMES_BOUND = "its volume claims are bound"
+_WAIT_COUNTS = "with spec.nodeName, the time that it waits counts too; use nodeSelector instead"
 ADVICE: dict[str, str] = {
     Reason.FRAGMENTED: "There is enough room in total, but not on one GPU.",
     Reason.SCOPE_CONFLICT: (
@@ -115,6 +116,8 @@ def _from_condition(pod: Pod, condition: Condition) -> Answer:
         )
     if reason is Reason.SCHEDULER_REFUSED:
         lines += (scheduler_status.quote(pod),)
+    if left := _time_left(pod):
+        lines += (*left, _WAIT_COUNTS)
     headline = _HEADLINES.get(reason, "is waiting for a GPU")
     return Answer(headline, reason.value, lines, NoFit(reason, lines).waiting_can_help)
 
@@ -135,6 +138,9 @@ def out_of_time(pod: Pod) -> Answer | None:
     warned = pod.condition(names.TIME_LIMIT_CONDITION)
     source = warned.message.split(SEPARATOR)[1:2] if warned else [time_limits.source_of(pod)]
     remedy = "a limit counts from the pod's start, and only a new pod can have a longer one"
+    ours = pod.condition(names.POD_CONDITION)
+    if ours and ours.status == "False" and not pod.started:
+        remedy = f"it never got a GPU; {_WAIT_COUNTS}"
     return Answer(
         f"has ended at its time limit of {duration.exact(limit)}", "TimeLimit", (*source, remedy)
     )
