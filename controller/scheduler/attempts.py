@@ -112,7 +112,7 @@ class Attempt:
 
     def place(self, member: Member, demand: Demand) -> Steps[bool]:
         workload = member.workload
-        self._failure = self._join(workload)
+        self._failure = yield from self._join(workload)
         if self._failure:
             return False
         plan, among = None, self._among if member.among is None else member.among
@@ -175,7 +175,7 @@ class Attempt:
         fit = dataclasses.replace(plan.fit, occupancies=after.occupancies)
         return Plan(plan.demand, plan.node.plus(ignored).minus(planned), fit)
 
-    def _join(self, workload: Workload) -> Unschedulable | None:
+    def _join(self, workload: Workload) -> Steps[Unschedulable | None]:
         """Books the pod's clients in those of its claims that are allocated already."""
         trial, joins = self.trial, workload.asks.joins
         if not joins:
@@ -186,8 +186,8 @@ class Attempt:
                     f"claim {key} is being freed for another workload, and is then allocated anew"
                 )
                 return Unschedulable(no_fit=NoFit(Reason.HELD, (text,)))
-        if self._window and any(map(self._window.is_delayed_by, joins)):
-            return Unschedulable()
+        if self._window and (yield from self._window.is_delayed_by(self._team, joins)):
+            return Unschedulable(by_budget=self._team.has_limit)
         before = trial.node(joins[0].grant.node)
         if no_fit := shared_claims.join_all(joins, trial):
             return Unschedulable(no_fit=no_fit)

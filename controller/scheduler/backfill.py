@@ -1,6 +1,7 @@
 """What the planned starts leave to a workload that would run for some stretch of time."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,13 +9,14 @@ from typing import NamedTuple
 
 from controller.scheduler import endings
 from controller.scheduler.endings import Ending
+from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Booked, Spot
 from controller.scheduler.placement.pod_rules import PodRules
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.accounts import Account, Spending
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.teams import Team
-from controller.scheduler.reservations import Reservation
+from controller.scheduler.reservations import Reservation, gpus_of
 from controller.scheduler.shared_claims import Join
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
@@ -103,6 +105,7 @@ class Window:
     planned: Sequence[PlannedStart]
     """Those that it must not delay."""
     own: PlannedStart | None = None
+    """Its own start. Room that is promised to it counts as one that comes before all others."""
     future: Snapshot | None = None
     """The cluster at its start, if that is still to come."""
     changes: Sequence[Mapping[str, Cost]] = ({},)
@@ -141,14 +144,33 @@ class Window:
         """Whether the team's limits allow this much more throughout."""
         return all(account_after(self.state, team, c).affords(cost) for c in self.changes)
 
-    def allows(self, team: Team, cost: Cost) -> Steps[bool]:
-        """Whether this much more leaves the planned starts their part of the team's limits."""
-        if not any(shares_a_limit(self.state, team, p.namespace) for p in self.planned):
-            return True
-        freeing = yield from endings_under(self.state, team, self.now)
-        # The present is for the caller to judge, who knows which pods are leaving.
-        to_come = dataclasses.replace(self, start=self.now - 1).with_changes(team, freeing)
-        return dataclasses.replace(self, changes=to_come.changes[1:]).affords(team, cost)
+    def allows(self, team: Team, cost: Cost, since: float = -math.inf) -> Steps[bool]:
+        """Whether this much more, from then on, leaves the planned starts their part of the limits.
+
+        The present is for the caller to judge, who knows which pods are leaving.
+        """
+        if team not in self._accounts:
+            self._accounts[team] = yield from self._accounts_to_come(team)
+        return all(found.affords(cost) for at, found in self._accounts[team].items() if at >= since)
+
+    def allows_move(self, pod: PlacedPod, cost: Cost) -> Steps[bool]:
+        """Its replacement has the whole of its time limit again, and so keeps its budget for longer."""
+        return self.allows(self.state.teams.of(pod.namespace), cost, endings.end_of(pod))
+
+    @functools.cached_property
+    def _accounts(self) -> dict[Team, dict[float, Account]]:
+        return {}
+
+    def _accounts_to_come(self, team: Team) -> Steps[dict[float, Account]]:
+        """The team's account at each planned start that shares a limit with it."""
+        planned = [p for p in self.planned if shares_a_limit(self.state, team, p.namespace)]
+        freeing = (yield from endings_under(self.state, team, self.now)) if planned else []
+        found = {}
+        for moment in {p.starts_by for p in planned if p.starts_by >= self.now}:
+            change = change_by(moment, (e for e in freeing if e.at <= moment), planned)
+            found[moment] = account_after(self.state, team, change)
+            yield
+        return found
 
     def _moments(self, planned: Iterable[PlannedStart]) -> list[float]:
         """Those at which more may be in use than just before."""
@@ -210,16 +232,20 @@ class Window:
 
     def needs_any(self, spots: Iterable[Spot]) -> bool:
         """Whether a start is planned on one of their GPUs."""
-        gpus = {(spot.node, gpu) for spot in spots for gpu, _ in spot.shares}
-        kept = (spot for p in self.planned for spots in p.by_node.values() for spot in spots)
-        return any((spot.node, gpu) in gpus for spot in kept for gpu, _ in spot.shares)
+        kept = (spot for p in self.planned for here in p.by_node.values() for spot in here)
+        return not gpus_of(spots).isdisjoint(gpus_of(kept))
 
-    def is_delayed_by(self, join: Join) -> bool:
-        """Whether a further pod would keep a claim on a GPU that is planned for another."""
-        node, key = self.state.snapshot.booked(join.grant.node), join.claim_key
-        if node is None or self.state.endings.of_claim(key) >= self.end:
-            return False
-        return self.needs_any([Spot(node.name, node.claims.get(key, ()))])
+    def is_delayed_by(self, team: Team, joins: Iterable[Join]) -> Steps[bool]:
+        """Whether a further pod would keep a claim whose GPU, or budget, is planned for another."""
+        for key, name in {join.claim_key: join.grant.node for join in joins}.items():
+            node, freed_at = self.state.snapshot.booked(name), self.state.endings.of_claim(key)
+            if node and freed_at < self.end:
+                shares = node.claims.get(key, ())
+                if self.needs_any([Spot(name, shares)]):
+                    return True
+                if not (yield from self.allows(team, costs.of_shares(node, shares), freed_at)):
+                    return True
+        return False
 
     def is_touched_by(self, assignments: Sequence[Assignment]) -> bool:
         """False where these certainly delay nobody. It is quick."""
@@ -229,6 +255,8 @@ class Window:
         if any(p.keeps_pods_away for p in self.planned) or any(a.rules != _NO_RULES for a in asks):
             return bool(self.planned)
         team = self.state.teams.of(asks[0].namespace)
+        if any(a.joins for a in asks) and team.has_limit:
+            return bool(self.planned)
         cost = sum((costs.of_plan(assignment.plan) for assignment in assignments), FREE)
         is_affordable = not team.has_limit or self.with_changes(team, ()).affords(team, cost)
         return not is_affordable or bool(self.charged(asks[0].namespace).charges)
@@ -251,8 +279,10 @@ class Backfill:
         state = self._state
         if not state.timetable:
             return False
-        # Such a reservation was made with the planned starts in view.
-        if (reservation := state.reservations.get(self._owner)) and reservation.is_promised:
+        kept = state.reservations.get(self._owner)
+        promised = kept if kept and kept.is_promised else None
+        # Promised room, and its budget, were chosen with the planned starts in view. No other was.
+        if promised and gpus_of(a.plan.spot for a in assignments) <= gpus_of(promised.spots):
             return False
         workloads = [assignment.workload for assignment in assignments]
         window = Window.from_now(state, self._now, endings.seconds_of(workloads), self._owner)
@@ -261,7 +291,10 @@ class Backfill:
             return False
         self._minded.update(new)
         team = state.teams.of(self._namespace)
-        if any(shares_a_limit(state, team, planned.namespace) for planned in window.planned):
+        if promised:
+            first = dataclasses.replace(promised, until=-math.inf)
+            window = dataclasses.replace(window, own=PlannedStart(first, math.inf, 0))
+        elif any(shares_a_limit(state, team, planned.namespace) for planned in window.planned):
             window = window.with_changes(team, (yield from endings_under(state, team, self._now)))
         self.window = window
         return True

@@ -1,5 +1,6 @@
 """Finds the earliest moment by which a waiting workload can be sure to start."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -9,19 +10,22 @@ from controller.scheduler.attempts import Attempt
 from controller.scheduler.backfill import Window
 from controller.scheduler.domains import Site
 from controller.scheduler.endings import Ending
-from controller.scheduler.placement.node_state import NodeState
+from controller.scheduler.placement.node_state import Booked, NodeState, Spot
 from controller.scheduler.preferences import Preferences
 from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.quota.accounts import Spending
-from controller.scheduler.reservations import Purpose, Reservation, ReservedSpot
+from controller.scheduler.reservations import Purpose, Reservation, ReservedSpot, gpus_of
+from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
 from controller.scheduler.timetable import PlannedStart
 from controller.scheduler.workload import Assignment
+from gpu_core.api.share import Share
 from gpu_core.runtime.steps import Steps, batches
 
 _MOST_MOMENTS, _LEAST_MOMENTS = 64, 8
 # Over all its moments, one search places about this many pods at the most.
 _MOST_PLACINGS = 2048
+_ALL_OF_IT = Share(namespace="")
 
 
 def moments_among(times: Iterable[float], now: float, before: float, most: int) -> list[float]:
@@ -71,9 +75,30 @@ class Search:
                     state, now, moment, moment + self._seconds, planned, future=self._future
                 )
                 window = window.with_changes(self._team, freeing)
-                if assignments := (yield from self._place(window, among)):
+                if assignments := (yield from self._place(window, self._future, among)):
+                    own = self._freed_by_its_team(moment, freeing, others)
+                    if own and not gpus_of(a.plan.spot for a in assignments) <= own:
+                        assignments = (yield from self._place_on(own, window)) or assignments
                     return self._planned(moment, assignments)
         return None
+
+    def _freed_by_its_team(
+        self, moment: float, freeing: Sequence[Ending], others: Sequence[PlannedStart]
+    ) -> set[tuple[str, str]]:
+        """The GPUs of those whose part of a limit it may wait for. Any others would idle until then."""
+        spots = [ending.spot for ending in freeing if ending.at <= moment]
+        for planned in (found for found in others if found.ends_by <= moment):
+            if backfill.shares_a_limit(self._state, self._team, planned.namespace):
+                spots += planned.reservation.spots
+        return gpus_of(spots)
+
+    def _place_on(self, gpus: set[tuple[str, str]], window: Window) -> Steps[Sequence[Assignment]]:
+        future, names = self._future.fork(), {name for name, _ in gpus}
+        for node in filter(None, map(future.node, sorted(names))):
+            rest = (info.gpu.name for info in node.gpus if (node.name, info.gpu.name) not in gpus)
+            future.take([Spot(node.name, tuple(Booked(gpu, _ALL_OF_IT) for gpu in rest))])
+            yield
+        return (yield from self._place(dataclasses.replace(window, future=future), future, names))
 
     def _pass(self, ended: Sequence[Ending]) -> Steps[None]:
         for batch in batches(ended, 32):
@@ -92,14 +117,16 @@ class Search:
             return {demand.node.pinned_to}
         return set((yield from self._future.scores(demand, None)))
 
-    def _place(self, window: Window, among: set[str] | None) -> Steps[Sequence[Assignment]]:
+    def _place(
+        self, window: Window, future: Snapshot, among: set[str] | None
+    ) -> Steps[Sequence[Assignment]]:
         state, preferences = self._state, Preferences()
         held = state.reservations.get(self._class.head_key)
 
         def at_best(node: NodeState) -> NodeState:
             return node.minus(s for s in held.spots if s.node == node.name) if held else node
 
-        site = Site(state.snapshot, self._future, at_best)
+        site = Site(state.snapshot, future, at_best)
         begin = functools.partial(
             Attempt, state, self._class, among, None, preferences=preferences, window=window
         )

@@ -82,7 +82,7 @@ def _unless_planned(
     now: float,
 ) -> NoFit:
     """Adds why its start is not known."""
-    if state.timetable.get(eq_class.head_key):
+    if state.timetable.get(eq_class.head_key) or not start_times.can_be_planned(eq_class):
         return no_fit
     gpus = eq_class.price.gpus if eq_class.price else 1
     return _also(no_fit, start_times.unknown(state, eq_class.namespace, in_the_way, gpus, now))

@@ -17,9 +17,10 @@ from controller.scheduler.queue import order
 from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.queue.pending import PendingQueue
 from controller.scheduler.quota.costs import Price
+from controller.scheduler.start_times import can_be_planned
 from controller.scheduler.state import ClusterState
 from controller.scheduler.timetable import PlannedStart, horizon_for
-from controller.scheduler.workload import Reach, Workload
+from controller.scheduler.workload import Workload
 from gpu_core.k8s.model import InputError
 from gpu_core.runtime.steps import Job, Steps, batches
 
@@ -33,16 +34,10 @@ _EVERY_SECONDS = 1.0
 # A round rests four times as long as it took, and a workload twenty times as long as its search.
 _ROUND_REST, _SEARCH_REST = 4, 20
 _MAX_SEARCH_SECONDS = 5.0
+# Even if nothing changes, since a start that was too far ahead comes nearer.
+_AGAIN_SECONDS = 3600
 # An earlier start is looked for once this part of the wait has passed, and taken if it saves as much.
 _PART_OF_THE_WAIT, _LEAST_GAIN_SECONDS, _LEAST_REST_SECONDS = 1 / 10, 300, 10
-
-
-def _lacks_only_room(eq_class: EquivalenceClass) -> bool:
-    failure = eq_class.failure
-    if not eq_class.is_whole or eq_class.is_hopeless or eq_class.reach is Reach.WAIT:
-        return False
-    is_ours = eq_class.asks.demand is not None and not eq_class.asks.joins
-    return is_ours and eq_class.has_failed and failure.calls_for_room and not failure.by_quota
 
 
 class Planner:
@@ -58,8 +53,8 @@ class Planner:
         self._timer = math.inf
         self._not_before: dict[str, float] = {}
         """By workload, when it may be searched for again."""
-        self._searched_at: dict[str, int] = {}
-        """By workload, the version of the state in which it last was."""
+        self._searched_at: dict[str, tuple[int, float]] = {}
+        """By workload, the version of the state in which it last was, and when."""
         self._doubted: set[PlannedStart] = set()
         """Those that seemed to have lost their room in the last round."""
 
@@ -76,7 +71,7 @@ class Planner:
 
     def restart(self) -> None:
         """For a wall clock that has been set."""
-        self._round, self._not_before = None, {}
+        self._round, self._not_before, self._searched_at = None, {}, {}
         self._rests_until = self._timer = -math.inf
 
     def advance(self, now: float, seconds: float) -> bool:
@@ -163,9 +158,11 @@ class Planner:
             yield from self._adopt(found.as_old_as(planned), (), now)
 
     def _is_due(self, owner: str, now: float) -> bool:
-        if self._searched_at.get(owner) == self._state.version:
-            return False
-        if now < (not_before := self._not_before.get(owner, now)):
+        not_before = self._not_before.get(owner, now)
+        version, searched_at = self._searched_at.get(owner, (None, now))
+        if version == self._state.version:
+            not_before = max(not_before, searched_at + _AGAIN_SECONDS)
+        if now < not_before:
             self._remind(not_before)
         return now >= not_before
 
@@ -175,7 +172,7 @@ class Planner:
         for batch in batches(queue.classes()):
             for eq_class in batch:
                 has_start = eq_class.owner and state.timetable.get(eq_class.owner)
-                if (has_start and eq_class.is_whole) or _lacks_only_room(eq_class):
+                if (has_start and eq_class.is_whole) or can_be_planned(eq_class):
                     yield from eq_class.priced(state.snapshot)
                     classes.append(eq_class)
             yield
@@ -260,7 +257,7 @@ class Planner:
         now: float,
     ) -> Steps[PlannedStart | None]:
         owner, found = eq_class.head_key, None
-        self._searched_at[owner] = self._state.version
+        self._searched_at[owner] = (self._state.version, now)
         job = Job(Search(self._state, eq_class, now).run(before, choices), self._cpu)
         try:
             # The workload may start, or go, while the search is paused.
@@ -273,6 +270,7 @@ class Planner:
         except Exception as error:  # whatever it is, the others must get their starts
             log.error("a start could not be planned", key=owner, exc_info=error)
         self._not_before[owner] = now + _SEARCH_REST * job.seconds
+        self._remind(now + _AGAIN_SECONDS)
         return found
 
     def _adopt(

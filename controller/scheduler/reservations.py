@@ -41,8 +41,13 @@ def starvation_seconds(lapses: int, *, keeps_gpus: bool = True) -> float:
     return min(longest, first * 2.0 ** min(lapses, 10))
 
 
+def gpus_of(spots: Iterable[Spot]) -> set[tuple[str, str]]:
+    """Each with its node."""
+    return {(spot.node, gpu) for spot in spots for gpu, _ in spot.shares}
+
+
 def gpus_under(spots: Iterable[Spot]) -> int:
-    return len({(spot.node, gpu) for spot in spots for gpu, _ in spot.shares})
+    return len(gpus_of(spots))
 
 
 def seat_key(gang: str, seat: str) -> str:

@@ -9,14 +9,25 @@ from datetime import UTC, datetime
 
 from controller.scheduler import endings
 from controller.scheduler.placement.neighbours import PlacedPod
+from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.state import ClusterState
 from controller.scheduler.timetable import PlannedStart, horizon_for
+from controller.scheduler.workload import Reach
 from gpu_core.api.hold import start_text
 from gpu_core.api.reasons import START_UNKNOWN, STARTS_BY
 from gpu_core.k8s import duration
 
 _MAX_PODS = 256
 _NOT_YET = "none is planned yet, as the workloads ahead of it come first"
+
+
+def can_be_planned(eq_class: EquivalenceClass) -> bool:
+    """Whether it lacks only room or budget, which come free as pods end."""
+    failure = eq_class.failure
+    if not eq_class.is_whole or eq_class.is_hopeless or eq_class.reach is Reach.WAIT:
+        return False
+    is_ours = eq_class.asks.demand is not None and not eq_class.asks.joins
+    return is_ours and eq_class.has_failed and failure.calls_for_room and not failure.by_quota
 
 
 def _minute(moment: float) -> str:

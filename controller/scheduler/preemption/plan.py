@@ -64,6 +64,9 @@ def make_room(
         return None
     # 3. It leaves planned starts their room. One that evicts takes the place of a small one.
     firm, window = _window(policy, evicts=False), _window(policy, evicts=policy.may_evict)
+    joins = [join for member in preemptor.members for join in member.workload.asks.joins]
+    if (yield from firm.is_delayed_by(policy.team, joins)):
+        return None
     draft = yield from _best_draft(policy, window, backoff.failed_on)
     if draft and not draft.evicts and firm.needs_any(a.plan.spot for a in draft.assignments):
         draft = yield from _best_draft(policy, window := firm, backoff.failed_on)

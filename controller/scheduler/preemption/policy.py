@@ -74,6 +74,8 @@ class PreemptionPolicy:
         self.forecast = prospects.forecast
         self.room = prospects.forecast.snapshot
         """The forecast, with the room of the planned starts that it keeps clear of taken."""
+        self.window = Window(state, now, now, math.inf, ())
+        """Those starts."""
         self.preemptor = preemptor
         self.now = now
         self.obstacles = obstacles
@@ -118,6 +120,7 @@ class PreemptionPolicy:
 
     def keep_clear_of(self, window: Window) -> None:
         self.room = self.forecast.snapshot.fork() if window.planned else self.forecast.snapshot
+        self.window = window
         window.close_in(self.room)
 
     @property

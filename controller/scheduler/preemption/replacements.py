@@ -75,10 +75,13 @@ class Replacements:
 
     def _workload_for(self, victim: Victim) -> Steps[Workload | None]:
         if victim not in self._workloads:
-            pod, found = victim.pods[0], None
+            policy, pod, found = self._policy, victim.pods[0], None
             # A pod with no owner is not replaced, and a gang cannot be promised its room pod by pod.
-            if len(victim.pods) == 1 and pod.pod.would_be_recreated and not pod.gang:
-                found = yield from self._policy.state.lookups.replacement_of(pod)
+            is_replaced = len(victim.pods) == 1 and pod.pod.would_be_recreated and not pod.gang
+            if is_replaced and (
+                policy.is_guaranteed or (yield from policy.window.allows_move(pod, victim.cost))
+            ):
+                found = yield from policy.state.lookups.replacement_of(pod)
             self._workloads[victim] = found
         return self._workloads[victim]
 

@@ -146,13 +146,16 @@ class Consolidation:
         if not (node and are_movable and self._can_go(node, now)):
             return ()
         trial, moves, changes = snapshot.fork(), [], dict[str, Cost]()
-        Window.from_now(self._state, now, math.inf, "").close_in(trial)
+        window = Window.from_now(self._state, now, math.inf, "")
+        window.close_in(trial)
         cause = (
             f"node {name} is little used, and is being emptied so that it can be removed; "
             "room is held for this pod's replacement"
         )
         ordered = sorted(filter(None, victims), key=lambda victim: -victim.cost.memory)
         for victim in ordered:
+            if not (yield from window.allows_move(victim.pods[0], victim.cost)):
+                return ()
             if (new := (yield from self._replace(trial, victim, changes))) is None:
                 return ()
             until = victim.ends_by(now) + SLACK_SECONDS

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from controller.scheduler import endings
+from controller.scheduler.backfill import Claimant, Window
 from controller.scheduler.gangs import Member
 from controller.scheduler.queue import order
 from controller.scheduler.queue.classes import EquivalenceClass, RequeueOn
@@ -41,6 +43,8 @@ class PendingGroup:
     pod_keys: Sequence[str]
     reservation: Reservation | None
     least_cost: Cost
+    window: Window
+    """The planned starts that it must not delay."""
 
     @property
     def subjects(self) -> list[Hashable]:
@@ -95,8 +99,14 @@ def tenant_of(namespace: str, state: ClusterState) -> str:
     return state.teams.of(namespace).name or f"namespace/{namespace}"
 
 
+def _window_of(eq_class: EquivalenceClass, state: ClusterState, now: float) -> Window:
+    seconds = endings.seconds_of(member.workload for member in eq_class.front())
+    claimant = Claimant.of(state, eq_class.namespace, eq_class.head.priority, eq_class.least_cost)
+    return Window.from_now(state, now, seconds, eq_class.head_key).yielding_to(claimant)
+
+
 def groups_of(
-    classes: Iterable[EquivalenceClass], state: ClusterState
+    classes: Iterable[EquivalenceClass], state: ClusterState, now: float
 ) -> Steps[list[PendingGroup]]:
     """The first few in the queue of each tenant, so that none can crowd out the others."""
     by_tenant: dict[str, list[EquivalenceClass]] = {}
@@ -120,7 +130,10 @@ def groups_of(
         yield
         if not eq_class.is_whole:
             continue
-        asks, is_gang = eq_class.asks, eq_class.is_gang
+        asks, is_gang, window = eq_class.asks, eq_class.is_gang, _window_of(eq_class, state, now)
+        team = state.teams.of(asks.namespace)
+        if not (yield from window.allows(team, eq_class.least_cost)) or not eq_class.is_whole:
+            continue
         if is_gang:
             bundles = _gang_bundles(eq_class.front())
         else:
@@ -130,13 +143,14 @@ def groups_of(
             continue
         group = PendingGroup(
             eq_class.owner if is_gang else (asks.namespace, asks.demand, asks.rules, asks.gang),
-            state.teams.of(asks.namespace),
+            team,
             tenant_of(eq_class.namespace, state),
             is_gang,
             bundles,
             list(eq_class.members),
             state.reservations.get(eq_class.head_key),
             eq_class.least_cost,
+            window,
         )
         groups.append(group)
     return groups

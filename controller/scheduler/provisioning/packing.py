@@ -131,6 +131,7 @@ class Packing:
         )
         if group.reservation:
             group.reservation.lift_in(attempt.trial)
+        group.window.close_in(attempt.trial)
         on_live = yield from attempt._fill_live(candidates)
         yield from attempt._top_up(largest_first := _largest_first(candidates))
         for candidate in candidates:

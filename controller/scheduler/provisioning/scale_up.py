@@ -107,7 +107,7 @@ class ScaleUp:
         with_nodes = answers.matched(asking, survey.starting, known)
         self._answers.update(asking, with_nodes, self._new_nodes.created_at, now)
 
-        waiting = yield from groups.groups_of(classes, state)
+        waiting = yield from groups.groups_of(classes, state, now)
         packing, notes = yield from self._pack(waiting, asking, known, now)
         if self._find_failures(packing, survey, now):
             packing, notes = yield from self._pack(waiting, asking, known, now)

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from controller.scheduler.state import Tuning
 from gpu_core import names
 from gpu_core.api import hold
 from gpu_core.k8s.pod import Pod
 from tests.support import make
+from tests.support.staged_cloud import StagedCloud, shape
 
 MINUTE = 60
 
@@ -18,6 +20,10 @@ def job(minutes=None, gpus=1, gang=None, **recipe):
     notes |= {"gang-size": str(gang)} if gang else {}
     labels = {f"{make.GROUP}/gang": "gang"} if gang else {}
     return {"notes": notes, "labels": labels, "request": {"count": gpus}, "owned": False, **recipe}
+
+
+def on(node):
+    return {"nodeSelector": {names.HOSTNAME: node}}
 
 
 def told(life, app):
@@ -176,6 +182,139 @@ def test_a_pod_that_would_keep_a_shared_claim_past_the_start_waits(life):
     assert (life.running(), life.reason("long")) == ({"first": 1, "short": 1}, "Held")
     run_until(life, planned)
     assert life.running() == {"large": 1}
+
+
+def under_a_limit(life, **first):
+    """`large` waits only for the part of the budget that `first` has, on another node."""
+    life.budget("team", limit="160Gi")
+    life.stage.lead()
+    life.add("first", **job(20) | first)
+    life.run(4)
+    life.stage.node("b", "h100:2")
+    arrive(life, "large", minutes=10, gpus=2, **on("b"))
+    return told(life, "large")
+
+
+def test_a_pod_that_would_keep_a_shared_claims_budget_past_the_start_waits(life):
+    life.stage.node("a", "h100:1")
+    planned = under_a_limit(life, claim="shared")
+    arrive(life, "long", minutes=60, claim="shared")
+    arrive(life, "short", minutes=5, claim="shared")
+    assert (life.running(), life.reason("long")) == ({"first": 1, "short": 1}, "Held")
+    assert told(life, "large") == planned
+    life.delete(*life.pods("large"), 0)
+    life.run(5)
+    assert life.running() == {"first": 1, "short": 1, "long": 1}
+
+
+def test_a_pod_is_not_moved_if_its_replacement_would_keep_the_budget_past_the_start(life):
+    life.stage.node("a", "h100:2")
+    planned = under_a_limit(life, notes={"max-runtime": "20m", "movable": "true"}, owned=True)
+    life.stage.node("c", "h100:1")
+    life.run(7 * MINUTE, tick=20)
+    arrive(life, "pair", "other", gpus=2, **on("a"))
+    life.run(10)
+    assert (life.evicted, told(life, "large")) == ([], planned)
+    life.delete(*life.pods("large"), 0)
+    life.run(20)
+    assert (life.evicted, life.running()) == (["first"], {"first": 1, "pair": 1})
+
+
+def test_those_that_wait_for_their_teams_limit_keep_no_idle_gpu_from_others(life):
+    life.budget("team", limit="320Gi")
+    life.stage.node("z", "h100:4")
+    life.stage.lead()
+    arrive(life, "first", minutes=600, gpus=4)
+    life.stage.node("b", "h100:4")
+    arrive(life, "endless", "other")
+    arrive(life, "next", replicas=4, minutes=600, gpus=2)
+    arrive(life, "endless", "other", 3)
+    assert told(life, "next")
+    assert life.running() == {"first": 1, "endless": 4}
+
+
+@pytest.mark.parametrize("nodes", [{"n": "h100:3"}, {"b": "h100:1", "n": "h100:2"}])
+def test_a_pod_for_which_room_is_being_made_does_not_take_planned_room_instead(life, nodes):
+    life.budget("other")
+    for name, gpus in nodes.items():
+        life.stage.node(name, gpus)
+    life.stage.lead()
+    arrive(life, "low", "other", terminationGracePeriodSeconds=30, **on(min(nodes)))
+    arrive(life, "first", minutes=20)
+    arrive(life, "large", minutes=10, gpus=2)
+    planned = told(life, "large")
+    arrive(life, "high", "other", priority=1)
+    assert (life.evicted, life.running()) == (["low"], {"first": 1})
+    life.run(40, tick=2)
+    assert (life.running(), told(life, "large")) == ({"first": 1, "high": 1}, planned)
+
+
+def test_another_teams_priority_does_not_keep_a_shared_claim_past_the_start(life):
+    life.budget("other")
+    life.stage.node("n", "h100:2")
+    life.stage.lead()
+    arrive(life, "first", "other", minutes=20, claim="shared")
+    arrive(life, "large", minutes=10, gpus=2)
+    planned = told(life, "large")
+    arrive(life, "high", "other", priority=1, claim="shared")
+    life.run(2 * MINUTE, tick=5)
+    assert (life.running(), told(life, "large")) == ({"first": 1}, planned)
+    assert life.reason("high") == "Held"
+
+
+def test_a_gang_that_is_held_for_a_start_gets_new_nodes(life):
+    cloud = StagedCloud(life, shape("h100x4"))
+    cloud.add_serving("n", "h100x4")
+    life.stage.lead()
+    arrive(life, "first", minutes=60)
+    arrive(life, "large", minutes=10, gpus=4, **on("n"))
+    arrive(life, "gang", replicas=2, gang=2)
+    life.run(MINUTE, tick=2)
+    assert (life.running(), cloud.bought) == ({"first": 1, "gang": 2}, ["h100x4"])
+
+
+def test_no_node_is_bought_for_a_pod_whose_budget_is_planned_for_another(life):
+    cloud = StagedCloud(life, shape("h100x1"))
+    cloud.add_serving("n", "h100x2")
+    life.budget("team", limit="160Gi")
+    life.stage.lead()
+    arrive(life, "first", minutes=60)
+    arrive(life, "large", minutes=10, gpus=2)
+    arrive(life, "endless")
+    life.run(MINUTE, tick=2)
+    assert (life.running(), cloud.bought) == ({"first": 1}, [])
+
+
+def test_pods_with_planned_starts_still_get_all_the_nodes_that_their_limit_allows(life):
+    cloud = StagedCloud(life, shape("h100x1"))
+    cloud.add_serving("n", "h100x1")
+    life.budget("team", limit="240Gi")
+    life.stage.lead()
+    arrive(life, "jobs", replicas=4, minutes=60)
+    life.run(40, tick=2)
+    assert (life.running(), cloud.bought) == ({"jobs": 3}, ["h100x1"] * 2)
+
+
+def test_a_start_that_was_too_far_ahead_is_planned_once_it_is_near_enough(life):
+    life.stage.tuning = Tuning(hold_after_seconds=10**6)
+    life.stage.node("n", "h100:2")
+    life.stage.lead()
+    arrive(life, "first", minutes=48 * 60 + 30)
+    arrive(life, "large", gpus=2)
+    assert "starts are planned 2d ahead" in life.condition("large")["message"]
+    life.run(61 * MINUTE, tick=20)
+    assert told(life, "large")
+
+
+def test_a_pod_that_cannot_be_bound_keeps_no_room_and_is_not_told_that_others_come_first(life):
+    life.stage.node("n", "h100:2")
+    life.stage.lead()
+    arrive(life, "first", minutes=20)
+    volume = {"name": "data", "persistentVolumeClaim": {"claimName": "missing"}}
+    arrive(life, "large", minutes=10, gpus=2, volumes=[volume])
+    arrive(life, "endless")
+    assert life.running() == {"first": 1, "endless": 1}
+    assert "come first" not in life.condition("large")["message"]
 
 
 def test_a_higher_priority_of_its_own_team_goes_first_and_it_is_told_again(life, planned):
