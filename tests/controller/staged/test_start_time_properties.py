@@ -1,5 +1,6 @@
 """No workload starts later than it was told, unless a higher claim came. TEAM_SEEDS runs more."""
 
+import dataclasses
 import json
 import math
 import random
@@ -15,14 +16,16 @@ from tests.support.seeds import team_seeds
 TICK = 10
 SPECS = [None, None, None, make.mps(50, "8Gi"), make.mps(30, "4Gi"), make.seats(3)]
 SPECS += [make.mig("1g.10gb"), make.mig("3g.40gb")]
+HABITS = ["apart", "ports", "topology", "quota", "users", "shared", "movable", "owned", "clock"]
 
 
-@dataclass
+@dataclass(eq=False)
 class App:
     """One pod, or one gang."""
 
     name: str
     team: str
+    user: str
     priority: int
     gpus: int
     """It is 1 for a share too."""
@@ -41,8 +44,11 @@ class Organisation:
         self.priorities = [0, 0, 0, 1] if is_contested else [0]
         self.teams = "abc" if is_contested else "a"
         self.guaranteed = set()
+        self.habits = chance.sample(HABITS, 3)
+        self.users = "uv" if is_contested and "users" in self.habits else "u"
         for number in range(chance.choice([1, 2, 3])):
-            life.stage.node(f"n{number}", chance.choice(["h100:2", "h100:4", "h100:1,l4:2"]))
+            gpus = chance.choice(["h100:2", "h100:4", "h100:1,l4:2"])
+            life.stage.node(f"n{number}", gpus, {"rack": str(number // 2)})
         life.budget("top", limit=chance.choice([None, None, "240Gi"]))
         for team in self.teams:
             self._add_budget(team, is_contested)
@@ -51,16 +57,50 @@ class Organisation:
 
     def _add_budget(self, team, is_contested):
         chance = self.chance
-        spec = {"limit": chance.choice([None, None, "170Gi"])}
+        spec = {"limit": chance.choice([None, None, "170Gi"]), "userLabel": "user"}
         if is_contested and chance.random() < 0.2:
             spec["guaranteed"] = chance.choice(["40Gi", {"gpus": {"nvidia-l4": 1}}])
             self.guaranteed.add(team)
         elif chance.random() < 0.5:
             spec["parent"] = "top"
         self.life.budget(team, **spec)
+        if self._has("quota"):
+            quota = make.quota({"requests.nvidia.com/gpu": chance.choice(["3", "5"])})
+            self.life.stage.add("resourcequotas", quota, team)
+
+    def _has(self, habit):
+        return habit in self.habits and self.chance.random() < 0.5
 
     def now(self):
-        return self.life.stage.wall().timestamp()
+        """It goes on evenly when the wall clock is set."""
+        return self.life.stage.wall().timestamp() - self.life.stage.clock_step_seconds
+
+    def set_the_clock(self):
+        if self._has("clock"):
+            self.life.stage.clock_step_seconds += self.chance.choice([90, 3600])
+            self.life.run(TICK, tick=TICK)
+
+    def _with_habits(self, recipe, pods):
+        if self._has("apart"):
+            recipe["labels"]["kind"] = "shy"
+            term = {"labelSelector": {"matchLabels": {"kind": "shy"}}}
+            rules = [term | {"topologyKey": names.HOSTNAME}]
+            anti = {"requiredDuringSchedulingIgnoredDuringExecution": rules}
+            recipe |= {"affinity": {"podAntiAffinity": anti}} if self._has("apart") else {}
+        if pods > 1 and self._has("topology"):
+            recipe["notes"]["topology"] = "rack"
+        if pods == 1 and recipe["request"]["count"] == 1 and self._has("shared"):
+            recipe |= {"claim": "shared", "spec": make.seats(3)}
+        if self._has("ports") and self._has("ports"):
+            ports = [{"containerPort": 80, "hostPort": 80}]
+            recipe |= {
+                "initContainers": [{"name": "web", "restartPolicy": "Always", "ports": ports}]
+            }
+        if pods == 1 and self._has("movable"):
+            recipe["notes"]["movable"], recipe["owned"] = "true", True
+        if pods == 1 and self._has("owned"):
+            recipe["owned"] = True
+        return recipe
 
     def arrive(self):
         chance, name = self.chance, f"app{len(self.apps)}"
@@ -70,38 +110,56 @@ class Organisation:
         notes |= {"max-runtime": f"{limit}s"} if chance.random() < 0.93 else {}
         team, priority = chance.choice(self.teams), chance.choice(self.priorities)
         runs_for = limit * chance.choice([0.2, 0.7, 2])
-        self.apps[name] = App(name, team, priority, count * pods, self.now(), runs_for)
+        user = chance.choice(self.users)
+        self.apps[name] = App(name, team, user, priority, count * pods, self.now(), runs_for)
         recipe = {"spec": spec, "request": {"count": count}, "notes": notes, "priority": priority}
         recipe |= {"labels": {f"{make.GROUP}/gang": name} if pods > 1 else {}, "owned": False}
         recipe |= {"terminationGracePeriodSeconds": chance.choice([0, 30])}
+        recipe["labels"]["user"] = user
+        recipe = self._with_habits(recipe, pods)
         self.life.add(name, team, pods, cpu=chance.choice(["1", "1", "20"]), **recipe)
+        self.apps |= dict.fromkeys(self.life.pods(name), self.apps[name])
+
+    def _app_of(self, key, pod):
+        """A pod's replacement is a workload of its own."""
+        if key not in self.apps:
+            first = self.apps[pod["metadata"]["labels"]["app"]]
+            anew = {"arrived": self.now(), "started": math.inf, "told": {}, "runs_for": 100}
+            self.apps[key] = dataclasses.replace(first, name=key, **anew)
+        return self.apps[key]
+
+    def has_started(self, pod):
+        return bool(self.life.allocation(pod)) and not pod["spec"].get("schedulingGates")
 
     def _watch(self):
         for key, pod in self.life.pods().items():
-            app = self.apps[pod["metadata"]["labels"]["app"]]
-            if self.life.allocation(pod):
+            app = self._app_of(key, pod)
+            if self.has_started(pod):
                 app.started = min(app.started, self.now())
                 if pod["spec"].get("nodeName") and self.now() > app.started + app.runs_for:
                     self.life.finish(key)
             for found in pod.get("status", {}).get("conditions", ()):
                 if found["type"] == names.HOLD_CONDITION and found["reason"] == "Planned":
                     until = datetime.fromisoformat(json.loads(found["message"])["until"])
-                    app.told.setdefault(until.timestamp(), self.now())
+                    moment = until.timestamp() - self.life.stage.clock_step_seconds
+                    app.told.setdefault(moment, self.now())
 
     def _is_higher(self, other, app, told_at):
-        if other.team == app.team:
-            return other.priority > app.priority or app.team in self.guaranteed
-        # Another team's turn may come before it, but a smaller workload never delays a large one.
-        has_its_turn = app.gpus == 1 or other.gpus > 1
-        return other.team in self.guaranteed or (has_its_turn and other.arrived > told_at - TICK)
+        if other.team in self.guaranteed:
+            return True
+        if other.team == app.team and (other.priority != app.priority or other.user == app.user):
+            return other.priority > app.priority
+        # Another's turn may come before it, but a smaller workload never delays a large one.
+        return (app.gpus == 1 or other.gpus > 1) and other.arrived > told_at - TICK
 
     def promises(self):
         """For each start that was told: whether it held, or else whether a higher claim came."""
-        for app in self.apps.values():
+        apps = dict.fromkeys(self.apps.values())
+        for app in apps:
             for moment, told_at in app.told.items():
                 rivals = [
                     other
-                    for other in self.apps.values()
+                    for other in apps
                     if other is not app
                     and other.arrived < moment
                     and other.started > told_at - TICK
@@ -119,12 +177,14 @@ def played(life, seed, *, is_contested):
             life.run(chance.choice([0, 0, 10]), tick=TICK)
         if chance.random() < 0.4:
             life.stage.lead()
+        else:
+            found.set_the_clock()
         life.run(chance.choice([30, 150, 400]), tick=TICK)
     while any(
         app.started > found.now() < max(app.told, default=0) + TICK for app in found.apps.values()
     ):
         life.run(60, tick=TICK)
-    assert checker.split_gangs(life.pods().values(), lambda pod: bool(life.allocation(pod))) == []
+    assert checker.split_gangs(life.pods().values(), found.has_started) == []
     return list(found.promises())
 
 
