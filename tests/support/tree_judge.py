@@ -157,8 +157,10 @@ class Scene:
         """Whether that level's GPUs of a type are guaranteed, and nobody has a better right to them."""
         if self.is_within_by_type(path[at], {kind: 0}):
             return True
-        leaves = {levels[-1].name: levels[-1] for levels in self._paths.values()}.values()
-        on_memory = sum((self.has[t.name] - t.gpus)[kind] for t in leaves if t.gib)
+        # Guarantees of memory give way where they may together cover more than is spare.
+        with_memory = (levels for levels in self._paths.values() if any(t.gib for t in levels))
+        leaves = {levels[-1].name: levels[-1] for levels in with_memory}.values()
+        on_memory = sum((self.has[leaf.name] - leaf.gpus)[kind] for leaf in leaves)
         on_memory += sum(self.kinds[gpu] == kind for gpu in self.kept_for_good)
         is_spare = on_memory <= self._spare(path, at, kind)
         return is_spare and self.is_within_by_memory(path, at, Counter())
