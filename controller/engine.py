@@ -143,6 +143,10 @@ class Engine:
         """A round of planning starts, for a caller that cannot wait until the cycle gets to it."""
         return self._scheduler.planner.run(now)
 
+    def keep_starts(self) -> None:
+        """Brings none forward. It is for a copy, which cannot know when the leader next tries that."""
+        self._scheduler.planner.brings_forward = False
+
     def is_busy(self) -> bool:
         return self._scheduler.is_busy()
 

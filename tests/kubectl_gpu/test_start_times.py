@@ -89,3 +89,21 @@ def test_why_says_that_a_pod_with_a_node_name_uses_up_its_time_while_it_waits(st
     pod = make.pod("named", nodeName="n", activeDeadlineSeconds=60) | {"status": status}
     last = answers.answer_for(Pod.model_validate(pod), {}).details[-1]
     assert "with spec.nodeName, the time that it waits counts too" in last
+
+
+@pytest.mark.slow
+def test_fit_leaves_the_starts_that_others_have_been_told_where_they_are(api):
+    add_node(api, "n", "t4:1")
+    api.create(gpu_pod("first", "10h"))
+    bound(api, "first")
+    api.create(gpu_pod("second", "1h"))
+    eventually(lambda: api.why("second").get("startsBy"))
+    api.create(gpu_pod("endless"))  # a later round, in which no earlier start is found for `second`
+    eventually(lambda: api.why("endless").get("startsBy"))
+    api.patch("pods", "first", {"metadata": {"annotations": {names.MAX_RUNTIME: "1h"}}})
+    eventually(lambda: api.get("pods", "first")["spec"]["activeDeadlineSeconds"] == 3600)
+    new = gpu_pod("new", "1h")
+    (found,) = json.loads(run(api, as_text([new]), "-o=json").stdout)["workloads"]
+    api.create(new)
+    told = datetime.fromisoformat(eventually(lambda: api.why("new").get("startsBy")))
+    assert abs(datetime.fromisoformat(*found["startsBy"]) - told) <= timedelta(minutes=1)

@@ -70,6 +70,7 @@ class Rehearsal:
     def __init__(self, client: Client, installation: Installation) -> None:
         self._cache = Cache(client, installation.policy, installation.tuning, Clock())
         self._engine = LiveEngine(self._cache)
+        self._engine.keep_starts()
         self.watches = self._cache.watches
         self.places: dict[str, Place] = {}
         """By key, the pods that would start now."""
