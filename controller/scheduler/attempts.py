@@ -16,6 +16,7 @@ from controller.scheduler.quota import accounts, costs
 from controller.scheduler.quota.accounts import Spending
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.resource_quotas import Amount
+from controller.scheduler.reservations import Purpose
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Assignment, NodeHistory, Workload, avoiding
 from gpu_core.api.reasons import NoFit, Reason
@@ -103,6 +104,9 @@ class Attempt:
         if reservation:
             reservation.lift_in(self.trial)
         self.trial.free(self._ignored)
+        if self._kept and self._kept.purpose is Purpose.PLANNED:
+            for held in state.reservations.starving.values():
+                held.unmark_in(self.trial)
         self._window, self._planned = window, window.needs(among) if window else []
         if window:
             self.trial.take(self._planned)

@@ -232,7 +232,8 @@ def _with_occupants(
     others = [found for found in others if not found.goes_with_its_gang]
     draft = yield from starvation.nearest(policy, others, effort=_EFFORT)
     if draft is None:
-        if not eq_class.is_gang:
+        # This search can miss room, and a planned start shows that there is some.
+        if not eq_class.is_gang or state.timetable.get(key):
             return no_fit
         if (yield from domains.have_too_few_gpus(members, state.snapshot)):
             eq_class.note_too_large()

@@ -231,6 +231,10 @@ class Reservation:
     def lift_in(self, trial: Snapshot) -> None:
         """Frees its room in a fork."""
         trial.free(self.spots)
+        self.unmark_in(trial)
+
+    def unmark_in(self, trial: Snapshot) -> None:
+        """Hides its pods from the rules of affinity and ports, in a fork."""
         for key in self.pod_keys:
             trial.put_pod(f"{key}:reserved", None)
 

@@ -133,6 +133,9 @@ class Timetable:
     def of_pod(self, key: str) -> PlannedStart | None:
         return self._by_pod.get(key)
 
+    def on_node(self, name: str) -> list[PlannedStart]:
+        return [planned for planned in self._by_owner.values() if name in planned.by_node]
+
     def has_large_for(self, namespace: str, waiting_since: float) -> bool:
         """Whether several GPUs are planned for a workload of that team which has waited as long."""
         team = self._teams.of(namespace)

@@ -295,7 +295,10 @@ class QueueingHints:
             reserved = self._state.snapshot.reserved.get(name, ())
             owners = list(filter(None, map(self._classes.get, reserved)))
             gangs = (gang for gang in self._gangs if not gang.is_too_large)
-            helped = [*self._by_size.helped_by(gain), *owners, *gangs]
+            # It also hides that of a planned start which it has come on top of.
+            planned = (p.owner for p in self._state.timetable.on_node(name)) if reserved else ()
+            beneath = filter(None, map(self._classes.get, planned))
+            helped = [*self._by_size.helped_by(gain), *owners, *beneath, *gangs]
             self._freed_for_others.update([name] if reserved else ())
             if not owners:
                 self._explain_reserved_room()

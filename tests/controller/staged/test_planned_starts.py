@@ -262,6 +262,38 @@ def test_another_teams_priority_does_not_keep_a_shared_claim_past_the_start(life
     assert life.reason("high") == "Held"
 
 
+@pytest.mark.parametrize(
+    ("limit", "recipe"), [(None, {}), (None, {"affinity": make.apart("next")}), ("160Gi", {})]
+)
+def test_it_goes_ahead_under_a_later_hold_against_starvation(life, limit, recipe):
+    if limit:
+        life.budget("team", limit=limit)
+    life.stage.node("n", "h100:2")
+    life.stage.lead()
+    arrive(life, "first", minutes=12)
+    arrive(life, "endless")
+    arrive(life, "next", minutes=10)
+    arrive(life, "starving", gpus=2, **recipe)
+    planned = told(life, "next")
+    life.run(11 * MINUTE, tick=10)
+    assert "held for it as pods end" in life.condition("starving")["message"]
+    run_until(life, planned)
+    assert life.running() == {"endless": 1, "next": 1}
+
+
+def test_a_gang_keeps_its_start_while_others_start_around_it(life):
+    life.stage.node("n", "h100:4")
+    life.stage.lead()
+    arrive(life, "first", minutes=20, spec=make.seats(4), claim="shared")
+    arrive(life, "gang", replicas=4, minutes=10, gang=4)
+    planned, seen = told(life, "gang"), set()
+    life.on_tick = lambda: seen.add((told(life, "gang"), life.reason("gang")))
+    life.add("joiner", replicas=2, **job(1, spec=make.seats(4), claim="shared"))
+    life.add("short", replicas=9, **job(1))
+    life.run(3 * MINUTE, tick=2)
+    assert seen == {(planned, "NoRoom")}
+
+
 def test_a_gang_that_is_held_for_a_start_gets_new_nodes(life):
     cloud = StagedCloud(life, shape("h100x4"))
     cloud.add_serving("n", "h100x4")

@@ -34,6 +34,7 @@ class App:
     started: float = math.inf
     told: dict[float, float] = field(default_factory=dict)
     """When it was first told each start."""
+    last_told: str = ""
 
 
 class Organisation:
@@ -140,9 +141,13 @@ class Organisation:
                     self.life.finish(key)
             for found in pod.get("status", {}).get("conditions", ()):
                 if found["type"] == names.HOLD_CONDITION and found["reason"] == "Planned":
-                    until = datetime.fromisoformat(json.loads(found["message"])["until"])
-                    moment = until.timestamp() - self.life.stage.clock_step_seconds
-                    app.told.setdefault(moment, self.now())
+                    self._note(app, json.loads(found["message"])["until"])
+
+    def _note(self, app, text):
+        if text != app.last_told:
+            moment = datetime.fromisoformat(text).timestamp() - self.life.stage.clock_step_seconds
+            app.told.setdefault(moment, self.now())
+            app.last_told = text
 
     def _is_higher(self, other, app, told_at):
         if other.team in self.guaranteed:
