@@ -86,6 +86,7 @@ def test_a_gpu_with_a_live_share_is_not_handed_out_in_any_other_way(api):
         assert api.waiting(name, "StrategyConflict") == (
             "1 GPU: in use with MPS"
             " | the room nearest to free, on a, is taken by share in this namespace"
+            " | its start is not known: pod share has no time limit"
         )
     assert (len(bound_pods(api)), api.grants("share")) == (1, before)
 

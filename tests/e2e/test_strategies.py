@@ -29,7 +29,8 @@ def test_three_mps_shares_run_together_and_a_fourth_waits_its_turn(cluster):
     cluster.start("d", make.mps(25, "4Gi"))
     assert cluster.waiting("d", "NoRoom") == (
         "1 GPU: not enough threads (needs 25%; 0% is free) | "
-        "the room nearest to free, on node-1, is taken by b in this namespace"
+        "the room nearest to free, on node-1, is taken by b in this namespace | "
+        "its start is not known: pod b has no time limit"
     )
     assert cluster.event("d", "NoRoom") == cluster.condition("d")["message"]
     cluster.remove("b")
@@ -118,6 +119,7 @@ def test_four_pods_take_turns_on_an_l4_and_a_fifth_waits(cluster):
     assert cluster.waiting("fifth", "NoRoom") in [
         "1 GPU: not enough seats (needs 1; 0 is free)"
         f" | the room nearest to free, on node-1, is taken by p{n} in this namespace"
+        f" | its start is not known: pod p{n} has no time limit"
         for n in range(4)
     ]
 

@@ -53,9 +53,10 @@ def test_a_short_pod_runs_in_room_that_is_held_for_a_large_one(cluster):
     cluster.running("first")
     cluster.create(limited(make.asking(make.pod("large"), "2"), "1h"))
     told = eventually(lambda: cluster.why("large").get("startsBy"))
-    cluster.create(gpu_pod("long", "2h"), gpu_pod("short", "30m"))
+    cluster.create(gpu_pod("long", "2h"))
+    cluster.waiting("long", "Held")
+    cluster.create(gpu_pod("short", "30m"))
     cluster.running("short")
-    assert cluster.why("long")["reason"] == "Held"
     assert cluster.why("large")["startsBy"] == told
     cluster.remove("short", "first")
     assert moment(cluster.running("large")["status"]["startTime"]) <= moment(told)

@@ -142,7 +142,8 @@ def test_a_workload_that_breaks_gpus_keeps_nodes_from_no_other_team_nor_for_ever
     cloud.harm, cloud.only_app = withdraw_gpu, "poison"
     life.add("poison", nodeSelector={ZONE: "b"})
     life.run(200, tick=5)
-    life.add("stranger", "elsewhere", replicas=3, nodeSelector={ZONE: "a"})
+    # At equal priority the two namespaces would take turns on the stranger's nodes.
+    life.add("stranger", "elsewhere", replicas=3, nodeSelector={ZONE: "a"}, priority=1)
     life.add("colleague", replicas=3, spec=make.mps(60), nodeSelector={ZONE: "a"})
     life.run(50, tick=5)
     assert life.running() == {"stranger": 3}

@@ -165,5 +165,6 @@ def test_a_pod_with_limits_by_device_is_told_why_it_waits(stage):
     stage.run()
     assert stage.condition("pod")["message"] == (
         "1 GPU: held whole by another claim | "
-        "the room nearest to free, on n, is taken by holder in this namespace"
+        "the room nearest to free, on n, is taken by holder in this namespace | "
+        "its start is not known: pod holder has no time limit"
     )
