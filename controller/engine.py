@@ -145,7 +145,7 @@ class Engine:
 
     def keep_starts(self) -> None:
         """Brings none forward. It is for a copy, which cannot know when the leader next tries that."""
-        self._scheduler.planner.brings_forward = False
+        self._scheduler.planner.keep_starts()
 
     def is_busy(self) -> bool:
         return self._scheduler.is_busy()

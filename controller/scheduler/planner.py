@@ -47,7 +47,7 @@ class Planner:
         self._state = state
         self._queue = queue
         self._cpu = cpu
-        self.brings_forward = True
+        self._brings_forward = True
         self._round: Job[None] | None = None
         self._seen = (-1, -1)
         self._rests_until = -math.inf
@@ -69,6 +69,9 @@ class Planner:
             return math.inf
         has_changed = self._seen != (state.version, self._queue.version)
         return max(self._rests_until, -math.inf if has_changed else self._timer)
+
+    def keep_starts(self) -> None:
+        self._brings_forward = False
 
     def restart(self) -> None:
         """For a wall clock that has been set."""
@@ -94,7 +97,7 @@ class Planner:
             for owner in [owner for owner in memory if not self._queue.class_of(owner)]:
                 del memory[owner]
         yield from self._review(now)
-        for planned in self._state.timetable if self.brings_forward else ():
+        for planned in self._state.timetable if self._brings_forward else ():
             yield from self._bring_forward(planned, now)
         if self._state.endings:
             yield from self._plan_the_first(now)
