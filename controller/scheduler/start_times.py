@@ -23,8 +23,11 @@ _NOT_YET = "none is planned yet, as the workloads ahead of it come first"
 
 def can_be_planned(eq_class: EquivalenceClass) -> bool:
     """Whether it lacks only room or budget, which come free as pods end."""
-    failure = eq_class.failure
+    failure, history = eq_class.failure, eq_class.asks.history
     if not eq_class.is_whole or eq_class.is_hopeless or eq_class.reach is Reach.WAIT:
+        return False
+    # It has had GPUs and was not bound. If it never is, they would be drained for it again and again.
+    if history.timed_out or history.likely:
         return False
     is_ours = eq_class.asks.demand is not None and not eq_class.asks.joins
     return is_ours and eq_class.has_failed and failure.calls_for_room and not failure.by_quota

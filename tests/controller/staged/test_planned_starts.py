@@ -349,6 +349,18 @@ def test_a_pod_that_cannot_be_bound_keeps_no_room_and_is_not_told_that_others_co
     assert "come first" not in life.condition("large")["message"]
 
 
+def test_room_is_not_planned_again_for_a_pod_that_its_scheduler_has_not_bound(life, planned):
+    (key,) = life.pods("large")
+    life.unschedulable.add(key)
+    failure = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    life.api.patch("pods", key, {"status": {"conditions": [failure]}})
+    life.finish(*life.pods("first"))
+    arrive(life, "second", minutes=60)
+    life.run(3 * MINUTE, tick=10)
+    arrive(life, "endless")
+    assert life.running() == {"second": 1, "endless": 1}
+
+
 def test_a_higher_priority_of_its_own_team_goes_first_and_it_is_told_again(life, planned):
     arrive(life, "urgent", minutes=60, priority=10)
     assert life.running() == {"first": 1, "urgent": 1}

@@ -143,7 +143,7 @@ class Organisation:
             elif is_shared and not (
                 self.life.allocation(pod) or pod["spec"].get("schedulingGates")
             ):
-                app.skips_the_queue = True
+                app.skips_the_queue, app.started = True, math.inf
             if self.has_started(pod):
                 app.started = min(app.started, self.now())
                 if pod["spec"].get("nodeName") and self.now() > app.started + app.runs_for:
