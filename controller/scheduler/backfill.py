@@ -45,12 +45,17 @@ class Claimant(NamedTuple):
     def behind(cls, state: ClusterState, kept: Reservation) -> "Claimant":
         return cls.of(state, kept.namespace, kept.priority, kept.cost)
 
+    def is_above(self, other: "Claimant") -> bool:
+        """Never true both ways. Priorities are compared only within a team, as everywhere."""
+        if other.team is not self.team:
+            return self.is_guaranteed and not other.is_guaranteed
+        return (self.is_guaranteed, self.priority) > (other.is_guaranteed, other.priority)
+
     def outranks(self, state: ClusterState, planned: PlannedStart) -> bool:
-        """Priorities are compared only within a team, as everywhere."""
+        """Whether it may start now, although that would delay the planned start."""
         if state.teams.of(planned.namespace) is not self.team:
             return self.is_guaranteed or (self.evicts and not planned.is_large)
-        other = Claimant.behind(state, planned.reservation)
-        return (self.is_guaranteed, self.priority) > (other.is_guaranteed, other.priority)
+        return self.is_above(Claimant.behind(state, planned.reservation))
 
 
 def shares_a_limit(state: ClusterState, team: Team, namespace: str) -> bool:

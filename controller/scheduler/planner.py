@@ -223,18 +223,23 @@ class Planner:
         state, head, found, teams = self._state, eq_class.head, [], set[str]()
         claimant = Claimant.of(state, eq_class.namespace, head.priority, price.with_closed)
         for planned in state.timetable:
-            other, kept = Claimant.behind(state, planned.reservation), planned.reservation
+            other, kept = self._claimant_of(planned), planned.reservation
             is_first = other.team.name not in teams
             teams.add(other.team.name)
             is_firm = (is_first or planned.is_large) and price.least.memory < planned.least_memory
             is_overtaken = planned.owner in behind and head.waiting_since >= int(kept.since)
-            # Two that are both guaranteed would take the room from each other for ever.
-            is_outranked = claimant.outranks(state, planned) and not (
-                other.is_guaranteed and other.team is not claimant.team
-            )
-            if is_outranked or (is_overtaken and not is_firm and not other.is_guaranteed):
+            if claimant.is_above(other) or (
+                is_overtaken and not is_firm and not other.is_guaranteed
+            ):
                 found.append(planned)
         return found
+
+    def _claimant_of(self, planned: PlannedStart) -> Claimant:
+        """As it would be judged with no start. Otherwise two could displace each other for ever."""
+        state, queued = self._state, self._queue.class_of(planned.owner)
+        if queued is None or queued.price is None:
+            return Claimant.behind(state, planned.reservation)
+        return Claimant.of(state, queued.namespace, queued.head.priority, queued.least_cost)
 
     def _has_enough_planned(
         self,

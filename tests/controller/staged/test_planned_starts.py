@@ -361,6 +361,25 @@ def test_room_is_not_planned_again_for_a_pod_that_its_scheduler_has_not_bound(li
     assert life.running() == {"second": 1, "endless": 1}
 
 
+@pytest.mark.parametrize("second", ["team", "rival"])
+def test_two_that_only_a_smaller_gpu_would_keep_in_their_guarantees_keep_their_order(life, second):
+    life.stage.node("n", "h100:1,l4:3")
+    life.stage.tuning = Tuning(preemption=False)
+    for team in ("team", "rival"):
+        life.budget(team, guaranteed="30Gi")
+    life.stage.lead()
+    arrive(life, "endless", "own", 3)
+    arrive(life, "first", "own", minutes=20)
+    arrive(life, "one", minutes=10)
+    planned = told(life, "one")
+    arrive(life, "two", second, minutes=10)
+    later, seen = told(life, "two"), set()
+    life.on_tick = lambda: seen.add((told(life, "one"), told(life, "two")))
+    life.run(10)
+    assert seen == {(planned, later)}
+    assert planned < later
+
+
 def test_a_higher_priority_of_its_own_team_goes_first_and_it_is_told_again(life, planned):
     arrive(life, "urgent", minutes=60, priority=10)
     assert life.running() == {"first": 1, "urgent": 1}
