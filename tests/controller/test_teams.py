@@ -361,7 +361,9 @@ def test_the_guides_examples_and_what_each_user_sees_of_them(api, teams):
         api.gpu(*command, tenant) for command in (["budget"], ["queue"], ["why", queue[1]["pod"]])
     ]
     assert words(seen[0])[1:] == table[:1]
-    assert [line.split()[0] for line in seen[1].splitlines()] == ["PLACE", "1", "2"]
+    rows, _, unknown = seen[1].partition("No start is known for speech/")
+    assert [line.split()[0] for line in rows.splitlines()] == ["PLACE", "1", "2"]
+    assert re.fullmatch(r"\S+ and 1 more: pod \S+ has no time limit\.", " ".join(unknown.split()))
     assert "its place is 2 in the cluster's line" in seen[2]
     assert "team speech uses 160Gi (guaranteed: 80Gi; limit: none)" in seen[2]
     everything = "".join(seen) + api.run(
