@@ -9,6 +9,8 @@ from tests.controller.test_time_limits import gpu_pod, limited
 from tests.support import grace_periods, make
 from tests.support.cluster import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def moment(text):
     return datetime.fromisoformat(text).timestamp()
@@ -63,7 +65,6 @@ def test_a_short_pod_runs_in_room_that_is_held_for_a_large_one(cluster):
     assert cluster.get("pods", "long")["spec"]["schedulingGates"]
 
 
-@pytest.mark.slow
 def test_no_grace_period_hook_or_finalizer_keeps_a_gpu_past_the_budgets_limit(cluster):
     cluster.use_gpus("t4:3")
     cluster.add_for_test(make.budget("team", [cluster.namespace], maxRuntime="8s"))

@@ -146,6 +146,7 @@ def assert_demo_worked(done):
         assert expected in done.stdout
 
 
+@pytest.mark.slow
 def test_without_privileges_the_demo_falls_back_to_the_stand_in_and_says_so():
     unprivileged = (
         [] if isolation.obstacle() else ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]

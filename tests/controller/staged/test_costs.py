@@ -218,6 +218,7 @@ def calls_for(event, pods):
     return sum(entry.callcount for entry in profile.getstats())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["it is created", "it is evicted", "its running pods end"])
 def test_a_large_gangs_costs_grow_no_faster_than_it_does(logs, event):
     assert calls_for(event, 400) < 4.4 * calls_for(event, 100)

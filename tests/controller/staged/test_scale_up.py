@@ -207,6 +207,7 @@ def test_the_cap_holds_and_teams_take_turns_under_it(life):
     assert "autoscaler.maxPlaceholders allows 2 at a time" in message(life, "gang")
 
 
+@pytest.mark.slow
 @KINDS
 def test_a_broken_driver_buys_fewer_and_fewer_nodes(life, kind):
     cloud = cloud_of(life, kind=kind, nodeStartSeconds=100)
@@ -380,6 +381,7 @@ def test_placeholders_go_with_their_pods_and_nothing_is_written_meanwhile(life):
     assert cloud.placeholders() == []
 
 
+@pytest.mark.slow
 def test_costly_claims_bring_bounded_work_and_keep_no_node_from_others(life):
     mig = hardware.inventory("h100").gpus[0].mig.to_json()
     cloud = cloud_of(life, shape("t4x4"), shape("h100x4", gpus={"mig": mig}))

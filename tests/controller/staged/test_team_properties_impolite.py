@@ -153,6 +153,7 @@ def evictions_under_fixed_demand(life):
 
 
 # The last two have a change of leader while a shared claim is being reclaimed.
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", sorted({*team_seeds(20), 227, 233}))
 def test_the_promises_hold_among_careless_tenants(stage, life, logs, seed):
     chance, refusals = random.Random(seed), random.Random(seed)
