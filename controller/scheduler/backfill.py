@@ -217,9 +217,12 @@ class Window:
 
     def mark_in(self, trial: Snapshot) -> None:
         """Shows the planned pods to the rules of affinity and ports."""
+        own_nodes = self.own.by_node if self.own else {}
         for planned in self.planned:
-            for marker in () if self._follows(planned) else planned.markers:
-                trial.put_pod(marker.key, marker)
+            for marker in planned.markers:
+                # One that follows gets along with the workload only where that was planned.
+                if not (self._follows(planned) and marker.node in own_nodes):
+                    trial.put_pod(marker.key, marker)
 
     def close_in(self, trial: Snapshot) -> None:
         """Takes all the planned room in a fork, in which pods may then be taken away."""

@@ -16,6 +16,7 @@ from controller.scheduler.preemption import starvation
 from controller.scheduler.queue import order
 from controller.scheduler.queue.classes import EquivalenceClass
 from controller.scheduler.queue.pending import PendingQueue
+from controller.scheduler.quota import users
 from controller.scheduler.quota.costs import Price
 from controller.scheduler.start_times import can_be_planned
 from controller.scheduler.state import ClusterState
@@ -227,12 +228,22 @@ class Planner:
             is_first = other.team.name not in teams
             teams.add(other.team.name)
             is_firm = (is_first or planned.is_large) and price.least.memory < planned.least_memory
-            is_overtaken = planned.owner in behind and head.waiting_since >= int(kept.since)
+            is_later = head.waiting_since >= int(kept.since)
+            is_overtaken = planned.owner in behind and is_later and self._takes_turns(head, planned)
             if claimant.is_above(other) or (
                 is_overtaken and not is_firm and not other.is_guaranteed
             ):
                 found.append(planned)
         return found
+
+    def _takes_turns(self, workload: Workload, planned: PlannedStart) -> bool:
+        """Whether they have different users. One user's pods of one second are in order of name."""
+        teams, namespace = self._state.teams, workload.asks.namespace
+        if teams.of(namespace) is not teams.of(planned.namespace):
+            return True
+        user = users.user_of(teams, namespace, workload.labels)
+        pods = (pod for pod, _ in planned.reservation.places if pod)
+        return all(users.user_of(teams, planned.namespace, p.metadata.labels) != user for p in pods)
 
     def _claimant_of(self, planned: PlannedStart) -> Claimant:
         """As it would be judged with no start. Otherwise two could displace each other for ever."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from controller.scheduler.placement.demand import Constraint, DeviceNeeds, Option, Request, one_copy
 from gpu_core import cel
-from gpu_core.api import containers, mps_users, precedence
+from gpu_core.api import containers, hold, mps_users, precedence
 from gpu_core.api.config import Reference
 from gpu_core.api.containers import Use, check_containers, user_of
 from gpu_core.api.policy import Policy
@@ -183,6 +183,10 @@ def _with_clients(
             if not is_mps or mps_users.same(user_of(other, claim.key, name), user):
                 clients += other.clients_of(claim.key, name)
             yield
+    # Pods that have come since its start was planned must not make it outgrow the planned room.
+    if (record := hold.read(pod)) and record.purpose == hold.PLANNED:
+        planned = (held.share.clients for held in record.shares)
+        clients = min(clients, max([own, *planned]))
     return replace(needs, user=user, own_clients=own, clients=clients)
 
 

@@ -184,6 +184,37 @@ def test_a_pod_that_would_keep_a_shared_claim_past_the_start_waits(life):
     assert life.running() == {"large": 1}
 
 
+def test_a_pod_that_comes_to_share_its_waiting_claim_does_not_delay_it(life):
+    life.stage.node("n", "h100:1")
+    life.stage.lead()
+    arrive(life, "first", minutes=5, spec=make.seats(2))
+    arrive(life, "endless", spec=make.seats(2))
+    shared = {"minutes": 10, "spec": make.seats(2), "claim": "shared"}
+    arrive(life, "early", **shared)
+    planned = told(life, "early")
+    arrive(life, "late", **shared)
+    life.stage.lead()
+    run_until(life, planned)
+    assert life.running() == {"endless": 1, "early": 1}
+
+
+def test_a_pod_that_starts_early_on_another_node_keeps_no_planned_pod_from_it(life):
+    life.stage.node("a", "h100:1")
+    life.stage.node("b", "h100:2")
+    life.stage.lead()
+    term = {"labelSelector": {"matchLabels": {"app": "shy"}}, "topologyKey": names.HOSTNAME}
+    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    arrive(life, "first", minutes=10, **on("a"))
+    arrive(life, "second", minutes=20, gpus=2, **on("b"))
+    arrive(life, "shy", minutes=60)
+    arrive(life, "apart", minutes=10, affinity=apart, **on("b"))
+    planned = told(life, "apart")
+    life.finish(*life.pods("second"))
+    run_until(life, planned)
+    assert "Granted" in life.events("apart")
+    assert life.running()["shy"] == 1
+
+
 def under_a_limit(life, **first):
     """`large` waits only for the part of the budget that `first` has, on another node."""
     life.budget("team", limit="160Gi")

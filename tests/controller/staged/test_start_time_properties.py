@@ -135,6 +135,11 @@ class Organisation:
         return bool(self.life.allocation(pod)) and not pod["spec"].get("schedulingGates")
 
     def _watch(self):
+        # A pod can get its GPU and be moved within one tick.
+        for key in self.life.ends_at.keys() & self.apps.keys():
+            conditions = self.life.api.objects["pods"][key]["status"]["conditions"]
+            if any(found.get("reason") == "Granted" for found in conditions):
+                self.apps[key].started = min(self.apps[key].started, self.now())
         for key, pod in self.life.pods().items():
             app = self._app_of(key, pod)
             is_shared = pod["spec"]["resourceClaims"][0]["resourceClaimName"] == "shared"
@@ -202,8 +207,10 @@ def played(life, seed, *, is_contested):
     return list(found.promises())
 
 
+# The named seeds are rare cases: two pods of one second, an early start on another node, a shared
+# claim that gains a pod, and a pod that is moved as soon as it has its GPU.
 @pytest.mark.parametrize("is_contested", [False, True])
-@pytest.mark.parametrize("seed", team_seeds(3))
+@pytest.mark.parametrize("seed", sorted({*team_seeds(3), 86, 181, 187, 246}))
 def test_only_a_higher_claim_delays_a_start(life, seed, is_contested):
     """Among one team's equals there is none."""
     promises = played(life, seed, is_contested=is_contested)
