@@ -255,7 +255,7 @@ class LiveEngine(Engine):
         self.state.history.shift(seconds)
         self.state.reservations.shift(seconds)
         self.state.timetable.shift(seconds)
-        self.state.endings.forget()
+        self.state.endings.forget(self.cache.clock.seconds())
         self.cache.pods.shift(seconds)
         self.cache.ledger.shift(seconds)
         self.cache.keeper.shift(seconds)

@@ -190,13 +190,15 @@ class Attempt:
                     f"claim {key} is being freed for another workload, and is then allocated anew"
                 )
                 return Unschedulable(no_fit=NoFit(Reason.HELD, (text,)))
-        if self._window and (yield from self._window.is_delayed_by(self._team, joins)):
-            return Unschedulable(by_budget=self._team.has_limit)
         before = trial.node(joins[0].grant.node)
-        if no_fit := shared_claims.join_all(joins, trial):
-            return Unschedulable(no_fit=no_fit)
+        no_fit = shared_claims.join_all(joins, trial)
         grown = costs.between(before, trial.node(joins[0].grant.node))
-        self._spending = self._spending.plus(sum(grown.values(), FREE))
+        growth = sum(grown.values(), FREE)
+        if self._window and (yield from self._window.is_delayed_by(self._team, joins, growth)):
+            return Unschedulable(by_budget=self._team.has_limit)
+        if no_fit:
+            return Unschedulable(no_fit=no_fit)
+        self._spending = self._spending.plus(growth)
         no_fit = self._refusal(Spending(self._spending.cost))
         return Unschedulable(RequeueOn.BUDGET, no_fit, by_budget=True) if no_fit else None
 

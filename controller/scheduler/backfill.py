@@ -21,7 +21,7 @@ from controller.scheduler.shared_claims import Join
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.state import ClusterState
 from controller.scheduler.timetable import PlannedStart
-from controller.scheduler.workload import Assignment
+from controller.scheduler.workload import Assignment, Workload
 from gpu_core.runtime.steps import Steps
 
 _NO_RULES = PodRules()
@@ -243,15 +243,19 @@ class Window:
         kept = (spot for p in self.planned for here in p.by_node.values() for spot in here)
         return not gpus_of(spots).isdisjoint(gpus_of(kept))
 
-    def is_delayed_by(self, team: Team, joins: Iterable[Join]) -> Steps[bool]:
-        """Whether a further pod would keep a claim whose GPU, or budget, is planned for another."""
+    def is_delayed_by(self, team: Team, joins: Iterable[Join], growth: Cost = FREE) -> Steps[bool]:
+        """Whether a further pod would keep a claim whose GPU, or budget, is planned for another.
+
+        `growth` is how much more the claims cost with that pod.
+        """
         for key, name in {join.claim_key: join.grant.node for join in joins}.items():
             node, freed_at = self.state.snapshot.booked(name), self.state.endings.of_claim(key)
             if node and freed_at < self.end:
                 shares = node.claims.get(key, ())
                 if self.needs_any([Spot(name, shares)]):
                     return True
-                if not (yield from self.allows(team, costs.of_shares(node, shares), freed_at)):
+                cost = costs.of_shares(node, shares) + growth
+                if not (yield from self.allows(team, cost, freed_at)):
                     return True
         return False
 
@@ -293,7 +297,7 @@ class Backfill:
         if promised and gpus_of(a.plan.spot for a in assignments) <= gpus_of(promised.spots):
             return False
         workloads = [assignment.workload for assignment in assignments]
-        window = Window.from_now(state, self._now, endings.seconds_of(workloads), self._owner)
+        window = Window.from_now(state, self._now, self._seconds_of(workloads), self._owner)
         new = [planned for planned in window.planned if planned not in self._minded]
         if not new or not dataclasses.replace(window, planned=new).is_touched_by(assignments):
             return False
@@ -306,6 +310,14 @@ class Backfill:
             window = window.with_changes(team, (yield from endings_under(state, team, self._now)))
         self.window = window
         return True
+
+    def _seconds_of(self, workloads: Sequence[Workload]) -> float:
+        """What a pod adds to a shared claim is planned to come free with that claim."""
+        joins = (join for workload in workloads for join in workload.asks.joins)
+        keys = (join.claim_key for join in joins if not join.grant.share.whole)
+        # A second short, so that rounding never makes it seem to outlast the claim.
+        lasting = (self._state.endings.of_claim(key) - self._now - 1 for key in keys)
+        return max([endings.seconds_of(workloads), *lasting])
 
     def give_way(self, priority: int, cost: Cost) -> Steps[bool]:
         """Leaves out the starts that the workload outranks. Returns whether there were any."""

@@ -57,6 +57,7 @@ class Endings:
         self._snapshot = snapshot
         self._by_node: dict[str, list[Ending]] = {}
         self._limited: set[str] = set()
+        self._clock_set_at = -math.inf
         snapshot.events.subscribe(PodMoved, self._on_pod)
         snapshot.events.subscribe(BookingsChanged, self._on_bookings)
 
@@ -76,9 +77,9 @@ class Endings:
         if change.before:
             self._by_node.pop(change.before.name, None)
 
-    def forget(self) -> None:
-        """For a wall clock that has been set."""
-        self._by_node = {}
+    def forget(self, now: float) -> None:
+        """For a wall clock that has been set. Pods whose limits it has passed get time to end."""
+        self._by_node, self._clock_set_at = {}, now
 
     def on(self, name: str, now: float) -> list[Ending]:
         """The earliest first. Those that are long overdue are left out, as their pods are stuck."""
@@ -87,7 +88,7 @@ class Endings:
                 return []
             self._by_node[name] = sorted(self._of(node), key=lambda ending: ending.at)
         found = self._by_node[name]
-        if found and found[0].at < now - OVERDUE_SECONDS:
+        if found and max(found[0].at, self._clock_set_at) < now - OVERDUE_SECONDS:
             return [e for e in found if e.at == -math.inf or e.at >= now - OVERDUE_SECONDS]
         return found
 

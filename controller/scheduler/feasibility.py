@@ -10,12 +10,16 @@ from gpu_core.runtime.steps import Steps
 
 
 def _has_room(
-    state: ClusterState, planned: PlannedStart, running: Sequence[PlannedStart], now: float
+    state: ClusterState,
+    planned: PlannedStart,
+    running: Sequence[PlannedStart],
+    latest: float,
+    now: float,
 ) -> bool:
     for name, spots in planned.by_node.items():
         if (node := state.snapshot.booked(name)) is None:
             return False
-        ended = (e for e in state.endings.on(name, now) if e.at <= _latest(planned))
+        ended = (e for e in state.endings.on(name, now) if e.at <= latest)
         node = node.minus(ending.spot for ending in ended)
         if others := [spot for other in running for spot in other.by_node.get(name, ())]:
             node = node.plus(others)
@@ -28,9 +32,20 @@ def _has_room(
     return True
 
 
-def _latest(planned: PlannedStart) -> float:
-    """A pod in its way may have been slow to start. To plan anew would only make it later still."""
-    return planned.starts_by + OVERDUE_SECONDS
+def _latest(state: ClusterState, planned: PlannedStart) -> float:
+    """By when the pods in its way must end.
+
+    One may have been slow to start, and to plan anew would only make the start later still. But a
+    time that has not been given yet has to be right.
+    """
+    is_given = state.timetable.get(planned.owner) is planned
+    return planned.starts_by + (OVERDUE_SECONDS if is_given else 0)
+
+
+def is_kept_away(state: ClusterState, planned: PlannedStart, now: float) -> bool:
+    """For one that the pods around it rule out: whether it is due, and none of them about to end."""
+    ends = (ending.at for name in planned.by_node for ending in state.endings.on(name, now))
+    return now >= planned.starts_by and all(at > _latest(state, planned) for at in ends)
 
 
 def can_start(
@@ -38,13 +53,14 @@ def can_start(
 ) -> Steps[bool]:
     """Whether its room and its budget will be free at its moment, beside those running then."""
     running = [other for other in others if other.runs_at(planned.starts_by)]
+    latest = _latest(state, planned)
     if (team := state.teams.of(planned.namespace)).has_limit:
         freeing = yield from backfill.endings_under(state, team, now)
-        ended = (ending for ending in freeing if ending.at <= _latest(planned))
+        ended = (ending for ending in freeing if ending.at <= latest)
         change = backfill.change_by(planned.starts_by, ended, running)
         if not backfill.account_after(state, team, change).affords(planned.reservation.cost):
             return False
-    return _has_room(state, planned, running, now)
+    return _has_room(state, planned, running, latest, now)
 
 
 def fits_among(

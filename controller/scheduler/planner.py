@@ -110,10 +110,11 @@ class Planner:
         state, kept = self._state, list[PlannedStart]()
         doubted, self._doubted = self._doubted, set()
         for planned in state.timetable:
-            is_wanted = self._is_wanted(planned) and now < planned.starts_by + OVERDUE_SECONDS
+            is_wanted = self._is_wanted(planned) and not self._has_lapsed(planned, now)
             if is_wanted and (yield from feasibility.can_start(state, planned, kept, now)):
                 kept.append(planned)
-                self._remind(planned.starts_by + OVERDUE_SECONDS)
+                is_due = now >= planned.starts_by
+                self._remind(planned.starts_by + (OVERDUE_SECONDS if is_due else 0))
             elif is_wanted and planned not in doubted:
                 # A node's bookings can be out of step with its claims until it is next rebuilt.
                 self._doubted.add(planned)
@@ -121,6 +122,14 @@ class Planner:
             elif state.timetable.get(planned.owner) is planned:
                 self._drop(planned)
             yield
+
+    def _has_lapsed(self, planned: PlannedStart, now: float) -> bool:
+        """A higher claim can keep it away by affinity or a host port, and take none of its room."""
+        queued = self._queue.class_of(planned.owner)
+        is_vetoed = queued and queued.is_inadmissible and queued.failure.vetoed
+        if is_vetoed and feasibility.is_kept_away(self._state, planned, now):
+            return True
+        return now >= planned.starts_by + OVERDUE_SECONDS
 
     def _is_wanted(self, planned: PlannedStart) -> bool:
         """Whether its pods still wait for this room, and for no longer than was planned."""

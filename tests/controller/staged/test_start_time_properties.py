@@ -207,10 +207,11 @@ def played(life, seed, *, is_contested):
     return list(found.promises())
 
 
-# The named seeds are rare cases: two pods of one second, an early start on another node, a shared
-# claim that gains a pod, and a pod that is moved as soon as it has its GPU.
+# The named seeds are rare cases: two pods of one second, an early start on another node, shared
+# claims that gain pods, a pod that is moved as soon as it has its GPU, a start that is brought
+# forward as another pod starts, a higher claim's anti-affinity, and a clock that passes limits.
 @pytest.mark.parametrize("is_contested", [False, True])
-@pytest.mark.parametrize("seed", sorted({*team_seeds(3), 86, 181, 187, 246}))
+@pytest.mark.parametrize("seed", sorted({*team_seeds(3), 86, 181, 187, 246, 291, 345, 362, 520}))
 def test_only_a_higher_claim_delays_a_start(life, seed, is_contested):
     """Among one team's equals there is none."""
     promises = played(life, seed, is_contested=is_contested)
