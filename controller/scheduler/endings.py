@@ -57,7 +57,7 @@ class Endings:
         self._snapshot = snapshot
         self._by_node: dict[str, list[Ending]] = {}
         self._limited: set[str] = set()
-        self._clock_set_at = -math.inf
+        self._not_before = -math.inf
         snapshot.events.subscribe(PodMoved, self._on_pod)
         snapshot.events.subscribe(BookingsChanged, self._on_bookings)
 
@@ -79,7 +79,7 @@ class Endings:
 
     def forget(self, now: float) -> None:
         """For a wall clock that has been set. Pods whose limits it has passed get time to end."""
-        self._by_node, self._clock_set_at = {}, now
+        self._by_node, self._not_before = {}, now + SLACK_SECONDS
 
     def on(self, name: str, now: float) -> list[Ending]:
         """The earliest first. Those that are long overdue are left out, as their pods are stuck."""
@@ -88,7 +88,7 @@ class Endings:
                 return []
             self._by_node[name] = sorted(self._of(node), key=lambda ending: ending.at)
         found = self._by_node[name]
-        if found and max(found[0].at, self._clock_set_at) < now - OVERDUE_SECONDS:
+        if found and found[0].at < now - OVERDUE_SECONDS:
             return [e for e in found if e.at == -math.inf or e.at >= now - OVERDUE_SECONDS]
         return found
 
@@ -108,11 +108,14 @@ class Endings:
 
     def of_claim(self, key: str) -> float:
         """A claim is freed with its last pod, and at once if it has none."""
-        return max(map(end_of, self._snapshot.neighbours.using_claim(key)), default=-math.inf)
+        return max(map(self._of_pod, self._snapshot.neighbours.using_claim(key)), default=-math.inf)
+
+    def _of_pod(self, pod: PlacedPod) -> float:
+        return max(end_of(pod), self._not_before)
 
     def _of(self, node: NodeState) -> list[Ending]:
         found = [
-            Ending(end_of(pod), Spot(node.name, resources=pod.requests), pod=pod.key)
+            Ending(self._of_pod(pod), Spot(node.name, resources=pod.requests), pod=pod.key)
             for pod in self._snapshot.neighbours.on_node(node.name)
             if not pod.is_reserved
         ]
