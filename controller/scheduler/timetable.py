@@ -81,7 +81,8 @@ class PlannedStart:
 
     @functools.cached_property
     def markers(self) -> list[PlacedPod]:
-        return list(self.reservation.markers())
+        """They have keys of their own, as its pods may have a reservation elsewhere too."""
+        return [dataclasses.replace(m, key=f"{m.key}:planned") for m in self.reservation.markers()]
 
     @functools.cached_property
     def keeps_pods_away(self) -> bool:

@@ -68,7 +68,8 @@ def make_room(
     if (yield from firm.is_delayed_by(policy.team, joins)):
         return None
     draft = yield from _best_draft(policy, window, backoff.failed_on)
-    if draft and not draft.evicts and firm.needs_any(a.plan.spot for a in draft.assignments):
+    has_displaced = len(window.planned) < len(firm.planned)
+    if has_displaced and draft and not draft.evicts and firm.is_touched_by(draft.assignments):
         draft = yield from _best_draft(policy, window := firm, backoff.failed_on)
     if draft and (yield from window.allows(policy.team, draft.cost - draft.taken.own)):
         # 6. If the cluster has changed while the search was paused, check all of it again.

@@ -35,6 +35,7 @@ class App:
     told: dict[float, float] = field(default_factory=dict)
     """When it was first told each start."""
     last_told: str = ""
+    has_evicted: bool = False
     skips_the_queue: bool = False
     """It lost a shared claim after its gate was gone, and so joins that again unasked."""
 
@@ -156,6 +157,7 @@ class Organisation:
             for found in pod.get("status", {}).get("conditions", ()):
                 if found["type"] == names.HOLD_CONDITION and found["reason"] == "Planned":
                     self._note(app, json.loads(found["message"])["until"])
+                app.has_evicted |= found["reason"] == "Eviction" and app.priority > 0
 
     def _note(self, app, text):
         if text != app.last_told:
@@ -168,6 +170,8 @@ class Organisation:
             return True
         if other.team == app.team and (other.priority != app.priority or other.user == app.user):
             return other.priority > app.priority
+        if other.team != app.team and other.has_evicted and app.gpus == 1:
+            return True
         # Another's turn may come before it, but a smaller workload never delays a large one.
         return (app.gpus == 1 or other.gpus > 1) and other.arrived > told_at - TICK
 
@@ -207,11 +211,25 @@ def played(life, seed, *, is_contested):
     return list(found.promises())
 
 
-# The named seeds are rare cases: two pods of one second, an early start on another node, shared
-# claims that gain pods, a pod that is moved as soon as it has its GPU, a start that is brought
-# forward as another pod starts, a higher claim's anti-affinity, and a clock that passes limits.
+RARE_CASES = {
+    86: "two pods of one user come in the same second",
+    181: "a pod starts early on another node",
+    187: "a waiting claim gains a pod",
+    246: "a pod is moved as soon as it has its GPU",
+    291: "a start is brought forward as another pod starts",
+    345: "a higher claim's anti-affinity rules out a planned pod",
+    362: "a claim grows as a pod joins it",
+    381: "a start is given just after the clock has been set",
+    520: "the clock is set past some limits",
+    562: "a pod awaits a host port that is planned for another",
+    788: "a planned pod has room made for it on another node",
+    804: "another team evicts for its priority",
+}
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_contested", [False, True])
-@pytest.mark.parametrize("seed", sorted({*team_seeds(3), 86, 181, 187, 246, 291, 345, 362, 520}))
+@pytest.mark.parametrize("seed", sorted({*team_seeds(3), *RARE_CASES}))
 def test_only_a_higher_claim_delays_a_start(life, seed, is_contested):
     """Among one team's equals there is none."""
     promises = played(life, seed, is_contested=is_contested)
