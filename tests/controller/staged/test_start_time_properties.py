@@ -57,6 +57,7 @@ class Organisation:
         for team in self.teams:
             self._add_budget(team, is_contested)
         life.on_tick = self._watch
+        self._note_evictions()
         life.stage.lead()
 
     def _add_budget(self, team, is_contested):
@@ -135,12 +136,20 @@ class Organisation:
     def has_started(self, pod):
         return bool(self.life.allocation(pod)) and not pod["spec"].get("schedulingGates")
 
+    def _note_evictions(self):
+        """A pod can get its GPU and be moved within one tick."""
+        end_pod = self.life.api.end_pod
+
+        def evict(key, grace_seconds):
+            pod = self.life.api.objects["pods"][key]
+            if self.life.allocation(pod):
+                app = self._app_of(key, pod)
+                app.started = min(app.started, self.now())
+            end_pod(key, grace_seconds)
+
+        self.life.api.end_pod = evict
+
     def _watch(self):
-        # A pod can get its GPU and be moved within one tick.
-        for key in self.life.ends_at.keys() & self.apps.keys():
-            conditions = self.life.api.objects["pods"][key]["status"]["conditions"]
-            if any(found.get("reason") == "Granted" for found in conditions):
-                self.apps[key].started = min(self.apps[key].started, self.now())
         for key, pod in self.life.pods().items():
             app = self._app_of(key, pod)
             is_shared = pod["spec"]["resourceClaims"][0]["resourceClaimName"] == "shared"
