@@ -109,7 +109,9 @@ def _best_draft(
         draft = yield from search.find(policy, victims, moves, avoid)
         if draft := draft and (yield from fill_back.within_limit(policy, victims, draft)):
             # 5. Spare each victim that turns out not to be needed.
-            return (yield from fill_back.fill_back(policy, draft))
+            draft = yield from fill_back.fill_back(policy, draft)
+            if moves.leave_enough_for(draft):
+                return draft
     return None
 
 

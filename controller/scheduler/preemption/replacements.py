@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.pod_filters import Veto
-from controller.scheduler.preemption.draft import place_in_free_room
+from controller.scheduler.preemption.draft import Draft, place_in_free_room
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.victims import Loss, Victim, VictimSet
 from controller.scheduler.preferences import Preferences
@@ -130,6 +130,16 @@ class Replacements:
             return found
         more = yield from self._refill(trial, taken, known)
         return None if more is None else found | more
+
+    def leave_enough_for(self, draft: Draft) -> bool:
+        """Whether the limits allow the preemptor beside all the moved pods on their new GPUs.
+
+        Each was placed by itself, and before the preemptor's real cost was known.
+        """
+        policy, moved = self._policy, draft.taken.moved
+        extra = ((v.namespace, costs.of_plan(draft.replacements[v].plan) - v.cost) for v in moved)
+        account = policy.rights.without(draft.taken).changed(policy.state.quota.by_level(extra))
+        return not moved or account.affords(draft.cost)
 
     def _refill(
         self, trial: Snapshot, taken: VictimSet, known: Mapping[Victim, Assignment]

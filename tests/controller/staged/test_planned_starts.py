@@ -251,6 +251,19 @@ def test_a_pod_is_not_moved_if_its_replacement_would_keep_the_budget_past_the_st
     assert (life.evicted, life.running()) == (["first"], {"first": 1, "pair": 1})
 
 
+def test_a_pod_is_not_moved_to_a_gpu_whose_cost_would_keep_the_gang_out(life):
+    life.budget("team", limit="200Gi")
+    life.stage.node("small", "l4:2")
+    life.stage.lead()
+    life.add("first", notes={"movable": "true", "max-runtime": "20m"})
+    life.run(4)
+    life.stage.node("large", "h100:2")
+    arrive(life, "gang", replicas=3, minutes=10, gang=3)
+    assert life.evicted == []
+    run_until(life, told(life, "gang"))
+    assert life.running()["gang"] == 3
+
+
 def test_those_that_wait_for_their_teams_limit_keep_no_idle_gpu_from_others(life):
     life.budget("team", limit="320Gi")
     life.stage.node("z", "h100:4")

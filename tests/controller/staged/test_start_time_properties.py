@@ -225,6 +225,7 @@ RARE_CASES = {
     181: "a pod starts early on another node",
     187: "a waiting claim gains a pod",
     246: "a pod is moved as soon as it has its GPU",
+    283: "a moved pod would cost more on its new GPU",
     291: "a start is brought forward as another pod starts",
     345: "a higher claim's anti-affinity rules out a planned pod",
     362: "a claim grows as a pod joins it",
