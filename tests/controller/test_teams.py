@@ -16,6 +16,11 @@ pytestmark = [pytest.mark.minutes(2), pytest.mark.slow]
 T4_GIB = 15
 
 
+def waiting_pods(api, budget):
+    """A new budget has no status until the controller's next report."""
+    return api.get("gpubudgets", budget).get("status", {}).get("waitingPods", 0)
+
+
 class Teams:
     """Budgets are in T4s unless they are text."""
 
@@ -104,9 +109,7 @@ def test_a_burst_of_every_strategy_never_passes_the_limit(api, teams):
         for number, spec in enumerate(specs):
             api.create(make.template(f"t{number}", make.devices(spec)), namespace=a)
         api.create(*(make.pod(f"p{n}", [f"t{n % 5}"]) for n in range(50)), namespace=a)
-        eventually(
-            lambda: len(teams.running()) + api.get("gpubudgets", "a")["status"]["waitingPods"] == 50
-        )
+        eventually(lambda: len(teams.running()) + waiting_pods(api, "a") == 50)
     assert (watcher.faults, watcher.allocations >= 5) == ([], True)
     assert 190 < api.metric('gpu_dra_team_used_bytes{team="a"}') / 2**30 <= 200
 
@@ -403,7 +406,7 @@ def test_a_colleague_does_not_stand_behind_one_users_whole_job(api, teams):
     sweep["spec"]["template"]["metadata"]["labels"]["example.com/user"] = "ann"
     api.create(make.template("gpu", make.devices()), sweep, namespace=lab)
     teams.reach(sweep=2)
-    eventually(lambda: api.get("gpubudgets", "lab")["status"]["waitingPods"] == 8)
+    eventually(lambda: waiting_pods(api, "lab") == 8)
     api.create(make.pod("notebook", ["gpu"], labels={"example.com/user": "bob"}), namespace=lab)
 
     def is_in_line():
