@@ -25,6 +25,7 @@ def test_the_team_that_paid_for_the_h100_gets_it_from_one_that_paid_for_l4s(clus
     for name in ("borrower", "owned"):
         cluster.running(name, other)
     (lent,) = cluster.grants("borrower", other)
+    eventually(lambda: cluster.get("gpubudgets", "other").get("status"))
     eventually(lambda: cluster.get("gpubudgets", "other")["status"]["borrowed"].get("gpus"))
 
     cluster.create(wanting("owner", H100))
