@@ -137,9 +137,11 @@ class Replacements:
         Each was placed by itself, and before the preemptor's real cost was known.
         """
         policy, moved = self._policy, draft.taken.moved
+        if not moved:
+            return True
         extra = ((v.namespace, costs.of_plan(draft.replacements[v].plan) - v.cost) for v in moved)
         account = policy.rights.without(draft.taken).changed(policy.state.quota.by_level(extra))
-        return not moved or account.affords(draft.cost)
+        return account.affords(draft.cost)
 
     def _refill(
         self, trial: Snapshot, taken: VictimSet, known: Mapping[Victim, Assignment]
