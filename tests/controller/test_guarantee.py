@@ -43,16 +43,12 @@ def team(cluster, name, guaranteed=None, limit=None):
     """Returns its namespace, once the controller knows of its budget."""
     namespace = cluster.new_namespace()
     cluster.add_for_test(make.budget(name, [namespace], guaranteed, limit))
-    eventually(lambda: status_of(cluster, name))
+    eventually(lambda: cluster.budget_status(name))
     return namespace
 
 
-def status_of(cluster, budget):
-    return cluster.get("gpubudgets", budget).get("status", {})
-
-
 def guarantee_met(cluster, budget):
-    conditions = status_of(cluster, budget).get("conditions", ())
+    conditions = cluster.budget_status(budget).get("conditions", ())
     return next((c for c in conditions if c["type"] == "GuaranteeMet"), {})
 
 
@@ -177,7 +173,7 @@ def test_a_borrowers_disruption_budget_holds_until_just_before_the_deadline(t4):
     assert "are protected, and give way at" in t4.waiting("want", "EvictionBlocked", owner)
     eventually(lambda: "EvictionBlocked" in guarantee_met(t4, "owner").get("message", ""))
     assert guarantee_met(t4, "owner")["status"] == "False"
-    since = seconds(status_of(t4, "owner")["waitingSince"])
+    since = seconds(t4.budget_status("owner")["waitingSince"])
     assert running(t4, 1) == {hog}
 
     # Only now, so that a slow machine cannot miss the wait.
@@ -187,7 +183,7 @@ def test_a_borrowers_disruption_budget_holds_until_just_before_the_deadline(t4):
     assert event["involvedObject"]["name"] == hog
     assert seconds(event["metadata"]["creationTimestamp"]) >= since + DEADLINE // 2
     eventually(lambda: guarantee_met(t4, "owner")["status"] == "True")
-    eventually(lambda: "waitingSince" not in status_of(t4, "owner"))
+    eventually(lambda: "waitingSince" not in t4.budget_status("owner"))
 
 
 def test_the_controller_finds_out_that_a_pod_has_failed_though_its_watch_does_not_say(t4):
@@ -213,7 +209,7 @@ def test_the_webhook_holds_a_pod_with_a_node_name_to_its_teams_limit(t4):
     t4.create(make.pod("second", claims=["shared"], nodeName="n"), namespace=limited)
     eventually(lambda: t4.list("resourceclaims", limited)[0]["status"]["reservedFor"][1:])
     eventually(lambda: t4.condition("second", limited).get("reason") == "Joined")
-    eventually(lambda: status_of(t4, "limited")["used"]["memory"] == "8Gi")
+    eventually(lambda: t4.budget_status("limited")["used"]["memory"] == "8Gi")
     with pytest.raises(ApiError, match=r"spec\.nodeName: .* past GpuBudget limited: limit\.memory"):
         t4.create(make.pod("third", claims=["shared"], nodeName="n"), namespace=limited)
     with pytest.raises(ApiError, match=r"spec\.nodeName: .*/shared has its GPUs on node n,"):
@@ -276,7 +272,7 @@ def test_a_days_grace_is_cut_to_the_deadline(cluster, is_deleted):
     if is_deleted:
         # The kubelet ignores a grace period that is shortened, so the kill is the plugin's.
         killed_at = seconds(metadata["deletionTimestamp"]) + evictions.KILL_MARGIN_SECONDS
-        since = eventually(lambda: status_of(cluster, "owner").get("waitingSince"))
+        since = eventually(lambda: cluster.budget_status("owner").get("waitingSince"))
         assert killed_at <= seconds(since) + DEADLINE
     else:
         assert metadata["deletionGracePeriodSeconds"] < DEADLINE

@@ -161,7 +161,7 @@ def test_several_types_bring_their_tolerations_and_keep_to_the_budget(api):
         taint = {"key": "accelerator", "value": gpu_type, "effect": "NoSchedule"}
         api.patch("nodes", name, {"spec": {"taints": [taint]}})
     api.add_for_test(make.budget("team", [api.namespace], limit={"gpus": {T4: 0}}))
-    eventually(lambda: api.get("gpubudgets", "team").get("status"))
+    eventually(lambda: api.budget_status("team"))
     api.create(noted(make.deployment("web", 3), gpu="1", gpu_type=f"{T4}, {L4},{H100}"))
     eventually(lambda: sorted(p["spec"]["nodeName"] for p in bound_pods(api)) == ["b", "c"])
     (left,) = (p for p in api.list("pods") if "nodeName" not in p["spec"])

@@ -17,8 +17,7 @@ T4_GIB = 15
 
 
 def waiting_pods(api, budget):
-    """A new budget has no status until the controller's next report."""
-    return api.get("gpubudgets", budget).get("status", {}).get("waitingPods", 0)
+    return api.budget_status(budget).get("waitingPods", 0)
 
 
 class Teams:

@@ -37,9 +37,6 @@ def test_only_the_pod_on_the_volumes_node_is_evicted_and_only_once_it_is_there(a
     claim = {"kind": "PersistentVolumeClaim", "metadata": {"name": "data"}, "spec": storage | size}
     volume = {"kind": "PersistentVolume", "metadata": {"name": name}, "spec": storage | on_c}
 
-    def pods():
-        return {pod["metadata"]["name"] for pod in api.list("pods")}
-
     with Kubelets(api):
         for node, priority in {"a": {}, "b": {}, "c": {"priorityClassName": "medium"}}.items():
             add_node(api, node)
@@ -49,7 +46,7 @@ def test_only_the_pod_on_the_volumes_node_is_evicted_and_only_once_it_is_there(a
         volumes = [{"name": "d", "persistentVolumeClaim": {"claimName": "data"}}]
         api.start("db", volumes=volumes, priorityClassName="high")
         api.waiting("db", "NoRoom" if mode == "Immediate" else "NodeAffinity")
-        assert pods() == {"on-a", "on-b", "on-c", "db"}
+        assert api.pod_names() == {"on-a", "on-b", "on-c", "db"}
         api.create({"apiVersion": "v1"} | volume)
         assert bound(api, "db") == "c"
-        eventually(lambda: pods() == {"on-a", "on-b", "db"})
+        eventually(lambda: api.pod_names() == {"on-a", "on-b", "db"})

@@ -19,21 +19,18 @@ def test_the_team_that_paid_for_the_h100_gets_it_from_one_that_paid_for_l4s(clus
         organisation.budget("paid", namespaces=[paid], guaranteed=organisation.h100s(1)),
         organisation.budget("other", namespaces=[other], guaranteed={"gpus": {L4: 4}}),
     )
-    eventually(lambda: cluster.get("gpubudgets", "other").get("status"))
+    eventually(lambda: cluster.budget_status("other"))
     for name, gpu_type in (("borrower", H100), ("owned", L4)):
         cluster.create(wanting(name, gpu_type), namespace=other)
     for name in ("borrower", "owned"):
         cluster.running(name, other)
     (lent,) = cluster.grants("borrower", other)
-    eventually(lambda: cluster.get("gpubudgets", "other").get("status"))
-    eventually(lambda: cluster.get("gpubudgets", "other")["status"]["borrowed"].get("gpus"))
+    eventually(lambda: cluster.budget_status("other")["borrowed"].get("gpus"))
 
     cluster.create(wanting("owner", H100))
     cluster.running("owner")
     assert [grant["gpuUUID"] for grant in cluster.grants("owner")] == [lent["gpuUUID"]]
-    eventually(
-        lambda: [pod["metadata"]["name"] for pod in cluster.list("pods", other)] == ["owned"]
-    )
+    eventually(lambda: cluster.pod_names(other) == {"owned"})
     assert cluster.get("pods", "owned", other)["status"]["phase"] == "Running"
     events = cluster.list("events", other, "fieldSelector=reason=Reclaimed")
     assert [event["involvedObject"]["name"] for event in events] == ["borrower"]

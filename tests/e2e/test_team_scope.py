@@ -12,7 +12,7 @@ def test_a_budgets_notebooks_share_one_gpu_and_nobody_else_does(tmp_path):
             make.budget("users", users, "80Gi", "80Gi", mpsScope="Team"),
             make.budget("rivals", [rival], mpsScope="Team"),
         )
-        eventually(lambda: cluster.get("gpubudgets", "users").get("status"))
+        eventually(lambda: cluster.budget_status("users"))
         notebook = make.asking(make.pod("notebook"), "4Gi")
         for namespace in users:
             cluster.create(notebook, namespace=namespace)

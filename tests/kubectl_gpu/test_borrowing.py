@@ -95,7 +95,7 @@ def test_why_blames_no_limit_where_a_pod_may_not_borrow(api):
     add_node(api, "a", "t4:1")
     limited = api.new_namespace()
     api.add_for_test(make.budget("owner", [limited], "15Gi", "15Gi"))
-    eventually(lambda: api.get("gpubudgets", "owner").get("status"))
+    eventually(lambda: api.budget_status("owner"))
     api.start("critical", priorityClassName="system-cluster-critical")
     api.waiting("critical", "BudgetLimit")
     said = why(api, "critical", api.namespace)

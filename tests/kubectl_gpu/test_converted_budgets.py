@@ -9,7 +9,7 @@ from tests.support.pods import bound
 
 
 def conditions(api, name):
-    status = api.get("gpubudgets", name).get("status", {})
+    status = api.budget_status(name)
     return {found["type"]: found["status"] for found in status.get("conditions", ())}
 
 

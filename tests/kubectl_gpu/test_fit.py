@@ -267,7 +267,7 @@ def outcome(api, item):
 
 
 def used_by_team(api):
-    status = api.get("gpubudgets", "team").get("status")
+    status = api.budget_status("team")
     return status and parse_quantity(status["used"]["memory"])
 
 

@@ -238,14 +238,17 @@ class Cluster(Rest):
     def event(self, name, reason, namespace=None, seconds=60):
         return eventually(lambda: self.events(name, namespace).get(reason), seconds)
 
+    def pod_names(self, namespace=None):
+        return {pod["metadata"]["name"] for pod in self.list("pods", namespace)}
+
+    def budget_status(self, name):
+        """A new budget has none until the controller's next report."""
+        return self.get("gpubudgets", name).get("status", {})
+
     def remove(self, *names, namespace=None):
         for name in names:
             self.delete("pods", name, namespace)
-        eventually(
-            lambda: (
-                not {pod["metadata"]["name"] for pod in self.list("pods", namespace)} & set(names)
-            )
-        )
+        eventually(lambda: self.pod_names(namespace).isdisjoint(names))
 
     def shell(self, name, script, namespace=None, container=None):
         where = [

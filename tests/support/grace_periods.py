@@ -25,10 +25,6 @@ def _running(cluster):
     return {row[0] for row in rows if row[-1] == "RUNNING"}
 
 
-def _names(cluster):
-    return {pod["metadata"]["name"] for pod in cluster.list("pods")}
-
-
 def check_that_cutting_it_ends_the_pod(cluster, grace):
     cut, spared = _start_deaf(cluster, "cut"), _start_deaf(cluster, "spared")
     cluster.start("next", make.mps(40) | make.on_index(0))
@@ -38,6 +34,6 @@ def check_that_cutting_it_ends_the_pod(cluster, grace):
     cluster.event("cut", "GracePeriodOver")
     cluster.running("next")
     # The GPU is passed on once the pod has ended, which can be before the kubelet removes the pod.
-    eventually(lambda: "cut" not in _names(cluster))
-    assert _names(cluster) == {"next", "spared"}
+    eventually(lambda: "cut" not in cluster.pod_names())
+    assert cluster.pod_names() == {"next", "spared"}
     assert spared in _running(cluster)

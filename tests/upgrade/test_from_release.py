@@ -163,7 +163,7 @@ def test_upgrade_and_rollback_restart_nothing_and_each_frees_the_others_claims(r
         }
 
     def uses(memory):
-        status = cluster.get("gpubudgets", "team").get("status", {})
+        status = cluster.budget_status("team")
         assert status.get("used", {}).get("memory") == memory
         return True
 
