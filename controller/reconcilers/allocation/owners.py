@@ -4,7 +4,9 @@ import contextlib
 from typing import NamedTuple
 
 from controller.engine import LiveEngine
+from controller.scheduler.events import AllocationChanged
 from controller.scheduler.explaining import clock_time
+from controller.scheduler.placement.neighbours import PlacedPod
 from gpu_core.api import hold, time_limits
 from gpu_core.client import resources
 from gpu_core.client.client import Client
@@ -43,6 +45,7 @@ class Owners:
         self._records: dict[str, _Record] = {}
         """By the owner's UID, the oldest first."""
         engine.cache.watches.pods.subscribe(self._on_pod)
+        engine.state.events.subscribe(AllocationChanged, self._on_allocation)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if not old or old.finished or (new and not new.finished) or not old.metadata.owner:
@@ -58,8 +61,20 @@ class Owners:
             self._records[owner] = before._replace(ended=new or old, at=cache.clock.now())
             if len(self._records) > _MAX_OWNERS:
                 del self._records[next(iter(self._records))]
-        if not old.condition("DisruptionTarget"):
-            self._engine.keep_for_successor(placed, cache.clock.seconds())
+        self._keep_room(old, placed)
+
+    def _on_allocation(self, change: AllocationChanged) -> None:
+        """A bound pod's claim is freed only once it has ended, and the claims' watch may tell first."""
+        if change.after or not change.before:
+            return
+        for placed in self._cache.state.snapshot.neighbours.using_claim(change.before.claim_key):
+            pod = self._cache.watches.pods.get(placed.key)
+            if pod and pod.spec.node_name and not pod.finished:
+                self._keep_room(pod, placed)
+
+    def _keep_room(self, pod: Pod, placed: PlacedPod) -> None:
+        if not pod.condition("DisruptionTarget"):
+            self._engine.keep_for_successor(placed, self._cache.clock.seconds())
 
     async def pause_of(self, pod: Pod) -> Pause | None:
         return self._after_no_binding(pod) or await self._after_failures(pod)

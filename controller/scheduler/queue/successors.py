@@ -26,6 +26,9 @@ def reservation_for(placed: PlacedPod, state: ClusterState, now: float) -> Reser
     # A ReplicaSet makes a pod's replacement before the pod has gone, or makes none.
     if not (placed.won_by and node and meta.owner) or meta.owner.kind == "ReplicaSet":
         return None
+    # Each of its claims tells of its end too, and only the first news finds all of its room booked.
+    if state.reservations.get(meta.uid):
+        return None
     own_keys = [k for k in placed.claim_keys if len(state.snapshot.neighbours.using_claim(k)) == 1]
     shares = tuple(booked for key in own_keys for booked in node.claims.get(key, ()))
     if not shares:

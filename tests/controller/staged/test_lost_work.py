@@ -151,6 +151,23 @@ def test_the_room_is_kept_between_the_pods_of_one_job(life, namespace, size):
     assert life.running() == {"serve": 2}
 
 
+@pytest.mark.parametrize("namespace", ["own", "borrower"])
+def test_the_room_is_kept_if_the_freed_claim_is_seen_before_the_pods_end(life, namespace):
+    """Pods and claims have separate watches, so either can tell first."""
+    lend(life)
+    start(life, "serve")
+    life.add("step", namespace, kind="Job", priority=1)
+    life.run(6)
+    (key,) = life.pods("step", running=True)
+    life.api.delete("resourceclaims", key)
+    life.run(2)
+    life.finish(key)
+    life.run(2)
+    life.add("step", namespace, kind="Job", priority=1)
+    life.run(6)
+    assert (life.evicted, life.running()) == (["serve"], {"step": 1})
+
+
 @pytest.mark.parametrize("policy", ["PreemptLowerPriority", "Never"])
 @pytest.mark.parametrize("limit", [None, "80Gi"])
 def test_room_is_not_kept_for_a_job_ahead_of_its_teams_older_pods(life, limit, policy):
