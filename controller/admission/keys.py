@@ -24,6 +24,7 @@ ANNOTATIONS = (
     names.PREFERRED_TOPOLOGY,
     names.MAX_RUNTIME,
     names.MOVABLE,
+    names.SUSPEND,
     names.MPS_TERMINATION,
 )
 LABELS = (names.GANG,)
@@ -35,6 +36,7 @@ UNCHECKED = (
     names.TEMPLATES_READY,
     names.REMINDED,
     names.UNTRACKED,
+    names.OWNER_ASKS,
     names.KEEPS_NODE,
     names.PLACEHOLDER_LABEL,
     names.OUTDATED_LABEL,

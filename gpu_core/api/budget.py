@@ -13,12 +13,13 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    StrictBool,
     ValidationError,
     WithJsonSchema,
     model_validator,
 )
 
-from gpu_core.api import node_labels, time_limits
+from gpu_core.api import idleness, node_labels, time_limits
 from gpu_core.api.namespace_selector import NamespaceSelector
 from gpu_core.api.parameters import GpuType
 from gpu_core.api.past_borrowing import PastBorrowing
@@ -139,6 +140,14 @@ class Limit(Input):
         return self
 
 
+class IdleRule(Input):
+    """When a team's idle pods give way."""
+
+    after: Annotated[int, BeforeValidator(idleness.parse_after)] = Field(
+        description="A pod that has been idle so long, such as 2h, gives way to any that waits."
+    )
+
+
 class BudgetSpec(Input):
     """What one team is guaranteed, and what it may borrow."""
 
@@ -167,6 +176,10 @@ class BudgetSpec(Input):
     )
     mps_scope: Literal["Namespace", "Team"] | None = Field(
         None, description="Whom its MPS claims share with if they name no scope."
+    )
+    idle: IdleRule | None = None
+    suspend: StrictBool | None = Field(
+        None, description="Its pods are suspended in place of being evicted, where they can be."
     )
 
     @property

@@ -157,6 +157,29 @@ class PodFault(Record):
     since: datetime
 
 
+class Suspending(Record):
+    """On which GPUs the node has proved that it can suspend a pod."""
+
+    proved: tuple[str, ...] = Field((), description="Their UUIDs.")
+    problem: str | None = Field(None, description="Why the others are not offered.")
+
+
+class PodActivity(Record):
+    """What there is to say of one pod. A pod that simply runs has no entry."""
+
+    pod_uid: str
+    idle_since: datetime | None = Field(
+        None, description="Since when it has certainly computed nothing, on any of its GPUs."
+    )
+    suspend_problem: str | None = Field(None, description="Why it cannot be suspended for now.")
+    serial: int | None = Field(None, description="Which of its suspensions the rest is about.")
+    state: Literal["Suspended", "Running", "Failed"] | None = Field(
+        None, description="Where that has come to. Failed means that the pod cannot go on."
+    )
+    failure: str | None = Field(None, description="Why it has failed, or was not suspended.")
+    woke: bool | None = Field(None, description="It is suspended, and has shown signs of life.")
+
+
 class Check(Record):
     """A finding about the node's set-up, shown by `kubectl gpu doctor`."""
 
@@ -183,6 +206,8 @@ class Inventory(Record):
     hard_limits: HardLimits | None = None
     prepare_failures: tuple[PrepareFailure, ...] = ()
     pod_faults: tuple[PodFault, ...] = ()
+    suspending: Suspending | None = None
+    activity: tuple[PodActivity, ...] = ()
     failed_checks: tuple[Check, ...] = ()
     usage_path: str | None = Field(None, description="API path of the plugin's usage report.")
     usage_token: str | None = Field(None, description="What a request for that report has to give.")

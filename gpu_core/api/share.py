@@ -35,6 +35,13 @@ class Role(StrEnum):
     """Keeps a GPU for the MIG claims of the same family, and injects nothing."""
     ADMIN = "Admin"
     """Admin access: sees the device whoever holds it, and books nothing."""
+    SUSPENDED = "Suspended"
+    """Its pod's memory is on the host. It books nothing, and keeps the GPU out of MIG mode.
+    No grant has this role: it follows from the pod's state."""
+
+    @property
+    def books_room(self) -> bool:
+        return self not in (Role.ADMIN, Role.SUSPENDED)
 
 
 @with_config(_STORED)
@@ -86,3 +93,7 @@ class Share:
     def with_clients(self, live: int) -> "Share":
         """A grant cannot be edited, so pods that joined its claim later are booked on top."""
         return self if self.whole or live <= self.clients else replace(self, clients=live)
+
+    def suspended(self) -> "Share":
+        """What is left of it on the GPU while its pod is suspended."""
+        return replace(self, role=Role.SUSPENDED)

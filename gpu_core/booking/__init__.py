@@ -29,6 +29,9 @@ def _rules_of(strategy: Strategy) -> Rules:
 
 RULES = {strategy: _rules_of(strategy) for strategy in Strategy}
 _HELD_WHOLE = Refusal(Reason.NO_ROOM, "held whole by another claim")
+_KEPT_OUT_OF_MIG = Refusal(
+    Reason.STRATEGY_CONFLICT, "kept out of MIG mode for a pod that is suspended on it"
+)
 _OTHER_SCOPE = Refusal(
     Reason.SCOPE_CONFLICT,
     "shared by another namespace, and both claims need sharing.scope: Cluster, or Team in one budget",
@@ -66,9 +69,11 @@ def size(base: Share, settings: Settings, target: Target, inventory: Inventory) 
 
 def conflict(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
     """Why `new` cannot join the shares that `gpu` holds, or None if it can."""
-    if new.role is Role.ADMIN:
+    if not new.role.books_room:
         return None
-    held = [share for share in held if share.role is not Role.ADMIN]
+    if mode_of(new) == "MIG" and any(share.role is Role.SUSPENDED for share in held):
+        return _KEPT_OUT_OF_MIG
+    held = [share for share in held if share.role.books_room]
     return _with_claims(gpu, held, new) or unowned.conflict(gpu, held, new)
 
 
@@ -120,7 +125,7 @@ def _sharing_conflict(target: Target, peers: Sequence[Share], new: Share) -> Ref
 
 def load(gpu: Gpu, held: Sequence[Share]) -> float:
     """How much of the GPU is booked, from 0 to 1."""
-    held = [share for share in held if share.role is not Role.ADMIN]
+    held = [share for share in held if share.role.books_room]
     if any(share.role is Role.MIG_PARENT for share in held):
         return 1.0
     total = 0.0
@@ -134,7 +139,7 @@ def load(gpu: Gpu, held: Sequence[Share]) -> float:
 
 def booked_mib(gpu: Gpu, held: Sequence[Share]) -> int:
     """How much of the GPU's memory is promised."""
-    held = [share for share in held if share.role is not Role.ADMIN]
+    held = [share for share in held if share.role.books_room]
     if any(share.role is Role.MIG_PARENT or (share.whole and not share.mig) for share in held):
         return gpu.bookable_mib
     in_instances = sum(Target(gpu, placement).memory_mib for placement in mig.instances(held))
@@ -170,6 +175,8 @@ def _describe_sharing(share: Share) -> list[str]:
 
 
 def describe(share: Share) -> str:
+    if share.role is Role.SUSPENDED:
+        return f"{describe(dataclasses.replace(share, role=Role.USE))} (suspended)"
     if share.role is not Role.USE:
         return "admin access" if share.role is Role.ADMIN else "parent of MIG instances"
     parts = [] if share.strategy is Strategy.EXCLUSIVE else _describe_sharing(share)

@@ -40,4 +40,4 @@ def part_of(gpu: Gpu, share: Share) -> Fraction:
 
 def is_charged(share: Share) -> bool:
     """A parent claim pays for the whole GPU, and so its MIG instances pay nothing."""
-    return not (share.role is Role.ADMIN or (share.family and share.role is Role.USE))
+    return share.role.books_room and not (share.family and share.role is Role.USE)

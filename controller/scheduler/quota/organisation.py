@@ -40,6 +40,8 @@ def _team_of(item: Unparsed) -> Team:
         guaranteed_gpus=+Counter(_by_type(guaranteed.gpus)),
         user_label=spec.user_label or "",
         max_runtime_seconds=spec.max_runtime,
+        idle_after_seconds=spec.idle.after if spec.idle else None,
+        suspend=spec.suspend,
         has_selector=spec.namespace_selector is not None,
     )
 

@@ -54,6 +54,8 @@ class Team:
     """By type, in millionths of a GPU. `guaranteed` is in bytes, and comes on top."""
     user_label: str = ""
     max_runtime_seconds: float | None = None
+    idle_after_seconds: float | None = None
+    suspend: bool | None = None
     above: "Team | None" = field(default=None, repr=False)
     """Its parent. `Teams` fills this in, and the next."""
     children: tuple["Team", ...] = field(default=(), repr=False)
@@ -216,6 +218,8 @@ def _with_descendants(team: Team) -> Iterator[Team]:
                 above=team,
                 min_runtime_seconds=team.min_runtime_seconds if least is None else least,
                 mps_scope=child.mps_scope or team.mps_scope,
+                idle_after_seconds=child.idle_after_seconds or team.idle_after_seconds,
+                suspend=team.suspend if child.suspend is None else child.suspend,
             )
         )
 

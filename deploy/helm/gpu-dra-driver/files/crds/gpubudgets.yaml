@@ -141,6 +141,23 @@ spec:
                 - Namespace
                 - Team
                 nullable: true
+              idle:
+                description: When a team's idle pods give way.
+                type: object
+                required:
+                - after
+                properties:
+                  after:
+                    description: A pod that has been idle so long, such as 2h, gives way to any that waits.
+                    type: string
+                    format: int-or-string
+                    x-kubernetes-int-or-string: true
+                x-kubernetes-preserve-unknown-fields: true
+                nullable: true
+              suspend:
+                description: Its pods are suspended in place of being evicted, where they can be.
+                type: boolean
+                nullable: true
             x-kubernetes-preserve-unknown-fields: true
           status:
             description: What a team uses, and whether its budget holds.

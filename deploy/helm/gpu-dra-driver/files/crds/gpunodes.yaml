@@ -327,6 +327,50 @@ spec:
                       type: string
                     since:
                       type: string
+              suspending:
+                description: On which GPUs the node has proved that it can suspend a pod.
+                type: object
+                properties:
+                  proved:
+                    description: Their UUIDs.
+                    type: array
+                    items:
+                      type: string
+                  problem:
+                    description: Why the others are not offered.
+                    type: string
+              activity:
+                type: array
+                items:
+                  description: What there is to say of one pod. A pod that simply runs has no entry.
+                  type: object
+                  required:
+                  - podUid
+                  properties:
+                    podUid:
+                      type: string
+                    idleSince:
+                      description: Since when it has certainly computed nothing, on any of its GPUs.
+                      type: string
+                    suspendProblem:
+                      description: Why it cannot be suspended for now.
+                      type: string
+                    serial:
+                      description: Which of its suspensions the rest is about.
+                      type: integer
+                    state:
+                      description: Where that has come to. Failed means that the pod cannot go on.
+                      type: string
+                      enum:
+                      - Suspended
+                      - Running
+                      - Failed
+                    failure:
+                      description: Why it has failed, or was not suspended.
+                      type: string
+                    woke:
+                      description: It is suspended, and has shown signs of life.
+                      type: boolean
               failedChecks:
                 type: array
                 items:

@@ -1,0 +1,139 @@
+"""A pod's suspension, as the controller stores it in the pod's status, which tenants cannot write.
+
+    SUSPENDING -> SUSPENDED -> RESUMING -> RESUMED
+
+The controller writes each step before the node's plugin takes it, and goes on to the next once the
+plugin has reported in its GpuNode. The pod's share is booked in every step but SUSPENDED.
+"""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+from pydantic import ValidationError
+
+from gpu_core import names
+from gpu_core.api.grant import Grant
+from gpu_core.api.share import Role, Strategy
+from gpu_core.k8s.model import Record
+from gpu_core.k8s.pod import Pod
+
+SUSPEND_SECONDS = 120
+"""The most that a node gets to suspend a pod. A guarantee's deadline may leave it less."""
+RESUME_SECONDS = 600
+"""The same for resuming, which includes the wait for the GPU's memory to be free."""
+
+
+class Step(StrEnum):
+    """How far a suspension has got. The words are stored, and are the condition's reason."""
+
+    SUSPENDING = "Suspending"
+    SUSPENDED = "Suspended"
+    RESUMING = "Resuming"
+    RESUMED = "Resumed"
+    """It runs again, or was never stopped."""
+
+
+class Cause(StrEnum):
+    """Why a pod is suspended, which decides what makes it ask for its GPU again."""
+
+    IDLE = "Idle"
+    """It asks once it wakes, or its owner resumes it."""
+    PREEMPTED = "Preempted"
+    """It asks at once."""
+    ASKED = "Asked"
+    """Its owner has suspended it, and it asks once its owner resumes it."""
+
+
+class Suspension(Record):
+    """The pod's latest. It is the message of the pod's condition, and names no other pod."""
+
+    version: Literal[1] = 1
+    serial: int
+    """It counts the pod's suspensions from 1, so that no word about an earlier one is misread."""
+    step: Step
+    cause: Cause
+    since: datetime
+    """When it was decided."""
+    step_by: datetime | None = None
+    """The end of the time that the node has for SUSPENDING or RESUMING."""
+    free_by: datetime | None = None
+    """If suspending fails, the eviction's grace period is cut short to end by then."""
+    waits_since: datetime | None = None
+    """Since when it asks for its GPU. None while it sleeps."""
+    resumed_at: datetime | None = None
+    """When it last got its GPU back, after this suspension or an earlier one."""
+
+    @property
+    def is_over(self) -> bool:
+        return self.step is Step.RESUMED
+
+    @property
+    def keeps_off_the_gpu(self) -> bool:
+        """Whether the plugin is to keep the pod's processes suspended."""
+        return self.step in (Step.SUSPENDING, Step.SUSPENDED)
+
+
+def read(pod: Pod) -> Suspension | None:
+    """One that cannot be read counts as none, so its share stays booked."""
+    if (condition := pod.condition(names.SUSPENDED_CONDITION)) is None:
+        return None
+    try:
+        return Suspension.model_validate_json(condition.message)
+    except ValidationError:
+        return None
+
+
+def current(pod: Pod) -> Suspension | None:
+    """The one that is under way, if the pod is not simply running."""
+    found = read(pod)
+    return None if found is None or found.is_over else found
+
+
+def is_suspended(pod: Pod) -> bool:
+    """Whether its share is free for others."""
+    found = read(pod)
+    return found is not None and found.step is Step.SUSPENDED
+
+
+class Wish(NamedTuple):
+    """What a pod's owner asks of one suspension. Whoever may edit the pod can write it."""
+
+    action: Literal["suspend", "resume"]
+    serial: int
+
+    def text_for(self, pod: Pod) -> str:
+        """The annotation's value. It has the UID, so that it means nothing on a copy of the pod."""
+        return f"{self.action} {self.serial} {pod.metadata.uid}"
+
+
+def wish_of(pod: Pod) -> Wish | None:
+    text = pod.metadata.annotations.get(names.OWNER_ASKS, "")
+    found = re.fullmatch(r"(suspend|resume) ([0-9]{1,9}) (\S+)", text)
+    if found is None or found[3] != pod.metadata.uid:
+        return None
+    return Wish("suspend" if found[1] == "suspend" else "resume", int(found[2]))
+
+
+def wish_for(pod: Pod, action: Literal["suspend", "resume"]) -> Wish:
+    """For the suspension that is under way. To suspend a pod that has its GPU takes the next."""
+    if (found := read(pod)) is None:
+        return Wish(action, 1 if action == "suspend" else 0)
+    takes_next = action == "suspend" and not found.keeps_off_the_gpu
+    return Wish(action, found.serial + 1 if takes_next else found.serial)
+
+
+def obstacle_in(grants: Sequence[Grant]) -> str | None:
+    """Why a pod with these grants, which are all that it has, can never be suspended."""
+    if len(grants) != 1:
+        return f"it has {len(grants)} GPUs, and only a pod with one can be suspended"
+    share, remedy = grants[0].share, "ask for a whole GPU or a time-sliced share"
+    if share.mig or share.role is Role.MIG_PARENT:
+        return f"the GPU driver cannot suspend a process under MIG; {remedy}"
+    if share.role is not Role.USE:
+        return f"it has only admin access to its GPU; {remedy}"
+    if share.strategy not in (Strategy.EXCLUSIVE, Strategy.TIME_SLICING):
+        return f"a process under {share.strategy.value} cannot be suspended; {remedy}"
+    return None
