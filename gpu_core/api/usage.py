@@ -46,6 +46,8 @@ class PodUsage(Record):
     """The figure is an equal part of what the MPS server did for several clients."""
     granted_mib: int | None = None
     history: History | None = None
+    suspended: bool = False
+    """Its processes are off the GPU, so it is neither busy nor idle."""
 
     @property
     def over_limit(self) -> bool:
