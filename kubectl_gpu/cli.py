@@ -17,6 +17,8 @@ _ONLINE = {
     "budget": "commands.budgets:budget",
     "queue": "commands.queue:queue",
     "top": "commands.top:top",
+    "suspend": "commands.suspending:suspend",
+    "resume": "commands.suspending:resume",
     "cordon": "commands.maintenance:cordon",
     "uncordon": "commands.maintenance:uncordon",
     "drain": "commands.maintenance:drain",

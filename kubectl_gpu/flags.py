@@ -113,6 +113,15 @@ def _maintenance(cordon: Parser, uncordon: Parser, drain: Parser) -> None:
     )
 
 
+def _suspending(parser: Parser) -> None:
+    add = parser.add_argument
+    add("pods", nargs="+", metavar="POD", help="NAME or pod/NAME")
+    _switch(parser, "--dry-run", "say what would be asked, and change nothing")
+    _switch(parser, "--no-wait", "only ask, and do not wait for the outcome")
+    add("--timeout", type=_seconds, default="3m", help="stop waiting after this long (3m)")
+    parser.epilog = "It exits with 1 if a pod is refused or lost, and with 3 if one still waits."
+
+
 def _selftest(parser: Parser) -> None:
     add = parser.add_argument
     _target(parser)
@@ -187,6 +196,8 @@ def commands() -> tuple[Parser, dict[str, Parser]]:
         command("uncordon", "let new claims onto a GPU again, and end maintenance"),
         command("drain", "cordon a GPU and evict its pods"),
     )
+    _suspending(command("suspend", "move a pod's GPU memory to host RAM, and free its GPU"))
+    _suspending(command("resume", "have a suspended pod ask for its GPU again"))
     command("doctor", "check the cluster, before or after installing the driver")
     version = command("version", "the versions of these plugins, the driver and Kubernetes")
     _switch(version, "--client", "only that of the plugins, with no cluster")

@@ -60,6 +60,23 @@ class Session:
             return (await self.client.list(resource, namespace=namespace))[0]
         return []
 
+    async def find(self, resource: Resource[T], kind: str, name: str) -> T:
+        """The object that the user has named: in their namespace, or with -A in any."""
+        if not self.flags.all_namespaces:
+            key = f"{self.namespace}/{name}"
+            if found := await self.client.get(resource, key):
+                return found
+            raise InputError(
+                f"there is no {kind.lower()} {key}; give its namespace with -n, or use -A"
+            )
+        items, _ = await self.client.list(resource, fields=f"metadata.name={name}")
+        if len(items) == 1:
+            return items[0]
+        if not items:
+            raise InputError(f"there is no {kind.lower()} {name} in any namespace")
+        namespaces = ", ".join(item.metadata.namespace for item in items)
+        raise InputError(f"there is a {kind.lower()} {name} in {namespaces}; choose one with -n")
+
     async def classes(self) -> dict[str, DeviceClass]:
         """The DeviceClasses by name. By default, the chart lets every user list them."""
         found = {item.key: item for item in (await self.client.list(resources.CLASSES))[0]}

@@ -7,7 +7,7 @@ from gpu_core.api import resource_names, translating
 from gpu_core.api.budget import MAX_LISTED, WaitingWorkload
 from gpu_core.api.foreign import known_names
 from gpu_core.client import resources
-from gpu_core.client.resources import UNFINISHED_PODS, Resource, T
+from gpu_core.client.resources import UNFINISHED_PODS
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import DeviceClass
 from gpu_core.k8s.pod import Pod
@@ -187,21 +187,6 @@ async def _of_all(session: Session, classes: Classes) -> None:
             text.say(f"No pod {f'in {namespace} ' if namespace else ''}is waiting for a GPU.")
 
 
-async def _find(session: Session, resource: Resource[T], kind: str, name: str) -> T:
-    if not session.flags.all_namespaces:
-        key = f"{session.namespace}/{name}"
-        if found := await session.client.get(resource, key):
-            return found
-        raise InputError(f"there is no {kind.lower()} {key}; give its namespace with -n, or use -A")
-    items, _ = await session.client.list(resource, fields=f"metadata.name={name}")
-    if len(items) == 1:
-        return items[0]
-    if not items:
-        raise InputError(f"there is no {kind.lower()} {name} in any namespace")
-    namespaces = ", ".join(item.metadata.namespace for item in items)
-    raise InputError(f"there is a {kind.lower()} {name} in {namespaces}; choose one with -n")
-
-
 async def why(session: Session) -> int:
     classes = {found.key: found for found in await session.visible(resources.CLASSES)}
     if session.flags.pod is None:
@@ -211,8 +196,8 @@ async def why(session: Session) -> int:
     if not name:
         raise InputError(f"give the {kind.lower()}'s name after the slash")
     if kind == "Pod":
-        await _of_pod(session, await _find(session, resources.PODS, kind, name), classes)
+        await _of_pod(session, await session.find(resources.PODS, kind, name), classes)
     else:
-        item = await _find(session, workloads.KINDS[kind], kind, name)
+        item = await session.find(workloads.KINDS[kind], kind, name)
         await _of_workload(session, await workloads.read(session, kind, item), classes)
     return 0

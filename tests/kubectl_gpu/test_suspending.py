@@ -1,0 +1,120 @@
+"""`kubectl gpu suspend` and `resume`, and what the other commands show of a suspended pod."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from gpu_core import names
+from gpu_core.api.suspension import Suspension, Wish
+from gpu_core.k8s.pod import Pod
+from kubectl_gpu.commands.suspending import outcome_of
+from tests.support import make
+from tests.support.hardware import add_node
+from tests.support.pods import bound
+
+NOW = datetime.now(UTC)
+
+
+def stored(step, serial=1, cause="Asked", **fields):
+    record = Suspension(serial=serial, step=step, cause=cause, since=NOW, **fields)
+    status = "False" if step == "Resumed" else "True"
+    message = json.dumps(record.to_json())
+    return {"type": names.SUSPENDED_CONDITION, "status": status, "reason": step, "message": message}
+
+
+def told(kind, reason, message):
+    return {"type": kind, "status": "False", "reason": reason, "message": message}
+
+
+def pod_with(*conditions, **metadata):
+    status = {"phase": "Running", "conditions": conditions}
+    return Pod.model_validate({"metadata": {"name": "it", "uid": "1"} | metadata, "status": status})
+
+
+NO_RAM = told(names.SUSPENDABLE_CONDITION, "CannotSuspend", "too little RAM")
+NO_ROOM = told(names.POD_CONDITION, "NoRoom", "held whole")
+MAKING_ROOM = told(names.POD_CONDITION, "MakingRoom", "a pod is ending")
+WAITS = stored("Suspended", 2, waits_since=NOW)
+
+
+@pytest.mark.parametrize(
+    ("action", "pod", "state", "is_final"),
+    [
+        ("suspend", pod_with(stored("Resumed", 1)), "Pending", False),
+        ("suspend", pod_with(stored("Resumed", 1), NO_RAM), "Failed", True),
+        ("suspend", pod_with(stored("Suspending", 2)), "Pending", False),
+        ("suspend", pod_with(WAITS), "Pending", False),
+        ("suspend", pod_with(stored("Suspended", 2)), "Suspended", True),
+        ("suspend", pod_with(stored("Resumed", 2)), "Failed", True),
+        ("suspend", pod_with(stored("Suspended", 2), uid="2"), "Failed", True),
+        ("resume", pod_with(stored("Suspended", 2), NO_ROOM), "Pending", False),
+        ("resume", pod_with(WAITS, MAKING_ROOM), "Waiting", False),
+        ("resume", pod_with(WAITS, NO_ROOM), "Waiting", True),
+        ("resume", pod_with(stored("Resuming", 2), NO_ROOM), "Pending", False),
+        ("resume", pod_with(stored("Resumed", 2)), "Running", True),
+        ("resume", pod_with(stored("Resuming", 2), deletionTimestamp=NOW), "Failed", True),
+        ("resume", None, "Failed", True),
+    ],
+)
+def test_only_word_of_the_suspension_that_was_asked_for_ends_the_wait(action, pod, state, is_final):
+    outcome = outcome_of(pod_with(), pod, Wish(action, 2))
+    assert (outcome.state, outcome.is_final) == (state, is_final)
+
+
+def run(api, name, spec=None, namespace=None, **fields):
+    api.start(name, spec, namespace, **fields)
+    bound(api, name, namespace)
+    api.patch("pods", f"{name}/status", {"status": {"phase": "Running"}}, namespace)
+
+
+def attempt(api, *words):
+    done = api.attempt("kubectl", "gpu", *words)
+    return done.returncode, " ".join((done.stdout + done.stderr).split())
+
+
+def wish_on(api, name, namespace=None):
+    return api.get("pods", name, namespace)["metadata"].get("annotations", {}).get(names.OWNER_ASKS)
+
+
+def test_what_cannot_work_is_said_at_once_and_nothing_is_written(api):
+    add_node(api, "a", "t4:3")
+    run(api, "shared", make.mps(10))
+    run(api, "pair", request={"count": 2})
+    api.start("waiting")
+    api.create(make.pod("plain", nodeName="a"))
+    api.patch("pods", "plain/status", {"status": {"phase": "Running"}})
+    causes = {
+        "shared": "a process under MPS cannot be suspended",
+        "pair": "it has 2 GPUs",
+        "waiting": "it is Pending",
+        "plain": "it has no GPU",
+    }
+    code, said = attempt(api, "suspend", "-n", api.namespace, *causes)
+    assert code == 1
+    for name, cause in causes.items():
+        assert f"error: pod {api.namespace}/{name} cannot be suspended: {cause}" in said
+        assert wish_on(api, name) is None
+    assert attempt(api, "resume", "-A", "pod/pair") == (
+        0,
+        f"pod {api.namespace}/pair is not suspended",
+    )
+    assert "does not name a pod" in attempt(api, "suspend", "deploy/web")[1]
+    assert "there is no pod default/pair" in attempt(api, "resume", "pair")[1]
+
+
+def test_a_tenant_asks_only_for_the_pods_that_it_may_edit(api):
+    add_node(api, "a", "t4:2")
+    other = api.new_namespace()
+    run(api, "mine")
+    run(api, "theirs", namespace=other)
+    as_viewer = f"--kubeconfig={api.tenant_kubeconfig(other)}"
+    code, said = attempt(api, "suspend", "theirs", as_viewer)
+    assert (code, "takes `patch` on it" in said) == (1, True)
+    as_editor = f"--kubeconfig={api.tenant_kubeconfig(role='edit')}"
+    code, said = attempt(api, "suspend", "theirs", "-n", other, as_editor)
+    assert (code, "forbidden" in said, wish_on(api, "theirs", other)) == (1, True, None)
+    assert attempt(api, "suspend", "mine", "--dry-run", as_editor)[0] == 0
+    assert wish_on(api, "mine") is None
+    assert attempt(api, "suspend", "mine", "--no-wait", as_editor)[0] == 0
+    assert wish_on(api, "mine") == f"suspend 1 {api.get('pods', 'mine')['metadata']['uid']}"
