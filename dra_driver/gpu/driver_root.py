@@ -132,6 +132,13 @@ class DriverRoot(Root):
         path = f"{programs}:{os.environ.get('PATH', os.defpath)}"
         return {**os.environ, "LD_LIBRARY_PATH": str(links), "PATH": path}
 
+    def cuda_environment(self, scratch: Path) -> dict[str, str]:
+        """For calling CUDA here, with none of this process's own CUDA settings."""
+        inherited = self.environment(scratch)
+        own = {name: value for name, value in inherited.items() if not name.startswith("CUDA_")}
+        # No daemon listens in this folder, which keeps CUDA from an MPS daemon that someone else runs.
+        return own | {"CUDA_MPS_PIPE_DIRECTORY": str(scratch)}
+
     def require(self, name: str) -> Path:
         if found := self.program(name):
             return found

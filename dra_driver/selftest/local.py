@@ -42,15 +42,10 @@ async def _limited_cgroup(host: Host, case: Case) -> AsyncIterator[Path | None]:
 
 
 def _environment(host: Host, granted: GrantedDevice, edits: Edits) -> dict[str, str]:
-    inherited = host.driver_root.environment(host.scratch)
-    own = {name: value for name, value in inherited.items() if not name.startswith("CUDA_")}
+    own = host.driver_root.cuda_environment(host.scratch)
     if pipe := edits.mounts.get(mps.PIPE_IN_CONTAINER):
         return own | edits.env | {"CUDA_MPS_PIPE_DIRECTORY": str(pipe)}
-    # No daemon listens in this folder, which keeps the client from an MPS daemon that someone else runs.
-    return own | {
-        "CUDA_VISIBLE_DEVICES": granted.uuid,
-        "CUDA_MPS_PIPE_DIRECTORY": str(host.scratch),
-    }
+    return own | {"CUDA_VISIBLE_DEVICES": granted.uuid}
 
 
 async def _observe(host: Host, case: Case) -> Observation:

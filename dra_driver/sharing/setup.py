@@ -9,6 +9,7 @@ from typing import Protocol
 
 from dra_driver.checkpoint import Checkpoint
 from dra_driver.gpu.cgpu_module import CgpuModule
+from dra_driver.gpu.cuda_checkpoint import CudaCheckpoint
 from dra_driver.gpu.driver_root import DriverRoot, Root
 from dra_driver.gpu.facts import Instance
 from dra_driver.gpu.nvml import Nvml
@@ -76,6 +77,10 @@ class Host:
     @property
     def cgroups(self) -> Cgroups:
         return Cgroups(self.sys_root)
+
+    @property
+    def cuda_checkpoint(self) -> CudaCheckpoint:
+        return CudaCheckpoint(self.driver_root, self.scratch)
 
     def note_indexes(self, gpus: Iterable[Gpu]) -> None:
         self._indexes.update({gpu.uuid: gpu.index for gpu in gpus})
