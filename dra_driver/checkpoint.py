@@ -7,6 +7,7 @@ import hashlib
 import json
 import time
 from collections.abc import Collection, Iterable
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from gpu_core.k8s.model import Record
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.files import write_atomically
 
-VERSION = 4
+VERSION = 5
 FILE_NAME = "checkpoint.json"
 _MAX_PODS = 256  # as many as Kubernetes lets a claim be reserved for
 
@@ -58,6 +59,54 @@ class PreparedClaim(Record):
         for grant in self.grants:
             groups.setdefault(grant.group, []).append(grant)
         return groups
+
+
+class Phase(StrEnum):
+    """How far this node has got with a pod's suspension. The words are stored."""
+
+    SUSPENDING = "Suspending"
+    ROLLING_BACK = "RollingBack"
+    """It was not suspended after all. Its share has never been free for others."""
+    SUSPENDED = "Suspended"
+    WAITING = "Waiting"
+    """Its share is booked again, and others may still be on the GPU."""
+    RESTORING = "Restoring"
+    RUNNING = "Running"
+
+
+_OFF_THE_GPU = (Phase.SUSPENDED, Phase.WAITING)
+
+
+class StoppedProcess(Record):
+    """A process that has been locked, or is about to be."""
+
+    pid: int
+    started: str
+    """The kernel's count of when it began, which tells it from a later one with the same pid."""
+    memory_mib: int | None = None
+    """What it had on the GPU."""
+
+
+class PodSuspension(Record):
+    """What this node has done about one suspension of a pod, or is about to."""
+
+    claim_uid: str
+    serial: int
+    phase: Phase
+    processes: tuple[StoppedProcess, ...] = ()
+    is_listed: bool = True
+    """False if a checkpoint was lost, so that `processes` may lack some."""
+    spare_mib: int | None = None
+    """What was free on the GPU beside its memory. No larger margin can be expected for a restore."""
+    failure: str | None = None
+    is_lost: bool = False
+    """The pod cannot go on, so nothing more is done."""
+    woke: bool = False
+    cpu_seconds: float | None = None
+    """The CPU time that the pod had used when it was last seen asleep."""
+    seen_asleep_at: float = 0
+    usual_cpu_seconds: float = 0
+    """The most that it takes, while it is idle, between two looks."""
 
 
 class Changes(Record):
@@ -100,6 +149,8 @@ class State(Record):
     boot_id: str = ""
     claims: dict[str, PreparedClaim] = Field(default_factory=dict)
     changes: dict[str, Changes] = Field(default_factory=dict)
+    suspensions: dict[str, PodSuspension] = Field(default_factory=dict)
+    """By pod UID."""
     faults: Faults = Faults()
     incomplete: bool = False
     """The last checkpoint was damaged, and its claims have yet to be found again."""
@@ -112,6 +163,28 @@ class State(Record):
             if grant.gpu_uuid == gpu_uuid
         ]
 
+    def is_interrupted(self, pod_uid: str) -> bool:
+        """Whether any of the pod's processes may be locked or off the GPU."""
+        found = self.suspensions.get(pod_uid)
+        return found is not None and found.phase is not Phase.RUNNING
+
+    def is_suspended(self, pod_uid: str) -> bool:
+        """Whether the pod has given up its GPU, and does not run again yet."""
+        found = self.suspensions.get(pod_uid)
+        return found is not None and found.phase in (*_OFF_THE_GPU, Phase.RESTORING)
+
+    def is_lent(self, claim_uid: str) -> bool:
+        """Whether the claim's share is free for others."""
+        return self._has_claim_in(claim_uid, [Phase.SUSPENDED])
+
+    def is_off_the_gpu(self, claim_uid: str) -> bool:
+        """Whether the GPU's settings are other claims' to choose."""
+        return self._has_claim_in(claim_uid, _OFF_THE_GPU)
+
+    def _has_claim_in(self, claim_uid: str, phases: Collection[Phase]) -> bool:
+        found = self.suspensions.values()
+        return any(one.claim_uid == claim_uid and one.phase in phases for one in found)
+
 
 def checksum(state: object) -> str:
     # Over the JSON as stored, not as this release would write it: added fields must not matter.
@@ -120,9 +193,10 @@ def checksum(state: object) -> str:
 
 def encode(state: State) -> str:
     body = state.to_json()
-    # Versions 3 and 4 only add such grants. Without one, a rollback must find a file that it reads.
+    # Versions 3 and 4 only add such grants, and 5 suspensions. Without any, a rollback must find a
+    # file that it reads.
     grants = (grant for claim in state.claims.values() for grant in claim.grants)
-    version = max([2, *(grant.version for grant in grants)])
+    version = max([5 if state.suspensions else 2, *(grant.version for grant in grants)])
     return json.dumps({"version": version, "checksum": checksum(body), "state": body})
 
 
@@ -150,6 +224,7 @@ class Checkpoint:
 
     def __init__(self, path: Path, boot_id: str) -> None:
         self._path = path
+        self.folder = path.parent
         self.state = State(boot_id=boot_id, incomplete=True)
         self.refusal: str | None = None
         """Set if the file may not be touched."""
@@ -181,7 +256,13 @@ class Checkpoint:
 
     def set_claim(self, uid: str, claim: PreparedClaim | None) -> None:
         claims = {key: value for key, value in self.state.claims.items() if key != uid}
-        self.update(claims=claims | ({uid: claim} if claim else {}))
+        claims |= {uid: claim} if claim else {}
+        kept = {key: s for key, s in self.state.suspensions.items() if s.claim_uid in claims}
+        self.update(claims=claims, suspensions=kept)
+
+    def set_suspension(self, pod_uid: str, suspension: PodSuspension | None) -> None:
+        others = {key: value for key, value in self.state.suspensions.items() if key != pod_uid}
+        self.update(suspensions=others | ({pod_uid: suspension} if suspension else {}))
 
     def changes(self, gpu_uuid: str) -> Changes:
         return self.state.changes.get(gpu_uuid, Changes())

@@ -84,6 +84,15 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Activity:
+    """Who is on a GPU, and who has worked there lately."""
+
+    processes: list[Process]
+    worked: frozenset[int]
+    """The pids with work of any kind in any sample that the driver still has. Some may have ended."""
+
+
+@dataclass(frozen=True)
 class Xid:
     """A fault that the driver has reported."""
 

@@ -30,8 +30,8 @@ from dra_driver.plugin.scheduler_allocator import SchedulerMode
 from dra_driver.plugin.usage_meter import UsageMeter
 from dra_driver.sharing.setup import Host
 from gpu_core import names
-from gpu_core.api import healing
-from gpu_core.api.inventory import Inventory
+from gpu_core.api import healing, idleness
+from gpu_core.api.inventory import Inventory, PodActivity
 from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
@@ -150,6 +150,7 @@ class Plugin:
             "usage_path": self._flags.usage_path,
             "usage_token": self._usage_token,
             "pod_faults": (*self._mps_watch.pod_faults, *self._overruns.pod_faults),
+            "activity": self._activity(),
         }
         if self._host.checkpoint.refusal:
             status |= {"problem": self._host.checkpoint.refusal, "gpus": ()}
@@ -157,6 +158,12 @@ class Plugin:
             inventory.model_copy(update=status), self._publisher.published
         )
         return inventory.model_copy(update={"summary": healing.summary(inventory)})
+
+    def _activity(self) -> tuple[PodActivity, ...]:
+        stored = self._publisher.stored
+        report_after = idleness.report_after(stored.metadata.annotations if stored else {})
+        idle = self._meter.idle_clocks.published(report_after)
+        return tuple(PodActivity(pod_uid=uid, idle_since=idle[uid]) for uid in sorted(idle))
 
     def _not_ready(self) -> str | None:
         if not self._services.registered:
@@ -177,6 +184,8 @@ class Plugin:
     async def _measure(self) -> None:
         await self._meter.measure()
         self._overruns.judge(self._inventory().gpus, self._meter.processes, time.time())
+        if self._activity() != self._publisher.published.activity:
+            self._republish()
 
     async def _usage(self, request: web.Request) -> web.Response:
         remedy = "this needs the token in the node's GpuNode; upgrade the kubectl plugins"
@@ -206,7 +215,9 @@ class Plugin:
                 await anyio.sleep(2)
 
     async def run(self) -> None:
-        collector = metrics.NodeCollector(self._flags.node_name, self._inventory, self._meter)
+        collector = metrics.NodeCollector(
+            self._flags.node_name, self._inventory, self._meter, self._pods
+        )
         metrics.REGISTRY.register(collector)
         app = http.status_app(
             alive=self._not_alive,

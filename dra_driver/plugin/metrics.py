@@ -9,6 +9,8 @@ from prometheus_client.registry import Collector
 
 from dra_driver.plugin.usage_meter import UsageMeter
 from gpu_core.api.inventory import Inventory, gpu_name
+from gpu_core.client.informer import Store
+from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.quantity import MIB
 
 REGISTRY = CollectorRegistry()
@@ -29,10 +31,13 @@ _GPU_SECONDS_HELP = {
 class NodeCollector(Collector):
     """Turns the inventory and the last measurement into metrics, at each scrape."""
 
-    def __init__(self, node: str, inventory: Callable[[], Inventory], meter: UsageMeter) -> None:
+    def __init__(
+        self, node: str, inventory: Callable[[], Inventory], meter: UsageMeter, pods: Store[Pod]
+    ) -> None:
         self._node = node
         self._inventory = inventory
         self._meter = meter
+        self._pods = pods
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
@@ -69,6 +74,21 @@ class NodeCollector(Collector):
                 if pod.compute_percent is not None:
                     compute.add_metric(labels, pod.compute_percent / 100)
         yield from (healthy, memory, compute, over, unowned, *self._gpu_seconds())
+        yield self._idle_seconds()
+
+    def _idle_seconds(self) -> Metric:
+        family = GaugeMetricFamily(
+            "gpu_dra_pod_idle_seconds",
+            "For how long the pod has certainly computed nothing on any of its GPUs. It is 0 while "
+            "the pod is busy or suspended, or its use is not known.",
+            labels=["node", "namespace", "pod"],
+        )
+        clocks = self._meter.idle_clocks
+        for pod in self._pods.items.values():
+            meta = pod.metadata
+            if meta.uid in clocks.reading.since:
+                family.add_metric([self._node, meta.namespace, meta.name], clocks.seconds(meta.uid))
+        return family
 
     def _gpu_seconds(self) -> Iterator[Metric]:
         history = self._meter.history

@@ -65,6 +65,11 @@ class NodePods:
                 if claim := claims.get(key):
                     yield from (Holding(pod, claim, grant) for grant in claim.grants)
 
+    def on_their_gpus(self) -> list[Holding]:
+        """Without the pods that are suspended."""
+        state = self._checkpoint.state
+        return [held for held in self.holdings() if not state.is_suspended(held.pod.metadata.uid)]
+
     def mps_users(self) -> list[Holding]:
         return [held for held in self.holdings() if held.grant.share.strategy is Strategy.MPS]
 

@@ -120,7 +120,7 @@ class Overruns:
 
     def _offenders_on(self, gpu: Gpu, measured: Measured) -> Iterator[Use]:
         by_instance: defaultdict[MigPlacement | None, list[Holding]] = defaultdict(list)
-        for held in self._node_pods.holdings():
+        for held in self._node_pods.on_their_gpus():
             if held.grant.gpu_uuid == gpu.uuid and held.grant.share.role is Role.USE:
                 by_instance[held.grant.share.mig].append(held)
         # Memory is measured for a pod on a whole GPU, so one with two MIG instances is not judged.

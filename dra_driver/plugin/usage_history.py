@@ -27,6 +27,8 @@ class Sample:
     at_most_percent: int | None = None
     """The most that its compute can be, which is above an estimate. None if it is not known."""
     processes: Sequence[Process] = ()
+    is_quiet: bool = False
+    """It has certainly done no work of any kind lately."""
 
     def gpus_at(self, percent: int) -> float:
         """A share can compute more than it holds while its neighbours rest, which does not count."""
@@ -36,7 +38,6 @@ class Sample:
 @dataclass
 class _Record:
     seconds: float = 0
-    idle_seconds: float = 0
     peak_mib: int | None = None
     seconds_at: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     """By the highest percentage that it may have been busy, so that no guess makes it look small."""
@@ -44,7 +45,6 @@ class _Record:
     def add(self, sample: Sample, seconds: float) -> None:
         usage, percent = sample.usage, sample.at_most_percent
         self.seconds += seconds
-        self.idle_seconds = self.idle_seconds + seconds if percent == 0 else 0
         if usage.memory_mib is not None:
             self.peak_mib = max(self.peak_mib or 0, usage.memory_mib)
         if percent is not None:
@@ -84,6 +84,8 @@ class UsageHistory:
         self._records = {key: self._records.get(key) or _Record() for key in samples}
         used, idle = defaultdict[Labels, float](float), defaultdict[Labels, float](float)
         for key, sample in samples.items():
+            if sample.usage.suspended:
+                continue
             self._records[key].add(sample, seconds)
             percent, highest = sample.usage.compute_percent, sample.at_most_percent
             if percent is not None and highest is not None:
@@ -93,11 +95,11 @@ class UsageHistory:
                 idle[labels] += sample.part - sample.gpus_at(highest)
         self._used_gpus, self._idle_gpus = used, idle
 
-    def of(self, key: tuple[str, str]) -> History:
+    def of(self, key: tuple[str, str], idle_seconds: int) -> History:
         record = self._records[key]
         return History(
             seconds=int(record.seconds),
-            idle_seconds=int(record.idle_seconds),
+            idle_seconds=idle_seconds,
             peak_memory_mib=record.peak_mib,
             usual_compute_percent=record.usual_percent(),
         )

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.facts import Process
+from dra_driver.plugin.idle_watch import IdleWatch
 from dra_driver.plugin.node_pods import Holding, NodePods, by_pod
 from dra_driver.plugin.usage_history import Sample, UsageHistory
 from dra_driver.sharing import mig
@@ -17,7 +18,7 @@ from dra_driver.sharing.setup import Host
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu, Inventory
 from gpu_core.api.share import MigPlacement, Role, Share, Strategy
-from gpu_core.api.usage import GpuUsage, PodUsage, UsageReport, thread_cap, total
+from gpu_core.api.usage import GpuUsage, History, PodUsage, UsageReport, thread_cap, total
 from gpu_core.booking.parts import part_of
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.quantity import format_mib
@@ -120,6 +121,10 @@ class UsageMeter:
     processes: Measured = field(init=False, default_factory=dict)
     history: UsageHistory = field(init=False, default_factory=UsageHistory)
 
+    def __post_init__(self) -> None:
+        self._idle_watch = IdleWatch(self._host.checkpoint, self._node_pods)
+        self.idle_clocks = self._idle_watch.clocks
+
     def annotate(self, inventory: Inventory) -> Inventory:
         return inventory.model_copy(update={"gpus": tuple(map(self._annotated, inventory.gpus))})
 
@@ -136,26 +141,32 @@ class UsageMeter:
         samples = {
             (uid, gpu.uuid): sample for gpu, pods in measured for uid, sample in pods.items()
         }
-        self.history.add(samples, time.time())
+        now = time.time()
+        self.history.add(samples, now)
+        self._idle_watch.observe(samples, now)
         self.processes = {key: sample.processes for key, sample in samples.items()}
         reports = []
         for gpu, pods in measured:
             usages = (
-                sample.usage.model_copy(update={"history": self.history.of((uid, gpu.uuid))})
+                sample.usage.model_copy(update={"history": self._history_of(uid, gpu.uuid)})
                 for uid, sample in pods.items()
             )
             reports.append(gpu.model_copy(update={"pods": tuple(usages)}) if gpu.known else gpu)
         self.usage = UsageReport(gpus=tuple(reports))
 
+    def _history_of(self, pod_uid: str, gpu_uuid: str) -> History:
+        return self.history.of((pod_uid, gpu_uuid), self.idle_clocks.seconds_on(pod_uid, gpu_uuid))
+
     async def _measure(self, gpu: Gpu) -> tuple[GpuUsage, dict[str, Sample]]:
         """The GPU's own figures, and those of its pods by their UIDs."""
-        state, processes = self._host.checkpoint.state, None
+        state, activity = self._host.checkpoint.state, None
         if not gpu.dead_since:
             with contextlib.suppress(NodeError):
-                processes = await self._host.nvml.read(device.processes, gpu.uuid)
+                activity = await self._host.nvml.read(device.activity, gpu.uuid)
         holders = by_pod(h for h in self._node_pods.holdings() if h.grant.gpu_uuid == gpu.uuid)
-        if processes is None:
-            return GpuUsage(uuid=gpu.uuid, known=False), self._samples(gpu, holders, {}, {})
+        if activity is None:
+            return GpuUsage(uuid=gpu.uuid, known=False), self._samples(gpu, holders, {}, {}, ())
+        processes = activity.processes
         owners = {p.pid: self._node_pods.pod_uid_of(p.pid) for p in processes}
         # A pod that is gone from the API may still be ending.
         claims = [state.claims[uid] for uid, _ in state.grants_on(gpu.uuid)]
@@ -166,21 +177,42 @@ class UsageMeter:
             if owners[p.pid] not in owning and not self._node_pods.is_mps_server(p.pid)
         ]
         # Where a process cannot be traced at all, it is most likely that of a claim.
-        await self._note(gpu, [p for p in strays if not claims or self._node_pods.can_trace(p.pid)])
+        is_held = not all(state.is_off_the_gpu(uid) for uid, _ in state.grants_on(gpu.uuid))
+        await self._note(
+            gpu, [p for p in strays if not is_held or self._node_pods.can_trace(p.pid)]
+        )
         processes_of = {uid: [p for p in processes if owners[p.pid] == uid] for uid in holders}
         untraced = [p for p in strays if not self._node_pods.can_trace(p.pid)]
         if untraced:
             # A pod with no process is idle, unless a process that cannot be traced may be its own.
             processes_of = {uid: own for uid, own in processes_of.items() if own}
         servers = (p for p in processes if self._node_pods.is_mps_server(p.pid))
+        mps_pods = {uid for uid, held in holders.items() if _uses_mps(held)}
         busy = _compute_of_pods(
-            processes_of,
-            mps_pods={uid for uid, held in holders.items() if _uses_mps(held)},
+            {uid: own for uid, own in processes_of.items() if not state.is_suspended(uid)},
+            mps_pods,
             server_percent=sum(server.compute_percent or 0 for server in servers),
             other_clients=len(untraced) + len((owning - holders.keys()) & set(owners.values())),
         )
         report = GpuUsage(uuid=gpu.uuid, unowned={p.pid: p.memory_mib for p in strays})
-        return report, self._samples(gpu, holders, processes_of, busy)
+        clients = {uid for uid in mps_pods if processes_of.get(uid)}
+        suspects = self._may_have_worked(activity.worked, holders, clients or mps_pods)
+        quiet = {uid for uid in busy if not busy[uid].at_most_percent} - suspects
+        return report, self._samples(gpu, holders, processes_of, busy, quiet)
+
+    def _may_have_worked(
+        self, pids: Iterable[int], pod_uids: Collection[str], mps_clients: Collection[str]
+    ) -> set[str]:
+        """The UIDs of the pods whose work that of these processes could be."""
+        found: set[str] = set()
+        for pid in pids:
+            if not self._node_pods.can_trace(pid):  # as when it has ended since
+                found.update(pod_uids)
+            elif self._node_pods.is_mps_server(pid):
+                found.update(mps_clients)
+            elif uid := self._node_pods.pod_uid_of(pid):
+                found.add(uid)
+        return found
 
     def _samples(
         self,
@@ -188,6 +220,7 @@ class UsageMeter:
         holders: Mapping[str, list[Holding]],
         processes: Mapping[str, Sequence[Process]],
         busy: Mapping[str, _Busy],
+        quiet: Collection[str],
     ) -> dict[str, Sample]:
         """All are by UID. `processes` and `busy` lack the pods for which they are not known."""
         parts = _per_pod(holders.values(), lambda share: float(part_of(gpu, share)))
@@ -200,6 +233,7 @@ class UsageMeter:
                 processes=processes.get(uid, ()),
                 cap=min(1, caps[uid] or 1),
                 at_most_percent=busy[uid].at_most_percent if uid in busy else None,
+                is_quiet=uid in quiet,
             )
             for uid, held in holders.items()
         }
@@ -228,6 +262,7 @@ class UsageMeter:
             compute_percent=busy.percent if busy else None,
             compute_estimated=busy is not None and busy.is_estimate,
             granted_mib=total(limits),
+            suspended=self._host.checkpoint.state.is_suspended(pod.metadata.uid),
         )
         if usage.over_limit:
             message = (

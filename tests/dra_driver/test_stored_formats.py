@@ -112,7 +112,7 @@ def test_a_newer_grant_is_never_guessed_at(change):
 
 
 def test_a_newer_checkpoint_is_left_alone(tmp_path):
-    text = json.dumps({"version": 5, "anything": []})
+    text = json.dumps({"version": checkpoint.VERSION + 1, "anything": []})
     with pytest.raises(NodeError, match="from a later release"):
         opened(tmp_path, text).set_claim("uid", None)
     assert [file.read_text() for file in tmp_path.iterdir()] == [text]

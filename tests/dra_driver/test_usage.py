@@ -106,13 +106,13 @@ def replay(steps, part=0.25):
         history.add({("uid", "gpu"): sample}, 1000 + 2 * number)
     history.count(1002 + 2 * len(steps))
     seconds = [sum(counter.totals().values()) for counter in (history.used, history.idle)]
-    return history.of(("uid", "gpu")), seconds
+    return history.of(("uid", "gpu"), idle_seconds=0), seconds
 
 
-def test_history_has_the_peak_the_usual_compute_and_the_time_since_any_work():
+def test_history_has_the_peak_and_the_usual_compute():
     history, seconds = replay([(900, 100)] * 2 + [(400, 10)] * 88 + [(400, 0)] * 10)
     assert history == History(
-        seconds=200, idle_seconds=20, peak_memory_mib=900, usual_compute_percent=10
+        seconds=200, idle_seconds=0, peak_memory_mib=900, usual_compute_percent=10
     )
     used = 4 * 0.25 + 176 * 0.1  # a pod uses at most what it holds
     assert seconds == pytest.approx([used, 200 * 0.25 - used])
@@ -123,13 +123,13 @@ def test_an_estimate_never_makes_a_pod_look_smaller_than_it_may_be():
     usage = PodUsage(namespace="team", name="pod", compute_percent=25, compute_estimated=True)
     for now in (1000, 1002):
         history.add({("uid", "gpu"): Sample(usage, "T4", 0.25, 0.25, at_most_percent=100)}, now)
-    assert history.of(("uid", "gpu")).usual_compute_percent == 100
+    assert history.of(("uid", "gpu"), idle_seconds=0).usual_compute_percent == 100
     assert sum(history.idle.totals().values()) == 0
 
 
 def test_time_that_was_not_measured_is_neither_used_nor_idle():
     history, seconds = replay([(400, 0)] * 50 + [(None, None)] * 50)
-    assert (history.idle_seconds, history.usual_compute_percent) == (0, None)
+    assert history.usual_compute_percent is None
     assert seconds == pytest.approx([0, 100 * 0.25])
 
 

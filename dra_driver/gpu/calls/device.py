@@ -7,7 +7,7 @@ import pynvml as nv
 
 from dra_driver.gpu.calls import cgroup_limits, library, mig
 from dra_driver.gpu.calls.library import MIB, handle, optional
-from dra_driver.gpu.facts import GpuFacts, Process, Xid
+from dra_driver.gpu.facts import Activity, GpuFacts, Process, Xid
 
 _ARCHITECTURES = {2: "Kepler", 3: "Maxwell", 4: "Pascal", 5: "Volta", 6: "Turing", 7: "Ampere"}
 _ARCHITECTURES |= {8: "Ada Lovelace", 9: "Hopper", 10: "Blackwell"}
@@ -77,8 +77,8 @@ def set_compute_mode(uuid: str, mode: int) -> None:
     nv.nvmlDeviceSetComputeMode(handle(uuid), mode)
 
 
-def _busy_percents(gpu: Any) -> dict[int, int] | None:
-    """By pid, for the processes that have computed lately. None where the driver does not tell."""
+def _samples(gpu: Any) -> list[Any] | None:
+    """Of the processes that have worked lately, oldest first. None where the driver does not tell."""
 
     def samples() -> Any:
         try:
@@ -91,10 +91,15 @@ def _busy_percents(gpu: Any) -> dict[int, int] | None:
 
     if (found := optional(samples)) is None:
         return None
-    return {sample.pid: sample.smUtil for sample in sorted(found, key=lambda s: s.timeStamp)}
+    return sorted(found, key=lambda sample: sample.timeStamp)
 
 
 def processes(uuid: str) -> list[Process] | None:
+    found = activity(uuid)
+    return found.processes if found else None
+
+
+def activity(uuid: str) -> Activity | None:
     """None where the driver does not tell. So is each figure that it does not report."""
     gpu = handle(uuid)
     native = optional(nv.nvmlDeviceGetComputeRunningProcesses, gpu)
@@ -102,17 +107,20 @@ def processes(uuid: str) -> list[Process] | None:
         return None
     graphics = optional(nv.nvmlDeviceGetGraphicsRunningProcesses, gpu) or []
     clients = optional(nv.nvmlDeviceGetMPSComputeRunningProcesses, gpu) or []
-    busy = _busy_percents(gpu)
-    return [
+    samples = _samples(gpu)
+    busy = {sample.pid: sample.smUtil for sample in samples or ()}
+    listed = [
         Process(
             pid=process.pid,
             memory_mib=None if process.usedGpuMemory is None else process.usedGpuMemory // MIB,
-            compute_percent=busy.get(process.pid) if busy else None,
+            compute_percent=busy.get(process.pid),
             gpu_instance_id=library.instance_id(getattr(process, "gpuInstanceId", None)),
-            is_sampled=busy is not None,
+            is_sampled=samples is not None,
         )
         for process in {process.pid: process for process in [*graphics, *native, *clients]}.values()
     ]
+    worked = (s.pid for s in samples or () if s.smUtil or s.memUtil or s.encUtil or s.decUtil)
+    return Activity(listed, frozenset(worked))
 
 
 def watch_xids(uuid: str) -> None:
