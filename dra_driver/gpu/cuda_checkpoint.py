@@ -21,7 +21,7 @@ from dra_driver.programs import run_program
 QUESTION_SECONDS = 20.0
 # The driver gives a lock up before we give up on the driver, so that the process surely runs on.
 _LOCKS_PART_OF_THE_TIME = 0.6
-# The documents do not say which of these means that the pid has no CUDA state.
+# The driver answers NOT_INITIALIZED for a process without CUDA, and OPERATING_SYSTEM for none at all.
 _MAY_MEAN_NO_CUDA = (Code.INVALID_VALUE, Code.NOT_INITIALIZED, Code.OPERATING_SYSTEM)
 
 

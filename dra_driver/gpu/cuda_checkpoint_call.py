@@ -30,6 +30,8 @@ class Code(enum.IntEnum):
 
 
 class LockArguments(ctypes.Structure):
+    """CUcheckpointLockArgs."""
+
     _fields_ = (("timeoutMs", c_uint), ("reserved0", c_uint), ("reserved1", c_uint64 * 7))
 
 
@@ -51,6 +53,8 @@ SECOND_ARGUMENTS: dict[str, Any] = {
 
 
 class Answer(NamedTuple):
+    """What the program prints."""
+
     code: int | None
     """None if the library or the call is not there."""
     error: str = ""

@@ -54,8 +54,8 @@ def forward_compatible_driver():
     return programs.conda("cuda-compat-595", what, ["cuda-compat-impl 595.45.04.*"]).parent
 
 
-def triton():
-    """For the Python of the driver's image."""
+def _wheel(name, version, what):
+    """Unpacked, for the Python of the driver's image."""
 
     def fill(folder):
         uv = Path(sys.executable).with_name("uv")
@@ -65,9 +65,17 @@ def triton():
             "--python-version=3.11",
             f"--target={folder}",
         ]
-        programs.run([uv, "pip", "install", *options, "triton==3.9.0"])
+        programs.run([uv, "pip", "install", *options, f"{name}=={version}"])
 
-    return programs.cached("triton-3.9.0", "Triton", fill)
+    return programs.cached(f"{name}-{version}", what, fill)
+
+
+def triton():
+    return _wheel("triton", "3.9.0", "Triton")
+
+
+def cuda_header():
+    return _wheel("nvidia-cuda-runtime", "13.5.76", "CUDA's headers") / "nvidia/cu13/include/cuda.h"
 
 
 def forbid_device_nodes(monkeypatch):
@@ -88,6 +96,7 @@ if __name__ == "__main__":
         debian_12_runc,
         forward_compatible_driver,
         triton,
+        cuda_header,
         toolkit,
     ):
         fetch()
