@@ -25,6 +25,7 @@ class Allocator:
     policy: Policy
     starts_pods = True
     """Whether the controller decides when a pod with our claims starts."""
+    suspends = True
 
     async def needs_gate(self, read_settings: ReadSettings) -> bool:
         """Whether a pod with claims waits behind our gate, given a way to read its requests."""
@@ -58,6 +59,7 @@ class Allocator:
 
 class _KubeScheduler(Allocator):
     starts_pods = False
+    suspends = False
 
     async def needs_gate(self, read_settings: ReadSettings) -> bool:
         # Namespaces take turns for these, so that no two get the same idle GPU.

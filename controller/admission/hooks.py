@@ -22,6 +22,7 @@ from controller.admission import (
     pods,
     review,
     serving,
+    suspending,
     time_limits,
     translation,
 )
@@ -222,6 +223,8 @@ class Hooks:
         warnings += [f"{where}: {finding.message}" for finding in found]
         if owners.is_a_pod(item):
             await self._check_is_served(change, translating=translating)
+            if not owners.is_made_by_another(item):  # nobody would read the warning
+                warnings += await self._warn_of_suspending(change, item)
         else:
             before = owners.pods_in(old or {})[:_MAX_TEMPLATES]
             for pod in owners.pods_in(item)[:_MAX_TEMPLATES]:
@@ -272,7 +275,17 @@ class Hooks:
         except KubeError:
             return []
         await self._provide(asks, context, change, creates=False)
-        return await self._warn_of_shm(change.namespace, pod)
+        of_suspending = await self._warn_of_suspending(change, pod)
+        return await self._warn_of_shm(change.namespace, pod) + of_suspending
+
+    async def _warn_of_suspending(self, change: Change, tree: Json) -> list[str]:
+        if not suspending.asks(translation.annotations_of(tree)):
+            return []
+        by_request: dict[tuple[str, str], list[suspending.Wanted]] = {}
+        for found in await lookups.requests_of(self.client, change.namespace, _as_pod(tree)):
+            wanted = suspending.Wanted(found.settings, found.devices, found.is_mig)
+            by_request.setdefault((found.alias, found.request), []).append(wanted)
+        return suspending.check_pod(tree, by_request.values(), self.policy, change.where)
 
     async def warn(self, change: Change) -> Json:
         warnings = []
@@ -309,7 +322,8 @@ class Hooks:
         if item.get("kind") == budget.KIND:
             name = item["metadata"].get("name", "")
             return {"warnings": await lookups.budget_warnings(self.client, name, item)}
-        return {}
+        warnings = suspending.check_size(item, self.policy, change.where)
+        return {"warnings": warnings} if warnings else {}
 
     async def warn_of_children(self, change: Change) -> Json:
         """For a budget that is being deleted. Nothing may keep that from happening."""

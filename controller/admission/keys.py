@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 
 from controller.admission import owners
 from controller.admission.translation import annotations_of, containers_of, refinements
@@ -90,6 +90,12 @@ def _keys_of(part: Json) -> Iterator[tuple[str, str]]:
         yield from ((str(key), kind) for key in metadata.get(f"{kind}s") or ())
 
 
+def bad_switches(annotations: Mapping[str, object], keys: Iterable[str]) -> Iterator[str]:
+    for key in keys:
+        if str(value := annotations.get(key, "true")).strip().lower() not in ("true", "false"):
+            yield f'annotation {key}: {quoted(value)} is not valid; write "true" or "false"'
+
+
 def _of_pod(pod: Json) -> Iterator[str]:
     annotations, labels = annotations_of(pod), (pod.get("metadata") or {}).get("labels") or {}
     for key, kind in _keys_of(pod):
@@ -101,9 +107,7 @@ def _of_pod(pod: Json) -> Iterator[str]:
             yield f"{key} is among the annotations; move it to the labels"
     if names.CONTAINER in annotations and names.GPU not in annotations:
         yield f"annotation {names.CONTAINER} needs {names.GPU} beside it"
-    movable = annotations.get(names.MOVABLE, "true")
-    if str(movable).strip().lower() not in ("true", "false"):
-        yield f'annotation {names.MOVABLE}: {quoted(movable)} is not valid; write "true" or "false"'
+    yield from bad_switches(annotations, (names.MOVABLE, names.SUSPEND))
     try:
         time_limits.asked(annotations)
     except InputError as error:

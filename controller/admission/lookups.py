@@ -36,6 +36,8 @@ class Requested(NamedTuple):
     alias: str
     request: str
     settings: Settings
+    devices: int
+    is_mig: bool
 
 
 async def classes(client: Client) -> dict[str, DeviceClass]:
@@ -203,8 +205,9 @@ async def _requests(client: Client, namespace: str, pod: Pod) -> AsyncIterator[R
                 continue
             defaults = await _read(client, namespace, found.spec.config if found else ())
             winners = precedence.winners([*defaults, *own], name)
-            settings = winners.on(mig=exact.device_class_name == names.MIG_CLASS)
-            yield Requested(entry.name, name.partition("/")[0], settings)
+            is_mig = exact.device_class_name == names.MIG_CLASS
+            request = name.partition("/")[0]
+            yield Requested(entry.name, request, winners.on(mig=is_mig), exact.count, is_mig)
 
 
 async def requests_of(client: Client, namespace: str, pod: Pod) -> Iterable[Requested]:

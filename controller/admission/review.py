@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from controller.admission import allocators
+from controller.admission import allocators, keys
+from controller.admission.translation import annotations_of
 from controller.admission.translation.context import Json
 from controller.scheduler.placement import resolve
 from gpu_core import names
@@ -86,6 +87,9 @@ def validate(
     """Raises InputError for a bad object. Names of parameters pass, since objects come in any order."""
     kind, spec = item.get("kind"), item.get("spec") or {}
     policy, where = policy or Policy(), where or describe(item)
+    if kind in ("DeviceClass", *PARAMETER_KINDS):
+        for problem in keys.bad_switches(annotations_of(item), (names.SUSPEND,)):
+            raise InputError(f"{where}: {problem}")
     if kind in PARAMETER_KINDS:
         settings = read_spec(kind, spec, where)
         resolve.check_settings(settings, ExactRequest(count=settings.count or 1), policy, where)

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, model_validator
 
+from gpu_core import names
 from gpu_core.api.selector import Selector
 from gpu_core.api.settings import Placement, Settings
 from gpu_core.api.share import Neighbours, Scope, Strategy, TimeSlice
@@ -241,6 +242,17 @@ class GpuClaimParameters(Input):
     mig: MigRequest | None = Field(None, description="Ask for a MIG instance, not a GPU.")
     placement: Placement | None = Field(None, description="Pack (the default) or Spread.")
     sharing: Sharing | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_suspend(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "suspend" in data:
+            raise FieldError(
+                "suspend",
+                f'is no part of the spec; put the annotation {names.SUSPEND}: "true" on the '
+                "GpuClaimParameters or on the pod, or suspend: true beside a size's parameters",
+            )
+        return data
 
     @model_validator(mode="after")
     def _shareable_mig(self) -> Self:

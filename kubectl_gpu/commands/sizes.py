@@ -1,7 +1,9 @@
 """`kubectl gpu sizes`: the names that a pod can put in the annotation."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from controller.admission import suspending
 from controller.admission.translation import Context, one_line
 from gpu_core import names
 from gpu_core.api.settings import Settings
@@ -35,10 +37,14 @@ def _words(settings: Settings) -> Iterator[str]:
         yield f"on {settings.gpu_type or 'selected GPUs'}"
 
 
-def _entry(kind: str, item: KubeObject, context: Context) -> dict[str, str | None]:
+def _entry(kind: str, item: KubeObject, context: Context) -> dict[str, Any]:
     meta, gives, problem = item.metadata, None, None
+    suspends = suspending.asks(meta.annotations)
     try:
-        gives = " ".join(_words(one_line.named_settings(kind, meta.name, context)))
+        settings = one_line.named_settings(kind, meta.name, context)
+        gives = " ".join(_words(settings))
+        if suspends and (obstacle := suspending.obstacle_of_size(settings)):
+            problem = f"its pods are evicted and never suspended: {obstacle}"
     except InputError as error:
         problem = str(error)
     if one_line.is_literal(meta.name):
@@ -47,6 +53,7 @@ def _entry(kind: str, item: KubeObject, context: Context) -> dict[str, str | Non
         "name": meta.name,
         "namespace": meta.namespace or None,
         "gives": gives,
+        "suspend": suspends,
         "description": meta.annotations.get(names.DESCRIPTION, ""),
         "problem": problem,
     }
@@ -76,7 +83,8 @@ async def sizes(session: Session) -> int:
         return 0
     rows: list[text.Row] = [["NAME", "GIVES", "FROM", "DESCRIPTION"]]
     for entry in entries:
-        cells = entry["name"], entry["gives"] or "?", entry["namespace"] or "cluster"
+        gives = (entry["gives"] or "?") + (", suspend" if entry["suspend"] else "")
+        cells = entry["name"], gives, entry["namespace"] or "cluster"
         rows.append([*map(str, cells), entry["description"] or ""])
         rows += [f"  ! {entry['problem']}"] if entry["problem"] else []
     text.table(rows)

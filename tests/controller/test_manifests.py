@@ -105,7 +105,8 @@ def apply(api, item, *flags):
         (f"{OURS}max-runtime", "'2' is not a duration; give it a unit"),
         (f"{OURS}time-limit", f"did you mean {OURS}max-runtime?"),
         (f"{OURS}cost-centre", "there is no such key; remove it (valid annotations: gpu, "),
-        (f"{OURS}suspend", "there is no such key"),
+        (f"{OURS}suspend", '\'2\' is not valid; write "true" or "false"'),
+        (f"{OURS}suspended", f"did you mean {OURS}suspend?"),
     ],
 )
 @pytest.mark.parametrize("gpu", ["1", None])
@@ -152,7 +153,7 @@ def test_a_stored_replica_set_with_its_deployments_mistake_can_be_orphaned():
 def test_known_keys_other_projects_keys_and_a_charts_common_ones_pass():
     others = ["nvidia.com/gpu", "gpu.example.com/gpu", "gpu.nvidia.com/class"]
     notes = dict.fromkeys([*keys.ANNOTATIONS, *keys.UNCHECKED, *others], "1")
-    notes |= {f"{OURS}movable": "True", f"{OURS}max-runtime": "1d"}
+    notes |= {f"{OURS}movable": "True", f"{OURS}suspend": "false", f"{OURS}max-runtime": "1d"}
     labels = dict.fromkeys([*keys.LABELS, *keys.UNCHECKED, "gpu.nvidia.com/gpu-type"], "1")
     item = with_own(job(template(labels=labels, notes=notes)), annotations=notes, labels=labels)
     assert manifests.check_keys(item, None, "It") == []

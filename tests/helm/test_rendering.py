@@ -289,6 +289,15 @@ def test_an_extended_resource_name_needs_the_scheduler_to_allocate():
     assert "extendedResourceName needs allocator=scheduler" in refused.stderr
 
 
+def test_a_size_that_suspends_says_so_on_its_class_and_needs_the_controller():
+    settings = "sizes.notebook.suspend=true,sizes.notebook.parameters.count=1"
+    annotations = render(settings)["DeviceClass", "notebook"]["metadata"]["annotations"]
+    assert annotations["gpu.resource.nvidia.com/suspend"] == "true"
+    flag = f"--set=allocator=scheduler,{settings}"
+    refused = helm("template", sources.CHART, "--kube-version=1.34.3", flag)
+    assert "sizes.notebook.suspend needs allocator=controller" in refused.stderr
+
+
 def test_moves_need_the_controller_to_allocate():
     settings = "--set=allocator=scheduler,scheduling.movableByDefault=true"
     refused = helm("template", sources.CHART, "--kube-version=1.34.3", settings)

@@ -40,6 +40,9 @@ sizes: {}
 #    description: For notebooks
 #    parameters:
 #      sharing: {strategy: MPS, mpsConfig: {defaultPinnedDeviceMemoryLimit: 4Gi}}
+#  notebook:
+#    suspend: true  # its pods are suspended in place of being evicted; see docs/idle.md
+#    parameters: {count: 1}
 
 # With allocator: controller. See docs/teams.md.
 scheduling:

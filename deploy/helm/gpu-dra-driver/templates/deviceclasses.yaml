@@ -39,13 +39,20 @@ spec:
 {{- if has $name (list "gpu.nvidia.com" "mig.nvidia.com") }}
 {{- fail (printf "sizes: %s is one of the driver's own classes; choose another name" $name) }}
 {{- end }}
+{{- if and $size.suspend (eq $.Values.allocator "scheduler") }}
+{{- fail (printf "sizes.%s.suspend needs allocator=controller" $name) }}
+{{- end }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
   name: {{ quote $name }}
   labels: {gpu.resource.nvidia.com/size: "true"}
-  annotations: {gpu.resource.nvidia.com/description: {{ default "" $size.description | quote }}}
+  annotations:
+    gpu.resource.nvidia.com/description: {{ default "" $size.description | quote }}
+    {{- if hasKey $size "suspend" }}
+    gpu.resource.nvidia.com/suspend: {{ quote $size.suspend }}
+    {{- end }}
 spec:
   {{- /* The controller chooses a GPU to make an instance on. kube-scheduler chooses the instance. */}}
   {{- include "gpu.classSelectors" (list $ (ternary "mig" "gpu" (and (hasKey $size.parameters "mig") (eq $.Values.allocator "scheduler")))) | nindent 2 }}
