@@ -51,6 +51,12 @@ def of_leader(began, ended, scraper):
         if since <= began < until:
             labels["since"] = f"{START + began:.3f}"
             lines += samples("inherited_gpus", labels, [began + STEP], lambda _, n=gpus: n)
+    # A notebook is suspended throughout, and others have booked half of its GPU.
+    labels = {"team": "vision", "namespace": "vision-lab", "model": H100, **scraper}
+    for name, gpus in {"suspended": 1, "won_back": 0.5}.items():
+        lines += counter(f"{name}_gpu_seconds_total", labels, gpus, began, ended, ended)
+        at_first = labels | {"since": f"{START + began:.3f}"}
+        lines += samples(f"inherited_{name}_gpus", at_first, [began + STEP], lambda _, n=gpus: n)
     return lines
 
 
@@ -119,13 +125,14 @@ def test_the_table_adds_up_across_a_failover_and_leaves_unknown_use_unknown(repo
     done = report("--by=team, Model", "--price=h100=3.50", "--price=0.5")
     assert [" ".join(line.split()) for line in done.stdout.splitlines()] == [
         "GPU-hours from 2026-03-01T00:00:00Z to 2026-03-03T00:00:00Z",
-        "TEAM MODEL HELD USED IDLE UNMEASURED COST IDLE COST LOST",
-        "(no budget) =cmd|' /C calc'!A0\\x1b[2J 2.00 ? ? 2.00 1.00 ? 0.00",
-        "vision H100 80GB 48.00 28.80 19.20 0.00 168.00 67.20 0.00",
-        "vision T4 1.00 ? ? 1.00 0.50 ? 3.00",
-        "Total 51.00 28.80 19.20 3.00 169.50 67.20 3.00",
+        "TEAM MODEL HELD USED IDLE UNMEASURED COST IDLE COST LOST SUSPENDED WON BACK",
+        "(no budget) =cmd|' /C calc'!A0\\x1b[2J 2.00 ? ? 2.00 1.00 ? 0.00 0.00 0.00",
+        "vision H100 80GB 48.00 28.80 19.20 0.00 168.00 67.20 0.00 48.00 24.00",
+        "vision T4 1.00 ? ? 1.00 0.50 ? 3.00 0.00 0.00",
+        "Total 51.00 28.80 19.20 3.00 169.50 67.20 3.00 48.00 24.00",
     ]
     assert done.stderr == ""
+    assert "SUSPENDED" not in report("-n", "vision-prod").stdout
 
 
 def test_periods_that_meet_add_up_even_in_the_gap_of_a_failover(report):
@@ -154,10 +161,23 @@ def test_csv_has_no_formula_no_total_and_empty_cells_for_the_unknown(report):
             "cost",
             "idleCost",
             "lostHours",
+            "suspendedHours",
+            "wonBackHours",
         ],
-        ["'=cmd|' /C calc'!A0\\x1b[2J", "2.000000", "", "", "2.000000", "", "", "0.000000"],
-        [H100, "48.000000", "28.800000", "19.200000", "0.000000", "", "", "0.000000"],
-        [T4, "1.000000", "", "", "1.000000", "2.000000", "", "3.000000"],
+        ["'=cmd|' /C calc'!A0\\x1b[2J", "2.000000", "", "", "2.000000", "", "", *["0.000000"] * 3],
+        [
+            H100,
+            "48.000000",
+            "28.800000",
+            "19.200000",
+            "0.000000",
+            "",
+            "",
+            "0.000000",
+            "48.000000",
+            "24.000000",
+        ],
+        [T4, "1.000000", "", "", "1.000000", "2.000000", "", "3.000000", *["0.000000"] * 2],
     ]
     assert "no GPU of the report is a 'b200'" in done.stderr
     assert f"{H100} has no price" in done.stderr

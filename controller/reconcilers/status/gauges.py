@@ -9,6 +9,7 @@ from controller.reconcilers.status.held_time import HeldTime
 from controller.reconcilers.status.series import Family
 from controller.scheduler.placement.node_state import NodeState
 from gpu_core import booking
+from gpu_core.api import suspension
 from gpu_core.api.share import Role
 from gpu_core.booking import Target
 from gpu_core.k8s.quantity import MIB
@@ -22,6 +23,8 @@ def _add_pods(node: NodeState, cache: Cache, memory: Family, part: Family) -> St
     gpus = {info.gpu.name: info.gpu for info in node.gpus}
     for allocated in cache.ledger.on_node(node.name):
         users = cache.state.snapshot.neighbours.using_claim(allocated.claim_key)
+        if any(suspension.is_suspended(user.pod) for user in users):
+            continue
         names = [user.pod.metadata.name for user in users] or [""]
         for gpu_name, grant in allocated.on_gpus():
             share, gpu = cache.keeper.booked_share(allocated.claim_key, grant), gpus.get(gpu_name)
@@ -62,6 +65,7 @@ def exposition(engine: LiveEngine, held: HeldTime) -> Steps[bytes]:
     waiting = Family("waiting_pods", "Pods that wait for a GPU.", ("reason",))
     pod_memory = Family("pod_booked_memory_bytes", "Memory booked for the pod.", _OF_A_POD)
     pod_part = Family("pod_booked_ratio", "The part of the GPU booked for the pod.", _OF_A_POD)
+    suspended = Family("suspended_pods", "Pods that are suspended.", ("team", "namespace", "model"))
     yield from cache.keeper.refresh()
     free = scattered = 0.0
     for node in filter(None, (snapshot.booked(n.name) for n in snapshot.nodes())):
@@ -70,10 +74,15 @@ def exposition(engine: LiveEngine, held: HeldTime) -> Steps[bytes]:
             where = (node.name, gpu.name, str(gpu.index))
             capacity.add((*where, gpu.product_name), gpu.bookable_mib * MIB)
             load.add(where, occupancy.load)
+            for namespace in (s.namespace for s in occupancy.shares if s.role is Role.SUSPENDED):
+                suspended.add(
+                    (engine.state.teams.of(namespace).name, namespace, gpu.product_name), 1
+                )
             tainted = any(taint.covers(None) for taint in info.settings.taints)
             if info.is_usable and not tainted:
                 free += 1 - occupancy.load
-                scattered += 1 - occupancy.load if occupancy.shares else 0
+                in_use = any(share.role is not Role.SUSPENDED for share in occupancy.shares)
+                scattered += 1 - occupancy.load if in_use else 0
         yield from _add_pods(node, cache, pod_memory, pod_part)
         yield
     fragmentation.add((), scattered / free if free else 0)
@@ -83,8 +92,8 @@ def exposition(engine: LiveEngine, held: HeldTime) -> Steps[bytes]:
     paused.add((), cache.dead_gpus.is_paused)
     parts = []
     of_teams = yield from _of_teams(engine)
-    gauges = (capacity, load, fragmentation, waiting, paused, pod_memory, pod_part, *of_teams)
+    gauges = (capacity, load, fragmentation, waiting, paused, pod_memory, pod_part, suspended)
     held.count()
-    for family in (*gauges, *held.families()):
+    for family in (*gauges, *of_teams, *held.families()):
         parts.append((yield from family.render()))
     return b"".join(parts)

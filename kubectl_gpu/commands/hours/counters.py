@@ -16,8 +16,12 @@ from kubectl_gpu.commands.hours.prometheus import Prometheus
 
 # How far a sample may lie outside the period, and the longest time with no leader that is filled.
 _REACH_SECONDS = 600
-_GPU_SECONDS = [f"gpu_dra_{name}_gpu_seconds_total" for name in ("held", "used", "idle", "lost")]
-_COUNTED, _INHERITED = "gpu_dra_counted_seconds_total", "gpu_dra_inherited_gpus"
+_COUNTED = "gpu_dra_counted_seconds_total"
+_INHERITED = {
+    "held": "gpu_dra_inherited_gpus",
+    "suspended": "gpu_dra_inherited_suspended_gpus",
+    "won_back": "gpu_dra_inherited_won_back_gpus",
+}
 
 
 class Series(NamedTuple):
@@ -42,6 +46,10 @@ class Count:
     idle: Values
     lost: Values
     """Time on dead GPUs, which is no part of `held`."""
+    suspended: Values
+    """What suspended pods have given up, which is no part of `held` either."""
+    won_back: Values
+    """The part of that which others have booked, under the suspended pods' labels."""
     covered_seconds: float
     """How much of the period a leader's counters tell of."""
 
@@ -91,16 +99,26 @@ def _gaps(counted: Values, period: Period) -> dict[float, float]:
     return found
 
 
+async def _seconds(
+    source: Prometheus, kind: str, period: Period, unled: Mapping[float, float]
+) -> Values:
+    """One kind of GPU time, with the gaps between leaders filled if they tell what they inherit."""
+    gained, _ = await _gains(source, f"gpu_dra_{kind}_gpu_seconds_total", period)
+    filled = defaultdict(float, gained)
+    for began, seconds in unled.items() if kind in _INHERITED else ():
+        first = Period(began, began + _REACH_SECONDS)
+        inherited = await _over(source, "max", _INHERITED[kind], first)
+        for series in (series for series in inherited if series.since == began):
+            filled[series] += inherited[series] * seconds
+    return filled
+
+
 async def read(source: Prometheus, period: Period) -> Count:
     counted, leaders = await _gains(source, _COUNTED, period)
     # The period may end in a gap, which only the next leader can fill.
     later = await _over(source, "max", _COUNTED, Period(period.end, period.end + _REACH_SECONDS))
     unled = _gaps({**leaders, **later}, period)
-    gained, used, idle, lost = [(await _gains(source, name, period))[0] for name in _GPU_SECONDS]
-    held = defaultdict(float, gained)
-    for began, seconds in unled.items():
-        inherited = await _over(source, "max", _INHERITED, Period(began, began + _REACH_SECONDS))
-        for series in (series for series in inherited if series.since == began):
-            held[series] += inherited[series] * seconds
+    kinds = ("held", "used", "idle", "lost", "suspended", "won_back")
+    seconds = {kind: await _seconds(source, kind, period, unled) for kind in kinds}
     covered = sum(counted.values()) + sum(unled.values())
-    return Count(held, used, idle, lost, min(period.seconds, covered))
+    return Count(**seconds, covered_seconds=min(period.seconds, covered))

@@ -18,6 +18,8 @@ _HEADINGS = {
     "cost": "COST",
     "idleCost": "IDLE COST",
     "lostHours": "LOST",
+    "suspendedHours": "SUSPENDED",
+    "wonBackHours": "WON BACK",
 }
 _DIGITS = 6
 
@@ -28,6 +30,7 @@ def _data(figures: Figures, table: Table) -> dict[str, float | None]:
     if table.has_prices:
         amounts |= {"cost": figures.cost, "idleCost": figures.idle_cost}
     amounts["lostHours"] = figures.lost
+    amounts |= {"suspendedHours": figures.suspended, "wonBackHours": figures.won_back}
     return {name: None if n is None else round(n, _DIGITS) for name, n in amounts.items()}
 
 
@@ -50,9 +53,15 @@ def _write_csv(table: Table) -> None:
         writer.writerow([*map(_as_text, names), *cells])
 
 
+def _columns(figures: Figures, table: Table) -> dict[str, float | None]:
+    """The table is wide as it is, so it tells of suspending only where there has been some."""
+    unused = () if table.total.suspended else ("suspendedHours", "wonBackHours")
+    return {name: n for name, n in _data(figures, table).items() if name not in unused}
+
+
 def _cells(figures: Figures, table: Table) -> list[str]:
     digits = 2 if table.total.held >= 1 else 4
-    return ["?" if n is None else f"{n:.{digits}f}" for n in _data(figures, table).values()]
+    return ["?" if n is None else f"{n:.{digits}f}" for n in _columns(figures, table).values()]
 
 
 def _label(key: str, name: str) -> str:
@@ -63,7 +72,7 @@ def _label(key: str, name: str) -> str:
 
 def _write_table(table: Table, period: Period) -> None:
     text.say(f"GPU-hours from {_stamp(period.start)} to {_stamp(period.end)}")
-    heading = [*map(str.upper, table.keys), *(_HEADINGS[k] for k in _data(table.total, table))]
+    heading = [*map(str.upper, table.keys), *(_HEADINGS[k] for k in _columns(table.total, table))]
     rows = (
         [*map(_label, table.keys, names), *_cells(figures, table)]
         for names, figures in table.rows.items()

@@ -21,6 +21,8 @@ class Entry:
     used: float = 0
     idle: float = 0
     lost: float = 0
+    suspended: float = 0
+    won_back: float = 0
 
 
 def _hours(values: Values) -> Mapping[tuple[str, str], float]:
@@ -40,14 +42,16 @@ def entries(count: Count) -> Iterator[Entry]:
             # Nodes are scraped at other moments than the leader, and may seem to have a bit more.
             part = hours / max(held[key], used[key] + idle[key])
             yield Entry(series.team, *key, hours, used[key] * part, idle[key] * part)
-    for series, seconds in count.lost.items():
-        if seconds > 0:
-            yield Entry(series.team, series.namespace, series.model, lost=seconds / 3600)
+    apart = {"lost": count.lost, "suspended": count.suspended, "won_back": count.won_back}
+    for kind, values in apart.items():
+        for series, seconds in values.items():
+            if seconds > 0:
+                yield Entry(series.team, series.namespace, series.model, **{kind: seconds / 3600})
 
 
 @dataclass(frozen=True)
 class Figures:
-    """One row's sums. Held is used, idle and unmeasured together. Lost is apart, and has no price."""
+    """One row's sums. Held is used, idle and unmeasured together. The rest is apart, and has no price."""
 
     held: float
     used: float | None
@@ -56,6 +60,8 @@ class Figures:
     cost: float | None
     idle_cost: float | None
     lost: float
+    suspended: float
+    won_back: float
 
     @classmethod
     def of(cls, entries: Sequence[Entry], prices: Mapping[str, float | None]) -> "Figures":
@@ -72,6 +78,8 @@ class Figures:
             sum(entry.held * price for entry, price in priced) if is_priced else None,
             sum(e.idle * price for e, price in priced) if is_priced and is_measured else None,
             sum(entry.lost for entry in entries),
+            sum(entry.suspended for entry in entries),
+            sum(entry.won_back for entry in entries),
         )
 
 
