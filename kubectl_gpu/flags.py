@@ -186,11 +186,17 @@ def commands() -> tuple[Parser, dict[str, Parser]]:
     _files(command("fit", "how much of a manifest would start now, where, and at what cost"))
     command("budget", "each team's guarantee, use and borrowing")
     command("queue", "who waits for a GPU, in what order, and for what")
-    command("top", "what each pod uses, against what it was granted")
+    add = command("top", "what each pod uses, against what it was granted").add_argument
+    idle = "only the pods that have been idle on all their GPUs for so long, such as 2h"
+    add("--idle", type=_seconds, metavar="TIME", help=idle)
     add = command("ui", "serve a live, read-only console on this machine").add_argument
     add("--port", type=_port, default=0, metavar="N", help="on 127.0.0.1; by default any free one")
     add("--no-open", action="store_true", help="only print its address, and open no browser")
-    _report(command("report", "GPU-hours held, used and idle, from Prometheus", (*_OUTPUTS, "csv")))
+    _report(
+        command(
+            "report", "GPU-hours held, used, idle and won back, from Prometheus", (*_OUTPUTS, "csv")
+        )
+    )
     _maintenance(
         command("cordon", "keep new claims off a GPU"),
         command("uncordon", "let new claims onto a GPU again, and end maintenance"),

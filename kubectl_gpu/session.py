@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
 from gpu_core import names
@@ -19,7 +19,7 @@ from gpu_core.k8s.pod import Pod
 from gpu_core.scheduler_mode.results import allocated_claim_of
 from kubectl_gpu import text
 from kubectl_gpu.views.gpus import GpuView, views_of, why_closed
-from kubectl_gpu.views.holders import Holder, holders_of, needs_pods
+from kubectl_gpu.views.holders import Holder, holders_of, may_be_suspended, needs_pods
 
 FORBIDDEN = 403
 NOT_INSTALLED = "the GPU driver is not installed; `kubectl gpu doctor` checks the cluster"
@@ -89,6 +89,16 @@ class Session:
         found = await self.client.get(resources.STANDINGS, f"{namespace}/{STANDING_NAME}")
         return found.status if found else Standing()
 
+    async def _pods_in(self, namespaces: Set[str]) -> list[Pod]:
+        listed = [await self.client.list(resources.PODS, namespace=name) for name in namespaces]
+        return [pod for pods, _ in listed for pod in pods]
+
+    async def _pods_if_visible(self, namespaces: Set[str]) -> list[Pod]:
+        with unless_forbidden():
+            return await self._pods_in(namespaces)
+        text.warn("suspended pods count as if they had their GPUs: telling needs `list` on pods")
+        return []
+
     async def holders(self, namespace: str = "", nodes: Sequence[GpuNode] = ()) -> list[Holder]:
         claims, _ = await self.client.list(resources.CLAIMS, namespace=namespace)
         by_name = {node.key: node for node in nodes}
@@ -97,11 +107,18 @@ class Session:
             for claim in claims
             if (allocated := allocated_claim_of(claim, by_name))
         ]
+        needed = {c.metadata.namespace for c, allocated in in_use if needs_pods(c, allocated)}
+        wanted = {
+            claim.metadata.namespace
+            for claim, allocated in in_use
+            if (namespace or allocated.node in by_name)
+            and may_be_suspended(claim, allocated, by_name.get(allocated.node))
+        }
+        pods = await self._pods_in(needed) + await self._pods_if_visible(wanted - needed)
         users_of: dict[str, list[Pod]] = {}
-        for name in {c.metadata.namespace for c, allocated in in_use if needs_pods(c, allocated)}:
-            for pod in (await self.client.list(resources.PODS, namespace=name))[0]:
-                for key in pod.used_claim_keys():
-                    users_of.setdefault(key, []).append(pod)
+        for pod in pods:
+            for key in pod.used_claim_keys():
+                users_of.setdefault(key, []).append(pod)
         return [
             holder
             for claim, allocated in in_use

@@ -323,6 +323,7 @@ class WaitingWorkload(Record):
     reason: str = ""
     cost: str | None = Field(None, description="The least that it would be charged.")
     holds: bool = False
+    suspended: bool | None = Field(None, description="It lives on, and waits for its own GPU.")
     node: str | None = Field(None, description="Where it holds room, or room is nearest to free.")
     gpus: tuple[str, ...] = ()
     starts_by: str | None = Field(

@@ -21,7 +21,7 @@ def _holder_line(holder: Holder, wide: bool) -> str:
     extra = " (hard limit)" if holder.share.hard_limit else ""
     if wide:
         extra = f"  claim {holder.claim}, enforcement: {booking.enforcement(holder.share)}"
-    return f"  - {holder.label}  {booking.describe(holder.share)}{extra}"
+    return f"  - {holder.label}  {holder.describe()}{extra}"
 
 
 def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
@@ -78,6 +78,8 @@ def _show(session: Session, views: Sequence[GpuView]) -> None:
         rows = [_total_row(short_model(model), sums) for model, sums in by_model.items()]
         heading = ["MODEL", "GPUS", "IN USE", "IDLE", "CLOSED", "BOOKED", "MEMORY"]
         text.table([heading, *rows, _total_row("Total", overall)])
+        if overall.suspended_pods:
+            text.paragraph(overall.describe_suspended())
     else:
         text.warn("no GPUs found; try `kubectl gpu doctor`")
 
@@ -86,7 +88,7 @@ async def _list_own(session: Session) -> int:
     holders = await session.holders(session.namespace)
     if not text.structured({"holders": [h.to_json() for h in holders]}, session.flags.output):
         text.warn(f"you may not see the whole cluster; these are the claims in {session.namespace}")
-        rows = [[h.label.partition("/")[2], h.node, booking.describe(h.share)] for h in holders]
+        rows = [[h.label.partition("/")[2], h.node, h.describe()] for h in holders]
         text.table([["POD", "NODE", "SHARE"], *rows])
     return 0
 
@@ -185,5 +187,5 @@ async def describe(session: Session) -> int:
         for holder in (h for h in view.holders if session.shows(h.share.namespace)):
             text.say(f"  {holder.label}")
             enforcement = booking.enforcement(holder.share)
-            text.paragraph(f"{booking.describe(holder.share)}; enforcement: {enforcement}", "    ")
+            text.paragraph(f"{holder.describe()}; enforcement: {enforcement}", "    ")
     return 0

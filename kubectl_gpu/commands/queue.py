@@ -36,8 +36,12 @@ def start(moment: str | None) -> str:
 def _row(found: InLine, *, is_wide: bool, has_users: bool, has_starts: bool) -> list[str]:
     namespace, team, entry = found
     gang = f" +{len(entry.gang) - 1}" if len(entry.gang) > 1 else ""
-    notes = (("guaranteed", entry.within_guarantee), ("holds", entry.holds))
-    reason = ", ".join([entry.reason, *(note for note, applies in notes if applies)])
+    notes = {
+        "suspended": entry.suspended,
+        "guaranteed": entry.within_guarantee,
+        "holds": entry.holds,
+    }
+    reason = ", ".join([entry.reason, *(note for note, applies in notes.items() if applies)])
     row = [str(entry.place or "-"), f"{namespace}/{entry.pod}{gang}", team or "-"]
     row += [*([entry.user or "-"] if has_users else []), age(entry.since)]
     more = [str(entry.priority), entry.cost or "-", entry.node or "-"] if is_wide else []

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from controller.engine import Organisation
 from gpu_core import names
-from gpu_core.api import hold
+from gpu_core.api import hold, suspension
 from gpu_core.api.budget import Standing, WaitingWorkload, team_in, teams_in
 from gpu_core.api.inventory import GpuNode
 from gpu_core.booking import parts
@@ -52,8 +52,11 @@ def _nodes_of(claim: Claim | None) -> list[str]:
 
 
 def _waits(pod: Pod) -> bool:
-    if pod.spec.node_name or pod.finished:
+    if pod.finished:
         return False
+    if pod.spec.node_name:
+        found = suspension.current(pod)
+        return bool(found and found.waits_since and suspension.is_suspended(pod))
     ours = pod.condition(names.POD_CONDITION)
     if ours is None:
         return pod.gated
@@ -142,13 +145,15 @@ class Board:
         return answers.answer_for(pod, self.sources.classes.items) if pod else None
 
     def _without_place(self, pod: Pod) -> InLine:
-        meta = pod.metadata
+        meta, suspended = pod.metadata, suspension.current(pod)
+        since = (suspended and suspended.waits_since) or meta.creation_timestamp
         workload = WaitingWorkload(
             pod=meta.name,
             place=0,
             place_in_team=0,
             priority=pod.spec.priority,
-            since=meta.creation_timestamp.isoformat() if meta.creation_timestamp else "",
+            since=since.isoformat() if since else "",
+            suspended=suspended is not None,
             reason=answers.answer_for(pod, {}).reason,
         )
         return InLine(meta.namespace, self.team_of(meta.namespace), workload)
@@ -210,6 +215,7 @@ class Board:
         words += [view.strategy, view.barred or "", gpu.problem or "", view.cordon_reason or ""]
         words += [*by_team, *held_for, *(holder.claim for holder in view.holders)]
         words += [f"{h.share.namespace}/{pod}" for h in view.holders for pod in h.pods]
+        words += ["suspended" for holder in view.holders if holder.suspension]
         namespaces = frozenset(holder.share.namespace for holder in view.holders)
         return Entry(view, tuple(held_for), namespaces, by_team, " ".join(words).lower())
 

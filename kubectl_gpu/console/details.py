@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpu_core.api import node_labels
+from gpu_core.api import node_labels, suspension
 from gpu_core.api.budget import Standing
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu.commands import listing
@@ -61,6 +61,7 @@ def pod(pages: Pages) -> Values:
         "namespace": namespace,
         "pod": found,
         "answer": board.answer_for(key),
+        "suspension": suspension.current(found) if found else None,
         "workload": board.standings().get(namespace, Standing()).workload_of(name),
         "holders": holders,
         "bars": {entry.view.gpu.name: pages.bar(entry) for entry in entries},

@@ -29,6 +29,7 @@ STATES: Mapping[str, Callable[[Entry], object]] = {
     "faulty": lambda entry: entry.view.barred == "withdrawn" or entry.view.gpu.instance_faults,
     "cordoned": lambda entry: entry.view.cordoned,
     "held": lambda entry: entry.held_for,
+    "suspended": lambda entry: any(holder.suspension for holder in entry.view.holders),
 }
 
 

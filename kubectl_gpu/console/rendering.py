@@ -24,7 +24,7 @@ from kubectl_gpu.console.board import NO_BUDGET, Board
 from kubectl_gpu.console.feed import Feed
 from kubectl_gpu.console.pages import Pages, Values
 from kubectl_gpu.console.query import Query
-from kubectl_gpu.views import gpus, standings
+from kubectl_gpu.views import gpus, standings, suspensions
 
 _COLOURS = 7
 # The content policy allows no style attribute, so each width is a class.
@@ -120,6 +120,7 @@ _TEMPLATES.filters |= {
     "age": queue.age,
     "start": queue.start,
     "share": booking.describe,
+    "suspension": suspensions.summary,
     "enforcement": booking.enforcement,
     "quantity": lambda text: "unknown" if text is None else _rounded(text),
     "guarantee": _guarantee,

@@ -12,7 +12,7 @@ from gpu_core import booking
 from gpu_core.api import autoscaler, devices
 from gpu_core.api.inventory import Gpu, GpuNode
 from gpu_core.api.share import MigPlacement, Role, Share
-from gpu_core.booking import Target, mig, unowned
+from gpu_core.booking import Target, mig, unowned, won_back
 from gpu_core.cel.device_taints import GpuTaint, TaintRules
 from gpu_core.k8s.objects import Node
 from gpu_core.k8s.quantity import format_mib
@@ -57,7 +57,16 @@ class GpuView:
 
     @cached_property
     def shares(self) -> list[Share]:
-        return [holder.share for holder in self.holders if holder.share.role is not Role.ADMIN]
+        """Those that book room."""
+        return [holder.share for holder in self.holders if holder.share.role.books_room]
+
+    @cached_property
+    def suspended(self) -> list[Share]:
+        return [holder.share for holder in self.holders if holder.share.role is Role.SUSPENDED]
+
+    @property
+    def given_up(self) -> list[won_back.GivenUp]:
+        return won_back.on_gpu(self.gpu, (*self.shares, *self.suspended))
 
     @property
     def cordoned(self) -> bool:
@@ -139,7 +148,8 @@ class GpuView:
 
     @property
     def largest_fit(self) -> str:
-        fit = self.barred or free_room.largest_fit(self.node, self.gpu, self.shares, self.taints)
+        shares = [*self.shares, *self.suspended]  # these keep it out of MIG mode
+        fit = self.barred or free_room.largest_fit(self.node, self.gpu, shares, self.taints)
         return fit or "-"
 
     def mig_layout(self) -> list[MigPlacement | None]:

@@ -18,6 +18,10 @@ class Totals:
     booked_gpus: float = 0
     memory_mib: int = 0
     booked_mib: int = 0
+    suspended_pods: int = 0
+    suspended_gpus: float = 0
+    won_back_gpus: float = 0
+    """The part of `suspended_gpus` that others have booked."""
 
     def add(self, view: GpuView) -> None:
         self.gpus += 1
@@ -30,6 +34,21 @@ class Totals:
         self.booked_gpus += view.load
         self.memory_mib += view.gpu.bookable_mib
         self.booked_mib += view.booked_mib
+        for given_up in view.given_up:
+            self.suspended_pods += 1
+            self.suspended_gpus += float(given_up.suspended)
+            self.won_back_gpus += float(given_up.won_back)
+
+    def describe_suspended(self) -> str:
+        pods = (
+            "1 suspended pod has"
+            if self.suspended_pods == 1
+            else f"{self.suspended_pods:,} suspended pods have"
+        )
+        return (
+            f"{pods} given up {self.suspended_gpus:,.2f} GPUs, and {self.won_back_gpus:,.2f} of "
+            "that is won back: others have booked it."
+        )
 
     @property
     def memory_gib(self) -> int:
@@ -49,6 +68,9 @@ class Totals:
             "bookedGpus": round(self.booked_gpus, 3),
             "memoryMib": self.memory_mib,
             "bookedMemoryMib": self.booked_mib,
+            "suspendedPods": self.suspended_pods,
+            "suspendedGpus": round(self.suspended_gpus, 3),
+            "wonBackGpus": round(self.won_back_gpus, 3),
         }
 
 

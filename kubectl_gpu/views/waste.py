@@ -1,9 +1,11 @@
 """Pods that hold a GPU and do not use it, or use far less of it than they hold."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 
 from gpu_core.api.inventory import Gpu
 from gpu_core.api.share import Role, Share
@@ -39,12 +41,19 @@ class Finding:
     view: GpuView
     holder: Holder
     usage: PodUsage
-    seconds: int
-    """For how long it has been so."""
+    measured_seconds: int
     spare: float
     """How much of the GPU it could give up."""
     ask: str | None = None
     """The size to ask for instead. An idle pod has none."""
+    idle_since: datetime | None = None
+    """As its node has published it, which outlasts a restart of the plugin."""
+
+    @property
+    def seconds(self) -> int:
+        """For how long it has been so."""
+        published = int(time.time() - self.idle_since.timestamp()) if self.idle_since else 0
+        return max(self.measured_seconds, published)
 
 
 @dataclass
@@ -85,12 +94,13 @@ def size_for(gpu: Gpu, share: Share, history: History) -> Size | None:
 def _add(
     found: Waste, view: GpuView, holder: Holder, usage: PodUsage, *, has_one_share: bool
 ) -> None:
-    history = usage.history
-    if history is None or history.seconds < MIN_SECONDS:
-        return
+    history, idle_since = usage.history, holder.idle_since.get(usage.name)
+    idle_seconds = history.idle_seconds if history else 0
     part = float(parts.part_of(view.gpu, holder.share)) / len(holder.pods)
-    if history.idle_seconds >= MIN_SECONDS:
-        found.idle.append(Finding(view, holder, usage, history.idle_seconds, part))
+    if idle_since or idle_seconds >= MIN_SECONDS:
+        found.idle.append(Finding(view, holder, usage, idle_seconds, part, idle_since=idle_since))
+    elif history is None or history.seconds < MIN_SECONDS:
+        return
     elif has_one_share and len(holder.pods) == holder.share.clients == 1:
         size = size_for(view.gpu, holder.share, history)
         if size and size.part <= part * _FAR_LESS:
@@ -109,9 +119,10 @@ def on_node(views: Sequence[GpuView], measured: Measured) -> Waste:
                     by_pod[holder.share.namespace, pod].append((view, holder))
     for (namespace, pod), shares in by_pod.items():
         for view, holder in shares:
-            usage = measured.get((view.gpu.uuid, namespace, pod))
-            if usage is None or usage.history is None or usage.compute_percent is None:
+            key = (view.gpu.uuid, namespace, pod)
+            usage = measured.get(key) or PodUsage(namespace=namespace, name=pod)
+            is_measured = usage.history is not None and usage.compute_percent is not None
+            if not is_measured and pod not in holder.idle_since:
                 found.unknown.append((view, holder, pod))
-            if usage:
-                _add(found, view, holder, usage, has_one_share=len(shares) == 1)
+            _add(found, view, holder, usage, has_one_share=len(shares) == 1)
     return found

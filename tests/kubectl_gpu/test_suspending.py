@@ -1,7 +1,7 @@
 """`kubectl gpu suspend` and `resume`, and what the other commands show of a suspended pod."""
 
 import json
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -9,6 +9,7 @@ from gpu_core import names
 from gpu_core.api.suspension import Suspension, Wish
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu.commands.suspending import outcome_of
+from kubectl_gpu.commands.why.answers import answer_for
 from tests.support import make
 from tests.support.hardware import add_node
 from tests.support.pods import bound
@@ -16,8 +17,8 @@ from tests.support.pods import bound
 NOW = datetime.now(UTC)
 
 
-def stored(step, serial=1, cause="Asked", **fields):
-    record = Suspension(serial=serial, step=step, cause=cause, since=NOW, **fields)
+def stored(step, serial=1, cause="Asked", since=NOW, **fields):
+    record = Suspension(serial=serial, step=step, cause=cause, since=since, **fields)
     status = "False" if step == "Resumed" else "True"
     message = json.dumps(record.to_json())
     return {"type": names.SUSPENDED_CONDITION, "status": status, "reason": step, "message": message}
@@ -118,3 +119,47 @@ def test_a_tenant_asks_only_for_the_pods_that_it_may_edit(api):
     assert wish_on(api, "mine") is None
     assert attempt(api, "suspend", "mine", "--no-wait", as_editor)[0] == 0
     assert wish_on(api, "mine") == f"suspend 1 {api.get('pods', 'mine')['metadata']['uid']}"
+
+
+def tell(api, name, *conditions, **activity):
+    """Writes what the controller and the node's plugin would."""
+    pod = api.patch("pods", f"{name}/status", {"status": {"conditions": conditions}})
+    entry = {"podUid": pod["metadata"]["uid"], **activity}
+    api.patch("gpunodes", "a/status", {"status": {"activity": [entry]}})
+
+
+def test_each_step_is_shown_and_only_a_suspended_pods_room_is_free(api):
+    add_node(api, "a", "h100:1")
+    run(api, "notebook")
+    api.sandbox.stop("controller")
+    as_tenant = f"--kubeconfig={api.tenant_kubeconfig()}"
+    then = NOW - timedelta(hours=3)
+    for step, words, fit in (
+        ("Suspending", "being suspended as idle", "-"),
+        ("Resuming", "suspended as idle 3h ago; is resuming", "-"),
+        ("Suspended", "suspended as idle 3h ago; sleeps", "whole GPU"),
+    ):
+        tell(api, "notebook", stored(step, cause="Idle", since=then), serial=1)
+        listed = json.loads(api.gpu("list", "-ojson"))
+        (gpu,) = listed["items"]
+        assert (gpu["largestFit"], gpu["holders"][0]["suspension"]["step"]) == (fit, step)
+        assert listed["totals"]["bookedGpus"] == 1 - listed["totals"]["suspendedGpus"]
+        assert f"notebook a whole GPU ({words})" in attempt(api, "list", as_tenant)[1]
+        assert api.why("notebook")["reason"] == step
+    assert "1 suspended pod has given up 1.00 GPUs, and 0.00 of that" in attempt(api, "list")[1]
+    assert attempt(api, "top", as_tenant)[1].count("?/- ?/- suspended") == 1
+    assert attempt(api, "why", as_tenant)[1] == (
+        f"Pod {api.namespace}/notebook is suspended (Suspended). - it was suspended as idle 3h "
+        "ago, and its GPU memory is in host RAM - it sleeps, and asks for its GPU again when its "
+        f"CPU use rises, or after `kubectl gpu resume -n {api.namespace} notebook`"
+    )
+    assert f"{api.namespace}/notebook evicted" in api.gpu("drain", "a", "--force", "--dry-run")
+
+
+def test_why_tells_a_running_pod_that_it_is_idle_and_could_not_be_suspended():
+    soon = told(names.IDLE_CONDITION, "IdleSoon", "it gives way in 10m")
+    assert answer_for(pod_with(soon, NO_RAM), {}).details == (
+        "IdleSoon: it gives way in 10m",
+        "CannotSuspend: too little RAM",
+    )
+    assert answer_for(pod_with(told(names.IDLE_CONDITION, "Busy", "it works")), {}).details == ()

@@ -13,7 +13,7 @@ from controller.scheduler.quota import ceilings, faults, users
 from controller.scheduler.quota.accounts import Account
 from controller.scheduler.quota.shortfalls import Shortfall, Shortfalls
 from controller.scheduler.quota.teams import Team
-from gpu_core.api import node_labels
+from gpu_core.api import node_labels, suspension
 from gpu_core.api.budget import (
     MAX_LISTED,
     BudgetStatus,
@@ -176,6 +176,8 @@ def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
     spots = (reservation and reservation.spots) or eq_class.nearest
     on_first_node = [spot for spot in spots if spot.node == spots[0].node]
     created = first.pod.metadata.creation_timestamp if first.pod else None
+    suspended = suspension.current(first.pod) if first.pod else None
+    since = (suspended and suspended.waits_since) or created
     return WaitingWorkload(
         pod=names[0],
         gang=tuple(names) if eq_class.is_gang else (),
@@ -184,10 +186,11 @@ def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
         within_guarantee=place.is_guaranteed,
         priority=first.priority,
         user=first.labels.get(users.label_of(engine.state.teams.of(eq_class.namespace))) or None,
-        since=(created or datetime.fromtimestamp(0, UTC)).isoformat(),
+        since=(since or datetime.fromtimestamp(0, UTC)).isoformat(),
         reason=no_fit.reason,
         cost=quantity_of(eq_class.least_memory) if eq_class.least_memory else None,
         holds=reservation is not None,
+        suspended=True if suspended else None,
         node=spots[0].node if spots else None,
         gpus=tuple(dict.fromkeys(gpu for spot in on_first_node for gpu, _ in spot.shares)),
         starts_by=datetime.fromtimestamp(planned.starts_by, UTC).isoformat() if planned else None,

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_core.api import resource_names, translating
+from gpu_core.api import resource_names, suspension, translating
 from gpu_core.api.budget import MAX_LISTED, WaitingWorkload
 from gpu_core.api.foreign import known_names
+from gpu_core.api.share import Role
 from gpu_core.client import resources
 from gpu_core.client.resources import UNFINISHED_PODS
 from gpu_core.k8s.model import InputError
@@ -16,6 +17,7 @@ from kubectl_gpu.commands.why import answers, workloads
 from kubectl_gpu.commands.why.answers import Answer
 from kubectl_gpu.commands.why.workloads import Workload
 from kubectl_gpu.session import Session, unless_forbidden
+from kubectl_gpu.views import suspensions
 from kubectl_gpu.views.standings import (
     CLOSED_ROOM,
     borrows_closed_room,
@@ -41,11 +43,15 @@ def _is_pending(pod: Pod) -> bool:
 
 
 def _waiting(pods: Sequence[Pod], classes: Classes) -> list[tuple[Pod, Answer]]:
-    """The pods that wait, or are in trouble.
+    """The pods that wait, are suspended, or are in trouble.
 
     They are oldest first, since the head of the queue has the freshest figures.
     """
-    held_up = (pod for pod in pods if _is_pending(pod) or answers.trouble_of(pod))
+    held_up = (
+        pod
+        for pod in pods
+        if _is_pending(pod) or suspension.current(pod) or answers.trouble_of(pod)
+    )
     oldest_first = sorted(held_up, key=lambda pod: pod.metadata.created_at)
     found = ((pod, answers.answer_for(pod, classes)) for pod in oldest_first)
     return [(pod, answer) for pod, answer in found if answer.reason != "Starting"]
@@ -97,9 +103,12 @@ async def _in_rollout(session: Session, pod: Pod, answer: Answer) -> Answer:
 
 async def _holders(session: Session, entry: WaitingWorkload) -> list[str]:
     """The pods on the GPUs that it is nearest to getting. Only those who may see all claims get them."""
-    holders = await session.holders()
+    nodes = []
+    with unless_forbidden():
+        nodes = [await session.client.get(resources.GPU_NODES, entry.node or "")]
+    holders = await session.holders(nodes=list(filter(None, nodes)))
     there = (h for h in holders if h.node == entry.node and h.gpu_name in entry.gpus)
-    return list(dict.fromkeys(holder.label for holder in there))
+    return list(dict.fromkeys(h.label for h in there if h.share.role is not Role.SUSPENDED))
 
 
 async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object], list[str]]:
@@ -138,8 +147,16 @@ async def _of_pod(session: Session, pod: Pod, classes: Classes) -> None:
     answer = await _in_namespace(session, pod, answers.answer_for(pod, classes), classes)
     answer = await _in_rollout(session, pod, answer)
     data, lines = await _place_in_line(session, pod) if answer.waiting_can_help else ({}, [])
+    if found := suspension.current(pod):
+        data["suspension"] = suspensions.as_data(found)
     if not text.structured({"pod": pod.key, **answer.as_data(), **data}, session.flags.output):
         _show(f"Pod {pod.key}", answer, lines)
+
+
+def _state_of(pod: Pod) -> str:
+    if _is_pending(pod):
+        return "waiting"
+    return "in trouble" if answers.trouble_of(pod) else "suspended"
 
 
 async def _of_workload(session: Session, workload: Workload, classes: Classes) -> None:
@@ -148,7 +165,7 @@ async def _of_workload(session: Session, workload: Workload, classes: Classes) -
     own = await workloads.refusal(session, workload) or workload.rollout(waiting)
     if own is None and groups:
         first = groups[0][1]
-        state = "waiting" if all(_is_pending(pod) for pod, _ in waiting) else "in trouble"
+        state = " or ".join(dict.fromkeys(_state_of(pod) for pod, _ in waiting))
         answer = replace(first, headline=f"has {len(waiting)} of its {count} pods {state}")
     else:
         headline = (

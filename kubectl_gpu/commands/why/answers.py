@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from gpu_core import names
-from gpu_core.api import healing, resource_names, time_limits, translating, vfio
+from gpu_core.api import healing, resource_names, suspension, time_limits, translating, vfio
 from gpu_core.api.foreign import known_names, options
 from gpu_core.api.reasons import SEPARATOR, NoFit, Reason
 from gpu_core.k8s import duration, scheduler_status
 from gpu_core.k8s.objects import Condition, DeviceClass
 from gpu_core.k8s.pod import Pod
+from kubectl_gpu.commands.why import suspended
 
 _HEADLINES = {
     Reason.NODE_REQUESTED: "is waiting for a new node",
@@ -117,7 +118,7 @@ def _from_condition(pod: Pod, condition: Condition) -> Answer:
     if reason is Reason.SCHEDULER_REFUSED:
         lines += (scheduler_status.quote(pod),)
     if left := _time_left(pod):
-        lines += (*left, _WAIT_COUNTS)
+        lines += left if suspension.current(pod) else (*left, _WAIT_COUNTS)
     headline = _HEADLINES.get(reason, "is waiting for a GPU")
     return Answer(headline, reason.value, lines, NoFit(reason, lines).waiting_can_help)
 
@@ -155,11 +156,27 @@ def _time_left(pod: Pod) -> tuple[str, ...]:
     return (f"its time limit of {duration.exact(limit)} {when}",)
 
 
+def _of_suspension(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer | None:
+    found = suspension.current(pod)
+    if found is None or pod.finished:
+        return None
+    details, ours = (
+        tuple(suspended.details(pod, found, classes)),
+        pod.condition(names.POD_CONDITION),
+    )
+    if suspension.is_suspended(pod) and found.waits_since and ours and ours.status == "False":
+        answer = _from_condition(pod, ours)
+        headline = "is suspended, and is waiting for its GPU"
+        return replace(answer, headline=headline, details=(*answer.details, *details))
+    return Answer(suspended.HEADLINES[found.step], found.step.value, (*details, *_time_left(pod)))
+
+
 def answer_for(
     pod: Pod, classes: Mapping[str, DeviceClass], *, is_translated: bool | None = None
 ) -> Answer:
     """`is_translated` says whether its namespace has translation on, if that is known."""
-    answer = out_of_time(pod) or trouble_of(pod) or _why_waiting(pod, classes, is_translated)
+    answer = out_of_time(pod) or trouble_of(pod) or _of_suspension(pod, classes)
+    answer = answer or _why_waiting(pod, classes, is_translated)
     if any(names.VFIO_CLASS in detail for detail in answer.details):
         return Answer("asks for VFIO", "NoVfio", (vfio.UNSUPPORTED,), waiting_can_help=False)
     return answer
@@ -173,7 +190,7 @@ def _why_waiting(
         return Answer(
             f"is not waiting for a GPU: it is {pod.status.phase} on {pod.spec.node_name}",
             "NotWaiting",
-            _time_left(pod),
+            (*_time_left(pod), *suspended.notes_on_running(pod)),
         )
     if ours and ours.status == "False":
         return _from_condition(pod, ours)

@@ -1,12 +1,16 @@
 """Which pods count as waste, and what a GPU's bar is made of."""
 
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
 from controller.admission.translation import one_line
 from gpu_core.api.inventory import GpuNode
-from gpu_core.api.usage import History, PodUsage
+from gpu_core.api.usage import GpuUsage, History, PodUsage
+from kubectl_gpu.commands import top
 from kubectl_gpu.console import bars, rendering
-from kubectl_gpu.views import waste
+from kubectl_gpu.views import totals, waste
 from kubectl_gpu.views.gpus import GpuView
 from kubectl_gpu.views.holders import Holder
 from tests.controller.placement.world import World
@@ -90,3 +94,46 @@ def test_no_two_teams_have_the_same_letters():
     teams = ["search", "sea", "se", "s", "team-a", "team-b", *(f"t{n}" for n in range(200))]
     letters = [badge.letters for badge in rendering.badges_of(tuple(teams)).values()]
     assert (len(set(letters)), letters[5:7]) == (len(teams) + 1, ["TA", "TB"])
+
+
+def test_a_published_idle_time_counts_though_the_node_has_not_been_asked():
+    since = datetime.now(UTC) - timedelta(hours=2)
+    held = replace(holder(None), idle_since={"pod": since})
+    found = waste.on_node([GpuView(NODE, NODE.status.gpus[0], [held])], {})
+    assert ([finding.seconds // 3600 for finding in found.idle], found.unknown) == ([2], [])
+
+
+@pytest.mark.parametrize(
+    ("measured", "published", "expected"),
+    [((60, 600), None, 60), ((600, 0), None, None), ((5, 5), 900, 900), ((5, None), 900, None)],
+)
+def test_top_calls_a_pod_idle_only_if_all_its_gpus_answer_so(measured, published, expected):
+    now, views, by_uuid = datetime.now(UTC), [], {}
+    since = {"pod": now - timedelta(seconds=published)} if published else {}
+    for gpu, seconds in zip(NODE.status.gpus, measured, strict=True):
+        held = replace(holder(None, index=gpu.index), idle_since=since)
+        views.append(GpuView(NODE, gpu, [held]))
+        if seconds is not None:
+            history = History(seconds=600, idle_seconds=seconds)
+            usage = PodUsage(namespace=held.share.namespace, name="pod", history=history)
+            by_uuid[gpu.uuid] = GpuUsage(uuid=gpu.uuid, pods=(usage,))
+    found = [(now - moment).seconds for moment in top.idle_pods(views, by_uuid, now).values()]
+    assert found == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize(
+    ("suspended", "booked", "won_back"),
+    [
+        ([None], [], 0),
+        ([None], [make.mps(25)], 0.25),
+        ([None, None], [None], 1),
+        ([make.seats(4)], [None], 0.25),
+    ],
+)
+def test_no_more_is_won_back_than_was_given_up_and_is_booked_again(suspended, booked, won_back):
+    holders = [replace(held, share=held.share.suspended()) for held in map(holder, suspended)]
+    view = GpuView(NODE, NODE.status.gpus[0], [*holders, *map(holder, booked)])
+    _, overall = totals.add_up([view])
+    assert (overall.suspended_pods, overall.won_back_gpus) == (len(suspended), won_back)
+    assert overall.booked_gpus <= 1
+    assert len(bars.segments_of(view, {})) == len(booked)

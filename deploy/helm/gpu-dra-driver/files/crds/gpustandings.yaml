@@ -248,6 +248,9 @@ spec:
                       type: string
                     holds:
                       type: boolean
+                    suspended:
+                      description: It lives on, and waits for its own GPU.
+                      type: boolean
                     node:
                       description: Where it holds room, or room is nearest to free.
                       type: string
