@@ -1,6 +1,7 @@
 """What can be made to go wrong in a sandbox."""
 
 import functools
+import math
 import shutil
 import signal
 from collections.abc import Callable
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from gpu_sandbox import real_node
 from gpu_sandbox.errors import SandboxError
-from gpu_sandbox.hardware.machine import Machine
+from gpu_sandbox.hardware import checkpointing
+from gpu_sandbox.hardware.machine import RAM_MIB, Machine
 from gpu_sandbox.sandbox import Sandbox
 
 COMPONENTS = ("plugin", "controller", "kubelet", "mps", "apiserver")
@@ -16,6 +18,8 @@ _NODE_FAULTS = (
     *("cgpu-hook-fails", "cgpu-hook-skips", "cgpu-policy-locked", "cgpu-limit-ignored"),
     *("mps-memory-ignored", "mps-threads-ignored", "wrong-results", "no-uvm"),
     *("cgroup-v1", "cgroup-limit-ignored", "cgroup-limit-not-kept"),
+    *("endless-kernel", "managed-memory", "restore-corrupts", "restore-runs-out"),
+    "failed-restore-hidden",
 )
 
 
@@ -63,6 +67,7 @@ def reboot(sandbox: Sandbox, node: str, *, shuffle: bool = False) -> None:
 def _repair(machine: Machine, gpu: int) -> None:
     machine.repair(gpu)
     machine.install_driver()
+    machine.set_node(copy_time_scale=1, ram_mib=RAM_MIB)
     for name in _NODE_FAULTS:
         machine.set_fault(name, present=False)
 
@@ -70,6 +75,19 @@ def _repair(machine: Machine, gpu: int) -> None:
 def _fail_call(machine: Machine, gpu: int, value: str, *, once: bool = False) -> None:
     call, _, code = value.partition("=")
     machine.fail_call(gpu, call, int(code or 999), once=once)
+
+
+def _hang_call(machine: Machine, gpu: int, value: str) -> None:
+    calls = [checkpointing.PREFIX + name for name in checkpointing.CALLS]
+    if value not in calls:
+        raise ValueError(f"{value} cannot be made to hang; choose from {', '.join(calls)}")
+    machine.set(gpu, hanging_call=value)
+
+
+def _amount(value: str) -> float:
+    if not 0 <= (amount := float(value)) < math.inf:
+        raise ValueError(f"{value} is out of range; give a number from 0 up")
+    return amount
 
 
 def _node_fault(name: str) -> Callable[[Machine, int, str], None]:
@@ -81,6 +99,12 @@ FAULTS: dict[str, tuple[str, Callable[[Machine, int, str], object]]] = {
     "xid": ("NUMBER", lambda machine, gpu, value: machine.raise_xid(gpu, int(value))),
     "lost": ("", lambda machine, gpu, value: machine.set(gpu, lost=True)),
     "hang": ("", lambda machine, gpu, value: machine.set(gpu, hangs=True)),
+    "hang-call": ("CALL", _hang_call),
+    "copy-time": (
+        "FACTOR",
+        lambda machine, gpu, value: machine.set_node(copy_time_scale=_amount(value)),
+    ),
+    "node-ram": ("MIB", lambda machine, gpu, value: machine.set_node(ram_mib=int(_amount(value)))),
     "fail": ("CALL[=CODE]", _fail_call),
     "fail-once": ("CALL[=CODE]", functools.partial(_fail_call, once=True)),
     "mig-stuck": ("", lambda machine, gpu, value: machine.set(gpu, mig_stuck=True)),

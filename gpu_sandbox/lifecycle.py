@@ -29,8 +29,9 @@ from gpu_sandbox import (
 from gpu_sandbox.errors import SandboxError
 from gpu_sandbox.hardware.machine import CGROUP_BACKEND, DRIVER_VERSION
 from gpu_sandbox.hardware.models import parse_gpus
+from gpu_sandbox.hardware.pids import started_at
 from gpu_sandbox.programs import progress
-from gpu_sandbox.sandbox import RECORD, Sandbox, started_at
+from gpu_sandbox.sandbox import RECORD, Sandbox
 
 _OURS = (
     "cache",
@@ -206,6 +207,7 @@ def _populate(sandbox: Sandbox, options: Options, archive: Path | None) -> None:
     control_plane.start(sandbox, options.api_server_flags)
     if real:
         real_node.start_kubelet(sandbox)
+        real_node.start_loads(sandbox)
     for node in sandbox.nodes[real:]:
         _start_stand_in(sandbox, node)
     progress("installing the driver")

@@ -47,14 +47,22 @@ def status_at_its_limit(pod: Pod, now: datetime) -> dict[str, Any]:
     return final_status(pod, now) | failed
 
 
+def status_without_memory(pod: Pod, now: datetime) -> dict[str, Any]:
+    return _ended(pod, now, 137, "OOMKilled")
+
+
 def final_status(pod: Pod, now: datetime) -> dict[str, Any]:
-    """A strategic merge patch. As under the real kubelet, a pod that never started has failed."""
     code = _reaction(pod).exit_code
+    return _ended(pod, now, code, "Error" if code else "Completed")
+
+
+def _ended(pod: Pod, now: datetime, code: int, reason: str) -> dict[str, Any]:
+    """A strategic merge patch. As under the real kubelet, a pod that never started has failed."""
     has_succeeded = pod.started and code == 0
     not_ready = {"status": "False", "reason": "PodCompleted" if has_succeeded else "PodFailed"}
     ended = {
         "exitCode": code,
-        "reason": "Error" if code else "Completed",
+        "reason": reason,
         "finishedAt": timestamp(now),
     }
     images = {container.name: container.image for container in pod.spec.containers}

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -134,6 +135,13 @@ def start_kubelet(sandbox: Sandbox, root: Path = Path("/var/lib/kubelet")) -> No
             f"--node-ip={isolation.NODE_ADDRESS}",
         ],
     )
+
+
+def start_loads(sandbox: Sandbox) -> None:
+    """Has a process follow the pods' loads, as a stand-in kubelet does by itself."""
+    node = sandbox.nodes[0]
+    arguments: list[str | Path] = [sandbox.kubeconfig, node, sandbox.machine(node).folder]
+    sandbox.launch(f"loads-{node}", [sys.executable, "-m", "gpu_sandbox.loads", *arguments])
 
 
 def kill_containers(sandbox: Sandbox) -> None:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from gpu_sandbox import isolation, keeper, programs
 from gpu_sandbox.errors import SandboxError
 from gpu_sandbox.hardware.machine import Machine
+from gpu_sandbox.hardware.pids import started_at
 from gpu_sandbox.releases import Kubernetes
 
 T = TypeVar("T")
@@ -24,15 +25,6 @@ RECORD = "sandbox.json"
 def default_folder() -> Path:
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     return Path(os.environ.get("GPU_SANDBOX_DIR") or state / "gpu-sandbox").absolute()
-
-
-def started_at(pid: int) -> str | None:
-    """When a process started. With the pid, this names one process for good."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if fields[0] == "Z" else fields[19]
 
 
 @dataclass

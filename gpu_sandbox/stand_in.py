@@ -5,6 +5,7 @@ containers: what each would have been given is written to an annotation on its p
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
@@ -33,12 +34,19 @@ from gpu_core.k8s.pod import Pod
 from gpu_core.runtime import service
 from gpu_core.runtime.clock import Clock
 from gpu_sandbox import pod_endings
+from gpu_sandbox.hardware.machine import RAM_MIB, Machine
 from gpu_sandbox.isolation import NODE_ADDRESS
+from gpu_sandbox.loads import Loads, made_up_container
 
 Json = dict[str, Any]
 
 ANNOTATION = "gpu-sandbox/containers"
-_CAPACITY = {"cpu": "32", "memory": "256Gi", "ephemeral-storage": "100Gi", "pods": "250"}
+_CAPACITY = {
+    "cpu": "32",
+    "memory": f"{RAM_MIB // 1024}Gi",
+    "ephemeral-storage": "100Gi",
+    "pods": "250",
+}
 _RETRY_SECONDS = 2.0
 _ON_THE_HOST = ("prestart", "createRuntime")
 
@@ -101,6 +109,8 @@ class StandIn:
         self._known: dict[str, Pod] = {}
         self._unpreparing = anyio.Lock()
         self._pods.subscribe(self._on_pod)
+        machine, find = Machine(self._proc.parent), functools.partial(made_up_container, client)
+        self._loads = Loads(client, self._pods, self._events, machine, find)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if pod := new or old:
@@ -271,6 +281,7 @@ class StandIn:
 
     async def _stop(self, pod: Pod) -> None:
         uid = pod.metadata.uid
+        self._loads.end(pod)
         await _end(self._running.pop(uid, []))
         async with self._unpreparing:
             shared = {
@@ -292,6 +303,11 @@ class StandIn:
             resources.PODS, pod.key, body, subresource="status", content_type=STRATEGIC
         )
 
+    async def _end_killed_pods(self) -> None:
+        for pod in self._loads.oom_killed():
+            with contextlib.suppress(NotFoundError, ConflictError):
+                await self._end_with(pod, pod_endings.status_without_memory(pod, Clock().wall()))
+
     async def _finish_deletion(self, pod: Pod) -> None:
         """The phase comes first: a Job keeps its finalizer, and the claim its GPU, until then."""
         meta = pod.metadata
@@ -309,6 +325,8 @@ class StandIn:
             tasks.start_soon(service.Ticker(self._register, 0.2).run)
             tasks.start_soon(self._events.run)
             tasks.start_soon(self._pods.run)
+            tasks.start_soon(self._loads.run)
+            tasks.start_soon(service.Ticker(self._end_killed_pods, 1).run)
             try:
                 await self._queue.run(self._reconcile, 32)
             finally:

@@ -9,6 +9,7 @@ from typing import Any
 from gpu_core import names
 from gpu_sandbox import faults, lifecycle
 from gpu_sandbox.demo import activity
+from gpu_sandbox.loads import LOAD
 from gpu_sandbox.programs import progress
 from gpu_sandbox.sandbox import Sandbox
 
@@ -30,9 +31,9 @@ def _team(name: str, **spec: object) -> list[Json]:
 
 
 def _workload(key: str, replicas: int, size: str, load: str = "", **annotations: str) -> Json:
-    """One workload's manifest. `load` is what each pod pretends to use: see `activity`."""
+    """One workload's manifest. `load` is what each pod pretends to use."""
     namespace, _, name = key.partition("/")
-    notes = {names.GPU: size, activity.LOAD: load, **annotations}
+    notes = {names.GPU: size, **({LOAD: load} if load else {}), **annotations}
     template = {
         "metadata": {"labels": {"app": name}, "annotations": notes},
         "spec": {
@@ -88,6 +89,8 @@ def _apply(sandbox: Sandbox, items: list[Json]) -> None:
 def _populate(sandbox: Sandbox) -> None:
     faults.inject(sandbox, "node-3", 3, "xid", "79")
     sandbox.run("kubectl", "gpu", "cordon", "node-2/3", "--reason=its fan is to be replaced")
+    for node in sandbox.nodes:
+        sandbox.machine(node).set_node(jitters=True)
     _apply(sandbox, _TEAMS)
     sandbox.launch("activity", [sys.executable, "-m", activity.__name__, sandbox.folder])
 

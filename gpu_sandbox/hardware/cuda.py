@@ -6,32 +6,26 @@ import json
 import os
 import re
 import socket
-import uuid
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import checkpointing, contents, pids, processes
 from . import state as store
 from .cgroups import Cgroup
+from .checkpointing import EXCLUSIVE_PROCESS
+from .cuda_errors import Error
 from .models import MODELS
-from .nvml import Refused, is_busy, with_result_code
+from .nvml import Refused, is_busy, value_of, with_result_code
 from .state import Json
 
-INVALID_VALUE, OUT_OF_MEMORY, DEVICE_UNAVAILABLE, NO_DEVICE, NOT_FOUND = 1, 2, 46, 100, 500
-MPS_SERVER_NOT_READY = 807
-_ERROR_NAMES = {
-    MPS_SERVER_NOT_READY: b"CUDA_ERROR_MPS_SERVER_NOT_READY",
-    INVALID_VALUE: b"CUDA_ERROR_INVALID_VALUE",
-    OUT_OF_MEMORY: b"CUDA_ERROR_OUT_OF_MEMORY",
-    DEVICE_UNAVAILABLE: b"CUDA_ERROR_DEVICE_UNAVAILABLE",
-    NO_DEVICE: b"CUDA_ERROR_NO_DEVICE",
-    NOT_FOUND: b"CUDA_ERROR_NOT_FOUND",
-}
 _MIB = 2**20
 _CONTEXT_BYTES = 300 * _MIB
 _MULTIPROCESSOR_COUNT = 16
-_EXCLUSIVE_PROCESS = 3
+_ALIGNMENT = 2 * _MIB
+_POLL_SECONDS = 0.02
 
 
 class _Device(NamedTuple):
@@ -95,9 +89,13 @@ class Library:
         self._daemon = _ask_mps_daemon()
         self._cgroup = _own_cgroup(machine)
         self._visible = self._find_visible()
-        self._record = machine / f"clients/cuda-{uuid.uuid4()}"
+        self._is_initialized = False
+        self._folder: Path | None = None
+        """That of the process's record, once it has a context."""
+        self._record: Json = {}
         self._sizes: dict[int, int] = {}
-        self._contents: dict[int, bytes] = {}
+        """Of its allocations, by address."""
+        self._next_address = _ALIGNMENT
 
     def _find_visible(self) -> list[_Device]:
         found = {device.uuid: device for device in _devices(self._state)}
@@ -111,11 +109,29 @@ class Library:
         return listed if wanted is None else [found[n] for n in wanted.split(",") if n in found]
 
     def __getattr__(self, symbol: str) -> Callable[..., int]:
+        name = symbol.removeprefix(checkpointing.PREFIX)
+        if name in checkpointing.CALLS:
+            if store.driver_series(self._state) < checkpointing.FIRST_SERIES:
+                raise AttributeError(symbol)
+            return with_result_code(partial(self._on_process, name))
         method = type(self).__dict__.get(symbol.removeprefix("cu"))
         if method is None:
             raise AttributeError(symbol)
+        return with_result_code(partial(self._when_running, method))
 
-        return with_result_code(partial(method, self))
+    def _on_process(self, name: str, pid: Any, argument: Any) -> None:
+        if name == "Restore" and not self._is_initialized:
+            raise Refused(Error.NOT_INITIALIZED)  # the simulated GPUs are not in persistence mode
+        getattr(checkpointing.Call(self._machine, name, value_of(pid)), name)(argument)
+
+    def _when_running(self, method: Callable[..., None], *arguments: Any) -> None:
+        """Makes a call once the process is not locked. No lock is taken during the call."""
+        while self._folder:
+            with processes.changing_client(self._folder) as self._record:
+                if processes.state_of(self._record) == processes.RUNNING:
+                    return method(self, *arguments)
+            time.sleep(_POLL_SECONDS)
+        return method(self, *arguments)
 
     @property
     def _device(self) -> _Device:
@@ -137,13 +153,17 @@ class Library:
 
     def _free_bytes(self) -> int:
         device = self._device
-        records = filter(store.is_held, self._machine.glob("clients/cuda-*"))
-        clients = [json.loads(record.read_text() or "{}") for record in records]
-        clients = [client for client in clients if client.get("device") == device.uuid]
-        outside = sum(p["mib"] for p in device.gpu["processes"] if p.get("stray")) * _MIB
-        free = [device.memory_bytes - outside - sum(client["bytes"] for client in clients)]
+        # As it is now, but for the limits, which hold as they were when the process started.
+        gpu = next(g for g in store.read(self._machine)["gpus"] if g["uuid"] == device.gpu["uuid"])
+        present = processes.on_gpu(self._machine, gpu)
+        taken = [
+            (process.get("cgroup"), int(process["mib"] * _MIB))
+            for process in present
+            if process.get("device", gpu["uuid"]) == device.uuid
+        ]
+        free = [device.memory_bytes - sum(size for _, size in taken)]
         if (limit := self._container_limit()) is not None:
-            free.append(limit - sum(c["bytes"] for c in clients if c["cgroup"] == self._cgroup))
+            free.append(limit - sum(size for cgroup, size in taken if cgroup == self._cgroup))
         mib = self._daemon and _mps_limit_mib(self._daemon, device, len(self._visible))
         if isinstance(mib, int) and "mps-memory-ignored" not in self._faults:
             free.append(mib * _MIB - sum(self._sizes.values()))
@@ -151,28 +171,40 @@ class Library:
 
     def _take(self, size: int) -> int:
         if size > self._free_bytes():
-            raise Refused(OUT_OF_MEMORY)
-        address = len(self._sizes) + 1
+            raise Refused(Error.OUT_OF_MEMORY)
+        address = self._next_address
+        self._next_address += (size // _ALIGNMENT + 1) * _ALIGNMENT
         self._sizes[address] = size
-        held = {"device": self._device.uuid, "cgroup": self._cgroup}
-        self._record.write_text(json.dumps(held | {"bytes": sum(self._sizes.values())}))
+        self._record["mib"] = sum(self._sizes.values()) / _MIB
         return address
+
+    def _memory(self, address: int, size: int) -> int:
+        """The file of the GPU's memory, if these bytes are all within one allocation."""
+        if not any(start <= address <= start + own - size for start, own in self._sizes.items()):
+            raise Refused(Error.INVALID_VALUE)
+        return int(self._record["files"]["gpu"])
 
     def Init(self, flags: int) -> None:
         if self._daemon and self._daemon["status"] == "FAULT":
-            raise Refused(MPS_SERVER_NOT_READY)
+            raise Refused(Error.MPS_SERVER_NOT_READY)
         if not self._visible:
-            raise Refused(NO_DEVICE)
+            raise Refused(Error.NO_DEVICE)
+        self._is_initialized = True
+
+    def DriverGetVersion(self, out: Any) -> None:
+        out._obj.value = store.cuda_version(self._state)
 
     def GetErrorName(self, code: int, out: Any) -> None:
-        out._obj.value = _ERROR_NAMES[code]
+        if value_of(code) not in set(Error):
+            raise Refused(Error.INVALID_VALUE)
+        out._obj.value = f"CUDA_ERROR_{Error(value_of(code)).name}".encode()
 
     def DeviceGet(self, out: Any, ordinal: int) -> None:
         out._obj.value = ordinal
 
     def DeviceGetAttribute(self, out: Any, attribute: int, device: Any) -> None:
         if attribute != _MULTIPROCESSOR_COUNT:
-            raise Refused(INVALID_VALUE)
+            raise Refused(Error.INVALID_VALUE)
         count = self._device.multiprocessors
         if self._daemon and "mps-threads-ignored" not in self._faults:
             own = float(os.environ.get("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", 100))
@@ -181,10 +213,22 @@ class Library:
 
     def DevicePrimaryCtxRetain(self, out: Any, device: Any) -> None:
         gpu = self._device.gpu
-        if not self._daemon and gpu["compute_mode"] == _EXCLUSIVE_PROCESS and is_busy(gpu):
-            raise Refused(DEVICE_UNAVAILABLE)
-        store.hold(self._record)
-        out._obj.value = self._take(_CONTEXT_BYTES)
+        if not self._daemon and gpu["compute_mode"] == EXCLUSIVE_PROCESS and is_busy(gpu):
+            raise Refused(Error.DEVICE_UNAVAILABLE)
+        if self._folder is None:
+            self._folder = self._become_client()
+        out._obj.value = 1
+
+    def _become_client(self) -> Path:
+        self._record = {
+            "real": pids.identity(os.getpid()),
+            "gpu": self._device.gpu["uuid"],
+            "device": self._device.uuid,
+            "cgroup": self._cgroup,
+        }
+        self._take(_CONTEXT_BYTES)
+        files = {place: contents.new_file(self._machine / "clients") for place in ("gpu", "host")}
+        return processes.add_client(self._machine, self._record | {"files": files})
 
     def CtxSetCurrent(self, context: Any) -> None:
         pass
@@ -198,14 +242,19 @@ class Library:
         total._obj.value = self._container_limit() or self._device.memory_bytes
 
     def MemAlloc_v2(self, out: Any, size: Any) -> None:
-        out._obj.value = self._take(size.value)
+        out._obj.value = self._take(value_of(size))
+
+    def MemFree_v2(self, address: Any) -> None:
+        if self._sizes.pop(value_of(address), None) is None:
+            raise Refused(Error.INVALID_VALUE)
+        self._record["mib"] = sum(self._sizes.values()) / _MIB
 
     def ModuleLoadData(self, out: Any, image: bytes) -> None:
         self._image = image
 
     def ModuleGetFunction(self, out: Any, module: Any, name: bytes) -> None:
         if b".entry " + name not in self._image:
-            raise Refused(NOT_FOUND)
+            raise Refused(Error.NOT_FOUND)
 
     def LaunchKernel(self, function: Any, *launch: Any) -> None:
         """Every kernel writes each thread's number, squared, to the array that it is given."""
@@ -213,8 +262,12 @@ class Library:
         address = ctypes.c_uint64.from_address(parameters[0]).value
         if "wrong-results" not in self._faults:
             squares = (ctypes.c_uint32 * threads)(*(n * n for n in range(threads)))
-            self._contents[address] = bytes(squares)
+            contents.write(self._memory(address, ctypes.sizeof(squares)), address, bytes(squares))
 
-    def MemcpyDtoH_v2(self, target: Any, address: Any, size: Any) -> None:
-        content = self._contents.get(address.value, b"").ljust(size.value, b"\0")
-        ctypes.memmove(target, content, size.value)
+    def MemcpyHtoD_v2(self, target: Any, source: Any, size: Any) -> None:
+        address, count = value_of(target), value_of(size)
+        contents.write(self._memory(address, count), address, ctypes.string_at(source, count))
+
+    def MemcpyDtoH_v2(self, target: Any, source: Any, size: Any) -> None:
+        address, count = value_of(source), value_of(size)
+        ctypes.memmove(target, contents.read(self._memory(address, count), address, count), count)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import cgroups, state
+from . import accounting, cgroups, state
 from .cgroups import Cgroup
 
 _load, _open, _make_folder, _remove_folder = ctypes.CDLL, os.open, os.mkdir, os.rmdir
@@ -56,8 +56,16 @@ def _open_file(path: Any, flags: int, *arguments: Any, **options: Any) -> int:
     return _open(path, flags, *arguments, **options)
 
 
+def _is_simulated(proc: Path) -> bool:
+    return proc.name == "proc" and (proc.parent / "state.json").exists()
+
+
 def _read_text(path: Path, *arguments: Any, **options: Any) -> str:
-    """Reads a file. The simulated /proc also shows the cgroups of real processes."""
+    """Reads a file. The simulated /proc also shows real processes, and some files are worked out."""
+    if path.name == "meminfo" and _is_simulated(path.parent) and not path.exists():
+        return accounting.meminfo(path.parents[1])
+    if path.name in ("stat", "status") and _is_simulated(path.parent.parent) and not path.exists():
+        return _read(Path("/proc", path.parent.name, path.name), *arguments, **options)
     if path.name == "cgroup" and path.match("proc/*/cgroup") and not path.exists():
         if moved_to := Cgroup.of_process(path.parents[2], int(path.parent.name)):
             return f"0::{moved_to.name}\n"
@@ -70,6 +78,10 @@ def _read_text(path: Path, *arguments: Any, **options: Any) -> str:
         }
         if path.name in listings:
             return " ".join(listings[path.name]())
+        if not path.exists() and (
+            text := accounting.cgroup_file(cgroup.machine, cgroup.name, path.name)
+        ):
+            return text
     return _read(path, *arguments, **options)
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import shutil
+import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
-from . import cgroups, driver_files, nvml
+from . import cgroups, driver_files, nvml, pids, processes
 from . import state as store
 from .models import HOPPER, MODELS, parse_gpus
 from .mps_daemon import is_mps_client
@@ -14,6 +16,7 @@ from .state import Json
 
 DRIVER_VERSION = "570.86.15"
 CGROUP_BACKEND = "dmem"
+RAM_MIB = 256 * 1024
 _CGPU_INSTANCES = 20
 _FIRST_PID = 3_000_000
 # The recovery action that the driver asks for after an Xid, as NVML numbers them. After those for
@@ -23,7 +26,7 @@ _RECOVERY_ACTIONS = dict.fromkeys((46, 48, 62, 64, 95, 110, 119, 120, 136, 140, 
 _RECOVERY_ACTIONS |= dict.fromkeys((155, 156, 158), _RESET)
 _RECOVERY_ACTIONS |= {79: _REBOOT, 74: _DRAIN_P2P, 63: _DRAIN_AND_RESET}
 _HEALTHY = {"lost": False, "hangs": False, "recovery_action": 0, "mig_stuck": False}
-_HEALTHY |= {"mps_terminate_fails": False}
+_HEALTHY |= {"mps_terminate_fails": False, "hanging_call": False}
 _HEALTHY |= {"mps_server_exits": False, "mps_delay_seconds": False, "lookup_seconds": False}
 
 
@@ -40,6 +43,16 @@ def _at_boot(mig: bool) -> Json:
         "processes": [],
         "failing": {},
     }
+
+
+class Container(NamedTuple):
+    """Where a pod's load runs."""
+
+    cgroup: str
+    pid: int | None = None
+    """Of a real container's first process, which then stands for the load."""
+    ram_limits: Mapping[str, int] = {}
+    """Of a made-up container: in bytes, by cgroup."""
 
 
 class Machine:
@@ -71,6 +84,9 @@ class Machine:
             "cgroup_backend": cgroup_backend,
             "mps_multi_user": mps_multi_user,
             "nvml_start_seconds": 0,
+            "copy_time_scale": 1,
+            "ram_mib": RAM_MIB,
+            "jitters": False,
             "xids": [],
             "faults": [],
             "gpus": [self._gpu(minor, *entry) for minor, entry in enumerate(parse_gpus(gpus))],
@@ -98,6 +114,7 @@ class Machine:
             "minor": minor,
             "bus": 0x10 + 8 * minor,
             "vgpu": False,
+            "resets": 0,
         }
 
     def _plug_in(self, gpu: Json, *, cgpu: bool) -> None:
@@ -138,12 +155,18 @@ class Machine:
         with store.changing(self.folder) as state:
             for gpu in state["gpus"]:
                 gpu |= _at_boot(gpu["mig_pending"] and MODELS[gpu["model"]].architecture < HOPPER)
+                gpu["resets"] += 1
             if shuffle:
                 state["gpus"] = state["gpus"][1:] + state["gpus"][:1]
 
     def set(self, index: int, **flags: object) -> None:
         with self.changing_gpu(index) as gpu:
             gpu.update(flags)
+
+    def set_node(self, **settings: object) -> None:
+        """Sets `ram_mib`, `copy_time_scale` (0 makes a checkpoint's copies instant) or `jitters`."""
+        with store.changing(self.folder) as state:
+            state.update(settings)
 
     def repair(self, index: int) -> None:
         with self.changing_gpu(index) as gpu:
@@ -191,38 +214,83 @@ class Machine:
             instance |= {"uuid": f"MIG-{uuid.uuid4()}", "by_hand": True}
             instance["compute_profile"] = max(offered, key=lambda kind: offered[kind])
 
-    def _new_process(self, pod_uid: str | None) -> int:
+    def _new_process(self, container: Container) -> Json:
+        """Call it while the state is being changed, so that no pid is given twice."""
+        process: Json = {"cgroup": container.cgroup}
+        if container.pid:
+            return process | {"pid": container.pid, "real": pids.identity(container.pid)}
         taken = (int(entry.name) for entry in self.proc_root.glob("[0-9]*"))
         pid = 1 + max([_FIRST_PID, *taken])
         (self.proc_root / str(pid)).mkdir()
-        slice_name = f"kubepods-pod{pod_uid.replace('-', '_')}" if pod_uid else "user"
-        (self.proc_root / f"{pid}/cgroup").write_text(f"0::/{slice_name}.slice\n")
-        return pid
+        (self.proc_root / f"{pid}/cgroup").write_text(f"0::{container.cgroup}\n")
+        ticks = int(time.monotonic() * 100)
+        (self.proc_root / f"{pid}/stat").write_text(
+            f"{pid} (python) S{' 0' * 18} {ticks}{' 0' * 30}\n"
+        )
+        return process | {"pid": pid, "ram_limits": dict(container.ram_limits)}
 
-    def set_loads(self, loads: Mapping[str, Mapping[str, tuple[int, int]]]) -> None:
-        """Sets, by GPU UUID and pod UID, the MiB and percentage of compute of one process of that pod.
+    def _drop(self, gpu: Json, process: Json) -> None:
+        gpu["processes"].remove(process)
+        if "real" not in process:
+            shutil.rmtree(self.proc_root / str(process["pid"]), ignore_errors=True)
 
-        The processes of an earlier call end, unless they are named again.
-        """
+    def set_load(
+        self, pod_uid: str, gpu_uuids: Collection[str], container: Container, mib: int, busy: int
+    ) -> None:
+        """Starts or changes a pod's one process on each of these GPUs."""
+        with store.changing(self.folder) as state:
+            for gpu in (gpu for gpu in state["gpus"] if gpu["uuid"] in gpu_uuids):
+                process = next((p for p in gpu["processes"] if p.get("pod") == pod_uid), None)
+                if process and container.pid and not processes.is_alive(process):
+                    self._drop(gpu, process)  # the container has restarted
+                    process = None
+                if process is None:
+                    process = self._new_process(container) | {"pod": pod_uid}
+                    gpu["processes"].append(process)
+                can_allocate = processes.state_of(process) == processes.RUNNING
+                processes.update(process, busy=busy, **{"mib" if can_allocate else "next_mib": mib})
+
+    def loads(self) -> dict[str, Json]:
+        """By its pod's UID, each load's process."""
+        return {p["pod"]: p for gpu in self.gpus() for p in gpu["processes"] if "pod" in p}
+
+    def end_load(self, pod_uid: str) -> None:
         with store.changing(self.folder) as state:
             for gpu in state["gpus"]:
-                pids = {p["pod"]: p["pid"] for p in gpu["processes"] if "pod" in p}
-                gpu["processes"] = [p for p in gpu["processes"] if "pod" not in p]
-                for uid, (mib, busy) in loads.get(gpu["uuid"], {}).items():
-                    pid = pids.pop(uid, None) or self._new_process(uid)
-                    gpu["processes"].append({"pid": pid, "mib": mib, "busy": busy, "pod": uid})
-                for pid in pids.values():
-                    shutil.rmtree(self.proc_root / str(pid), ignore_errors=True)
+                for process in [p for p in gpu["processes"] if p.get("pod") == pod_uid]:
+                    self._drop(gpu, process)
 
     def add_process(
-        self, index: int, mib: int, pod_uid: str | None, busy_percent: int = 0, **details: object
+        self,
+        index: int,
+        mib: int,
+        pod_uid: str | None,
+        busy_percent: int = 0,
+        ram_limit_mib: int | None = None,
+        **details: object,
     ) -> int:
-        """Adds one and returns its pid. `details` may have `device` (a MIG UUID) and `graphics`."""
-        pid = self._new_process(pod_uid)
+        """Adds one and returns its pid.
+
+        `details` may have `device` (a MIG UUID), `graphics`, and `managed` for managed memory.
+        """
+        cgroup = f"/kubepods-pod{pod_uid.replace('-', '_')}.slice" if pod_uid else "/user.slice"
+        limits = {cgroup: ram_limit_mib * 2**20} if ram_limit_mib else {}
         with self.changing_gpu(index) as gpu:
-            process = {"pid": pid, "mib": mib, "busy": busy_percent, "stray": pod_uid is None}
-            gpu["processes"].append(process | details)
-        return pid
+            process = self._new_process(Container(cgroup, ram_limits=limits))
+            processes.update(process, mib=mib, busy=busy_percent, stray=pod_uid is None, **details)
+            gpu["processes"].append(process)
+        return int(process["pid"])
+
+    def process(self, pid: int) -> Json | None:
+        """A live one, made up or real. `processes` has the questions to ask of it."""
+        everywhere = processes.everywhere(self.folder, store.read(self.folder))
+        return next((process for _, process in everywhere if process["pid"] == pid), None)
+
+    def set_busy(self, pid: int, percent: int) -> None:
+        with processes.changing(self.folder, {"pid": pid}) as process:
+            if process is None:
+                raise ValueError(f"there is no made-up process {pid}")
+            processes.update(process, busy=percent)
 
     def end_process(self, pid: int) -> None:
         with store.changing(self.folder) as state:
@@ -233,7 +301,7 @@ class Machine:
     def fault_mps_server(self, index: int) -> None:
         """Puts the server in FAULT, as a bad address does, until each present client has ended."""
         with self.changing_gpu(index) as gpu:
-            servers = [p for p in gpu["processes"] if "daemon" in p and nvml.is_alive(p)]
+            servers = [p for p in gpu["processes"] if "daemon" in p and processes.is_alive(p)]
             clients = [p["pid"] for p in gpu["processes"] if is_mps_client(p)]
             if not servers or not clients:
                 raise ValueError(f"GPU {index} has no MPS server with a client")
@@ -242,7 +310,7 @@ class Machine:
 
     def mps_daemon_pids(self) -> list[int]:
         servers = (p for gpu in self.gpus() for p in gpu["processes"] if "daemon" in p)
-        return sorted({server["daemon"] for server in servers if nvml.is_alive(server)})
+        return sorted({server["daemon"] for server in servers if processes.is_alive(server)})
 
     def remove_driver(self) -> None:
         shutil.rmtree(self.driver_root / "usr")
@@ -257,5 +325,7 @@ class Machine:
         with store.changing(self.folder) as state:
             if version or not (self.driver_root / "usr").exists():
                 state["driver_version"] = version or state["driver_version"]
+                for gpu in state["gpus"]:
+                    gpu["resets"] += 1
                 driver_files.install_driver(self.folder, state)
             driver_files.make_device_nodes(self.folder, state)

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from . import state as store
 from .driver_files import multi_user_flag
-from .nvml import is_alive
+from .processes import is_on_gpu
 
 _SUCCESS, _UNKNOWN_ERROR = 0, 999
 
 
 def is_mps_client(process: store.Json) -> bool:
-    return "daemon" not in process and not process.get("stray") and is_alive(process)
+    return "daemon" not in process and not process.get("stray") and is_on_gpu(process)
 
 
 class Daemon:

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import math
+import random
 import time
 import uuid
 from collections.abc import Callable
@@ -9,9 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from . import processes
 from . import state as store
 from .cgroups import Cgroup
 from .models import HOPPER, MODELS, Model, Profile
+from .processes import is_on_gpu
 from .state import Json
 
 SUCCESS, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND, INSUFFICIENT_SIZE = 0, 2, 3, 6, 7
@@ -46,7 +50,7 @@ def _with_minor(state: Json, minor: int) -> Json:
     return next(gpu for gpu in gpus if gpu["minor"] == minor)
 
 
-def _value(argument: Any) -> Any:
+def value_of(argument: Any) -> Any:
     return getattr(argument, "value", argument)
 
 
@@ -66,20 +70,15 @@ def _fill(target: Any, **fields: Any) -> None:
 
 
 def is_busy(gpu: Json, instance_uuid: str | None = None) -> bool:
-    holders = [process.get("device") for process in gpu["processes"] if is_alive(process)]
+    holders = [process.get("device") for process in gpu["processes"] if is_on_gpu(process)]
     return bool(holders) if instance_uuid is None else instance_uuid in holders
-
-
-def is_alive(process: Json) -> bool:
-    """Whether a process lives. An MPS server does while its daemon holds the lock file that it names."""
-    return "lock" not in process or store.is_held(Path(process["lock"]))
 
 
 class _OnGpu:
     """The calls whose first argument is a handle. They have NVML's names, less the prefix."""
 
-    def __init__(self, state: Json, gpu: Json, instance: Json | None) -> None:
-        self.state, self.gpu, self.instance = state, gpu, instance
+    def __init__(self, machine: Path, state: Json, gpu: Json, instance: Json | None) -> None:
+        self.machine, self.state, self.gpu, self.instance = machine, state, gpu, instance
         self.model: Model = MODELS[gpu["model"]]
 
     def DeviceGetUUID(self, text: Any, _: Any) -> None:
@@ -105,10 +104,15 @@ class _OnGpu:
         _fill(minor, value=self.model.capability[1])
 
     def DeviceGetMemoryInfo(self, out: Any) -> None:
-        _fill(out, total=self.model.memory_mib * _MIB)
+        """This version counts what the driver reserves as used."""
+        total = store.memory_bytes(self.gpu)
+        used = processes.used_bytes(self.machine, self.gpu) + self.model.reserved_mib * _MIB
+        _fill(out, total=total, used=used, free=max(0, total - used))
 
     def DeviceGetMemoryInfo_v2(self, out: Any) -> None:
-        _fill(out, total=self.model.memory_mib * _MIB, reserved=self.model.reserved_mib * _MIB)
+        self.DeviceGetMemoryInfo(out)
+        reserved = self.model.reserved_mib * _MIB
+        _fill(out, reserved=reserved, used=out._obj.used - reserved)
 
     def DeviceGetPciInfo_v3(self, out: Any) -> None:
         _fill(out, domain=0, bus=self.gpu["bus"], device=0)
@@ -130,7 +134,7 @@ class _OnGpu:
     def DeviceSetComputeMode(self, mode: Any) -> None:
         if self.gpu["mig"]:
             raise Refused(NOT_SUPPORTED)
-        self.gpu["compute_mode"] = _value(mode)
+        self.gpu["compute_mode"] = value_of(mode)
 
     def _cgroup(self, limits: Any) -> Cgroup:
         """The cgroup that a call names. Neither backend has limits for the root."""
@@ -180,11 +184,11 @@ class _OnGpu:
         found = [
             {
                 "pid": process["pid"],
-                "usedGpuMemory": process["mib"] * _MIB,
+                "usedGpuMemory": int(process["mib"] * _MIB),
                 "gpuInstanceId": instance_ids.get(process.get("device"), _NO_INSTANCE),
             }
-            for process in self.gpu["processes"]
-            if is_alive(process) and process.get("graphics", False) == graphics
+            for process in processes.on_gpu(self.machine, self.gpu)
+            if process["pid"] and process.get("graphics", False) == graphics
         ]
         self._list(found, count, array)
 
@@ -199,13 +203,15 @@ class _OnGpu:
 
     def _busy_percents(self) -> dict[int, int]:
         """How busy each pid is. NVIDIA puts the work of all MPS clients down to their server."""
-        processes = list(filter(is_alive, self.gpu["processes"]))
-        server = next((p["pid"] for p in processes if "daemon" in p), None)
+        present = list(filter(is_on_gpu, self.gpu["processes"]))
+        server = next((p["pid"] for p in present if "daemon" in p), None)
         percents: dict[int, int] = {}
-        for process in processes:
+        for process in present:
             is_client = not (process.get("stray") or process.get("graphics"))
             pid = server if server and is_client else process["pid"]
-            percents[pid] = min(100, percents.get(pid, 0) + process.get("busy", 0))
+            factor = random.uniform(0.6, 1.05) if self.state["jitters"] else 1
+            busy = math.ceil(processes.busy_percent(process) * factor)
+            percents[pid] = min(100, percents.get(pid, 0) + busy)
         return percents
 
     def DeviceGetProcessUtilization(self, array: Any, count: Any, since: Any) -> None:
@@ -242,6 +248,7 @@ class _OnGpu:
             return
         if self.model.architecture >= HOPPER and not self.gpu["mig_stuck"]:
             self.gpu["mig"] = bool(mode)
+            self.gpu["resets"] += int(changes)
         _fill(activation, value=SUCCESS if self.gpu["mig"] == bool(mode) else RESET_REQUIRED)
 
     def DeviceGetGpuInstanceProfileInfo(self, kind: int, out: Any) -> None:
@@ -289,9 +296,9 @@ class _OnGpu:
 
     def DeviceGetMigDeviceHandleByIndex(self, index: Any, out: Any) -> None:
         usable = [instance for instance in self.gpu["instances"] if instance["uuid"]]
-        if _value(index) >= len(usable):
+        if value_of(index) >= len(usable):
             raise Refused(NOT_FOUND)
-        _give_handle(out, self.gpu, usable[_value(index)])
+        _give_handle(out, self.gpu, usable[value_of(index)])
 
     @property
     def _instance(self) -> Json:
@@ -414,7 +421,7 @@ class Library:
             instance = next((i for i in gpu["instances"] if i["id"] == instance_id), None)
             if instance_id and instance is None:
                 raise Refused(NOT_FOUND)
-            getattr(_OnGpu(state, gpu, instance), name)(*arguments)
+            getattr(_OnGpu(self._machine, state, gpu, instance), name)(*arguments)
 
     def _InitWithFlags(self, flags: int) -> None:
         store.hold(self._machine / f"clients/nvml-{uuid.uuid4()}")
@@ -425,14 +432,13 @@ class Library:
         text.value = self._state()["driver_version"].encode()
 
     def _SystemGetCudaDriverVersion(self, out: Any) -> None:
-        series = store.driver_series(self._state())
-        _fill(out, value=13040 if series >= _CGROUP_LIMITS_FROM else 12080)
+        _fill(out, value=store.cuda_version(self._state()))
 
     def _DeviceGetCount_v2(self, out: Any) -> None:
         _fill(out, value=len(self._state()["gpus"]))
 
     def _DeviceGetHandleByIndex_v2(self, index: Any, out: Any) -> None:
-        minor = self._state()["gpus"][_value(index)]["minor"]
+        minor = self._state()["gpus"][value_of(index)]["minor"]
         _give_handle(out, self._reachable(minor, "DeviceGetHandleByIndex_v2"))
 
     def _DeviceGetHandleByUUID(self, text: Any, out: Any) -> None:
@@ -448,7 +454,7 @@ class Library:
         _give_handle(out, {"minor": 0})
 
     def _EventSetWait_v2(self, event_set: Any, out: Any, wait_ms: Any) -> None:
-        deadline = time.monotonic() + _value(wait_ms) / 1000
+        deadline = time.monotonic() + value_of(wait_ms) / 1000
         while len(xids := self._state()["xids"]) <= self._xids_seen:
             if time.monotonic() > deadline:
                 raise Refused(TIMEOUT)

@@ -27,6 +27,7 @@ def _reset(machine: Path, gpu: store.Json) -> None:
         sys.exit(f"{gpu['uuid']}: In use by another client")
     gpu |= {"lost": False, "hangs": False, "recovery_action": 0, "instances": []}
     gpu["mig"] = gpu["mig_pending"]
+    gpu["resets"] += 1
 
 
 def nvidia_smi(machine: Path, arguments: list[str]) -> None:

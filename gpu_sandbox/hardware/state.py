@@ -17,6 +17,7 @@ MARKER = "simulated NVML of "
 CUDA_MARKER = "simulated CUDA driver of "
 CAPS_MAJOR, UVM_MAJOR = 511, 509
 _TABLE_BYTES = 16384
+_CUDA_VERSIONS = ((615, 13040), (580, 13000), (570, 12080))
 
 
 def library_folder(machine: Path) -> Path:
@@ -25,6 +26,12 @@ def library_folder(machine: Path) -> Path:
 
 def driver_series(state: Json) -> int:
     return int(state["driver_version"].partition(".")[0])
+
+
+def cuda_version(state: Json) -> int:
+    """The newest that the driver supports, as CUDA numbers them."""
+    series = driver_series(state)
+    return next((version for first, version in _CUDA_VERSIONS if series >= first), 12040)
 
 
 def memory_bytes(gpu: Json) -> int:

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 import kubectl_gpu
 from gpu_sandbox import isolation
-from gpu_sandbox.sandbox import started_at
+from gpu_sandbox.hardware.pids import started_at
 from tests.support import console
 from tests.support.cluster import ROOT, need_real_kubelet
 
