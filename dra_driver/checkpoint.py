@@ -119,6 +119,17 @@ class Changes(Record):
     daemons: tuple[str, ...] = ()
 
 
+class SuspendProof(Record):
+    """What came of the last proof that one model of GPU can suspend a process."""
+
+    set_up: str
+    problem: str | None = None
+    failures: int = 0
+    """How many in a row."""
+    again_at: float | None = None
+    """From when it is to be repeated."""
+
+
 class Faults(Record):
     """What has failed on this node, and stays withdrawn until a reboot or an administrator clears it."""
 
@@ -130,6 +141,8 @@ class Faults(Record):
     hard_limits: str | None = None
     hard_limits_proved_on: str | None = None
     """The set-up on which their trial passed. It is here so that clearing faults repeats the trial."""
+    suspend_proofs: dict[str, SuspendProof] = Field(default_factory=dict)
+    """By the GPUs' product name."""
     cleared_by: str = ""
     """The last value seen of the annotation that clears faults."""
 

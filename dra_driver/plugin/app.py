@@ -11,7 +11,15 @@ from anyio.abc import TaskGroup
 
 from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
-from dra_driver.plugin import checks, metrics, mps_endings, mps_watch, overdue_pods, server
+from dra_driver.plugin import (
+    checks,
+    metrics,
+    mps_endings,
+    mps_watch,
+    overdue_pods,
+    server,
+    suspend_offer,
+)
 from dra_driver.plugin.allocator import AllocatorMode
 from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claim_collector import ClaimCollector
@@ -83,6 +91,14 @@ class Plugin:
         self._overruns = Overruns(node_pods, flags.context_margin_mib, self._republish)
         self._usage_token = secrets.token_urlsafe(32)
         preparer = Preparer(host, self._specs, self._inventory)
+        self._suspend_offer = suspend_offer.SuspendOffer(
+            host,
+            self._pods,
+            lambda: self._publisher.stored,
+            lambda: self._monitor.inventory,
+            preparer.holding,
+            self._republish,
+        )
         self._allocator = AllocatorMode()
         if (policy := service.policy_from(flags)).allocator == "scheduler":
             inventory = self._last_inventory
@@ -102,6 +118,7 @@ class Plugin:
             self._started,
             self._look_again,
             self._allocator.claims_changed,
+            self._suspend_offer.before_prepare,
         )
         self._publisher = Publisher(
             client, node, self._status, lambda: self._services.registered, self._allocator.layout
@@ -138,6 +155,7 @@ class Plugin:
 
     def _status(self) -> Inventory:
         inventory = self._mps_watch.annotate(self._limit_checks.annotate(self._inventory()))
+        inventory = self._suspend_offer.annotate(inventory)
         failures = self._retrier.failures
         waited = time.monotonic() - self._created_at > _REGISTRATION_SECONDS
         registered = self._services.registered or not waited
@@ -258,6 +276,7 @@ class Plugin:
                 Ticker(self._mps_watch.check, mps_watch.CHECK_SECONDS),
                 Ticker(self._mps_endings.check, mps_endings.CHECK_SECONDS),
                 Ticker(self._overdue_pods.check, overdue_pods.CHECK_SECONDS),
+                Ticker(self._suspend_offer.check, suspend_offer.CHECK_SECONDS),
                 Ticker(self._measure, _MEASURE_SECONDS),
             ):
                 tasks.start_soon(ticker.run)

@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 # The kubelet waits 45 s, and after a failure lets over a minute pass before it asks again.
 PATIENCE_SECONDS = 35.0
+# Only so early in that time is there room for other work before the prepare.
+_EARLY_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class PrepareRetrier:
     _started: Wakeup
     _on_trouble: Callable[[], None]
     _on_change: Callable[[], None]
+    _before_prepare: Callable[[PreparedClaim], Awaitable[None]]
     _running: dict[str, anyio.TaskHandle[Prepared | Exception]] = field(
         init=False, default_factory=dict
     )
@@ -108,7 +111,7 @@ class PrepareRetrier:
         pause = 0.05
         while True:
             try:
-                return await self._attempt(uid, key)
+                return await self._attempt(uid, key, deadline)
             except (TransientError, KubeError):
                 if time.monotonic() + pause > deadline:
                     raise
@@ -116,13 +119,15 @@ class PrepareRetrier:
             await anyio.sleep(pause)
             pause = min(2.0, pause * 2)
 
-    async def _attempt(self, uid: str, key: str) -> Prepared:
+    async def _attempt(self, uid: str, key: str, deadline: float) -> Prepared:
         if not self._started.is_set():
             raise TransientError("the plugin is not ready; its readiness probe says why")
         current = await self._client.get(CLAIMS, key)
         if current is None or current.metadata.uid != uid:
             raise NodeError("it no longer exists")
         claim = await self._reader.read(current)
+        if deadline - time.monotonic() > PATIENCE_SECONDS - _EARLY_SECONDS:
+            await self._before_prepare(claim)
         await self._preparer.prepare(uid, claim)
         results = current.results_of(names.DRIVER)
         return Prepared(claim, {(r.request, r.device): r.share_id for r in results})

@@ -47,7 +47,7 @@ class Preparer:
         self._locks: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
     @contextlib.asynccontextmanager
-    async def _holding(self, gpu_uuids: Iterable[str]) -> AsyncIterator[None]:
+    async def holding(self, gpu_uuids: Iterable[str]) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             for uuid in sorted(set(gpu_uuids)):  # one order for all, so no deadlock
                 await stack.enter_async_context(self._locks[uuid])
@@ -82,7 +82,7 @@ class Preparer:
         known = self._checkpoint.state.claims.get(uid)
         if known and known.grants != claim.grants:
             await self.unprepare(uid)  # the claim was freed and allocated anew behind our back
-        async with self._holding(grant.gpu_uuid for grant in claim.grants):
+        async with self.holding(grant.gpu_uuid for grant in claim.grants):
             if uid not in self._checkpoint.state.claims:
                 self._refuse_overbooking(uid, claim)
                 for gpu_uuid in {grant.gpu_uuid for grant in claim.grants}:
@@ -120,7 +120,7 @@ class Preparer:
             raise NodeError(self._checkpoint.refusal)
         claim = self._checkpoint.state.claims.get(uid)
         gpu_uuids = {grant.gpu_uuid for grant in claim.grants} if claim else set()
-        async with self._holding(gpu_uuids):
+        async with self.holding(gpu_uuids):
             self._specs.remove(uid)
             self._checkpoint.set_claim(uid, None)
             await gather(*map(self._try_release, gpu_uuids))
@@ -142,12 +142,12 @@ class Preparer:
                 self._specs.remove(uid)
         for key in self._host.supervisor.daemon_keys():
             gpus = [gpu.uuid for gpu in self._inventory().gpus if key.startswith(gpu.name)]
-            async with self._holding(gpus):
+            async with self.holding(gpus):
                 if key not in mps.needed_daemons(self._host):
                     await self._host.supervisor.stop(key)
 
         async def tidy_gpu(gpu_uuid: str) -> None:
-            async with self._holding([gpu_uuid]):
+            async with self.holding([gpu_uuid]):
                 await self._try_release(gpu_uuid)
 
         await gather(*map(tidy_gpu, {*state.changes, *self._host.stuck_settings.gpu_uuids()}))
@@ -155,7 +155,7 @@ class Preparer:
     async def repair(self, uid: str) -> None:
         """Puts back what a driver reload or an outside hand has taken from a prepared claim."""
         claim = self._checkpoint.state.claims.get(uid)
-        async with self._holding(grant.gpu_uuid for grant in (claim.grants if claim else ())):
+        async with self.holding(grant.gpu_uuid for grant in (claim.grants if claim else ())):
             if claim and claim.ready and self._checkpoint.state.claims.get(uid) == claim:
                 await self._apply(uid, claim)
 

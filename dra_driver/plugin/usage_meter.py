@@ -166,7 +166,7 @@ class UsageMeter:
         holders = by_pod(h for h in self._node_pods.holdings() if h.grant.gpu_uuid == gpu.uuid)
         if activity is None:
             return GpuUsage(uuid=gpu.uuid, known=False), self._samples(gpu, holders, {}, {}, ())
-        processes = activity.processes
+        processes = [p for p in activity.processes if p.pid not in self._host.own_processes]
         owners = {p.pid: self._node_pods.pod_uid_of(p.pid) for p in processes}
         # A pod that is gone from the API may still be ending.
         claims = [state.claims[uid] for uid, _ in state.grants_on(gpu.uuid)]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from dra_driver.selftest import suspending
 from dra_driver.selftest.client import Attempt, Observation
 from gpu_core import booking
 from gpu_core.api import devices
@@ -13,6 +14,7 @@ from gpu_core.api.share import MigPlacement, Share, Strategy
 from gpu_core.booking import Refusal, Target
 from gpu_core.k8s.quantity import format_mib
 
+_SUSPENDING = "suspend and resume"
 _MEMORY = "2Gi"
 _PERCENT = 25
 # The driver rounds a thread cap to whole groups of multiprocessors.
@@ -43,6 +45,11 @@ class Case:
     parameters: dict[str, Any]
     """The spec of the GpuClaimParameters that ask for `share`."""
     share: Share
+
+    @property
+    def suspends(self) -> bool:
+        """It is the proof of suspending, which has the whole GPU and tries no limit."""
+        return self.name == _SUSPENDING
 
     @property
     def limit_mib(self) -> int:
@@ -87,6 +94,8 @@ def for_gpu(inventory: Inventory, gpu: Gpu) -> Iterator[Case | Result]:
         asked += [(n, spec, None) for n, spec in _ON_THE_GPU.items() if n != "cGPU" or gpu.cgpu]
     if place := _smallest_instance(gpu):
         asked.append((f"MIG {place.profile}", {"mig": {"profile": place.profile}}, place))
+    if not (obstacle := suspending.obstacle_on(inventory, gpu)):
+        asked.append((_SUSPENDING, {}, None))
     for name, spec, place in asked:
         settings = read_spec("GpuClaimParameters", spec, name)
         base = Share("selftest", settings.strategy, mig=place, user="selftest")
@@ -98,6 +107,8 @@ def for_gpu(inventory: Inventory, gpu: Gpu) -> Iterator[Case | Result]:
             yield Result(gpu.index, name, "skipped", note=cause or "needs driver R615 or later")
         else:
             yield Result(gpu.index, name, "skipped", note=share.text)
+    if obstacle:
+        yield Result(gpu.index, _SUSPENDING, "skipped", note=obstacle)
 
 
 def _memory_fault(case: Case, seen: Observation) -> str | None:
@@ -145,3 +156,12 @@ def judge(case: Case, seen: Observation) -> Result:
         threads=f"{given.multiprocessors}{of_all} SMs",
         note=fault or ("" if enforcement == "none" else enforcement),
     )
+
+
+def judge_suspending(case: Case, seen: suspending.Outcome) -> Result:
+    if seen.obstacle:
+        return Result.skipped(case, seen.obstacle)
+    if seen.error is not None:
+        return Result(case.gpu.index, case.name, "FAIL", note=seen.error)
+    memory, note = f"kept {format_mib(seen.size_mib)}", "the memory was freed, and came back whole"
+    return Result(case.gpu.index, case.name, "ok", memory=memory, note=note)

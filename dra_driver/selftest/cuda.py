@@ -68,15 +68,31 @@ class Context:
         arguments = (byref(c_uint64()), c_size_t(size))
         return self._call("cuMemAlloc_v2", *arguments, may_fail_with=_OUT_OF_MEMORY)
 
+    def allocate(self, size: int) -> int:
+        address = c_uint64()
+        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        return address.value
+
+    def write(self, address: int, data: bytes) -> None:
+        self._call("cuMemcpyHtoD_v2", c_uint64(address), data, c_size_t(len(data)))
+
+    def read(self, address: int, size: int) -> bytes:
+        target = ctypes.create_string_buffer(size)
+        self._call("cuMemcpyDtoH_v2", target, c_uint64(address), c_size_t(size))
+        return target.raw
+
+    def synchronize(self) -> None:
+        self._call("cuCtxSynchronize")
+
     def computes_rightly(self) -> bool:
         results = (c_uint32 * (_BLOCKS * _THREADS_PER_BLOCK))()
-        address, module, kernel = c_uint64(), c_void_p(), c_void_p()
-        self._call("cuMemAlloc_v2", byref(address), c_size_t(ctypes.sizeof(results)))
+        address = c_uint64(self.allocate(ctypes.sizeof(results)))
+        module, kernel = c_void_p(), c_void_p()
         self._call("cuModuleLoadData", byref(module), KERNEL)
         self._call("cuModuleGetFunction", byref(kernel), module, b"squares")
         grid, block = (_BLOCKS, 1, 1), (_THREADS_PER_BLOCK, 1, 1)
         parameters = (c_void_p * 1)(ctypes.addressof(address))
         self._call("cuLaunchKernel", kernel, *grid, *block, 0, None, parameters, None)
-        self._call("cuCtxSynchronize")
+        self.synchronize()
         self._call("cuMemcpyDtoH_v2", results, address, c_size_t(ctypes.sizeof(results)))
         return list(results) == [number * number for number in range(len(results))]

@@ -13,7 +13,7 @@ from dra_driver import sharing
 from dra_driver.checkpoint import Changes, PreparedClaim
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
-from dra_driver.selftest import cases, client
+from dra_driver.selftest import cases, client, suspending
 from dra_driver.selftest.cases import Case, Result
 from dra_driver.selftest.client import Observation
 from dra_driver.sharing import hard_limit, mig, mps
@@ -73,6 +73,8 @@ async def _undo(host: Host, gpu: Gpu) -> str | None:
 
 
 async def _run(host: Host, case: Case) -> Result:
+    if case.suspends:
+        return cases.judge_suspending(case, await suspending.Proof.on(host, case.gpu.uuid).run())
     # Shielded, so that an interrupt waits for the client to end and the GPU to be put back.
     with anyio.CancelScope(shield=True):
         try:

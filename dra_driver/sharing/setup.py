@@ -1,8 +1,9 @@
 """The interface that each strategy follows on the node."""
 
+import contextlib
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -42,6 +43,27 @@ class Failures:
         return list(self._causes)
 
 
+class OwnProcesses:
+    """The plugin's own short-lived processes on GPUs, whose memory is no stranger's."""
+
+    # A measurement can be older than the end of a process that it lists.
+    _REMEMBERED_SECONDS = 10
+
+    def __init__(self) -> None:
+        self._until: dict[int, float] = {}
+
+    def __contains__(self, pid: int) -> bool:
+        return time.monotonic() < self._until.get(pid, 0)
+
+    @contextlib.contextmanager
+    def including(self, pid: int) -> Iterator[None]:
+        self._until = {key: at for key, at in self._until.items() if key in self} | {pid: math.inf}
+        try:
+            yield
+        finally:
+            self._until[pid] = time.monotonic() + self._REMEMBERED_SECONDS
+
+
 @dataclass(frozen=True)
 class Host:
     """The means to act on this node."""
@@ -71,6 +93,7 @@ class Host:
     """Daemons or settings that could not be undone. No claim can use such a GPU."""
     stuck_migs: Failures = field(default_factory=Failures)
     """Instances or MIG modes that could not be undone. The GPU's other places still serve."""
+    own_processes: OwnProcesses = field(default_factory=OwnProcesses)
     _indexes: dict[str, int] = field(default_factory=dict)
     """By GPU UUID: its index when it was last seen."""
 

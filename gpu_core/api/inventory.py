@@ -162,6 +162,7 @@ class Suspending(Record):
 
     proved: tuple[str, ...] = Field((), description="Their UUIDs.")
     problem: str | None = Field(None, description="Why the others are not offered.")
+    failed: bool | None = Field(None, description="Set if that is because a proof has failed.")
 
 
 class PodActivity(Record):

@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from dra_driver.selftest import cases, client, report
+from dra_driver.selftest import cases, client, report, suspending
 from dra_driver.selftest.cases import Case, Result
 from dra_driver.selftest.client import Observation
 from gpu_core import booking, names
@@ -60,12 +60,15 @@ def _claim(case: Case, metadata: Json) -> Json:
 
 def _pod(case: Case, metadata: Json, image: str) -> Json:
     amounts = {"cpu": "100m", "memory": "256Mi"}
+    module, argument = (
+        (suspending.MODULE, case.gpu.uuid) if case.suspends else (client.MODULE, case.limit_mib)
+    )
     container = {
         "name": "selftest",
         "image": image,
         "imagePullPolicy": "IfNotPresent",
-        "command": ["python3", "-m", client.MODULE],
-        "args": [str(case.limit_mib), "--output=/dev/termination-log"],
+        "command": ["python3", "-m", module],
+        "args": [str(argument), "--output=/dev/termination-log"],
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": _UNPRIVILEGED,
         "resources": {"requests": amounts, "claims": [{"name": "gpu"}]},
@@ -89,16 +92,24 @@ def _obstacle(status: Json) -> str:
     return str(next(filter(None, messages), status.get("phase", "it is gone")))
 
 
-async def _outcome(session: Session, key: str) -> Observation:
+def _judged(case: Case, message: str) -> Result:
+    if case.suspends:
+        return cases.judge_suspending(case, suspending.Outcome.from_text(message))
+    return cases.judge(case, Observation.from_text(message))
+
+
+async def _outcome(session: Session, case: Case, key: str) -> Result:
     deadline = time.monotonic() + session.flags.timeout
     while True:
         pod = await session.client.get(_WHOLE_PODS, key)
         status = (pod and pod.status) or {}
         for container in status.get("containerStatuses", ()):
             if ended := container["state"].get("terminated"):
-                return Observation.from_text(ended.get("message", ""))
+                return _judged(case, ended.get("message", ""))
         if pod is None or time.monotonic() > deadline:
-            return Observation.failure(f"its pod did not run: {_obstacle(status)}")
+            return cases.judge(
+                case, Observation.failure(f"its pod did not run: {_obstacle(status)}")
+            )
         await anyio.sleep(_POLL_SECONDS)
 
 
@@ -115,7 +126,7 @@ async def _run(session: Session, case: Case, image: str) -> Result:
         made.push_async_callback(remove, resources.CLAIMS, claim)
         pod = await api.create(resources.PODS, _pod(case, metadata, image))
         made.push_async_callback(remove, resources.PODS, pod)
-        return cases.judge(case, await _outcome(session, pod.key))
+        return await _outcome(session, case, pod.key)
 
 
 def _reason_to_skip(case: Case, node: GpuNode, *, no_changes: bool) -> str | None:

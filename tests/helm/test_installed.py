@@ -135,6 +135,7 @@ def test_the_selftest_passes_through_real_claims(cluster):
             "MPS": ("ok", "hard memory limit per container"),
             "cGPU": ("ok", "kernel"),
             "MIG 1g.10gb": ("ok", "hardware"),
+            "suspend and resume": ("ok", "the memory was freed, and came back whole"),
         },
     )
     eventually(lambda: not cluster.list("resourceclaims") + cluster.list("pods"))

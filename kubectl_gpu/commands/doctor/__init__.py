@@ -105,6 +105,9 @@ def _of_plugin(gpu_node: GpuNode, *, published: bool) -> Iterator[Finding]:
     if status.hard_limits and status.hard_limits.problem:
         fix = f"MPS shares are only cooperative here; if that is not meant, mend the cause, {clear}"
         yield Finding("hard limits", status.hard_limits.problem, fix, fatal=False)
+    if status.suspending and status.suspending.failed:
+        fix = f"pods on those GPUs are evicted instead of suspended; mend the cause, {clear}"
+        yield Finding("suspending", status.suspending.problem or "", fix, fatal=False)
     if status.cgpu and status.cgpu.problem:
         yield Finding("cGPU", status.cgpu.problem, f"make the runtime run the cGPU hook, {clear}")
     if status.cgpu and status.cgpu.restart_required:
@@ -173,7 +176,9 @@ async def doctor(session: Session) -> int:
     data = {"installed": installed, "findings": list(map(asdict, findings))}
     if text.structured(data, session.flags.output):
         return failed
-    for check in _BEFORE_INSTALL + (_AFTER_INSTALL if installed else ()):
+    checks = _BEFORE_INSTALL + (_AFTER_INSTALL if installed else ())
+    # No finding on suspending may mean that it was never tried, so it has no line that says "ok".
+    for check in dict.fromkeys([*checks, *(finding.check for finding in findings)]):
         alike: dict[Finding, list[str]] = {}
         for finding in (finding for finding in findings if finding.check == check):
             alike.setdefault(replace(finding, node=""), []).append(finding.node)

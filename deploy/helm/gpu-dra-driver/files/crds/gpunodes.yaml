@@ -339,6 +339,9 @@ spec:
                   problem:
                     description: Why the others are not offered.
                     type: string
+                  failed:
+                    description: Set if that is because a proof has failed.
+                    type: boolean
               activity:
                 type: array
                 items:
