@@ -87,6 +87,15 @@ class StoppedProcess(Record):
     """What it had on the GPU."""
 
 
+class Sleep(Record):
+    """A suspended pod's CPU time when it was last seen asleep, and what it uses while it is idle."""
+
+    seen_at: float
+    cpu_seconds: float
+    usual_cores: float
+    usual_burst_seconds: float
+
+
 class PodSuspension(Record):
     """What this node has done about one suspension of a pod, or is about to."""
 
@@ -102,11 +111,7 @@ class PodSuspension(Record):
     is_lost: bool = False
     """The pod cannot go on, so nothing more is done."""
     woke: bool = False
-    cpu_seconds: float | None = None
-    """The CPU time that the pod had used when it was last seen asleep."""
-    seen_asleep_at: float = 0
-    usual_cpu_seconds: float = 0
-    """The most that it takes, while it is idle, between two looks."""
+    sleep: Sleep | None = None
 
 
 class Changes(Record):
@@ -274,8 +279,23 @@ class Checkpoint:
         self.update(claims=claims, suspensions=kept)
 
     def set_suspension(self, pod_uid: str, suspension: PodSuspension | None) -> None:
+        self.update(suspensions=self._suspensions_with(pod_uid, suspension))
+
+    def put_suspension(self, pod_uid: str, suspension: PodSuspension | None) -> None:
+        """For all but its processes. The order and the driver's states can make up for the rest, so
+        a full disk keeps no pod from running again."""
+        self._update_anyway(suspensions=self._suspensions_with(pod_uid, suspension))
+
+    def note_suspension(self, pod_uid: str, **fields: Any) -> None:
+        """Does nothing once the pod's claim has been unprepared."""
+        if known := self.state.suspensions.get(pod_uid):
+            self.put_suspension(pod_uid, known.model_copy(update=fields))
+
+    def _suspensions_with(
+        self, pod_uid: str, one: PodSuspension | None
+    ) -> dict[str, PodSuspension]:
         others = {key: value for key, value in self.state.suspensions.items() if key != pod_uid}
-        self.update(suspensions=others | ({pod_uid: suspension} if suspension else {}))
+        return others | ({pod_uid: one} if one else {})
 
     def changes(self, gpu_uuid: str) -> Changes:
         return self.state.changes.get(gpu_uuid, Changes())
@@ -286,8 +306,10 @@ class Checkpoint:
 
     def note_faults(self, **fields: Any) -> None:
         """A fault counts at once, even while a full disk keeps it from being stored."""
-        faults = self.state.faults.model_copy(update=fields)
+        self._update_anyway(faults=self.state.faults.model_copy(update=fields))
+
+    def _update_anyway(self, **fields: Any) -> None:
         try:
-            self.update(faults=faults)
+            self.update(**fields)
         except (OSError, NodeError):
-            self.state = self.state.model_copy(update={"faults": faults})
+            self.state = self.state.model_copy(update=fields)

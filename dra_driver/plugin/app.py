@@ -35,6 +35,7 @@ from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
 from dra_driver.plugin.scheduler_allocator import SchedulerMode
+from dra_driver.plugin.suspending.suspender import Suspender
 from dra_driver.plugin.usage_meter import UsageMeter
 from dra_driver.sharing.setup import Host
 from gpu_core import names
@@ -97,6 +98,15 @@ class Plugin:
             lambda: self._publisher.stored,
             lambda: self._monitor.inventory,
             preparer.holding,
+            self._republish,
+        )
+        self._suspender = Suspender(
+            host,
+            node_pods,
+            preparer,
+            self._meter,
+            self._inventory,
+            self._suspend_offer,
             self._republish,
         )
         self._allocator = AllocatorMode()
@@ -180,8 +190,11 @@ class Plugin:
     def _activity(self) -> tuple[PodActivity, ...]:
         stored = self._publisher.stored
         report_after = idleness.report_after(stored.metadata.annotations if stored else {})
-        idle = self._meter.idle_clocks.published(report_after)
-        return tuple(PodActivity(pod_uid=uid, idle_since=idle[uid]) for uid in sorted(idle))
+        found = self._suspender.activity()
+        for uid, since in self._meter.idle_clocks.published(report_after).items():
+            known = found.get(uid) or PodActivity(pod_uid=uid)
+            found[uid] = known.model_copy(update={"idle_since": since})
+        return tuple(found[uid] for uid in sorted(found))
 
     def _not_ready(self) -> str | None:
         if not self._services.registered:
@@ -231,6 +244,7 @@ class Plugin:
             except (KubeError, TransientError, OSError) as error:
                 log.warning("the checkpoint could not be rebuilt yet", error=str(error))
                 await anyio.sleep(2)
+        self._suspender.remember(published)
 
     async def run(self) -> None:
         collector = metrics.NodeCollector(
@@ -266,6 +280,9 @@ class Plugin:
             if self._host.checkpoint.refusal:
                 return
             self._overdue_pods.follow()  # before a sweep forgets whose claims these were
+            await tasks.start(
+                self._suspender.run
+            )  # before a prepare takes a share that is booked again
             self._started.set()
             tasks.start_soon(self._monitor.watch_xids)
             tasks.start_soon(self._limiter.serve)

@@ -11,9 +11,10 @@ from dra_driver.plugin.cdi.specs import SpecFolder
 from dra_driver.plugin.claims import ClaimReader
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.preparer import Preparer
+from dra_driver.plugin.suspending import orders
 from dra_driver.sharing.setup import Host
 from gpu_core import names
-from gpu_core.api import devices
+from gpu_core.api import devices, suspension
 from gpu_core.api.grant import assumed_grants
 from gpu_core.api.inventory import Inventory
 from gpu_core.api.share import Strategy
@@ -58,7 +59,16 @@ class ClaimCollector:
                 if pod.started or claim.metadata.uid in prepared:
                     found = await self._as_prepared(claim, pod, published)
                     self._preparer.adopt(claim.metadata.uid, found, published.gpus)
+                    self._adopt_suspension(pod, claim.metadata.uid, published)
         self._host.checkpoint.update(incomplete=False)
+
+    def _adopt_suspension(self, pod: Pod, claim_uid: str, published: Inventory) -> None:
+        uid, checkpoint = pod.metadata.uid, self._host.checkpoint
+        if suspension.obstacle_in(checkpoint.state.claims[claim_uid].grants) is None:
+            answer = next((one for one in published.activity if one.pod_uid == uid), None)
+            checkpoint.set_suspension(
+                uid, orders.recover(suspension.current(pod), answer, claim_uid)
+            )
 
     async def _as_prepared(self, claim: Claim, pod: Pod, published: Inventory) -> PreparedClaim:
         try:
@@ -96,7 +106,7 @@ class ClaimCollector:
                 if held or await self._is_allocated(uid, claim):
                     self._note_pods(uid, claim, pod_uids)
                     continue
-                if await self._in_use(claim):
+                if await self._in_use(uid, claim):
                     continue
             except (KubeError, NodeError, OSError) as error:
                 log.info("cannot tell whether a claim is held", claim=claim.key, error=str(error))
@@ -118,12 +128,13 @@ class ClaimCollector:
         )
         return [(r.pool, r.device) for r in results] == [(g.node, g.device) for g in claim.grants]
 
-    async def _in_use(self, claim: PreparedClaim) -> bool:
+    async def _in_use(self, uid: str, claim: PreparedClaim) -> bool:
         """After a forced deletion the containers may still be running."""
+        is_off = self._host.checkpoint.state.is_off_the_gpu(uid)
         for grant in (grant for grant in claim.grants if grant.gpu_uuid):
             for process in await self._host.nvml.read(device.processes, grant.gpu_uuid) or ():
                 owner = self._node_pods.pod_uid_of(process.pid)
-                alone = grant.share.whole and grant.share.mig is None
+                alone = grant.share.whole and grant.share.mig is None and not is_off
                 if owner in claim.pod_uids or (
                     alone and not self._node_pods.is_mps_server(process.pid)
                 ):

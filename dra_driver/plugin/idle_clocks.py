@@ -40,6 +40,10 @@ class IdleClocks:
         clocks = {uid: {gpu: since(uid, gpu) for gpu in gpus} for uid, gpus in quiet.items()}
         self.reading = Reading(at=now, since=clocks)
 
+    def reset(self, pod_uid: str) -> None:
+        stopped = dict.fromkeys(self.reading.since.get(pod_uid, ()))
+        self.reading = Reading(at=self.reading.at, since=self.reading.since | {pod_uid: stopped})
+
     def is_idle_on(self, pod_uid: str, gpu_uuid: str) -> bool:
         return self.reading.since.get(pod_uid, {}).get(gpu_uuid) is not None
 

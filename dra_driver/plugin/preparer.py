@@ -13,7 +13,7 @@ from dra_driver.errors import NodeError, TransientError
 from dra_driver.plugin.cdi import device_edits, driver_edits, limit_hook, specs
 from dra_driver.plugin.cdi.specs import Json
 from dra_driver.sharing import mig, mps
-from dra_driver.sharing.setup import GrantedDevice, Host
+from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 from gpu_core import booking
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu, Inventory
@@ -67,7 +67,8 @@ class Preparer:
         for position, grant in enumerate(claim.grants):
             others = [(key, g) for key, g in state.grants_on(grant.gpu_uuid) if key != uid]
             own = [g for g in claim.grants[:position] if g.gpu_uuid == grant.gpu_uuid]
-            held = [g.share for _, g in others] + [g.share for g in own]
+            held = [g.share.suspended() if state.is_lent(key) else g.share for key, g in others]
+            held += [g.share for g in own]
             gpu = self._gpu(grant)
             if not unowned.is_substantial(gpu):
                 gpu = unowned.ignored_on(gpu)  # not worth holding back a pod that is already bound
@@ -77,6 +78,25 @@ class Preparer:
                     f"{self._host.name_of(gpu.uuid)} would be overbooked ({refusal.text}); "
                     f"it is held by {', '.join(holders[:5])}"
                 )
+
+    def refuse_return(self, uid: str) -> None:
+        """Raises TransientError while a claim that cannot share with this suspended one is prepared."""
+        state = self._checkpoint.state
+        for grant in state.claims[uid].grants if uid in state.claims else ():
+            grants = state.grants_on(grant.gpu_uuid)
+            held = [g.share for key, g in grants if key != uid and not state.is_off_the_gpu(key)]
+            # Memory that no claim owns is measured afresh for the restore.
+            if refusal := booking.conflict(unowned.ignored_on(self._gpu(grant)), held, grant.share):
+                raise TransientError(
+                    f"{self._host.name_of(grant.gpu_uuid)} has no room for it yet ({refusal.text})"
+                )
+
+    async def set_up_again(self, uid: str) -> None:
+        """Puts a claim's settings back after its suspension. The caller is `holding` its GPU."""
+        if claim := self._checkpoint.state.claims.get(uid):
+            for grant in claim.grants:
+                await sharing.release(self._host, grant.gpu_uuid)
+            await self._apply(uid, claim)
 
     async def prepare(self, uid: str, claim: PreparedClaim) -> None:
         known = self._checkpoint.state.claims.get(uid)
@@ -98,7 +118,9 @@ class Preparer:
             if group[0].share.role is not Role.MIG_PARENT:
                 name = specs.device_name(uid, position)
                 limiting = self._limit_hooks(name, granted)
-                edits = await sharing.SETUPS[group[0].share.strategy].apply(host, granted)
+                edits = Edits()  # which is all that a strategy that can be suspended has
+                if not self._checkpoint.state.is_off_the_gpu(uid):
+                    edits = await sharing.SETUPS[group[0].share.strategy].apply(host, granted)
                 devices[name] = device_edits.group_edits(host, granted, edits, limiting)
                 hooks |= {edits.prestart_hook} if edits.prestart_hook else set()
         if devices:

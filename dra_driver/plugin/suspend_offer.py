@@ -92,6 +92,9 @@ class SuspendOffer:
         known = self._known(gpu.product_name)
         return known is not None and known.problem is None
 
+    def is_offered_on(self, gpu_uuid: str) -> bool:
+        return any(gpu.uuid == gpu_uuid and self._is_proved(gpu) for gpu in self._inventory().gpus)
+
     def _problem_of(self, model: str, inventory: Inventory) -> str:
         if (known := self._known(model)) and known.problem:
             return known.problem

@@ -27,10 +27,13 @@ async def release(host: Host, gpu_uuid: str) -> None:
 
     Raises NodeError only for what would harm any new claim on the GPU.
     """
-    remaining = [grant for _, grant in host.checkpoint.state.grants_on(gpu_uuid)]
+    state = host.checkpoint.state
+    remaining = [grant for _, grant in state.grants_on(gpu_uuid)]
+    # A suspended claim leaves the settings to others. Only the MIG mode has to stay as it needs it.
+    present = [grant for uid, grant in state.grants_on(gpu_uuid) if not state.is_off_the_gpu(uid)]
     try:
         for strategy in SETUPS.values():
-            await strategy.release(host, gpu_uuid, remaining)
+            await strategy.release(host, gpu_uuid, present)
     except NodeError as error:
         host.stuck_settings.note([gpu_uuid], error)
         raise

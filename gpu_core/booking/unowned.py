@@ -9,12 +9,12 @@ from gpu_core.booking import rules
 from gpu_core.booking.rules import Refusal
 
 # A display server or a monitoring agent holds this much for good, and must not cost a whole GPU.
-_SLIGHT_MIB = 1024
+SLIGHT_MIB = 1024
 _IN_USE = Refusal(Reason.NO_ROOM, "in use by a process that no claim owns")
 
 
 def is_substantial(gpu: Gpu) -> bool:
-    return gpu.unowned_mib > _SLIGHT_MIB
+    return gpu.unowned_mib > SLIGHT_MIB
 
 
 def ignored_on(gpu: Gpu) -> Gpu:

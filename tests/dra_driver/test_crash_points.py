@@ -36,11 +36,11 @@ class Killed(BaseException):
 
 
 class Saboteur:
-    def __init__(self, monkeypatch, fault):
+    def __init__(self, monkeypatch, fault, more_changes=()):
         self.steps_left = None
         self.struck = False
         self._fault = fault
-        for owner, name in WRITES + CHANGES * (fault == "kill"):
+        for owner, name in WRITES + [*CHANGES, *more_changes] * (fault == "kill"):
             monkeypatch.setattr(owner, name, self._wrapped(getattr(owner, name)))
 
     def _step(self, fault, error):

@@ -77,6 +77,11 @@ def compute_mode(uuid: str) -> int | None:
     return optional(nv.nvmlDeviceGetComputeMode, handle(uuid))
 
 
+def free_mib(uuid: str) -> int | None:
+    memory = optional(nv.nvmlDeviceGetMemoryInfo, handle(uuid))
+    return memory.free // MIB if memory else None
+
+
 def set_compute_mode(uuid: str, mode: int) -> None:
     nv.nvmlDeviceSetComputeMode(handle(uuid), mode)
 

@@ -1,0 +1,1 @@
+"""Suspends and resumes this node's pods, as the controller orders in their conditions."""
