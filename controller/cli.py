@@ -108,6 +108,12 @@ def _parse_flags() -> argparse.Namespace:
         help="after how long past borrowing counts half; 0 keeps none",
     )
     add(
+        "--suspend-limit-seconds",
+        type=float,
+        default=Tuning.suspend_limit_seconds,
+        help="how long a preempted pod stays suspended before it is evicted",
+    )
+    add(
         "--autoscaler",
         type=_autoscaler,
         default="{}",
@@ -148,6 +154,7 @@ async def _serve(flags: argparse.Namespace) -> None:
         flags.autoscaler,
         flags.reclaim_deadline_seconds,
         flags.fair_share_half_life_hours,
+        flags.suspend_limit_seconds,
     )
     installation = Installation(flags.namespace, flags.placeholder_class, flags.release)
     leader: tuple[Leader, float] | None = None

@@ -60,8 +60,9 @@ from controller.scheduler.workload import (
     Workload,
 )
 from gpu_core import names
-from gpu_core.api import budget, hold
+from gpu_core.api import budget, hold, suspension
 from gpu_core.api.hold import HoldRecord
+from gpu_core.api.suspension import Cause
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps, batches
@@ -169,12 +170,25 @@ class Engine:
             if charge := workload.asks.charge:
                 self.state.quota.resource_quotas.put(workload.key, charge.under(plan))
             claim_keys = [claim.key for claim in workload.claims.unallocated]
+            if workload.is_resuming:
+                self._assume_resumed(workload, plan, _won_by(admit), now)
+                continue
             snapshot.add(plan, claim_keys, is_unevictable=workload.asks.is_unevictable)
             if placed := workload.placed_on(plan.node.name, now):
                 if won_by := _won_by(admit):
                     placed = dataclasses.replace(placed, won_by=won_by.value)
                 snapshot.put_pod(workload.key, placed)
         return True
+
+    def _assume_resumed(
+        self, workload: Workload, plan: Plan, won_by: Purpose | None, now: float
+    ) -> None:
+        snapshot = self.state.snapshot
+        if placed := snapshot.neighbours.get(workload.key):
+            won = won_by.value if won_by else None
+            resumed = dataclasses.replace(placed, is_suspended=False, resumed_at=now, won_by=won)
+            snapshot.put_pod(workload.key, resumed)
+        snapshot.rebook(plan.node.name, workload.claims.unallocated[0].key, plan.booked())
 
     def _keep_room(self, admit: Admit, now: float, *, stands: bool) -> None:
         """Turns the bookings of awaited members into reservations."""
@@ -193,14 +207,17 @@ class Engine:
             self.assume_eviction(eviction, now)
 
     def assume_eviction(self, eviction: Eviction, now: float) -> None:
-        """Counts its pods as leaving, and reserves the room for their replacement."""
+        """Counts its pods as leaving or as being suspended, and reserves room for a replacement."""
         snapshot = self.state.snapshot
         if eviction.replacement:
             self.state.reservations.put(eviction.replacement)
         for pod in eviction.pods:
             if placed := snapshot.neighbours.get(pod.key):
-                ends_by = eviction.end_of(pod, now)
-                snapshot.put_pod(pod.key, dataclasses.replace(placed, ends_by=ends_by))
+                if eviction.suspends_by is None:
+                    placed = dataclasses.replace(placed, ends_by=eviction.end_of(pod, now))
+                else:
+                    placed = dataclasses.replace(placed, suspends_by=eviction.suspends_by)
+                snapshot.put_pod(pod.key, placed)
                 snapshot.renew(placed.node)
 
     def keep_for_successor(self, placed: PlacedPod, now: float) -> None:
@@ -233,7 +250,10 @@ class LiveEngine(Engine):
         for batch in batches(self.cache.watches.pods.items.values(), 512):
             for pod in batch:
                 is_placed = self.state.snapshot.neighbours.get(pod.key) and not pod.spec.node_name
-                if pod.status.phase == "Pending" and not is_placed and (record := hold.read(pod)):
+                is_pending = pod.status.phase == "Pending" and not is_placed
+                if (record := hold.read(pod)) and (
+                    is_pending or self.cache.pods.asks_to_resume(pod)
+                ):
                     found.setdefault(record.owner, []).append((pod, record))
             yield
         for parts in found.values():
@@ -269,6 +289,8 @@ class LiveEngine(Engine):
 
     def _assume_start(self, admit: Admit, now: float) -> bool:
         cache = self.cache
+        if admit.resumes:
+            return self._assume_resuming(admit, now)
         super()._assume_start(admit, now)
         # The snapshot is now rebuilt from what really holds, which also undoes a stale decision.
         for assignment in admit.assignments:
@@ -289,6 +311,19 @@ class LiveEngine(Engine):
             state.assume(pod, assignment.node, _won_by(admit), limit, cache.clock.now())
             cache.others.promise(assignment)
         return True
+
+    def _assume_resuming(self, admit: Admit, now: float) -> bool:
+        cache, (workload,) = self.cache, admit.workloads
+        pod = cache.watches.pods.get(workload.key)
+        cache.keeper.recheck_pod(workload.key)
+        cache.events.publish(PodDue(workload.key))
+        found = cache.pods.suspension_of(pod) if pod else None
+        is_same = pod and workload.pod and pod.metadata.uid == workload.pod.metadata.uid
+        if not (pod and found and is_same and cache.pods.asks_to_resume(pod)):
+            return False
+        cache.pods.of(pod).resume(found.resuming(now), _won_by(admit))
+        cache.keeper.recheck_node(pod.spec.node_name)
+        return super()._assume_start(admit, now)
 
     def _unchanged_pod(self, workload: Workload) -> Pod | None:
         """The pod as it is now, unless it or its claims have changed since it was resolved."""
@@ -315,6 +350,13 @@ class LiveEngine(Engine):
 
     def assume_eviction(self, eviction: Eviction, now: float) -> None:
         super().assume_eviction(eviction, now)
+        if eviction.suspends_by is not None:
+            (pod,), pods = eviction.pods, self.cache.pods
+            cause = Cause.IDLE if eviction.reason is EvictionReason.IDLE else Cause.PREEMPTED
+            last = pods.suspension_of(self.cache.watches.pods.get(pod.key) or pod)
+            step = suspension.begin(last, cause, now, eviction.suspends_by, eviction.ends_by)
+            pods.of(pod).decide_suspension(step, is_due=False)
+            return
         for pod in eviction.pods:
             self.cache.pods.of(pod).leave(eviction.end_of(pod, now))
         for key in {key for pod in eviction.pods for key in pod.used_claim_keys()}:
@@ -323,6 +365,9 @@ class LiveEngine(Engine):
 
     def forget_eviction(self, eviction: Eviction) -> None:
         """Takes back an eviction that has not happened."""
+        if eviction.suspends_by is not None:
+            self.cache.pods.of(eviction.pods[0]).settle_suspension()
+            return
         if eviction.replacement:
             self.state.reservations.release(eviction.replacement.owner)
         for pod in eviction.pods:

@@ -20,9 +20,11 @@ from controller.reconcilers.allocation.scope_turns import ScopeTurns
 from controller.reconcilers.allocation.templates import Templates
 from controller.reconcilers.allocation.time_limits import TimeLimits
 from controller.reconcilers.disruption.disruptor import Disruptor
+from controller.reconcilers.disruption.idle_warnings import IdleWarnings
 from controller.reconcilers.disruption.joiners import Joiners
 from controller.reconcilers.disruption.own_pods import OwnPods
 from controller.reconcilers.disruption.stuck_pods import StuckPods
+from controller.reconcilers.disruption.suspended_pods import SuspendedPods
 from controller.reconcilers.pods import AllocatorMode, Pods
 from controller.reconcilers.provisioning import consolidating
 from controller.reconcilers.provisioning.placeholders import Installation, Placeholders
@@ -31,6 +33,7 @@ from controller.reconcilers.status import gauges
 from controller.reconcilers.status.gpu_node_settings import GpuNodeSettings
 from controller.reconcilers.status.held_time import HeldTime
 from controller.reconcilers.status.node_conditions import NodeConditions
+from controller.reconcilers.status.node_requests import NodeRequests
 from controller.reconcilers.status.team_status import TeamStatus
 from controller.reconcilers.writes import Writes
 from controller.scheduler import cycle, events
@@ -127,6 +130,8 @@ class Leader:
             self._mode,
             stuck,
             joiners,
+            IdleWarnings(cache, writes),
+            SuspendedPods(engine, writes, disruptor),
             time_limits,
             self._routing.claim_keys,
         )
@@ -176,6 +181,8 @@ class Leader:
         tasks.start_soon(routing.gpu_node_keys.run, gpu_nodes.reconcile, 1)
         tasks.start_soon(TeamStatus(client, engine, allocates=self._mode.allocates).run)
         tasks.start_soon(NodeConditions(client, cache).run)
+        if self._mode.allocates:
+            tasks.start_soon(NodeRequests(cache, self._writes).run)
         if self._installation.release:
             tasks.start_soon(OwnPods(client, cache, self._disruptor, self._installation).run)
         if self._mode.allocates and (autoscaler := cache.state.tuning.autoscaler).kind != "none":
@@ -199,7 +206,7 @@ class Leader:
             try:
                 for decision, seconds in engine.decide(clock.seconds()):
                     metrics.DECISION_SECONDS.observe(seconds)
-                    if isinstance(decision, Admit):
+                    if isinstance(decision, Admit) and not decision.resumes:
                         self._allocator.submit(decision, tasks)
                     elif isinstance(decision, MakeRoom):
                         self._disruptor.submit(decision)

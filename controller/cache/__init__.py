@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from controller.cache.activities import Activities
 from controller.cache.charges import Charges, DelegatedCharges
 from controller.cache.dead_gpus import DeadGpus
 from controller.cache.gang_book import GangBook
@@ -9,6 +10,7 @@ from controller.cache.ledger import Ledger
 from controller.cache.pod_resolver import PodResolver
 from controller.cache.pod_states import Phase, PodStates
 from controller.cache.snapshot_keeper import SnapshotKeeper
+from controller.cache.suspendables import Suspendables
 from controller.cache.watches import Watches
 from controller.scheduler.events import Events
 from controller.scheduler.placement.fragmentation import Fragmentation
@@ -39,6 +41,8 @@ class Cache(Lookups):
         charging = Charges if policy.allocator == "controller" else DelegatedCharges
         self.charges = charging(watches, ledger, pods, self.state)
         self.keeper = SnapshotKeeper(watches, ledger, pods, self.charges, self.state, clock)
+        self.activities = Activities(watches)
+        self.suspendables = Suspendables(watches, ledger, self.activities, self.state.teams)
         self.others = self.keeper.others
         self.resolver = PodResolver(watches, ledger, self.keeper, self.state.teams, policy, clock)
         self.gangs = GangBook(client, watches, ledger, pods, events, clock)
@@ -57,11 +61,27 @@ class Cache(Lookups):
         current = self.watches.pods.get(pod.key)
         if current is None or current.metadata.uid != pod.metadata.uid or current.finished:
             return False
+        if current.started:
+            return self.pods.asks_to_resume(current)
         is_held_up = current.other_gates or current.metadata.deletion_timestamp
         return not is_held_up and self.pods.get(current).phase in (Phase.NEW, Phase.WAITING)
 
     def is_vacating(self, claim_key: str) -> bool:
         return self.ledger.vacated_by(claim_key) is not None
+
+    def is_suspended(self, claim_key: str) -> bool:
+        users = self.state.snapshot.neighbours.using_claim(claim_key)
+        is_left = claim_key in self.keeper.placed_pods.suspended_claims
+        return is_left or any(user.is_off_its_gpu for user in users)
+
+    def idle_since(self, pod: Pod) -> float | None:
+        return self.activities.idle_since(pod)
+
+    def can_suspend(self, pod: Pod) -> bool:
+        if not (pod.started and self.suspendables.asks(pod)) or self.pods.is_leaving(pod):
+            return False
+        found = self.pods.suspension_of(pod)
+        return not (found and found.keeps_off_the_gpu) and not self.suspendables.obstacle(pod)
 
     def replacement_of(self, placed: PlacedPod) -> Steps[Workload | None]:
         return self.resolver.replacement_of(placed.pod)

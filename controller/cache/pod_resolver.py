@@ -2,20 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import anyio
 
 from controller.cache.ledger import Ledger
 from controller.cache.limits import Limits
 from controller.cache.other_devices import OtherDevices
-from controller.cache.snapshot_keeper import SnapshotKeeper, placement_inputs
+from controller.cache.ownership import Ownership
+from controller.cache.snapshot_keeper import SnapshotKeeper
 from controller.cache.volumes import Volumes
 from controller.cache.watches import Watches
-from controller.scheduler import cycle
-from controller.scheduler.placement import node_filters, offers, pod_rules, resolve
+from controller.scheduler import cycle, resuming
+from controller.scheduler.placement import node_filters, pod_rules, resolve
 from controller.scheduler.placement.demand import Demand, NodeNeeds, OtherNeeds
-from controller.scheduler.placement.node_state import GpuInfo
+from controller.scheduler.placement.node_state import Booked
 from controller.scheduler.placement.pod_rules import PodRules
 from controller.scheduler.quota import ceilings, resource_quotas
 from controller.scheduler.quota.teams import Teams
@@ -31,24 +32,19 @@ from controller.scheduler.workload import (
     Workload,
 )
 from gpu_core import names
-from gpu_core.api import containers, devices, gangs, mixed_claims, resource_names, time_limits
+from gpu_core.api import containers, gangs, mixed_claims, resource_names, time_limits
 from gpu_core.api.config import Reference, read_spec
 from gpu_core.api.policy import Policy
 from gpu_core.api.reasons import Reason, ReasonError
 from gpu_core.api.settings import Settings
-from gpu_core.api.share import MigPlacement
+from gpu_core.api.suspension import Suspension
 from gpu_core.api.topology import Topology
-from gpu_core.cel import CelSelector
 from gpu_core.k8s import node_selection, pod_resources
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import (
     Claim,
-    DeviceSelector,
     DeviceToleration,
-    ExactRequest,
-    Node,
     Toleration,
-    name_driver,
 )
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaint
@@ -56,83 +52,7 @@ from gpu_core.runtime.clock import Clock
 from gpu_core.runtime.pacing import OverLimitError, Pacer
 from gpu_core.runtime.steps import Steps, T
 
-_MAX_REMEMBERED = 256
 _MIX_SAMPLE = 300
-
-
-class _Ownership:
-    """Tells our claims from others'. Claims name no driver, so it goes by their classes and selectors."""
-
-    def __init__(self, watches: Watches, keeper: SnapshotKeeper) -> None:
-        self._watches = watches
-        self._keeper = keeper
-        self._verdicts: dict[tuple[CelSelector, ...], bool] = {}
-        watches.nodes.subscribe(self._on_node)
-        watches.gpu_nodes.subscribe(self._forget)
-
-    def _on_node(self, old: Node | None, new: Node | None) -> None:
-        if placement_inputs(old) != placement_inputs(new):
-            self._forget()
-
-    def _forget(self, *_: object) -> None:
-        # A new dict, so that a search which is under way notes its verdict in the old one.
-        self._verdicts = {}
-
-    def _search(self, selectors: tuple[CelSelector, ...]) -> Steps[bool]:
-        """Asks each model first, which settles it for nearly every other driver's class."""
-        yield from self._keeper.refresh()
-        snapshot, by_model = self._keeper.snapshot, dict[GpuInfo, list[MigPlacement | None]]()
-        of_model = [selector for selector in selectors if not selector.reads_identity]
-        for model in snapshot.models():
-            for placement in (None, *devices.placements(model.gpu)):
-                if all(s.verdict(offers.device_of(model, placement)) is True for s in of_model):
-                    by_model.setdefault(model, []).append(placement)
-                yield
-        if not by_model:
-            return False
-        for info in (info for node in snapshot.nodes() for info in node.gpus):
-            for placement in by_model.get(info.model, ()):
-                if all(s.verdict(offers.device_of(info, placement)) is True for s in selectors):
-                    return True
-                yield
-        return False
-
-    def _select_a_device(self, given: Iterable[DeviceSelector]) -> Steps[bool]:
-        selectors = yield from resolve.compiled(given)
-        if len(self._verdicts) > _MAX_REMEMBERED:
-            self._forget()
-        verdicts = self._verdicts
-        if selectors not in verdicts:
-            verdicts[selectors] = yield from self._search(selectors)
-        return verdicts[selectors]
-
-    def _request_is_ours(self, exact: ExactRequest) -> Steps[bool]:
-        device_class = self._watches.classes.get(exact.device_class_name)
-        if device_class is None:
-            return exact.device_class_name in names.OWN_CLASSES
-        of_class = device_class.spec.selectors
-        if name_driver(of_class, names.DRIVER):
-            return True
-        try:
-            # The class alone first, so that what a tenant wrote for other devices is never run.
-            if not (yield from self._select_a_device(of_class)):
-                return False
-            return (yield from self._select_a_device((*of_class, *exact.selectors)))
-        except InputError:
-            return name_driver(exact.selectors, names.DRIVER)
-
-    def ours_in(self, claim: Claim) -> Steps[set[str]]:
-        """The names of the claim's requests and alternatives that are for our devices."""
-        if allocation := claim.status.allocation:
-            others = (r for r in allocation.devices.results if r.driver != names.DRIVER)
-            theirs = {result.request.partition("/")[0] for result in others}
-            ours = claim.options() if claim.results_of(names.DRIVER) else ()
-            return {name for name in ours if name.partition("/")[0] not in theirs}
-        found = set()
-        for name, exact in claim.options().items():
-            if (yield from self._request_is_ours(exact)):
-                found.add(name)
-        return found
 
 
 class PodResolver:
@@ -157,7 +77,7 @@ class PodResolver:
         self._policy = policy
         self._clock = clock
         self._pacer = Pacer(clock.cpu)
-        self._ownership = _Ownership(watches, keeper)
+        self._ownership = Ownership(watches, keeper)
         self.volumes = Volumes(watches)
         self.other_devices = OtherDevices(watches)
         self._context = resolve.Context(
@@ -199,6 +119,20 @@ class PodResolver:
             return (yield from self._workload_of(unbound, anew, NodeHistory(), None))
         except InputError:
             return None
+
+    def resuming_of(self, pod: Pod, found: Suspension) -> Workload | None:
+        """What a suspended pod asks for, if it asks and its GPU is known. The snapshot must be fresh."""
+        snapshot, claims = self._keeper.snapshot, filter(None, self._watches.claims_of(pod))
+        ours = [(claim, allocated) for claim in claims if (allocated := self._ledger.get(claim))]
+        placed, node = snapshot.neighbours.get(pod.key), snapshot.node(pod.spec.node_name)
+        if not (ours and placed and node and found.waits_since):
+            return None
+        claim, allocated = ours[0]
+        gpu, grant = next(allocated.on_gpus())
+        own = Booked(gpu, self._keeper.booked_share(claim.key, grant))
+        charge = resource_quotas.of_pod(pod, [claim], self._watches.classes.items.values())
+        since = found.waits_since.timestamp()
+        return resuming.workload_of(placed, node, claim, own, found.cause, since, charge)
 
     async def joins_of(self, pod: Pod, claims: PodClaims) -> tuple[Join, ...]:
         """What a pod that skips the cycle brings to its claims. It is checked as if it did not."""

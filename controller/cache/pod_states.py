@@ -6,6 +6,7 @@
            BLOCKED   BACKING_OFF   RELEASED      each of which leads back to WAITING
 
 A pod in any phase that takes room can also be evicted, so that is a second, small part of its state.
+A running pod can be suspended, which is a third. Its steps are in `gpu_core.api.suspension`.
 """
 
 import dataclasses
@@ -21,8 +22,10 @@ from controller.scheduler.reservations import Purpose
 from controller.scheduler.state import Spared
 from controller.scheduler.workload import NodeHistory
 from gpu_core import names
+from gpu_core.api import suspension
 from gpu_core.api.grant import Grant
 from gpu_core.api.reasons import Reason
+from gpu_core.api.suspension import Suspension
 from gpu_core.client.informer import Store
 from gpu_core.k8s import scheduler_status
 from gpu_core.k8s.objects import Condition
@@ -127,6 +130,11 @@ class PodState:
         self.untracked_since: float | None = None
         """When we saw that an eviction had taken its Job's finalizer."""
         self.spared: Spared | None = None
+
+        self.suspension: Suspension | None = None
+        """A step that has been decided, and is not stored in the pod yet."""
+        self.is_suspension_due = False
+        """False while the disruptor may yet call that step off."""
 
     def _enter(
         self, phase: Phase, reason: Reason | None = None, until: float = 0, node: str | None = None
@@ -261,6 +269,19 @@ class PodState:
         self.ends_by = self.sent_eviction = None
         self._on_change(self)
 
+    def decide_suspension(self, step: Suspension, *, is_due: bool) -> None:
+        self.suspension, self.is_suspension_due = step, is_due
+        self._on_change(self)
+
+    def resume(self, step: Suspension, won_by: Purpose | None) -> None:
+        self.won_by = won_by
+        self.decide_suspension(step, is_due=True)
+
+    def settle_suspension(self) -> None:
+        """The step is stored, or called off."""
+        self.suspension, self.is_suspension_due = None, False
+        self._on_change(self)
+
     def spare(self, spared: Spared) -> None:
         self.spared = spared
 
@@ -312,6 +333,15 @@ class PodStates:
         for state in self._by_uid.values():
             state.shift(seconds)
 
+    def suspension_of(self, pod: Pod) -> Suspension | None:
+        """Its latest, as decided or else as stored."""
+        return self.get(pod).suspension or suspension.read(pod)
+
+    def asks_to_resume(self, pod: Pod) -> bool:
+        """Whether it belongs in the queue, although it has started."""
+        found = self.suspension_of(pod)
+        return found is not None and found.is_waiting and not self.is_leaving(pod)
+
     def is_admitted(self, pod: Pod) -> bool:
         """Whether it is bound, or may be at any moment."""
         state = self.get(pod)
@@ -343,5 +373,6 @@ class PodStates:
             state.see_tracked()
         if new is None or new.finished or new.started:
             state.start()
-            if new is None or not (state.ends_by or state.spared or state.untracked_since):
+            is_disturbed = state.ends_by or state.spared or state.untracked_since
+            if new is None or not (is_disturbed or state.suspension):
                 del self._by_uid[old.metadata.uid]

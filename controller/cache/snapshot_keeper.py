@@ -1,8 +1,6 @@
 """Keeps the snapshot, the teams and the use of quotas in step with the watched objects."""
 
-import dataclasses
 import functools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
@@ -11,6 +9,7 @@ import structlog
 from controller.cache.charges import Charges
 from controller.cache.ledger import Ledger
 from controller.cache.other_ledger import OtherLedger
+from controller.cache.placed_pods import PlacedPods
 from controller.cache.pod_states import PodStates
 from controller.cache.team_keeper import TeamKeeper
 from controller.cache.watches import Watches
@@ -19,7 +18,7 @@ from controller.scheduler.placement import node_filters, node_state
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Tenure
 from controller.scheduler.state import ClusterState
-from gpu_core.api import autoscaler, gangs, time_limits
+from gpu_core.api import autoscaler, gangs
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import GpuNode
@@ -44,6 +43,14 @@ def placement_inputs(node: Node | None) -> object:
         return None
     status = node.status
     return node.metadata.labels, node.spec, status.allocatable, status.declared_features, node.ready
+
+
+def hardware_of(gpu_node: GpuNode | None) -> object:
+    """All that it says but for its pods' activity. Measured use must not void placement's caches."""
+    if gpu_node is None:
+        return None
+    status = vars(gpu_node.status) | {"activity": ()}
+    return gpu_node.metadata.annotations, gpu_node.spec, status
 
 
 def _quota_inputs(quota: Unparsed | None) -> object:
@@ -80,10 +87,9 @@ class SnapshotKeeper:
     ) -> None:
         self._watches = watches
         self._ledger = ledger
-        self._pods = pods
+        self.placed_pods = PlacedPods(watches, ledger, pods, clock)
         self._charges = charges
         self._state = state
-        self._clock = clock
         self.snapshot = state.snapshot
         self._being_emptied = ""
         self._gpus: dict[str, tuple[GpuInfo, ...]] = {}
@@ -161,17 +167,6 @@ class SnapshotKeeper:
             return share
         return share.with_clients(neighbours.clients(claim_key, grant.request))
 
-    def _destination(self, pod: Pod) -> str | None:
-        if pod.spec.node_name or not pod.spec.resource_claims or not self._pods.is_admitted(pod):
-            return pod.spec.node_name or None
-        claims = self._watches.claims_of(pod)
-        ours = self._ledger.of_claims(claims)
-        has_all = all(a or (c and c.status.allocation) for c, a in zip(claims, ours, strict=True))
-        # A pod that still waits for a claim is going nowhere yet, and must not count against itself.
-        if not has_all and self._pods.get(pod).node is None:
-            return None
-        return next((allocated.node for allocated in ours if allocated), None)
-
     def shift(self, seconds: float) -> None:
         """For a wall clock that has been set. Each pod keeps its age, and the time that it has left."""
         for placed in self.snapshot.neighbours.all():
@@ -179,45 +174,6 @@ class SnapshotKeeper:
                 self.snapshot.put_pod(placed.key, placed.shifted(seconds))
         for name, _ in self.snapshot.named_nodes():
             self.recheck_node(name)
-
-    def _deleted_by(self, pod: Pod, before: PlacedPod | None) -> float | None:
-        """The timestamp is read once, so that a clock which is set later does not move it."""
-        if (deleted := pod.metadata.deletion_timestamp) is None:
-            return None
-        if before and before.pod.metadata.deletion_timestamp == deleted and before.deleted_by:
-            return before.deleted_by
-        grace_seconds = pod.metadata.deletion_grace_period_seconds
-        latest = math.inf if grace_seconds is None else self._clock.seconds() + grace_seconds
-        return min(deleted.timestamp(), latest)
-
-    def _evicted_by(self, pod: Pod) -> float | None:
-        """A pod that has joined the claim of evicted ones is to go when they have gone."""
-        if (ends_by := self._pods.get(pod).ends_by) or not pod.spec.resource_claims:
-            return ends_by
-        return min(filter(None, map(self._ledger.vacated_by, pod.used_claim_keys())), default=None)
-
-    def _placed(self, pod: Pod, node: str, before: PlacedPod | None) -> PlacedPod:
-        before = before if before and before.pod.metadata.uid == pod.metadata.uid else None
-        gang, deleted_by = self._watches.gang_of(pod), self._deleted_by(pod, before)
-        ends_by = min(filter(None, (deleted_by, self._evicted_by(pod))), default=None)
-        state = self._pods.get(pod)
-        decided = state.time_limit if state.node else None
-        limit = time_limits.least(pod.spec.active_deadline_seconds, decided)
-        is_same = before and (before.node, before.gang, before.ends_by) == (node, gang, ends_by)
-        if before and before.pod is pod and is_same and before.time_limit == limit:
-            return before
-        since, started = self._clock.seconds(), pod.status.start_time
-        if before and before.pod.status.start_time == started:
-            since = before.since
-        elif started:
-            since = min(since, started.timestamp())
-        placed = PlacedPod.of(pod, node, since, gang)
-        placed = placed.limited_to(decided, time_limits.overtime_of(pod, decided))
-        return (
-            dataclasses.replace(placed, ends_by=ends_by, deleted_by=deleted_by)
-            if ends_by
-            else placed
-        )
 
     def _is_given_up(self, pod: Pod) -> bool:
         """Whether it is being deleted on a dead node, which it may never leave."""
@@ -230,13 +186,9 @@ class SnapshotKeeper:
         pod, placed, charge = self._watches.pods.get(key), None, None
         before = self.snapshot.neighbours.get(key)
         if pod and not pod.finished:
-            if node := self._destination(pod):
-                placed = self._placed(pod, node, before)
-            if (
-                pod.spec.resource_claims
-                and self._charges.counts(pod)
-                and not self._is_given_up(pod)
-            ):
+            placed = self.placed_pods.of(pod, before)
+            is_free = (placed and placed.is_suspended) or self._is_given_up(pod)
+            if pod.spec.resource_claims and not is_free and self._charges.counts(pod):
                 charge = self._charges.of(pod)
         self._state.quota.resource_quotas.put(key, charge)
         if placed is not before:
@@ -298,7 +250,7 @@ class SnapshotKeeper:
             self._state.events.publish(events.LabelsChanged())  # a node with no GPU is a domain too
 
     def _on_inventory(self, old: GpuNode | None, new: GpuNode | None) -> None:
-        if gpu_node := new or old:
+        if (gpu_node := new or old) and hardware_of(old) != hardware_of(new):
             self._hardware_changed(gpu_node.key)
         # What a whole GPU counts for in a quota is known only once its node has listed it.
         if new and len(new.status.gpus) != (len(old.status.gpus) if old else 0):
@@ -380,6 +332,8 @@ class SnapshotKeeper:
             if not node.ready and all(self._is_given_up(user.pod) for user in users):
                 continue
             shares = tuple(Booked(gpu, self.booked_share(key, g)) for gpu, g in allocated.on_gpus())
+            if key in self.placed_pods.suspended_claims:
+                shares = tuple(found.suspended() for found in shares)
             for gpu_name, share in shares:
                 booked.setdefault(gpu_name, []).append(share)
             # No eviction frees a PodGroup's claim.

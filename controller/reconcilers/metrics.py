@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 from controller.scheduler.decisions import EvictionReason
+from gpu_core.api.suspension import Cause
 
 REGISTRY = CollectorRegistry()
 ProcessCollector(registry=REGISTRY)
@@ -16,6 +17,11 @@ EVICTIONS = Counter("gpu_dra_evictions", "Pods that were evicted.", ("reason",),
 for _reason in EvictionReason:
     if _reason is not EvictionReason.REPLACED:
         EVICTIONS.labels(_reason.value)
+SUSPENSIONS = Counter(
+    "gpu_dra_suspensions", "Pods that were suspended.", ("cause",), registry=REGISTRY
+)
+for _cause in Cause:
+    SUSPENSIONS.labels(_cause.value)
 EVICTIONS_REFUSED = Counter(
     "gpu_dra_evictions_refused", "Such evictions that the API server refused.", registry=REGISTRY
 )

@@ -9,8 +9,10 @@ from controller.engine import LiveEngine
 from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.allocation.time_limits import TimeLimits
 from controller.reconcilers.disruption.disruptor import Disruptor
+from controller.reconcilers.disruption.idle_warnings import IdleWarnings
 from controller.reconcilers.disruption.joiners import Joiners
 from controller.reconcilers.disruption.stuck_pods import StuckPods
+from controller.reconcilers.disruption.suspended_pods import SuspendedPods
 from controller.reconcilers.writes import Writes
 from gpu_core.api import resource_names, translating
 from gpu_core.client.queue import WorkQueue
@@ -72,6 +74,8 @@ class Pods:
         mode: AllocatorMode,
         stuck: StuckPods,
         joiners: Joiners,
+        idle: IdleWarnings,
+        suspended: SuspendedPods,
         time_limits: TimeLimits,
         claim_keys: WorkQueue,
     ) -> None:
@@ -83,6 +87,8 @@ class Pods:
         self._mode = mode
         self._stuck = stuck
         self._joiners = joiners
+        self._idle = idle
+        self._suspended = suspended
         self._time_limits = time_limits
         self._claim_keys = claim_keys
 
@@ -91,7 +97,7 @@ class Pods:
         await self._disruptor.write(key)
         await self._allocator.write(key)
         pod = pods.get(key)
-        if pod is None or pod.finished or pod.started:
+        if pod is None or pod.finished or self._has_its_gpus(pod):
             self._engine.withdraw(key)  # a worker may have put it back since the change was seen
         if pod is None or pod.finished:
             return None
@@ -113,9 +119,14 @@ class Pods:
                     self._claim_keys.add(claim_key)
         if pod.spec.node_name and self._mode.allocates:
             delays.append(await self._joiners.reconcile(pods.get(key) or pod))
+            delays.append(await self._idle.reconcile(pods.get(key) or pod))
+            delays.append(await self._suspended.reconcile(pods.get(key) or pod))
         if pod.spec.node_name:
             delays.append(await self._stuck.reconcile(pods.get(key) or pod))
         return min((delay for delay in delays if delay is not None), default=None)
+
+    def _has_its_gpus(self, pod: Pod) -> bool:
+        return pod.started and not self._engine.cache.pods.asks_to_resume(pod)
 
     async def _hint_at_translation(self, pod: Pod) -> None:
         """Tells a pod that asks for a GPU in another system's words why nothing serves it."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 
+from controller.cache import activities
 from controller.cache.other_slices import OtherSlice
 from controller.cache.storage import StorageClass, Volume
 from controller.cache.watches import mounted_keys, template_keys
 from controller.engine import LiveEngine
 from controller.reconcilers.disruption.joiners import is_accepted
 from controller.scheduler import events
+from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.workload import Rank
 from gpu_core import names
 from gpu_core.api import healing, pod_trimming
@@ -19,6 +21,8 @@ from gpu_core.k8s.objects import Claim, KubeObject, Node
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaintRule
 from gpu_core.runtime.steps import Steps, batches
+
+_ABOUT_GIVING_UP = (names.IDLE_CONDITION, names.SUSPENDABLE_CONDITION, names.SUSPENDED_CONDITION)
 
 
 def _needs_attention(pod: Pod) -> bool:
@@ -47,6 +51,10 @@ def _troubles(gpu_node: GpuNode | None) -> list[object]:
     ]
 
 
+def _about_suspending(gpu_node: GpuNode | None) -> object:
+    return gpu_node and (gpu_node.status.suspending, len(gpu_node.status.gpus))
+
+
 def _pod_inputs(claim: Claim | None) -> object:
     """All that a waiting pod's fate depends on, of one of its claims."""
     if claim is None:
@@ -70,7 +78,10 @@ class Routing:
     def _urgency(self, key: str) -> tuple[float, ...]:
         """Pods that wait go before those that are bound."""
         pod = self._cache.watches.pods.get(key)
-        return (bool(pod.spec.node_name), *Rank.of(pod)) if pod else ()
+        return (self._is_placed(pod), *Rank.of(pod)) if pod else ()
+
+    def _is_placed(self, pod: Pod) -> bool:
+        return bool(pod.spec.node_name) and not self._cache.pods.asks_to_resume(pod)
 
     def start(self) -> Steps[None]:
         """Follows changes from now on, and queues the pods that wait."""
@@ -91,6 +102,7 @@ class Routing:
         subscribe(events.PodDue, lambda due: self.pod_keys.add(due.key))
         subscribe(events.ClaimSettled, lambda claim: self._requeue_pods_of(claim.key))
         subscribe(events.GangChanged, lambda gang: self._requeue_gang(gang.key))
+        subscribe(events.NodeChanged, self._on_node_state)
         subscribe(events.TeamsRead, self._on_teams)
         subscribe(events.HealingPauseChanged, self._on_healing_pause)
         for store in watches.parameters.values():
@@ -99,11 +111,29 @@ class Routing:
 
     def _queue_pods(self, *, bound: bool) -> Steps[None]:
         for batch in batches(self._cache.watches.pods.items.values()):
-            pods = (pod for pod in batch if bool(pod.spec.node_name) == bound)
+            pods = (pod for pod in batch if self._is_placed(pod) == bound)
             self._requeue(
-                pod.key for pod in pods if _needs_attention(pod) or self._may_have_joined(pod)
+                pod.key for pod in pods if self._is_due(pod) or self._may_have_joined(pod)
             )
             yield
+
+    def _is_due(self, pod: Pod) -> bool:
+        return _needs_attention(pod) or self._may_give_up_its_gpu(pod)
+
+    def _may_give_up_its_gpu(self, pod: Pod) -> bool:
+        """Whether an idle rule or suspending has anything to do with it."""
+        if not (pod.spec.resource_claims and pod.started):
+            return False
+        if names.OWNER_ASKS in pod.metadata.annotations or any(
+            condition.type in _ABOUT_GIVING_UP for condition in pod.status.conditions
+        ):
+            return True
+        cache = self._cache
+        has_rule = cache.state.teams.of(pod.metadata.namespace).idle_after_seconds is not None
+        return (has_rule and cache.activities.of(pod) is not None) or cache.suspendables.asks(pod)
+
+    def _requeue_running(self, placed: Iterable[PlacedPod]) -> None:
+        self._requeue(pod.key for pod in placed if self._may_give_up_its_gpu(pod.pod))
 
     def _may_have_joined(self, pod: Pod) -> bool:
         """A pod that skips the gate can start before we hear of it."""
@@ -130,13 +160,16 @@ class Routing:
             self.pod_keys.add(key)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if new and (_needs_attention(new) or (old is None and self._may_have_joined(new))):
+        if (pod := new or old) and not (old and new):
+            self._requeue_sharers(pod)
+        if new and (self._is_due(new) or (old is None and self._may_have_joined(new))):
             self.pod_keys.add(new.key)
         self._on_mounts(set(mounted_keys(old)).symmetric_difference(mounted_keys(new)))
         if old is None:
             return
         has_ended = new is None or new.finished
-        if (has_ended or (new and new.started)) and pod_trimming.is_ours(old):
+        is_running = new and new.started and not self._cache.pods.asks_to_resume(new)
+        if (has_ended or is_running) and pod_trimming.is_ours(old):
             self._engine.withdraw(old.key)
             if not old.started:
                 self.pod_keys.add(old.key)
@@ -145,6 +178,12 @@ class Routing:
                 self.claim_keys.add(key)
             for key in template_keys(old):
                 self.template_keys.add(key)
+
+    def _requeue_sharers(self, pod: Pod) -> None:
+        """A pod can be suspended only while it has its claim to itself."""
+        for key in pod.used_claim_keys():
+            if 0 < self._cache.watches.pods_by_claim.count(key) <= 2:
+                self._requeue_running(self._cache.state.snapshot.neighbours.using_claim(key))
 
     def _on_mounts(self, volume_claim_keys: Iterable[str]) -> None:
         for key in volume_claim_keys:
@@ -184,6 +223,18 @@ class Routing:
             self._requeue(self._cache.pods.foreign)
         if _troubles(old) != _troubles(new):
             self._requeue_pods_on(gpu_node.key)
+        before, after = activities.by_uid(old), activities.by_uid(new)
+        placed = self._cache.state.snapshot.neighbours.on_node(gpu_node.key)
+        if _about_suspending(old) != _about_suspending(new):
+            self._requeue_running(placed)
+        elif changed := {uid for uid in before | after if before.get(uid) != after.get(uid)}:
+            self._requeue_running(pod for pod in placed if pod.pod.metadata.uid in changed)
+
+    def _on_node_state(self, change: events.NodeChanged) -> None:
+        """What a plugin has said counts only while its node is open."""
+        name, before, after = change
+        if before is None or (after and after.closed != before.closed):
+            self._requeue_running(self._cache.state.snapshot.neighbours.on_node(name))
 
     def _requeue_pods_on(self, node: str) -> None:
         for allocated in self._cache.ledger.on_node(node):
@@ -233,6 +284,8 @@ class Routing:
         """Whom a pod's shares may share with depends on its team."""
         if named := set(filter(self._cache.keeper.teams.has_pods, read.namespaces)):
             self._requeue(key for key in self._waiting_keys() if key.partition("/")[0] in named)
+        for namespace in named:
+            self._requeue_running(self._cache.state.snapshot.neighbours.in_namespace(namespace))
 
     def _on_parameters(self, old: KubeObject | None, new: KubeObject | None) -> None:
         """For parameters objects, which are one namespace's, and for classes, which are everyone's."""
@@ -240,3 +293,12 @@ class Routing:
             prefix = f"{item.metadata.namespace}/" if item.metadata.namespace else ""
             keys = self._waiting_keys()
             self._requeue(key for key in keys if key.startswith(prefix))
+            said = [found and found.metadata.annotations.get(names.SUSPEND) for found in (old, new)]
+            if said[0] != said[1]:
+                neighbours, namespace = (
+                    self._cache.state.snapshot.neighbours,
+                    item.metadata.namespace,
+                )
+                self._requeue_running(
+                    neighbours.in_namespace(namespace) if namespace else neighbours.all()
+                )

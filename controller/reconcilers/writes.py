@@ -10,10 +10,12 @@ import anyio
 
 from controller.cache.watches import Watches
 from gpu_core import names
+from gpu_core.api import idleness
 from gpu_core.api.gangs import GangStart
 from gpu_core.api.grant import Grant, allocation_for
 from gpu_core.api.mixed_claims import Additions
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.api.suspension import Suspension
 from gpu_core.client import evictions
 from gpu_core.client.client import JSON_PATCH, STRATEGIC, Client
 from gpu_core.client.errors import (
@@ -197,6 +199,19 @@ class Writes:
     async def set_time_limit(self, pod: Pod, reason: str, message: str) -> None:
         await self._set_condition(pod, names.TIME_LIMIT_CONDITION, True, reason, message)
 
+    async def set_idle(self, pod: Pod, reason: str, message: str) -> None:
+        is_idle = reason == idleness.IDLE
+        await self._set_condition(pod, names.IDLE_CONDITION, is_idle, reason, message)
+
+    async def set_suspendable(self, pod: Pod, holds: bool, reason: str, message: str) -> None:
+        await self._set_condition(pod, names.SUSPENDABLE_CONDITION, holds, reason, message)
+
+    async def set_suspension(self, pod: Pod, step: Suspension) -> None:
+        """It names the pod's version, so a write that was never answered cannot undo a later step."""
+        record = step.model_dump_json(by_alias=True, exclude_none=True)
+        condition = self._condition(names.SUSPENDED_CONDITION, not step.is_over, step.step, record)
+        await self._set_pod_status(pod, {"conditions": [condition]}, pod.metadata.resource_version)
+
     async def _set_condition(
         self, pod: Pod, kind: str, holds: bool, reason: str, message: str
     ) -> None:
@@ -243,8 +258,9 @@ class Writes:
         entries = [{"name": alias, "resourceClaimName": name} for alias, name in claims.items()]
         await self._set_pod_status(pod, {"resourceClaimStatuses": entries})
 
-    async def _set_pod_status(self, pod: Pod, status: dict[str, Any]) -> None:
-        body = {"metadata": {"uid": pod.metadata.uid}, "status": status}
+    async def _set_pod_status(self, pod: Pod, status: dict[str, Any], version: str = "") -> None:
+        metadata = {"uid": pod.metadata.uid} | ({"resourceVersion": version} if version else {})
+        body = {"metadata": metadata, "status": status}
         self._pods.refresh(
             await self._client.patch(
                 PODS, pod.key, body, subresource="status", content_type=STRATEGIC

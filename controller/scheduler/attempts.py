@@ -190,6 +190,9 @@ class Attempt:
                     f"claim {key} is being freed for another workload, and is then allocated anew"
                 )
                 return Unschedulable(no_fit=NoFit(Reason.HELD, (text,)))
+        for key in filter(self._state.lookups.is_suspended, {join.claim_key for join in joins}):
+            text = f"claim {key} is suspended with its pod; resume that, or use another claim"
+            return Unschedulable(no_fit=NoFit(Reason.HELD, (text,)))
         before = trial.node(joins[0].grant.node)
         no_fit = shared_claims.join_all(joins, trial)
         grown = costs.between(before, trial.node(joins[0].grant.node))

@@ -19,6 +19,11 @@ class Admit:
     reservation: Reservation | None = None
     """The one that it had."""
 
+    @property
+    def resumes(self) -> bool:
+        """It is a suspended pod, which has its allocation already."""
+        return any(workload.is_resuming for workload in self.workloads)
+
     def without_awaited(self) -> "Admit":
         """Only the pods that exist."""
         return Admit(
@@ -35,6 +40,10 @@ class EvictionReason(StrEnum):
     RECLAIMED = "Reclaimed"
     REBALANCED = "Rebalanced"
     PREEMPTED = "Preempted"
+    IDLE = "EvictedIdle"
+    SUSPEND_FAILED = "SuspendFailed"
+    """Its node has not suspended it, or resumed it, and it may hang."""
+    SUSPENDED_TOO_LONG = "SuspendedTooLong"
     CONSOLIDATED = "Consolidated"
     STUCK = "Evicted"
     """It cannot work where it is, or harms others."""
@@ -58,6 +67,8 @@ class Eviction:
     """Grace periods that would last beyond this are cut short."""
     overrides: bool = False
     """The pods go whatever their disruption budgets say."""
+    suspends_by: float | None = None
+    """If set, its one pod is suspended, and is evicted only if that has not happened by then."""
 
     @classmethod
     def at_once(

@@ -48,7 +48,8 @@ def _least_stakes(pods: Iterable[PlacedPod]) -> dict[str, Stake]:
 class Residents:
     """One node's possible victims in a few numbers, by which a thousand nodes are ranked in a moment.
 
-    The numbers leave out the node's own pods, system-critical ones and those that are being deleted.
+    The numbers leave out the node's own pods, system-critical ones, and those that are being deleted
+    or suspended.
     """
 
     __slots__ = (
@@ -59,11 +60,13 @@ class Residents:
         "_pods_on_emptiest",
         "cheapest_of",
         "free_gpus",
+        "giving_way",
         "last_resorts",
         "node",
         "on_gpu",
         "pods",
         "stakes",
+        "suspended",
     )
 
     def __init__(
@@ -72,17 +75,21 @@ class Residents:
         self.node = node
         self.last_resorts: list[PlacedPod] = []
         """The pods with GPUs that only a guarantee's deadline can take them from."""
+        self.suspended: list[PlacedPod] = []
         live, are_ordinary = [], True
         for pod in pods:
             if pod.is_reserved or pod.priority >= SYSTEM_CRITICAL:
                 continue
-            if pod.ends_by is None and not pod.permanent:
+            if pod.is_off_its_gpu:
+                self.suspended += [pod] if pod.is_suspended else []
+            elif pod.ends_by is None and not pod.permanent:
                 live.append(pod)
                 are_ordinary &= pod.stake is ORDINARY or not pod.claim_keys
             elif pod.claim_keys:
                 self.last_resorts.append(pod)
         self.pods = sorted(live, key=lambda pod: (pod.priority, -pod.since))
         """Those with the least to lose first, as in all the lists here."""
+        self.giving_way = [pod for pod in self.pods if pod.gives_way]
         self.on_gpu: list[list[PlacedPod]] = [[] for _ in node.gpus]
         self.cheapest_of: dict[str, tuple[int, float]] = {}
         """By namespace: the priority, and minus the start, of its first pod with a GPU."""
@@ -145,12 +152,19 @@ class Residents:
         return bisect.bisect_left(free, needed) if free[-1] >= needed else _RESERVED_GPU_PODS
 
 
+def _with_suspended(node: NodeState, pod: PlacedPod) -> NodeState:
+    shares = node.shares_of(pod.claim_keys)
+    left = Spot(node.name, tuple(booked.suspended() for booked in shares))
+    return node.minus([Spot(node.name, shares)]).plus([left])
+
+
 class _Departures(NamedTuple):
     """One node, before and after its leaving pods have gone."""
 
     before: NodeState
     after: NodeState
     pods: list[PlacedPod]
+    suspending: list[PlacedPod]
     freed: dict[str, Cost]
     """By namespace."""
     valid_until: float
@@ -167,6 +181,8 @@ class Forecast:
     used: Mapping[str, Cost]
     """By the names of the teams' levels."""
     leaving: Mapping[str, PlacedPod]
+    suspending: Sequence[PlacedPod]
+    """They stay, and only their GPUs count as free."""
     valid_until: float
     borrowers: Sequence[Borrower]
     frees_room: bool
@@ -200,7 +216,8 @@ class Forecaster:
             return known
         used = self._quota.used_by_team()
         trial, departures = snapshot.fork(), {}
-        for name in sorted({*snapshot.neighbours.terminating_on, *snapshot.with_unused_claims}):
+        changing = {*snapshot.neighbours.terminating_on, *snapshot.neighbours.suspending_on}
+        for name in sorted(changing | snapshot.with_unused_claims):
             if node := snapshot.node(name):
                 departures[name] = found = self._departures_from(node, now, staying)
                 trial.put_node(found.after)
@@ -214,9 +231,11 @@ class Forecaster:
         valid_until = min((found.valid_until for found in departures.values()), default=math.inf)
         borrowers = self._borrowers.among(teams.all(), used, self._quota.entitlements.of)
         frees_room = any(
-            len(d.pods) > len(snapshot.reserved.get(n, ())) for n, d in departures.items()
+            len(d.pods) + len(d.suspending) > len(snapshot.reserved.get(n, ()))
+            for n, d in departures.items()
         )
-        forecast = Forecast(trial, used, leaving, valid_until, borrowers, frees_room)
+        suspending = [pod for found in departures.values() for pod in found.suspending]
+        forecast = Forecast(trial, used, leaving, suspending, valid_until, borrowers, frees_room)
         if self._made_at_version != version or len(self._made) > _MAX_FORECASTS:
             self._made_at_version, self._made = version, {}
         self._departures, self._made[staying] = departures, forecast
@@ -250,8 +269,14 @@ class Forecaster:
             if all(user.key in deadlines for user in neighbours.using_claim(key))
         ]
         after = node.minus(spots)
-        valid_until = min(deadlines.values(), default=math.inf)
-        return _Departures(node, after, pods, costs.between(after, node), valid_until, staying)
+        suspending = []
+        for pod in neighbours.suspending_on.members(node.name):
+            if not pod.terminating and (deadline := (pod.suspends_by or 0) + SLACK_SECONDS) > now:
+                deadlines[pod.key] = deadline
+                suspending.append(pod)
+                after = _with_suspended(after, pod)
+        valid_until, freed = min(deadlines.values(), default=math.inf), costs.between(after, node)
+        return _Departures(node, after, pods, suspending, freed, valid_until, staying)
 
     def residents(self, name: str, node: NodeState) -> Residents:
         """The residents of a node of the snapshot itself."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from controller.scheduler.events import BookingsChanged, Events, NodeChanged, PodMoved
 from controller.scheduler.placement.demand import Demand
 from controller.scheduler.placement.neighbours import ChangedNeighbours, Neighbours, PlacedPod
-from controller.scheduler.placement.node_state import GpuInfo, NodeState, Spot
+from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Spot
 from controller.scheduler.placement.placer import Placer, Plan
 from controller.scheduler.placement.pod_filters import Veto
 from controller.scheduler.placement.reach import ReachableTypes
@@ -204,6 +204,13 @@ class Snapshot:
         if is_unevictable:
             node = dataclasses.replace(node, unevictable=node.unevictable + plan.booked())
         self.put_node(node)
+
+    def rebook(self, name: str, claim_key: str, shares: tuple[Booked, ...]) -> None:
+        """Gives a claim other shares on its node, as its pod is suspended or resumed."""
+        if node := self.booked(name):
+            node = node.minus([Spot(name, node.claims.get(claim_key, ()))])
+            claims = {**node.claims, claim_key: shares}
+            self.put_node(dataclasses.replace(node.plus([Spot(name, shares)]), claims=claims))
 
     def remove(self, plan: Plan, claim_keys: Collection[str] = ()) -> None:
         """Takes back a plan that was added at any time before."""

@@ -37,6 +37,7 @@ class Tuning:
     autoscaler: Autoscaler = field(default_factory=Autoscaler)
     reclaim_deadline_seconds: float = 600
     fair_share_half_life_hours: float = 24
+    suspend_limit_seconds: float = 86400
 
     def lets_move(self, movable: bool | None) -> bool:
         return self.movable_by_default if movable is None else movable
@@ -67,6 +68,18 @@ class Lookups:
 
     def is_vacating(self, claim_key: str) -> bool:
         """Whether the claim's pods were evicted, so that it is to be freed."""
+        return False
+
+    def is_suspended(self, claim_key: str) -> bool:
+        """Whether the claim's pod is suspended, or about to be."""
+        return False
+
+    def idle_since(self, pod: Pod) -> float | None:
+        """None if it is busy, or if that is not known."""
+        return None
+
+    def can_suspend(self, pod: Pod) -> bool:
+        """Whether it asks to be suspended in place of being evicted, and can be as things stand."""
         return False
 
     def replacement_of(self, placed: PlacedPod) -> Steps[Workload | None]:

@@ -127,6 +127,8 @@ class SchedulingKey:
     reach: Reach = Reach.EVICT
     hindrance: str = ""
     """Why no room is made for it, in words for its owner."""
+    takes_idle: bool = True
+    """Whether idle pods give way to it."""
     is_unevictable: bool = False
     """Its room could not be taken back in the ordinary way, so it borrows from no guarantee."""
     topology: Topology = field(default_factory=Topology)
@@ -164,6 +166,8 @@ class Workload:
     """It is one of those. Its pod and claims are made up, and only room is kept for it."""
     terms: object = None
     """What its budgets said when `asks` was worked out. None where there are no budgets."""
+    resumes_since: float | None = None
+    """Set if its pod is suspended: since when it has asked for its GPU back."""
 
     @property
     def seat(self) -> str:
@@ -186,8 +190,14 @@ class Workload:
         """A running gang's missing member counts as having waited for ever."""
         if self.membership and self.membership.is_short:
             return -math.inf
+        if self.resumes_since is not None:
+            return self.resumes_since
         created = self.pod.metadata.creation_timestamp if self.pod else None
         return created.timestamp() if created else math.inf
+
+    @property
+    def is_resuming(self) -> bool:
+        return self.resumes_since is not None
 
     @property
     def unstarted_gang(self) -> str | None:
@@ -196,6 +206,11 @@ class Workload:
     def only_waiting(self, hindrance: str = "") -> "Workload":
         """The same workload, for which no room is made."""
         asks = dataclasses.replace(self.asks, reach=Reach.WAIT, hindrance=hindrance)
+        return dataclasses.replace(self, asks=asks)
+
+    def sparing_the_idle(self, hindrance: str) -> "Workload":
+        said = self.asks.hindrance or hindrance
+        asks = dataclasses.replace(self.asks, takes_idle=False, hindrance=said)
         return dataclasses.replace(self, asks=asks)
 
     def placed_on(self, node: str, since: float = 0) -> PlacedPod | None:

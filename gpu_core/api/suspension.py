@@ -6,9 +6,10 @@ The controller writes each step before the node's plugin takes it, and goes on t
 plugin has reported in its GpuNode. The pod's share is booked in every step but SUSPENDED.
 """
 
+import math
 import re
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
@@ -64,7 +65,7 @@ class Suspension(Record):
     waits_since: datetime | None = None
     """Since when it asks for its GPU. None while it sleeps."""
     resumed_at: datetime | None = None
-    """When it last got its GPU back, after this suspension or an earlier one."""
+    """When it was last given its GPU back, after this suspension or an earlier one."""
 
     @property
     def is_over(self) -> bool:
@@ -74,6 +75,46 @@ class Suspension(Record):
     def keeps_off_the_gpu(self) -> bool:
         """Whether the plugin is to keep the pod's processes suspended."""
         return self.step in (Step.SUSPENDING, Step.SUSPENDED)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the pod is in the queue for its GPU."""
+        return self.step is Step.SUSPENDED and self.waits_since is not None
+
+    def evicted_at(self, limit_seconds: float) -> float | None:
+        """When a preempted pod's wait ends in an eviction. The others have no such limit."""
+        return self.since.timestamp() + limit_seconds if self.cause is Cause.PREEMPTED else None
+
+    def resuming(self, now: float) -> "Suspension":
+        times = {"step_by": _moment(now + RESUME_SECONDS), "resumed_at": _moment(now)}
+        return self.at(Step.RESUMING).model_copy(update=times)
+
+    def at(self, step: Step) -> "Suspension":
+        """Without the times that belong to the step before."""
+        lapsed = {"step_by": None, "free_by": None, "waits_since": None}
+        return self.model_copy(update={"step": step, **lapsed})
+
+    def waiting(self, since: float | None) -> "Suspension":
+        return self.model_copy(update={"waits_since": None if since is None else _moment(since)})
+
+
+def _moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(round(seconds), UTC)
+
+
+def begin(
+    last: Suspension | None, cause: Cause, now: float, step_by: float, free_by: float = math.inf
+) -> Suspension:
+    """The first step of the suspension that follows `last`."""
+    return Suspension(
+        serial=last.serial + 1 if last else 1,
+        step=Step.SUSPENDING,
+        cause=cause,
+        since=_moment(now),
+        step_by=_moment(step_by),
+        free_by=_moment(free_by) if free_by < math.inf else None,
+        resumed_at=last.resumed_at if last else None,
+    )
 
 
 def read(pod: Pod) -> Suspension | None:

@@ -342,6 +342,10 @@ class Pod(KubeObject):
     def condition(self, kind: str) -> Condition | None:
         return next((c for c in self.status.conditions if c.type == kind), None)
 
+    def has_condition(self, kind: str) -> bool:
+        """Whether it is there, and true."""
+        return any(c.type == kind and c.status == "True" for c in self.status.conditions)
+
     def claim_keys(self) -> dict[str, str | None]:
         """From each name in `resourceClaims` to its claim's key; None until that is generated."""
         generated = {s.name: s.resource_claim_name for s in self.status.resource_claim_statuses}

@@ -36,6 +36,8 @@ class Life:
         self.unschedulable = set()
         self.dead_nodes = set()
         self.on_tick = lambda: None
+        self.plugins = None
+        """Set by `StagedPlugins`."""
         self.jobs = {}
         """By app, the Jobs that make their own pods."""
         self.has_webhook = False
@@ -258,6 +260,8 @@ class Life:
     def run(self, seconds=5, tick=TICK_SECONDS):
         for _ in range(round(seconds / tick)):
             self.stage.run(tick)
+            if self.plugins:
+                self.plugins.tick()
             self.on_tick()
             if self._unadmitted and self._admitted_at + _RETRY_SECONDS <= self.stage.loop.time():
                 self._admit()

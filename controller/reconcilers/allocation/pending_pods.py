@@ -13,6 +13,7 @@ from controller.reconcilers import metrics
 from controller.reconcilers.allocation.allocator import AllocationWriter
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.fencing import Fencing
+from controller.reconcilers.allocation.idle_replacements import HINDRANCE, IdleReplacements
 from controller.reconcilers.allocation.late_members import LateMembers
 from controller.reconcilers.allocation.owners import Owners
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
@@ -65,6 +66,7 @@ class PendingPods(AllocatorMode):
         self._owners = owners
         self._late_members = late_members
         self._time_limits = time_limits
+        self._idle_replacements = IdleReplacements(engine.cache)
         self._tasks: TaskGroup
 
     async def start(self, tasks: TaskGroup) -> None:
@@ -165,6 +167,8 @@ class PendingPods(AllocatorMode):
         state.wait()
         if state.refused_write or pause:
             workload = workload.only_waiting(pause.hindrance if pause else _REFUSED)
+        if pod in self._idle_replacements:
+            workload = workload.sparing_the_idle(HINDRANCE)
         cache.gangs.note_submitted(pod, membership)
         self._engine.submit(workload, is_new=not state.is_in_the_mix)
         state.join_the_mix()

@@ -1,1 +1,1 @@
-"""Evicts running pods. Every eviction goes through `disruptor`."""
+"""Evicts or suspends running pods. Every such decision goes through `disruptor`."""

@@ -27,6 +27,7 @@ _SPARE_SECONDS = 30
 # Longer than a request can take, so that the eviction of whoever took the finalizer has ended.
 _UNTRACKED_SECONDS = 30
 _FOR_THE_PREEMPTOR = {
+    EvictionReason.IDLE: "that were idle",
     EvictionReason.MOVED: "to run elsewhere",
     EvictionReason.RECLAIMED: "from teams that borrow, as this is within its team's guarantee",
     EvictionReason.REBALANCED: "from teams that have borrowed more",
@@ -52,7 +53,7 @@ def _grace_seconds(pod: Pod, ends_by: float, now: float) -> int | None:
 
 
 class Disruptor:
-    """Evicts pods, tells them why, counts them, and spares those that the API server will not evict."""
+    """Evicts or suspends pods, tells them why, and spares those that the API server will not evict."""
 
     def __init__(self, engine: LiveEngine, writes: Writes) -> None:
         self._engine = engine
@@ -89,10 +90,14 @@ class Disruptor:
                 # With the mark stored, a group is finished off even if this leader is not.
                 if len(eviction.pods) > 1:
                     await self._mark(eviction.pods, eviction.reason, eviction.cause)
-            refusals = await self._send(evictions)
+            refusals = await self._send(e for e in evictions if e.suspends_by is None)
             done = [eviction for eviction in evictions if self._has_begun(eviction, refusals)]
+            preemptor = reservation.owner if reservation else None
             for eviction in done:
-                self._announce(eviction, refusals, reservation.owner if reservation else None)
+                if eviction.suspends_by is None:
+                    self._announce(eviction, refusals, preemptor)
+                else:
+                    self._suspend(eviction, preemptor)
             if reservation and done:
                 self._tell_preemptor(reservation, done)
             return next(iter(refusals.values()), None)
@@ -164,14 +169,24 @@ class Disruptor:
             if pod.key in refusals:
                 self._cache.events.publish(PodDue(pod.key))
 
+    def _suspend(self, eviction: Eviction, preemptor: str | None) -> None:
+        """The pod's own worker stores each step, so that no two of them cross."""
+        (pod,) = eviction.pods
+        if step := (state := self._cache.pods.of(pod)).suspension:
+            state.decide_suspension(step, is_due=True)
+            log.info("suspending", pod=pod.key, reason=eviction.reason.value, preemptor=preemptor)
+            self._writes.warn(pod, "Suspending", eviction.cause)
+            self._cache.events.publish(PodDue(pod.key))
+
     def _expect_gone(self, pod: Pod, eviction: Eviction) -> None:
         ends_by = eviction.end_of(pod, self._cache.clock.seconds())
         self._cache.pods.of(pod).leave(ends_by, eviction)
 
-    def _tell_preemptor(self, reservation: Reservation, done: Iterable[Eviction]) -> None:
+    def _tell_preemptor(self, reservation: Reservation, done: Sequence[Eviction]) -> None:
         counts = Counter(eviction.reason for eviction in done for _ in eviction.pods)
         parts = (f"{counts[key]} {text}" for key, text in _FOR_THE_PREEMPTOR.items() if counts[key])
-        message = f"pods were evicted for it: {'; '.join(parts)}"
+        ways = {"evicted" if e.suspends_by is None else "suspended" for e in done}
+        message = f"pods were {' or '.join(sorted(ways))} for it: {'; '.join(parts)}"
         for pod in filter(None, (place.pod for place in reservation.places)):
             self._writes.note(pod, "MadeRoom", message)
 
@@ -207,10 +222,12 @@ class Disruptor:
         if known is EvictionReason.SKIPPED_THE_GATE:
             return Eviction.at_once(pods, known, cause, self._cache.clock.seconds())
         now = self._cache.clock.seconds()
-        is_borrowed = known in (EvictionReason.RECLAIMED, EvictionReason.REBALANCED)
-        ends_by = (
-            self._cache.state.deadlines.from_now(now).free_by(now) if is_borrowed else math.inf
+        is_hurried = known in (
+            EvictionReason.RECLAIMED,
+            EvictionReason.REBALANCED,
+            EvictionReason.IDLE,
         )
+        ends_by = self._cache.state.deadlines.from_now(now).free_by(now) if is_hurried else math.inf
         return Eviction(pods, known, cause, ends_by=ends_by)
 
     def _by_now(self, eviction: Eviction) -> Eviction:

@@ -70,7 +70,12 @@ class Joiners:
     async def reconcile(self, pod: Pod) -> float | None:
         """For a pod that is bound. Returns when to look at it again."""
         cache, delays = self._cache, list[float | None]()
+        found = cache.pods.suspension_of(pod)
+        if found and found.keeps_off_the_gpu:
+            return None
         for claim in filter(None, cache.watches.claims_of(pod)):
+            if not found and cache.is_suspended(claim.key):
+                return await self._turn_away(pod, claim, "that is suspended, and its GPU is lent")
             # A pod that one claim has refused must not be marked as accepted for another.
             if cache.watches.pods_by_claim.count(claim.key) > 1 and not any(delays):
                 delays.append(await self._judge(pod, claim))
@@ -89,12 +94,7 @@ class Joiners:
             return None
         before = _before(placed, users, claim)
         if no_fit := self._refusal(placed, allocated, before, users):
-            cause = f"it joined claim {claim.key} past the gate; {no_fit.lines[0]}; {_REMEDY}"
-            if seconds := self._rounds.seconds_to_wait(claim.key, pod):
-                return seconds
-            now = self._cache.clock.seconds()
-            eviction = Eviction.at_once((pod,), EvictionReason.SKIPPED_THE_GATE, cause, now)
-            return RETRY_SECONDS if await self._disruptor.evict([eviction]) else None
+            return await self._turn_away(pod, claim, no_fit.lines[0])
         await self._writes.set_condition(
             pod, True, _ACCEPTED, f"its GPUs are on node {allocated.node}"
         )
@@ -103,6 +103,16 @@ class Joiners:
             if not is_accepted(user.pod) and not user.terminating:
                 self._cache.events.publish(PodDue(user.key))
         return None
+
+    async def _turn_away(self, pod: Pod, claim: Claim, why: str) -> float | None:
+        if self._cache.pods.is_leaving(pod):
+            return None
+        if seconds := self._rounds.seconds_to_wait(claim.key, pod):
+            return seconds
+        cause = f"it joined claim {claim.key} past the gate; {why}; {_REMEDY}"
+        now = self._cache.clock.seconds()
+        eviction = Eviction.at_once((pod,), EvictionReason.SKIPPED_THE_GATE, cause, now)
+        return RETRY_SECONDS if await self._disruptor.evict([eviction]) else None
 
     def _has_changed(self, allocated: AllocatedClaim, users: list[PlacedPod]) -> bool:
         """Whether the claim may count for more than when it was allocated."""

@@ -12,7 +12,7 @@ from controller.reconcilers.disruption.rounds import Rounds
 from controller.reconcilers.writes import Writes
 from controller.scheduler.decisions import Eviction, EvictionReason
 from gpu_core import names
-from gpu_core.api import healing
+from gpu_core.api import healing, suspension
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.healing import Trouble
 from gpu_core.api.inventory import GpuNode
@@ -155,7 +155,8 @@ class StuckPods:
             if (left := evict_at - self._cache.clock.seconds()) <= 0:
                 return await self._replace(pod, failures[0].message)
             return min(left, await self._remind(pod) or left)
-        if (condition := pod.condition(names.POD_CONDITION)) and condition.status == "False":
+        condition = pod.condition(names.POD_CONDITION)
+        if condition and condition.status == "False" and not suspension.is_suspended(pod):
             await self._writes.set_condition(
                 pod, True, "Granted", f"its GPUs are on node {pod.spec.node_name}"
             )

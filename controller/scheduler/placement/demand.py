@@ -6,13 +6,13 @@ from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from controller.scheduler.placement.node_state import GpuInfo
 from gpu_core.api.policy import Policy
 from gpu_core.api.selector import Selector
 from gpu_core.api.settings import Settings
-from gpu_core.api.share import Role
+from gpu_core.api.share import Role, Share
 from gpu_core.cel import CelSelector
 from gpu_core.k8s.objects import NodeSelector, Toleration
 from gpu_core.k8s.taints import DeviceTaint
@@ -39,6 +39,15 @@ def hash_once(value: Any) -> int:
     return known["_hash"]
 
 
+class OwnShare(NamedTuple):
+    """What a suspended pod has to get back: the same share of the same GPU."""
+
+    gpu_name: str
+    kind: tuple[str, int | None]
+    """The GPU's type and memory, by which it is priced."""
+    share: Share
+
+
 @dataclass(frozen=True)
 class DeviceNeeds:
     """What a request asks of each single device."""
@@ -63,6 +72,8 @@ class DeviceNeeds:
     """Those of the cluster's device taints that the request tolerates at present."""
     barred: frozenset[GpuInfo] = frozenset()
     """The models that its team cannot afford."""
+    own: OwnShare | None = None
+    """Nothing else will do, and nothing that keeps new claims off that GPU applies."""
 
     __hash__ = hash_once
 
@@ -81,6 +92,8 @@ class DeviceNeeds:
     @cached_property
     def reads_identity(self) -> bool:
         """Whether it can tell two GPUs of one model apart."""
+        if self.own:
+            return True
         by_tree = any({"index", "uuid"}.intersection(tree.properties()) for tree in self.trees)
         return by_tree or self.by_device or any(s.reads_identity for s in self.selectors)
 

@@ -175,6 +175,13 @@ def _belongs_in_the_mix(needs: DeviceNeeds) -> bool:
     return is_cheap and needs.role is Role.USE and not needs.reads_identity
 
 
+def _opening(before: Occupancy) -> int:
+    """0 for a GPU in use, and 1 for an empty one. Last comes one that suspended pods may want back."""
+    if not before.shares:
+        return 1
+    return 2 if not before.load and all(s.role is Role.SUSPENDED for s in before.shares) else 0
+
+
 class Fragmentation:
     """The default scorer. It learns the mix anew each time that it has seen half as many pods again."""
 
@@ -223,6 +230,6 @@ class Fragmentation:
         gain = (self._before[1] - fragments) * _STEPS_PER_GPU + 1e-6
         if not demand.requests:
             return -(gain // 1), round(free, 6)
-        used, opens_a_gpu = after[touched], not node.occupancies[touched].shares
+        used, opens_a_gpu = after[touched], _opening(node.occupancies[touched])
         tie_breaks = (-round(used.load, 6), used.model.gpu.memory_mib or 0, round(free, 6))
         return opens_a_gpu, -(gain // 1), *tie_breaks

@@ -48,6 +48,8 @@ class _Kinds:
         if model not in self._questions:
             self._questions[model] = self._questions_for(model)
         answers: list[Hashable] = [model, info.gpu.uuid in self._uuids and info.gpu.uuid]
+        if self._needs.own:
+            answers.append(offers.is_own(self._needs.own, info))
         for selector, placement in self._questions[model]:
             answers.append(selector.verdict(offers.device_of(info, placement)))
         for tree in self._needs.trees:

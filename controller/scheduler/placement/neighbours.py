@@ -1,5 +1,6 @@
 """Where every pod is, GPU or not, indexed for the questions that placement asks."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -75,6 +76,12 @@ class PlacedPod:
     """The most that it takes to end once its limit is reached."""
     is_counting: bool = False
     """It has a limit and a startTime, so `since` will not move again."""
+    gives_way: bool = False
+    """It has been told that it is idle for longer than its team's rule allows."""
+    suspends_by: float | None = None
+    """Set while it is being suspended. Its GPU is free by then, and it keeps all else."""
+    is_suspended: bool = False
+    resumed_at: float = field(default=-math.inf, compare=False)
 
     @classmethod
     def of(cls, pod: Pod, node: str, since: float = 0, gang: str | None = None) -> "PlacedPod":
@@ -101,6 +108,7 @@ class PlacedPod:
             time_limit=limit,
             overtime=time_limits.overtime_of(pod, limit),
             is_counting=limit is not None and pod.status.start_time is not None,
+            gives_way=pod.has_condition(names.IDLE_CONDITION),
         )
 
     def limited_to(self, seconds: float | None, overtime: float) -> "PlacedPod":
@@ -121,6 +129,16 @@ class PlacedPod:
             ends_by=self.ends_by and self.ends_by + seconds,
             deleted_by=self.deleted_by and self.deleted_by + seconds,
         )
+
+    @property
+    def has_gpu_since(self) -> float:
+        """A pod that has been resumed has the protections of one that has just started."""
+        return max(self.since, self.resumed_at)
+
+    @property
+    def is_off_its_gpu(self) -> bool:
+        """It is suspended, or about to be."""
+        return self.is_suspended or self.suspends_by is not None
 
     @property
     def has_reclaimed(self) -> bool:
@@ -145,7 +163,10 @@ def _movable(pod: Pod) -> bool | None:
     if not pod.spec.resource_claims or not pod.would_be_recreated:
         return False
     text = pod.metadata.annotations.get(names.MOVABLE)
-    return None if text is None else text.strip().lower() == "true"
+    if text is None:
+        # A move would lose the state that suspending is there to keep.
+        return False if pod.has_condition(names.SUSPENDABLE_CONDITION) else None
+    return text.strip().lower() == "true"
 
 
 class _Groups(dict[K, dict[str, PlacedPod]]):
@@ -184,6 +205,10 @@ class Neighbours:
         self.reclaimed_in = _Groups[str]()
         """By namespace."""
         self.terminating_on = _Groups[str]()
+        self.suspending_on = _Groups[str]()
+        self.giving_way_in = _Groups[str]()
+        self.off_their_gpus_in = _Groups[str]()
+        """These two are by namespace, and leave out the pods that are being deleted."""
         self.priorities: dict[int, Counter[str]] = {}
         """How many pods of each priority there are in each namespace, nodes' own pods apart."""
         self.movables: Counter[bool | None] = Counter()
@@ -212,6 +237,11 @@ class Neighbours:
             self._by_gang.put(pod.gang, key, entry)
         if pod.has_reclaimed and not pod.terminating:
             self.reclaimed_in.put(pod.namespace, key, entry)
+        if pod.suspends_by is not None:
+            self.suspending_on.put(pod.node, key, entry)
+        if (pod.is_off_its_gpu or pod.gives_way) and not pod.terminating:
+            groups = self.off_their_gpus_in if pod.is_off_its_gpu else self.giving_way_in
+            groups.put(pod.namespace, key, entry)
         if pod.terminating:
             self.terminating_on.put(pod.node, key, entry)
         elif not pod.permanent and not pod.is_reserved:

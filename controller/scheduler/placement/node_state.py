@@ -51,6 +51,10 @@ class GpuInfo:
         return self.alike or self
 
     @property
+    def kind(self) -> tuple[str, int | None]:
+        return self.settings.gpu_type, self.gpu.memory_mib
+
+    @property
     def is_usable(self) -> bool:
         """False while it is withdrawn or cordoned."""
         return not self.gpu.problem and not self.settings.cordoned
@@ -124,6 +128,9 @@ class Booked(NamedTuple):
     """Its name."""
     share: Share
 
+    def suspended(self) -> "Booked":
+        return Booked(self.gpu, self.share.suspended())
+
 
 @dataclass(frozen=True, slots=True)
 class Spot:
@@ -193,6 +200,9 @@ class NodeState:
         if self.tenure is Tenure.FIXED:
             return 0
         return 2 if self.tenure is Tenure.ENDING else int(self.is_idle)
+
+    def shares_of(self, claim_keys: Iterable[str]) -> tuple[Booked, ...]:
+        return tuple(booked for key in claim_keys for booked in self.claims.get(key, ()))
 
     def after(
         self, occupancies: tuple[Occupancy, ...], used: Iterable[tuple[str, int]]

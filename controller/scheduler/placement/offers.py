@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from controller.scheduler.placement.demand import DeviceNeeds
+from controller.scheduler.placement.demand import DeviceNeeds, OwnShare
 from controller.scheduler.placement.node_state import GpuInfo, Occupancy
 from gpu_core import booking
 from gpu_core.api import devices, node_labels
@@ -21,6 +21,7 @@ from gpu_core.k8s.quantity import format_mib
 
 NOT_SELECTED = Refusal(Reason.NO_MATCH, "not matched by the class and selectors")
 OTHER_TYPE = Refusal(Reason.UNKNOWN_TYPE, "of another gpuType")
+_NOT_ITS_OWN = Refusal(Reason.NO_MATCH, "not the one that the pod is suspended on")
 _unavailable = functools.partial(Refusal, Reason.STRATEGY_UNAVAILABLE)
 _MIG_OFF = _unavailable(
     "MIG mode is off, and this GPU cannot be switched on demand (before Hopper it needs a reset); "
@@ -207,6 +208,11 @@ def _share(
     return sized(needs.own_clients + fitting)
 
 
+def is_own(own: OwnShare, info: GpuInfo) -> bool:
+    """A model has no name, and stands for the GPU if it is of the same kind."""
+    return info.gpu.name in (own.gpu_name, "") and info.kind == own.kind
+
+
 @functools.lru_cache(maxsize=32768)
 def offers(needs: DeviceNeeds, info: GpuInfo, position: int) -> tuple[Share, ...] | Refusal:
     """The shares that the GPU could give if it were idle.
@@ -215,6 +221,8 @@ def offers(needs: DeviceNeeds, info: GpuInfo, position: int) -> tuple[Share, ...
     """
     if info.gpu.problem:
         return Refusal(Reason.UNHEALTHY, f"withdrawn, as {info.gpu.problem}")
+    if needs.own:
+        return (needs.own.share,) if is_own(needs.own, info) else _NOT_ITS_OWN
     if info.settings.cordoned:
         return Refusal(Reason.CORDONED, "cordoned")
     shares, refusal = [], NOT_SELECTED
@@ -246,7 +254,7 @@ def least_mib(needs: DeviceNeeds, info: GpuInfo) -> float:
 
 
 def taint_against(needs: DeviceNeeds, info: GpuInfo, share: Share) -> Refusal | None:
-    for found in info.settings.taints:
+    for found in () if needs.own else info.settings.taints:
         if found.covers(share.mig) and found.taint not in needs.tolerated:
             return Refusal(Reason.DEVICE_TAINT, f"tainted with {found.taint.describe()}")
     return None

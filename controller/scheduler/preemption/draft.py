@@ -34,6 +34,8 @@ class Draft:
     """Of the whole preemptor: the real one for the members that are placed, the least for the rest."""
     members: tuple[Member, ...] = ()
     """Those of the assignments, each with the nodes of its domain."""
+    suspended: frozenset[Victim] = frozenset()
+    """The victims that need only be suspended. It is filled in last."""
 
     @classmethod
     def begin(cls, policy: PreemptionPolicy) -> "Draft":

@@ -24,18 +24,20 @@ def own_victims(policy: PreemptionPolicy, victims: Victims) -> Steps[list[Victim
     found = dict.fromkeys(map(victims.of_reservation, kept))
     for namespace in policy.team.namespaces:
         for batch in batches(neighbours.in_namespace(namespace), 32):
-            pods = (
-                p for p in batch if p.claim_keys and not p.terminating and policy.may_preempt(p)
-            )
+            live = (p for p in batch if p.claim_keys and not (p.terminating or p.is_off_its_gpu))
+            pods = filter(policy.may_preempt, live)
             found |= dict.fromkeys(filter(None, map(victims.of_pod, pods)))
             yield
-    return [v for v in found if v.cost.memory and v.priority < policy.preemptor.priority]
+    lower = [v for v in found if v.priority < policy.preemptor.priority]
+    idle = map(victims.of_pod, filter(policy.gives_way, policy.idle.in_teams([policy.team])))
+    return [v for v in dict.fromkeys((*lower, *filter(None, idle))) if v.cost.memory]
 
 
 class _Value(NamedTuple):
     """How much one of the team's own victims is worth sparing."""
 
     has_pods: bool
+    is_busy: bool
     priority: int
     is_secured: bool
     is_not_enough: bool
@@ -57,6 +59,7 @@ def within_limit(policy: PreemptionPolicy, victims: Victims, draft: Draft) -> St
         is_enough = policy.rights.without(taken).minus(victim.cost).affords(draft.cost)
         return _Value(
             bool(victim.pods),
+            not all(map(policy.gives_way, victim.pods)),
             victim.priority,
             policy.secured_depth(victim, len(policy.team.levels), draft.cost) > 0,
             not is_enough,

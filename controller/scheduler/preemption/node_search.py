@@ -167,7 +167,7 @@ class NodeSearch:
         found = [reservation for reservation in policy.beaten if reservation.owner in here]
         candidates = dict.fromkeys(map(task.victims.of_reservation, found))
         others = (*policy.last_resorts(self._residents), *policy.awaiting_on(node.name))
-        for pod in (*self._residents.pods, *others):
+        for pod in (*self._residents.pods, *others, *policy.suspended_on(self._residents)):
             # A pod with no GPU is of use only where CPU, RAM or the like is short.
             if (pod.claim_keys or refusal) and policy.may_take(pod):
                 task.spend()
@@ -221,7 +221,7 @@ class NodeSearch:
         task, name = self._task, self._node.name
         branches = [_Branch(0, task.draft.taken, self._without(candidates))]
         give_up_at = task.spent + (
-            _MAX_CHECKS if self._policy.this_pass.evicts else len(candidates) + _MAX_MOVE_CHECKS
+            _MAX_CHECKS if self._policy.this_pass.frees_room else len(candidates) + _MAX_MOVE_CHECKS
         )
         # The first way down is always finished, since it is the likeliest to be good.
         stop_at = task.spent + 2 * len(candidates) + task.effort // 4

@@ -12,6 +12,7 @@ from controller.scheduler.preemption import (
     search,
     shared_limits,
     starvation,
+    suspending,
 )
 from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import Pass, PreemptionPolicy
@@ -21,9 +22,14 @@ from controller.scheduler.preemption.victims import PreemptionReason, Victim
 from controller.scheduler.reservations import SLACK_SECONDS, Purpose, Reservation
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach
+from gpu_core.api.suspension import SUSPEND_SECONDS
 from gpu_core.runtime.steps import Steps, finish
 
 _TOLD = {
+    PreemptionReason.IDLE: (
+        EvictionReason.IDLE,
+        "it has been idle for longer than its team's rule allows, and {preemptor} needs its room",
+    ),
     PreemptionReason.MOVE: (
         EvictionReason.MOVED,
         "it is movable and fits elsewhere, and {preemptor} needs its room",
@@ -98,19 +104,24 @@ def _best_draft(
     policy: PreemptionPolicy, window: Window, failed_on: frozenset[str]
 ) -> Steps[Draft | None]:
     policy.keep_clear_of(window)
+    policy.begin(Pass())
     victims, moves = policy.victims(), Replacements(policy)
     # Past a limit, only pods under that limit can make way for it.
     has_hope = policy.account.affords(policy.preemptor.price.least) or (
-        shared_limits.may_take_back(policy) or (yield from fill_back.own_victims(policy, victims))
+        policy.team in policy.idle.teams
+        or shared_limits.may_take_back(policy)
+        or (yield from fill_back.own_victims(policy, victims))
     )
     for avoid, this_pass in _passes(policy, failed_on) if has_hope else ():
         # 4. Find the least harmful victims, by the mildest means that will do.
         policy.begin(this_pass)
-        draft = yield from search.find(policy, victims, moves, avoid)
-        if draft := draft and (yield from fill_back.within_limit(policy, victims, draft)):
-            # 5. Spare each victim that turns out not to be needed.
+        of_pass = policy.victims() if this_pass.suspends else victims
+        draft = yield from search.find(policy, of_pass, moves, avoid)
+        if draft := draft and (yield from fill_back.within_limit(policy, of_pass, draft)):
+            # 5. Spare each victim that turns out not to be needed, and suspend those that can be.
             draft = yield from fill_back.fill_back(policy, draft)
-            if moves.leave_enough_for(draft):
+            draft = yield from suspending.with_suspensions(policy, draft)
+            if draft and moves.leave_enough_for(draft):
                 return draft
     return None
 
@@ -123,8 +134,14 @@ def _passes(
     varies = any(size.varies for size in policy.preemptor.price.sizes.values())
     cheap_first = varies and (policy.is_guaranteed or policy.team.has_limit)
     for avoid in dict.fromkeys((failed_on, frozenset[str]())):
+        if policy.idle.exist:
+            yield avoid, Pass(idles=True, suspends=True)
+            yield avoid, Pass(idles=True)
         if moves or (policy.beaten and not policy.may_await):
             yield avoid, Pass(moves=moves)
+        if policy.idle.exist and policy.may_evict_busy:
+            yield avoid, Pass(moves, evicts=True, only_cheap_gpus=cheap_first, idles=True)
+        # The rest go by rights alone, which hold against protections that the idle rule does not.
         if policy.may_await or policy.beaten:
             if cheap_first:
                 yield avoid, Pass(moves, evicts=True, only_cheap_gpus=True)
@@ -163,7 +180,13 @@ def _still_holds(old: PreemptionPolicy, draft: Draft) -> bool:
     taken = policy.victim_set_of(current, draft.cost)
     if taken is None or len(current) < len(draft.taken.victims):
         return False
-    if len(taken.moved) != len(draft.taken.moved) or not policy.permits(taken, draft.cost):
+    are_alike = (len(taken.moved), len(taken.idle)) == (
+        len(draft.taken.moved),
+        len(draft.taken.idle),
+    )
+    if not are_alike or not policy.permits(taken, draft.cost):
+        return False
+    if not all(policy.state.lookups.can_suspend(v.pods[0].pod) for v in draft.suspended):
         return False
     fresh = Draft.begin(policy)
     for victim in current:
@@ -189,30 +212,39 @@ def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: flo
     there = (m.workload for m in policy.preemptor.members if not m.workload.is_awaited)
     first = f"pod {next(there).key}"
     is_neighbour = policy.preemptor.namespace == victim.namespace
-    cause = cause.format(preemptor=first if is_neighbour else "a workload of another namespace")
+    whom = first if is_neighbour else "a workload of another namespace"
+    cause = cause.format(preemptor=whom)
+    if victim.is_suspended:
+        cause = f"it is suspended, and {whom} needs what it still keeps of its node"
     if len(victim.pods) > 1:
         cause += "; pods of one gang or claim go together"
-    if ends_by < victim.ends_by(policy.now):
+    suspends_by = suspending.deadline(policy.now, ends_by) if victim in draft.suspended else None
+    if suspends_by is None and policy.state.lookups.can_suspend(victim.pods[0].pod):
+        cause += "; suspending it would not do, as it would keep its node, CPU and RAM"
+    if suspends_by is None and ends_by < victim.ends_by(policy.now):
+        room = "idle" if way is PreemptionReason.IDLE else "borrowed"
         cause += (
-            f"; borrowed room is returned in time, so it has {ends_by - policy.now:.0f} s to stop"
+            f"; {room} room is returned in time, so it has {ends_by - policy.now:.0f} s to stop"
         )
     new_place = draft.replacements.get(victim)
     kept = new_place and replacements.reservation_for(victim, new_place, policy.now, until)
     overrides = is_lent and terms.have_run_out(victim, way)
     pods = tuple(placed.pod for placed in victim.pods)
-    return Eviction(pods, reason, cause, kept, ends_by, overrides)
+    return Eviction(pods, reason, cause, kept, ends_by, overrides, suspends_by)
 
 
 def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
     state, preemptor, now, victims = policy.state, policy.preemptor, policy.now, draft.taken.victims
     nodes, team = {assignment.node for assignment in draft.assignments}, policy.team
     awaited = (
-        pod.ends_by or now
-        for pod in policy.forecast.leaving.values()
+        pod.ends_by or pod.suspends_by or now
+        for pod in (*policy.forecast.leaving.values(), *policy.forecast.suspending)
         if pod.node in nodes or team.shares_a_limit_with(state.teams.of(pod.namespace))
     )
     ends = (policy.terms.ends_by(v, policy.reason_for(v, draft.taken, draft.cost)) for v in victims)
-    until = SLACK_SECONDS + max([now, *awaited, *ends])
+    # If suspending fails, the eviction begins only then.
+    delay = SUSPEND_SECONDS if draft.suspended else 0
+    until = SLACK_SECONDS + max([now, *awaited, *(end + delay for end in ends)])
     reservation = Reservation(
         preemptor.key,
         preemptor.namespace,

@@ -1,18 +1,19 @@
 """Whom a preemptor may take room from, and in what way."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from controller.scheduler.backfill import Claimant, Window
 from controller.scheduler.forecast import Residents
-from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod, Stake
+from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.placer import Plan
+from controller.scheduler.preemption.idle import IdlePods
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.preemption.prospects import Prospects, prospects_of
 from controller.scheduler.preemption.rights import Rights
 from controller.scheduler.preemption.secured import Secured
-from controller.scheduler.preemption.terms import Terms
+from controller.scheduler.preemption.terms import Taking, Terms
 from controller.scheduler.preemption.victims import (
     LOWEST,
     Harm,
@@ -23,7 +24,7 @@ from controller.scheduler.preemption.victims import (
     VictimSet,
 )
 from controller.scheduler.quota import costs
-from controller.scheduler.quota.costs import FREE, Cost, PodSize
+from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.teams import NO_BUDGET, Team
 from controller.scheduler.reservations import Purpose, Reservation
 from controller.scheduler.state import ClusterState
@@ -32,17 +33,6 @@ from gpu_core.runtime.steps import Steps
 
 _BYSTANDERS_RISK = 0.5
 """How much of the work of a victim's MPS neighbours counts as lost with its own."""
-_LAST_RESORT = Stake(grace_seconds=math.inf)
-
-
-class Outlook(NamedTuple):
-    """Roughly the least harm on one node, in the terms and the order of `Harm`."""
-
-    reason: int
-    own_priority: float
-    stake: Stake
-    pods: int
-    rest: tuple[object, ...] = ()
 
 
 class Pass(NamedTuple):
@@ -56,6 +46,15 @@ class Pass(NamedTuple):
     """The same, but relatives may have to give back some of a limit that they share."""
     refills: bool = False
     """A team may lose more than it has borrowed, if what is guaranteed to it fits elsewhere."""
+    idles: bool = False
+    """Pods that give way by an idle rule may be taken, whoever's they are."""
+    suspends: bool = False
+    """Those of them that can be suspended must be, and so free nothing but their GPUs."""
+
+    @property
+    def frees_room(self) -> bool:
+        """Whether it does more than rearrange."""
+        return self.evicts or self.idles
 
 
 class PreemptionPolicy:
@@ -81,7 +80,7 @@ class PreemptionPolicy:
         self.obstacles = obstacles
         self.this_pass = Pass()
         self.team = team = state.teams.of(preemptor.namespace)
-        own = state.reservations.get(preemptor.key)
+        own, neighbours = state.reservations.get(preemptor.key), state.snapshot.neighbours
         self.rights = Rights(state, prospects, preemptor, now, obstacles)
         self.account = self.rights.account
         self.is_guaranteed = self.rights.depth > 0
@@ -96,6 +95,10 @@ class PreemptionPolicy:
             for other, minus_shares in self.borrowers.items()
             for namespace in state.quota.namespaces_with_gpus(other)
         }
+        self.idle = IdlePods(state, self.rights, preemptor, now)
+        self._may_end_suspended = (
+            self._may_evict and self.is_guaranteed and bool(neighbours.off_their_gpus_in)
+        )
         self.beaten = list(filter(self._beats, state.reservations.all()))
         """The reservations that would give way to it."""
         self._unpaid = [
@@ -131,7 +134,11 @@ class PreemptionPolicy:
 
     @property
     def may_evict(self) -> bool:
-        return self._may_preempt or bool(self._borrowers)
+        return self.may_evict_busy or self.idle.exist
+
+    @property
+    def may_evict_busy(self) -> bool:
+        return self._may_preempt or bool(self._borrowers) or self._may_end_suspended
 
     @property
     def may_await(self) -> bool:
@@ -140,7 +147,17 @@ class PreemptionPolicy:
         return is_owed or self.may_evict or self.rights.passes_holds
 
     def victims(self) -> Victims:
-        return Victims(self.state, self.forecast.leaving)
+        """For the present pass."""
+        return Victims(self.state, self.forecast.leaving, self.must_suspend)
+
+    def must_suspend(self, pod: PlacedPod) -> bool:
+        return self.this_pass.suspends and self.state.lookups.can_suspend(pod.pod)
+
+    def gives_way(self, pod: PlacedPod) -> bool:
+        """Whether it could be taken for being idle, in the present pass."""
+        if not (pod.gives_way and self.this_pass.idles and self.idle.is_due(pod)):
+            return False
+        return self.must_suspend(pod) or not self.idle.would_come_back([pod])
 
     def _has_lower_priorities(self) -> bool:
         priorities, team_of = self.state.snapshot.neighbours.priorities, self.state.teams.of
@@ -165,24 +182,39 @@ class PreemptionPolicy:
             team is NO_BUDGET and self.is_guaranteed and not pod.claim_keys
         )
 
-    def _may_evict_pod(self, pod: PlacedPod) -> bool:
-        is_lent = bool(pod.claim_keys) and pod.namespace in self._borrowers
+    def may_evict_pod(self, pod: PlacedPod) -> bool:
+        if pod.is_off_its_gpu:
+            # What it keeps is charged to nobody, and so is borrowed as far as a guarantee goes.
+            is_lent = self._may_end_suspended and self._is_of_others(pod)
+        else:
+            is_lent = bool(pod.claim_keys) and pod.namespace in self._borrowers
         return self.this_pass.evicts and (is_lent or self.may_preempt(pod))
+
+    def _is_of_others(self, pod: PlacedPod) -> bool:
+        return self.state.teams.of(pod.namespace) is not self.team
+
+    def shares_of_borrowers(self) -> Mapping[str, tuple[float, ...]]:
+        """By namespace, as `borrowers`. It is empty unless the pass may evict."""
+        return self._borrowers if self.this_pass.evicts else {}
 
     def may_take(self, pod: PlacedPod) -> bool:
         """Whether the pod could be a victim, at a quick look. `plus` has the last word."""
         is_movable = self.this_pass.moves and self.state.tuning.lets_move(pod.movable)
-        return is_movable or self._may_evict_pod(pod)
+        is_movable = is_movable and not pod.is_off_its_gpu
+        return is_movable or self.may_evict_pod(pod) or self.gives_way(pod)
 
     def may_lose(self, team: Team) -> float:
         """Roughly the most GPU memory that can be taken from a team."""
-        if team is self.team or self.this_pass.refills or not self.this_pass.evicts:
+        this_pass = self.this_pass
+        if team is self.team or this_pass.refills or this_pass.idles or not this_pass.evicts:
             return math.inf
         return self.rights.most_from(team)
 
     def must_move(self, victim: Victim) -> bool:
         """Whether the only way to take it is to move it."""
-        return not all(map(self._may_evict_pod, victim.running or victim.pods))
+        pods = victim.running or victim.pods
+        # A gang is idle only if all of it is.
+        return not all(map(self.may_evict_pod, pods)) and not all(map(self.gives_way, pods))
 
     def last_resorts(self, residents: Residents) -> list[PlacedPod]:
         """Those of a node that have borrowed the room of a guarantee, or would keep it too long."""
@@ -190,6 +222,11 @@ class PreemptionPolicy:
             return []
         staying = (pod for pod in residents.last_resorts if pod.key not in self.forecast.leaving)
         return [pod for pod in staying if self.is_guaranteed and pod.namespace in self._borrowers]
+
+    def suspended_on(self, residents: Residents) -> list[PlacedPod]:
+        """Those whose CPU or RAM it could have, or whose GPU for MIG."""
+        staying = (pod for pod in residents.suspended if pod.key not in self.forecast.leaving)
+        return list(filter(self.may_take, staying))
 
     def awaiting_on(self, node: str) -> list[PlacedPod]:
         """For each gang that has room kept there, a started member that could be a victim."""
@@ -203,53 +240,6 @@ class PreemptionPolicy:
             first = next((p for p in live if not p.pod.is_system_critical), None)
             found += [first] if first and self.may_take(first) else []
         return found
-
-    def outlook(self, residents: Residents, size: PodSize) -> Outlook | None:
-        """An estimate by which nodes are ranked. None if the node has no victim."""
-        alone = residents.enough_alone(size)
-        shares = self._borrowers if self.this_pass.evicts else {}
-        lent = [
-            (p.stake, shares[p.namespace], p.priority, -p.since)
-            for p in alone or ()
-            if p.namespace in shares
-        ]
-        if lent:
-            best = min(lent)
-            return Outlook(PreemptionReason.RECLAIM, LOWEST, best[0], 1, best[1:])
-        count = 1 if alone is None else max(2, residents.evictions_for(size))
-        if borrowing := shares.keys() & residents.cheapest_of.keys():
-            namespace, stakes = min(borrowing, key=shares.__getitem__), residents.stakes
-            stake = min(map(stakes.__getitem__, borrowing)) if stakes else ORDINARY
-            first_lent = (shares[namespace], *residents.cheapest_of[namespace])
-            return Outlook(PreemptionReason.RECLAIM, LOWEST, stake, count, first_lent)
-        if self.last_resorts(residents):
-            return Outlook(PreemptionReason.RECLAIM, LOWEST, _LAST_RESORT, count)
-        if (first := self._first_to_take(residents)) is None:
-            return self._outlook_by_awaited(residents.node.name, count)
-        starts = [p.since for p in alone or () if p.priority == first.priority and self.may_take(p)]
-        count, since = (1, max(starts)) if starts else (count, first.since)
-        rest, stake = (
-            (LOWEST, first.priority, -since),
-            residents.stakes.get(first.namespace, ORDINARY),
-        )
-        if self._may_evict_pod(first):
-            return Outlook(PreemptionReason.PREEMPT, first.priority, stake, count, rest)
-        return Outlook(PreemptionReason.MOVE, LOWEST, stake, count, rest)
-
-    def _outlook_by_awaited(self, node: str, count: int) -> Outlook | None:
-        if (first := min(self.awaiting_on(node), key=lambda p: p.priority, default=None)) is None:
-            return None
-        if first.namespace in self._borrowers:
-            return Outlook(PreemptionReason.RECLAIM, LOWEST, first.stake, count + 1)
-        return Outlook(PreemptionReason.PREEMPT, first.priority, first.stake, count + 1)
-
-    def _first_to_take(self, residents: Residents) -> PlacedPod | None:
-        for pod in residents.pods:
-            if self.may_take(pod):
-                return pod
-            if pod.priority >= self.preemptor.priority and not self.this_pass.moves:
-                break
-        return None
 
     def cost_of(self, plan: Plan, taken: VictimSet) -> Cost:
         """A device that only a reservation against starvation has closed is still to be paid for."""
@@ -272,7 +262,7 @@ class PreemptionPolicy:
         is_choosy = this_pass.only_cheap_gpus or this_pass.only_guaranteed_gpus
         if is_choosy and rights.depth and self.account.guaranteed_levels(cost) < rights.depth:
             return False
-        if this_pass.only_cheap_gpus or not this_pass.evicts:
+        if this_pass.only_cheap_gpus or not this_pass.frees_room:
             return self.account.affords(cost)
         # Evicting its own team's pods, or its relatives', can bring it within the limits.
         return self.team.too_large(cost) is None
@@ -289,7 +279,8 @@ class PreemptionPolicy:
             secured = self.secured.of(level.team) - taken.own_secured
             if not level.guarantee.has_room(secured, cost):
                 return False
-        if rights.is_by_type and not all(self._is_owed(v, taken, cost) for v in taken.victims):
+        owed = taken.victims if rights.is_by_type else (v for v in taken.victims if v.is_suspended)
+        if not all(self._is_owed(victim, taken, cost) for victim in owed):
             return False
         return all(
             (not taken.harm.overrides or rights.reclaims(loss.shared_levels, taken, cost))
@@ -300,13 +291,16 @@ class PreemptionPolicy:
     def _is_owed(self, victim: Victim, taken: VictimSet, cost: Cost) -> bool:
         """Another team's holds, and its pods with no GPU, give way only on a guaranteed type."""
         team = self.state.teams.of(victim.namespace)
-        if team is self.team or (victim.pods and victim.has_gpus) or victim in taken.moved:
+        uses_gpus = victim.pods and victim.has_gpus and not victim.is_suspended
+        if team is self.team or uses_gpus or victim in taken.moved:
             return True
         return self.rights.reclaims(self.rights.shared_levels(team), taken, cost)
 
     def reason_for(self, victim: Victim, taken: VictimSet, cost: Cost) -> PreemptionReason:
         if victim.reservation:
             return PreemptionReason.YIELD
+        if self.this_pass.idles and victim.running and all(map(self.gives_way, victim.running)):
+            return PreemptionReason.IDLE
         if self.must_move(victim):
             return PreemptionReason.MOVE
         if (team := self.state.teams.of(victim.namespace)) is self.team or not victim.has_gpus:
@@ -318,16 +312,20 @@ class PreemptionPolicy:
         """The set with one more victim, if that may be taken. Add the own team's victims first."""
         team, reason = self.state.teams.of(victim.namespace), self.reason_for(victim, taken, cost)
         rights, is_move = self.rights, reason is PreemptionReason.MOVE
-        shared = rights.shared_levels(team)
-        secured_depth = 0 if is_move else self.secured_depth(victim, shared, cost)
+        shared, is_idle = rights.shared_levels(team), reason is PreemptionReason.IDLE
+        is_secure = not (is_move or is_idle or victim.is_suspended)
+        secured_depth = self.secured_depth(victim, shared, cost) if is_secure else 0
         if secured_depth > shared or not self._is_open_to(victim, team, reason):
+            return None
+        if (is_idle or taken.idle) and not self._goes_with_the_idle(taken, victim, is_idle=is_idle):
             return None
         is_lent = not self.this_pass.refills
         if not (taking := self.terms.taking(victim, reason, taken.disruptions, is_lent=is_lent)):
             return None
         own, standing, of_relatives = taken.own, taken.own_standing, taken.of_relatives
         losses, minus_share = dict[str, Loss](), taken.harm.minus_share
-        if reason in (PreemptionReason.RECLAIM, PreemptionReason.REBALANCE):
+        is_borrowed = reason in (PreemptionReason.RECLAIM, PreemptionReason.REBALANCE)
+        if is_borrowed and not victim.is_suspended:
             losses = rights.losses_with(taken, victim, team)
             minus_share = max(minus_share, self._borrowers[victim.namespace])
         if team is self.team and not is_move:
@@ -341,25 +339,16 @@ class PreemptionPolicy:
                 **of_relatives,
                 **{name: of_relatives.get(name, FREE) - victim.cost for name in names},
             }
-        old = taken.harm
-        harm = Harm(
-            max(old.reason, reason),
-            max(
-                old.own_priority, victim.priority if reason is PreemptionReason.PREEMPT else LOWEST
-            ),
-            old.breaks_a_guarantee or rights.breaks_a_guarantee(losses.values(), victim, cost),
-            old.bare_pods + victim.bare_pods,
-            old.overrides or taking.overrides,
-            max(old.wait_seconds, round(taking.ends_by - self.now)),
-            old.pods + len(victim.running) + len(victim.awaited),
-            minus_share,
-            max(old.priority, victim.priority),
-            old.work_lost + self._work_of(victim),
-        )
+        if is_idle:
+            harm = self.idle.harm_with(taken.harm, victim, self.must_suspend(victim.pods[0]))
+        else:
+            breaks_a_guarantee = rights.breaks_a_guarantee(losses.values(), victim, cost)
+            harm = self._harm_with(taken.harm, victim, reason, taking, breaks_a_guarantee)
         more = VictimSet(
             (*taken.victims, victim),
             (*taken.moved, victim) if is_move else taken.moved,
-            harm,
+            (*taken.idle, victim) if is_idle else taken.idle,
+            harm._replace(minus_share=minus_share),
             own,
             standing,
             taken.own_secured + victim.cost if secured_depth else taken.own_secured,
@@ -372,6 +361,36 @@ class PreemptionPolicy:
             rights.is_fair(loss, more, cost, refills=not is_lent) for loss in losses.values()
         )
         return more if all(are_fair) else None
+
+    def _goes_with_the_idle(self, taken: VictimSet, victim: Victim, *, is_idle: bool) -> bool:
+        """Another tree loses idle pods or busy ones. With the idle gone, it may borrow nothing."""
+        root = self.state.teams.of(victim.namespace).path[0]
+        kin = [v for v in taken.victims if self.state.teams.of(v.namespace).path[0] is root]
+        others = (v for v in (*kin, victim) if v.pods and self._is_of_others(v.pods[0]))
+        if len({is_idle if v is victim else v in taken.idle for v in others}) > 1:
+            return False
+        if not is_idle or self.must_suspend(victim.pods[0]):
+            return True
+        gone = [pod for v in kin if v in taken.idle for pod in v.pods]
+        return not self.idle.would_come_back(victim.pods, gone)
+
+    def _harm_with(
+        self, old: Harm, victim: Victim, reason: PreemptionReason, taking: Taking, breaks: bool
+    ) -> Harm:
+        is_preempted = reason is PreemptionReason.PREEMPT
+        busy = sum(self.state.lookups.idle_since(pod.pod) is None for pod in victim.running)
+        return old._replace(
+            reason=max(old.reason, reason),
+            own_priority=max(old.own_priority, victim.priority if is_preempted else LOWEST),
+            breaks_a_guarantee=old.breaks_a_guarantee or breaks,
+            bare_pods=old.bare_pods + victim.bare_pods,
+            overrides=old.overrides or taking.overrides,
+            wait_seconds=max(old.wait_seconds, round(taking.ends_by - self.now)),
+            pods=old.pods + len(victim.running) + len(victim.awaited),
+            priority=max(old.priority, victim.priority),
+            busy_pods=old.busy_pods + busy,
+            work_lost=old.work_lost + self._work_of(victim),
+        )
 
     def secured_depth(self, victim: Victim, shared_levels: int, cost: Cost) -> int:
         """How many of its team's levels there are down to the last that secures it."""

@@ -18,7 +18,8 @@ from controller.scheduler.placement.neighbours import ORDINARY
 from controller.scheduler.placement.node_state import NodeState, Spot
 from controller.scheduler.preemption.draft import Draft, place_in_free_room
 from controller.scheduler.preemption.node_search import Choice, NodeSearch, Task
-from controller.scheduler.preemption.policy import Outlook, PreemptionPolicy
+from controller.scheduler.preemption.outlooks import Outlook, Outlooks, outlook_of
+from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Harm, PreemptionReason, Victims
 from controller.scheduler.quota import costs
@@ -52,6 +53,7 @@ def find(
     replacements: Replacements,
     avoid: frozenset[str],
     effort: int | None = None,
+    outlooks: Outlooks = outlook_of,
 ) -> Steps[Draft | None]:
     """A draft in which all the preemptor's members have room, under the policy's present pass."""
     members, rankings = policy.preemptor.members, dict[PodSize, list[_Ranked]]()
@@ -60,10 +62,10 @@ def find(
     each = max(_LEAST_EFFORT, effort // len(members))
 
     def begin(also_avoid: frozenset[str]) -> _Search:
-        return _Search(policy, victims, replacements, avoid | also_avoid, each, rankings)
+        return _Search(policy, victims, replacements, avoid | also_avoid, each, rankings, outlooks)
 
     choices = max(1, min(_MAX_DOMAINS_TO_COMPARE, _MEMBERS_TO_COMPARE // len(members)))
-    failures = None if policy.this_pass.evicts else _MAX_FAILED_DOMAINS_FOR_MOVES
+    failures = None if policy.this_pass.frees_room else _MAX_FAILED_DOMAINS_FOR_MOVES
     tries = yield from gang_placer.place_gang(
         members, begin, _site_of(policy), Effort(choices, failures)
     )
@@ -82,7 +84,7 @@ def find(
 def _harm_of(placing: Placing["_Search"]) -> tuple[Harm, int, Harm]:
     """A gang is scattered over its preferred domains only if that spares pods."""
     harm, labels = placing.placer.draft.taken.harm, placing.domain.values if placing.domain else ()
-    return harm._replace(minus_share=(), priority=0, work_lost=0), -len(labels), harm
+    return harm._replace(minus_share=(), priority=0, busy_pods=0, work_lost=0), -len(labels), harm
 
 
 def _site_of(policy: PreemptionPolicy) -> Site:
@@ -115,7 +117,7 @@ class _Yields:
                 (costs.size_of(g.model) for g in node.gpus), default=0
             )
             for pod in filter(policy.may_take, residents.pods):
-                shares = [booked for key in pod.claim_keys for booked in node.claims.get(key, ())]
+                shares = node.shares_of(pod.claim_keys)
                 sizes = by_team.setdefault(state.teams.of(pod.namespace), [])
                 sizes.append(costs.of_shares(node, shares).memory)
             yield
@@ -137,8 +139,8 @@ def _without_victims(policy: PreemptionPolicy, node: NodeState) -> NodeState:
         return node
     residents = policy.state.forecaster.residents(name, present)
     pods = [p for p in (*residents.pods, *policy.last_resorts(residents)) if policy.may_take(p)]
-    claims = {key for pod in pods for key in pod.claim_keys}
-    shares = tuple(booked for key in claims for booked in present.claims.get(key, ()))
+    pods += policy.suspended_on(residents)
+    shares = present.shares_of({key for pod in pods for key in pod.claim_keys})
     of_pods = (Spot(name, resources=pod.requests) for pod in pods)
     return node.minus([Spot(name, shares), *of_pods, *snapshot.reserved_on(name)])
 
@@ -154,6 +156,7 @@ class _Search:
         avoid: Collection[str],
         effort: int,
         rankings: dict[PodSize, list[_Ranked]],
+        outlooks: Outlooks,
     ) -> None:
         """`rankings` are of all nodes, and shared by the searches of all domains."""
         self._policy = policy
@@ -162,6 +165,7 @@ class _Search:
         self._avoid = avoid
         self._effort = effort
         self._rankings = rankings
+        self._outlooks = outlooks
         self._ranked: dict[tuple[PodSize, frozenset[str] | None], list[_Ranked]] = {}
         self._hopeless: dict[Demand, set[str]] = {}
         self._spent_backtracking = 0
@@ -242,7 +246,7 @@ class _Search:
                 if not (yield from NodeSearch(task, residents, node, is_vetoed).run()):
                     hopeless.add(name)
             yield
-            if task.is_done or (not policy.this_pass.evicts and task.spent > _MAX_MOVE_CHECKS):
+            if task.is_done or (not policy.this_pass.frees_room and task.spent > _MAX_MOVE_CHECKS):
                 break
         self._spent_backtracking += task.spent if keeps_all else 0
         return task.choices
@@ -268,16 +272,16 @@ class _Search:
         for batch in batches(state.snapshot.named_nodes(), 16):
             for name, node in batch:
                 residents = state.forecaster.residents(name, node)
-                if not policy.this_pass.evicts:
+                if not policy.this_pass.frees_room:
                     free_gpus += residents.free_gpus
                 if name in yielding:
                     ranked.append(
                         (Outlook(PreemptionReason.YIELD, 0, ORDINARY, 0), name, residents)
                     )
-                elif outlook := policy.outlook(residents, size):
+                elif outlook := self._outlooks(policy, residents, size):
                     ranked.append((outlook, name, residents))
             yield
         # Moves only rearrange, so they cannot help a cluster that is simply full.
-        if not policy.this_pass.evicts and free_gpus < size.devices * size.part - 1e-6:
+        if not policy.this_pass.frees_room and free_gpus < size.devices * size.part - 1e-6:
             ranked = [entry for entry in ranked if entry[1] in yielding]
         return sorted(ranked)

@@ -27,11 +27,12 @@ def _reservations(policy: PreemptionPolicy) -> list[Reservation]:
 
 def may_take_back(policy: PreemptionPolicy) -> bool:
     """At a quick look."""
-    return any(_is_relative(policy, t) for t in policy.borrowers) or bool(_reservations(policy))
+    teams = (*policy.borrowers, *policy.idle.teams)
+    return any(_is_relative(policy, team) for team in teams) or bool(_reservations(policy))
 
 
 def _pods(policy: PreemptionPolicy) -> Steps[list[PlacedPod]]:
-    """Those that relatives may have borrowed, the first to give way first."""
+    """Those that relatives may have borrowed or left idle, the first to give way first."""
     neighbours, leaving, found = policy.state.snapshot.neighbours, policy.forecast.leaving, []
     for team, shares in policy.borrowers.items():
         for namespace in team.namespaces if _is_relative(policy, team) else ():
@@ -40,10 +41,12 @@ def _pods(policy: PreemptionPolicy) -> Steps[list[PlacedPod]]:
                 found += [
                     ((pod.permanent, pod.stake, shares, pod.priority, -pod.since), pod)
                     for pod in pods
-                    if policy.may_take(pod)
+                    if policy.may_take(pod) and not pod.is_off_its_gpu
                 ]
                 yield
-    return [pod for _, pod in sorted(found, key=lambda entry: entry[0])]
+    relatives = (team for team in policy.idle.teams if _is_relative(policy, team))
+    idle = filter(policy.gives_way, policy.idle.in_teams(relatives))
+    return [*idle, *(pod for _, pod in sorted(found, key=lambda entry: entry[0]))]
 
 
 def _with(

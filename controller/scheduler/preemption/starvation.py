@@ -7,7 +7,8 @@ from controller.scheduler.forecast import Residents
 from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod
 from controller.scheduler.preemption import search
 from controller.scheduler.preemption.draft import Draft
-from controller.scheduler.preemption.policy import Outlook, Pass, PreemptionPolicy
+from controller.scheduler.preemption.outlooks import Outlook
+from controller.scheduler.preemption.policy import Pass, PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Harm, Victim, VictimSet
 from controller.scheduler.quota.costs import FREE, Cost, PodSize
@@ -48,13 +49,14 @@ class _NaturalEnds(PreemptionPolicy):
         slow = (pod for pod in residents.last_resorts if pod.terminating)
         return [pod for pod in slow if pod.key not in self.forecast.leaving]
 
-    def outlook(self, residents: Residents, size: PodSize) -> Outlook | None:
-        return Outlook(0, 0, ORDINARY, residents.evictions_for(size), (-residents.free_gpus,))
-
     def plus(self, taken: VictimSet, victim: Victim, cost: Cost) -> VictimSet | None:
         age = max(_YOUNG_SECONDS, self.now - victim.since)
         work = taken.harm.work_lost + max(1, victim.cost.memory) * age
         return VictimSet((*taken.victims, victim), harm=Harm(work_lost=work))
+
+
+def _outlook_of(_: PreemptionPolicy, residents: Residents, size: PodSize) -> Outlook:
+    return Outlook(0, 0, ORDINARY, residents.evictions_for(size), (-residents.free_gpus,))
 
 
 def nearest(
@@ -65,7 +67,7 @@ def nearest(
 ) -> Steps[Draft | None]:
     """Where the fewest pods, and the youngest, have to end. Of reservations, only `weaker` may go."""
     ends = _NaturalEnds(policy, weaker)
-    return search.find(ends, ends.victims(), Replacements(ends), avoid, effort)
+    return search.find(ends, ends.victims(), Replacements(ends), avoid, effort, _outlook_of)
 
 
 def most_gpus(state: ClusterState) -> int:

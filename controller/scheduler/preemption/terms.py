@@ -11,6 +11,8 @@ from controller.scheduler.quota.deadlines import Deadline
 from controller.scheduler.quota.teams import Team
 from controller.scheduler.state import ClusterState
 
+_HURRIED = (PreemptionReason.IDLE, PreemptionReason.RECLAIM, PreemptionReason.REBALANCE)
+
 
 class Taking(NamedTuple):
     """How a victim would go."""
@@ -55,8 +57,8 @@ class Terms:
         return is_reclaim and self._now >= self._deadline_for(victim, reason).protections_end
 
     def limit_for(self, victim: Victim, reason: PreemptionReason) -> float:
-        """When it has to be gone. Only borrowed room has its grace period cut short."""
-        if reason not in (PreemptionReason.RECLAIM, PreemptionReason.REBALANCE):
+        """When it has to be gone. Only borrowed or idle room has its grace period cut short."""
+        if reason not in _HURRIED:
             return math.inf
         return self._deadline_for(victim, reason).free_by(self._now)
 

@@ -3,7 +3,7 @@
 import enum
 import math
 from collections import Counter
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ class Victim:
     running: tuple[PlacedPod, ...] = ()
     """Those of its pods that are not being deleted already."""
     bare_pods: int = 0
-    """How many of those nothing would recreate."""
+    """How many of those nothing would recreate, or were suspended to keep their state."""
     awaited: tuple[Reservation, ...] = ()
     """The room of its gang's members that are yet to come, which goes with those that have."""
 
@@ -66,6 +66,11 @@ class Victim:
     def is_terminating(self) -> bool:
         """Whether its pods are being deleted already, so that all that can be done is to hurry them."""
         return bool(self.pods) and not self.running
+
+    @property
+    def is_suspended(self) -> bool:
+        """All that its end would free is CPU and RAM, and its GPU for MIG."""
+        return any(pod.is_suspended for pod in self.pods)
 
     def ends_by(self, now: float) -> float:
         """If it were evicted now, with all the time that its pods ask for."""
@@ -100,6 +105,7 @@ class PreemptionReason(enum.IntEnum):
 
     YIELD = enum.auto()
     """A reservation gives way, and no pod is touched."""
+    IDLE = enum.auto()
     MOVE = enum.auto()
     RECLAIM = enum.auto()
     REBALANCE = enum.auto()
@@ -118,9 +124,13 @@ class Harm(NamedTuple):
     """A protection that has run out is overridden."""
     wait_seconds: float = QUICK_SECONDS
     pods: int = 0
+    evicted_idle: tuple[int, int] = (0, 0)
+    """Of the pods that give way by an idle rule, the bare ones and all. They count nowhere above."""
+    suspended_idle: int = 0
     minus_share: tuple[float, ...] = ()
     """Higher for a team that has borrowed less, from its root down. So priority buys nothing."""
     priority: float = LOWEST
+    busy_pods: int = 0
     work_lost: float = 0
 
 
@@ -142,6 +152,8 @@ class VictimSet:
 
     victims: tuple[Victim, ...] = ()
     moved: tuple[Victim, ...] = ()
+    idle: tuple[Victim, ...] = ()
+    """Those that give way by an idle rule."""
     harm: Harm = field(default_factory=Harm)
     own: Cost = FREE
     """What the preemptor's own team gives up."""
@@ -160,8 +172,14 @@ class VictimSet:
 class Victims:
     """Makes victims of pods and reservations, and gives the same object each time for the same one."""
 
-    def __init__(self, state: ClusterState, leaving: Container[str] = ()) -> None:
-        """`leaving` has the keys of the pods that count as gone."""
+    def __init__(
+        self,
+        state: ClusterState,
+        leaving: Container[str] = (),
+        stays: Callable[[PlacedPod], bool] = lambda _: False,
+    ) -> None:
+        """`leaving` has the keys of the pods that count as gone. One that `stays` frees only its GPU."""
+        self._stays = stays
         self._snapshot = state.snapshot
         self._reservations = state.reservations
         self._leaving = leaving
@@ -233,14 +251,15 @@ class Victims:
             node, keys = self._snapshot.node(pod.node), set(pod.claim_keys) - counted
             counted |= keys
             if node:
-                shares = tuple(share for key in keys for share in node.claims.get(key, ()))
-                spots.append(Spot(node.name, shares, pod.requests, node.others.of_claims(keys)))
+                shares = node.shares_of(keys)
+                whole = Spot(node.name, shares, pod.requests, node.others.of_claims(keys))
+                spots.append(Spot(node.name, shares) if self._stays(pod) else whole)
                 cost += costs.of_shares(node, shares)
                 for gpu, share in shares:
                     if share.strategy is Strategy.MPS:
                         clients |= dict.fromkeys(self._clients_on(node).get((gpu, share.mig), ()))
         bystanders = tuple(client for client in clients if client.claim_key not in counted)
-        priority, since = max(pod.priority for pod in pods), min(pod.since for pod in pods)
+        priority, since = max(p.priority for p in pods), min(p.has_gpu_since for p in pods)
         running = tuple(pod for pod in pods if pod.ends_by is None)
         gangs = dict.fromkeys(pod.gang for pod in running if pod.gang)
         each = (kept for gang in gangs for kept in self._reservations.awaited_by(gang))
@@ -254,7 +273,7 @@ class Victims:
             tuple(pods),
             bystanders=bystanders,
             running=running,
-            bare_pods=sum(pod.stake.is_bare for pod in running),
+            bare_pods=sum(pod.stake.is_bare or pod.is_suspended for pod in running),
             awaited=awaited,
         )
 
@@ -277,8 +296,10 @@ class Disruptions:
         if namespace not in self._under_way:
             leaving = (pod for pod in self._leaving if pod.namespace == namespace)
             unsent = (pod for pod in leaving if not pod.pod.metadata.deletion_timestamp)
-            self._under_way[namespace] = self._taken_by(unsent, budgets)
-        under_way = self._under_way[namespace]
+            # A suspended pod is mostly still ready, so its budget does not know that it is down.
+            down = self._state.snapshot.neighbours.off_their_gpus_in.members(namespace)
+            self._under_way[namespace] = self._taken_by((*unsent, *down), budgets)
+        under_way, pods = self._under_way[namespace], [p for p in pods if not p.is_suspended]
         after = {key: before.get(key, 0) + n for key, n in self._taken_by(pods, budgets).items()}
         allowed = {budget.key: budget.status.disruptions_allowed for budget in budgets}
         if any(count + under_way[key] > allowed.get(key, 0) for key, count in after.items()):

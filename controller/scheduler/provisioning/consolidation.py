@@ -136,7 +136,8 @@ class Consolidation:
             return False
         (pod,), team = victim.pods, self._state.teams.of(victim.namespace)
         is_protected = team.problem or now < pod.since + (team.min_runtime_seconds or 0)
-        return pod.movable is not False and not pod.gang and not is_protected
+        is_movable = pod.movable is not False and not pod.gang and not pod.is_off_its_gpu
+        return is_movable and not is_protected
 
     def _moves_off(self, name: str, now: float) -> Steps[Sequence[Eviction]]:
         """One for each of the node's pods with GPUs, or none if any of them has to stay."""

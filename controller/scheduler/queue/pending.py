@@ -60,7 +60,7 @@ class PendingQueue:
             reservations.release(key)  # from when the gang ran without it
         else:
             reservations.hand_to_member(workload)
-        if workload.pod:
+        if workload.pod and not workload.is_resuming:
             reservations.hand_to_replacement(workload.pod, gang or key)
         has_room_kept = reservations.get(key) or self._state.timetable.get(key)
         self._put(workload.asks, workload, gang or (key if has_room_kept else ""))

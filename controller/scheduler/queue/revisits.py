@@ -224,7 +224,8 @@ class Revisits:
             or (is_starving and eq_class.failure.by_budget)
         ):
             return _Right.TAKE
-        key = (state.teams.of(namespace), head.priority, price.with_closed.key, eq_class.reach)
+        rights = (head.priority, eq_class.reach, eq_class.asks.takes_idle)
+        key = (state.teams.of(namespace), price.with_closed.key, *rights)
         if key not in verdicts:
             preemptor = Preemptor.of(head.key, eq_class.front(), price)
             policy = yield from PreemptionPolicy.at(now, state, preemptor, Obstacles())

@@ -26,11 +26,13 @@ def reservation_for(placed: PlacedPod, state: ClusterState, now: float) -> Reser
     # A ReplicaSet makes a pod's replacement before the pod has gone, or makes none.
     if not (placed.won_by and node and meta.owner) or meta.owner.kind == "ReplicaSet":
         return None
+    if placed.is_off_its_gpu:
+        return None
     # Each of its claims tells of its end too, and only the first news finds all of its room booked.
     if state.reservations.get(meta.uid):
         return None
     own_keys = [k for k in placed.claim_keys if len(state.snapshot.neighbours.using_claim(k)) == 1]
-    shares = tuple(booked for key in own_keys for booked in node.claims.get(key, ()))
+    shares = node.shares_of(own_keys)
     if not shares:
         return None
     spot = Spot(node.name, shares, placed.requests, node.others.of_claims(own_keys))

@@ -60,6 +60,8 @@ scheduling:
   # Borrowers take turns by what they have borrowed, which counts half after this long. With 0, only
   # what they borrow at present counts.
   fairShareHalfLifeHours: 24
+  # A preempted pod that has been suspended for so long is evicted. See docs/idle.md.
+  suspendLimitSeconds: 86400
 
 # With allocator: controller. See docs/autoscaling.md.
 autoscaler:

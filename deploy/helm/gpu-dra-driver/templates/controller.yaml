@@ -46,6 +46,7 @@ spec:
             - --rebalance-after-seconds={{ int .Values.scheduling.rebalanceAfterSeconds }}
             - --hold-after-seconds={{ int .Values.scheduling.holdAfterSeconds }}
             - --reclaim-deadline-seconds={{ int (.Values.scheduling.reclaimDeadlineSeconds | default 600) }}
+            - --suspend-limit-seconds={{ int (.Values.scheduling.suspendLimitSeconds | default 86400) }}
             - --fair-share-half-life-hours={{ ternary 24 .Values.scheduling.fairShareHalfLifeHours (kindIs "invalid" .Values.scheduling.fairShareHalfLifeHours) }}
             {{- if include "gpu.autoscaler" . }}
             - {{ print "--autoscaler=" (toJson .Values.autoscaler) | quote }}
