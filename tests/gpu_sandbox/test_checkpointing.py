@@ -1,6 +1,7 @@
 """The simulated checkpoint calls, as another process makes them."""
 
 import ctypes
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from gpu_sandbox.hardware import cuda, loader, nvml, processes
 from gpu_sandbox.hardware.cuda_errors import Error
 from gpu_sandbox.hardware.machine import Machine
 from gpu_sandbox.hardware.processes import CHECKPOINTED, FAILED, LOCKED, RUNNING
-from tests.support.cluster import eventually
+from tests.support.cluster import eventually, need_real_kubelet
 
 MIB = 2**20
 STEPS = ("Lock", "Checkpoint", "Restore", "Unlock")
@@ -52,10 +53,10 @@ class Bench:
         self.cuda.cuInit(0)
         return self
 
-    def python(self, script, *arguments):
+    def python(self, script, *arguments, within=()):
         libraries = next(self.machine.driver_root.glob("usr/lib/*"))
         child = subprocess.Popen(
-            [sys.executable, "-c", script, *map(str, arguments)],
+            [*within, sys.executable, "-c", script, *map(str, arguments)],
             env=self.machine.environment | {"LD_LIBRARY_PATH": str(libraries)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -65,8 +66,8 @@ class Bench:
         self.children.append(child)
         return child
 
-    def client(self):
-        child = self.python(CLIENT)
+    def client(self, within=()):
+        child = self.python(CLIENT, within=within)
         assert child.stdout.readline() == "ready\n"
         return child
 
@@ -171,6 +172,16 @@ def test_a_clients_memory_leaves_the_gpu_and_comes_back_while_its_calls_wait(ben
     assert bench.on_gpu() == ([client.pid], 1324)
     bench.take(client.pid, "Unlock")
     assert int(client.stdout.readline()) == wrong_bits
+
+
+def test_a_client_in_a_container_is_known_by_its_pid_on_the_host(bench):
+    need_real_kubelet()
+    client = bench.client([shutil.which("unshare"), "--pid", "--mount-proc", "--kill-child"])
+    (pid,), _ = bench.on_gpu()
+    assert f"PPid:\t{client.pid}\n" in Path(f"/proc/{pid}/status").read_text()
+    bench.take(pid, *STEPS)
+    ask_to_read(client)
+    assert client.stdout.readline() == "0\n"
 
 
 def test_a_lock_that_times_out_leaves_the_process_running(bench):
