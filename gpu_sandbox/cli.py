@@ -102,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     command("demo", help="show two teams sharing one GPU, then clean up").add_argument(
         "--ui",
         action="store_true",
-        help="leave three teams running instead, and print the console's address",
+        help="leave four teams running instead, and print the console's address",
     )
     command("down", help="stop everything and remove it")
     return parser

@@ -1,4 +1,4 @@
-"""Three teams on twelve GPUs, left running with the console."""
+"""Four teams on twelve GPUs, left running with the console."""
 
 import json
 import re
@@ -18,6 +18,7 @@ Json = dict[str, Any]
 # The stand-in kubelet keeps the sandbox on this machine's loopback, where a browser can reach it.
 _OPTIONS = lifecycle.Options(
     gpus="h100:2,a100-40gb:1,l4:1",
+    driver="580.65.06",
     nodes=3,
     stand_in=True,
     settings=("sharing.defaultMpsScope=Cluster", "scheduling.holdAfterSeconds=10"),
@@ -57,10 +58,14 @@ _TEAMS = [
     *_team("vision", guaranteed={"memory": "200Gi"}, weight=2),
     *_team("speech", guaranteed={"memory": "80Gi"}, limit={"memory": "120Gi"}),
     *_team("research", guaranteed={"memory": "120Gi"}, limit={"memory": "400Gi"}),
+    *_team("students", guaranteed={"memory": "24Gi"}, idle={"after": "10s"}, suspend=True),
 ]
+# Only one L4 is in service, so the idle notebook is suspended when `detect` comes to wait for it.
+_ON_THE_L4 = {names.GPU_TYPE: "nvidia-l4"}
+_NOTEBOOK = _workload("students/notebook", 1, "1", "4000,0", **_ON_THE_L4)
 # Each group runs before the next is applied, so that the large ones find room.
 _RUNNING = [
-    [_workload("research/finetune", 1, "3g.40gb", "30000,40")],
+    [_NOTEBOOK, _workload("research/finetune", 1, "3g.40gb", "30000,40")],
     [_workload("vision/ocr", 3, "1g.10gb", "7000,10")],
     [
         _workload("vision/train", 2, "100%,70Gi", "62000,90"),
@@ -70,7 +75,7 @@ _RUNNING = [
     ],
     [
         _workload("speech/transcribe", 4, "30%,10Gi", "8000,45"),
-        _workload("vision/detect", 3, "25%,8Gi", "6500,40"),
+        _workload("vision/detect", 3, "25%,7Gi", "6500,40", **_ON_THE_L4),
         _workload("research/notebook-b", 1, "40%,16Gi"),
         _workload(activity.SCALED, 3, "20%,6Gi", "4500,30"),
     ],
@@ -98,6 +103,11 @@ def _populate(sandbox: Sandbox) -> None:
         deployments = sandbox.get("deployments", "--all-namespaces")["items"]
         return all(deployment["status"].get("readyReplicas") for deployment in deployments)
 
+    def can_suspend() -> bool:
+        offer = sandbox.get("gpunode", "node-1")["status"].get("suspending", {})
+        return sandbox.machine("node-1").gpus()[3]["uuid"] in offer.get("proved", ())
+
+    sandbox.wait_for("the proof of suspending", can_suspend, log="plugin-node-1")
     for group in _RUNNING:
         _apply(sandbox, group)
         sandbox.wait_for("the teams' pods", all_run, log="controller")
@@ -121,7 +131,7 @@ def _serve_console(sandbox: Sandbox) -> str:
 def run(folder: Path) -> None:
     sandbox = lifecycle.up(folder, _OPTIONS)
     try:
-        progress("starting the workloads of three teams")
+        progress("starting the workloads of four teams")
         _populate(sandbox)
         (sandbox.folder / "logs/console.log").touch(mode=0o600)  # it will hold the token
         address = _serve_console(sandbox)

@@ -160,7 +160,10 @@ def test_without_privileges_the_demo_falls_back_to_the_stand_in_and_says_so():
 
 def assert_lively(page):
     expect(page.locator("h1")).to_contain_text("12 GPUs")
-    expect(page.locator(".teams a")).to_have_text(["RE research", "SP speech", "VI vision"])
+    expect(page.locator(".teams a")).to_have_text(
+        ["RE research", "SP speech", "ST students", "VI vision"]
+    )
+    expect(page.locator("#won-back")).to_contain_text("1 suspended pod")
     expect(page.locator(".meter:not(.unknown)").nth(20)).to_be_attached()
     page.get_by_role("link", name="Queue").click()
     expect(page.locator("main")).to_contain_text("BudgetLimit")
