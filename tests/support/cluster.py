@@ -377,6 +377,7 @@ class Cluster(Rest):
         found = {
             "claims": state.get("claims"),
             "changes": state.get("changes"),
+            "suspensions": state.get("suspensions"),
             "cdi": list(paths["cdi-dir"].glob("*")),
             "folders": list(paths["mps-dir"].glob("gpu-*")),
             "mounts": [
