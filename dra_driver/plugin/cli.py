@@ -1,7 +1,7 @@
 """gpu-dra-plugin: the kubelet plugin.
 
 `probe` prints what it finds and changes nothing. `selftest` runs CUDA on each idle GPU, under each
-strategy, and shows whether the limits hold. Neither needs a cluster.
+strategy, and shows whether the limits hold and suspending works. Neither needs a cluster.
 """
 
 import argparse
