@@ -24,7 +24,8 @@ from dra_driver.gpu.calls import device
 from dra_driver.gpu.cuda_checkpoint import CudaCheckpoint, ProcessState
 from dra_driver.gpu.driver_root import DriverRoot
 from dra_driver.gpu.nvml import Nvml
-from dra_driver.selftest import pattern, ram
+from dra_driver.selftest import pattern
+from dra_driver.sharing.cgroup_usage import CgroupUsage
 from dra_driver.sharing.setup import Host, OwnProcesses
 from gpu_core.api.inventory import Gpu, Inventory
 from gpu_core.k8s.quantity import format_mib
@@ -41,6 +42,7 @@ _LEAST_MIB, _MOST_MIB = 16, 256
 _OVERHEAD_MIB = 1024
 _FREE_SECONDS, _POLL_SECONDS = 5, 0.1
 _MAX_LINE_BYTES = 2**16
+_NO_FIGURES = "NVML does not report the GPU's memory"
 _TOO_LITTLE_RAM = (
     f"it needs {format_mib(_OVERHEAD_MIB + 2 * _LEAST_MIB)} of free RAM, "
     "on the node and within the memory limit of whatever runs it"
@@ -77,7 +79,7 @@ def obstacle_on(inventory: Inventory, gpu: Gpu) -> str | None:
     if gpu.mig and gpu.mig.enabled:
         return "the GPU is in MIG mode, where the driver cannot suspend a process"
     if not gpu.memory_mib:
-        return "NVML does not report the GPU's memory"
+        return _NO_FIGURES
     return None
 
 
@@ -135,7 +137,9 @@ class Proof:
         return cls(gpu_uuid, host.nvml, host.driver_root, host.scratch, *roots, host.own_processes)
 
     async def run(self, seconds: float = SECONDS) -> Outcome:
-        size_mib = size_for(ram.spare_mib(self._proc_root, self._sys_root))
+        size_mib = size_for(
+            CgroupUsage(self._proc_root, [self._sys_root / "fs/cgroup"]).own_spare_mib()
+        )
         if size_mib is None:
             return Outcome(obstacle=_TOO_LITTLE_RAM)
         try:
@@ -167,7 +171,7 @@ class Proof:
         cuda, pid = CudaCheckpoint(self._root, self._scratch), holder.pid
         self._doing = "filling the memory"
         await holder.expect_ok()
-        filled_mib = await self._used_mib()
+        free_mib = await self._free_mib()
         self._doing = "suspending"
         await cuda.lock(pid, seconds)
         await cuda.checkpoint(pid, seconds)
@@ -175,20 +179,22 @@ class Proof:
         if (state := await cuda.state(pid, seconds)) is not ProcessState.CHECKPOINTED:
             raise NodeError(f"the driver calls the suspended process {state.name}")
         self._doing = "waiting for the memory to be free"
-        await self._see_freed(filled_mib, size_mib)
+        await self._see_freed(free_mib, size_mib)
         self._doing = "resuming"
         await cuda.restore(pid, seconds)
         await cuda.unlock(pid, seconds)
         self._doing = "checking the memory"
         await holder.check()
 
-    async def _used_mib(self) -> int:
+    async def _free_mib(self) -> int:
         """Of the whole GPU, since in a pod NVML does not name processes by the pids that we know."""
-        return await self._nvml.read(device.used_mib, self._gpu_uuid)
+        if (mib := await self._nvml.read(device.free_mib, self._gpu_uuid)) is None:
+            raise NodeError(_NO_FIGURES)
+        return mib
 
-    async def _see_freed(self, filled_mib: int, size_mib: int) -> None:
+    async def _see_freed(self, free_before_mib: int, size_mib: int) -> None:
         deadline = anyio.current_time() + _FREE_SECONDS
-        while (freed_mib := filled_mib - await self._used_mib()) < size_mib:
+        while (freed_mib := await self._free_mib() - free_before_mib) < size_mib:
             if anyio.current_time() > deadline:
                 raise NodeError(
                     f"NVML shows that suspending freed {max(0, freed_mib)} of {size_mib} MiB"

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from dra_driver.selftest import pattern, ram, suspending
+from dra_driver.selftest import pattern, suspending
+from dra_driver.sharing.cgroup_usage import CgroupUsage
 from gpu_sandbox.hardware.cgroups import BACKENDS
 from tests.support import make
 from tests.support.checkpoints import R580, children_of, is_running
@@ -154,24 +155,26 @@ V2 = ("0::", "", "memory.max", "memory.current", "inactive_file")
 
 
 @pytest.mark.parametrize("version", [V1, V2])
+@pytest.mark.parametrize("limited", ["pod", ""])  # a container sees its own cgroup as the root
 @pytest.mark.parametrize(
     ("host_mib", "limit_mib", "size_mib"),
     [(9000, 9000, 256), (1224, 9000, 100), (9000, 1324, 100), (9000, 512, None)],
 )
 def test_the_pattern_fits_the_host_and_each_cgroup_above(
-    tmp_path, version, host_mib, limit_mib, size_mib
+    tmp_path, version, limited, host_mib, limit_mib, size_mib
 ):
     line, tree, limit, used, cache = version
-    pod = f"sys/fs/cgroup/{tree}/pod"
+    pod = f"sys/fs/cgroup/{tree}/{limited}"
     files = {
         "proc/meminfo": f"MemFree: 1 kB\nMemAvailable: {host_mib * 1024} kB",
         f"proc/{os.getpid()}/cgroup": f"{line}/pod/container",
         f"{pod}/container/{limit}": "max",
         f"{pod}/{limit}": limit_mib << 20,
         f"{pod}/{used}": 300 << 20,
-        f"{pod}/memory.stat": f"active_file 7\n{cache} {200 << 20}",
+        f"{pod}/memory.stat": f"anon 7\n{cache} {200 << 20}",
     }
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(f"{content}\n".encode())
-    assert suspending.size_for(ram.spare_mib(tmp_path / "proc", tmp_path / "sys")) == size_mib
+    usage = CgroupUsage(tmp_path / "proc", [tmp_path / "sys/fs/cgroup"])
+    assert suspending.size_for(usage.own_spare_mib()) == size_mib

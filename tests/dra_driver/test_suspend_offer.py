@@ -142,6 +142,7 @@ async def test_a_cordoned_gpu_is_left_alone_and_too_little_ram_only_puts_it_off(
     assert (await offer.check()).proved == offer.uuids
 
 
+@pytest.mark.slow
 async def test_a_changed_byte_is_reported_and_tried_again_ever_more_rarely(offer, node):
     await offer.boot("l4:2")
     node.machine.set_fault("restore-corrupts")
@@ -216,6 +217,7 @@ async def test_a_pods_failure_withdraws_the_offer_only_if_the_node_is_at_fault(o
     assert RESTORE in offer.published.problem
 
 
+@pytest.mark.slow
 async def test_a_driver_that_has_lost_the_calls_withdraws_it_at_once(offer):
     await offer.boot()
     await offer.check()
@@ -251,3 +253,14 @@ def test_a_pod_starts_though_the_proof_fails_and_doctor_says_why(cluster):
     assert cluster.inventory()["suspending"]["proved"] == []
     said = " ".join(cluster.attempt("kubectl", "gpu", "doctor").stdout.split())
     assert "warn suspending: NVIDIA L4: the proof failed on node-1/0: the memory came back" in said
+
+
+@pytest.mark.nightly
+def test_a_proof_that_hangs_does_not_fail_the_prepare(cluster):
+    cluster.use_gpus("l4", driver_version=R580, prepare=lambda m: m.set(0, hanging_call=RESTORE))
+    start_asking(cluster)
+    eventually(lambda: cluster.inventory().get("suspending", {}).get("failed"))
+    assert cluster.inventory()["suspending"]["problem"].endswith("after 20 s")
+    assert not cluster.inventory()["gpus"][0]["unownedMib"]
+    assert "prepare failed" not in cluster.log("plugin-node-1")
+    assert "FailedPrepareDynamicResources" not in str(cluster.events("asks"))

@@ -69,10 +69,6 @@ def minor(uuid: str) -> int | None:
     return optional(nv.nvmlDeviceGetMinorNumber, handle(uuid))
 
 
-def used_mib(uuid: str) -> int:
-    return int(nv.nvmlDeviceGetMemoryInfo(handle(uuid)).used) // MIB
-
-
 def compute_mode(uuid: str) -> int | None:
     return optional(nv.nvmlDeviceGetComputeMode, handle(uuid))
 

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from dra_driver.checkpoint import Phase
 from dra_driver.plugin.node_pods import Holding, NodePods
-from dra_driver.plugin.suspending.accounting import Accounting, Cgroup
+from dra_driver.plugin.suspending.accounting import Accounting
 from dra_driver.plugin.suspending.ram import RamRule
 from dra_driver.plugin.suspending.waking import CpuWatch
 from dra_driver.plugin.usage_meter import UsageMeter
+from dra_driver.sharing.cgroup_usage import Cgroup
 from dra_driver.sharing.setup import Host
 from gpu_core import names
 from gpu_core.api.inventory import Inventory

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from dra_driver.plugin.node_pods import NodePods
-from dra_driver.plugin.suspending.accounting import Accounting, Cgroup
+from dra_driver.plugin.suspending.accounting import Accounting
+from dra_driver.sharing.cgroup_usage import Cgroup
 from gpu_core.k8s.quantity import format_mib
 
 _MARGIN_PART, _MARGIN_MIB = 0.05, 64
