@@ -96,9 +96,12 @@ class HealthMonitor:
         """The GPUs stay listed as they were last seen, so that commands can still name them."""
         await self._host.nvml.close()
         gpus = sorted(self._discovery.known.values(), key=lambda gpu: gpu.index)
+        # A suspended pod has no device open, so nothing else would hold back the reset that ruins it.
+        state = self._host.checkpoint.state
+        is_in_use = self._host.nvml.attached or any(map(state.is_interrupted, state.suspensions))
         return Inventory(
             problem=IN_MAINTENANCE,
-            in_maintenance=not self._host.nvml.attached,
+            in_maintenance=not is_in_use,
             gpus=tuple(map(self._judged, gpus)),
             mps=await self._discovery.mps(),
             hard_limits=self.inventory.hard_limits,

@@ -34,7 +34,7 @@ def opened(tmp_path, text, boot=BOOT):
     return Checkpoint(tmp_path / "checkpoint.json", boot)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_each_version_of_the_checkpoint_opens_whole(tmp_path, version):
     text = (FIXTURES / f"checkpoint-v{version}.json").read_text()
     assert holds(opened(tmp_path, text).state.to_json(), json.loads(text)["state"])

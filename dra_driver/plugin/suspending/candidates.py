@@ -17,7 +17,7 @@ from gpu_core import names
 from gpu_core.api.inventory import Inventory
 from gpu_core.k8s.pod import Pod
 
-AFTER_FAILURE_SECONDS = 600
+_AFTER_FAILURE_SECONDS = 600
 """For so long the controller evicts a pod that could not be suspended, and does not try again."""
 # Memory that comes and goes would otherwise cost a write each time.
 _CALM_SECONDS = 120
@@ -79,7 +79,7 @@ class Candidates:
                 self.note_failure(activity.pod_uid, activity.suspend_problem)
 
     def note_failure(self, pod_uid: str, text: str) -> None:
-        self._problems[pod_uid] = _Problem(text, time.time() + AFTER_FAILURE_SECONDS)
+        self._problems[pod_uid] = _Problem(text, time.time() + _AFTER_FAILURE_SECONDS)
 
     def most_mib(self, held: Holding) -> int:
         """The GPU memory that the pod may use."""
@@ -143,8 +143,8 @@ class Candidates:
             text: str | None = SHARED_CLAIM
         else:
             text = self._ram.problem(uid, self._measured(held))
-        if text:
-            known = self._problems.get(uid, _Problem(text, now))
+        # Other words take the place of those that are published only once their time is over.
+        if text and (known := self._problems.get(uid, _Problem(text, now))).text == text:
             self._problems[uid] = known._replace(until=max(known.until, now + _CALM_SECONDS))
 
     def _warn_once(self, uid: str, held: Holding) -> None:

@@ -103,7 +103,7 @@ def answer_untouched(
     if order.step is Step.RESUMING:
         return running
     if order.step is Step.SUSPENDING:
-        return running.model_copy(update={"failure": obstacle, "suspend_problem": obstacle})
+        return running.model_copy(update={"failure": obstacle})
     if is_prepared:
         return running.model_copy(update={"state": "Failed", "failure": obstacle})
     # After a reboot its containers wait for their claim, and so for the GPU.

@@ -138,12 +138,18 @@ class Suspender:
             elif order:
                 answer = orders.answer_untouched(uid, order, obstacle, is_prepared=bool(held))
                 self._untouched[uid] = answer
-        for uid, one in able.items() if starts_work else ():
-            if self._tasks and uid not in self._working and (work := self._work_for(uid, one)):
-                self._working[uid] = anyio.CancelScope()
-                self._tasks.start_soon(self._work, uid, work, one)
+                if answer.failure:
+                    self.candidates.note_failure(uid, answer.failure)
+        if starts_work:
+            self._start_work(able)
         self._report()
         return able
+
+    def _start_work(self, holdings: dict[str, Holding]) -> None:
+        for uid, held in holdings.items():
+            if self._tasks and uid not in self._working and (work := self._work_for(uid, held)):
+                self._working[uid] = anyio.CancelScope()
+                self._tasks.start_soon(self._work, uid, work, held)
 
     def _forget_all_but(self, pods: dict[str, Pod]) -> None:
         state = self._checkpoint.state
@@ -157,11 +163,13 @@ class Suspender:
 
     def _follow_order(self, uid: str, held: Holding) -> None:
         state = self._checkpoint.state
-        known = state.suspensions.get(uid)
+        known, order = state.suspensions.get(uid), suspension.current(held.pod)
+        if known is None and order is None:
+            return
         if known and uid in self._working and known.phase is not Phase.SUSPENDED:
             return  # no call is broken off, and this is done once the work is
-        claim_uid = next(key for key, claim in state.claims.items() if claim.key == held.claim.key)
-        record = orders.follow(known, suspension.current(held.pod), claim_uid)
+        claim_uid = next(key for key, claim in state.claims.items() if claim is held.claim)
+        record = orders.follow(known, order, claim_uid)
         if record != known:
             self._checkpoint.put_suspension(uid, record)
 

@@ -17,7 +17,7 @@ _LEAST_LOOKS = 3
 # What recurs in most stretches of so many looks is routine, such as a probe.
 _STRETCH_LOOKS = 60
 _PROBE_SECONDS = 10
-_LEAST_RISE_SECONDS = 0.01
+_LEAST_RISE_SECONDS = 0.005
 _STEADY_TOLERANCE, _BURST_TOLERANCE = 1.1, 1.5
 # Work that began just before the lock may not have reached the GPU yet.
 _LEAD_SECONDS = 3

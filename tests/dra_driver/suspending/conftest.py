@@ -37,6 +37,7 @@ class Rig:
         self.suspender = self.meter = self.running = self._scope = None
         self.published = Inventory()
         self.checks = 0
+        self._measuring = anyio.Lock()
 
     async def boot(self, gpus="t4", *, mps=False, **hardware):
         node = await self.node.boot(gpus, mps=mps, driver=DRIVER, **hardware)
@@ -66,12 +67,18 @@ class Rig:
         await self.meter.measure()
         self._scope = anyio.CancelScope()
         self.running = asyncio.create_task(self._run())
+        await self.some_checks(1)
 
     async def _run(self):
         with self._scope:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self.suspender.run)
-                tasks.start_soon(Ticker(self.meter.measure, 2 * _TICK_SECONDS).run)
+                tasks.start_soon(Ticker(self.measure, 2 * _TICK_SECONDS).run)
+
+    async def measure(self):
+        """One at a time, so that an older measurement never overtakes the test's."""
+        async with self._measuring:
+            await self.meter.measure()
 
     async def stop(self):
         if self.running:
@@ -104,7 +111,7 @@ class Rig:
         self.set_condition(name, names.SUSPENDABLE_CONDITION, "")
         pids = [self.machine.add_process(gpu, mib, self.uid(name), **process) for mib in mibs]
         for _ in range(2):  # the first finds that its processes have changed
-            await self.meter.measure()
+            await self.measure()
         return pids
 
     async def remove(self, name):

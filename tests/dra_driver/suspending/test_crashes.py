@@ -1,5 +1,6 @@
 """The plugin dies at each step of a suspension in turn, or loses its checkpoint."""
 
+import contextlib
 import errno
 import itertools
 import types
@@ -18,34 +19,26 @@ from tests.dra_driver.suspending.conftest import soon
 from tests.dra_driver.test_crash_points import Killed, Saboteur
 from tests.support import make
 
+pytestmark = pytest.mark.slow
+
 STEPS = [(CudaCheckpoint, name) for name in ("lock", "checkpoint", "restore", "unlock")]
 
 
 async def killed_after(rig, saboteur, steps, step, **order):
-    """Gives an order. Returns whether the plugin died before it had answered."""
-
-    async def work():
-        running = rig.running
-        rig.order("pod", step, **order)
-        await soon(lambda: running.done() or rig.activity("pod").state)
-        await rig.stop()
-
+    """Gives an order, and leaves a new plugin ready to start. Returns whether the old one was killed."""
     saboteur.steps_left, saboteur.struck = steps, False
+    with contextlib.suppress(Killed):
+        rig.order("pod", step, **order)
+        await soon(lambda: rig.running.done() or rig.activity("pod").state)
     try:
-        await work()
+        await rig.stop()
     except* Killed:
         assert saboteur.struck
     saboteur.steps_left = None
-    try:
-        await rig.stop()
-    except* Killed:
-        assert saboteur.struck
-    await rig.restart()
-    await rig.some_checks(1)
+    await rig.reopen()
     return saboteur.struck
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("called_off", [False, True])
 async def test_after_a_kill_at_each_step_the_order_is_followed(rig, node, monkeypatch, called_off):
     await rig.boot()
@@ -54,24 +47,17 @@ async def test_after_a_kill_at_each_step_the_order_is_followed(rig, node, monkey
     saboteur = Saboteur(monkeypatch, "kill", STEPS)
     for steps in itertools.count():
         order = {"serial": steps + 1, "cause": Cause.PREEMPTED}
+        struck = await killed_after(rig, saboteur, steps, Step.SUSPENDING, **order)
         if called_off:
-            restart = rig.restart
-
-            async def resuming_first(restart=restart, order=order):
-                await rig.reopen()
-                rig.order("pod", Step.RESUMING, **order)
-                await restart()
-
-            monkeypatch.setattr(rig, "restart", resuming_first)
-            struck = await killed_after(rig, saboteur, steps, Step.SUSPENDING, **order)
-            monkeypatch.setattr(rig, "restart", restart)
+            rig.order("pod", Step.RESUMING, **order)
         else:
-            struck = await killed_after(rig, saboteur, steps, Step.SUSPENDING, **order)
+            await rig.start()
             await rig.suspend("pod", **order)
             assert rig.states(pids) == {CHECKPOINTED}
             await node.prepare("borrower", whole)
             await node.preparer.unprepare("borrower")
             struck |= await killed_after(rig, saboteur, steps, Step.RESUMING, **order)
+        await rig.start()
         with pytest.raises(TransientError, match="overbooked"):
             await node.prepare("borrower", whole)
         await rig.resume("pod", **order)

@@ -25,10 +25,10 @@ async def test_a_pod_with_too_little_ram_is_told_so_and_is_not_touched(rig, node
     assert rig.meter.idle_clocks.since(rig.uid("pod"))
     rig.order("pod", Step.RESUMED)
     await rig.restart()
-    await rig.some_checks(1)
     assert (rig.activity("pod").serial, rig.activity("pod").suspend_problem) == (None, problem)
 
 
+@pytest.mark.slow
 async def test_a_limit_that_holds_only_what_is_used_now_gets_one_warning(rig, node, monkeypatch):
     monkeypatch.setattr(candidates, "_CALM_SECONDS", 0.5)
     await rig.boot()
@@ -41,8 +41,9 @@ async def test_a_limit_that_holds_only_what_is_used_now_gets_one_warning(rig, no
         await soon(lambda: bool(rig.published.activity) is has_problem)  # noqa: B023
 
 
+@pytest.mark.slow
 async def test_two_copies_at_once_do_not_count_on_the_same_ram(rig):
-    await rig.boot("t4,t4")
+    await rig.boot("t4:2")
     rig.machine.set_node(ram_mib=4096 + 12000)
     for gpu, name in enumerate("ab"):
         await rig.add(name, mibs=(8000,), gpu=gpu)
@@ -55,7 +56,7 @@ async def test_two_copies_at_once_do_not_count_on_the_same_ram(rig):
 
 
 async def test_only_a_lone_pod_outside_mig_on_a_proved_gpu_is_touched(rig, node):
-    await rig.boot("h100,h100,h100")
+    await rig.boot("h100:3")
     pids = await rig.add("mig", make.mig("1g.10gb"))
     assert "under MIG" in await refusal(rig, "mig", pids)
     pids = await rig.add("shared", gpu=1)
@@ -84,6 +85,7 @@ async def test_managed_memory_ruins_the_process_and_that_is_reported(rig):
     assert "NOT_SUPPORTED" in answer.failure
 
 
+@pytest.mark.slow
 async def test_a_process_that_starts_during_the_copy_is_suspended_too(rig):
     await rig.boot()
     pids = await rig.add("pod", mibs=(500, 600))
@@ -96,6 +98,7 @@ async def test_a_process_that_starts_during_the_copy_is_suspended_too(rig):
     assert rig.states(pids) == {CHECKPOINTED}
 
 
+@pytest.mark.slow
 async def test_a_pid_that_another_process_has_taken_is_left_alone(rig):
     await rig.boot()
     (pid,) = await rig.add("pod")
@@ -116,6 +119,7 @@ async def test_memory_that_never_comes_free_fails_the_pod_without_a_restore(rig)
     assert "free that its memory needs" in answer.failure
 
 
+@pytest.mark.slow
 async def test_a_pod_that_filled_its_gpu_needs_no_margin_that_it_never_had(rig, node):
     await rig.boot()
     await rig.add("pod", mibs=(node.inventory.gpus[0].bookable_mib - 10,))
@@ -125,7 +129,7 @@ async def test_a_pod_that_filled_its_gpu_needs_no_margin_that_it_never_had(rig, 
 
 @pytest.mark.slow
 async def test_a_call_that_hangs_holds_up_no_other_pod(rig):
-    await rig.boot("t4,t4")
+    await rig.boot("t4:2")
     pids = await rig.add("hung")
     rig.machine.set(0, hanging_call="cuCheckpointProcessCheckpoint")
     rig.order("hung", Step.SUSPENDING, seconds=600)
@@ -166,16 +170,17 @@ async def test_a_restore_that_fails_is_not_tried_again(rig):
         rig.machine.set_fault(fault)
     assert "OUT_OF_MEMORY" in (await rig.answer("pod", Step.RESUMING)).failure
     await rig.restart()
-    await rig.some_checks(1)
     assert rig.activity("pod").state == "Failed"
 
 
 @pytest.mark.slow
-async def test_the_driver_is_left_alone_during_maintenance(rig, node):
+async def test_maintenance_waits_for_a_suspended_pod_and_does_not_restore_it(rig, node):
     await rig.boot()
     pids = await rig.add("pod")
     await rig.suspend("pod")
     node.host.nvml.set_maintenance(True)
+    await node.monitor.scan()
+    assert not node.monitor.inventory.in_maintenance
     rig.order("pod", Step.RESUMING)
     await rig.some_checks()
     assert rig.states(pids) == {CHECKPOINTED}

@@ -64,12 +64,12 @@ async def test_a_suspended_pod_is_neither_idle_nor_busy_and_its_idle_time_begins
     since = clocks.since(uid)
     await rig.suspend("pod")
     assert clocks.since(uid) is None
-    await rig.meter.measure()
+    await rig.measure()
     (usage,) = rig.meter.usage.gpus[0].pods
     assert (usage.suspended, usage.compute_percent, usage.history.idle_seconds) == (True, None, 0)
     counted = rig.meter.history.idle.totals()
     for _ in range(2):
-        await rig.meter.measure()
+        await rig.measure()
     assert rig.meter.history.idle.totals() == counted
     await rig.resume("pod")
     assert await soon(lambda: clocks.since(uid)) > since
@@ -104,7 +104,6 @@ async def test_a_little_cpu_time_wakes_a_pod_even_while_the_plugin_is_away(rig):
     await rig.restart()
     await soon(lambda: rig.activity("pod").woke)
     await rig.restart()
-    await rig.some_checks(1)
     assert rig.activity("pod").woke
 
 
@@ -130,6 +129,7 @@ async def test_a_pod_that_is_deleted_while_suspended_is_not_restored_and_leaves_
     assert (node.reality(), node.host.checkpoint.state.suspensions) == (idle, {})
 
 
+@pytest.mark.slow
 async def test_a_pod_whose_order_vanishes_runs_again(rig):
     await rig.boot()
     pids = await rig.add("pod")
@@ -145,6 +145,7 @@ async def test_a_pod_that_was_never_suspended_is_resumed_at_once(rig):
     await rig.resume("pod")
 
 
+@pytest.mark.slow
 async def test_a_gpu_that_was_found_in_mig_mode_stays_out_of_it_for_a_suspended_pod(rig, node):
     await rig.boot("h100+mig")
     await rig.add("pod")
