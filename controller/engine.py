@@ -62,7 +62,7 @@ from controller.scheduler.workload import (
 from gpu_core import names
 from gpu_core.api import budget, hold, suspension
 from gpu_core.api.hold import HoldRecord
-from gpu_core.api.suspension import Cause
+from gpu_core.api.suspension import Cause, Step
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps, batches
@@ -188,7 +188,8 @@ class Engine:
             won = won_by.value if won_by else None
             resumed = dataclasses.replace(placed, is_suspended=False, resumed_at=now, won_by=won)
             snapshot.put_pod(workload.key, resumed)
-        snapshot.rebook(plan.node.name, workload.claims.unallocated[0].key, plan.booked())
+        claim_key, is_unevictable = workload.claims.unallocated[0].key, workload.asks.is_unevictable
+        snapshot.rebook(plan.node.name, claim_key, plan.booked(), is_unevictable=is_unevictable)
 
     def _keep_room(self, admit: Admit, now: float, *, stands: bool) -> None:
         """Turns the bookings of awaited members into reservations."""
@@ -205,6 +206,15 @@ class Engine:
         self.state.reservations.put(decision.reservation)
         for eviction in (*decision.evictions, *decision.broken_gangs):
             self.assume_eviction(eviction, now)
+        for pod, suspends_by in decision.hurried:
+            self._hurry(pod, suspends_by)
+
+    def _hurry(self, pod: Pod, suspends_by: float) -> None:
+        """Gives a suspension that is under way less time."""
+        snapshot = self.state.snapshot
+        if (placed := snapshot.neighbours.get(pod.key)) and placed.suspends_by is not None:
+            snapshot.put_pod(pod.key, dataclasses.replace(placed, suspends_by=suspends_by))
+            snapshot.renew(placed.node)
 
     def assume_eviction(self, eviction: Eviction, now: float) -> None:
         """Counts its pods as leaving or as being suspended, and reserves room for a replacement."""
@@ -355,7 +365,7 @@ class LiveEngine(Engine):
             cause = Cause.IDLE if eviction.reason is EvictionReason.IDLE else Cause.PREEMPTED
             last = pods.suspension_of(self.cache.watches.pods.get(pod.key) or pod)
             step = suspension.begin(last, cause, now, eviction.suspends_by, eviction.ends_by)
-            pods.of(pod).decide_suspension(step, is_due=False)
+            pods.of(pod).propose_suspension(step)
             return
         for pod in eviction.pods:
             self.cache.pods.of(pod).leave(eviction.end_of(pod, now))
@@ -363,17 +373,28 @@ class LiveEngine(Engine):
             users = self.state.snapshot.neighbours.using_claim(key)
             self.cache.ledger.vacate(key, max((user.ends_by or now for user in users), default=now))
 
+    def _hurry(self, pod: Pod, suspends_by: float) -> None:
+        super()._hurry(pod, suspends_by)
+        current, pods = self.cache.watches.pods.get(pod.key), self.cache.pods
+        if current and (found := pods.suspension_of(current)) and found.step is Step.SUSPENDING:
+            state, sooner = pods.of(current), found.due_by(suspends_by)
+            (state.propose_suspension if state.proposed_step else state.decide_step)(sooner)
+            self.cache.events.publish(PodDue(pod.key))
+
     def forget_eviction(self, eviction: Eviction) -> None:
         """Takes back an eviction that has not happened."""
         if eviction.suspends_by is not None:
-            self.cache.pods.of(eviction.pods[0]).settle_suspension()
+            self.cache.pods.of(eviction.pods[0]).call_off_suspension()
+            self.cache.events.publish(PodDue(eviction.pods[0].key))
             return
         if eviction.replacement:
             self.state.reservations.release(eviction.replacement.owner)
         for pod in eviction.pods:
+            was_leaving = self.cache.pods.get(pod).ends_by is not None
             self.cache.pods.of(pod).stay()
             self.cache.ledger.keep(pod.used_claim_keys())
             for key in pod.used_claim_keys():
                 self.cache.keeper.recheck_pods_of(key)
-            if names.JOB_FINALIZER in pod.metadata.finalizers:
-                self.cache.events.publish(PodDue(pod.key))  # its Job may have to get it back
+            # A leaving pod is out of the queue, and has no timers. Its Job may have to get it back.
+            if was_leaving or names.JOB_FINALIZER in pod.metadata.finalizers:
+                self.cache.events.publish(PodDue(pod.key))

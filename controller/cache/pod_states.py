@@ -131,10 +131,15 @@ class PodState:
         """When we saw that an eviction had taken its Job's finalizer."""
         self.spared: Spared | None = None
 
-        self.suspension: Suspension | None = None
-        """A step that has been decided, and is not stored in the pod yet."""
-        self.is_suspension_due = False
-        """False while the disruptor may yet call that step off."""
+        self.due_step: Suspension | None = None
+        """A step of its suspension that has been decided, and is not stored in the pod yet."""
+        self.proposed_step: Suspension | None = None
+        """The beginning of its next suspension, which the disruptor may yet call off."""
+
+    @property
+    def suspension(self) -> Suspension | None:
+        """The latest step that is not stored."""
+        return self.proposed_step or self.due_step
 
     def _enter(
         self, phase: Phase, reason: Reason | None = None, until: float = 0, node: str | None = None
@@ -269,18 +274,27 @@ class PodState:
         self.ends_by = self.sent_eviction = None
         self._on_change(self)
 
-    def decide_suspension(self, step: Suspension, *, is_due: bool) -> None:
-        self.suspension, self.is_suspension_due = step, is_due
+    def propose_suspension(self, step: Suspension) -> None:
+        self.proposed_step = step
+        self._on_change(self)
+
+    def call_off_suspension(self) -> None:
+        """A resuming that was decided before still holds, as its write may be on its way."""
+        self.proposed_step = None
+        self._on_change(self)
+
+    def decide_step(self, step: Suspension) -> None:
+        self.due_step, self.proposed_step = step, None
         self._on_change(self)
 
     def resume(self, step: Suspension, won_by: Purpose | None) -> None:
         self.won_by = won_by
-        self.decide_suspension(step, is_due=True)
+        self.decide_step(step)
 
-    def settle_suspension(self) -> None:
-        """The step is stored, or called off."""
-        self.suspension, self.is_suspension_due = None, False
-        self._on_change(self)
+    def see_stored(self, step: Suspension) -> None:
+        if self.due_step is step:
+            self.due_step = None
+            self._on_change(self)
 
     def spare(self, spared: Spared) -> None:
         self.spared = spared

@@ -93,6 +93,8 @@ class MakeRoom:
     yielded: tuple[Reservation, ...] = ()
     broken_gangs: tuple[Eviction, ...] = ()
     """Those that yield their awaited members' room. They go even if the workload starts there at once."""
+    hurried: tuple[tuple[Pod, float], ...] = ()
+    """Pods that are being suspended already, each with the earlier time at which that is given up."""
 
 
 @dataclass(frozen=True)

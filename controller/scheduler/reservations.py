@@ -106,7 +106,9 @@ def _is_usable(node: NodeState | None, spot: Spot, workload: Workload | None) ->
         return False
     for name, share in spot.shares:
         position = positions(node.gpus).get(name)
-        if position is None or not (info := node.gpus[position]).is_usable:
+        if position is None or (info := node.gpus[position]).gpu.problem:
+            return False
+        if info.settings.cordoned and not (workload and workload.is_resuming):
             return False
         if workload and not any(_could_serve(info, n, share) for n in workload.demand.device_needs):
             return False

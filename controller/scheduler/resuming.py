@@ -41,6 +41,7 @@ def workload_of(
         # Its time limit has gone on running.
         time_limit=None if limit is None else max(1, round(placed.since + limit - waits_since)),
         overtime=placed.overtime,
+        is_unevictable=placed.is_unevictable,
     )
     # One that was preempted keeps its place, ahead of the backlog that it once came out of.
     rank = Rank.of(pod) if cause is Cause.PREEMPTED else Rank(-placed.priority, waits_since)

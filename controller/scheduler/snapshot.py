@@ -205,12 +205,15 @@ class Snapshot:
             node = dataclasses.replace(node, unevictable=node.unevictable + plan.booked())
         self.put_node(node)
 
-    def rebook(self, name: str, claim_key: str, shares: tuple[Booked, ...]) -> None:
+    def rebook(
+        self, name: str, claim_key: str, shares: tuple[Booked, ...], *, is_unevictable: bool = False
+    ) -> None:
         """Gives a claim other shares on its node, as its pod is suspended or resumed."""
         if node := self.booked(name):
             node = node.minus([Spot(name, node.claims.get(claim_key, ()))])
-            claims = {**node.claims, claim_key: shares}
-            self.put_node(dataclasses.replace(node.plus([Spot(name, shares)]), claims=claims))
+            node, claims = node.plus([Spot(name, shares)]), {**node.claims, claim_key: shares}
+            unevictable = node.unevictable + shares if is_unevictable else node.unevictable
+            self.put_node(dataclasses.replace(node, claims=claims, unevictable=unevictable))
 
     def remove(self, plan: Plan, claim_keys: Collection[str] = ()) -> None:
         """Takes back a plan that was added at any time before."""

@@ -25,6 +25,8 @@ SUSPEND_SECONDS = 120
 """The most that a node gets to suspend a pod. A guarantee's deadline may leave it less."""
 RESUME_SECONDS = 600
 """The same for resuming, which includes the wait for the GPU's memory to be free."""
+PAUSE_SECONDS = 60
+"""Without it, two pods could swap a GPU as fast as their node can copy."""
 
 
 class Step(StrEnum):
@@ -66,6 +68,8 @@ class Suspension(Record):
     """Since when it asks for its GPU. None while it sleeps."""
     resumed_at: datetime | None = None
     """When it was last given its GPU back, after this suspension or an earlier one."""
+    withdrew_at: datetime | None = None
+    """When its owner last suspended it while room could be made for it."""
 
     @property
     def is_over(self) -> bool:
@@ -85,6 +89,11 @@ class Suspension(Record):
         """When a preempted pod's wait ends in an eviction. The others have no such limit."""
         return self.since.timestamp() + limit_seconds if self.cause is Cause.PREEMPTED else None
 
+    def displaces_from(self) -> float:
+        """From when others may be disturbed for it. An idle rule's `after` has been pause enough."""
+        moments = () if self.cause is Cause.IDLE else (self.resumed_at, self.withdrew_at)
+        return max((at.timestamp() for at in moments if at), default=-math.inf) + PAUSE_SECONDS
+
     def resuming(self, now: float) -> "Suspension":
         times = {"step_by": _moment(now + RESUME_SECONDS), "resumed_at": _moment(now)}
         return self.at(Step.RESUMING).model_copy(update=times)
@@ -93,6 +102,16 @@ class Suspension(Record):
         """Without the times that belong to the step before."""
         lapsed = {"step_by": None, "free_by": None, "waits_since": None}
         return self.model_copy(update={"step": step, **lapsed})
+
+    def due_by(self, step_by: float) -> "Suspension":
+        return self.model_copy(update={"step_by": _moment(step_by)})
+
+    def kept_by_hand(self, now: float) -> "Suspension":
+        """Its owner has asked that it stay suspended."""
+        may_have_displaced = self.waits_since and now >= self.displaces_from()
+        withdrew_at = _moment(now) if may_have_displaced else self.withdrew_at
+        kept = self.model_copy(update={"cause": Cause.ASKED, "withdrew_at": withdrew_at})
+        return kept.waiting(None)
 
     def waiting(self, since: float | None) -> "Suspension":
         return self.model_copy(update={"waits_since": None if since is None else _moment(since)})

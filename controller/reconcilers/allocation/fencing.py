@@ -1,7 +1,8 @@
 """Voids any allocation that an earlier leader has sent, or is about to, and we have not seen.
 
 Such a write follows the finalizer and carries the claim's version. So changing each of our claims
-that has the finalizer and no allocation makes that write fail.
+that has the finalizer and no allocation makes that write fail. The step that resumes a suspended pod
+books a GPU too, and carries the pod's version, so each pod that waits for that is changed as well.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import structlog
 from controller.cache import Cache
 from controller.reconcilers.writes import Writes
 from gpu_core import names
+from gpu_core.api import suspension
 from gpu_core.client.errors import ConflictError, RefusedError
 from gpu_core.client.queue import WorkQueue
 from gpu_core.k8s.model import InputError
@@ -29,25 +31,37 @@ def _is_half_written(claim: Claim) -> bool:
 
 
 class Fencing:
-    """Makes an earlier leader's allocations fail, on the claims that are half-written as a term begins."""
+    """Makes an earlier leader's allocations fail, and its resumings, as a term begins."""
 
     def __init__(self, cache: Cache, writes: Writes) -> None:
         self._cache = cache
         self._writes = writes
-        self._keys = WorkQueue()
+        self._keys, self._pod_keys = WorkQueue(), WorkQueue()
         self._left = {key for key, c in cache.watches.claims.items.items() if _is_half_written(c)}
         for key in self._left:
             self._keys.add(key)
+        pods = cache.watches.pods.items
+        self._pods_left = {key for key, pod in pods.items() if cache.pods.asks_to_resume(pod)}
+        for key in self._pods_left:
+            self._pod_keys.add(key)
 
     async def run(self) -> None:
-        await self._keys.run(self._reconcile, _WORKERS)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._pod_keys.run, self._reconcile_pod, _WORKERS)
+            await self._keys.run(self._reconcile, _WORKERS)
 
     async def wait(self) -> None:
         with anyio.move_on_after(_PATIENCE_SECONDS):
-            while self._left:
+            while self._left or self._pods_left:
                 await anyio.sleep(0.01)
-        if self._left:
-            log.warning("serving before all claims are fenced", left=len(self._left))
+        if left := len(self._left) + len(self._pods_left):
+            log.warning("serving before all claims and pods are fenced", left=left)
+
+    async def _reconcile_pod(self, key: str) -> None:
+        pod = self._cache.watches.pods.get(key)
+        if pod and (found := suspension.read(pod)) and found.is_waiting:
+            await self._writes.set_suspension(pod, found)  # the condition's time is new
+        self._pods_left.discard(key)
 
     async def _reconcile(self, key: str) -> None:
         claim = self._cache.watches.claims.get(key)

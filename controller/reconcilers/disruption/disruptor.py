@@ -172,8 +172,8 @@ class Disruptor:
     def _suspend(self, eviction: Eviction, preemptor: str | None) -> None:
         """The pod's own worker stores each step, so that no two of them cross."""
         (pod,) = eviction.pods
-        if step := (state := self._cache.pods.of(pod)).suspension:
-            state.decide_suspension(step, is_due=True)
+        if step := (state := self._cache.pods.of(pod)).proposed_step:
+            state.decide_step(step)
             log.info("suspending", pod=pod.key, reason=eviction.reason.value, preemptor=preemptor)
             self._writes.warn(pod, "Suspending", eviction.cause)
             self._cache.events.publish(PodDue(pod.key))

@@ -21,8 +21,6 @@ log = structlog.get_logger()
 
 # A node proves suspending as it prepares a pod's claim, and says so a moment after the pod has started.
 _PROOF_LAG_SECONDS = 10
-# Otherwise an owner could have another's pod suspended and resumed as fast as the node can copy.
-_BY_HAND_PAUSE_SECONDS = 60
 # The wall clock may be set meanwhile.
 _LONGEST_SLEEP_SECONDS = 3600
 
@@ -36,6 +34,8 @@ class SuspendedPods:
         self._writes = writes
         self._disruptor = disruptor
         self._pacer = Pacer(engine.cache.clock.cpu)
+        self._retry_at: dict[str, float] = {}
+        """By pod, for the evictions that have just been refused."""
 
     async def reconcile(self, pod: Pod) -> float | None:
         """Returns when to look at the pod again."""
@@ -43,8 +43,10 @@ class SuspendedPods:
         has_gpus = any(cache.ledger.of_claims(cache.watches.claims_of(pod)))
         if not (pod.started and has_gpus) or cache.pods.is_leaving(pod):
             return None
-        if decided := state.suspension:
-            return await self._store_decided(pod, decided) if state.is_suspension_due else None
+        if state.due_step:
+            return await self._store_decided(pod, state.due_step)
+        if state.proposed_step:
+            return None  # it is due again once the disruptor has gone ahead, or called that off
         found, wish, now = suspension.read(pod), suspension.wish_of(pod), cache.clock.seconds()
         if found is None or found.is_over:
             is_wished = wish == Wish("suspend", found.serial + 1 if found else 1)
@@ -63,8 +65,7 @@ class SuspendedPods:
     async def _store_decided(self, pod: Pod, decided: Suspension) -> float:
         """It stays decided, and a resuming pod's share booked, however often the write fails."""
         await self._writes.set_suspension(pod, decided)
-        if (state := self._cache.pods.of(pod)).suspension is decided:
-            state.settle_suspension()
+        self._cache.pods.of(pod).see_stored(decided)
         return 0
 
     async def _store(self, pod: Pod, following: Store) -> None:
@@ -81,14 +82,18 @@ class SuspendedPods:
 
     async def _evict(self, pod: Pod, found: Suspension, ending: Evict) -> float | None:
         """A disruption budget cannot keep a pod that hangs."""
-        hangs = ending.reason is EvictionReason.SUSPEND_FAILED
+        now, hangs = self._cache.clock.now(), ending.reason is EvictionReason.SUSPEND_FAILED
         eviction = Eviction((pod,), ending.reason, ending.cause, None, ending.ends_by, hangs)
-        if refusal := await self._disruptor.evict([eviction]):
+        # A refusal can itself make the pod due again.
+        self._retry_at = {key: at for key, at in self._retry_at.items() if at > now}
+        if pod.key not in self._retry_at:
+            if (refusal := await self._disruptor.evict([eviction])) is None:
+                self._engine.withdraw(pod.key)
+                return None
             self._writes.warn(pod, "EvictionBlocked", f"{ending.cause}, but: {refusal}")
-            await self._queue(pod, found)
-            return RETRY_SECONDS
-        self._engine.withdraw(pod.key)
-        return None
+        retry_at = self._retry_at.setdefault(pod.key, now + RETRY_SECONDS)
+        await self._queue(pod, found)
+        return retry_at - now
 
     async def _queue(self, pod: Pod, found: Suspension) -> float | None:
         """Submits a pod that asks for its GPU. Returns the moment at which that has to be redone."""
@@ -105,11 +110,9 @@ class SuspendedPods:
             return None
         if (workload := cache.resolver.resuming_of(current, found)) is None:
             return cache.clock.seconds() + RETRY_SECONDS
-        if found.cause is Cause.ASKED and found.resumed_at:
-            moment = found.resumed_at.timestamp() + _BY_HAND_PAUSE_SECONDS
-            if cache.clock.seconds() < moment:
-                text = f"it was resumed a moment ago, so nobody gives way to it until {clock_time(moment)}"
-                workload, may_evict_at = workload.only_waiting(text), moment
+        if cache.clock.seconds() < (moment := found.displaces_from()):
+            text = f"it had its turn a moment ago, so nobody gives way to it until {clock_time(moment)}"
+            workload, may_evict_at = workload.only_waiting(text), moment
         self._engine.submit(workload, is_new=False)
         if no_fit := self._engine.queue.no_fit(pod.key):
             await self._writes.report(current, no_fit)
@@ -120,7 +123,7 @@ class SuspendedPods:
         obstacle, now = self._cache.suspendables.obstacle(pod), self._cache.clock.seconds()
         step = suspension.begin(last, Cause.ASKED, now, now + suspension.SUSPEND_SECONDS)
         if not obstacle:
-            self._cache.pods.of(pod).decide_suspension(step, is_due=True)
+            self._cache.pods.of(pod).decide_step(step)
         await self._tell(pod, obstacle)
         if obstacle and (current := self._cache.watches.pods.get(pod.key)):
             await self._writes.set_suspension(current, step.at(Step.RESUMED))

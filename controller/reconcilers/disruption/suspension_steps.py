@@ -71,7 +71,7 @@ def _while_suspended(
     found: Suspension, has_woken: bool, asked: str | None, limit_seconds: float, now: float
 ) -> Store | Evict | Wait:
     if asked == "suspend" and (found.waits_since or found.cause is not Cause.ASKED):
-        return Store(found.model_copy(update={"cause": Cause.ASKED}).waiting(None))
+        return Store(found.kept_by_hand(now))
     if found.waits_since is None:
         if asked == "resume":
             return Store(found.waiting(now), "Waking", "its owner has asked for its GPU")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.preemption.preemptor import Preemptor
 from controller.scheduler.preemption.rights import Rights
-from controller.scheduler.preemption.victims import Harm, PreemptionReason, Victim
+from controller.scheduler.preemption.victims import Victim, VictimSet
 from controller.scheduler.quota import costs
 from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.teams import Team
@@ -65,15 +65,18 @@ class IdlePods:
         account = self._rights.account_of(team).minus(cost + self._cost_of(gone))
         return account.guaranteed_levels(cost) > self._rights.shared_levels(team)
 
-    def harm_with(self, old: Harm, victim: Victim, is_suspended: bool) -> Harm:
-        """Those that lose nothing go first, and then those that have been idle the longest."""
-        bare, evicted = old.evicted_idle
-        if not is_suspended:
-            bare, evicted = bare + victim.bare_pods, evicted + len(victim.running)
-        since = self._state.lookups.idle_since(victim.running[0].pod) or 0
-        return old._replace(
-            reason=max(old.reason, PreemptionReason.IDLE),
-            evicted_idle=(bare, evicted),
-            suspended_idle=old.suspended_idle + (1 if is_suspended else 0),
-            work_lost=old.work_lost + 1 / max(1, self._now - since),
-        )
+    def go_together(self, taken: VictimSet, victim: Victim, *, is_idle: bool) -> bool:
+        """Another tree loses idle pods or busy ones. With the idle gone, it may borrow nothing."""
+        own, team_of = self._state.teams.of(self._preemptor.namespace), self._state.teams.of
+        kin = (*self._kin_of(victim, taken.victims), victim)
+        others = (v for v in kin if v.pods and team_of(v.namespace) is not own)
+        return len({is_idle if v is victim else v in taken.idle for v in others}) <= 1
+
+    def _kin_of(self, victim: Victim, among: Iterable[Victim]) -> list[Victim]:
+        """Those of its tree."""
+        root = self._state.teams.of(victim.namespace).path[0]
+        return [v for v in among if self._state.teams.of(v.namespace).path[0] is root]
+
+    def is_evicted_in_vain(self, taken: VictimSet, victim: Victim) -> bool:
+        gone = [pod for other in self._kin_of(victim, taken.idle) for pod in other.pods]
+        return self.would_come_back(victim.pods, gone)

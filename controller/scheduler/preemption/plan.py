@@ -15,7 +15,8 @@ from controller.scheduler.preemption import (
     suspending,
 )
 from controller.scheduler.preemption.draft import Draft
-from controller.scheduler.preemption.policy import Pass, PreemptionPolicy
+from controller.scheduler.preemption.passes import Pass
+from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import PreemptionReason, Victim
@@ -189,8 +190,10 @@ def _still_holds(old: PreemptionPolicy, draft: Draft) -> bool:
     if not all(policy.state.lookups.can_suspend(v.pods[0].pod) for v in draft.suspended):
         return False
     fresh = Draft.begin(policy)
-    for victim in current:
+    for before, victim in zip(draft.taken.victims, current, strict=True):
         victim.leave(fresh.trial)
+        if before in draft.suspended:
+            fresh.trial.take(suspending.kept_by(victim))
     return fresh.take_all(a.plan.spot for a in (*draft.assignments, *draft.replacements.values()))
 
 
@@ -236,15 +239,16 @@ def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: flo
 def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
     state, preemptor, now, victims = policy.state, policy.preemptor, policy.now, draft.taken.victims
     nodes, team = {assignment.node for assignment in draft.assignments}, policy.team
-    awaited = (
-        pod.ends_by or pod.suspends_by or now
+    awaited = [
+        pod
         for pod in (*policy.forecast.leaving.values(), *policy.forecast.suspending)
         if pod.node in nodes or team.shares_a_limit_with(state.teams.of(pod.namespace))
-    )
+    ]
+    frees = (pod.ends_by or pod.suspends_by or now for pod in awaited)
     ends = (policy.terms.ends_by(v, policy.reason_for(v, draft.taken, draft.cost)) for v in victims)
     # If suspending fails, the eviction begins only then.
     delay = SUSPEND_SECONDS if draft.suspended else 0
-    until = SLACK_SECONDS + max([now, *awaited, *(end + delay for end in ends)])
+    until = SLACK_SECONDS + max([now, *frees, *(end + delay for end in ends)])
     reservation = Reservation(
         preemptor.key,
         preemptor.namespace,
@@ -261,4 +265,5 @@ def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
     evictions = tuple(eviction for victim, eviction in each.items() if not victim.awaited)
     broken_gangs = tuple(eviction for victim, eviction in each.items() if victim.awaited)
     yielded = tuple(kept for victim in victims for kept in victim.reservations)
-    return MakeRoom(reservation, evictions, yielded, broken_gangs)
+    hurried = tuple(suspending.too_slow(policy, awaited))
+    return MakeRoom(reservation, evictions, yielded, broken_gangs, hurried)

@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 from controller.scheduler.backfill import Claimant, Window
 from controller.scheduler.forecast import Residents
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.placer import Plan
+from controller.scheduler.preemption.harms import Harms
 from controller.scheduler.preemption.idle import IdlePods
+from controller.scheduler.preemption.passes import Pass
 from controller.scheduler.preemption.preemptor import Obstacles, Preemptor
 from controller.scheduler.preemption.prospects import Prospects, prospects_of
 from controller.scheduler.preemption.rights import Rights
 from controller.scheduler.preemption.secured import Secured
-from controller.scheduler.preemption.terms import Taking, Terms
+from controller.scheduler.preemption.terms import Terms
 from controller.scheduler.preemption.victims import (
-    LOWEST,
-    Harm,
     Loss,
     PreemptionReason,
     Victim,
@@ -30,31 +29,6 @@ from controller.scheduler.reservations import Purpose, Reservation
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import Reach
 from gpu_core.runtime.steps import Steps
-
-_BYSTANDERS_RISK = 0.5
-"""How much of the work of a victim's MPS neighbours counts as lost with its own."""
-
-
-class Pass(NamedTuple):
-    """What one search for victims may do."""
-
-    moves: bool = False
-    evicts: bool = False
-    only_cheap_gpus: bool = False
-    """Take only GPUs that keep the team within its limit, and within its guarantee if any would."""
-    only_guaranteed_gpus: bool = False
-    """The same, but relatives may have to give back some of a limit that they share."""
-    refills: bool = False
-    """A team may lose more than it has borrowed, if what is guaranteed to it fits elsewhere."""
-    idles: bool = False
-    """Pods that give way by an idle rule may be taken, whoever's they are."""
-    suspends: bool = False
-    """Those of them that can be suspended must be, and so free nothing but their GPUs."""
-
-    @property
-    def frees_room(self) -> bool:
-        """Whether it does more than rearrange."""
-        return self.evicts or self.idles
 
 
 class PreemptionPolicy:
@@ -107,8 +81,9 @@ class PreemptionPolicy:
             if held is not own and state.teams.of(held.namespace) is team
         ]
         """Its team's other reservations that do not count against the guarantee."""
+        self._harms = Harms(state.lookups, now)
         self.secured = Secured(state, preemptor.key)
-        self.terms = Terms(state, prospects, team, now, obstacles)
+        self.terms = Terms(state, prospects, team, now, obstacles, is_guaranteed=self.is_guaranteed)
 
     @classmethod
     def at(
@@ -317,7 +292,10 @@ class PreemptionPolicy:
         secured_depth = self.secured_depth(victim, shared, cost) if is_secure else 0
         if secured_depth > shared or not self._is_open_to(victim, team, reason):
             return None
-        if (is_idle or taken.idle) and not self._goes_with_the_idle(taken, victim, is_idle=is_idle):
+        if (is_idle or taken.idle) and not self.idle.go_together(taken, victim, is_idle=is_idle):
+            return None
+        stays = is_idle and self.must_suspend(victim.pods[0])
+        if is_idle and not stays and self.idle.is_evicted_in_vain(taken, victim):
             return None
         is_lent = not self.this_pass.refills
         if not (taking := self.terms.taking(victim, reason, taken.disruptions, is_lent=is_lent)):
@@ -340,10 +318,10 @@ class PreemptionPolicy:
                 **{name: of_relatives.get(name, FREE) - victim.cost for name in names},
             }
         if is_idle:
-            harm = self.idle.harm_with(taken.harm, victim, self.must_suspend(victim.pods[0]))
+            harm = self._harms.with_idle(taken.harm, victim, is_suspended=stays)
         else:
-            breaks_a_guarantee = rights.breaks_a_guarantee(losses.values(), victim, cost)
-            harm = self._harm_with(taken.harm, victim, reason, taking, breaks_a_guarantee)
+            breaks = rights.breaks_a_guarantee(losses.values(), victim, cost)
+            harm = self._harms.with_busy(taken.harm, victim, reason, taking, breaks=breaks)
         more = VictimSet(
             (*taken.victims, victim),
             (*taken.moved, victim) if is_move else taken.moved,
@@ -362,46 +340,11 @@ class PreemptionPolicy:
         )
         return more if all(are_fair) else None
 
-    def _goes_with_the_idle(self, taken: VictimSet, victim: Victim, *, is_idle: bool) -> bool:
-        """Another tree loses idle pods or busy ones. With the idle gone, it may borrow nothing."""
-        root = self.state.teams.of(victim.namespace).path[0]
-        kin = [v for v in taken.victims if self.state.teams.of(v.namespace).path[0] is root]
-        others = (v for v in (*kin, victim) if v.pods and self._is_of_others(v.pods[0]))
-        if len({is_idle if v is victim else v in taken.idle for v in others}) > 1:
-            return False
-        if not is_idle or self.must_suspend(victim.pods[0]):
-            return True
-        gone = [pod for v in kin if v in taken.idle for pod in v.pods]
-        return not self.idle.would_come_back(victim.pods, gone)
-
-    def _harm_with(
-        self, old: Harm, victim: Victim, reason: PreemptionReason, taking: Taking, breaks: bool
-    ) -> Harm:
-        is_preempted = reason is PreemptionReason.PREEMPT
-        busy = sum(self.state.lookups.idle_since(pod.pod) is None for pod in victim.running)
-        return old._replace(
-            reason=max(old.reason, reason),
-            own_priority=max(old.own_priority, victim.priority if is_preempted else LOWEST),
-            breaks_a_guarantee=old.breaks_a_guarantee or breaks,
-            bare_pods=old.bare_pods + victim.bare_pods,
-            overrides=old.overrides or taking.overrides,
-            wait_seconds=max(old.wait_seconds, round(taking.ends_by - self.now)),
-            pods=old.pods + len(victim.running) + len(victim.awaited),
-            priority=max(old.priority, victim.priority),
-            busy_pods=old.busy_pods + busy,
-            work_lost=old.work_lost + self._work_of(victim),
-        )
-
     def secured_depth(self, victim: Victim, shared_levels: int, cost: Cost) -> int:
         """How many of its team's levels there are down to the last that secures it."""
         return self.secured.depth_of(
             victim, lambda level: self.rights.guarantee_of(level, shared_levels, cost)
         )
-
-    def _work_of(self, victim: Victim) -> float:
-        own = max(1, victim.cost.memory) * max(1, self.now - victim.since)
-        at_risk = sum(other.memory * max(1, self.now - other.since) for other in victim.bystanders)
-        return own + _BYSTANDERS_RISK * at_risk
 
     def victim_set_of(self, victims: Iterable[Victim], cost: Cost) -> VictimSet | None:
         taken: VictimSet | None = VictimSet()

@@ -8,7 +8,8 @@ from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod
 from controller.scheduler.preemption import search
 from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.outlooks import Outlook
-from controller.scheduler.preemption.policy import Pass, PreemptionPolicy
+from controller.scheduler.preemption.passes import Pass
+from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.replacements import Replacements
 from controller.scheduler.preemption.victims import Harm, Victim, VictimSet
 from controller.scheduler.quota.costs import FREE, Cost, PodSize
@@ -48,6 +49,10 @@ class _NaturalEnds(PreemptionPolicy):
     def last_resorts(self, residents: Residents) -> list[PlacedPod]:
         slow = (pod for pod in residents.last_resorts if pod.terminating)
         return [pod for pod in slow if pod.key not in self.forecast.leaving]
+
+    def suspended_on(self, residents: Residents) -> list[PlacedPod]:
+        """Such a pod does not end until it has resumed, which the reservation itself would prevent."""
+        return []
 
     def plus(self, taken: VictimSet, victim: Victim, cost: Cost) -> VictimSet | None:
         age = max(_YOUNG_SECONDS, self.now - victim.since)

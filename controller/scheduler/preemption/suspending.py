@@ -1,7 +1,9 @@
 """Which of a draft's victims need only be suspended. Such a pod frees its GPU, and keeps all else."""
 
 import dataclasses
+from collections.abc import Iterable
 
+from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import PreemptionPolicy
@@ -9,6 +11,7 @@ from controller.scheduler.preemption.victims import Victim
 from controller.scheduler.snapshot import Snapshot
 from gpu_core import booking
 from gpu_core.api.suspension import SUSPEND_SECONDS
+from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps
 
 # From a suspension that has come to nothing until the pod has been killed.
@@ -18,6 +21,20 @@ _EVICTION_SECONDS = 5
 def deadline(now: float, free_by: float) -> float:
     """When suspending is given up, so that an eviction can still free the GPU in time."""
     return now + min(SUSPEND_SECONDS, max((free_by - now) / 2, free_by - now - _EVICTION_SECONDS))
+
+
+def too_slow(policy: PreemptionPolicy, awaited: Iterable[PlacedPod]) -> list[tuple[Pod, float]]:
+    """The suspensions under way that could make a guarantee late, each with a deadline that cannot."""
+    if not policy.is_guaranteed:
+        return []
+    now, owed = policy.now, policy.prospects.deadline
+    latest = max(owed.protections_end, deadline(now, now + owed.margin))
+    slow = (pod for pod in awaited if (pod.suspends_by or now) > owed.free_by(now))
+    return [(placed.pod, latest) for placed in slow if not placed.terminating]
+
+
+def kept_by(victim: Victim) -> list[Spot]:
+    return [dataclasses.replace(spot, shares=()) for spot in victim.spots]
 
 
 def with_suspensions(policy: PreemptionPolicy, draft: Draft) -> Steps[Draft | None]:
@@ -32,7 +49,7 @@ def with_suspensions(policy: PreemptionPolicy, draft: Draft) -> Steps[Draft | No
         victim.leave(around)
     # Where the node has room for only some to stay, those with the most to lose do.
     for victim in sorted(candidates, key=lambda v: (-v.bare_pods, v.since)):
-        kept = [dataclasses.replace(spot, shares=()) for spot in victim.spots]
+        kept = kept_by(victim)
         if _leaves_room(draft, victim, kept, room) and (
             yield from _is_borne(draft, victim, around)
         ):

@@ -34,8 +34,11 @@ class Terms:
         team: Team,
         now: float,
         obstacles: Obstacles,
+        *,
+        is_guaranteed: bool,
     ) -> None:
-        """`team` is the preemptor's."""
+        """`team` and `is_guaranteed` are the preemptor's."""
+        self._is_guaranteed = is_guaranteed
         self._state = state
         self._deadline = prospects.deadline
         self._team = team
@@ -45,7 +48,8 @@ class Terms:
 
     def _deadline_for(self, victim: Victim, reason: PreemptionReason) -> Deadline:
         """What is left of its team's minRuntime is added, since that is the administrator's."""
-        if reason is not PreemptionReason.RECLAIM:
+        is_owed = self._is_guaranteed and reason is PreemptionReason.IDLE
+        if reason is not PreemptionReason.RECLAIM and not is_owed:
             return self._state.deadlines.from_now(self._now)
         if not (least := self._state.teams.of(victim.namespace).min_runtime_seconds):
             return self._deadline
