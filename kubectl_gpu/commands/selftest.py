@@ -147,7 +147,7 @@ def _reason_to_skip(case: Case, node: GpuNode, *, no_changes: bool) -> str | Non
 
 
 async def _results(session: Session, view: GpuView, image: str) -> AsyncIterator[Result]:
-    if view.cordoned or view.shares or view.gpu.unowned_mib:
+    if view.cordoned or view.shares or view.suspended or view.gpu.unowned_mib:
         state = "cordoned" if view.cordoned else "in use"
         yield Result(view.gpu.index, "all", "skipped", note=f"the GPU is {state}")
         return

@@ -22,6 +22,8 @@ from kubectl_gpu import text
 from kubectl_gpu.session import FORBIDDEN, Session
 
 _POLL_SECONDS = 0.5
+# When a node refuses, the controller ends the suspension first, and then writes the cause.
+_CAUSE_LAG_SECONDS = 5
 _POD_KINDS = ("", "po", "pod", "pods")
 _FAILED, _NOT_YET = 1, 3
 """Exit codes. 2 is for a mistake in the flags."""
@@ -88,7 +90,7 @@ def _of_suspending(pod: Pod, serial: int) -> Outcome:
     if found.keeps_off_the_gpu:
         return Outcome("Pending", "is still being suspended", is_final=False)
     events = f"`kubectl describe pod -n {pod.metadata.namespace} {pod.metadata.name}` says why"
-    return _refusal_of(pod) or Outcome("Failed", f"goes on running; {events}")
+    return _refusal_of(pod) or Outcome("Failed", f"goes on running; {events}", is_final=False)
 
 
 def _of_resuming(pod: Pod, serial: int) -> Outcome:
@@ -98,7 +100,7 @@ def _of_resuming(pod: Pod, serial: int) -> Outcome:
     if found.step is Step.RESUMING:
         return Outcome("Pending", "has its GPU back, and is still resuming", is_final=False)
     told = pod.condition(names.POD_CONDITION)
-    if found.waits_since is None or told is None or told.status != "False":
+    if not found.is_waiting or told is None or told.status != "False":
         return Outcome("Pending", "is still suspended, and resumes when it can", is_final=False)
     why = told.message.replace(SEPARATOR, "; ")
     # Room that is being made comes within moments, and other room may take hours.
@@ -163,6 +165,8 @@ async def _awaited(session: Session, pod: Pod, wish: Wish, deadline: float) -> O
         outcome = outcome_of(pod, await session.client.get(resources.PODS, pod.key), wish)
         if outcome.is_final or time.monotonic() > deadline:
             return outcome
+        if outcome.state == "Failed":
+            deadline = min(deadline, time.monotonic() + _CAUSE_LAG_SECONDS)
         await anyio.sleep(_POLL_SECONDS)
 
 

@@ -56,7 +56,7 @@ def _waits(pod: Pod) -> bool:
         return False
     if pod.spec.node_name:
         found = suspension.current(pod)
-        return bool(found and found.waits_since and suspension.is_suspended(pod))
+        return found is not None and found.is_waiting
     ours = pod.condition(names.POD_CONDITION)
     if ours is None:
         return pod.gated

@@ -46,8 +46,8 @@ class Totals:
             else f"{self.suspended_pods:,} suspended pods have"
         )
         return (
-            f"{pods} given up {self.suspended_gpus:,.2f} GPUs, and {self.won_back_gpus:,.2f} of "
-            "that is won back: others have booked it."
+            f"{pods} given up {self.suspended_gpus:,.2f} GPUs. Others have booked "
+            f"{self.won_back_gpus:,.2f} of that, which is won back."
         )
 
     @property

@@ -1,7 +1,11 @@
 """`kubectl gpu suspend` and `resume`, and what the other commands show of a suspended pod."""
 
 import json
+import re
+import sys
+import urllib.request
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 
@@ -10,7 +14,8 @@ from gpu_core.api.suspension import Suspension, Wish
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu.commands.suspending import outcome_of
 from kubectl_gpu.commands.why.answers import answer_for
-from tests.support import make
+from tests.support import console, make
+from tests.support.cluster import eventually
 from tests.support.hardware import add_node
 from tests.support.pods import bound
 
@@ -47,7 +52,8 @@ WAITS = stored("Suspended", 2, waits_since=NOW)
         ("suspend", pod_with(stored("Suspending", 2)), "Pending", False),
         ("suspend", pod_with(WAITS), "Pending", False),
         ("suspend", pod_with(stored("Suspended", 2)), "Suspended", True),
-        ("suspend", pod_with(stored("Resumed", 2)), "Failed", True),
+        ("suspend", pod_with(stored("Resumed", 2)), "Failed", False),
+        ("suspend", pod_with(stored("Resumed", 2), NO_RAM), "Failed", True),
         ("suspend", pod_with(stored("Suspended", 2), uid="2"), "Failed", True),
         ("resume", pod_with(stored("Suspended", 2), NO_ROOM), "Pending", False),
         ("resume", pod_with(WAITS, MAKING_ROOM), "Waiting", False),
@@ -146,7 +152,9 @@ def test_each_step_is_shown_and_only_a_suspended_pods_room_is_free(api):
         assert listed["totals"]["bookedGpus"] == 1 - listed["totals"]["suspendedGpus"]
         assert f"notebook a whole GPU ({words})" in attempt(api, "list", as_tenant)[1]
         assert api.why("notebook")["reason"] == step
-    assert "1 suspended pod has given up 1.00 GPUs, and 0.00 of that" in attempt(api, "list")[1]
+    assert (
+        "1 suspended pod has given up 1.00 GPUs. Others have booked 0.00" in attempt(api, "list")[1]
+    )
     assert attempt(api, "top", as_tenant)[1].count("?/- ?/- suspended") == 1
     assert attempt(api, "why", as_tenant)[1] == (
         f"Pod {api.namespace}/notebook is suspended (Suspended). - it was suspended as idle 3h "
@@ -154,6 +162,28 @@ def test_each_step_is_shown_and_only_a_suspended_pods_room_is_free(api):
         f"CPU use rises, or after `kubectl gpu resume -n {api.namespace} notebook`"
     )
     assert f"{api.namespace}/notebook evicted" in api.gpu("drain", "a", "--force", "--dry-run")
+
+
+@pytest.mark.slow
+def test_the_console_shows_a_suspended_pod_that_waits_to_a_tenant_too(api):
+    def page(address, query):
+        with urllib.request.urlopen(f"{address}?{query}") as response:
+            return " ".join(re.sub("<[^>]*>", " ", response.read().decode()).split())
+
+    add_node(api, "a", "h100:1")
+    run(api, "trial")
+    api.sandbox.stop("controller")
+    tell(api, "trial", stored("Suspended", cause="Preempted", waits_since=NOW), NO_ROOM, serial=1)
+    program, key = Path(sys.executable).with_name("kubectl-gpu"), f"{api.namespace}/trial"
+    for kubeconfig in (api.tenant_kubeconfig(), api.sandbox.kubeconfig):
+        with console.serving(program, "ui", f"--kubeconfig={kubeconfig}") as address:
+            eventually(lambda at=address: "suspended for another pod" in page(at, ""))
+            assert "NoRoom ‖ suspended" in page(address, "view=queue")
+            assert "is suspended, and is waiting for its GPU" in page(address, f"pod={key}")
+            if kubeconfig == api.sandbox.kubeconfig:
+                assert "1 GPU, 0% booked" in page(address, "state=suspended")
+                assert "1 suspended pod has given up 1.00 GPUs" in page(address, "")
+                assert "waits for its GPU" in page(address, "gpu=a/0")
 
 
 def test_why_tells_a_running_pod_that_it_is_idle_and_could_not_be_suspended():

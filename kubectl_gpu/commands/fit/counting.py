@@ -110,6 +110,7 @@ class Counting:
     def _concluded(self, verdict: Verdict, keys: Sequence[str]) -> Verdict:
         rehearsal = self._rehearsal
         later = [rehearsal.evictions[key] for key in keys if key in rehearsal.evictions]
+        victims = {key for found in later for key in found}
         waiting = [k for k in keys if k not in rehearsal.places and k not in rehearsal.evictions]
         places = [rehearsal.places[key] for key in keys if key in rehearsal.places]
         return replace(
@@ -117,7 +118,8 @@ class Counting:
             places=places,
             cost=sum((place.cost for place in places), FREE),
             later=len(later),
-            evicts=sorted({key for found in later for key in found}),
+            evicts=sorted(victims - rehearsal.suspended),
+            suspends=sorted(victims & rehearsal.suspended),
             starts=sorted(filter(None, map(rehearsal.start_of, waiting))),
             no_fit=_by_owner(rehearsal.why_not(waiting[0])) if waiting else verdict.no_fit,
         )

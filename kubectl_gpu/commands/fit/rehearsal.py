@@ -76,6 +76,8 @@ class Rehearsal:
         """By key, the pods that would start now."""
         self.evictions: dict[str, list[str]] = {}
         """By key, the pods for which room would be made, and those that would be evicted for each."""
+        self.suspended: set[str] = set()
+        """The keys of those among the latter that would only be suspended."""
         self._refusals: dict[str, NoFit] = {}
 
     async def load(self) -> None:
@@ -171,6 +173,7 @@ class Rehearsal:
                     victims = [victim.key for found in decision.evictions for victim in found.pods]
                     for key in decision.reservation.pod_keys:
                         self.evictions.setdefault(key, []).extend(victims)
+                    self.suspended |= {e.pods[0].key for e in decision.evictions if e.suspends_by}
             finish(self._cache.keeper.refresh())
 
     def _start(self, assignment: Assignment) -> None:

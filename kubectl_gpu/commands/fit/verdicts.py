@@ -32,6 +32,7 @@ class Verdict:
     later: int = 0
     """The pods for which room would be made."""
     evicts: list[str] = field(default_factory=list)
+    suspends: list[str] = field(default_factory=list)
     replaces: int = 0
     no_fit: NoFit | None = None
     starts: list[float] = field(default_factory=list)
@@ -56,6 +57,7 @@ def as_data(verdict: Verdict) -> dict[str, object]:
         "places": [{"node": place.node, "gpus": place.gpus} for place in places or ()],
         "wouldStartAfterEvictions": verdict.later,
         "evicts": verdict.evicts,
+        "suspends": verdict.suspends,
         "replaces": verdict.replaces,
         "reason": no_fit and no_fit.reason.value,
         "details": no_fit.lines if no_fit else (),
@@ -88,8 +90,9 @@ def _details(verdict: Verdict) -> list[str]:
         lines.append(f"on {some(places, _MAX_NAMES)}")
         lines += team_use.lines(quantity_of(verdict.cost.memory), verdict.account)
     if verdict.later:
-        how = f"evicting {some(verdict.evicts, _MAX_NAMES)}" if verdict.evicts else "pods have left"
-        lines.append(f"{verdict.later} more would start after {how}")
+        ways = {"evicting": verdict.evicts, "suspending": verdict.suspends}
+        how = " and ".join(f"{way} {some(keys, _MAX_NAMES)}" for way, keys in ways.items() if keys)
+        lines.append(f"{verdict.later} more would start after {how or 'pods have left'}")
     if no_fit := verdict.no_fit:
         rest = verdict.pod_set.replicas - len(verdict.places or ()) - verdict.later
         lines.append(f"{rest} would wait ({no_fit.reason.value}): {'; '.join(no_fit.lines)}")

@@ -164,7 +164,7 @@ def _of_suspension(pod: Pod, classes: Mapping[str, DeviceClass]) -> Answer | Non
         tuple(suspended.details(pod, found, classes)),
         pod.condition(names.POD_CONDITION),
     )
-    if suspension.is_suspended(pod) and found.waits_since and ours and ours.status == "False":
+    if found.is_waiting and ours and ours.status == "False":
         answer = _from_condition(pod, ours)
         headline = "is suspended, and is waiting for its GPU"
         return replace(answer, headline=headline, details=(*answer.details, *details))

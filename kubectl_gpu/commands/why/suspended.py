@@ -40,9 +40,8 @@ def details(pod: Pod, found: Suspension, classes: Mapping[str, DeviceClass]) -> 
     elif found.waits_since:
         waited = suspensions.age_of(found.waits_since)
         yield f"it has waited {waited} for the same GPU of {pod.spec.node_name}"
-        if limit := _limit_seconds(classes):
-            left = duration.rough(found.waits_since.timestamp() + limit - time.time())
-            yield f"it is evicted if it still waits in {left}"
+        if (limit := _limit_seconds(classes)) and (evicted_at := found.evicted_at(limit)):
+            yield f"it is evicted if it still waits in {duration.rough(evicted_at - time.time())}"
     else:
         command = f"`kubectl gpu resume -n {pod.metadata.namespace} {pod.metadata.name}`"
         wakes = "when its CPU use rises, or " if found.cause is Cause.IDLE else "only "

@@ -4,6 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import make
+from tests.support.staged_plugins import StagedPlugins
 
 
 def scraped(stage, name):
@@ -35,3 +36,29 @@ def test_shares_count_as_their_parts_for_the_team_of_the_time_and_outlast_their_
     assert scraped(stage, "gpu_dra_inherited_gpus") == {("vision", "team"): 1}
     held = scraped(stage, "gpu_dra_held_gpu_seconds_total")
     assert held == pytest.approx({("vision", "team"): 10}, abs=0.5)
+
+
+def test_suspended_time_is_not_held_and_is_won_back_while_others_have_the_room(life):
+    stage, plugins, lab = life.stage, StagedPlugins(life), ("lab", "lab")
+    stage.node("a", "h100:1")
+    life.budget("lab")
+    stage.lead()
+    life.add("notebook", "lab")
+    life.run()
+    plugins.ask("notebook", "suspend")
+    life.run(10)
+    held = scraped(stage, "gpu_dra_held_gpu_seconds_total")[lab]
+    life.run(100)
+    assert scraped(stage, "gpu_dra_won_back_gpu_seconds_total") == {}
+    life.add("batch", "other", spec=make.mps(25))
+    life.run(200)
+    assert scraped(stage, "gpu_dra_held_gpu_seconds_total")[lab] == held
+    assert scraped(stage, "gpu_dra_suspended_gpu_seconds_total") == pytest.approx({lab: 305}, abs=5)
+    assert scraped(stage, "gpu_dra_won_back_gpu_seconds_total") == pytest.approx({lab: 50}, abs=1)
+    stage.lead(10)
+    assert scraped(stage, "gpu_dra_inherited_gpus") == {("", "other"): 0.25}
+    assert scraped(stage, "gpu_dra_inherited_suspended_gpus") == {lab: 1}
+    assert scraped(stage, "gpu_dra_inherited_won_back_gpus") == {lab: 0.25}
+    assert scraped(stage, "gpu_dra_suspended_pods") == {lab: 1}
+    booked = stage.loop.run_until_complete(stage.leader.scrape()).decode()
+    assert ('pod="batch-' in booked, 'pod="notebook-' in booked) == (True, False)
