@@ -6,6 +6,7 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
+from gpu_sandbox.loads import LOAD
 from tests.support import make
 from tests.support.cluster import ROOT, eventually
 
@@ -88,6 +89,80 @@ def test_each_jupyterhub_profile_gets_its_gpu(cluster):
     small, isolated, whole = (cluster.seen_by(f"jupyter-{number}") for number in (1, 2, 3))
     assert (small[0][MEMORY], isolated[1][1].split()[1]) == ("0=4096M", "1g.10gb")
     assert (MEMORY in whole[0], len(whole[1])) == (False, 1)
+
+
+def without_ram_request(resources):
+    """The test machine has less RAM than a GPU node. The limit is what the copy is held to."""
+    return {"requests": {"memory": "16Mi"}, "limits": resources["limits"]}
+
+
+def start_notebook(cluster):
+    """As the hub would, under the recipe's budget with the shortest idle rule."""
+    cluster.add_sizes("notebooks")
+    budget = YAML(typ="safe").load(RECIPES / "notebooks-budget.yaml")
+    budget["spec"] |= {"namespaces": [cluster.namespace], "idle": {"after": "10s"}}
+    cluster.add_for_test(budget)
+    values = YAML(typ="safe").load(RECIPES / "notebooks-jupyterhub-values.yaml")
+    profile = values["singleuser"]["profileList"][1]["kubespawner_override"]
+    resources = without_ram_request({"limits": {"memory": f"{profile['mem_limit']}i"}})
+    containers = [
+        make.limited("notebook", {}, command=["sleep", "9999"]) | {"resources": resources}
+    ]
+    notes = profile["extra_annotations"] | {LOAD: "1000,0"}
+    cluster.create(make.noted(make.pod("notebook", containers=containers), notes))
+    cluster.running("notebook")
+
+
+def start_sweep(cluster, namespace):
+    """One trial of it, which keeps its GPU busy. Returns the pod's name."""
+    priority, job = YAML(typ="safe").load_all(RECIPES / "sweep.yaml")
+    cluster.add_for_test(priority)
+    pod = job["spec"]["template"]["spec"]
+    (trial,) = pod["containers"]
+    trial |= {"image": "busybox:1.37", "command": ["sleep", "9999"]}
+    trial["resources"] = without_ram_request(trial["resources"])
+    job["spec"]["parallelism"] = pod["terminationGracePeriodSeconds"] = 1
+    cluster.create(make.noted(job, {LOAD: "1000,90"}), namespace=namespace)
+    return cluster.all_running(1, namespace)[0]["metadata"]["name"]
+
+
+@pytest.mark.slow
+@pytest.mark.minutes(3)
+def test_an_idle_notebook_and_a_sweep_take_turns_on_one_gpu_and_the_commands_show_it(cluster):
+    def data(*words):
+        return json.loads(cluster.gpu(*words, "-o", "json"))
+
+    cluster.use_gpus("l4:1", driver_version="580.65.06")
+    start_notebook(cluster)
+    eventually(lambda: "Suspendable: " in " ".join(cluster.why("notebook")["details"]))
+    (idle,) = eventually(lambda: data("top", "--idle=5s")["items"])
+    assert (idle["name"], data("top", "--idle=1h")["items"]) == ("notebook", [])
+    batch = cluster.new_namespace()
+    fit = ("kubectl", "gpu", "fit", "-f-", "-n", batch)
+    rival = json.dumps(make.asking(make.pod("rival"), "1"))
+    eventually(lambda: f"suspending {cluster.namespace}/notebook" in cluster.run(*fit, stdin=rival))
+    trial = start_sweep(cluster, batch)
+    assert cluster.why("notebook")["suspension"]["cause"] == "Idle"
+    totals = data("list")["totals"]
+    assert (totals["bookedGpus"], totals["wonBackGpus"]) == (1, 1)
+    assert data("top", "--idle=1s", "-n", cluster.namespace)["items"] == []
+    eventually(lambda: cluster.metric("gpu_dra_won_back_gpu_seconds_total") > 0)
+    assert cluster.metric("gpu_dra_suspended_pods{") == 1
+
+    eventually(lambda: "Suspendable: " in cluster.gpu("why", trial, "-n", batch))
+    cluster.patch("pods", "notebook", {"metadata": {"annotations": {LOAD: "1000,50"}}})
+    as_tenant = f"--kubeconfig={cluster.tenant_kubeconfig(role='edit')}"
+    eventually(lambda: cluster.gpu("resume", "notebook", as_tenant))
+    (waiting,) = eventually(lambda: data("queue")["waiting"])
+    assert (waiting["pod"], waiting["suspended"]) == (trial, True)
+    done = cluster.attempt("kubectl", "gpu", "resume", trial, "-n", batch)
+    assert (done.returncode, "waits in the queue" in done.stdout) == (3, True)
+    assert "evicted if it still waits" in " ".join(data("why", trial, "-n", batch)["details"][-1:])
+
+    assert data("suspend", "notebook", as_tenant)["items"][0]["state"] == "Suspended"
+    eventually(lambda: data("why", trial, "-n", batch)["reason"] == "NotWaiting")
+    pods = cluster.running("notebook"), cluster.running(trial, batch)
+    assert [pod["status"]["containerStatuses"][0]["restartCount"] for pod in pods] == [0, 0]
 
 
 @pytest.mark.slow

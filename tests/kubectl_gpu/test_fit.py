@@ -133,6 +133,8 @@ def test_it_warns_of_each_trap_and_of_nothing_in_the_recipes(api):
     for name in ("vllm", "training"):
         done = run(api, (ROOT / f"examples/recipes/{name}.yaml").read_text())
         assert ("2 of 2 would start now" in done.stdout, "!" in done.stdout) == (True, False)
+    done = run(api, (ROOT / "examples/recipes/sweep.yaml").read_text())
+    assert ("4 of 4 would start now" in done.stdout, "!" in done.stdout) == (True, False)
 
 
 @pytest.mark.slow

@@ -120,9 +120,9 @@ class Cluster(Rest):
         text = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         self._cluster_wide += self.run("kubectl", "apply", "-o=name", "-f-", stdin=text).split()
 
-    def add_sizes(self):
+    def add_sizes(self, recipe="sizes"):
         """Those of the recipe, as the chart makes them, until the test ends."""
-        values = YAML(typ="safe").load(ROOT / "examples/recipes/sizes-values.yaml")
+        values = YAML(typ="safe").load(ROOT / f"examples/recipes/{recipe}-values.yaml")
         arguments = [f"--set-json=sizes={json.dumps(values['sizes'])}", "--kube-version=1.34.3"]
         arguments += [f"--set={setting}" for setting in self.options.chart_settings()]
         arguments += ["--show-only=templates/deviceclasses.yaml"]
