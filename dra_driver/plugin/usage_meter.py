@@ -206,10 +206,10 @@ class UsageMeter:
         """The UIDs of the pods whose work that of these processes could be."""
         found: set[str] = set()
         for pid in pids:
-            if not self._node_pods.can_trace(pid):  # as when it has ended since
-                found.update(pod_uids)
-            elif self._node_pods.is_mps_server(pid):
+            if self._node_pods.is_mps_server(pid):
                 found.update(mps_clients)
+            elif not self._node_pods.can_trace(pid):  # as when it has ended since
+                found.update(pod_uids)
             elif uid := self._node_pods.pod_uid_of(pid):
                 found.add(uid)
         return found
