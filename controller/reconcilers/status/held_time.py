@@ -40,6 +40,9 @@ class _Tally:
     seconds: GpuSeconds = field(default_factory=GpuSeconds)
     inherited: Mapping[Labels, float] = field(default_factory=dict)
 
+    def begin(self, gpus: Mapping[Labels, float], since: str) -> None:
+        self.inherited = {(*labels, since): amount for labels, amount in gpus.items()}
+
     def change(self, namespace: str, model: str, parts: int) -> None:
         self.parts[namespace, model] += parts
         if not self.parts[namespace, model]:
@@ -107,7 +110,7 @@ class HeldTime:
         for tally in self._tallies:
             gpus = self._gpus(tally)
             if is_first:
-                tally.inherited = {(*labels, self._since): n for labels, n in gpus.items()}
+                tally.begin(gpus, self._since)
             tally.seconds.add(gpus, now - self._counted_until, moment)
         self._counted_until = now
 
