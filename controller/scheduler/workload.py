@@ -127,8 +127,8 @@ class SchedulingKey:
     reach: Reach = Reach.EVICT
     hindrance: str = ""
     """Why no room is made for it, in words for its owner."""
-    takes_idle: bool = True
-    """Whether idle pods give way to it."""
+    replaces_idle: bool = False
+    """It is likely to be idle too. No idle pod gives way to it, and others only to its guarantee."""
     is_unevictable: bool = False
     """Its room could not be taken back in the ordinary way, so it borrows from no guarantee."""
     topology: Topology = field(default_factory=Topology)
@@ -208,9 +208,9 @@ class Workload:
         asks = dataclasses.replace(self.asks, reach=Reach.WAIT, hindrance=hindrance)
         return dataclasses.replace(self, asks=asks)
 
-    def sparing_the_idle(self, hindrance: str) -> "Workload":
+    def replacing_an_idle_pod(self, hindrance: str) -> "Workload":
         said = self.asks.hindrance or hindrance
-        asks = dataclasses.replace(self.asks, takes_idle=False, hindrance=said)
+        asks = dataclasses.replace(self.asks, replaces_idle=True, hindrance=said)
         return dataclasses.replace(self, asks=asks)
 
     def placed_on(self, node: str, since: float = 0) -> PlacedPod | None:

@@ -14,6 +14,8 @@ _LONGEST_NOTICE_SECONDS = 600
 
 SOON, IDLE, BUSY = "IdleSoon", "Idle", "Busy"
 """The reasons of the pod's condition. It gives way only with the second."""
+REPLACEMENT = "ReplacesIdlePod"
+"""Its reason on a pod that waits in the place of one which was evicted as idle."""
 
 
 def parse_after(value: object) -> int:

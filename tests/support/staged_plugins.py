@@ -17,6 +17,8 @@ class StagedPlugins:
         self.problems = {}
         self.outcomes = {}
         """`hang`, `refuse` or `fail`, by app and step."""
+        self.idlers = set()
+        """The apps whose pods are idle from the moment that they have a GPU."""
         self.suspended = []
         """The app of each pod that has been suspended."""
         self.off_gpu = set()
@@ -29,6 +31,7 @@ class StagedPlugins:
         self._idle_since |= {key: self.life.time() for key in self.life.pods(app, running=True)}
 
     def work(self, app):
+        self.idlers.discard(app)
         for key, pod in self.life.pods(app).items():
             self._idle_since.pop(key, None)
             if found := suspension.current(Pod.model_validate(pod)):
@@ -47,8 +50,9 @@ class StagedPlugins:
 
     def _answer(self, key, app, found):
         phase = Step.SUSPENDING if found.keeps_off_the_gpu else Step.RESUMING
-        outcome, now = self.outcomes.get((app, phase.value)), self.life.stage.loop.time()
-        began = self._begun.setdefault((key, found.serial, phase), now)
+        now = self.life.stage.loop.time()
+        begun = now, self.outcomes.get((app, phase.value))
+        began, outcome = self._begun.setdefault((key, found.serial, phase), begun)
         if now < began + (math.inf if outcome == "hang" else self.copy_seconds):
             return {}
         if outcome == "fail":
@@ -71,6 +75,8 @@ class StagedPlugins:
         is_ordered = any(c["type"] == names.SUSPENDED_CONDITION for c in conditions)
         if is_ordered and (found := suspension.current(Pod.model_validate(stored))):
             entry = {"serial": found.serial, **self._answer(key, app, found)}
+        elif app in self.idlers:
+            self._idle_since.setdefault(key, self.life.time())
         entry |= {"idleSince": self._idle_since[key]} if key in self._idle_since else {}
         return entry | ({"suspendProblem": self.problems[app]} if app in self.problems else {})
 

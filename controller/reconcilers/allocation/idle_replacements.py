@@ -2,17 +2,20 @@
 
 Such a pod is likely to be idle too. If other idle pods gave way to it, their replacements would do
 the same to the next, and a single workload that waits would have every idle pod evicted in turn.
+If busy pods did, for its priority or its team's fair share, they would lose their work to it for ever.
 """
 
 from collections import Counter
 
 from controller.cache import Cache
 from gpu_core import names
+from gpu_core.api import idleness, suspension
+from gpu_core.api.suspension import Cause, Step
 from gpu_core.k8s.pod import Pod
 
 HINDRANCE = (
-    "it replaces a pod that was evicted for being idle, so no idle pod gives way to it; "
-    "delete it to ask anew"
+    "it replaces a pod that was evicted for being idle, so only its team's guarantee makes room "
+    "for it; delete it to ask anew"
 )
 # An owner makes the replacement once the pod has gone, at the latest, or makes none.
 _EXPECTED_SECONDS = 3600
@@ -30,7 +33,9 @@ class IdleReplacements:
         cache.watches.pods.subscribe(self._on_pod)
 
     def __contains__(self, pod: Pod) -> bool:
-        return pod.metadata.uid in self._uids
+        """Its condition tells a new leader."""
+        told = pod.condition(names.IDLE_CONDITION)
+        return pod.metadata.uid in self._uids or bool(told and told.reason == idleness.REPLACEMENT)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if old and new is None:
@@ -48,8 +53,12 @@ class IdleReplacements:
 
     def _is_evicted_as_idle(self, old: Pod, new: Pod) -> bool:
         is_deleted = new.metadata.deletion_timestamp and not old.metadata.deletion_timestamp
-        is_ours = is_deleted and self._cache.pods.get(new).ends_by is not None
-        return bool(is_ours) and new.has_condition(names.IDLE_CONDITION)
+        if not is_deleted:
+            return False
+        if (found := suspension.current(new)) and found.step is Step.SUSPENDING:
+            return found.cause is Cause.IDLE
+        is_ours = self._cache.pods.get(new).ends_by is not None
+        return is_ours and new.has_condition(names.IDLE_CONDITION)
 
     def _forget_old(self) -> None:
         while self._evicted_at:

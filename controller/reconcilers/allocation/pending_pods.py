@@ -22,7 +22,7 @@ from controller.reconcilers.pods import AllocatorMode
 from controller.reconcilers.writes import Writes
 from controller.scheduler.workload import PodClaims
 from gpu_core import names
-from gpu_core.api import stages
+from gpu_core.api import idleness, stages
 from gpu_core.api.gangs import GangStart
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.client.errors import KubeError
@@ -168,7 +168,7 @@ class PendingPods(AllocatorMode):
         if state.refused_write or pause:
             workload = workload.only_waiting(pause.hindrance if pause else _REFUSED)
         if pod in self._idle_replacements:
-            workload = workload.sparing_the_idle(HINDRANCE)
+            workload = workload.replacing_an_idle_pod(HINDRANCE)
         cache.gangs.note_submitted(pod, membership)
         self._engine.submit(workload, is_new=not state.is_in_the_mix)
         state.join_the_mix()
@@ -179,7 +179,7 @@ class PendingPods(AllocatorMode):
                 await cache.gangs.count_succeeded(pod, membership.gang, now)
                 if (left := state.first_seen + _SETTLE_SECONDS - now) > 0:
                     return left
-            await self._writes.report(pod, no_fit)
+            await self._report(pod, no_fit)
         tolerations_lapse_in = cache.resolver.seconds_until_tolerations_lapse(claims)
         return min(
             filter(
@@ -188,6 +188,11 @@ class PendingPods(AllocatorMode):
             ),
             default=None,
         )
+
+    async def _report(self, pod: Pod, no_fit: NoFit) -> None:
+        await self._writes.report(pod, no_fit)
+        if pod in self._idle_replacements:
+            await self._writes.set_idle(pod, idleness.REPLACEMENT, HINDRANCE)
 
     async def _block(self, pod: Pod, no_fit: NoFit, state: PodState) -> float | None:
         """For a pod that no amount of room would help."""

@@ -24,8 +24,8 @@ class IdlePods:
         self._preemptor = preemptor
         self._now = now
         self._by_namespace = state.snapshot.neighbours.giving_way_in
-        takes_idle = all(member.workload.asks.takes_idle for member in preemptor.members)
-        namespaces = self._by_namespace if takes_idle and preemptor.reach is Reach.EVICT else ()
+        takes_idle = preemptor.reach is Reach.EVICT and not preemptor.replaces_idle
+        namespaces = self._by_namespace if takes_idle else ()
         self.teams = dict.fromkeys(map(state.teams.of, namespaces))
         """Those that have any."""
         self.exist = bool(self.teams)

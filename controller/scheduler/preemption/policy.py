@@ -59,7 +59,8 @@ class PreemptionPolicy:
         self.account = self.rights.account
         self.is_guaranteed = self.rights.depth > 0
         self.may_move = preemptor.reach is Reach.EVICT and state.has_movable_pods()
-        self._may_evict = preemptor.reach is Reach.EVICT and state.tuning.preemption
+        has_rights = self.is_guaranteed or not preemptor.replaces_idle
+        self._may_evict = preemptor.reach is Reach.EVICT and state.tuning.preemption and has_rights
         self._may_preempt = self._may_evict and self._has_lower_priorities()
         self.borrowers = (
             self.rights.borrowers(frees_own=self._may_preempt) if self._may_evict else {}

@@ -21,6 +21,10 @@ class Preemptor:
     reach: Reach
     waiting_since: float
 
+    @property
+    def replaces_idle(self) -> bool:
+        return any(member.workload.asks.replaces_idle for member in self.members)
+
     @classmethod
     def of(cls, key: str, members: Sequence[Member], price: Price) -> "Preemptor":
         workloads = [member.workload for member in members]

@@ -224,7 +224,7 @@ class Revisits:
             or (is_starving and eq_class.failure.by_budget)
         ):
             return _Right.TAKE
-        rights = (head.priority, eq_class.reach, eq_class.asks.takes_idle)
+        rights = (head.priority, eq_class.reach, eq_class.asks.replaces_idle)
         key = (state.teams.of(namespace), price.with_closed.key, *rights)
         if key not in verdicts:
             preemptor = Preemptor.of(head.key, eq_class.front(), price)

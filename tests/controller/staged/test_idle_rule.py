@@ -156,7 +156,10 @@ def test_of_a_teams_idle_replicas_only_the_borrowed_go(life, plugins):
     assert (life.evicted, life.running()) == (["server"], {"server": 2, "batch": 1})
 
 
-def test_one_pod_that_waits_does_not_have_every_idle_pod_evicted_in_turn(life, plugins):
+@pytest.mark.parametrize("has_failover", [False, True])
+def test_one_pod_that_waits_does_not_have_every_idle_pod_evicted_in_turn(
+    life, plugins, has_failover
+):
     begin(life, "t4:3")
     for app in ("ann", "bo", "cy"):
         life.add(app, "lab", kind="StatefulSet")
@@ -165,12 +168,26 @@ def test_one_pod_that_waits_does_not_have_every_idle_pod_evicted_in_turn(life, p
         plugins.idle(app)
         life.run()
     life.add("batch", "lab")
-    life.run(400, tick=2)
+    life.run(200, tick=2)
+    if has_failover:
+        life.stage.lead()
+    life.run(200, tick=2)
     assert life.evicted == ["ann"]
     assert "delete it to ask anew" in life.condition("ann")["message"]
     life.delete(next(iter(life.pods("ann"))))
     life.run(10)
     assert life.running() == {"ann": 1, "cy": 1, "batch": 1}
+
+
+def test_an_idle_pods_replacement_does_not_take_a_fair_share_back(life, plugins):
+    begin(life, "t4:2")
+    life.budget("other")
+    life.add("notebook", "lab", kind="StatefulSet")
+    plugins.idlers.add("notebook")
+    life.run()
+    life.add("batch", "other", replicas=2)
+    life.run(2000, tick=20)
+    assert (life.evicted, life.running()) == (["notebook"], {"batch": 2})
 
 
 def test_a_gang_gives_way_only_if_all_of_it_is_idle(life, plugins):

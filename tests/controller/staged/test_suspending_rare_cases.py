@@ -148,17 +148,18 @@ def test_a_resuming_that_the_last_leader_has_sent_cannot_land_later(life, plugin
     end(life, "urgent")
     life.run(2)
     life.add("next", "lab", priority=10)
-    life.api.before_write = None
 
     async def land(write):
-        if write.plural == "resourceclaims":
-            life.api.before_write = None
+        if write.has(names.POD_CONDITION):
+            await asyncio.sleep(1)  # or its new reason for waiting would change the pod by chance
+        elif write.plural == "resourceclaims" and sent:
+            late = sent.pop()
             with pytest.raises(ConflictError):
                 await Client(life.api).patch(
                     PODS, late.key, late.body, subresource="status", content_type=STRATEGIC
                 )
 
-    late, life.api.before_write = sent[0], land
+    life.api.before_write = land
     life.stage.lead()
     life.run(10)
     assert (plugins.steps("sweep"), life.running()["next"]) == (["Suspended"], 1)
