@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--driver",
         metavar="VERSION",
-        help="of the simulated GPU driver (%(default)s); from 615 it has hard memory limits",
+        help="of the simulated GPU driver (%(default)s); from 580 it can suspend, and from 615 set hard limits",
     )
     add(
         "--cgroup-backend",
