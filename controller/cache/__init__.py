@@ -70,9 +70,11 @@ class Cache(Lookups):
         return self.ledger.vacated_by(claim_key) is not None
 
     def is_suspended(self, claim_key: str) -> bool:
-        users = self.state.snapshot.neighbours.using_claim(claim_key)
+        """It does not go by the snapshot, which may still show a suspension that is called off."""
+        users = (pod for pod in self.watches.pods_by_claim[claim_key] if not pod.finished)
+        steps = filter(None, map(self.pods.suspension_of, users))
         is_left = claim_key in self.keeper.placed_pods.suspended_claims
-        return is_left or any(user.is_off_its_gpu for user in users)
+        return is_left or any(step.keeps_off_the_gpu for step in steps)
 
     def idle_since(self, pod: Pod) -> float | None:
         return self.activities.idle_since(pod)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -19,6 +20,7 @@ from controller.scheduler.quota.costs import FREE, Cost
 from controller.scheduler.quota.resource_quotas import Charge
 from controller.scheduler.snapshot import Snapshot
 from controller.scheduler.workload import Workload
+from gpu_core import booking
 from gpu_core.api.hold import HeldShare, HoldRecord
 from gpu_core.api.reasons import Reason
 from gpu_core.api.share import Share
@@ -117,6 +119,20 @@ def _is_usable(node: NodeState | None, spot: Spot, workload: Workload | None) ->
     }
 
 
+def _needs_a_suspended_pod_gone(spot: Spot, snapshot: Snapshot) -> bool:
+    """Such a pod does not end until it has resumed, which reserving its GPU would prevent."""
+    pods = (pod for pod in snapshot.neighbours.on_node(spot.node) if pod.is_suspended)
+    staying, node = [pod for pod in pods if not pod.terminating], snapshot.node(spot.node)
+    if not staying or node is None:
+        return False
+    gpus = {gpu for pod in staying for gpu, _ in node.shares_of(pod.claim_keys)}
+    if any(gpu in gpus and booking.mode_of(share) == "MIG" for gpu, share in spot.shares):
+        return True
+    kept = sum((Counter(dict(pod.requests)) for pod in staying), Counter[str]())
+    capacity = node.capacity or {}
+    return any(kept[name] + n > capacity.get(name, math.inf) for name, n in spot.resources)
+
+
 def _cost_of(spots: Sequence[Spot], snapshot: Snapshot) -> Cost:
     cost, trial = FREE, snapshot.fork()
     for spot in spots:
@@ -187,6 +203,9 @@ class Reservation:
             workload = workloads.get(pod.key) if pod else self.awaited
             if spot and not _is_usable(snapshot.node(spot.node), spot, workload):
                 return False
+        is_starving = self.purpose is Purpose.STARVATION
+        if is_starving and any(_needs_a_suspended_pod_gone(spot, snapshot) for spot in self.spots):
+            return False
         # A node's labels may have changed since its domain was chosen.
         asked = Topology.of_all(workload.asks.topology for workload in workloads.values())
         nodes = filter(None, (snapshot.node(spot.node) for spot in self.spots))

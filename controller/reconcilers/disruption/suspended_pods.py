@@ -1,5 +1,7 @@
 """Takes suspended pods through their steps, and tells those that ask whether they can be suspended."""
 
+import math
+
 import structlog
 
 from controller.cache.suspendables import NOT_PROVED
@@ -51,7 +53,9 @@ class SuspendedPods:
         if found is None or found.is_over:
             is_wished = wish == Wish("suspend", found.serial + 1 if found else 1)
             return await (self._by_hand(pod, found) if is_wished else self._tell_if_it_can(pod))
-        limit = cache.state.tuning.suspend_limit_seconds
+        # While its room is on its way, to end its wait would have others disturbed in vain.
+        kept = cache.state.reservations.of_pod(pod.key)
+        limit = math.inf if kept and kept.is_promised else cache.state.tuning.suspend_limit_seconds
         match suspension_steps.next_for(found, cache.activities.of(pod), wish, limit, now):
             case Store() as following:
                 await self._store(pod, following)

@@ -239,16 +239,15 @@ def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: flo
 def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
     state, preemptor, now, victims = policy.state, policy.preemptor, policy.now, draft.taken.victims
     nodes, team = {assignment.node for assignment in draft.assignments}, policy.team
-    awaited = [
-        pod
+    awaited = (
+        pod.ends_by or pod.suspends_by or now
         for pod in (*policy.forecast.leaving.values(), *policy.forecast.suspending)
         if pod.node in nodes or team.shares_a_limit_with(state.teams.of(pod.namespace))
-    ]
-    frees = (pod.ends_by or pod.suspends_by or now for pod in awaited)
+    )
     ends = (policy.terms.ends_by(v, policy.reason_for(v, draft.taken, draft.cost)) for v in victims)
     # If suspending fails, the eviction begins only then.
     delay = SUSPEND_SECONDS if draft.suspended else 0
-    until = SLACK_SECONDS + max([now, *frees, *(end + delay for end in ends)])
+    until = SLACK_SECONDS + max([now, *awaited, *(end + delay for end in ends)])
     reservation = Reservation(
         preemptor.key,
         preemptor.namespace,
@@ -265,5 +264,5 @@ def _decision(policy: PreemptionPolicy, draft: Draft) -> MakeRoom:
     evictions = tuple(eviction for victim, eviction in each.items() if not victim.awaited)
     broken_gangs = tuple(eviction for victim, eviction in each.items() if victim.awaited)
     yielded = tuple(kept for victim in victims for kept in victim.reservations)
-    hurried = tuple(suspending.too_slow(policy, awaited))
+    hurried = tuple(suspending.too_slow(policy, draft))
     return MakeRoom(reservation, evictions, yielded, broken_gangs, hurried)

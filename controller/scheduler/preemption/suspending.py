@@ -1,13 +1,13 @@
 """Which of a draft's victims need only be suspended. Such a pod frees its GPU, and keeps all else."""
 
 import dataclasses
-from collections.abc import Iterable
 
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Spot
 from controller.scheduler.preemption.draft import Draft
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.victims import Victim
+from controller.scheduler.reservations import gpus_of
 from controller.scheduler.snapshot import Snapshot
 from gpu_core import booking
 from gpu_core.api.suspension import SUSPEND_SECONDS
@@ -23,14 +23,25 @@ def deadline(now: float, free_by: float) -> float:
     return now + min(SUSPEND_SECONDS, max((free_by - now) / 2, free_by - now - _EVICTION_SECONDS))
 
 
-def too_slow(policy: PreemptionPolicy, awaited: Iterable[PlacedPod]) -> list[tuple[Pod, float]]:
+def too_slow(policy: PreemptionPolicy, draft: Draft) -> list[tuple[Pod, float]]:
     """The suspensions under way that could make a guarantee late, each with a deadline that cannot."""
-    if not policy.is_guaranteed:
-        return []
     now, owed = policy.now, policy.prospects.deadline
+    under_way = policy.forecast.suspending if policy.is_guaranteed else ()
+    slow = (pod for pod in under_way if (pod.suspends_by or now) > owed.free_by(now))
     latest = max(owed.protections_end, deadline(now, now + owed.margin))
-    slow = (pod for pod in awaited if (pod.suspends_by or now) > owed.free_by(now))
-    return [(placed.pod, latest) for placed in slow if not placed.terminating]
+    return [(placed.pod, latest) for placed in slow if _is_counted_on(policy, draft, placed)]
+
+
+def _is_counted_on(policy: PreemptionPolicy, draft: Draft, pod: PlacedPod) -> bool:
+    if policy.team.shares_a_limit_with(policy.state.teams.of(pod.namespace)):
+        return True
+    node, wanted = (
+        policy.state.snapshot.node(pod.node),
+        gpus_of(a.plan.spot for a in draft.assignments),
+    )
+    return any(
+        (pod.node, gpu) in wanted for gpu, _ in (node.shares_of(pod.claim_keys) if node else ())
+    )
 
 
 def kept_by(victim: Victim) -> list[Spot]:

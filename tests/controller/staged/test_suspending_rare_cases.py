@@ -94,16 +94,37 @@ def test_a_guarantee_does_not_wait_for_a_suspension_that_could_end_too_late(
 
 
 @pytest.mark.parametrize("needs", [{"cpu": "6"}, {"spec": make.mig("1g.10gb")}], ids=["cpu", "mig"])
-def test_no_gpu_is_held_for_a_pod_that_needs_a_suspended_one_to_end(life, plugins, needs):
+@pytest.mark.parametrize("is_held_first", [False, True])
+def test_no_gpu_is_held_for_a_pod_that_needs_a_suspended_one_to_end(
+    life, plugins, needs, is_held_first
+):
     life.stage.tuning = Tuning(hold_after_seconds=15)
     begin(life, "h100:1", cpu="8")
-    suspend_by_hand(life, plugins, "notebook", cpu="4")
+    life.add("notebook", "lab", cpu="4")
+    life.run()
     life.add("large", "lab", **needs)
+    life.run(30 if is_held_first else 0)
+    assert bool(starvation_holds(life)) == is_held_first
+    plugins.ask("notebook", "suspend")
     life.run(30)
     assert not starvation_holds(life)
     plugins.ask("notebook", "resume")
     life.run(10)
     assert plugins.steps("notebook") == ["Resumed"]
+
+
+def test_a_pod_is_not_evicted_for_its_long_wait_while_room_is_made_for_it(life, plugins):
+    life.stage.tuning = Tuning(suspend_limit_seconds=100)
+    begin(life)
+    life.budget("owner", guaranteed=T4)
+    life.add("sweep", "lab", **ASKS)
+    life.run()
+    life.add("owed", "owner", terminationGracePeriodSeconds=60)
+    life.run(80, tick=2)
+    life.budget("owner")
+    life.budget("lab", guaranteed=T4)
+    life.run(80, tick=2)
+    assert (plugins.steps("sweep"), life.evicted) == (["Resumed"], ["owed"])
 
 
 def test_a_pod_that_could_never_be_evicted_resumes_into_no_guarantee_of_others(life, plugins):
@@ -189,6 +210,20 @@ def test_a_resuming_stays_booked_when_the_pods_next_suspension_is_called_off(lif
     life.add("next", "lab", priority=10)
     life.run(10)
     assert life.pods("next", running=False)
+
+
+def test_a_pod_is_unharmed_when_its_first_suspension_is_called_off(life, plugins):
+    errors = [error_for(429, "not now")]
+
+    async def fail_once(write):
+        if write.has(names.HOLD_CONDITION) and errors:
+            raise errors.pop()
+
+    begin(life)
+    life.api.before_write = fail_once
+    preempt(life)
+    life.run(15)
+    assert (errors, plugins.suspended, life.evicted) == ([], ["sweep"], [])
 
 
 def test_a_pod_goes_on_resuming_when_its_next_suspension_is_called_off(life, plugins):
