@@ -9,6 +9,7 @@ from controller.scheduler.placement.neighbours import ORDINARY, PlacedPod, Stake
 from controller.scheduler.preemption.policy import PreemptionPolicy
 from controller.scheduler.preemption.victims import LOWEST, PreemptionReason
 from controller.scheduler.quota.costs import PodSize
+from gpu_core import names
 
 _LAST_RESORT = Stake(grace_seconds=math.inf)
 
@@ -34,20 +35,28 @@ def outlook_of(policy: PreemptionPolicy, residents: Residents, size: PodSize) ->
     return found
 
 
+def _as_idle(policy: PreemptionPolicy, pod: PlacedPod) -> tuple[bool, bool, float] | None:
+    """Whether it would be evicted, whether it is bare, and since when it is idle, if it gives way."""
+    if (since := policy.state.lookups.idle_since(pod.pod)) is None:
+        return None
+    # To find out anew whether it can be suspended is too slow for every idle pod of a cluster.
+    if policy.this_pass.suspends and pod.pod.has_condition(names.SUSPENDABLE_CONDITION):
+        return False, pod.stake.is_bare, since
+    if not policy.gives_way(pod):
+        return None
+    return not policy.must_suspend(pod), pod.stake.is_bare, since
+
+
 def _by_idle_pods(policy: PreemptionPolicy, residents: Residents, size: PodSize) -> Outlook | None:
-    if not residents.giving_way or not (
-        idle := list(filter(policy.gives_way, residents.giving_way))
-    ):
+    if not (residents.giving_way and policy.this_pass.idles):
+        return None
+    if not (idle := [found for pod in residents.giving_way if (found := _as_idle(policy, pod))]):
         return None
     # Where there are too few, the node is only as good as its busy pods are.
     lacking = max(0, residents.evictions_for(size) - len(idle))
     if lacking and (by_busy := _by_busy_pods(policy, residents, size)):
         return by_busy._replace(pods=min(lacking, by_busy.pods))
-    least = min(
-        (not policy.must_suspend(pod), pod.stake.is_bare, policy.state.lookups.idle_since(pod.pod))
-        for pod in idle
-    )
-    return Outlook(PreemptionReason.IDLE, LOWEST, ORDINARY, lacking, least)
+    return Outlook(PreemptionReason.IDLE, LOWEST, ORDINARY, lacking, min(idle))
 
 
 def _by_busy_pods(policy: PreemptionPolicy, residents: Residents, size: PodSize) -> Outlook | None:

@@ -238,7 +238,7 @@ class _Search:
         barred = yield from workload.vetoes(draft.trial.neighbours)
         # In one chain of drafts room only gets scarcer, so a node that fails once stays out.
         hopeless = set() if keeps_all else self._hopeless.setdefault(demand, set())
-        for _, name, residents in (yield from self._ranked_for(size, member.among)):
+        for _, name, residents in (yield from self._ranked_for(size, member.among, demand)):
             if name in hopeless or demand.node.pinned_to not in ("", name):
                 continue
             if node := draft.trial.node(name):
@@ -251,25 +251,32 @@ class _Search:
         self._spent_backtracking += task.spent if keeps_all else 0
         return task.choices
 
-    def _ranked_for(self, size: PodSize, among: frozenset[str] | None) -> Steps[list[_Ranked]]:
-        if size not in self._rankings:
-            self._rankings[size] = yield from self._rank(size)
-        if (size, among) not in self._ranked:
-            self._ranked[size, among] = [
-                entry
-                for entry in self._rankings[size]
-                if entry[1] not in self._avoid and (among is None or entry[1] in among)
+    def _ranked_for(
+        self, size: PodSize, among: frozenset[str] | None, demand: Demand
+    ) -> Steps[list[_Ranked]]:
+        def allowed(ranked: list[_Ranked]) -> list[_Ranked]:
+            return [
+                e for e in ranked if e[1] not in self._avoid and (among is None or e[1] in among)
             ]
+
+        snapshot, name = self._policy.state.snapshot, demand.node.pinned_to
+        # Each suspended pod searches by itself, and can use only its own node. Moves go by all nodes.
+        if name and self._policy.this_pass.frees_room and (node := snapshot.node(name)):
+            return allowed((yield from self._rank(size, [(name, node)])))
+        if size not in self._rankings:
+            self._rankings[size] = yield from self._rank(size, snapshot.named_nodes())
+        if (size, among) not in self._ranked:
+            self._ranked[size, among] = allowed(self._rankings[size])
         return self._ranked[size, among]
 
-    def _rank(self, size: PodSize) -> Steps[list[_Ranked]]:
+    def _rank(self, size: PodSize, nodes: list[tuple[str, NodeState]]) -> Steps[list[_Ranked]]:
         policy, state = self._policy, self._policy.state
         # The estimates count all reserved room as taken, but the preemptor can have that of these.
         reservations = filter(None, (state.reservations.get(policy.preemptor.key), *policy.beaten))
         yielding = {spot.node for reservation in reservations for spot in reservation.spots}
         ranked: list[_Ranked] = []
         free_gpus = 0.0
-        for batch in batches(state.snapshot.named_nodes(), 16):
+        for batch in batches(nodes, 16):
             for name, node in batch:
                 residents = state.forecaster.residents(name, node)
                 if not policy.this_pass.frees_room:
