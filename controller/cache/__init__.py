@@ -77,9 +77,15 @@ class Cache(Lookups):
         return is_left or any(step.keeps_off_the_gpu for step in steps)
 
     def idle_since(self, pod: Pod) -> float | None:
-        return self.activities.idle_since(pod)
+        return self.activities.idle_since(self._latest(pod))
+
+    def _latest(self, pod: Pod) -> Pod:
+        """A search may have a pod from before its start, as that changes nothing about its node."""
+        current = self.watches.pods.get(pod.key)
+        return current if current and current.metadata.uid == pod.metadata.uid else pod
 
     def can_suspend(self, pod: Pod) -> bool:
+        pod = self._latest(pod)
         if not (pod.started and self.suspendables.asks(pod)) or self.pods.is_leaving(pod):
             return False
         found = self.pods.suspension_of(pod)

@@ -15,7 +15,8 @@ from gpu_core.runtime.clock import Clock
 
 
 def _with_suspension(placed: PlacedPod, found: Suspension) -> PlacedPod:
-    is_suspending = found.step is Step.SUSPENDING
+    # One that is being deleted frees its GPU by its end, which a guarantee may have to hurry.
+    is_suspending = found.step is Step.SUSPENDING and not placed.terminating
     return dataclasses.replace(
         placed,
         suspends_by=(found.step_by or found.since).timestamp() if is_suspending else None,

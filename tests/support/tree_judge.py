@@ -9,7 +9,9 @@ import json
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-GROUP = "gpu.resource.nvidia.com"
+from tests.support import checker, suspensions
+from tests.support.suspensions import GROUP, asks_to_resume, cpu_of, is_suspended
+
 H100, L4 = "nvidia-h100-80gb", "nvidia-l4"
 GIB = {H100: 80, L4: 23}
 DEADLINE_SECONDS = 600
@@ -20,6 +22,22 @@ _UNDER_WAY = {"Reclaim", "Eviction", "Departure"}
 
 def gib_of(gpus):
     return sum(GIB[kind] * count for kind, count in gpus.items())
+
+
+def over_limits(specs, gpus, grants):
+    used = {}
+    for grant in grants:
+        gpu, name = gpus[grant["gpuUUID"]], grant["share"]["namespace"]
+        while name in specs:
+            key = name, H100 if "H100" in gpu["productName"] else L4
+            used[key] = used.get(key, 0) + checker.cost_gib(grant, gpu)
+            name = specs[name].get("parent")
+    for name, spec in specs.items():
+        limit, own = spec.get("limit", {}), {kind: used.get((name, kind), 0) for kind in GIB}
+        if "memory" in limit and sum(own.values()) > int(limit["memory"].removesuffix("Gi")):
+            yield f"{name} is over its limit on memory"
+        if any(own[kind] > most * GIB[kind] for kind, most in limit.get("gpus", {}).items()):
+            yield f"{name} is over its limit on a type"
 
 
 def _gib(amount):
@@ -71,6 +89,10 @@ def _shared(one, other):
     return sum(mine.name == theirs.name for mine, theirs in zip(one, other, strict=False))
 
 
+def _key(pod):
+    return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
+
+
 def _is_deleted(pod):
     return "deletionTimestamp" in pod["metadata"]
 
@@ -99,6 +121,8 @@ class Scene:
         self.kinds = {gpu["uuid"]: H100 if "H100" in gpu["productName"] else L4 for gpu in listed}
         self.gpus_of, self.waiting = {}, defaultdict(list)
         """By pod; and the pods that have none, by workload."""
+        self.suspended_on = {}
+        """By pod, its GPU."""
         self.holders, self.kept_for_good = {}, set()
         self.charged = defaultdict(Counter)
         """By level, in GiB of each type."""
@@ -120,6 +144,10 @@ class Scene:
 
     def _add(self, key, pod):
         allocation = self._claim(pod).get("status", {}).get("allocation")
+        if is_suspended(pod):
+            self.suspended_on[key] = checker.grants_in(self._claim(pod))[0]["gpuUUID"]
+            self.waiting |= {key: [pod]} if asks_to_resume(pod) else {}
+            return
         if not allocation and not _is_deleted(pod):
             is_gang = f"{GROUP}/gang-size" in pod["metadata"]["annotations"]
             self.waiting[pod["metadata"]["labels"]["app"] if is_gang else key].append(pod)
@@ -169,9 +197,9 @@ class Scene:
         by_memory = min(self._spare(path, at, kind), -(-path[at].gib // GIB[kind]))
         return self.has[path[at].name][kind] > path[at].gpus[kind] + by_memory
 
-    def _could_take_one(self, path, at, kind):
+    def _could_take_one(self, path, at, kind, among):
         """Whether a GPU of the type is free, or borrowed by a team that this level may take it from."""
-        for gpu in (gpu for gpu in self.kinds.keys() - self.kept_for_good):
+        for gpu in among - self.kept_for_good:
             theirs = self.holders.get(gpu, ())
             below = range(shared := _shared(path, theirs), len(theirs))
             is_lent = shared <= at and all(self._surely_borrows(theirs, n, kind) for n in below)
@@ -188,16 +216,50 @@ class Scene:
             # What it has borrowed itself, of other types, is not taken from it to free a limit.
             return is_allowed or self.is_within_by_memory(path, at, more)
         is_within = more.total() == 1 and self.is_within_by_memory(path, at, more)
-        return is_allowed and is_within and self._could_take_one(path, at, *more)
+        return is_allowed and is_within and self._could_take_one(path, at, *more, self.kinds.keys())
+
+    def _owed_to_resume(self, pod):
+        """Only its own GPU will do, so whoever is on that has to be a borrower."""
+        path, gpu = self.path_of(pod), self.suspended_on[_key(pod)]
+        kind, levels = self.kinds[gpu], range(len(path))[-1 if _cannot_be_evicted(pod) else 0 :]
+        return [
+            at
+            for at in levels
+            if self._is_owed(path, at, Counter([kind]))
+            and self._could_take_one(path, at, kind, {gpu})
+        ]
+
+    def lacks_cpu_kept_by_its_own(self, pods, at):
+        """A guarantee takes nothing from a suspended pod that is under it too, or cannot be evicted.
+
+        Only such pods can make a node short of CPU, as each has enough for one pod on each GPU.
+        """
+        path, short = self.path_of(pods[0]), set()
+        for other in (self.objects["pods"][key] for key in self.suspended_on):
+            is_safe = _shared(path, self.path_of(other)) > at or _cannot_be_evicted(other)
+            short.update([other["spec"]["nodeName"]] if is_safe and cpu_of(other) else [])
+        if not short or not cpu_of(pods[0]) or is_suspended(pods[0]):
+            return False
+        others = (node for name, node in self.objects["gpunodes"].items() if name not in short)
+        elsewhere = {gpu["uuid"] for node in others for gpu in node["status"]["gpus"]}
+        kinds = (k for k in self._kinds_for(pods[0]) if self._is_owed(path, at, Counter([k])))
+        return len(pods) > 1 or not any(self._could_take_one(path, at, k, elsewhere) for k in kinds)
+
+    def _kinds_for(self, pod):
+        configs = self._claim(pod)["spec"]["devices"]["config"]
+        return (
+            list(filter(None, (c["opaque"]["parameters"].get("gpuType") for c in configs))) or GIB
+        )
 
     def owed_by(self, pods):
         """The levels whose guarantee a waiting workload is within, if the cluster could hold it."""
+        if is_suspended(pods[0]):
+            return self._owed_to_resume(pods[0])
         path, devices = self.path_of(pods[0]), self._claim(pods[0])["spec"]["devices"]
         size = int(pods[0]["metadata"]["annotations"].get(f"{GROUP}/gang-size", 1))
         if devices["requests"][0]["exactly"].get("count", 1) > 1 or len(pods) != size:
             return []
-        named = [c["opaque"]["parameters"].get("gpuType") for c in devices["config"]]
-        kinds = list(filter(None, named)) or GIB
+        kinds = self._kinds_for(pods[0])
         ways = [Counter(way) for way in itertools.combinations_with_replacement(kinds, size)]
         if _cannot_be_evicted(pods[0]):
             # It has only its own team's guarantee, which must cover any type that it could get.
@@ -268,11 +330,15 @@ class TreeJudge:
         for name, pods in scene.waiting.items():
             path = scene.path_of(pods[0])
             for at in scene.owed_by(pods):
+                if scene.lacks_cpu_kept_by_its_own(pods, at):
+                    continue
                 fault = f"{name} is within {path[at].name}'s guarantee, and late"
+                pause = suspensions.pause_of(pods[0])
                 if fault in self._since or not scene.waits_behind_its_own(pods, at):
-                    yield fault, DEADLINE_SECONDS
+                    yield fault, pause + DEADLINE_SECONDS
                     if self._is_ignored(scene, path, at):
-                        yield f"nothing is done for {name}, and its budget says met", LAG_SECONDS
+                        fault = f"nothing is done for {name}, and its budget says met"
+                        yield fault, pause + LAG_SECONDS
 
     def _wrong_figures(self, scene):
         for path in self._paths.values():
@@ -290,11 +356,14 @@ class TreeJudge:
     def before_write(self, write):
         is_ending = write.subresource == "eviction" or write.method == "DELETE"
         pod = self._objects["pods"].get(write.key)
-        if not is_ending or write.is_dry_run or pod is None or _is_deleted(pod):
+        if write.is_dry_run or pod is None or _is_deleted(pod):
             return
-        scene = Scene(self._objects, self._paths)
-        if write.key not in scene.gpus_of:
+        if suspensions.is_preempted_by(write):
+            is_ending = True
+        elif suspensions.record(pod, "Suspended") or suspensions.is_idle(pod):
+            return  # whether these may go is for `SuspendingJudge` to say
+        if not is_ending or write.key not in (scene := Scene(self._objects, self._paths)).gpus_of:
             return
         claimants = filter(_has_room_coming, self._objects["pods"].values())
         if not any(scene.may_lose_to(write.key, claimant) for claimant in claimants):
-            self.faults.add(f"{write.key} was guaranteed, and was evicted")
+            self.faults.add(f"{write.key} was guaranteed, and has lost its GPU")

@@ -55,9 +55,11 @@ class IdleReplacements:
         is_deleted = new.metadata.deletion_timestamp and not old.metadata.deletion_timestamp
         if not is_deleted:
             return False
-        if (found := suspension.current(new)) and found.step is Step.SUSPENDING:
-            return found.cause is Cause.IDLE
         is_ours = self._cache.pods.get(new).ends_by is not None
+        if (found := suspension.current(new)) and found.cause is Cause.IDLE:
+            # The eviction that follows a failed suspension may be seen before it is noted.
+            is_asleep = found.step is Step.SUSPENDED and not found.is_waiting
+            return found.step is Step.SUSPENDING or (is_ours and is_asleep)
         return is_ours and new.has_condition(names.IDLE_CONDITION)
 
     def _forget_old(self) -> None:

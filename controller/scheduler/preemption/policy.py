@@ -255,6 +255,8 @@ class PreemptionPolicy:
             secured = self.secured.of(level.team) - taken.own_secured
             if not level.guarantee.has_room(secured, cost):
                 return False
+        if self.preemptor.replaces_idle and not self._is_all_guaranteed(taken, cost):
+            return False
         owed = taken.victims if rights.is_by_type else (v for v in taken.victims if v.is_suspended)
         if not all(self._is_owed(victim, taken, cost) for victim in owed):
             return False
@@ -263,6 +265,12 @@ class PreemptionPolicy:
             and rights.is_fair(loss, taken, cost, refills=self.this_pass.refills)
             for loss in taken.losses.values()
         )
+
+    def _is_all_guaranteed(self, taken: VictimSet, cost: Cost) -> bool:
+        """Whether its guarantee covers these very GPUs. `is_guaranteed` goes by the cheapest."""
+        teams = {self.state.teams.of(v.namespace) for v in taken.victims if v not in taken.moved}
+        depths = (0 if team is self.team else self.rights.shared_levels(team) for team in teams)
+        return all(self.rights.reclaims(depth, taken, cost) for depth in depths)
 
     def _is_owed(self, victim: Victim, taken: VictimSet, cost: Cost) -> bool:
         """Another team's holds, and its pods with no GPU, give way only on a guaranteed type."""

@@ -190,6 +190,16 @@ def test_an_idle_pods_replacement_does_not_take_a_fair_share_back(life, plugins)
     assert (life.evicted, life.running()) == (["notebook"], {"batch": 2})
 
 
+def test_a_replacement_that_is_guaranteed_only_a_smaller_gpu_leaves_the_room_alone(life, plugins):
+    begin(life, "h100:1,t4:1", guaranteed=T4, limit={"gpus": {"nvidia-tesla-t4": 0}})
+    life.add("notebook", "lab")
+    plugins.idlers.add("notebook")
+    life.run()
+    life.add("batch", "other", replicas=2)
+    life.run(400, tick=4)
+    assert (life.evicted, life.running()) == (["notebook"], {"batch": 2})
+
+
 def test_a_gang_gives_way_only_if_all_of_it_is_idle(life, plugins):
     begin(life, "t4:2")
     gang = {"notes": {"gang-size": "2"}, "labels": {names.GANG: "g"}, "owned": False}

@@ -127,6 +127,45 @@ def test_a_pod_is_not_evicted_for_its_long_wait_while_room_is_made_for_it(life, 
     assert (plugins.steps("sweep"), life.evicted) == (["Resumed"], ["owed"])
 
 
+@pytest.mark.parametrize("how", ["suspending fails", "its CPU is needed"])
+def test_a_pod_that_is_evicted_in_its_sleep_is_replaced_by_an_idle_one(life, plugins, how):
+    begin(life, cpu="8")
+    life.budget("owner", guaranteed=T4)
+    plugins.outcomes["notebook", "Suspending"] = "fail" if how == "suspending fails" else None
+    life.add("notebook", "lab", cpu="4", **ASKS)
+    life.run()
+    life.add("batch", "other")
+    plugins.idle("notebook")
+    life.run(115)
+    life.add("owed", "owner", cpu="6")
+    life.run(10)
+    assert "delete it to ask anew" in life.condition("notebook")["message"]
+
+
+def test_a_bare_pod_is_suspended_though_a_search_has_seen_it_before_its_start(life, plugins):
+    begin(life)
+    life.unschedulable.add("lab/sweep-0")
+    life.add("sweep", "lab", owned=False, **ASKS)
+    life.run(1)
+    life.add("backlog", "lab")
+    life.run(2)
+    life.unschedulable.clear()
+    life.run(30)
+    life.add("urgent", "lab", priority=10)
+    life.run(10)
+    assert (plugins.suspended, life.evicted) == (["sweep"], [])
+
+
+def test_a_guarantee_hurries_a_pod_that_was_evicted_while_being_suspended(life, plugins):
+    begin(life)
+    life.budget("owner", guaranteed=T4)
+    plugins.outcomes["notebook", "Suspending"] = "fail"
+    suspend_by_hand(life, plugins, "notebook", owned=False, terminationGracePeriodSeconds=DAY)
+    life.add("owed", "owner")
+    life.run(600, tick=10)
+    assert life.running() == {"owed": 1}
+
+
 def test_a_pod_that_could_never_be_evicted_resumes_into_no_guarantee_of_others(life, plugins):
     begin(life, "t4:2", guaranteed=T4)
     life.budget("owner", guaranteed=T4)
@@ -212,7 +251,9 @@ def test_a_resuming_stays_booked_when_the_pods_next_suspension_is_called_off(lif
     assert life.pods("next", running=False)
 
 
-def test_a_pod_is_unharmed_when_its_first_suspension_is_called_off(life, plugins):
+@pytest.mark.parametrize("step_seconds", [0.0001, 0.001, 0.01])
+def test_a_pod_is_unharmed_when_its_first_suspension_is_called_off(life, plugins, step_seconds):
+    life.stage.step_seconds = step_seconds  # with longer ones, the snapshot lags
     errors = [error_for(429, "not now")]
 
     async def fail_once(write):

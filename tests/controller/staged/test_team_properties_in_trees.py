@@ -12,7 +12,7 @@ from tests.controller.staged.test_team_properties import holds_in_vain, random_a
 from tests.support import checker, make, random_trees
 from tests.support.random_trees import of_type
 from tests.support.seeds import team_seeds
-from tests.support.tree_judge import GIB, H100, L4, TreeJudge
+from tests.support.tree_judge import GIB, H100, L4, TreeJudge, over_limits
 
 CRITICAL = 2_000_000_000
 DAY = 86400
@@ -97,22 +97,6 @@ def assert_evictions_stop(life):
         life.run(50, tick=25)
         assert life.evicted[so_far:] == [] or holds - starvation_holds(life)
     assert len(life.evicted) - evicted <= 2
-
-
-def over_limits(specs, gpus, grants):
-    used = {}
-    for grant in grants:
-        gpu, name = gpus[grant["gpuUUID"]], grant["share"]["namespace"]
-        while name in specs:
-            key = name, H100 if "H100" in gpu["productName"] else L4
-            used[key] = used.get(key, 0) + checker.cost_gib(grant, gpu)
-            name = specs[name].get("parent")
-    for name, spec in specs.items():
-        limit, own = spec.get("limit", {}), {kind: used.get((name, kind), 0) for kind in GIB}
-        if "memory" in limit and sum(own.values()) > int(limit["memory"].removesuffix("Gi")):
-            yield f"{name} is over its limit on memory"
-        if any(own[kind] > most * GIB[kind] for kind, most in limit.get("gpus", {}).items()):
-            yield f"{name} is over its limit on a type"
 
 
 # In the named seed a workload has a higher priority than a later hold on its team's limit.
