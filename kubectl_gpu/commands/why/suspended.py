@@ -36,7 +36,9 @@ def details(pod: Pod, found: Suspension, classes: Mapping[str, DeviceClass]) -> 
     if found.step is not Step.SUSPENDED:
         if found.step_by:
             left = duration.rough(found.step_by.timestamp() - time.time())
-            yield f"it is evicted unless {pod.spec.node_name} has done that in {left}"
+            is_by_hand = found.step is Step.SUSPENDING and found.cause is Cause.ASKED
+            outcome = "resumed" if is_by_hand else "evicted"
+            yield f"it is {outcome} unless {pod.spec.node_name} has done that in {left}"
     elif found.waits_since:
         waited = suspensions.age_of(found.waits_since)
         yield f"it has waited {waited} for the same GPU of {pod.spec.node_name}"
