@@ -40,7 +40,7 @@ from dra_driver.plugin.usage_meter import UsageMeter
 from dra_driver.sharing.setup import Host
 from gpu_core import names
 from gpu_core.api import healing, idleness
-from gpu_core.api.inventory import Inventory, PodActivity
+from gpu_core.api.inventory import GpuNodeSpec, Inventory, PodActivity
 from gpu_core.client import resources
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
@@ -123,6 +123,7 @@ class Plugin:
         self._retrier = PrepareRetrier(
             reader,
             client,
+            node_pods,
             preparer,
             tasks,
             self._started,
@@ -159,7 +160,7 @@ class Plugin:
 
     def _follow_administrator(self, *_: object) -> None:
         stored = self._publisher.stored
-        self._monitor.set_maintenance(bool(stored and stored.spec.maintenance))
+        self._monitor.follow_maintenance(stored.spec if stored else GpuNodeSpec())
         if stored and (token := stored.metadata.annotations.get(names.CLEAR_FAULTS)):
             self._monitor.clear_faults(token)
 

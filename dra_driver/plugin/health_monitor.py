@@ -21,7 +21,7 @@ from dra_driver.plugin.discovery import Discovery
 from dra_driver.plugin.node_pods import NodePods
 from dra_driver.sharing import mig
 from dra_driver.sharing.setup import Host
-from gpu_core.api.inventory import Gpu, InstanceFault, Inventory, Mig
+from gpu_core.api.inventory import Gpu, GpuNodeSpec, InstanceFault, Inventory, Mig
 from gpu_core.runtime.service import Ticker
 from gpu_core.runtime.tasks import gather
 from gpu_core.runtime.wakeup import Wakeup
@@ -50,6 +50,7 @@ class HealthMonitor:
         self._uvm = checks.UvmLoader(self._host)
         self._verdicts: dict[str, Gpu] = {}
         """The last ones, by UUID, which say since when a GPU is withdrawn or dead."""
+        self._cordoned_gpus: Collection[str] = ()
         self.inventory = Inventory(problem="the plugin is starting")
         self.scanned = Wakeup()
         self.scanned_at = time.monotonic()
@@ -72,9 +73,10 @@ class HealthMonitor:
         self._discovery.forget_absent(uuids)
         self.ticker.poke()
 
-    def set_maintenance(self, wanted: bool) -> None:
-        if wanted != self._host.nvml.in_maintenance:
-            self._host.nvml.set_maintenance(wanted)
+    def follow_maintenance(self, spec: GpuNodeSpec) -> None:
+        self._cordoned_gpus = spec.cordoned_gpus
+        if spec.maintenance != self._host.nvml.in_maintenance:
+            self._host.nvml.set_maintenance(spec.maintenance)
             self.ticker.poke()
 
     async def scan(self) -> None:
@@ -96,9 +98,7 @@ class HealthMonitor:
         """The GPUs stay listed as they were last seen, so that commands can still name them."""
         await self._host.nvml.close()
         gpus = sorted(self._discovery.known.values(), key=lambda gpu: gpu.index)
-        # A suspended pod has no device open, so nothing else would hold back the reset that ruins it.
-        state = self._host.checkpoint.state
-        is_in_use = self._host.nvml.attached or any(map(state.is_interrupted, state.suspensions))
+        is_in_use = self._host.nvml.attached or self._would_ruin_a_suspended_pod()
         return Inventory(
             problem=IN_MAINTENANCE,
             in_maintenance=not is_in_use,
@@ -106,6 +106,16 @@ class HealthMonitor:
             mps=await self._discovery.mps(),
             hard_limits=self.inventory.hard_limits,
         )
+
+    def _would_ruin_a_suspended_pod(self) -> bool:
+        """It has no device open, so nothing else would hold back a reset of its GPU.
+
+        The work is on the cordoned GPUs. With none, it may be on any.
+        """
+        state = self._host.checkpoint.state
+        claims = (s.claim_uid for uid, s in state.suspensions.items() if state.is_interrupted(uid))
+        gpus = {grant.gpu_uuid for uid in claims for grant in state.claims[uid].grants}
+        return not gpus.isdisjoint(self._cordoned_gpus or gpus)
 
     async def _look(self) -> Inventory:
         inventory = await self._discovery.scan()

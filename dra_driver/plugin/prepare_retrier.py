@@ -15,8 +15,10 @@ from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.plugin import metrics
 from dra_driver.plugin.claims import ClaimReader
+from dra_driver.plugin.node_pods import NodePods
 from dra_driver.plugin.preparer import Preparer
 from gpu_core import names
+from gpu_core.api import suspension
 from gpu_core.api.inventory import PrepareFailure
 from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
@@ -65,6 +67,7 @@ class PrepareRetrier:
 
     _reader: ClaimReader
     _client: Client
+    _node_pods: NodePods
     _preparer: Preparer
     _tasks: TaskGroup
     _started: Wakeup
@@ -128,7 +131,8 @@ class PrepareRetrier:
         claim = await self._reader.read(current)
         if deadline - time.monotonic() > PATIENCE_SECONDS - _EARLY_SECONDS:
             await self._before_prepare(claim)
-        await self._preparer.prepare(uid, claim)
+        suspended = next(filter(suspension.is_suspended, self._node_pods.pods_of(key)), None)
+        await self._preparer.prepare(uid, claim, suspended)
         results = current.results_of(names.DRIVER)
         return Prepared(claim, {(r.request, r.device): r.share_id for r in results})
 

@@ -12,13 +12,16 @@ from dra_driver.checkpoint import PreparedClaim
 from dra_driver.errors import NodeError, TransientError
 from dra_driver.plugin.cdi import device_edits, driver_edits, limit_hook, specs
 from dra_driver.plugin.cdi.specs import Json
+from dra_driver.plugin.suspending import orders
 from dra_driver.sharing import mig, mps
 from dra_driver.sharing.setup import Edits, GrantedDevice, Host
 from gpu_core import booking
+from gpu_core.api import suspension
 from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu, Inventory
 from gpu_core.api.share import Role
 from gpu_core.booking import unowned
+from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.tasks import gather
 
 log = structlog.get_logger()
@@ -98,16 +101,21 @@ class Preparer:
                 await sharing.release(self._host, grant.gpu_uuid)
             await self._apply(uid, claim)
 
-    async def prepare(self, uid: str, claim: PreparedClaim) -> None:
+    async def prepare(self, uid: str, claim: PreparedClaim, suspended: Pod | None = None) -> None:
+        """`suspended` is the claim's pod if that has lent its share, which a reboot does not end."""
         known = self._checkpoint.state.claims.get(uid)
         if known and known.grants != claim.grants:
             await self.unprepare(uid)  # the claim was freed and allocated anew behind our back
         async with self.holding(grant.gpu_uuid for grant in claim.grants):
             if uid not in self._checkpoint.state.claims:
-                self._refuse_overbooking(uid, claim)
+                if suspended is None:
+                    self._refuse_overbooking(uid, claim)
                 for gpu_uuid in {grant.gpu_uuid for grant in claim.grants}:
                     await sharing.release(self._host, gpu_uuid)
                 self._checkpoint.set_claim(uid, claim)
+                if suspended:
+                    record = orders.follow(None, suspension.current(suspended), uid)
+                    self._checkpoint.put_suspension(suspended.metadata.uid, record)
             await self._apply(uid, claim)
             self._checkpoint.set_claim(uid, claim.model_copy(update={"ready": True}))
 

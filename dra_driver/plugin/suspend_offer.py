@@ -29,7 +29,8 @@ log = structlog.get_logger()
 CHECK_SECONDS = 2
 PROOF_SECONDS = 20.0
 """A prepare may have to wait so long, of the 45 s that the kubelet gives it."""
-FIRST_PAUSE_SECONDS = 600
+FIRST_PAUSE_SECONDS = 60
+"""It is short, as a node that was only busy for a moment may have run out of time."""
 _LONGEST_PAUSE_SECONDS = 86400
 _START_SECONDS = 5
 """For getting the GPU's lock, and seeing that the GPU is empty."""
@@ -38,7 +39,7 @@ _NOT_YET = "it is not proved yet, which takes a moment in which one of these GPU
 
 def _failed(set_up: str, before: SuspendProof | None, problem: str, now: float) -> SuspendProof:
     failures = before.failures if before else 0
-    pause = min(FIRST_PAUSE_SECONDS * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS)
+    pause = min(FIRST_PAUSE_SECONDS * 2 ** min(failures, 11), _LONGEST_PAUSE_SECONDS)
     return SuspendProof(set_up=set_up, problem=problem, failures=failures + 1, again_at=now + pause)
 
 
@@ -98,6 +99,8 @@ class SuspendOffer:
     def _problem_of(self, model: str, inventory: Inventory) -> str:
         if (known := self._known(model)) and known.problem:
             return known.problem
+        if inventory.problem:
+            return inventory.problem
         gpus = (gpu for gpu in inventory.gpus if gpu.product_name == model)
         obstacles = [suspending.obstacle_on(inventory, gpu) for gpu in gpus]
         return (all(obstacles) and obstacles[0]) or self._put_off.get(model, _NOT_YET)
@@ -106,9 +109,12 @@ class SuspendOffer:
         """Where nothing asks and nothing is proved, there is nothing to say."""
         proved = tuple(gpu.uuid for gpu in inventory.gpus if self._is_proved(gpu))
         lacking = sorted({gpu.product_name for gpu in inventory.gpus if gpu.uuid not in proved})
-        if inventory.problem or not self._is_asked_for():
+        if not self._is_asked_for():
             lacking = []
-        problems = (f"{model}: {self._problem_of(model, inventory)}" for model in lacking)
+        models_by_problem: dict[str, list[str]] = {}
+        for model in lacking:
+            models_by_problem.setdefault(self._problem_of(model, inventory), []).append(model)
+        problems = (f"{', '.join(models)}: {text}" for text, models in models_by_problem.items())
         offer = Suspending(
             proved=proved,
             problem="; ".join(problems) or None,
@@ -137,21 +143,25 @@ class SuspendOffer:
         self._store(gpu.product_name, proof)
 
     async def check(self) -> None:
-        await self._prove_among([gpu.uuid for gpu in self._inventory().gpus])
+        """One model after another, or the proofs would take each other's CPU time and RAM."""
+        for gpus in self._due_among([gpu.uuid for gpu in self._inventory().gpus]):
+            await self._prove_on_one_of(gpus)
 
     async def before_prepare(self, claim: PreparedClaim) -> None:
         """Takes the chance of an empty GPU. It ends in time, and no failure is the claim's."""
         try:
-            await self._prove_among([grant.gpu_uuid for grant in claim.grants])
+            due = self._due_among([grant.gpu_uuid for grant in claim.grants])
+            await gather(*map(self._prove_on_one_of, due))
         except Exception:
             log.exception("the proof of suspending broke off", claim=claim.key)
 
-    async def _prove_among(self, gpu_uuids: Collection[str]) -> None:
+    def _due_among(self, gpu_uuids: Collection[str]) -> list[list[Gpu]]:
+        """Those on which a proof could run now, by model."""
         by_model: dict[str, list[Gpu]] = {}
         for gpu in self._inventory().gpus if self._is_asked_for() else ():
             if gpu.uuid in gpu_uuids and self._is_due_on(gpu):
                 by_model.setdefault(gpu.product_name, []).append(gpu)
-        await gather(*map(self._prove_on_one_of, by_model.values()))
+        return list(by_model.values())
 
     def _is_due_on(self, gpu: Gpu) -> bool:
         """Whether its model needs a proof, and nothing of ours stands in the way on this GPU."""

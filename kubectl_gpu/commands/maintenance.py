@@ -161,9 +161,11 @@ async def _enter_maintenance(session: Session, name: str, deadline: float) -> in
         if node and node.status.in_maintenance:
             break
         if time.monotonic() > deadline:
-            cause = (
-                f"the plugin of {name} has not let go of the driver; is it running, and upgraded?"
-            )
+            cause = f"the plugin of {name} has not let go of the driver; "
+            if node and any(pod.state == "Suspended" for pod in node.status.activity):
+                cause += "if `kubectl gpu list` shows a suspended pod on a cordoned GPU, drain that"
+            else:
+                cause += "is it running, and upgraded?"
             text.paragraph(cause, "blocked: ", "red")
             return 1
         await anyio.sleep(_POLL_SECONDS)

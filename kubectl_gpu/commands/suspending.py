@@ -66,7 +66,9 @@ def _obstacle(claims: Sequence[Claim]) -> str | None:
 def known_at_once(pod: Pod, claims: Sequence[Claim], action: Action) -> Outcome | None:
     """The outcome, if there is nothing to ask the controller for."""
     found = suspension.current(pod)
-    if pod.metadata.deletion_timestamp or pod.status.phase != "Running":
+    # After a reboot, a suspended pod is Pending while its init containers run again.
+    lives = pod.status.phase == "Running" or (found is not None and not pod.finished)
+    if pod.metadata.deletion_timestamp or not lives:
         phase = "terminating" if pod.metadata.deletion_timestamp else pod.status.phase
         verb = "suspended" if action == "suspend" else "resumed"
         return Outcome("Failed", f"cannot be {verb}: it is {phase}, and not Running")

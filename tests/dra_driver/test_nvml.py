@@ -9,6 +9,7 @@ import pytest
 from dra_driver.errors import TransientError
 from dra_driver.gpu import nvml
 from dra_driver.gpu.health import XidFault
+from gpu_core.api.inventory import GpuNodeSpec
 from gpu_sandbox.hardware import state as store
 from tests.controller.placement.world import World
 from tests.support import make
@@ -42,7 +43,7 @@ async def test_a_reset_is_refused_until_the_node_is_in_maintenance(node):
     claim = node.claim()
     switch = [node.machine.driver_root / "usr/bin/nvidia-smi", "-i", "0", "-mig", "1"]
     assert b"In use by another client" in subprocess.run(switch, capture_output=True).stderr
-    node.monitor.set_maintenance(True)
+    node.monitor.follow_maintenance(GpuNodeSpec(maintenance=True))
     await node.monitor.scan()
     node.inventory = node.monitor.inventory
     assert (node.inventory.in_maintenance, len(node.inventory.gpus)) == (True, 1)
@@ -51,7 +52,7 @@ async def test_a_reset_is_refused_until_the_node_is_in_maintenance(node):
     await node.monitor.scan()
     assert started_workers(node) == 1
     subprocess.run(switch, check=True)
-    node.monitor.set_maintenance(False)
+    node.monitor.follow_maintenance(GpuNodeSpec())
     await node.monitor.scan()
     assert (node.monitor.inventory.problem, node.monitor.inventory.gpus[0].mig.enabled) == (
         None,

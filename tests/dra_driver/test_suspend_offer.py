@@ -129,6 +129,15 @@ async def test_where_it_cannot_work_it_is_not_tried(offer, gpus, driver, words):
     assert words in published.problem
 
 
+async def test_models_are_proved_in_turn_and_share_the_words_for_one_problem(offer, node):
+    await offer.boot("l4,t4")
+    async with anyio.create_task_group() as tasks:
+        await offer.hang(tasks)
+        assert offer.proved_on == [0]
+        assert offer.published.problem.startswith("NVIDIA L4, Tesla T4: it is not proved yet")
+        tasks.cancel_scope.cancel()
+
+
 async def test_a_cordoned_gpu_is_left_alone_and_too_little_ram_only_puts_it_off(offer, node):
     await offer.boot()
     offer.spec = {"cordonedGpus": offer.uuids}

@@ -12,7 +12,7 @@ import pytest
 from gpu_core import names
 from gpu_core.api.suspension import Suspension, Wish
 from gpu_core.k8s.pod import Pod
-from kubectl_gpu.commands.suspending import outcome_of
+from kubectl_gpu.commands.suspending import known_at_once, outcome_of
 from kubectl_gpu.commands.why.answers import answer_for
 from tests.support import console, make
 from tests.support.cluster import eventually
@@ -67,6 +67,12 @@ WAITS = stored("Suspended", 2, waits_since=NOW)
 def test_only_word_of_the_suspension_that_was_asked_for_ends_the_wait(action, pod, state, is_final):
     outcome = outcome_of(pod_with(), pod, Wish(action, 2))
     assert (outcome.state, outcome.is_final) == (state, is_final)
+
+
+def test_a_pod_that_a_reboot_has_made_pending_can_still_be_resumed():
+    pod = pod_with(stored("Suspended"))
+    pending = pod.model_copy(update={"status": pod.status.model_copy(update={"phase": "Pending"})})
+    assert known_at_once(pending, [], "resume") is None
 
 
 def run(api, name, spec=None, namespace=None, **fields):
@@ -184,6 +190,12 @@ def test_the_console_shows_a_suspended_pod_that_waits_to_a_tenant_too(api):
                 assert "1 GPU, 0% booked" in page(address, "state=suspended")
                 assert "1 suspended pod has given up 1.00 GPUs" in page(address, "")
                 assert "waits for its GPU" in page(address, "gpu=a/0")
+
+
+@pytest.mark.parametrize(("cause", "outcome"), [("Asked", "resumed"), ("Idle", "evicted")])
+def test_why_says_what_follows_if_the_node_does_not_answer(cause, outcome):
+    pod = pod_with(stored("Suspending", cause=cause, step_by=NOW + timedelta(hours=9)))
+    assert f"it is {outcome} unless" in answer_for(pod, {}).details[-1]
 
 
 def test_why_tells_a_running_pod_that_it_is_idle_and_could_not_be_suspended():

@@ -106,5 +106,5 @@ def answer_untouched(
         return running.model_copy(update={"failure": obstacle})
     if is_prepared:
         return running.model_copy(update={"state": "Failed", "failure": obstacle})
-    # After a reboot its containers wait for their claim, and so for the GPU.
+    # After a reboot its claim has yet to be prepared again.
     return running.model_copy(update={"state": "Suspended", "woke": True})

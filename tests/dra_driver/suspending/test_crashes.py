@@ -68,6 +68,22 @@ async def test_after_a_kill_at_each_step_the_order_is_followed(rig, node, monkey
     assert steps >= 8
 
 
+async def test_after_a_reboot_a_suspended_pod_starts_beside_its_borrower(rig, node):
+    await rig.boot()
+    await rig.add("pod")
+    await rig.suspend("pod")
+    claim, pod = node.host.checkpoint.state.claims["pod"], rig.pod("pod")
+    await rig.stop()
+    node.machine.reboot()
+    await rig.reopen()
+    await node.prepare("borrower", node.claim(name="borrower"))
+    await node.preparer.prepare("pod", claim, pod)
+    await rig.start()
+    assert (rig.activity("pod").state, rig.activity("pod").woke) == ("Suspended", True)
+    await node.preparer.unprepare("borrower")
+    await rig.resume("pod")
+
+
 async def test_a_full_disk_keeps_a_pod_from_being_suspended_but_not_from_resuming(rig, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

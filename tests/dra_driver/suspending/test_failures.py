@@ -3,6 +3,7 @@
 import pytest
 
 from dra_driver.plugin.suspending import candidates, suspender
+from gpu_core.api.inventory import GpuNodeSpec
 from gpu_core.api.suspension import Step
 from gpu_sandbox.hardware.processes import CHECKPOINTED, LOCKED, RUNNING
 from tests.dra_driver.suspending.conftest import soon
@@ -178,9 +179,11 @@ async def test_maintenance_waits_for_a_suspended_pod_and_does_not_restore_it(rig
     await rig.boot()
     pids = await rig.add("pod")
     await rig.suspend("pod")
-    node.host.nvml.set_maintenance(True)
-    await node.monitor.scan()
-    assert not node.monitor.inventory.in_maintenance
+    own = node.inventory.gpus[0].uuid
+    for cordoned, lets_go in ((["GPU-another"], True), ([own], False), ([], False)):
+        node.monitor.follow_maintenance(GpuNodeSpec(maintenance=True, cordoned_gpus=cordoned))
+        await node.monitor.scan()
+        assert node.monitor.inventory.in_maintenance == lets_go
     rig.order("pod", Step.RESUMING)
     await rig.some_checks()
     assert rig.states(pids) == {CHECKPOINTED}
