@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--driver",
         metavar="VERSION",
-        help="of the simulated GPU driver (%(default)s); from 580 it can suspend, and from 615 set hard limits",
+        help="of the simulated GPU driver (%(default)s); 580 can suspend, and 615 has hard limits too",
     )
     add(
         "--cgroup-backend",
