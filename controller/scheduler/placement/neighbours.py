@@ -287,6 +287,9 @@ class Neighbours:
     def is_used(self, claim_key: str) -> bool:
         return claim_key in self._by_claim
 
+    def has_any_off_its_gpu(self) -> bool:
+        return bool(self.off_their_gpus_in) or any(pod.is_suspended for pod in self.terminating())
+
     def in_gang(self, key: str) -> list[PlacedPod]:
         return self._by_gang.members(key)
 

@@ -72,7 +72,7 @@ class PreemptionPolicy:
         }
         self.idle = IdlePods(state, self.rights, preemptor, now)
         self._may_end_suspended = (
-            self._may_evict and self.is_guaranteed and bool(neighbours.off_their_gpus_in)
+            self._may_evict and self.is_guaranteed and neighbours.has_any_off_its_gpu()
         )
         self.beaten = list(filter(self._beats, state.reservations.all()))
         """The reservations that would give way to it."""

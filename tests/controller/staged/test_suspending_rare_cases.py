@@ -166,6 +166,17 @@ def test_a_guarantee_hurries_a_pod_that_was_evicted_while_being_suspended(life, 
     assert life.running() == {"owed": 1}
 
 
+def test_a_guarantee_hurries_a_suspended_pod_that_is_slow_to_give_up_its_cpu(life, plugins):
+    begin(life, cpu="8")
+    life.budget("owner", guaranteed=T4)
+    slow = {"owned": False, "terminationGracePeriodSeconds": DAY}
+    suspend_by_hand(life, plugins, "notebook", cpu="4", **slow)
+    life.delete("lab/notebook-0")
+    life.add("owed", "owner", cpu="6")
+    life.run(600, tick=10)
+    assert life.running() == {"owed": 1}
+
+
 def test_a_pod_that_could_never_be_evicted_resumes_into_no_guarantee_of_others(life, plugins):
     begin(life, "t4:2", guaranteed=T4)
     life.budget("owner", guaranteed=T4)
