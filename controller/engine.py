@@ -332,6 +332,7 @@ class LiveEngine(Engine):
         if not (pod and found and is_same and cache.pods.asks_to_resume(pod)):
             return False
         cache.pods.of(pod).resume(found.resuming(now), _won_by(admit))
+        cache.keeper.placed_pods.resume(pod)
         cache.keeper.recheck_node(pod.spec.node_name)
         return super()._assume_start(admit, now)
 

@@ -41,6 +41,10 @@ class PlacedPods:
         if old and not (new and new.status.allocation):
             self.suspended_claims.discard(old.key)
 
+    def resume(self, pod: Pod) -> None:
+        """Its share is booked at once, as its node may be rebuilt before the pod is looked at again."""
+        self.suspended_claims.difference_update(pod.used_claim_keys())
+
     def of(self, pod: Pod, before: PlacedPod | None) -> PlacedPod | None:
         """None if it is on no node, and not expected on one. It is `before` if nothing has changed."""
         if (node := self._destination(pod)) is None:

@@ -297,9 +297,9 @@ class SuspendingJudge:
 
     def _before_eviction(self, scene, key, now):
         pod = scene.pods[key]
+        self._not_for[key] = not_for = {}
         if _is_deleted(pod) or not scene.grants[key]:
             return
-        self._not_for[key] = not_for = {}
         asks = "wherever" in condition(pod, "Suspendable").get("message", "")
         # It may have been chosen before it had started.
         has_state = now > self._got_gpu_at.get(key, now) + LAG_SECONDS

@@ -4,11 +4,13 @@ import asyncio
 
 import pytest
 
+from controller.engine import Admit, Engine
 from controller.scheduler.state import Tuning
 from gpu_core import names
 from gpu_core.client.client import STRATEGIC, Client
 from gpu_core.client.errors import ConflictError, UnavailableError, error_for
 from gpu_core.client.resources import PODS
+from gpu_core.runtime.steps import finish
 from tests.controller.staged.test_suspending import ASKS, T4, begin, end, preempt
 from tests.controller.staged.test_team_properties import starvation_holds
 from tests.support import make
@@ -234,6 +236,31 @@ def test_a_resuming_that_the_last_leader_has_sent_cannot_land_later(life, plugin
     life.stage.lead()
     life.run(10)
     assert (plugins.steps("sweep"), life.running()["next"]) == (["Suspended"], 1)
+
+
+def test_a_resuming_outlasts_a_rebuild_of_its_node_that_was_under_way(life, plugins, monkeypatch):
+    begin(life)
+    life.stage.node("a")
+    life.api.patch("nodes", "a", {"spec": {"unschedulable": True}})
+    preempt(life)
+    life.run(10)
+    life.add("backlog", "lab")
+    life.run()
+    keeper, decide = life.stage.leader.cache.keeper, Engine.decide
+    keeper.recheck_node("a")
+    keeper.recheck_node("n")
+    next(paused := keeper.refresh())
+
+    def decide_and_rebuild(engine, now):
+        decisions = list(decide(engine, now))
+        if any(isinstance(found, Admit) and found.resumes for found, _ in decisions):
+            finish(paused)
+        return decisions
+
+    monkeypatch.setattr(Engine, "decide", decide_and_rebuild)
+    end(life, "urgent")
+    life.run(10)
+    assert (plugins.steps("sweep"), life.running()) == (["Resumed"], {"sweep": 1})
 
 
 def refusing_dry_runs(seconds):
