@@ -201,6 +201,11 @@ class NodeState:
             return 0
         return 2 if self.tenure is Tenure.ENDING else int(self.is_idle)
 
+    def is_like(self, other: "NodeState") -> bool:
+        """Whether the two differ only in being different objects."""
+        fields = (getattr(self, name) == getattr(other, name) for name in self.__slots__)
+        return self.occupancies == other.occupancies and all(fields)
+
     def shares_of(self, claim_keys: Iterable[str]) -> tuple[Booked, ...]:
         return tuple(booked for key in claim_keys for booked in self.claims.get(key, ()))
 

@@ -202,6 +202,8 @@ class Placer:
 
     def update(self, node: NodeState) -> None:
         before, self.nodes[node.name] = self.nodes.get(node.name), node
+        if before and node.is_like(before):
+            return  # as when a pod begins or ceases to give way, which changes no verdict
         if before is None or before.gpus is not node.gpus:
             self._count_models(before.gpus if before else (), node.gpus)
         self._now = self._changed_at[node.name] = next(self._ticks)
