@@ -12,6 +12,7 @@ from benchmarks import (
     cluster,
     console,
     isolation,
+    lending,
     organisation,
     packing,
     plain_pods,
@@ -20,6 +21,7 @@ from benchmarks import (
     soft_rules,
     teams,
 )
+from benchmarks.idling import activity, notebooks
 
 Lines = Iterator[str] | AsyncIterator[str]
 
@@ -33,7 +35,9 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "waits": lambda flags: teams.waits(flags.trace),
     "backfill": lambda flags: backfill.backfill(flags.trace),
     "autoscaling": lambda flags: autoscaling.autoscaling(flags.trace),
-    "lending": lambda _: teams.lending(),
+    "lending": lambda _: lending.lending(),
+    "notebooks": lambda _: notebooks.notebooks(),
+    "activity": lambda flags: activity.activity(flags.trace),
     "turns": lambda _: organisation.fair_share(),
     "victims": lambda _: teams.victims(),
     "racks": lambda _: racks.racks(),
@@ -59,6 +63,7 @@ _NEED_THE_TRACE = (
     "waits",
     "backfill",
     "autoscaling",
+    "activity",
 )
 
 

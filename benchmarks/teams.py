@@ -1,8 +1,7 @@
-"""Waits, lending and the speed of preemption, through the real engine with no API server."""
+"""Waits and the speed of preemption, through the real engine with no API server."""
 
 import contextlib
 import gc
-import itertools
 import math
 import random
 import statistics
@@ -78,86 +77,6 @@ def waits(folder: Path) -> Iterator[str]:
                 f"lose {outcome.lost_gpu_seconds / _HOUR:.0f} "
                 f"of {outcome.busy_gpu_seconds / _HOUR:.0f} GPU-hours"
             )
-
-
-_DAYS = 14
-_GUARANTEED_GPUS = 16
-# By team: the hours between bursts, the pods in one, the hours that each runs, and their sizes.
-_DEMAND = {
-    "training": (24, 100, 4.0, (100, 100, 200, 400)),
-    "research": (36, 200, 1.5, (25, 50, 100, 100)),
-    "notebooks": (2, 6, 2.0, (25, 25, 50, 100)),
-}
-
-
-def _bursty_demand(seed: int, load: float) -> list[TimedPod]:
-    chance, rows = random.Random(seed), []
-    for team, (gap_hours, pods, run_hours, sizes) in _DEMAND.items():
-        moment = chance.uniform(0, gap_hours) * _HOUR
-        while moment < _DAYS * 24 * _HOUR:
-            for _ in range(round(load * chance.randint(pods // 2, pods * 3 // 2))):
-                seconds = 60 + chance.expovariate(1 / (run_hours * _HOUR))
-                rows.append(
-                    TimedPod(
-                        trace_pod(chance.choice(sizes)),
-                        moment + chance.uniform(0, 600),
-                        seconds,
-                        team,
-                    )
-                )
-            moment += chance.expovariate(1 / (gap_hours * _HOUR))
-    return rows
-
-
-class _GuaranteeWatch:
-    """Times the stretches in which a waiting pod would keep its team within its guarantee."""
-
-    def __init__(self, replay: Replay) -> None:
-        self._replay = replay
-        self._since: dict[str, float] = {}
-        self.waits: list[float] = []
-
-    def look(self) -> None:
-        replay, state = self._replay, self._replay.engine.state
-        within = set()
-        for key, job in replay.jobs.items():
-            if job.started_at is None:
-                team = state.teams.of(job.row.namespace)
-                account = state.quota.to_plan(
-                    team, state.quota.used_by_team(), state.reservations.get(key)
-                )
-                if account.committed.memory + job.gpus * CARD <= team.guaranteed:
-                    within.add(key)
-        self.waits += [
-            replay.now - since for key, since in self._since.items() if key not in within
-        ]
-        self._since = {key: self._since.get(key, replay.now) for key in within}
-
-
-def lending() -> Iterator[str]:
-    guaranteed = _GUARANTEED_GPUS * CARD
-    for load, seed in itertools.product((1, 0.6), (1, 2)):
-        served = []
-        for limit in (guaranteed, None):
-            teams = [Team(name, (name,), guaranteed, limit) for name in _DEMAND]
-            method = Method(teams=teams, restarts=True, until=_DAYS * 24 * _HOUR)
-            replay = Replay(idle_nodes(6), Fragmentation(), method)
-            for row in _bursty_demand(seed, load):
-                replay.add(row)
-            watch = _GuaranteeWatch(replay)
-            while replay.step():
-                watch.look()
-            outcome = replay.close()
-            served.append((outcome.busy_gpu_seconds - outcome.lost_gpu_seconds) / _HOUR)
-        asked = sum(job.gpus * job.row.seconds for job in outcome.jobs) / _HOUR
-        late = sum(seconds > timed.GRACE_SECONDS + 5 for seconds in watch.waits)
-        yield (
-            f"load {load}, seed {seed}: of {asked:.0f} GPU-hours, {served[1]:.0f} against {served[0]:.0f} "
-            f"({served[1] / served[0]:.2f} times), "
-            f"after {outcome.lost_gpu_seconds / _HOUR:.0f} lost in {outcome.evictions.total()} evictions; "
-            f"{late} of {len(watch.waits)} waits within a guarantee were late, the longest "
-            f"{max(watch.waits, default=0):.0f} s"
-        )
 
 
 _TEAMS = 50

@@ -213,7 +213,11 @@ class Replay(Lookups):
         """Takes its pods from it. Returns the seconds for which they have run."""
         for key in job.keys:
             del self.jobs[key]
-        seconds = self.now - (job.started_at or 0)
+        return self._count_run(job)
+
+    def _count_run(self, job: Job) -> float:
+        """Adds up the seconds since its start, and returns them."""
+        seconds = 0 if job.started_at is None else self.now - job.started_at
         job.ran_seconds += seconds
         self.outcome.busy_gpu_seconds += job.gpus * seconds
         return seconds
