@@ -107,7 +107,7 @@ def _of_reservation(reservation: Reservation) -> str:
         return f"it has waited long, so its team's budget is held for it as pods end, until {until}"
     if not reservation.is_promised:
         return f"it has waited long, so GPUs on {nodes} are held for it as pods end, until {until}"
-    leaving = "are being evicted for it" if reservation.purpose.evicts else "are leaving"
+    leaving = "are giving way to it" if reservation.purpose.evicts else "are leaving"
     return f"pods {leaving}, and room on {nodes} is held for it until {until}"
 
 

@@ -12,7 +12,7 @@ LEAST_AFTER_SECONDS = 10
 _LONGEST_AFTER_SECONDS = 365 * duration.DAY_SECONDS
 _LONGEST_NOTICE_SECONDS = 600
 
-SOON, IDLE, BUSY = "IdleSoon", "Idle", "Busy"
+SOON, IDLE, BUSY, SUSPENDED = "IdleSoon", "Idle", "Busy", "Suspended"
 """The reasons of the pod's condition. It gives way only with the second."""
 REPLACEMENT = "ReplacesIdlePod"
 """Its reason on a pod that waits in the place of one which was evicted as idle."""

@@ -113,6 +113,10 @@ class Suspension(Record):
         kept = self.model_copy(update={"cause": Cause.ASKED, "withdrew_at": withdrew_at})
         return kept.waiting(None)
 
+    def numbered(self, message: str) -> str:
+        """For an event, which would be dropped if it only repeated that of an earlier suspension."""
+        return message if self.serial == 1 else f"{message} (suspension {self.serial})"
+
     def waiting(self, since: float | None) -> "Suspension":
         return self.model_copy(update={"waits_since": None if since is None else _moment(since)})
 

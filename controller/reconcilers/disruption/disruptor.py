@@ -175,7 +175,7 @@ class Disruptor:
         if step := (state := self._cache.pods.of(pod)).proposed_step:
             state.decide_step(step)
             log.info("suspending", pod=pod.key, reason=eviction.reason.value, preemptor=preemptor)
-            self._writes.warn(pod, "Suspending", eviction.cause)
+            self._writes.warn(pod, "Suspending", step.numbered(eviction.cause))
             self._cache.events.publish(PodDue(pod.key))
 
     def _expect_gone(self, pod: Pod, eviction: Eviction) -> None:

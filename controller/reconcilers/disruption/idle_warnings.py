@@ -55,7 +55,11 @@ class IdleWarnings:
         told, found = pod.condition(names.IDLE_CONDITION), cache.pods.suspension_of(pod)
         if (after is None and told is None) or cache.pods.is_leaving(pod):
             return None
-        is_exempt = pod.is_system_critical or pod.belongs_to_node or (found and not found.is_over)
+        if found and not found.is_over:
+            if told:
+                await self._writes.set_idle(pod, idleness.SUSPENDED, "it has given up its GPU")
+            return None
+        is_exempt = pod.is_system_critical or pod.belongs_to_node
         since = None if is_exempt else cache.idle_since(pod)
         # Its node may not have said yet that the pod's idle time has begun anew.
         if since is not None and found and found.resumed_at:

@@ -12,7 +12,7 @@ from controller.reconcilers.disruption.rounds import Rounds
 from controller.reconcilers.writes import Writes
 from controller.scheduler.decisions import Eviction, EvictionReason
 from gpu_core import names
-from gpu_core.api import healing, suspension
+from gpu_core.api import healing
 from gpu_core.api.allocated import AllocatedClaim
 from gpu_core.api.healing import Trouble
 from gpu_core.api.inventory import GpuNode
@@ -156,7 +156,7 @@ class StuckPods:
                 return await self._replace(pod, failures[0].message)
             return min(left, await self._remind(pod) or left)
         condition = pod.condition(names.POD_CONDITION)
-        if condition and condition.status == "False" and not suspension.is_suspended(pod):
+        if condition and condition.status == "False" and not self._cache.pods.asks_to_resume(pod):
             await self._writes.set_condition(
                 pod, True, "Granted", f"its GPUs are on node {pod.spec.node_name}"
             )

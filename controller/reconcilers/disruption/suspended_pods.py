@@ -78,9 +78,8 @@ class SuspendedPods:
         await self._writes.set_suspension(pod, step)
         if event:
             log.info("a suspension went on", pod=pod.key, outcome=event)
-            (self._writes.warn if event == "CannotSuspend" else self._writes.note)(
-                pod, event, message
-            )
+            tell = self._writes.warn if event == "CannotSuspend" else self._writes.note
+            tell(pod, event, step.numbered(message))
         if event == "Suspended":
             metrics.SUSPENSIONS.labels(step.cause.value).inc()
 
@@ -103,10 +102,6 @@ class SuspendedPods:
         """Submits a pod that asks for its GPU. Returns the moment at which that has to be redone."""
         cache, may_evict_at = self._cache, None
         if not found.is_waiting:
-            if found.step is Step.SUSPENDED and pod.condition(names.POD_CONDITION):
-                await self._writes.set_condition(
-                    pod, True, "Suspended", "it does not ask for its GPU"
-                )
             return None
         await self._pacer.run(cache.keeper.refresh())
         current = cache.watches.pods.get(pod.key)
@@ -148,7 +143,10 @@ class SuspendedPods:
         if obstacle:
             told = pod.condition(names.SUSPENDABLE_CONDITION)
             await self._writes.set_suspendable(pod, False, "CannotSuspend", obstacle)
-            if told is None or told.status == "True":
+            is_news = told is None or told.status == "True"
+            # An outage passes, and nothing is evicted on a node that is closed.
+            is_open = self._cache.activities.is_reporting(pod.spec.node_name)
+            if is_news and is_open and self._cache.suspendables.asks(pod):
                 text = f"it cannot be suspended, and would be evicted instead: {obstacle}"
                 self._writes.warn(pod, "CannotSuspend", text)
             return

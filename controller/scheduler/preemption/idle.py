@@ -24,7 +24,8 @@ class IdlePods:
         self._preemptor = preemptor
         self._now = now
         self._by_namespace = state.snapshot.neighbours.giving_way_in
-        takes_idle = preemptor.reach is Reach.EVICT and not preemptor.replaces_idle
+        # The rule is the idle pod's team's, so it holds for one with preemptionPolicy Never too.
+        takes_idle = preemptor.reach is not Reach.WAIT and not preemptor.replaces_idle
         namespaces = self._by_namespace if takes_idle else ()
         self.teams = dict.fromkeys(map(state.teams.of, namespaces))
         """Those that have any."""

@@ -223,7 +223,7 @@ def _eviction(policy: PreemptionPolicy, draft: Draft, victim: Victim, until: flo
         cause += "; pods of one gang or claim go together"
     suspends_by = suspending.deadline(policy.now, ends_by) if victim in draft.suspended else None
     if suspends_by is None and policy.state.lookups.can_suspend(victim.pods[0].pod):
-        cause += "; suspending it would not do, as it would keep its node, CPU and RAM"
+        cause += "; suspending it would not do, as it would keep its node, CPU and RAM, and bar MIG"
     if suspends_by is None and ends_by < victim.ends_by(policy.now):
         room = "idle" if way is PreemptionReason.IDLE else "borrowed"
         cause += (

@@ -21,7 +21,8 @@ def begin(life, gpus="t4:1", **budget):
     life.stage.lead()
 
 
-def test_it_is_warned_first_and_nothing_happens_while_nobody_waits(life, plugins):
+@pytest.mark.parametrize("policy", ["PreemptLowerPriority", "Never"])
+def test_it_is_warned_first_and_nothing_happens_while_nobody_waits(life, plugins, policy):
     begin(life, guaranteed=T4)
     life.add("notebook", "lab", owned=False)
     life.run()
@@ -34,7 +35,7 @@ def test_it_is_warned_first_and_nothing_happens_while_nobody_waits(life, plugins
     assert "allows 1m40s" in life.events("notebook")["Idle"]
     assert life.running() == {"notebook": 1}
 
-    life.add("batch", "no-budget")
+    life.add("batch", "no-budget", preemptionPolicy=policy)
     life.run()
     assert life.running() == {"batch": 1}
     assert "idle for longer than its team's rule allows" in life.events("notebook")["EvictedIdle"]

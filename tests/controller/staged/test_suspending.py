@@ -296,6 +296,17 @@ def test_a_new_leader_goes_on_from_any_step(life, plugins, seconds):
     assert (plugins.steps("sweep"), plugins.suspended, life.evicted) == (["Resumed"], ["sweep"], [])
 
 
+def test_each_suspension_has_its_own_events(life, plugins):
+    begin(life)
+    life.add("notebook", "lab")
+    life.run()
+    for action in ("suspend", "resume", "suspend"):
+        plugins.ask("notebook", action)
+        life.run(10)
+    events = [event["reason"] for event in life.api.objects["events"].values()]
+    assert events[-4:] == ["Suspended", "Waking", "Resumed", "Suspended"]
+
+
 def test_a_wish_that_is_refused_does_not_come_true_later(life, plugins):
     begin(life)
     plugins.problems["notebook"] = "it has too little RAM"
