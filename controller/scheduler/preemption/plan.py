@@ -59,6 +59,7 @@ def make_room(
     """
     # 1. After a reservation that came to nothing, there is a pause.
     backoff, version = state.reservations.backoff(preemptor.key), state.version
+    starving = set(state.reservations.starving.values())
     if now < backoff.not_before:
         obstacles.note_retry(backoff.not_before)
     if now < backoff.not_before or preemptor.reach is Reach.WAIT:
@@ -93,7 +94,12 @@ def make_room(
         return None
     # Small planned starts go ahead under it, or a stream of them would keep it out for ever.
     policy.keep_clear_of(replace(firm, planned=[p for p in firm.planned if p.is_large]))
-    return (yield from starvation.reserve(policy))
+    decision = yield from starvation.reserve(policy)
+    # Another may have reserved the same GPUs during a pause, and each would keep the other out.
+    if decision and not starving.issuperset(state.reservations.starving.values()):
+        obstacles.note_retry(now)
+        return None
+    return decision
 
 
 def _window(policy: PreemptionPolicy, *, evicts: bool) -> Window:

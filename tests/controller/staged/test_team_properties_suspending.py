@@ -1,5 +1,8 @@
 """Idle rules and suspending among restless tenants and ailing nodes, judged from API objects alone.
 
+The bound on swaps: once a pod has been resumed, no room is made for it again for a minute, or for
+its team's idle `after` if that is shorter. So two pods swap a GPU back and forth at most that often.
+
 TEAM_SEEDS=1000 runs more of them, and TEAM_SEEDS=200..300 those.
 """
 
@@ -188,11 +191,13 @@ def world(life, logs, seed):
     logs[:] = [line for line in logs if "not now" not in str(line)]
 
 
-def seeds(count):
-    return [pytest.param(n, marks=[pytest.mark.slow] if n else []) for n in team_seeds(count)]
+def seeds(count, *named):
+    numbers = sorted({*team_seeds(count), *named})
+    return [pytest.param(n, marks=[pytest.mark.slow] if n else []) for n in numbers]
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+# In the named seed, two pods that are suspended on one GPU both search for a hold on it at once.
+@pytest.mark.parametrize("seed", seeds(3, 312))
 def test_the_guarantee_holds_with_idle_rules_and_suspending(life, world):
     chance, world.of_guarantees = world.chance, TreeJudge(life.api)
     is_timed, cpu = chance.random() < 0.3, chance.choice([None, str(CPU_PER_GPU)])
@@ -219,7 +224,8 @@ def test_the_guarantee_holds_with_idle_rules_and_suspending(life, world):
 @pytest.mark.parametrize("seed", seeds(4))
 def test_with_shares_of_every_kind_nothing_is_overbooked_or_lost_in_vain(life, world):
     chance, is_timed = world.chance, world.chance.random() < 0.3
-    for team in (team for team in world.teams if chance.random() < 0.3):
+    with_quota = [team for team in world.teams if chance.random() < 0.3]
+    for team in with_quota:
         quota = make.quota({"requests.nvidia.com/gpu": chance.choice(["1", "2"])})
         life.stage.add("resourcequotas", quota, team)
     (translated,) = claims_of(make.pod("p", limits={"nvidia.com/gpu": 1})).values()
@@ -228,11 +234,12 @@ def test_with_shares_of_every_kind_nothing_is_overbooked_or_lost_in_vain(life, w
         spec = chance.choice(SHARES)
         count = 1 if spec else chance.choice([1, 1, 2])
         devices = of_type(chance.choice([None, None, H100]), spec, count=count)
-        recipe = {"devices": translated if chance.random() < 0.2 else devices}
+        team = chance.choice([*world.teams, "other"])
+        recipe = {"devices": translated if team in with_quota else devices}
         recipe["cpu"] = chance.choice([None, "1", "1", "5"])
         if chance.random() < 0.1:
             recipe["affinity"] = make.apart(f"app{chance.randrange(12)}")
-        world.add(chance.choice([*world.teams, "other"]), recipe, is_timed=is_timed)
+        world.add(team, recipe, is_timed=is_timed)
         world.stir(3)
     world.stir(20)
     world.calm_down()
