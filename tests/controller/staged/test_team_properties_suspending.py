@@ -6,6 +6,7 @@ its team's idle `after` if that is shorter. So two pods swap a GPU back and fort
 TEAM_SEEDS=1000 runs more of them, and TEAM_SEEDS=200..300 those.
 """
 
+import math
 import random
 
 import pytest
@@ -172,17 +173,22 @@ class World:
         self.failure_odds = 0
 
     def assert_disturbances_end(self):
-        """Holds go on being taken and lapsing. Only room that one lets go may be contested anew."""
+        """Holds go on being taken and lapsing. Only room that one lets go may be contested anew.
+
+        Whoever wins it may be idle, and give way once more within the longest `after`.
+        """
         life, lost = self.life, self.judge.disturbances
         life.run(3000, tick=20)
-        contests = 0
+        contests, let_go_at = 0, -math.inf
         self.stage.lead()
         for _ in range(28):
             holds, so_far = starvation_holds(life), len(lost)
             life.run(50, tick=10)
-            assert lost[so_far:] == [] or holds - starvation_holds(life)
+            now = self.stage.loop.time()
+            let_go_at = now if holds - starvation_holds(life) else let_go_at
+            assert lost[so_far:] == [] or now <= let_go_at + 500
             contests += len(lost) > so_far
-        assert contests <= 2
+        assert contests <= 3
 
 
 @pytest.fixture
