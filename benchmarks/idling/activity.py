@@ -10,7 +10,7 @@ import random
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.idling import spells
@@ -184,12 +184,18 @@ def _still_copy(life: Life) -> Stage:
     for name in objects["nodes"]:
         stage.node(name, _GPUS)
     _add_budgets(Life(stage))
-    for key, pod in life.pods("notebook").items():
-        if not suspension.is_suspended(Pod.model_validate(pod)):
-            stage.api.put("pods", pod | {"status": pod["status"] | {"conditions": []}})
-            stage.api.put("resourceclaims", objects["resourceclaims"][key])
+    _start_in(stage, life, life.pods("notebook"))
     stage.lead()
     return stage
+
+
+def _start_in(copy: Stage, life: Life, keys: Iterable[str]) -> None:
+    """Those of these pods that have their GPUs, and that the copy lacks, come to it as plain ones."""
+    for key in [key for key in keys if key not in copy.api.objects["pods"]]:
+        pod = life.api.objects["pods"][key]
+        if not suspension.is_suspended(Pod.model_validate(pod)):
+            copy.api.put("pods", pod | {"status": pod["status"] | {"conditions": []}})
+            copy.api.put("resourceclaims", life.api.objects["resourceclaims"][key])
 
 
 def _decisions(life: Life, demands: Sequence[Demand]) -> Iterator[str]:
@@ -198,25 +204,33 @@ def _decisions(life: Life, demands: Sequence[Demand]) -> Iterator[str]:
         life.ends_at.pop(key, None)
         life.stage.end(key.removeprefix("batch/"), "batch")
     life.run(60, _TICK_SECONDS)  # until some idle pods give way and have not been taken
-    still, chance = _still_copy(life), random.Random(SEED)
-    deciders = (_Decider(life.stage), _Decider(still))
+    # In the second copy a pod starts for each that resumes, so that its bookings stay the same.
+    still, alike, chance = _still_copy(life), _still_copy(life), random.Random(SEED)
+    deciders = (_Decider(life.stage), _Decider(alike), _Decider(still))
     for rate, count in _PODS_A_SECOND.items():
         seconds: dict[_Decider, list[float]] = {decider: [] for decider in deciders}
         for number, demand in enumerate(chance.choices(demands, k=count)):
             if number % rate == 0:
+                seen = len(life.api.writes)
                 life.run(1, 1)
-            for decider in chance.sample(deciders, 2):
+                written = (w.key for w in life.api.writes[seen:] if w.plural == "pods")
+                _start_in(alike, life, dict.fromkeys(written))
+                alike.run(1)
+            for decider in chance.sample(deciders, len(deciders)):
                 seconds[decider].append(decider.seconds_for(demand))
-        active, plain = (1000 * statistics.median(seconds[decider]) for decider in deciders)
+        active, same, plain = (1000 * statistics.median(seconds[decider]) for decider in deciders)
         neighbours = deciders[0].cache.state.snapshot.neighbours
         yield (
-            f"{rate} pods a second: the median decision takes {active:.3f} ms against {plain:.3f} ms, "
-            f"{active / plain:.2f} times as long, while {len(neighbours.giving_way_in.members('lab'))} "
+            f"{rate} pods a second: the median decision takes {active:.3f} ms; that is "
+            f"{active / same:.2f} times the {same:.3f} ms with the same bookings, and "
+            f"{active / plain:.2f} times the {plain:.3f} ms with no change at all, "
+            f"while {len(neighbours.giving_way_in.members('lab'))} "
             f"pods give way and {len(neighbours.off_their_gpus_in.members('lab'))} are suspended"
         )
     for decider in deciders:
         decider.stop()
     still.close()
+    alike.close()
 
 
 def measure(demands: Sequence[Demand], nodes: int) -> Iterator[str]:

@@ -65,10 +65,9 @@ class ModelPlugin:
             self._records[uid] = self._records[uid].model_copy(update={"phase": phase})
             self.follow(uid, self._orders[uid], now)
         self._clocks.observe({uid: {"gpu": self._is_quiet(uid)} for uid in self._resting}, now)
-        before, found = self.activity, {u: orders.answer(u, r) for u, r in self._records.items()}
-        for uid, since in self._clocks.published(REPORT_AFTER_SECONDS).items():
-            known = found.get(uid) or PodActivity(pod_uid=uid)
-            found[uid] = known.model_copy(update={"idle_since": since})
+        answers = {uid: orders.answer(uid, record) for uid, record in self._records.items()}
+        before, idle_since = self.activity, self._clocks.published(REPORT_AFTER_SECONDS)
+        found = {e.pod_uid: e for e in orders.to_publish(answers, idle_since, before.values())}
         changed = sorted(uid for uid in before | found if before.get(uid) != found.get(uid))
         if changed:
             self.activity, self.writes = found, self.writes + 1

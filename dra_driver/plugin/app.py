@@ -35,6 +35,7 @@ from dra_driver.plugin.prepare_retrier import PrepareRetrier
 from dra_driver.plugin.preparer import Preparer
 from dra_driver.plugin.publisher import Publisher
 from dra_driver.plugin.scheduler_allocator import SchedulerMode
+from dra_driver.plugin.suspending import orders
 from dra_driver.plugin.suspending.suspender import Suspender
 from dra_driver.plugin.usage_meter import UsageMeter
 from dra_driver.sharing.setup import Host
@@ -191,11 +192,9 @@ class Plugin:
     def _activity(self) -> tuple[PodActivity, ...]:
         stored = self._publisher.stored
         report_after = idleness.report_after(stored.metadata.annotations if stored else {})
-        found = self._suspender.activity()
-        for uid, since in self._meter.idle_clocks.published(report_after).items():
-            known = found.get(uid) or PodActivity(pod_uid=uid)
-            found[uid] = known.model_copy(update={"idle_since": since})
-        return tuple(found[uid] for uid in sorted(found))
+        idle_since = self._meter.idle_clocks.published(report_after)
+        published = self._publisher.published.activity
+        return orders.to_publish(self._suspender.activity(), idle_since, published)
 
     def _not_ready(self) -> str | None:
         if not self._services.registered:
@@ -281,9 +280,8 @@ class Plugin:
             if self._host.checkpoint.refusal:
                 return
             self._overdue_pods.follow()  # before a sweep forgets whose claims these were
-            await tasks.start(
-                self._suspender.run
-            )  # before a prepare takes a share that is booked again
+            # First, or a prepare could take a share that is booked again.
+            await tasks.start(self._suspender.run)
             self._started.set()
             tasks.start_soon(self._monitor.watch_xids)
             tasks.start_soon(self._limiter.serve)

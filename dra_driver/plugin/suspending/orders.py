@@ -6,6 +6,9 @@
 An order only begins work. The suspender moves on from a phase once that work is done.
 """
 
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+
 from dra_driver.checkpoint import Phase, PodSuspension
 from gpu_core.api.inventory import PodActivity
 from gpu_core.api.suspension import Step, Suspension
@@ -108,3 +111,21 @@ def answer_untouched(
         return running.model_copy(update={"state": "Failed", "failure": obstacle})
     # After a reboot its claim has yet to be prepared again.
     return running.model_copy(update={"state": "Suspended", "woke": True})
+
+
+def to_publish(
+    answers: Mapping[str, PodActivity],
+    idle_since: Mapping[str, datetime],
+    published: Iterable[PodActivity],
+) -> tuple[PodActivity, ...]:
+    """The node's entries. That work is under way is not worth a write, so the last answer stands."""
+    before, entries = {entry.pod_uid: entry for entry in published}, []
+    for uid in sorted({*answers, *idle_since}):
+        nothing = PodActivity(pod_uid=uid)
+        entry = said = answers.get(uid, nothing)
+        if said.serial and not said.state:
+            entry = before.get(uid, nothing)
+        news = {"idle_since": idle_since.get(uid), "suspend_problem": said.suspend_problem}
+        if (entry := entry.model_copy(update=news)) != nothing:
+            entries.append(entry)
+    return tuple(entries)

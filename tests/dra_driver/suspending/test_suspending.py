@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 import pytest
 
 from dra_driver.errors import TransientError
+from dra_driver.plugin.suspending import orders
 from gpu_core import names
+from gpu_core.api.inventory import PodActivity
 from gpu_core.api.suspension import Cause, Step
 from gpu_sandbox.hardware.processes import CHECKPOINTED, RUNNING
 from tests.dra_driver.suspending.conftest import soon
@@ -21,6 +23,14 @@ def settings(node):
     """The compute mode, the time slice and the count of MPS daemons."""
     found = node.reality()
     return (*found["gpus"][0][:2], found["daemons"])
+
+
+def test_work_that_is_under_way_costs_no_write():
+    under_way = {"uid": PodActivity(pod_uid="uid", serial=1)}
+    asleep = PodActivity(pod_uid="uid", serial=1, state="Suspended", woke=True)
+    assert orders.to_publish(under_way, {}, ()) == ()
+    assert orders.to_publish({"uid": asleep}, {}, ()) == (asleep,)
+    assert orders.to_publish(under_way, {}, [asleep]) == (asleep,)
 
 
 async def test_a_pod_lends_its_gpu_and_is_restored_only_once_that_is_free(rig, node):
