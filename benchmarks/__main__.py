@@ -67,13 +67,18 @@ _NEED_THE_TRACE = (
 )
 
 
-async def _show(name: str, lines: Lines) -> None:
+async def _show_async(name: str, lines: AsyncIterator[str]) -> None:
+    async for line in lines:
+        print(f"{name}: {line}", flush=True)
+
+
+def _show(name: str, lines: Lines) -> None:
     if isinstance(lines, Iterator):
+        # Outside any event loop, since a benchmark in virtual time runs its own.
         for line in lines:
             print(f"{name}: {line}", flush=True)
     else:
-        async for line in lines:
-            print(f"{name}: {line}", flush=True)
+        asyncio.run(_show_async(name, lines))
 
 
 def main() -> None:
@@ -94,7 +99,7 @@ def main() -> None:
                 f"{name}: skipped, as {flags.trace} does not hold the trace; see docs/benchmarks.md"
             )
         else:
-            asyncio.run(_show(name, _BENCHMARKS[name](flags)))
+            _show(name, _BENCHMARKS[name](flags))
 
 
 if __name__ == "__main__":
