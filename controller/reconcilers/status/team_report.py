@@ -76,7 +76,7 @@ def report(engine: LiveEngine) -> Steps[Report]:
     places = yield from order.in_order(engine.queue.classes(), engine.queue.node_news, state)
     aside = dict(engine.cache.pods.set_aside)
     pods = Counter(teams.of(key.partition("/")[0]).name for key in aside)
-    kept, late, owed = dict[str, list[NoFit]](), set[str](), set[str]()
+    kept, late = dict[str, list[NoFit]](), set[str]()
     now = engine.cache.clock.seconds()
     valid_until = state.history.next_look(now) if places else math.inf
     for place in places:
@@ -86,7 +86,6 @@ def report(engine: LiveEngine) -> Steps[Report]:
         # A ResourceQuota is the administrator's other word on what the team may have.
         if not place.is_guaranteed or no_fit.reason is Reason.QUOTA_EXCEEDED:
             continue
-        owed.add(name)
         if (due_at := state.deadlines.of(name, first.waiting_since, now).at) <= now:
             late.add(name)
         else:
@@ -103,7 +102,8 @@ def report(engine: LiveEngine) -> Steps[Report]:
             kept.get(team.name, ()),
             team.name in late,
             shortfalls.of(team),
-            state.deadlines.since(team.name) if team.name in owed else None,
+            # Even while a relative is ahead for the same guarantee, or a new leader would restart it.
+            state.deadlines.since(team.name) if pods[team.name] else None,
             state.history.record(team),
             state.history.record(team.levels[-1]) if team.children else None,
         )

@@ -202,8 +202,9 @@ def seeds(count, *named):
     return [pytest.param(n, marks=[pytest.mark.slow] if n else []) for n in numbers]
 
 
-# In the named seed, two pods that are suspended on one GPU both search for a hold on it at once.
-@pytest.mark.parametrize("seed", seeds(3, 312))
+# In seed 305 the leader changes while two teams wait for the guarantee of their ancestor.
+# In seed 312, two pods that are suspended on one GPU both search for a hold on it at once.
+@pytest.mark.parametrize("seed", seeds(3, 305, 312))
 def test_the_guarantee_holds_with_idle_rules_and_suspending(life, world):
     chance, world.of_guarantees = world.chance, TreeJudge(life.api)
     is_timed, cpu = chance.random() < 0.3, chance.choice([None, str(CPU_PER_GPU)])
