@@ -15,7 +15,7 @@ from dra_driver.checkpoint import Changes, PreparedClaim, SuspendProof
 from dra_driver.errors import NodeError
 from dra_driver.gpu.calls import device
 from dra_driver.gpu.cuda_checkpoint import NoCheckpointCallsError
-from dra_driver.selftest import suspending
+from dra_driver.selftest import proofs, suspending
 from dra_driver.sharing.setup import Host
 from gpu_core import names
 from gpu_core.api.inventory import Gpu, GpuNode, Inventory, Suspending
@@ -102,7 +102,7 @@ class SuspendOffer:
         if inventory.problem:
             return inventory.problem
         gpus = (gpu for gpu in inventory.gpus if gpu.product_name == model)
-        obstacles = [suspending.obstacle_on(inventory, gpu) for gpu in gpus]
+        obstacles = [proofs.obstacle_on(inventory, gpu) for gpu in gpus]
         return (all(obstacles) and obstacles[0]) or self._put_off.get(model, _NOT_YET)
 
     def annotate(self, inventory: Inventory) -> Inventory:
@@ -173,7 +173,7 @@ class SuspendOffer:
             gpu.product_name in self._under_way
             or inventory.problem
             or gpu.problem
-            or suspending.obstacle_on(inventory, gpu)
+            or proofs.obstacle_on(inventory, gpu)
             or (node and gpu.uuid in node.spec.cordoned_gpus)
             or any(g.share.role is not Role.ADMIN for _, g in checkpoint.state.grants_on(gpu.uuid))
             or checkpoint.changes(gpu.uuid) != Changes()

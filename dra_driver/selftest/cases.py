@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from dra_driver.selftest import suspending
+from dra_driver.selftest import proofs
 from dra_driver.selftest.client import Attempt, Observation
 from gpu_core import booking
 from gpu_core.api import devices
@@ -94,7 +94,7 @@ def for_gpu(inventory: Inventory, gpu: Gpu) -> Iterator[Case | Result]:
         asked += [(n, spec, None) for n, spec in _ON_THE_GPU.items() if n != "cGPU" or gpu.cgpu]
     if place := _smallest_instance(gpu):
         asked.append((f"MIG {place.profile}", {"mig": {"profile": place.profile}}, place))
-    if not (obstacle := suspending.obstacle_on(inventory, gpu)):
+    if not (obstacle := proofs.obstacle_on(inventory, gpu)):
         asked.append((_SUSPENDING, {}, None))
     for name, spec, place in asked:
         settings = read_spec("GpuClaimParameters", spec, name)
@@ -158,7 +158,7 @@ def judge(case: Case, seen: Observation) -> Result:
     )
 
 
-def judge_suspending(case: Case, seen: suspending.Outcome) -> Result:
+def judge_suspending(case: Case, seen: proofs.Outcome) -> Result:
     if seen.obstacle:
         return Result.skipped(case, seen.obstacle)
     if seen.error is not None:

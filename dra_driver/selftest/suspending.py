@@ -5,8 +5,6 @@ As a program it does that in a pod, for `kubectl gpu selftest`.
 
 import argparse
 import contextlib
-import dataclasses
-import json
 import os
 import subprocess
 import sys
@@ -25,62 +23,24 @@ from dra_driver.gpu.cuda_checkpoint import CudaCheckpoint, ProcessState
 from dra_driver.gpu.driver_root import DriverRoot
 from dra_driver.gpu.nvml import Nvml
 from dra_driver.selftest import pattern
+from dra_driver.selftest.proofs import NO_FIGURES, Outcome
 from dra_driver.sharing.cgroup_usage import CgroupUsage
 from dra_driver.sharing.setup import Host, OwnProcesses
-from gpu_core.api.inventory import Gpu, Inventory
 from gpu_core.k8s.quantity import format_mib
-from gpu_core.k8s.version import parse_version
 from gpu_core.runtime.tasks import background
 
-MODULE = "dra_driver.selftest.suspending"
 SECONDS = 120.0
 END_SECONDS = 3.0
 """The most that a proof takes past its time, to see its process end."""
-_FIRST_SERIES = 580
 _LEAST_MIB, _MOST_MIB = 16, 256
 # Two processes with CUDA loaded, and the copy of a context, which is some hundreds of MiB.
 _OVERHEAD_MIB = 1024
 _FREE_SECONDS, _POLL_SECONDS = 5, 0.1
 _MAX_LINE_BYTES = 2**16
-_NO_FIGURES = "NVML does not report the GPU's memory"
 _TOO_LITTLE_RAM = (
     f"it needs {format_mib(_OVERHEAD_MIB + 2 * _LEAST_MIB)} of free RAM, "
     "on the node and within the memory limit of whatever runs it"
 )
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What came of one proof."""
-
-    size_mib: int = 0
-    error: str | None = None
-    obstacle: str | None = None
-    """Why it was not tried."""
-
-    def to_text(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
-
-    @classmethod
-    def from_text(cls, text: str) -> "Outcome":
-        try:
-            return cls(**json.loads(text))
-        except (ValueError, TypeError):
-            return cls(error=f"the client failed: {text.strip()[-200:] or 'it said nothing'}")
-
-
-def obstacle_on(inventory: Inventory, gpu: Gpu) -> str | None:
-    """Why there is no use in trying."""
-    with contextlib.suppress(ValueError):  # a version that cannot be read is left to the proof
-        if parse_version(inventory.driver_version or "")[0] < _FIRST_SERIES:
-            return (
-                f"it needs driver R{_FIRST_SERIES} or later, and this is {inventory.driver_version}"
-            )
-    if gpu.mig and gpu.mig.enabled:
-        return "the GPU is in MIG mode, where the driver cannot suspend a process"
-    if not gpu.memory_mib:
-        return _NO_FIGURES
-    return None
 
 
 def size_for(spare_mib: int | None) -> int | None:
@@ -189,7 +149,7 @@ class Proof:
     async def _free_mib(self) -> int:
         """Of the whole GPU, since in a pod NVML does not name processes by the pids that we know."""
         if (mib := await self._nvml.read(device.free_mib, self._gpu_uuid)) is None:
-            raise NodeError(_NO_FIGURES)
+            raise NodeError(NO_FIGURES)
         return mib
 
     async def _see_freed(self, free_before_mib: int, size_mib: int) -> None:

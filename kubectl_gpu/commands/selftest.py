@@ -11,7 +11,7 @@ from typing import Any
 
 import anyio
 
-from dra_driver.selftest import cases, client, report, suspending
+from dra_driver.selftest import cases, client, proofs, report
 from dra_driver.selftest.cases import Case, Result
 from dra_driver.selftest.client import Observation
 from gpu_core import booking, names
@@ -61,7 +61,7 @@ def _claim(case: Case, metadata: Json) -> Json:
 def _pod(case: Case, metadata: Json, image: str) -> Json:
     amounts = {"cpu": "100m", "memory": "256Mi"}
     module, argument = (
-        (suspending.MODULE, case.gpu.uuid) if case.suspends else (client.MODULE, case.limit_mib)
+        (proofs.MODULE, case.gpu.uuid) if case.suspends else (client.MODULE, case.limit_mib)
     )
     container = {
         "name": "selftest",
@@ -94,7 +94,7 @@ def _obstacle(status: Json) -> str:
 
 def _judged(case: Case, message: str) -> Result:
     if case.suspends:
-        return cases.judge_suspending(case, suspending.Outcome.from_text(message))
+        return cases.judge_suspending(case, proofs.Outcome.from_text(message))
     return cases.judge(case, Observation.from_text(message))
 
 
