@@ -71,17 +71,25 @@ def _stamps(version: str) -> str:
 
 
 def install_programs(
-    name: str, version: str, packages: Sequence[str], *, manifests: Sequence[str] = ()
+    name: str,
+    version: str,
+    packages: Sequence[str],
+    *,
+    manifests: Sequence[str] = (),
+    pinned: Sequence[str] = (),
 ) -> Path:
     """Returns a folder that holds the programs of these packages. They may use cgo.
 
     `manifests` names folders in the first package's module. Their files are copied to the
     subfolder `manifests`, because Go's own caches may be cleaned away.
+    `pinned` names libraries as MODULE@VERSION, for a project that relies on replacing them.
     """
 
     def fill(folder: Path) -> None:
         (module := folder / "module").mkdir()
         _go(module, "mod", "init", f"gpu-sandbox.invalid/{name}")
+        for library in pinned:
+            _go(module, "mod", "edit", f"-replace={library.partition('@')[0]}={library}")
         _go(module, "get", "-tool", *(f"{package}@v{version}" for package in packages), cgo=True)
         _go(module, "build", "-o", f"{folder}/", *packages, cgo=True)
         source = Path(_go(module, "list", "-f", "{{.Module.Dir}}", packages[0], cgo=True).strip())
