@@ -22,6 +22,7 @@ from benchmarks import (
     teams,
 )
 from benchmarks.idling import activity, notebooks
+from benchmarks.kai import comparison
 
 Lines = Iterator[str] | AsyncIterator[str]
 
@@ -32,6 +33,7 @@ _BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "mig": lambda _: packing.mig_mix(),
     "decision": lambda flags: packing.decision(flags.trace),
     "throughput": lambda flags: cluster.throughput(flags.kubernetes),
+    "kai": lambda flags: comparison.side_by_side(flags.trace, flags.kubernetes),
     "waits": lambda flags: teams.waits(flags.trace),
     "backfill": lambda flags: backfill.backfill(flags.trace),
     "autoscaling": lambda flags: autoscaling.autoscaling(flags.trace),
@@ -87,7 +89,7 @@ def main() -> None:
         "--trace", type=Path, default=Path("trace"), help="the folder with Alibaba's CSV files"
     )
     parser.add_argument(
-        "--kubernetes", default="", help="the release that `throughput` and `budgets` run on"
+        "--kubernetes", default="", help="the release that `throughput`, `kai` and `budgets` run on"
     )
     parser.add_argument("names", nargs="*", help=", ".join(_BENCHMARKS))
     flags = parser.parse_args()

@@ -108,20 +108,6 @@ async def full_cluster() -> AsyncIterator[str]:
         yield f"{decisions / freed:.1f} placement decisions for each claim freed"
 
 
-async def _writes(rig: Rig) -> float:
-    lines = (await rig.client.transport.request("GET", "/metrics")).decode().splitlines()
-    counts = (
-        line
-        for line in lines
-        if line.startswith("apiserver_request_total") and 'resource="leases"' not in line
-    )
-    return sum(
-        float(c.split()[-1])
-        for c in counts
-        if any(f'verb="{v}"' in c for v in ("POST", "PUT", "PATCH", "DELETE"))
-    )
-
-
 async def memory() -> AsyncIterator[str]:
     async with control_plane(_NODES) as rig:
         await rig.add_template("share", devices(mps(25, "8Gi")))
@@ -130,9 +116,10 @@ async def memory() -> AsyncIterator[str]:
             await rig.bind([pod(f"p{batch}-{number}", "share") for number in range(2500)])
         yield f"10000 pods: {resident_mib(rig.controller_pid):.0f} MiB"
         await asyncio.sleep(45)
-        before = await _writes(rig)
+        before = await rig.request_counts()
         await asyncio.sleep(30)
-        yield f"{await _writes(rig) - before:.0f} API writes by anyone in 30 idle seconds, leases apart"
+        writes = (await rig.request_counts()).since(before).writes.total()
+        yield f"{writes} API writes by anyone in 30 idle seconds, leases apart"
 
 
 async def kept_apart() -> AsyncIterator[str]:

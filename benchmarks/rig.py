@@ -5,14 +5,15 @@ import contextlib
 import dataclasses
 import functools
 import json
+import os
 import re
 import statistics
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 import anyio
@@ -27,12 +28,22 @@ from gpu_core.k8s.pod import Pod
 from gpu_core.scheduler_mode import requests
 from gpu_sandbox import driver, lifecycle
 from gpu_sandbox.inventories import inventory
+from gpu_sandbox.request_counts import RequestCounts
 from gpu_sandbox.sandbox import Sandbox
 
 Json = dict[str, Any]
 
 _AT_ONCE = 16
+_QUIET_WRITES = 10
 _NODE_RESOURCES = {"cpu": "96", "memory": "1Ti", "pods": "110"}
+_GPUS = "a100-40gb:8"
+
+
+class NodeShape(NamedTuple):
+    """A node's GPUs, as `gpu-sandbox up --gpus` takes them, and its other resources."""
+
+    gpus: str = _GPUS
+    resources: Mapping[str, str] = _NODE_RESOURCES
 
 
 def mps(percent: int, memory: str) -> Json:
@@ -89,6 +100,13 @@ def resident_mib(pid: int, field: str = "VmRSS") -> float:
     return int(kib) / 1024
 
 
+def cpu_seconds_of(pid: int) -> float:
+    """Of all its threads."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    user, system = fields[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 async def each(work: Iterable[Callable[[], Awaitable[object]]]) -> None:
     jobs = iter(work)
 
@@ -119,21 +137,23 @@ class Rig:
         given = requests.rewritten(wanted, lambda _: None, name) if self.for_scheduler else wanted
         await self.client.create(resources.TEMPLATES, template(name, dict(given)))
 
-    async def _add_node(self, name: str) -> None:
-        client = self.client
-        found = inventory(self.gpus, name, strategy="MPS" if self.for_scheduler else None)
-        # The controller reads the inventory. MIG devices would make the slices 26 times as large.
-        gpus = tuple(gpu.model_copy(update={"mig": None}) for gpu in found.gpus)
-        status = {
-            "allocatable": _NODE_RESOURCES,
-            "capacity": _NODE_RESOURCES,
-            "conditions": [{"type": "Ready", "status": "True"}],
-        }
-        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name}}
-        await client.create(
+    async def add_bare_node(
+        self, name: str, amounts: Mapping[str, str], labels: Mapping[str, str]
+    ) -> None:
+        ready = [{"type": "Ready", "status": "True"}]
+        status = {"allocatable": amounts, "capacity": amounts, "conditions": ready}
+        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **labels}}
+        await self.client.create(
             resources.NODES, {"kind": "Node", "metadata": metadata, "status": status}
         )
-        await client.patch(resources.NODES, name, {"spec": {"taints": None}})
+        await self.client.patch(resources.NODES, name, {"spec": {"taints": None}})
+
+    async def add_node(self, name: str, shape: NodeShape) -> None:
+        client = self.client
+        found = inventory(shape.gpus, name, strategy="MPS" if self.for_scheduler else None)
+        # The controller reads the inventory. MIG devices would make the slices 26 times as large.
+        gpus = tuple(gpu.model_copy(update={"mig": None}) for gpu in found.gpus)
+        await self.add_bare_node(name, shape.resources, {})
         await client.create(resources.GPU_NODES, {"kind": "GpuNode", "metadata": {"name": name}})
         await client.patch(
             resources.GPU_NODES, name, {"status": found.to_json()}, subresource="status"
@@ -150,8 +170,9 @@ class Rig:
             )
 
     async def add_nodes(self, count: int) -> None:
-        await each(functools.partial(self._add_node, node_name(number)) for number in range(count))
-        await asyncio.sleep(5)
+        shape = NodeShape(self.gpus)
+        await each(functools.partial(self.add_node, node_name(n), shape) for n in range(count))
+        await asyncio.sleep(5 if count else 0)
 
     async def create(self, pods: Sequence[Json]) -> None:
         await each(functools.partial(self.client.create, resources.PODS, body) for body in pods)
@@ -189,6 +210,23 @@ class Rig:
             if self.cpu_seconds() - before < 0.2:  # probes take up to half of this
                 return
 
+    def all_cpu_seconds(self) -> float:
+        """That of all the sandbox's processes, so far."""
+        return sum(map(cpu_seconds_of, filter(None, self.sandbox.pids().values())))
+
+    async def until_all_quiet(self) -> None:
+        """Until the API server is no longer written to."""
+        before = await self.request_counts()
+        while True:
+            await asyncio.sleep(2)
+            now = await self.request_counts()
+            if now.since(before).writes.total() < _QUIET_WRITES:
+                return
+            before = now
+
+    async def request_counts(self) -> RequestCounts:
+        return RequestCounts.of((await self.client.transport.request("GET", "/metrics")).decode())
+
     def logged(self, event: str) -> list[datetime]:
         """When the controller has logged this."""
         lines = (self.sandbox.folder / "logs/controller.log").read_text().splitlines()
@@ -216,7 +254,7 @@ class Rig:
 
 @contextlib.asynccontextmanager
 async def control_plane(
-    nodes: int, allocator: str = "controller", gpus: str = "a100-40gb:8", kubernetes: str = ""
+    nodes: int, allocator: str = "controller", gpus: str = _GPUS, kubernetes: str = ""
 ) -> AsyncIterator[Rig]:
     with tempfile.TemporaryDirectory() as folder:
         settings = [f"allocator={allocator}"]

@@ -1,0 +1,1 @@
+"""This driver and the KAI Scheduler, side by side."""
