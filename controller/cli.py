@@ -15,6 +15,7 @@ import anyio
 
 from controller import chart_hooks, chart_secrets
 from controller.admission import server
+from controller.admission.mirror import Mirror
 from controller.leader import Leader, Timing
 from controller.reconcilers import metrics
 from controller.reconcilers.provisioning.placeholders import Installation
@@ -205,8 +206,9 @@ async def _serve(flags: argparse.Namespace) -> None:
             tasks.start_soon(service.Ticker(secrets.keep, chart_secrets.CHECK_SECONDS).run)
         if flags.webhook_address:
             certificate = server.Certificate(flags.tls_dir)
+            tasks.start_soon((mirror := Mirror(replica_client)).run)
             webhook = http.serving(
-                server.application(policy, replica_client),
+                server.application(policy, mirror),
                 flags.webhook_address,
                 certificate.context,
             )

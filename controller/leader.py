@@ -161,7 +161,7 @@ class Leader:
             tasks.start_soon(self._held_time.run)
             await self._mode.start(tasks)
             await pacer.run(routing.start())
-            tasks.start_soon(self._writes.send_events)
+            tasks.start_soon(self._writes.send_events, lambda: not routing.pod_keys.idle)
             tasks.start_soon(routing.pod_keys.run, self._pods.reconcile, _POD_WORKERS)
             # The pods that wait already are queued first, so that room goes to them by priority.
             with anyio.move_on_after(_HEAD_START_SECONDS):

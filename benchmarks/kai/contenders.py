@@ -125,7 +125,8 @@ class Kai(Contender):
             kubectl("delete", f"{kind}webhookconfigurations", "--all")
         kubectl("delete", "validatingadmissionpolicybindings", "--all")
         kubectl("create", "-f", folder / "manifests")
-        kubectl("wait", "--for=condition=Established", "crd", "--all")
+        served = functools.partial(sandbox.get, "queues,podgroups.scheduling.run.ai,bindrequests")
+        sandbox.wait_for("KAI's kinds", served, log="apiserver")
         kubectl("create", "namespace", _RESERVATIONS)
         kubectl("create", "serviceaccount", _RESERVATIONS, f"--namespace={_RESERVATIONS}")
         # Left to their defaults, these would listen on all addresses.

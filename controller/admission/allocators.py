@@ -27,6 +27,10 @@ class Allocator:
     """Whether the controller decides when a pod with our claims starts."""
     suspends = True
 
+    def makes_claim_for(self, pod: Json) -> bool:
+        """Whether the controller makes the claim for its annotation. No gate holds one with a node."""
+        return not pod["spec"].get("nodeName")
+
     async def needs_gate(self, read_settings: ReadSettings) -> bool:
         """Whether a pod with claims waits behind our gate, given a way to read its requests."""
         return True
@@ -60,6 +64,9 @@ class Allocator:
 class _KubeScheduler(Allocator):
     starts_pods = False
     suspends = False
+
+    def makes_claim_for(self, pod: Json) -> bool:
+        return False
 
     async def needs_gate(self, read_settings: ReadSettings) -> bool:
         # Namespaces take turns for these, so that no two get the same idle GPU.

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import copy
 import json
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -26,7 +27,15 @@ from controller.admission import (
     time_limits,
     translation,
 )
-from controller.admission.translation import choice, one_line, refinements, templates, updates
+from controller.admission.mirror import Mirror
+from controller.admission.translation import (
+    choice,
+    one_line,
+    own_claims,
+    refinements,
+    templates,
+    updates,
+)
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
 from gpu_core.api import budget, containers
@@ -94,7 +103,11 @@ class Hooks:
     """The webhook's routes. Each returns fields for the response, or raises InputError to refuse."""
 
     policy: Policy
-    client: Client
+    mirror: Mirror
+
+    @property
+    def client(self) -> Client:
+        return self.mirror.client
 
     async def gate(self, change: Change) -> Json:
         pod = change.item
@@ -123,12 +136,18 @@ class Hooks:
         return await self._serve(change, translating=False)
 
     async def _serve(self, change: Change, *, translating: bool) -> Json:
-        context = await lookups.context_for(self.client, self.policy, change.namespace, change.item)
+        context = await lookups.context_for(self.mirror, self.policy, change.namespace, change.item)
+        suffix = secrets.token_hex(own_claims.SUFFIX_BYTES)
         try:
-            pod, asks = serving.served(change.item, context, change.where, translating=translating)
+            pod, asks = serving.served(
+                change.item, context, change.where, translating=translating, suffix=suffix
+            )
         except choice.NoSuchContainerError:
             return {}  # the validating hook says so, unless another webhook has added it by then
         pod = pods.gated(pod) if asks else pod
+        entries = pod["spec"].get("resourceClaims") or ()
+        named = {entry.get("resourceClaimTemplateName") for entry in entries}
+        asks = [ask for ask in asks if templates.template_name(ask) in named]
         await self._provide(asks, context, change, creates=not change.is_dry_run)
         return _patched(pods.patch_between(change.item, pod))
 
@@ -252,7 +271,7 @@ class Hooks:
             return
         if translating or not serving.is_untouched(pod, where):
             if translating or serving.has_asked(pod):
-                context = await lookups.context_for(self.client, self.policy, change.namespace, pod)
+                context = await lookups.context_for(self.mirror, self.policy, change.namespace, pod)
                 wanted, _ = serving.served(pod, context, where, translating=translating)
                 serving.check_is_as(pod, wanted, where)
             serving.check_claims_are_used(pod, where)
@@ -265,7 +284,7 @@ class Hooks:
     async def _check_template(self, change: Change, pod: Json, *, translating: bool) -> list[str]:
         """Tells a workload now what its pods would be told later, where few people look."""
         try:
-            context = await lookups.context_for(self.client, self.policy, change.namespace, pod)
+            context = await lookups.context_for(self.mirror, self.policy, change.namespace, pod)
             pod, asks = serving.served(pod, context, change.where, translating=translating)
             problem = refinements.unserved(translation.annotations_of(pod))
             if problem and not await lookups.is_translated(self.client, change.namespace):

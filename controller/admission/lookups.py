@@ -8,7 +8,8 @@ import anyio
 from pydantic import ValidationError
 
 from controller.admission import budgets, review, time_limits
-from controller.admission.translation import one_line, templates, trees
+from controller.admission.mirror import Mirror, Sizes
+from controller.admission.translation import one_line, own_claims, templates, trees
 from controller.admission.translation.context import Context, Json
 from controller.scheduler.quota.costs import FREE, Cost
 from gpu_core import names
@@ -55,26 +56,36 @@ async def classes_of_claim(client: Client, item: Json) -> dict[str, DeviceClass]
     return {} if named <= names.OWN_CLASSES else await classes(client)
 
 
+def _names_a_class_resource(pod: Json) -> bool:
+    each = (trees.resources_of(c) for c, _ in trees.containers_of(pod["spec"]))
+    now = any(name.startswith(resource_names.CLASS_PREFIX) for r in each for name in r)
+    return now or resource_names.CLASS_PREFIX in trees.annotations_of(pod).get(names.SERVED, "")
+
+
 async def classes_for(client: Client, pod: Json) -> dict[str, DeviceClass]:
     """All the classes if the pod may name one, and else none."""
-    each = (trees.resources_of(c) for c, _ in trees.containers_of(pod["spec"]))
-    by_resource = any(name.startswith(resource_names.CLASS_PREFIX) for r in each for name in r)
-    by_resource |= resource_names.CLASS_PREFIX in trees.annotations_of(pod).get(names.SERVED, "")
     value = trees.annotations_of(pod).get(names.GPU)
     by_name = value is not None and not one_line.is_literal(value.strip())
-    return await classes(client) if by_resource or by_name else {}
+    return await classes(client) if by_name or _names_a_class_resource(pod) else {}
 
 
-async def context_for(client: Client, policy: Policy, namespace: str, pod: Json) -> Context:
-    known, kind = await classes_for(client, pod), resources.PARAMETERS[one_line.PARAMETERS]
+async def _sizes_for(mirror: Mirror, namespace: str, pod: Json) -> Sizes:
     name = one_line.name_in(trees.annotations_of(pod).get(names.GPU, ""))
+    if name and not _names_a_class_resource(pod) and (sizes := mirror.sizes(namespace, name)):
+        return sizes
+    client, kind = mirror.client, resources.PARAMETERS[one_line.PARAMETERS]
+    known = await classes_for(client, pod)
     if name and (found := await client.get(kind, f"{namespace}/{name}")):
-        parameters = [found]
-    elif known and name not in known:
-        parameters, _ = await client.list(kind, namespace=namespace)  # to suggest one of them
-    else:
-        parameters = []
-    ranges, _ = await client.list(resources.LIMIT_RANGES, namespace=namespace)
+        return Sizes([found], known)
+    if known and name not in known:
+        to_suggest, _ = await client.list(kind, namespace=namespace)
+        return Sizes(to_suggest, known)
+    return Sizes([], known)
+
+
+async def context_for(mirror: Mirror, policy: Policy, namespace: str, pod: Json) -> Context:
+    parameters, known = await _sizes_for(mirror, namespace, pod)
+    ranges = await mirror.limit_ranges(namespace)
     return Context(policy, {item.metadata.name: item.spec for item in parameters}, known, ranges)
 
 
@@ -157,6 +168,8 @@ async def joins_our_claim(client: Client, pod: Pod) -> bool:
 
 
 async def claim_of(client: Client, namespace: str, pod: Pod, entry: PodClaim) -> Claim | None:
+    if ask := own_claims.ask_in(entry.resource_claim_name):
+        return templates.claim_for(ask)
     if entry.resource_claim_name:
         return await client.get(resources.CLAIMS, f"{namespace}/{entry.resource_claim_name}")
     if ask := templates.read_annotation(pod.metadata.annotations, "").get(entry.name):

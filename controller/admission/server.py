@@ -7,10 +7,10 @@ from pathlib import Path
 from aiohttp import web
 
 from controller.admission.hooks import Change, Hooks
+from controller.admission.mirror import Mirror
 from controller.admission.translation.context import Json
 from gpu_core.api.policy import Policy
 from gpu_core.client import decoding
-from gpu_core.client.client import Client
 from gpu_core.client.errors import KubeError
 from gpu_core.k8s.model import InputError
 
@@ -47,8 +47,8 @@ def _handler(
     return handle
 
 
-def application(policy: Policy, client: Client) -> web.Application:
-    hooks = Hooks(policy, client)
+def application(policy: Policy, mirror: Mirror) -> web.Application:
+    hooks = Hooks(policy, mirror)
     routes = {
         "/gate-pods": hooks.gate,
         "/serve-pods": hooks.serve_annotation,

@@ -9,8 +9,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from controller.admission import keys, pods, translation
-from controller.admission.translation import earlier, record, refinements, templates, trees
+from controller.admission import allocators, keys, pods, translation
+from controller.admission.translation import (
+    earlier,
+    own_claims,
+    record,
+    refinements,
+    templates,
+    trees,
+)
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
 from gpu_core.k8s.model import InputError, printable
@@ -50,15 +57,19 @@ def _with_record(pod: Json, where: str) -> Json:
         container=trees.user_of(pod["spec"], of_annotation),
         resources=earlier.resources_behind(pod, where),
         digest=record.digest_of(pod),
+        outline=record.outline_of(pod) if all(names.GPU in ask for ask in asks.values()) else None,
     )
     annotations = {**translation.annotations_of(pod), names.SERVED: json.dumps(note.to_json())}
     return pod | {"metadata": pod["metadata"] | {"annotations": annotations}}
 
 
-def served(pod: Json, context: Context, where: str, *, translating: bool) -> tuple[Json, list[Ask]]:
+def served(
+    pod: Json, context: Context, where: str, *, translating: bool, suffix: str = ""
+) -> tuple[Json, list[Ask]]:
     """The pod with a claim for all that it asks, and the ask behind each. Raises InputError.
 
     Serving the result again changes nothing. A pod that has been translated once is so again.
+    With a `suffix`, what our annotation asks for gets a claim of that name's end, and no template.
     """
     if pods.is_mirror(pod):
         return pod, []
@@ -70,13 +81,16 @@ def served(pod: Json, context: Context, where: str, *, translating: bool) -> tup
     if translating:
         pod, more = pods.rewritten(pod, translation.translate, context, where)
         asks += more
+    if suffix:
+        is_made_by_us = allocators.of(context.policy).makes_claim_for(pod)
+        pod = own_claims.named(pod, asks if is_made_by_us else (), suffix)
     return _with_record(pod, where) if asks else pod, asks
 
 
 def _requests_by_container(pod: Mapping[str, Any]) -> dict[str, list[str]]:
     """The names of its templates, which stand for what was asked, and of its resources."""
     entries = filter(templates.is_ours, pod["spec"].get("resourceClaims") or ())
-    ours, found = {entry["name"]: entry["resourceClaimTemplateName"] for entry in entries}, {}
+    ours, found = {entry["name"]: own_claims.template_of(entry) for entry in entries}, {}
     for container, _ in trees.containers_of(pod["spec"]):
         claims = (ours[alias] for alias in ours.keys() & trees.aliases_of(container))
         resources = (name for name, n in trees.resources_of(container).items() if n != "0")
@@ -121,7 +135,8 @@ def check_claims_are_used(pod: Json, where: str) -> None:
 def check_keeps_its_keys(pod: Json, where: str) -> None:
     """Refuses a pod that has lost a key of ours since it was written. Its value is gone with it."""
     spared = {names.GPU}  # `check_claims_are_used` looks after that one
-    if earlier.unrecorded(pod):  # these claims were made before the loss, and say the same
+    # These claims were made before the loss, and say the same, unless the pod has asked anew.
+    if earlier.unrecorded(pod) and names.GPU not in translation.annotations_of(pod):
         spared |= {names.CONTAINER, *refinements.KEYS}
     for kind, ours in (("annotation", keys.ANNOTATIONS), ("label", keys.LABELS)):
         written = trees.written_in(pod, "metadata", f"{kind}s")

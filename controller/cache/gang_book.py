@@ -37,6 +37,20 @@ class _Succeeded(NamedTuple):
     counted_at: float
 
 
+class _Declared(NamedTuple):
+    """The parts of a pod's entry that its steps towards starting leave alone."""
+
+    size: int | None
+    request: int | None
+    topology: Topology
+
+
+def _says_the_same(old: Pod, new: Pod) -> bool:
+    before, after = old.metadata, new.metadata
+    is_same = (before.labels, before.annotations) == (after.labels, after.annotations)
+    return is_same and old.status.resource_claim_statuses == new.status.resource_claim_statuses
+
+
 def _size_given(pod: Pod) -> int | None:
     with contextlib.suppress(InputError):
         return gangs.annotated_size(pod.metadata, "")
@@ -76,6 +90,7 @@ class GangBook:
         self._rosters: dict[str, Roster] = {}
         self._gangs_of: dict[str, list[str]] = {}
         """By pod, the rosters that it is in."""
+        self._declared: dict[str, _Declared] = {}
         self._if_started: dict[str, GangStart] = {}
         self._starts: dict[str, GangStart] = {}
         """By pod, for those that have been admitted in this term."""
@@ -86,6 +101,8 @@ class GangBook:
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if pod := new or old:
+            if not (old and new and _says_the_same(old, new)):
+                self._declared.pop(pod.key, None)
             self._recheck(pod.key)
         if old and (new is None or new.finished) and (gang := gangs.key_of(old)):
             roster = self._rosters.get(gang)
@@ -98,6 +115,8 @@ class GangBook:
 
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         if (claim := new or old) and not (old and new):
+            for pod in self._watches.pods_by_claim[claim.key]:
+                self._declared.pop(pod.key, None)
             self._recheck_pods_of(claim.key)
 
     def _on_allocation(self, change: AllocationChanged) -> None:
@@ -127,15 +146,22 @@ class GangBook:
         gang, start = gangs.key_of(pod), self.start_of(pod)
         if gang is None and start is None:
             return {}
-        claims, role = self._watches.claims_of(pod), self._role_of(pod)
-        specs = tuple(claim.spec.model_dump_json() for claim in claims if claim)
-        request = hash(specs) if len(specs) == len(claims) else None
-        own = Entry(role, _size_given(pod), request, topology=_topology_given(pod))
+        role, (size, request, asked) = self._role_of(pod), self._declared_by(pod)
+        own = Entry(role, size, request, topology=asked)
         entries = {gang: own} if gang else {}
         if start and role is Role.RUNNING:
             entry = entries.get(start.gang) or Entry(role, request=request, is_member=False)
             entries[start.gang] = entry._replace(started_with=start.pods)
         return entries
+
+    def _declared_by(self, pod: Pod) -> _Declared:
+        if (known := self._declared.get(pod.key)) is None:
+            claims = self._watches.claims_of(pod)
+            specs = tuple(claim.spec.model_dump_json() for claim in claims if claim)
+            request = hash(specs) if len(specs) == len(claims) else None
+            known = _Declared(_size_given(pod), request, _topology_given(pod))
+            self._declared[pod.key] = known
+        return known
 
     def _put(self, gang: str, key: str, entry: Entry | None) -> None:
         roster = self._rosters.get(gang) or self._rosters.setdefault(gang, Roster())

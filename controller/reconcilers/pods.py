@@ -14,13 +14,12 @@ from controller.reconcilers.disruption.joiners import Joiners
 from controller.reconcilers.disruption.stuck_pods import StuckPods
 from controller.reconcilers.disruption.suspended_pods import SuspendedPods
 from controller.reconcilers.writes import Writes
+from gpu_core import names
 from gpu_core.api import resource_names, translating
 from gpu_core.client.queue import WorkQueue
 from gpu_core.k8s import scheduler_status
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
-
-_ALIAS = "resource.kubernetes.io/pod-claim-name"
 
 
 class AllocatorMode(ABC):
@@ -57,7 +56,7 @@ def _completed(pod: Pod, owned: Iterable[Claim]) -> dict[str, str] | None:
     found = {
         alias: claim.metadata.name
         for claim in sorted(owned, key=lambda claim: bool(claim.status.allocation))
-        if (alias := claim.metadata.annotations.get(_ALIAS)) in missing and alias
+        if (alias := claim.metadata.annotations.get(names.CLAIM_ALIAS)) in missing and alias
     }
     return {alias: name for alias, name in (listed | found).items() if name} if found else None
 

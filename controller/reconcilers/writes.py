@@ -80,6 +80,11 @@ class Writes:
         self.check_eviction = functools.partial(evictions.check, client)
         self.track_again = functools.partial(evictions.track_again, client)
 
+    async def create_claim(self, claim: dict[str, Any]) -> None:
+        """The watch brings it. The reply might come after word of its deletion."""
+        path = CLAIMS.collection(claim["metadata"]["namespace"])
+        await self._client.write("POST", path, {"apiVersion": CLAIMS.api_version, **claim})
+
     async def _set_finalizers(self, claim: Claim, finalizers: Sequence[str]) -> Claim:
         claim = await set_finalizers(self._client, CLAIMS, claim, finalizers)
         self._claims.refresh(claim)
@@ -107,9 +112,17 @@ class Writes:
         claim, status = await self._prepare(claim, grants)
         await self._client.try_patching(CLAIMS.path(claim.key, "status"), {"status": status})
 
-    async def allocate(self, claim: Claim, grants: Sequence[Grant], more: Additions | None) -> None:
-        """Returns only if the allocation is stored, and raises only once it can no longer be."""
+    async def allocate(
+        self, claim: Claim, grants: Sequence[Grant], more: Additions | None, user: Pod | None
+    ) -> None:
+        """Returns only if the allocation is stored, and raises only once it can no longer be.
+
+        It reserves the claim for `user` too, if that is given.
+        """
         claim, status = await self._prepare(claim, grants, more)
+        if user:
+            consumer = {"resource": "pods", "name": user.metadata.name, "uid": user.metadata.uid}
+            status["reservedFor"] = [consumer]
         try:
             await self._set_status(claim, status)
         except UnavailableError:
@@ -235,10 +248,19 @@ class Writes:
             status["nominatedNodeName"] = nominate
         await self._set_pod_status(pod, status)
 
-    async def set_gang_start(self, pod: Pod, start: GangStart) -> None:
-        record = start.model_dump_json(by_alias=True)
-        condition = self._condition(names.GANG_CONDITION, True, "Started", record)
-        await self._set_pod_status(pod, {"conditions": [condition]})
+    async def announce_start(
+        self, pod: Pod, *, granted_on: str, nominate: str = "", gang: GangStart | None = None
+    ) -> None:
+        """Each part that is empty is left as it is."""
+        conditions = []
+        if granted_on:
+            message = f"its GPUs are on node {granted_on}"
+            conditions.append(self._condition(names.POD_CONDITION, True, "Granted", message))
+        if gang:
+            record = gang.model_dump_json(by_alias=True)
+            conditions.append(self._condition(names.GANG_CONDITION, True, "Started", record))
+        status = {"conditions": conditions, "nominatedNodeName": nominate}
+        await self._set_pod_status(pod, {key: value for key, value in status.items() if value})
 
     async def mark_evicting(self, pod: Pod, reason: str, message: str) -> None:
         condition = self._condition(names.EVICTING_CONDITION, True, reason, message)

@@ -2,9 +2,11 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
+import anyio
 import structlog
 
 from gpu_core.client.client import Client
@@ -20,6 +22,8 @@ log = structlog.get_logger()
 _REPEAT_SECONDS = 600
 _LIMIT = 10_000
 _MAX_MESSAGE = 1024
+_GIVE_WAY_SECONDS = 5
+_LOOK_AGAIN_SECONDS = 0.1
 
 
 def timestamp(moment: datetime) -> str:
@@ -33,7 +37,9 @@ class Recorder:
         self._client = client
         self._component = component
         self._clock = clock or Clock()
-        self._unsent: deque[dict[str, Any]] = deque()
+        self._unsent: deque[tuple[float, dict[str, Any]]] = deque()
+        """Each with the time at which it was recorded."""
+        self._unsent_warnings = 0
         self._recorded = Wakeup()
         self._sent_at: dict[int, float] = {}
 
@@ -68,15 +74,24 @@ class Recorder:
             "count": 1,
         }
         if len(self._unsent) < _LIMIT:
-            self._unsent.append(event)
+            self._unsent.append((now, event))
+            self._unsent_warnings += 1 if level == "Warning" else 0
             self._recorded.set()
 
-    async def run(self) -> None:
+    def _can_wait(self) -> bool:
+        recorded_at, _ = self._unsent[0]
+        return not self._unsent_warnings and self._clock.now() < recorded_at + _GIVE_WAY_SECONDS
+
+    async def run(self, is_busy: Callable[[], bool] = lambda: False) -> None:
+        """Sends them in order. While `is_busy`, they wait for a few seconds, unless one is a warning."""
         while True:
             if not self._unsent:
                 self._recorded.clear()
                 await self._recorded.wait()
-            event = self._unsent.popleft()
+            while is_busy() and self._can_wait():
+                await anyio.sleep(_LOOK_AGAIN_SECONDS)
+            _, event = self._unsent.popleft()
+            self._unsent_warnings -= 1 if event["type"] == "Warning" else 0
             try:
                 await self._client.create(EVENTS, event)
             except KubeError as error:

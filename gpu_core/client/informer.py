@@ -102,6 +102,8 @@ class Informer(Store[T]):
         self._version = ""
         self._written_while_listing: set[str] | None = None
         self.synced = Wakeup()
+        self.is_following = False
+        """Whether it has the list, and is watching for changes to it."""
 
     def put(self, new: T) -> None:
         super().put(self._trim(new))
@@ -131,6 +133,7 @@ class Informer(Store[T]):
                 log.exception("watch failed", resource=self._resource.plural)
                 self._version = ""
                 failures += 1
+            self.is_following = False
             await anyio.sleep(min(5, 0.05 * 2 ** min(failures, 8)) * random.uniform(0.5, 1))
 
     def has_followed_to(self, item: KubeObject) -> bool:
@@ -152,6 +155,7 @@ class Informer(Store[T]):
         if not self._version:
             await self._list()
         events = self._client.watch(self._resource, self._version, **self._scope)
+        self.is_following = True
         async for kind, item in events:
             if kind == "DELETED":
                 self.remove(item)

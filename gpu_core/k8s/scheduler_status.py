@@ -27,7 +27,10 @@ def quote(pod: Pod) -> str:
     if found := failure(pod):
         return f"{scheduler} says: {(found.message or found.reason)[:_MAX_QUOTE]}"
     if pod.status.nominated_node_name:
-        return f"{scheduler} has nominated {pod.status.nominated_node_name}, and not bound it yet"
+        return (
+            f"{pod.status.nominated_node_name} is nominated for it, and {scheduler} has not bound it "
+            "yet; if this lasts, check that it runs"
+        )
     return (
         f"no scheduler has looked at it; its schedulerName is {name}, so check that this one runs"
     )

@@ -162,9 +162,10 @@ def test_with_the_webhook_switched_off_a_policy_refuses_the_annotation(api):
 
 def test_the_controller_makes_a_template_that_the_webhook_could_not(api):
     add_node(api, "a")
+    api.translating()
     api.create(make.quota({"count/resourceclaimtemplates.resource.k8s.io": "0"}))
     eventually(lambda: api.get("resourcequotas", "gpus")["status"].get("used"))
-    api.create(make.asking(make.pod("p"), "1Gi"))
+    api.create(make.pod("p", limits={GPU: 1}))
     assert "exceeded quota" in api.waiting("p", "MissingClaim")
     api.delete("resourcequotas", "gpus")
     bound(api, "p")

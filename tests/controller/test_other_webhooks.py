@@ -8,7 +8,7 @@ import re
 import pytest
 
 from controller.admission import serving
-from controller.admission.translation import templates
+from controller.admission.translation import own_claims, templates
 from controller.admission.translation.context import Context
 from gpu_core.k8s.model import InputError
 from tests.support import make, other_webhooks
@@ -48,7 +48,7 @@ def pod(notes=None, limits=None, names=("main", "helper"), **fields):
 def gets(item):
     """By container, the names of its templates. The name stands for all that was asked."""
     entries = item["spec"].get("resourceClaims", ())
-    ours = {e["name"]: e["resourceClaimTemplateName"] for e in entries if templates.is_ours(e)}
+    ours = {e["name"]: own_claims.template_of(e) for e in entries if templates.is_ours(e)}
     return {
         container["name"]: sorted(found)
         for container in item["spec"]["containers"]
@@ -241,6 +241,7 @@ def test_a_pod_that_loses_one_of_our_keys_is_refused_unless_its_claims_say_the_s
         (own_claim, LATE, clearing, "gang-size"),
         (in_a_rack, LATE, replacing_annotations(gang | {KEY: "1"}), "topology"),
         (typed, LATE, asking, "gpu-type"),
+        (typed, AFTER_ALL, asking, "gpu-type"),
         (ASKS["named"], BEFORE_ALL, asking, "container"),
         (labelled, LATE, lambda item: item["metadata"].update(labels={LABEL: "true"}), "gang"),
     ):
@@ -253,7 +254,7 @@ def test_a_pod_that_loses_one_of_our_keys_is_refused_unless_its_claims_say_the_s
     )
 
 
-def test_a_plain_pod_brings_no_call_and_one_with_a_gpu_three(api):
+def test_a_plain_pod_brings_no_call_one_with_the_annotation_two_and_a_translated_one_three(api):
     def calls():
         lines = api.call("GET", "/metrics").splitlines()
         ours = (
@@ -267,7 +268,7 @@ def test_a_plain_pod_brings_no_call_and_one_with_a_gpu_three(api):
     for item in items:
         admitted(api, item)
         counts.append(calls())
-    assert [after - before for before, after in itertools.pairwise(counts)] == [0, 1, 3, 3, 3, 3, 3]
+    assert [after - before for before, after in itertools.pairwise(counts)] == [0, 1, 2, 2, 2, 3, 3]
 
 
 @pytest.mark.parametrize("notes", [{KEY: "8Gi"}, {"gpu-memory": "2048"}])

@@ -7,6 +7,7 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 
 from controller.admission.hooks import Change, Hooks
+from controller.admission.mirror import Mirror
 from gpu_core.api import time_limits
 from gpu_core.client.client import Client
 from gpu_core.client.errors import DisruptionBudgetError
@@ -73,12 +74,17 @@ class Life:
         owners = [owner] if fields.pop("owned", True) else []
         finalizers, is_gated = fields.pop("finalizers", []), fields.pop("gated", True)
         fields.pop("stops_in", None)
+        uid = f"uid-of-{name}"
         labels = {"app": app, **fields.pop("labels", {})}
         if claim and f"{namespace}/{claim}" not in self.api.objects["resourceclaims"]:
-            self.stage.claim(claim, devices, namespace)
+            item = make.claim(claim, devices)
+            if claim == name:  # as if it had been made for this pod
+                of_pod = {"kind": "Pod", "name": name, "uid": uid, "controller": True}
+                item["metadata"]["ownerReferences"] = [of_pod]
+            self.stage.add("resourceclaims", item, namespace)
         fields |= {"schedulingGates": [GATE]} if claim and is_gated else {}
         pod = make.pod(name, claims=[claim] if claim else [], labels=labels, **fields)
-        pod["metadata"] |= {"annotations": notes, "ownerReferences": owners}
+        pod["metadata"] |= {"uid": uid, "annotations": notes, "ownerReferences": owners}
         pod["metadata"] |= {"creationTimestamp": self.time(), "finalizers": finalizers}
         self._recipes[f"{namespace}/{name}"] = (app, namespace, recipe)
         pod["metadata"]["namespace"] = namespace
@@ -90,7 +96,7 @@ class Life:
     def _admit(self):
         """Puts pods with a nodeName to the webhook. Their owners try again now and then."""
         self._admitted_at = self.stage.loop.time()
-        hooks = Hooks(self.stage.policy, Client(self.api))
+        hooks = Hooks(self.stage.policy, Mirror(Client(self.api)))
         for pod in list(self._unadmitted):
             with contextlib.suppress(InputError):
                 self.stage.loop.run_until_complete(hooks.check_join(Change(pod)))
@@ -139,7 +145,17 @@ class Life:
         )
         self.ends_at[key] = self.stage.loop.time() + min(seconds, stops_in)
         deletion = {"deletionTimestamp": self.time(seconds), "deletionGracePeriodSeconds": seconds}
-        self.api.patch("pods", key, {"metadata": deletion})
+        pod = self.api.patch("pods", key, {"metadata": deletion})
+        if not pod["spec"].get("nodeName"):
+            self._end_reservations(pod)
+
+    def _end_reservations(self, pod):
+        """Kubernetes does not wait for an unbound pod to go before it frees what is reserved for it."""
+        for key in self._claim_keys(pod):
+            status = self.api.objects["resourceclaims"].get(key, {}).get("status", {})
+            if [user["uid"] for user in status.get("reservedFor", ())] == [pod["metadata"]["uid"]]:
+                freed = {"allocation": None, "reservedFor": None}
+                self.api.patch("resourceclaims", key, {"status": freed})
 
     def _shorten(self, key, seconds):
         """As on a real server, the new grace period counts from the first deletion."""

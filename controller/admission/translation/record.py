@@ -10,12 +10,18 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from controller.admission.translation import templates
 from gpu_core import names
 from gpu_core.k8s.model import InputError, Record
 
 # Translation reads or writes these, and nothing else of a pod's spec.
 _OF_SPEC = ("resourceClaims", "nodeSelector", "affinity", "schedulerName")
 _OF_CONTAINER = ("name", "image", "env", "resources", "restartPolicy", "securityContext")
+_IN_OUTLINE = (
+    *(names.GPU, names.CONTAINER, names.GPU_TYPE, names.PLACEMENT, names.NEIGHBOURS),
+    "kubectl.kubernetes.io/default-container",
+)
+_MAX_OUTLINE = 512
 
 
 class Served(Record):
@@ -28,6 +34,8 @@ class Served(Record):
     """By container, the GPU resources that became claims."""
     digest: str = ""
     """While the pod matches this, nothing has to be looked up to know that it is served."""
+    outline: str | None = None
+    """While the pod matches this, the API server does not call the hook that would mend it."""
 
 
 def read(annotations: Mapping[str, Any], where: str) -> Served:
@@ -54,3 +62,23 @@ def digest_of(pod: Mapping[str, Any]) -> str:
     parts["annotations"] = {**(metadata.get("annotations") or {}), names.SERVED: None}
     text = json.dumps(_without_blanks(parts), sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def outline_of(pod: Mapping[str, Any]) -> str | None:
+    """What other webhooks commonly change in a pod that asks by our annotation.
+
+    `gpu.outline` in the chart builds the same text, as CEL cannot compute a digest. If the two
+    differ, that costs a call. If both miss a change that matters, the validating hook refuses the pod.
+    """
+    metadata, spec = pod["metadata"], pod["spec"]
+    annotations = {**metadata["annotations"], names.SERVED: ""}
+    parts = [str(annotations.get(key, "")) for key in _IN_OUTLINE]
+    parts += [str(len(annotations)), str(len(metadata.get("labels") or ()))]
+    parts.append(spec.get("nodeName") or "")
+    parts += [f"{e.get('name')}={templates.source_of(e)}" for e in spec["resourceClaims"]]
+    for container in (*(spec.get("initContainers") or ()), *spec["containers"]):
+        resources = container.get("resources") or {}
+        amounts = len(resources.get("limits") or ()) + len(resources.get("requests") or ())
+        uses = (str(use.get("name")) for use in resources.get("claims") or ())
+        parts.append(":".join((str(container.get("name")), str(amounts), *uses)))
+    return text if len(text := ";".join(parts)) <= _MAX_OUTLINE else None

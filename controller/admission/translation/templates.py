@@ -14,7 +14,7 @@ from gpu_core.api.settings import Settings
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim
 
-_PREFIX = "gpu-translated-"
+PREFIX = "gpu-translated-"
 
 
 def amounts_in(ask: Ask) -> dict[str, int]:
@@ -33,12 +33,17 @@ def settings_of(ask: Ask, where: str) -> Settings:
 
 def template_name(ask: Ask) -> str:
     digest = hashlib.sha256(json.dumps(ask, sort_keys=True).encode()).hexdigest()
-    return f"{_PREFIX}{digest[:12]}"
+    return f"{PREFIX}{digest[:12]}"
+
+
+def source_of(entry: Mapping[str, object]) -> str:
+    """The name of the claim or the template in an entry of a pod's resourceClaims."""
+    return str(entry.get("resourceClaimName") or entry.get("resourceClaimTemplateName") or "")
 
 
 def is_ours(entry: Mapping[str, object]) -> bool:
-    """Whether an entry of a pod's resourceClaims names a template that was made from an ask."""
-    return str(entry.get("resourceClaimTemplateName")).startswith(_PREFIX)
+    """Whether an entry of a pod's resourceClaims names a template or a claim that stands for an ask."""
+    return source_of(entry).startswith(PREFIX)
 
 
 def _devices(exactly: Json, *parameters: Json | None) -> Json:

@@ -58,6 +58,21 @@ class _Start(NamedTuple):
         ours = (claim for claim, _ in (*self.granted, *self.claims.allocated))
         return [c for c in ours if c.key in self.claims.mixed and not c.status.reserved_for]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether kube-scheduler has only to check the node and bind, once the gate is lifted.
+
+        We then reserve the claim as we allocate it, which saves kube-scheduler a write. For other
+        pods that write is what stops a binding whose allocation we have taken back meanwhile.
+        """
+        pod, spec = self.pod, self.pod.spec
+        if len(self.granted) != 1 or len(spec.resource_claims) != 1 or self.claims.mixed:
+            return False
+        owner = self.granted[0][0].metadata.owner
+        is_own = owner is not None and owner.uid == pod.metadata.uid
+        is_next = pod.gated and spec.scheduler_name == "default-scheduler"
+        return is_own and is_next and not spec.scheduling_group and not pod.volume_claim_keys()
+
 
 def _to_earmark(starts: Iterable[_Start]) -> dict[str, dict[DeviceId, Claim]]:
     """By node, the other drivers' devices that we are about to allocate."""
@@ -126,7 +141,10 @@ class AllocationWriter:
         self._to_write |= dict.fromkeys((start.pod.key for start in starts), work)
 
     async def write(self, key: str) -> None:
-        """Writes what has been decided for the pod with this key, and its gang, if anything has."""
+        """Writes what has been decided for the pod with this key, and its gang, if anything has.
+
+        Each pod's own worker then lifts its gate.
+        """
         if (work := self._to_write.get(key)) is None:
             return
         starts, writing = work
@@ -143,10 +161,6 @@ class AllocationWriter:
                         self._cache.ledger.settle(claim)
             for start in starts:
                 self._confirm(start)
-        # The other members' gates are lifted by their own workers.
-        own = next(start for start in starts if start.pod.key == key)
-        if own.pod.gated and own.granted:
-            await self._writes.let_through(own.pod, own.tolerations)
 
     async def _write_in_turn(self, starts: Sequence[_Start], turn: Turn) -> None:
         cache = self._cache
@@ -243,7 +257,8 @@ class AllocationWriter:
             if (current := self._cache.watches.still_unallocated(claim)) is None:
                 raise ConflictError(409, f"claim {claim.key} no longer needs this allocation")
             try:
-                await self._writes.allocate(current, grants, start.additions.get(claim.key))
+                user = start.pod if start.is_plain else None
+                await self._writes.allocate(current, grants, start.additions.get(claim.key), user)
                 return
             except (ConflictError, ThrottledError, UnavailableError):
                 if pause is None:
@@ -288,7 +303,9 @@ class AllocationWriter:
     def _is_unused(self, claim: Claim) -> bool:
         """No scheduler has reserved it, and no pod that names it is bound."""
         pods = self._cache.watches.pods_by_claim[claim.key]
-        return not claim.status.reserved_for and not any(pod.spec.node_name for pod in pods)
+        held_back = {pod.metadata.uid for pod in pods if pod.gated}
+        is_reserved = any(user.uid not in held_back for user in claim.status.reserved_for)
+        return not is_reserved and not any(pod.spec.node_name for pod in pods)
 
     async def _take_back(self, claim: Claim) -> None:
         for pod in self._cache.watches.pods_by_claim[claim.key]:
@@ -319,7 +336,9 @@ class AllocationWriter:
         cache, now = self._cache, self._cache.clock.now()
         claim, pods = cache.watches.claims.get(key), cache.watches.pods_by_claim[key]
         released = {pod.metadata.uid for pod in pods if cache.pods.get(pod).phase is Phase.RELEASED}
-        if claim is None or any(map(cache.pods.is_expected, pods)) or not _is_left(claim, released):
+        held_back = {pod.metadata.uid for pod in pods if pod.gated}
+        is_left = claim is not None and _is_left(claim, released, held_back)
+        if claim is None or any(map(cache.pods.is_expected, pods)) or not is_left:
             self._orphaned_at.pop(key, None)
             return None
         if cache.ledger.is_being_written(claim):
@@ -333,9 +352,9 @@ class AllocationWriter:
         return None
 
 
-def _is_left(claim: Claim, released: set[str]) -> bool:
+def _is_left(claim: Claim, released: set[str], held_back: set[str]) -> bool:
     """A scheduler may have reserved our claim, for a pod or its group, and then not bound the pod."""
-    consumers = claim.status.reserved_for
+    consumers = (user for user in claim.status.reserved_for if user.uid not in held_back)
     is_kept = any(c.uid not in released if c.is_pod else not released for c in consumers)
     return not is_kept and has_grants(claim)
 

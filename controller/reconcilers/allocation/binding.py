@@ -1,5 +1,6 @@
 """Pods that have all their GPUs, and wait for a scheduler to bind them."""
 
+import contextlib
 from collections import deque
 from typing import NamedTuple
 
@@ -13,7 +14,9 @@ from controller.scheduler import shared_claims
 from controller.scheduler.placement import node_filters
 from controller.scheduler.workload import PodClaims
 from gpu_core import names
+from gpu_core.api.gangs import GangStart
 from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.client.errors import KubeError
 from gpu_core.k8s import scheduler_status
 from gpu_core.k8s.objects import Claim
 from gpu_core.k8s.pod import Pod
@@ -64,6 +67,27 @@ class SchedulerProgress:
         return next(ahead, state.expected_since) + self._release_after_seconds - now
 
 
+def _says_it_waits(pod: Pod) -> bool:
+    found = pod.condition(names.POD_CONDITION)
+    return found is not None and found.status == "False" and found.reason != Reason.PREPARE_FAILED
+
+
+def _gains_by_nomination(pod: Pod, claims: PodClaims) -> bool:
+    """kube-scheduler then tries that node alone, and need not write the nomination itself.
+
+    It would count the node's other nominated pods against a topology spread. It clears a
+    nomination that has failed only when it looks for pods to preempt.
+    """
+    users = (user.uid for claim, _ in claims.allocated for user in claim.status.reserved_for)
+    is_reserved_by_us = pod.gated and pod.metadata.uid in users
+    spec = pod.spec
+    return (
+        is_reserved_by_us
+        and not spec.topology_spread_constraints
+        and spec.preemption_policy != "Never"
+    )
+
+
 class Binding:
     """Gives up on a pod that is not bound in time. Claims that no pod then expects are freed."""
 
@@ -77,7 +101,8 @@ class Binding:
         cache.watches.claims.subscribe(self._on_claim)
 
     def _note_step(self, pod: Pod, step: SchedulerStep) -> None:
-        self._progress.note_step(pod, step, self._cache.pods.get(pod), self._cache.clock.now())
+        if not pod.gated:  # or else the step is our own
+            self._progress.note_step(pod, step, self._cache.pods.get(pod), self._cache.clock.now())
 
     def _on_claim(self, old: Claim | None, new: Claim | None) -> None:
         if old and new:
@@ -99,19 +124,41 @@ class Binding:
         is_newcomer = state.node is None
         if is_newcomer:
             await self._adopt(pod, claims, node, state)
+        else:
+            pod = await self._announce(pod, claims, node)
         if is_newcomer or pod.gated:
             await self._writes.let_through(
                 pod, await cache.resolver.tolerations_to_add(pod, claims)
             )
-        condition = pod.condition(names.POD_CONDITION)
-        if condition and condition.status == "False" and condition.reason != Reason.PREPARE_FAILED:
-            await self._writes.set_condition(pod, True, "Granted", f"its GPUs are on node {node}")
+        if _says_it_waits(pod):
+            await self._writes.announce_start(pod, granted_on=node)
         if pod.spec.node_name:
             return None
         if (left := self._progress.seconds_left(pod, state, cache.clock.now())) > 0:
             return left
         await self._give_up(pod, node, state)
         return 0
+
+    async def _announce(self, pod: Pod, claims: PodClaims, node: str) -> Pod:
+        """Puts into one write all that the pod's status is to say. Returns the pod as it is then.
+
+        A new leader reads from there in which gang the pod started.
+        """
+        start = self._cache.gangs.start_of(pod)
+        start = None if start == GangStart.of(pod) else start
+        nominates = _gains_by_nomination(pod, claims) and pod.status.nominated_node_name != node
+        if not (start or nominates):
+            return pod
+        # The rest of the gang may be running, so this must not keep the pod at its gate.
+        with contextlib.suppress(KubeError):
+            await self._writes.announce_start(
+                pod,
+                granted_on=node if _says_it_waits(pod) else "",
+                nominate=node if nominates else "",
+                gang=start,
+            )
+        current = self._cache.watches.pods.get(pod.key)
+        return current if current and current.metadata.uid == pod.metadata.uid else pod
 
     async def _adopt(self, pod: Pod, claims: PodClaims, node_name: str, state: PodState) -> None:
         """For a pod that skipped the gate, or that an earlier leader let through."""

@@ -48,7 +48,8 @@ class DelegatedPods(AllocatorMode):
             writes.warn(pod, "NeedsController", message)
         if names.TRANSLATED in annotations and None in cache.watches.claims_of(pod):
             try:
-                await self._templates.provide(pod)
+                waited = cache.clock.now() - cache.pods.of(pod).first_seen
+                return await self._templates.provide(pod, waited)
             except InputError as error:
                 await writes.report(pod, NoFit.of(error))
             return RETRY_SECONDS

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from controller.admission import lookups, serving, translation
+from controller.admission.mirror import Mirror
 from controller.cache import Cache
 from controller.scheduler.workload import NodeHistory, Workload
 from gpu_core import names
@@ -40,12 +41,13 @@ class Foreteller:
 
     def __init__(self, client: Client, cache: Cache, policy: Policy) -> None:
         self._client = client
+        self._unwatched = Mirror(client)
         self._cache = cache
         self._policy = policy
 
     async def _admitted(self, tree: Json, namespace: str, where: str) -> Json:
         """The pod as our webhook will rewrite it."""
-        context = await lookups.context_for(self._client, self._policy, namespace, tree)
+        context = await lookups.context_for(self._unwatched, self._policy, namespace, tree)
         labels = self._cache.watches.labels_of(namespace)
         is_translated = labels.get(names.TRANSLATE_LABEL) == "true"
         tree, _ = serving.served(tree, context, where, translating=is_translated)

@@ -1,6 +1,5 @@
 """Pods that have claims and have not started: hands each to the engine, or says why it cannot."""
 
-import contextlib
 import dataclasses
 import math
 
@@ -11,21 +10,21 @@ from controller.cache.pod_states import Phase, PodState
 from controller.engine import LiveEngine
 from controller.reconcilers import metrics
 from controller.reconcilers.allocation.allocator import AllocationWriter
+from controller.reconcilers.allocation.arrivals import Arrivals
 from controller.reconcilers.allocation.binding import Binding
 from controller.reconcilers.allocation.fencing import Fencing
 from controller.reconcilers.allocation.idle_replacements import HINDRANCE, IdleReplacements
 from controller.reconcilers.allocation.late_members import LateMembers
+from controller.reconcilers.allocation.own_claims import OwnClaims
 from controller.reconcilers.allocation.owners import Owners
 from controller.reconcilers.allocation.templates import RETRY_SECONDS, Templates
 from controller.reconcilers.allocation.time_limits import LimitRefusedError, TimeLimits
 from controller.reconcilers.pods import AllocatorMode
 from controller.reconcilers.writes import Writes
-from controller.scheduler.workload import PodClaims
+from controller.scheduler.workload import PodClaims, Workload
 from gpu_core import names
 from gpu_core.api import idleness, stages
-from gpu_core.api.gangs import GangStart
 from gpu_core.api.reasons import NoFit, Reason
-from gpu_core.client.errors import KubeError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.pacing import Pacer
@@ -67,12 +66,15 @@ class PendingPods(AllocatorMode):
         self._late_members = late_members
         self._time_limits = time_limits
         self._idle_replacements = IdleReplacements(engine.cache)
+        self._own_claims = OwnClaims(engine.cache, writes)
+        self._arrivals = Arrivals(engine.cache)
         self._tasks: TaskGroup
 
     async def start(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
         fencing = Fencing(self._cache, self._writes)
         tasks.start_soon(fencing.run)
+        tasks.start_soon(self._arrivals.run)
         await self._cache.resolver.learn_the_mix(seconds=1)
         await fencing.wait()
         await Pacer(self._cache.clock.cpu).run(self._engine.restore_reservations())
@@ -87,6 +89,8 @@ class PendingPods(AllocatorMode):
         if state.phase is Phase.RELEASED:
             state.wait()
         try:
+            if not await self._own_claims.provide(pod):
+                return self._own_claims.seconds_to_next_try(pod)
             if (claims := await self._cache.resolver.claims_of(pod)) is None:
                 return await self._await_templates(pod, state)
             return await self._route(pod, claims, state)
@@ -98,7 +102,8 @@ class PendingPods(AllocatorMode):
             # Nor do we watch the owner, whose later pods may be at fault.
             may_pass = lacks_template or stages.is_of_a_set(pod.metadata)
             may_pass |= isinstance(error, LimitRefusedError)
-            return delay or (RETRY_SECONDS if may_pass else None)
+            retry_in = self._own_claims.seconds_to_next_try(pod)
+            return delay or (RETRY_SECONDS if may_pass else retry_in)
 
     async def _route(self, pod: Pod, claims: PodClaims, state: PodState) -> float | None:
         if not claims.by_alias:
@@ -129,19 +134,7 @@ class PendingPods(AllocatorMode):
         if claims.unallocated or (pod.gated and state.node is None):
             return await self._submit(pod, claims, state)
         self._engine.withdraw(pod.key)
-        pod = await self._store_gang_start(pod, state)
         return await self._binding.reconcile(pod, claims, state)
-
-    async def _store_gang_start(self, pod: Pod, state: PodState) -> Pod:
-        """Writes down for a new leader in which gang the pod started. Returns the pod as it is now."""
-        start = self._cache.gangs.start_of(pod)
-        if not start or not state.node or start == GangStart.of(pod):
-            return pod
-        # The rest of the gang may be running, so this must not keep the pod at its gate.
-        with contextlib.suppress(KubeError):
-            await self._writes.set_gang_start(pod, start)
-        current = self._cache.watches.pods.get(pod.key)
-        return current if current and current.metadata.uid == pod.metadata.uid else pod
 
     async def _submit(self, pod: Pod, claims: PodClaims, state: PodState) -> float | None:
         cache, now = self._cache, self._cache.clock.now()
@@ -167,16 +160,14 @@ class PendingPods(AllocatorMode):
         state.wait()
         if state.refused_write or pause:
             workload = workload.only_waiting(pause.hindrance if pause else _REFUSED)
-        if pod in self._idle_replacements:
-            workload = workload.replacing_an_idle_pod(HINDRANCE)
-        cache.gangs.note_submitted(pod, membership)
-        self._engine.submit(workload, is_new=not state.is_in_the_mix)
-        state.join_the_mix()
+        self._queue(pod, workload, state)
         if no_fit := self._engine.queue.no_fit(pod.key):
             if no_fit.reason is Reason.TOO_COSTLY:
                 return await self._block(pod, no_fit, state)
             if no_fit.reason is Reason.GANG_INCOMPLETE and membership:
                 await cache.gangs.count_succeeded(pod, membership.gang, now)
+                if self._arrivals.puts_off(membership.gang, pod):
+                    return None
                 if (left := state.first_seen + _SETTLE_SECONDS - now) > 0:
                     return left
             await self._report(pod, no_fit)
@@ -189,8 +180,18 @@ class PendingPods(AllocatorMode):
             default=None,
         )
 
+    def _queue(self, pod: Pod, workload: Workload, state: PodState) -> None:
+        if pod in self._idle_replacements:
+            workload = workload.replacing_an_idle_pod(HINDRANCE)
+        self._cache.gangs.note_submitted(pod, workload.membership)
+        self._engine.submit(workload, is_new=not state.is_in_the_mix)
+        if workload.unstarted_gang and not state.is_in_the_mix:
+            self._arrivals.note(workload.unstarted_gang, pod.key)
+        state.join_the_mix()
+
     async def _report(self, pod: Pod, no_fit: NoFit) -> None:
         await self._writes.report(pod, no_fit)
+        await self._own_claims.drop_finalizers(pod)
         if pod in self._idle_replacements:
             await self._writes.set_idle(pod, idleness.REPLACEMENT, HINDRANCE)
 
@@ -204,14 +205,15 @@ class PendingPods(AllocatorMode):
         # Without our gate, a pod whose claim is missing may be none of our business.
         if pod.gated or no_fit.reason is not Reason.MISSING_CLAIM:
             await self._writes.report(pod, no_fit)
+        await self._own_claims.drop_finalizers(pod)
         return state.paused_until - now if state.paused_until else None
 
     async def _await_templates(self, pod: Pod, state: PodState) -> float | None:
-        left = state.first_seen + RETRY_SECONDS - self._cache.clock.now()
+        waited, again_in = self._cache.clock.now() - state.first_seen, RETRY_SECONDS
         if is_translated := names.TRANSLATED in pod.metadata.annotations:
-            await self._templates.provide(pod)
-        if left > 0:
-            return left
+            again_in = await self._templates.provide(pod, waited)
+        if waited < RETRY_SECONDS:
+            return min(again_in, RETRY_SECONDS - waited)
         if pod.gated:
             # Kubernetes makes no claim for a pod whose PodGroup is missing.
             self._cache.gangs.require_group(pod)

@@ -16,6 +16,8 @@ from gpu_core.runtime.clock import Clock
 
 RETRY_SECONDS = 5.0
 """How long Kubernetes may take to make a claim from a template before the pod is looked at again."""
+# As a rule the claim has come by then, and the pod needs no write.
+_NUDGE_AFTER_SECONDS = 1.0
 _UNUSED_SECONDS = 20.0
 
 
@@ -41,15 +43,20 @@ class Templates:
             message = f"its ResourceClaimTemplate cannot be made: {error}"
             raise ReasonError(Reason.MISSING_CLAIM, message) from error
 
-    async def provide(self, pod: Pod) -> None:
-        """Raises InputError."""
+    async def provide(self, pod: Pod, waited_seconds: float) -> float:
+        """Returns when to look at the pod again. Raises InputError."""
         namespace = pod.metadata.namespace
-        for terms in templates.read_annotation(pod.metadata.annotations, f"pod {pod.key}").values():
+        asks = templates.read_annotation(pod.metadata.annotations, f"pod {pod.key}")
+        made_by_us = {e.name for e in pod.spec.resource_claims if e.resource_claim_name}
+        for terms in (ask for alias, ask in asks.items() if alias not in made_by_us):
             if not self._watches.templates.get(f"{namespace}/{templates.template_name(terms)}"):
                 await self._create(templates.owned_template(terms, namespace))
                 await self._nudge(pod)
+        if waited_seconds < _NUDGE_AFTER_SECONDS:
+            return _NUDGE_AFTER_SECONDS - waited_seconds
         if names.TEMPLATES_READY not in pod.metadata.annotations:
             await self._nudge(pod)
+        return RETRY_SECONDS
 
     async def reconcile(self, key: str) -> float | None:
         template = self._watches.templates.get(key)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpu_core.api import resource_names, suspension, translating
+from gpu_core.api import gangs, resource_names, suspension, translating
 from gpu_core.api.budget import MAX_LISTED, WaitingWorkload
 from gpu_core.api.foreign import known_names
 from gpu_core.api.share import Role
@@ -53,8 +53,14 @@ def _waiting(pods: Sequence[Pod], classes: Classes) -> list[tuple[Pod, Answer]]:
         if _is_pending(pod) or suspension.current(pod) or answers.trouble_of(pod)
     )
     oldest_first = sorted(held_up, key=lambda pod: pod.metadata.created_at)
-    found = ((pod, answers.answer_for(pod, classes)) for pod in oldest_first)
-    return [(pod, answer) for pod, answer in found if answer.reason != "Starting"]
+    arriving, found = answers.of_arriving_gangs(oldest_first), []
+    for pod in oldest_first:
+        answer = answers.answer_for(pod, classes)
+        if answer.reason == answers.UNSEEN:
+            answer = arriving.get(gangs.key_of(pod), answer)
+        if answer.reason != "Starting":
+            found.append((pod, answer))
+    return found
 
 
 def _groups(waiting: Sequence[tuple[Pod, Answer]]) -> list[tuple[list[Pod], Answer]]:
@@ -145,6 +151,12 @@ async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object],
 
 async def _of_pod(session: Session, pod: Pod, classes: Classes) -> None:
     answer = await _in_namespace(session, pod, answers.answer_for(pod, classes), classes)
+    if answer.reason == answers.UNSEEN and (gang := gangs.key_of(pod)):
+        with unless_forbidden():
+            others, _ = await session.client.list(
+                resources.PODS, namespace=pod.metadata.namespace, fields=UNFINISHED_PODS
+            )
+            answer = answers.of_arriving_gangs(others).get(gang, answer)
     answer = await _in_rollout(session, pod, answer)
     data, lines = await _place_in_line(session, pod) if answer.waiting_can_help else ({}, [])
     if found := suspension.current(pod):

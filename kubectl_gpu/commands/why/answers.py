@@ -1,11 +1,11 @@
 """Why one pod waits: the controller's own reasons, or word that the cause lies elsewhere."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 
 from gpu_core import names
-from gpu_core.api import healing, resource_names, suspension, time_limits, translating, vfio
+from gpu_core.api import gangs, healing, resource_names, suspension, time_limits, translating, vfio
 from gpu_core.api.foreign import known_names, options
 from gpu_core.api.reasons import SEPARATOR, NoFit, Reason
 from gpu_core.k8s import duration, scheduler_status
@@ -13,6 +13,7 @@ from gpu_core.k8s.objects import Condition, DeviceClass
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu.commands.why import suspended
 
+UNSEEN = "Unseen"
 _HEADLINES = {
     Reason.NODE_REQUESTED: "is waiting for a new node",
     Reason.NODE_COMING: "is waiting for a new node",
@@ -206,7 +207,7 @@ def _why_waiting(
         return Answer("is not held up by a GPU", "OtherGate", (detail,))
     if pod.gated:
         detail = "if this lasts, the controller is down: run `kubectl gpu doctor`"
-        return Answer("has not been looked at by the GPU controller yet", "Unseen", (detail,))
+        return Answer("has not been looked at by the GPU controller yet", UNSEEN, (detail,))
     if pod.spec.node_name:
         detail = (
             f"it is starting on {pod.spec.node_name}; `kubectl describe pod` shows how far it is"
@@ -219,6 +220,16 @@ def _why_waiting(
         else "is not held up by a GPU"
     )
     return Answer("is waiting for its scheduler" if delegated else what, "Scheduler", (said,))
+
+
+def of_arriving_gangs(pods: Iterable[Pod]) -> dict[str | None, Answer]:
+    """By the gang's key. While its pods pour in, the controller tells only the first."""
+    told = ((pod, pod.condition(names.POD_CONDITION)) for pod in pods if gangs.key_of(pod))
+    return {
+        gangs.key_of(pod): _from_condition(pod, condition)
+        for pod, condition in told
+        if condition and condition.reason == Reason.GANG_INCOMPLETE
+    }
 
 
 def for_missing_claim(alias: str, key: str | None) -> Answer:

@@ -50,6 +50,17 @@ What every hook has. It takes (list hook name path flag...), where a flag is one
 {{ last . }}.?metadata.?annotations.orValue({}).exists(key, {{ toJson $foreign.askingPrefixes }}.exists(prefix, key.startsWith(prefix)))
 {{- end }}
 
+{{/* The same text as `outline_of` in the webhook builds, from the pod as it is now. */}}
+{{- define "gpu.outline" -}}
+(['gpu', 'container', 'gpu-type', 'placement', 'neighbours'].map(name, object.metadata.annotations[?('gpu.resource.nvidia.com/' + name)].orValue('')) +
+[string(object.metadata.annotations[?'kubectl.kubernetes.io/default-container'].orValue('')),
+string(size(object.metadata.annotations)), string(size(object.metadata.?labels.orValue({}))), string(object.spec.?nodeName.orValue(''))] +
+object.spec.?resourceClaims.orValue([]).map(entry, entry.name + '=' + entry.?resourceClaimName.or(entry.?resourceClaimTemplateName).orValue('')) +
+(object.spec.?initContainers.orValue([]) + object.spec.containers).map(c,
+([string(c.name), string(size(c.?resources.?limits.orValue({})) + size(c.?resources.?requests.orValue({})))] +
+c.?resources.?claims.orValue([]).map(use, use.name)).join(':'))).join(';')
+{{- end }}
+
 {{/*
 They serve a pod as it was written, before another webhook can put a container first or replace its ask.
 Those for annotations fail closed, because the pod would start with no GPU.
@@ -57,7 +68,7 @@ Those for annotations fail closed, because the pod would start with no GPU.
 {{- define "gpu.firstHooks" -}}
 {{- $newPods := `[{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}]` }}
 {{- $inAnnotation := include "gpu.asksInForeignAnnotation" (list .root "object") }}
-{{- include "gpu.hook" (list . "annotation" "/serve-pods" "closed" "writes") }}
+{{- include "gpu.hook" (list . "annotation" "/serve-pods" "closed" "again" "writes") }}
   rules: {{ $newPods }}
   matchConditions:
     - name: has-the-annotation
@@ -75,19 +86,16 @@ Those for annotations fail closed, because the pod would start with no GPU.
 
 {{/*
 They serve what other webhooks have asked for or undone since. The API server calls them in this order, and
-calls again only those that it has called once. So `again` is called for every pod that has been served.
+calls again only those that it has called once. So `again` is called for every pod that has been served,
+unless that is still as the hook `annotation` left it. That hook is then the one to be called again.
 */}}
 {{- define "gpu.lastHooks" -}}
 {{- $newPods := `[{apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}]` }}
 {{- $annotations := "object.metadata.?annotations.orValue({})" }}
 {{- $isServed := printf "('gpu.resource.nvidia.com/translated' in %s)" $annotations }}
+{{- $isMadeByUs := "c.?resourceClaimName.orValue('').startsWith('gpu-translated-')" }}
 {{- $isUngated := "!object.spec.?schedulingGates.orValue([]).exists(g, g.name == 'gpu.resource.nvidia.com/allocation')" }}
-{{- include "gpu.hook" (list . "late-annotation" "/serve-pods" "closed" "writes") }}
-  rules: {{ $newPods }}
-  matchConditions:
-    - name: has-got-the-annotation
-      expression: "'gpu.resource.nvidia.com/gpu' in {{ $annotations }} && !{{ $isServed }}"
-{{ include "gpu.hook" (list . "late-translate" "/translate-pods" "again" "writes" "translated") }}
+{{- include "gpu.hook" (list . "late-translate" "/translate-pods" "again" "writes" "translated") }}
   rules: {{ $newPods }}
   matchConditions:
     - name: has-come-to-ask-for-a-gpu
@@ -96,7 +104,20 @@ calls again only those that it has called once. So `again` is called for every p
   rules: {{ $newPods }}
   matchConditions:
     - name: has-asked
-      expression: "['gpu', 'translated', 'served'].exists(name, 'gpu.resource.nvidia.com/' + name in {{ $annotations }})"
+      expression: >-
+        ['gpu', 'translated', 'served'].exists(name, 'gpu.resource.nvidia.com/' + name in {{ $annotations }}) ||
+        object.spec.?resourceClaims.orValue([]).exists(c, {{ $isMadeByUs }})
+    - name: may-have-changed
+      expression: >-
+        !('gpu.resource.nvidia.com/served' in {{ $annotations }}) ||
+        !object.metadata.annotations['gpu.resource.nvidia.com/served'].contains('"outline": "' +
+        {{- include "gpu.outline" . | nindent 8 }} + '"')
+# It is reached only if `again` was not, and then fails closed.
+{{ include "gpu.hook" (list . "late-annotation" "/serve-pods" "closed" "writes") }}
+  rules: {{ $newPods }}
+  matchConditions:
+    - name: has-got-the-annotation
+      expression: "'gpu.resource.nvidia.com/gpu' in {{ $annotations }} && !{{ $isServed }}"
 {{ include "gpu.hook" (list . "gate" "/gate-pods" "again") }}
   rules: {{ $newPods }}
   matchConditions:
@@ -108,7 +129,7 @@ calls again only those that it has called once. So `again` is called for every p
     - name: may-start-unseen-with-a-time-limit
       {{- $hasLimit := printf "'gpu.resource.nvidia.com/max-runtime' in %s" $annotations }}
       {{- if eq .root.Values.allocator "controller" }}
-      expression: "has(object.spec.resourceClaims) ? object.spec.resourceClaims.exists(c, has(c.resourceClaimName)) : {{ $hasLimit }}"
+      expression: "has(object.spec.resourceClaims) ? object.spec.resourceClaims.exists(c, has(c.resourceClaimName) && !{{ $isMadeByUs }}) : {{ $hasLimit }}"
       {{- else }}
       expression: >-
         {{ $hasLimit }} || has(object.spec.resourceClaims) && (
@@ -237,7 +258,7 @@ calls again only those that it has called once. So `again` is called for every p
         dyn(object).metadata.?managedFields.orValue([]).exists(entry, ['annotations', 'labels'].exists(section,
         entry.?fieldsV1[?'f:metadata'][?('f:' + section)].orValue({}).exists(field, field.startsWith('f:gpu.resource.nvidia.com/') &&
         !(field.substring(2) in dyn(object).metadata[?section].orValue({})) && !(field.substring(2) in {{ toJson $own.uncheckedKeys }})))) ||
-        object.spec.?resourceClaims.orValue([]).exists(entry, entry.?resourceClaimTemplateName.orValue('').startsWith('gpu-translated-') &&
+        object.spec.?resourceClaims.orValue([]).exists(entry, entry.?resourceClaimTemplateName.or(entry.?resourceClaimName).orValue('').startsWith('gpu-translated-') &&
         !(object.spec.containers + object.spec.?initContainers.orValue([])).exists(c, c.?resources.?claims.orValue([]).exists(use, use.name == entry.name)))
 {{ include "gpu.hook" (list . "translated" "/check-translation" "closed" "translated") }}
   rules: [{{ $pods }}]

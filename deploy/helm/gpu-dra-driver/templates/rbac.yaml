@@ -24,7 +24,7 @@ rules:
     resources: [pods, nodes, namespaces, resourcequotas, persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [limitranges], verbs: [list]}
+  - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
   - apiGroups: [""]
     resources: [pods, pods/status]
@@ -40,7 +40,7 @@ rules:
   {{- if eq .Values.allocator "controller" }}
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
-    verbs: [patch, update]
+    verbs: [create, patch, update]
   # Kubernetes 1.36 asks for resourceclaims/binding to write an allocation.
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims/status, resourceclaims/binding]
