@@ -60,9 +60,10 @@ def published(folder: Path) -> Iterator[str]:
 
 def deployed(folder: Path) -> Iterator[str]:
     methods = {
-        "kube-scheduler places the CPU-only pods": Method(scheduler_places_cpu_pods=True),
+        "kube-scheduler places the CPU-only pods": Method(cpu_pods="scheduler"),
         "20 namespaces": Method(namespaces=20),
-        "both": Method(scheduler_places_cpu_pods=True, namespaces=20),
+        "both": Method(cpu_pods="scheduler", namespaces=20),
+        "both, with keepCpuForGpus": Method(cpu_pods="steered", namespaces=20),
     }
     for name in ("default", "cpu250"):
         for words, method in methods.items():

@@ -115,6 +115,12 @@ def _parse_flags() -> argparse.Namespace:
         help="how long a preempted pod stays suspended before it is evicted",
     )
     add(
+        "--keep-cpu-for-gpus",
+        type=service.boolean,
+        default=False,
+        help="taint the nodes that have GPUs to fill",
+    )
+    add(
         "--autoscaler",
         type=_autoscaler,
         default="{}",
@@ -156,6 +162,7 @@ async def _serve(flags: argparse.Namespace) -> None:
         flags.reclaim_deadline_seconds,
         flags.fair_share_half_life_hours,
         flags.suspend_limit_seconds,
+        flags.keep_cpu_for_gpus,
     )
     installation = Installation(flags.namespace, flags.placeholder_class, flags.release)
     leader: tuple[Leader, float] | None = None

@@ -34,6 +34,7 @@ from controller.reconcilers.status.gpu_node_settings import GpuNodeSettings
 from controller.reconcilers.status.held_time import HeldTime
 from controller.reconcilers.status.node_conditions import NodeConditions
 from controller.reconcilers.status.node_requests import NodeRequests
+from controller.reconcilers.status.room_taints import RoomTaints
 from controller.reconcilers.status.team_status import TeamStatus
 from controller.reconcilers.writes import Writes
 from controller.scheduler import cycle, events
@@ -181,6 +182,7 @@ class Leader:
         tasks.start_soon(routing.gpu_node_keys.run, gpu_nodes.reconcile, 1)
         tasks.start_soon(TeamStatus(client, engine, allocates=self._mode.allocates).run)
         tasks.start_soon(NodeConditions(client, cache).run)
+        tasks.start_soon(RoomTaints(client, cache).run)
         if self._mode.allocates:
             tasks.start_soon(NodeRequests(cache, self._writes).run)
         if self._installation.release:

@@ -152,8 +152,8 @@ def _simulate(parser: Parser) -> None:
     add("--seed", type=int, default=42)
     add("--policy", type=_policy, choices=("pack", "best-fit", "first-fit"), default="pack")
     switch("--as-listed", "place each pod once, in order, to see how many GPUs they need")
-    who = "who places the pods with no GPU; in a cluster it is kube-scheduler"
-    add("--cpu-pods", choices=("policy", "scheduler"), default="policy", help=who)
+    who = "who places the pods with no GPU; in a cluster it is kube-scheduler, which keepCpuForGpus steers"
+    add("--cpu-pods", choices=("policy", "scheduler", "steered"), default="policy", help=who)
     deal = "deal the pods among N namespaces, which share no GPU under MPS"
     add("--namespaces", type=_count, default=1, metavar="N", help=deal)
     switch("--timed", "pods arrive and end at the trace's times, and wait")

@@ -18,6 +18,7 @@ from controller.scheduler.placement import node_filters, node_state
 from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import Booked, GpuInfo, NodeState, Tenure
 from controller.scheduler.state import ClusterState
+from gpu_core import names
 from gpu_core.api import autoscaler, gangs
 from gpu_core.api.gangs import PodGroup
 from gpu_core.api.grant import Grant
@@ -28,7 +29,7 @@ from gpu_core.booking import Refusal
 from gpu_core.cel.device_taints import TaintRules
 from gpu_core.k8s import pod_resources
 from gpu_core.k8s.disruption import DisruptionBudget
-from gpu_core.k8s.objects import Claim, KubeObject, Node, Slice, Unparsed
+from gpu_core.k8s.objects import Claim, KubeObject, Node, Slice, Taint, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.taints import DeviceTaintRule
 from gpu_core.runtime.clock import Clock
@@ -37,12 +38,17 @@ from gpu_core.runtime.steps import Steps
 log = structlog.get_logger()
 
 
+def _taints_for_gpu_pods(node: Node) -> tuple[Taint, ...]:
+    return tuple(taint for taint in node.spec.taints if taint.key != names.ROOM_TAINT)
+
+
 def placement_inputs(node: Node | None) -> object:
     """All that placement reads of a node. The rest changes with every heartbeat."""
     if node is None:
         return None
     status = node.status
-    return node.metadata.labels, node.spec, status.allocatable, status.declared_features, node.ready
+    spec = node.spec.unschedulable, _taints_for_gpu_pods(node)
+    return node.metadata.labels, spec, status.allocatable, status.declared_features, node.ready
 
 
 def hardware_of(gpu_node: GpuNode | None) -> object:
@@ -356,7 +362,7 @@ class SnapshotKeeper:
             ),
             free=_left(allocatable, pods),
             labels=node.metadata.labels,
-            taints=node.spec.taints + cordon,
+            taints=_taints_for_gpu_pods(node) + cordon,
             closed=self._closed(node, gpu_node),
             features=node.status.declared_features,
             capacity=_left(

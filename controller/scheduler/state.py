@@ -38,6 +38,7 @@ class Tuning:
     reclaim_deadline_seconds: float = 600
     fair_share_half_life_hours: float = 24
     suspend_limit_seconds: float = 86400
+    keeps_cpu_for_gpus: bool = False
 
     def lets_move(self, movable: bool | None) -> bool:
         return self.movable_by_default if movable is None else movable

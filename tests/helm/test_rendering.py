@@ -298,10 +298,11 @@ def test_a_size_that_suspends_says_so_on_its_class_and_needs_the_controller():
     assert "sizes.notebook.suspend needs allocator=controller" in refused.stderr
 
 
-def test_moves_need_the_controller_to_allocate():
-    settings = "--set=allocator=scheduler,scheduling.movableByDefault=true"
+@pytest.mark.parametrize("value", ["movableByDefault", "keepCpuForGpus"])
+def test_moves_and_keeping_cpu_need_the_controller_to_allocate(value):
+    settings = f"--set=allocator=scheduler,scheduling.{value}=true"
     refused = helm("template", sources.CHART, "--kube-version=1.34.3", settings)
-    assert "scheduling.movableByDefault needs allocator=controller" in refused.stderr
+    assert f"scheduling.{value} needs allocator=controller" in refused.stderr
 
 
 @pytest.mark.parametrize(("settings", "surge"), [([], "10%"), (["plugin.surge=false"], 0)])

@@ -74,6 +74,17 @@ def test_kube_scheduler_spreads_the_pods_with_no_gpu_and_so_strands_gpus(files):
     assert placed == [3, 2]
 
 
+def test_steered_cpu_only_pods_go_where_the_gpu_is_taken(files):
+    files[0].write_text("cpu_milli,memory_mib,gpu\n" + "8000,1000,1\n" * 2)
+    rows = ["1000,1,1,1000,", "4000,1,0,0,", "8000,1,1,1000,"]
+    files[1].write_text("\n".join([PODS.partition("\n")[0], *rows]))
+    placed = [
+        simulate(*files, "--as-listed", f"--cpu-pods={who}")["pods_placed"]
+        for who in ("scheduler", "steered")
+    ]
+    assert placed == [2, 3]
+
+
 def test_a_bad_cell_is_named(files):
     files[1].write_text(PODS.replace("600", "60%"))
     assert "pods.csv:2: gpu_milli: '60%' is not a whole number" in simulate(*files)

@@ -4,13 +4,22 @@ from collections.abc import Sequence
 
 from controller.scheduler.placement import node_state, offers
 from controller.scheduler.placement.demand import DeviceNeeds
-from controller.scheduler.placement.node_state import GpuInfo, Occupancy
+from controller.scheduler.placement.node_state import GpuInfo, NodeState, Occupancy
 from gpu_core import booking
 from gpu_core.api.inventory import Gpu, GpuNode
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Role, Share, Strategy
 from gpu_core.booking import Refusal, Target
 from gpu_core.cel.device_taints import GpuTaint
+
+# On Alibaba's trace, any figure from a half to a whole GPU packs equally well.
+_WORTH_KEEPING_GPUS = 0.5
+
+
+def has_gpus_to_fill(node: NodeState) -> bool:
+    """Whether pods with no GPU had better go elsewhere, and leave its CPU and RAM to those."""
+    free = sum(1 - occupancy.load for occupancy in node.occupancies if occupancy.model.is_usable)
+    return not node.closed and free >= _WORTH_KEEPING_GPUS
 
 
 def _largest_instance(info: GpuInfo, occupancy: Occupancy) -> str | None:

@@ -62,6 +62,9 @@ scheduling:
   fairShareHalfLifeHours: 24
   # A preempted pod that has been suspended for so long is evicted. See docs/idle.md.
   suspendLimitSeconds: 86400
+  # Ask kube-scheduler to put pods with no GPU on other nodes than those with free GPUs, by a
+  # PreferNoSchedule taint. See docs/placement.md.
+  keepCpuForGpus: false
 
 # With allocator: controller. See docs/autoscaling.md.
 autoscaler:

@@ -35,7 +35,7 @@ def simulate(flags: argparse.Namespace) -> int:
         return timed_report.simulate(flags)
     nodes, pods = trace.read_nodes(flags.nodes, text.warn), trace.read_pods(flags.pods, text.warn)
     policies = list(replay.POLICIES) if flags.plot else [flags.policy]
-    method = (flags.seed, flags.as_listed, flags.cpu_pods == "scheduler", flags.namespaces)
+    method = (flags.seed, flags.as_listed, flags.cpu_pods, flags.namespaces)
     outcomes = {p: replay.replay(nodes, pods, replay.Method(p, *method)) for p in policies}
     if flags.plot:
         flags.plot.write_text(

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from controller.engine import Demand, NodeState, Occupancy, Score, Scorer
+from controller.engine import Demand, NodeState, Occupancy, Score, Scorer, free_room
 
 
 def _used_fraction(node: NodeState, demand: Demand, resource: str) -> float:
@@ -14,7 +14,8 @@ def _used_fraction(node: NodeState, demand: Demand, resource: str) -> float:
 class WithKubeScheduler:
     """Leaves the pods with GPUs to another scorer, which never hears of the rest."""
 
-    def __init__(self, for_gpu_pods: Scorer) -> None:
+    def __init__(self, for_gpu_pods: Scorer, *, keeps_cpu_for_gpus: bool) -> None:
+        self._keeps_cpu_for_gpus = keeps_cpu_for_gpus
         self._for_gpu_pods = for_gpu_pods
         self.epoch = for_gpu_pods.epoch
 
@@ -26,10 +27,14 @@ class WithKubeScheduler:
     def score(
         self, node: NodeState, demand: Demand, after: Sequence[Occupancy], touched: int
     ) -> Score:
-        """The sum of its scores LeastAllocated and BalancedAllocation, each from 0 to 100."""
+        """The sum of its scores LeastAllocated and BalancedAllocation, each from 0 to 100.
+
+        A taint costs a node 300, so it comes first.
+        """
         if demand.requests:
             return self._for_gpu_pods.score(node, demand, after, touched)
         cpu, ram = (_used_fraction(node, demand, name) for name in ("cpu", "memory"))
         least_allocated = int(100 * (1 - (cpu + ram) / 2))
         balanced = int(100 * (1 - abs(cpu - ram) / 2))
-        return (-(least_allocated + balanced),)
+        is_tainted = self._keeps_cpu_for_gpus and free_room.has_gpus_to_fill(node)
+        return is_tainted, -(least_allocated + balanced)

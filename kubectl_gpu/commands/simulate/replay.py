@@ -42,7 +42,8 @@ class Method:
     policy: str = "pack"
     seed: int = 42
     as_listed: bool = False
-    scheduler_places_cpu_pods: bool = False
+    cpu_pods: str = "policy"
+    """Who places them: the policy, the `scheduler`, or that scheduler `steered` by our taint."""
     namespaces: int = 1
 
 
@@ -99,8 +100,8 @@ def replay(nodes: Sequence[NodeState], pods: Sequence[TracePod], method: Method)
     """Nothing leaves."""
     chance, capacity = random.Random(method.seed), capacity_milli(nodes)
     scorer = POLICIES[method.policy]()
-    if method.scheduler_places_cpu_pods:
-        scorer = WithKubeScheduler(scorer)
+    if method.cpu_pods != "policy":
+        scorer = WithKubeScheduler(scorer, keeps_cpu_for_gpus=method.cpu_pods == "steered")
     cluster = OfflineCluster(scorer, chance.sample(list(nodes), len(nodes)))
     order = list(pods) if method.as_listed else arrivals(pods, capacity, chance)
     steps: dict[int, list[float]] = {}

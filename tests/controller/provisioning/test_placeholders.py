@@ -23,17 +23,22 @@ HOSTNAME, ZONE = "kubernetes.io/hostname", "topology.kubernetes.io/zone"
 JUDGED = f"{make.GROUP}/judged"
 
 
+def named(chart, ending):
+    return [part for part in chart if part["metadata"]["name"].endswith(ending)]
+
+
 @pytest.fixture
 def asking(api, request):
     """The chart's recipe for one autoscaler, until the test ends. Returns its shape's labels."""
     values = cloud.values(request.param)
     setting = f"autoscaler={json.dumps(values)}"
-    parts = driver.render(api.sandbox, [setting])
-    parts = [part for part in parts if part["metadata"]["name"].endswith("-placeholder")]
-    cloud.apply(api, *parts)
+    chart = driver.render(api.sandbox, [setting])
+    parts = named(chart, "-placeholder")
+    cloud.apply(api, *parts, *named(chart, "-own-marks"))
     api.set_controller(setting)
     yield values["nodeShapes"]["l4x4"]["labels"]
     api.run("kubectl", "delete", "-f-", stdin="\n".join(map(json.dumps, parts)))
+    cloud.apply(api, *named(driver.render(api.sandbox, []), "-own-marks"))
     # They belong to the chart's PriorityClass, so none outlives the value that asked for them.
     eventually(lambda: cloud.placeholders(api) == [])
 

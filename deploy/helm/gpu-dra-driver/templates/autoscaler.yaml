@@ -32,23 +32,6 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "gpu.fullname" $ }}-controller, namespace: {{ $.Release.Namespace | quote }}}
-{{- if eq $kind "karpenter" }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  {{- include "gpu.clusterMetadata" (list $ "placeholder") | nindent 2 }}
-rules:
-  - {apiGroups: [""], resources: [nodes], verbs: [patch]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  {{- include "gpu.clusterMetadata" (list $ "placeholder") | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ include "gpu.fullname" $ }}-controller, namespace: {{ $.Release.Namespace | quote }}}
-{{- end }}
 ---
 # Pods in this namespace may be privileged, so the right to make one would give the controller every node.
 apiVersion: admissionregistration.k8s.io/v1
@@ -59,7 +42,6 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, DELETE], resources: [pods]}
-      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
   matchConditions:
     - name: is-the-controller
       expression: request.userInfo.username == {{ quote $account }}
@@ -68,8 +50,6 @@ spec:
       expression: dyn(oldObject)
     - name: after
       expression: dyn(object)
-    - name: judged
-      expression: "'gpu.resource.nvidia.com/judged'"
   validations:
     - expression: >-
         request.operation != 'CREATE' ||
@@ -91,13 +71,6 @@ spec:
         request.operation != 'DELETE' || variables.before.spec.schedulerName == 'gpu-dra-placeholder' ||
         has(variables.before.spec.resourceClaims)
       message: the GPU controller may delete only placeholders, and pods that have claims
-    - expression: >-
-        request.operation != 'UPDATE' || [variables.before.metadata].all(b, [variables.after.metadata].all(a,
-        variables.after.spec == variables.before.spec &&
-        a.?annotations == b.?annotations && a.?ownerReferences == b.?ownerReferences && a.?finalizers == b.?finalizers &&
-        a.?labels.orValue({}).all(key, key == variables.judged || a.labels[?key] == b.?labels[?key]) &&
-        b.?labels.orValue({}).all(key, key in a.?labels.orValue({}))))
-      message: the GPU controller may change nothing of a node but its label gpu.resource.nvidia.com/judged
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -43,6 +43,7 @@ spec:
             - --heal-after-seconds={{ include "gpu.healAfterSeconds" . }}
             - --preemption={{ .Values.scheduling.preemption }}
             - --movable-by-default={{ .Values.scheduling.movableByDefault }}
+            - --keep-cpu-for-gpus={{ .Values.scheduling.keepCpuForGpus | default false }}
             - --rebalance-after-seconds={{ int .Values.scheduling.rebalanceAfterSeconds }}
             - --hold-after-seconds={{ int .Values.scheduling.holdAfterSeconds }}
             - --reclaim-deadline-seconds={{ int (.Values.scheduling.reclaimDeadlineSeconds | default 600) }}

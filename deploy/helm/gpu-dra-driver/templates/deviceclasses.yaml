@@ -18,6 +18,9 @@
 {{- if and .Values.scheduling.movableByDefault (eq .Values.allocator "scheduler") }}
 {{- fail "scheduling.movableByDefault needs allocator=controller" }}
 {{- end }}
+{{- if and .Values.scheduling.keepCpuForGpus (eq .Values.allocator "scheduler") }}
+{{- fail "scheduling.keepCpuForGpus needs allocator=controller" }}
+{{- end }}
 {{- range list "gpu" "mig" }}
 ---
 apiVersion: resource.k8s.io/v1

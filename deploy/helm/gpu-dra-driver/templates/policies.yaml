@@ -1,4 +1,4 @@
-{{- $policies := list "own-node" "own-condition" }}
+{{- $policies := list "own-node" "own-condition" "own-marks" }}
 {{- if eq .Values.allocator "controller" }}
 {{- $policies = append $policies "one-allocator" }}
 apiVersion: admissionregistration.k8s.io/v1
@@ -64,6 +64,39 @@ spec:
         object.status.?conditions.orValue([]).filter(c, c.type != 'GpuUnhealthy') ==
         oldObject.status.?conditions.orValue([]).filter(c, c.type != 'GpuUnhealthy')
       message: the GPU controller may change nothing of a node's status but the condition GpuUnhealthy
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  {{- include "gpu.clusterMetadata" (list $ "own-marks") | nindent 2 }}
+spec:
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
+  matchConditions:
+    - name: is-the-controller
+      expression: request.userInfo.username == {{ include "gpu.account" (list $ "controller") | quote }}
+  variables:
+    - {name: before, expression: dyn(oldObject)}
+    - {name: after, expression: dyn(object)}
+    - {name: taint, expression: "'gpu.resource.nvidia.com/has-room'"}
+    - name: mayTaint
+      expression: {{ .Values.scheduling.keepCpuForGpus | default false | toString | quote }}
+    - name: mayLabel
+      expression: {{ eq (include "gpu.autoscaler" .) "karpenter" | toString | quote }}
+  validations:
+    - expression: >-
+        [variables.before.metadata].all(b, [variables.after.metadata].all(a,
+        a.?annotations == b.?annotations && a.?ownerReferences == b.?ownerReferences && a.?finalizers == b.?finalizers &&
+        a.?labels.orValue({}).all(key, variables.mayLabel && key == 'gpu.resource.nvidia.com/judged' || a.labels[?key] == b.?labels[?key]) &&
+        b.?labels.orValue({}).all(key, key in a.?labels.orValue({})))) &&
+        [variables.before.spec].all(b, [variables.after.spec].all(a,
+        a.all(field, field == 'taints' || field in b) && b.all(field, field == 'taints' || a[?field] == b[?field]) &&
+        a.?taints.orValue([]).filter(t, t.key != variables.taint) == b.?taints.orValue([]).filter(t, t.key != variables.taint) &&
+        a.?taints.orValue([]).all(t, t in b.?taints.orValue([]) || variables.mayTaint && t.effect == 'PreferNoSchedule')))
+      message: >-
+        the GPU controller may change nothing of a node but the label gpu.resource.nvidia.com/judged under Karpenter,
+        and the taint gpu.resource.nvidia.com/has-room under scheduling.keepCpuForGpus
 {{- if include "gpu.ownsCertificate" . }}
 {{- $policies = append $policies "own-authority" }}
 ---

@@ -70,8 +70,9 @@ rules:
   # Only autoscaling uses this, but Helm removes rights before it replaces pods. When autoscaling is
   # turned off, the old replicas find here that the class is gone, and make no more placeholders.
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], resourceNames: [{{ $name }}-placeholder], verbs: [get]}
-  # Admission policies narrow these two to one condition, and to the hooks' caBundle.
-  - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
+  # Admission policies narrow these to one label, one taint and one condition, and to the hooks' caBundle.
+  # The right stays when keepCpuForGpus is turned off, so that the taints can be taken away.
+  - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
   {{- if include "gpu.ownsCertificate" . }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
