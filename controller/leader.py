@@ -141,6 +141,11 @@ class Leader:
         self._woken, self.serving = Wakeup(), Wakeup()
         for kind in _WAKES_THE_ENGINE:
             cache.events.subscribe(kind, lambda _: self._woken.set())
+        cache.events.subscribe(events.PodExplained, self._on_explained)
+
+    def _on_explained(self, pod: events.PodExplained) -> None:
+        if not self._mode.puts_off_telling(pod.key):
+            self._routing.pod_keys.add(pod.key)
 
     async def scrape(self) -> bytes:
         """The metrics that only a serving leader has, so that nothing is counted twice."""

@@ -9,9 +9,11 @@ from anyio.abc import TaskGroup
 
 from benchmarks.rig import Json, NodeShape, Rig, pod
 from gpu_core import names
+from gpu_core.booking.parts import size_of
 from gpu_core.client import resources
 from gpu_core.client.informer import Informer
 from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.quantity import GIB
 from gpu_sandbox import control_plane, go_modules
 from gpu_sandbox.inventories import inventory
 
@@ -80,9 +82,9 @@ class Ours(Contender):
         await self.rig.add_node(name, shape)
 
     async def add_team(self, team: str, guaranteed_gpus: int) -> None:
-        memory_mib = guaranteed_gpus * inventory(self.rig.gpus).gpus[0].bookable_mib
+        memory = guaranteed_gpus * size_of(inventory(self.rig.gpus).gpus[0])
         spec: Json = {"namespaces": [team]}
-        spec |= {"guaranteed": {"memory": f"{memory_mib}Mi"}} if guaranteed_gpus else {}
+        spec |= {"guaranteed": {"memory": f"{memory // GIB}Gi"}} if guaranteed_gpus else {}
         budget = {"kind": "GpuBudget", "metadata": {"name": team}, "spec": spec}
         await self.rig.client.create(resources.BUDGETS, budget)
 

@@ -23,8 +23,10 @@ _BURST = 1000
 _GANG = 512
 _LARGE = 260
 _RECLAIMED = 64
+_GUARANTEED = {"default": 0, "owner": _RECLAIMED}
 _ARRIVAL_SECONDS = 0.1
 _SETTLED_SECONDS = 8
+_PATIENCE_SECONDS = 300
 
 
 class Figure(NamedTuple):
@@ -46,7 +48,9 @@ class Arena:
         self.rig.pods.subscribe(self._on_pod)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
-        if new and new.metadata.deletion_timestamp and new.metadata.name not in self.evicted:
+        if new is None or new.metadata.namespace not in _GUARANTEED:
+            return
+        if new.metadata.deletion_timestamp and new.metadata.name not in self.evicted:
             self.evicted.append(new.metadata.name)
             delete = functools.partial(self.rig.client.delete, grace_seconds=0)
             self.tasks.start_soon(delete, resources.PODS, new)
@@ -55,7 +59,8 @@ class Arena:
     async def bind(self, asks: Sequence[Ask]) -> float:
         if asks[0].gang:
             await self.contender.announce_gang(asks[0])
-        return await self.rig.bind([self.contender.pod(ask) for ask in asks])
+        async with asyncio.timeout(_PATIENCE_SECONDS):
+            return await self.rig.bind([self.contender.pod(ask) for ask in asks])
 
 
 @contextlib.asynccontextmanager
@@ -72,8 +77,8 @@ async def arena(
             functools.partial(contender.add_node, node_name(number), shape)
             for number, shape in enumerate(shapes)
         )
-        await contender.add_team("default", 0)
-        await contender.add_team("owner", _RECLAIMED)
+        for team, gpus in _GUARANTEED.items():
+            await contender.add_team(team, gpus)
         await rig.until_all_quiet()
         yield Arena(contender, tasks)
         tasks.cancel_scope.cancel()
@@ -138,6 +143,6 @@ async def packing(field: Arena, asks: Sequence[Ask], gpus: int) -> AsyncIterator
     bound = 0
     while bound < (bound := len(rig.bound_at)):
         await asyncio.sleep(_SETTLED_SECONDS)
-    running = rig.bound_at.keys() - set(field.evicted)
+    running = (by_name.keys() & rig.bound_at) - set(field.evicted)
     yield Figure("packing: % of GPU allocated", sum(by_name[n].gpu_percent for n in running) / gpus)
     yield Figure("packing: pods evicted", len(field.evicted))

@@ -36,6 +36,10 @@ class AllocatorMode(ABC):
     async def reconcile(self, pod: Pod) -> float | None:
         """For a pod that has claims or our gate, and has not started."""
 
+    def puts_off_telling(self, key: str) -> bool:
+        """Whether a pod is not to be told yet why it waits. If so, it will be due when it is."""
+        return False
+
     async def leave_to_scheduler(self, pod: Pod) -> bool:
         """Tells `kubectl gpu why` that the pod waits for kube-scheduler, if that is so."""
         return False

@@ -145,6 +145,12 @@ class PodStateChanged(NamedTuple):
     key: str
 
 
+class PodExplained(NamedTuple):
+    """There is news of why a pod waits."""
+
+    key: str
+
+
 class PodDue(NamedTuple):
     """There is something to write for a pod: a decision, a reservation or a reason."""
 

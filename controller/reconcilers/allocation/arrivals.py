@@ -3,6 +3,7 @@
 from controller.cache import Cache
 from controller.scheduler.events import PodDue
 from gpu_core import names
+from gpu_core.api import gangs
 from gpu_core.client.queue import WorkQueue
 from gpu_core.k8s.pod import Pod
 
@@ -52,9 +53,9 @@ class Arrivals:
             self._gangs.add(gang)
         self._by_gang[gang].add_pod()
 
-    def puts_off(self, gang: str, pod: Pod) -> bool:
+    def puts_off(self, pod: Pod) -> bool:
         """Whether the pod is not to be told now that its gang is incomplete. It is due again later."""
-        if (arrival := self._by_gang.get(gang)) is None:
+        if (arrival := self._by_gang.get(gangs.key_of(pod) or "")) is None:
             return False
         if pod.key == arrival.first_key and not pod.condition(names.POD_CONDITION):
             return False

@@ -80,6 +80,11 @@ class PendingPods(AllocatorMode):
         await Pacer(self._cache.clock.cpu).run(self._engine.restore_reservations())
         await self._late_members.restore()
 
+    def puts_off_telling(self, key: str) -> bool:
+        pod, no_fit = self._cache.watches.pods.get(key), self._engine.queue.no_fit(key)
+        is_incomplete = no_fit is not None and no_fit.reason is Reason.GANG_INCOMPLETE
+        return pod is not None and is_incomplete and self._arrivals.puts_off(pod)
+
     async def reconcile(self, pod: Pod) -> float | None:
         state, now = self._cache.pods.of(pod), self._cache.clock.now()
         if state.phase is Phase.NEW:
@@ -166,7 +171,7 @@ class PendingPods(AllocatorMode):
                 return await self._block(pod, no_fit, state)
             if no_fit.reason is Reason.GANG_INCOMPLETE and membership:
                 await cache.gangs.count_succeeded(pod, membership.gang, now)
-                if self._arrivals.puts_off(membership.gang, pod):
+                if self.puts_off_telling(pod.key):
                     return None
                 if (left := state.first_seen + _SETTLE_SECONDS - now) > 0:
                     return left

@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable
 
-from controller.scheduler.events import PodDue, QueueChanged
+from controller.scheduler.events import PodDue, PodExplained, QueueChanged
 from controller.scheduler.queue.active import ActiveQueue
 from controller.scheduler.queue.classes import EquivalenceClass, Unschedulable
 from controller.scheduler.queue.heads import Heads
@@ -171,7 +171,7 @@ class PendingQueue:
         self._state.events.publish(QueueChanged())
         for key in eq_class.report(no_fit):
             self._no_fits[key] = no_fit
-            self._state.events.publish(PodDue(key))
+            self._state.events.publish(PodExplained(key))
 
     def set_node_news(self, news: dict[str, NodeNews]) -> None:
         """Notes what pods are to be told of new nodes."""

@@ -271,11 +271,10 @@ unless that is still as the hook `annotation` left it. That hook is then the one
   rules: [{{ $pods }}, {{ $workloads }}, {{ $otherWorkloads }}]
   matchConditions:
     - {name: not-made-by-a-deployment, expression: {{ quote $notADeployments }}}
-    - name: not-a-pod-that-has-asked
+    # In one condition, since the API server evaluates them all, and the second half is costly.
+    - name: is-not-a-pod-that-has-asked-and-has-a-key-like-ours-or-kais
       expression: >-
-        request.resource.resource != 'pods' || !{{ $hasAsked }}
-    - name: has-a-key-like-ours-or-kais-topology
-      expression: >-
+        (request.resource.resource != 'pods' || !{{ $hasAsked }}) &&
         ([dyn(object)] + {{ $jobs }} + {{ $templates }}).exists(part, {{ $hasKeyLikeOurs }} ||
         {{ $hasKaiTopology }} && (request.resource.resource != 'pods' || has(dyn(object).spec.resourceClaims)))
 {{ include "gpu.hook" (list . "check-edit" "/check-annotation") }}
