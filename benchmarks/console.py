@@ -15,11 +15,10 @@ from aiohttp import web
 from playwright.async_api import Page, async_playwright
 
 from benchmarks import browser
-from benchmarks.holders import add_holder, naming
+from benchmarks.holders import add_holder, filling, naming
 from benchmarks.rig import Json, Rig, claim, control_plane, devices, each, node_name, resident_mib
 from gpu_core.api.usage import GpuUsage, History, PodUsage, UsageReport
 from gpu_core.client import resources
-from gpu_core.client.client import connect
 from gpu_core.runtime import http
 from gpu_sandbox import control_plane as ports
 from gpu_sandbox.inventories import inventory
@@ -86,7 +85,7 @@ async def _add_teams(rig: Rig) -> None:
 
 
 async def _add_holders(rig: Rig, numbers: range) -> None:
-    async with connect("benchmark", str(rig.sandbox.folder / "tls/controller.kubeconfig")) as own:
+    async with filling(rig) as own:
         await each(
             functools.partial(add_holder, rig, own, node_name(number), gpu, name, namespace)
             for number in numbers

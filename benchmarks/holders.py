@@ -1,6 +1,8 @@
 """Fills a large cluster with pods that hold shares."""
 
+import contextlib
 import json
+from collections.abc import AsyncIterator
 
 from benchmarks.rig import Json, Rig, claim, devices, mps, pod
 from gpu_core import names
@@ -8,10 +10,11 @@ from gpu_core.api.grant import Grant, allocation_for
 from gpu_core.api.inventory import Gpu
 from gpu_core.api.share import Share, Strategy
 from gpu_core.client import resources
-from gpu_core.client.client import MERGE, Client
+from gpu_core.client.client import MERGE, Client, connect
 from gpu_core.client.events import timestamp
 from gpu_core.k8s.objects import Claim
 from gpu_core.runtime.clock import Clock
+from gpu_sandbox import driver
 
 
 def naming(name: str, **spec: object) -> Json:
@@ -19,6 +22,19 @@ def naming(name: str, **spec: object) -> Json:
     body = pod(name, name, **spec)
     body["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": name}]
     return body
+
+
+@contextlib.asynccontextmanager
+async def filling(rig: Rig) -> AsyncIterator[Client]:
+    """Gives a client with the controller's rights. All who would act on the pods are left stopped."""
+    sandbox = rig.sandbox
+    for name in ("controller", "scheduler", "controller-manager"):
+        sandbox.stop(name)
+    # While the webhook is down, it would refuse each pod that names a node and a claim.
+    sandbox.run("kubectl", "delete", "validatingwebhookconfigurations", "--all")
+    async with connect("benchmark", str(sandbox.folder / "tls/controller.kubeconfig")) as client:
+        yield client
+    driver.apply_without_pods(sandbox, driver.render(sandbox, []))
 
 
 async def add_holder(

@@ -11,12 +11,11 @@ import time
 from collections.abc import AsyncIterator, Iterator
 
 from benchmarks import hostile
-from benchmarks.holders import add_holder, naming
+from benchmarks.holders import add_holder, filling, naming
 from benchmarks.hostile import GPU
 from benchmarks.rig import Json, Rig, claim, control_plane, devices, each, mps, node_name, pod
 from gpu_core import names
 from gpu_core.client import resources
-from gpu_core.client.client import connect
 from gpu_sandbox.inventories import inventory
 
 _NODES = 1000
@@ -159,11 +158,7 @@ async def _new_leaders(rig: Rig) -> AsyncIterator[str]:
 
 async def full_size() -> AsyncIterator[str]:
     async with control_plane(_NODES, gpus=_GPUS) as rig:
-        for name in ("controller", "scheduler", "controller-manager"):
-            rig.sandbox.stop(name)
-        async with connect(
-            "benchmark", str(rig.sandbox.folder / "tls/controller.kubeconfig")
-        ) as own:
+        async with filling(rig) as own:
             await each(
                 functools.partial(
                     add_holder, rig, own, node_name(n), gpu, f"h-{n}-{gpu.index}-{seat}"

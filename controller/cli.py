@@ -31,7 +31,8 @@ _NAME = "gpu-dra-controller"
 _CERTIFICATE_SECONDS = 1
 _SYNC_SECONDS = 300
 # The caches are millions of long-lived objects, which the default would rescan all the time.
-GC_THRESHOLDS = (20_000, 20, 50)
+# The first two multiply to the objects that one pause scans, of which 100,000 take about 0.05 s.
+GC_THRESHOLDS = (20_000, 2, 500)
 
 
 def _autoscaler(text: str) -> autoscaler.Autoscaler:

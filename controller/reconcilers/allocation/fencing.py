@@ -18,6 +18,7 @@ from gpu_core.client.errors import ConflictError, RefusedError
 from gpu_core.client.queue import WorkQueue
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Claim
+from gpu_core.runtime.steps import Steps, batches
 
 log = structlog.get_logger()
 
@@ -37,11 +38,19 @@ class Fencing:
         self._cache = cache
         self._writes = writes
         self._keys, self._pod_keys = WorkQueue(), WorkQueue()
-        self._left = {key for key, c in cache.watches.claims.items.items() if _is_half_written(c)}
+        self._left, self._pods_left = set[str](), set[str]()
+
+    def find(self) -> Steps[None]:
+        """Queues all that has to be fenced. It must come before `wait`."""
+        cache = self._cache
+        for claims in batches(cache.watches.claims.items.values()):
+            self._left.update(claim.key for claim in claims if _is_half_written(claim))
+            yield
+        for pods in batches(cache.watches.pods.items.values()):
+            self._pods_left.update(pod.key for pod in pods if cache.pods.asks_to_resume(pod))
+            yield
         for key in self._left:
             self._keys.add(key)
-        pods = cache.watches.pods.items
-        self._pods_left = {key for key, pod in pods.items() if cache.pods.asks_to_resume(pod)}
         for key in self._pods_left:
             self._pod_keys.add(key)
 

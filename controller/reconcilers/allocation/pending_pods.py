@@ -73,6 +73,7 @@ class PendingPods(AllocatorMode):
     async def start(self, tasks: TaskGroup) -> None:
         self._tasks = tasks
         fencing = Fencing(self._cache, self._writes)
+        await Pacer(self._cache.clock.cpu).run(fencing.find())
         tasks.start_soon(fencing.run)
         tasks.start_soon(self._arrivals.run)
         await self._cache.resolver.learn_the_mix(seconds=1)
