@@ -38,7 +38,7 @@ from controller.admission.translation import (
 )
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
-from gpu_core.api import budget, containers
+from gpu_core.api import budget, containers, suspension
 from gpu_core.api.policy import Policy
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Strategy
@@ -298,7 +298,7 @@ class Hooks:
         return await self._warn_of_shm(change.namespace, pod) + of_suspending
 
     async def _warn_of_suspending(self, change: Change, tree: Json) -> list[str]:
-        if not suspending.asks(translation.annotations_of(tree)):
+        if not suspension.said_in(translation.annotations_of(tree)):
             return []
         by_request: dict[tuple[str, str], list[suspending.Wanted]] = {}
         for found in await lookups.requests_of(self.client, change.namespace, _as_pod(tree)):

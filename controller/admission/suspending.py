@@ -3,8 +3,8 @@
 These are warnings, since such a pod runs all the same, and is evicted as any other.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from controller.admission import allocators
 from controller.admission.translation import annotations_of
@@ -25,10 +25,6 @@ class Wanted(NamedTuple):
     settings: Settings
     devices: int
     is_mig: bool
-
-
-def asks(annotations: Mapping[str, Any]) -> bool:
-    return str(annotations.get(names.SUSPEND)).strip().lower() == "true"
 
 
 def _grants(wanted: Wanted) -> list[Grant]:
@@ -74,7 +70,10 @@ def check_pod(
 def check_size(item: Json, policy: Policy, where: str) -> list[str]:
     """For a valid object of any kind. It returns warnings."""
     kind = item.get("kind")
-    if not asks(annotations_of(item)) or kind not in ("DeviceClass", *PARAMETER_KINDS):
+    if not suspension.said_in(annotations_of(item)) or kind not in (
+        "DeviceClass",
+        *PARAMETER_KINDS,
+    ):
         return []
     if kind == "DeviceClass":
         configs = precedence.of_class(DeviceClass.model_validate(item))

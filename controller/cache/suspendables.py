@@ -16,15 +16,11 @@ NOT_PROVED = "its node has not yet proved that it can suspend, which takes a GPU
 _SIZE_KIND = "GpuClaimParameters"
 
 
-def _said_by(item: KubeObject) -> bool | None:
-    text = item.metadata.annotations.get(names.SUSPEND)
-    return None if text is None else text.strip().lower() == "true"
-
-
 def is_asking(item: KubeObject | None) -> bool:
     """For a pod or a size, by its own annotations."""
     return item is not None and bool(
-        _said_by(item) or names.OWNER_ASKS in item.metadata.annotations
+        suspension.said_in(item.metadata.annotations)
+        or names.OWNER_ASKS in item.metadata.annotations
     )
 
 
@@ -67,13 +63,18 @@ class Suspendables:
 
     def asks(self, pod: Pod) -> bool:
         """Its own word counts first, then that of its size, and then its budget's."""
-        if (own := _said_by(pod)) is not None:
+        if (own := suspension.said_in(pod.metadata.annotations)) is not None:
             return own
         by_budget = self._teams.of(pod.metadata.namespace).suspend
         if not by_budget and not self._has_asking_sizes:
             return False
         claims = filter(None, self._watches.claims_of(pod))
-        by_sizes = (_said_by(size) for claim in claims for size in self._sizes_of(claim) if size)
+        by_sizes = (
+            suspension.said_in(size.metadata.annotations)
+            for claim in claims
+            for size in self._sizes_of(claim)
+            if size
+        )
         return next((said for said in by_sizes if said is not None), bool(by_budget))
 
     def obstacle(self, pod: Pod) -> str | None:

@@ -152,7 +152,7 @@ class PodExplained(NamedTuple):
 
 
 class PodDue(NamedTuple):
-    """There is something to write for a pod: a decision, a reservation or a reason."""
+    """There is something to write for a pod: a decision, a reservation, or news of a node."""
 
     key: str
 

@@ -18,6 +18,7 @@ from dra_driver.gpu.cuda_checkpoint import NoCheckpointCallsError
 from dra_driver.selftest import proofs, suspending
 from dra_driver.sharing.setup import Host
 from gpu_core import names
+from gpu_core.api import suspension
 from gpu_core.api.inventory import Gpu, GpuNode, Inventory, Suspending
 from gpu_core.api.share import Role
 from gpu_core.client.informer import Store
@@ -71,7 +72,7 @@ class SuspendOffer:
         if node and node.metadata.annotations.get(names.PROVE_SUSPENDING) == "true":
             return True
         pods = (pod for pod in self._pods.items.values() if not pod.finished)
-        return any(pod.metadata.annotations.get(names.SUSPEND) == "true" for pod in pods)
+        return any(suspension.said_in(pod.metadata.annotations) for pod in pods)
 
     def _set_up(self) -> str:
         """The driver, and the last clearing of faults. If either changes, each result is void."""

@@ -8,7 +8,7 @@ plugin has reported in its GpuNode. The pod's share is booked in every step but 
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Literal, NamedTuple
@@ -27,6 +27,12 @@ RESUME_SECONDS = 600
 """The same for resuming, which includes the wait for the GPU's memory to be free."""
 PAUSE_SECONDS = 60
 """Without it, two pods could swap a GPU as fast as their node can copy."""
+
+
+def said_in(annotations: Mapping[str, object]) -> bool | None:
+    """Whether a pod's or a size's annotation asks for suspending. None if it has none."""
+    text = annotations.get(names.SUSPEND)
+    return None if text is None else str(text).strip().lower() == "true"
 
 
 class Step(StrEnum):

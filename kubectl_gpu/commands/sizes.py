@@ -6,6 +6,7 @@ from typing import Any
 from controller.admission import suspending
 from controller.admission.translation import Context, one_line
 from gpu_core import names
+from gpu_core.api import suspension
 from gpu_core.api.settings import Settings
 from gpu_core.api.share import Strategy
 from gpu_core.client import resources
@@ -39,7 +40,7 @@ def _words(settings: Settings) -> Iterator[str]:
 
 def _entry(kind: str, item: KubeObject, context: Context) -> dict[str, Any]:
     meta, gives, problem = item.metadata, None, None
-    suspends = suspending.asks(meta.annotations)
+    suspends = bool(suspension.said_in(meta.annotations))
     try:
         settings = one_line.named_settings(kind, meta.name, context)
         gives = " ".join(_words(settings))

@@ -257,6 +257,6 @@ class Disruptor:
             )
         elif won_by := self._cache.pods.get(pod).won_by:
             await self._writes.set_hold(pod, won_by.value, "", None)
-        elif (condition := pod.condition(names.HOLD_CONDITION)) and condition.status == "True":
+        elif pod.has_condition(names.HOLD_CONDITION):
             was_nominated = (before := hold.read(pod)) and before.nominates
             await self._writes.set_hold(pod, hold.ENDED, "", "" if was_nominated else None)

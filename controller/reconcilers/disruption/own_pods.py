@@ -44,8 +44,7 @@ def _node_of(pod: Pod) -> str:
 
 
 def _is_serving(pod: Pod) -> bool:
-    ready = pod.condition("Ready")
-    return ready is not None and ready.status == "True" and not pod.metadata.deletion_timestamp
+    return pod.has_condition("Ready") and not pod.metadata.deletion_timestamp
 
 
 def _needs_room_of(new: Pod, old: Pod) -> bool:

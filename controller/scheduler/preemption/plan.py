@@ -187,11 +187,9 @@ def _still_holds(old: PreemptionPolicy, draft: Draft) -> bool:
     taken = policy.victim_set_of(current, draft.cost)
     if taken is None or len(current) < len(draft.taken.victims):
         return False
-    are_alike = (len(taken.moved), len(taken.idle)) == (
-        len(draft.taken.moved),
-        len(draft.taken.idle),
-    )
-    if not are_alike or not policy.permits(taken, draft.cost):
+    if len(taken.moved) != len(draft.taken.moved) or len(taken.idle) != len(draft.taken.idle):
+        return False
+    if not policy.permits(taken, draft.cost):
         return False
     if not all(policy.state.lookups.can_suspend(v.pods[0].pod) for v in draft.suspended):
         return False
