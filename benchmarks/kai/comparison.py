@@ -16,6 +16,8 @@ from kubectl_gpu.commands.simulate import replay, trace
 
 _SEEDS = (42, 43, 44)
 _EVERY_NTH_NODE = 24
+# A ratio to less than this would compare the cluster's background noise.
+_LEAST = 0.1
 
 
 async def _packing(
@@ -71,4 +73,8 @@ async def side_by_side(folder: Path, kubernetes: str) -> AsyncIterator[str]:
         ours, theirs = values[Ours.name], values[Kai.name]
         line = f"{measure}: ours {_spread(ours)}, KAI {_spread(theirs)}"
         baseline = statistics.median(theirs)
-        yield f"{line}; {statistics.median(ours) / baseline:.2f} times" if baseline else line
+        yield (
+            f"{line}; {statistics.median(ours) / baseline:.2f} times"
+            if baseline >= _LEAST
+            else line
+        )

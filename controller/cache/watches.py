@@ -22,8 +22,8 @@ def template_keys(pod: Pod) -> list[str]:
     """The templates that a translated pod needs us to make."""
     if names.TRANSLATED not in pod.metadata.annotations:
         return []
-    namespace = pod.metadata.namespace
-    return [f"{namespace}/{e.resource_claim_template_name}" for e in pod.spec.resource_claims]
+    named = (entry.resource_claim_template_name for entry in pod.spec.resource_claims)
+    return [f"{pod.metadata.namespace}/{name}" for name in named if name]
 
 
 def mounted_keys(pod: Pod | None) -> list[str]:

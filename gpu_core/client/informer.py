@@ -135,6 +135,8 @@ class Informer(Store[T]):
                 failures += 1
             self.is_following = False
             await anyio.sleep(min(5, 0.05 * 2 ** min(failures, 8)) * random.uniform(0.5, 1))
+            # After a failure, only an event or a new list shows that the server answers again.
+            self.is_following = not failures
 
     def has_followed_to(self, item: KubeObject) -> bool:
         """Whether all changes up to this version of an object have been taken in."""
@@ -154,9 +156,10 @@ class Informer(Store[T]):
         """Takes in changes until the server ends the watch. Raises KubeError."""
         if not self._version:
             await self._list()
+            self.is_following = True
         events = self._client.watch(self._resource, self._version, **self._scope)
-        self.is_following = True
         async for kind, item in events:
+            self.is_following = True
             if kind == "DELETED":
                 self.remove(item)
             elif kind != "BOOKMARK" and isinstance(item, self._resource.model):

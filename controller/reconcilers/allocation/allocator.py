@@ -8,6 +8,7 @@ import anyio
 import structlog
 from anyio.abc import TaskGroup
 
+from controller.admission.translation import own_claims
 from controller.cache import Cache
 from controller.cache.pod_states import Phase
 from controller.reconcilers import metrics
@@ -296,7 +297,8 @@ class AllocationWriter:
         log.info("allocated", pod=pod.key, grants=summary)
         self._writes.note(pod, "Granted", summary)
         entries, node = pod.spec.resource_claims, watches.nodes.get(start.node)
-        shares_one = len(entries) > 1 and any(entry.resource_claim_name for entry in entries)
+        named = filter(None, (entry.resource_claim_name for entry in entries))
+        shares_one = len(entries) > 1 and not all(map(own_claims.ask_in, named))
         if node and shares_one and (warning := _old_kubelet_warning(node)):
             self._writes.warn(pod, "OldKubelet", warning)
 

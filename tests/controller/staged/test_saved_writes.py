@@ -172,3 +172,19 @@ def test_the_webhook_asks_the_api_server_for_as_long_as_its_watch_is_broken(stag
     assert seen() == [name]
     watching.cancel()
     stage.run()
+
+
+@pytest.mark.parametrize(("shared", "warns"), [(False, False), (True, True)])
+def test_a_pods_own_claim_is_not_taken_for_a_shared_one_on_an_old_kubelet(stage, shared, warns):
+    stage.node("a", "t4:2")
+    stage.api.patch("nodes", "a", {"status": {"nodeInfo": {"kubeletVersion": "v1.34.3"}}})
+    stage.lead()
+    stage.claim("second")
+    pod = make.pod("p", [templates.template_name(ASK), "t"], schedulingGates=[GATE])
+    pod = own_claims.named(pod, [ASK], "0" * 12)
+    made = {"name": "t", "resourceClaimName": "second"}
+    if shared:
+        pod["spec"]["resourceClaims"][1] = made
+    stage.add("pods", pod | {"status": {"resourceClaimStatuses": [made]}})
+    stage.run()
+    assert ("Granted" in stage.events("p"), "OldKubelet" in stage.events("p")) == (True, warns)
