@@ -69,7 +69,7 @@ def served(
     """The pod with a claim for all that it asks, and the ask behind each. Raises InputError.
 
     Serving the result again changes nothing. A pod that has been translated once is so again.
-    With a `suffix`, what our annotation asks for gets a claim of that name's end, and no template.
+    With a `suffix`, the annotation gets a claim whose name ends so, in place of a template.
     """
     if pods.is_mirror(pod):
         return pod, []

@@ -70,10 +70,8 @@ def check_pod(
 def check_size(item: Json, policy: Policy, where: str) -> list[str]:
     """For a valid object of any kind. It returns warnings."""
     kind = item.get("kind")
-    if not suspension.said_in(annotations_of(item)) or kind not in (
-        "DeviceClass",
-        *PARAMETER_KINDS,
-    ):
+    is_a_size = kind in ("DeviceClass", *PARAMETER_KINDS)
+    if not is_a_size or not suspension.said_in(annotations_of(item)):
         return []
     if kind == "DeviceClass":
         configs = precedence.of_class(DeviceClass.model_validate(item))

@@ -30,7 +30,7 @@ from gpu_core.client.errors import (
     ThrottledError,
     UnavailableError,
 )
-from gpu_core.k8s.objects import Claim, Node, Toleration
+from gpu_core.k8s.objects import Claim, Consumer, Node, Toleration
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.version import parse_version
 
@@ -305,9 +305,7 @@ class AllocationWriter:
     def _is_unused(self, claim: Claim) -> bool:
         """No scheduler has reserved it, and no pod that names it is bound."""
         pods = self._cache.watches.pods_by_claim[claim.key]
-        held_back = {pod.metadata.uid for pod in pods if pod.gated}
-        is_reserved = any(user.uid not in held_back for user in claim.status.reserved_for)
-        return not is_reserved and not any(pod.spec.node_name for pod in pods)
+        return not _past_the_gate(claim, pods) and not any(pod.spec.node_name for pod in pods)
 
     async def _take_back(self, claim: Claim) -> None:
         for pod in self._cache.watches.pods_by_claim[claim.key]:
@@ -338,9 +336,8 @@ class AllocationWriter:
         cache, now = self._cache, self._cache.clock.now()
         claim, pods = cache.watches.claims.get(key), cache.watches.pods_by_claim[key]
         released = {pod.metadata.uid for pod in pods if cache.pods.get(pod).phase is Phase.RELEASED}
-        held_back = {pod.metadata.uid for pod in pods if pod.gated}
-        is_left = claim is not None and _is_left(claim, released, held_back)
-        if claim is None or any(map(cache.pods.is_expected, pods)) or not is_left:
+        is_expected = any(map(cache.pods.is_expected, pods))
+        if claim is None or is_expected or not _is_left(claim, pods, released):
             self._orphaned_at.pop(key, None)
             return None
         if cache.ledger.is_being_written(claim):
@@ -354,9 +351,15 @@ class AllocationWriter:
         return None
 
 
-def _is_left(claim: Claim, released: set[str], held_back: set[str]) -> bool:
+def _past_the_gate(claim: Claim, pods: Iterable[Pod]) -> list[Consumer]:
+    """Those for whom it is reserved, and whom a scheduler may be binding."""
+    gated = {pod.metadata.uid for pod in pods if pod.gated}
+    return [consumer for consumer in claim.status.reserved_for if consumer.uid not in gated]
+
+
+def _is_left(claim: Claim, pods: Iterable[Pod], released: set[str]) -> bool:
     """A scheduler may have reserved our claim, for a pod or its group, and then not bound the pod."""
-    consumers = (user for user in claim.status.reserved_for if user.uid not in held_back)
+    consumers = _past_the_gate(claim, pods)
     is_kept = any(c.uid not in released if c.is_pod else not released for c in consumers)
     return not is_kept and has_grants(claim)
 

@@ -109,7 +109,7 @@ unless that is still as the hook `annotation` left it. That hook is then the one
         object.spec.?resourceClaims.orValue([]).exists(c, {{ $isMadeByUs }})
     - name: may-have-changed
       expression: >-
-        !('gpu.resource.nvidia.com/served' in {{ $annotations }}) ||
+        !('gpu.resource.nvidia.com/served' in {{ $annotations }}) || !has(object.spec.nodeName) && {{ $isUngated }} ||
         !object.metadata.annotations['gpu.resource.nvidia.com/served'].contains('"outline": "' +
         {{- include "gpu.outline" . | nindent 8 }} + '"')
 # It is reached only if `again` was not, and then fails closed.
