@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from controller.admission import owners
-from controller.admission.translation import annotations_of, templates
+from controller.admission import kueue, owners
+from controller.admission.translation import annotations_of, templates, trees
 from controller.admission.translation.context import Ask, Context, Json
 from gpu_core import names
 from gpu_core.api.config import Reference
@@ -28,8 +28,13 @@ class Allocator:
     suspends = True
 
     def makes_claim_for(self, pod: Json) -> bool:
-        """Whether the controller makes the claim for its annotation. No gate holds one with a node."""
-        return not pod["spec"].get("nodeName")
+        """Whether the controller makes the claim for its annotation, so that it needs no template.
+
+        No gate holds a pod that has a node. Kueue, which adds a gate of its own, reads the template.
+        """
+        gates = pod["spec"].get("schedulingGates") or ()
+        is_queued = kueue.is_queued(pod) or any(gate != trees.GATE for gate in gates)
+        return not pod["spec"].get("nodeName") and not is_queued
 
     async def needs_gate(self, read_settings: ReadSettings) -> bool:
         """Whether a pod with claims waits behind our gate, given a way to read its requests."""

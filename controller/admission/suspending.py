@@ -69,7 +69,7 @@ def check_pod(
 
 def check_size(item: Json, policy: Policy, where: str) -> list[str]:
     """For a valid object of any kind. It returns warnings."""
-    kind = item.get("kind")
+    kind = str(item.get("kind"))
     is_a_size = kind in ("DeviceClass", *PARAMETER_KINDS)
     if not is_a_size or not suspension.said_in(annotations_of(item)):
         return []

@@ -319,3 +319,21 @@ def test_the_record_as_it_was_first_written_still_opens_and_a_damaged_one_is_ref
     assert gets(served) == gets(translated(pod({KEY: "1", CONTAINER: "helper"}, {GPU: 2})))
     with pytest.raises(InputError, match="served is damaged; remove it"):
         translated(pod({KEY: "1", f"{make.GROUP}/served": "[]"}))
+
+
+def test_a_pod_that_a_queue_holds_gets_a_template_for_that_to_read(api, webhooks):
+    def queueing(item):
+        item["metadata"]["labels"]["kueue.x-k8s.io/managed"] = "true"
+        if (gate := {"name": "kueue.x-k8s.io/admission"}) not in item["spec"]["schedulingGates"]:
+            item["spec"]["schedulingGates"].append(gate)
+
+    def source(item):
+        (entry,) = admitted(api, item)["spec"]["resourceClaims"]
+        return entry.keys() - {"name"}
+
+    labelled = pod({KEY: "1"})
+    labelled["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] = "gpus"
+    assert source(labelled) == {"resourceClaimTemplateName"}
+    assert source(pod({KEY: "1"})) == {"resourceClaimName"}
+    webhooks.edits = {LATE: [queueing]}
+    assert source(pod({KEY: "1"})) == {"resourceClaimTemplateName"}

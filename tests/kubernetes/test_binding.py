@@ -121,7 +121,8 @@ def test_a_scheduler_that_dies_midway_leaves_no_gpu_booked(api):
         consumer = {"resource": "pods", "name": "half", "uid": uid}
         api.patch("resourceclaims", "gpu/status", {"status": {"reservedFor": [consumer]}})
         api.patch("pods", "half/status", {"status": {"nominatedNodeName": "a"}})
-        assert "kube-scheduler has nominated a" in released(api, "half", "NoScheduler")
+        words = "a is nominated for it, and kube-scheduler has not bound it"
+        assert words in released(api, "half", "NoScheduler")
     finally:
         api.sandbox.start("scheduler")
     assert bound(api, "half") == "a"
