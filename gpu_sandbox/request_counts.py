@@ -10,8 +10,8 @@ _REQUESTS = "apiserver_request_total"
 _WEBHOOK_CALLS = "apiserver_admission_webhook_request_total"
 _READS = ("GET", "LIST")
 _WRITES = ("POST", "PUT", "PATCH", "APPLY", "DELETE")
-# These go on at the same rate in an idle cluster.
-_BACKGROUND = ("", "leases", "endpoints", "endpointslices")
+# Leases are renewed in an idle cluster too. A path such as /metrics has no resource.
+_BACKGROUND = ("", "leases")
 
 
 @dataclass(frozen=True)

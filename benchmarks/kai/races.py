@@ -141,7 +141,8 @@ async def packing(field: Arena, asks: Sequence[Ask], gpus: int) -> AsyncIterator
     for ask in asks:
         await asyncio.gather(create(ask), asyncio.sleep(_ARRIVAL_SECONDS))
     bound = 0
-    while bound < (bound := len(rig.bound_at)):
+    while bound < len(rig.bound_at):
+        bound = len(rig.bound_at)
         await asyncio.sleep(_SETTLED_SECONDS)
     running = (by_name.keys() & rig.bound_at) - set(field.evicted)
     yield Figure("packing: % of GPU allocated", sum(by_name[n].gpu_percent for n in running) / gpus)

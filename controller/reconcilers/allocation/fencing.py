@@ -27,7 +27,7 @@ _WORKERS = 8
 _PATIENCE_SECONDS = 10
 
 
-def _is_half_written(claim: Claim) -> bool:
+def is_half_written(claim: Claim) -> bool:
     return names.CLAIM_FINALIZER in claim.metadata.finalizers and not claim.status.allocation
 
 
@@ -44,7 +44,7 @@ class Fencing:
         """Queues all that has to be fenced. It must come before `wait`."""
         cache = self._cache
         for claims in batches(cache.watches.claims.items.values()):
-            self._left.update(claim.key for claim in claims if _is_half_written(claim))
+            self._left.update(claim.key for claim in claims if is_half_written(claim))
             yield
         for pods in batches(cache.watches.pods.items.values()):
             self._pods_left.update(pod.key for pod in pods if cache.pods.asks_to_resume(pod))
@@ -74,7 +74,7 @@ class Fencing:
 
     async def _reconcile(self, key: str) -> None:
         claim = self._cache.watches.claims.get(key)
-        if claim and _is_half_written(claim) and await self._needs_fence(claim):
+        if claim and is_half_written(claim) and await self._needs_fence(claim):
             try:
                 await self._writes.drop_finalizer(claim)
             except ConflictError:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from controller.admission.translation import own_claims
 from controller.admission.translation.context import Json
 from controller.cache import Cache
+from controller.reconcilers.allocation.fencing import is_half_written
 from controller.reconcilers.writes import Writes
 from gpu_core import names
 from gpu_core.api import containers
@@ -88,12 +89,10 @@ class OwnClaims:
     async def drop_finalizers(self, pod: Pod) -> None:
         """For a pod that has to wait. An allocation that comes meanwhile makes this write fail."""
         for claim in filter(None, self._cache.watches.claims_of(pod)):
-            if self._is_half_written(claim):
+            if is_half_written(claim) and self._is_own_and_idle(claim):
                 with contextlib.suppress(ConflictError, NotFoundError):
                     await self._writes.drop_finalizer(claim)
 
-    def _is_half_written(self, claim: Claim) -> bool:
-        if names.CLAIM_FINALIZER not in claim.metadata.finalizers or claim.status.allocation:
-            return False
+    def _is_own_and_idle(self, claim: Claim) -> bool:
         is_own = own_claims.ask_in(claim.metadata.name) is not None
         return is_own and not self._cache.ledger.is_being_written(claim)
