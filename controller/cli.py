@@ -20,6 +20,8 @@ from controller.leader import Leader, Timing
 from controller.reconcilers import metrics
 from controller.reconcilers.provisioning.placeholders import Installation
 from controller.scheduler.state import Tuning
+from controller.tenants.server import Tenants, tenant_routes
+from gpu_core import names
 from gpu_core.api import autoscaler
 from gpu_core.client.client import connect
 from gpu_core.client.errors import KubeError
@@ -27,7 +29,6 @@ from gpu_core.client.leader import Elector
 from gpu_core.runtime import http, service
 from gpu_core.runtime.clock import Clock
 
-_NAME = "gpu-dra-controller"
 _CERTIFICATE_SECONDS = 1
 _SYNC_SECONDS = 300
 # The caches are millions of long-lived objects, which the default would rescan all the time.
@@ -179,14 +180,20 @@ async def _serve(flags: argparse.Namespace) -> None:
     async def scrape() -> bytes:
         return await leader[0].scrape() if leader else b""
 
+    def tenants() -> Tenants | None:
+        return leader[0].tenants if leader and leader[0].serving.is_set() else None
+
     async with contextlib.AsyncExitStack() as stack:
         # The lease has its own connection, so that a burst of work cannot delay its renewal.
-        lease_client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
+        lease_client = await stack.enter_async_context(connect(names.CONTROLLER, flags.kubeconfig))
         elector = Elector(
-            lease_client, f"{flags.namespace}/{_NAME}", flags.identity, flags.lease_seconds
+            lease_client,
+            f"{flags.namespace}/{names.CONTROLLER}",
+            flags.identity,
+            flags.lease_seconds,
         )
         client = await stack.enter_async_context(
-            connect(_NAME, flags.kubeconfig, before_write=elector.check)
+            connect(names.CONTROLLER, flags.kubeconfig, before_write=elector.check)
         )
 
         async def lead() -> None:
@@ -201,7 +208,9 @@ async def _serve(flags: argparse.Namespace) -> None:
 
         tasks = await stack.enter_async_context(anyio.create_task_group())
         # This connection is for what a replica writes whether or not it leads.
-        replica_client = await stack.enter_async_context(connect(_NAME, flags.kubeconfig))
+        replica_client = await stack.enter_async_context(
+            connect(names.CONTROLLER, flags.kubeconfig)
+        )
         if flags.release:
             secrets = chart_secrets.ChartSecrets(
                 replica_client,
@@ -229,6 +238,7 @@ async def _serve(flags: argparse.Namespace) -> None:
             more_metrics=scrape,
             token_file=flags.metrics_token_file,
         )
+        status.add_routes(tenant_routes(tenants))
         await stack.enter_async_context(http.serving(status, flags.http_address))
         await elector.run(lead)
 
@@ -241,4 +251,4 @@ def main() -> None:
             sys.exit(anyio.run(chart_hooks.run, flags))
         service.run(lambda: _serve(flags), flags.log_level)
     except KubeError as error:
-        sys.exit(f"{_NAME}: {error}")
+        sys.exit(f"{names.CONTROLLER}: {error}")

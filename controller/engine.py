@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from controller.cache import Cache
 from controller.cache.pod_states import Phase
+from controller.cache.watches import Watches
 from controller.scheduler import awaited
 from controller.scheduler.cycle import Scheduler
 from controller.scheduler.decisions import Admit, Decision, Eviction, EvictionReason, MakeRoom, Wait
@@ -36,7 +37,7 @@ from controller.scheduler.placement.placer import Plan
 from controller.scheduler.placement.scoring import BestFit, FirstFit, Score, Scorer
 from controller.scheduler.queue import successors
 from controller.scheduler.queue.pending import PendingQueue
-from controller.scheduler.quota import faults
+from controller.scheduler.quota import costs, faults
 from controller.scheduler.quota.accounts import Account
 from controller.scheduler.quota.ceilings import ceiling_of
 from controller.scheduler.quota.costs import FREE, Cost
@@ -73,8 +74,8 @@ __all__ = [
     "Eviction", "EvictionReason", "FirstFit", "Fragmentation", "LiveEngine", "Lookups", "MakeRoom",
     "Membership", "NodeHistory", "NodeNeeds", "NodeState", "Occupancy", "Option", "Organisation",
     "PlacedPod", "Plan", "PodClaims", "Rank", "Reach", "Request", "SchedulingKey", "Scope", "Score", "Scorer",
-    "Team", "Tuning", "Workload", "ceiling_of", "cost_of_plan", "covers", "faults", "free_room",
-    "gpu_infos_of", "gpus_text", "occupancy_of", "one_copy", "teams_of", "user_label_of",
+    "Team", "Tuning", "Watches", "Workload", "ceiling_of", "cost_of_plan", "costs", "covers", "faults",
+    "free_room", "gpu_infos_of", "gpus_text", "occupancy_of", "one_copy", "teams_of", "user_label_of",
 ]
 # fmt: on
 

@@ -40,6 +40,7 @@ from controller.reconcilers.writes import Writes
 from controller.scheduler import cycle, events
 from controller.scheduler.decisions import Admit, MakeRoom
 from controller.scheduler.state import Tuning
+from controller.tenants.server import Tenants
 from gpu_core.api import healing
 from gpu_core.api.policy import Policy
 from gpu_core.client.client import Client
@@ -137,6 +138,7 @@ class Leader:
             self._routing.claim_keys,
         )
         self._held_time = HeldTime(cache.state, clock)
+        self.tenants = Tenants(client, cache)
         self._one_scrape, self._scrape_pacer = anyio.Lock(), Pacer(clock.cpu)
         self._woken, self.serving = Wakeup(), Wakeup()
         for kind in _WAKES_THE_ENGINE:
@@ -182,10 +184,13 @@ class Leader:
     def _start_the_rest(self, tasks: TaskGroup) -> None:
         client, cache, engine, routing = self._client, self.cache, self._engine, self._routing
         gpu_nodes = GpuNodeSettings(client, cache.watches, cache.clock)
+        team_status = TeamStatus(
+            client, engine, self.tenants.tokens, allocates=self._mode.allocates
+        )
         tasks.start_soon(routing.claim_keys.run, self._allocator.free_if_orphaned, 2)
         tasks.start_soon(routing.template_keys.run, self._templates.reconcile, 1)
         tasks.start_soon(routing.gpu_node_keys.run, gpu_nodes.reconcile, 1)
-        tasks.start_soon(TeamStatus(client, engine, allocates=self._mode.allocates).run)
+        tasks.start_soon(team_status.run)
         tasks.start_soon(NodeConditions(client, cache).run)
         tasks.start_soon(RoomTaints(client, cache).run)
         if self._mode.allocates:

@@ -31,6 +31,7 @@ SIZE_LABEL = f"{GROUP}/size"
 DESCRIPTION = f"{GROUP}/description"
 INSTALLED_WITH = f"{GROUP}/installed-with"
 ALLOCATOR = f"{GROUP}/allocator"
+TENANT_SERVICE = f"{GROUP}/tenant-service"
 DRIVER_VERSION = f"{GROUP}/version"
 ASKS_CAPACITY = f"{GROUP}/asks-capacity"
 GANG = f"{GROUP}/gang"
@@ -63,6 +64,8 @@ PLACEHOLDER_SCHEDULER = "gpu-dra-placeholder"
 # The API server calls mutating webhooks in the order of their configurations' names.
 FIRST_HOOKS_PREFIX = "0-"
 LAST_HOOKS_PREFIX = "zzzzzzzz-"
+
+CONTROLLER = "gpu-dra-controller"  # its Lease too
 
 CLAIM_FINALIZER = "resource.kubernetes.io/delete-protection"
 JOB_FINALIZER = "batch.kubernetes.io/job-tracking"

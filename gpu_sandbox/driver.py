@@ -12,7 +12,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
-from gpu_sandbox import control_plane, driver_image, programs, real_node, sources
+from gpu_sandbox import control_plane, driver_image, programs, proxies, real_node, sources
 from gpu_sandbox.sandbox import Sandbox
 
 Json = dict[str, Any]
@@ -95,7 +95,9 @@ def _launch(sandbox: Sandbox, name: str, spec: Json, flags: Json, node: str | No
         ]
         token = sandbox.run("kubectl", "create", "token", *account, *bound).strip()
         flags = {**flags, "kubeconfig": control_plane.kubeconfig_for(sandbox, name, token)}
-    host = sandbox.address if node else "127.0.0.1"
+    host = sandbox.address
+    if sandbox.isolated and not node:
+        host = "0.0.0.0"  # within the sandbox's own network, where the API server needs the node's address
     flags = {**flags, "http-address": f"{host}:{control_plane.port(sandbox, name)}"}
     flags["metrics-token-file"] = token_file = sandbox.folder / "tls/metrics-token"
     if not token_file.exists():
@@ -157,7 +159,10 @@ def apply_without_pods(sandbox: Sandbox, documents: list[Json]) -> None:
             "caBundle": authority,
         }
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": sandbox.namespace}}
-    listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": [namespace, *items]})
+    proxying = proxies.objects_for(sandbox, documents)
+    listed = json.dumps(
+        {"apiVersion": "v1", "kind": "List", "items": [namespace, *items, *proxying]}
+    )
     sandbox.run(
         "kubectl",
         "apply",
@@ -167,6 +172,7 @@ def apply_without_pods(sandbox: Sandbox, documents: list[Json]) -> None:
         "-f-",
         stdin=listed,
     )
+    proxies.mark_ready(sandbox)
 
 
 def helm_install(sandbox: Sandbox, chart: Path, settings: Sequence[str], archive: Path) -> None:

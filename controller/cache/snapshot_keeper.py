@@ -287,6 +287,8 @@ class SnapshotKeeper:
     def _closed(self, node: Node, gpu_node: GpuNode) -> Refusal | None:
         if not node.ready:
             return Refusal(Reason.NODE_NOT_READY, "not ready")
+        if gpu_node.status.problem and gpu_node.spec.maintenance:
+            return Refusal(Reason.CORDONED, "in maintenance")
         if problem := gpu_node.status.problem:
             return Refusal(Reason.UNHEALTHY, f"no usable GPU ({problem[:200]})")
         if gpu_node.status.version != 1:

@@ -56,6 +56,8 @@ def why_waiting(
             ):
                 text = "the room that it would fit in is held for another workload"
                 no_fit = NoFit(Reason.HELD, (text,))
+            elif no_fit.reason is not Reason.HELD and state.snapshot.reserved:
+                no_fit = _also(no_fit, "room that is held for waiting workloads counts as taken")
             # A gang always needs the search, which also tells whether it could ever fit.
             if names_occupants or eq_class.is_gang:
                 no_fit = yield from _with_occupants(no_fit, eq_class, state, now)

@@ -262,20 +262,34 @@ class Reservation:
     def record_for(self, pod_key: str) -> HoldRecord:
         """One pod's part, as it is stored in the pod."""
         spot = next(spot for pod, spot in self.places if pod and pod.key == pod_key)
-        shares = spot.shares if spot else ()
+        record = self._record(self.owner, spot.node if spot else None, spot.shares if spot else ())
+        return (
+            record.model_copy(update={"devices": spot.devices}) if spot and spot.devices else record
+        )
+
+    def _record(self, owner: str, node: str | None, shares: Iterable[Booked]) -> HoldRecord:
         return HoldRecord(
-            owner=self.owner,
+            owner=owner,
             purpose=self.purpose.value,
             until=datetime.fromtimestamp(math.ceil(min(self.until, _LATEST_SECONDS)), UTC),
             lapses=self.lapses,
-            node=spot.node if spot else None,
+            node=node,
             shares=tuple(HeldShare(gpu=gpu, share=share) for gpu, share in shares),
-            devices=spot.devices if spot and spot.devices else None,
             nominates=self.nominates,
             memory=self.cost.memory,
             gpus=dict(self.cost.gpus),
             load_at_start=self.load_at_start,
         )
+
+    def records_by_node(self, owner: str, *, only_awaited: bool = False) -> list[HoldRecord]:
+        """Its room, for readers that lack its pods. Each record has the cost of the whole."""
+        by_node: dict[str | None, list[Booked]] = {}
+        for pod, spot in self.places:
+            if not (pod and only_awaited):
+                by_node.setdefault(spot.node if spot else None, []).extend(
+                    spot.shares if spot else ()
+                )
+        return [self._record(owner, node, shares) for node, shares in by_node.items()]
 
     @classmethod
     def from_records(

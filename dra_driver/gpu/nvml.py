@@ -32,7 +32,7 @@ CALL_SECONDS = 30.0
 START_SECONDS = 300.0
 NOT_SUPPORTED, NO_PERMISSION, GPU_IS_LOST, IN_USE = 3, 4, 15, 19
 TIMEOUT, UNKNOWN = 10, 999
-IN_MAINTENANCE = "the node is in maintenance; `kubectl gpu uncordon NODE` ends that"
+IN_MAINTENANCE = "the node is in maintenance until it is uncordoned"
 # Uninitialized, driver not loaded, library mismatch: only a new process can recover.
 _STALE_LIBRARY = (1, 9, 18)
 _MAX_WORKERS = 3

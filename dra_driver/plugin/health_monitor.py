@@ -128,6 +128,10 @@ class HealthMonitor:
                 message = f"{self._host.name_of(gpu.uuid)} is withdrawn: {gpu.problem}"
                 self._node_pods.warn_on(gpu.uuid, "GpuUnhealthy", message)
         problem = inventory.problem
+        if problem and not gpus:
+            # As in a maintenance, they stay listed, so that users still see them and their pods.
+            known = sorted(self._discovery.known.values(), key=lambda gpu: gpu.index)
+            gpus = tuple(self._verdicts.get(gpu.uuid, gpu) for gpu in known)
         if problem is None and not await self._uvm.ensure_loaded():
             problem = checks.NO_UVM
         return inventory.model_copy(update={"gpus": gpus, "problem": problem})

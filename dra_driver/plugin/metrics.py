@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dra_driver.gpu.nvml import IN_MAINTENANCE
 from dra_driver.plugin.usage_meter import UsageMeter
 from gpu_core.api.inventory import Inventory, gpu_name
 from gpu_core.client.informer import Store
@@ -28,6 +29,10 @@ _GPU_SECONDS_HELP = {
 }
 
 
+def _of_a_gpu(name: str, text: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"gpu_dra_{name}", text, labels=["node", "gpu", "index", *labels])
+
+
 class NodeCollector(Collector):
     """Turns the inventory and the last measurement into metrics, at each scrape."""
 
@@ -40,28 +45,26 @@ class NodeCollector(Collector):
         self._pods = pods
 
     def collect(self) -> Iterator[Metric]:
-        def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(
-                f"gpu_dra_{name}", text, labels=["node", "gpu", "index", *labels]
-            )
-
-        healthy = gauge("gpu_healthy", "0 while the GPU is withdrawn.", "uuid")
-        memory = gauge("used_memory_bytes", "GPU memory in use.", "namespace", "pod")
-        compute = gauge(
+        memory = _of_a_gpu("used_memory_bytes", "GPU memory in use.", "namespace", "pod")
+        compute = _of_a_gpu(
             "used_compute_ratio",
             "The part of the time in which the pod's kernels ran, 0 to 1. Where pods share an MPS "
             "server it is an estimate: an equal part of the server's figure.",
             "namespace",
             "pod",
         )
-        over = gauge(
+        of_share = _of_a_gpu(
+            "used_share_ratio",
+            "The pod's use of memory or compute, as a part of its own share.",
+            "namespace",
+            "pod",
+            "resource",
+        )
+        over = _of_a_gpu(
             "over_budget", "1 while a pod uses more memory than granted.", "namespace", "pod"
         )
-        unowned = gauge("unowned_processes", "GPU processes that no claim owns.")
-        indexes = {}
-        for gpu in self._inventory().gpus:
-            index = indexes[gpu.uuid] = str(gpu.index)
-            healthy.add_metric([self._node, gpu.name, index, gpu.uuid], gpu.problem is None)
+        unowned = _of_a_gpu("unowned_processes", "GPU processes that no claim owns.")
+        indexes = {gpu.uuid: str(gpu.index) for gpu in self._inventory().gpus}
         for report in (report for report in self._meter.usage.gpus if report.uuid in indexes):
             where = [self._node, gpu_name(report.uuid), indexes[report.uuid]]
             if report.known:
@@ -73,8 +76,25 @@ class NodeCollector(Collector):
                     over.add_metric(labels, pod.over_limit)
                 if pod.compute_percent is not None:
                     compute.add_metric(labels, pod.compute_percent / 100)
-        yield from (healthy, memory, compute, over, unowned, *self._gpu_seconds())
+                if pod.memory_share_part is not None:
+                    of_share.add_metric([*labels, "memory"], pod.memory_share_part)
+                if pod.compute_share_percent is not None:
+                    of_share.add_metric([*labels, "compute"], pod.compute_share_percent / 100)
+        yield from (memory, compute, of_share, over, unowned, *self._health(), *self._gpu_seconds())
         yield self._idle_seconds()
+
+    def _health(self) -> Iterator[Metric]:
+        inventory = self._inventory()
+        info = GaugeMetricFamily("gpu_dra_plugin_info", "Names the plugin's node.", labels=["node"])
+        info.add_metric([self._node], 1)
+        healthy = _of_a_gpu("gpu_healthy", "0 while the GPU is withdrawn.", "uuid")
+        instances = _of_a_gpu("withdrawn_mig_instances", "MIG instances that have raised an Xid.")
+        has_no_driver = inventory.problem not in (None, IN_MAINTENANCE)
+        for gpu in inventory.gpus:
+            where = [self._node, gpu.name, str(gpu.index)]
+            healthy.add_metric([*where, gpu.uuid], not (gpu.problem or has_no_driver))
+            instances.add_metric(where, len(gpu.instance_faults))
+        yield from (info, healthy, instances)
 
     def _idle_seconds(self) -> Metric:
         family = GaugeMetricFamily(

@@ -1,6 +1,5 @@
 """ResourceSlices, as a projection of the inventory."""
 
-import hashlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -54,11 +53,6 @@ def every_device(inventory: Inventory, gpus: Sequence[Gpu]) -> list[Json]:
     return in_slices("devices", listed)
 
 
-def slice_name(node_name: str, position: int) -> str:
-    digest = hashlib.sha256(node_name.encode()).hexdigest()[:6]
-    return f"{node_name[:200].rstrip('.-')}-{names.DRIVER}-{digest}-{position}"
-
-
 def slice_specs(
     node_name: str,
     inventory: Inventory,
@@ -75,6 +69,6 @@ def slice_specs(
     pool = {"name": node_name, "generation": generation, "resourceSliceCount": len(contents) or 1}
     common = {"driver": names.DRIVER, "nodeName": node_name, "pool": pool}
     return {
-        slice_name(node_name, position): common | part
+        devices.slice_name(node_name, position): common | part
         for position, part in enumerate(contents or [{}])
     }

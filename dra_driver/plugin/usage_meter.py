@@ -19,7 +19,7 @@ from gpu_core.api.grant import Grant
 from gpu_core.api.inventory import Gpu, Inventory
 from gpu_core.api.share import MigPlacement, Role, Share, Strategy
 from gpu_core.api.usage import GpuUsage, History, PodUsage, UsageReport, thread_cap, total
-from gpu_core.booking.parts import part_of
+from gpu_core.booking.parts import memory_mib_of, part_of, scale_for
 from gpu_core.k8s.pod import Pod
 from gpu_core.k8s.quantity import format_mib
 from gpu_core.runtime.tasks import gather
@@ -102,6 +102,21 @@ def _per_pod(
         for pod in pods:
             found[pod.metadata.uid] += amount_of(grant.share.with_clients(live)) / len(pods)
     return found
+
+
+def _compute_part(gpu: Gpu, share: Share) -> float:
+    return (share.compute_percent or 0) * share.clients / 100 or float(part_of(gpu, share))
+
+
+def _of_own_share(busy: _Busy | None, booked: float, *, is_capped: bool) -> int | None:
+    """The percentage of its share's compute that a pod uses.
+
+    A capped pod has its threads all the time. Its neighbours run beside it, so an equal part of
+    their server's time would make four busy replicas look a quarter busy, and none would be added.
+    """
+    if busy is None or not booked:
+        return None
+    return busy.at_most_percent if is_capped else round(busy.percent / booked)
 
 
 def _uses_mps(held: Iterable[Holding]) -> bool:
@@ -225,11 +240,22 @@ class UsageMeter:
         """All are by UID. `processes` and `busy` lack the pods for which they are not known."""
         parts = _per_pod(holders.values(), lambda share: float(part_of(gpu, share)))
         caps = _per_pod(holders.values(), lambda share: thread_cap(share) or 0)
+        mib = _per_pod(holders.values(), lambda share: memory_mib_of(gpu, share))
+        compute = _per_pod(holders.values(), lambda share: _compute_part(gpu, share))
+        state = self._host.checkpoint.state
+        scale = scale_for(part for uid, part in parts.items() if not state.is_suspended(uid))
+
+        def usage_of(uid: str, held: Sequence[Holding]) -> PodUsage:
+            percent = _of_own_share(busy.get(uid), compute[uid], is_capped=bool(caps[uid]))
+            of_share = {"share_mib": int(mib[uid]) or None, "compute_share_percent": percent}
+            usage = self._of_pod(gpu, held, processes.get(uid), busy.get(uid))
+            return usage.model_copy(update=of_share)
+
         return {
             uid: Sample(
-                self._of_pod(gpu, held, processes.get(uid), busy.get(uid)),
+                usage_of(uid, held),
                 gpu.product_name,
-                parts[uid],
+                parts[uid] * scale,
                 processes=processes.get(uid, ()),
                 cap=min(1, caps[uid] or 1),
                 at_most_percent=busy[uid].at_most_percent if uid in busy else None,

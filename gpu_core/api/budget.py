@@ -352,6 +352,12 @@ class Standing(Record):
     max_runtime: MaxRuntime | None = None
     waiting: tuple[WaitingWorkload, ...] = Field((), description="The first ones, in order.")
     waiting_pods: int = 0
+    holds: tuple[str, ...] | None = Field(
+        None, description="Room for pods that do not exist yet, each as in a pod's condition Hold."
+    )
+    token: str | None = Field(
+        None, description="With this, `kubectl gpu` may ask the controller about this namespace."
+    )
 
     def workload_of(self, pod: str) -> WaitingWorkload | None:
         return next((workload for workload in self.waiting if pod in workload.pods), None)

@@ -1,6 +1,7 @@
 """The inventory seen as DRA devices. ResourceSlices and CEL selectors both use this one view."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -150,3 +151,8 @@ def device_for(
         capacity = {"memory": gpu.memory_mib * MIB} if gpu.memory_mib else {}
     known = {name: value for name, value in attributes.items() if value is not None}
     return Device(device_name(gpu, placement), known | identity_of(gpu, placement), capacity)
+
+
+def slice_name(node_name: str, position: int) -> str:
+    digest = hashlib.sha256(node_name.encode()).hexdigest()[:6]
+    return f"{node_name[:200].rstrip('.-')}-{names.DRIVER}-{digest}-{position}"

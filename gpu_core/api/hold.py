@@ -1,5 +1,6 @@
 """A hold as it is stored in a pod's status, which tenants cannot write. It names no other pod."""
 
+import hashlib
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -8,11 +9,13 @@ from pydantic import Field, ValidationError
 from gpu_core import names
 from gpu_core.api.share import Share
 from gpu_core.k8s.model import Record
-from gpu_core.k8s.pod import Pod
+from gpu_core.k8s.objects import Condition, Metadata
+from gpu_core.k8s.pod import Pod, PodStatus
 
 RECLAIM, EVICTION = "Reclaim", "Eviction"
 """Purposes that stay as the condition's reason once the pod has got its GPUs by them."""
 ENDED, PLANNED = "Ended", "Planned"
+_STAND_IN = "#"  # no real pod's name begins so
 
 
 class HeldShare(Record):
@@ -45,6 +48,9 @@ class HoldRecord(Record):
     keeps_seconds: float | None = None
     """How long a planned start's pods may keep the room, if they have time limits."""
 
+    def as_stored(self) -> str:
+        return self.model_dump_json(by_alias=True, exclude_none=True)
+
 
 def start_text(moment: datetime) -> str:
     """A planned start, which is always on a whole minute."""
@@ -60,6 +66,18 @@ def read(pod: Pod) -> HoldRecord | None:
         return HoldRecord.model_validate_json(condition.message)
     except ValidationError:
         return None
+
+
+def stand_in(namespace: str, stored: str) -> Pod:
+    """A pod with this hold, for room that is kept for a pod which the reader does not have."""
+    condition = Condition(type=names.HOLD_CONDITION, status="True", message=stored)
+    name = _STAND_IN + hashlib.sha256(stored.encode()).hexdigest()[:16]
+    metadata = Metadata(name=name, namespace=namespace, uid=f"{namespace}/{name}")
+    return Pod(metadata=metadata, status=PodStatus(conditions=(condition,)))
+
+
+def is_stand_in(pod: Pod) -> bool:
+    return pod.metadata.name.startswith(_STAND_IN)
 
 
 def evicted_for_at(pod: Pod) -> float | None:

@@ -45,9 +45,19 @@ class PodUsage(Record):
     compute_estimated: bool = False
     """The figure is an equal part of what the MPS server did for several clients."""
     granted_mib: int | None = None
+    share_mib: int | None = None
+    """The memory of its share, which it has even if no limit was granted."""
+    compute_share_percent: int | None = None
+    """How much of its share's compute it uses. With no cap, that can be more than 100."""
     history: History | None = None
     suspended: bool = False
     """Its processes are off the GPU, so it is neither busy nor idle."""
+
+    @property
+    def memory_share_part(self) -> float | None:
+        if self.memory_mib is None or not self.share_mib:
+            return None
+        return self.memory_mib / self.share_mib
 
     @property
     def over_limit(self) -> bool:
@@ -68,3 +78,12 @@ class UsageReport(Record):
     """What a plugin serves at /usage."""
 
     gpus: tuple[GpuUsage, ...] = ()
+
+
+class NodeUsage(Record):
+    """What came of asking one node: its report, or why there is none."""
+
+    node: str
+    report: UsageReport = UsageReport()
+    problem: str | None = None
+    age_seconds: float = 0

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from gpu_core.api.inventory import Gpu, Inventory, Mode
 from gpu_core.api.reasons import Reason
 from gpu_core.api.settings import Settings
-from gpu_core.api.share import Role, Share, Strategy
+from gpu_core.api.share import Role, Scope, Share, Strategy
 from gpu_core.booking import cgpu, exclusive, hard_limits, mig, mps, time_slicing, unowned
 from gpu_core.booking.rules import Refusal, Rules, Target, booked_memory_mib
 from gpu_core.k8s.quantity import format_mib
@@ -28,7 +28,7 @@ def _rules_of(strategy: Strategy) -> Rules:
 
 
 RULES = {strategy: _rules_of(strategy) for strategy in Strategy}
-_HELD_WHOLE = Refusal(Reason.NO_ROOM, "held whole by another claim")
+_TAKEN_WHOLE = Refusal(Reason.NO_ROOM, "taken whole")
 _KEPT_OUT_OF_MIG = Refusal(
     Reason.STRATEGY_CONFLICT, "kept out of MIG mode for a pod that is suspended on it"
 )
@@ -83,7 +83,7 @@ def _with_claims(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
         for share in held
         if Role.MIG_PARENT in (share.role, new.role)
     ):
-        return Refusal(Reason.NO_ROOM, "in use") if new.role is Role.MIG_PARENT else _HELD_WHOLE
+        return Refusal(Reason.NO_ROOM, "in use") if new.role is Role.MIG_PARENT else _TAKEN_WHOLE
     if new.role is Role.MIG_PARENT:
         return None
     held = [share for share in held if share.role is Role.USE]
@@ -97,7 +97,7 @@ def _with_claims(gpu: Gpu, held: Sequence[Share], new: Share) -> Refusal | None:
 
 def _other_mode(holder: Share, mode: str) -> Refusal:
     if holder.whole and mode != "MIG":
-        return _HELD_WHOLE
+        return _TAKEN_WHOLE
     return Refusal(Reason.STRATEGY_CONFLICT, f"in use with {mode}")
 
 
@@ -106,6 +106,13 @@ def _scopes_agree(one: Share, other: Share) -> bool:
     if one.scope == other.scope == "Team":
         return one.team is not None and one.team == other.team
     return one.scope == other.scope == "Cluster"
+
+
+def joint_scope(peers: Sequence[Share]) -> Scope | None:
+    """The widest scope within which a new share can join all of these. None if there is none."""
+    if all(_scopes_agree(peers[0], peer) for peer in peers):
+        return peers[0].scope
+    return "Namespace" if len({peer.namespace for peer in peers}) == 1 else None
 
 
 def _sharing_conflict(target: Target, peers: Sequence[Share], new: Share) -> Refusal | None:

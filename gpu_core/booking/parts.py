@@ -1,11 +1,13 @@
 """How much of a GPU a share counts as. Budgets, quotas and GPU-hours all go by this."""
 
 import functools
+from collections.abc import Iterable
 from fractions import Fraction
 
 from gpu_core.api.inventory import Gpu
 from gpu_core.api.share import Role, Share
 from gpu_core.booking import mig
+from gpu_core.booking.rules import Target
 from gpu_core.k8s.quantity import GIB, MIB
 
 # A GPU that shares the host's memory reports no size, and must not be free of charge.
@@ -41,3 +43,18 @@ def part_of(gpu: Gpu, share: Share) -> Fraction:
 def is_charged(share: Share) -> bool:
     """A parent claim pays for the whole GPU, and so its MIG instances pay nothing."""
     return share.role.books_room and not (share.family and share.role is Role.USE)
+
+
+def scale_for(parts: Iterable[float]) -> float:
+    """What brings the parts of one GPU's shares down to one GPU in all.
+
+    They can add up to more, if one share books mostly threads and another mostly memory.
+    """
+    return 1 / max(1.0, sum(parts))
+
+
+def memory_mib_of(gpu: Gpu, share: Share) -> float:
+    """The memory that is the share's own. One that books none has its part of the GPU's."""
+    if share.whole:
+        return Target(gpu, share.mig).memory_mib
+    return (share.memory_mib or 0) * share.clients or float(part_of(gpu, share)) * gpu.bookable_mib

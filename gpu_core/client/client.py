@@ -87,7 +87,9 @@ class Client:
         """`trim` gets each object as soon as it is read, so that a whole page of them is never held."""
         query = {"fieldSelector": fields, "labelSelector": labels, "limit": size}
         while True:
-            text = await self.transport.request("GET", resource.collection(namespace), query=query)
+            text = await self.transport.request(
+                "GET", resource.collection(namespace), query=query, accept=resource.form("List")
+            )
             page = await self.pacer.run(_read_page(resource, text, trim))
             yield page
             if not page.next_token:
@@ -122,7 +124,7 @@ class Client:
         }
         event_model: Any = _Event.__class_getitem__(resource.model)
         path = resource.collection(namespace)
-        async for line in self.transport.lines(path, query, _WATCH_SECONDS + 15):
+        async for line in self.transport.lines(path, query, _WATCH_SECONDS + 15, resource.form()):
             if line.startswith(b'{"type":"ERROR"'):
                 status = json.loads(line)["object"]
                 raise error_for(status.get("code", 500), status.get("message", ""))

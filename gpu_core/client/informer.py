@@ -146,6 +146,11 @@ class Informer(Store[T]):
         """Lists once, for a program that needs no watch. Raises KubeError."""
         await self._list()
 
+    async def load_namespace(self, namespace: str) -> None:
+        """The same, for a user who may list only one namespace."""
+        self._scope["namespace"] = namespace
+        await self.load()
+
     async def _server_went_back(self) -> bool:
         """Whether etcd was restored from a backup. A watch from a future version stays silent."""
         pages = self._client.pages(self._resource, **self._scope, size="1")
@@ -211,7 +216,7 @@ class OptionalInformer(Informer[T]):
         self.is_served = False
 
     async def _find_version(self) -> bool:
-        served = await self._client.first_served(self._versions)
+        served = await self._client.first_served(self._versions, self._scope["namespace"])
         self._resource, self.is_served = served or self._resource, served is not None
         return self.is_served
 

@@ -25,6 +25,13 @@ class Resource(Generic[T]):
     api_version: str
     plural: str
     model: type[T]
+    only_metadata: bool = False
+    """The server is to leave out the rest, which is large."""
+
+    def form(self, suffix: str = "") -> str:
+        """The media type to ask for. The suffix is `List` for a list."""
+        partial = f";as=PartialObjectMetadata{suffix};g=meta.k8s.io;v=v1"
+        return f"application/json{partial if self.only_metadata else ''}"
 
     def collection(self, namespace: str = "") -> str:
         root = "/apis" if "/" in self.api_version else "/api"
@@ -66,10 +73,12 @@ WEBHOOK_CONFIGURATIONS = tuple(
     for plural in ("mutatingwebhookconfigurations", "validatingwebhookconfigurations")
 )
 CLAIMS = Resource(_DRA, "resourceclaims", objects.Claim)
+CLAIM_NAMES = Resource(_DRA, "resourceclaims", KubeObject, only_metadata=True)
 TEMPLATES = Resource(_DRA, "resourceclaimtemplates", KubeObject)
 WHOLE_TEMPLATES = Resource(_DRA, "resourceclaimtemplates", Unparsed)
 CLASSES = Resource(_DRA, "deviceclasses", objects.DeviceClass)
 SLICES = Resource(_DRA, "resourceslices", objects.Slice)
+SLICE_NAMES = Resource(_DRA, "resourceslices", KubeObject, only_metadata=True)
 WHOLE_SLICES = Resource(_DRA, "resourceslices", Unparsed)
 # Newest first. A server has the first from 1.37, and before that one or none of the others.
 TAINT_RULES = tuple(
@@ -91,3 +100,4 @@ PARAMETERS = {
 }
 
 UNFINISHED_PODS = "status.phase!=Succeeded,status.phase!=Failed"
+PENDING_PODS = "status.phase=Pending"

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import socket
 import ssl
 import time
@@ -158,7 +159,8 @@ class Transport:
                 f"the proxy did not let us reach the API server: {error.status} {error.message}"
             ) from None
         except (aiohttp.ClientError, OSError) as error:
-            cause = str(error) or type(error).__name__
+            # aiohttp puts our TLS context into its text, as Python prints such an object.
+            cause = re.sub(r" ssl:<[^>]*>", "", str(error)) or type(error).__name__
             raise UnavailableError(f"the API server did not answer: {cause}") from error
 
     async def request(
@@ -170,11 +172,12 @@ class Transport:
         body: object = None,
         content_type: str = "application/json",
         accept: str = "application/json",
+        seconds: float = _REQUEST_SECONDS,
         before_send: Callable[[], None] = lambda: None,
     ) -> bytes:
         """Sends a throttled request again for a while. `before_send` may raise to stop each try."""
         headers = {"Content-Type": content_type, "Accept": accept}
-        timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
+        timeout = aiohttp.ClientTimeout(total=seconds)
         deadline = anyio.current_time() + _THROTTLED_SECONDS
         while True:
             try:
@@ -187,14 +190,12 @@ class Transport:
                     raise
 
     async def lines(
-        self, path: str, query: Mapping[str, str], silence_seconds: float
+        self, path: str, query: Mapping[str, str], silence_seconds: float, accept: str
     ) -> AsyncIterator[bytes]:
         timeout = aiohttp.ClientTimeout(
             total=None, connect=_REQUEST_SECONDS, sock_read=silence_seconds
         )
-        async with self._call(
-            "GET", path, query, None, {"Accept": "application/json"}, timeout
-        ) as response:
+        async with self._call("GET", path, query, None, {"Accept": accept}, timeout) as response:
             rest = b""
             async for chunk in response.content.iter_any():
                 *complete, rest = (rest + chunk).split(b"\n")

@@ -70,7 +70,10 @@ def memory_bytes(value: object) -> int:
 
 
 def format_mib(mib: int) -> str:
-    """For people. Rounds down, so that it never promises room that is not there."""
-    if mib < 1024:
+    """For people. Rounds down, so that it never promises room that is not there.
+
+    In a small amount a tenth of a Gi is a large part, so that stays in Mi unless it is exact.
+    """
+    if mib < 1024 or (mib < 4096 and mib % 512):
         return f"{mib}Mi"
     return f"{mib * 10 // 1024 / 10:g}Gi"

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 Labels = tuple[str, ...]
+GUARANTEED, BORROWED = "guaranteed", "borrowed"
+"""The values of the label `terms`, on time that is held."""
 
 # Long enough for its last value to be scraped. Namespaces that come and go leave nothing behind.
 _KEEP_SECONDS = 3600

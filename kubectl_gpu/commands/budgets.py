@@ -9,6 +9,7 @@ from gpu_core.client import resources
 from gpu_core.client.errors import NotFoundError
 from gpu_core.k8s.quantity import GIB, MIB
 from kubectl_gpu import text
+from kubectl_gpu.reading import controller, waiters
 from kubectl_gpu.session import Session, unless_forbidden
 from kubectl_gpu.views import standings
 from kubectl_gpu.views.standings import CLOSED_ROOM, KnownTeam
@@ -27,10 +28,19 @@ async def _all_teams(session: Session) -> list[KnownTeam]:
     return standings.teams_of_budgets(teams, by_name, {} if labels else published)
 
 
+async def _with_waiting(session: Session, teams: list[KnownTeam]) -> list[KnownTeam]:
+    """Counts as `queue` does. The controller's count leaves out pods that it is never asked about."""
+    waiting = await waiters.in_queue(session, "", await session.standings()) if teams else None
+    if waiting is None:
+        return teams
+    counts = standings.waiting_by_team(teams, waiting.by_namespace())
+    return [team.with_waiting(counts[team.figures.name]) for team in teams]
+
+
 async def _teams(session: Session) -> list[KnownTeam]:
     try:
         with unless_forbidden():
-            found = await _all_teams(session)
+            found = await _with_waiting(session, await _all_teams(session))
             # A budget with no namespace shows only where none is asked for.
             shown = (team for team in found if any(map(session.shows, team.namespaces or [""])))
             return standings.with_departments(shown, found)
@@ -68,6 +78,7 @@ def _past(known: KnownTeam) -> str:
 
 
 async def budget(session: Session) -> int:
+    await controller.warn_if_down(session)
     found = await _teams(session)
     if text.structured({"budgets": list(map(_as_data, found))}, session.flags.output):
         return 0

@@ -8,6 +8,7 @@ from gpu_core.booking import cgpu
 from gpu_core.client import resources
 from gpu_core.k8s.model import InputError
 from kubectl_gpu import text
+from kubectl_gpu.reading import fleet
 from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import GpuView
 from kubectl_gpu.views.holders import Holder
@@ -80,7 +81,7 @@ def details(nodes: dict[str, list[GpuView]], addresses: dict[str, str]) -> list[
 
 async def inspect(session: Session) -> int:
     nodes: dict[str, list[GpuView]] = {}
-    for view in (await session.overview())[1]:
+    for view in (await fleet.read(session))[1]:
         if view.node.status.cgpu and session.flags.node in (None, view.node.key):
             nodes.setdefault(view.node.key, []).append(view)
     if not nodes:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from gpu_core import booking, names
-from gpu_core.api import node_labels
-from gpu_core.client import resources
-from gpu_core.client.errors import RefusedError
+from gpu_core.k8s.model import InputError
 from gpu_core.k8s.quantity import format_mib
 from kubectl_gpu import text
-from kubectl_gpu.session import NoOverviewError, Session
+from kubectl_gpu.commands import own_listing
+from kubectl_gpu.reading import fleet
+from kubectl_gpu.session import Session
 from kubectl_gpu.views import totals
 from kubectl_gpu.views.gpus import GpuView, describe_unowned, short_model
 from kubectl_gpu.views.holders import Holder
@@ -54,12 +54,14 @@ def _rows(session: Session, views: Sequence[GpuView]) -> list[text.Row]:
         rows += [f"  ! cordoned: {view.cordon_reason}"] if view.cordon_reason else []
         rows += [f"  ! {describe_unowned(gpu)}"] if gpu.unowned_mib else []
         rows += [f"  ! tainted with {taint}" for taint in view.describe_taints()]
+        rows += [f"  ! held for {found.label}{found.terms}" for found in view.holds]
+        rows += [f"  + free {view.room_terms}"] if view.room_terms else []
         rows += [_holder_line(h, wide) for h in view.holders if session.shows(h.share.namespace)]
     return rows
 
 
 def _total_row(name: str, sums: totals.Totals) -> list[str]:
-    counts = map(str, (sums.gpus, sums.in_use, sums.idle, sums.closed))
+    counts = map(str, (sums.gpus, sums.in_use, sums.held, sums.idle, sums.closed))
     memory = f"{sums.booked_gib}/{sums.memory_gib}Gi"
     return [name, *counts, f"{sums.booked_gpus:.2f} ({sums.booked_gpus / sums.gpus:.0%})", memory]
 
@@ -76,7 +78,7 @@ def _show(session: Session, views: Sequence[GpuView]) -> None:
         text.table(_rows(session, views))
         text.say()
         rows = [_total_row(short_model(model), sums) for model, sums in by_model.items()]
-        heading = ["MODEL", "GPUS", "IN USE", "IDLE", "CLOSED", "BOOKED", "MEMORY"]
+        heading = ["MODEL", "GPUS", "IN USE", "HELD", "IDLE", "CLOSED", "BOOKED", "MEMORY"]
         text.table([heading, *rows, _total_row("Total", overall)])
         if overall.suspended_pods:
             text.paragraph(overall.describe_suspended())
@@ -84,20 +86,11 @@ def _show(session: Session, views: Sequence[GpuView]) -> None:
         text.warn("no GPUs found; try `kubectl gpu doctor`")
 
 
-async def _list_own(session: Session) -> int:
-    holders = await session.holders(session.namespace)
-    if not text.structured({"holders": [h.to_json() for h in holders]}, session.flags.output):
-        text.warn(f"you may not see the whole cluster; these are the claims in {session.namespace}")
-        rows = [[h.label.partition("/")[2], h.node, h.describe()] for h in holders]
-        text.table([["POD", "NODE", "SHARE"], *rows])
-    return 0
-
-
 async def list_gpus(session: Session) -> int:
     try:
-        nodes, views = await session.overview(with_closures=True)
-    except NoOverviewError:
-        return await _list_own(session)
+        nodes, views = await fleet.read(session, with_room=True)
+    except fleet.NoOverviewError:
+        return await own_listing.list_own(session)
     _show(session, views)
     for node in nodes:
         if node.status.problem:
@@ -113,40 +106,34 @@ def _limits(view: GpuView) -> str:
     return f"no hard limits for MPS or time slicing: {cause}"
 
 
-async def _gpu_types(session: Session, views: Sequence[GpuView]) -> dict[str, str]:
-    """The types of one node's GPUs, by name. Its label decides, which not everyone may read."""
-    try:
-        node, doubt = await session.client.get(resources.NODES, views[0].node.key), ""
-    except RefusedError:
-        node, doubt = None, f" unless the node has the label {names.GKE_ACCELERATOR}"
-    labels = node.metadata.labels if node else {}
-    return {view.gpu.name: node_labels.gpu_type(view.gpu, labels) + doubt for view in views}
-
-
 def _health(view: GpuView) -> str:
     faults = "; ".join(view.describe_faults())
     health = f"withdrawn: {faults}" if view.gpu.problem else faults or "healthy"
     return f"{health}, cordoned" if view.cordoned else health
 
 
-def facts_of(view: GpuView, gpu_type: str) -> dict[str, str | None]:
+def facts_of(view: GpuView) -> dict[str, str | None]:
     gpu, status = view.gpu, view.node.status
+    # Its node's label decides the type, and not everyone may read that.
+    doubt = "" if view.host.labels else f" unless the node has the label {names.GKE_ACCELERATOR}"
     facts = {
         "GPU": f"{view.name} ({gpu.name})",
         "UUID": gpu.uuid,
-        "Model": f"{gpu.product_name}, type {gpu_type}",
+        "Model": f"{gpu.product_name}, type {view.gpu_type}{doubt}",
         "Driver": status.driver_version,
         "PCI": gpu.pci_bus_id or "unknown",
         "Health": _health(view),
         "Cordoned": view.cordon_reason,
         "Closed": view.node_closure or status.problem,
         "Taints": "; ".join(view.describe_taints()),
+        "State": view.state,
+        "Held for": "; ".join(f"{found.label}{found.terms}" for found in view.holds),
         "Strategy": view.strategy,
         "Memory": f"{text.bar(view.taken_mib / max(1, gpu.bookable_mib))} "
         f"{format_mib(view.booked_mib)} of {format_mib(gpu.bookable_mib)} booked",
         "Unowned": describe_unowned(gpu) if gpu.unowned_mib else None,
         "Compute": f"{text.bar(view.booked_compute)} {view.booked_compute:.0%} booked",
-        "Fits": view.largest_fit,
+        "Fits": ", ".join(filter(None, (view.largest_fit, view.room_terms))),
         "Limits": _limits(view),
         "MPS": status.mps.problem or gpu.mps_problem,
     }
@@ -169,18 +156,17 @@ def facts_of(view: GpuView, gpu_type: str) -> dict[str, str | None]:
 
 async def describe(session: Session) -> int:
     try:
-        views = await session.targets(with_closures=True)
-    except NoOverviewError:
-        return await _list_own(session)
+        views = await fleet.targets(session, with_room=True)
+    except fleet.NoOverviewError as error:
+        raise InputError(f"{error}; `kubectl gpu list` shows what you may see") from error
     if text.structured(
         {"items": [view.to_json(session.shows) for view in views]}, session.flags.output
     ):
         return 0
-    types = await _gpu_types(session, views)
     for number, view in enumerate(views):
         if number:
             text.say()
-        for name, value in facts_of(view, types[view.gpu.name]).items():
+        for name, value in facts_of(view).items():
             if value:
                 text.paragraph(value, f"{name}:".ljust(11))
         text.say("Holders:" if view.holders else "Holders:   none")

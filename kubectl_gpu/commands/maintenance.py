@@ -13,6 +13,7 @@ from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu import text
 from kubectl_gpu.commands import cordons
+from kubectl_gpu.reading import fleet
 from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import GpuView
 
@@ -61,7 +62,7 @@ def _report_cordons(
 
 async def _set_cordon(session: Session, cordoned: bool) -> list[GpuView]:
     flags = session.flags
-    views = await session.targets()
+    views = await fleet.targets(session)
     name, uuids = views[0].node.key, {view.gpu.uuid for view in views}
     spec = _wanted(session, views[0].node.spec, uuids, cordoned)
     while not flags.dry_run and (node := await session.client.get(resources.GPU_NODES, name)):
@@ -117,7 +118,7 @@ def _is_imex_daemon(pod: Pod) -> bool:
 
 
 async def _pods_on(session: Session) -> list[Pod]:
-    views = await session.targets()
+    views = await fleet.targets(session)
     claims = {holder.claim for view in views for holder in view.holders}
     if session.flags.maintenance and "/" not in session.flags.target:
         claims |= await _of_compute_domains(session, views[0].node.key)

@@ -1,26 +1,30 @@
 """`kubectl gpu queue`: who waits, in what order, and for what."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 
 from gpu_core.api import hold
 from gpu_core.api.budget import Standing
 from gpu_core.client import resources
 from gpu_core.k8s import duration
+from gpu_core.k8s.model import some
 from kubectl_gpu import text
+from kubectl_gpu.reading import controller, waiters
 from kubectl_gpu.session import Session, unless_forbidden
-from kubectl_gpu.views.standings import InLine, line_of, pods_left_out
+from kubectl_gpu.views.standings import line_of, pods_left_out
+from kubectl_gpu.views.waiting import Waiter
 
 _MAX_CAUSES = 5
 
 
-async def _standings(session: Session) -> dict[str, Standing]:
+async def _standings(session: Session) -> tuple[str, dict[str, Standing]]:
+    """The one namespace that is shown, if it is not all, and the standings."""
     if session.flags.all_namespaces or session.flags.namespace is None:
         with unless_forbidden():
             listed, _ = await session.client.list(resources.STANDINGS)
-            return {item.metadata.namespace: item.status for item in listed}
-    return {session.namespace: await session.standing(session.namespace)}
+            return "", {item.metadata.namespace: item.status for item in listed}
+    return session.namespace, {session.namespace: await session.standing(session.namespace)}
 
 
 def age(since: str) -> str:
@@ -33,52 +37,81 @@ def start(moment: str | None) -> str:
     return hold.start_text(datetime.fromisoformat(moment)) if moment else "unknown"
 
 
-def _row(found: InLine, *, is_wide: bool, has_users: bool, has_starts: bool) -> list[str]:
-    namespace, team, entry = found
+def _row(
+    found: Waiter, team: str, *, is_wide: bool, has_users: bool, has_starts: bool
+) -> list[str]:
+    entry = found.workload
     gang = f" +{len(entry.gang) - 1}" if len(entry.gang) > 1 else ""
     notes = {
         "suspended": entry.suspended,
         "guaranteed": entry.within_guarantee,
         "holds": entry.holds,
     }
-    reason = ", ".join([entry.reason, *(note for note, applies in notes.items() if applies)])
-    row = [str(entry.place or "-"), f"{namespace}/{entry.pod}{gang}", team or "-"]
+    reason = ", ".join([found.reason, *(note for note, applies in notes.items() if applies)])
+    row = [str(entry.place or "-"), f"{found.key}{gang}", team or "-"]
     row += [*([entry.user or "-"] if has_users else []), age(entry.since)]
-    more = [str(entry.priority), entry.cost or "-", entry.node or "-"] if is_wide else []
+    nearest = ",".join(found.held_on) or entry.node or "-"
+    more = [str(entry.priority), entry.cost or "-", nearest] if is_wide else []
     return [*row, *more, *([start(entry.starts_by)] if has_starts else []), reason]
 
 
-def _say_why_unknown(entries: Sequence[InLine]) -> None:
+def _say_why_unknown(entries: Sequence[Waiter]) -> None:
     by_cause: dict[str, list[str]] = {}
-    for namespace, _, entry in entries:
-        if entry.start_unknown:
-            by_cause.setdefault(entry.start_unknown, []).append(f"{namespace}/{entry.pod}")
+    for found in entries:
+        if cause := found.workload.start_unknown:
+            by_cause.setdefault(cause, []).append(found.key)
     for cause, keys in list(by_cause.items())[:_MAX_CAUSES]:
-        others = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-        text.paragraph(f"No start is known for {keys[0]}{others}: {cause}.")
+        text.paragraph(f"No start is known for {some(keys, 1)}: {cause}.")
+
+
+def _say_advice(entries: Sequence[Waiter]) -> None:
+    by_advice: dict[str, list[str]] = {}
+    for found in entries:
+        if found.answer and found.answer.outlook:
+            by_advice.setdefault(found.answer.outlook, []).append(found.key)
+    for advice, keys in by_advice.items():
+        text.paragraph(f"{some(keys, 1)}: {advice}")
+
+
+def _as_data(found: Waiter, team: str) -> dict[str, object]:
+    data = {"namespace": found.namespace, "team": team, **found.workload.to_json()}
+    answer = found.answer.as_data() if found.answer else {}
+    return data | answer | {"heldOn": found.held_on}
 
 
 async def queue(session: Session) -> int:
-    standings = await _standings(session)
-    entries, left_out = line_of(standings), pods_left_out(standings.values())
-    data = [{"namespace": name, "team": team, **entry.to_json()} for name, team, entry in entries]
-    if text.structured({"waiting": data, "podsLeftOut": left_out}, session.flags.output):
-        return 0
+    await controller.warn_if_down(session)
+    namespace, standings = await _standings(session)
+    if waiting := await waiters.in_queue(session, namespace, standings):
+        entries, left_out = list(map(waiting.waiter, waiting.line(standings))), 0
+    else:
+        entries = [Waiter(*entry) for entry in line_of(standings)]
+        left_out = pods_left_out(standings.values())
+    teams = {name: standing.team.name for name, standing in standings.items() if standing.team}
+    data = [_as_data(found, teams.get(found.namespace, "")) for found in entries]
+    if not text.structured({"waiting": data, "podsLeftOut": left_out}, session.flags.output):
+        _show(entries, teams, left_out, is_wide=session.flags.output == "wide")
+    return 0
+
+
+def _show(
+    entries: Sequence[Waiter], teams: Mapping[str, str], left_out: int, *, is_wide: bool
+) -> None:
     if not entries:
         text.say("Nothing is waiting for a GPU.")
-        return 0
-    is_wide = session.flags.output == "wide"
+        return
     more = ["PRIORITY", "COST", "NEAREST"] if is_wide else []
     has_starts = any(found.workload.starts_by for found in entries)
     more += ["STARTS BY"] if has_starts else []
     user = ["USER"] if any(found.workload.user for found in entries) else []
-    rows = (_row(e, is_wide=is_wide, has_users=bool(user), has_starts=has_starts) for e in entries)
+    shown = {"is_wide": is_wide, "has_users": bool(user), "has_starts": has_starts}
+    rows = (_row(found, teams.get(found.namespace, ""), **shown) for found in entries)
     text.table([["PLACE", "POD", "TEAM", *user, "WAITED", *more, "REASON"], *rows])
     if left_out:
         text.say(f"... and {left_out} more pods behind these")
+    _say_advice(entries)
     if has_starts:
         text.say("Each starts by that time at the latest, unless a higher claim comes.")
     _say_why_unknown(entries)
-    for note, count in Counter(e.new_node for _, _, e in entries if e.new_node).items():
+    for note, count in Counter(filter(None, (e.workload.new_node for e in entries))).items():
         text.paragraph(f"For {count} of these: {note}")
-    return 0

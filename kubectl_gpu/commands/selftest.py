@@ -23,6 +23,7 @@ from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import Unparsed
 from gpu_core.runtime.tasks import gather
 from kubectl_gpu import text
+from kubectl_gpu.reading import fleet
 from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import GpuView
 
@@ -161,7 +162,7 @@ async def _results(session: Session, view: GpuView, image: str) -> AsyncIterator
 
 
 async def selftest(session: Session) -> int:
-    views = await session.targets()
+    views = await fleet.targets(session)
     node = views[0].node
     if node.status.problem:
         raise InputError(f"{node.key} offers no GPUs: {node.status.problem}")

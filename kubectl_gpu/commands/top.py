@@ -1,5 +1,6 @@
 """`kubectl gpu top`: used against granted."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -9,39 +10,68 @@ import anyio
 from gpu_core.api import idleness
 from gpu_core.api.inventory import GpuNode
 from gpu_core.api.share import Role
-from gpu_core.api.usage import GpuUsage, PodUsage
-from gpu_core.client.errors import KubeError
+from gpu_core.api.usage import GpuUsage, NodeUsage, PodUsage, UsageReport
+from gpu_core.client.usage import AT_ONCE, ask
 from gpu_core.k8s import duration
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.quantity import format_mib
 from kubectl_gpu import text
-from kubectl_gpu.session import NoOverviewError, Session
-from kubectl_gpu.usage import AT_ONCE, fetch
-from kubectl_gpu.views import suspensions
+from kubectl_gpu.reading import fleet
+from kubectl_gpu.reading.controller import Controller, UnansweredError
+from kubectl_gpu.session import Session
+from kubectl_gpu.views import suspensions, waste
 from kubectl_gpu.views.gpus import GpuView
 from kubectl_gpu.views.holders import Holder
+from kubectl_gpu.views.waste import Finding
 
 IdleSince = Mapping[tuple[str, str], datetime]
 """By the pod's namespace and name."""
 
 
-async def _measured(session: Session, nodes: list[GpuNode]) -> dict[str, GpuUsage]:
-    """What is in use on each GPU, by its UUID. It warns of the nodes that do not answer."""
-    slots, by_uuid, errors = anyio.Semaphore(AT_ONCE), dict[str, GpuUsage](), dict[str, KubeError]()
+_OLD_SECONDS = 15
+_MAX_ADVISED = 5
+
+
+async def _ask_plugins(session: Session, nodes: Sequence[GpuNode]) -> list[NodeUsage]:
+    slots, found = anyio.Semaphore(AT_ONCE), list[NodeUsage]()
 
     async def read(node: GpuNode) -> None:
-        try:
-            async with slots:
-                by_uuid.update({gpu.uuid: gpu for gpu in (await fetch(session.client, node)).gpus})
-        except KubeError as error:
-            errors[node.key] = error
+        async with slots:
+            found.append(await ask(session.client, node))
 
     async with anyio.create_task_group() as tasks:
         for node in nodes:
             tasks.start_soon(read, node)
-    if failures := [f"{node.key}: {errors[node.key]}" for node in nodes if node.key in errors]:
-        text.warn(f"use is unknown on {len(failures)} of {len(nodes)} nodes, such as {failures[0]}")
-    return by_uuid
+    return sorted(found, key=lambda usage: usage.node)
+
+
+async def _read(session: Session) -> tuple[list[GpuView], list[NodeUsage]]:
+    """Raises UnansweredError for a tenant whom the controller does not answer."""
+    try:
+        nodes, views = await fleet.read(session)
+    except fleet.NoOverviewError:
+        controller = await Controller.of(session)
+        own = await fleet.of_tenant(session, await controller.overview())
+        return own.views, await controller.usage()
+    return views, await _ask_plugins(session, nodes)
+
+
+def _warn_of_gaps(answers: Sequence[NodeUsage]) -> None:
+    if failures := [f"{answer.node}: {answer.problem}" for answer in answers if answer.problem]:
+        text.warn(
+            f"use is unknown on {len(failures)} of {len(answers)} nodes, such as {failures[0]}"
+        )
+    if (age := max((answer.age_seconds for answer in answers), default=0)) > _OLD_SECONDS:
+        text.warn(f"some of these figures are {duration.rough(age)} old")
+
+
+def _findings(views: Sequence[GpuView], report: UsageReport) -> dict[tuple[str, str, str], Finding]:
+    """By the GPU's name, and the pod's namespace and name."""
+    measured, found = waste.measured_in(report), list[Finding]()
+    for _, on_node in itertools.groupby(views, key=lambda view: view.node.key):
+        wasted = waste.on_node(list(on_node), measured)
+        found += [*wasted.idle, *wasted.oversized]
+    return {(f.view.name, f.usage.namespace, f.usage.name): f for f in found}
 
 
 def _by_pod(report: GpuUsage | None) -> dict[tuple[str, str], PodUsage]:
@@ -112,39 +142,65 @@ def _row(entry: dict[str, Any], least_idle_seconds: float) -> list[str]:
         notes.append("suspended")
     elif _is_idle(entry, least_idle_seconds):
         notes.append(f"idle {duration.rough(entry['idleSeconds'])}, since {entry['idleSince']}")
+    elif entry.get("ask") and entry["idleSince"] is None:
+        notes.append(f"{entry['ask']} may do")
     return [
         f"{'! ' if entry['overLimit'] else ''}{entry['namespace']}/{entry['name']}",
         entry["gpu"],
-        f"{used}/{format_mib(entry['grantedMib']) if entry['grantedMib'] else '-'}",
+        f"{used}/{format_mib(own) if (own := entry['grantedMib'] or entry['shareMib']) else '-'}",
         f"{busy}/{entry['grantedPercent']}%" if entry["grantedPercent"] else f"{busy}/-",
         "; ".join(notes),
     ]
 
 
+def _of_gpus(
+    session: Session, views: Sequence[GpuView], answers: Sequence[NodeUsage]
+) -> Iterator[dict[str, Any]]:
+    report, now = (
+        UsageReport(gpus=tuple(g for a in answers for g in a.report.gpus)),
+        datetime.now(UTC),
+    )
+    by_uuid = {gpu.uuid: gpu for gpu in report.gpus}
+    idle, findings = idle_pods(views, by_uuid, now), _findings(views, report)
+    for view in views:
+        for entry in _entries(view.name, view.holders, by_uuid.get(view.gpu.uuid), idle, now):
+            key = (view.name, entry.get("namespace", ""), entry.get("name", ""))
+            if session.shows(key[1]):
+                yield entry | _advice(findings.get(key))
+
+
+def _advice(found: Finding | None) -> dict[str, Any]:
+    if found is None:
+        return {}
+    return {"ask": found.ask, "spareGpus": round(found.spare, 3), "advice": found.advice}
+
+
+def _show(entries: Sequence[dict[str, Any]], least_idle_seconds: float) -> None:
+    rows = (_row(entry, least_idle_seconds) for entry in entries)
+    text.table([["POD", "GPU", "MEMORY", "COMPUTE", "NOTE"], *rows])
+    # A pod that has only paused is not told to stop.
+    advised = (e for e in entries if e.get("advice"))
+    lasting = (e for e in advised if e["idleSince"] is None or _is_idle(e, least_idle_seconds))
+    worst = sorted(lasting, key=lambda entry: -entry["spareGpus"])[:_MAX_ADVISED]
+    for line in dict.fromkeys(f"{e['namespace']}/{e['name']}: {e['advice']}" for e in worst):
+        text.paragraph(line)
+
+
 async def top(session: Session) -> int:
     least = session.flags.idle
     try:
-        nodes, views = await session.overview()
-    except NoOverviewError as error:
+        views, answers = await _read(session)
+    except UnansweredError as error:
         if least is not None:  # a script would take an empty list to mean that no pod is idle
             raise InputError(f"--idle: {error}") from error
-        text.warn("you may not read the nodes' figures, so use is shown as ?")
-        holders = await session.holders(session.namespace)
-        now = datetime.now(UTC)
+        text.warn(f"use is shown as ?, since {error}")
+        holders, now = (await fleet.claimed(session, session.namespace)).holders, datetime.now(UTC)
         entries = [entry for h in holders for entry in _entries(h.node, [h], None, {}, now)]
     else:
-        by_uuid = await _measured(session, nodes)
-        now = datetime.now(UTC)
-        idle = idle_pods(views, by_uuid, now)
-        entries = [
-            entry
-            for view in views
-            for entry in _entries(view.name, view.holders, by_uuid.get(view.gpu.uuid), idle, now)
-            if session.shows(entry.get("namespace", ""))
-        ]
+        _warn_of_gaps(answers)
+        entries = list(_of_gpus(session, views, answers))
     if least is not None:
         entries = [entry for entry in entries if _is_idle(entry, least)]
     if not text.structured({"items": entries}, session.flags.output):
-        rows = (_row(e, idleness.REPORT_AFTER_SECONDS if least is None else least) for e in entries)
-        text.table([["POD", "GPU", "MEMORY", "COMPUTE", "NOTE"], *rows])
+        _show(entries, idleness.REPORT_AFTER_SECONDS if least is None else least)
     return 0

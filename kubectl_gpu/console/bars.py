@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from gpu_core.api.inventory import Gpu
 from gpu_core.api.share import Role
-from gpu_core.api.usage import thread_cap, total
-from gpu_core.booking import Target, mig, parts
+from gpu_core.api.usage import total
+from gpu_core.booking import mig, parts
 from kubectl_gpu.views.gpus import GpuView
 from kubectl_gpu.views.holders import Holder
 from kubectl_gpu.views.waste import Measured
@@ -17,40 +17,31 @@ _LEAST_PART = 0.02
 
 @dataclass(frozen=True)
 class Use:
-    """What a holder's pods use, and what it has booked. None is unknown."""
+    """What a holder's pods use. None is unknown."""
 
     memory_mib: int | None
     compute_percent: int | None
-    booked_mib: float
-    booked_percent: float
-    """What `compute_percent` is when the booking is fully used."""
+    memory_part: float | None
+    compute_part: float | None
+    """These two are of its own share."""
     compute_estimated: bool
-
-    @property
-    def memory_part(self) -> float | None:
-        return None if self.memory_mib is None else self.memory_mib / max(1, self.booked_mib)
-
-    @property
-    def compute_part(self) -> float | None:
-        return None if self.compute_percent is None else self.compute_percent / self.booked_percent
+    over_limit: tuple[str, ...]
+    """The keys of its pods that are."""
 
 
 def use_of(gpu: Gpu, holder: Holder, measured: Measured) -> Use:
-    """What a holder uses. Where it books only one of the two, its part of the GPU stands for the other."""
     share = holder.share
     found = [measured.get((gpu.uuid, share.namespace, pod)) for pod in holder.pods] or [None]
-    part = max(_LEAST_PART, float(parts.part_of(gpu, share)))
-    limit_mib = (share.memory_mib or 0) * share.clients
-    unlimited_mib = Target(gpu, share.mig).memory_mib if share.whole else part * gpu.bookable_mib
-    booked_percent = (share.compute_percent or 0) * share.clients or 100 * part
-    if thread_cap(share):
-        booked_percent = 100 * len(found)  # each pod has its threads for all of the time
+    memory_mib = total(usage.memory_mib if usage else None for usage in found)
+    of_share = total(usage.compute_share_percent if usage else None for usage in found)
+    own_mib = parts.memory_mib_of(gpu, share)
     return Use(
-        total(usage.memory_mib if usage else None for usage in found),
+        memory_mib,
         total(usage.compute_percent if usage else None for usage in found),
-        unlimited_mib if share.whole or not limit_mib else limit_mib,
-        booked_percent,
+        memory_mib / own_mib if own_mib and memory_mib is not None else None,
+        None if of_share is None else of_share / 100 / len(found),
         any(usage.compute_estimated for usage in found if usage),
+        tuple(f"{usage.namespace}/{usage.name}" for usage in found if usage and usage.over_limit),
     )
 
 

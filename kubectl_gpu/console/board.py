@@ -1,13 +1,13 @@
 """What the pages are made from: each GPU with its holders, kept in step with the sources."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
 
-from controller.engine import Organisation
+from controller.engine import Organisation, teams_of
 from gpu_core import names
-from gpu_core.api import hold, suspension
-from gpu_core.api.budget import Standing, WaitingWorkload, team_in, teams_in
+from gpu_core.api import devices, hold
+from gpu_core.api.budget import Standing, team_in, teams_in
 from gpu_core.api.inventory import GpuNode
+from gpu_core.api.overview import NodeOverview, Overview
 from gpu_core.booking import parts
 from gpu_core.cel.device_taints import TaintRules
 from gpu_core.client.informer import Index
@@ -15,52 +15,31 @@ from gpu_core.k8s.objects import Claim, KubeObject, Node, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.steps import Steps
 from gpu_core.scheduler_mode.results import allocated_claim_of
-from kubectl_gpu.commands.why import answers
-from kubectl_gpu.commands.why.answers import Answer
+from kubectl_gpu.console.entries import Entry
 from kubectl_gpu.console.sources import Sources
-from kubectl_gpu.views import gpus, standings
+from kubectl_gpu.views import gpus, standings, tenants
+from kubectl_gpu.views.fitting import Limits
 from kubectl_gpu.views.gpus import GpuView
 from kubectl_gpu.views.holders import Holder, holders_of
+from kubectl_gpu.views.holds import Hold, awaited_pods, holds_of
+from kubectl_gpu.views.hosts import Host, host_of
 from kubectl_gpu.views.standings import InLine, KnownTeam
+from kubectl_gpu.views.waiting import Around, Waiting
 
 NO_BUDGET = "-"
 """Stands for the team of the namespaces that have none. No budget can have this name."""
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One GPU, with what filters and sums need of it worked out."""
-
-    view: GpuView
-    held_for: tuple[str, ...]
-    """The keys of the waiting pods for which room is held on it."""
-    namespaces: frozenset[str]
-    by_team: Mapping[str, float]
-    """How much of the GPU each team on it is charged for."""
-    text: str
-    """All that a search finds it by, in lower case."""
+_ON_BUDGET = "-"
+"""Stands for the node of a hold that keeps only budget."""
 
 
 def _node_of_hold(pod: Pod) -> str | None:
     record = hold.read(pod)
-    return record.node if record else None
+    return (record.node or _ON_BUDGET) if record else None
 
 
 def _nodes_of(claim: Claim | None) -> list[str]:
     """The one node on which the claim has our devices, if it has any."""
     return [result.pool for result in claim.results_of(names.DRIVER)[:1]] if claim else []
-
-
-def _waits(pod: Pod) -> bool:
-    if pod.finished:
-        return False
-    if pod.spec.node_name:
-        found = suspension.current(pod)
-        return found is not None and found.is_waiting
-    ours = pod.condition(names.POD_CONDITION)
-    if ours is None:
-        return pod.gated
-    return ours.status == "False" or ours.reason == names.DELEGATED
 
 
 class Board:
@@ -76,7 +55,19 @@ class Board:
         self._claims_by_node = Index(sources.claims, _nodes_of)
         self._pods_by_claim = Index(sources.pods, Pod.used_claim_keys)
         self._pods_by_hold = Index(sources.pods, lambda pod: [_node_of_hold(pod)])
-        self._pods_by_state = Index(sources.pods, lambda pod: ["waiting"] if _waits(pod) else [])
+        around = Around(
+            sources.classes.items,
+            sources.namespaces.items,
+            sources.deployments.items,
+            lambda key: key not in sources.claims.items,
+        )
+        self.waiting = Waiting(sources.pods, around)
+        self.overview = Overview()
+        """What the controller has told a tenant."""
+        self._told: dict[str, NodeOverview] = {}
+        self._unlisted_holds: dict[str, list[Hold]] = {}
+        """By node, those whose pods do not exist yet, or are another namespace's."""
+        self._slice_nodes: dict[str, str] = {}
         self._rules: TaintRules | None = None
         self._stale: set[str] = set()
         self._are_teams_stale = True
@@ -84,6 +75,7 @@ class Board:
         sources.pods.subscribe(self._on_pod)
         sources.gpu_nodes.subscribe(self._on_gpu_node)
         sources.nodes.subscribe(self._on_node)
+        sources.slices.subscribe(self._on_slice)
         for store in (sources.taint_rules, sources.classes):
             store.subscribe(self._on_taints)
         self._organisation = Organisation(self._published_team)
@@ -103,9 +95,17 @@ class Board:
 
     def _on_gpu_node(self, old: GpuNode | None, new: GpuNode | None) -> None:
         self._stale.update(node.key for node in (old, new) if node)
+        if new and not old:
+            self._slice_nodes[devices.slice_name(new.key, 0)] = new.key
+        elif old and not new:
+            del self._slice_nodes[devices.slice_name(old.key, 0)]
+
+    def _on_slice(self, old: KubeObject | None, new: KubeObject | None) -> None:
+        if (item := old or new) and not (old and new) and item.key in self._slice_nodes:
+            self._stale.add(self._slice_nodes[item.key])
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
-        if not (old and new) or gpus.why_closed(old) != gpus.why_closed(new):
+        if not (old and new) or host_of(old, is_served=True) != host_of(new, is_served=True):
             self._stale.update(node.key for node in (old, new) if node)
 
     def _on_taints(self, *_: object) -> None:
@@ -123,11 +123,28 @@ class Board:
     def _on_standing(self, *_: object) -> None:
         self._are_teams_stale = True
 
+    def take(self, overview: Overview) -> None:
+        """For a tenant, in the place of the nodes and of other namespaces' objects."""
+        told, gpu_nodes = {node.node.key: node for node in overview.nodes}, self.sources.gpu_nodes
+        for name in told.keys() | self._told.keys():
+            if told.get(name) != self._told.get(name):
+                if stored := gpu_nodes.get(name):
+                    gpu_nodes.remove(stored)
+                if name in told:
+                    gpu_nodes.put(told[name].gpu_node)
+        if overview.taint_rules != self.overview.taint_rules:
+            self._on_taints()
+        self.overview, self._told, self._are_teams_stale = overview, told, True
+
     def _published_team(self, namespace: str) -> str:
         return team_in(self.sources.standings.items, namespace)
 
     def team_of(self, namespace: str) -> str:
         return self._team_names.get(namespace, NO_BUDGET)
+
+    def teams_by_age(self) -> list[str]:
+        ages = {name: item.metadata.created_at for name, item in self.sources.budgets.items.items()}
+        return sorted(self._paths, key=lambda name: (ages.get(name, 0), name))
 
     def path_of(self, team: str) -> tuple[str, ...]:
         return self._paths.get(team, (team,))
@@ -140,44 +157,39 @@ class Board:
         pod = self.sources.pods.get(key)
         return pod if pod and pod.spec.containers else None
 
-    def answer_for(self, key: str) -> Answer | None:
-        pod = self.pod_with_gpus(key)
-        return answers.answer_for(pod, self.sources.classes.items) if pod else None
-
-    def _without_place(self, pod: Pod) -> InLine:
-        meta, suspended = pod.metadata, suspension.current(pod)
-        since = (suspended and suspended.waits_since) or meta.creation_timestamp
-        workload = WaitingWorkload(
-            pod=meta.name,
-            place=0,
-            place_in_team=0,
-            priority=pod.spec.priority,
-            since=since.isoformat() if since else "",
-            suspended=suspended is not None,
-            reason=answers.answer_for(pod, {}).reason,
-        )
-        return InLine(meta.namespace, self.team_of(meta.namespace), workload)
+    @property
+    def knows_pods(self) -> bool:
+        return "pods" in self.sources.rights.readable
 
     def line(self) -> list[InLine]:
-        """Who waits: the controller's order, brought up to date from the pods themselves.
+        published = self.standings()
+        return self.waiting.line(published) if self.knows_pods else standings.line_of(published)
 
-        The order is published a second or so late, only for the first workloads of each namespace,
-        and not at all while the controller is down.
-        """
-        published = standings.line_of(self.standings())
-        if "pods" not in self.sources.rights.readable:
-            return published
-        waiting = {pod.key: pod for pod in self._pods_by_state["waiting"]}
-        current = [entry for entry in published if any(key in waiting for key in entry.pod_keys)]
-        listed = {key for entry in current for key in entry.pod_keys}
-        rest = (pod for key, pod in waiting.items() if key not in listed)
-        oldest_first = sorted(rest, key=lambda pod: (pod.metadata.created_at, pod.key))
-        return [*current, *map(self._without_place, oldest_first)]
+    def waiting_by_namespace(self) -> Counter[str]:
+        if self.knows_pods:
+            return self.waiting.by_namespace()
+        return Counter({name: found.waiting_pods for name, found in self.standings().items()})
 
-    def waiting_count(self) -> int:
-        if "pods" in self.sources.rights.readable:
-            return len(self._pods_by_state["waiting"])
-        return sum(standing.waiting_pods for standing in self.standings().values())
+    def views(self) -> list[GpuView]:
+        return [entry.view for entries in self.by_node.values() for entry in entries]
+
+    def limits_of(self, namespace: str) -> Limits:
+        teams, overview = self._organisation.teams(), self.overview
+        if self.sources.rights.tenant_of:
+            teams = teams_of(overview.budgets)
+        holds = self._holds_on(_ON_BUDGET)
+        return Limits(namespace, teams, self.views(), holds, overview.budget_problem)
+
+    def _holds_on(self, node: str) -> list[Hold]:
+        return [*holds_of(self._pods_by_hold[node]), *self._unlisted_holds.get(node, ())]
+
+    def _refresh_unlisted_holds(self) -> None:
+        before, found = self._unlisted_holds, dict[str, list[Hold]]()
+        awaited = holds_of(awaited_pods(self.standings()))
+        for held in (*awaited, *tenants.foreign_holds(self.overview)):
+            found.setdefault(held.record.node or _ON_BUDGET, []).append(held)
+        self._stale.update(n for n in before.keys() | found.keys() if before.get(n) != found.get(n))
+        self._unlisted_holds = found
 
     def holders_of(self, claim: Claim | None) -> list[Holder]:
         allocated = allocated_claim_of(claim, self.sources.gpu_nodes.items) if claim else None
@@ -188,8 +200,10 @@ class Board:
 
     def _refresh_teams(self) -> None:
         self._are_teams_stale = False
+        self._refresh_unlisted_holds()
         sources = self.sources
-        published = {} if sources.namespaces.items else teams_in(sources.standings.items.values())
+        knows_labels = "namespaces" in sources.rights.readable
+        published = {} if knows_labels else teams_in(sources.standings.items.values())
         self.teams = standings.teams_of_budgets(
             self._organisation.teams(), sources.budgets.items, published
         ) or standings.teams_of_standings(self.standings())
@@ -199,44 +213,43 @@ class Board:
             self._team_names = teams
             self._stale.update(self.by_node)
 
-    def _entry(self, view: GpuView, held_for: Sequence[str]) -> Entry:
-        gpu, by_team = view.gpu, dict[str, float]()
-        for share in (holder.share for holder in view.holders):
+    def _entry(self, view: GpuView) -> Entry:
+        shares, by_team = [holder.share for holder in view.holders], dict[str, float]()
+        charged = [float(parts.part_of(view.gpu, s)) if parts.is_charged(s) else 0 for s in shares]
+        scale = parts.scale_for(charged)
+        for share, part in zip(shares, charged, strict=True):
             team = self.team_of(share.namespace)
-            part = float(parts.part_of(gpu, share)) if parts.is_charged(share) else 0
-            by_team[team] = by_team.get(team, 0) + part
-        words = [
-            view.name,
-            gpu.name,
-            gpu.uuid,
-            gpu.product_name,
-            gpus.short_model(gpu.product_name),
-        ]
-        words += [view.strategy, view.barred or "", gpu.problem or "", view.cordon_reason or ""]
-        words += [*by_team, *held_for, *(holder.claim for holder in view.holders)]
-        words += [f"{h.share.namespace}/{pod}" for h in view.holders for pod in h.pods]
-        words += ["suspended" for holder in view.holders if holder.suspension]
-        namespaces = frozenset(holder.share.namespace for holder in view.holders)
-        return Entry(view, tuple(held_for), namespaces, by_team, " ".join(words).lower())
+            by_team[team] = by_team.get(team, 0) + part * scale
+        return Entry(view, frozenset(share.namespace for share in shares), by_team)
 
-    def _entries(self, name: str) -> list[Entry]:
+    def _host(self, name: str) -> Host:
+        sources, readable = self.sources, self.sources.rights.readable
+        if "nodes" not in readable:
+            return Host()
+        has_slice = devices.slice_name(name, 0) in sources.slices.items
+        is_served = has_slice or "resourceslices" not in readable
+        return host_of(sources.nodes.get(name), is_served=is_served)
+
+    def _views(self, name: str) -> list[GpuView]:
         sources = self.sources
-        gpu_node, node = sources.gpu_nodes.get(name), sources.nodes.get(name)
-        if gpu_node is None or (sources.selects_nodes and node is None):
+        gpu_node = sources.gpu_nodes.get(name)
+        if gpu_node is None or (sources.selects_nodes and name not in sources.nodes.items):
             return []
         if self._rules is None:
-            self._rules = TaintRules(sources.taint_rules.items.values(), sources.classes.items)
+            rules = [*sources.taint_rules.items.values(), *self.overview.taint_rules]
+            self._rules = TaintRules(rules, sources.classes.items)
         claims = sorted(self._claims_by_node[name], key=lambda claim: claim.key)
         holders = (holder for claim in claims for holder in self.holders_of(claim))
-        held_for: dict[str, set[str]] = {}
-        for pod in self._pods_by_hold[name]:
-            if record := hold.read(pod):
-                for share in record.shares:
-                    held_for.setdefault(share.gpu, set()).add(pod.key)
-        views = gpus.views_of(
-            gpu_node, holders, self._rules, gpus.why_closed(node) if node else None
-        )
-        return [self._entry(view, sorted(held_for.get(view.gpu.name, ()))) for view in views]
+        if told := self._told.get(name):
+            return tenants.views_of(told, holders, self._holds_on(name), self._rules)
+        return gpus.views_of(gpu_node, holders, self._holds_on(name), self._rules, self._host(name))
+
+    def prepare_search(self) -> Steps[None]:
+        """Works out every row's words ahead, which the first search would otherwise wait for."""
+        for name in list(self.by_node):
+            for entry in self.by_node.get(name, ()):
+                _ = entry.text
+            yield
 
     def refresh(self) -> Steps[None]:
         if self._are_teams_stale:
@@ -247,8 +260,8 @@ class Board:
             name = self._stale.pop()
             self.by_node.pop(name, None)
             self.nodes_in_use.pop(name, None)
-            if entries := self._entries(name):
+            if entries := list(map(self._entry, self._views(name))):
                 self.by_node[name] = entries
-                if any(entry.view.holders for entry in entries):
+                if any(holder.claim for entry in entries for holder in entry.view.holders):
                     self.nodes_in_use[name] = entries[0].view.node
             yield

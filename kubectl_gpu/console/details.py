@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from gpu_core.api import node_labels, suspension
+from gpu_core.api import suspension
 from gpu_core.api.budget import Standing
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu.commands import listing
 from kubectl_gpu.console import bars
-from kubectl_gpu.console.board import Board, Entry
+from kubectl_gpu.console.board import Board
+from kubectl_gpu.console.entries import Entry
 from kubectl_gpu.console.pages import Pages, Values
 from kubectl_gpu.views import waste
 from kubectl_gpu.views.holders import Holder
@@ -16,15 +17,14 @@ from kubectl_gpu.views.holders import Holder
 def gpu(pages: Pages) -> Values:
     node, _, wanted = pages.query.gpu.partition("/")
     entry = next((e for e in pages.board.by_node.get(node, ()) if e.view.is_called(wanted)), None)
-    if entry is None:
+    if entry is None or pages.board.sources.rights.tenant_of:
         return {"entry": None}
     pages.meter.look_at([node])
-    view, stored, measured = entry.view, pages.board.sources.nodes.get(node), pages.meter.of(node)
-    gpu_type = node_labels.gpu_type(view.gpu, stored.metadata.labels) if stored else "unknown"
+    view, measured = entry.view, pages.meter.of(node)
     return {
         "entry": entry,
         "segments": bars.segments_of(view, measured),
-        "facts": listing.facts_of(view, gpu_type),
+        "facts": listing.facts_of(view),
         "holders": [(holder, bars.use_of(view.gpu, holder, measured)) for holder in view.holders],
     }
 
@@ -60,7 +60,7 @@ def pod(pages: Pages) -> Values:
     return {
         "namespace": namespace,
         "pod": found,
-        "answer": board.answer_for(key),
+        "answer": board.waiting.answer(found) if found else None,
         "suspension": suspension.current(found) if found else None,
         "workload": board.standings().get(namespace, Standing()).workload_of(name),
         "holders": holders,

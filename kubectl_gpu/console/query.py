@@ -24,6 +24,8 @@ class Query:
     model: str = ""
     node: str = ""
     q: str = ""
+    fits: str = ""
+    """A size. With it, `namespace` says for whom, and not whose GPUs."""
     state: str = ""
     least: str = ""
     """In the view of waste: for how many seconds something must have been so."""

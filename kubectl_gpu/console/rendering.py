@@ -21,10 +21,12 @@ from kubectl_gpu.commands import queue
 from kubectl_gpu.console import details
 from kubectl_gpu.console.bars import Use
 from kubectl_gpu.console.board import NO_BUDGET, Board
+from kubectl_gpu.console.entries import OVER_LIMIT
 from kubectl_gpu.console.feed import Feed
 from kubectl_gpu.console.pages import Pages, Values
 from kubectl_gpu.console.query import Query
-from kubectl_gpu.views import gpus, standings, suspensions
+from kubectl_gpu.reading.controller import DOWN
+from kubectl_gpu.views import gpus, standings, suspensions, tenants
 
 _COLOURS = 7
 # The content policy allows no style attribute, so each width is a class.
@@ -94,6 +96,14 @@ def _compute(use: Use | PodUsage | None) -> str:
     return f"{use.compute_percent}%"
 
 
+def _with_code(text: str) -> Markup:
+    """What the commands print between backticks is set as code."""
+    parts = re.split(r"`([^`]*)`", printable(text))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if n % 2 else part for n, part in enumerate(parts)
+    )
+
+
 def _as_text(value: object) -> object:
     """Spells control characters out, or one that reverses the text could forge a name."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
@@ -110,6 +120,8 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters |= {
     "width": _width,
+    "code": _with_code,
+    "room": tenants.describe,
     "model": gpus.short_model,
     "mib": lambda mib: "unknown" if mib is None else format_mib(int(mib)),
     "percent": lambda percent: "unknown" if percent is None else f"{percent:.0f}%",
@@ -126,6 +138,7 @@ _TEMPLATES.filters |= {
     "guarantee": _guarantee,
     "limit": lambda team: _grouped(standings.limits_of(team)),
 }
+_TEMPLATES.globals |= {"OVER_LIMIT": OVER_LIMIT, "DOWN": DOWN}
 _TEMPLATES.tests["about_start"] = lambda line: line.startswith((STARTS_BY, START_UNKNOWN))
 
 
@@ -142,10 +155,11 @@ def _chosen(query: Query, board: Board) -> tuple[str, Callable[[Pages], Values]]
 def _choices(board: Board, badges: Mapping[str, Badge]) -> Values:
     """What the filters offer, as values with their labels."""
     entries = [entry for on_node in board.by_node.values() for entry in on_node]
-    namespaces = set(board.standings()).union(*(entry.namespaces for entry in entries))
+    namespaces = {*board.standings(), *board.sources.namespaces.items}
+    namespaces.update(*(entry.namespaces for entry in entries))
     products = {entry.view.gpu.product_name for entry in entries}
     return {
-        "team": [(name, badge.title) for name, badge in badges.items()],
+        "team": [(name, badges[name].title) for name in (NO_BUDGET, *sorted(board.teams_by_age()))],
         "namespace": [(name, name) for name in sorted(namespaces)],
         "model": [(name, gpus.short_model(name)) for name in sorted(products)],
     }
@@ -162,12 +176,12 @@ def render(feed: Feed, query: Query) -> str:
     if board is None:
         return _TEMPLATES.get_template("base.html").render(common, board=None)
     name, values_of = _chosen(query, board)
-    badges = badges_of(tuple(team.figures.name for team in board.teams))
+    badges = badges_of(tuple(feed.teams_seen))
     return _TEMPLATES.get_template(f"{name}.html").render(
         common | values_of(Pages(board, feed.meter, query)),
         board=board,
         badges=badges,
         choices=_choices(board, badges),
         tenant_of=board.sources.rights.tenant_of,
-        waiting=board.waiting_count(),
+        waiting=board.waiting_by_namespace().total(),
     )

@@ -2,22 +2,25 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC
 from functools import cached_property
 from typing import Any, Literal
 
-from controller.engine import free_room
+from controller.engine import Occupancy, free_room, gpu_infos_of, occupancy_of
 from gpu_core import booking
-from gpu_core.api import autoscaler, devices
+from gpu_core.api import devices, node_labels
 from gpu_core.api.inventory import Gpu, GpuNode
 from gpu_core.api.share import MigPlacement, Role, Share
 from gpu_core.booking import Target, mig, unowned, won_back
 from gpu_core.cel.device_taints import GpuTaint, TaintRules
-from gpu_core.k8s.objects import Node
 from gpu_core.k8s.quantity import format_mib
 from gpu_core.k8s.taints import DeviceTaint
 from kubectl_gpu.views.holders import Holder
+from kubectl_gpu.views.holds import Hold
+from kubectl_gpu.views.hosts import Host
+
+State = Literal["in use", "held", "idle", "closed"]
 
 
 def describe_unowned(gpu: Gpu) -> str:
@@ -28,15 +31,6 @@ def short_model(product_name: str) -> str:
     return re.sub(r"^(NVIDIA|Tesla) |-SXM[0-9]| HBM3e?", "", product_name)
 
 
-def why_closed(node: Node) -> str | None:
-    """Why no new pod goes to the node, whatever room its GPUs have."""
-    if any(taint.key in autoscaler.BEING_REMOVED for taint in node.spec.taints):
-        return "the node is being removed"
-    if node.spec.unschedulable:
-        return "the node is cordoned or drained"
-    return None if node.ready else "the node is not ready"
-
-
 @dataclass(frozen=True)
 class GpuView:
     """One GPU with its holders, and all that follows from them."""
@@ -45,12 +39,21 @@ class GpuView:
     gpu: Gpu
     holders: Sequence[Holder]
     taints: Sequence[GpuTaint] = ()
-    node_closure: str | None = None
-    """See `why_closed`."""
+    holds: Sequence[Hold] = ()
+    host: Host = field(default_factory=Host)
 
     @property
     def name(self) -> str:
         return f"{self.node.key}/{self.gpu.index}"
+
+    @property
+    def gpu_type(self) -> str:
+        return node_labels.gpu_type(self.gpu, self.host.labels)
+
+    @property
+    def node_closure(self) -> str | None:
+        """A node with a problem of its own has no ResourceSlice either, which is then no news."""
+        return None if self.node.status.problem and self.host.lacks_plugin else self.host.closure
 
     def is_called(self, word: str) -> bool:
         return word in (str(self.gpu.index), self.gpu.name, self.gpu.uuid)
@@ -88,11 +91,17 @@ class GpuView:
         return "tainted" if any(taint.covers(None) for taint in self.taints) else None
 
     @cached_property
-    def state(self) -> Literal["in use", "idle", "closed"]:
-        """How the totals count it. One that takes no new claims is closed, even if it has some."""
+    def state(self) -> State:
+        """It is in exactly one. One that takes no new claims is closed, even if it has some."""
         if self.barred:
             return "closed"
-        return "in use" if self.shares or self.strategy == "unowned" else "idle"
+        if self.shares or self.strategy == "unowned":
+            return "in use"
+        return "held" if self.holds else "idle"
+
+    @property
+    def is_faulty(self) -> bool:
+        return self.barred == "withdrawn" or bool(self.gpu.instance_faults)
 
     def describe_faults(self) -> list[str]:
         """Its faults, each with the time at which it began, where the node's plugin tells that."""
@@ -122,7 +131,9 @@ class GpuView:
             return booking.mode_of(self.shares[0])
         if not devices.can_run_whole(self.gpu):
             return "MIG"
-        return "unowned" if unowned.is_substantial(self.gpu) else "idle"
+        if unowned.is_substantial(self.gpu):
+            return "unowned"
+        return "held" if self.holds else "idle"
 
     @cached_property
     def load(self) -> float:
@@ -146,11 +157,39 @@ class GpuView:
             return booking.RULES[shares[0].strategy].compute_load(Target(self.gpu), shares)
         return self.load
 
+    @cached_property
+    def occupancy(self) -> Occupancy:
+        """The GPU as placement sees it, with the room that is held on it."""
+        alone = self.node.status.model_copy(update={"gpus": (self.gpu,)})
+        (info,) = gpu_infos_of(
+            alone, self.node.spec, self.host.labels, lambda _: tuple(self.taints)
+        )
+        held = (share for found in self.holds for share in found.shares_on(self.gpu.name))
+        return occupancy_of(info.model, (*self.shares, *self.suspended, *held))
+
+    @cached_property
+    def room(self) -> free_room.Room | None:
+        """The largest request that it would take now, and whose."""
+        if self.barred or (room := free_room.largest_fit(self.occupancy)) is None:
+            return None
+        tolerations = (f"a toleration for {key}" for key in self.host.taints)
+        return room._replace(terms=(*room.terms, *tolerations))
+
     @property
     def largest_fit(self) -> str:
-        shares = [*self.shares, *self.suspended]  # these keep it out of MIG mode
-        fit = self.barred or free_room.largest_fit(self.node, self.gpu, shares, self.taints)
-        return fit or "-"
+        if self.room:
+            return self.room.size
+        return self.barred or ("held" if self.state == "held" else "-")
+
+    @property
+    def room_terms(self) -> str:
+        """For whom its room is, and with what. It is empty if anyone may have it."""
+        if (room := self.room) is None:
+            return ""
+        whose = [f"for namespace {room.namespace}"] if room.namespace else []
+        whose += [f"for team {room.team}"] if room.team else []
+        terms = [f"with {' and '.join(room.terms)}"] if room.terms else []
+        return f"only {', '.join([*whose, *terms])}" if whose or terms else ""
 
     def mig_layout(self) -> list[MigPlacement | None]:
         """Each MIG instance, and None for each free slice, in the order of the memory slices."""
@@ -170,6 +209,7 @@ class GpuView:
 
     def to_json(self, shows: Callable[[str], bool]) -> dict[str, Any]:
         """It has the holders in the namespaces that `shows` takes."""
+        room = self.room
         return {
             "node": self.node.key,
             "index": self.gpu.index,
@@ -194,21 +234,30 @@ class GpuView:
             "unownedMemoryMib": self.gpu.unowned_mib,
             "hardLimits": self.gpu.hard_limits,
             "bookedComputePercent": round(self.booked_compute * 100),
+            "state": self.state,
             "largestFit": self.largest_fit,
+            "fitsFor": room
+            and {"namespace": room.namespace, "team": room.team, "needs": room.terms},
+            "heldFor": [found.label for found in self.holds],
             "holders": [h.to_json() for h in self.holders if shows(h.share.namespace)],
         }
 
 
 def views_of(
-    node: GpuNode, holders: Iterable[Holder], rules: TaintRules, closure: str | None
+    node: GpuNode, holders: Iterable[Holder], holds: Sequence[Hold], rules: TaintRules, host: Host
 ) -> list[GpuView]:
-    """A view of each of the node's GPUs. `holders` are those on this node."""
+    """A view of each of the node's GPUs. `holders` and `holds` are those on this node."""
     by_gpu: dict[str, list[Holder]] = {}
     for holder in holders:
         by_gpu.setdefault(holder.gpu_name, []).append(holder)
     return [
         GpuView(
-            node, gpu, by_gpu.get(gpu.name, ()), rules.on_gpu(node.key, node.status, gpu), closure
+            node,
+            gpu,
+            by_gpu.get(gpu.name, ()),
+            rules.on_gpu(node.key, node.status, gpu),
+            sorted((found for found in holds if found.shares_on(gpu.name)), key=lambda h: h.label),
+            host,
         )
         for gpu in node.status.gpus
     ]

@@ -23,6 +23,7 @@ class Holder:
     """One device of an allocated claim, with the pods that use it."""
 
     claim: str
+    """Empty for another namespace's, in a tenant's view."""
     pods: tuple[str, ...]
     node: str
     device: str
@@ -32,6 +33,8 @@ class Holder:
     """The one that is under way, at any step."""
     idle_since: Mapping[str, datetime] = field(default_factory=dict)
     """By the pod's name, as its node has published it."""
+    may_be_suspended: bool = False
+    """By its claim's grants. Its pod and its node have a say too."""
 
     @property
     def gpu_name(self) -> str:
@@ -99,7 +102,7 @@ def holders_of(
     under_way = suspension.current(users[0]) if len(users) == 1 else None
     activity = _activity_of(claim, node).items()
     idle_since = {name: entry.idle_since for name, entry in activity if entry.idle_since}
-    holders = []
+    holders, may_suspend = [], len(names) == 1 and not suspension.obstacle_in(allocated.grants)
     for grant in allocated.grants:
         share = grant.share.with_clients(sum(p.clients_of(claim.key, grant.request) for p in users))
         if node and _is_cooperative(claim, grant, node):
@@ -107,6 +110,15 @@ def holders_of(
         if under_way and suspension.is_suspended(users[0]):
             share = share.suspended()
         holders.append(
-            Holder(claim.key, names, grant.node, grant.device, share, under_way, idle_since)
+            Holder(
+                claim.key,
+                names,
+                grant.node,
+                grant.device,
+                share,
+                under_way,
+                idle_since,
+                may_suspend,
+            )
         )
     return holders

@@ -1,5 +1,6 @@
 """The teams and the queue, for a reader that has only what the controller has published."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -25,12 +26,14 @@ class KnownTeam(NamedTuple):
         """The names from the top of its tree down to its own."""
         return (*(terms.name for terms in self.figures.above), self.figures.name)
 
+    def with_waiting(self, pods: int) -> "KnownTeam":
+        return self._replace(figures=self.figures.model_copy(update={"waiting_pods": pods}))
+
 
 class InLine(NamedTuple):
     """A waiting workload, and whose it is."""
 
     namespace: str
-    team: str
     workload: WaitingWorkload
 
     @property
@@ -125,7 +128,7 @@ def limits_above(team: TeamFigures) -> list[str]:
 def line_of(standings: Mapping[str, Standing]) -> list[InLine]:
     """All who wait, in order. Those that waiting alone cannot help have no place, and come last."""
     entries = (
-        InLine(namespace, standing.team.name if standing.team else "", workload)
+        InLine(namespace, workload)
         for namespace, standing in standings.items()
         for workload in standing.waiting
     )
@@ -137,3 +140,12 @@ def line_of(standings: Mapping[str, Standing]) -> list[InLine]:
 def pods_left_out(standings: Iterable[Standing]) -> int:
     """How many waiting pods are not listed: a standing has only its first workloads."""
     return sum(s.waiting_pods - sum(len(w.pods) for w in s.waiting) for s in standings)
+
+
+def waiting_by_team(teams: Iterable[KnownTeam], by_namespace: Mapping[str, int]) -> Counter[str]:
+    """A department's count includes the teams under it."""
+    found = Counter[str]()
+    for team in teams:
+        for name in team.path:
+            found[name] += sum(by_namespace.get(namespace, 0) for namespace in team.namespaces)
+    return found

@@ -9,10 +9,11 @@ from kubectl_gpu.views.gpus import GpuView
 
 @dataclass
 class Totals:
-    """Sums over some GPUs. Each counts as exactly one of in use, idle and closed."""
+    """Sums over some GPUs. Each counts as exactly one of in use, held, idle and closed."""
 
     gpus: int = 0
     in_use: int = 0
+    held: int = 0
     idle: int = 0
     closed: int = 0
     booked_gpus: float = 0
@@ -29,6 +30,8 @@ class Totals:
             self.closed += 1
         elif view.state == "in use":
             self.in_use += 1
+        elif view.state == "held":
+            self.held += 1
         else:
             self.idle += 1
         self.booked_gpus += view.load
@@ -63,6 +66,7 @@ class Totals:
         return {
             "gpus": self.gpus,
             "inUse": self.in_use,
+            "held": self.held,
             "idle": self.idle,
             "closed": self.closed,
             "bookedGpus": round(self.booked_gpus, 3),

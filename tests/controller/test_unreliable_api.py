@@ -57,8 +57,10 @@ class Unreliable(Transport):
             raise UnavailableError("the reply was lost")
         return reply
 
-    async def lines(self, path, query, silence_seconds):
-        async with contextlib.aclosing(super().lines(path, query, silence_seconds)) as lines:
+    async def lines(self, path, query, silence_seconds, accept):
+        async with contextlib.aclosing(
+            super().lines(path, query, silence_seconds, accept)
+        ) as lines:
             async for line in lines:
                 if self.strikes("stale cache", 0.1):
                     await asyncio.sleep(self.chance.random() * 0.3)

@@ -79,7 +79,7 @@ def test_several_gpus_under_mps_are_held_whole_by_one_daemon(cluster):
     assert answers.split() == ["8G", "2G"]
     assert len(cluster.machine().mps_daemon_pids()) == 1
     cluster.start("small", make.mps(10, "1Gi"))
-    assert "2 GPUs: held whole" in cluster.waiting("small", "NoRoom")
+    assert "2 GPUs: taken whole" in cluster.waiting("small", "NoRoom")
 
 
 @pytest.mark.slow

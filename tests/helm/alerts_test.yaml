@@ -4,6 +4,10 @@ tests:
   - interval: 1m
     input_series:
       - {series: 'gpu_dra_gpu_healthy{node="n", gpu="g"}', values: 1x10 0x50}
+      - {series: 'gpu_dra_plugin_info{node="n", instance="i"}', values: 1x60}
+      - {series: 'gpu_dra_withdrawn_mig_instances{node="n", gpu="g"}', values: 0x10 1x50}
+      - {series: 'gpu_dra_capacity_memory_bytes{node="m", gpu="g"}', values: 1x60}
+      - {series: 'gpu_dra_gpu_healthy{node="m", gpu="g"}', values: 1x10 stale}
       - {series: gpu_dra_fragmentation_ratio, values: 0x10}
       - {series: gpu_dra_healing_paused, values: 0x10 1x50}
       - {series: 'gpu_dra_prepare_seconds_count{result="failed", instance="i"}', values: 0x10 1+1x50}
@@ -16,6 +20,8 @@ tests:
         eval_time: 45m
         exp_samples:
           - {labels: '{alertname="GpuWithdrawn"}', value: 1}
+          - {labels: '{alertname="GpuInstanceWithdrawn"}', value: 1}
+          - {labels: '{alertname="GpuPluginDown"}', value: 1}
           - {labels: '{alertname="GpuHealingPaused"}', value: 1}
           - {labels: '{alertname="GpuControllerDown"}', value: 1}
           - {labels: '{alertname="GpuPrepareFailing"}', value: 1}
@@ -28,6 +34,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, namespace: a, pod: p}
             exp_annotations: {summary: a/p uses more GPU memory than it was granted}
+      - alertname: GpuMpsRestarting
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: "n", instance: i}
+            exp_annotations: {summary: MPS daemons keep restarting on n}
+  # The plugin's pod is replaced from the tenth minute to the twelfth, and the GPU is repaired in the twentieth.
+  - interval: 1m
+    input_series:
+      - {series: 'gpu_dra_gpu_healthy{node="n", gpu="g", instance="old"}', values: 0x9 stale}
+      - {series: 'gpu_dra_plugin_info{node="n", instance="old"}', values: 1x9 stale}
+      - {series: 'gpu_dra_gpu_healthy{node="n", gpu="g", instance="new"}', values: _x12 0x7 1x10}
+      - {series: 'gpu_dra_plugin_info{node="n", instance="new"}', values: _x12 1x18}
+    promql_expr_test:
+      - expr: count(count_over_time(ALERTS{alertname="GpuWithdrawn", alertstate="firing"}[15m]) >= 15)
+        eval_time: 19m
+        exp_samples: [{labels: '{}', value: 1}]
+      - {expr: 'ALERTS{alertname="GpuWithdrawn"}', eval_time: 20m, exp_samples: []}
   - interval: 1m
     input_series:
       - {series: gpu_dra_fragmentation_ratio, values: 0x600}

@@ -87,7 +87,7 @@ def test_why_says_that_a_disruption_budget_gives_way_to_a_guarantee(api):
         api.start("want", namespace=owner)
         api.waiting("want", "EvictionBlocked", owner)
     assert "gives way only to a guarantee, just before its deadline" in why(api, "want", owner)
-    said = "otherwise be evicted for it; 1 GPU: held whole"
+    said = "otherwise be evicted for it; 1 GPU: taken whole"
     eventually(lambda: said in api.gpu("budget"))
 
 

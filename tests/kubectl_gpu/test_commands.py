@@ -165,7 +165,7 @@ def test_a_tenant_gets_an_answer_and_no_other_tenants_names(api):
     ]
     assert lines(answers[0])[1] == "mine a MPS 10% 1Gi"
     assert lines(answers[1])[1] == f"{api.namespace}/mine a ?/1Gi ?/10%"
-    assert "held whole by another claim" in answers[2]
+    assert "taken whole" in answers[2]
     assert "secret-project" not in "".join(answers)
 
 
@@ -200,7 +200,7 @@ def other_team(api):
 TAINT = {"spec": {"taints": [{"key": "team", "value": "x", "effect": "NoSchedule"}]}}
 TEN = make.mps(memory="10Gi")
 WHY = {
-    "NoRoom": (hold(None, None), asking(), "2 GPUs: held whole by another claim", True),
+    "NoRoom": (hold(None, None), asking(), "2 GPUs: taken whole", True),
     "Fragmented": (
         hold(TEN, TEN),
         asking(make.mps(memory="8Gi")),

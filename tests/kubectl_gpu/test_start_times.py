@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from gpu_core import names
 from gpu_core.k8s.pod import Pod
-from kubectl_gpu.commands.why import answers
+from kubectl_gpu.views import answers
 from tests.controller.test_time_limits import gpu_pod, limited
 from tests.kubectl_gpu.test_fit import as_text, run
 from tests.support import console, make

@@ -13,7 +13,7 @@ from gpu_core import names
 from gpu_core.api.suspension import Suspension, Wish
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu.commands.suspending import known_at_once, outcome_of
-from kubectl_gpu.commands.why.answers import answer_for
+from kubectl_gpu.views.answers import answer_for
 from tests.support import console, make
 from tests.support.cluster import eventually
 from tests.support.hardware import add_node
@@ -39,7 +39,7 @@ def pod_with(*conditions, **metadata):
 
 
 NO_RAM = told(names.SUSPENDABLE_CONDITION, "CannotSuspend", "too little RAM")
-NO_ROOM = told(names.POD_CONDITION, "NoRoom", "held whole")
+NO_ROOM = told(names.POD_CONDITION, "NoRoom", "taken whole")
 MAKING_ROOM = told(names.POD_CONDITION, "MakingRoom", "a pod is ending")
 WAITS = stored("Suspended", 2, waits_since=NOW)
 

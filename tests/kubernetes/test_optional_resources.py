@@ -31,7 +31,7 @@ class Server:
             {"metadata": {"resourceVersion": "1"}, "items": [make.taint_rule(name)]}
         ).encode()
 
-    async def lines(self, path, query, silence_seconds):
+    async def lines(self, path, query, silence_seconds, accept):
         await self.request("GET", path)
         await self.restarted.wait()
         for line in ():

@@ -134,7 +134,7 @@ class MemoryApi:
             if watched == plural:
                 events.put_nowait(event)
 
-    async def lines(self, path, query, silence_seconds):
+    async def lines(self, path, query, silence_seconds, accept):
         plural, since = _PATH.fullmatch(path)[2], int(query["resourceVersion"])
         watch = (plural, asyncio.Queue())
         for changed, event in self._history:

@@ -251,7 +251,7 @@ class Disruptor:
         state = self._engine.state
         if kept := state.reservations.of_pod(pod.key) or state.timetable.of_pod(pod.key):
             record = kept.record_for(pod.key)
-            text = record.model_dump_json(by_alias=True, exclude_none=True)
+            text = record.as_stored()
             await self._writes.set_hold(
                 pod, record.purpose, text, record.node if record.nominates else None
             )

@@ -93,7 +93,7 @@ def exposition(engine: LiveEngine, held: HeldTime) -> Steps[bytes]:
     parts = []
     of_teams = yield from _of_teams(engine)
     gauges = (capacity, load, fragmentation, waiting, paused, pod_memory, pod_part, suspended)
-    held.count()
+    yield from held.count()
     for family in (*gauges, *of_teams, *held.families()):
         parts.append((yield from family.render()))
     return b"".join(parts)

@@ -30,6 +30,8 @@ from gpu_core.k8s.objects import Condition
 from gpu_core.runtime.steps import Steps
 
 _UNDER_WAY = (Reason.MAKING_ROOM, Reason.NODE_COMING)
+_MAX_HOLDS = 256
+"""In one GpuStanding, which must stay well within the size that etcd stores."""
 
 
 @dataclass(frozen=True)
@@ -199,8 +201,19 @@ def _entry(place: QueuePlace, engine: LiveEngine) -> WaitingWorkload:
     )
 
 
+def _unstored_holds(engine: LiveEngine) -> Steps[dict[str, list[str]]]:
+    """By namespace. No pod stores them, and without them `list` would offer their room."""
+    found: dict[str, list[str]] = {}
+    for reservation in list(engine.state.reservations.all()):
+        for record in reservation.records_by_node(reservation.owner, only_awaited=True):
+            if len(holds := found.setdefault(reservation.namespace, [])) < _MAX_HOLDS:
+                holds.append(record.as_stored())
+        yield
+    return found
+
+
 def standings(found: Report, engine: LiveEngine) -> Steps[dict[str, Standing]]:
-    """For each namespace that exists, and has a budget or pods that wait."""
+    """For each namespace that exists, and has a budget, pods that wait or room that is held."""
     namespaces, entries = engine.cache.watches.namespaces.items, dict[str, list[WaitingWorkload]]()
     pods: Counter[str] = Counter()
     for place in found.places:
@@ -224,13 +237,15 @@ def standings(found: Report, engine: LiveEngine) -> Steps[dict[str, Standing]]:
                 limit = MaxRuntime(seconds=int(ceiling.seconds), budget=ceiling.budget)
                 most |= dict.fromkeys(figures.team.namespaces, limit)
             yield
+    holds = yield from _unstored_holds(engine)
     return {
         name: Standing(
             team=teams.get(name),
             max_runtime=most.get(name),
             waiting=tuple(entries.get(name, ())),
             waiting_pods=pods[name],
+            holds=tuple(holds[name]) if name in holds else None,
         )
-        for name in dict.fromkeys((*entries, *teams))
+        for name in dict.fromkeys((*entries, *teams, *holds))
         if name in namespaces
     }

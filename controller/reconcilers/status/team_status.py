@@ -10,7 +10,8 @@ import structlog
 
 from controller.engine import LiveEngine
 from controller.reconcilers.status.team_report import Report, budget_status, report, standings
-from controller.scheduler.events import TeamsRead
+from controller.scheduler.events import ReservationsChanged, TeamsRead
+from controller.tenants.tokens import Tokens
 from gpu_core.api.budget import (
     STANDING_NAME,
     BudgetStatus,
@@ -70,13 +71,16 @@ def _is_near_enough(stored: Standing, wanted: Standing) -> bool:
 class TeamStatus:
     """Publishes the teams' figures and the queue. It writes only what differs, so nothing at idle."""
 
-    def __init__(self, client: Client, engine: LiveEngine, *, allocates: bool) -> None:
+    def __init__(
+        self, client: Client, engine: LiveEngine, tokens: Tokens, *, allocates: bool
+    ) -> None:
+        self._tokens = tokens
         self._client = client
         self._engine = engine
         self._watches = watches = engine.cache.watches
         self._allocates = allocates
         self._pacer = Pacer(engine.cache.clock.cpu)
-        self._seen: tuple[int, int] | None = None
+        self._seen: tuple[int, ...] | None = None
         self._valid_until = math.inf
         self._writing = ""
         self._due_since: dict[str, int] = {}
@@ -84,6 +88,7 @@ class TeamStatus:
         self._passes = 0
         watches.namespaces.subscribe(self._on_namespace)
         engine.state.events.subscribe(TeamsRead, self._forget)
+        engine.state.events.subscribe(ReservationsChanged, self._forget)
         for store in (watches.budgets, watches.standings):
             store.subscribe(self._on_change)
 
@@ -104,9 +109,12 @@ class TeamStatus:
         while True:
             await anyio.sleep(_EVERY_SECONDS)
             # Without budgets, only who waits is reported.
-            versions = (engine.state.version if watches.budgets.items else 0, engine.queue.version)
+            use_version = engine.state.version if watches.budgets.items else 0
+            versions = (use_version, engine.queue.version, self._tokens.version())
             has_waiting = engine.queue.has_reasons() or engine.cache.pods.set_aside
-            has_work = watches.budgets.items or watches.standings.items or has_waiting
+            has_objects = watches.budgets.items or watches.standings.items
+            has_holds = engine.state.reservations.all()
+            has_work = has_objects or has_waiting or has_holds or self._tokens.current()
             is_current = versions == self._seen and engine.cache.clock.seconds() < self._valid_until
             if is_current or not has_work:
                 continue
@@ -124,7 +132,8 @@ class TeamStatus:
         found = await self._pacer.run(report(self._engine))
         self._valid_until = found.valid_until
         wanted = await self._pacer.run(standings(found, self._engine))
-        writes = self._for_budgets(found) + self._for_standings(wanted if self._allocates else {})
+        wanted = self._with_tokens(wanted if self._allocates else {})
+        writes = self._for_budgets(found) + self._for_standings(wanted)
         for write in self._in_turn(writes):
             self._writing = write.key
             try:
@@ -137,6 +146,13 @@ class TeamStatus:
             await anyio.sleep(_PAUSE_SECONDS)
         if has_failed or len(writes) > _MAX_WRITES:
             self._forget()
+
+    def _with_tokens(self, wanted: dict[str, Standing]) -> dict[str, Standing]:
+        return wanted | {
+            namespace: wanted.get(namespace, Standing()).model_copy(update={"token": token})
+            for namespace, token in self._tokens.current().items()
+            if self._watches.namespaces.get(namespace)
+        }
 
     def _in_turn(self, writes: list[_Write]) -> list[_Write]:
         """Half are the newest, so that news is quick, and half the oldest, so that none waits for ever."""

@@ -2,6 +2,7 @@
 
 Each node is judged first as it would be with every other pod gone. What refuses the pod then is
 reported in place of any shortage, so a reason says that waiting can help only where it can.
+In the same way, it blames a fault, a cordon or a taint only where the pod would fit without that.
 """
 
 import dataclasses
@@ -21,11 +22,25 @@ from gpu_core.api import mps_users
 from gpu_core.api.reasons import NoFit, Reason
 from gpu_core.api.share import Share
 from gpu_core.booking import Refusal
+from gpu_core.k8s.model import InputError
 from gpu_core.k8s.quantity import format_mib
 from gpu_core.runtime.steps import Steps
 
 _MAX_LINES = 8
 _ORDER = list(Reason)
+_CURABLE = frozenset(
+    {Reason.UNHEALTHY, Reason.CORDONED, Reason.NODE_NOT_READY, Reason.TAINT, Reason.DEVICE_TAINT}
+)
+# A node that is out of service may say too little of its strategies for those to be judged.
+_BEYOND_CURE = frozenset(
+    {
+        Reason.TOO_LARGE,
+        Reason.UNKNOWN_PROFILE,
+        Reason.UNKNOWN_TYPE,
+        Reason.NO_MATCH,
+        Reason.NODE_AFFINITY,
+    }
+)
 _GAVE_UP = Refusal(Reason.SEARCH_LIMIT, "too many combinations to try; split the claim")
 _NOT_TOGETHER = "the pod's requests and constraints do not fit together"
 _SEVERAL_USERS = (
@@ -54,6 +69,8 @@ def _line(group: Sequence[Refusal], noun: str) -> tuple[Reason, str]:
         return reason, text
     nearest, total = max(group, key=lambda r: r.free - r.needed), sum(r.free for r in group)
     needed, most = (_amount(value, first.unit) for value in (nearest.needed, nearest.free))
+    if needed == most and first.unit == "Mi":
+        needed, most = f"{nearest.needed}Mi", f"{nearest.free}Mi"
     if not reason.waiting_can_help:
         return reason, f"{text} (needs {needed}; at most {most} on one {noun})"
     if total == nearest.free:
@@ -181,27 +198,42 @@ class _Explainer:
         self._passing: dict[Hashable, list[_Finding]] = {}
 
     def findings(self, node: NodeState) -> Steps[list[_Finding]]:
+        vetoes = (veto(node.name) for veto in self._vetoes)
+        refusals = list(filter(None, (node_filters.refusal(node, self._demand.node), *vetoes)))
+        if lasting := (yield from self._lasting_on(node, refusals)):
+            if node.gpus and any(finding.refusal.reason in _CURABLE for finding in lasting):
+                return (yield from self._incurable(node)) or lasting
+            return lasting
+        if refusals:
+            return [_Finding("node", refusals[0])]
+        views = yield from likeness.views_of(self._demand, node)
+        if (gpus := likeness.of_gpus(self._demand, node, views)) not in self._passing:
+            self._passing[gpus] = yield from _passing(self._demand, node, views)
+        return self._passing[gpus]
+
+    def _incurable(self, node: NodeState) -> Steps[list[_Finding]]:
+        """What would still refuse the demand if the node and all its GPUs were in service."""
+        cured = node.in_service()
+        refusal = node_filters.refusal(cured, self._demand.node)
+        try:
+            found = yield from self._lasting_on(cured, [refusal] if refusal else [])
+        except InputError:  # a selector that fails on a GPU which placement never looks at
+            return []
+        return found if all(f.refusal.reason in _BEYOND_CURE for f in found) else []
+
+    def _lasting_on(self, node: NodeState, refusals: Sequence[Refusal]) -> Steps[list[_Finding]]:
         demand = self._demand
-        of_node = [node_filters.refusal(node, demand.node), *(v(node.name) for v in self._vetoes)]
-        refusals = [refusal for refusal in of_node if refusal]
         if lasting := [r for r in refusals if r.reason.waiting_can_help is False]:
             return [_Finding("node", lasting[0])]
         if too_small := node_filters.too_small(node, demand.node):
             return [_Finding("node", too_small)]
         views = yield from likeness.views_of(demand, node)
-        gpus = likeness.of_gpus(demand, node, views)
-        if gpus not in self._lasting:
+        if (gpus := likeness.of_gpus(demand, node, views)) not in self._lasting:
             idle = _emptied(node, demand)
             if (idle_gpus := likeness.of_gpus(demand, idle, views)) not in self._when_idle:
                 self._when_idle[idle_gpus] = yield from _lasting(demand, idle, views)
             self._lasting[gpus] = self._when_idle[idle_gpus]
-        if self._lasting[gpus]:
-            return self._lasting[gpus]
-        if refusals:
-            return [_Finding("node", refusals[0])]
-        if gpus not in self._passing:
-            self._passing[gpus] = yield from _passing(demand, node, views)
-        return self._passing[gpus]
+        return self._lasting[gpus]
 
 
 def _unknown_type(demand: Demand, nodes: Sequence[NodeState]) -> NoFit | None:

@@ -121,6 +121,14 @@ def gpu_infos_of(
     return tuple(gpus)
 
 
+@functools.lru_cache(maxsize=4096)
+def _in_service(info: GpuInfo) -> GpuInfo:
+    gpu = info.gpu.model_copy(update={"problem": None})
+    settings = dataclasses.replace(info.settings, cordoned=False, taints=())
+    model = _model(gpu.model_copy(update=_ANONYMOUS), settings)
+    return GpuInfo(gpu, model.settings, model)
+
+
 class Booked(NamedTuple):
     """A share, and the GPU that it is on."""
 
@@ -205,6 +213,13 @@ class NodeState:
         """Whether the two differ only in being different objects."""
         fields = (getattr(self, name) == getattr(other, name) for name in self.__slots__)
         return self.occupancies == other.occupancies and all(fields)
+
+    def in_service(self) -> "NodeState":
+        """The node as it would be with all repaired, and with no cordon or taint."""
+        gpus = tuple(map(_in_service, self.gpus))
+        pairs = zip(gpus, self.occupancies, strict=True)
+        occupancies = tuple(occupancy_of(info.model, found.shares) for info, found in pairs)
+        return dataclasses.replace(self, gpus=gpus, occupancies=occupancies, taints=(), closed=None)
 
     def shares_of(self, claim_keys: Iterable[str]) -> tuple[Booked, ...]:
         return tuple(booked for key in claim_keys for booked in self.claims.get(key, ()))

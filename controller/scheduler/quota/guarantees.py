@@ -92,6 +92,16 @@ class Guarantee:
             found[name] = split.uncovered.get(name, _NOTHING).in_full + on_memory
         return dict(sorted(found.items()))
 
+    def borrowed_part(self, used: Cost, name: str) -> float:
+        """How much of the use of one type is borrowed, from 0 to 1. Memory covers all types evenly."""
+        if not self:
+            return 1
+        split = self._split(used)
+        beyond_memory = split.memory.beyond(self.memory).in_full / max(1, split.memory.in_full)
+        on_memory = split.on_memory.get(name, _NOTHING).in_full * beyond_memory
+        borrowed = split.uncovered.get(name, _NOTHING).in_full + on_memory
+        return min(1, borrowed / max(1, used.extent(name).in_full))
+
     def falls_short(self, used: Cost, types: Collection[str] = ()) -> bool:
         """Whether it would cover more, of one of these types if any are given."""
         if not self.spare:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from controller.scheduler.events import BookingsChanged, BudgetsChanged, PodMoved, UserChanged
+from controller.scheduler.placement.neighbours import PlacedPod
 from controller.scheduler.placement.node_state import NodeState
 from controller.scheduler.placement.pod_rules import Labels
 from controller.scheduler.quota import costs
@@ -15,6 +16,11 @@ from controller.scheduler.snapshot import Snapshot
 def label_of(team: Team) -> str:
     """The `userLabel` of the team, or else of the nearest one above it that has one."""
     return team.user_label or (label_of(team.above) if team.above else "")
+
+
+def of_namespace(namespace: str) -> str:
+    """The user of the pods without the label. No label can have such a name."""
+    return f"namespace/{namespace}"
 
 
 class Home(NamedTuple):
@@ -30,8 +36,7 @@ class Home(NamedTuple):
         return cls(namespace, team.name, label_of(team))
 
     def user_of(self, labels: Labels) -> str:
-        """A pod without the label belongs to its namespace's user, whose name no label can have."""
-        return labels.get(self.label) or f"namespace/{self.namespace}"
+        return labels.get(self.label) or of_namespace(self.namespace)
 
 
 def user_of(teams: Teams, namespace: str, labels: Labels) -> str:
@@ -72,6 +77,15 @@ class Users:
     def of_team(self, team: str) -> Callable[[str], int]:
         return lambda user: self._used.get((team, user), 0)
 
+    def of_claim(self, key: str) -> str:
+        """The user whose claim it is. One that no pod uses is its namespace's."""
+        first = self._first_pod(key)
+        return user_of(self._teams, key.partition("/")[0], first.labels if first else {})
+
+    def _first_pod(self, claim_key: str) -> PlacedPod | None:
+        pods = self._snapshot.neighbours.using_claim(claim_key)
+        return min(pods, key=lambda p: (p.pod.metadata.created_at, p.key), default=None)
+
     def _on_bookings(self, change: BookingsChanged) -> None:
         before, after = change
         old, new = before.claims if before else {}, after.claims if after else {}
@@ -103,9 +117,8 @@ class Users:
     def _charge_for(self, namespace: str, claim: _ClaimOnNode) -> _Charge | None:
         if not (memory := self._memory.get(claim)):
             return None
-        if not (pods := self._snapshot.neighbours.using_claim(claim[1])):
+        if (first := self._first_pod(claim[1])) is None:
             return None
-        first = min(pods, key=lambda placed: (placed.pod.metadata.created_at, placed.key))
         home = Home.of(self._teams, namespace)
         return _Charge(home.team, home.user_of(first.labels), memory)
 

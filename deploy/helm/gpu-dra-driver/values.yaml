@@ -162,8 +162,8 @@ mps:
     requests: {cpu: 20m, memory: 64Mi}
 
 rbac:
-  # Who may list DeviceClasses, and so see the named sizes. On GKE, this group is anyone who has a
-  # Google account.
+  # Who may list DeviceClasses, and so see the named sizes, and ask the controller about a namespace
+  # that they may view. On GKE, this group is anyone who has a Google account.
   sizeReaders:
     - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
 

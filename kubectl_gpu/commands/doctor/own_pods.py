@@ -4,13 +4,12 @@ from collections.abc import Sequence
 
 from gpu_core import names
 from gpu_core.api.inventory import GpuNode
-from gpu_core.client import resources
+from gpu_core.client import resources, usage
 from gpu_core.client.decoding import decode
-from gpu_core.client.errors import KubeError, RefusedError
+from gpu_core.client.errors import KubeError
 from gpu_core.k8s.pod import Pod
-from kubectl_gpu import usage
 from kubectl_gpu.commands.doctor.finding import Finding
-from kubectl_gpu.session import FORBIDDEN, Session
+from kubectl_gpu.session import Session
 
 WEBHOOK, USAGE, ROOM = CHECKS = ("webhook", "usage", "room for plugins")
 _PLUGIN = ("app.kubernetes.io/component", "plugin")
@@ -44,17 +43,13 @@ async def _webhook(session: Session, namespace: str) -> list[Finding]:
 async def _usage(session: Session, gpu_nodes: Sequence[GpuNode]) -> list[Finding]:
     """Checks that use can be read. One node is tried, as a firewall's rule is the same for all."""
     node = next((node for node in gpu_nodes if node.status.usage_path), None)
-    if node is None:
+    if node is None or (cause := (await usage.ask(session.client, node)).problem) is None:
         return []
-    try:
-        await usage.fetch(session.client, node)
-    except KubeError as error:
-        fix = "let the API server through to the plugin's pods on port 8080"
-        if isinstance(error, RefusedError) and error.status == FORBIDDEN:
-            fix = "you need the right to get pods/proxy in the driver's namespace"
-        problem = f"`top` and the console will show no use: {error}"
-        return [Finding(USAGE, problem, fix, node.key, fatal=False)]
-    return []
+    fix = "let the API server through to the plugin's pods on port 8080"
+    if cause == usage.NO_RIGHT:
+        fix = "ask for that right, or run this as an administrator"
+    problem = f"`top` and the console will show no use: {cause}"
+    return [Finding(USAGE, problem, fix, node.key, fatal=False)]
 
 
 def _waits(pod: Pod) -> Finding | None:

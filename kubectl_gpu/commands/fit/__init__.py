@@ -6,7 +6,6 @@ from controller.admission import manifests, review, time_limits
 from gpu_core import names
 from gpu_core.api import budget
 from gpu_core.api.config import PARAMETER_KINDS
-from gpu_core.client.errors import RefusedError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.objects import DeviceClass
 from kubectl_gpu import text
@@ -18,10 +17,15 @@ from kubectl_gpu.commands.fit.manifest import Item, PodSet
 from kubectl_gpu.commands.fit.rehearsal import Rehearsal
 from kubectl_gpu.commands.fit.surroundings import Installation, Surroundings
 from kubectl_gpu.commands.fit.verdicts import Verdict
-from kubectl_gpu.session import FORBIDDEN, Session
+from kubectl_gpu.reading.controller import Controller, UnansweredError
+from kubectl_gpu.session import Session, unless_forbidden
 
 _OWN_KINDS = (*PARAMETER_KINDS, budget.KIND)
 _DRA_KINDS = ("DeviceClass", "ResourceClaim", "ResourceClaimTemplate")
+_LEFT_OUT = (
+    "As you see only your namespace, this leaves out evictions, planned starts, other namespaces' "
+    "affinities, and where volumes and other drivers' devices are."
+)
 
 
 def _check(item: Item, installation: Installation, classes: Mapping[str, DeviceClass]) -> None:
@@ -106,6 +110,27 @@ async def _checked(
     return found, by_namespace
 
 
+async def _rehearsal(
+    session: Session,
+    classes: Mapping[str, DeviceClass],
+    installation: Installation,
+    namespaces: Sequence[str],
+) -> Rehearsal:
+    """On the whole cluster, or else on what the controller tells the manifest's one namespace."""
+    with unless_forbidden():
+        rehearsal = Rehearsal(session.client, installation)
+        await rehearsal.load()
+        return rehearsal
+    if len(namespaces) > 1:
+        raise UnansweredError("you may not see the whole cluster; try one namespace at a time")
+    overview = await Controller(session.within(namespaces[0]), classes).overview()
+    with unless_forbidden():
+        rehearsal = Rehearsal(session.client, installation)
+        await rehearsal.load_for_tenant(overview, namespaces[0])
+        return rehearsal
+    raise UnansweredError(f"you may not list the pods and claims of {namespaces[0]}")
+
+
 async def fit(session: Session) -> int:
     files = documents.files_named(session.flags.filename)
     items, classes = manifest.items_in(files, session.namespace), await session.classes()
@@ -116,16 +141,12 @@ async def fit(session: Session) -> int:
     elif installation.policy.allocator == "scheduler":
         note = "How many would start is not known, as kube-scheduler allocates in this cluster."
     else:
-        rehearsal = Rehearsal(session.client, installation)
         try:
-            await rehearsal.load()
+            rehearsal = await _rehearsal(session, classes, installation, list(by_namespace))
             found = await Counting(rehearsal, by_namespace).run(items, found)
-        except RefusedError as error:
-            if error.status != FORBIDDEN:
-                raise
-            note = (
-                f"How many would start is not known, as you may not see the whole cluster: {error}"
-            )
+            note = _LEFT_OUT if rehearsal.is_for_tenant else None
+        except UnansweredError as error:
+            note = f"How many would start is not known, as {error}."
     data = {"workloads": list(map(verdicts.as_data, found)), "note": note}
     if not text.structured(data, session.flags.output):
         for verdict in found:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from controller.engine import (
     Account,
@@ -18,9 +19,10 @@ from controller.engine import (
     cost_of_plan,
 )
 from gpu_core.api.grant import allocation_for
-from gpu_core.api.reasons import NoFit, Reason
+from gpu_core.api.overview import Overview
+from gpu_core.api.reasons import START_UNKNOWN, NoFit, Reason
 from gpu_core.client.client import Client
-from gpu_core.client.informer import Store
+from gpu_core.client.informer import Informer, Store
 from gpu_core.client.resources import T
 from gpu_core.k8s import node_selection
 from gpu_core.k8s.model import InputError
@@ -28,8 +30,10 @@ from gpu_core.k8s.objects import Claim, ClaimStatus, Unparsed
 from gpu_core.k8s.pod import Pod
 from gpu_core.runtime.clock import Clock
 from gpu_core.runtime.steps import finish
+from kubectl_gpu.commands.fit import stand_ins
 from kubectl_gpu.commands.fit.surroundings import Installation
 from kubectl_gpu.session import unless_forbidden
+from kubectl_gpu.views import holds
 
 _MAX_OBSERVED = 300
 
@@ -79,6 +83,9 @@ class Rehearsal:
         self.suspended: set[str] = set()
         """The keys of those among the latter that would only be suspended."""
         self._refusals: dict[str, NoFit] = {}
+        self._budget_problem: str | None = None
+        self.is_for_tenant = False
+        """Other namespaces' pods are then unknown, and so are evictions and planned starts."""
 
     async def load(self) -> None:
         for informer in self.watches.informers():
@@ -89,6 +96,28 @@ class Rehearsal:
                     await informer.load()
             elif informer is not self.watches.limited_jobs:
                 await informer.load()
+        self._add_awaited()
+
+    def _add_awaited(self) -> None:
+        standings = {s.metadata.namespace: s.status for s in self.watches.standings.items.values()}
+        for pod in holds.awaited_pods(standings):
+            self.watches.pods.put(pod)
+
+    async def load_for_tenant(self, overview: Overview, namespace: str) -> None:
+        """Takes the tenant's own objects, and stand-ins for all that the tenant may not list."""
+        watches, self.is_for_tenant = self.watches, True
+        self._budget_problem = overview.budget_problem
+        await watches.classes.load()
+        stand_ins.fill(watches, overview)
+        own: list[Informer[Any]] = [watches.claims, watches.pods, watches.standings]
+        for informer in own:
+            await informer.load_namespace(namespace)
+        more: list[Informer[Any]] = [watches.quotas, watches.volume_claims, watches.pod_groups]
+        for informer in [*more, *watches.parameters.values()]:
+            with unless_forbidden():
+                await informer.load_namespace(namespace)
+        stand_ins.add_occupants(watches, overview)
+        self._add_awaited()
 
     def add_volume_claims(self, claims: Iterable[Unparsed]) -> None:
         """Those that do not exist yet count as bound, as they mostly are a moment after they are made."""
@@ -108,7 +137,7 @@ class Rehearsal:
             with contextlib.suppress(InputError):
                 workload = await self._workload_of(pod)
                 # Where starts are planned, those that wait already get theirs first.
-                if self._cache.state.endings:
+                if self._cache.state.endings and not self.is_for_tenant:
                     self._engine.submit(workload)
                 else:
                     self._engine.learn(workload)
@@ -117,7 +146,8 @@ class Rehearsal:
     def account_of(self, namespace: str) -> Account:
         """What its team uses, and the departments above that."""
         finish(self._cache.keeper.refresh())
-        return self._cache.state.quota.of_subtree(self._cache.state.teams.of(namespace))
+        account = self._cache.state.quota.of_subtree(self._cache.state.teams.of(namespace))
+        return account._replace(above=None) if self.is_for_tenant else account
 
     def nodes_for(self, pod: Pod) -> list[str]:
         """Those on which a DaemonSet would put it."""
@@ -153,12 +183,17 @@ class Rehearsal:
         except InputError as error:
             self._refusals[pod.key] = NoFit.of(error)
             return
-        self._engine.submit(workload if may_evict else workload.only_waiting(), is_new=may_evict)
+        if self._budget_problem:
+            self._refusals[pod.key] = NoFit(Reason.INVALID_BUDGET, (self._budget_problem,))
+            return
+        only_waits = self.is_for_tenant or not may_evict
+        self._engine.submit(workload.only_waiting() if only_waits else workload, is_new=may_evict)
         self._decide()
 
     def _decide(self) -> None:
         self._run_the_cycle()
-        if self._cache.state.endings and not self._engine.queue.is_empty():
+        may_plan = self._cache.state.endings and not self.is_for_tenant
+        if may_plan and not self._engine.queue.is_empty():
             finish(self._engine.plan(self._cache.clock.seconds()))
             self._run_the_cycle()
 
@@ -199,4 +234,7 @@ class Rehearsal:
         while self._engine.queue.to_explain:
             self._engine.explain(self._cache.clock.seconds())
         unknown = NoFit(Reason.NO_ROOM, ("there is no room for it",))
-        return self._refusals.get(key) or self._engine.queue.no_fit(key) or unknown
+        found = self._refusals.get(key) or self._engine.queue.no_fit(key) or unknown
+        if not self.is_for_tenant:
+            return found
+        return NoFit(found.reason, tuple(n for n in found.lines if not n.startswith(START_UNKNOWN)))

@@ -15,6 +15,7 @@ from kubectl_gpu.commands.fit.admission import Admitted
 from kubectl_gpu.commands.fit.manifest import PodSet
 from kubectl_gpu.commands.fit.rehearsal import Place
 from kubectl_gpu.commands.fit.traps import Trap
+from kubectl_gpu.views import answers
 
 _MAX_NAMES = 12
 
@@ -61,6 +62,7 @@ def as_data(verdict: Verdict) -> dict[str, object]:
         "replaces": verdict.replaces,
         "reason": no_fit and no_fit.reason.value,
         "details": no_fit.lines if no_fit else (),
+        "advice": no_fit and answers.of_no_fit(no_fit).outlook,
         "startsBy": [datetime.fromtimestamp(moment, UTC).isoformat() for moment in verdict.starts],
         "error": verdict.error,
         "cost": None if places is None else cost,
@@ -106,5 +108,7 @@ def show(verdict: Verdict) -> None:
     text.paragraph(_headline(verdict), colour="bold")
     for line in _details(verdict):
         text.paragraph(line, "  - ")
+    if verdict.no_fit:
+        text.paragraph(answers.of_no_fit(verdict.no_fit).outlook, "  ")
     for trap in verdict.traps:
         text.paragraph(f"{trap.reason}: {trap.message}", "  ! ", "yellow")

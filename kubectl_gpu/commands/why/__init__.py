@@ -1,23 +1,22 @@
 """`kubectl gpu why`: for a pod, for a workload, or for all that wait."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from gpu_core.api import gangs, resource_names, suspension, translating
+from gpu_core.api import suspension
 from gpu_core.api.budget import MAX_LISTED, WaitingWorkload
-from gpu_core.api.foreign import known_names
 from gpu_core.api.share import Role
 from gpu_core.client import resources
 from gpu_core.client.resources import UNFINISHED_PODS
 from gpu_core.k8s.model import InputError
-from gpu_core.k8s.objects import DeviceClass
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu import text
-from kubectl_gpu.commands.why import answers, workloads
-from kubectl_gpu.commands.why.answers import Answer
+from kubectl_gpu.commands.why import workloads
 from kubectl_gpu.commands.why.workloads import Workload
+from kubectl_gpu.reading import controller, fleet, waiters
 from kubectl_gpu.session import Session, unless_forbidden
-from kubectl_gpu.views import suspensions
+from kubectl_gpu.views import answers, suspensions
+from kubectl_gpu.views.answers import Answer
 from kubectl_gpu.views.standings import (
     CLOSED_ROOM,
     borrows_closed_room,
@@ -25,8 +24,8 @@ from kubectl_gpu.views.standings import (
     limit_of,
     limits_above,
 )
+from kubectl_gpu.views.waiting import Waiting, is_pending
 
-Classes = Mapping[str, DeviceClass]
 _MAX_HOLDERS = 16
 
 
@@ -38,29 +37,14 @@ def _show(subject: str, answer: Answer, more: Sequence[str] = ()) -> None:
         text.paragraph(answer.outlook)
 
 
-def _is_pending(pod: Pod) -> bool:
-    return pod.status.phase == "Pending" and not pod.started and not pod.finished
-
-
-def _waiting(pods: Sequence[Pod], classes: Classes) -> list[tuple[Pod, Answer]]:
-    """The pods that wait, are suspended, or are in trouble.
+def _held_up(pods: Sequence[Pod], waiting: Waiting) -> list[Pod]:
+    """Those that wait, are suspended, or are in trouble.
 
     They are oldest first, since the head of the queue has the freshest figures.
     """
-    held_up = (
-        pod
-        for pod in pods
-        if _is_pending(pod) or suspension.current(pod) or answers.trouble_of(pod)
-    )
-    oldest_first = sorted(held_up, key=lambda pod: pod.metadata.created_at)
-    arriving, found = answers.of_arriving_gangs(oldest_first), []
-    for pod in oldest_first:
-        answer = answers.answer_for(pod, classes)
-        if answer.reason == answers.UNSEEN:
-            answer = arriving.get(gangs.key_of(pod), answer)
-        if answer.reason != "Starting":
-            found.append((pod, answer))
-    return found
+    keys = {pod.key for pod in waiting.pods()}
+    found = (p for p in pods if p.key in keys or suspension.current(p) or answers.trouble_of(p))
+    return sorted(found, key=lambda pod: pod.metadata.created_at)
 
 
 def _groups(waiting: Sequence[tuple[Pod, Answer]]) -> list[tuple[list[Pod], Answer]]:
@@ -82,37 +66,12 @@ def _show_groups(groups: Sequence[tuple[list[Pod], Answer]]) -> None:
         _show(f"Pod {pods[0].key}{others}", answer)
 
 
-async def _in_namespace(session: Session, pod: Pod, answer: Answer, classes: Classes) -> Answer:
-    """The answer, with the remedy that suits the pod's namespace and the claims in it."""
-    if answer.reason == "Scheduler":
-        with unless_forbidden():
-            for alias, key in pod.claim_keys().items():
-                if not (key and await session.client.get(resources.CLAIMS, key)):
-                    return answers.for_missing_claim(alias, key)
-    if answer.reason == "NotTranslated":
-        with unless_forbidden():
-            if found := await session.client.get(resources.NAMESPACES, pod.metadata.namespace):
-                is_on = translating.is_on(found.metadata.labels, classes)
-                return answers.answer_for(pod, classes, is_translated=is_on)
-    return answer
-
-
-async def _in_rollout(session: Session, pod: Pod, answer: Answer) -> Answer:
-    """The answer, with what the pod's Deployment adds to it."""
-    deployment = await workloads.deployment_of(session, pod) if answer.lacks_room else None
-    if deployment and (rollout := deployment.rollout([(pod, answer)])):
-        blocked = f"Deployment {deployment.item.key} {rollout.headline} ({rollout.reason})"
-        details = (*answer.details, f"{blocked}: {'; '.join(rollout.details)}")
-        return replace(answer, details=details, waiting_can_help=False)
-    return answer
-
-
 async def _holders(session: Session, entry: WaitingWorkload) -> list[str]:
     """The pods on the GPUs that it is nearest to getting. Only those who may see all claims get them."""
     nodes = []
     with unless_forbidden():
         nodes = [await session.client.get(resources.GPU_NODES, entry.node or "")]
-    holders = await session.holders(nodes=list(filter(None, nodes)))
+    holders = (await fleet.claimed(session, nodes=list(filter(None, nodes)))).holders
     there = (h for h in holders if h.node == entry.node and h.gpu_name in entry.gpus)
     return list(dict.fromkeys(h.label for h in there if h.share.role is not Role.SUSPENDED))
 
@@ -149,15 +108,8 @@ async def _place_in_line(session: Session, pod: Pod) -> tuple[dict[str, object],
     return data, lines
 
 
-async def _of_pod(session: Session, pod: Pod, classes: Classes) -> None:
-    answer = await _in_namespace(session, pod, answers.answer_for(pod, classes), classes)
-    if answer.reason == answers.UNSEEN and (gang := gangs.key_of(pod)):
-        with unless_forbidden():
-            others, _ = await session.client.list(
-                resources.PODS, namespace=pod.metadata.namespace, fields=UNFINISHED_PODS
-            )
-            answer = answers.of_arriving_gangs(others).get(gang, answer)
-    answer = await _in_rollout(session, pod, answer)
+async def _of_pod(session: Session, pod: Pod) -> None:
+    answer = (await waiters.answering(session, [pod])).answer(pod)
     data, lines = await _place_in_line(session, pod) if answer.waiting_can_help else ({}, [])
     if found := suspension.current(pod):
         data["suspension"] = suspensions.as_data(found)
@@ -166,15 +118,19 @@ async def _of_pod(session: Session, pod: Pod, classes: Classes) -> None:
 
 
 def _state_of(pod: Pod) -> str:
-    if _is_pending(pod):
+    if is_pending(pod):
         return "waiting"
     return "in trouble" if answers.trouble_of(pod) else "suspended"
 
 
-async def _of_workload(session: Session, workload: Workload, classes: Classes) -> None:
-    waiting, count = _waiting(workload.pods, classes), len(workload.pods)
-    groups = [(p, await _in_namespace(session, p[0], a, classes)) for p, a in _groups(waiting)]
-    own = await workloads.refusal(session, workload) or workload.rollout(waiting)
+async def _of_workload(session: Session, workload: Workload) -> None:
+    answering, count = await waiters.answering(session, workload.pods), len(workload.pods)
+    unbound = [pod for pod in workload.pods if is_pending(pod) and not pod.spec.node_name]
+    pods = {pod.key: pod for pod in (*_held_up(workload.pods, answering), *unbound)}
+    waiting = [(pod, answering.own_answer(pod)) for pod in pods.values()]
+    groups, own = _groups(waiting), await workloads.refusal(session, workload)
+    for members, first in groups if workload.kind == "Deployment" else ():
+        own = own or answering.blocked_rollout(members[0], first)
     if own is None and groups:
         first = groups[0][1]
         state = " or ".join(dict.fromkeys(_state_of(pod) for pod, _ in waiting))
@@ -196,20 +152,11 @@ async def _of_workload(session: Session, workload: Workload, classes: Classes) -
         _show_groups(ended)
 
 
-async def _of_all(session: Session, classes: Classes) -> None:
+async def _of_all(session: Session) -> None:
     namespace = "" if session.flags.all_namespaces else session.namespace
     pods, _ = await session.client.list(resources.PODS, namespace=namespace, fields=UNFINISHED_PODS)
-    with_gpus = [
-        pod
-        for pod in pods
-        if pod.spec.resource_claims
-        or answers.trouble_of(pod)
-        or resource_names.asked_by(pod, classes)
-        or known_names.asking(pod.metadata.annotations)
-    ]
-    groups = _groups(_waiting(with_gpus, classes))
-    groups = [(p, await _in_namespace(session, p[0], a, classes)) for p, a in groups]
-    groups = [(p, await _in_rollout(session, p[0], a)) for p, a in groups]
+    waiting = await waiters.answering(session, pods)
+    groups = _groups([(pod, waiting.answer(pod)) for pod in _held_up(pods, waiting)])
     if not text.structured({"waiting": _groups_as_data(groups)}, session.flags.output):
         _show_groups(groups)
         if not groups:
@@ -217,16 +164,16 @@ async def _of_all(session: Session, classes: Classes) -> None:
 
 
 async def why(session: Session) -> int:
-    classes = {found.key: found for found in await session.visible(resources.CLASSES)}
+    await controller.warn_if_down(session)
     if session.flags.pod is None:
-        await _of_all(session, classes)
+        await _of_all(session)
         return 0
     kind, name = workloads.kind_and_name(session.flags.pod)
     if not name:
         raise InputError(f"give the {kind.lower()}'s name after the slash")
     if kind == "Pod":
-        await _of_pod(session, await session.find(resources.PODS, kind, name), classes)
+        await _of_pod(session, await session.find(resources.PODS, kind, name))
     else:
         item = await session.find(workloads.KINDS[kind], kind, name)
-        await _of_workload(session, await workloads.read(session, kind, item), classes)
+        await _of_workload(session, await workloads.read(session, kind, item))
     return 0

@@ -1,17 +1,16 @@
 """The pods of a Deployment, a Job or the like, and what holds up the workload itself."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpu_core.api import time_limits
 from gpu_core.client import resources
 from gpu_core.client.resources import Resource
-from gpu_core.k8s import rollouts
 from gpu_core.k8s.model import InputError, quoted
 from gpu_core.k8s.objects import KubeObject, Unparsed
 from gpu_core.k8s.pod import Pod
-from kubectl_gpu.commands.why.answers import Answer
-from kubectl_gpu.session import Session, unless_forbidden
+from kubectl_gpu.reading.waiters import selector_of
+from kubectl_gpu.session import Session
+from kubectl_gpu.views.answers import Answer
 
 KINDS: dict[str, Resource[Unparsed]] = {
     "Deployment": resources.DEPLOYMENTS,
@@ -47,23 +46,6 @@ class Workload:
     out_of_time: list[Pod]
     """Those that have ended at their time limits, the last first."""
 
-    def rollout(self, answers: Sequence[tuple[Pod, Answer]]) -> Answer | None:
-        """An answer, if its new pods wait for room and its old ones for the new."""
-        bound = [p for p in self.pods if p.spec.node_name and not p.metadata.deletion_timestamp]
-        old = [pod for pod in bound if not _is_owned(pod, self.maker) and pod.used_claim_keys()]
-        lacks_room = any(
-            _is_owned(pod, self.maker) and answer.lacks_room for pod, answer in answers
-        )
-        if self.kind != "Deployment" or not old or not lacks_room:
-            return None
-        if not rollouts.must_surge(self.item.spec, len(bound)):
-            return None
-        details = (
-            f"{len(old)} of its old pods hold GPUs, and it ends none of them until a new one runs",
-            rollouts.REMEDY,
-        )
-        return Answer("is waiting for its own old pods", "RolloutBlocked", details, False)
-
 
 def _is_owned(item: KubeObject, *owners: KubeObject) -> bool:
     owner = item.metadata.owner
@@ -72,8 +54,7 @@ def _is_owned(item: KubeObject, *owners: KubeObject) -> bool:
 
 async def read(session: Session, kind: str, item: Unparsed) -> Workload:
     client, namespace, makers = session.client, item.metadata.namespace, [item]
-    selector = (item.spec.get("selector") or {}).get("matchLabels") or {}
-    labels = ",".join(f"{key}={value}" for key, value in selector.items())
+    labels = selector_of(item)
     if kind == "Deployment":
         sets, _ = await client.list(resources.REPLICA_SETS, namespace=namespace, labels=labels)
         makers = [found for found in sets if _is_owned(found, item)] or makers
@@ -84,18 +65,6 @@ async def read(session: Session, kind: str, item: Unparsed) -> Workload:
     own = [pod for pod in pods if _is_owned(pod, *makers)]
     ended = sorted(filter(time_limits.has_run_out, own), key=lambda pod: -pod.metadata.created_at)
     return Workload(kind, item, newest, [pod for pod in own if not pod.finished], ended)
-
-
-async def deployment_of(session: Session, pod: Pod) -> Workload | None:
-    """The pod's Deployment, if it has one that the user may read."""
-    owner, revision = pod.metadata.owner, pod.metadata.labels.get("pod-template-hash")
-    if owner is None or owner.kind != "ReplicaSet" or not revision:
-        return None
-    key = f"{pod.metadata.namespace}/{owner.name.removesuffix(f'-{revision}')}"
-    with unless_forbidden():
-        found = await session.client.get(resources.DEPLOYMENTS, key)
-        return await read(session, "Deployment", found) if found else None
-    return None
 
 
 async def refusal(session: Session, workload: Workload) -> Answer | None:

@@ -9,8 +9,13 @@ let timer = 0;
 let isFetching = false;
 let hasMoved = false; // The address has changed since the page was last drawn.
 
+// What a row or a link stands for. Its element is never reused for another, so focus stays with it.
+function keyOf(node) {
+  return node.id || node.dataset?.key || "";
+}
+
 function isAlike(old, fresh) {
-  return old.nodeName === fresh.nodeName && old.id === fresh.id;
+  return old.nodeName === fresh.nodeName && keyOf(old) === keyOf(fresh);
 }
 
 function update(old, fresh) {
@@ -31,18 +36,31 @@ function update(old, fresh) {
 
 function updateChildren(old, fresh) {
   const wanted = [...fresh.childNodes].filter(isKept);
-  const ids = new Set(wanted.map((child) => child.id));
+  const keys = new Set(wanted.map(keyOf));
+  const byKey = new Map();
   for (const child of [...old.childNodes]) {
-    if (!isKept(child) || (child.id && !ids.has(child.id))) child.remove();
+    if (!isKept(child) || (keyOf(child) && !keys.has(keyOf(child)))) child.remove();
+    else if (keyOf(child)) byKey.set(keyOf(child), child);
   }
   let next = old.firstChild;
   for (const child of wanted) {
-    if (next && isAlike(next, child)) {
-      update(next, child);
-      next = next.nextSibling;
-    } else {
+    const match = next && isAlike(next, child) ? next : byKey.get(keyOf(child));
+    byKey.delete(keyOf(child));
+    if (!match || !isAlike(match, child)) {
       old.insertBefore(child, next);
+      continue;
     }
+    // Moving an element takes the focus from it, so those before it make way instead.
+    if (match.contains(document.activeElement)) {
+      while (next !== match) {
+        const inTheWay = next;
+        next = next.nextSibling;
+        old.append(inTheWay);
+      }
+    }
+    if (match === next) next = next.nextSibling;
+    else old.insertBefore(match, next);
+    update(match, child);
   }
   while (next) {
     const unwanted = next;
@@ -51,9 +69,22 @@ function updateChildren(old, fresh) {
   }
 }
 
-// The line breaks between a template's rows would stand in the way of matching rows by their ids.
+// The line breaks between a template's rows would stand in the way of matching rows by their keys.
 function isKept(node) {
-  return node.nodeType === Node.ELEMENT_NODE || !(node.nextSibling?.id && !node.nodeValue.trim());
+  if (node.nodeType === Node.ELEMENT_NODE || node.nodeValue.trim()) return true;
+  return !node.nextSibling?.id;
+}
+
+// Where the focus is, in a form that outlasts its element.
+function focusedPlace() {
+  const element = document.activeElement;
+  return { within: element.closest("[id]")?.id, key: element.dataset.key };
+}
+
+function focusAgain({ within, key }) {
+  const around = document.getElementById(within);
+  const found = key ? around?.querySelector(`a[data-key="${CSS.escape(key)}"]`) : around;
+  found?.focus({ preventScroll: true });
 }
 
 function fillFilters() {
@@ -66,8 +97,15 @@ function fillFilters() {
 function draw(html) {
   const fresh = new DOMParser().parseFromString(html, "text/html");
   document.title = fresh.title;
+  const focused = focusedPlace();
   update(document.getElementById("page"), fresh.getElementById("page"));
   fillFilters();
+  if (hasMoved && history.state) {
+    window.scrollTo(0, history.state.scrollY);
+    focusAgain(history.state.focused);
+  } else if (document.activeElement === document.body) {
+    focusAgain(focused);
+  }
   // A link that was followed may be gone, and the keyboard would then start from the top again.
   if (hasMoved && document.activeElement === document.body) {
     document.getElementById("main").focus({ preventScroll: true });
@@ -86,7 +124,7 @@ async function refresh() {
     const answer = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
     const html = await answer.text();
     isReachable = answer.ok;
-    if (answer.ok && (html !== shown || hasMoved)) draw(html);
+    if (answer.ok && address === location.href && (html !== shown || hasMoved)) draw(html);
   } catch {
     // The notice below says so, and the next try may succeed.
   }
@@ -124,6 +162,8 @@ document.addEventListener("click", (event) => {
   const link = event.target.closest('a[href^="./"]');
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   event.preventDefault();
+  // Back returns to the same place on the page.
+  history.replaceState({ scrollY: window.scrollY, focused: focusedPlace() }, "");
   history.pushState(null, "", link.href);
   window.scrollTo(0, 0);
   onMove();
@@ -137,4 +177,5 @@ document.addEventListener("keydown", (event) => {
   }
 });
 
+history.scrollRestoration = "manual";
 refresh();

@@ -43,7 +43,7 @@ def test_a_line_is_left_alone_while_its_head_only_lacks_room(stage):
     stage.run()
     assert [stage.reason(name) for name in "abc"] == ["Granted", "NoRoom", "NoRoom"]
     assert "seats" in stage.condition("b")["message"]
-    assert "held whole" in stage.condition("c")["message"]
+    assert "taken whole" in stage.condition("c")["message"]
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_pod_with_limits_by_device_is_told_why_it_waits(stage):
     stage.start("pod", make.mps(defaultPerDevicePinnedMemoryLimit={"0": "1Gi"}))
     stage.run()
     assert stage.condition("pod")["message"] == (
-        "1 GPU: held whole by another claim | "
+        "1 GPU: taken whole | "
         "the room nearest to free, on n, is taken by holder in this namespace | "
         "its start is not known: pod holder has no time limit"
     )

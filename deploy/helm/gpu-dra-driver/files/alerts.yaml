@@ -2,11 +2,27 @@ groups:
   - name: gpu-dra-driver
     rules:
       - alert: GpuWithdrawn
-        expr: gpu_dra_gpu_healthy == 0
+        # It leaves out the plugin pod's own labels, and outlasts the gap in which that pod is replaced.
+        expr: >-
+          min by (cluster, node, gpu, index, uuid) (gpu_dra_gpu_healthy) == 0
+          or min by (cluster, node, gpu, index, uuid) (last_over_time(gpu_dra_gpu_healthy[5m])) == 0
+          unless on (cluster, node) gpu_dra_plugin_info
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.node }}/{{ or $labels.index $labels.gpu }} is withdrawn; see kubectl gpu describe"
+      - alert: GpuInstanceWithdrawn
+        expr: max by (cluster, node, gpu, index) (last_over_time(gpu_dra_withdrawn_mig_instances[3m])) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A MIG instance of {{ $labels.node }}/{{ $labels.index }} is withdrawn; see kubectl gpu describe"
+      - alert: GpuPluginDown
+        expr: count by (cluster, node) (gpu_dra_capacity_memory_bytes) unless on (cluster, node) gpu_dra_gpu_healthy
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The plugin of {{ $labels.node }} does not answer, so no GPU pod starts there; see kubectl gpu doctor"
       - alert: GpuHealingPaused
         expr: gpu_dra_healing_paused == 1
         labels: {severity: critical}
@@ -19,15 +35,19 @@ groups:
         annotations:
           summary: No GPU controller is leading, so no claim is allocated
       - alert: GpuPrepareFailing
-        expr: increase(gpu_dra_prepare_seconds_count{result="failed"}[10m]) > 2
+        expr: >-
+          increase(gpu_dra_prepare_seconds_count{result="failed"}[10m])
+          * on (cluster, job, instance) group_left (node) gpu_dra_plugin_info > 2
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} cannot prepare claims; see kubectl gpu why -A"
+          summary: "{{ $labels.node }} cannot prepare claims; see kubectl gpu why -A"
       - alert: GpuMpsRestarting
-        expr: increase(gpu_dra_mps_restarts_total[30m]) > 2
+        expr: >-
+          increase(gpu_dra_mps_restarts_total[30m])
+          * on (cluster, job, instance) group_left (node) gpu_dra_plugin_info > 2
         labels: {severity: warning}
         annotations:
-          summary: "MPS daemons keep restarting on {{ $labels.instance }}"
+          summary: "MPS daemons keep restarting on {{ $labels.node }}"
       - alert: GpuPodOverBudget
         expr: gpu_dra_over_budget == 1
         for: 10m

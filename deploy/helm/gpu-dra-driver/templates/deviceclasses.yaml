@@ -30,6 +30,7 @@ metadata:
   annotations:
     gpu.resource.nvidia.com/allocator: {{ $.Values.allocator }}
     gpu.resource.nvidia.com/version: {{ $.Chart.AppVersion | quote }}
+    gpu.resource.nvidia.com/tenant-service: {{ $.Release.Namespace }}/{{ include "gpu.fullname" $ }}-tenants
     # For `kubectl gpu fit`, which has to decide as the controller does, and for `doctor`.
     gpu.resource.nvidia.com/installed-with: {{ pick $.Values "allocator" "tolerationKey" "sharing" "scheduling" "autoscaler" "translate" | toJson | quote }}
 spec:

@@ -90,6 +90,8 @@ rules:
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpu-dra-controller], verbs: [get, patch]}
   # For an autoscaler's answers. It stays when autoscaling is turned off, as the old replicas still read them.
   - {apiGroups: [""], resources: [events], verbs: [list, watch]}
+  # It asks the plugins what a tenant's pods use.
+  - {apiGroups: [""], resources: [pods/proxy], verbs: [get]}
   - {apiGroups: [apps], resources: [daemonsets, controllerrevisions], verbs: [list, watch]}
   - apiGroups: [""]
     resources: [secrets]

@@ -269,6 +269,14 @@ spec:
                       type: string
               waitingPods:
                 type: integer
+              holds:
+                description: Room for pods that do not exist yet, each as in a pod's condition Hold.
+                type: array
+                items:
+                  type: string
+              token:
+                description: With this, `kubectl gpu` may ask the controller about this namespace.
+                type: string
     additionalPrinterColumns:
     - name: Team
       type: string

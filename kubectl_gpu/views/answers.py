@@ -1,7 +1,7 @@
 """Why one pod waits: the controller's own reasons, or word that the cause lies elsewhere."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 
 from gpu_core import names
@@ -11,9 +11,9 @@ from gpu_core.api.reasons import SEPARATOR, NoFit, Reason
 from gpu_core.k8s import duration, scheduler_status
 from gpu_core.k8s.objects import Condition, DeviceClass
 from gpu_core.k8s.pod import Pod
-from kubectl_gpu.commands.why import suspended
+from kubectl_gpu.views import suspended
 
-UNSEEN = "Unseen"
+UNSEEN, SCHEDULER, NOT_TRANSLATED = "Unseen", "Scheduler", "NotTranslated"
 _HEADLINES = {
     Reason.NODE_REQUESTED: "is waiting for a new node",
     Reason.NODE_COMING: "is waiting for a new node",
@@ -100,7 +100,12 @@ class Answer:
     def as_data(self) -> dict[str, object]:
         data = asdict(self)
         data["waitingCanHelp"] = data.pop("waiting_can_help")
-        return data
+        return data | {"advice": self.outlook}
+
+
+def of_no_fit(no_fit: NoFit) -> Answer:
+    headline = _HEADLINES.get(no_fit.reason, "is waiting for a GPU")
+    return Answer(headline, no_fit.reason.value, no_fit.lines, no_fit.waiting_can_help)
 
 
 def _from_condition(pod: Pod, condition: Condition) -> Answer:
@@ -120,8 +125,7 @@ def _from_condition(pod: Pod, condition: Condition) -> Answer:
         lines += (scheduler_status.quote(pod),)
     if left := _time_left(pod):
         lines += left if suspension.current(pod) else (*left, _WAIT_COUNTS)
-    headline = _HEADLINES.get(reason, "is waiting for a GPU")
-    return Answer(headline, reason.value, lines, NoFit(reason, lines).waiting_can_help)
+    return of_no_fit(NoFit(reason, lines))
 
 
 def trouble_of(pod: Pod) -> Answer | None:
@@ -201,7 +205,7 @@ def _why_waiting(
     delegated = ours is not None and ours.reason == names.DELEGATED
     if asked and not delegated and not pod.spec.node_name:
         hint = translating.hint(asked[0], pod.metadata.namespace, is_translated=is_translated)
-        return Answer("was not translated", "NotTranslated", (hint,), waiting_can_help=False)
+        return Answer("was not translated", NOT_TRANSLATED, (hint,), waiting_can_help=False)
     if pod.other_gates:
         detail = f"it is behind the scheduling gate {pod.other_gates[0]}"
         return Answer("is not held up by a GPU", "OtherGate", (detail,))
@@ -219,17 +223,13 @@ def _why_waiting(
         if _NO_DEVICES in said
         else "is not held up by a GPU"
     )
-    return Answer("is waiting for its scheduler" if delegated else what, "Scheduler", (said,))
+    return Answer("is waiting for its scheduler" if delegated else what, SCHEDULER, (said,))
 
 
-def of_arriving_gangs(pods: Iterable[Pod]) -> dict[str | None, Answer]:
-    """By the gang's key. While its pods pour in, the controller tells only the first."""
-    told = ((pod, pod.condition(names.POD_CONDITION)) for pod in pods if gangs.key_of(pod))
-    return {
-        gangs.key_of(pod): _from_condition(pod, condition)
-        for pod, condition in told
-        if condition and condition.reason == Reason.GANG_INCOMPLETE
-    }
+def arriving_gang_of(pod: Pod) -> str | None:
+    """Its gang, if it has been told to wait for that. While the pods pour in, only the first is."""
+    ours = pod.condition(names.POD_CONDITION)
+    return gangs.key_of(pod) if ours and ours.reason == Reason.GANG_INCOMPLETE else None
 
 
 def for_missing_claim(alias: str, key: str | None) -> Answer:
