@@ -86,7 +86,7 @@ def _report(parser: Parser) -> None:
     add = parser.add_argument
     add("--since", default="7d", metavar="TIME", help="such as 90m, 7d (the default) or 2026-03-01")
     add("--until", default="now", metavar="TIME", help="in the same forms; by default now")
-    keys = "any of team (the default), namespace and model"
+    keys = "any of team (the default), namespace, user and model"
     add("--by", default="team", metavar="KEYS", help=keys)
     price = "for one GPU-hour, such as h100=3.50; with no model, for all the others"
     _repeated(parser, "--price", "[MODEL=]AMOUNT", price)
@@ -94,6 +94,8 @@ def _report(parser: Parser) -> None:
     add("--prometheus", metavar="URL|NAMESPACE/SERVICE:PORT", help=source)
     match = "only series with this label, where one Prometheus has several clusters"
     _repeated(parser, "--match", "LABEL=VALUE", match)
+    _repeated(parser, "--header", "NAME=VALUE", "with a URL: a header, such as X-Scope-OrgID=prod")
+    add("--prometheus-ca", type=Path, metavar="FILE", help="with a URL: the authority to trust")
 
 
 def _maintenance(cordon: Parser, uncordon: Parser, drain: Parser) -> None:
@@ -204,7 +206,9 @@ def commands() -> tuple[Parser, dict[str, Parser]]:
     )
     _suspending(command("suspend", "move a pod's GPU memory to host RAM, and free its GPU"))
     _suspending(command("resume", "have a suspended pod ask for its GPU again"))
-    command("doctor", "check the cluster, before or after installing the driver")
+    add = command("doctor", "check the cluster, before or after installing the driver").add_argument
+    bundle = "also write what a bug report needs to this .tar.gz, with no secret or token"
+    add("--bundle", type=Path, metavar="FILE", help=bundle)
     version = command("version", "the versions of these plugins, the driver and Kubernetes")
     _switch(version, "--client", "only that of the plugins, with no cluster")
     _selftest(command("selftest", "run CUDA through real claims, and see that limits hold"))

@@ -21,7 +21,6 @@ _OPTIONS = lifecycle.Options(
     driver="580.65.06",
     nodes=3,
     stand_in=True,
-    settings=("sharing.defaultMpsScope=Cluster", "scheduling.holdAfterSeconds=10"),
 )
 
 

@@ -2,19 +2,23 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
 
-from gpu_core import names
+from gpu_core import VERSION, names
 from gpu_core.api import resource_names
+from gpu_core.api.budget import BudgetStatus
 from gpu_core.api.inventory import Gpu, GpuNode
 from gpu_core.client import resources
+from gpu_core.client.errors import KubeError
 from gpu_core.k8s.model import InputError, some
 from gpu_core.k8s.objects import Node, Slice, Unparsed
 from gpu_core.k8s.version import parse_version
 from kubectl_gpu import text
 from kubectl_gpu.commands.doctor import autoscalers, compute_domains, own_pods, queues
+from kubectl_gpu.commands.doctor.bundle import Bundle
 from kubectl_gpu.commands.doctor.finding import Finding
+from kubectl_gpu.reading.controller import is_down
 from kubectl_gpu.session import Session
 from kubectl_gpu.views.gpus import describe_unowned
 
@@ -37,6 +41,7 @@ _AFTER_INSTALL = (
     "cGPU",
     "CPU policy",
     "node strategy",
+    "budgets",
     queues.CHECK,
 )
 _GPU_LABELS = (
@@ -49,7 +54,14 @@ _GPU_LABELS = (
     "eks.amazonaws.com/instance-gpu-",
     "k8s.amazonaws.com/accelerator",
 )
-_LEASE_SECONDS = 60
+
+
+@dataclass
+class _Examination:
+    findings: list[Finding]
+    installed: bool = False
+    absent: dict[str, str] = field(default_factory=dict)
+    """The checks that have nothing to look at, each with the reason."""
 
 
 def _of_node(node: Node, slices: Sequence[Slice], *, installed: bool) -> Iterator[Finding]:
@@ -116,26 +128,43 @@ def _of_plugin(gpu_node: GpuNode, *, published: bool) -> Iterator[Finding]:
 
 
 def _of_controller(leases: Sequence[Unparsed], now: datetime) -> Iterator[Finding]:
-    specs = (lease.spec or {} for lease in leases)
-    renewals = filter(None, (spec.get("renewTime") for spec in specs if spec.get("holderIdentity")))
-    ages = ((now - datetime.fromisoformat(at)).total_seconds() for at in renewals)
-    if not any(age < _LEASE_SECONDS for age in ages):
+    if all(is_down(lease, now) for lease in leases):
         fix = "check the controller's pods and their logs"
         yield Finding("controller", "no replica holds the lease", fix)
 
 
-async def _examine(session: Session) -> tuple[list[Finding], bool]:
-    """All the findings, and whether the driver is installed."""
+def _of_budgets(budgets: Sequence[Unparsed]) -> Iterator[Finding]:
+    """By the controller's own conditions. Overcommitted budgets all say the same."""
+    by_message: dict[str, list[str]] = {}
+    for item in budgets:
+        for condition in BudgetStatus.model_validate(item.status or {}).conditions:
+            if condition.status == "False":
+                by_message.setdefault(condition.message, []).append(item.key)
+    for message, keys in by_message.items():
+        fix = "`kubectl gpu budget` shows all the teams"
+        yield Finding("budgets", f"{some(keys, 3)}: {message}", fix, fatal=False)
+
+
+def _absent_on(gpu_nodes: Sequence[GpuNode]) -> dict[str, str]:
+    absent = {}
+    if not any(gpu.hard_limits for node in gpu_nodes for gpu in node.status.gpus):
+        absent["hard limits"] = "no node offers them, so MPS's memory limits are cooperative"
+    if not any(node.status.cgpu for node in gpu_nodes):
+        absent["cGPU"] = "no node has the module"
+    return absent
+
+
+async def _examine(session: Session) -> _Examination:
     client = session.client
     version = json.loads(await client.transport.request("GET", "/version"))["gitVersion"]
     if parse_version(version) < (1, 34, 0):
         problem = f"{version} has no resource.k8s.io/v1"
-        return [Finding("Kubernetes version", problem, "upgrade to 1.34 or later")], False
+        return _Examination([Finding("Kubernetes version", problem, "upgrade to 1.34 or later")])
     try:
         gpu_nodes = await session.gpu_nodes()
     except InputError:
         gpu_nodes = []
-    leases, _ = await client.list(resources.LEASES, fields="metadata.name=gpu-dra-controller")
+    leases, _ = await client.list(resources.LEASES, fields=f"metadata.name={names.CONTROLLER}")
     nodes, _ = await client.list(resources.NODES, labels=session.flags.selector or "")
     slices, _ = await client.list(resources.SLICES, fields=f"spec.driver={names.DRIVER}")
     ours = {gpu_node.key for gpu_node in gpu_nodes}
@@ -163,26 +192,30 @@ async def _examine(session: Session) -> tuple[list[Finding], bool]:
     findings += await compute_domains.examine(session, nodes)
     scaling = await autoscalers.read(session, nodes, gpu_nodes, installed=installed)
     findings += autoscalers.findings(scaling, datetime.now(UTC))
-    findings += await queues.examine(session) if installed else []
+    absent = {} if scaling.has_autoscaler else {autoscalers.CHECK: "none was found"}
+    if installed:
+        budgets, of_kueue = await session.visible(resources.BUDGETS), await queues.examine(session)
+        findings += [*_of_budgets(budgets), *(of_kueue or ())]
+        absent |= _absent_on(gpu_nodes)
+        absent |= {} if budgets else {"budgets": "there is no GpuBudget"}
+        absent |= {queues.CHECK: "it has no queue here"} if of_kueue is None else {}
     if installed and not ours and not scaling.settings.scales_from_zero:
         fix = "label the GPU nodes nvidia.com/gpu.present=true"
         findings.append(Finding("driver root", "no node runs the plugin", fix))
-    return findings, installed
+    return _Examination(findings, installed, absent)
 
 
-async def doctor(session: Session) -> int:
-    findings, installed = await _examine(session)
-    failed = int(any(finding.fatal for finding in findings))
-    data = {"installed": installed, "findings": list(map(asdict, findings))}
-    if text.structured(data, session.flags.output):
-        return failed
+def _show(found: _Examination) -> None:
+    findings, installed = found.findings, found.installed
     checks = _BEFORE_INSTALL + (_AFTER_INSTALL if installed else ())
     # No finding on suspending may mean that it was never tried, so it has no line that says "ok".
     for check in dict.fromkeys([*checks, *(finding.check for finding in findings)]):
         alike: dict[Finding, list[str]] = {}
         for finding in (finding for finding in findings if finding.check == check):
             alike.setdefault(replace(finding, node=""), []).append(finding.node)
-        if not alike:
+        if not alike and check in found.absent:
+            text.paragraph(f"{check}: {found.absent[check]}", "none  ")
+        elif not alike:
             text.say(f"ok    {check}", "green")
         for finding, nodes in alike.items():
             where = some(nodes, 3)
@@ -191,4 +224,32 @@ async def doctor(session: Session) -> int:
             text.paragraph(finding.fix, "      fix: ")
     if not installed:
         text.say("The driver is not installed; run this again once it is, for the nodes' checks.")
-    return failed
+
+
+async def _write_bundle(session: Session, data: object, findings: Sequence[Finding]) -> None:
+    bundle, file = Bundle(session), session.flags.bundle
+    bundle.add("doctor", {"client": VERSION, "result": data})
+    await bundle.collect({finding.node for finding in findings if finding.node})
+    bundle.write(file)
+    lacking = (
+        f" It lacks {len(bundle.missing)} parts; see its missing.txt." if bundle.missing else ""
+    )
+    text.note(f"Wrote {file}. It names nodes, namespaces and pods, and has no secret.{lacking}")
+
+
+async def doctor(session: Session) -> int:
+    try:
+        found = await _examine(session)
+    except KubeError as error:
+        if not session.flags.bundle:
+            raise
+        # A cluster that cannot be examined is the one that a report is about.
+        text.warn(f"the checks did not finish: {error}")
+        await _write_bundle(session, str(error), ())
+        return 1
+    data = {"installed": found.installed, "findings": list(map(asdict, found.findings))}
+    if not text.structured(data | {"absent": found.absent}, session.flags.output):
+        _show(found)
+    if session.flags.bundle:
+        await _write_bundle(session, data, found.findings)
+    return int(any(finding.fatal for finding in found.findings))

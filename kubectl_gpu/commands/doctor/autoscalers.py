@@ -64,6 +64,10 @@ class Facts:
     plugin: PodSpec | None = None
     standings: Sequence[Standing] = ()
 
+    @property
+    def has_autoscaler(self) -> bool:
+        return bool(self.cluster_autoscaler or self.node_pools) or self.settings.kind != "none"
+
 
 def cluster_autoscaler_in(deployments: Sequence[Unparsed]) -> ClusterAutoscaler | None:
     for container in (c for d in deployments for c in d.spec["template"]["spec"]["containers"]):

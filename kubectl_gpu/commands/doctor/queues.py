@@ -46,10 +46,11 @@ def findings(
             )
 
 
-async def examine(session: Session) -> list[Finding]:
+async def examine(session: Session) -> list[Finding] | None:
+    """None if Kueue has no queue here."""
     queues = await others_objects(session, GROUP, _VERSIONS, "localqueues")
     if not queues:
-        return []
+        return None
     jobs, templates = [], []
     for namespace in sorted({queue.metadata.namespace for queue in queues}):
         jobs += await session.visible(resources.JOBS, namespace)

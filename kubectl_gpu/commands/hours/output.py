@@ -12,12 +12,14 @@ from kubectl_gpu.views.gpus import short_model
 
 _HEADINGS = {
     "heldHours": "HELD",
+    "guaranteedHours": "GUARANTEED",
+    "borrowedHours": "BORROWED",
     "usedHours": "USED",
     "idleHours": "IDLE",
     "unmeasuredHours": "UNMEASURED",
     "cost": "COST",
     "idleCost": "IDLE COST",
-    "lostHours": "LOST",
+    "lostHours": "FAULTY",
     "suspendedHours": "SUSPENDED",
     "wonBackHours": "WON BACK",
 }
@@ -31,10 +33,11 @@ def _data(figures: Figures, table: Table) -> dict[str, float | None]:
         amounts |= {"cost": figures.cost, "idleCost": figures.idle_cost}
     amounts["lostHours"] = figures.lost
     amounts |= {"suspendedHours": figures.suspended, "wonBackHours": figures.won_back}
+    amounts |= {"guaranteedHours": figures.guaranteed, "borrowedHours": figures.borrowed}
     return {name: None if n is None else round(n, _DIGITS) for name, n in amounts.items()}
 
 
-def _stamp(moment: float) -> str:
+def stamp(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%dT%H:%M:%SZ}"
 
 
@@ -56,7 +59,8 @@ def _write_csv(table: Table) -> None:
 def _columns(figures: Figures, table: Table) -> dict[str, float | None]:
     """The table is wide as it is, so it tells of suspending only where there has been some."""
     unused = () if table.total.suspended else ("suspendedHours", "wonBackHours")
-    return {name: n for name, n in _data(figures, table).items() if name not in unused}
+    data = _data(figures, table)
+    return {name: data[name] for name in _HEADINGS if name in data and name not in unused}
 
 
 def _cells(figures: Figures, table: Table) -> list[str]:
@@ -67,11 +71,11 @@ def _cells(figures: Figures, table: Table) -> list[str]:
 def _label(key: str, name: str) -> str:
     if key == "model":
         return short_model(name)
-    return name or "(no budget)"
+    return name or ("(unknown)" if key == "user" else "(no budget)")
 
 
 def _write_table(table: Table, period: Period) -> None:
-    text.say(f"GPU-hours from {_stamp(period.start)} to {_stamp(period.end)}")
+    text.say(f"GPU-hours from {stamp(period.start)} to {stamp(period.end)}")
     heading = [*map(str.upper, table.keys), *(_HEADINGS[k] for k in _columns(table.total, table))]
     rows = (
         [*map(_label, table.keys, names), *_cells(figures, table)]
@@ -83,8 +87,8 @@ def _write_table(table: Table, period: Period) -> None:
 
 def show(table: Table, period: Period, covered_seconds: float, form: str | None) -> None:
     data = {
-        "since": _stamp(period.start),
-        "until": _stamp(period.end),
+        "since": stamp(period.start),
+        "until": stamp(period.end),
         "coveredSeconds": round(covered_seconds),
         "items": [
             dict(zip(table.keys, names, strict=True)) | _data(figures, table)

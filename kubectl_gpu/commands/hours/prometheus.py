@@ -6,27 +6,25 @@ import functools
 import json
 import os
 import re
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import aiohttp
 from pydantic import AliasPath, BaseModel, Field, ValidationError
 from yarl import URL
 
 from gpu_core.client import client as kube
-from gpu_core.client import resources
 from gpu_core.client.errors import KubeError
-from gpu_core.k8s.model import InputError, Record, quoted, some
+from gpu_core.k8s.model import InputError, Record, quoted
+from kubectl_gpu.commands.hours import service
 
 _QUERY_PATH = "/api/v1/query"
 _QUERY_SECONDS = 120
 _SERVICE = re.compile(r"([a-z0-9][-a-z0-9]*)/((?:https:)?[a-z0-9][-a-z0-9]*:[-a-z0-9]+)")
-# As the Prometheus Operator and the community's chart label theirs.
-_SERVICE_LABELS = (
-    "operated-prometheus=true",
-    "app.kubernetes.io/name=prometheus,app.kubernetes.io/component=server",
-)
-_NAME_IT = "name it with --prometheus, as a URL or as NAMESPACE/SERVICE:PORT"
+# Thanos and VictoriaMetrics otherwise answer with whatever their stores that are up have.
+_WHOLE_ANSWERS = {"partial_response": "false", "deny_partial_response": "1"}
 
 Send = Callable[[Mapping[str, str]], Awaitable[bytes]]
 
@@ -40,6 +38,14 @@ class Sample(Record):
 
 class _Answer(BaseModel):
     samples: tuple[Sample, ...] = Field(validation_alias=AliasPath("data", "result"))
+    warnings: tuple[str, ...] | None = None
+    is_partial: bool = Field(False, validation_alias="isPartial")
+
+    @property
+    def doubts(self) -> list[str]:
+        """Prometheus 2 puts its hints on a query's style among the warnings."""
+        found = [text for text in self.warnings or () if not text.startswith("PromQL info")]
+        return found or (["it marks the answer as partial"] if self.is_partial else [])
 
 
 @dataclass(frozen=True)
@@ -53,13 +59,37 @@ class Prometheus:
 
     async def query(self, expression: str, at: float) -> Sequence[Sample]:
         try:
-            answer = await self.send({"query": expression, "time": f"{at:.3f}"})
-            return _Answer.model_validate_json(answer).samples
+            body = await self.send({"query": expression, "time": f"{at:.3f}", **_WHOLE_ANSWERS})
+            answer = _Answer.model_validate_json(body)
         except (KubeError, aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error) or "it took too long"
+            cause = re.sub(r" ssl:<[^>]*>", "", str(error)) or "it took too long"
             raise InputError(f"the Prometheus at {self.name} cannot be read: {cause}") from error
         except ValidationError as error:
-            raise InputError(f"{self.name} does not answer as Prometheus; {_NAME_IT}") from error
+            raise InputError(
+                f"{self.name} does not answer as Prometheus; {service.NAME_IT}"
+            ) from error
+        if answer.doubts:
+            raise InputError(
+                f"the Prometheus at {self.name} gave only part of an answer, so hours would be "
+                f"missing: {answer.doubts[0][:300]}; try again once all its stores are up"
+            )
+        return answer.samples
+
+
+def _headers(given: Sequence[str]) -> dict[str, str]:
+    found = {}
+    for entry in given:
+        if not (parts := re.fullmatch(r"([A-Za-z0-9-]+) *[:=] *([ -~]*)", entry.strip())):
+            raise InputError("--header: write it as X-Scope-OrgID=team-a")
+        found[parts[1]] = parts[2]
+    return found
+
+
+def _trusting(file: Path | None) -> ssl.SSLContext:
+    try:
+        return ssl.create_default_context(cafile=file)
+    except OSError as error:
+        raise InputError(f"--prometheus-ca: {file} cannot be read as a PEM file") from error
 
 
 def _matchers(given: Sequence[str]) -> str:
@@ -73,7 +103,7 @@ def _matchers(given: Sequence[str]) -> str:
 
 
 async def _send_to(session: aiohttp.ClientSession, url: URL, query: Mapping[str, str]) -> bytes:
-    async with session.get(url, params=query) as response:
+    async with session.get(url.update_query(query)) as response:
         body = await response.read()
     if not response.ok:
         raise aiohttp.ClientError(
@@ -83,34 +113,23 @@ async def _send_to(session: aiohttp.ClientSession, url: URL, query: Mapping[str,
 
 
 @contextlib.asynccontextmanager
-async def _at_url(address: str, matchers: str) -> AsyncIterator[Prometheus]:
+async def _at_url(
+    address: str, matchers: str, flags: argparse.Namespace
+) -> AsyncIterator[Prometheus]:
     try:
         url = URL(address)
-        name = str(url.with_user(None))
+        name = str(url.with_user(None).with_query(None))
     except ValueError as error:
         raise InputError("--prometheus: write a URL as http://localhost:9090") from error
     token = None if url.user else os.environ.get("GPU_PROMETHEUS_TOKEN", "").strip()
     async with aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {token}"} if token else None,
+        headers=({"Authorization": f"Bearer {token}"} if token else {}) | _headers(flags.header),
+        connector=aiohttp.TCPConnector(ssl=_trusting(flags.prometheus_ca)),
         timeout=aiohttp.ClientTimeout(total=_QUERY_SECONDS),
         trust_env=True,
     ) as session:
-        endpoint = url.with_path(url.path.rstrip("/") + _QUERY_PATH)
+        endpoint = url.with_path(url.path.rstrip("/") + _QUERY_PATH).with_query(url.query)
         yield Prometheus(name, functools.partial(_send_to, session, endpoint), matchers)
-
-
-async def _only_service(client: kube.Client) -> str:
-    found = set()
-    for labels in _SERVICE_LABELS:
-        try:
-            services, _ = await client.list(resources.SERVICES, labels=labels)
-        except KubeError as error:
-            raise InputError(f"Prometheus cannot be looked for ({error}); {_NAME_IT}") from error
-        found |= {f"{s.key}:{s.spec['ports'][0]['port']}" for s in services if s.spec.get("ports")}
-    if len(found) != 1:
-        seen = f"several ({some(sorted(found), 5)})" if found else "none"
-        raise InputError(f"the report needs Prometheus, and the cluster has {seen}; {_NAME_IT}")
-    return found.pop()
 
 
 @contextlib.asynccontextmanager
@@ -118,7 +137,7 @@ async def connect(flags: argparse.Namespace) -> AsyncIterator[Prometheus]:
     address = (flags.prometheus or os.environ.get("GPU_PROMETHEUS", "")).strip()
     matchers = _matchers(flags.match)
     if address.startswith(("http://", "https://")):
-        async with _at_url(address, matchers) as source:
+        async with _at_url(address, matchers, flags) as source:
             yield source
         return
     if address and not _SERVICE.fullmatch(address):
@@ -126,10 +145,10 @@ async def connect(flags: argparse.Namespace) -> AsyncIterator[Prometheus]:
             f"--prometheus: {quoted(address)} is not valid; write a URL, as http://localhost:9090, "
             "or a Service, as monitoring/prometheus-operated:9090"
         )
+    if flags.header or flags.prometheus_ca:
+        raise InputError("--header and --prometheus-ca need a URL in --prometheus")
     async with kube.connect("kubectl-gpu", flags.kubeconfig, flags.context) as client:
-        address = address or await _only_service(client)
-        namespace, _, service = address.partition("/")
-        path = f"{resources.SERVICES.collection(namespace)}/{service}/proxy{_QUERY_PATH}"
-        yield Prometheus(
-            address, lambda query: client.transport.request("GET", path, query=query), matchers
-        )
+        address = address or await service.only_one(client)
+        path = await service.proxy_path(client, address) + _QUERY_PATH
+        request = functools.partial(client.transport.request, "GET", path, seconds=_QUERY_SECONDS)
+        yield Prometheus(address, lambda query: request(query=query), matchers)

@@ -1,22 +1,26 @@
 """From the counters' gains to the rows of a report. None always means unknown."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from gpu_core.runtime.gpu_seconds import GUARANTEED
 from kubectl_gpu.commands.hours.counters import Count, Values
 from kubectl_gpu.commands.hours.prices import Prices
 
-KEYS = ("team", "namespace", "model")
+KEYS = ("team", "namespace", "user", "model")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The GPU-hours of one team and namespace on one model."""
+    """The GPU-hours of one team, namespace and user on one model."""
 
     team: str
     namespace: str
     model: str
+    user: str
+    terms: str
+    """Of its held hours. A release before 0.3.0 counted neither them nor users."""
     held: float = 0
     used: float = 0
     idle: float = 0
@@ -33,20 +37,26 @@ def _hours(values: Values) -> Mapping[tuple[str, str], float]:
     return sums
 
 
-def entries(count: Count) -> Iterator[Entry]:
-    """The report's entries. A namespace that changed teams has its use divided as its held time is."""
+def entries(count: Count, *, by_user: bool) -> Iterator[Entry]:
+    """The report's entries. A namespace that changed teams has its use divided as its held time is.
+
+    The nodes measure use by namespace. So where that has several users, each one's is unknown.
+    """
     held, used, idle = map(_hours, (count.held, count.used, count.idle))
-    for series, seconds in count.held.items():
-        if seconds > 0:
-            key, hours = (series.namespace, series.model), seconds / 3600
-            # Nodes are scraped at other moments than the leader, and may seem to have a bit more.
-            part = hours / max(held[key], used[key] + idle[key])
-            yield Entry(series.team, *key, hours, used[key] * part, idle[key] * part)
+    holdings = {series: seconds for series, seconds in count.held.items() if seconds > 0}
+    users = Counter(key[:2] for key in {(s.namespace, s.model, s.user) for s in holdings})
+    for series, seconds in holdings.items():
+        key, hours = (series.namespace, series.model), seconds / 3600
+        # Nodes are scraped at other moments than the leader, and may seem to have a bit more.
+        part = 0 if by_user and users[key] > 1 else hours / max(held[key], used[key] + idle[key])
+        whose = (series.team, *key, series.user, series.terms)
+        yield Entry(*whose, hours, used[key] * part, idle[key] * part)
     apart = {"lost": count.lost, "suspended": count.suspended, "won_back": count.won_back}
     for kind, values in apart.items():
         for series, seconds in values.items():
             if seconds > 0:
-                yield Entry(series.team, series.namespace, series.model, **{kind: seconds / 3600})
+                amount = {kind: seconds / 3600}
+                yield Entry(series.team, series.namespace, series.model, series.user, "", **amount)
 
 
 @dataclass(frozen=True)
@@ -62,6 +72,9 @@ class Figures:
     lost: float
     suspended: float
     won_back: float
+    guaranteed: float | None
+    borrowed: float | None
+    """These two make up `held` as well."""
 
     @classmethod
     def of(cls, entries: Sequence[Entry], prices: Mapping[str, float | None]) -> "Figures":
@@ -70,6 +83,8 @@ class Figures:
         charged = [entry for entry in entries if entry.held]
         priced = [(entry, price) for entry in charged if (price := prices[entry.model]) is not None]
         is_priced, is_measured = len(priced) == len(charged), used + idle > 0 or not held
+        has_terms = all(entry.terms for entry in charged)
+        guaranteed = sum(entry.held for entry in charged if entry.terms == GUARANTEED)
         return cls(
             held,
             used if is_measured else None,
@@ -80,6 +95,8 @@ class Figures:
             sum(entry.lost for entry in entries),
             sum(entry.suspended for entry in entries),
             sum(entry.won_back for entry in entries),
+            guaranteed if has_terms else None,
+            max(0, held - guaranteed) if has_terms else None,
         )
 
 

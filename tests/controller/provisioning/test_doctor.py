@@ -184,7 +184,7 @@ def test_kueues_own_way_to_ask_for_nodes_is_warned_of():
 @pytest.mark.slow
 def test_the_command_finds_an_autoscaler_by_its_deployment(api):
     add_node(api, "a", labels=AWS)
-    assert "ok    autoscaler" in api.gpu("doctor")
+    assert "none  autoscaler: none was found" in api.gpu("doctor")
     api.create(
         make.deployment("ca", 0, containers=[{"name": "c", "image": "cluster-autoscaler:v1.36.1"}])
     )
