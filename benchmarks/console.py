@@ -49,7 +49,12 @@ def _usage(number: int) -> UsageReport:
             usual_compute_percent=percent,
         )
         return PodUsage(
-            namespace=namespace, name=name, memory_mib=mib, compute_percent=percent, history=history
+            namespace=namespace,
+            name=name,
+            memory_mib=mib,
+            compute_percent=percent,
+            compute_share_percent=percent,
+            history=history,
         )
 
     gpus = []

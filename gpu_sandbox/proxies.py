@@ -22,7 +22,10 @@ def objects_for(sandbox: Sandbox, documents: list[Json]) -> list[Json]:
     services = (document for document in documents if document["kind"] == "Service")
     service = next(s for s in services if s["metadata"]["name"].endswith("-tenants"))
     account = service["metadata"]["name"].removesuffix("tenants") + "controller"
-    labels, port = {"app": _NAME}, control_plane.port(sandbox, "controller")
+    port = control_plane.port(sandbox, "controller")
+    # Kubernetes makes no endpoint of a pod that is on no node. It mirrors this into a slice.
+    target = {"kind": "Pod", "namespace": sandbox.namespace, "name": _NAME}
+    subset = {"addresses": [{"ip": NODE_ADDRESS, "targetRef": target}], "ports": [{"port": port}]}
     pod = {
         "schedulerName": "none",
         "serviceAccountName": account,
@@ -37,11 +40,17 @@ def objects_for(sandbox: Sandbox, documents: list[Json]) -> list[Json]:
     return [
         role | {"rules": [{"apiGroups": [""], "resources": ["nodes/proxy"], "verbs": ["get"]}]},
         role | binding,
-        service | {"spec": {"selector": labels, "ports": [{"port": 80, "targetPort": port}]}},
+        service | {"spec": {"ports": [{"port": 80, "targetPort": port}]}},
+        {
+            "apiVersion": "v1",
+            "kind": "Endpoints",
+            "metadata": service["metadata"],
+            "subsets": [subset],
+        },
         {
             "apiVersion": "v1",
             "kind": "Pod",
-            "metadata": {"name": _NAME, "namespace": sandbox.namespace, "labels": labels},
+            "metadata": {"name": _NAME, "namespace": sandbox.namespace},
             "spec": pod,
         },
     ]

@@ -190,7 +190,11 @@ class Transport:
                     raise
 
     async def lines(
-        self, path: str, query: Mapping[str, str], silence_seconds: float, accept: str
+        self,
+        path: str,
+        query: Mapping[str, str],
+        silence_seconds: float,
+        accept: str = "application/json",
     ) -> AsyncIterator[bytes]:
         timeout = aiohttp.ClientTimeout(
             total=None, connect=_REQUEST_SECONDS, sock_read=silence_seconds

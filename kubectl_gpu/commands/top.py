@@ -132,7 +132,7 @@ def _is_idle(entry: dict[str, Any], least_seconds: float) -> bool:
 def _row(entry: dict[str, Any], least_idle_seconds: float) -> list[str]:
     used = "?" if entry["memoryMib"] is None else format_mib(entry["memoryMib"])
     if "pid" in entry:
-        return [f"! process {entry['pid']}", entry["gpu"], used, "?", "no claim owns it"]
+        return [f"! process {entry['pid']}", entry["gpu"], used, "?", "-", "no claim owns it"]
     busy = "?" if entry["computePercent"] is None else f"{entry['computePercent']}%"
     notes = ["over its limit"] if entry["overLimit"] else []
     if entry["computeEstimated"]:
@@ -148,7 +148,8 @@ def _row(entry: dict[str, Any], least_idle_seconds: float) -> list[str]:
         f"{'! ' if entry['overLimit'] else ''}{entry['namespace']}/{entry['name']}",
         entry["gpu"],
         f"{used}/{format_mib(own) if (own := entry['grantedMib'] or entry['shareMib']) else '-'}",
-        f"{busy}/{entry['grantedPercent']}%" if entry["grantedPercent"] else f"{busy}/-",
+        busy,
+        f"{entry['grantedPercent']}%" if entry["grantedPercent"] else "-",
         "; ".join(notes),
     ]
 
@@ -177,7 +178,7 @@ def _advice(found: Finding | None) -> dict[str, Any]:
 
 def _show(entries: Sequence[dict[str, Any]], least_idle_seconds: float) -> None:
     rows = (_row(entry, least_idle_seconds) for entry in entries)
-    text.table([["POD", "GPU", "MEMORY", "COMPUTE", "NOTE"], *rows])
+    text.table([["POD", "GPU", "MEMORY", "BUSY", "CAP", "NOTE"], *rows])
     # A pod that has only paused is not told to stop.
     advised = (e for e in entries if e.get("advice"))
     lasting = (e for e in advised if e["idleSince"] is None or _is_idle(e, least_idle_seconds))

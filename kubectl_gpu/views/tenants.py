@@ -58,7 +58,7 @@ class TypeRoom:
 
 def describe(room: free_room.Room) -> str:
     """For a reader who may use it."""
-    mode = "" if room.mode == "Exclusive" else f" under {room.mode}"
+    mode = "" if room.mode == "Exclusive" else f" {room.mode}"
     return f"{room.size}{mode}" + (f", with {' and '.join(room.terms)}" if room.terms else "")
 
 

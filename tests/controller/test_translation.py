@@ -46,7 +46,7 @@ HONOURED = [
     (pod({"nvidia.com/mig-1g.10gb": 1}), "1: MIG 1g.10gb"),
     (pod({"nvidia.com/mig-1g.10gb.shared": 1}), "1: MIG 1g.10gb TimeSlicing 1 of 4 seats"),
     (pod({"nvidia.com/gpu-10gb": 1}), "1: MPS 10Gi"),
-    (pod({MEM: "3k", CORES: 30, "nvidia.com/gpumem-percentage": 50}), "0: MPS 30% 2.9Gi"),
+    (pod({MEM: "3k", CORES: 30, "nvidia.com/gpumem-percentage": 50}), "0: MPS 30% 3000Mi"),
     (pod({MEM: 2048, CORES: 100}), "0: whole GPU MPS 100% 2Gi"),
     (pod({"volcano.sh/vgpu-number": 2}), "0: whole GPU; 1: whole GPU"),
     (pod({"volcano.sh/vgpu-memory": 2048, "volcano.sh/vgpu-cores": 30}), "0: MPS 30% 2Gi"),
@@ -72,7 +72,7 @@ HONOURED = [
     (pod(SHARE, {"nvidia.com/vgpu-mode": "hami-core"}), "1: MPS 8Gi"),
     (pod(SHARE, {"hami.io/gpu-scheduler-policy": "mutex"}), "0: whole GPU MPS 8Gi"),
     (pod(SHARE, {"hami.io/node-scheduler-policy": "binpack"}), "1: MPS 8Gi"),
-    (pod(notes={"gpu-fraction": "0.125", "mps": "true"}), "0: MPS 1.8Gi"),
+    (pod(notes={"gpu-fraction": "0.125", "mps": "true"}), "0: MPS 1864Mi"),
     (pod(notes={"gpu-memory": "2048", "gpu-fraction-container-name": "main"}), "0: MPS 2Gi"),
     (
         pod(notes={"gpu-memory": "2048", "gpu-fraction-num-devices": "2"}),
@@ -88,7 +88,7 @@ BY_NODE_LABELS = [
     (*selecting({"cloud.google.com/gke-gpu-partition-size": "1g.10gb"}), "1: MIG 1g.10gb"),
     (*selecting(GKE), "0: TimeSlicing 1 of 3 seats"),
     (*selecting(SLICED), "0: TimeSlicing 1 of 8 seats"),
-    (*selecting(SLICED | {STRATEGY: "mps"}), "0: MPS 12% 1.7Gi"),
+    (*selecting(SLICED | {STRATEGY: "mps"}), "0: MPS 12% 1789Mi"),
     (*selecting({"ack.node.gpu.schedule": "mps"}, {"aliyun.com/gpu-mem": 2}), "0: MPS 2Gi"),
 ]
 

@@ -6,6 +6,7 @@ import time
 from datetime import UTC, datetime
 
 import pytest
+from ruamel.yaml import YAML
 
 from gpu_sandbox import control_plane, driver, sources
 from tests.support import make, prometheus
@@ -53,6 +54,11 @@ def test_every_dashboard_query_returns_data_and_follows_its_filters(cluster, val
     cluster.start("waiting")
     busy = 'gpu_dra_used_compute_ratio{pod="busy", node="node-1", index="0"}'
     eventually(lambda: values(busy) == ["0.4"])
+    of_share = 'gpu_dra_used_share_ratio{pod="busy", resource="memory"}'
+    assert values(of_share) == ["0.25"]
+    (trigger,) = YAML(typ="safe").load(ROOT / "examples/recipes/keda.yaml")["spec"]["triggers"]
+    scaled_by = trigger["metadata"]["query"].replace("default", cluster.namespace)
+    eventually(lambda: values(scaled_by.replace("vllm-.*", "busy").replace("2m", "2s")) == ["0.4"])
     dashboard = json.loads((sources.CHART / "files/dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     chosen = {

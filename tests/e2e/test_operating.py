@@ -25,13 +25,14 @@ def test_top_marks_pods_over_their_limit_and_strays_and_never_shows_unknown_as_z
         f"{cluster.namespace}/greedy",
         "node-1/0",
         "5Gi/4Gi",
-        "35%/50%",
+        "35%",
+        "50%",
         "over",
         "its",
         "limit",
     ]
-    assert rows[1][3:] == ["node-1/0", "300Mi", "?", "no", "claim", "owns", "it"]
-    assert rows[2][2:] == ["?/4Gi", "?/50%"]
+    assert rows[1][3:] == ["node-1/0", "300Mi", "?", "-", "no", "claim", "owns", "it"]
+    assert rows[2][2:] == ["?/4Gi", "?", "50%"]
 
 
 def test_drain_respects_a_disruption_budget_and_moves_the_pods(cluster):

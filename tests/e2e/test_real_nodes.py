@@ -86,7 +86,7 @@ def test_top_marks_compute_that_is_an_estimate(cluster):
         uid = cluster.start(name, make.mps(25, "2Gi"))["metadata"]["uid"]
         cluster.running(name)
         cluster.tamper().add_process(0, 512, uid, busy_percent)
-    assert " ".join(cluster.gpu("top").split()).count("~40%/25% compute is an estimate") == 2
+    assert " ".join(cluster.gpu("top").split()).count("~40% 25% compute is an estimate") == 2
 
 
 def test_memory_that_no_claim_owns_is_taken_and_shown(cluster):

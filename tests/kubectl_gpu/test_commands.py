@@ -34,6 +34,7 @@ def test_list_and_describe_show_strategy_bookings_holders_and_what_still_fits(ap
     assert lines(api.gpu("list")) == [
         "GPU MODEL STRATEGY MEMORY COMPUTE FREE",
         "a/0 A100-40GB MPS #.... 10/39Gi ##... 50% 50% 29.4Gi",
+        f"+ free only for namespace {api.namespace}, with the same image",
         f"- {api.namespace}/p0 MPS 50% 10Gi",
         "a/1 L4 TimeSlicing ..... 0/22Gi #.... 25% 3 seats",
         f"- {api.namespace}/p1 TimeSlicing 1 of 4 seats",
@@ -41,12 +42,12 @@ def test_list_and_describe_show_strategy_bookings_holders_and_what_still_fits(ap
         f"- {api.namespace}/p2 MIG 3g.40gb",
         "a/3 T4 idle ..... 0/14Gi ..... 0% whole GPU",
         "",
-        "MODEL GPUS IN USE IDLE CLOSED BOOKED MEMORY",
-        "A100-40GB 1 1 0 0 0.50 (50%) 10/39Gi",
-        "H100 80GB 1 1 0 0 0.50 (50%) 40/79Gi",
-        "L4 1 1 0 0 0.25 (25%) 0/22Gi",
-        "T4 1 0 1 0 0.00 (0%) 0/14Gi",
-        "Total 4 3 1 0 1.25 (31%) 50/155Gi",
+        "MODEL GPUS IN USE HELD IDLE CLOSED BOOKED MEMORY",
+        "A100-40GB 1 1 0 0 0 0.50 (50%) 10/39Gi",
+        "H100 80GB 1 1 0 0 0 0.50 (50%) 40/79Gi",
+        "L4 1 1 0 0 0 0.25 (25%) 0/22Gi",
+        "T4 1 0 0 1 0 0.00 (0%) 0/14Gi",
+        "Total 4 3 0 1 0 1.25 (31%) 50/155Gi",
     ]
     assert api.event("p0", "Granted").startswith("a/0 (gpu-")
     assert 'index="2",node="a"} 0.5' in api.fetch("controller", "/metrics")
@@ -160,11 +161,12 @@ def test_a_tenant_gets_an_answer_and_no_other_tenants_names(api):
     api.waiting("stuck", "NoRoom")
     file = api.tenant_kubeconfig()
     answers = [
-        api.gpu(*words, f"--kubeconfig={file}")
-        for words in (["list"], ["top"], ["why", "stuck"], ["describe", "a/0"])
+        api.gpu(*words, f"--kubeconfig={file}") for words in (["list"], ["top"], ["why", "stuck"])
     ]
-    assert lines(answers[0])[1] == "mine a MPS 10% 1Gi"
-    assert lines(answers[1])[1] == f"{api.namespace}/mine a ?/1Gi ?/10%"
+    assert lines(answers[0])[-1] == "mine a MPS 10% 1Gi"
+    assert re.fullmatch(rf"{api.namespace}/mine a/. \?/1Gi \? 10%", lines(answers[1])[1])
+    refused = api.attempt("kubectl", "gpu", "describe", "a/0", f"--kubeconfig={file}")
+    assert (refused.returncode, "`kubectl gpu list` shows" in refused.stderr) == (1, True)
     assert "taken whole" in answers[2]
     assert "secret-project" not in "".join(answers)
 
@@ -198,6 +200,7 @@ def other_team(api):
 
 
 TAINT = {"spec": {"taints": [{"key": "team", "value": "x", "effect": "NoSchedule"}]}}
+PROBES = itertools.count()
 TEN = make.mps(memory="10Gi")
 WHY = {
     "NoRoom": (hold(None, None), asking(), "2 GPUs: taken whole", True),
@@ -252,15 +255,24 @@ WHY = {
 }
 
 
+def waits_at_last(api):
+    """The controller may see a pod before a change to the node, and then places it."""
+    name = f"probe-{next(PROBES)}"
+    api.start(name)
+    status = eventually(lambda: api.condition(name).get("status"))
+    api.delete("pods", name, grace=0)
+    return status == "False"
+
+
 @pytest.mark.parametrize("reason", WHY)
 def test_why(api, reason):
     arrange, ask, words, can_help = WHY[reason]
     add_node(api, "a", "t4:2")
     arrange(api)
     if reason in ("Taint", "Cordoned", "Unhealthy"):
-        # The controller may see a pod before a change to the node. This one can never be placed.
-        api.start("probe", request={"count": 3})
-        api.waiting("probe", reason)
+        eventually(lambda: waits_at_last(api))
+        api.start("vast", make.mps(memory="500Gi"))
+        api.waiting("vast", "TooLarge")
     ask(api)
     if reason not in ("NotTranslated", "Scheduler"):
         api.waiting("it", reason)

@@ -43,6 +43,8 @@ def test_it_says_how_many_would_start_where_and_at_what_cost_and_writes_nothing(
         "- cost: 24Gi; team vision would use 24Gi (guaranteed: 16Gi; limit: 24Gi) - 1 would wait "
         "(BudgetLimit): GpuBudget vision: limit.memory: needs 6Gi; 24Gi of 24Gi is used or held; "
         "its start is not known: a pod of web has no time limit "
+        "Waiting can help: it starts when others end. They have to count against that same limit, "
+        "unless an administrator raises the limit. "
         "! NoRoomToSurge: a rolling update starts a new pod before it ends an old one, and there "
         "would be no room for that pod; set strategy.rollingUpdate.maxUnavailable: 1, or "
         "strategy.type: Recreate"
@@ -177,12 +179,12 @@ def test_it_names_the_pods_that_would_be_evicted_and_frees_a_workloads_own(api):
     assert "deletionTimestamp" not in api.list("pods")[0]["metadata"]
 
 
-def test_a_tenant_gets_the_checks_and_is_told_why_there_is_no_count(api):
+def test_a_tenant_gets_the_checks_and_is_told_what_the_count_leaves_out(api):
     add_node(api, "a")
     flag = f"--kubeconfig={api.tenant_kubeconfig()}"
     done = run(api, as_text([make.asking(make.job("train", 2), "1")]), flag)
     text = " ".join(done.stdout.split())
-    assert (done.returncode, "NoGang" in text, "you may not see the whole cluster" in text) == (
+    assert (done.returncode, "NoGang" in text, "this leaves out evictions" in text) == (
         0,
         True,
         True,

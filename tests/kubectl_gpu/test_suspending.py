@@ -13,6 +13,7 @@ from gpu_core import names
 from gpu_core.api.suspension import Suspension, Wish
 from gpu_core.k8s.pod import Pod
 from kubectl_gpu.commands.suspending import known_at_once, outcome_of
+from kubectl_gpu.reading.controller import DOWN
 from kubectl_gpu.views.answers import answer_for
 from tests.support import console, make
 from tests.support.cluster import eventually
@@ -161,11 +162,12 @@ def test_each_step_is_shown_and_only_a_suspended_pods_room_is_free(api):
     assert (
         "1 suspended pod has given up 1.00 GPUs. Others have booked 0.00" in attempt(api, "list")[1]
     )
-    assert attempt(api, "top", as_tenant)[1].count("?/- ?/- suspended") == 1
+    assert attempt(api, "top", as_tenant)[1].count("?/- ? - suspended") == 1
     assert attempt(api, "why", as_tenant)[1] == (
         f"Pod {api.namespace}/notebook is suspended (Suspended). - it was suspended as idle 3h "
         "ago, and its GPU memory is in host RAM - it sleeps, and asks for its GPU again when its "
-        f"CPU use rises, or after `kubectl gpu resume -n {api.namespace} notebook`"
+        f"CPU use rises, or after `kubectl gpu resume -n {api.namespace} notebook` warning: {DOWN}; "
+        "an administrator can run `kubectl gpu doctor`"
     )
     assert f"{api.namespace}/notebook evicted" in api.gpu("drain", "a", "--force", "--dry-run")
 

@@ -1,6 +1,7 @@
 """`kubectl gpu ui` as a process, and a browser to look at it with."""
 
 import contextlib
+import shlex
 import signal
 import subprocess
 
@@ -34,9 +35,16 @@ def serving(*command, **options):
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(sandbox=None):
+    """With a sandbox, it runs in that one's network."""
+    options = browser.launch_options()
+    if sandbox:
+        command = shlex.join(sandbox.inside([options["executable_path"]]))
+        options["executable_path"] = script = sandbox.folder / "cache/chromium"
+        script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        script.chmod(0o755)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(**browser.launch_options())
+        yield playwright.chromium.launch(**options)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from gpu_core.runtime import gpu_seconds
 from gpu_core.runtime.clock import Clock
 from gpu_core.runtime.gpu_seconds import BORROWED, GUARANTEED, GpuSeconds, Labels
 from gpu_core.runtime.pacing import Pacer
-from gpu_core.runtime.steps import Steps
+from gpu_core.runtime.steps import Steps, finish
 
 _COUNT_SECONDS = 1.0
 # A process that has been frozen for longer has lost its lease, and the next leader counts that time.
@@ -202,7 +202,9 @@ class HeldTime:
     async def run(self) -> None:
         pacer = Pacer(self._clock.cpu)
         while True:
-            await pacer.run(self.count())
+            if self._stale_nodes:
+                await pacer.run(self._refresh())
+            finish(self.count())
             await anyio.sleep(_COUNT_SECONDS)
 
     def count(self) -> Steps[None]:

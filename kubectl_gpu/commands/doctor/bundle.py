@@ -79,6 +79,16 @@ class Bundle:
             if is_controller or pod.spec.node_name in nodes[:_MAX_NODES]:
                 await self._add_logs(pod)
 
+    async def _app_name(self, classes: Sequence[KubeObject]) -> str:
+        """The label of the driver's own objects, which the chart value nameOverride changes."""
+        notes = next(
+            (item.metadata.annotations for item in classes if item.key == names.GPU_CLASS), {}
+        )
+        namespace, _, name = notes.get(names.TENANT_SERVICE, "").partition("/")
+        scope = {"namespace": namespace, "fields": f"metadata.name={name}"}
+        services = await self._list(resources.SERVICES, **scope) if name else []
+        return next((s.metadata.labels.get(_NAME, "") for s in services), "gpu-dra-driver")
+
     async def collect(self, troubled: Collection[str]) -> None:
         """The logs of the `troubled` nodes come first."""
         session = self._session
@@ -99,8 +109,7 @@ class Bundle:
         chosen = sorted((node.key for node in nodes), key=lambda name: name not in troubled)
         classes = await self._list(resources.CLASSES)
         self._add_items("deviceclasses", classes)
-        labels = next((item.metadata.labels for item in classes if item.key == names.GPU_CLASS), {})
-        await self._add_driver(labels.get(_NAME, "gpu-dra-driver"), chosen)
+        await self._add_driver(await self._app_name(classes), chosen)
 
     def write(self, file: Path) -> None:
         files = self._files | {"missing.txt": "".join(f"{line}\n" for line in self.missing)}

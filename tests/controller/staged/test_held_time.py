@@ -1,5 +1,7 @@
 """The leader's counters of held GPU time."""
 
+from collections import Counter
+
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -7,11 +9,33 @@ from tests.support import make
 from tests.support.staged_plugins import StagedPlugins
 
 
-def scraped(stage, name):
-    """By team and namespace."""
-    text = stage.loop.run_until_complete(stage.leader.scrape()).decode()
-    samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
-    return {(s.labels["team"], s.labels["namespace"]): s.value for s in samples if s.name == name}
+def scraped(stage, name, by=("team", "namespace")):
+    text, sums = stage.loop.run_until_complete(stage.leader.scrape()).decode(), Counter()
+    for sample in (s for family in text_string_to_metric_families(text) for s in family.samples):
+        if sample.name == name:
+            sums[tuple(sample.labels[label] for label in by)] += sample.value
+    return dict(sums)
+
+
+def test_one_gpu_is_one_gpu_hour_by_user_and_guaranteed_as_far_as_the_budget_goes(stage):
+    stage.node("a", "h100:2")
+    stage.api.put("gpubudgets", make.budget("vision", ["team"], "40Gi", userLabel="user"))
+    stage.lead()
+    for user, spec in {"ann": make.mps(80, "8Gi"), "bo": make.mps(20, "64Gi")}.items():
+        stage.running(user, spec | make.on_index(0), labels={"user": user})
+    stage.running("guest", None, "other")
+    name = "gpu_dra_held_gpu_seconds_total"
+    before = {by: Counter(scraped(stage, name, by)) for by in (("user",), ("team", "terms"))}
+    stage.run(1000)
+    users, terms = (dict(Counter(scraped(stage, name, by)) - old) for by, old in before.items())
+    assert users == pytest.approx({("ann",): 500, ("bo",): 500, ("namespace/other",): 1000}, abs=2)
+    assert (terms["", "borrowed"], ("", "guaranteed") in terms) == (
+        pytest.approx(1000, abs=2),
+        False,
+    )
+    assert terms["vision", "guaranteed"] + terms["vision", "borrowed"] == pytest.approx(1000, abs=2)
+    # Its budget counts both shares in full, at 128Gi, of which 40Gi are guaranteed.
+    assert terms["vision", "guaranteed"] == pytest.approx(1000 * 40 / 128, abs=2)
 
 
 def test_shares_count_as_their_parts_for_the_team_of_the_time_and_outlast_their_pods(stage):

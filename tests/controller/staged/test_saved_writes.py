@@ -8,8 +8,9 @@ from controller.admission.mirror import Mirror
 from controller.admission.translation import own_claims, templates
 from gpu_core.client.client import Client
 from gpu_core.client.errors import RefusedError, UnavailableError
+from gpu_core.client.informer import Store
 from gpu_core.k8s.pod import Pod
-from kubectl_gpu.commands import why
+from kubectl_gpu.views.waiting import Around, Waiting
 from tests.support import make
 from tests.support.stage import GATE
 
@@ -40,7 +41,10 @@ def test_a_gang_that_pours_in_has_one_pod_say_why_and_why_gives_that_for_all(sta
     arrive(stage, names[:-1], 100, 0.05)
     assert [name for name in names[:-1] if stage.reason(name)] == ["p0"]
     pods = [Pod.model_validate(pod) for pod in stage.api.objects["pods"].values()]
-    assert {answer.reason for _, answer in why._waiting(pods, {})} == {"GangIncomplete"}
+    waiting = Waiting(store := Store(), Around({}, {}, {}, lambda _: False))
+    for pod in pods:
+        store.put(pod)
+    assert {waiting.answer(pod).reason for pod in pods} == {"GangIncomplete"}
     arrive(stage, names[-1:], 100, 6)
     assert all(list(stage.events(name)) == ["Granted"] for name in names[1:])
     assert not any(map(stage.is_gated, names))

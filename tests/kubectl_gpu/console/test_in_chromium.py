@@ -90,7 +90,7 @@ def part(inner, outer):
 def test_the_fleet_has_totals_and_shares_with_their_real_use(cluster, page):
     expect(page.locator("h1")).to_have_text("3 GPUs, 48% booked")
     expect(row(page, "A100-40GB")).to_have_text(
-        words("1", "1", "0", "0", "0.95 (95%)", "32 of 39Gi")
+        words("1", "1", "0", "0", "0", "0.95 (95%)", "32 of 39Gi")
     )
     busy = page.locator("a.share", has_text="busy")
     expect(busy).to_have_accessible_name(
@@ -207,13 +207,78 @@ def test_waste_names_the_idle_and_the_size_to_ask_for(cluster, page):
     expect(page.locator("#idle tbody tr")).to_have_text(
         [words("/asleep", "speech", "no process", "0.2")]
     )
-    # All of the MPS server's 20 % may be this pod's, so the size has to allow for that.
+    expect(page.locator("#idle tbody tr")).to_contain_text("delete it or scale its owner down")
     expect(page.locator("#oversized tbody tr")).to_have_text(
-        [words("/roomy", "MPS 50% 20Gi", "2Gi", "20%", "25%,3Gi")]
+        [words("/roomy", "MPS 50% 20Gi", "2Gi", "20%", "3Gi")]
     )
     expect(page.locator("main .notice")).to_contain_text("The compute of 1 pod is unknown")
     page.locator("[name=least]").select_option("3600")
     expect(page.locator("tbody tr")).to_have_count(0)
+    expect(page.locator("h1")).to_contain_text("match the filters")
+
+
+@pytest.mark.parametrize(
+    ("view", "text", "found"),
+    [
+        ("", "held", "H100"),
+        ("", "3g.40gb", "H100"),
+        ("", "whole gpu", "T4"),
+        ("queue", "will not help", "hopeless"),
+        ("waste", "delete it", "asleep"),
+    ],
+)
+def test_search_finds_what_is_on_the_page(page, address, view, text, found):
+    page.goto(f"{address}?view={view}")
+    page.locator("[name=q]").fill(text)
+    expect(page.locator("tbody tr" if view else ".gpu")).to_have_text([re.compile(found)])
+
+
+def test_a_filter_says_where_a_size_fits_for_a_namespace(cluster, page):
+    page.get_by_label("Namespace").select_option(cluster.speech)
+    for size, gpus in {"2Gi": ["0", "2"], "10Gi": ["2"], "20Gi": [], "20 GB": []}.items():
+        page.get_by_label("Fits").fill(size)
+        expect(page.locator("h1")).to_contain_text(f"with room for {size} in {cluster.speech}")
+        expect(page.locator(".gpu .which a")).to_have_text([re.compile(f"^{n} ") for n in gpus])
+    expect(page.locator("#notes")).to_contain_text("'20 GB' is not a size")
+
+
+def test_focus_stays_with_its_pod_as_rows_change_places_and_back_returns_there(cluster, page):
+    page.set_viewport_size({"width": 360, "height": 400})
+    page.get_by_role("link", name="Queue").click()
+    link = page.get_by_role("link", name=f"{cluster.speech}/hopeless")
+    link.focus()
+    link.evaluate("link => { link.onblur = () => { window.hasBlurred = true; }; }")
+    cluster.start("ahead", make.on_index(0))
+    expect(page.locator("tbody tr")).to_have_text(
+        [words("large"), words("ahead"), words("hopeless")]
+    )
+    cluster.remove("ahead")
+    expect(page.locator("tbody tr")).to_have_count(2)
+    expect(link).to_be_focused()
+    assert not page.evaluate("window.hasBlurred")
+    scrolled = page.evaluate("scrollY")
+    page.keyboard.press("Enter")
+    expect(page.locator("h1")).to_contain_text("Pod ")
+    page.go_back()
+    expect(link).to_be_focused()
+    assert page.evaluate("scrollY") == scrolled > 0
+
+
+def test_a_pod_over_its_limit_is_marked_and_a_new_team_changes_no_colour(cluster, page):
+    colour = page.locator("a.share", has_text="busy").get_attribute("class").split()
+    cluster.create(make.budget("aardvark", None))
+    uid = cluster.get("pods", "busy", cluster.vision)["metadata"]["uid"]
+    pid = cluster.machine().add_process(0, 2100, uid, 0)
+    try:
+        expect(page.locator(".mark.fault")).to_have_text(
+            f"! {cluster.vision}/busy is over its memory limit"
+        )
+        expect(page.locator("[name=team]")).to_contain_text("aardvark")
+        assert set(colour) < set(page.locator("a.share.over").get_attribute("class").split())
+    finally:
+        cluster.machine().end_process(pid)
+        cluster.delete("gpubudgets", "aardvark")
+    expect(page.locator(".mark.fault")).to_have_count(0)
 
 
 CONTRAST = """(element) => {
@@ -232,35 +297,42 @@ CONTRAST = """(element) => {
 }"""
 
 
-@pytest.mark.parametrize(("scheme", "width"), [("light", 1400), ("dark", 390)])
+@pytest.mark.parametrize(("scheme", "width"), [("light", 1400), ("dark", 360)])
 def test_all_text_has_the_contrast_that_wcag_asks_and_fits_the_window(
     chromium, address, scheme, width
 ):
     options = {"color_scheme": scheme, "viewport": {"width": width, "height": 800}}
     with console.opened(chromium, address, **options) as page:
-        for view in ("", "teams", "queue", "waste"):
-            page.goto(f"{address}?view={view}")
+        for view in ("", "view=teams", "view=queue", "view=waste", "gpu=node-1/0"):
+            page.goto(f"{address}?{view}")
             texts = page.locator("#page :is(a, b, h1, td, th, .badge, .mark, .dim, .notice)")
             assert min(texts.evaluate_all(f"(all) => all.map({CONTRAST})")) >= 4.5, view
             assert page.evaluate("document.documentElement.scrollWidth") == width, view
+            sideways = (
+                "(all) => all.filter((panel) => panel.scrollWidth > panel.clientWidth).length"
+            )
+            assert page.locator(".panel").evaluate_all(sideways) == 0, view
 
 
 def test_a_tenant_sees_what_list_shows_them_and_no_other_teams_names(cluster, chromium):
     kubeconfig = cluster.tenant_kubeconfig(cluster.speech)
     listed = json.loads(cluster.gpu("list", "-ojson", f"--kubeconfig={kubeconfig}"))["holders"]
     with serving(kubeconfig) as address, console.opened(chromium, address) as page:
-        expected = [words(h["pods"][0], h["node"], h["share"], "unknown") for h in listed]
-        expect(page.locator("tbody tr")).to_have_text(expected)
+        expected = [words(h["pods"][0], h["node"], h["share"]) for h in listed]
+        expect(page.locator("#pods tbody tr")).to_have_text(expected)
         assert len(expected) == 2
+        expect(row(page, "sliced")).to_contain_text("30Gi")
+        expect(row(page, "nvidia-tesla-t4")).to_contain_text("1 \u00d7 whole GPU")
         for search, said in {
             "view=teams": "48Gi",
             "view=queue": "hopeless",
-            "view=waste": "Use is unknown",
-            f"pod={cluster.speech}/asleep": "Memory in use unknown",
+            "fits=10Gi": "With room for 10Gi",
+            "view=waste": "asleep",
+            f"pod={cluster.speech}/asleep": "Memory in use 0Mi",
             "gpu=node-1/0": "you may not see it",
         }.items():
             page.goto(f"{address}?{search}")
-            assert said in " ".join(page.locator("main").inner_text().split())
+            expect(page.locator("main")).to_contain_text(said, use_inner_text=True)
             assert not re.search(f"vision|busy|roomy|large|{cluster.vision}\\b", page.content())
 
 
@@ -321,6 +393,7 @@ def test_the_queue_has_pods_that_the_controller_has_not_looked_at(cluster, page)
     try:
         cluster.start("early", schedulingGates=[{"name": f"{make.GROUP}/allocation"}])
         expect(row(page, "/early")).to_have_text(words("no budget", "Unseen", "controller is down"))
+        expect(page.locator("#status")).to_have_text("◐ Partly live")
         cluster.remove("early")
         expect(row(page, "/early")).to_have_count(0)
     finally:
@@ -328,18 +401,25 @@ def test_the_queue_has_pods_that_the_controller_has_not_looked_at(cluster, page)
         cluster.wait_for_leader()
 
 
-@pytest.mark.parametrize("how", [pytest.param("hangs", marks=pytest.mark.nightly), "ends"])
+@pytest.mark.parametrize("how", [pytest.param("hangs", marks=pytest.mark.nightly), "etcd", "ends"])
 def test_it_says_when_it_has_lost_the_cluster_and_recovers(cluster, page, how):
-    if how == "hangs":
-        cluster.sandbox.send("apiserver", signal.SIGSTOP)
+    frozen, busy = (
+        "etcd" if how == "etcd" else "apiserver",
+        page.locator("a.share", has_text="busy"),
+    )
+    expect(busy).to_have_accessible_name(re.compile("memory: 6Gi"))
+    if how != "ends":
+        cluster.sandbox.send(frozen, signal.SIGSTOP)
     else:
         cluster.sandbox.stop("apiserver", signal.SIGKILL)
     try:
         expect(page.locator("#notices")).to_contain_text("Lost the cluster")
         expect(page.locator("#status")).to_have_text("✕ Not live")
         expect(page.locator(".gpu")).to_have_count(3)
+        expect(busy).to_have_accessible_name(re.compile("memory: 6Gi"))
+        expect(page.locator("#notices")).not_to_contain_text("SSLContext")
     finally:
-        cluster.sandbox.send("apiserver", signal.SIGCONT)
+        cluster.sandbox.send(frozen, signal.SIGCONT)
         cluster.start_api_server()
     eventually(lambda: cluster.gpu("cordon", "node-1/2", f"--reason=after it {how}"))
     expect(page.locator(".gpu", has_text="T4")).to_contain_text(f"after it {how}")

@@ -46,28 +46,36 @@ def judged(holders, peak_mib, percent, seconds=600, idle_seconds=0):
 @pytest.mark.parametrize(
     ("spec", "peak_mib", "percent", "ask"),
     [
-        (None, 6000, 18, "25%,8Gi"),
+        (None, 6000, 18, "8Gi"),
         (None, 6000, 60, None),
         (None, 40000, 5, None),
-        (None, 6000, None, "8Gi"),
-        (make.mps(50, "40Gi"), 4096, 8, "10%,5Gi"),
+        (None, 6000, None, None),
+        (make.mps(50, "40Gi"), 4096, 8, "5Gi"),
         (make.mps(50, "40Gi"), 4096, None, None),
-        (make.mps(10, "40Gi"), 4096, None, "10%,5Gi"),
+        (make.mps(10, "40Gi"), 4096, 90, "10%,5Gi"),
+        (make.capped(make.mps(10, "40Gi")), 4096, 8, "10%,5Gi"),
         (make.mps(memory="40Gi"), 4096, 90, "5Gi"),
-        (make.seats(2), 1024, 0, "5%,2Gi"),
-        (make.mig("3g.40gb"), 7000, None, "1g.10gb"),
-        (make.mig("3g.40gb"), 9000, None, "1g.20gb"),
+        (make.seats(2), 1024, 0, "2Gi"),
+        (make.mig("3g.40gb"), 7000, None, None),
+        (make.mig("1g.20gb"), 7000, None, None),
         (make.mig("1g.10gb"), 100, None, None),
         (None, None, 5, None),
     ],
 )
-def test_the_size_holds_the_peak_with_a_quarter_to_spare_and_is_at_most_half(
+def test_the_size_holds_the_peak_takes_no_thread_away_and_is_at_most_half(
     spec, peak_mib, percent, ask
 ):
     found = judged([holder(spec)], peak_mib, percent)
     assert [finding.ask for finding in found.oversized] == ([ask] if ask else [])
     assert ask is None or one_line.is_literal(ask)
     assert (found.idle, len(found.unknown)) == ([], percent is None)
+
+
+def test_a_smaller_instance_is_named_where_it_has_as_many_multiprocessors():
+    found = hardware.inventory("a100-40gb", "node-0")
+    (grant,) = World(found).ask(make.mig("1g.10gb"))
+    history = History(seconds=600, idle_seconds=0, peak_memory_mib=3000)
+    assert waste.size_for(found.gpus[0], grant.share, history).text == "1g.5gb"
 
 
 def test_a_pause_is_no_waste_and_a_pod_that_was_not_measured_is_not_idle():
@@ -81,6 +89,30 @@ def test_pods_with_several_gpus_or_one_claim_can_be_idle_and_get_no_size():
         assert judged(holders, 1000, 1).oversized == []
         idle = judged(holders, 1000, 0, idle_seconds=60).idle
         assert (len(idle), sum(finding.spare for finding in idle)) == (2, len(holders))
+
+
+@pytest.mark.parametrize(
+    ("scope", "busy_neighbour", "spare"),
+    [(None, False, 1), (None, True, 0.05), ("Cluster", False, 0.05)],
+)
+def test_an_idle_pod_wastes_the_room_that_it_closes_and_is_told_what_to_do(
+    scope, busy_neighbour, spare
+):
+    gpu, spec = NODE.status.gpus[0], make.mps(memory="4Gi", scope=scope)
+    holders = [holder(spec), *([holder(spec, ("busy",))] if busy_neighbour else [])]
+    history, namespace = (
+        History(seconds=600, idle_seconds=600, peak_memory_mib=800),
+        holders[0].share.namespace,
+    )
+    usage = PodUsage(namespace=namespace, name="pod", compute_percent=0, history=history)
+    (found,) = waste.on_node(
+        [GpuView(NODE, gpu, holders)], {(gpu.uuid, namespace, "pod"): usage}
+    ).idle
+    assert found.spare == pytest.approx(spare)
+    assert found.advice == (
+        "If its work is done, delete it or scale its owner down. "
+        "If the last 10m had its heaviest load, `1Gi` would do."
+    )
 
 
 def test_shares_that_book_different_things_never_overflow_their_bar():
