@@ -10,7 +10,7 @@ from gpu_core import names
 from gpu_core.api.share import Share
 from gpu_core.k8s.model import Record
 from gpu_core.k8s.objects import Condition, Metadata
-from gpu_core.k8s.pod import Pod, PodStatus
+from gpu_core.k8s.pod import Pod, PodClaim, PodSpec, PodStatus
 
 RECLAIM, EVICTION = "Reclaim", "Eviction"
 """Purposes that stay as the condition's reason once the pod has got its GPUs by them."""
@@ -73,7 +73,8 @@ def stand_in(namespace: str, stored: str) -> Pod:
     condition = Condition(type=names.HOLD_CONDITION, status="True", message=stored)
     name = _STAND_IN + hashlib.sha256(stored.encode()).hexdigest()[:16]
     metadata = Metadata(name=name, namespace=namespace, uid=f"{namespace}/{name}")
-    return Pod(metadata=metadata, status=PodStatus(conditions=(condition,)))
+    spec = PodSpec(resource_claims=(PodClaim(name="gpu"),))  # or its status would be trimmed away
+    return Pod(metadata=metadata, spec=spec, status=PodStatus(conditions=(condition,)))
 
 
 def is_stand_in(pod: Pod) -> bool:

@@ -49,7 +49,11 @@ def test_list_has_the_types_the_room_that_is_open_and_the_limit(api, neighbours)
 
 @pytest.mark.parametrize(
     ("size", "cpu", "count", "reason"),
-    [("5Gi", None, 6, "BudgetLimit"), ("1Gi", "1", 3, "NodeResources"), ("1", None, 1, "NoRoom")],
+    [
+        ("5Gi", None, 6, "BudgetLimit"),
+        ("1Gi", "1", 3, "NodeResources"),
+        ("1", None, 1, "BudgetLimit"),
+    ],
 )
 def test_fit_counts_as_for_an_administrator(api, neighbours, size, cpu, count, reason):
     text = json.dumps(make.asking(make.job("sweep", 8, cpu=cpu), size))

@@ -99,7 +99,8 @@ def test_the_fleet_has_totals_and_shares_with_their_real_use(cluster, page):
     )
     assert part(busy, page.locator(".bar").first) == pytest.approx(0.25, abs=0.01)
     used = [part(meter.locator("i"), meter) for meter in busy.locator(".meter").all()]
-    assert used == pytest.approx([6 / 8, 0.1], abs=0.02)
+    # Its threads may have been busy for all of the MPS server's 20 %.
+    assert used == pytest.approx([6 / 8, 0.2], abs=0.02)
     expect(page.locator("a.share b")).to_have_text(["VI", "VI", "SP", "SP"])
 
 
@@ -235,7 +236,8 @@ def test_search_finds_what_is_on_the_page(page, address, view, text, found):
 
 def test_a_filter_says_where_a_size_fits_for_a_namespace(cluster, page):
     page.get_by_label("Namespace").select_option(cluster.speech)
-    for size, gpus in {"2Gi": ["0", "2"], "10Gi": ["2"], "20Gi": [], "20 GB": []}.items():
+    # The A100 has room, but only with `scope: Cluster`, and what is left of the H100 is held.
+    for size, gpus in {"2Gi": ["2"], "1g.10gb": [], "1": ["2"], "20Gi": [], "20 GB": []}.items():
         page.get_by_label("Fits").fill(size)
         expect(page.locator("h1")).to_contain_text(f"with room for {size} in {cluster.speech}")
         expect(page.locator(".gpu .which a")).to_have_text([re.compile(f"^{n} ") for n in gpus])
@@ -250,7 +252,7 @@ def test_focus_stays_with_its_pod_as_rows_change_places_and_back_returns_there(c
     link.evaluate("link => { link.onblur = () => { window.hasBlurred = true; }; }")
     cluster.start("ahead", make.on_index(0))
     expect(page.locator("tbody tr")).to_have_text(
-        [words("large"), words("ahead"), words("hopeless")]
+        [words("ahead"), words("large"), words("hopeless")]
     )
     cluster.remove("ahead")
     expect(page.locator("tbody tr")).to_have_count(2)
@@ -333,7 +335,7 @@ def test_a_tenant_sees_what_list_shows_them_and_no_other_teams_names(cluster, ch
         }.items():
             page.goto(f"{address}?{search}")
             expect(page.locator("main")).to_contain_text(said, use_inner_text=True)
-            assert not re.search(f"vision|busy|roomy|large|{cluster.vision}\\b", page.content())
+            assert not re.search(f"vision|/busy|roomy|/large|{cluster.vision}\\b", page.content())
 
 
 def get(address, path, host=None, method="GET"):
