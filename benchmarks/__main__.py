@@ -26,46 +26,46 @@ from benchmarks.kai import comparison
 
 Lines = Iterator[str] | AsyncIterator[str]
 
-_BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
+BENCHMARKS: dict[str, Callable[[argparse.Namespace], Lines]] = {
     "packing": lambda flags: packing.published(flags.trace),
-    "deployed": lambda flags: packing.deployed(flags.trace),
-    "departures": lambda flags: packing.departures(flags.trace),
-    "mig": lambda _: packing.mig_mix(),
-    "decision": lambda flags: packing.decision(flags.trace),
-    "throughput": lambda flags: cluster.throughput(flags.kubernetes),
-    "kai": lambda flags: comparison.side_by_side(flags.trace, flags.kubernetes),
-    "waits": lambda flags: teams.waits(flags.trace),
-    "backfill": lambda flags: backfill.backfill(flags.trace),
-    "autoscaling": lambda flags: autoscaling.autoscaling(flags.trace),
-    "lending": lambda _: lending.lending(),
-    "notebooks": lambda _: notebooks.notebooks(),
-    "activity": lambda flags: activity.activity(flags.trace),
-    "turns": lambda _: organisation.fair_share(),
-    "victims": lambda _: teams.victims(),
-    "racks": lambda _: racks.racks(),
-    "budgets": lambda flags: cluster.with_budgets(flags.kubernetes),
-    "organisation": lambda _: organisation.organisation(),
-    "sweep": lambda _: backlogs.sweep(),
-    "crowd": lambda _: backlogs.crowd(),
-    "hostile": lambda _: isolation.hostile_inputs(),
-    "size": lambda _: isolation.full_size(),
-    "plain": lambda _: plain_pods.plain_pods(),
-    "full": lambda _: cluster.full_cluster(),
-    "memory": lambda _: cluster.memory(),
-    "apart": lambda _: cluster.kept_apart(),
-    "soft": lambda _: soft_rules.soft_rules(),
+    "packing-deployed": lambda flags: packing.deployed(flags.trace),
+    "packing-departures": lambda flags: packing.departures(flags.trace),
+    "packing-mig": lambda _: packing.mig_mix(),
+    "decision-time": lambda flags: packing.decision(flags.trace),
+    "bind-rate": lambda flags: cluster.throughput(flags.kubernetes),
+    "beside-kai": lambda flags: comparison.side_by_side(flags.trace, flags.kubernetes),
+    "large-pod-waits": lambda flags: teams.waits(flags.trace),
+    "backfill-waits": lambda flags: backfill.backfill(flags.trace),
+    "node-hours": lambda flags: autoscaling.autoscaling(flags.trace),
+    "borrowed-work": lambda _: lending.lending(),
+    "idle-notebooks": lambda _: notebooks.notebooks(),
+    "idle-writes": lambda flags: activity.activity(flags.trace),
+    "fair-share": lambda _: organisation.fair_share(),
+    "victim-search": lambda _: teams.victims(),
+    "gang-placement": lambda _: racks.racks(),
+    "budget-overhead": lambda flags: cluster.with_budgets(flags.kubernetes),
+    "tree-overhead": lambda _: organisation.organisation(),
+    "gang-backlog": lambda _: backlogs.sweep(),
+    "team-backlog": lambda _: backlogs.crowd(),
+    "hostile-stall": lambda _: isolation.hostile_inputs(),
+    "full-cluster-stall": lambda _: isolation.full_size(),
+    "plain-pod-memory": lambda _: plain_pods.plain_pods(),
+    "plain-pod-latency": lambda _: cluster.full_cluster(),
+    "claim-memory": lambda _: cluster.memory(),
+    "repeated-allocations": lambda _: cluster.kept_apart(),
+    "soft-rule-time": lambda _: soft_rules.soft_rules(),
     "console": lambda _: console.console(),
-    "prepare": lambda _: prepare.prepare(),
+    "prepare-time": lambda _: prepare.prepare(),
 }
 _NEED_THE_TRACE = (
     "packing",
-    "deployed",
-    "departures",
-    "decision",
-    "waits",
-    "backfill",
-    "autoscaling",
-    "activity",
+    "packing-deployed",
+    "packing-departures",
+    "decision-time",
+    "large-pod-waits",
+    "backfill-waits",
+    "node-hours",
+    "idle-writes",
 )
 
 
@@ -89,19 +89,19 @@ def main() -> None:
         "--trace", type=Path, default=Path("trace"), help="the folder with Alibaba's CSV files"
     )
     parser.add_argument(
-        "--kubernetes", default="", help="the release that `throughput`, `kai` and `budgets` run on"
+        "--kubernetes", default="", help="the release for bind-rate, beside-kai and budget-overhead"
     )
-    parser.add_argument("names", nargs="*", help=", ".join(_BENCHMARKS))
+    parser.add_argument("names", nargs="*", help=", ".join(BENCHMARKS))
     flags = parser.parse_args()
-    if unknown := set(flags.names) - _BENCHMARKS.keys():
+    if unknown := set(flags.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {min(unknown)}")
-    for name in flags.names or _BENCHMARKS:
+    for name in flags.names or BENCHMARKS:
         if name in _NEED_THE_TRACE and not (flags.trace / packing.NODES).exists():
             print(
                 f"{name}: skipped, as {flags.trace} does not hold the trace; see docs/benchmarks.md"
             )
         else:
-            _show(name, _BENCHMARKS[name](flags))
+            _show(name, BENCHMARKS[name](flags))
 
 
 if __name__ == "__main__":

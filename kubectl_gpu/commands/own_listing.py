@@ -37,7 +37,7 @@ async def list_own(session: Session) -> int:
         found = await fleet.of_tenant(session, await (await Controller.of(session)).overview())
     except UnansweredError as error:
         text.warn(f"the GPU types and their free room are not known, as {error}")
-        holders = (await fleet.claimed(session, namespace)).holders
+        holders = await fleet.holders_in(session, namespace)
     else:
         holders, limits = found.own, found.limits.describe()
         types = tenants.by_type(found.views, namespace, found.limits.team)

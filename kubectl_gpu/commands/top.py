@@ -195,7 +195,7 @@ async def top(session: Session) -> int:
         if least is not None:  # a script would take an empty list to mean that no pod is idle
             raise InputError(f"--idle: {error}") from error
         text.warn(f"use is shown as ?, since {error}")
-        holders, now = (await fleet.claimed(session, session.namespace)).holders, datetime.now(UTC)
+        holders, now = await fleet.holders_in(session, session.namespace), datetime.now(UTC)
         entries = [entry for h in holders for entry in _entries(h.node, [h], None, {}, now)]
     else:
         _warn_of_gaps(answers)

@@ -83,8 +83,12 @@ class Meter:
     def of(self, node: str) -> Measured:
         return found.figures if (found := self._reading(node)) else _UNKNOWN
 
-    def has_pod_over_limit(self, node: str, uuid: str) -> bool:
-        return (found := self._reading(node)) is not None and uuid in found.over_limit
+    def gpus_with_a_pod_over_limit(self) -> set[str]:
+        """Their UUIDs."""
+        nodes = (node for node, found in self._readings.items() if found.over_limit)
+        return {
+            uuid for found in filter(None, map(self._reading, nodes)) for uuid in found.over_limit
+        }
 
     @property
     def problem(self) -> str | None:
@@ -117,12 +121,14 @@ class Meter:
         over_limit = frozenset(key[0] for key, pod in figures.items() if pod.over_limit)
         self._readings[found.node] = _Reading(now - found.age_seconds, figures, over_limit)
 
-    async def _ask(self, node: GpuNode) -> None:
+    async def _ask(self, node: GpuNode, board: Board) -> None:
         try:
             found = await usage.ask(self._client, node)
         finally:
             self._asking.discard(node.key)
         self._take(found)
+        # Judged node by node as the figures come, or the view Waste would judge them all at once.
+        self.waste_on(node.key, board.by_node.get(node.key, ()))
         now = time.monotonic()
         self._due[node.key] = now + (_AFTER_FAILURE_SECONDS if found.problem else _EVERY_SECONDS)
         if found.problem == usage.NO_RIGHT:
@@ -156,7 +162,7 @@ class Meter:
                 node = self._next(board, in_view=in_view) or self._next(board, in_view=not in_view)
                 if node and len(self._asking) < usage.AT_ONCE:
                     self._asking.add(node.key)
-                    tasks.start_soon(self._ask, node)
+                    tasks.start_soon(self._ask, node, board)
                 self._forget_all_but(board.nodes_in_use)
 
     async def run_for_tenant(self, board: Board, controller: Controller) -> None:

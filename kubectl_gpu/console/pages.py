@@ -99,10 +99,6 @@ class Pages:
             found += [entries[view.gpu.name] for view in views]
         return found, fitting.refusal
 
-    def _text_of(self, entry: Entry) -> str:
-        is_over = self.meter.has_pod_over_limit(entry.view.node.key, entry.view.gpu.uuid)
-        return f"{entry.text} {OVER_LIMIT}" if is_over else entry.text
-
     def _matching(self) -> tuple[list[Entry], str | None]:
         """The GPUs that pass every filter but that of their state, and a note on the size."""
         query, by_node = self.query, self.board.by_node
@@ -120,7 +116,8 @@ class Pages:
         if query.model:
             found = [entry for entry in found if query.model == entry.view.gpu.product_name]
         if query.q:
-            found = [entry for entry in found if query.finds(self._text_of(entry))]
+            more = dict.fromkeys(self.meter.gpus_with_a_pod_over_limit(), f" {OVER_LIMIT}")
+            found = [e for e in found if query.finds(e.text + more.get(e.view.gpu.uuid, ""))]
         return found, note
 
     def _takes_pod(self, namespace: str, *words: str) -> bool:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from controller.engine import teams_of
 from gpu_core import names
@@ -25,17 +24,13 @@ from kubectl_gpu.views.gpus import GpuView, views_of
 from kubectl_gpu.views.holders import Holder, holders_of, may_be_suspended, needs_pods
 from kubectl_gpu.views.holds import Hold, awaited_pods, holds_of
 from kubectl_gpu.views.hosts import Host, host_of
+from kubectl_gpu.views.standings import line_of
+
+_UNBOUND_PODS = f"{PENDING_PODS},spec.nodeName="
 
 
 class NoOverviewError(InputError):
     """The user may not see the whole cluster. Some commands still have an answer for a tenant."""
-
-
-class Claimed(NamedTuple):
-    """Holders, and the pods that were read to tell them."""
-
-    holders: list[Holder]
-    pods: list[Pod]
 
 
 async def _pods_in(session: Session, namespaces: Set[str]) -> list[Pod]:
@@ -50,7 +45,9 @@ async def _pods_if_visible(session: Session, namespaces: Set[str]) -> list[Pod]:
     return []
 
 
-async def claimed(session: Session, namespace: str = "", nodes: Sequence[GpuNode] = ()) -> Claimed:
+async def holders_in(
+    session: Session, namespace: str = "", nodes: Sequence[GpuNode] = ()
+) -> list[Holder]:
     claims, _ = await session.client.list(resources.CLAIMS, namespace=namespace)
     by_name = {node.key: node for node in nodes}
     in_use = [
@@ -68,25 +65,28 @@ async def claimed(session: Session, namespace: str = "", nodes: Sequence[GpuNode
     for pod in pods:
         for key in pod.used_claim_keys():
             users_of.setdefault(key, []).append(pod)
-    holders = [
+    return [
         holder
         for claim, allocated in in_use
         for holder in holders_of(
             claim, allocated, users_of.get(claim.key, ()), by_name.get(allocated.node)
         )
     ]
-    return Claimed(holders, pods)
 
 
-async def _holds(session: Session, known: Iterable[Pod], namespace: str = "") -> list[Hold]:
-    """`known` has the suspended pods. Any other with a hold is pending."""
+async def _holds(session: Session, namespace: str = "") -> list[Hold]:
+    """It reads only the pods that can have one, as most of a cluster's are on their nodes."""
+    client, published = session.client, await session.standings(namespace)
     with unless_forbidden():
-        pods, _ = await session.client.list(
-            resources.PODS, namespace=namespace, fields=PENDING_PODS
-        )
-        by_key = {pod.key: pod for pod in (*known, *pods)}
-        awaited = awaited_pods(await session.standings(namespace))
-        return list(holds_of([*by_key.values(), *awaited]))
+        pods, _ = await client.list(resources.PODS, namespace=namespace, fields=_UNBOUND_PODS)
+        keys = {pod.key for pod in pods}
+        for entry in line_of(published):
+            if entry.workload.holds or entry.workload.starts_by:
+                bound = [
+                    await client.get(resources.PODS, k) for k in entry.pod_keys if k not in keys
+                ]
+                pods += filter(None, bound)
+        return list(holds_of([*pods, *awaited_pods(published)]))
     text.warn("room that is held for waiting pods shows as free: telling needs `list` on pods")
     return []
 
@@ -105,6 +105,7 @@ async def _slice_names(session: Session) -> set[str] | None:
     with unless_forbidden():
         ours = f"spec.driver={names.DRIVER}"
         return {s.key for s in (await session.client.list(resources.SLICE_NAMES, fields=ours))[0]}
+    text.warn("nodes whose plugin is down are not marked: that needs `list` on ResourceSlices")
     return None
 
 
@@ -137,7 +138,7 @@ async def read(session: Session, *, with_room: bool = False) -> tuple[list[GpuNo
     """The nodes and their GPUs. `with_room` also reads all else that decides what is free."""
     try:
         nodes = await session.gpu_nodes()
-        found = await claimed(session, nodes=nodes)
+        found = await holders_in(session, nodes=nodes)
     except RefusedError as error:
         if error.status == FORBIDDEN:
             raise NoOverviewError(
@@ -146,7 +147,7 @@ async def read(session: Session, *, with_room: bool = False) -> tuple[list[GpuNo
         raise
     rules = await _taint_rules(session) if with_room else TaintRules()
     hosts = await _hosts(session, nodes) if with_room else {}
-    holders, holds = _by_node(found.holders, await _holds(session, found.pods) if with_room else ())
+    holders, holds = _by_node(found, await _holds(session) if with_room else ())
     views: list[GpuView] = []
     for node in nodes:
         host = hosts.get(node.key, Host())
@@ -179,9 +180,9 @@ class TenantFleet:
 
 async def of_tenant(session: Session, overview: Overview) -> TenantFleet:
     namespace = session.namespace
-    own = await claimed(session, namespace, [told.gpu_node for told in overview.nodes])
-    all_holds = [*await _holds(session, own.pods, namespace), *tenants.foreign_holds(overview)]
-    holders, holds = _by_node(own.holders, all_holds)
+    own = await holders_in(session, namespace, [told.gpu_node for told in overview.nodes])
+    all_holds = [*await _holds(session, namespace), *tenants.foreign_holds(overview)]
+    holders, holds = _by_node(own, all_holds)
     rules = TaintRules(overview.taint_rules, await session.classes())
     views = [
         view
@@ -191,4 +192,4 @@ async def of_tenant(session: Session, overview: Overview) -> TenantFleet:
     limits = Limits(
         namespace, teams_of(overview.budgets), views, all_holds, overview.budget_problem
     )
-    return TenantFleet(views, own.holders, limits)
+    return TenantFleet(views, own, limits)

@@ -141,9 +141,11 @@ def _judged(
 def _with_closed_room(finding: Finding, idle: Container[tuple[str, str, str]]) -> Finding:
     """Adds its part of the rest of its GPU or instance, if that would open once the idle pods went."""
     view, share = finding.view, finding.holder.share
+    if share.whole or share.scope == "Cluster":
+        return finding
     beside = [h for h in view.holders if h.share.role is Role.USE and h.share.mig == share.mig]
     keys = [(view.gpu.uuid, h.share.namespace, pod) for h in beside for pod in h.pods or ("",)]
-    if share.whole or share.scope == "Cluster" or not all(key in idle for key in keys):
+    if not all(key in idle for key in keys):
         return finding
     device = share.mig.size / mig.slice_count(view.gpu) if share.mig else 1
     booked = sum(float(parts.part_of(view.gpu, holder.share)) for holder in beside)

@@ -18,9 +18,9 @@ def conditions(api, name):
     ("scheduler", "parent", "team"), [("KAI", "research", "vision"), ("Kueue", "lab", "speech")]
 )
 def test_the_budgets_are_accepted_and_hold_a_team_to_its_queues_six_gpus(
-    api, tmp_path, scheduler, parent, team
+    api, scheduler, parent, team
 ):
-    (budgets,) = transcripts.replay("migration.md", f"From {scheduler}'s queues", tmp_path)
+    (budgets,) = transcripts.replay("migration.md", f"From {scheduler}'s queues")
     add_node(api, "a", "h100:8")
     if scheduler == "KAI":
         api.run("kubectl", "label", "namespace", api.namespace, f"kai.scheduler/queue={team}")

@@ -262,6 +262,6 @@ def test_a_list_of_nodes_may_give_the_size_that_budgets_charge(tmp_path):
     assert simulate(tmp_path / "nodes.csv", tmp_path / "pods.csv", *words)["hours"] == 2
 
 
-def test_the_manuals_policy_gives_the_figures_that_it_shows(tmp_path):
-    (figures,) = transcripts.replay("kubectl.md", "Try a policy", tmp_path)
+def test_the_manuals_policy_gives_the_figures_that_it_shows():
+    (figures,) = transcripts.replay("simulate.md", "Try a policy")
     assert "research/vision" in figures

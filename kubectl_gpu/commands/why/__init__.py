@@ -71,7 +71,7 @@ async def _holders(session: Session, entry: WaitingWorkload) -> list[str]:
     nodes = []
     with unless_forbidden():
         nodes = [await session.client.get(resources.GPU_NODES, entry.node or "")]
-    holders = (await fleet.claimed(session, nodes=list(filter(None, nodes)))).holders
+    holders = await fleet.holders_in(session, nodes=list(filter(None, nodes)))
     there = (h for h in holders if h.node == entry.node and h.gpu_name in entry.gpus)
     return list(dict.fromkeys(h.label for h in there if h.share.role is not Role.SUSPENDED))
 
