@@ -67,11 +67,11 @@ class GpuView:
     def suspended(self) -> list[Share]:
         return [holder.share for holder in self.holders if holder.share.role is Role.SUSPENDED]
 
-    @property
+    @cached_property
     def given_up(self) -> list[won_back.GivenUp]:
         return won_back.on_gpu(self.gpu, (*self.shares, *self.suspended))
 
-    @property
+    @cached_property
     def cordoned(self) -> bool:
         return self.gpu.uuid in self.node.spec.cordoned_gpus
 
@@ -99,7 +99,7 @@ class GpuView:
             return "in use"
         return "held" if self.holds else "idle"
 
-    @property
+    @cached_property
     def is_faulty(self) -> bool:
         return self.barred == "withdrawn" or bool(self.gpu.instance_faults)
 

@@ -1,5 +1,6 @@
 """Restarts, reboots and lost state, on the real kubelet."""
 
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -131,6 +132,8 @@ def test_without_a_gpu_driver_the_plugin_registers_says_why_and_lets_pods_end(cl
     empty = eventually(
         lambda: [s for s in cluster.list("resourceslices") if not s["spec"].get("devices")]
     )
+    listed = json.loads(cluster.gpu("list", "-o", "json"))["items"]
+    assert [(gpu["state"], len(gpu["holders"])) for gpu in listed] == [("closed", 1)] * 3
     cluster.remove(*KINDS)
     assert cluster.list("resourceslices") == empty
     cluster.start("next")

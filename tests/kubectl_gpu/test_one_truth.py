@@ -202,3 +202,18 @@ def test_all_views_agree_and_what_still_fits_starts(api, browser, seed):
         on_node = {"kubernetes.io/hostname": item["node"]}
         api.start(f"offer-{number}", spec, namespace, nodeSelector=on_node)
         assert cluster.outcome(f"offer-{number}", namespace) == item["node"], item
+
+
+def test_all_views_know_a_rollout_that_waits_for_its_own_old_pods(api, browser):
+    add_node(api, "a", "t4:1")
+    web = make.asking(make.deployment("web", 1), "1")
+    api.create(web)
+    eventually(lambda: any(pod["spec"].get("nodeName") for pod in api.list("pods", api.namespace)))
+    api.run("kubectl", "rollout", "restart", "deploy/web", "-n", api.namespace)
+    eventually(lambda: api.why("deploy/web")["reason"] == "RolloutBlocked")
+    (told,) = api.why("deploy/web")["waiting"]
+    assert told["waitingCanHelp"] is False
+    (queued,) = json.loads(api.gpu("queue", "-o", "json"))["waiting"]
+    assert (queued["reason"], queued["advice"]) == (told["reason"], told["advice"])
+    shown = [[*told["pods"], told["reason"], told["advice"].replace("`", "")]]
+    eventually(lambda: browser("tbody tr", ".answer b", ".advice", view="queue") == shown)

@@ -144,7 +144,8 @@ async def _of_workload(session: Session, workload: Workload) -> None:
     last = answers.out_of_time(workload.out_of_time[0]) if workload.out_of_time else None
     ended = [(workload.out_of_time, last)] if last else []
     data |= {"outOfTime": _groups_as_data(ended)} if ended else {}
-    if not text.structured(data | {"waiting": _groups_as_data(groups)}, session.flags.output):
+    of_pods = _groups_as_data([(found, answering.answer(found[0])) for found, _ in groups])
+    if not text.structured(data | {"waiting": of_pods}, session.flags.output):
         summary = own or replace(answer, details=(), waiting_can_help=None)
         _show(f"{workload.kind} {workload.item.key}", summary)
         # A workload's own reason says whether waiting helps, for its pods too.
