@@ -72,7 +72,7 @@ def test_the_size_holds_the_peak_takes_no_thread_away_and_is_at_most_half(
 
 
 def test_a_smaller_instance_is_named_where_it_has_as_many_multiprocessors():
-    found = hardware.inventory("a100-80gb", "node-0")
+    found = hardware.inventory("a100-80gb+mig", "node-0")
     (grant,) = World(found).ask(make.mig("1g.20gb"))
     history = History(seconds=600, idle_seconds=0, peak_memory_mib=3000)
     assert waste.size_for(found.gpus[0], grant.share, history).text == "1g.10gb"
