@@ -203,7 +203,7 @@ def test_maintenance_lets_a_reset_through_and_outlasts_a_restart_of_the_plugin(c
     faults.restart(cluster.sandbox, "plugin", "node-1")
     eventually(lambda: cluster.fetch("plugin-node-1", "/readyz") == "ok\n")
     cluster.start("next")
-    assert "in maintenance" in cluster.waiting("next", "Unhealthy")
+    assert "in maintenance" in cluster.waiting("next", "Cordoned")
     cluster.run(*reset)
     assert "out of maintenance" in cluster.gpu("uncordon", "node-1/0")
     cluster.all_running(2)

@@ -54,6 +54,6 @@ class Kubelets(Background):
 
     def running(self):
         """How many pods of each app run."""
-        pods = self._cluster.list("pods", "", "fieldSelector=status.phase=Running")
+        pods = self._cluster.list("pods", "", "fieldSelector=status.phase=Running,spec.nodeName!=")
         staying = (pod["metadata"] for pod in pods if "deletionTimestamp" not in pod["metadata"])
         return dict(Counter(meta.get("labels", {}).get("app", meta["name"]) for meta in staying))
