@@ -55,7 +55,7 @@ class Soak:
         self._split_since = {}
 
     def pods(self):
-        return self.cluster.list("pods", "")
+        return self.cluster.list("pods", "", "labelSelector=app")
 
     def _plan_a_workload(self):
         chance, app = self.chance, f"w{self.made}"
