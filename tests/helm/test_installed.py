@@ -471,7 +471,7 @@ def test_the_console_and_the_bundle_work_with_the_charts_own_roles(cluster, tmp_
     tenant, program = cluster.tenant_kubeconfig(), Path(sys.executable).with_name("kubectl-gpu")
     with console.chromium(sandbox) as chromium:
         for kubeconfig in (sandbox.kubeconfig, tenant):
-            command = sandbox.inside([program, "ui", f"--kubeconfig={kubeconfig}"])
+            command = console.within(sandbox, program, "ui", f"--kubeconfig={kubeconfig}")
             with console.serving(*command) as address, console.opened(chromium, address) as page:
                 assert ("secret-project" in page.content()) == (kubeconfig != tenant)
                 page.get_by_label("Fits").fill("500Gi")

@@ -12,6 +12,11 @@ from benchmarks import browser
 expect.set_options(timeout=60_000)
 
 
+def within(sandbox, *command):
+    """In the sandbox's network. To enter its PID namespace nsenter would fork, and keep our signals."""
+    return [word for word in sandbox.inside(command) if not word.startswith("--pid=")]
+
+
 @contextlib.contextmanager
 def serving(*command, **options):
     """Yields the console's address. It must end at Ctrl-C, and have logged no error."""
