@@ -364,7 +364,9 @@ def test_the_guides_examples_and_what_each_user_sees_of_them(api, teams):
     ]
     assert words(seen[0])[1:] == table[:1]
     rows, _, unknown = seen[1].partition("No start is known for speech/")
-    assert [line.split()[0] for line in rows.splitlines()] == ["PLACE", "1", "2"]
+    assert [line.split()[0] for line in rows.splitlines()[:3]] == ["PLACE", "1", "2"]
+    advice = " ".join(" ".join(rows.splitlines()[3:]).split())
+    assert advice == f"speech/{queue[0]['pod']} and 1 more: {queue[0]['advice']}"
     assert re.fullmatch(r"\S+ and 1 more: pod \S+ has no time limit\.", " ".join(unknown.split()))
     assert "its place is 2 in the cluster's line" in seen[2]
     assert "team speech uses 160Gi (guaranteed: 80Gi; limit: none)" in seen[2]
