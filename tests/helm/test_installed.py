@@ -202,6 +202,38 @@ def test_a_typed_pod_runs_on_a_tainted_node_as_do_the_drivers_own_pods(cluster):
     assert "NVIDIA L4" in cluster.seen_by("typed")[1][0]
 
 
+# It comes before the upgrades, which leave a log level at which a healthy plugin logs nothing.
+def test_the_console_and_the_bundle_work_with_the_charts_own_roles(cluster, tmp_path, request):
+    other, sandbox = cluster.new_namespace(), cluster.sandbox
+    cluster.start("secret-project", make.mps(10) | make.on_index(0), other)
+    cluster.start("mine", make.mps(25, "4Gi") | make.on_index(1))
+    cluster.running("secret-project", other)
+    pid = cluster.machine().add_process(1, 1024, cluster.running("mine")["metadata"]["uid"], 30)
+    request.addfinalizer(lambda: cluster.machine().end_process(pid))
+    tenant, program = cluster.tenant_kubeconfig(), Path(sys.executable).with_name("kubectl-gpu")
+    with console.chromium(sandbox) as chromium:
+        for kubeconfig in (sandbox.kubeconfig, tenant):
+            command = console.within(sandbox, program, "ui", f"--kubeconfig={kubeconfig}")
+            with console.serving(*command) as address, console.opened(chromium, address) as page:
+                assert ("secret-project" in page.content()) == (kubeconfig != tenant)
+                page.get_by_label("Fits").fill("500Gi")
+                expect(page.locator("main")).to_contain_text("ith room for 500Gi")
+                page.goto(f"{address}?pod={cluster.namespace}/mine")
+                expect(page.locator("main")).to_contain_text(re.compile(r"Memory in use\s*1Gi"))
+    assert re.search(r"/mine +node-1/1 +1Gi/4Gi", cluster.gpu("top", f"--kubeconfig={tenant}"))
+    cluster.attempt("kubectl", "gpu", "doctor", f"--bundle={tmp_path}/bundle")
+    files = unpacked(tmp_path / "bundle")
+    logs = {name.split("/")[1] for name, text in files.items() if name.startswith("logs/") and text}
+    assert {p["metadata"]["name"] for p in pods_of(cluster, "plugin")} < logs
+    assert (files["missing.txt"], "--kubelet-root" in files["driver-daemonsets.json"]) == ("", True)
+    secrets = [
+        secret(cluster, "metrics")["token"],
+        cluster.inventory()["usageToken"],
+        "PRIVATE KEY",
+    ]
+    assert not [name for name, text in files.items() if any(found in text for found in secrets)]
+
+
 def test_a_broad_class_is_served(cluster):
     cluster.create(
         {
@@ -460,36 +492,6 @@ def test_a_tenants_pod_learns_no_names_from_the_drivers_ports_and_a_scraper_does
         ("plugin", "/usage?token="),
     ):
         assert all("401 Unauthorized" in line for line in fetched(*where).splitlines() or [""])
-
-
-def test_the_console_and_the_bundle_work_with_the_charts_own_roles(cluster, tmp_path):
-    other, sandbox = cluster.new_namespace(), cluster.sandbox
-    cluster.start("secret-project", make.mps(10) | make.on_index(0), other)
-    cluster.start("mine", make.mps(25, "4Gi") | make.on_index(1))
-    cluster.running("secret-project", other)
-    cluster.machine().add_process(1, 1024, cluster.running("mine")["metadata"]["uid"], 30)
-    tenant, program = cluster.tenant_kubeconfig(), Path(sys.executable).with_name("kubectl-gpu")
-    with console.chromium(sandbox) as chromium:
-        for kubeconfig in (sandbox.kubeconfig, tenant):
-            command = console.within(sandbox, program, "ui", f"--kubeconfig={kubeconfig}")
-            with console.serving(*command) as address, console.opened(chromium, address) as page:
-                assert ("secret-project" in page.content()) == (kubeconfig != tenant)
-                page.get_by_label("Fits").fill("500Gi")
-                expect(page.locator("main")).to_contain_text("ith room for 500Gi")
-                page.goto(f"{address}?pod={cluster.namespace}/mine")
-                expect(page.locator("main")).to_contain_text(re.compile(r"Memory in use\s*1Gi"))
-    assert re.search(r"/mine +node-1/1 +1Gi/4Gi", cluster.gpu("top", f"--kubeconfig={tenant}"))
-    cluster.attempt("kubectl", "gpu", "doctor", f"--bundle={tmp_path}/bundle")
-    files = unpacked(tmp_path / "bundle")
-    logs = {name.split("/")[1] for name, text in files.items() if name.startswith("logs/") and text}
-    assert {p["metadata"]["name"] for p in pods_of(cluster, "plugin")} < logs
-    assert (files["missing.txt"], "--kubelet-root" in files["driver-daemonsets.json"]) == ("", True)
-    secrets = [
-        secret(cluster, "metrics")["token"],
-        cluster.inventory()["usageToken"],
-        "PRIVATE KEY",
-    ]
-    assert not [name for name, text in files.items() if any(found in text for found in secrets)]
 
 
 def test_a_certificate_that_nears_its_end_is_renewed_with_no_pod_refused(cluster):
