@@ -1,5 +1,6 @@
 """Failures of API calls, split by what a caller can conclude from them."""
 
+import re
 from http import HTTPStatus
 
 
@@ -45,3 +46,8 @@ def error_for(status: int, message: str) -> KubeError:
     if status == HTTPStatus.TOO_MANY_REQUESTS:
         return ThrottledError(f"the API server is too busy: {message}")
     return {404: NotFoundError, 409: ConflictError}.get(status, RefusedError)(status, message)
+
+
+def cause_of(error: Exception) -> str:
+    """Its text, without the TLS context that aiohttp puts there as Python prints such an object."""
+    return re.sub(r" ssl:<[^>]*>", "", str(error))

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import random
-import re
 import socket
 import ssl
 import time
@@ -22,6 +21,7 @@ from gpu_core.client.errors import (
     KubeError,
     ThrottledError,
     UnavailableError,
+    cause_of,
     error_for,
 )
 
@@ -159,8 +159,7 @@ class Transport:
                 f"the proxy did not let us reach the API server: {error.status} {error.message}"
             ) from None
         except (aiohttp.ClientError, OSError) as error:
-            # aiohttp puts our TLS context into its text, as Python prints such an object.
-            cause = re.sub(r" ssl:<[^>]*>", "", str(error)) or type(error).__name__
+            cause = cause_of(error) or type(error).__name__
             raise UnavailableError(f"the API server did not answer: {cause}") from error
 
     async def request(

@@ -16,7 +16,7 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 from yarl import URL
 
 from gpu_core.client import client as kube
-from gpu_core.client.errors import KubeError
+from gpu_core.client.errors import KubeError, cause_of
 from gpu_core.k8s.model import InputError, Record, quoted
 from kubectl_gpu.commands.hours import service
 
@@ -62,7 +62,7 @@ class Prometheus:
             body = await self.send({"query": expression, "time": f"{at:.3f}", **_WHOLE_ANSWERS})
             answer = _Answer.model_validate_json(body)
         except (KubeError, aiohttp.ClientError, TimeoutError) as error:
-            cause = re.sub(r" ssl:<[^>]*>", "", str(error)) or "it took too long"
+            cause = cause_of(error) or "it took too long"
             raise InputError(f"the Prometheus at {self.name} cannot be read: {cause}") from error
         except ValidationError as error:
             raise InputError(
