@@ -345,14 +345,14 @@ def test_the_guides_examples_and_what_each_user_sees_of_them(api, teams):
     teams.reach(evicted=2, transcribe=2, train=2)
     table = ["speech 80Gi 160Gi 80Gi 2 1 none", "vision 160Gi 160Gi 0 0 2 320Gi"]
     eventually(lambda: words(api.gpu("budget"))[1:] == table)
-    queue = eventually(
-        lambda: [
-            w
-            for w in json.loads(api.gpu("queue", "-o", "json"))["waiting"]
-            if w["reason"] == "NoRoom"
-        ]
-    )
-    assert [(entry["place"], entry["team"]) for entry in queue] == [(1, "speech"), (2, "speech")]
+
+    def both_lack_room():
+        queue = json.loads(api.gpu("queue", "-o", "json"))["waiting"]
+        seen = [(entry["place"], entry["team"], entry["reason"]) for entry in queue]
+        assert seen == [(1, "speech", "NoRoom"), (2, "speech", "NoRoom")]
+        return queue
+
+    queue = eventually(both_lack_room)
     assert (
         len(json.loads(api.gpu("why", queue[0]["pod"], "-n", "speech", "-o", "json"))["holders"])
         == 1

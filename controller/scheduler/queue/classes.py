@@ -81,7 +81,7 @@ class LastPreemption(NamedTuple):
 
 
 def _tells_all(old: NoFit | None, new: NoFit) -> bool:
-    """Kinds of shortage alternate as pods come and go, which is not worth a write to each pod."""
+    """Kinds of shortage alternate as pods come and go, so those behind the head hear of that later."""
     if old is None or old.waiting_can_help != new.waiting_can_help:
         return True
     if old.starts_by != new.starts_by:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 
@@ -14,6 +15,7 @@ from controller.scheduler.queue.order import is_slow
 from controller.scheduler.state import ClusterState
 from controller.scheduler.workload import SchedulingKey, Workload
 from gpu_core.api.reasons import NodeNews, NoFit, Reason
+from gpu_core.runtime.steps import Steps
 
 
 class PendingQueue:
@@ -24,6 +26,8 @@ class PendingQueue:
         self._classes: dict[SchedulingKey | str, EquivalenceClass] = {}
         self._by_pod: dict[str, EquivalenceClass] = {}
         self._no_fits: dict[str, NoFit] = {}
+        self._outdated: dict[EquivalenceClass, None] = {}
+        """The classes whose members may still have an earlier reason, in the order of their turns."""
         self.node_news: dict[str, NodeNews] = {}
         self.active = ActiveQueue(state, lambda found: is_slow(found.attempt))
         self.to_explain = ActiveQueue(
@@ -100,6 +104,7 @@ class PendingQueue:
             self.hints.forget(eq_class)
             self.active.discard(eq_class)
             self.to_explain.discard(eq_class)
+            self._outdated.pop(eq_class, None)
         elif eq_class.is_gang and not is_spare:
             eq_class.regroup()
             self.hints.requeue(eq_class, None)
@@ -168,8 +173,31 @@ class PendingQueue:
 
     def report(self, eq_class: EquivalenceClass, no_fit: NoFit) -> None:
         """Notes why the class waits, for those of its pods that are to be told."""
+        if eq_class.reported and eq_class.reported.reason is not no_fit.reason:
+            self._outdated[eq_class] = None
+        self._tell(eq_class.report(no_fit), no_fit)
+
+    def retell(self, most: int) -> Steps[None]:
+        """Gives their class's present reason to at most so many of the pods that `report` left out."""
+        while self._outdated and most:
+            eq_class = next(iter(self._outdated))
+            del self._outdated[eq_class]
+            if no_fit := eq_class.reported:
+                outdated = (
+                    key
+                    for key in eq_class.members
+                    if self._no_fits.get(key, no_fit).reason is not no_fit.reason
+                )
+                if keys := list(itertools.islice(outdated, most)):
+                    self._tell(keys, no_fit)
+                    most -= len(keys)
+            if not most:
+                self._outdated[eq_class] = None  # it may have more, and the others go first
+            yield
+
+    def _tell(self, keys: Iterable[str], no_fit: NoFit) -> None:
         self._state.events.publish(QueueChanged())
-        for key in eq_class.report(no_fit):
+        for key in keys:
             self._no_fits[key] = no_fit
             self._state.events.publish(PodExplained(key))
 

@@ -1,7 +1,8 @@
 """Requeues the classes for which preemption may now find something, and reviews the reservations.
 
 Almost any change could give a preemptor a victim, and a search costs far more than an attempt. So
-this happens once a second at most, and takes a bounded part of the controller's time.
+this happens once a second at most, and takes a bounded part of the controller's time. The same
+rounds bring outdated reasons up to date.
 """
 
 import enum
@@ -25,6 +26,8 @@ _SEARCH_SECONDS = 0.1
 # After a search in vain, a class rests for this many times as long as that took.
 _REST_FACTOR = 20
 _LEAST_PLACES = 2
+_MOST_RETOLD = 20
+"""Pods that hear of a changed reason in one round. Each costs a write and an event."""
 
 
 class _Right(enum.Enum):
@@ -89,6 +92,8 @@ class Revisits:
         self._state_version = state.version
         yield from self._review_reservations(now)
         self._queue_version = queue.version
+        # Telling a pod changes the queue's version, so rounds follow until all have been told.
+        yield from queue.retell(_MOST_RETOLD)
         self._top_priority, self._has_starving = None, False
         due, owed = [], set[str]()
         for batch in batches(queue.classes(), 512):

@@ -1,5 +1,7 @@
 """Who is tried again, and what the waiting pods are told."""
 
+from collections import Counter
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -44,6 +46,44 @@ def test_a_line_is_left_alone_while_its_head_only_lacks_room(stage):
     assert [stage.reason(name) for name in "abc"] == ["Granted", "NoRoom", "NoRoom"]
     assert "seats" in stage.condition("b")["message"]
     assert "taken whole" in stage.condition("c")["message"]
+
+
+def line_whose_shortage_changes(stage, lengths):
+    """Its pods lack the GPU, and then CPU. Returns their names, by namespace."""
+    lines = {f"team{n}": [f"p{i}" for i in range(length)] for n, length in enumerate(lengths)}
+    stage.node("n", cpu="2")
+    stage.lead()
+    stage.running("holder")
+    for namespace, names in lines.items():
+        for name in names:
+            stage.start(name, namespace=namespace, cpu="1")
+    stage.run(5)
+    assert reasons_in(stage, lines) == {"NoRoom": sum(lengths)}
+    stage.pod("hog", nodeName="n", cpu="2")
+    stage.end("holder")
+    return lines
+
+
+def reasons_in(stage, lines):
+    return Counter(stage.reason(name, where) for where, names in lines.items() for name in names)
+
+
+def test_no_pod_of_a_line_keeps_a_kind_of_shortage_that_has_passed(stage):
+    lines = line_whose_shortage_changes(stage, [3])
+    stage.run(2)
+    assert reasons_in(stage, lines) == {"NodeResources": 3}
+
+
+def test_long_lines_hear_of_a_new_shortage_in_turns_and_then_cost_no_write(stage):
+    lines = line_whose_shortage_changes(stage, [200, 3])
+    stage.run(3)  # a round for each line
+    assert reasons_in(stage, {"team1": lines["team1"]}) == {"NodeResources": 3}
+    assert 20 < reasons_in(stage, lines)["NodeResources"] < 100
+    stage.run(12)
+    assert reasons_in(stage, lines) == {"NodeResources": 203}
+    written = len(stage.api.writes)
+    stage.run(10)
+    assert len(stage.api.writes) == written
 
 
 @pytest.mark.parametrize(
