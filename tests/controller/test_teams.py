@@ -347,6 +347,9 @@ def test_the_guides_examples_and_what_each_user_sees_of_them(api, teams):
     eventually(lambda: words(api.gpu("budget"))[1:] == table)
 
     def both_lack_room():
+        # The standing, which names the nearest room, follows the pods by a second.
+        (standing,) = api.list("gpustandings", "speech")
+        assert [entry["reason"] for entry in standing["status"]["waiting"]] == ["NoRoom"] * 2
         queue = json.loads(api.gpu("queue", "-o", "json"))["waiting"]
         seen = [(entry["place"], entry["team"], entry["reason"]) for entry in queue]
         assert seen == [(1, "speech", "NoRoom"), (2, "speech", "NoRoom")]

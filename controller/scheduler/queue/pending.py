@@ -173,15 +173,15 @@ class PendingQueue:
 
     def report(self, eq_class: EquivalenceClass, no_fit: NoFit) -> None:
         """Notes why the class waits, for those of its pods that are to be told."""
-        if eq_class.reported and eq_class.reported.reason is not no_fit.reason:
+        before, keys = eq_class.reported, eq_class.report(no_fit)
+        self._tell(keys, no_fit)
+        if before and before.reason is not no_fit.reason and len(keys) < len(eq_class.members):
             self._outdated[eq_class] = None
-        self._tell(eq_class.report(no_fit), no_fit)
 
     def retell(self, most: int) -> Steps[None]:
         """Gives their class's present reason to at most so many of the pods that `report` left out."""
-        while self._outdated and most:
-            eq_class = next(iter(self._outdated))
-            del self._outdated[eq_class]
+        for eq_class in list(self._outdated):
+            self._outdated.pop(eq_class, None)
             if no_fit := eq_class.reported:
                 outdated = (
                     key
@@ -193,6 +193,7 @@ class PendingQueue:
                     most -= len(keys)
             if not most:
                 self._outdated[eq_class] = None  # it may have more, and the others go first
+                return
             yield
 
     def _tell(self, keys: Iterable[str], no_fit: NoFit) -> None:
