@@ -49,10 +49,13 @@ class Client:
     """Calls the API server. Long answers are decoded in slices, between which other work runs."""
 
     def __init__(
-        self, transport: Transport, before_write: Callable[[], None] = lambda: None
+        self,
+        transport: Transport,
+        before_write: Callable[[], None] = lambda: None,
+        clock: Clock | None = None,
     ) -> None:
         self.transport = transport
-        self.pacer = Pacer(Clock().cpu, _SLICE_SECONDS)
+        self.pacer = Pacer((clock or Clock()).cpu, _SLICE_SECONDS)
         self._before_write = before_write
         """May raise to stop a write; a leader checks its lease here."""
 

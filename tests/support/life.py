@@ -9,7 +9,6 @@ from datetime import datetime, timedelta
 from controller.admission.hooks import Change, Hooks
 from controller.admission.mirror import Mirror
 from gpu_core.api import time_limits
-from gpu_core.client.client import Client
 from gpu_core.client.errors import DisruptionBudgetError
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.pod import Pod
@@ -96,7 +95,7 @@ class Life:
     def _admit(self):
         """Puts pods with a nodeName to the webhook. Their owners try again now and then."""
         self._admitted_at = self.stage.loop.time()
-        hooks = Hooks(self.stage.policy, Mirror(Client(self.api)))
+        hooks = Hooks(self.stage.policy, Mirror(self.stage.client()))
         for pod in list(self._unadmitted):
             with contextlib.suppress(InputError):
                 self.stage.loop.run_until_complete(hooks.check_join(Change(pod)))

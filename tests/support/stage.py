@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import selectors
 from datetime import timedelta
 
@@ -39,6 +40,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
 class Stage:
     def __init__(self):
+        random.seed(0)  # retries are jittered
         self.api = MemoryApi()
         self.loop = _VirtualLoop()
         self.leader = self._task = None
@@ -62,13 +64,19 @@ class Stage:
     def wall(self):
         return START + timedelta(seconds=self.loop.time() + self.clock_step_seconds)
 
+    def client(self):
+        """It paces itself by steps too, or the order of tasks would follow the machine's speed.
+
+        These steps are its own, as `work_for` leaves out the reading of watches.
+        """
+        steps = itertools.count(step=STEP_SECONDS)
+        return Client(self.api, clock=Clock(cpu=lambda: next(steps)))
+
     def lead(self, seconds=1):
         """Starts a new term, with fresh caches."""
         self._resign()
         clock = Clock(self.loop.time, self.wall, self._cpu)
-        self.leader = Leader(
-            Client(self.api), self.policy, self.timing, self.tuning, clock, self.home
-        )
+        self.leader = Leader(self.client(), self.policy, self.timing, self.tuning, clock, self.home)
         self._task = self.loop.create_task(self.leader.run())
         self.run(seconds)
 
@@ -85,6 +93,7 @@ class Stage:
         self._resign()
         self.loop.run_until_complete(self.loop.shutdown_asyncgens())
         self.loop.close()
+        random.seed()  # or all of pytest's workers would go on with the same numbers
 
     def node(self, name, gpus="t4:1", labels=None, cpu="64"):
         self.bare_node(name, labels, cpu)

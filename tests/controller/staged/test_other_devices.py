@@ -8,7 +8,6 @@ import pytest
 
 from controller.admission import earmarked
 from gpu_core import names
-from gpu_core.client.client import Client
 from gpu_core.k8s.model import InputError
 from gpu_core.k8s.node_selection import only_node
 from gpu_core.k8s.objects import Allocation
@@ -187,7 +186,7 @@ def test_the_webhook_refuses_an_earmarked_nic_to_others_for_as_long_as_it_is_our
     def is_refused(device):
         result = {"request": "nic", "driver": nics.DRIVER, "pool": "a", "device": device}
         given = {"devices": {"results": [result]}, "nodeSelector": only_node("a").to_json()}
-        check = earmarked.check(Client(stage.api), Allocation(**given), stage.wall().timestamp())
+        check = earmarked.check(stage.client(), Allocation(**given), stage.wall().timestamp())
         with contextlib.suppress(InputError):
             stage.loop.run_until_complete(check)
             return False

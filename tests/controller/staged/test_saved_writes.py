@@ -6,7 +6,6 @@ import pytest
 
 from controller.admission.mirror import Mirror
 from controller.admission.translation import own_claims, templates
-from gpu_core.client.client import Client
 from gpu_core.client.errors import RefusedError, UnavailableError
 from gpu_core.client.informer import Store
 from gpu_core.k8s.pod import Pod
@@ -164,7 +163,7 @@ def test_the_webhook_asks_the_api_server_for_as_long_as_its_watch_is_broken(stag
         return [item.metadata.name for item in found]
 
     stage.lead()
-    mirror = Mirror(Client(stage.api))
+    mirror = Mirror(stage.client())
     watching = stage.loop.create_task(mirror.run())
     stage.run()
     stage.api.break_watches(UnavailableError("the connection broke"))

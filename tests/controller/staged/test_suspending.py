@@ -279,8 +279,8 @@ def test_a_preempted_pods_wait_ends_in_an_eviction(life, plugins):
 @pytest.mark.parametrize("seconds", [0.001, 0.5, 3, 5, 10, 12, 15])
 def test_a_new_leader_goes_on_from_any_step(life, plugins, seconds):
     begin(life)
-    life.add("backlog", "lab", priority=-1)
     preempt(life)
+    life.add("backlog", "lab", priority=-1)
     ticks = iter(range(1000))
 
     def on_tick():

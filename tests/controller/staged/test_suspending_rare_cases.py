@@ -7,7 +7,7 @@ import pytest
 from controller.engine import Admit, Engine
 from controller.scheduler.state import Tuning
 from gpu_core import names
-from gpu_core.client.client import STRATEGIC, Client
+from gpu_core.client.client import STRATEGIC
 from gpu_core.client.errors import ConflictError, UnavailableError, error_for
 from gpu_core.client.resources import PODS
 from gpu_core.runtime.steps import finish
@@ -228,7 +228,7 @@ def test_a_resuming_that_the_last_leader_has_sent_cannot_land_later(life, plugin
         elif write.plural == "resourceclaims" and sent:
             late = sent.pop()
             with pytest.raises(ConflictError):
-                await Client(life.api).patch(
+                await life.stage.client().patch(
                     PODS, late.key, late.body, subresource="status", content_type=STRATEGIC
                 )
 
